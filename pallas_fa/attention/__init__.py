@@ -1,0 +1,1 @@
+"""Flash attention: one front door, one description of a call, one folder or file a backend."""

@@ -1,0 +1,88 @@
+"""The description of an attention call. It is all that a backend sees.
+
+A backend is a module with two functions::
+
+    forward(spec, q, k, v, operands, plan, interpret) -> out, lse
+    backward(spec, q, k, v, operands, lse, delta, dout, interpret) -> dq, dk, dv
+
+`plan` is the caller's, or None. `lse` may come back None unless `spec.return_lse`. `delta` is
+float32 and shaped like `lse`: the row sums of out * dout, less the cotangent of the LSE.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+# NumPy where the values are known at trace time, so that work on them is folded away.
+type Ints = np.ndarray | jax.Array
+
+PADDED_LAYOUTS = ("BSND", "BNSD")
+PAGED_LAYOUTS = ("PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The static part of a call. Layouts have their canonical names."""
+
+    batch: int
+    heads_q: int
+    heads_kv: int
+    head_dim: int
+    head_dim_v: int
+    dtype: np.dtype[Any]
+    layout_q: str
+    layout_kv: str
+    layout_out: str
+    extent_q: int  # q's token axis: S, or T for TND
+    extent_kv: int  # k's token axis; with pages, max_blocks * page_size
+    max_q: int  # no sequence has more queries
+    max_kv: int  # no sequence has more keys
+    page_size: int | None
+    scale: float
+    causal: bool
+    left: int | None
+    right: int | None
+    softcap: float | None
+    return_lse: bool
+    deterministic: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads that share one key head."""
+        return self.heads_q // self.heads_kv
+
+    @property
+    def paged(self) -> bool:
+        return self.page_size is not None
+
+
+class Sequences(NamedTuple):
+    """Where each sequence lies: int32[B] each, already clamped to the arrays' extents.
+
+    Starts are 0 outside TND. Query i sits at key i + offset. `prefix` is 0 when none was given.
+    `offset` lies within +-2**29 and window sides are at most 2**30, so no sum overflows.
+    """
+
+    q_start: Ints
+    q_len: Ints
+    kv_start: Ints
+    kv_len: Ints
+    offset: Ints
+    prefix: Ints
+
+    @property
+    def static(self) -> bool:
+        return all(isinstance(field, np.ndarray) for field in self)
+
+
+class Operands(NamedTuple):
+    """The array arguments besides q, k and v."""
+
+    sequences: Sequences
+    block_table: jax.Array | None  # int32 (B, max_blocks), as given: backends clamp what they use
+    mask: jax.Array | None  # bool (B or 1, Nq or 1, Sq or 1, Skv or 1)
+    sinks: jax.Array | None  # float32 (Nq,)
