@@ -1,0 +1,99 @@
+"""Launching `npu_runner` in its own Python, as one bundle that needs nothing installed."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import io
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+
+PYTHON_VARIABLE = "OPLAB_RUNNER_PYTHON"
+_CHECKOUT_PYTHON = Path(__file__).resolve().parent.parent / ".venv-runner" / "bin" / "python"
+_ENTRY_POINT = "import sys\nfrom npu_runner.cli import main\nsys.exit(main())\n"
+# These would bring the lab's packages into the runner's Python.
+_LEAKING_VARIABLES = ("PYTHONHOME", "PYTHONSTARTUP", "VIRTUAL_ENV", "__PYVENV_LAUNCHER__")
+
+
+class RunnerNotFound(ValueError):
+    """The Python that was named for the runner does not exist."""
+
+
+def find_python(named: str | os.PathLike[str] | None = None) -> str:
+    """The runner's Python: `named`, $OPLAB_RUNNER_PYTHON, the checkout's .venv-runner, or ours.
+
+    A name may be an executable, a command on PATH, or a virtual environment's folder.
+    """
+    choice = os.fspath(named or os.environ.get(PYTHON_VARIABLE, ""))
+    if not choice:
+        return str(_CHECKOUT_PYTHON) if _CHECKOUT_PYTHON.exists() else sys.executable
+    path = os.path.expanduser(choice)
+    found = shutil.which(path) or shutil.which(os.path.join(path, "bin", "python"))
+    if found is None:
+        origin = "--runner-python" if named else PYTHON_VARIABLE
+        raise RunnerNotFound(
+            f"{origin} is {choice!r}, which is not an executable; name a Python that has PyTorch"
+        )
+    # Not resolved: a virtual environment is recognised by where its link lies.
+    return os.path.abspath(found)
+
+
+def bundle_bytes() -> bytes:
+    """The runner as a zipapp. The same source gives the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+
+        def add(item: Traversable, name: str) -> None:
+            if item.is_dir():
+                for child in sorted(item.iterdir(), key=lambda child: child.name):
+                    add(child, f"{name}/{child.name}")
+            elif name.endswith((".py", ".txt")):
+                archive.writestr(zipfile.ZipInfo(name), item.read_bytes())
+
+        archive.writestr(zipfile.ZipInfo("__main__.py"), _ENTRY_POINT)
+        add(resources.files("npu_runner"), "npu_runner")
+    return buffer.getvalue()
+
+
+@functools.cache
+def bundle_path() -> Path:
+    """A private copy of the bundle that lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="oplab-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = Path(folder) / "npu_runner.pyz"
+    path.write_bytes(bundle_bytes())
+    return path
+
+
+def command(
+    arguments: Sequence[str] = (), python: str | os.PathLike[str] | None = None
+) -> list[str]:
+    """The argv that starts the runner; `arguments` are those of `python -m npu_runner`."""
+    return [find_python(python), str(bundle_path()), *arguments]
+
+
+def environment(python: str | os.PathLike[str] | None = None) -> dict[str, str]:
+    """The environment for `command`: ours, less what would leak our packages into another Python.
+
+    The rest of PYTHONPATH stays, since CANN's set_env.sh puts its compiler's packages there.
+    """
+    variables = dict(os.environ)
+    if find_python(python) == sys.executable:
+        return variables
+    for name in _LEAKING_VARIABLES:
+        variables.pop(name, None)
+    entries = variables.pop("PYTHONPATH", "").split(os.pathsep)
+    if kept := [entry for entry in entries if entry and not _holds_our_packages(Path(entry))]:
+        variables["PYTHONPATH"] = os.pathsep.join(kept)
+    return variables
+
+
+def _holds_our_packages(folder: Path) -> bool:
+    return any(os.path.isdir(folder / package) for package in ("jax", "jaxlib", "pallas_fa"))

@@ -1,0 +1,316 @@
+"""The store: a plain folder of cases and of the runs that backends made on them.
+
+    STORE/CASE/case.json
+    STORE/CASE/inputs.safetensors
+    STORE/CASE/runs/BACKEND/run.json
+    STORE/CASE/runs/BACKEND/outputs.safetensors
+
+Needs only NumPy. Every fault in a file, a name or the disk is a `StoreError` with a one-line
+message. Several processes may use one store at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_runner import tensors
+from npu_runner.files import Replacement, locked
+
+FORMAT_VERSION = 1
+OPS = ("attention", "router")
+STATUSES = ("ok", "unsupported", "unavailable", "failed")
+CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
+RUN_FILE, OUTPUTS_FILE = "run.json", "outputs.safetensors"
+MAX_NAME_BYTES = 200
+
+
+class StoreError(Exception):
+    """A bad name, a missing or damaged file, or a write that the disk refused."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """What case.json holds.
+
+    `params` are the library's non-array keyword arguments, as JSON (a window is a list). The
+    tensors carry the library's argument names. A case with gradients also has `dout`, the
+    cotangent of `out` or of the router's `routed_weights`, and optionally `dlse` or `dshared`.
+    """
+
+    name: str
+    op: str
+    params: dict[str, Any]
+    inputs_sha256: str
+    tensors: dict[str, dict[str, Any]]  # name -> {"dtype": "bfloat16", "shape": [...]}
+    source: dict[str, Any] = field(default_factory=dict)  # how the inputs were made
+
+    @property
+    def grad(self) -> bool:
+        return "dout" in self.tensors
+
+    @property
+    def sha256(self) -> str:
+        """Identifies the question that a run answers: the op, the parameters and the inputs."""
+        text = json.dumps([self.op, self.params, self.inputs_sha256], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times of single calls after warm-up. A case with gradients times forward plus backward."""
+
+    timer: str  # "device", "wall" (synchronised) or "interpreter" (never a kernel's time)
+    samples_us: list[float]
+    compile_s: float | None = None  # compilation or the first call; in no sample
+    method: str = ""  # such as "torch.profiler"
+    parts_us: dict[str, list[float]] = field(default_factory=dict)  # stages timed apart
+
+
+@dataclass(frozen=True)
+class Run:
+    """What run.json holds. `Store.write_run` fills in the hashes."""
+
+    backend: str
+    status: str  # one of STATUSES
+    reason: str = ""  # why the status is not "ok"
+    device: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    op_called: str = ""
+    timing: Timing | None = None
+    notes: list[str] = field(default_factory=list)  # such as how the inputs were repacked
+    details: dict[str, Any] = field(default_factory=dict)  # the backend's own, as JSON
+    inputs_sha256: str = ""
+    case_sha256: str = ""
+    outputs_sha256: str = ""
+
+    def stale_reason(self, case: Case) -> str | None:
+        """Why this run must not be compared as a run of `case`; None if it may."""
+        if self.inputs_sha256 != case.inputs_sha256:
+            return "the case's inputs changed after this run; run it again"
+        if self.case_sha256 != case.sha256:
+            return "the case's parameters changed after this run; run it again"
+        return None
+
+
+def check_name(name: str, kind: str = "case") -> str:
+    """Return `name` if it is one visible folder name, and so cannot leave the store."""
+    if not name.strip() or not name.isprintable():
+        problem = "is empty or has an unprintable character"
+    elif name.startswith(".") or "/" in name or "\\" in name:
+        problem = "starts with a dot or has a slash"
+    elif len(name.encode()) > MAX_NAME_BYTES:
+        problem = f"is longer than {MAX_NAME_BYTES} bytes"
+    else:
+        return name
+    raise StoreError(f"{kind} name {name!r} {problem}; use a plain folder name such as 'causal-4k'")
+
+
+class Store:
+    """The store at `root`. The folder is made by the first write."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root)
+
+    def case_dir(self, name: str) -> Path:
+        return self.root / check_name(name)
+
+    def run_dir(self, name: str, backend: str) -> Path:
+        return self.case_dir(name) / "runs" / check_name(backend, "backend")
+
+    def case_names(self) -> list[str]:
+        if not self.root.is_dir():
+            raise StoreError(f"no store at {self.root}: it is not a folder")
+        return _folders_with(self.root, CASE_FILE)
+
+    def run_names(self, name: str) -> list[str]:
+        """The backends that have a run of this case, stale or not."""
+        return _folders_with(self.case_dir(name) / "runs", RUN_FILE)
+
+    def write_case(
+        self,
+        name: str,
+        op: str,
+        params: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        source: Mapping[str, Any] | None = None,
+    ) -> Case:
+        """Store or replace a case. Earlier runs stay, and are stale unless nothing changed."""
+        if op not in OPS:
+            raise StoreError(f"case {name!r} has op {op!r}; use one of {', '.join(OPS)}")
+        folder = self.case_dir(name)
+        with _explained("write", folder):
+            arrays = {key: tensors.as_stored(key, value) for key, value in inputs.items()}
+            shapes = {
+                key: {"dtype": tensors.dtype_name(array), "shape": list(array.shape)}
+                for key, array in arrays.items()
+            }
+            plain_params, plain_source = json.loads(_dumps([dict(params), dict(source or {})]))
+            with Replacement(folder) as files:
+                with files.open(INPUTS_FILE) as file:
+                    digest = tensors.write(file, arrays)
+                case = Case(name, op, plain_params, digest, shapes, plain_source)
+                with files.open(CASE_FILE) as file:
+                    file.write(_manifest(case, named_by_folder="name"))
+        return case
+
+    def read_case(self, name: str) -> Case:
+        path = self.case_dir(name) / CASE_FILE
+        with _explained("read", path):
+            case = _record(Case, {**_read_manifest(path), "name": name})
+            if case.op not in OPS:
+                raise ValueError(f"its op is {case.op!r}, not one of {', '.join(OPS)}")
+        return case
+
+    def read_inputs(self, case: Case) -> dict[str, np.ndarray]:
+        """The case's tensors, checked against its hash. bfloat16 is `tensors.BFLOAT16`."""
+        return _read_checked(self.case_dir(case.name) / INPUTS_FILE, case.inputs_sha256)
+
+    def verify_inputs(self, case: Case) -> None:
+        """Check the inputs against their hash in constant memory."""
+        path = self.case_dir(case.name) / INPUTS_FILE
+        with _explained("read", path), open(path, "rb") as file:
+            digest = hashlib.sha256()
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+            _check_hash(digest.hexdigest(), case.inputs_sha256)
+
+    def write_run(self, case: Case, run: Run, outputs: Mapping[str, Any] | None = None) -> Run:
+        """Store or replace `run.backend`'s run of `case`, and return it with its hashes."""
+        if run.status not in STATUSES:
+            raise StoreError(f"run status {run.status!r} is not one of {', '.join(STATUSES)}")
+        folder = self.run_dir(case.name, run.backend)
+        with _explained("write", folder), Replacement(folder) as files:
+            digest = ""
+            if outputs:
+                arrays = {key: tensors.as_stored(key, value) for key, value in outputs.items()}
+                with files.open(OUTPUTS_FILE) as file:
+                    digest = tensors.write(file, arrays)
+            else:
+                files.remove(OUTPUTS_FILE)
+            run = dataclasses.replace(
+                run,
+                inputs_sha256=case.inputs_sha256,
+                case_sha256=case.sha256,
+                outputs_sha256=digest,
+            )
+            with files.open(RUN_FILE) as file:
+                file.write(_manifest(run, named_by_folder="backend"))
+        return run
+
+    def read_run(self, name: str, backend: str) -> Run | None:
+        """The stored run, or None. Ask `Run.stale_reason` before comparing it."""
+        path = self.run_dir(name, backend) / RUN_FILE
+        with _explained("read", path):
+            if not path.exists():
+                return None
+            values = {**_read_manifest(path), "backend": backend}
+            if values.get("timing") is not None:
+                values["timing"] = _record(Timing, values["timing"])
+            run = _record(Run, values)
+            if run.status not in STATUSES:
+                raise ValueError(f"its status is {run.status!r}, not one of {', '.join(STATUSES)}")
+        return run
+
+    def read_outputs(self, case: Case, run: Run) -> dict[str, np.ndarray]:
+        """The run's tensors, checked against its hash. A stale run is refused."""
+        folder = self.run_dir(case.name, run.backend)
+        if reason := run.stale_reason(case):
+            raise StoreError(f"{folder} is stale: {reason}")
+        if not run.outputs_sha256:
+            raise StoreError(f"{folder} has no outputs: its status is {run.status}")
+        return _read_checked(folder / OUTPUTS_FILE, run.outputs_sha256)
+
+
+@contextlib.contextmanager
+def _explained(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = "the disk is full; free some space and run again (what was stored is intact)"
+        raise StoreError(f"cannot {verb} {path}: {cause}") from error
+    except ValueError as error:
+        raise StoreError(f"cannot {verb} {path}: {error}") from error
+
+
+def _folders_with(parent: Path, file_name: str) -> list[str]:
+    with _explained("list", parent):
+        found = (path.parent.name for path in parent.glob(f"*/{file_name}"))
+        return sorted(name for name in found if not name.startswith("."))
+
+
+def _check_hash(found: str, recorded: str) -> None:
+    if found != recorded:
+        raise ValueError(
+            f"it was changed or truncated after it was stored (SHA-256 {found[:12]}, recorded "
+            f"{recorded[:12]}); copy it again or make it anew"
+        )
+
+
+def _read_checked(path: Path, sha256: str) -> dict[str, np.ndarray]:
+    with _explained("read", path), open(path, "rb") as file:
+        arrays, digest = tensors.read(file)
+        _check_hash(digest, sha256)
+    return arrays
+
+
+def _dumps(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if isinstance(item, (np.generic, np.ndarray)):
+            return item.tolist()
+        raise ValueError(f"{item!r} cannot be stored as JSON")
+
+    return json.dumps(value, indent=1, default=plain) + "\n"
+
+
+def _manifest(record: Case | Run, named_by_folder: str) -> bytes:
+    values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
+    del values[named_by_folder]
+    return _dumps(values).encode()
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    # The lock waits out a writer that has replaced the tensors but not yet the manifest.
+    with locked(path.parent, shared=True):
+        data = path.read_bytes()
+    try:
+        values = json.loads(data)  # given bytes, this takes a BOM and UTF-16 too
+    except ValueError as error:
+        raise ValueError(f"it is truncated or not JSON ({error}); copy it again") from None
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if not isinstance(version, int):
+        raise ValueError("it has no format_version, so it is not a file of a pallas-fa store")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version} and this release reads up to {FORMAT_VERSION}; "
+            "upgrade pallas-fa"
+        )
+    return values
+
+
+def _record(kind: Any, values: Any) -> Any:
+    """Build a dataclass from JSON. Unknown keys are skipped, so later releases may add some."""
+    if not isinstance(values, dict):
+        raise ValueError(f"its {kind.__name__.lower()} is not a JSON object")
+    known = {}
+    for item in dataclasses.fields(kind):
+        if item.name in values:
+            value = known[item.name] = values[item.name]
+            expected = {"str": str, "dict": dict, "list": list}.get(str(item.type).split("[")[0])
+            if expected and not isinstance(value, expected):
+                raise ValueError(f"its {item.name!r} is {value!r}, not a {expected.__name__}")
+        elif item.default is item.default_factory is dataclasses.MISSING:
+            raise ValueError(f"it lacks {item.name!r}")
+    return kind(**known)

@@ -1,0 +1,256 @@
+"""The loop that every backend process runs. Needs only NumPy.
+
+A process is started once for many cases, and calls `main` with its table of backends::
+
+    PROGRAM --store S --backend NAME [--repeats N] [--warmup N] [--option KEY=VALUE]...
+            [--cases-from FILE] [--] [CASE]...
+
+With no case named it runs the whole store. `--cases-from` takes one name a line, in UTF-8; `-` is
+standard input, read lazily, so a parent may hand cases over one at a time. `--repeats 0` turns
+timing off. Every named case is run: the parent decides what is already done.
+
+Standard output carries only events, one JSON object a line, each flushed at once. Whatever else
+the process or its native libraries print goes to standard error::
+
+    {"event": "ready", "backend": NAME, "device": "...", "versions": {...}}
+    {"event": "unavailable", "backend": NAME, "reason": "..."}        (in place of "ready")
+    {"event": "start", "case": CASE}
+    {"event": "finish", "case": CASE, "status": "ok", "reason": "", "stored": true}
+    {"event": "done"}
+
+A run is on disk before its "finish". Its status is ok, unsupported, unavailable or failed; an
+unavailable backend still writes a run for each case. `stored` is false when no run was written:
+the case is unreadable, the disk is full, or the backend is unavailable here and the store holds a
+good run of it from another machine, which is kept.
+
+A parent starts a case's time limit at "start". If the limit passes or the process dies, the parent
+writes that case's failed run and starts a new process for the cases that have no "finish". It does
+the same when the process ends without "done" after a "finish", which means that the case left the
+device unusable. The exit status is 0 if all runs are ok, 1 if not, and 2 for bad usage.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from npu_runner.store import Case, Run, Store, StoreError, Timing, check_name
+
+MAX_REASON_LENGTH = 600
+
+
+class Unsupported(Exception):
+    """The backend cannot run this case. NotImplementedError is taken the same way."""
+
+
+class Unavailable(Exception):
+    """The backend cannot run on this machine: no device, or a library is missing."""
+
+
+class DeviceLost(Exception):
+    """The case failed and left the device unusable, so the other cases need a new process."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    repeats: int = 15  # timed calls; 0 for no timing
+    warmup: int = 3
+    options: Mapping[str, str] = field(default_factory=dict)  # the backend's own
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a backend made of one case. Apart from `outputs`, these are fields of `store.Run`."""
+
+    outputs: Mapping[str, Any]
+    op_called: str
+    timing: Timing | None = None
+    notes: Sequence[str] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    """Made once a process by a function of `Settings`, which may raise `Unavailable`."""
+
+    device: str
+    versions: dict[str, str]
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result: ...
+
+
+def time_wall(call: Callable[[], object], settings: Settings, budget_s: float = 1.0) -> list[float]:
+    """Wall times in µs of `call`, which must wait for its device. Slow calls get fewer samples."""
+    samples: list[float] = []
+    for count in (settings.warmup, settings.repeats):
+        samples = []
+        while len(samples) < count and sum(samples) < budget_s * 1e6:
+            start = time.perf_counter()
+            call()
+            samples.append((time.perf_counter() - start) * 1e6)
+    return samples
+
+
+def one_line(error: BaseException) -> str:
+    """An exception as a table cell."""
+    text = " ".join(str(error).split())
+    explained = (Unsupported, Unavailable, DeviceLost, StoreError, NotImplementedError)
+    if not text or not isinstance(error, explained):
+        text = f"{type(error).__name__}: {text}".rstrip(": ")
+    return text if len(text) <= MAX_REASON_LENGTH else text[: MAX_REASON_LENGTH - 3] + "..."
+
+
+def serve(
+    store: Store,
+    name: str,
+    make_backend: Callable[[], Backend],
+    cases: Iterable[str],
+    emit: Callable[[dict[str, Any]], None],
+) -> bool:
+    """Run the cases, store each run, and report as described above. True if all were ok."""
+    backend: Backend | None = None
+    try:
+        backend = make_backend()
+    except Exception as error:
+        if not isinstance(error, (Unavailable, ImportError)):
+            traceback.print_exc()
+        blank = Run(name, "unavailable", one_line(error))
+        emit({"event": "unavailable", "backend": name, "reason": blank.reason})
+    else:
+        blank = Run(name, "ok", device=backend.device, versions=backend.versions)
+        emit(
+            {"event": "ready", "backend": name, "device": blank.device, "versions": blank.versions}
+        )
+
+    all_ok = True
+    for case_name in cases:
+        emit({"event": "start", "case": case_name})
+        run, outputs, stored, lost = blank, None, False, False
+        try:
+            case = store.read_case(case_name)
+            if backend is not None:
+                run, outputs, lost = _attempt(store, case, backend, blank)
+            if run.status != "unavailable" or not _has_good_run(store, case, name):
+                store.write_run(case, run, outputs)
+                stored = True
+        except StoreError as error:
+            run = dataclasses.replace(blank, status="failed", reason=one_line(error))
+        all_ok &= run.status == "ok"
+        outcome = {"status": run.status, "reason": run.reason, "stored": stored}
+        emit({"event": "finish", "case": case_name, **outcome})
+        if lost:
+            return False
+    emit({"event": "done"})
+    return all_ok
+
+
+def _attempt(
+    store: Store, case: Case, backend: Backend, blank: Run
+) -> tuple[Run, Mapping[str, Any] | None, bool]:
+    """The run, its outputs, and whether the device was lost."""
+    try:
+        result = backend.run(case, store.read_inputs(case))
+        outputs = {key: np.asarray(value) for key, value in result.outputs.items()}
+    except Exception as error:
+        status = "failed"
+        if isinstance(error, (Unsupported, NotImplementedError)):
+            status = "unsupported"
+        elif isinstance(error, Unavailable):
+            status = "unavailable"
+        elif not isinstance(error, (StoreError, ValueError)):
+            traceback.print_exc()
+        run = dataclasses.replace(blank, status=status, reason=one_line(error))
+        return run, None, isinstance(error, DeviceLost)
+    run = dataclasses.replace(
+        blank,
+        op_called=result.op_called,
+        timing=result.timing,
+        notes=list(result.notes),
+        details=dict(result.details),
+    )
+    return run, outputs, False
+
+
+def _has_good_run(store: Store, case: Case, backend: str) -> bool:
+    with contextlib.suppress(StoreError):
+        run = store.read_run(case.name, backend)
+        return run is not None and run.status == "ok" and not run.stale_reason(case)
+    return False
+
+
+@contextlib.contextmanager
+def event_stream() -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Reserve standard output for events; from now on, all else printed goes to standard error."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as events:
+        os.dup2(2, 1)
+        yield lambda event: print(json.dumps(event), file=events, flush=True)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _parser(prog: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog, description="Run one backend on stored cases.")
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help="default: every case in the store")
+    add("--store", required=True, help="the store's folder")
+    add("--backend", required=True, help="the backend's name")
+    add("--cases-from", metavar="FILE", help="case names, one a line; - for standard input")
+    add("--repeats", type=_count, default=Settings.repeats, help="timed calls; 0 for no timing")
+    add("--warmup", type=_count, default=Settings.warmup, help="calls before timing")
+    add("--option", type=_option, action="append", default=[], metavar="KEY=VALUE")
+    return parser
+
+
+def main(
+    backends: Mapping[str, Callable[[Settings], Backend]],
+    argv: Sequence[str] | None = None,
+    prog: str | None = None,
+) -> int:
+    """The command line of a backend process; returns its exit status."""
+    parser = _parser(prog)
+    args = parser.parse_args(argv)
+    try:
+        make_backend = backends[args.backend]
+    except KeyError:
+        parser.error(f"unknown backend {args.backend!r}; use one of {', '.join(backends)}")
+    store = Store(args.store)
+    settings = Settings(args.repeats, args.warmup, dict(args.option))
+    with contextlib.ExitStack() as stack:
+        try:
+            check_name(args.backend, "backend")
+            cases: Iterable[str] = args.cases or store.case_names()
+            if args.cases_from:
+                source = 0 if args.cases_from == "-" else args.cases_from
+                lines = stack.enter_context(open(source, encoding="utf-8-sig", errors="replace"))
+                cases = (line.rstrip("\n") for line in lines if line.strip())
+            elif not cases:
+                parser.error(f"the store {store.root} has no cases")
+        except (StoreError, OSError) as error:
+            parser.error(str(error))
+        emit = stack.enter_context(event_stream())
+        try:
+            return int(not serve(store, args.backend, lambda: make_backend(settings), cases, emit))
+        except KeyboardInterrupt:
+            return 130
