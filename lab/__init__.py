@@ -1,0 +1,6 @@
+"""Runs backends on identical stored inputs and judges them against a float64 reference."""
+
+from lab import reference
+from lab.checks import check_attention, check_route
+
+__all__ = ["check_attention", "check_route", "reference"]

@@ -1,0 +1,52 @@
+"""How large honest rounding errors are. docs/verdicts.md derives each term."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+FLOAT32_ULP = 2.0**-23
+# A rounding error is uniform within its bound, so four root-sum-squares of the bounds are at
+# least 6.9 standard deviations: less than one false alarm in 1e11 elements.
+MARGIN = 4.0
+EXP_ERROR = 2.0**-18
+TANH_ERROR = 2.0**-21
+
+
+@dataclass(frozen=True)
+class Precision:
+    unit: float  # the largest relative error of one rounding
+    flush: float  # smaller values round to zero
+
+    @classmethod
+    def of(cls, dtype: Any) -> "Precision":
+        info = ml_dtypes.finfo(dtype)
+        return cls(
+            unit=max(float(info.eps) / 2, 4 * FLOAT32_ULP),
+            flush=max(float(info.smallest_subnormal) / 2, 2.0**-100),
+        )
+
+    def coherent(self, terms: int) -> float:
+        """The relative error of a sum whose terms all err one way (tensor cores truncate)."""
+        return self.unit + FLOAT32_ULP * (terms / 16 + terms**0.5)
+
+
+def dot_error(dim: int) -> float:
+    """The error of a float32 dot product, as a fraction of the product of the two norms."""
+    return FLOAT32_ULP * (4 + dim / 16)
+
+
+def norms(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows))
+
+
+def peak(rows: np.ndarray) -> np.ndarray:
+    return np.abs(rows).max(axis=-1, initial=0.0)
+
+
+def repeats(*parts: np.ndarray) -> np.ndarray:
+    """How often each row occurs. Equal rows round alike, so their errors add up in step."""
+    fingerprint = sum((part * np.cos(np.arange(part.shape[1]) + 1.0)).sum(1) for part in parts)
+    _, which, counts = np.unique(fingerprint, return_inverse=True, return_counts=True)
+    return counts[which].astype(np.float64)

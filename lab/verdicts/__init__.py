@@ -1,0 +1,1 @@
+"""The rules that decide whether outputs agree with the reference; see docs/verdicts.md."""

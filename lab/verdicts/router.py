@@ -1,0 +1,119 @@
+"""The router's rule: exact indices apart from near-ties, and weights within a tolerance."""
+
+from collections.abc import Iterator, Mapping
+from itertools import combinations, islice
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lab.reference import router_op
+from lab.verdicts.verdict import Verdict
+
+TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
+NEAR_TIE_ULPS = 4
+ATOL = 1e-3
+MAX_GROUP_CHOICES = 1000
+# How a row's choice can differ from the reference's, mildest first.
+NEAR_TIE, TIE_ORDER, WRONG = range(3)
+
+
+def judge(
+    outputs: Mapping[str, np.ndarray],
+    logits: np.ndarray,
+    bias: Any,
+    k: int,
+    *,
+    ordered_ties: bool = True,
+    **keywords: Any,
+) -> Verdict:
+    """`ordered_ties` says that the backend promises to give equal scores to the lower index."""
+    verdict = Verdict()
+    n_routed = logits.shape[1] - keywords.get("n_shared", 0)
+    scores, ulps = router_op.selection_scores(
+        logits[:, :n_routed], bias, keywords.get("scoring", "sigmoid")
+    )
+    groups = keywords.get("n_groups", 1), keywords.get("top_groups", 1)
+    best = router_op.choose(scores, k, *groups)
+    indices = outputs["indices"]
+    if not verdict.has_shape("indices", indices, best):
+        return verdict
+    if indices.dtype.kind not in "iu":
+        verdict.problems.append(f"indices has dtype {indices.dtype}, not an integer type")
+        return verdict
+    indices = indices.astype(np.int64)
+    invalid = ((indices < 0) | (indices >= n_routed)).any(axis=1)
+    invalid |= (np.diff(np.sort(indices, axis=1), axis=1) == 0).any(axis=1)
+    if invalid.any():
+        row = int(invalid.argmax())
+        verdict.problems.append(
+            f"indices are repeated or outside 0..{n_routed - 1} in {invalid.sum()} of "
+            f"{len(best)} rows: row {row} is {indices[row].tolist()}"
+        )
+        return verdict
+
+    # With a NaN score, the contract promises only distinct indices in range.
+    unspecified = np.isnan(scores).any(axis=1)
+    found: dict[int, list[int]] = {}
+    for row in np.flatnonzero((indices != best).any(axis=1) & ~unspecified).tolist():
+        kind = min(
+            (
+                _classify(indices[row], scores[row], ulps[row], eligible)
+                for eligible in _eligible_sets(indices[row], scores[row], ulps[row], *groups)
+            ),
+            default=WRONG,
+        )
+        found.setdefault(kind, []).append(row)
+    for kind, rows in found.items():
+        what = ("near-ties swapped", "equal scores in another order", "indices are wrong")[kind]
+        fails = kind == WRONG or (kind == TIE_ORDER and ordered_ties)
+        (verdict.problems if fails else verdict.notes).append(
+            f"{what} in {len(rows)} of {len(best)} rows: row {rows[0]} is "
+            f"{indices[rows[0]].tolist()}, not {best[rows[0]].tolist()}"
+        )
+
+    expected = router_op.route(logits, bias, k, indices=indices, **keywords)
+    rtol = 2.0**-7 if logits.dtype == ml_dtypes.bfloat16 else 1e-3
+    for name in ("routed_weights", "shared_weights", "dlogits"):
+        if name not in outputs:
+            continue
+        if name not in expected:
+            verdict.problems.append(f"the reference has no {name}: it needs drouted_weights")
+            continue
+        atol = np.full(len(best), ATOL)
+        if name == "dlogits":
+            atol = rtol * expected["size.dlogits"] + 2.0**-24
+        wanted = np.where(unspecified[:, None], np.nan, expected[name])
+        verdict.check(name, outputs[name], wanted, atol, logits.dtype, rtol)
+    return verdict
+
+
+def _eligible_sets(
+    chosen: np.ndarray, scores: np.ndarray, ulps: np.ndarray, n_groups: int, top_groups: int
+) -> Iterator[np.ndarray]:
+    """The experts open to choice, for each way of settling near-ties between groups."""
+    size = len(scores) // n_groups
+    totals = router_op.group_scores(scores, n_groups)
+    order = np.argsort(-totals, kind="stable")
+    cutoff, slack = totals[order[top_groups - 1]], 2 * NEAR_TIE_ULPS * ulps.max()
+    taken = set(np.flatnonzero(totals > cutoff + slack)) | set(chosen // size)
+    contenders = [group for group in order if totals[group] >= cutoff - slack]
+    if len(taken) > top_groups or not taken <= set(contenders):
+        return
+    others = [group for group in contenders if group not in taken]
+    for extra in islice(combinations(others, top_groups - len(taken)), MAX_GROUP_CHOICES):
+        yield np.repeat(np.isin(np.arange(n_groups), [*taken, *extra]), size)
+
+
+def _classify(
+    chosen: np.ndarray, scores: np.ndarray, ulps: np.ndarray, eligible: np.ndarray
+) -> int:
+    left, kind = eligible.copy(), NEAR_TIE
+    for expert in chosen:
+        left[expert] = False
+        slack = NEAR_TIE_ULPS * np.maximum(ulps, ulps[expert])
+        if (left & (scores > scores[expert] + slack)).any():
+            return WRONG
+        if (left & (scores == scores[expert]))[:expert].any():
+            kind = TIE_ORDER
+    return kind

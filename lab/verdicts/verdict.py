@@ -1,0 +1,107 @@
+"""A verdict, and the row-by-row check that the verdicts of every op share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+CHUNK_ELEMENTS = 2**20
+
+
+@dataclass
+class Verdict:
+    """`ratios` holds each checked tensor's worst error over its allowance: above 1 fails."""
+
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ratios: dict[str, float] = field(default_factory=dict)
+    sampled: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+    def has_shape(self, name: str, got: np.ndarray, expected: np.ndarray) -> bool:
+        if got.shape != expected.shape:
+            self.problems.append(f"{name} has shape {got.shape}, not {expected.shape}")
+        return got.shape == expected.shape
+
+    def check(
+        self,
+        name: str,
+        got: np.ndarray,
+        expected: np.ndarray,
+        allowance: np.ndarray,
+        dtype: Any,
+        rtol: float | None = None,
+    ) -> None:
+        """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`."""
+        if not self.has_shape(name, got, expected):
+            return
+        self.ratios[name] = 0.0
+        if not expected.size:
+            return
+        shape, width = expected.shape, expected.size // allowance.size
+        got, expected = got.reshape(-1, width), expected.reshape(-1, width)
+        limits = allowance.reshape(-1, 1)
+        wrong_rows = non_finite = 0
+        worst = first_non_finite = ""
+        for rows in chunks(len(got), width):
+            actual, wanted = got[rows].astype(np.float64), expected[rows]
+            ratio, allowed = _ratios(actual, wanted, limits[rows], dtype, rtol)
+            stray = (ratio > 1) & ~np.isfinite(actual)
+            if stray.any() and not non_finite:
+                at = int(stray.argmax())
+                where = element(name, rows.start * width + at, shape)
+                first_non_finite = f"{where} is {actual.flat[at]}"
+            non_finite += int(stray.sum())
+            ratio[stray] = 0.0
+            wrong_rows += int((ratio > 1).any(axis=1).sum())
+            at = int(ratio.argmax())
+            if ratio.flat[at] > self.ratios[name]:
+                self.ratios[name] = float(ratio.flat[at])
+                worst = (
+                    f"{element(name, rows.start * width + at, shape)} is {actual.flat[at]:.7g}, "
+                    f"not {wanted.flat[at]:.7g} (allowed error {allowed.flat[at]:.2g})"
+                )
+        if non_finite:
+            self.ratios[name] = np.inf
+            self.problems.append(
+                f"{name} has {non_finite} NaN or inf that the reference lacks: {first_non_finite}"
+            )
+        if wrong_rows:
+            self.problems.append(f"{name} is wrong in {wrong_rows} of {len(got)} rows: {worst}")
+
+
+def chunks(n_rows: int, width: int) -> Iterator[slice]:
+    step = max(1, CHUNK_ELEMENTS // max(width, 1))
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def element(name: str, flat_index: int, shape: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(str(i) for i in np.unravel_index(flat_index, shape))}]"
+
+
+def _ratios(
+    actual: np.ndarray, wanted: np.ndarray, limit: np.ndarray, dtype: Any, rtol: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    info = ml_dtypes.finfo(dtype)
+    with np.errstate(all="ignore"):
+        if rtol is None:
+            binade = (wanted.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
+            smallest = max(float(info.smallest_subnormal), 2.0**-126)
+            allowed = limit + np.maximum(binade * float(info.eps), smallest)
+        else:
+            allowed = limit + rtol * np.abs(wanted)
+        ratio = np.abs(actual - wanted) / allowed
+        odd = ~np.isfinite(ratio)
+        if odd.any():
+            a, w, room = actual[odd], wanted[odd], allowed[odd]
+            overflowed = (a == np.sign(w) * np.inf) & (np.abs(w) + room > float(info.max))
+            # A NaN in the inputs leaves the rows that it reaches unspecified.
+            unspecified = np.isnan(w) | (np.isnan(room) & np.isfinite(w))
+            fine = (a == w) | unspecified | (overflowed & np.isfinite(room))
+            ratio[odd] = np.where(fine, 0.0, np.inf)
+    return ratio, allowed
