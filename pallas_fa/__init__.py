@@ -1,0 +1,6 @@
+"""Flash attention and a mixture-of-experts router as JAX/Pallas kernels."""
+
+from pallas_fa.attention.api import flash_attention, plan_attention
+from pallas_fa.attention.merge import merge_attention
+
+__all__ = ["flash_attention", "merge_attention", "plan_attention"]

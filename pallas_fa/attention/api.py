@@ -1,0 +1,150 @@
+"""The front door of attention."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.typing import ArrayLike
+
+from pallas_fa import backends
+from pallas_fa.attention.arguments import check_arguments, describe
+from pallas_fa.attention.lengths import is_int
+from pallas_fa.attention.transforms import BACKENDS, Call, attend
+
+if TYPE_CHECKING:
+    from pallas_fa.attention.plan import Plan
+
+
+def flash_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: ArrayLike | None = None,
+    prefix: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    softcap: float | None = None,
+    layout: str = "BSND",
+    layout_kv: str | None = None,
+    layout_out: str | None = None,
+    cu_seqlens_q: ArrayLike | None = None,
+    cu_seqlens_kv: ArrayLike | None = None,
+    seqused_q: ArrayLike | None = None,
+    seqused_kv: ArrayLike | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    block_table: ArrayLike | None = None,
+    plan: Plan | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str = "auto",
+    interpret: bool = False,
+) -> Any:
+    """softmax(scale * q k^T) v, accumulated in float32, in memory linear in the lengths.
+
+    Query head h uses key head h // (Nq // Nkv). Query i of a sequence with Lq queries and Lkv
+    keys sits at key p = i + Lkv - Lq, so masks align bottom-right. All given masks apply together.
+    A row with no key, and a padding row, gives output 0 and gradient 0. What lies past a length
+    or in an unused page, NaN included, never reaches a result.
+
+    Args:
+      q, k, v: float16, bfloat16 or (on "xla") float32. Head dims go up to 256; v's may differ.
+      scale: any finite number; None is 1/sqrt(D).
+      causal: keep keys j <= p.
+      window: (left, right) keeps p - left <= j <= p + right; a side of None is unbounded.
+      q_offset: int or int32[B]; makes p = i + q_offset, so 0 aligns masks top-left.
+      prefix: int or int32[B]; the causal mask lets every query see the keys j < prefix.
+      mask: bool, True = attend, broadcast to (B, Nq, Sq, Skv). Not for TND.
+      sinks: float32[Nq]; adds exp(sinks[h]) to the softmax denominator.
+      softcap: scores become softcap * tanh(scores / softcap).
+      layout: q's: "BSND", "BNSD" or "TND", in any case.
+      layout_kv: k's and v's, by default q's. Also paged: "PA_ND" = "PA_BBND", "PA_BNBD", "PA_NZ"
+        and "PA_NZ_TOKENS", which need `block_table` and `seqused_kv`.
+      layout_out: the output's, by default q's.
+      cu_seqlens_q, cu_seqlens_kv: int32[B + 1], running totals from 0, for a TND side.
+      seqused_q, seqused_kv: int32[B], the real lengths, in any layout.
+      max_seqlen_q, max_seqlen_kv: static upper bounds on the lengths, which only help speed.
+      block_table: int32[B, max_blocks]; entries that no length reaches may hold anything.
+      plan: from `plan_attention`, for the same shapes, masks and lengths.
+      return_lse: also return the natural log of the softmax denominator, float32 (B, Nq, Sq), or
+        (Nq, T) for TND. It is -inf for padding, and for a row with neither key nor sink.
+      deterministic: gradients have the same bits every time, as the forward pass always does, and
+        a sequence's result does not depend on the rest of the batch.
+      backend: "gpu", "xla" or "auto". A named backend never falls back.
+      interpret: run the Pallas kernel in JAX's CPU interpreter.
+
+    Returns:
+      out, in q's dtype; or (out, lse).
+
+    Raises:
+      ValueError: for a bad argument. Concrete lengths and tables are checked; traced ones are
+        clamped, so that nothing is read or written out of bounds.
+    """
+    spec, extras = check_arguments(
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=causal,
+        window=window,
+        q_offset=q_offset,
+        prefix=prefix,
+        mask=mask,
+        sinks=sinks,
+        softcap=softcap,
+        layout=layout,
+        layout_kv=layout_kv,
+        layout_out=layout_out,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_kv=cu_seqlens_kv,
+        seqused_q=seqused_q,
+        seqused_kv=seqused_kv,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_kv=max_seqlen_kv,
+        block_table=block_table,
+        return_lse=return_lse,
+        deterministic=deterministic,
+    )
+    if plan is not None:
+        if not hasattr(plan, "check"):
+            raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
+        plan.check(spec)
+    unsupported = None
+    if spec.dtype.name == "float32":
+        unsupported = "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
+    backend = backends.choose("flash_attention", BACKENDS, backend, interpret, unsupported)
+    q = backends.require_device(backend, interpret, q)
+    if not (spec.batch and spec.max_q and spec.max_kv):
+        backend = "xla"  # there is no score to compute, so no kernel to launch
+    if backend == "xla":
+        plan, interpret = None, False
+    out, lse = attend(Call(spec, backend, interpret), (q, k, v), extras, plan)
+    return (out, lse) if spec.return_lse else out
+
+
+def plan_attention(
+    q: ArrayLike | jax.ShapeDtypeStruct,
+    k: ArrayLike | jax.ShapeDtypeStruct,
+    v: ArrayLike | jax.ShapeDtypeStruct,
+    *,
+    cores: int | None = None,
+    backend: str = "auto",
+    interpret: bool = False,
+    **keywords: Any,
+) -> Plan:
+    """Splits a call's work over the cores. Make it once a step and pass it to every layer.
+
+    Takes the arguments of `flash_attention`; q, k and v may be ShapeDtypeStructs, and lengths may
+    be traced. `cores` defaults to the device's count. A plan is the same for every backend.
+    """
+    from pallas_fa.attention.plan import make_plan
+
+    if cores is not None and (not is_int(cores) or cores < 1):
+        raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
+    spec, operands = describe(q, k, v, **keywords)
+    return make_plan(spec, operands.sequences, cores)

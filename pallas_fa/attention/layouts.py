@@ -1,0 +1,90 @@
+"""Memory layouts: their names, their axes, and conversions between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_fa.attention.problem import PADDED_LAYOUTS, PAGED_LAYOUTS, Spec
+
+QUERY_LAYOUTS = (*PADDED_LAYOUTS, "TND")
+KEY_LAYOUTS = (*QUERY_LAYOUTS, *PAGED_LAYOUTS)
+NZ_TILE = 16  # the innermost axis of both NZ layouts
+
+AXES = {
+    "BSND": ("B", "S", "N", "D"),
+    "BNSD": ("B", "N", "S", "D"),
+    "TND": ("T", "N", "D"),
+    "PA_BBND": ("blocks", "block_size", "N", "D"),
+    "PA_BNBD": ("blocks", "N", "block_size", "D"),
+    "PA_NZ": ("blocks", "N", "D/16", "block_size", "16"),
+    "PA_NZ_TOKENS": ("blocks", "N", "block_size/16", "D", "16"),
+}
+
+
+def canonical_layout(argument: str, layout: Any, allowed: tuple[str, ...]) -> str:
+    name = layout.upper() if isinstance(layout, str) else None
+    name = "PA_BBND" if name == "PA_ND" else name
+    if name is None or name not in allowed:
+        names = ", ".join(allowed).replace("PA_BBND", "PA_ND = PA_BBND")
+        raise ValueError(f"{argument}={layout!r} must be one of {names}")
+    return name
+
+
+def logical_shape(layout: str, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """(sequences or pages, tokens in each, heads, head dim). TND counts as one long sequence."""
+    match layout:
+        case "TND":
+            return 1, shape[0], shape[1], shape[2]
+        case "BSND" | "PA_BBND":
+            return shape[0], shape[1], shape[2], shape[3]
+        case "BNSD" | "PA_BNBD":
+            return shape[0], shape[2], shape[1], shape[3]
+        case "PA_NZ":
+            return shape[0], shape[3], shape[1], shape[2] * NZ_TILE
+        case _:
+            return shape[0], shape[2] * NZ_TILE, shape[1], shape[3]
+
+
+def out_shape(spec: Spec) -> tuple[int, ...]:
+    sizes = {"B": spec.batch, "N": spec.heads_q, "D": spec.head_dim_v}
+    return tuple(sizes.get(axis, spec.extent_q) for axis in AXES[spec.layout_out])
+
+
+def lse_shape(spec: Spec) -> tuple[int, ...]:
+    rows = (spec.heads_q, spec.extent_q)
+    return rows if spec.layout_q == "TND" else (spec.batch, *rows)
+
+
+def swap_lse_order(layout: str, rows: jax.Array) -> jax.Array:
+    """One value a row, from `layout` less its D axis to the LSE's order of axes, or back."""
+    return rows if layout == "BNSD" else jnp.swapaxes(rows, -1, -2)
+
+
+def nz_to_bnbd(layout: str, cache: jax.Array) -> jax.Array:
+    """A PA_NZ or PA_NZ_TOKENS cache as PA_BNBD. This copies the whole cache."""
+    pages, page_size, heads, head_dim = logical_shape(layout, cache.shape)
+    order = (0, 1, 3, 2, 4) if layout == "PA_NZ" else (0, 1, 2, 4, 3)
+    return cache.transpose(order).reshape(pages, heads, page_size, head_dim)
+
+
+def locate(
+    layout: str, head_dim: int, outer: jax.Array, head: jax.Array, token: jax.Array
+) -> tuple[Any, ...]:
+    """The index of the vectors at (sequence or page, head, token), which broadcast together.
+
+    The NZ layouts give each vector in pieces: reshape what the index selects to (..., head_dim).
+    """
+    match layout:
+        case "TND":
+            return token, head
+        case "BSND" | "PA_BBND":
+            return outer, token, head
+        case "BNSD" | "PA_BNBD":
+            return outer, head, token
+    outer, head, token = outer[..., None], head[..., None], token[..., None]
+    if layout == "PA_NZ":
+        return outer, head, jnp.arange(head_dim // NZ_TILE), token
+    return outer, head, token // NZ_TILE, jnp.arange(head_dim), token % NZ_TILE

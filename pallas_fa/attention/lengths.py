@@ -1,0 +1,172 @@
+"""The arguments that say where sequences lie: checked when concrete, clamped when traced."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_fa.attention.problem import Sequences, Spec
+
+MAX_OFFSET = 2**29
+_INT32 = np.iinfo(np.int32)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class FullLengths:
+    """Every sequence fills its array. Having no leaves, this stays concrete under any transform."""
+
+    q_offset: int | None
+    prefix: int
+
+    def sequences(self, spec: Spec) -> Sequences:
+        offset = spec.extent_kv - spec.extent_q if self.q_offset is None else self.q_offset
+        offset = min(max(offset, -MAX_OFFSET), MAX_OFFSET)
+        fields = (0, spec.extent_q, 0, spec.extent_kv, offset, min(self.prefix, spec.extent_kv))
+        return Sequences(*(np.full(spec.batch, field, np.int32) for field in fields))
+
+
+class GivenLengths(NamedTuple):
+    """The caller's arrays, whose values may change without a recompile. None where not given."""
+
+    cu_seqlens_q: Any
+    cu_seqlens_kv: Any
+    seqused_q: Any
+    seqused_kv: Any
+    q_offset: Any
+    prefix: Any
+
+    def sequences(self, spec: Spec) -> Sequences:
+        q_start, q_len = _spans(
+            spec.batch, spec.extent_q, spec.max_q, self.cu_seqlens_q, self.seqused_q
+        )
+        kv_start, kv_len = _spans(
+            spec.batch, spec.extent_kv, spec.max_kv, self.cu_seqlens_kv, self.seqused_kv
+        )
+        offset = kv_len - q_len if self.q_offset is None else self.q_offset
+        prefix = 0 if self.prefix is None else self.prefix
+        offset = jnp.broadcast_to(_clamp(offset, -MAX_OFFSET, MAX_OFFSET), (spec.batch,))
+        return Sequences(q_start, q_len, kv_start, kv_len, offset, _clamp(prefix, 0, kv_len))
+
+
+type Lengths = FullLengths | GivenLengths
+
+
+def _clamp(values: Any, low: Any, high: Any) -> jax.Array:
+    return jnp.clip(jnp.asarray(values).astype(jnp.int32), low, high)
+
+
+def _spans(
+    batch: int, extent: int, longest: int, cu_seqlens: Any, seqused: Any
+) -> tuple[jax.Array, jax.Array]:
+    if cu_seqlens is None:
+        start, length = jnp.zeros(batch, jnp.int32), jnp.full(batch, longest, jnp.int32)
+    else:
+        bounds = _clamp(cu_seqlens, 0, extent)
+        start, length = bounds[:-1], _clamp(bounds[1:] - bounds[:-1], 0, longest)
+    return start, length if seqused is None else _clamp(seqused, 0, length)
+
+
+def is_int(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def as_array(argument: str, value: Any) -> Any:
+    """`value` itself if it has a shape and a dtype; numbers and lists become arrays."""
+    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return value
+    try:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        return jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{argument}={value!r} must be an array") from error
+
+
+def as_ints(argument: str, value: Any) -> Any:
+    """An integer array, or None. Host values become int32, saturating instead of wrapping."""
+    if value is None:
+        return None
+    if is_int(value):
+        value = min(max(int(value), _INT32.min), _INT32.max)
+    array = as_array(argument, value)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{argument} has dtype {array.dtype}; it must be int32")
+    if isinstance(array, np.ndarray) and array.dtype != np.int32:
+        return np.asarray(np.clip(array.astype(np.float64), _INT32.min, _INT32.max), np.int32)
+    return array
+
+
+def known(array: Any) -> np.ndarray | None:
+    """The values, if this process can see them now."""
+    if array is None or isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return None
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return None
+    return np.asarray(array)
+
+
+def _refuse_first(argument: str, values: np.ndarray, bad: np.ndarray, rule: str) -> None:
+    if bad.any():
+        index = tuple(int(i) for i in np.argwhere(bad)[0])
+        where = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(f"{argument}{where}={values[index]} {rule}")
+
+
+def _check_side(side: str, extent: int, longest: int, cu_seqlens: Any, seqused: Any) -> None:
+    """The values that place one side's sequences, `side` being "q" or "kv"."""
+    bounds, used = known(cu_seqlens), known(seqused)
+    room: Any = extent
+    if bounds is not None:
+        name = f"cu_seqlens_{side}"
+        _refuse_first(name, bounds, bounds[:1] != 0, "must be 0: the running totals start there")
+        falls = np.append(False, bounds[1:] < bounds[:-1])
+        _refuse_first(name, bounds, falls, "must be at least the running total before it")
+        _refuse_first(name, bounds, bounds > extent, f"must be at most T={extent}, the token count")
+        room = np.diff(bounds)
+    if used is not None:
+        bad = (used < 0) | (used > room)
+        if bad.any():
+            limit = np.broadcast_to(room, used.shape)[bad.argmax()]
+            rule = f"must be from 0 to {limit}, the tokens that this sequence has room for"
+            _refuse_first(f"seqused_{side}", used, bad, rule)
+        actual = used
+    elif seqused is None and (cu_seqlens is None or bounds is not None):
+        actual = np.asarray(room)
+    else:
+        return
+    if actual.size and actual.max() > longest:
+        raise ValueError(
+            f"max_seqlen_{side}={longest} must be at least {actual.max()}, the longest sequence"
+        )
+
+
+def check_lengths(spec: Spec, given: GivenLengths) -> None:
+    for argument, array in given._asdict().items():
+        if array is None:
+            continue
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise ValueError(f"{argument}={array} must be an array with values")
+        size = spec.batch + argument.startswith("cu_")
+        scalar_allowed = argument in ("q_offset", "prefix")
+        if array.shape != (size,) and not (scalar_allowed and array.shape == ()):
+            raise ValueError(
+                f"{argument} has shape {array.shape}; for a batch of {spec.batch} it must be "
+                f"{'an int or ' if scalar_allowed else ''}({size},)"
+            )
+    _check_side("q", spec.extent_q, spec.max_q, given.cu_seqlens_q, given.seqused_q)
+    _check_side("kv", spec.extent_kv, spec.max_kv, given.cu_seqlens_kv, given.seqused_kv)
+    if (prefix := known(given.prefix)) is not None:
+        _refuse_first("prefix", prefix, prefix < 0, "must be 0 or more")
+
+
+def check_block_table(block_table: Any, seqused_kv: Any, pages: int, page_size: int) -> None:
+    """Entries that a length reaches must name a page. The others may hold anything."""
+    table, used = known(block_table), known(seqused_kv)
+    if table is not None and used is not None:
+        reached = np.arange(table.shape[1]) * page_size < used[:, None]
+        rule = f"must be from 0 to {pages - 1}: k and v hold {pages} blocks"
+        _refuse_first("block_table", table, reached & ((table < 0) | (table >= pages)), rule)

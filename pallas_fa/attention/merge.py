@@ -1,0 +1,76 @@
+"""Joins attention results that were computed over disjoint ranges of keys."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_fa.attention.layouts import AXES, QUERY_LAYOUTS, canonical_layout, swap_lse_order
+
+
+def merge_attention(
+    outs: Sequence[jax.Array] | jax.Array,
+    lses: Sequence[jax.Array] | jax.Array,
+    *,
+    layout: str = "BSND",
+) -> tuple[jax.Array, jax.Array]:
+    """The (out, lse) of attention over all the parts' keys together. Differentiable.
+
+    Args:
+      outs: the parts' outputs in `layout`: a sequence, or one array stacked on a new first axis.
+      lses: their LSEs, (B, Nq, Sq) each, or (Nq, T) for TND. A part whose LSE is -inf adds nothing
+        to that row, whatever its output holds. Give `sinks` to one part only.
+      layout: "BSND", "BNSD" or "TND".
+    """
+    layout = canonical_layout("layout", layout, QUERY_LAYOUTS)
+    outs, lses = list(outs), list(lses)
+    _check_parts(layout, outs, lses)
+    return _merge(layout, outs, lses)
+
+
+def _check_parts(layout: str, outs: list[Any], lses: list[Any]) -> None:
+    if not outs or len(outs) != len(lses):
+        raise ValueError(
+            f"outs has {len(outs)} parts and lses has {len(lses)}; they must have the same "
+            "number, 1 or more"
+        )
+    first, axes = outs[0], AXES[layout]
+    if first.ndim != len(axes) or not jnp.issubdtype(first.dtype, jnp.floating):
+        raise ValueError(
+            f"outs[0] is {first.dtype}{list(first.shape)}; with layout={layout!r} it must be a "
+            f"floating-point array ({', '.join(axes)})"
+        )
+    order = "NT" if layout == "TND" else "BNS"
+    rows = tuple(first.shape[axes.index(axis)] for axis in order)
+    for part, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        if (out.shape, out.dtype) != (first.shape, first.dtype):
+            raise ValueError(
+                f"outs[{part}] is {out.dtype}{list(out.shape)}; it must be "
+                f"{first.dtype}{list(first.shape)}, like outs[0]"
+            )
+        if lse.shape != rows:
+            raise ValueError(
+                f"lses[{part}] has shape {lse.shape}; with layout={layout!r} it must be "
+                f"({', '.join(order)}) = {rows}"
+            )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _merge(layout: str, outs: list[Any], lses: list[Any]) -> tuple[jax.Array, jax.Array]:
+    lse = jnp.stack(lses).astype(jnp.float32)
+    peak = jax.lax.stop_gradient(lse.max(0))
+    empty = peak == -jnp.inf
+    # Both branches of each `where` stay finite, so that no gradient meets 0 * inf.
+    weights = jnp.exp(lse - jnp.where(empty, 0, peak))
+    total = jnp.where(empty, 1, weights.sum(0))
+    shares = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, weights / total))[..., None]
+    terms = [
+        jnp.where(share == 0, 0, share * jnp.where(share == 0, 0, out).astype(jnp.float32))
+        for share, out in zip(shares, outs, strict=True)
+    ]
+    merged = functools.reduce(jnp.add, terms).astype(outs[0].dtype)
+    return merged, jnp.where(empty, -jnp.inf, peak + jnp.log(total))

@@ -1,0 +1,137 @@
+"""jit, grad and vmap, written once for every backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from types import MappingProxyType, ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_fa import backends
+from pallas_fa.attention.arguments import Extras
+from pallas_fa.attention.layouts import swap_lse_order
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Spec
+
+BACKENDS = MappingProxyType(
+    {
+        "gpu": "pallas_fa.attention.gpu",
+        "xla": "pallas_fa.attention.xla",
+    }
+)
+
+type Tensors = tuple[jax.Array, ...]  # q, k, v; and for the backward pass lse, delta, dout
+
+
+class Call(NamedTuple):
+    """All that is fixed at compile time."""
+
+    spec: Spec
+    backend: str
+    interpret: bool
+
+    @property
+    def module(self) -> ModuleType:
+        return backends.load(BACKENDS, self.backend)
+
+    def with_spec(self, **changes: Any) -> Call:
+        return self._replace(spec=dataclasses.replace(self.spec, **changes))
+
+
+def _forward(call: Call, tensors: Tensors, extras: Extras, plan: Any) -> Any:
+    operands = extras.operands(call.spec)
+    out, lse = call.module.forward(call.spec, *tensors, operands, plan, call.interpret)
+    return out, lse if call.spec.return_lse else None
+
+
+def _backward(call: Call, tensors: Tensors, extras: Extras, plan: None) -> Any:
+    operands = extras.operands(call.spec)
+    return tuple(
+        call.module.backward(call.spec, *tensors[:3], operands, *tensors[3:], call.interpret)
+    )
+
+
+def _launch(step: Callable[..., Any], call: Call, *arguments: Any) -> Any:
+    """`step(call, *arguments)`, with a batching rule that asks nothing of the backend."""
+    run = jax.custom_batching.custom_vmap(functools.partial(step, call))
+
+    @run.def_vmap
+    def rule(size: int, mapped: Any, *arguments: Any) -> Any:
+        tensors, extras, plan = arguments
+        padded = call.spec.layout_kv in PADDED_LAYOUTS
+        if size and padded and plan is None and all(mapped[0]) and not mapped[1].sinks:
+            results = _as_one_batch(step, call, size, tensors, extras, mapped[1])
+        else:
+            results = _one_by_one(step, call, arguments, jax.tree.leaves(mapped))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run(*arguments)
+
+
+def _as_one_batch(
+    step: Callable[..., Any], call: Call, size: int, tensors: Tensors, extras: Extras, mapped: Any
+) -> Any:
+    """One launch, with the mapped axis folded into the batch axis."""
+    batch = call.spec.batch
+
+    def fold(x: jax.Array, is_mapped: bool = True) -> jax.Array:
+        x = x if is_mapped else x[None]
+        x = x[:, None] if x.ndim == 1 else x  # one offset or prefix for the whole batch
+        return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
+
+    extras = extras._replace(lengths=jax.tree.map(fold, extras.lengths, mapped.lengths))
+    if extras.mask is not None and (mapped.mask or extras.mask.shape[0] != 1):
+        extras = extras._replace(mask=fold(extras.mask, mapped.mask))
+    folded = call.with_spec(batch=size * batch)
+    results = _launch(step, folded, tuple(map(fold, tensors)), extras, None)
+    return jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
+
+
+def _one_by_one(step: Callable[..., Any], call: Call, arguments: Any, mapped: list[bool]) -> Any:
+    """A loop of launches, which share what is not mapped (a cache, say) without copying it."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def one(slices: list[Any]) -> Any:
+        merged = [whole if x is None else x for x, whole in zip(slices, leaves, strict=True)]
+        return _launch(step, call, *tree.unflatten(merged))
+
+    return jax.lax.map(one, [x if m else None for x, m in zip(leaves, mapped, strict=True)])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(call: Call, tensors: Tensors, extras: Extras, plan: Any) -> Any:
+    return _launch(_forward, call, tensors, extras, plan)
+
+
+def _attend_and_save(call: Call, tensors: Tensors, extras: Extras, plan: Any) -> Any:
+    if call.spec.paged and call.backend != "xla":
+        raise NotImplementedError(
+            f"backend={call.backend!r} has no gradient for layout_kv={call.spec.layout_kv!r}; "
+            "use BSND, BNSD or TND keys, or backend='xla'"
+        )
+    out, lse = _launch(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
+    return (out, lse if call.spec.return_lse else None), (tensors, extras, out, lse)
+
+
+def _pull_back(call: Call, saved: Any, cotangents: Any) -> Any:
+    tensors, extras, out, lse = saved
+    dout, dlse = cotangents
+    products = out.astype(jnp.float32) * dout.astype(jnp.float32)
+    delta = swap_lse_order(call.spec.layout_out, products.sum(-1))
+    # Padding and empty rows are dropped by selection: their cotangents may be NaN.
+    live = lse != -jnp.inf
+    delta = jnp.where(live, delta if dlse is None else delta - dlse, 0)
+    gradients = _launch(_backward, call, (*tensors, lse, delta, dout), extras, None)
+    if extras.sinks is None:
+        return gradients, None, None
+    terms = jnp.where(live, -jnp.exp(extras.sinks[:, None] - lse) * delta, 0)
+    dsinks = terms.sum(-1).reshape(-1, call.spec.heads_q).sum(0)
+    return gradients, Extras(None, None, None, dsinks), None  # type: ignore[arg-type]
+
+
+_attend.defvjp(_attend_and_save, _pull_back)
+
+attend = jax.jit(_attend, static_argnums=0)

@@ -1,0 +1,113 @@
+"""Which backend runs an op. A named one never falls back; "auto" takes the best that can run.
+
+A front door calls `choose`, passes one input through `require_device`, and calls into `load`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, NoReturn
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# An op's table: backend name -> the module that implements it, imported on first use.
+type Table = Mapping[str, str]
+
+_HARDWARE = {"gpu": "an NVIDIA Hopper GPU (H100, H200)", "tpu": "a TPU"}
+_LOWERING_PLATFORM = {"gpu": "cuda", "tpu": "tpu"}
+
+
+def choose(
+    op: str, table: Table, backend: str, interpret: bool, unsupported: str | None = None
+) -> str:
+    """The name of the backend that runs this call of `op`.
+
+    `unsupported` says why the Pallas kernels cannot take the call, if they cannot.
+    """
+    if not isinstance(backend, str) or backend not in ("auto", *table):
+        allowed = ", ".join(repr(name) for name in ("auto", *table))
+        raise ValueError(f"backend={backend!r} is not a backend of {op}; use one of {allowed}")
+    if not isinstance(interpret, bool):
+        raise ValueError(f"interpret={interpret!r} must be True or False")
+    if backend != "auto":
+        if unsupported and backend != "xla":
+            raise ValueError(
+                f"backend={backend!r} cannot run this {op} call: {unsupported}; use backend='xla'"
+            )
+        return backend
+    kernels = [name for name in table if name != "xla" and (interpret or available(name))]
+    if kernels and not unsupported:
+        return kernels[0]
+    device = _default_device()
+    if device.platform != "cpu":
+        _warn_once(op, unsupported if kernels else f"it has no kernel for {device.device_kind}")
+    return "xla"
+
+
+def load(table: Table, name: str) -> ModuleType:
+    return importlib.import_module(table[name])
+
+
+def available(name: str) -> bool:
+    """Whether JAX's default device can run this backend without the interpreter."""
+    device = _default_device()
+    if name == "gpu":
+        return device.platform == "gpu" and getattr(device, "compute_capability", "") == "9.0"
+    return name in ("xla", device.platform)
+
+
+def require_device(name: str, interpret: bool, x: Any) -> Any:
+    """`x`, tied to an error that is raised when the call would run without the backend's device.
+
+    The error waits for execution or lowering, so that a machine with no accelerator can still
+    lower the call for one.
+    """
+    if interpret or available(name):
+        return x
+    if name == "gpu" and _default_device().platform == "gpu":
+        _refuse(name=name)
+    return _require_device_p.bind(jax.numpy.asarray(x), name=name)
+
+
+def _default_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if device is None or isinstance(device, str):
+        return jax.local_devices(backend=device)[0]
+    return device
+
+
+@functools.cache
+def _warn_once(op: str, reason: str) -> None:
+    warnings.warn(
+        f"pallas_fa.{op} is taking the slower xla path: {reason}. "
+        "Pass backend='xla' to silence this.",
+        stacklevel=4,
+    )
+
+
+def _refuse(*_: Any, name: str) -> NoReturn:
+    raise RuntimeError(
+        f"backend={name!r} needs {_HARDWARE[name]}, but JAX's device is "
+        f"{_default_device().device_kind!r}; use backend='xla', or interpret=True to run the "
+        "kernel in the CPU interpreter"
+    )
+
+
+def _lower(context: Any, x: Any, *, name: str) -> list[Any]:
+    if _LOWERING_PLATFORM[name] not in context.module_context.platforms:
+        _refuse(name=name)
+    return [x]
+
+
+_require_device_p = Primitive("pallas_fa_require_device")
+_require_device_p.def_impl(_refuse)
+_require_device_p.def_abstract_eval(lambda x, *, name: x)
+mlir.register_lowering(_require_device_p, _lower)
+ad.defjvp(_require_device_p, lambda tangent, x, *, name: tangent)
+batching.defvectorized(_require_device_p)
