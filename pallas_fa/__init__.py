@@ -2,5 +2,6 @@
 
 from pallas_fa.attention.api import flash_attention, plan_attention
 from pallas_fa.attention.merge import merge_attention
+from pallas_fa.router.api import route
 
-__all__ = ["flash_attention", "merge_attention", "plan_attention"]
+__all__ = ["flash_attention", "merge_attention", "plan_attention", "route"]

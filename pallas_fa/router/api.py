@@ -1,0 +1,196 @@
+"""The router's front door: it checks a call, describes it, and hands it to a backend."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_fa import backends
+from pallas_fa.router import xla
+from pallas_fa.router.problem import SCORINGS, Routing, Spec
+
+BACKENDS = {"gpu": "pallas_fa.router.gpu", "xla": "pallas_fa.router.xla"}
+DTYPES = ("float16", "bfloat16", "float32")
+# The kernels keep a row on chip and unroll over it.
+KERNEL_MAX_EXPERTS = 1024
+KERNEL_MAX_CHOSEN = 32
+
+
+def route(
+    logits: ArrayLike,
+    bias: ArrayLike | None,
+    k: int,
+    *,
+    n_shared: int = 0,
+    route_scale: float = 1.0,
+    global_scale: ArrayLike = 1.0,
+    scoring: str = "sigmoid",
+    renormalize: bool = True,
+    n_groups: int = 1,
+    top_groups: int = 1,
+    backend: str = "auto",
+    interpret: bool = False,
+) -> Routing:
+    """Chooses k of N experts for each of T tokens, and weighs them. All arithmetic is float32.
+
+    Args:
+      logits: float16, bfloat16 or float32 [T, N + n_shared], shared experts last. T may be 0.
+      bias: float32[N] or None. It is added to the gates to choose experts, but not to weigh them.
+      k: how many routed experts each token gets.
+      n_shared: how many experts every token gets. They count in the sum that renormalises.
+      route_scale: a number that multiplies every weight.
+      global_scale: another such factor: a number, or a one-element array, which may be traced.
+      scoring: the gate: "sigmoid" of each logit, or "softmax" over a row (no shared experts).
+      renormalize: whether to divide the k + n_shared gates by their sum. No epsilon is added, and
+        the ratios survive when every gate underflows.
+      n_groups: cuts the experts into this many equal runs, each scoring the sum of its best two.
+      top_groups: only experts in this many best groups can be chosen.
+      backend: "gpu", "xla" or "auto". A named backend never falls back.
+      interpret: runs the Pallas kernel in JAX's CPU interpreter.
+
+    Returns:
+      routed_weights [T, k], indices int32[T, k] and shared_weights [T, n_shared], with weights in
+      the dtype of `logits`. Indices are in descending order of gate + bias, ties to the lower
+      index, with NaN counting as -inf; they are always distinct and in range. The weights are
+      differentiable in `logits` and `global_scale`.
+
+    Raises:
+      ValueError: an argument has the wrong type, shape, dtype or value.
+    """
+    logits = _float_array("logits", logits, DTYPES)
+    if logits.ndim != 2:
+        raise ValueError(
+            f"logits has shape {logits.shape}; it must be (tokens, experts + n_shared), "
+            "so merge any batch axes into the first, or use jax.vmap"
+        )
+    constant, scale = _split_scales(route_scale, global_scale)
+    spec = _describe(
+        logits.shape[1], k, n_shared, constant, scoring, renormalize, n_groups, top_groups
+    )
+    if bias is not None:
+        bias = _float_array("bias", bias, ("float32",))
+        if bias.shape != (spec.experts,):
+            raise ValueError(
+                f"bias has shape {bias.shape}; it must be ({spec.experts},), one for each routed "
+                f"expert: logits has {logits.shape[1]} columns and n_shared={spec.shared}"
+            )
+    name = backends.choose("route", BACKENDS, backend, interpret, _beyond_kernels(spec))
+    logits = backends.require_device(name, interpret, logits)
+    return _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _run(spec: Spec, name: str, interpret: bool, logits: Any, bias: Any, scale: Any) -> Routing:
+    scale = None if scale is None else scale.reshape(1)
+    return backends.load(BACKENDS, name).forward(spec, logits, bias, scale, interpret)
+
+
+@_run.defjvp
+def _run_jvp(spec: Spec, name: str, interpret: bool, primals: Any, tangents: Any) -> Any:
+    # The choice is piecewise constant, so the derivative is that of weighing the chosen experts.
+    outputs = _run(spec, name, interpret, *primals)
+    indices = outputs[1]
+
+    def weigh(logits: jax.Array, _: Any, scale: Any) -> tuple[jax.Array, jax.Array]:
+        return xla.weigh(spec, logits, indices, None if scale is None else scale.reshape(1))
+
+    routed, shared = jax.jvp(weigh, primals, tangents)[1]
+    return outputs, (routed, np.zeros(indices.shape, jax.dtypes.float0), shared)
+
+
+_compiled = jax.jit(_run, static_argnums=(0, 1, 2))
+
+
+def _describe(
+    width: int,
+    k: Any,
+    n_shared: Any,
+    scale: float,
+    scoring: Any,
+    renormalize: Any,
+    n_groups: Any,
+    top_groups: Any,
+) -> Spec:
+    if not width:
+        raise ValueError("logits has 0 columns; it needs one for each expert")
+    n_shared = _integer("n_shared", n_shared, 0, width - 1, f"logits has {width} columns")
+    experts = width - n_shared
+    have = f"there are {experts} routed experts"
+    k = _integer("k", k, 1, experts, have)
+    if not isinstance(scoring, str) or scoring not in SCORINGS:
+        raise ValueError(f"scoring={scoring!r} must be 'sigmoid' or 'softmax'")
+    if scoring == "softmax" and n_shared:
+        raise ValueError(f"n_shared={n_shared} must be 0 with scoring='softmax'")
+    if not isinstance(renormalize, bool | np.bool_):
+        raise ValueError(f"renormalize={_show(renormalize)} must be True or False")
+    n_groups = _integer(
+        "n_groups", n_groups, 1, max(experts // 2, 1), f"{have}, and a group scores its best two"
+    )
+    if experts % n_groups:
+        raise ValueError(f"n_groups={n_groups} must divide the {experts} routed experts evenly")
+    top_groups = _integer("top_groups", top_groups, 1, n_groups, f"n_groups={n_groups}")
+    size = experts // n_groups
+    _integer("k", k, 1, top_groups * size, f"top_groups={top_groups} groups hold {size} each")
+    if top_groups == n_groups:
+        n_groups = top_groups = 1
+    return Spec(experts, k, n_shared, scale, scoring, bool(renormalize), n_groups, top_groups)
+
+
+def _split_scales(route_scale: Any, global_scale: Any) -> tuple[float, Any]:
+    """The factor that is compiled in, and the one-element array that is read at run time."""
+    constant = _number("route_scale", route_scale, "; pass an array as global_scale")
+    if not isinstance(global_scale, jax.Array | np.ndarray):
+        return constant * _number("global_scale", global_scale, " or a one-element array"), None
+    if jnp.issubdtype(global_scale.dtype, jnp.integer) or global_scale.dtype == np.float64:
+        global_scale = global_scale.astype(np.float32)
+    scale = _float_array("global_scale", global_scale, DTYPES)
+    if scale.size != 1:
+        raise ValueError(f"global_scale has shape {scale.shape}; it must have exactly one element")
+    return constant, scale
+
+
+def _beyond_kernels(spec: Spec) -> str | None:
+    for name, value, most in (
+        ("the number of routed experts", spec.experts, KERNEL_MAX_EXPERTS),
+        ("k", spec.k, KERNEL_MAX_CHOSEN),
+        ("n_shared", spec.shared, KERNEL_MAX_CHOSEN),
+    ):
+        if value > most:
+            return f"{name} is {value}, and the kernel takes at most {most}"
+    return None
+
+
+def _float_array(name: str, x: Any, dtypes: tuple[str, ...]) -> jax.Array | np.ndarray:
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise ValueError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
+    if jax.dtypes.canonicalize_dtype(x.dtype).name not in dtypes:
+        raise ValueError(f"{name} has dtype {x.dtype}; it must be {' or '.join(dtypes)}")
+    return x
+
+
+def _integer(name: str, value: Any, least: int, most: int, why: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name}={_show(value)} must be a Python integer (static under jit)")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name}={value} must be from {least} to {most}: {why}")
+    return int(value)
+
+
+def _number(name: str, value: Any, advice: str) -> float:
+    scalar = isinstance(value, numbers.Real | jnp.bfloat16.dtype.type)
+    if isinstance(value, bool) or not scalar or not math.isfinite(value):
+        raise ValueError(f"{name}={_show(value)} must be a finite number{advice}")
+    return float(value)
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"<{'traced ' * isinstance(value, jax.core.Tracer)}array of shape {value.shape}>"
+    return repr(value)

@@ -1,0 +1,46 @@
+"""How the router kernel spreads rows over threads. It affects speed only."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pallas_fa.router.gpu.threads import THREADS, WARP
+from pallas_fa.router.problem import Spec
+
+VECTOR = 4  # 32-bit words in the widest load or store
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    lanes: int  # the team of threads that selects one row's experts
+    chunk: int  # neighbouring experts that one register stands for; 1 needs no shared memory
+    score_lanes: int  # the threads that read and score a row together
+    run: int  # neighbouring logits that a thread reads at once
+    unroll: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Rows per block."""
+        return THREADS // self.lanes
+
+    def pitch(self, experts: int) -> int:
+        """A row's length in shared memory: whole chunks for each lane, whole runs when scoring."""
+        step = max(self.lanes * self.chunk, self.score_lanes * self.run)
+        return math.ceil(experts / step) * step
+
+
+def make_tiling(spec: Spec, lanes: int, chunk: int, unroll: bool = False) -> Tiling:
+    score_lanes = lanes if chunk == 1 else max(lanes, min(WARP, _power_of_two(spec.experts)))
+    widest = min(VECTOR, _power_of_two(spec.experts / score_lanes))
+    return Tiling(lanes, chunk, score_lanes, math.gcd(widest, spec.experts, spec.shared), unroll)
+
+
+def choose_tiling(spec: Spec, tokens: int) -> Tiling:
+    if spec.groups == 1 and tokens <= 1024:
+        return make_tiling(spec, WARP, 1)
+    return make_tiling(spec, 8 if spec.experts <= 512 else 16, 16)
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << (math.ceil(at_least) - 1).bit_length()

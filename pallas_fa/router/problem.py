@@ -1,0 +1,37 @@
+"""The description of a router call. It is all that a backend sees.
+
+A backend is a module with one function::
+
+    forward(spec, logits, bias, scale, interpret) -> routed_weights, indices, shared_weights
+
+`logits` has at least one row. `bias` is float32[experts] or None. `scale` is a one-element vector
+that multiplies the weights on top of `spec.scale`, or None. The front door supplies the gradient.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+
+type Routing = tuple[jax.Array, jax.Array, jax.Array]
+
+SCORINGS = ("sigmoid", "softmax")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The static part of a call."""
+
+    experts: int
+    k: int
+    shared: int = 0
+    scale: float = 1.0  # route_scale, times global_scale when that is a plain number
+    scoring: str = "sigmoid"
+    renormalize: bool = True
+    groups: int = 1  # 1 whenever every group is kept
+    top_groups: int = 1
+
+    @property
+    def group_size(self) -> int:
+        return self.experts // self.groups
