@@ -177,7 +177,7 @@ class Block:
     def select_in_registers(self, keys: jax.Array, columns: jax.Array) -> jax.Array:
         def pop(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
             column = self.first(keys, self.best(keys), columns)
-            return jnp.where(columns == self.like(column, keys), RETIRED, keys), column
+            return self.without(keys, columns, column), column
 
         return self.collect(pop, keys)
 
@@ -194,18 +194,20 @@ class Block:
         heads = threads.reduce("max", self.read_table(table, pieces, VECTOR), parts=len(starts))
         threads.sync_warp()
 
-        def pop(heads: jax.Array) -> tuple[jax.Array, jax.Array]:
-            best = self.best(heads)
+        def pop(state: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+            heads, best = state
             start = self.first(heads, best, starts)
             columns = self.plus(start + self.lane * share, np.arange(share))
             keys = self.read_table(table, self.every(run, columns), run)
             column = self.first(keys, best, columns)
             self.retire(table, column)  # by every lane, so that none has to wait for another
-            runner_up = self.best(jnp.where(columns == self.like(column, keys), RETIRED, keys))
-            popped = starts == self.like(start, heads)
-            return jnp.where(popped, self.like(runner_up, heads), heads), column
+            # These two searches are independent, so their shuffles overlap.
+            elsewhere = self.best(self.without(heads, starts, start))
+            runner_up = self.best(self.without(keys, columns, column))
+            heads = jnp.where(starts == self.like(start, heads), self.like(runner_up, heads), heads)
+            return (heads, jnp.maximum(elsewhere, runner_up)), column
 
-        return self.collect(pop, heads)
+        return self.collect(pop, (heads, self.best(heads)))
 
     def retire_losing_groups(self, table: Ref) -> None:
         """Lanes take whole groups: they score them, rank them, and wipe those that lost."""
@@ -232,7 +234,7 @@ class Block:
 
         def pop(_: jax.Array, keys: jax.Array) -> jax.Array:
             winner = self.first(keys, self.best(keys), groups)
-            return jnp.where(groups == self.like(winner, keys), RETIRED, keys)
+            return self.without(keys, groups, winner)
 
         nothing = threads.constant([RETIRED] * len(groups))
         first, second = _loop(pieces, keep_best_two, (nothing, nothing))
@@ -242,7 +244,7 @@ class Block:
         _loop(pieces, lambda i, _: self.retire(table, piece(i), run, lost), None)
         threads.sync_warp()
 
-    def collect(self, pop: Callable[[Any], tuple[Any, jax.Array]], state: jax.Array) -> jax.Array:
+    def collect(self, pop: Callable[[Any], tuple[Any, jax.Array]], state: Any) -> jax.Array:
         """Pops k columns, and deals them to the team in that order."""
         slots = self.deal(self.spec.k)
 
@@ -261,6 +263,10 @@ class Block:
         """The team's lowest label whose key is `wanted`."""
         found = jnp.where(keys == self.like(wanted, keys), labels, NOWHERE)
         return self.threads.reduce("min", found, lanes=self.tiling.lanes)
+
+    def without(self, keys: jax.Array, labels: jax.Array, label: jax.Array) -> jax.Array:
+        # The scalar goes last: as the first choice, Mosaic would make the result unsigned.
+        return jnp.where(labels != self.like(label, keys), keys, RETIRED)
 
     def read_table(self, table: Ref, columns: jax.Array, run: int) -> jax.Array:
         return self.threads.load(table, (self.like(self.team, columns), columns), run=run)

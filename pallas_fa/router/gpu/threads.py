@@ -152,7 +152,6 @@ class Native(Emulated):
                     ir.VectorType.get((run,), element),
                     pointer,
                     alignment=run * utils.bytewidth(element),
-                    invariant=not utils.is_smem_ref(memory),  # kernels here only read inputs
                 )
                 for pointer in _pointers(memory, index)
             ]
