@@ -1,0 +1,140 @@
+"""Inputs that have broken other attention kernels, with their answers worked out by hand.
+
+Unless stated, q = k = 0, so that visible keys weigh the same, and every element of v[j] is j.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_fa
+from pallas_fa import backends
+from tests.pallas_fa.attention.cases import BF16, FP16, Case, make_case
+from tests.pallas_fa.attention.harness import assert_same_bits
+
+D = 64
+
+
+def filled(values, dtype=BF16):
+    """One sequence and one head in BSND, whose token j is all values[j]."""
+    return np.tile(np.asarray(values, np.float32)[None, :, None, None], D).astype(dtype)
+
+
+def uniform(n_queries, values, **keywords):
+    return Case(filled([0] * n_queries), filled([0] * len(values)), filled(values), keywords)
+
+
+def assert_rows(out, expected):
+    out = np.asarray(out, np.float32).reshape(len(expected), -1)
+    np.testing.assert_array_equal(out, np.broadcast_to(np.array(expected)[:, None], out.shape))
+
+
+def assert_lse(lse, denominators):
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(np.ravel(lse), np.log(denominators), rtol=1e-6, atol=1e-6)
+
+
+def test_rows_with_no_key(backend):
+    case = uniform(4, [1, 1], causal=True)
+    case.dout, case.dlse = np.ones_like(case.q), np.ones((1, 1, 4), np.float32)
+    outputs = backend.check(case)
+    assert_rows(outputs["out"], [0, 0, 1, 1])
+    assert_lse(outputs["lse"], [0, 0, 1, 2])
+    assert_rows(outputs["dq"][0, :2], [0, 0])
+    assert_rows(outputs["dv"], [1.5, 0.5])
+
+
+def test_nan_in_unused_cache(backend):
+    k, v = np.full((2, 4, 16, 1, D), np.nan, BF16)
+    k[2], k[0, :3] = 0, 0
+    v[2], v[0, :3] = np.split(filled(range(19))[0], [16])
+    keywords = {"layout_kv": "PA_ND", "block_table": [[2, 0]], "seqused_kv": [19]}
+    outputs = backend.run(Case(filled([0]), k, v, keywords))
+    assert_rows(outputs["out"], [9])
+    assert_lse(outputs["lse"], [19])
+
+
+def test_causal_corner(backend):
+    assert_rows(backend.run(uniform(2, range(16), causal=True))["out"], [7, 7.5])
+
+
+def test_causal_corner_at_the_top_left(compiled):
+    assert_rows(compiled.run(uniform(2, range(16), causal=True, q_offset=0))["out"], [0, 0.5])
+
+
+def test_window_edge(backend):
+    outputs = backend.check(uniform(256, np.arange(256) % 16, window=(3, 0)))
+    assert_rows(outputs["out"][0, [7, 129]], [5.5, 7.5])
+    assert_lse(outputs["lse"][0, 0, 3:], [4] * 253)
+
+
+def test_offsets_beyond_32_bits(compiled):
+    if not backends.available("gpu"):
+        pytest.skip("the cache takes 8 GiB of an accelerator's memory")
+    last = 131072
+    k = jnp.zeros((last + 1, 16, 8, 128), BF16)
+    q, v = jnp.zeros((1, 1, 8, 128), BF16), k.at[last].set(1)
+    out = compiled.attend(q, k, v, layout_kv="PA_ND", block_table=[[last]], seqused_kv=[16])
+    assert_rows(out, [1])
+
+
+def test_empty_sequences(backend):
+    case = uniform(1, range(16))
+    q, k, v = (np.repeat(x, 3, axis=0) for x in (case.q, case.k, case.v))
+    outputs = backend.run(Case(q, k, v, {"seqused_kv": [0, 5, 0]}))
+    assert_rows(outputs["out"], [0, 2, 0])
+    assert_lse(outputs["lse"], [0, 5, 0])
+
+
+def test_merging(backend):
+    parts = [
+        backend.run(uniform(1, [value] * 96, seqused_kv=[n])) for value, n in [(0, 96), (1, 32)]
+    ]
+    out, lse = pallas_fa.merge_attention([p["out"] for p in parts], [p["lse"] for p in parts])
+    assert_rows(out, [0.25])
+    assert_lse(lse, [128])
+
+
+def test_scores_that_overflow_float16(backend):
+    q, k, v = (filled(x, FP16) for x in ([128], [128] * 4, range(4)))
+    outputs = backend.run(Case(q, k, v, {}))
+    assert_rows(outputs["out"], [1.5])
+    np.testing.assert_allclose(outputs["lse"], 131073.39, rtol=3e-7)
+
+
+def test_ragged_tail(backend):
+    n = backend.size(252, 1020, 4092)
+    case = make_case([n], [n], heads=(1, 1))
+    first = backend.check(case)
+    for _ in range(backend.size(0, 2, 20)):
+        assert_same_bits(backend.run(case), first)
+
+
+@pytest.mark.parametrize("layout_kv", ["BSND", "PA_ND"])
+def test_batch_invariance(backend, layout_kv):
+    n, others = backend.size((300, 2), (1100, 7), (4096, 63))
+    lengths = [*np.linspace(1, 2 * n, others).astype(int), n]
+    crowd = make_case([1] * len(lengths), lengths, layout_kv=layout_kv, deterministic=True)
+    alone = dataclasses.replace(crowd, q=crowd.q[-1:], keywords=dict(crowd.keywords))
+    if layout_kv == "BSND":
+        alone.k, alone.v, alone.keywords["seqused_kv"] = crowd.k[-1:, :n], crowd.v[-1:, :n], None
+    else:
+        table = crowd.keywords["block_table"][-1:, : -(-n // 16)]
+        alone.keywords |= {"block_table": table, "seqused_kv": [n]}
+    beside_others = {name: x[-1:] for name, x in backend.run(crowd).items()}
+    assert_same_bits(backend.check(alone), beside_others)
+
+
+def test_sink_gradient(backend):
+    n, heads = backend.size((130, 2), (600, 4), (2048, 8))
+    sinks = np.zeros(heads, np.float32)
+    case = make_case([n], [n], heads=(heads, heads), causal=True, sinks=sinks, grad=True)
+    case.dlse = np.zeros_like(case.dlse)
+    outputs = backend.check(case)
+    out, lse, dout = (x.astype(np.float64) for x in (outputs["out"], outputs["lse"], case.dout))
+    terms = -np.exp(-lse) * np.einsum("bsnd,bsnd->bns", out, dout)
+    # Rounding the terms to bfloat16 would miss this by a factor of a hundred.
+    slack = 1e-6 * np.abs(terms).sum((0, 2)).max()
+    np.testing.assert_allclose(outputs["dsinks"], terms.sum((0, 2)), rtol=0, atol=slack)

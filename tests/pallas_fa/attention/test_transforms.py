@@ -1,0 +1,102 @@
+"""jit, vmap and grad, in the orders in which people nest them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_fa.attention import xla
+from pallas_fa.attention.transforms import attend
+from tests.pallas_fa.attention.cases import Case, make_case
+from tests.pallas_fa.attention.harness import Backend, judge
+
+
+def stacked(cases, *names):
+    return [np.stack([(vars(c) | c.keywords)[name] for c in cases]) for name in names]
+
+
+def judge_each(cases, **outputs):
+    for i, case in enumerate(cases):
+        judge({name: x[i] for name, x in outputs.items()}, case)
+
+
+def training_cases(**options):
+    cases = [
+        make_case([20, 20], kv_lengths, causal=True, grad=True, seed=seed, **options)
+        for seed, kv_lengths in enumerate([[40, 7], [0, 40]])
+    ]
+    for case in cases:
+        case.dlse = None
+    return cases
+
+
+def test_vmap_of_grad(backend):
+    cases = training_cases(mask_axes="QK")
+
+    def loss(q, k, v, dout, seqused_kv, mask):
+        out = backend.attend(q, k, v, causal=True, seqused_kv=seqused_kv, mask=mask)
+        return jnp.vdot(out.astype(jnp.float32), dout.astype(jnp.float32))
+
+    arguments = stacked(cases, "q", "k", "v", "dout", "seqused_kv", "mask")
+    dq, dk, dv = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2))))(*arguments)
+    judge_each(cases, dq=dq, dk=dk, dv=dv)
+
+
+def test_grad_of_vmap_with_mapped_sinks(backend):
+    cases = training_cases(with_sinks=True)
+    *primals, dout, lengths = stacked(cases, "q", "k", "v", "sinks", "dout", "seqused_kv")
+
+    def one(q, k, v, sinks, seqused_kv):
+        return backend.attend(q, k, v, causal=True, sinks=sinks, seqused_kv=seqused_kv)
+
+    out, pull_back = jax.vjp(lambda *primals: jax.vmap(one)(*primals, lengths), *primals)
+    dq, dk, dv, dsinks = pull_back(dout)
+    judge_each(cases, out=out, dq=dq, dk=dk, dv=dv, dsinks=dsinks)
+
+
+def test_nested_vmap_over_queries_shares_one_cache(compiled):
+    case = make_case([2], [50], layout_kv="PA_ND")
+    queries = np.random.default_rng(1).standard_normal((2, 3, *case.q.shape)).astype(case.q.dtype)
+    out = jax.vmap(jax.vmap(lambda q: compiled.attend(q, case.k, case.v, **case.keywords)))(queries)
+    for index in np.ndindex(2, 3):
+        judge({"out": out[index]}, Case(queries[index], case.k, case.v, case.keywords))
+
+
+def test_vmap_over_an_inner_axis_and_a_scalar_offset(compiled):
+    cases = [make_case([9, 9], [30, 30], causal=True, q_offset=n, seed=n) for n in (0, 5, 11)]
+    q, k, v, offsets = stacked(cases, "q", "k", "v", "q_offset")
+    call = jax.vmap(lambda *x: compiled.attend(*x[:3], causal=True, q_offset=x[3]), (2, 0, 0, 0))
+    judge_each(cases, out=call(np.moveaxis(q, 0, 2), k, v, offsets))
+
+
+def test_new_lengths_and_tables_cause_no_recompile(compiled):
+    def case(seed, q_lengths, kv_lengths):
+        options = {"layout": "TND", "layout_kv": "PA_ND", "causal": True, "prefix": seed}
+        return make_case(q_lengths, kv_lengths, seed=seed, **options)
+
+    compiled.check(case(0, [7, 1, 2], [60, 20, 3]))
+    programs = attend._cache_size()
+    compiled.check(case(1, [1, 1, 8], [9, 50, 31]))
+    assert attend._cache_size() == programs
+
+
+def test_a_plain_call_reaches_the_backend_with_static_sequences(monkeypatch):
+    seen, choose_tiling = [], xla.choose_tiling
+
+    def spy(spec, sequences):
+        seen.append(sequences.static)
+        return choose_tiling(spec, sequences)
+
+    def loss(q):
+        return Backend("xla").attend(q, q, q, causal=True, q_offset=1, prefix=2).sum()
+
+    monkeypatch.setattr(xla, "choose_tiling", spy)
+    jax.jit(jax.vmap(jax.grad(loss))).trace(np.zeros((3, 2, 13, 1, 8), np.float32))
+    assert len(seen) >= 2 and all(seen)
+
+
+def test_pallas_backends_refuse_a_paged_gradient():
+    case = make_case([1], [20], layout_kv="PA_ND")
+    backend = Backend("gpu", interpret=True)
+    with pytest.raises(NotImplementedError, match=r"no gradient for layout_kv='PA_BBND'.*'xla'"):
+        jax.vjp(lambda q: backend.attend(q, case.k, case.v, **case.keywords), case.q)

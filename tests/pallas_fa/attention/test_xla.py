@@ -1,0 +1,74 @@
+"""What the xla backend promises beyond the shared suite."""
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_fa.attention import layouts, xla
+from tests.pallas_fa.attention.cases import BF16, make_case, paginate
+from tests.pallas_fa.attention.harness import Backend, judge
+
+XLA = Backend("xla")
+
+
+def scratch_bytes(function, *shapes):
+    arguments = (jax.ShapeDtypeStruct(shape, BF16) for shape in shapes)
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_float32_keeps_its_precision():
+    XLA.check(make_case([600, 600], [600, 600], dtype=np.float32, causal=True, grad=True))
+
+
+def test_memory_is_linear_with_gradients():
+    gradients = jax.grad(lambda *x: XLA.attend(*x).astype(np.float32).sum(), (0, 1, 2))
+    assert scratch_bytes(gradients, *[(1, 32768, 1, 128)] * 3) < 2**28
+
+
+@pytest.mark.parametrize(
+    ("layout_kv", "cache"), [("PA_BNBD", (8192, 8, 16, 128)), ("PA_NZ", (8192, 8, 8, 16, 16))]
+)
+def test_a_cache_is_read_in_place(layout_kv, cache):
+    keywords = {"layout_kv": layout_kv, "block_table": np.zeros((1, 512), int), "seqused_kv": [99]}
+    scratch = scratch_bytes(lambda *x: XLA.attend(*x, **keywords), (1, 1, 8, 128), cache, cache)
+    assert scratch < np.prod(cache) / 4
+
+
+def test_tiles_that_masks_and_lengths_empty_are_skipped(monkeypatch):
+    visits, scores = [], xla._QueryBlock.scores
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: visits.append(1))
+        return scores(*arguments)
+
+    monkeypatch.setattr(xla._QueryBlock, "scores", counted)
+    monkeypatch.setattr(xla, "choose_tiling", lambda *_: xla.Tiling(1, 16, 32))
+    XLA.check(make_case([160, 1, 0], [160, 99, 50], window=(16, 0), dims=(8, 8)))
+    jax.effects_barrier()
+    assert len(visits) == 10 + 1
+
+
+@pytest.mark.parametrize("layout_kv", ["PA_ND", "PA_NZ_TOKENS"])
+def test_a_paged_gradient_lands_in_the_pages(layout_kv):
+    paged = make_case([5], [40], layout_kv=layout_kv, grad=True)
+    table, pages = paged.keywords["block_table"], len(paged.k)
+    dense = make_case([5], [40], grad=True)
+    paged.q, paged.dout, paged.dlse = dense.q, dense.dout, dense.dlse
+    paged.k, paged.v = (
+        paginate(layout_kv, x, table, pages, 16).astype(BF16) for x in (dense.k, dense.v)
+    )
+    outputs = XLA.run(paged)
+    for name in ("dk", "dv"):
+        cache = outputs[name]
+        if layout_kv != "PA_ND":
+            cache = layouts.nz_to_bnbd(layout_kv, cache).swapaxes(1, 2)
+        outputs[name] = cache[table[0, :3]].reshape(1, 48, 1, 64)[:, :40]
+        assert np.count_nonzero(cache) == np.count_nonzero(outputs[name])
+    judge(outputs, dense)
+
+
+@pytest.mark.parametrize("layout", ["PA_NZ", "PA_NZ_TOKENS"])
+def test_nz_conversion(layout):
+    arguments = [np.random.default_rng(0).random((64, 3, 48))], np.array([[1, 0]]), 2, 32
+    converted = layouts.nz_to_bnbd(layout, paginate(layout, *arguments))
+    np.testing.assert_array_equal(converted, paginate("PA_BNBD", *arguments))
