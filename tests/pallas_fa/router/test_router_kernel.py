@@ -1,0 +1,122 @@
+"""What the shared suite cannot see of the GPU kernel: its tilings, its launch and its guards."""
+
+import dataclasses
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import lab
+from pallas_fa import backends, route
+from pallas_fa.router import gpu
+from pallas_fa.router.gpu.threads import THREADS, Emulated
+from pallas_fa.router.gpu.tiling import VECTOR, choose_tiling
+from pallas_fa.router.problem import Spec
+
+SPECS = [
+    Spec(256, 8, shared=1),
+    Spec(130, 11, shared=2),
+    Spec(256, 8, groups=8, top_groups=4),
+    Spec(12, 2, scoring="softmax", renormalize=False),
+]
+
+
+def keywords(spec):
+    return {
+        "n_shared": spec.shared,
+        "scoring": spec.scoring,
+        "renormalize": spec.renormalize,
+        "n_groups": spec.groups,
+        "top_groups": spec.top_groups,
+    }
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.experts}-{spec.groups}")
+def test_large_batch_tilings_in_the_interpreter(awkward_rows, spec):
+    rng = np.random.default_rng(2)
+    tiling = choose_tiling(spec, 1 << 20)
+    rows = awkward_rows(rng, spec.experts + spec.shared, np.float16)
+    logits = np.resize(rows, (tiling.rows + 13, rows.shape[1]))
+    bias = np.float32(rng.normal(size=spec.experts).round() / 4)
+    outputs = jax.jit(lambda *args: gpu.forward(spec, *args, None, True, tiling))(logits, bias)
+    lab.check_route(outputs, logits, bias, spec.k, **keywords(spec))
+    assert not gpu_callbacks.get_races().races_found
+
+
+def test_every_shape_gets_a_tiling_that_fits():
+    for experts, shared, k, groups, tokens in itertools.product(
+        range(1, 1025), (0, 1), (1, 32), (1, 2), (1, 3000, 10_000, 1 << 20)
+    ):
+        tiling = choose_tiling(Spec(experts, k, shared, groups=groups), tokens)
+        assert experts % tiling.run == shared % tiling.run == 0
+        assert tiling.lanes <= tiling.score_lanes <= 32 and experts / tiling.lanes <= 64
+        if tiling.chunk == 1:
+            assert groups == 1 and tiling.score_lanes == tiling.lanes
+        else:
+            assert tiling.chunk % tiling.lanes == tiling.chunk % VECTOR == 0
+            assert tiling.rows * tiling.pitch(experts) * 4 <= 48 * 1024
+
+
+@pytest.mark.parametrize("tokens", [1, 20_011])
+@pytest.mark.parametrize(
+    ("spec", "dtype"), list(zip(SPECS, ["float16", "bfloat16", "float32", "bfloat16"], strict=True))
+)
+def test_lowers_for_cuda_to_one_call_on_the_logits_as_given(spec, dtype, tokens):
+    def call(logits, bias, scale):
+        return route(logits, bias, spec.k, global_scale=scale, backend="gpu", **keywords(spec))
+
+    shapes = [
+        jax.ShapeDtypeStruct((tokens, spec.experts + spec.shared), dtype),
+        jax.ShapeDtypeStruct((spec.experts,), "float32"),
+        jax.ShapeDtypeStruct((1,), dtype),
+    ]
+    text = jax.jit(call).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    # An empty shared_weights is a constant with no elements.
+    work = [line for line in text.splitlines() if "x0x" not in line or "custom_call" in line]
+    operations = re.findall(r"stablehlo\.(?!constant)\w+(?: @mosaic_gpu)?", "\n".join(work))
+    assert operations == ["stablehlo.custom_call @mosaic_gpu"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not backends.available("gpu"), reason="no H100")
+def test_rows_past_32_bit_offsets(normal_inputs):
+    last, bias = normal_inputs(50, 1024, 1)
+    logits = jnp.pad(last, ((2**22, 0), (0, 0)))
+    outputs = route(logits, bias, 8, n_shared=1, backend="gpu")
+    lab.check_route([x[2**22 :] for x in outputs], last, bias, 8, n_shared=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """Two blocks that each copy a row, `stride` rows apart and `shift` columns along."""
+
+    stride: int
+    shift: int
+
+    def __call__(self, source, target):
+        threads = Emulated(band=1)
+        row = threads.constant([0]) + jax.lax.axis_index("block") * self.stride
+        columns = threads.thread_index()
+        threads.store(target, (row, columns), threads.load(source, (row, columns + self.shift)))
+
+    def run(self):
+        x = jnp.ones((2, THREADS))
+        interpret = plgpu.InterpretGPUParams(detect_races=True)
+        kernel = plgpu.kernel(self, out_type=x, grid=(2,), grid_names=("block",), interpret=interpret)
+        return np.asarray(kernel(x))
+
+
+def test_the_interpreter_sees_blocks_that_collide():
+    Copy(stride=0, shift=0).run()
+    assert gpu_callbacks.get_races().races_found
+
+
+def test_the_interpreter_sees_a_read_out_of_bounds():
+    with pytest.raises(Exception, match="Out-of-bounds read"):
+        Copy(stride=1, shift=1).run()
+    gpu_callbacks.reset_gpu_interpret_mode_state()
