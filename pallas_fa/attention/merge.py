@@ -65,9 +65,9 @@ def _merge(layout: str, outs: list[Any], lses: list[Any]) -> tuple[jax.Array, ja
     peak = jax.lax.stop_gradient(lse.max(0))
     empty = peak == -jnp.inf
     # Both branches of each `where` stay finite, so that no gradient meets 0 * inf.
-    weights = jnp.exp(lse - jnp.where(empty, 0, peak))
+    weights = jnp.exp(lse - jnp.where(empty, 0, peak)[None])
     total = jnp.where(empty, 1, weights.sum(0))
-    shares = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, weights / total))[..., None]
+    shares = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, weights / total[None]))[..., None]
     terms = [
         jnp.where(share == 0, 0, share * jnp.where(share == 0, 0, out).astype(jnp.float32))
         for share, out in zip(shares, outs, strict=True)

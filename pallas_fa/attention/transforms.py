@@ -68,7 +68,9 @@ def _launch(step: Callable[..., Any], call: Call, *arguments: Any) -> Any:
             results = _one_by_one(step, call, arguments, jax.tree.leaves(mapped))
         return results, jax.tree.map(lambda _: True, results)
 
-    return run(*arguments)
+    # A caller's strict setting is meant for its own code; the backends rely on broadcasting.
+    with jax.numpy_rank_promotion("allow"):
+        return run(*arguments)
 
 
 def _as_one_batch(
@@ -96,7 +98,7 @@ def _one_by_one(step: Callable[..., Any], call: Call, arguments: Any, mapped: li
 
     def one(slices: list[Any]) -> Any:
         merged = [whole if x is None else x for x, whole in zip(slices, leaves, strict=True)]
-        return _launch(step, call, *tree.unflatten(merged))
+        return _launch(step, call, *jax.tree.unflatten(tree, merged))
 
     return jax.lax.map(one, [x if m else None for x, m in zip(leaves, mapped, strict=True)])
 
@@ -127,7 +129,8 @@ def _pull_back(call: Call, saved: Any, cotangents: Any) -> Any:
     gradients = _launch(_backward, call, (*tensors, lse, delta, dout), extras, None)
     if extras.sinks is None:
         return gradients, None, None
-    terms = jnp.where(live, -jnp.exp(extras.sinks[:, None] - lse) * delta, 0)
+    sinks = jax.lax.broadcast_in_dim(extras.sinks, lse.shape, (lse.ndim - 2,))
+    terms = jnp.where(live, -jnp.exp(sinks - lse) * delta, 0)
     dsinks = terms.sum(-1).reshape(-1, call.spec.heads_q).sum(0)
     return gradients, Extras(None, None, None, dsinks), None  # type: ignore[arg-type]
 

@@ -125,7 +125,7 @@ def _iota(size: int) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def _tile(tokens: jax.Array, stop: Any, outer: jax.Array, heads: int, slots: jax.Array) -> _Tile:
+def _tile(tokens: jax.Array, stop: Any, outer: jax.Array, heads: int, slots: Any) -> _Tile:
     real = tokens < stop
     slots = jnp.where(real, slots, _OUT_OF_BOUNDS)
     return _Tile(tokens, real, outer, _iota(heads)[None, :, None], slots)

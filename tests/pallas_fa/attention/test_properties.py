@@ -14,7 +14,8 @@ DRAWS = [b.param(seed, id=f"seed{seed}") for b in BACKENDS for seed in range(b.s
 def test_random_options_agree_with_the_reference(backend, seed):
     rng = np.random.default_rng(seed)
     options = random_options(rng, backend.size(140, 600, 1500), backend.size(2, 3, 5))
-    if backend.interpret:
+    scores = np.dot(options["q_lengths"], options["kv_lengths"]) * options["heads"][0]
+    if backend.interpret or scores > backend.size(0, 2e6, 8e6):  # keeps the reference quick
         options["heads"] = (min(options["heads"][0], 3), 1)
     print(options)
     case = make_case(seed=seed, **options)

@@ -95,6 +95,20 @@ def test_a_plain_call_reaches_the_backend_with_static_sequences(monkeypatch):
     assert len(seen) >= 2 and all(seen)
 
 
+def test_remat_in_a_scan_under_strict_rank_promotion():
+    case = make_case([9], [12], with_sinks=True, grad=True)
+    case.dlse = None
+
+    @jax.checkpoint
+    def layer(q, sinks):
+        return Backend("xla").attend(q, case.k, case.v, sinks=sinks), None
+
+    with jax.numpy_rank_promotion("raise"):
+        layers = case.keywords["sinks"][None]
+        dq, dsinks = jax.vjp(lambda *x: jax.lax.scan(layer, *x)[0], case.q, layers)[1](case.dout)
+    judge({"dq": dq, "dsinks": dsinks[0]}, case)
+
+
 def test_pallas_backends_refuse_a_paged_gradient():
     case = make_case([1], [20], layout_kv="PA_ND")
     backend = Backend("gpu", interpret=True)
