@@ -75,16 +75,15 @@ def finalize(
     x = clip_finite(logits.astype(jnp.float32))
     if scoring == "sigmoid":
         shared = x[..., x.shape[-1] - n_shared :]
-        chosen = jnp.take_along_axis(x, indices, -1)
-        log_gates = jax.nn.log_sigmoid(jnp.concatenate([chosen, shared], -1))
+        x = jnp.concatenate([jnp.take_along_axis(x, indices, -1), shared], -1)
+        # Dividing in the log domain keeps the ratios when every gate underflows.
+        gates = jax.nn.softmax(jax.nn.log_sigmoid(x)) if renormalize else jax.nn.sigmoid(x)
     elif renormalize:
         # The row's denominator cancels, unless it is NaN.
         poisoned = jnp.isnan(x).any(-1, keepdims=True)
-        log_gates = jnp.where(poisoned, jnp.nan, jnp.take_along_axis(x, indices, -1))
+        gates = jax.nn.softmax(jnp.where(poisoned, jnp.nan, jnp.take_along_axis(x, indices, -1)))
     else:
-        log_gates = jnp.take_along_axis(jax.nn.log_softmax(x), indices, -1)
-    # Dividing in the log domain keeps the ratios when every gate underflows.
-    gates = jax.nn.softmax(log_gates) if renormalize else jnp.exp(log_gates)
+        gates = jnp.take_along_axis(jax.nn.softmax(x), indices, -1)
     weights = (gates * scale).astype(logits.dtype)
     k = indices.shape[-1]
     return weights[..., :k], weights[..., k:]

@@ -31,7 +31,8 @@ from pallas_fa.router.stages import RETIRED, clip_finite, from_key, to_key
 NOWHERE = np.int32(np.iinfo(np.int32).max)  # loses every search for the lowest index
 BANKS = 32
 
-type Softmax = tuple[jax.Array, jax.Array]  # a row's largest logit, and 1 / its denominator
+# A row's largest logit and 1 / its denominator; empty when the gate is a sigmoid.
+type Softmax = tuple[jax.Array, ...]
 
 
 def forward(
@@ -103,19 +104,25 @@ class Block:
             factor *= threads.load(scale, (threads.constant([0]),)).astype(jnp.float32)
         slots = [self.deal(count) for count in (spec.k, spec.shared) if count]
         shared = [read(spec.experts + jnp.minimum(s, spec.shared - 1)) for s in slots[1:]]
+        if bias is not None:
+            bias = threads.load(
+                bias, (self.run_starts(self.columns(turns=1)),), run=self.tiling.run
+            )
 
-        keys, rows, columns, softmax = self.score(logits, bias)
         if table is None:
+            keys, _, columns, softmax = self.score(logits, bias, 0)
             chosen = self.select_in_registers(keys, columns)
         else:
-            self.fill_table(table, keys, rows, columns)
+            softmax = self.fill_table(table, logits, bias)
             if spec.groups > 1:
                 self.retire_losing_groups(table)
             chosen = self.select_by_chunk(table)
 
         used = [s < count for s, count in zip(slots, (spec.k, spec.shared), strict=False)]
         weights = self.finalize([read(chosen), *shared], used, softmax, factor)
-        for ref, x, part in zip(outputs, (weights[0], chosen, weights[-1]), (0, 0, 1), strict=False):
+        for ref, x, part in zip(
+            outputs, (weights[0], chosen, weights[-1]), (0, 0, 1), strict=False
+        ):
             rows = self.like(row, x)
             where = used[part] & (rows < tokens)
             threads.store(ref, (rows, slots[part]), x.astype(ref.dtype), where=where)
@@ -123,54 +130,66 @@ class Block:
     # Score
 
     def score(
-        self, logits: Ref, bias: Ref
-    ) -> tuple[jax.Array, jax.Array, jax.Array, Softmax | None]:
-        """Keys, with the block row and the column of each.
+        self, logits: Ref, bias: jax.Array | None, first_turn: int | jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Softmax]:
+        """Keys for one batch of rows, with the block row and the column of each.
 
         Several teams join up and take their rows in turn: reads coalesce and the bias is reused.
         """
-        spec, threads = self.spec, self.threads
-        lanes, run = self.tiling.score_lanes, self.tiling.run
-        turns = lanes // self.tiling.lanes
-        steps = pl.cdiv(spec.experts, lanes * run)
-        turn, step, offset = np.indices((turns, steps, run)).reshape(3, -1)
-        rows = self.plus(_divide(self.thread, lanes) * turns, turn)
-        columns = self.plus((self.thread & (lanes - 1)) * run, step * lanes * run + offset)
+        spec, threads, tiling = self.spec, self.threads, self.tiling
+        lanes, turns = tiling.score_lanes, tiling.batch
+        columns = self.columns(turns)
         real = columns < spec.experts
+        turn, place = np.indices((turns, len(columns) // turns)).reshape(2, -1)
+        rows = self.plus(_divide(self.thread, lanes) * tiling.turns + first_turn, turn)
+        sources = self.number * tiling.rows + self.every(tiling.run, rows)
+        index = jnp.minimum(sources, logits.shape[0] - 1), self.run_starts(columns)
+        x = threads.load(logits, index, run=tiling.run).astype(jnp.float32)
 
-        starts = jnp.minimum(self.every(run, columns), spec.experts - run)
-        sources = self.number * self.tiling.rows + self.every(run, rows)
-        sources = jnp.minimum(sources, logits.shape[0] - 1)
-        x = threads.load(logits, (sources, starts), run=run).astype(jnp.float32)
-        if bias is not None:
-            bias = threads.load(bias, (threads.take(starts, range(steps)),), run=run)
-
-        softmax = None
+        softmax: Softmax = ()
         if spec.scoring == "softmax":
             x = jnp.where(real, clip_finite(x), -jnp.inf)
             peak = threads.reduce("max", x, lanes=lanes, parts=turns)
             powers = threads.exp(x - threads.take(peak, turn))
             inverse = threads.reciprocal(threads.reduce("sum", powers, lanes=lanes, parts=turns))
             scores = powers * threads.take(inverse, turn)
-            mine = self.plus(self.team & (turns - 1), -np.arange(turns)) == 0
-            peak, inverse = (threads.reduce("sum", jnp.where(mine, v, 0)) for v in (peak, inverse))
-            softmax = peak, inverse
+            mine = self.plus((self.team & (tiling.turns - 1)) - first_turn, -np.arange(turns)) == 0
+            softmax = tuple(threads.reduce("sum", jnp.where(mine, v, 0)) for v in (peak, inverse))
         else:
-            scores = threads.reciprocal(1 + threads.exp(-x))
+            scores = threads.sigmoid(x)
         if bias is not None:
-            scores += threads.take(bias, step * run + offset)
+            scores += threads.take(bias, place)
         keys = jnp.where(real, to_key(threads.nan_to_lowest(scores)), RETIRED)
         return keys, rows, columns, softmax
 
-    def fill_table(self, table: Ref, keys: jax.Array, rows: jax.Array, columns: jax.Array) -> None:
+    def fill_table(self, table: Ref, logits: Ref, bias: jax.Array | None) -> Softmax:
         threads, tiling = self.threads, self.tiling
-        index = self.every(tiling.run, rows), self.every(tiling.run, columns)
-        threads.store(table, index, keys, run=tiling.run)
-        scored = len(keys) * tiling.lanes
+
+        def one_batch(i: jax.Array, softmax: Softmax) -> Softmax:
+            keys, rows, columns, found = self.score(logits, bias, i * tiling.batch)
+            index = self.every(tiling.run, rows), self.every(tiling.run, columns)
+            threads.store(table, index, keys, run=tiling.run)
+            return tuple(map(jnp.add, softmax, found))
+
+        zero = threads.constant([0]).astype(jnp.float32)
+        start = (zero, zero) if self.spec.scoring == "softmax" else ()
+        softmax = _loop(tiling.turns // tiling.batch, one_batch, start)
+        scored = len(self.columns(turns=1)) * tiling.score_lanes
         if padding := table.shape[1] - scored:
-            rest = scored + self.deal(padding)
-            self.retire(table, rest)
+            self.retire(table, scored + self.deal(padding))
         threads.sync_warp()
+        return softmax
+
+    def columns(self, turns: int) -> jax.Array:
+        """The experts that a thread scores, once for each turn. The last may lie past the end."""
+        lanes, run = self.tiling.score_lanes, self.tiling.run
+        steps = pl.cdiv(self.spec.experts, lanes * run)
+        _, step, offset = np.indices((turns, steps, run)).reshape(3, -1)
+        return self.plus((self.thread & (lanes - 1)) * run, step * lanes * run + offset)
+
+    def run_starts(self, columns: jax.Array) -> jax.Array:
+        run = self.tiling.run
+        return jnp.minimum(self.every(run, columns), self.spec.experts - run)
 
     # Select
 
@@ -281,7 +300,7 @@ class Block:
     # Finalise
 
     def finalize(
-        self, logits: list[jax.Array], used: list[jax.Array], softmax: Softmax | None, factor: Any
+        self, logits: list[jax.Array], used: list[jax.Array], softmax: Softmax, factor: Any
     ) -> list[jax.Array]:
         """Weights for the chosen logits and, if there are any, the shared ones."""
         threads, lanes = self.threads, self.tiling.lanes
@@ -294,7 +313,7 @@ class Block:
         def peak() -> jax.Array:
             return from_key(over_row("max", jnp.maximum, [to_key(x) for x in xs]))
 
-        if softmax is not None:
+        if softmax:
             shift, inverse = softmax
             if self.spec.renormalize:
                 shift = peak()
@@ -308,7 +327,7 @@ class Block:
                 for x, s in zip(xs, shifts, strict=True)
             ]
         else:
-            gates = [threads.reciprocal(1 + threads.exp(-x)) for x in xs]
+            gates = [threads.sigmoid(x) for x in xs]
         if self.spec.renormalize:
             factor *= threads.reciprocal(over_row("sum", jnp.add, gates))
         return [g * (factor if isinstance(factor, float) else self.like(factor, g)) for g in gates]

@@ -30,7 +30,7 @@ WARP = 32
 
 type Ref = Any
 type Index = tuple[jax.Array, ...]
-type Static = Sequence[int] | np.ndarray
+type Static = Sequence[int | np.integer] | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +91,9 @@ class Emulated:
 
     def reciprocal(self, x: jax.Array) -> jax.Array:
         return 1 / x
+
+    def sigmoid(self, x: jax.Array) -> jax.Array:
+        return 1 / (1 + jnp.exp(-x))
 
     def nan_to_lowest(self, x: jax.Array) -> jax.Array:
         return jnp.where(jnp.isnan(x), -jnp.inf, x)
@@ -181,6 +184,23 @@ class Native(Emulated):
 
     def reciprocal(self, x: jax.Array) -> jax.Array:
         return _instruction("rcp.approx.ftz.f32 $0, $1;", x)
+
+    def sigmoid(self, x: jax.Array) -> jax.Array:
+        # exp(-x) = 2^t * (1 + r), where r is what rounding t = -x / ln 2 lost: without it the error
+        # grows to |x| ulps. Rounding down keeps r positive, so `sat` only removes inf - inf.
+        return _instruction(
+            """{
+            .reg .f32 n, t, r;
+            neg.f32 n, $1;
+            mul.rm.f32 t, n, 0f3FB8AA3B;
+            fma.rn.sat.f32 r, t, 0fBF317218, n;
+            add.f32 r, r, 0f3F800000;
+            ex2.approx.ftz.f32 t, t;
+            fma.rn.f32 t, t, r, 0f3F800000;
+            rcp.approx.ftz.f32 $0, t;
+            }""",
+            x,
+        )
 
     def nan_to_lowest(self, x: jax.Array) -> jax.Array:
         return _instruction("max.f32 $0, $1, 0fFF800000;", x)

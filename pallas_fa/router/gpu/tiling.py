@@ -17,7 +17,13 @@ class Tiling:
     chunk: int  # neighbouring experts that one register stands for; 1 needs no shared memory
     score_lanes: int  # the threads that read and score a row together
     run: int  # neighbouring logits that a thread reads at once
+    batch: int  # rows that those threads score at once
     unroll: bool = False
+
+    @property
+    def turns(self) -> int:
+        """Rows that they score in all."""
+        return self.score_lanes // self.lanes
 
     @property
     def rows(self) -> int:
@@ -30,10 +36,12 @@ class Tiling:
         return math.ceil(experts / step) * step
 
 
-def make_tiling(spec: Spec, lanes: int, chunk: int, unroll: bool = False) -> Tiling:
+def make_tiling(spec: Spec, lanes: int, chunk: int, regs: int = 32, unroll: bool = False) -> Tiling:
     score_lanes = lanes if chunk == 1 else max(lanes, min(WARP, _power_of_two(spec.experts)))
     widest = min(VECTOR, _power_of_two(spec.experts / score_lanes))
-    return Tiling(lanes, chunk, score_lanes, math.gcd(widest, spec.experts, spec.shared), unroll)
+    batch = min(score_lanes // lanes, max(1, regs // _power_of_two(spec.experts / score_lanes)))
+    run = math.gcd(widest, spec.experts, spec.shared)
+    return Tiling(lanes, chunk, score_lanes, run, batch, unroll)
 
 
 def choose_tiling(spec: Spec, tokens: int) -> Tiling:

@@ -117,6 +117,13 @@ def test_underflow_keeps_the_ratios(run):
     np.testing.assert_allclose(weights[2], [0.25, 0.75] + [0] * 6, rtol=1e-4)
 
 
+def test_gates_are_good_to_a_few_ulps_far_into_the_tail(run):
+    logits = np.linspace(-80, 20, 256, dtype=np.float32).reshape(32, 8)
+    gates, indices, _ = check(run, logits, None, 8, renormalize=False)
+    exact = 1 / (1 + np.exp(-np.take_along_axis(logits, indices, 1).astype(float)))
+    np.testing.assert_allclose(gates, exact, rtol=4 * np.finfo(np.float32).eps)
+
+
 def test_no_tokens(run):
     outputs = run(np.zeros((0, 17), np.float16), None, 4, n_shared=1, n_groups=4, top_groups=2)
     assert [(x.shape, x.dtype) for x in outputs] == [

@@ -107,7 +107,9 @@ class Copy:
     def run(self):
         x = jnp.ones((2, THREADS))
         interpret = plgpu.InterpretGPUParams(detect_races=True)
-        kernel = plgpu.kernel(self, out_type=x, grid=(2,), grid_names=("block",), interpret=interpret)
+        kernel = plgpu.kernel(
+            self, out_type=x, grid=(2,), grid_names=("block",), interpret=interpret
+        )
         return np.asarray(kernel(x))
 
 
