@@ -26,15 +26,24 @@ def key_range(
     return first, stop
 
 
-def position_range(
-    spec: Spec, key: Any, prefix: Any, everything: tuple[Any, Any], xp: ModuleType = jnp
+def visible_keys(
+    spec: Spec, sequence: Any, token: Any, tokens: int, xp: ModuleType = jnp
 ) -> tuple[Any, Any]:
-    """The inverse of `key_range`: the positions [first, stop) that see `key`, within `everything`."""
-    first, stop = (0 * key + bound for bound in everything)
+    """The keys [first, stop) that some query in [token, token + tokens) of a sequence sees."""
+    last = xp.minimum(token + tokens, sequence.q_len) - 1
+    first, _ = key_range(spec, token + sequence.offset, sequence.kv_len, sequence.prefix, xp)
+    _, stop = key_range(spec, last + sequence.offset, sequence.kv_len, sequence.prefix, xp)
+    return first, xp.where(last >= token, stop, 0)
+
+
+def query_range(spec: Spec, sequence: Any, key: Any, xp: ModuleType = jnp) -> tuple[Any, Any]:
+    """The inverse of `key_range`: the queries [first, stop) of a sequence that see `key`."""
+    own = key - sequence.offset  # the query that sits at this key
+    first, stop = 0 * key, 0 * key + sequence.q_len
     if spec.causal:
-        first = xp.where(key < prefix, first, xp.maximum(first, key))
+        first = xp.where(key < sequence.prefix, first, xp.maximum(first, own))
     if spec.right is not None:
-        first = xp.maximum(first, key - spec.right)
+        first = xp.maximum(first, own - spec.right)
     if spec.left is not None:
-        stop = xp.minimum(stop, key + spec.left + 1)
+        stop = xp.minimum(stop, own + spec.left + 1)
     return first, stop

@@ -1,0 +1,251 @@
+"""The forward kernel: persistent blocks that each run one core's list from the plan.
+
+Three warps load Q, K and V into rings. Each consumer warpgroup owns 64 rows. In its turn it starts
+the scores of block j together with the weighted sum of block j - 1, and then does block j's softmax
+while those and the other consumers' products run. The pipeline carries on across tiles: one tile's
+last weighted sum runs beside the next tile's first scores.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_fa.attention.gpu import softmax, tensors
+from pallas_fa.attention.gpu.feed import Feed
+from pallas_fa.attention.gpu.hiding import hide_keys, pack_mask
+from pallas_fa.attention.gpu.hopper import launch, registers, sync, tiles, windows
+from pallas_fa.attention.gpu.hopper.launch import ROWS
+from pallas_fa.attention.gpu.hopper.registers import across
+from pallas_fa.attention.gpu.hopper.tiles import Tile, round_up
+from pallas_fa.attention.gpu.results import Results, merge_parts, result_types, store_result
+from pallas_fa.attention.gpu.softmax import RowState
+from pallas_fa.attention.layouts import lse_shape
+from pallas_fa.attention.plan import Plan, make_plan
+from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.schedule import NONE
+from pallas_fa.attention.tiling import Tiling
+from pallas_fa.attention.work import Item, default_cores, read_item
+
+_MOST_STAGES = 4
+X = softmax.X
+
+
+class Inputs(NamedTuple):
+    items: Any
+    q: Any
+    k: Any
+    v: Any
+    block_table: Any
+    mask: Any
+    sinks: Any
+
+
+class PerOperand[T](NamedTuple):
+    q: T
+    k: T
+    v: T
+
+
+def forward(
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    operands: Operands,
+    plan: Plan | None,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    plan = plan or make_plan(spec, operands.sequences, default_cores(interpret))
+    tiling = plan.tiling
+    mask, sinks = operands.mask, operands.sinks
+    inputs = Inputs(
+        items=jnp.asarray(plan.items),
+        q=tensors.for_kernel(q, spec.layout_q),
+        k=tensors.for_kernel(k, spec.layout_kv),
+        v=tensors.for_kernel(v, spec.layout_kv),
+        block_table=operands.block_table,
+        mask=pack_mask(mask, spec.extent_kv, tiling.keys),
+        sinks=None if sinks is None else sinks[:, None],
+    )
+    rows = PerOperand(tiling.parts * ROWS, tiling.keys, tiling.keys)
+    widths = PerOperand(spec.head_dim, spec.head_dim, spec.head_dim_v)
+    stages = _stages(PerOperand(*map(windows.copy_size, rows, widths)))
+    shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
+
+    def body(inputs: Inputs, results: Results, buffers: Any, barriers: Any) -> None:
+        rings, turns = sync.open_barriers(barriers, shapes, tiling.parts)
+        block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*rings), turns)
+        feed = Feed(spec, tiling, inputs.items, lax.axis_index("core"), inputs.block_table)
+        loaders = [
+            lambda: feed.keys(inputs.k, buffers.k, block.rings.k),
+            lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q),
+            lambda: feed.keys(inputs.v, buffers.v, block.rings.v),
+        ]
+        launch.run_roles(tiling.parts, lambda part: _Consumer(block, part).run(), loaders)
+
+    buffers = PerOperand(*map(functools.partial(tiles.buffer, dtype=spec.dtype), stages, rows, widths))
+    (results,) = launch.kernel(
+        body,
+        "flash_attention_forward",
+        interpret,
+        out_type=(result_types(spec, plan),),
+        scratch_types=(buffers, sync.barrier_scratch(shapes, tiling.parts, interpret)),
+        grid=(plan.cores,),
+        grid_names=("core",),
+        num_threads=tiling.parts + 1,
+        thread_name="warpgroup",
+    )(inputs)
+    if plan.merges is not None:
+        results = merge_parts(spec, plan, results, interpret)
+    lse = None if results.lse is None else results.lse.reshape(lse_shape(spec))
+    return tensors.from_kernel(results.out, spec.layout_out, spec.head_dim_v), lse
+
+
+def _stages(sizes: PerOperand[int]) -> PerOperand[int]:
+    """Two stages of K and V, then a second Q, and then more of K and V, as far as they fit."""
+    pair = sizes.k + sizes.v
+    q_stages = 2 if 2 * (sizes.q + pair) <= tensors.SHARED_BYTES else 1
+    stages = min((tensors.SHARED_BYTES - q_stages * sizes.q) // pair, _MOST_STAGES)
+    return PerOperand(*X.get("stages", (q_stages, stages, stages)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """What the consumers of one thread block share."""
+
+    spec: Spec
+    tiling: Tiling
+    inputs: Inputs
+    results: Results
+    buffers: PerOperand[Any]
+    rings: PerOperand[sync.Ring]
+    turns: sync.Turns
+
+
+class _Flight(NamedTuple):
+    """A consumer between two steps: the last block's weights are yet to be multiplied by V."""
+
+    use: jax.Array  # of the K and V rings, for that block
+    state: RowState
+    weights: jax.Array
+    decay: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Consumer:
+    block: _Block
+    part: jax.Array
+
+    def run(self) -> None:
+        block, zero = self.block, jnp.int32(0)
+        core = lax.axis_index("core")
+        block.turns.start(self.part)
+        first = read_item(block.inputs.items, core)
+        flight, _ = self._step(first, zero, first.first, zero, None)
+        lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (core, zero, flight))
+        block.turns.finish(self.part)
+
+    def _run_tile(self, carry: Any) -> Any:
+        """Takes a tile from after its first scores to after the next tile's first scores."""
+        row, tile, flight = carry
+        items = self.block.inputs.items
+        item = read_item(items, row)
+
+        def within_tile(index: jax.Array, carry: Any) -> Any:
+            flight, out = carry
+            return self._step(item, tile, index, flight.use + 1, (flight, out), flight.state)
+
+        out = registers.filled(0.0, self._out_width)
+        flight, out = lax.fori_loop(item.first + 1, item.stop, within_tile, (flight, out))
+
+        def onto_next_tile() -> Any:
+            following = read_item(items, item.next)
+            return self._step(following, tile + 1, following.first, flight.use + 1, (flight, out))
+
+        def drain() -> Any:
+            self.block.rings.v.wait(flight.use)
+            last = tiles.result(self._start_sum(flight, out * across(flight.decay, out) if X.get("late") else out))
+            self.block.rings.v.release(flight.use)
+            return flight, last
+
+        next_flight, out = lax.cond(item.next != NONE, onto_next_tile, drain)
+        self._finish(read_item(items, row), flight.state, out)
+        return item.next, tile + 1, next_flight
+
+    def _step(
+        self,
+        item: Item,
+        tile: jax.Array,
+        index: jax.Array,
+        use: jax.Array,
+        earlier: tuple[_Flight, jax.Array] | None,
+        state: RowState | None = None,
+    ) -> tuple[_Flight, Any]:
+        """Scores block `index` while adding the `earlier` block to its tile's output.
+
+        `state` is given if both belong to one tile; the output is then brought to the new peak.
+        """
+        block, spec, rings = self.block, self.block.spec, self.block.rings
+        depth = round_up(spec.head_dim, tiles.DEPTH_STEP)
+        if state is None:
+            rings.q.wait(tile)
+        rings.k.wait(use)
+        with block.turns.turn(self.part):
+            q = Tile(block.buffers.q, rings.q.stage(tile), ROWS, depth, self.part * ROWS)
+            k = Tile(block.buffers.k, rings.k.stage(use), block.tiling.keys, depth)
+            products = tiles.multiply(q, k.T)
+            if earlier and state is not None and X.get("late"):
+                earlier = (earlier[0], earlier[1] * across(earlier[0].decay, earlier[1]))
+            elif earlier and X.get("late"):
+                earlier = (earlier[0], earlier[1] * across(earlier[0].decay, earlier[1]))
+            if earlier:
+                rings.v.wait(earlier[0].use)
+                weighted = self._start_sum(*earlier)
+        scores = tiles.result(products, later=1 if earlier else 0)
+        rings.k.release(use)
+        rings.q.release(tile, when=index + 1 >= item.stop)
+        scores = softmax.shape_scores(spec, scores)
+        scores = hide_keys(spec, block.tiling, block.inputs.mask, item, self.part, index, scores)
+        start = softmax.fresh_state() if state is None else state
+        new_state, weights, decay = softmax.advance(start, scores, softmax.gain(spec))
+        out = None
+        if earlier:
+            if X.get("pin", 1): rings.v.hold_back(earlier[0].use)  # or the wait below would precede the softmax
+            out = tiles.result(weighted)
+            rings.v.release(earlier[0].use)
+            if state is not None and X.get("lazy") is not None:
+                out = lax.cond(registers.any_above(-decay, -1.0, "ne"), lambda: out * across(decay, out), lambda: out)
+            elif state is not None and not X.get("late"):
+                out = out * across(decay, out)
+        return _Flight(use, new_state, tiles.narrow(weights, spec.dtype), decay), out
+
+    @property
+    def _out_width(self) -> int:
+        return int(self.block.inputs.v.shape[3])
+
+    def _start_sum(self, flight: _Flight, out: jax.Array) -> tiles.Pending:
+        stage = self.block.rings.v.stage(flight.use)
+        v = Tile(self.block.buffers.v, stage, self.block.tiling.keys, self._out_width)
+        return tiles.multiply(flight.weights, v, out)
+
+    def _finish(self, item: Item, state: RowState, out: jax.Array) -> None:
+        block, spec = self.block, self.block.spec
+        token = item.token + self.part * block.tiling.part_tokens
+        row_token, row_head = windows.split_row(block.tiling.heads)
+        sink = None
+        if block.inputs.sinks is not None:
+            # Of a cut tile's parts, only the first counts the sink.
+            opens = (item.slot == NONE) | (item.slot >= lax.axis_size("core"))
+            sink = windows.gather(block.inputs.sinks, item.head + row_head)
+            sink = sink + jnp.where(opens, 0.0, -jnp.inf)
+        factor, lse = softmax.normalise(state, softmax.gain(spec), sink)
+        real = token + row_token < item.q_len
+        out = out * across(jnp.where(real, factor, 0.0), out)
+        lse = jnp.where(real, lse, -jnp.inf)
+        store_result(spec, block.tiling, block.results, item, self.part, out, lse)

@@ -1,0 +1,189 @@
+"""Launching a kernel, and calling PTX from inside one."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+ROWS = 64  # of every matrix that a warpgroup holds in registers
+WARP_THREADS = 32
+WARPGROUP_WARPS = 4
+WARPGROUP_THREADS = WARP_THREADS * WARPGROUP_WARPS
+
+# wgmma's accumulator layout with unpaired registers: ptxas serialises wgmmas on paired ones.
+# A thread holds rows r and r + 8, and columns 2q and 2q + 1 of every 8, where q is its lane mod 4.
+MATRIX = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))),
+    warp_dims=(-8,),
+    lane_dims=(-4, -3),
+    vector_dim=-1,
+)
+PER_ROW = MATRIX.reduce(1)
+
+_interpreted = contextvars.ContextVar("interpreted", default=False)
+
+
+def interpreted() -> bool:
+    """Whether the kernel being traced is for the interpreter."""
+    return _interpreted.get()
+
+
+def kernel(
+    body: Callable[..., None], name: str, interpret: bool, **options: Any
+) -> Callable[..., Any]:
+    """`plgpu.kernel` for a body that is made of this package's operations."""
+
+    def traced(*refs: Any, **scratch: Any) -> None:
+        token = _interpreted.set(interpret)
+        try:
+            body(*refs, **scratch)
+        finally:
+            _interpreted.reset(token)
+
+    checks = plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
+    return plgpu.kernel(
+        traced,
+        kernel_name=name,
+        interpret=checks if interpret else None,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+        **options,
+    )
+
+
+def run_roles(
+    consumers: int,
+    consume: Callable[[jax.Array], None],
+    loaders: Sequence[Callable[[], None]],
+    loader_registers: int = 40,
+) -> None:
+    """Runs `consume(index)` on the first warpgroups, and each loader on a warp of the last."""
+    warpgroup = lax.axis_index("warpgroup")
+    # The register file holds 512 a thread over all warpgroups; one consumer needs no trade.
+    budget = {2: ((504 - loader_registers) // 2, loader_registers), 3: (160, 32)}.get(consumers)
+
+    @pl.when(warpgroup < consumers)
+    def _() -> None:
+        if budget:
+            plgpu.set_max_registers(budget[0], action="increase")
+        consume(warpgroup)
+
+    @pl.when(warpgroup == consumers)
+    def _() -> None:
+        if budget:
+            plgpu.set_max_registers(budget[1], action="decrease")
+
+        @plgpu.warp_map
+        def _(warp: jax.Array) -> None:
+            for index, loader in enumerate(loaders):
+                pl.when(warp == index)(loader)
+
+
+def _layout(value: Any) -> Any:
+    if not value.shape:
+        return plgpu.Layout.WG_SPLAT(())
+    if len(value.shape) == 1:
+        return PER_ROW
+    return plgpu.Layout.WGMMA if jnp.dtype(value.dtype).itemsize == 2 else MATRIX
+
+
+def laid_out(value: jax.Array) -> jax.Array:
+    """Gives an array the register layout that its rank and dtype have in these kernels."""
+    return plgpu.layout_cast(value, _layout(value)) if value.shape else value
+
+
+def inline(
+    emit: Callable[..., Any], *values: Any, refs: Sequence[Any] = (), returns: Sequence[Any] = ()
+) -> list[jax.Array]:
+    """Calls `emit(context, *refs, *values)` at lowering time, on MLIR values.
+
+    A scalar arrives as one value, and an array as the list of this thread's registers. `emit`
+    returns the same form for each entry of `returns`, which gives the shapes and dtypes.
+    """
+    arrays = [laid_out(jnp.asarray(value)) for value in values]
+    result_types = [plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout=_layout(r)) for r in returns]
+
+    @plgpu.inline_mgpu(
+        arg_types=(*[plgpu.RefType()] * len(refs), *map(_layout, arrays)), return_type=result_types
+    )
+    def call(context: Any, *arguments: Any) -> list[mgpu.FragmentedArray]:
+        registers = map(_to_registers, arguments[len(refs) :])
+        results = emit(context, *arguments[: len(refs)], *registers) or ()
+        return [_from_registers(r, t) for r, t in zip(results, result_types, strict=True)]
+
+    return call(*refs, *arrays)
+
+
+def _to_registers(array: mgpu.FragmentedArray) -> Any:
+    if not array.shape:
+        return array.registers.item()
+    bits = mgpu_utils.bitwidth(array.mlir_dtype)
+    register_type = i32() if bits == 16 else array.mlir_dtype
+    return [_cast(register, register_type) for register in array.registers.flat]
+
+
+def _cast(register: Any, to: Any) -> Any:
+    return register if register.type == to else llvm.bitcast(to, register)
+
+
+def _from_registers(registers: Any, result_type: Any) -> mgpu.FragmentedArray:
+    layout, shape = result_type.layout.to_mgpu(), result_type.shape
+    signed = mgpu_utils.is_signed(result_type.dtype)
+    if not shape:
+        return mgpu.FragmentedArray.splat(registers, (), is_signed=signed)
+    vector = layout.registers_element_type(mgpu_utils.dtype_to_ir_type(result_type.dtype))
+    flat = np.empty(len(registers), dtype=object)
+    flat[:] = [_cast(register, vector) for register in registers]
+    return mgpu.FragmentedArray(
+        _registers=flat.reshape(layout.registers_shape(shape)), _layout=layout, _is_signed=signed
+    )
+
+
+def i32() -> Any:
+    return ir.IntegerType.get_signless(32)
+
+
+def f32() -> Any:
+    return ir.F32Type.get()
+
+
+def ptx(text: str, *operands: Any, results: Sequence[Any] = (), pure: bool = False) -> list[Any]:
+    """One block of PTX. $0, $1, ... name the results and then the operands."""
+    emitted = mgpu_utils.inline_ptx(
+        f"{{ {text} }}",
+        *operands,
+        result_types=tuple(results),
+        has_side_effects=not pure,
+        convergent=not pure,
+    ) if results else mgpu_utils.inline_ptx(f"{{ {text} }}", *operands, convergent=True)
+    return list(emitted or ())
+
+
+def run_ptx(text: str, *scalars: Any) -> None:
+    """PTX with scalar operands and no result."""
+    inline(lambda _, *operands: ptx(text, *operands), *scalars)
+
+
+def shared_address(ref: Any) -> jax.Array:
+    """The byte address of a shared-memory buffer."""
+
+    def emit(_: Any, buffer: Any) -> list[Any]:
+        return [llvm.ptrtoint(i32(), mgpu_utils.memref_ptr(buffer))]
+
+    return inline(emit, refs=[ref], returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0]

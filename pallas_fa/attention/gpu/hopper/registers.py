@@ -1,0 +1,177 @@
+"""Row-wise operations on a matrix in registers. Four neighbouring lanes share each row."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_fa.attention.gpu.hopper.launch import (
+    MATRIX,
+    ROWS,
+    f32,
+    i32,
+    inline,
+    interpreted,
+    laid_out,
+    ptx,
+)
+
+WORD_BITS = 32
+_ROW_VALUES = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
+_CHAINS = 2  # independent chains in a row's reduction, to cover the latency of each step
+
+
+def row_index() -> jax.Array:
+    if interpreted():
+        return jnp.arange(ROWS, dtype=jnp.int32)
+
+    def emit(*_: Any) -> list[Any]:
+        text = """.reg .b32 t, warp; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 t, t, 2, 3;
+        mad.lo.s32 $0, warp, 16, t; add.s32 $1, $0, 8;"""
+        return [ptx(text, results=[i32()] * 2, pure=True)]
+
+    return inline(emit, returns=[jax.ShapeDtypeStruct((ROWS,), jnp.int32)])[0]
+
+
+def filled(value: float, *columns: int) -> jax.Array:
+    """A float32 matrix, or with no `columns` one value a row."""
+    return laid_out(jnp.full((ROWS, *columns), value, jnp.float32))
+
+
+def across(per_row: jax.Array, like: jax.Array) -> jax.Array:
+    """Repeats each row's value over the columns of `like`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, (0,)), MATRIX)
+
+
+def split_rows(registers: Sequence[Any]) -> list[list[Any]]:
+    """A float32 matrix's registers as this thread's two rows."""
+    return [[r for i, r in enumerate(registers) if i // 2 % 2 == half] for half in range(2)]
+
+
+def _column(index: int) -> int:
+    """The column of register `index` in lane 0."""
+    return index // 4 * 8 + index % 2
+
+
+def first_column() -> Any:
+    text = "mov.b32 $0, %tid.x; and.b32 $0, $0, 3; shl.b32 $0, $0, 1;"
+    return ptx(text, results=[i32()], pure=True)[0]
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    return ptx("max.f32 $0, $1, $2;", a, b, results=[f32()], pure=True)[0]
+
+
+def _fold(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
+    chains = [functools.reduce(combine, values[start::_CHAINS]) for start in range(_CHAINS)]
+    return functools.reduce(combine, chains)
+
+
+def _over_lanes(combine: Callable[[Any, Any], Any], value: Any) -> Any:
+    for distance in (1, 2):
+        value = combine(value, mgpu_utils.shfl_bfly(value, distance))
+    return value
+
+
+def row_max(matrix: jax.Array) -> jax.Array:
+    if interpreted():
+        return matrix.max(axis=1)
+
+    def emit(_: Any, registers: list[Any]) -> list[Any]:
+        return [[_over_lanes(_maximum, _fold(_maximum, row)) for row in split_rows(registers)]]
+
+    return inline(emit, matrix, returns=[_ROW_VALUES])[0]
+
+
+def partial_row_sum(matrix: jax.Array) -> jax.Array:
+    """Each lane's share of the row sums. Shares can be scaled and added before `total_row_sum`."""
+    if interpreted():
+        return matrix.sum(axis=1)
+
+    def emit(_: Any, registers: list[Any]) -> list[Any]:
+        return [[_fold(arith.addf, row) for row in split_rows(registers)]]
+
+    return inline(emit, matrix, returns=[_ROW_VALUES])[0]
+
+
+def total_row_sum(shares: jax.Array) -> jax.Array:
+    if interpreted():
+        return shares
+
+    def emit(_: Any, rows: list[Any]) -> list[Any]:
+        return [[_over_lanes(arith.addf, share) for share in rows]]
+
+    return inline(emit, shares, returns=[_ROW_VALUES])[0]
+
+
+def any_above(per_row: jax.Array, limit: float, op="gt") -> jax.Array:
+    """Whether a row of this warp is above `limit`. Warps may differ: branch only on plain math."""
+    if interpreted():
+        return jnp.any(per_row > limit)
+
+    def emit(_: Any, rows: list[Any], bound: Any) -> list[Any]:
+        text = f"setp.{op}.f32 $0, $1, $2; vote.sync.any.pred $0, $0, 0xffffffff;"
+        return ptx(text, _maximum(*rows), bound, results=[ir.IntegerType.get_signless(1)])
+
+    flag = jax.ShapeDtypeStruct((), jnp.bool_)
+    return inline(emit, per_row, jnp.float32(limit), returns=[flag])[0]
+
+
+def keep_columns(
+    matrix: jax.Array, first: jax.Array | None, stop: jax.Array | None, fill: float
+) -> jax.Array:
+    """Keeps each row's columns [first, stop) and fills the rest."""
+    for bound, comparison, keeps in ((first, "le", jnp.less_equal), (stop, "gt", jnp.greater)):
+        if bound is None:
+            continue
+        if interpreted():
+            matrix = jnp.where(keeps(bound[:, None], jnp.arange(matrix.shape[1])), matrix, fill)
+            continue
+
+        def emit(
+            _: Any, registers: list[Any], bounds: list[Any], other: Any, test: str = comparison
+        ) -> list[Any]:
+            # Moving the lane's offset into the bound leaves a comparison with a constant.
+            bounds = [arith.subi(row, first_column()) for row in bounds]
+            return [
+                [
+                    _select(f"setp.{test}.s32 p, $3, {_column(i)};", r, other, bounds[i // 2 % 2])
+                    for i, r in enumerate(registers)
+                ]
+            ]
+
+        matrix = inline(emit, matrix, bound, jnp.float32(fill), returns=[matrix])[0]
+    return matrix
+
+
+def keep_bits(matrix: jax.Array, words: Sequence[jax.Array], fill: float) -> jax.Array:
+    """Keeps a row's column c where bit c % 32 of its `words[c // 32]` is set."""
+    if interpreted():
+        columns = jnp.arange(matrix.shape[1])
+        bits = jnp.stack(words, axis=1)[:, columns // WORD_BITS] >> columns % WORD_BITS
+        return jnp.where(bits & 1, matrix, fill)
+
+    def emit(_: Any, registers: list[Any], other: Any, *row_words: list[Any]) -> list[Any]:
+        shifted = [[arith.shrui(row, first_column()) for row in word] for word in row_words]
+        kept = []
+        for index, register in enumerate(registers):
+            word, bit = divmod(_column(index), WORD_BITS)
+            test = f".reg .b32 t; and.b32 t, $3, {1 << bit}; setp.ne.b32 p, t, 0;"
+            kept.append(_select(test, register, other, shifted[word][index // 2 % 2]))
+        return [kept]
+
+    return inline(emit, matrix, jnp.float32(fill), *words, returns=[matrix])[0]
+
+
+def _select(test: str, value: Any, other: Any, operand: Any) -> Any:
+    text = f".reg .pred p; {test} selp.f32 $0, $1, $2, p;"
+    return ptx(text, value, other, operand, results=[f32()], pure=True)[0]

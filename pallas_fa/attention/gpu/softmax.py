@@ -1,0 +1,97 @@
+"""The mathematics of attention on one block of scores, as functions of register arrays."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_fa.attention.gpu.hopper import registers
+from pallas_fa.attention.gpu.hopper.registers import across
+from pallas_fa.attention.problem import Spec
+
+LOG2_E = math.log2(math.e)
+LOWEST = -1e30  # a row's peak before it has seen a key; finite, so that differences are not NaN
+# Beyond this exponent, the rounding of peak * gain would no longer cancel in a fused multiply-add.
+_LARGE_EXPONENT = 2.0**16
+X = {}
+
+
+class RowState(NamedTuple):
+    peak: jax.Array  # the largest score so far
+    total: jax.Array  # this lane's share of the sum of exp2(gain * (score - peak))
+
+
+def fresh_state() -> RowState:
+    return RowState(registers.filled(LOWEST), registers.filled(0.0))
+
+
+def gain(spec: Spec) -> float:
+    """The positive factor that takes the results of `shape_scores` to base-2 exponents."""
+    if spec.softcap is not None:
+        return spec.softcap * LOG2_E
+    return LOG2_E * (spec.scale if _folds_scale(spec) else 1.0)
+
+
+def _folds_scale(spec: Spec) -> bool:
+    return spec.scale > 1e-20
+
+
+def shape_scores(spec: Spec, products: jax.Array) -> jax.Array:
+    """Applies what cannot be folded into `gain`."""
+    if spec.softcap is not None:
+        return _tanh(products * (spec.scale / spec.softcap))
+    return products if _folds_scale(spec) else products * spec.scale
+
+
+def _tanh(x: jax.Array) -> jax.Array:
+    # The hardware's tanh has 11 bits, and the cap would multiply its error.
+    square = x * x
+    series = x + x * square * (square * (2 / 15 - square * (17 / 315)) - 1 / 3)
+    return jnp.where(square < 1 / 32, series, 1.0 - 2.0 / (jnp.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+def advance(
+    state: RowState, scores: jax.Array, gain: float
+) -> tuple[RowState, jax.Array, jax.Array]:
+    """One online-softmax step: the new state, the block's weights, and the old weights' decay."""
+    peak = jnp.maximum(state.peak, registers.row_max(scores))
+    if X.get("lazy"):
+        peak = jnp.where((peak - state.peak) * gain > X["lazy"], peak, state.peak)
+    decay = jnp.exp2((state.peak - peak) * gain)
+    shift = peak * gain
+
+    def subtract_first() -> tuple[jax.Array, jax.Array]:
+        large = jnp.abs(shift) > _LARGE_EXPONENT
+        return scores - across(jnp.where(large, peak, 0.0), scores), jnp.where(large, 0.0, shift)
+
+    rare = registers.any_above(jnp.abs(shift), _LARGE_EXPONENT)
+    if X.get('guard', 1): scores, shift = lax.cond(rare, subtract_first, lambda: (scores, shift))
+    weights = jnp.exp2(scores * gain - across(shift, scores))
+    total = state.total * decay + registers.partial_row_sum(weights)
+    return RowState(peak, total), weights, decay
+
+
+def normalise(state: RowState, gain: float, sink: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The factor for a row's weighted sum, and its LSE. A row with no key gets 0 and -inf."""
+    total = registers.total_row_sum(state.total)
+    empty = total == 0.0
+    factor = jnp.where(empty, 0.0, 1.0 / total)
+    lse = jnp.where(empty, -jnp.inf, state.peak * (gain / LOG2_E) + jnp.log(total))
+    if sink is None:
+        return factor, lse
+    top = jnp.maximum(jnp.maximum(lse, sink), LOWEST)
+    keys = jnp.exp(lse - top)
+    both = keys + jnp.exp(sink - top)
+    return jnp.where(empty, 0.0, factor * keys / both), jnp.where(empty, sink, top + jnp.log(both))
+
+
+def score_gradient(
+    spec: Spec, scores: jax.Array, weights: jax.Array, dweights: jax.Array, delta: jax.Array
+) -> jax.Array:
+    """The gradient for q k^T, short of the factor `spec.scale`. `scores` are not yet masked."""
+    gradient = weights * (dweights - delta)
+    return gradient if spec.softcap is None else gradient * (1.0 - scores * scores)

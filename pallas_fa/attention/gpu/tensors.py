@@ -1,0 +1,86 @@
+"""The tensors of a call as the kernels address them: always four axes, never a transposed copy."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_fa.attention.gpu.hopper.tiles import round_up
+from pallas_fa.attention.gpu.hopper.windows import Window
+from pallas_fa.attention.layouts import nz_to_bnbd
+from pallas_fa.attention.work import Item
+
+ALIGNMENT = 8  # elements: the copy engine needs rows that are multiples of 16 bytes
+SHARED_BYTES = 226 << 10  # of a block's 227 KiB; the barriers take the rest
+_NZ_LAYOUTS = ("PA_NZ", "PA_NZ_TOKENS")
+
+
+class Saved(NamedTuple):
+    """What the backward kernels read."""
+
+    q: Any
+    k: Any
+    v: Any
+    dout: Any
+    lse: Any
+    delta: Any
+
+
+def heads_first(layout: str) -> bool:
+    return layout in ("BNSD", "PA_BNBD", *_NZ_LAYOUTS)
+
+
+def for_kernel(x: jax.Array, layout: str) -> jax.Array:
+    """A view of `x`. Only the NZ layouts and head dims that are no multiple of 8 are copied."""
+    if layout in _NZ_LAYOUTS:
+        x = nz_to_bnbd(layout, x)
+    if layout == "TND":
+        x = x[None]
+    missing = round_up(x.shape[3], ALIGNMENT) - x.shape[3]
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, missing)]) if missing else x
+
+
+def statistic_for_kernel(x: jax.Array) -> jax.Array:
+    """The LSE, or an array shaped like it, as (batch, head, token, 1)."""
+    return x.reshape(-1, *x.shape[-2:], 1)
+
+
+def from_kernel(x: jax.Array, layout: str, head_dim: int) -> jax.Array:
+    return (x[0] if layout == "TND" else x)[..., :head_dim]
+
+
+def query_window(
+    ref: Any, layout: str, item: Item, token: Any, stop: Any, head: Any, shape: tuple[int, int]
+) -> Window:
+    """`shape` = (tokens, heads) of the item's sequence from `token`; it ends at token `stop`."""
+    return _window(ref, layout, item.sequence, item.q_start, token, stop, head, shape)
+
+
+def key_window(
+    ref: Any, layout: str, item: Item, token: Any, stop: Any, head: Any, tokens: int
+) -> Window:
+    return _window(ref, layout, item.sequence, item.kv_start, token, stop, head, (tokens, 1))
+
+
+def statistic_window(
+    ref: Any, layout: str, item: Item, token: Any, stop: Any, head: Any, shape: tuple[int, int]
+) -> Window:
+    """As `query_window`, for one value a row in the LSE's order of axes."""
+    batch, start = (0, item.q_start) if layout == "TND" else (item.sequence, 0)
+    return Window(ref, True, batch, start + token, head, stop - token, *shape)
+
+
+def _window(
+    ref: Any,
+    layout: str,
+    sequence: Any,
+    start: Any,
+    token: Any,
+    stop: Any,
+    head: Any,
+    shape: tuple[int, int],
+) -> Window:
+    batch, start = (0, start) if layout == "TND" else (sequence, 0)
+    return Window(ref, heads_first(layout), batch, start + token, head, stop - token, *shape)

@@ -1,0 +1,142 @@
+"""The plan: which core computes which query rows against which keys, and what is merged after."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_fa.attention import schedule, work
+from pallas_fa.attention.masks import visible_keys
+from pallas_fa.attention.problem import Ints, Sequences, Spec
+from pallas_fa.attention.schedule import BLOCK_COST, NONE, Merges, Pieces, Tiles
+from pallas_fa.attention.tiling import Tiling, choose_tiling
+
+# A block that no other tile reads comes from device memory, which takes twice as long.
+_UNSHARED_BLOCK_COST = 2 * BLOCK_COST
+# What the merge launch costs, with nothing to merge and for each 64 rows of a tile.
+_MERGE_COST, _MERGE_PART_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
+_CUT_GAIN = 1.04  # idle cores leave bandwidth and power to the others, so small gains are not real
+_IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype")
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["items", "merges"],
+    meta_fields=["spec", "tiling", "cores", "most_parts"],
+)
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A split of one call's work, made by `plan_attention`. It holds the lengths it was made for.
+
+    `items` and `merges` are tables of `work.Item`. Core c starts at row c of `items` and follows
+    `next`. Row c of `merges` is the tile, if any, whose partial results are in slots cores + c,
+    c + 1, c + 2, ...
+    """
+
+    items: Ints
+    merges: Ints | None  # None if no row can be cut
+    spec: Spec
+    tiling: Tiling
+    cores: int
+    most_parts: int | None  # of any merge; None if the lengths are traced
+
+    def check(self, spec: Spec) -> None:
+        for field in dataclasses.fields(spec):
+            planned, given = getattr(self.spec, field.name), getattr(spec, field.name)
+            if field.name not in _IRRELEVANT and planned != given:
+                raise ValueError(
+                    f"plan was made for {field.name}={planned}, but this call has "
+                    f"{field.name}={given}; give plan_attention the same shapes and keywords"
+                )
+
+    def core_items(self) -> list[list[work.Item]]:
+        """Each core's items in the order it runs them, as plain ints. Not under `jit`."""
+        table = np.asarray(self.items)
+        following = table[:, work.Item._fields.index("next")]
+        lists = [table[schedule.walk(following, core)].tolist() for core in range(self.cores)]
+        return [[item for item in map(work.Item._make, rows) if item.q_span] for rows in lists]
+
+    def merge_items(self) -> list[tuple[work.Item, list[int]]]:
+        """Each cut tile with the slots of its partial results. Not under `jit`."""
+        rows = [] if self.merges is None else np.asarray(self.merges).tolist()
+        return [
+            (item, [self.cores + core, *range(core + 1, core + item.parts)])
+            for core, item in enumerate(map(work.Item._make, rows))
+            if item.parts
+        ]
+
+
+def make_plan(
+    spec: Spec, sequences: Sequences, cores: int | None = None, tiling: Tiling | None = None
+) -> Plan:
+    """Plans in NumPy when the lengths are known, and otherwise as part of the traced program."""
+    cores = cores or work.default_cores()
+    tiling = tiling or choose_tiling(spec, cores, known_lengths=spec.layout_q != "TND")
+    if spec.batch == 0:
+        sequences = Sequences(*[np.zeros(1, np.int32)] * len(sequences))
+    if sequences.static:
+        return _plan(spec, Sequences(*(f.astype(np.int64) for f in sequences)), cores, tiling)
+    return _traced_plan(spec, sequences, cores, tiling)
+
+
+def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
+    xp = schedule.array_module(*sequences)
+    heads = range(0, spec.heads_q, tiling.heads)
+    places = work.place_tiles(
+        sequences.q_start, spec.layout_q, spec.extent_q, tiling.tokens, heads, cores
+    )
+    shared = (sequences.q_len > tiling.tokens) | (spec.group > tiling.heads)
+
+    def measure(places: work.Places) -> tuple[Ints, Tiles]:
+        own = Sequences(*(field[places.sequence] for field in sequences))
+        first_key, stop_key = visible_keys(spec, own, places.token, tiling.tokens, xp)
+        first = first_key // tiling.keys
+        blocks = xp.where(stop_key > first_key, -(-stop_key // tiling.keys) - first, 0)
+        block_cost = xp.where(shared[places.sequence], BLOCK_COST, _UNSHARED_BLOCK_COST)
+        return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, places.count)
+
+    first, tiles = measure(places)
+    # In a pure decode no two tiles read the same keys, so their order does not matter.
+    ordered = spec.max_q > tiling.tokens or spec.group > tiling.heads or spec.deterministic
+    if ordered:
+        kib = shared * (sequences.kv_len // 8 * (spec.head_dim + spec.head_dim_v) // 64)
+        key_head = places.head // spec.group
+        order = work.running_order(places, tiles.costs(xp), kib, key_head, spec.heads_kv)
+        places = places.reordered(order)
+        first, tiles = measure(places)
+
+    pieces, merges = _share(spec, tiles, cores, tiling, ordered)
+    items = work.tabulate(spec, sequences, places, first, pieces)
+    if merges is None:
+        return Plan(items, None, spec, tiling, cores, most_parts=0)
+    nothing = 0 * merges.tile
+    cut = Pieces(merges.tile, nothing, nothing, nothing + NONE, nothing + NONE)
+    table = work.tabulate(spec, sequences, places, first, cut, merges.parts)
+    return Plan(items, table, spec, tiling, cores, int(merges.parts.max()) if xp is np else None)
+
+
+_traced_plan: Any = jax.jit(_plan, static_argnums=(0, 2, 3))
+
+
+def _share(
+    spec: Spec, tiles: Tiles, cores: int, tiling: Tiling, ordered: bool
+) -> tuple[Pieces, Merges | None]:
+    """Cuts rows among the cores unless that cannot pay, or would tie a row's bits to the batch."""
+    most_blocks = -(-spec.max_kv // tiling.keys)
+    merge_cost = _MERGE_COST + _MERGE_PART_COST * min(spec.max_q, tiling.tokens) * tiling.heads / 64
+    if spec.deterministic or most_blocks * BLOCK_COST <= 2 * merge_cost:
+        return schedule.deal_whole(tiles, cores), None
+    if not isinstance(tiles.blocks, np.ndarray):
+        if len(tiles.blocks) * (most_blocks + 1) * _UNSHARED_BLOCK_COST >= 1 << 31:
+            return schedule.deal_whole(tiles, cores), None  # the total cost could overflow int32
+        return schedule.deal_and_cut(tiles, cores, ordered)
+    whole = schedule.deal_whole(tiles, cores)
+    cut, merges = schedule.deal_and_cut(tiles, cores, ordered)
+    cut_time = _CUT_GAIN * schedule.longest_load(tiles, cut, cores) + merge_cost
+    if merges.parts.any() and cut_time < schedule.longest_load(tiles, whole, cores):
+        return cut, merges
+    return whole, None

@@ -1,0 +1,187 @@
+"""Sharing tiles of work among cores. Nothing here knows about attention.
+
+A tile is a run of blocks. Most tiles are dealt out whole, so that cores which read the same data
+read it together. The rest are laid end to end and cut where each core is full.
+
+The functions take NumPy or JAX arrays; with JAX they are a few fused reductions and no loop.
+"""
+
+from __future__ import annotations
+
+import heapq
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_fa.attention.problem import Ints
+
+NONE = -1
+BLOCK_COST = 4  # costs are in quarters of one block's time
+TILE_COST = 2  # storing a tile's result
+_LEAST_PIECE = 2  # blocks; a shorter piece saves less than its merge costs
+_DENSE_LIMIT = 1 << 21  # up to this many comparisons, one fused reduction beats a scan or a search
+
+
+class Tiles(NamedTuple):
+    """Tiles in the order to run them. Only the first `count` are real."""
+
+    blocks: Ints
+    block_cost: Ints
+    count: Any
+
+    def costs(self, xp: ModuleType) -> Ints:
+        real = xp.arange(len(self.blocks)) < self.count
+        return xp.where(real, xp.maximum(self.blocks, 1) * self.block_cost + TILE_COST, 0)
+
+
+class Pieces(NamedTuple):
+    """Linked lists of work, one a core. Core c starts at entry c."""
+
+    tile: Ints  # NONE for an idle core
+    first: Ints  # blocks [first, stop) of the tile
+    stop: Ints
+    slot: Ints  # where the partial result goes; NONE for a whole tile
+    next: Ints
+
+
+class Merges(NamedTuple):
+    """For each core c, the cut tile that it opens: its parts are in slots cores + c, c + 1, ..."""
+
+    tile: Ints
+    parts: Ints  # 0 if there is none
+
+
+def array_module(*arrays: Any) -> ModuleType:
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def running_total(values: Ints) -> Ints:
+    if isinstance(values, np.ndarray) or len(values) ** 2 > _DENSE_LIMIT:
+        return values.cumsum()
+    index = np.arange(len(values))
+    return jnp.where(jnp.asarray(index)[:, None] >= index, values, 0).sum(axis=1, dtype=jnp.int32)
+
+
+def count_up_to(ascending: Ints, values: Ints) -> Ints:
+    """How many of `ascending` are at most each value."""
+    if array_module(ascending, values) is np:
+        return np.searchsorted(ascending, values, side="right")
+    dense = len(ascending) * len(values) <= 16 * _DENSE_LIMIT
+    method = "compare_all" if dense else "scan_unrolled"
+    return jnp.searchsorted(ascending, values, side="right", method=method)
+
+
+def deal_whole(tiles: Tiles, cores: int) -> Pieces:
+    """Shares out tiles without cutting any."""
+    xp = array_module(*tiles)
+    index = xp.arange(len(tiles.blocks))
+    following = _least_loaded(tiles.costs(np), cores) if xp is np else _mirrored(index, cores)
+    none = xp.full_like(index, NONE)
+    return Pieces(
+        tile=xp.where(index < tiles.count, index, NONE),
+        first=0 * index,
+        stop=tiles.blocks,
+        slot=none,
+        next=xp.where(following < tiles.count, following, NONE),
+    )
+
+
+def _least_loaded(costs: Ints, cores: int) -> np.ndarray:
+    """Each tile's successor when every tile goes to the core that is free first."""
+    following = np.full(len(costs), NONE)
+    busy = [(int(cost), tile) for tile, cost in enumerate(costs[:cores])]
+    heapq.heapify(busy)
+    for tile, cost in enumerate(costs[cores:].tolist(), start=cores):
+        load, last = heapq.heappop(busy)
+        following[last] = tile
+        heapq.heappush(busy, (load + cost, tile))
+    return following
+
+
+def _mirrored(index: Ints, cores: int) -> Ints:
+    """Each tile's successor when rounds are dealt back and forth, which evens out sorted costs."""
+    return (index // cores + 2) * cores - 1 - index % cores
+
+
+def deal_and_cut(tiles: Tiles, cores: int, deal: bool) -> tuple[Pieces, Merges]:
+    """Deals whole rounds while no core exceeds its share, if `deal`, and cuts up the rest."""
+    xp = array_module(*tiles)
+    size = len(tiles.blocks)
+    index, core = xp.arange(size), xp.arange(cores)
+    costs = tiles.costs(xp)
+    share = -(-costs.sum() // cores)
+    rounds: Any = 0
+    room = 0 * core + xp.maximum(share, _LEAST_PIECE * tiles.block_cost[0])
+    if deal:
+        grid = costs.reshape(-1, cores)
+        turn = xp.arange(len(grid))[:, None]
+        grid = xp.where(turn % 2, grid[:, ::-1], grid)
+        rounds = xp.minimum((grid.cumsum(axis=0).max(axis=1) <= share).sum(), tiles.count // cores)
+        dealt = xp.where(turn < rounds, grid, 0).sum(axis=0)
+        room = xp.where(rounds > 0, share - dealt, room)
+    start, entry = _cuts(tiles, xp.where(index >= rounds * cores, costs, 0), room)
+    end, leave = xp.append(start[1:], tiles.count), xp.append(entry[1:], 0)
+
+    def piece(owner: Any, tile: Any, first: Any) -> Pieces:
+        cut_short = (end[owner] == tile) & (leave[owner] > 0)
+        goes_on = tile + 1 < end[owner] + (leave[owner] > 0)
+        return Pieces(
+            tile=tile,
+            first=first,
+            stop=xp.where(cut_short, leave[owner], tiles.blocks[xp.minimum(tile, size - 1)]),
+            slot=xp.where(first > 0, owner, xp.where(cut_short, cores + owner, NONE)),
+            next=xp.where(goes_on, cores + tile + 1, NONE),
+        )
+
+    # Entries: each core's first piece, then every tile, then each core's first piece of the rest.
+    active = (start < end) | (leave > 0)
+    heads = piece(core, start, entry)._replace(tile=xp.where(active, start, NONE))
+    body = piece(xp.maximum(count_up_to(start, index - 1) - 1, 0), index, 0 * index)
+    parts = [heads, body]
+    if deal:
+        turn, seat = index // cores, index % cores
+        owner = xp.where(turn % 2, cores - 1 - seat, seat)
+        onto_rest = xp.where(active[owner], cores + size + owner, NONE)
+        following = xp.where(turn + 1 < rounds, cores + _mirrored(index, cores), onto_rest)
+        whole = Pieces(index, 0 * index, tiles.blocks, 0 * index + NONE, following)
+        body = Pieces(*(xp.where(turn < rounds, *pair) for pair in zip(whole, body, strict=True)))
+        pairs = zip(body, heads, strict=True)
+        parts = [Pieces(*(xp.where(rounds > 0, b[:cores], h) for b, h in pairs)), body, heads]
+
+    opens = (leave > 0) & ((start < end) | (entry == 0))
+    later_parts = ((start == end[:, None]) & (entry > 0)).sum(axis=1)
+    merges = Merges(xp.where(opens, end, NONE), xp.where(opens, 1 + later_parts, 0))
+    return Pieces(*map(xp.concatenate, zip(*parts, strict=True))), merges
+
+
+def _cuts(tiles: Tiles, costs: Ints, room: Ints) -> tuple[Ints, Ints]:
+    """The tile and the block at which each core starts, when it takes `room` of `costs` in order."""
+    xp = array_module(costs, room)
+    ends = running_total(costs)
+    position = running_total(room) - room
+    tile = count_up_to(ends, position)
+    inside = xp.minimum(tile, len(costs) - 1)
+    blocks, block_cost = tiles.blocks[inside], tiles.block_cost[inside]
+    block = (position - (ends - costs)[inside] + block_cost // 2) // block_cost
+    uncut = (xp.minimum(block, blocks - block) < _LEAST_PIECE) | (tile >= tiles.count)
+    tile = xp.minimum(tile + (uncut & (2 * block > blocks)), tiles.count)
+    return tile, xp.where(uncut, 0, block)
+
+
+def walk(following: np.ndarray, core: int) -> list[int]:
+    """The entries of one core's list."""
+    entries, entry = [], core
+    while entry != NONE:
+        entries.append(entry)
+        entry = int(following[entry])
+    return entries
+
+
+def longest_load(tiles: Tiles, pieces: Pieces, cores: int) -> int:
+    """The cost of the busiest core. For NumPy arrays."""
+    block_cost = tiles.block_cost[np.minimum(pieces.tile, len(tiles.blocks) - 1)]
+    costs = np.maximum(pieces.stop - pieces.first, 1) * block_cost + TILE_COST
+    return max(int(costs[walk(np.asarray(pieces.next), core)].sum()) for core in range(cores))

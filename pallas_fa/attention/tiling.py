@@ -1,0 +1,51 @@
+"""The shape of a tile of forward work. It affects speed, and never which keys a query sees."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pallas_fa.attention.problem import Spec
+
+PART_ROWS = 64  # one warpgroup's rows
+# A step's time by the number of warpgroups, in products: a lone one cannot hide its softmax.
+_STEP_TIME = {1: 1.45, 2: 2.0, 3: 2.7}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    parts: int  # warpgroups, each with its own tokens
+    heads: int  # query heads that a tile packs into its rows; they share a key head
+    keys: int  # in a block
+
+    @property
+    def part_tokens(self) -> int:
+        return PART_ROWS // self.heads
+
+    @property
+    def tokens(self) -> int:
+        return self.parts * self.part_tokens
+
+
+def choose_tiling(spec: Spec, cores: int, known_lengths: bool) -> Tiling:
+    """The tiling whose tiles, in waves over the cores, take the least time."""
+    # Only the block of keys changes a row's bits, so it must not depend on the batch.
+    keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
+    most_parts = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
+    typical = spec.max_q
+    if spec.layout_q == "TND":
+        typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))
+
+    def time(tiling: Tiling) -> tuple[float, int]:
+        per_sequence: float = math.ceil(typical / tiling.tokens)
+        if not known_lengths and spec.max_q > tiling.tokens:
+            per_sequence = max(typical / tiling.tokens + 0.5, 1)
+        waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / cores
+        if spec.max_kv <= 16 * keys:  # longer rows are cut to fill the last wave
+            waves = math.ceil(waves)
+        return waves * _STEP_TIME[tiling.parts], -tiling.heads
+
+    packs = [heads for heads in range(1, PART_ROWS + 1) if spec.group % heads == 0]
+    options = [Tiling(parts, heads, keys) for parts in range(1, most_parts + 1) for heads in packs]
+    return dataclasses.replace(min(options, key=time), **FORCE)
+FORCE = {}

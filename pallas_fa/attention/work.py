@@ -1,0 +1,139 @@
+"""The table of work that a kernel runs from: one row says all that it needs about one item."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pallas_fa.attention.problem import Ints, Sequences, Spec
+from pallas_fa.attention.schedule import NONE, Pieces, array_module, count_up_to, running_total
+
+H100_CORES = 132
+# Tiles that run together should stream no more than this, so that it stays in the L2 cache.
+_SECTION_KIB = 16 << 10
+_LARGEST_RANK = (1 << 15) - 1
+
+
+class Item(NamedTuple):
+    """A tile of tokens against blocks [first, stop) of the other side's tokens."""
+
+    sequence: Any
+    head: Any  # the tile's first
+    token: Any  # the tile's first, counted from the start of the sequence
+    first: Any
+    stop: Any
+    slot: Any  # for a partial result, or NONE
+    next: Any  # the row that this core runs next, or NONE
+    parts: Any  # in a table of merges, how many partial results there are
+    q_start: Any
+    q_len: Any
+    q_span: Any  # the length with the padding after it, which is written as zeros
+    kv_start: Any
+    kv_len: Any
+    kv_span: Any
+    offset: Any
+    prefix: Any
+
+
+class Places(NamedTuple):
+    """Where each tile lies. Only the first `count` are real."""
+
+    sequence: Ints
+    head: Ints
+    token: Ints
+    count: Any
+
+    def reordered(self, order: Ints) -> Places:
+        return Places(self.sequence[order], self.head[order], self.token[order], self.count)
+
+
+def default_cores(interpret: bool = False) -> int:
+    if interpret:
+        return 3  # the interpreter runs cores one after another; a few still exercise the cuts
+    device = jax.local_devices()[0]
+    return int(device.core_count) if device.platform == "gpu" else H100_CORES
+
+
+def spans(starts: Ints, layout: str, extent: int) -> Ints:
+    xp = array_module(starts)
+    if layout != "TND":
+        return 0 * starts + extent
+    return xp.maximum(xp.append(starts[1:], extent) - starts, 0)
+
+
+def place_tiles(
+    starts: Ints, layout: str, extent: int, tokens: int, heads: range, cores: int
+) -> Places:
+    """Tiles of `tokens` over every sequence and each of `heads`, padded to whole rounds."""
+    xp, batch = array_module(starts), len(starts)
+    count: Any
+    if layout == "TND":
+        counts = -(-spans(starts, layout, extent) // tokens)
+        ends = running_total(counts)
+        most = int(ends[-1]) if xp is np else min(extent, (extent + batch * (tokens - 1)) // tokens)
+        count = xp.minimum(ends[-1], most)
+    else:
+        count = most = batch * -(-extent // tokens)
+    index = xp.arange(max(-(-most * len(heads) // cores), 1) * cores)
+    run = index // len(heads)
+    if layout == "TND":
+        sequence = xp.minimum(count_up_to(ends, xp.arange(len(index) // len(heads) + 1)), batch - 1)
+        sequence = sequence[run]
+        within = run - (ends - counts)[sequence]
+    else:
+        per_sequence = max(most // batch, 1)
+        sequence, within = xp.minimum(run // per_sequence, batch - 1), run % per_sequence
+    return Places(sequence, index % len(heads) * heads.step, within * tokens, count * len(heads))
+
+
+def running_order(places: Places, cost: Ints, streamed_kib: Ints, stream: Ints, streams: int) -> Ints:
+    """Tiles in sections that fit the cache, and by cost within each, so that rounds are even.
+
+    A sequence has `streams` streams of `streamed_kib` each; `stream` is the one a tile reads.
+    Sections rise and fall in turn, and the last one ends on its cheapest tiles.
+    """
+    xp = array_module(places.sequence, cost)
+    size = xp.minimum(streamed_kib, _SECTION_KIB)
+    ends = running_total(size * streams)
+    before = (ends - size * streams)[places.sequence] + stream * size[places.sequence]
+    from_last = xp.minimum(xp.maximum(ends[-1] - 1 - before, 0) // _SECTION_KIB, _LARGEST_RANK)
+    rank = xp.minimum(cost, _LARGEST_RANK)
+    key = -from_last * (_LARGEST_RANK + 1) + xp.where(from_last % 2, rank, _LARGEST_RANK - rank)
+    real = xp.arange(len(cost)) < places.count
+    return xp.argsort(xp.where(real, key, _LARGEST_RANK + 1), stable=True)
+
+
+def tabulate(
+    spec: Spec, sequences: Sequences, places: Places, first: Ints, pieces: Pieces, parts: Any = 0
+) -> Ints:
+    """int32 (entries, fields of `Item`). `first` is each tile's first block."""
+    xp = array_module(pieces.tile, *sequences)
+    tile = xp.clip(pieces.tile, 0, len(first) - 1)
+    sequence = places.sequence[tile]
+    busy = (pieces.tile != NONE) & (pieces.tile < places.count)
+    of_sequence = {
+        **sequences._asdict(),
+        "q_span": spans(sequences.q_start, spec.layout_q, spec.extent_q),
+        "kv_span": spans(sequences.kv_start, spec.layout_kv, spec.extent_kv),
+    }
+    item = Item(
+        sequence=sequence,
+        head=places.head[tile],
+        token=places.token[tile],
+        first=first[tile] + pieces.first,
+        stop=first[tile] + pieces.stop,
+        slot=pieces.slot,
+        next=pieces.next,
+        parts=parts,
+        **{name: xp.asarray(values)[sequence] for name, values in of_sequence.items()},
+    )
+    idle = Item(*[0] * len(item))._replace(slot=NONE, next=NONE)
+    columns = [xp.where(busy, *pair) for pair in zip(item, idle, strict=True)]
+    return xp.stack(columns, axis=1).astype(np.int32)
+
+
+def read_item(table: Any, row: Any) -> Item:
+    """A row of a table, which may be a kernel's reference."""
+    return Item(*(table[row, field] for field in range(len(Item._fields))))
