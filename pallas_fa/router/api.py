@@ -70,8 +70,8 @@ def route(
             f"logits has shape {logits.shape}; it must be (tokens, experts + n_shared), "
             "so merge any batch axes into the first, or use jax.vmap"
         )
-    constant, scale = _split_scales(route_scale, global_scale)
-    spec = _describe(
+    constant, scale = split_scales(route_scale, global_scale)
+    spec = describe(
         logits.shape[1], k, n_shared, constant, scoring, renormalize, n_groups, top_groups
     )
     if bias is not None:
@@ -108,7 +108,7 @@ def _run_jvp(spec: Spec, name: str, interpret: bool, primals: Any, tangents: Any
 _compiled = jax.jit(_run, static_argnums=(0, 1, 2))
 
 
-def _describe(
+def describe(
     width: int,
     k: Any,
     n_shared: Any,
@@ -143,7 +143,7 @@ def _describe(
     return Spec(experts, k, n_shared, scale, scoring, bool(renormalize), n_groups, top_groups)
 
 
-def _split_scales(route_scale: Any, global_scale: Any) -> tuple[float, Any]:
+def split_scales(route_scale: Any, global_scale: Any) -> tuple[float, Any]:
     """The factor that is compiled in, and the one-element array that is read at run time."""
     constant = _number("route_scale", route_scale, "; pass an array as global_scale")
     if not isinstance(global_scale, jax.Array | np.ndarray):

@@ -1,0 +1,1 @@
+"""One short script for each question; each writes one table to results/."""

@@ -1,0 +1,126 @@
+"""A checked case that is not stored yet, and the way back from a stored one to a call."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lab.cases import contract, room, values
+from lab.cases.contract import Tensor
+from npu_runner.store import CASE_FILE, OPS, Case, Store, check_name
+
+_INTEGER_TENSORS = frozenset(
+    {"block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv"}
+    | {"q_offset", "prefix"}
+)
+_INT32 = np.iinfo(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    name: str
+    op: str
+    params: dict[str, Any]
+    tensors: dict[str, Tensor]
+    source: dict[str, Any]
+    seed: int
+    result_elements: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        return values.draw(self.tensors, self.seed)
+
+    def write(self, store: Store) -> Case:
+        """Stores the case, in place of any with its name. Runs of the same inputs stay valid."""
+        room.require_disk(self.name, store.root, self.nbytes + 2 * self.result_elements)
+        return store.write_case(self.name, self.op, self.params, self.inputs(), self.source)
+
+
+def from_tensors(
+    name: str,
+    op: str,
+    tensors: Mapping[str, Any],
+    params: Mapping[str, Any] | None = None,
+    source: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Recipe:
+    """A case of given arrays and parameters, under the library's argument names.
+
+    Either mapping may hold either: lengths given as lists become int32 tensors, and a None is
+    left out. `dout` (with `dlse` or `dshared`, if wanted) asks for gradients.
+    """
+    check_name(name)
+    if op not in OPS:
+        raise ValueError(f"op={op!r} must be one of {', '.join(OPS)}")
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise ValueError(f"seed={seed!r} must be a whole number from 0 to {2**32 - 1}")
+    given = {key: value for key, value in (params or {}).items() if value is not None}
+    for key, value in tensors.items():
+        if value is not None and key in given:
+            raise ValueError(f"{key} is given both as a tensor and as a parameter; keep one")
+        if value is not None:
+            given[key] = value
+    plain, arrays = _sorted_by_kind(op, given)
+    shapes = contract.result_shapes(op, plain, arrays)
+    results = math.prod(shapes["dout"])
+    if "dout" in arrays:
+        results += sum(arrays[key].size for key in ("q", "k", "v", "logits") if key in arrays)
+    room.require_memory(name, sum(tensor.nbytes for tensor in arrays.values()), results)
+    made = dict(source or {})
+    if drawn := {key: x.values for key, x in arrays.items() if isinstance(x, values.Random)}:
+        made |= {"seed": seed, "values": {key: repr(how) for key, how in drawn.items()}}
+    return Recipe(name, op, plain, arrays, made, seed, results)
+
+
+def keywords(case: Case | Recipe, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """All arguments of `flash_attention` or `route` for a case, by name; no cotangents."""
+    arguments = {"bias": None} if case.op == "router" else {}
+    arguments |= case.params | {k: x for k, x in inputs.items() if k not in contract.COTANGENTS}
+    return {k: tuple(x) if k == "window" and x else x for k, x in arguments.items()}
+
+
+def locate(path: str | os.PathLike[str]) -> tuple[Store, list[str]]:
+    """The store and the names of its cases; for STORE/CASE, of that case alone."""
+    folder = Path(path)
+    if (folder / CASE_FILE).is_file():
+        folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder
+        return Store(folder.parent), [folder.name]
+    return Store(folder), Store(folder).case_names()
+
+
+def _sorted_by_kind(op: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    params: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    for key, value in given.items():
+        if isinstance(value, values.Random):
+            value.check(key)
+            tensors[key] = value
+        elif key in ("q_offset", "prefix") and not np.ndim(value):
+            params[key] = np.asarray(value).item()
+        elif key in contract.TENSORS[op] or np.size(value) > 2:
+            tensors[key] = _stored_form(key, np.asarray(value))
+        elif key == "window":
+            params[key] = list(value) if isinstance(value, tuple | np.ndarray) else value
+        elif hasattr(value, "dtype") and np.size(value) == 1:
+            params[key] = np.asarray(value).item()
+        else:
+            params[key] = (
+                value.upper() if key.startswith("layout") and type(value) is str else value
+            )
+    return params, tensors
+
+
+def _stored_form(key: str, array: np.ndarray) -> np.ndarray:
+    """Lists, NumPy and PyTorch give 64-bit types where the library takes 32-bit ones."""
+    if key in _INTEGER_TENSORS and array.dtype.kind in "iu":
+        return np.clip(array.astype(np.float64), _INT32.min, _INT32.max).astype(np.int32)
+    if key in ("sinks", "bias", "dlse") and array.dtype.name.startswith(("float", "bfloat")):
+        return array.astype(np.float32)
+    return array
