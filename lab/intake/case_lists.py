@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lab.cases import Recipe
 from lab.intake import records
-from lab.intake.listed_case import FIELDS, INDEX_FIELDS, ListedCase, parse_case
+from lab.intake.listed_case import FIELDS, INDEX_FIELDS, parse_case
 from lab.intake.records import BadRow, Cell, Record, canonical_key, shorten
 from lab.intake.text import read_text
 
@@ -18,34 +19,37 @@ KIT_DERIVED = frozenset(
     | {"num_heads_q", "num_heads_kv", "deterministic", "is_grad_enabled"}
 )
 MAX_ROWS_NAMED = 20
+DEFAULT_SEED = 42
 
 
-def read_case_list(path: str | os.PathLike[str]) -> list[ListedCase]:
+def read_case_list(path: str | os.PathLike[str], seed: int = DEFAULT_SEED) -> list[Recipe]:
     """Every case of the list; ValueError, naming each bad row's line and column, if any is bad."""
-    cases, problems = read_rows(path)
+    cases, problems = read_rows(path, seed)
     if problems:
         raise ValueError(summarize(path, problems))
     return cases
 
 
-def read_rows(path: str | os.PathLike[str]) -> tuple[list[ListedCase], list[str]]:
+def read_rows(
+    path: str | os.PathLike[str], seed: int = DEFAULT_SEED
+) -> tuple[list[Recipe], list[str]]:
     """The list's good cases, and what is wrong with each of its other rows."""
     text = read_text(path)
     marks = ("tensor_view_shapes", "testcase_name", "q_shape")
     rows = records.json_records(text) if records.is_json(text) else records.csv_records(text, marks)
-    cases: dict[str, ListedCase] = {}
+    cases: dict[str, Recipe] = {}
     problems = []
     try:
         for row in rows:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                case = _case(row, Path(path).name)
+                case = _case(row, Path(path).name, seed)
                 # Some file systems ignore case, and a store is copied between machines.
                 first = cases.setdefault(case.name.casefold(), case)
-                if first != case:
-                    raise BadRow(
-                        f"{case.place}: {first.place} gives the name {first.name!r} to another "
+                if first is not case and _content(first) != _content(case):
+                    raise row["name" if "name" in row.cells else "testcase_name"].error(
+                        f"line {first.source['line']} gives the name {first.name!r} to another "
                         "case; rename one"
                     )
             except BadRow as error:
@@ -64,7 +68,12 @@ def summarize(path: str | os.PathLike[str], problems: list[str]) -> str:
     return "\n".join(lines)
 
 
-def _case(row: Record, file_name: str) -> ListedCase:
+def _content(case: Recipe) -> Any:
+    tensors = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in case.tensors.items()}
+    return case.name, case.params, tensors
+
+
+def _case(row: Record, file_name: str, seed: int) -> Recipe:
     notes: list[str] = []
     if row.cells.keys() & {"tensor_view_shapes", "testcase_name"}:
         row = _from_kit(row, notes)
@@ -72,7 +81,7 @@ def _case(row: Record, file_name: str) -> ListedCase:
         for key, cell in row.cells.items():
             if key and key not in FIELDS:
                 _pass_over(key, cell, FIELDS - row.cells.keys(), notes)
-    return parse_case(row, file_name, notes)
+    return parse_case(row, file_name, seed, notes)
 
 
 def _pass_over(key: str, cell: Cell, missing: Any, notes: list[str]) -> None:

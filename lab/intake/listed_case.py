@@ -1,18 +1,16 @@
-"""One row of a case list, checked and put in the library's terms, and its random inputs."""
+"""One row of a case list as a checked case, in the library's terms."""
 
-import math
+import dataclasses
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
+from lab import cases
+from lab.cases.values import float_dtype
 from lab.intake.records import BadRow, Cell, Record, shorten
-from lab.reference import layouts
 from npu_runner.store import StoreError, check_name
-from pallas_fa.attention.arguments import check_arguments
 
 INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 FIELDS = frozenset(
@@ -20,135 +18,56 @@ FIELDS = frozenset(
     | {"v_shape", "mask_mode", "win_left", "win_right", "softmax_scale", "return_softmax_lse"}
     | {"sinks", "block_table", "block_table_shape", "value_range", "tolerance", *INDEX_FIELDS}
 )
-DTYPES = {
-    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
-}
 DEFAULT_RANGE = (-1.0, 1.0)
-DEFAULT_SEED = 42
 INT32_MAX = 2**31 - 1
-CHUNK_ELEMENTS = 2**22
 # The field that a refusal by the library is about, by the refusal's first word.
-_BLAMED = {"q": "q_shape", "k": "k_shape", "v": "v_shape", "layout": "layout_q"}
+_BLAMED = {"q": "q_shape", "k": "k_shape", "v": "v_shape", "layout": "layout_q", "case": "q_shape"}
 
 
-@dataclass(frozen=True)
-class ListedCase:
-    """`params` and the result of `make_inputs` are what `Store.write_case` takes."""
-
-    name: str
-    params: dict[str, Any]
-    dtype: str
-    shapes: dict[str, tuple[int, ...]]  # of the tensors that are drawn at random
-    ranges: dict[str, tuple[float, float]]
-    given: dict[str, list[Any]]  # the tensors whose values the row lists
-    source: dict[str, Any] = field(compare=False)
-    place: str = field(compare=False)  # of its name in the list
-    notes: list[str] = field(compare=False)
-
-    @property
-    def nbytes(self) -> int:
-        width = np.dtype(self.dtype).itemsize
-        sizes = (
-            math.prod(shape) * (width if name in "qkv" else 4)
-            for name, shape in self.shapes.items()
-        )
-        return sum(sizes)
-
-    def make_inputs(self, seed: int = DEFAULT_SEED) -> dict[str, np.ndarray]:
-        """Uniform values in the row's ranges, and pages in a random order."""
-        random = np.random.default_rng(seed)
-        inputs = {
-            name: np.array(values, np.float32 if name == "sinks" else np.int32)
-            for name, values in self.given.items()
-        }
-        for name, bounds in self.ranges.items():
-            dtype = np.float32 if name == "sinks" else np.dtype(self.dtype)
-            inputs[name] = _uniform(random, self.shapes[name], bounds, dtype)
-        if "block_table" in self.shapes:
-            k, v = inputs["k"], inputs["v"]
-            layout = layouts.resolve_kv_layout(
-                self.params["layout_kv"], k, v, inputs["q"].shape[-1]
-            )
-            table = inputs["block_table"] = np.full(self.shapes["block_table"], -1, np.int32)
-            starts = np.arange(table.shape[1]) * layouts.page_size(k, layout)
-            reached = starts < inputs["seqused_kv"][:, None]
-            # Where the cache is smaller than the sequences together, they share pages.
-            table[reached] = np.resize(random.permutation(len(k)), reached.sum())
-        return inputs
-
-
-def _uniform(random: Any, shape: tuple[int, ...], bounds: Any, dtype: Any) -> np.ndarray:
-    values = np.empty(math.prod(shape), dtype)
-    for start in range(0, values.size, CHUNK_ELEMENTS):
-        part = values[start : start + CHUNK_ELEMENTS]
-        part[:] = random.uniform(*bounds, part.size).astype(np.float32)
-    return values.reshape(shape)
-
-
-def parse_case(row: Record, file_name: str, notes: list[str]) -> ListedCase:
+def parse_case(row: Record, file_name: str, seed: int, notes: list[str]) -> cases.Recipe:
     """Raises BadRow, naming the cell, for whatever `flash_attention` would refuse too."""
     name = _name(row["name"])
-    dtype = DTYPES.get(_word(row["dtype"]).lower().removeprefix("torch."))
-    if dtype is None:
-        raise row["dtype"].error(f"dtype {shorten(row['dtype'].value)} must be float16 or bfloat16")
-    layout = _word(row["layout_q"]).upper() or "BSND"
-    params: dict[str, Any] = {"layout": layout}
-    for key in ("layout_kv", "layout_out"):
-        params[key] = _word(row[key]).upper() or layout
-    params |= _masks(row, notes)
-    if scale := _number(row["softmax_scale"]):  # to Ascend, 0 is 1/sqrt(D) too
-        params["scale"] = scale
-    params["return_lse"] = _flag(row["return_softmax_lse"])
-
-    shapes = {name: _shape(row[f"{name}_shape"]) for name in "qkv"}
-    given: dict[str, list[Any]] = {
-        key: values for key in INDEX_FIELDS if (values := _integers(row[key])) is not None
+    try:
+        dtype = float_dtype(_word(row["dtype"]).removeprefix("torch."))
+    except ValueError as error:
+        raise row["dtype"].error(str(error)) from None
+    layout = _word(row["layout_q"]) or "BSND"
+    keywords: dict[str, Any] = {
+        "layout": layout,
+        "layout_kv": _word(row["layout_kv"]) or layout,
+        "layout_out": _word(row["layout_out"]) or layout,
+        "scale": _number(row["softmax_scale"]) or None,  # to Ascend, 0 is 1/sqrt(D) too
+        "return_lse": _flag(row["return_softmax_lse"]),
+        **_masks(row, notes),
+        **{key: _integers(row[key]) for key in INDEX_FIELDS},
     }
+    for side in ("q", "kv"):
+        if bounds := keywords[f"cu_seqlens_{side}"]:
+            keywords[f"max_seqlen_{side}"] = int(np.diff(bounds).max(initial=1))
     if (table := row["block_table"].literal()).value is not None:
-        given["block_table"] = _table(table, row["block_table_shape"])
+        keywords["block_table"] = _table(table, row["block_table_shape"])
     elif row["block_table_shape"].literal().value is not None:
-        shapes["block_table"] = _shape(row["block_table_shape"])
+        keywords["block_table_shape"] = _shape(row["block_table_shape"])
+    *values, sink_values = _ranges(row["value_range"], dtype)
     sinks = row["sinks"].literal()
     if isinstance(sinks.value, list | tuple):
-        given["sinks"] = [_number(Cell(value, sinks.place)) or 0.0 for value in sinks.value]
-    spec = _check(row, params, dtype, shapes, given)
-
-    ranges = _ranges(row["value_range"], dtype)
-    if "sinks" not in given and _flag(sinks):
-        shapes["sinks"] = (spec.heads_q,)
-    else:
-        del ranges["sinks"]
-    for side in ("q", "kv"):
-        if bounds := given.get(f"cu_seqlens_{side}"):
-            lengths = given.get(f"seqused_{side}", np.diff(bounds))
-            params[f"max_seqlen_{side}"] = int(max([1, *lengths]))
-    source = {"kind": "list", "file": file_name, "line": row.line, "uniform": ranges}
-    if row["source"].value:
-        source["listed_source"] = str(row["source"].value)
-    if row["tolerance"].value:
-        source["listed_tolerance"] = str(row["tolerance"].value)
-    return ListedCase(name, params, dtype, shapes, ranges, given, source, row["name"].place, notes)
-
-
-def _check(row: Record, params: Any, dtype: str, shapes: Any, given: Any) -> Any:
-    tensors: dict[str, Any] = {
-        name: jax.ShapeDtypeStruct(shape, np.dtype(dtype if name in "qkv" else np.int32))
-        for name, shape in shapes.items()
-    }
-    tensors |= {
-        name: np.array(values, np.int32) for name, values in given.items() if name != "sinks"
-    }
-    if "sinks" in given:
-        tensors["sinks"] = np.array(given["sinks"], np.float32)
+        keywords["sinks"] = [_number(Cell(value, sinks.place)) or 0.0 for value in sinks.value]
+    elif _flag(sinks):
+        keywords["sinks"] = sink_values
+    q, k, v = (_shape(row[f"{tensor}_shape"]) for tensor in "qkv")
     try:
-        return check_arguments(**tensors, **params)[0]
+        recipe = cases.attention_of_shapes(
+            name, q, k, v, dtype=dtype, values=values, seed=seed, **keywords
+        )
     except ValueError as error:
         word = re.split(r"\W", str(error))[0]
-        if word == "block_table" and word not in given:
+        if word == "block_table" and table.value is None:
             word = "block_table_shape"
-        raise row[_BLAMED.get(word, word)].error(str(error)) from None
+        word = _BLAMED.get(word, word)
+        raise row[word if word in FIELDS else "name"].error(str(error)) from None
+    source = {"kind": "list", "file": file_name, "line": row.line, "notes": notes}
+    source |= {f"listed_{key}": str(row[key].value or "") for key in ("source", "tolerance")}
+    return dataclasses.replace(recipe, source=source | recipe.source)
 
 
 def _name(cell: Cell) -> str:
@@ -242,14 +161,14 @@ def _table(cell: Cell, shape: Cell) -> list[Any]:
         raise cell.error("the block table must have one row of equal length a sequence") from None
 
 
-def _ranges(cell: Cell, dtype: str) -> dict[str, tuple[float, float]]:
-    """One pair for all of q, k and v, or a pair for each tensor in the op's order."""
+def _ranges(cell: Cell, dtype: Any) -> list[cases.Uniform]:
+    """For q, k, v and sinks, from one pair for all or a pair for each tensor in the op's order."""
     pairs = cell.literal().value or [None]
     if not isinstance(pairs, list | tuple):
         raise cell.error(f"{shorten(pairs)} must be a list of (low, high) pairs")
     if not isinstance(pairs[0], list | tuple | None):
         pairs = [pairs]
-    ranges = {}
+    ranges = []
     for name, position in (("q", 0), ("k", 1), ("v", 2), ("sinks", 8)):
         last = None if name == "sinks" else pairs[-1]
         pair = (pairs[position] if position < len(pairs) else last) or (None, None)
@@ -264,5 +183,5 @@ def _ranges(cell: Cell, dtype: str) -> dict[str, tuple[float, float]]:
             raise cell.error(
                 f"the range of {name}, ({low:g}, {high:g}), must rise, within ±{largest:g}"
             )
-        ranges[name] = low, high
+        ranges.append(cases.Uniform(low, high))
     return ranges
