@@ -1,0 +1,37 @@
+"""`python -m npu_runner`: the table of the runner's backends, over the loop in `worker`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+
+from npu_runner import worker
+
+
+def _loaded_late(module: str, factory: str) -> Callable[[worker.Settings], worker.Backend]:
+    """Import only the chosen backend, so that a missing library is a row and not a crash."""
+
+    def make(settings: worker.Settings) -> worker.Backend:
+        try:
+            loaded = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise worker.Unavailable(
+                f"PyTorch is not installed for {sys.executable}; install it there, or name "
+                "another Python with --runner-python or OPLAB_RUNNER_PYTHON"
+            ) from error
+        return getattr(loaded, factory)(settings)
+
+    return make
+
+
+BACKENDS = {
+    "torch-cpu": _loaded_late("npu_runner.torch_backend", "on_cpu"),
+    "torch-cuda": _loaded_late("npu_runner.torch_backend", "on_cuda"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return worker.main(BACKENDS, argv, prog="python -m npu_runner")

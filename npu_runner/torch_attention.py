@@ -1,0 +1,266 @@
+"""The whole attention contract on PyTorch's kernels: which one runs, and on which blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as functional
+
+from npu_runner import sdpa
+from npu_runner.attention_case import AttentionCase
+from npu_runner.convert import to_torch
+from npu_runner.worker import Unsupported
+
+KERNELS = ("auto", "flash", "cudnn", "efficient", "math")
+# A dense mask or a score matrix is built for this many elements at a time.
+BLOCK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+MIN_BLOCK_ROWS = 16
+DIM_ALIGNMENT = 8
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Query rows with all the keys that they see: one kernel call."""
+
+    rows: slice  # of the real tokens
+    keys: slice
+    options: dict[str, Any]  # fields of `sdpa.Call`
+    mask_part: tuple[slice, slice, slice] | None = None  # arguments of `AttentionCase.visible`
+    empty_rows: torch.Tensor | None = None  # where a kernel's own mask leaves no key
+
+
+class Attention:
+    """Calling it goes from the stored inputs to the stored layouts, on the device."""
+
+    def __init__(self, case: AttentionCase, kernel: str = "auto") -> None:
+        self.case, self.notes = case, list[str]()
+        self.batched = case.uniform
+        self.ranges = [case.key_ranges(b) for b in range(1 if self.batched else case.batch)]
+        self.kernel = self._choose_kernel(kernel)
+        self.op_called = sdpa.OP_NAMES[self.kernel]
+        self.blocks = list(self._flash_block() if self.kernel is sdpa.flash else self._blocks())
+        self._describe_repacking()
+
+    def _choose_kernel(self, wanted: str) -> Callable[[sdpa.Call], sdpa.Forward]:
+        case = self.case
+        obstacles = {
+            "softcap": bool(case.softcap),
+            "a gradient through the LSE": case.dlse is not None and bool(case.dlse.any()),
+            "a scale of 0 or less": case.scale <= 0,
+            "this call before PyTorch 2.5": not sdpa.HAS_FUSED_KERNELS,
+        }
+        usable = {}
+        if found := [name for name, present in obstacles.items() if present]:
+            self.notes.append(f"no fused kernel takes {' or '.join(found)}")
+        elif not case.q.is_cuda:
+            usable["flash"] = sdpa.flash_cpu
+        else:
+            if self._suits_cudnn():
+                usable["cudnn"] = sdpa.cudnn
+            if self._suits_flash():
+                usable["flash"] = sdpa.flash
+            usable["efficient"] = sdpa.efficient
+        usable["math"] = sdpa.math
+        if wanted != "auto" and wanted not in usable:
+            raise Unsupported(f"kernel={wanted} cannot run this case; use {' or '.join(usable)}")
+        return usable.get(wanted) or next(iter(usable.values()))
+
+    def _suits_cudnn(self) -> bool:
+        case = self.case
+        options = self._own_mask(0) if self.batched else None
+        if options is None or (case.deterministic and case.dout is not None):
+            return False
+        tokens = self._tokens()
+        qkv = [tokens[name].detach().requires_grad_(case.dout is not None) for name in "qkv"]
+        return sdpa.pytorch_prefers_cudnn(sdpa.Call(qkv[0], qkv[1], qkv[2], case.scale, **options))
+
+    def _suits_flash(self) -> bool:
+        case = self.case
+        unmasked = not case.causal and case.left is None and case.right is None
+        return bool(
+            case.q.dtype in (torch.float16, torch.bfloat16)
+            and torch.cuda.get_device_capability(case.q.device) >= (8, 0)
+            and case.mask is None
+            and not (case.causal and case.prefixes.any())
+            and (unmasked or np.array_equal(case.offsets, case.bottom_right))
+            # The kernel takes a window side that is as long as the keys for no bound at all.
+            and (unmasked or case.causal or (case.bottom_right >= 0).all())
+            and min(case.queries.totals[-1], case.keys.totals[-1]) > 0
+        )
+
+    def _own_mask(self, sequence: int) -> dict[str, Any] | None:
+        """The options that make a kernel mask this sequence itself; None if none do."""
+        (first, end), length = self.ranges[sequence], self.case.keys.lengths[sequence]
+        if self.case.mask is not None or first.any() or not end.all() or not len(end):
+            return None
+        if (end == length).all():
+            return {}
+        if np.array_equal(end, np.minimum(np.arange(len(end)) + 1, length)):
+            return {"top_left_causal": True}
+        return None
+
+    def _flash_block(self) -> Iterator[Block]:
+        case, device = self.case, self.case.q.device
+        sides = (case.left, 0 if case.causal else case.right)
+        options: dict[str, Any] = {}
+        if sides != (None, None):
+            options["band"] = tuple(-1 if side is None else int(side) for side in sides)
+        if not self.batched:
+            totals = (
+                to_torch(x.totals.astype(np.int32), device) for x in (case.queries, case.keys)
+            )
+            longest = (int(x.lengths.max()) for x in (case.queries, case.keys))
+            options["ragged"] = (*totals, *longest)
+        empty = np.concatenate([end <= first for first, end in self.ranges])
+        empty_rows = to_torch(empty[:, None], device) if empty.any() else None
+        yield Block(slice(None), slice(None), options, empty_rows=empty_rows)
+
+    def _blocks(self) -> Iterator[Block]:
+        case = self.case
+        for b, (first, end) in enumerate(self.ranges):
+            sequences = slice(0, case.batch) if self.batched else slice(b, b + 1)
+            row_base, key_base = int(case.queries.totals[b]), int(case.keys.totals[b])
+            options = None if self.kernel is sdpa.math else self._own_mask(b)
+            step = len(end) if options is not None else self._block_rows(sequences)
+            for start in range(0, len(end), step):
+                rows = slice(start, min(start + step, len(end)))
+                keys = slice(int(first[rows].min()), int(end[rows].max()))
+                if keys.start < keys.stop:
+                    yield Block(
+                        slice(row_base + rows.start, row_base + rows.stop),
+                        slice(key_base + keys.start, key_base + keys.stop),
+                        options or {},
+                        (sequences, rows, keys) if options is None else None,
+                    )
+
+    def _block_rows(self, sequences: slice) -> int:
+        case = self.case
+        per_row = max(int(case.keys.lengths[sequences.start]), 1)
+        if self.kernel is sdpa.math or case.mask is not None:
+            per_row *= (sequences.stop - sequences.start) * case.queries.heads
+        return max(BLOCK_ELEMENTS[case.q.device.type] // per_row, MIN_BLOCK_ROWS)
+
+    def _describe_repacking(self) -> None:
+        case, fused = self.case, self.kernel is not sdpa.math
+        steps = {
+            "pages gathered": case.keys.paged,
+            "padding dropped": not case.queries.gapless
+            or not (case.keys.gapless or case.keys.paged),
+            f"run as {len(self.blocks)} calls": len(self.blocks) > 1,
+            "mask built as a dense tensor": fused and any(b.mask_part for b in self.blocks),
+            "key heads repeated": self._repeats() > 1,
+            "head dim padded": any(self._padding(x) for x in self._dims()),
+            "sinks applied to the kernel's output and LSE": case.sinks is not None,
+        }
+        if taken := [name for name, present in steps.items() if present]:
+            self.notes.append(f"repacked, within the time: {', '.join(taken)}")
+
+    def _repeats(self) -> int:
+        case = self.case
+        lacks_gqa = self.kernel is sdpa.efficient or (
+            self.kernel is sdpa.flash_cpu and torch.__version__ < "2.9"
+        )
+        return case.queries.heads // case.keys.heads if lacks_gqa else 1
+
+    def _dims(self) -> tuple[int, int]:
+        return self.case.q.shape[-1], self.case.value_dim
+
+    def _padding(self, dim: int) -> int:
+        if self.kernel in (sdpa.math, sdpa.cudnn):
+            return 0
+        widest = max(self._dims())
+        return widest + (-widest % DIM_ALIGNMENT if self.case.q.is_cuda else 0) - dim
+
+    def _tokens(self) -> Tensors:
+        """The real tokens as (batch or 1, heads, tokens, dim)."""
+        tokens = self.case.real_tokens(batched=self.batched)
+        return {
+            name: (x if self.batched else x[None]).transpose(1, 2) for name, x in tokens.items()
+        }
+
+    def __call__(self) -> Tensors:
+        tokens = self._tokens()
+        if len(self.blocks) == 1 and self._covers_all(self.blocks[0], tokens):
+            results = self._attend(self.blocks[0], tokens)
+        else:
+            results = self._blank_results(tokens)
+            for block in self.blocks:
+                for name, part in self._attend(block, tokens).items():
+                    if name in ("dk", "dv"):
+                        results[name][:, :, block.keys] += part
+                    else:
+                        results[name][:, :, block.rows] = part
+        dsinks = {"dsinks": results.pop("dsinks").sum((0, 2, 3))} if "dsinks" in results else {}
+        return self.case.as_stored({n: x.transpose(1, 2) for n, x in results.items()}) | dsinks
+
+    @staticmethod
+    def _covers_all(block: Block, tokens: Tensors) -> bool:
+        parts = ((tokens["q"], block.rows), (tokens["k"], block.keys))
+        return all(x[:, :, part].shape == x.shape for x, part in parts)
+
+    def _blank_results(self, tokens: Tensors) -> Tensors:
+        """What rows with no key give. `dsinks` is each row's term of the sum."""
+        q, sinks = tokens["q"], self.case.sinks
+        lse = q.new_full((*q.shape[:3], 1), -torch.inf, dtype=torch.float32)
+        if sinks is not None:
+            lse[:] = sinks[:, None, None]
+        results = {"out": q.new_zeros((*q.shape[:3], self.case.value_dim)), "lse": lse}
+        if "dout" in tokens:
+            results |= {f"d{n}": torch.zeros_like(tokens[n], dtype=torch.float32) for n in "qkv"}
+            if sinks is not None:
+                dlse = tokens.get("dlse", torch.zeros_like(lse))
+                results["dsinks"] = torch.where(lse.isfinite(), dlse, 0.0)
+        return results
+
+    def _attend(self, block: Block, tokens: Tensors) -> Tensors:
+        case, repeats = self.case, self._repeats()
+
+        def fitted(name: str) -> torch.Tensor:
+            x = tokens[name][:, :, block.keys if name in "kv" else block.rows]
+            if name in "kv" and repeats > 1:
+                x = x.repeat_interleave(repeats, dim=1)
+            padding = self._padding(x.shape[-1])
+            return functional.pad(x, (0, padding)) if padding else x
+
+        call = sdpa.Call(
+            fitted("q"), fitted("k"), fitted("v"), case.scale, softcap=case.softcap, **block.options
+        )
+        empty = block.empty_rows
+        if block.mask_part:
+            visible = case.visible(*block.mask_part)
+            # Kernels differ on a row with no key, so it sees them all and is blanked afterwards.
+            empty = ~visible.any(-1, keepdim=True)
+            call = dataclasses.replace(call, visible=visible | empty)
+
+        def blanked(x: torch.Tensor, value: Any = 0.0) -> torch.Tensor:
+            return x if empty is None else torch.where(empty, value, x)
+
+        dlse = tokens["dlse"][:, :, block.rows] if "dlse" in tokens else None
+        if dlse is not None:
+            call = dataclasses.replace(call, dlse=blanked(dlse))
+        out, kernel_lse, backward = self.kernel(call)
+        out, lse = blanked(out), blanked(kernel_lse, -torch.inf)
+        sinks = None if case.sinks is None else case.sinks[:, None, None]
+        if sinks is not None:
+            out = (out * blanked(torch.sigmoid(lse - sinks))).to(out.dtype)
+            lse = torch.logaddexp(lse, sinks)
+        results = {"out": out[..., : case.value_dim], "lse": lse}
+        if "dout" not in tokens:
+            return results
+
+        # Given the output and the LSE that count the sink, a kernel's backward needs no change.
+        dout = blanked(fitted("dout"))
+        for name, gradient in zip("qkv", backward(dout, out, blanked(lse, kernel_lse))):
+            if name in "kv" and repeats > 1:
+                gradient = gradient.unflatten(1, (-1, repeats)).sum(2, dtype=torch.float32)
+            results[f"d{name}"] = gradient[..., : tokens[name].shape[-1]]
+        if sinks is not None:
+            pull = (0.0 if dlse is None else dlse) - (dout.float() * out).sum(-1, keepdim=True)
+            results["dsinks"] = torch.where(sinks.isfinite(), torch.exp(sinks - lse) * pull, 0.0)
+        return results

@@ -1,0 +1,126 @@
+"""The `torch-cpu` and `torch-cuda` backends."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_runner.attention_case import AttentionCase
+from npu_runner.convert import to_numpy
+from npu_runner.router_case import RouterCase
+from npu_runner.store import Case, Timing
+from npu_runner.torch_attention import KERNELS, Attention
+from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
+
+Outputs = dict[str, torch.Tensor]
+
+
+class TorchBackend:
+    """Options: `kernel=` one of KERNELS for attention; `compile=true` compiles the router."""
+
+    def __init__(self, settings: Settings, target: torch.device, name: str) -> None:
+        self.settings, self.target, self.device = settings, target, name
+        self.versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        self.kernel = settings.options.get("kernel", "auto")
+        self.compile = settings.options.get("compile", "false").lower() in ("true", "1")
+        if self.kernel not in KERNELS:
+            raise Unavailable(f"there is no kernel={self.kernel}; use one of {', '.join(KERNELS)}")
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        try:
+            return self._run(case, inputs)
+        except RuntimeError as error:
+            try:
+                self._wait()
+            except RuntimeError:
+                raise DeviceLost(one_line(error)) from error
+            raise
+
+    def _run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        prepare = self._attention if case.op == "attention" else self._router
+        call, op_called, notes = prepare(case, inputs)
+
+        def call_and_wait() -> Outputs:
+            outputs = call()
+            self._wait()
+            return outputs
+
+        start = time.perf_counter()
+        outputs = call_and_wait()
+        first_call_s = time.perf_counter() - start
+        arrays = {name: to_numpy(tensor) for name, tensor in outputs.items()}
+        timing, details = None, {}
+        if self.settings.repeats:
+            samples = time_wall(call_and_wait, self.settings)
+            timing = Timing("wall", samples, first_call_s, "time.perf_counter")
+            if self.target.type == "cuda":
+                device_samples, details["kernels"] = _profile(call_and_wait, len(samples))
+                if device_samples:
+                    timing = Timing("device", device_samples, first_call_s, "torch.profiler")
+        return Result(arrays, op_called, timing, notes, details)
+
+    def _attention(
+        self, case: Case, inputs: dict[str, np.ndarray]
+    ) -> tuple[Callable[[], Outputs], str, list[str]]:
+        attention = Attention(AttentionCase(case, inputs, self.target), self.kernel)
+        if self.target.type == "cuda":
+            _ask_for_determinism(attention.case.deterministic and case.grad)
+        return attention, attention.op_called, attention.notes
+
+    def _router(
+        self, case: Case, inputs: dict[str, np.ndarray]
+    ) -> tuple[Callable[[], Outputs], str, list[str]]:
+        router = RouterCase(case, inputs, self.target)
+        _ask_for_determinism(False)
+
+        def route() -> Outputs:
+            return router.finish(router.select())
+
+        if not self.compile:
+            return route, "torch.topk (eager)", []
+        torch.compiler.reset()  # or it stops compiling after a few shapes
+        return torch.compile(route, dynamic=False), "torch.topk (torch.compile)", []
+
+    def _wait(self) -> None:
+        if self.target.type == "cuda":
+            torch.cuda.synchronize(self.target)
+
+
+def _ask_for_determinism(wanted: bool) -> None:
+    # Setting it imports PyTorch's compiler, which takes seconds.
+    if wanted != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(wanted)
+
+
+def _profile(call: Callable[[], object], count: int) -> tuple[list[float], list[str]]:
+    """Each call's summed kernel time in µs (none if the trace is incomplete), and the kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(count):
+            call()
+    on_device = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    events: list[Any] = sorted(on_device, key=lambda event: event.time_range.start)
+    names = list(dict.fromkeys(event.name[:120] for event in events))
+    if not events or len(events) % count:
+        return [], names
+    times = np.reshape([event.time_range.elapsed_us() for event in events], (count, -1))
+    return times.sum(1).tolist(), names
+
+
+def on_cpu(settings: Settings) -> TorchBackend:
+    name = f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
+    return TorchBackend(settings, torch.device("cpu"), name)
+
+
+def on_cuda(settings: Settings) -> TorchBackend:
+    if torch.version.cuda is None:
+        raise Unavailable(f"PyTorch {torch.__version__} was built without CUDA")
+    if not torch.cuda.is_available():
+        raise Unavailable("PyTorch finds no NVIDIA GPU")
+    backend = TorchBackend(settings, torch.device("cuda"), torch.cuda.get_device_name())
+    backend.versions |= {"cuda": torch.version.cuda, "cudnn": str(torch.backends.cudnn.version())}
+    return backend

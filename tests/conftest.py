@@ -1,0 +1,61 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from lab import devices, runner_process
+
+
+def pytest_configure():
+    if devices.absent("cuda") and devices.absent("tpu"):
+        # Otherwise JAX loads libtpu, which locks the machine and asks a cloud metadata server.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    skips = {}
+    if not config.getoption("--slow") and "slow" not in config.getoption("markexpr"):
+        skips["slow"] = "slow; run with --slow"
+    if devices.absent("cuda"):
+        skips["gpu"] = "no NVIDIA GPU"
+    for item in items:
+        for marker, reason in skips.items():
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def runner_python():
+    """The Python that has PyTorch. Its absence is a failure, so no test is skipped unseen."""
+    python = runner_process.find_python()
+    probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+    if subprocess.run([python, "-c", probe], env=runner_process.environment()).returncode:
+        pytest.fail(f"{python} has no PyTorch; run `make setup` or set OPLAB_RUNNER_PYTHON")
+    return python
+
+
+@pytest.fixture(scope="session")
+def run_runner(runner_python):
+    """Runs `python -m npu_runner ARGUMENTS` as the lab does; returns the finished process."""
+
+    def run(*arguments):
+        return subprocess.run(
+            runner_process.command([str(argument) for argument in arguments]),
+            env=runner_process.environment(),
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+
+    return run
