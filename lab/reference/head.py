@@ -96,7 +96,7 @@ def solve(head: Head) -> dict[str, np.ndarray]:
         result["out"][rows], result["lse"][rows] = out, softmax.lse
         coherent = head.precision.coherent(keys.stop - keys.start)
         result["allowance.out"][rows] = MARGIN * peak(spread) + drift + coherent * peak(out)
-        result["allowance.lse"][rows] = softmax.lse_error
+        result["allowance.lse"][rows] = softmax.lse_error + head.precision.fast_exp
         if sums is not None:
             for name, value in _backward(head, softmax, rows, keys, out, spread, drift, sums):
                 result[name][rows] = value

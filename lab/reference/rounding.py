@@ -11,6 +11,9 @@ FLOAT32_ULP = 2.0**-23
 # least 6.9 standard deviations: less than one false alarm in 1e11 elements.
 MARGIN = 4.0
 EXP_ERROR = 2.0**-18
+# A kernel that rounds P to 16 bits may use a cheaper exp: the cubic polynomial in PyTorch's CPU
+# kernel errs by up to 1.1e-4. That vanishes in P's own rounding, but shows in the float32 LSE.
+FAST_EXP_ERROR = 2.0**-13
 TANH_ERROR = 2.0**-21
 
 
@@ -26,6 +29,10 @@ class Precision:
             unit=max(float(info.eps) / 2, 4 * FLOAT32_ULP),
             flush=max(float(info.smallest_subnormal) / 2, 2.0**-100),
         )
+
+    @property
+    def fast_exp(self) -> float:
+        return FAST_EXP_ERROR if self.unit > FAST_EXP_ERROR else 0.0
 
     def coherent(self, terms: int) -> float:
         """The relative error of a sum whose terms all err one way (tensor cores truncate)."""
