@@ -1,7 +1,8 @@
 """Flash attention and a mixture-of-experts router as JAX/Pallas kernels."""
 
+from pallas_fa import ascend
 from pallas_fa.attention.api import flash_attention, plan_attention
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.router.api import route
 
-__all__ = ["flash_attention", "merge_attention", "plan_attention", "route"]
+__all__ = ["ascend", "flash_attention", "merge_attention", "plan_attention", "route"]
