@@ -90,7 +90,8 @@ def key_major_gradients(
     spec: Spec, saved: tensors.Saved, operands: Operands, interpret: bool
 ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
     """dq (None if `spec.deterministic`), dk and dv."""
-    cores, keys = work.default_cores(interpret), _tile_keys(spec)
+    # The interpreter has no atomics, so there one core does all the adding.
+    cores, keys = 1 if interpret else work.default_cores(), _tile_keys(spec)
     stages = 2 if _is_wide(spec) else 3
     widths = [2 * _half(spec.head_dim), 2 * _half(spec.head_dim_v)]
     buffers = _Buffers(

@@ -17,6 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from pallas_fa import interpreter
+
 ROWS = 64  # of every matrix that a warpgroup holds in registers
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
@@ -52,6 +54,8 @@ def kernel(
         finally:
             _interpreted.reset(token)
 
+    if interpret:
+        interpreter.give_threads_their_own_pool()
     checks = plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
     return plgpu.kernel(
         traced,

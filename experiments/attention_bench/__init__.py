@@ -1,0 +1,1 @@
+"""What the attention benchmarks share: their workloads, the contenders, and the timer."""
