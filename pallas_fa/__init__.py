@@ -2,7 +2,15 @@
 
 from pallas_fa import ascend
 from pallas_fa.attention.api import flash_attention, plan_attention
+from pallas_fa.attention.drop_in import dot_product_attention
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.router.api import route
 
-__all__ = ["ascend", "flash_attention", "merge_attention", "plan_attention", "route"]
+__all__ = [
+    "ascend",
+    "dot_product_attention",
+    "flash_attention",
+    "merge_attention",
+    "plan_attention",
+    "route",
+]

@@ -117,13 +117,13 @@ def check_arguments(
         max_q=_longest("max_seqlen_q", max_seqlen_q, extent_q),
         max_kv=_longest("max_seqlen_kv", max_seqlen_kv, extent_kv),
         page_size=page_size,
-        scale=head_dim**-0.5 if scale is None else _finite("scale", scale),
-        causal=_flag("causal", causal),
+        scale=head_dim**-0.5 if scale is None else finite("scale", scale),
+        causal=flag("causal", causal),
         left=left,
         right=right,
         softcap=_softcap(softcap),
-        return_lse=_flag("return_lse", return_lse),
-        deterministic=_flag("deterministic", deterministic),
+        return_lse=flag("return_lse", return_lse),
+        deterministic=flag("deterministic", deterministic),
     )
     if prefix is not None and not spec.causal:
         raise ValueError(f"prefix={prefix!r} needs causal=True: it widens the causal mask")
@@ -251,14 +251,14 @@ def _static(argument: str, value: Any) -> Any:
     return value.item() if is_scalar else value
 
 
-def _flag(argument: str, value: Any) -> bool:
+def flag(argument: str, value: Any) -> bool:
     value = _static(argument, value)
     if not isinstance(value, int) or value not in (0, 1):
         raise ValueError(f"{argument}={value!r} must be True or False")
     return bool(value)
 
 
-def _finite(argument: str, value: Any) -> float:
+def finite(argument: str, value: Any) -> float:
     value = _static(argument, value)
     if not (is_int(value) or isinstance(value, float)) or not math.isfinite(value):
         raise ValueError(f"{argument}={value!r} must be a finite number, or None")
@@ -268,7 +268,7 @@ def _finite(argument: str, value: Any) -> float:
 def _softcap(softcap: Any) -> float | None:
     if softcap is None:
         return None
-    if (cap := _finite("softcap", softcap)) <= 0:
+    if (cap := finite("softcap", softcap)) <= 0:
         raise ValueError(f"softcap={softcap!r} must be above 0, or None for no cap")
     return cap
 

@@ -1,0 +1,157 @@
+"""`dot_product_attention` against the functions of JAX and Flax that it stands in for."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_fa import dot_product_attention
+from tests.pallas_fa.attention.cases import BF16, Case
+from tests.pallas_fa.attention.harness import judge
+
+RNG = np.random.default_rng(0)
+HOLES = RNG.random((2, 4, 9, 13)) < 0.6
+HOLES[:, :, 3] = False
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def tensors(batch=(2,), queries=9, keys=13, heads=(4, 2), dim=8, dtype=np.float32):
+    key, value = normal(2, *batch, keys, heads[1], dim, dtype=dtype)
+    return normal(*batch, queries, heads[0], dim, dtype=dtype), key, value
+
+
+def with_gradients(function, *primals):
+    def run(*primals):
+        results, pull_back = jax.vjp(function, *primals)
+        return results, pull_back(jax.tree.map(lambda x: normal(*x.shape, dtype=x.dtype), results))
+
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(run)(*primals)
+
+
+def assert_same(actual, expected):
+    compare = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5, strict=True)
+    jax.tree.map(compare, actual, expected)
+
+
+OPTIONS = {
+    "causal with more keys": ({}, {"is_causal": True, "scale": 0.7, "return_residual": True}),
+    "causal with more queries": ({"keys": 5}, {"is_causal": True, "implementation": "xla"}),
+    "rows past the window": ({"keys": 4}, {"local_window_size": 2, "return_residual": True}),
+    "a row that the mask empties": ({"heads": (4, 1)}, {"mask": HOLES}),
+    "no batch axis": (
+        {"batch": ()},
+        {"mask": HOLES[0, 0], "query_seq_lengths": np.int32([7]), "return_residual": True},
+    ),
+    "lengths of 0 and beyond the arrays": (
+        {"batch": (3,)},
+        {
+            "query_seq_lengths": np.int32([5, 99, -1]),
+            "key_value_seq_lengths": np.int32([0, 99, 6]),
+            "return_residual": True,
+        },
+    ),
+    "everything": (
+        {"heads": (4, 4)},
+        {
+            "mask": HOLES[:, :1],
+            "is_causal": True,
+            "local_window_size": (3, 1),
+            "query_seq_lengths": np.int32([9, 6]),
+            "key_value_seq_lengths": np.int32([4, 13]),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize(("shapes", "options"), OPTIONS.values(), ids=OPTIONS)
+def test_results_and_gradients_are_those_of_jax(shapes, options):
+    ours, theirs = (
+        with_gradients(functools.partial(function, **options), *tensors(**shapes))
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_same(ours, theirs)
+
+
+def test_every_argument_of_jax_is_taken_in_the_same_place():
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
+        for f in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert ours[: len(theirs)] == theirs
+
+
+def test_every_backend_aligns_top_left(backend):
+    q, k, v = tensors(batch=(1,), heads=(2, 1), dim=64, dtype=BF16)
+    out = dot_product_attention(
+        q, k, v, is_causal=True, backend=backend.name, interpret=backend.interpret
+    )
+    assert out.dtype == BF16
+    judge({"out": out}, Case(q, k, v, {"causal": True, "q_offset": 0}))
+
+
+REFUSALS = [
+    ({"bias": normal(9, 13)}, "bias is not supported"),
+    ({"implementation": "cudnn"}, "implementation='cudnn' is not supported"),
+    ({"implementation": "xla", "backend": "gpu"}, "contradicts backend='gpu'"),
+    ({"dropout_rate": 0.1}, "dropout_rate=0.1 is not supported"),
+    ({"module": object()}, "sow_weights=False"),
+    ({"qk_attn_weights_einsum": jnp.einsum}, "qk_attn_weights_einsum is not supported"),
+    ({"mask": normal(9, 13)}, "mask has dtype float32; it must be bool"),
+    ({"mask": HOLES[None, None, :1].repeat(3, 0)}, "its batch axes must broadcast to (2,)"),
+    ({"local_window_size": (2, -1)}, "local_window_size=(2, -1) must be"),
+    ({"is_causal": "yes"}, "is_causal='yes' must be True or False"),
+    ({"query_seq_lengths": [1]}, "query_seq_lengths has shape (1,); it must be (2,)"),
+    ({"key_value_seq_lengths": [1.0, 2.0]}, "key_value_seq_lengths has dtype float64"),
+    ({"query": normal(2, 9, 3, 8)}, "with N a multiple of K"),
+    ({"query": normal(2, 9, 4, 8, dtype=BF16)}, "dtypes bfloat16, float32, float32"),
+    ({"value": normal(2, 12, 2, 8)}, "value has shape (2, 12, 2, 8)"),
+    ({"value": normal(2, 13, 2, 300)}, "its last axis must be from 1 to 256"),
+]
+
+
+@pytest.mark.parametrize(("change", "message"), REFUSALS, ids=[r[1] for r in REFUSALS])
+def test_refusal(change, message):
+    given = dict(zip(("query", "key", "value"), tensors(), strict=True))
+    with pytest.raises(ValueError) as refusal:
+        dot_product_attention(**given | change)
+    assert message in str(refusal.value)
+
+
+def test_as_the_attention_fn_of_linen():
+    linen = pytest.importorskip("flax.linen")
+    x = normal(2, 3, 7, 16)
+    real = np.arange(7) < np.array([7, 4, 1])[:, None]
+    mask = linen.make_attention_mask(real, real)  # float32, and shared by the first batch axis
+    layer = functools.partial(linen.MultiHeadAttention, 2, dropout_rate=0.5, deterministic=True)
+    shapes = jax.eval_shape(layer().init, jax.random.key(0), x)
+    weights = jax.tree.map(lambda w: normal(*w.shape) / 4, shapes)
+    ours, theirs = (
+        with_gradients(functools.partial(each.apply, mask=mask), weights, x)
+        for each in (layer(attention_fn=dot_product_attention), layer())
+    )
+    assert_same(ours, theirs)
+
+
+def test_as_the_attention_fn_of_nnx():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def run(x, **options):
+        def initial(_, shape, dtype):
+            return jnp.asarray(normal(*shape) / 4)
+
+        layer = nnx.MultiHeadAttention(
+            4, 16, num_kv_heads=2, decode=False, kernel_init=initial, rngs=nnx.Rngs(0), **options
+        )
+        return layer(x, is_causal=True)
+
+    x = normal(2, 7, 16)
+    ours = functools.partial(run, attention_fn=dot_product_attention)
+    assert_same(with_gradients(ours, x), with_gradients(run, x))
+    assert jax.eval_shape(functools.partial(ours, dtype=BF16), x).dtype == BF16
