@@ -17,7 +17,9 @@ AGREE, MISMATCH, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 DEBUG_VARIABLE = "OPLAB_TRACEBACK"
 
 # Each is the function `command` of lab/commands/NAME.py.
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "capture": "Store the attention inputs of a Hugging Face model.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

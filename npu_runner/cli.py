@@ -33,5 +33,12 @@ BACKENDS = {
 }
 
 
+# Each is a module with a function `main(arguments)`.
+COMMANDS = {"capture": "npu_runner.capture_cli"}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in COMMANDS:
+        return importlib.import_module(COMMANDS[argv[0]]).main(argv[1:])
     return worker.main(BACKENDS, argv, prog="python -m npu_runner")
