@@ -19,6 +19,7 @@ DEBUG_VARIABLE = "OPLAB_TRACEBACK"
 # Each is the function `command` of lab/commands/NAME.py.
 COMMANDS: dict[str, str] = {
     "capture": "Store the attention inputs of a Hugging Face model.",
+    "cycles": "Compile for a TPU without one, and estimate the cycles.",
 }
 
 

@@ -1,0 +1,134 @@
+"""oplab cycles: what a kernel would cost on a TPU, from the TPU compiler's own output."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lab import cycles, output
+from lab.commands.options import Json
+from lab.cycles import compiler, targets
+
+COLUMNS = {
+    "name": "program",
+    "chip": "chip",
+    "status": "status",
+    "cycles": "estimated cycles",
+    "bundles": "bundles",
+    "xlu_ops": "XLU ops",
+    "spills": "spills",
+    "vmem": "VMEM",
+    "dmas": "DMAs",
+    "hlo_ops": "HLO ops",
+}
+LOOPS_SHOWN = 8
+
+
+def command(
+    programs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PROGRAM]...",
+            help=f"FILE.py:FUNCTION, or {', '.join(targets.OPS)}. Default: all of ours.",
+        ),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arg",
+            metavar="[NAME=]TYPE",
+            help="An array argument, such as 'f32[8,128]'. Repeat it for each, in order.",
+        ),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="A constant keyword, such as k=8."),
+    ] = None,
+    chips: Annotated[
+        list[str] | None,
+        typer.Option("--chip", metavar="A,B", help="v4 (default), v5e, v6e or all."),
+    ] = None,
+    vmem: Annotated[
+        bool, typer.Option("--vmem", help="Wrap a pure function in a kernel on data in VMEM.")
+    ] = False,
+    trips: Annotated[
+        int, typer.Option(min=1, help="Iterations to assume for a loop of unknown length.")
+    ] = 1,
+    keep: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep the compiler's listings here.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, help="Seconds that one program may take to compile.")
+    ] = compiler.TIMEOUT,
+    as_json: Json = False,
+) -> int:
+    """Compile for a TPU without one; report the compiler's counts and, on v4, estimated cycles.
+
+    A program that does not compile is a row with the compiler's reason, and exit status 1.
+    """
+    keywords = targets.parse_settings(settings or [])
+    if not programs and (arguments or keywords):
+        raise ValueError("--arg and --set need a program, as in: oplab cycles top_k --set k=4")
+    chosen = [targets.resolve(text, arguments or [], keywords) for text in programs or targets.OPS]
+    if vmem and (ours := [target.name for target in chosen if target.path is None]):
+        raise ValueError(f"--vmem wraps a pure function, and {ours[0]} is a kernel already")
+    wanted = _chips(chips or ["v4"])
+    if keep:
+        keep.mkdir(parents=True, exist_ok=True)
+    rows = []
+    with output.Progress("compiling", len(chosen) * len(wanted)) as progress:
+        for target in chosen:
+            for chip in wanted:
+                folder = keep / f"{target.function}-{chip}" if keep else None
+                options = {"vmem": vmem, "trips": trips, "timeout": timeout, "keep": folder}
+                rows.append(
+                    cycles.estimate(
+                        target, *target.arguments, chip=chip, name=target.name, **options
+                    )
+                )
+                progress.advance(f"{target.name} {chip}")
+    if as_json:
+        output.print_json(row.to_json() for row in rows)
+    else:
+        _print(rows)
+    return int(not all(row.ok for row in rows))
+
+
+def _chips(given: list[str]) -> list[str]:
+    names = [name.strip().lower() for each in given for name in each.split(",")]
+    for name in names:
+        if name not in (*cycles.CHIPS, "all"):
+            raise ValueError(f"--chip {name!r} must be {', '.join(cycles.CHIPS)} or all")
+    return list(cycles.CHIPS if "all" in names else dict.fromkeys(names))
+
+
+def _print(rows: list[cycles.Row]) -> None:
+    sizes = [None if row.vmem_bytes is None else output.size(row.vmem_bytes) for row in rows]
+    output.print_rows(
+        [row.to_json() | {"vmem": size} for row, size in zip(rows, sizes, strict=True)], COLUMNS
+    )
+    for row in rows:
+        output.say(f"\n{output.printable(row.name)} on {row.chip}")
+        for label, text in _details(row):
+            if text:
+                output.say(f"  {label:<13}{text}")
+
+
+def _details(row: cycles.Row) -> list[tuple[str, str | None]]:
+    def shares(of: dict[str, float]) -> str:
+        return ", ".join(f"{unit} {share:.0%}" for unit, share in of.items() if share)
+
+    longest = sorted(row.loops, key=lambda loop: -loop.cycles)[:LOOPS_SHOWN]
+    loops = [
+        f"{loop.op} at bundle {loop.first_bundle:#x}: {loop.iterations} iteration(s)"
+        f"{'' if loop.length_known else ' assumed'}, {loop.cycles_per_iteration} cycles each"
+        for loop in longest
+    ]
+    return [
+        ("reason", row.reason),
+        ("cycles go to", ", ".join(f"{cause} {count}" for cause, count in row.stalls.items())),
+        ("units busy", shares(row.busy)),
+        ("slots filled", shares(row.units)),
+        *(("loop", text) for text in loops),
+        *(("note", text) for text in row.notes),
+    ]

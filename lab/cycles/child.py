@@ -1,0 +1,81 @@
+"""The process that holds the TPU compiler. It answers one job after another with a row."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import shutil
+import signal
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from lab.cycles import dump
+from lab.cycles.programs import BadProgram, Lower
+from lab.cycles.row import Row
+
+TOPOLOGIES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v6e": "v6e:2x2"}
+REASON_LENGTH = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    lower: Lower
+    name: str
+    chip: str
+    trips: int
+    keep: Path | None  # a folder for the compiler's listings
+
+
+def serve(connection: Connection, folder: Path) -> None:
+    while True:
+        try:
+            path, pickled = connection.recv()
+        except EOFError:
+            return
+        sys.path[:] = dict.fromkeys([*path, *sys.path])
+        try:
+            answer: Row | BadProgram = _compile(_unpickle(pickled), folder)
+        except BadProgram as error:
+            answer = error
+        connection.send(answer)
+
+
+def _unpickle(pickled: bytes) -> Job:
+    try:
+        return cloudpickle.loads(pickled)
+    except (ImportError, AttributeError) as error:
+        raise BadProgram(f"the compiler's process cannot import the function: {error}") from None
+
+
+def _compile(job: Job, folder: Path) -> Row:
+    from jax.experimental import topologies
+
+    devices = topologies.get_topology_desc(TOPOLOGIES[job.chip], "tpu").devices
+    # libtpu's handlers would spend seconds on a crash report that nobody receives.
+    for number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        lowered = job.lower(devices)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        hlo = lowered.compile().as_text()
+    except BadProgram:
+        raise
+    except Exception as error:
+        return Row(job.name, job.chip, "failed", _reason(error))
+    if job.keep:
+        shutil.copytree(folder, job.keep, dirs_exist_ok=True)
+    return dump.read(folder, hlo, job.name, job.chip, job.trips)
+
+
+def _reason(error: Any) -> str:
+    text = re.split(r"Please report a bug|\n-{20}|\n\s*at location:", str(error))[0]
+    return f"{type(error).__name__}: {' '.join(text.split())}"[:REASON_LENGTH]
+
+
+def main() -> None:
+    serve(Connection(int(sys.argv[1])), Path(sys.argv[2]))

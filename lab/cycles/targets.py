@@ -1,0 +1,120 @@
+"""What `oplab cycles` can be pointed at: one of our ops by name, or FILE.py:FUNCTION."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lab.cycles.programs import BadProgram, parse_shape
+
+# Our op -> its function in pallas_fa, and its default arguments and keywords.
+OPS: dict[str, tuple[str, list[str], dict[str, Any]]] = {
+    "top_k": ("top_k", ["f32[8,128]"], {"k": 8}),
+    "route": ("route", ["f32[128,256]", "f32[256]"], {"k": 8}),
+    "attention": ("flash_attention", ["bf16[1,1024,1,128]"] * 3, {}),
+}
+_MODULE = "_oplab_cycles_target"
+_ALIASES = {"topk": "top_k", "top-k": "top_k", "router": "route", "flash_attention": "attention"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A function that is only imported when it is called, in the compiler's process."""
+
+    name: str
+    path: Path | None  # None for our own ops
+    function: str
+    arguments: list[str]
+    keywords: dict[str, Any]
+    named: tuple[str, ...] = ()  # the last arguments are passed under these names
+
+    def __call__(self, *arrays: Any) -> Any:
+        split = len(arrays) - len(self.named)
+        keywords = self.keywords | dict(zip(self.named, arrays[split:], strict=True))
+        positional = list(arrays[:split])
+        if self.path:
+            function = _load(self.path, self.function)
+        else:
+            function = getattr(importlib.import_module("pallas_fa"), self.function)
+            if self.function == "route" and split == 1:
+                keywords.setdefault("bias", None)
+        self._check_call(function, positional, keywords)
+        try:
+            return function(*positional, **keywords)
+        except ValueError as error:
+            if self.path:
+                raise
+            raise BadProgram(f"{self.name}: {error}") from None
+
+    def _check_call(self, function: Callable[..., Any], arrays: list, keywords: dict) -> None:
+        try:
+            inspect.signature(function).bind(*arrays, **keywords)
+        except TypeError as error:
+            raise BadProgram(
+                f"{self.name} cannot be called with {len(arrays)} array(s): {error}; give each "
+                "array as --arg 'f32[8,128]' and each constant as --set NAME=VALUE"
+            ) from None
+        except ValueError:  # it has no signature to check
+            pass
+
+
+def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, Any]) -> Target:
+    """`arguments` are array types, each after `NAME=` if it is to be passed by name."""
+    pairs = [each.rpartition("=")[::2] for each in arguments]
+    named = {name.strip(): shape for name, shape in pairs if name}
+    positional = [shape for name, shape in pairs if not name]
+    for _, shape in pairs:
+        parse_shape(shape)
+    if (op := _ALIASES.get(text, text)) in OPS:
+        function, defaults, settings = OPS[op]
+        shapes = [*(positional or defaults), *named.values()]
+        settings = {"backend": "tpu", **settings, **keywords}
+        return Target(op, None, function, shapes, settings, tuple(named))
+    file, _, function = text.rpartition(":")
+    if not file or not function:
+        raise BadProgram(f"{text!r} is neither FILE.py:FUNCTION nor one of {', '.join(OPS)}")
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        raise BadProgram(f"{file}: no such file")
+    shapes = [*positional, *named.values()]
+    return Target(text, path, function, shapes, dict(keywords), tuple(named))
+
+
+def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is a Python literal if it reads as one, and text otherwise."""
+    keywords: dict[str, Any] = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals or not name.isidentifier():
+            raise BadProgram(f"--set {setting!r} must be NAME=VALUE, such as k=8")
+        try:
+            literal = text.capitalize() if text in ("true", "false", "none") else text
+            keywords[name] = ast.literal_eval(literal)
+        except (ValueError, SyntaxError, TypeError):
+            keywords[name] = text
+    return keywords
+
+
+def _load(path: Path, name: str) -> Callable[..., Any]:
+    import jax
+
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__ = str(path)
+    sys.path.insert(0, str(path.parent))  # as when it is run as a script
+    try:
+        with jax.core.eval_context():  # its constants are values, not part of the program
+            exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise BadProgram(f"{path} cannot be imported: {type(error).__name__}: {error}") from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == _MODULE]
+        raise BadProgram(f"{path} has no function {name!r}; it has: {', '.join(own) or 'none'}")
+    return function
