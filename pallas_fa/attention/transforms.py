@@ -19,6 +19,7 @@ from pallas_fa.attention.problem import PADDED_LAYOUTS, Spec
 BACKENDS = MappingProxyType(
     {
         "gpu": "pallas_fa.attention.gpu",
+        "tpu": "pallas_fa.attention.tpu",
         "xla": "pallas_fa.attention.xla",
     }
 )

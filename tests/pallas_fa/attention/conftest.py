@@ -22,16 +22,22 @@ def no_races(request, monkeypatch):
     if not getattr(chosen, "interpret", False):
         yield
         return
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+    if chosen.name == "tpu":
+        from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 
-    records, make_record = [], gpu_callbacks.GPURaceDetectionState
+        record_type, reset = "RaceDetectionState", interpreter.reset_tpu_interpret_mode_state
+    else:
+        from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as interpreter
+
+        record_type, reset = "GPURaceDetectionState", interpreter.reset_gpu_interpret_mode_state
+    records, make_record = [], getattr(interpreter, record_type)
 
     def keep_record(*arguments, **keywords):
         records.append(make_record(*arguments, **keywords))
         return records[-1]
 
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    monkeypatch.setattr(gpu_callbacks, "GPURaceDetectionState", keep_record)
+    reset()
+    monkeypatch.setattr(interpreter, record_type, keep_record)
     yield
     jax.effects_barrier()
     assert records, "no kernel ran in the interpreter"

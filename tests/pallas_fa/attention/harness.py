@@ -67,7 +67,13 @@ class Backend:
         return pytest.param(self, *values, id=f"{self.id}-{id}" if id else self.id, marks=marks)
 
 
-BACKENDS = (Backend("xla"), Backend("gpu", interpret=True), Backend("gpu"))
+BACKENDS = (
+    Backend("xla"),
+    Backend("gpu", interpret=True),
+    Backend("gpu"),
+    Backend("tpu", interpret=True),
+    Backend("tpu"),
+)
 
 
 def judge(outputs, case):

@@ -1,0 +1,294 @@
+"""The forward kernel: a tile of queries stays in VMEM while its keys stream past."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.tpu import arrays, feed, hiding, products, softmax
+from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Place, Scalars
+from pallas_fa.attention.tpu.softmax import Scoring, across
+from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, forward_tiling
+from pallas_fa.attention.tpu.visits import Visit, block_range
+
+X = {}
+_ALL = slice(None)
+
+
+class Inputs(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    mask: Any
+    sinks: Any
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+
+
+class Sums(NamedTuple):
+    """Of the weights, a share a lane, and of the weighted values."""
+
+    weights: Any
+    values: Any
+
+
+class Scratch(NamedTuple):
+    feed: feed.Buffers
+    ranges: hiding.Ranges
+    peak: Any
+    sums: Sums
+    earlier_sums: Sums | None  # one head's, from before a step that may have to be undone
+
+
+def forward(
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    operands: Operands,
+    plan: Any,
+    interpret: bool,
+    tiling: Tiling | None = None,
+) -> tuple[jax.Array, jax.Array | None]:
+    del plan  # it shares rows among a GPU's many cores; the visits are this backend's plan
+    mask, sinks = operands.mask, operands.sinks
+    tiling = tiling or forward_tiling(spec, mask is not None)
+    spec, sequences, queries, keys = arrays.spread_out(spec, operands.sequences, tiling)
+    grid = Grid.of(spec, sequences, tiling, writes_keys=False)
+    q = arrays.pack_rows(arrays.to_heads(queries.spread(q), spec.layout_q), tiling)
+    inputs = Inputs(
+        q=arrays.as_bits(q),
+        k=arrays.key_source(keys.spread(k), spec, tiling),
+        v=arrays.key_source(keys.spread(v), spec, tiling),
+        mask=None if mask is None else arrays.mask_bits(mask, spec, tiling),
+        sinks=None if sinks is None else arrays.sink_rows(sinks, tiling),
+    )
+    input_blocks = Inputs(
+        q=grid.blocks(q, "shr."),
+        k=IN_HBM,
+        v=IN_HBM,
+        mask=grid.blocks(inputs.mask, "sh.r."),
+        sinks=grid.blocks(inputs.sinks, "ht.."),
+    )
+    statistic = jax.ShapeDtypeStruct(arrays.statistic_shape(spec, tiling), jnp.float32)
+    results = Results(
+        out=jax.ShapeDtypeStruct((*q.shape[:3], spec.head_dim_v), arrays.result_dtype(spec)),
+        lse=statistic if spec.return_lse else None,
+    )
+    result_blocks = Results(grid.blocks(results.out, "shr."), grid.blocks(results.lse, "sht.."))
+
+    def body(place: Place, scalars: Scalars, inputs: Inputs, *buffers: Any) -> None:
+        visitor = _Visitor(spec, tiling, grid.visit(scalars, place.index), inputs, *buffers)
+        keys = feed.Feed(grid, scalars, (inputs.k, inputs.v), visitor.scratch.feed, (False, True))
+        visitor.begin()
+        keys.walk(place, visitor.visit, visitor.step)
+        visitor.finish()
+
+    out, lse = grid.launch(
+        body,
+        "flash_attention_forward",
+        operands.block_table,
+        (inputs, input_blocks),
+        (results, result_blocks),
+        _scratch(spec, tiling, inputs),
+        interpret,
+    )
+    out = arrays.from_heads(arrays.unpack_rows(out, spec, tiling), spec.layout_out)
+    if lse is not None:
+        lse = queries.close(arrays.unpack_statistic(lse, spec, tiling), 1, -jnp.inf)
+    return queries.close(out.astype(spec.dtype)), lse
+
+
+def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
+    def sums(*heads: int) -> Sums:
+        widths = (LANES, spec.head_dim_v)
+        return Sums(*(pltpu.VMEM((*heads, tiling.rows, n), jnp.float32) for n in widths))
+
+    has_open_blocks = tiling.rows > FEW_ROWS and inputs.mask is None and spec.max_kv > tiling.keys
+    return Scratch(
+        feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
+        ranges=hiding.Ranges.scratch(spec, tiling),
+        peak=sums(tiling.heads).weights,
+        sums=sums(tiling.heads),
+        earlier_sums=sums() if has_open_blocks else None,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Visitor:
+    """One visit. Its methods take `heads`, one or all of the tile's, and `rows`, a slice of it."""
+
+    spec: Spec
+    tiling: Tiling
+    visit: Visit
+    inputs: Inputs
+    results: Results
+    scratch: Scratch
+
+    def begin(self) -> None:
+        if self._shares_tile:
+            pl.when(self.visit.opens == 1)(self._blank_tile)
+        self._with_rows(self._begin)
+
+    def step(self, block: Any, k: Any, v: Any) -> None:
+        key = block * self.tiling.keys
+
+        def advance(heads: Any, rows: pl.Slice) -> None:
+            done: Any = False
+            if self.scratch.earlier_sums is not None and rows.size > FEW_ROWS:
+                has_peak = block < block_range(self.visit, self.tiling.keys)[1] - 1
+                is_open = hiding.is_open(self.visit, key, self.tiling.keys)
+                done = lax.cond(
+                    has_peak & is_open, lambda: self._try_open_step(heads, k, v), lambda: 0
+                )
+            pl.when(done == 0)(lambda: self._masked_step(heads, rows, key, k, v))
+
+        self._with_rows(lambda rows: self._over_heads(advance, rows))
+
+    def finish(self) -> None:
+        self._with_rows(lambda rows: self._over_heads(self._finish, rows))
+
+    @property
+    def _shares_tile(self) -> bool:
+        """Whether a visit may write only some of the tile's rows."""
+        return self.spec.layout_q == "TND" or self.tiling.narrow > 0
+
+    def _with_rows(self, action: Callable[[pl.Slice], None]) -> None:
+        """Acts on the whole tile, or on a narrow part that holds all the visit's rows."""
+        rows, narrow = self.tiling.rows, self.tiling.narrow
+        if not narrow:
+            return action(pl.ds(0, rows))
+        start = 0
+        if not isinstance(self.visit.first_row, int):
+            start = pl.multiple_of(
+                jnp.minimum(self.visit.first_row & -ROW_STEP, rows - narrow), ROW_STEP
+            )
+        fits = self.visit.stop_row <= start + narrow
+        lax.cond(fits, lambda: action(pl.ds(start, narrow)), lambda: action(pl.ds(0, rows)))
+
+    def _over_heads(self, action: Callable[[Any, pl.Slice], None], rows: pl.Slice) -> None:
+        if self.tiling.heads == 1:
+            action(0, rows)
+        elif rows.size <= FEW_ROWS:
+            action(_ALL, rows)
+        else:
+            pl.loop(0, self.tiling.heads)(lambda head: action(head, rows))
+
+    def _blank_tile(self) -> None:
+        for result, value in zip(self.results, (0, -jnp.inf), strict=True):
+            if result is not None:
+                result[...] = jnp.full(result.shape, value, result.dtype)
+
+    def _begin(self, rows: pl.Slice) -> None:
+        self.scratch.ranges.fill(self.spec, self.tiling, self.visit, rows)
+        # Under an infinite peak, whatever the other rows hold cannot look like an overflow.
+        peak = jnp.where(
+            hiding.owned(self.visit, hiding.row_numbers(rows)), softmax.LOWEST, jnp.inf
+        )
+        self.scratch.peak[:, rows] = jnp.broadcast_to(peak, (self.tiling.heads, *peak.shape))
+        for buffer in self.scratch.sums:
+            buffer[:, rows] = jnp.zeros(
+                (self.tiling.heads, rows.size, buffer.shape[-1]), jnp.float32
+            )
+
+    def _scores(self, heads: Any, rows: Any, k: Any, keys: Any) -> jax.Array:
+        q, k = products.pieces(self.inputs.q[heads, rows]), products.pieces(k[heads, keys])
+        return Scoring.of(self.spec).shape(products.dot_rows(q, k))
+
+    def _masked_step(self, heads: Any, all_rows: pl.Slice, key: Any, k: Any, v: Any) -> None:
+        """The usual online softmax."""
+        scratch, gain = self.scratch, Scoring.of(self.spec).gain
+        for rows, keys in _chunks(all_rows, self.tiling.keys, *X.get("m", (4096, 4096))):
+            scores = self._scores(heads, rows, k, keys)
+            bits = hiding.read_bits(self.inputs.mask, heads, rows, key)
+            scores = scratch.ranges.hide(scores, rows, key + keys.start, bits)
+            peak, decay = softmax.raise_peak(scores, scratch.peak[heads, rows], gain)
+            scratch.peak[heads, rows] = peak
+            terms = _weigh_values(scores, peak, gain, v[heads, keys])
+            for buffer, term in zip(scratch.sums, terms, strict=True):
+                buffer[heads, rows] = buffer[heads, rows] * across(decay, term) + term
+
+    def _try_open_step(self, head: Any, k: Any, v: Any) -> jax.Array:
+        """Adds a block that needs no mask, and leaves the peaks as they are. Returns 1 if it did.
+
+        That saves the search for maxima and the rescaling, and lets a score become a weight as
+        soon as it exists. If a score was too far above its peak, the sums are put back.
+        """
+        scratch, gain = self.scratch, Scoring.of(self.spec).gain
+        assert scratch.earlier_sums is not None
+        buffers = list(zip(scratch.sums, scratch.earlier_sums, strict=True))
+        large = 0.0
+        for rows, keys in _chunks(
+            pl.ds(0, self.tiling.rows), self.tiling.keys, *X.get("o", (4096, 4096))
+        ):
+            scores = self._scores(head, rows, k, keys)
+            terms = _weigh_values(scores, scratch.peak[head, rows], gain, v[head, keys])
+            for (buffer, earlier), term in zip(buffers, terms, strict=True):
+                before = buffer[head, rows]
+                if keys.start == 0:
+                    earlier[rows] = before
+                buffer[head, rows] = before + term
+            large = jnp.maximum(
+                large,
+                jnp.where(terms.weights > softmax.LARGEST_TOTAL, 1.0, 0.0)
+                .reshape(-1, 8, LANES)
+                .max(0),
+            )
+        overflowed = large.max() > 0
+
+        @pl.when(overflowed)
+        def _() -> None:
+            for buffer, earlier in buffers:
+                buffer[head] = earlier[...]
+
+        return jnp.where(overflowed, 0, 1)
+
+    def _finish(self, heads: Any, rows: pl.Slice) -> None:
+        scratch, (out, lse), visit = self.scratch, self.results, self.visit
+        sink = None if self.inputs.sinks is None else self.inputs.sinks[heads, rows]
+        shares, values = (buffer[heads, rows] for buffer in scratch.sums)
+        gain = Scoring.of(self.spec).gain
+        factor, row_lse = softmax.normalise(scratch.peak[heads, rows], shares, gain, sink)
+        others = out[heads, rows].astype(jnp.float32) if self._shares_tile else 0.0
+        own = hiding.owned(visit, hiding.row_numbers(rows, values.shape[-1]))
+        out[heads, rows] = jnp.where(own, values * across(factor, values), others).astype(out.dtype)
+        if lse is not None:
+            lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
+            others = lse[heads] if self._shares_tile else -jnp.inf
+            lse[heads] = jnp.where(
+                hiding.owned(visit, lane), _along_lanes(row_lse, rows, lane), others
+            )
+
+
+def _chunks(rows, keys, row_step, key_step):
+    row_step, key_step = min(row_step, rows.size), min(key_step, keys)
+    return [
+        (pl.ds(rows.start + i, row_step) if row_step < rows.size else rows, pl.ds(j, key_step))
+        for j in range(0, keys, key_step)
+        for i in range(0, rows.size, row_step)
+    ]
+
+
+def _weigh_values(scores: jax.Array, peak: jax.Array, gain: float, v: jax.Array) -> Sums:
+    weights, shares = softmax.weigh(scores, peak, gain)
+    values = products.pieces(v)
+    return Sums(shares, products.dot(products.split(weights, len(values)), values))
+
+
+def _along_lanes(values: jax.Array, rows: pl.Slice, lane: jax.Array) -> jax.Array:
+    """(..., rows, 128) as (..., 1, lanes), with each row's value in the lane of its number."""
+    if rows.size > FEW_ROWS:
+        return values.T[:1]
+    diagonal = hiding.row_numbers(rows, lane.shape[1]) == lane
+    return jnp.where(diagonal, across(values, lane), 0).sum(axis=-2, keepdims=True)

@@ -1,0 +1,78 @@
+"""Which scores of a block count: each row's range of keys, and the bits of a dense mask."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_fa.attention.masks import key_range
+from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.tpu.softmax import across
+from pallas_fa.attention.tpu.tiling import LANES, MASK_KEYS, Tiling
+from pallas_fa.attention.tpu.visits import Visit
+
+
+class Ranges(NamedTuple):
+    """Buffers of the keys [first, stop) that each row sees. `first` is None if it is always 0."""
+
+    first: Any
+    stop: Any
+
+    @classmethod
+    def scratch(cls, spec: Spec, tiling: Tiling) -> Ranges:
+        buffer = pltpu.VMEM((tiling.rows, LANES), jnp.int32)
+        return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)
+
+    def fill(self, spec: Spec, tiling: Tiling, visit: Visit, rows: pl.Slice) -> None:
+        """Rows of other sequences, and padding, see nothing."""
+        row = row_numbers(rows) + visit.tile * tiling.rows
+        position = divide(row, tiling.packed) + visit.shift
+        first, stop = key_range(spec, position, visit.kv_len, visit.prefix)
+        self.stop[rows] = jnp.where(owned(visit, row_numbers(rows)), stop + visit.kv_start, 0)
+        if self.first is not None:
+            self.first[rows] = first + visit.kv_start
+
+    def hide(self, scores: jax.Array, rows: pl.Slice, key: Any, bits: Any) -> jax.Array:
+        """Scores of keys from `key` on, with -inf where hidden. `bits` come from `read_bits`."""
+        column = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+        visible = column + key < across(self.stop[rows], scores)
+        if self.first is not None:
+            visible &= column + key >= across(self.first[rows], scores)
+        if bits is not None:
+            bit = divide((column + key) & (MASK_KEYS - 1), LANES)
+            visible &= across(bits, scores) & (1 << bit) != 0
+        return jnp.where(visible, scores, -jnp.inf)
+
+
+def read_bits(mask: Any, heads: Any, rows: pl.Slice, key: Any) -> jax.Array | None:
+    if mask is None:
+        return None
+    return mask[heads if mask.shape[0] > 1 else 0, divide(key, MASK_KEYS), rows]
+
+
+def row_numbers(rows: pl.Slice, width: int = LANES) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, (rows.size, width), 0) + rows.start
+
+
+def owned(visit: Visit, row: jax.Array) -> jax.Array:
+    """Whether rows of the tile belong to the visiting sequence."""
+    if isinstance(visit.first_row, int):
+        return row < visit.stop_row
+    return (row >= visit.first_row) & (row < visit.stop_row)
+
+
+def is_open(visit: Visit, key: Any, keys: int) -> Any:
+    """Whether every row of the visit sees all the keys [key, key + keys)."""
+    return (key >= visit.first_shared) & (key + keys <= visit.stop_shared)
+
+
+def divide(x: Any, divisor: int) -> Any:
+    """x // divisor for x of 0 or more, without the steps that a negative x needs."""
+    if divisor & (divisor - 1) == 0:
+        return x >> (divisor.bit_length() - 1)
+    return x // divisor if isinstance(x, int) else lax.div(x, jnp.int32(divisor))

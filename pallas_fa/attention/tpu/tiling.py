@@ -1,0 +1,123 @@
+"""The shape of a tile of work. It affects speed, and never which keys a query sees."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from jax.experimental import pallas as pl
+
+from pallas_fa.attention.problem import Spec
+
+LANES = 128
+ROW_STEP = 16  # rows of 16-bit values in a vector register
+FEW_ROWS = 64  # up to here a step is bound by latency, so it takes all its heads at once
+MASK_KEYS = 32 * LANES  # keys of a dense mask in one register of bits
+# v4 has 16 MiB of VMEM a core, and later chips give a kernel at least that by default.
+_VMEM_BYTES = 14 << 20
+_TOKEN_MAJOR = ("BSND", "TND", "PA_BBND")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    rows: int  # in a tile; a power of two
+    keys: int  # in a block; a power of two
+    packed: int = 1  # query heads of one key head that take turns in a tile's rows
+    heads: int = 1  # key heads that a tile takes together
+    token_major: bool = False  # K and V are read as (tokens, heads, D), and transposed in VMEM
+    narrow: int = 0  # rows that are computed for a sequence with few in the tile; 0 for all
+
+
+def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
+    packed = _packed(spec)
+    rows, keys = _largest(spec, packed, rows=1024, keys=512)
+    decode = rows <= FEW_ROWS
+    # XLA stores other counts of heads head-major, so that transposing them is free.
+    interleaved = spec.heads_kv in (2, 4) or spec.heads_kv % 8 == 0
+    token_major = spec.layout_kv in _TOKEN_MAJOR and interleaved and (spec.paged or decode)
+    heads = 1
+    if token_major:
+        heads = min(spec.heads_kv, 8)
+    elif spec.paged or decode:  # one copy then brings a page of several heads
+        heads = max(n for n in range(1, 9) if spec.heads_kv % n == 0)
+    if decode and not spec.deterministic:
+        keys = min(_covering(spec.max_kv, LANES), max(2048 // _covering(heads, 1), 256))
+    tiling = _shrink(
+        spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, _forward_bytes
+    )
+    narrow = pl.cdiv(packed, ROW_STEP) * ROW_STEP
+    if ROW_STEP % packed and packed % ROW_STEP:
+        narrow += ROW_STEP  # a token's rows may start anywhere in a register
+    mixed = spec.layout_q == "TND" or spec.paged or spec.deterministic
+    if mixed and narrow <= FEW_ROWS < tiling.rows:
+        return dataclasses.replace(tiling, narrow=narrow)
+    return tiling
+
+
+def backward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
+    packed = _packed(spec)
+    rows, keys = _largest(spec, packed, rows=1024, keys=512)
+    return _shrink(spec, Tiling(max(rows, LANES), keys, packed), dense_mask, _backward_bytes)
+
+
+def _packed(spec: Spec) -> int:
+    """Packing reads K and V once for the group, but costs a copy of a q that is head-major."""
+    long = spec.layout_q == "BNSD" and spec.max_q >= 512
+    return 1 if long and not (spec.paged or spec.deterministic) else spec.group
+
+
+def _largest(spec: Spec, packed: int, rows: int, keys: int) -> tuple[int, int]:
+    if spec.deterministic:  # the order of every sum must not follow the batch's shape
+        return 256, 256
+    if spec.layout_q == "TND" and spec.extent_q <= spec.batch:  # a token each
+        rows = min(rows, _covering(packed, ROW_STEP))
+    if spec.left is not None and (spec.causal or spec.right is not None):
+        band = _covering((spec.left + (spec.right or 0)) // 2, 256)
+        rows, keys = min(rows, band * _covering(packed, 1)), min(keys, band)
+    rows = min(rows, _covering(spec.max_q * packed, ROW_STEP))
+    return rows, min(keys, _covering(spec.max_kv, LANES))
+
+
+def _covering(size: int, least: int) -> int:
+    """The smallest power of two that is at least both."""
+    return max(1 << max(size - 1, 0).bit_length(), least)
+
+
+def _shrink(
+    spec: Spec, tiling: Tiling, dense_mask: bool, measure: Callable[[Spec, Tiling], int]
+) -> Tiling:
+    while measure(spec, tiling) + dense_mask * _mask_bytes(spec, tiling) > _VMEM_BYTES:
+        if tiling.keys > LANES and tiling.keys >= tiling.rows:
+            tiling = dataclasses.replace(tiling, keys=tiling.keys // 2)
+        elif tiling.rows > ROW_STEP:
+            tiling = dataclasses.replace(tiling, rows=tiling.rows // 2)
+        else:
+            break
+    return tiling
+
+
+def _widths(spec: Spec) -> tuple[int, int, int]:
+    """The lanes that a key and a value take, and the bfloat16 pieces of each number."""
+    key, value = (pl.cdiv(dim, LANES) * LANES for dim in (spec.head_dim, spec.head_dim_v))
+    return key, value, 2 if spec.dtype.name == "float16" else 1
+
+
+def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
+    key, value, pieces = _widths(spec)
+    row = 4 * key + 4 * value * (1 + pieces) + 16 * LANES  # q, out, its sum, statistics, sinks
+    copies = 3 if tiling.token_major else 2
+    buffers = tiling.heads * (tiling.rows * row + tiling.keys * (key + value) * 2 * copies)
+    at_once = tiling.heads if tiling.rows <= FEW_ROWS or tiling.token_major else 1
+    spills = 6 * pieces * tiling.rows * tiling.keys + at_once * tiling.keys * key * 4 * pieces
+    return buffers + spills + tiling.rows * (4 * value + 12 * LANES)
+
+
+def _backward_bytes(spec: Spec, tiling: Tiling) -> int:
+    key, value, pieces = _widths(spec)
+    row = (key + value) * (4 + 4 * pieces) + 4 * key * (1 + pieces) + 16 * LANES
+    spills = (8 + 4 * pieces) * tiling.rows * tiling.keys
+    return tiling.rows * row + tiling.keys * (key + value) * (20 + 4 * pieces) + spills
+
+
+def _mask_bytes(spec: Spec, tiling: Tiling) -> int:
+    return 2 * tiling.heads * tiling.rows * pl.cdiv(spec.extent_kv, MASK_KEYS) * LANES * 4
