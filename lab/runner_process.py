@@ -45,7 +45,7 @@ def find_python(named: str | os.PathLike[str] | None = None) -> str:
     return os.path.abspath(found)
 
 
-def bundle_bytes() -> bytes:
+def bundle_bytes(entry_point: str = _ENTRY_POINT) -> bytes:
     """The runner as a zipapp. The same source gives the same bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -57,7 +57,7 @@ def bundle_bytes() -> bytes:
             elif name.endswith((".py", ".txt")):
                 archive.writestr(zipfile.ZipInfo(name), item.read_bytes())
 
-        archive.writestr(zipfile.ZipInfo("__main__.py"), _ENTRY_POINT)
+        archive.writestr(zipfile.ZipInfo("__main__.py"), entry_point)
         add(resources.files("npu_runner"), "npu_runner")
     return buffer.getvalue()
 
