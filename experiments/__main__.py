@@ -8,7 +8,10 @@ from pathlib import Path
 from lab import devices, output
 
 # The script experiments/NAME.py -> the device that it needs: "cpu", "cuda", "tpu" or "ascend".
-EXPERIMENTS: dict[str, str] = {}
+EXPERIMENTS: dict[str, str] = {
+    "router_speed": "cuda",
+    "doctor": "cuda",
+}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -20,6 +20,7 @@ DEBUG_VARIABLE = "OPLAB_TRACEBACK"
 COMMANDS: dict[str, str] = {
     "capture": "Store the attention inputs of a Hugging Face model.",
     "cycles": "Compile for a TPU without one, and estimate the cycles.",
+    "doctor": "Show what each platform has and lacks, and test its devices.",
 }
 
 

@@ -28,13 +28,14 @@ def _loaded_late(module: str, factory: str) -> Callable[[worker.Settings], worke
 
 
 BACKENDS = {
+    "ascend": _loaded_late("npu_runner.ascend.backend", "AscendBackend"),
     "torch-cpu": _loaded_late("npu_runner.torch_backend", "on_cpu"),
     "torch-cuda": _loaded_late("npu_runner.torch_backend", "on_cuda"),
 }
 
 
 # Each is a module with a function `main(arguments)`.
-COMMANDS = {"capture": "npu_runner.capture_cli"}
+COMMANDS = {"capture": "npu_runner.capture_cli", "doctor": "npu_runner.doctor"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,30 @@
+"""What does `oplab doctor` find on a machine with an NVIDIA GPU?"""
+
+import sys
+
+from experiments import tables
+from lab import devices, doctor
+from lab.commands.doctor import CHECK_COLUMNS, readable
+
+NAME, TITLE = "doctor", "oplab doctor on a GPU machine"
+
+
+def main() -> int:
+    if reason := devices.absent("cuda"):
+        tables.not_run(NAME, TITLE, reason)
+        return 0
+    rows = [readable(row) for row in doctor.examine(list(doctor.PLATFORMS), 4096, None, 300)]
+    tables.write(
+        NAME,
+        TITLE,
+        rows,
+        CHECK_COLUMNS | {"status": "status", "software": "versions", "problem": "problem"},
+        device=next(row["device"] for row in rows if row["platform"] == "cuda").split(": ")[-1],
+        method="Measured: a 4096 × 4096 float32 matmul, by synchronised wall time after five "
+        "warm-ups, against NumPy's on the CPU. A CPU's memory is the process's resident size.",
+    )
+    return int(any(row["status"] == "failed" for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
