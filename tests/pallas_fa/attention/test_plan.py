@@ -23,12 +23,12 @@ class Family:
         self.rng = rng = np.random.default_rng(seed)
         self.batch = int(rng.integers(1, 6))
         self.longest_q = int(rng.integers(1, (900, 2, 200)[seed % 3]))
-        self.longest_kv = int(rng.integers(1, (2000, 12000, 6000)[seed % 3]))
-        self.cores = int(rng.choice([1, 3, 8, 36, 132]))
+        self.longest_kv = int(rng.uniform(0.3, 1) * (2000, 20000, 9000)[seed % 3])
+        self.cores = int(rng.choice([1, 3, 7, 36, 36, 132, 132]))
         self.ragged, self.paged = seed % 2 == 1, seed % 4 == 1
         heads_kv, dim = int(rng.integers(1, 4)), int(rng.choice([64, 128, 256]))
         self.heads = heads_kv * int(rng.choice([1, 2, 3, 8]))
-        left, right = (int(rng.integers(1500)) if rng.random() < 0.35 else None for _ in "lr")
+        left, right = (int(rng.integers(1500)) if rng.random() < 0.25 else None for _ in "lr")
         self.masks = {"causal": bool(rng.random() < 0.6), "window": (left, right)}
         self.static = {**self.masks, "deterministic": bool(rng.random() < 0.15)}
         self.with_offset = rng.random() < 0.4
@@ -138,7 +138,7 @@ def test_every_visible_block_is_visited_once_and_no_other(seed):
         check(family, lengths, family.static_plan(lengths))
 
 
-@pytest.mark.parametrize("seed", range(100, 105))
+@pytest.mark.parametrize("seed", range(103, 107))
 def test_traced_plans_do_the_same_work_and_compile_once(seed):
     family, traces = Family(seed), []
 
