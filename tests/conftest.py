@@ -7,11 +7,19 @@ import pytest
 from lab import devices, runner_process
 
 
-def pytest_configure():
+def configure_jax():
+    # Several processes share a GPU: pytest's workers, and the backends that tests start.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if devices.absent("cuda") and devices.absent("tpu"):
         # Otherwise JAX loads libtpu, which locks the machine and asks a cloud metadata server.
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    import jax  # only now, since it reads those variables
+
+    jax.config.update("jax_num_cpu_devices", 8)  # for the tests of sharding
+
+
+configure_jax()  # not in pytest_configure: the conftests below are imported first, and start JAX
 
 
 def pytest_addoption(parser):
@@ -57,5 +65,16 @@ def run_runner(runner_python):
             text=True,
             timeout=600,
         )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def transformers_oracle(runner_python, repository):
+    """Runs tests/transformers_oracle.py with the runner's Python."""
+
+    def run(*arguments):
+        command = [runner_python, "-m", "tests.transformers_oracle", *arguments]
+        subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
 
     return run
