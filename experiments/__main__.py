@@ -9,6 +9,8 @@ from lab import devices, output
 
 # The script experiments/NAME.py -> the device that it needs: "cpu", "cuda", "tpu" or "ascend".
 EXPERIMENTS: dict[str, str] = {
+    "attention_speed": "cuda",
+    "attention_scaling": "cuda",
     "router_speed": "cuda",
     "doctor": "cuda",
 }

@@ -42,9 +42,9 @@ def _entry(workload: Workload, attend: Callable[..., Any], inputs: Inputs, *more
     return Entry(both_ways, (*tensors, inputs["dout"], *more))
 
 
-def ours(workload: Workload, inputs: Inputs) -> Entry:
+def ours(workload: Workload, inputs: Inputs, backend: str = "gpu") -> Entry:
     def attend(q: Any, k: Any, v: Any, lengths: Any) -> Any:
-        return pallas_fa.flash_attention(q, k, v, backend="gpu", **workload.keywords(), **lengths)
+        return pallas_fa.flash_attention(q, k, v, backend=backend, **workload.keywords(), **lengths)
 
     lengths = {name: x for name, x in inputs.items() if x.dtype == jnp.int32}
     return _entry(workload, attend, inputs, lengths)

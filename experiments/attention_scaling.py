@@ -1,0 +1,61 @@
+"""Do attention's time and memory follow its work, at odd lengths and at ten times the size?"""
+
+from experiments import tables
+from experiments.attention_bench import contest
+from experiments.attention_bench.workloads import uniform
+from lab import devices
+
+NAME, TITLE = "attention_scaling", "Attention at odd lengths and at ten times the size"
+LENGTHS = (333, 777, 1000, 1025, 1500, 2049, 3001, 4097, 6000, 9999)
+_TOKENS = 16384  # in a batch, so that every length fills the GPU
+SWEEP = [
+    uniform(f"causal {batch} × {length}", (batch, 16, 16, length, length, 128), causal=True)
+    for length in LENGTHS
+    for batch in [round(_TOKENS / length)]
+]
+PAIRS = [
+    [uniform(f"{name} {size}", shape(size), **options) for size in (small, 10 * small)]
+    for name, small, shape, options in (
+        ("causal, length", 3000, lambda n: (1, 16, 16, n, n, 128), {"causal": True}),
+        ("training, length", 2000, lambda n: (2, 16, 4, n, n, 128), {"causal": True, "grad": True}),
+        ("decode, cache", 5001, lambda n: (7, 32, 8, 1, n, 128), {}),
+    )
+]
+COLUMNS = {
+    "case": "case",
+    "ours_us": "ours µs",
+    "cuDNN_us": "cuDNN µs",
+    "ratio": "cuDNN ÷ ours",
+    "tflops": "TFLOP/s",
+    "tb_per_s": "TB/s",
+    "first_call_s": "first call s",
+    "peak_mib": "peak MiB",
+}
+
+
+def main() -> None:
+    if reason := devices.absent("cuda"):
+        return tables.not_run(NAME, TITLE, reason)
+    rows, limits = contest.run([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
+    by_name = {row["case"]: row for row in rows}
+    growth = [
+        f"- {small.name} → {large.name.split()[-1]}: work × {large.flops / small.flops:.1f}, "
+        + ", ".join(
+            f"{what} × {by_name[large.name][key] / by_name[small.name][key]:.1f}"
+            for what, key in (("time", "ours_us"), ("memory", "peak_mib"))
+        )
+        for small, large in PAIRS
+    ]
+    tables.write(
+        NAME,
+        TITLE,
+        rows,
+        COLUMNS,
+        device=limits["device"],
+        method=f"{contest.METHOD} All cases are bfloat16 with a head dim of 128.",
+        notes=["\n".join(growth)],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The Hopper kernels' device code, which the interpreter replaces, lowers for CUDA on any host."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_fa
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def lowered(q, k, v, traced=None, grad=False, **keywords):
+    def attend(q, k, v, traced):
+        return pallas_fa.flash_attention(q, k, v, backend="gpu", **keywords, **traced)
+
+    function = jax.grad(lambda *x: attend(*x).sum(dtype=jnp.float32), (0, 1, 2)) if grad else attend
+    return jax.jit(function).trace(q, k, v, traced or {}).lower(lowering_platforms=("cuda",))
+
+
+def launches(program):
+    return len(re.findall(r"custom_call @mosaic_gpu", program.as_text()))
+
+
+def test_a_prefill_with_static_lengths_is_one_launch_and_nothing_else():
+    q, kv = shaped(4, 1000, 16, 128), shaped(4, 1000, 4, 128)
+    program = lowered(q, kv, kv, causal=True)
+    assert launches(program) == 1
+    operations = set(re.findall(r"stablehlo\.(\w+)", program.as_text()))
+    assert operations <= {"constant", "custom_call"}
+
+
+def test_a_paged_decode_reads_the_cache_in_place():
+    cache = shaped(4099, 16, 8, 128, dtype=jnp.float16)
+    traced = {"block_table": shaped(3, 999, dtype=jnp.int32), "seqused_kv": shaped(3, dtype=jnp.int32)}
+    q = shaped(3, 1, 32, 128, dtype=jnp.float16)
+    program = lowered(q, cache, cache, traced, layout_kv="PA_ND", window=(5000, 0))
+    assert launches(program) == 2  # the second merges the rows that were cut
+    on_cache = [line for line in program.as_text().splitlines() if "4099x" in line]
+    assert set(re.findall(r"stablehlo\.(\w+)", "".join(on_cache))) == {"custom_call"}
+
+
+@pytest.mark.parametrize(
+    ("dims", "deterministic", "expected"), [((72, 72), False, 2), ((192, 128), True, 3)]
+)
+def test_gradients_with_every_mask(dims, deterministic, expected):
+    q, k, v = (shaped(2, 2, 200, d) for d in (dims[0], *dims))
+    traced = {"mask": shaped(2, 1, 200, 200, dtype=bool), "sinks": shaped(2, dtype=jnp.float32)}
+    keywords = {"causal": True, "window": (99, None), "prefix": 7, "softcap": 30.0}
+    program = lowered(q, k, v, traced, True, layout="BNSD", deterministic=deterministic, **keywords)
+    assert launches(program) == expected
