@@ -2,15 +2,18 @@
 
 from pallas_fa import ascend
 from pallas_fa.attention.api import flash_attention, plan_attention
+from pallas_fa.attention.context_parallel import context_parallel_attention, zigzag_order
 from pallas_fa.attention.drop_in import dot_product_attention
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.router.api import route
 
 __all__ = [
     "ascend",
+    "context_parallel_attention",
     "dot_product_attention",
     "flash_attention",
     "merge_attention",
     "plan_attention",
     "route",
+    "zigzag_order",
 ]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Mapping
 from types import ModuleType
@@ -87,7 +88,8 @@ def _warn_once(op: str, reason: str) -> None:
     warnings.warn(
         f"pallas_fa.{op} is taking the slower xla path: {reason}. "
         "Pass backend='xla' to silence this.",
-        stacklevel=4,
+        stacklevel=2,
+        skip_file_prefixes=(os.path.dirname(__file__),),
     )
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.typing import ArrayLike
 
-from pallas_fa import backends
+from pallas_fa import backends, sharding
 from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.lengths import is_int
+from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.transforms import BACKENDS, Call, attend
+from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
     from pallas_fa.attention.plan import Plan
@@ -114,17 +117,21 @@ def flash_attention(
         if not hasattr(plan, "check"):
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
+    call, q = choose_backend("flash_attention", spec, backend, interpret, q)
+    out, lse = attend(call, (q, k, v), extras, None if call.backend == "xla" else plan)
+    return (out, lse) if spec.return_lse else out
+
+
+def choose_backend(op: str, spec: Spec, backend: str, interpret: bool, q: Any) -> tuple[Call, Any]:
+    """The call, and q tied to the error that a missing device raises."""
     unsupported = None
     if spec.dtype.name == "float32":
         unsupported = "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
-    backend = backends.choose("flash_attention", BACKENDS, backend, interpret, unsupported)
+    backend = backends.choose(op, BACKENDS, backend, interpret, unsupported)
     q = backends.require_device(backend, interpret, q)
     if not (spec.batch and spec.max_q and spec.max_kv):
         backend = "xla"  # there is no score to compute, so no kernel to launch
-    if backend == "xla":
-        plan, interpret = None, False
-    out, lse = attend(Call(spec, backend, interpret), (q, k, v), extras, plan)
-    return (out, lse) if spec.return_lse else out
+    return Call(spec, backend, interpret and backend != "xla"), q
 
 
 def plan_attention(
@@ -147,4 +154,8 @@ def plan_attention(
     if cores is not None and (not is_int(cores) or cores < 1):
         raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
     spec, operands = describe(q, k, v, **keywords)
-    return make_plan(spec, operands.sequences, cores)
+    sequences = operands.sequences
+    if sequences.static or not mesh_of(sequences).explicit_axes:
+        return make_plan(spec, sequences, cores)
+    op = sharding.Op(lambda _, own: make_plan(spec, own, cores), (sharding.whole(sequences),), "")
+    return jax.jit(functools.partial(sharding.over_explicit_axes, op))(sequences)

@@ -1,4 +1,4 @@
-"""jit, grad and vmap, written once for every backend."""
+"""jit, grad, vmap and sharding, written once for every backend."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_fa import backends
+from pallas_fa import backends, sharding
+from pallas_fa.attention import shards
 from pallas_fa.attention.arguments import Extras
 from pallas_fa.attention.layouts import swap_lse_order
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Spec
@@ -53,6 +54,18 @@ def _backward(call: Call, tensors: Tensors, extras: Extras, plan: None) -> Any:
     return tuple(
         call.module.backward(call.spec, *tensors[:3], operands, *tensors[3:], call.interpret)
     )
+
+
+def _as_op(function: Callable[..., Any], call: Call, *arguments: Any) -> sharding.Op:
+    """`function(call, *arguments)`, as an op that is given the call of one shard."""
+    return shards.as_op(
+        lambda spec, *own: function(call._replace(spec=spec), *own), call.spec, *arguments
+    )
+
+
+def _on_devices(step: Callable[..., Any], call: Call, *arguments: Any) -> Any:
+    op = _as_op(functools.partial(_launch, step), call, *arguments)
+    return sharding.over_auto_axes(op, *arguments)
 
 
 def _launch(step: Callable[..., Any], call: Call, *arguments: Any) -> Any:
@@ -106,7 +119,7 @@ def _one_by_one(step: Callable[..., Any], call: Call, arguments: Any, mapped: li
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(call: Call, tensors: Tensors, extras: Extras, plan: Any) -> Any:
-    return _launch(_forward, call, tensors, extras, plan)
+    return _on_devices(_forward, call, tensors, extras, plan)
 
 
 def _attend_and_save(call: Call, tensors: Tensors, extras: Extras, plan: Any) -> Any:
@@ -115,27 +128,47 @@ def _attend_and_save(call: Call, tensors: Tensors, extras: Extras, plan: Any) ->
             f"backend={call.backend!r} has no gradient for layout_kv={call.spec.layout_kv!r}; "
             "use BSND, BNSD or TND keys, or backend='xla'"
         )
-    out, lse = _launch(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
+    out, lse = _on_devices(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
     return (out, lse if call.spec.return_lse else None), (tensors, extras, out, lse)
 
 
 def _pull_back(call: Call, saved: Any, cotangents: Any) -> Any:
     tensors, extras, out, lse = saved
     dout, dlse = cotangents
-    products = out.astype(jnp.float32) * dout.astype(jnp.float32)
-    delta = swap_lse_order(call.spec.layout_out, products.sum(-1))
-    # Padding and empty rows are dropped by selection: their cotangents may be NaN.
-    live = lse != -jnp.inf
-    delta = jnp.where(live, delta if dlse is None else delta - dlse, 0)
-    gradients = _launch(_backward, call, (*tensors, lse, delta, dout), extras, None)
+    delta = row_deltas(call.spec.layout_out, out, lse, dout, dlse)
+    gradients = tensor_gradients(call, (*tensors, lse, delta, dout), extras)
     if extras.sinks is None:
         return gradients, None, None
-    sinks = jax.lax.broadcast_in_dim(extras.sinks, lse.shape, (lse.ndim - 2,))
-    terms = jnp.where(live, -jnp.exp(sinks - lse) * delta, 0)
-    dsinks = terms.sum(-1).reshape(-1, call.spec.heads_q).sum(0)
+    dsinks = sink_gradient(extras.sinks, lse, delta)
     return gradients, Extras(None, None, None, dsinks), None  # type: ignore[arg-type]
 
 
 _attend.defvjp(_attend_and_save, _pull_back)
 
-attend = jax.jit(_attend, static_argnums=0)
+
+def row_deltas(
+    layout_out: str, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array | None
+) -> jax.Array:
+    """The `delta` of a backend's backward pass."""
+    products = out.astype(jnp.float32) * dout.astype(jnp.float32)
+    delta = swap_lse_order(layout_out, products.sum(-1))
+    # Padding and empty rows are dropped by selection: their cotangents may be NaN.
+    return jnp.where(lse != -jnp.inf, delta if dlse is None else delta - dlse, 0)
+
+
+def tensor_gradients(call: Call, tensors: Tensors, extras: Extras) -> Any:
+    """dq, dk and dv. The LSE may cover more keys than these, and the result is then their share."""
+    return _on_devices(_backward, call, tensors, extras, None)
+
+
+def sink_gradient(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:
+    by_row = jax.lax.broadcast_in_dim(sinks, lse.shape, (lse.ndim - 2,))
+    terms = jnp.where(lse != -jnp.inf, -jnp.exp(by_row - lse) * delta, 0)
+    return terms.sum(-1).reshape(-1, len(sinks)).sum(0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend(call: Call, tensors: Tensors, extras: Extras, plan: Any) -> Any:
+    """(out, lse), the LSE being None unless the call asks for it."""
+    op = _as_op(_attend, call, tensors, extras, plan)
+    return sharding.over_explicit_axes(op, tensors, extras, plan)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_fa import backends
+from pallas_fa import backends, sharding
 from pallas_fa.router import xla
 from pallas_fa.router.problem import SCORINGS, Routing, Spec
 
@@ -86,10 +87,18 @@ def route(
     return _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
 
 
+def _by_token(function: Callable[..., Routing], *arguments: Any) -> sharding.Op:
+    """`function(logits, bias, scale)` as an op that devices share by tokens."""
+    inputs = ("t.", *sharding.whole(arguments[1:]))
+    return sharding.Op(lambda _, *own: function(*own), inputs, ("t.",) * 3)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _run(spec: Spec, name: str, interpret: bool, logits: Any, bias: Any, scale: Any) -> Routing:
     scale = None if scale is None else scale.reshape(1)
-    return backends.load(BACKENDS, name).forward(spec, logits, bias, scale, interpret)
+    forward = backends.load(BACKENDS, name).forward
+    op = _by_token(lambda *own: forward(spec, *own, interpret), logits, bias, scale)
+    return sharding.over_auto_axes(op, logits, bias, scale)
 
 
 @_run.defjvp
@@ -102,10 +111,13 @@ def _run_jvp(spec: Spec, name: str, interpret: bool, primals: Any, tangents: Any
         return xla.weigh(spec, logits, indices, None if scale is None else scale.reshape(1))
 
     routed, shared = jax.jvp(weigh, primals, tangents)[1]
-    return outputs, (routed, np.zeros(indices.shape, jax.dtypes.float0), shared)
+    return outputs, (routed, jax.custom_derivatives.zero_from_primal(indices), shared)
 
 
-_compiled = jax.jit(_run, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(spec: Spec, name: str, interpret: bool, *arguments: Any) -> Routing:
+    op = _by_token(functools.partial(_run, spec, name, interpret), *arguments)
+    return sharding.over_explicit_axes(op, *arguments)
 
 
 def describe(

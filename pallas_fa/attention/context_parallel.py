@@ -1,0 +1,283 @@
+"""Attention over sequences that are cut along a mesh axis: keys travel round a ring of devices.
+
+Under a causal mask late queries have more work than early ones, so a sequence is cut into twice as
+many chunks as there are devices, and device d takes the d-th from each end ("zigzag"). Chunks are
+stacked on a new first axis, and each pair of them is an ordinary call with a run-time `q_offset`,
+which skips whatever the masks hide.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from pallas_fa import sharding
+from pallas_fa.attention import layouts, shards, transforms
+from pallas_fa.attention.api import choose_backend
+from pallas_fa.attention.arguments import Extras, check_arguments
+from pallas_fa.attention.lengths import GivenLengths, is_int
+from pallas_fa.attention.merge import merge_attention
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
+from pallas_fa.attention.transforms import Call, Tensors
+from pallas_fa.sharding.explicit import vary_alike
+from pallas_fa.sharding.splits import mesh_of
+
+ORDERS = ("contiguous", "zigzag")
+
+
+def context_parallel_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: str = "contiguous",
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: ArrayLike | None = None,
+    prefix: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    softcap: float | None = None,
+    layout: str = "BSND",
+    seqused_q: ArrayLike | None = None,
+    seqused_kv: ArrayLike | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str = "auto",
+    interpret: bool = False,
+) -> Any:
+    """`flash_attention` with the token axis of q, k and v cut over the mesh axis `axis_name`.
+
+    No device ever holds more than its own keys and one other device's, in either pass.
+
+    Args:
+      q, k, v: whole arrays on a mesh; or, inside a `shard_map` over `axis_name`, their shards.
+        With `causal`, a `window` or zigzag order, each device needs an even number of tokens.
+      axis_name: the mesh axis.
+      order: how the tokens lie, in the arguments and the results. "contiguous" is their natural
+        order. "zigzag" is that of `zigzag_order`, and saves dealing them out at every call.
+      layout: "BSND" or "BNSD".
+      The rest are `flash_attention`'s. Lengths and positions count in the whole sequence.
+    """
+    if not isinstance(order, str) or order not in ORDERS:
+        raise ValueError(f"order={order!r} must be 'contiguous' or 'zigzag'")
+    layout = layouts.canonical_layout("layout", layout, PADDED_LAYOUTS)
+    check_arguments(q, k, v, layout=layout)
+    mesh = mesh_of((q, k, v))
+    if axis_name not in mesh.axis_names:
+        raise ValueError(
+            f"axis_name={axis_name!r} must be one of the mesh's axes, {mesh.axis_names}; shard "
+            "q, k and v over a mesh, or call this under jax.set_mesh or jax.shard_map"
+        )
+    devices, inside = mesh.shape[axis_name], axis_name in mesh.manual_axes
+
+    def whole(x: Any) -> jax.ShapeDtypeStruct:
+        shape = list(x.shape)
+        shape[layout.index("S")] *= devices if inside else 1
+        return jax.ShapeDtypeStruct(shape, x.dtype)
+
+    spec, extras = check_arguments(
+        *map(whole, (q, k, v)),
+        scale=scale,
+        causal=causal,
+        window=window,
+        q_offset=q_offset,
+        prefix=prefix,
+        sinks=sinks,
+        softcap=softcap,
+        layout=layout,
+        seqused_q=seqused_q,
+        seqused_kv=seqused_kv,
+        return_lse=return_lse,
+        deterministic=deterministic,
+    )
+    uneven = spec.causal or spec.left is not None or spec.right is not None
+    ring = Ring(axis_name, devices, 2 if uneven or order == "zigzag" else 1, order)
+    for name, tokens in (("q", spec.extent_q), ("k", spec.extent_kv)):
+        if not tokens or tokens % (ring.chunks * devices):
+            raise ValueError(
+                f"{name} has {tokens} tokens in all; on {devices} devices it must have a positive "
+                f"multiple of {ring.chunks * devices}: pad it, and give the lengths as seqused_*"
+            )
+    call, q = choose_backend("context_parallel_attention", spec, backend, interpret, q)
+    out, lse = _compiled(call, ring, inside, (q, k, v), extras)
+    return (out, lse) if spec.return_lse else out
+
+
+def zigzag_order(length: int, devices: int) -> np.ndarray:
+    """The positions of a sequence's tokens in zigzag order: `tokens[:, zigzag_order(S, n)]`.
+
+    They are also the positions for a rotary embedding, and their `np.argsort` undoes the order.
+    """
+    if not is_int(devices) or devices < 1:
+        raise ValueError(f"devices={devices!r} must be an int, 1 or more")
+    if not is_int(length) or length < 1 or length % (2 * devices):
+        raise ValueError(f"length={length!r} must be a positive multiple of {2 * devices}")
+    chunks = np.arange(length, dtype=np.int32).reshape(2 * devices, -1)
+    return np.stack([chunks[:devices], chunks[::-1][:devices]], axis=1).ravel()
+
+
+class Ring(NamedTuple):
+    axis: Hashable
+    devices: int
+    chunks: int  # on each device
+    order: str  # the caller's
+
+    @property
+    def dealt(self) -> bool:
+        """Whether the caller's chunks must change devices first."""
+        return self.chunks == 2 and self.order == "contiguous"
+
+    def holdings(self) -> np.ndarray:
+        """[devices, chunks]: which chunks of the sequence each device works on."""
+        numbers = zigzag_order(2 * self.devices, self.devices).reshape(-1, 2)
+        if self.dealt:  # everyone has an even and an odd one, both before and after
+            return np.take_along_axis(numbers, np.argsort(numbers % 2), 1)
+        return numbers if self.chunks == 2 else np.arange(self.devices)[:, None]
+
+    def held(self, step: Any = 0) -> jax.Array:
+        """The chunks that reach this device after `step` passes."""
+        origin = (lax.axis_index(self.axis) - step) % self.devices
+        return jnp.asarray(self.holdings(), jnp.int32)[origin]
+
+    def pass_on(self, tree: Any) -> Any:
+        moves = [(d, (d + 1) % self.devices) for d in range(self.devices)]
+        return lax.ppermute(tree, self.axis, moves)
+
+    def deal(self, x: jax.Array, token_axis: int) -> jax.Array:
+        """A shard as the stack of the chunks that this device works on."""
+        return jnp.stack(self._exchange(jnp.split(x, self.chunks, token_axis), 1))
+
+    def collect(self, x: jax.Array, token_axis: int) -> jax.Array:
+        """The inverse of `deal`."""
+        return jnp.concatenate(self._exchange(list(x), -1), token_axis)
+
+    def _exchange(self, chunks: Any, direction: int) -> Any:
+        if not self.dealt:
+            return chunks
+        return [
+            lax.ppermute(x, self.axis, [(int(n) // 2, d)[::direction] for d, n in enumerate(held)])
+            for x, held in zip(chunks, self.holdings().T, strict=True)
+        ]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Extras) -> Any:
+    def on_shard(spec: Spec, tensors: Tensors, extras: Extras, _: None) -> Any:
+        tokens = spec.layout_q.index("S")
+        sequences = jax.tree.map(jnp.asarray, extras.lengths.sequences(spec))
+        q, k, v = (ring.deal(x, tokens) for x in tensors)
+        sizes = q.shape[1 + tokens], k.shape[1 + tokens]
+        pair = call._replace(spec=spec).with_spec(
+            extent_q=sizes[0], max_q=sizes[0], extent_kv=sizes[1], max_kv=sizes[1], return_lse=True
+        )
+        # Each device's share of the result differs, even if it was given the same arrays.
+        arguments = vary_alike(((q, k, v), extras.sinks, sequences, ring.held()))[:3]
+        out, lse = _attend(pair, ring, *arguments)
+        return ring.collect(out, tokens), ring.collect(lse, 2) if spec.return_lse else None
+
+    with jax.numpy_rank_promotion("allow"):
+        op = shards.as_op(on_shard, call.spec, tensors, extras, None, tokens="." if inside else "s")
+        also = {} if inside else {"s": (ring.axis,)}
+        return sharding.over_explicit_axes(op, tensors, extras, None, also=also)
+
+
+def _pair_extras(spec: Spec, whole: Sequences, q_chunk: jax.Array, kv_chunk: jax.Array) -> Extras:
+    """The lengths and positions of one chunk of queries against one chunk of keys."""
+    first_q, first_key = q_chunk * spec.extent_q, kv_chunk * spec.extent_kv
+    lengths = GivenLengths(
+        cu_seqlens_q=None,
+        cu_seqlens_kv=None,
+        seqused_q=whole.q_len - first_q,  # all are clamped to the chunk later
+        seqused_kv=whole.kv_len - first_key,
+        q_offset=whole.offset + first_q - first_key,
+        prefix=whole.prefix - first_key,
+    )
+    return Extras(lengths, None, None, None)
+
+
+def _turn(tree: Any, turn: int) -> Any:
+    """Swaps the two stacked chunks if `turn` is 1. Over both turns, every pair meets."""
+    return jax.tree.map(lambda x: x[::-1], tree) if turn else tree
+
+
+def _round_the_ring(
+    ring: Ring, visit: Callable[[Any, Any, Any], Any], keys: Any, state: Any
+) -> Any:
+    """`state = visit(state, keys, their chunk numbers)` for every device's keys in turn."""
+
+    def step(number: jax.Array, carry: Any) -> Any:
+        keys, state = carry
+        # The transfer does not wait for the visit, so XLA can overlap them.
+        return ring.pass_on(keys), visit(state, keys, ring.held(number))
+
+    keys, state = lax.fori_loop(0, ring.devices - 1, step, (keys, state))
+    return visit(state, keys, ring.held(ring.devices - 1))
+
+
+def _merged(spec: Spec, *parts: Any) -> Any:
+    outs = [out.astype(jnp.float32) for out, _ in parts]
+    merge = functools.partial(merge_attention, layout=spec.layout_out)
+    return jax.vmap(merge)(outs, [lse for _, lse in parts])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(call: Call, ring: Ring, tensors: Tensors, sinks: Any, whole: Sequences) -> Any:
+    spec, (q, k, v) = call.spec, tensors
+    queries = [_turn((q, ring.held()), turn) for turn in range(ring.chunks)]
+
+    def pair(q: Any, q_chunk: Any, k: Any, v: Any, kv_chunk: Any) -> Any:
+        extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
+        return transforms.attend(call, (q, k, v), extras, None)
+
+    def visit(so_far: Any, keys: Any, kv_chunks: Any) -> Any:
+        parts = (jax.vmap(pair)(*own, *keys, kv_chunks) for own in queries)
+        return _merged(spec, so_far, *(_turn(part, turn) for turn, part in enumerate(parts)))
+
+    out = jnp.zeros_like(q, jnp.float32, (ring.chunks, *layouts.out_shape(spec)))
+    lse = jnp.full_like(q, -jnp.inf, jnp.float32, (ring.chunks, *layouts.lse_shape(spec)))
+    if sinks is not None:  # a first part, whose output is 0
+        tokens = ring.held()[:, None] * spec.extent_q + jnp.arange(spec.extent_q)
+        real = tokens[:, None, None] < whole.q_len[:, None, None]
+        lse = jnp.where(real, sinks[:, None], lse)
+    out, lse = _round_the_ring(ring, visit, (k, v), (out, lse))
+    return out.astype(spec.dtype), lse
+
+
+def _attend_and_save(call: Call, ring: Ring, *arguments: Any) -> Any:
+    results = _attend(call, ring, *arguments)
+    return results, (*arguments, *results)
+
+
+def _pull_back(call: Call, ring: Ring, saved: Any, cotangents: Any) -> Any:
+    """A second round, in which each key's gradient travels with it and then goes home."""
+    spec, ((q, k, v), sinks, whole, out, lse), (dout, dlse) = call.spec, saved, cotangents
+    delta = transforms.row_deltas(spec.layout_out, out, lse, dout, dlse)
+    queries = [_turn((q, (lse, delta, dout), ring.held()), turn) for turn in range(ring.chunks)]
+
+    def pair(q: Any, rows: Any, q_chunk: Any, k: Any, v: Any, kv_chunk: Any) -> Any:
+        extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
+        return transforms.tensor_gradients(call, (q, k, v, *rows), extras)
+
+    def visit(sums: Any, keys: Any, kv_chunks: Any) -> Any:
+        dq, dk, dv = sums
+        for turn, own in enumerate(queries):
+            parts = jax.vmap(pair)(*own, *keys, kv_chunks)
+            more_q, more_k, more_v = (x.astype(jnp.float32) for x in parts)
+            dq, dk, dv = dq + _turn(more_q, turn), dk + more_k, dv + more_v
+        return dq, *ring.pass_on((dk, dv))
+
+    zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
+    gradients = tuple(x.astype(spec.dtype) for x in _round_the_ring(ring, visit, (k, v), zeros))
+    return gradients, None if sinks is None else transforms.sink_gradient(sinks, lse, delta), None
+
+
+_attend.defvjp(_attend_and_save, _pull_back)

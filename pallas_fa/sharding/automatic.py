@@ -1,0 +1,131 @@
+"""Automatic mesh axes, whose shardings are unknown while a function is traced.
+
+XLA cannot cut a kernel, so a launch is held in one primitive until the program is lowered. On one
+device it then becomes just what was traced. On several it is traced again at a shard's shape.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+from jax._src.config import _check_vma  # Pallas has no public switch for a kernel's types
+from jax._src.core import InternalMutableArrayEffect
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from pallas_fa.sharding import partitioner, splits, stated
+from pallas_fa.sharding.explicit import varying_axes
+from pallas_fa.sharding.splits import Op, Split
+
+
+def over_auto_axes(op: Op, *arguments: Any) -> Any:
+    """Runs `op` on each shard of the automatic axes. It supports `vmap`, but has no derivative.
+
+    Under a caller's `shard_map`, the results vary over every axis that an argument varies over.
+    """
+    arrays, tree = jax.tree.flatten(arguments)
+
+    def flat(split: Split, *arrays: Any) -> Any:
+        return jax.tree.leaves(op.function(split, *tree.unflatten(arrays)))
+
+    outputs, result_tree = jax.tree.flatten(op.outputs)
+    return result_tree.unflatten(_bind(Op(flat, (*jax.tree.leaves(op.inputs),), outputs), arrays))
+
+
+def _bind(op: Op, arrays: list[Any]) -> Any:
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    with _check_vma(False):
+        jaxpr = jax.make_jaxpr(functools.partial(op.function, {}))(*shapes)
+    return _per_shard_p.bind(*arrays, jaxpr=jaxpr, op=op)
+
+
+def _abstract_eval(*types: Any, jaxpr: Any, op: Op) -> Any:
+    varying = jax.sharding.ManualAxisType(varying=varying_axes(types))
+    mesh = splits.mesh_of(types)
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    results = [x.update(sharding=whole, manual_axis_type=varying) for x in jaxpr.out_avals]
+    # Refs that a launch makes for itself are discharged when it is lowered.
+    return results, {e for e in jaxpr.effects if not isinstance(e, InternalMutableArrayEffect)}
+
+
+def _batch(arrays: Any, axes: Any, *, jaxpr: Any, op: Op) -> Any:
+    """The mapped axis is one more along which the work can be cut."""
+    label = str(sum(map(str.isdigit, op.outputs[0])))
+    in_axes = [None if axis is None else 0 for axis in axes]
+
+    def mapped(split: Split, *arrays: Any) -> Any:
+        inner = {name: cut for name, cut in split.items() if name != label}
+        return jax.vmap(functools.partial(op.function, inner), in_axes)(*arrays)
+
+    inputs = (
+        own if axis is None else label + own for own, axis in zip(op.inputs, axes, strict=True)
+    )
+    arrays = [
+        x if axis is None else jax.numpy.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+    results = _bind(Op(mapped, tuple(inputs), [label + own for own in op.outputs]), arrays)
+    return results, [0] * len(results)
+
+
+def _refuse_derivative(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError(
+        "pallas_fa's attention has first derivatives in reverse mode only (jax.grad, jax.vjp); "
+        "it has no second derivative"
+    )
+
+
+def _shard_program(op: Op, split: Split) -> tuple[Any, Any, Any]:
+    """The function of one shard, and the specs of its arguments and of its results."""
+
+    def total(x: jax.Array, labels: str) -> jax.Array:
+        kept = {axis for label in labels for axis in split.get(label, ())}
+        summed = tuple(axis for axis in splits.cut_axes(split) if axis not in kept)
+        return jax.lax.psum(x, summed) if summed else x
+
+    def on_shard(*arrays: Any) -> Any:
+        return tuple(map(total, op.function(split, *arrays), op.outputs))
+
+    spec = functools.partial(splits.partition_spec, split)
+    return on_shard, tuple(map(spec, op.inputs)), tuple(map(spec, op.outputs))
+
+
+def _lower(context: Any, *values: Any, jaxpr: Any, op: Op) -> Any:
+    module, mesh = context.module_context, splits.mesh_of(context.avals_in)
+    devices = getattr(module.axis_context, "num_devices", 1)  # 1 within a shard_map
+    function, inner = jaxpr_as_fun(jaxpr), context.replace(avals_in=jaxpr.in_avals)
+    if devices > 1 or (mesh.manual_axes and not mesh.are_all_axes_manual):
+        statements = stated.read(module.module)
+        mesh = stated.mesh(statements, devices) if mesh.empty else mesh
+        program = functools.partial(_shard_program, op)
+        if partitioner.can_ask(context):
+            axis_context, function = partitioner.partitioned(module, mesh, op, jaxpr, program)
+            inner = inner.replace(module_context=module.replace(axis_context=axis_context))
+        else:
+            free = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
+            shapes = [x.shape for x in jaxpr.in_avals]
+            split = stated.infer_split(statements, mesh, free, op.inputs, shapes)
+            on_shard, in_specs, out_specs = program(split)
+            function = jax.shard_map(
+                on_shard,
+                mesh=mesh,
+                in_specs=in_specs,
+                out_specs=out_specs,
+                axis_names=set(free),
+                check_vma=False,
+            )
+    with _check_vma(False):
+        results = mlir.lower_fun(function)(inner, *values)
+    context.set_tokens_out(inner.tokens_out)
+    return results
+
+
+_per_shard_p = Primitive("pallas_fa_per_shard")
+_per_shard_p.multiple_results = True
+_per_shard_p.def_impl(lambda *arrays, jaxpr, op: jaxpr_as_fun(jaxpr)(*arrays))
+_per_shard_p.def_effectful_abstract_eval(_abstract_eval)
+batching.primitive_batchers[_per_shard_p] = _batch
+ad.primitive_jvps[_per_shard_p] = _refuse_derivative
+mlir.register_lowering(_per_shard_p, _lower)

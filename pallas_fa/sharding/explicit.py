@@ -1,0 +1,73 @@
+"""Mesh axes that show in an array's type: explicit ones, and a caller's `shard_map`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from pallas_fa.sharding import splits
+from pallas_fa.sharding.splits import Op, Split
+
+
+def varying_axes(types: Iterable[Any]) -> frozenset[Any]:
+    """The manual mesh axes over which any of these types varies."""
+    return frozenset().union(*(each.manual_axis_type.varying for each in types))
+
+
+def vary_alike(tree: Any) -> Any:
+    """Makes all arrays vary over the same manual axes, so that a shared one's gradient is summed."""
+    axes = varying_axes(map(jax.typeof, jax.tree.leaves(tree)))
+
+    def vary(x: Any) -> Any:
+        missing = tuple(axes - varying_axes([jax.typeof(x)]))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree)
+
+
+def over_explicit_axes(op: Op, *arguments: Any, also: Split | None = None) -> Any:
+    """Runs `op` on each shard of the explicit axes, and of those that `also` assigns to labels.
+
+    Call it under `jit`. An argument is moved only if it is not cut like the earlier ones.
+    """
+    arrays = jax.tree.leaves(arguments)
+    mesh, also = splits.mesh_of(arrays), also or {}
+
+    def on_shard(split: Split, *arguments: Any) -> Any:
+        return op.function(split, *vary_alike(arguments))
+
+    manual = {*mesh.explicit_axes, *splits.cut_axes(also)}
+    if not manual:
+        return on_shard({}, *arguments)
+    labels = jax.tree.leaves(op.inputs)
+    sizes = splits.label_sizes(labels, [x.shape for x in arrays])
+    given = [(own, jax.typeof(x).sharding.spec) for own, x in zip(labels, arrays, strict=True)]
+    split = splits.follow(
+        mesh, manual, sizes, [*((label, [a]) for label, a in also.items()), *given]
+    )
+    typed = {
+        label: tuple(a for a in axes if a in mesh.explicit_axes) for label, axes in split.items()
+    }
+
+    def specs(split: Split, labels: Any) -> Any:
+        return jax.tree.map(functools.partial(splits.partition_spec, split), labels)
+
+    mapped = jax.shard_map(
+        functools.partial(on_shard, split),
+        mesh=mesh,
+        in_specs=specs(split, op.inputs),
+        out_specs=specs(split, op.outputs),
+        # Naming none means all, less any that an enclosing vmap has taken.
+        axis_names=set() if manual == set(mesh.axis_names) else manual,
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            shardings = jax.tree.map(
+                lambda spec: NamedSharding(mesh, spec), specs(typed, op.inputs)
+            )
+            arguments = jax.reshard(arguments, shardings)
+        return mapped(*arguments)

@@ -1,0 +1,103 @@
+"""Asks XLA's partitioner how an op's arguments are cut, once it has propagated the shardings."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from pallas_fa.sharding import splits
+from pallas_fa.sharding.splits import Op, Split
+
+# The partitioner answers by calling back into Python, which libtpu's cannot do.
+_PLATFORMS = ("cpu", "cuda")
+
+
+def can_ask(context: Any) -> bool:
+    """Whether this process will compile the module, with a partitioner that calls back."""
+    module = context.module_context
+    if not isinstance(module.axis_context, mlir.ShardingContext):
+        return False
+    # An interpreter's host callbacks would be lost in the separately lowered shard.
+    if len(context.tokens_in) or module.lowering_parameters.for_export:
+        return False
+    return (
+        jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined]
+        and len(_devices(module)) >= module.axis_context.num_devices
+    )
+
+
+def _devices(module: Any) -> list[Any]:
+    platform, *others = module.platforms
+    if others or platform not in _PLATFORMS:
+        return []
+    try:
+        return jax.devices(platform)
+    except RuntimeError:  # lowering for a platform that this machine lacks
+        return []
+
+
+def partitioned(
+    module: Any,
+    mesh: AbstractMesh,
+    op: Op,
+    jaxpr: Any,
+    program: Callable[[Split], tuple[Any, Any, Any]],
+) -> tuple[Any, Callable[..., Any]]:
+    """An axis context, and a function to lower in it that XLA will replace by `program`'s."""
+    sizes = splits.label_sizes(op.inputs, [x.shape for x in jaxpr.in_avals])
+
+    def partition(mesh: Any, arguments: Any, _: Any) -> Any:
+        given = zip(op.inputs, (x.sharding.spec for x in arguments), strict=True)
+        on_shard, *specs = program(splits.follow(mesh, mesh.axis_names, sizes, given))
+        inputs, outputs = (tuple(NamedSharding(mesh, spec) for spec in side) for side in specs)
+        return mesh, on_shard, outputs, inputs
+
+    unsplit = jax.jit(jaxpr_as_fun(jaxpr))
+    function = custom_partitioning(lambda *arrays: tuple(unsplit(*arrays)))
+    function.def_partition(partition, sharding_rule=_sharding_rule(op, sizes))
+    # The callback uses devices only to count and number them, so any will do.
+    devices = tuple(_devices(module)[: mesh.size])
+    return mlir.ShardingContext(mesh.size, devices, _prime_mesh(mesh, sizes)), function
+
+
+def _sharding_rule(op: Op, sizes: dict[str, int]) -> str:
+    """Shardy's einsum-like rule. Axes with one name pass their shardings on to each other."""
+    fresh = (f"own{number}" for number in itertools.count())
+
+    def name(label: str) -> str:
+        if label == splits.WHOLE:
+            return next(fresh)
+        return f"cut{label.lower() if sizes[label] == sizes[label.lower()] else label}"
+
+    sides = (
+        ", ".join(" ".join(map(name, own)) for own in side) for side in (op.inputs, op.outputs)
+    )
+    return " -> ".join(sides)
+
+
+def _prime_mesh(mesh: AbstractMesh, sizes: dict[str, int]) -> AbstractMesh:
+    """`mesh` with axes of prime size, on which a part of an axis has a name too.
+
+    XLA may cut two key heads by only the major half of an axis of four.
+    """
+    shorter = math.prod(size for label, size in sizes.items() if label.isupper())
+    primes: list[int] = []
+    for size in mesh.axis_sizes:
+        major = math.gcd(size, shorter)
+        primes += [*_prime_factors(major), *_prime_factors(size // major)]
+    return AbstractMesh(tuple(primes), tuple(f"part{number}" for number in range(len(primes))))
+
+
+def _prime_factors(number: int) -> Iterator[int]:
+    for factor in range(2, number + 1):
+        while number % factor == 0:
+            number //= factor
+            yield factor

@@ -1,0 +1,111 @@
+"""Attention over a sequence that is cut along a mesh axis."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+from pallas_fa import context_parallel_attention, zigzag_order
+from pallas_fa.attention.context_parallel import ORDERS, Ring
+from tests.pallas_fa.attention.cases import make_case
+from tests.pallas_fa.attention.harness import judge
+from tests.pallas_fa.sharding.meshes import (
+    AUTO,
+    EXPLICIT,
+    make_mesh,
+    place,
+    run,
+    split_case,
+    training_step,
+)
+
+ring_attention = functools.partial(context_parallel_attention, axis_name="model", backend="xla")
+TOKENS, ROWS = P("data", "model"), P("data", None, "model")
+
+
+def specs_of(names, tensor=TOKENS):
+    others = {"lse": ROWS, "dlse": ROWS, "sinks": P(), "dsinks": P()}
+    tensors = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")
+    return {n: tensor if n in tensors else others.get(n, P("data")) for n in names}
+
+
+def ring_step(case):
+    arrays, static = split_case(case)
+    del static["layout_kv"], static["layout_out"]
+    return arrays, functools.partial(training_step, static=static)
+
+
+def test_every_option_on_whole_arrays():
+    options = {"causal": True, "window": (20, None), "prefix": np.int32([5, 0]), "softcap": 5.0}
+    case = make_case([24, 13], [32, 9], dims=(8, 4), with_sinks=True, grad=True, **options)
+    arrays, step = ring_step(case)
+    mesh = make_mesh(EXPLICIT)
+    outputs, used = run(step(ring_attention), place(mesh, arrays, specs_of(arrays)))
+    judge(outputs, case)
+    assert used == {"collective-permute", "all-reduce"}  # the second for the sinks
+
+
+def test_zigzag_shards_inside_shard_map_on_eight_devices():
+    case = make_case([32], [32], dims=(8, 8), layout="BNSD", causal=True, grad=True)
+    arrays, step = ring_step(case)
+    mesh, order = make_mesh(shape=(1, 8)), zigzag_order(32, 8)
+    step = step(functools.partial(ring_attention, order="zigzag"))
+    step = jax.shard_map(step, mesh=mesh, in_specs=ROWS, out_specs=ROWS)
+    outputs, used = run(step, place(mesh, {n: x[:, :, order] for n, x in arrays.items()}, ROWS))
+    judge({name: np.asarray(x)[:, :, np.argsort(order)] for name, x in outputs.items()}, case)
+    assert used == {"collective-permute"}
+
+
+def test_no_mask_on_automatic_axes_with_the_batch_cut_too():
+    case = make_case([12, 12], [20, 20], heads=(4, 2), dims=(8, 8))
+    arrays, step = ring_step(case)
+    outputs, used = run(step(ring_attention), place(make_mesh(AUTO), arrays, TOKENS))
+    judge(outputs, case)
+    assert used == {"collective-permute"}
+
+
+def test_the_backward_pass_keeps_only_a_device_s_own_keys():
+    mesh = make_mesh(EXPLICIT, shape=(1, 8))
+    x = place(mesh, np.zeros((1, 64, 1, 32), "f4"), TOKENS)
+
+    def saved(q, k, v):
+        return jax.vjp(functools.partial(ring_attention, causal=True), q, k, v)[1]
+
+    kept = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(saved, x, x, x)))
+    assert kept < 5 * x.size  # q, k, v, the output, and small change
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("devices", [1, 2, 3, 8])
+def test_causal_work_is_the_same_on_every_device_at_every_step(devices, order):
+    tokens = np.arange(6 * devices).reshape(2 * devices, -1)
+    held = tokens[Ring("", devices, 2, order).holdings()].reshape(devices, -1)
+    assert sorted(held.ravel()) == list(range(6 * devices))
+    for step in range(devices):
+        visible = np.roll(held, step, 0)[:, None, :] <= held[:, :, None]
+        assert len(set(visible.sum((1, 2)))) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"axis_name": "seq"}, "axis_name='seq' must be one of the mesh's axes, ('data', 'model')"),
+        ({"order": "striped"}, "order='striped' must be 'contiguous' or 'zigzag'"),
+        ({"layout": "TND"}, "layout='TND' must be one of BSND, BNSD"),
+        ({"causal": True}, "q has 12 tokens in all; on 4 devices it must have a positive multiple"),
+        ({"seqused_kv": [13, 0]}, "seqused_kv[0]=13 must be from 0 to 12"),
+    ],
+)
+def test_refusal(change, message):
+    x = place(make_mesh(), np.zeros((2, 12, 1, 8), "f4"), TOKENS)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        ring_attention(x, x, x, **change)
+
+
+def test_zigzag_order():
+    assert zigzag_order(8, 2).tolist() == [0, 1, 6, 7, 2, 3, 4, 5]
+    with pytest.raises(ValueError, match="length=6 must be a positive multiple of 4"):
+        zigzag_order(6, 2)
