@@ -6,6 +6,7 @@ device it then becomes just what was traced. On several it is traced again at a 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from pallas_fa.sharding import partitioner, splits, stated
-from pallas_fa.sharding.explicit import varying_axes
+from pallas_fa.sharding.explicit import over_explicit_axes, varying_axes
 from pallas_fa.sharding.splits import Op, Split
 
 
@@ -66,7 +67,10 @@ def _batch(arrays: Any, axes: Any, *, jaxpr: Any, op: Op) -> Any:
         x if axis is None else jax.numpy.moveaxis(x, axis, 0)
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    results = _bind(Op(mapped, tuple(inputs), [label + own for own in op.outputs]), arrays)
+    batched = Op(mapped, tuple(inputs), [label + own for own in op.outputs])
+    # An explicit mesh axis that cuts the mapped axis was hidden until now.
+    outer = dataclasses.replace(batched, function=lambda _, *own: _bind(batched, list(own)))
+    results = over_explicit_axes(outer, *arrays)
     return results, [0] * len(results)
 
 

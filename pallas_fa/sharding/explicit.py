@@ -19,7 +19,7 @@ def varying_axes(types: Iterable[Any]) -> frozenset[Any]:
 
 
 def vary_alike(tree: Any) -> Any:
-    """Makes all arrays vary over the same manual axes, so that a shared one's gradient is summed."""
+    """Makes all arrays vary over the same manual axes, which sums a shared one's gradient."""
     axes = varying_axes(map(jax.typeof, jax.tree.leaves(tree)))
 
     def vary(x: Any) -> Any:
