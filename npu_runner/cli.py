@@ -34,6 +34,15 @@ BACKENDS = {
 }
 
 
+class _WithFunctions(dict):
+    """The table, and under any name FILE.py:FUNCTION a user's own function."""
+
+    def __missing__(self, name: str) -> Callable[[worker.Settings], worker.Backend]:
+        if ".py:" not in name:
+            raise KeyError(name)
+        return _loaded_late("npu_runner.torch_function", "TorchFunction")
+
+
 # Each is a module with a function `main(arguments)`.
 COMMANDS = {"capture": "npu_runner.capture_cli", "doctor": "npu_runner.doctor"}
 
@@ -42,4 +51,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] in COMMANDS:
         return importlib.import_module(COMMANDS[argv[0]]).main(argv[1:])
-    return worker.main(BACKENDS, argv, prog="python -m npu_runner")
+    return worker.main(_WithFunctions(BACKENDS), argv, prog="python -m npu_runner")

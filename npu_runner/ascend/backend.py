@@ -1,0 +1,108 @@
+"""The `ascend` backend: it picks the op by chip, and says what it did to fit a case to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from npu_runner.ascend import c_ops, problem
+from npu_runner.ascend.acl import Runtime
+from npu_runner.ascend.device import TorchDevice
+from npu_runner.ascend.launch import Launch, measure
+from npu_runner.ascend.repack import Repacking
+from npu_runner.store import Case
+from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, one_line
+
+OPS = {
+    "flash": "aclnnFlashAttn",
+    "infer": "npu_fused_infer_attention_score_v2",
+    "fusion": "npu_fusion_attention",
+}
+# The first of a chip's ops that takes a case runs it.
+OPS_BY_FAMILY = {"950": ("flash", "fusion"), "910B": ("infer", "fusion"), "A3": ("infer", "fusion")}
+CHOICES = {"op": ("auto", *OPS), "abi": c_ops.ABIS, "timer": ("profiler", "events")}
+
+
+class AscendBackend:
+    """Options: `device=N`; `op=` one of OPS; `timer=events`; `abi=` A, B or C, to use ctypes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, options = settings, _checked(settings.options)
+        self._abi, index = options.get("abi"), int(options.get("device", 0))
+        chosen = options.get("op", "auto")
+        self._card: Any
+        self._ops: tuple[str, ...] = ("flash",)
+        if self._abi:
+            if chosen not in ("auto", "flash"):
+                raise Unavailable(f"op={chosen} needs torch_npu; leave out abi=")
+            self._card = Runtime(index)
+            if "950" not in self._card.name and "910_95" not in self._card.name:
+                raise Unavailable(f"abi= calls aclnnFlashAttn, which {self._card.name} lacks")
+        else:
+            self._card = TorchDevice(index, profile=options.get("timer") != "events")
+            self._torch_ops = importlib.import_module("npu_runner.ascend.torch_ops")
+            self._ops = OPS_BY_FAMILY[self._card.family] if chosen == "auto" else (chosen,)
+        self.device, self.versions = self._card.name, self._card.versions
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        try:
+            self._card.reset_peak()
+            return (self._attention if case.op == "attention" else self._router)(case, inputs)
+        except RuntimeError as error:
+            try:
+                self._card.synchronize()
+            except RuntimeError:
+                raise DeviceLost(one_line(error)) from error
+            raise
+
+    def _attention(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        attention = problem.read({**case.params, **inputs})
+        if not self._abi:
+            self._card.set_deterministic(attention.deterministic and case.grad)
+        refusals: list[str] = []
+        for op in self._ops:
+            work = Repacking(attention)
+            with contextlib.ExitStack() as handles:
+                try:
+                    launch = self._launcher(op, handles)(self._card, work)
+                except Unsupported as refusal:
+                    refusals.append(f"not {OPS[op]}: {refusal}")
+                    continue
+                outputs, timing, details = measure(self._card, launch, self.settings)
+            notes = [*refusals, *work.notes]
+            return Result(work.restore(outputs), launch.op_called, timing, notes, details)
+        raise Unsupported("; ".join(refusals))
+
+    def _launcher(self, op: str, handles: contextlib.ExitStack) -> Callable[..., Launch]:
+        if self._abi:
+            return functools.partial(c_ops.launch_flash, abi=self._abi, handles=handles)
+        return getattr(self._torch_ops, f"launch_{op}")
+
+    def _router(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        if self._abi:
+            raise Unsupported("the router needs torch_npu; run it without abi=")
+        self._card.set_deterministic(False)
+        try:
+            launch = self._torch_ops.launch_router(self._card, case, inputs)
+        except Unsupported as refusal:
+            raise Unsupported(f"not npu_moe_gating_top_k: {refusal}") from None
+        outputs, timing, details = measure(self._card, launch, self.settings)
+        note = "the op chose the experts from float32 logits; torch computed the weights"
+        return Result(outputs, launch.op_called, timing, [note], details)
+
+
+def _checked(options: Mapping[str, str]) -> Mapping[str, str]:
+    """Options that are not ours are left alone: a sweep gives the same ones to every backend."""
+    for name, allowed in CHOICES.items():
+        if options.get(name, allowed[0]) not in allowed:
+            raise Unavailable(
+                f"there is no {name}={options[name]}; use one of {', '.join(allowed)}"
+            )
+    if not options.get("device", "0").isdecimal():
+        raise Unavailable(f"device={options['device']} must be a whole number, 0 or more")
+    return options

@@ -1,0 +1,106 @@
+"""aclnnFlashAttnMetadata and aclnnFlashAttn through ctypes. Needs no torch.
+
+The two have had three argument lists under the same symbol names, so the user states which.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from npu_runner.ascend import flash
+from npu_runner.ascend.acl import Runtime, Tensor
+from npu_runner.ascend.launch import Launch
+from npu_runner.ascend.repack import Repacking, require
+
+ABIS = ("A", "B", "C")
+_LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
+_MASK = ("mask_mode", "win_left", "win_right")
+_LONGEST = ("max_seqlen_q", "max_seqlen_kv")
+_LAYOUTS = ("layout_q", "layout_kv", "layout_out")
+# Variant C's lists, up to the workspace size and the executor.
+_METADATA_ORDER = (
+    *(*_LENGTHS, "batch_size", *_LONGEST, "num_heads_q", "num_heads_kv", "head_dim", "head_dim_v"),
+    *(*_MASK, *_LAYOUTS, "is_grad_enabled", "dropout_p", "metadata"),
+)
+_ATTENTION_ORDER = (
+    *("q", "k", "v", "block_table", *_LENGTHS, "sinks", "attn_mask", "metadata", "seed", "offset"),
+    *("softmax_scale", *_MASK, *_LONGEST, *_LAYOUTS, "return_softmax_lse", "dropout_p"),
+    *("out", "lse"),
+)
+_ADDED_IN = {
+    "head_dim_v": "B",
+    "is_grad_enabled": "B",
+    "dropout_p": "C",
+    "seed": "C",
+    "offset": "C",
+}
+_DEFAULTS = {
+    "head_dim_v": -1,
+    "is_grad_enabled": False,
+    "dropout_p": 0.0,
+    "seed": None,
+    "offset": None,
+}
+_FIRST_CORES = 36 + 72  # what the first builds assume
+
+
+def metadata_words(abi: str, cores: int, batch: int, heads_kv: int) -> int:
+    words = 16 * (1 + max(cores, _FIRST_CORES) * batch * heads_kv)
+    if abi == "C":
+        words += 930 + 32 * batch
+    return -(-words // 4096) * 4096
+
+
+def _as_c(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return value.handle if value else c_void_p()
+    if isinstance(value, str):
+        return c_char_p(value.encode())
+    if name == "is_grad_enabled":
+        return c_bool(value)
+    return c_double(value) if isinstance(value, float) else c_int64(value)
+
+
+def _in_order(order: tuple[str, ...], abi: str, keywords: Mapping[str, Any]) -> list[Any]:
+    values = {**_DEFAULTS, **keywords}
+    return [_as_c(name, values[name]) for name in order if _ADDED_IN.get(name, "A") <= abi]
+
+
+def launch_flash(
+    runtime: Runtime, work: Repacking, abi: str, handles: contextlib.ExitStack
+) -> Launch:
+    """The tensors live until `handles` closes."""
+    require(work.problem.dout is None, "its gradient op needs cann_ops_transformer, not ctypes")
+    planning, attention = flash.arguments(work, has_head_dim_v=abi != "A")
+    p = work.problem
+    rows = (p.heads_q, p.queries.page_size)
+    sizes = {"B": p.batch, "N": p.heads_q, "D": p.dims[1]}
+    outputs = {
+        "out": np.zeros([sizes.get(axis, p.queries.page_size) for axis in p.layout_out], p.q.dtype),
+        "metadata": np.zeros(metadata_words(abi, runtime.cores(), p.batch, p.heads_kv), np.int32),
+    }
+    if p.return_lse:
+        outputs["lse"] = np.zeros(rows if p.layout_out == "TND" else (p.batch, *rows), np.float32)
+    keywords = {
+        name: handles.enter_context(runtime.tensor(x)) if isinstance(x, np.ndarray) else x
+        for name, x in {"lse": None, **planning, **attention, **outputs}.items()
+    }
+    planning_arguments = _in_order(_METADATA_ORDER, abi, keywords)
+    attention_arguments = _in_order(_ATTENTION_ORDER, abi, keywords)
+
+    def plan() -> None:
+        runtime.run("aclnnFlashAttnMetadata", planning_arguments)
+
+    plan()
+    return Launch(
+        f"aclnnFlashAttnMetadata, aclnnFlashAttn (ctypes, ABI {abi})",
+        lambda: runtime.run("aclnnFlashAttn", attention_arguments),
+        lambda _: {name: runtime.download(keywords[name]) for name in outputs},
+        {"metadata": plan},
+        {"abi": abi},
+    )

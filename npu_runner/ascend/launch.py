@@ -1,0 +1,74 @@
+"""An op that is ready on its device, and how any such op is run and timed."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from npu_runner.store import Timing
+from npu_runner.worker import Settings
+
+MIN_WARMUP = 5  # Huawei's advice; the first calls load kernels and grow the allocator
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """`call` queues the op; `fetch` turns what it returned into NumPy arrays."""
+
+    op_called: str
+    call: Callable[[], Any]
+    fetch: Callable[[Any], dict[str, np.ndarray]]
+    parts: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)  # timed apart
+    details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Samples(NamedTuple):
+    us: list[float]
+    kernels: list[str]  # as the profiler names them; none if events did the timing
+
+
+class Device(Protocol):
+    name: str
+    versions: dict[str, str]
+
+    def synchronize(self) -> None: ...
+    def reset_peak(self) -> None: ...
+    def peak_bytes(self) -> int: ...
+    def time(self, call: Callable[[], Any], count: int) -> Samples: ...
+
+
+def measure(
+    device: Device, launch: Launch, settings: Settings
+) -> tuple[dict[str, np.ndarray], Timing | None, dict[str, Any]]:
+    """The first call's outputs, the times of later calls, and details for the run."""
+    start = time.perf_counter()
+    result = launch.call()
+    device.synchronize()
+    first_call_s = time.perf_counter() - start
+    details = {**launch.details, "peak_memory_bytes": device.peak_bytes()}
+    outputs = launch.fetch(result)
+    if not settings.repeats:
+        return outputs, None, details
+
+    def sample(call: Callable[[], Any]) -> Samples:
+        for _ in range(max(settings.warmup, MIN_WARMUP)):
+            call()
+        device.synchronize()
+        return device.time(call, settings.repeats)
+
+    whole = sample(launch.call)
+    parts = {name: sample(call) for name, call in launch.parts.items()}
+    details["kernels"] = whole.kernels
+    details["part_timers"] = {name: _timer(part)[1] for name, part in parts.items()}
+    timer, method = _timer(whole)
+    parts_us = {name: part.us for name, part in parts.items()}
+    return outputs, Timing(timer, whole.us, first_call_s, method, parts_us), details
+
+
+def _timer(samples: Samples) -> tuple[str, str]:
+    # Events also count the device's waits for the host, so they compare with wall times.
+    return ("device", "torch_npu.profiler") if samples.kernels else ("wall", "NPU events")
