@@ -59,7 +59,6 @@ def capture(
     source = {
         "kind": "capture",
         "model": model_name,
-        "revision": getattr(model.config, "_commit_hash", None),
         "tokens": tokens.shape[1],
         "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
         "versions": {"torch": str(torch.__version__), "transformers": transformers.__version__},

@@ -1,0 +1,77 @@
+"""Greedy generation from a Hugging Face checkpoint: one ragged prefill, then paged decode steps."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax.numpy as jnp
+from tokenizers import Tokenizer
+
+from examples import llama
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):",
+    "A ferry sails 126 miles at 14 miles an hour. To find how long the crossing takes, we",
+)
+
+
+def generate(
+    config: llama.Config,
+    weights: llama.Weights,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    **kernel: Any,
+) -> list[list[int]]:
+    """Up to `steps` new tokens for each prompt, the last of which may be an end token."""
+    batch = llama.Batch(config, weights, [len(prompt) + steps for prompt in prompts], **kernel)
+    answers: list[list[int]] = [[] for _ in prompts]
+    running, new_tokens = set(range(len(prompts))), prompts
+    for _ in range(steps):
+        chosen = batch.step(new_tokens).argmax(-1).tolist()
+        for row in running:
+            answers[row].append(chosen[row])
+        running = {row for row in running if chosen[row] not in config.end_tokens}
+        if not running:
+            break
+        new_tokens = [[token] for token in chosen]
+    return answers
+
+
+def find_checkpoint(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    wanted = ["config.json", "tokenizer.json", "model*.safetensors"]
+    return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m examples.generate", description=__doc__)
+    parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
+    parser.add_argument("--model", default=MODEL, help="a Llama-style model's name or folder")
+    parser.add_argument("--steps", type=int, default=24, help="new tokens for each prompt")
+    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
+    parser.add_argument("--backend", default="auto", choices=("auto", "gpu", "tpu", "xla"))
+    parser.add_argument("--interpret", action="store_true", help="Pallas kernels on the CPU")
+    args = parser.parse_args(argv)
+    if args.steps < 1 or not all(args.prompts):
+        parser.error("--steps must be 1 or more, and no prompt may be empty")
+    try:
+        folder = find_checkpoint(args.model)
+        config, weights = llama.load(folder, jnp.dtype(args.dtype))
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        prompts = [tokenizer.encode(prompt).ids for prompt in args.prompts]
+        answers = generate(
+            config, weights, prompts, args.steps, backend=args.backend, interpret=args.interpret
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
+    for prompt, answer in zip(args.prompts, answers, strict=True):
+        print(f"{prompt!r} -> {tokenizer.decode(answer)!r}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""A Llama-style model in JAX (SmolLM2 is one), with a paged cache and ragged batches."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import load_file
+
+import pallas_fa
+
+PAGE_SIZE = 16
+type Weights = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    layers: int
+    kv_heads: int
+    heads: int
+    head_dim: int
+    norm_epsilon: float
+    rope_theta: float
+    end_tokens: tuple[int, ...]
+
+
+def load(folder: Path, dtype: Any) -> tuple[Config, Weights]:
+    """A Hugging Face checkpoint, with the layers' weights stacked for `lax.scan`."""
+    settings = json.loads((folder / "config.json").read_bytes())
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    for name, given, implemented in (
+        ("model_type", settings.get("model_type"), "llama"),
+        ("hidden_act", settings.get("hidden_act", "silu"), "silu"),
+        ("rope_type", rope.get("rope_type", rope.get("type", "default")), "default"),
+        ("attention_bias", settings.get("attention_bias", False), False),
+        ("mlp_bias", settings.get("mlp_bias", False), False),
+    ):
+        if given != implemented:
+            raise ValueError(f"the model has {name}={given!r}; this example needs {implemented!r}")
+    heads = settings["num_attention_heads"]
+    config = Config(
+        layers=settings["num_hidden_layers"],
+        kv_heads=settings.get("num_key_value_heads", heads),
+        heads=heads,
+        head_dim=settings.get("head_dim") or settings["hidden_size"] // heads,
+        norm_epsilon=settings["rms_norm_eps"],
+        rope_theta=rope.get("rope_theta", settings.get("rope_theta", 10000.0)),
+        end_tokens=tuple(np.ravel(settings.get("eos_token_id", [])).tolist()),
+    )
+    files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        raise ValueError(f"{folder} has no .safetensors file")
+    tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    names = [name.split(".", 3)[3] for name in tensors if name.startswith("model.layers.0.")]
+    weights = {
+        "embedding": tensors["model.embed_tokens.weight"],
+        "head": tensors.get("lm_head.weight"),  # None when it is tied to the embedding
+        "norm": tensors["model.norm.weight"],
+        "layers": {
+            name.split(".")[-2]: np.stack(
+                [tensors[f"model.layers.{layer}.{name}"] for layer in range(config.layers)]
+            )
+            for name in names
+        },
+    }
+    return config, jax.tree.map(lambda x: jnp.asarray(x.astype(dtype)), weights)
+
+
+class Batch:
+    """Sequences that grow together. Each takes a page from a shared pool when it needs one."""
+
+    def __init__(
+        self, config: Config, weights: Weights, longest: Sequence[int], **kernel: Any
+    ) -> None:
+        """`longest` bounds each sequence's length; `kernel` is `backend` and `interpret`."""
+        pages = [-(-length // PAGE_SIZE) for length in longest]
+        self._free = iter(range(sum(pages)))
+        self._table = np.full((len(pages), max(pages)), -1, np.int32)
+        self._lengths = np.zeros(len(pages), np.int32)
+        shape = (config.layers * sum(pages), PAGE_SIZE, config.kv_heads, config.head_dim)
+        self._cache = [jnp.zeros(shape, weights["norm"].dtype) for _ in "kv"]
+        self._weights = weights
+        self._step = jax.jit(functools.partial(_step, config, kernel), donate_argnums=1)
+
+    def step(self, new_tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        """Appends one or more tokens to each sequence; returns the logits of what comes next."""
+        counts = np.array([len(tokens) for tokens in new_tokens], np.int32)
+        sequence = np.repeat(np.arange(len(counts)), counts)
+        positions = np.concatenate(
+            [start + np.arange(count) for start, count in zip(self._lengths, counts, strict=True)]
+        )
+        for row, position in zip(sequence, positions, strict=True):
+            if position % PAGE_SIZE == 0:
+                self._table[row, position // PAGE_SIZE] = next(self._free)
+        self._lengths = self._lengths + counts
+        logits, self._cache = self._step(
+            self._weights,
+            self._cache,
+            tokens=np.concatenate(new_tokens),
+            positions=positions,
+            pages=self._table[sequence, positions // PAGE_SIZE],
+            table=self._table.copy(),
+            cu_seqlens_q=np.cumsum([0, *counts], dtype=np.int32),
+            seqused_kv=self._lengths,
+        )
+        return np.asarray(logits)
+
+
+def _step(
+    config: Config,
+    kernel: dict[str, Any],
+    weights: Weights,
+    cache: list[jax.Array],
+    *,
+    tokens: jax.Array,
+    positions: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    **lengths: jax.Array,
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Prefill and decode alike. The lengths are traced, so every decode step shares a program."""
+    x = weights["embedding"][tokens]
+    call: dict[str, Any] = {"layout": "TND", "layout_kv": "PA_ND", "causal": True}
+    call |= lengths | kernel
+    q_shape = jax.ShapeDtypeStruct((len(tokens), config.heads, config.head_dim), x.dtype)
+    plan = pallas_fa.plan_attention(q_shape, *cache, block_table=table, **call)
+
+    def layer(state: Any, numbered: tuple[jax.Array, Weights]) -> tuple[Any, None]:
+        (x, cache), (number, w) = state, numbered
+        first_page = number * (len(cache[0]) // config.layers)
+        h = _norm(config, x, w["input_layernorm"])
+        q, k, v = (_linear(h, w[f"{n}_proj"]).reshape(len(x), -1, config.head_dim) for n in "qkv")
+        q, k = _rotate(config, q, positions), _rotate(config, k, positions)
+        places = (first_page + pages, positions % PAGE_SIZE)
+        cache = [cache[0].at[places].set(k), cache[1].at[places].set(v)]
+        out = pallas_fa.flash_attention(
+            q, *cache, block_table=first_page + table, plan=plan, **call
+        )
+        x += _linear(out.reshape(len(x), -1), w["o_proj"])
+        h = _norm(config, x, w["post_attention_layernorm"])
+        h = jax.nn.silu(_linear(h, w["gate_proj"])) * _linear(h, w["up_proj"])
+        return (x + _linear(h, w["down_proj"]), cache), None
+
+    (x, cache), _ = jax.lax.scan(layer, (x, cache), (jnp.arange(config.layers), weights["layers"]))
+    last = _norm(config, x[lengths["cu_seqlens_q"][1:] - 1], weights["norm"])
+    head = weights["embedding"] if weights["head"] is None else weights["head"]
+    return _linear(last, head, jnp.float32), cache
+
+
+def _linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+    # Accelerators would otherwise round float32 operands.
+    return jnp.einsum("ti,oi->to", x, weight, precision="highest", preferred_element_type=dtype)
+
+
+def _norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.norm_epsilon)
+    return gain * wide.astype(x.dtype)
+
+
+def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
+    rates = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    angles = positions[:, None, None] * rates.astype(np.float32)
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)

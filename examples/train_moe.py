@@ -1,0 +1,136 @@
+"""Trains a small mixture-of-experts transformer twice: on our kernels, and in plain JAX."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.example_libraries.optimizers import adam
+
+import pallas_fa
+
+VOCABULARY, WIDTH, LAYERS = 32, 64, 2
+HEADS, KV_HEADS, HEAD_DIM = 2, 1, 64
+EXPERTS, SHARED, CHOSEN, EXPERT_WIDTH = 8, 1, 2, 32
+BATCH, LENGTH = 4, 64
+LEARNING_RATE = 3e-3
+type Weights = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ops:
+    """All that differs between the two runs."""
+
+    attend: Callable[..., jax.Array]  # q, k, v -> out
+    route: Callable[..., Any]  # logits, bias -> routed weights, indices, shared weights
+
+
+def our_ops(**kernel: Any) -> Ops:
+    return Ops(
+        functools.partial(pallas_fa.flash_attention, causal=True, **kernel),
+        functools.partial(pallas_fa.route, k=CHOSEN, n_shared=SHARED, **kernel),
+    )
+
+
+def _plain_route(logits: jax.Array, bias: jax.Array) -> tuple[jax.Array, ...]:
+    gates = jax.nn.sigmoid(logits)
+    _, indices = jax.lax.top_k(gates[:, :EXPERTS] + bias, CHOSEN)
+    routed, shared = jnp.take_along_axis(gates, indices, 1), gates[:, EXPERTS:]
+    total = routed.sum(1, keepdims=True) + shared.sum(1, keepdims=True)
+    return routed / total, indices, shared / total
+
+
+PLAIN_OPS = Ops(functools.partial(jax.nn.dot_product_attention, is_causal=True), _plain_route)
+
+
+def initial_weights() -> Weights:
+    rng = np.random.default_rng(0)
+
+    def matrix(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32) / shape[-2] ** 0.5
+
+    return {
+        "tokens": matrix(VOCABULARY, WIDTH),
+        "positions": matrix(LENGTH, WIDTH),
+        "head": matrix(WIDTH, VOCABULARY),
+        "layers": {
+            "q": matrix(LAYERS, WIDTH, HEADS * HEAD_DIM),
+            "k": matrix(LAYERS, WIDTH, KV_HEADS * HEAD_DIM),
+            "v": matrix(LAYERS, WIDTH, KV_HEADS * HEAD_DIM),
+            "out": matrix(LAYERS, HEADS * HEAD_DIM, WIDTH) / 4,
+            "router": matrix(LAYERS, WIDTH, EXPERTS + SHARED),
+            "bias": 0.1 * rng.standard_normal((LAYERS, EXPERTS), np.float32),  # has no gradient
+            "up": matrix(LAYERS, EXPERTS + SHARED, WIDTH, EXPERT_WIDTH),
+            "down": matrix(LAYERS, EXPERTS + SHARED, EXPERT_WIDTH, WIDTH) / 4,
+        },
+    }
+
+
+def batches() -> Iterator[np.ndarray]:
+    """Each sequence counts in a stride of its own, which only attention can find out."""
+    rng = np.random.default_rng(1)
+    while True:
+        start, stride = rng.integers(VOCABULARY, size=(BATCH, 1)), rng.integers(1, 4, (BATCH, 1))
+        yield (start + stride * np.arange(LENGTH + 1)) % VOCABULARY
+
+
+def loss(weights: Weights, tokens: jax.Array, ops: Ops, dtype: Any) -> jax.Array:
+    """The mean cross-entropy of the next token. Only attention runs in `dtype`."""
+
+    def layer(x: jax.Array, w: Weights) -> tuple[jax.Array, None]:
+        h = jax.nn.standardize(x)
+        q, k, v = ((h @ w[n]).reshape(BATCH, LENGTH, -1, HEAD_DIM).astype(dtype) for n in "qkv")
+        x += ops.attend(q, k, v).reshape(len(x), -1) @ w["out"]
+        h = jax.nn.standardize(x)
+        routed, indices, shared = ops.route(h @ w["router"], w["bias"])
+        # At this size every expert may see every token. A large model would dispatch them.
+        routed = (routed[..., None] * jax.nn.one_hot(indices, EXPERTS)).sum(1)
+        hidden = jax.nn.gelu(jnp.einsum("td,edf->tef", h, w["up"]))
+        hidden *= jnp.concatenate([routed, shared], 1)[..., None]
+        return x + jnp.einsum("tef,efd->td", hidden, w["down"]), None
+
+    x = weights["tokens"][tokens[:, :-1]] + weights["positions"]
+    x, _ = jax.lax.scan(layer, x.reshape(-1, WIDTH), weights["layers"])
+    log_p = jax.nn.log_softmax(jax.nn.standardize(x) @ weights["head"])
+    return -jnp.take_along_axis(log_p, tokens[:, 1:].reshape(-1, 1), 1).mean()
+
+
+def train(ops: Ops, steps: int, dtype: Any) -> Iterator[float]:
+    """The loss before each step of Adam."""
+    start, update, weights_of = adam(LEARNING_RATE)
+
+    @jax.jit
+    def step(number: int, state: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+        value, gradients = jax.value_and_grad(loss)(weights_of(state), tokens, ops, dtype)
+        return value, update(number, gradients, state)
+
+    state = start(initial_weights())
+    for number, tokens in zip(range(steps), batches(), strict=False):
+        value, state = step(number, state, tokens)
+        yield float(value)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m examples.train_moe", description=__doc__)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
+    parser.add_argument("--backend", default="auto", choices=("auto", "gpu", "tpu", "xla"))
+    parser.add_argument("--interpret", action="store_true", help="Pallas kernels on the CPU")
+    args = parser.parse_args(argv)
+    both = (our_ops(backend=args.backend, interpret=args.interpret), PLAIN_OPS)
+    runs = zip(*(train(ops, args.steps, args.dtype) for ops in both), strict=True)
+    print("step  pallas_fa  plain JAX")
+    try:
+        for number, (ours, plain) in enumerate(runs):
+            if number % max(args.steps // 10, 1) == 0 or number == args.steps - 1:
+                print(f"{number:4d}  {ours:9.4f}  {plain:9.4f}", flush=True)
+    except (RuntimeError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+import json
+
+import numpy as np
+import pytest
+
+from lab import cli, reference
+from npu_runner.capture_cli import parse_layers
+from npu_runner.store import Store
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, transformers_oracle):
+    folder = tmp_path_factory.mktemp("capture")
+    transformers_oracle("capture", folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "features"),
+    [
+        ("llama", {"causal": True}),
+        ("gemma2", {"causal": True, "window": [7, None], "softcap": 2.0}),
+        ("gpt_oss", {"causal": True, "window": [7, None]}),
+        ("bert", {"causal": False}),
+    ],
+)
+def test_a_captured_case_gives_what_the_models_own_attention_gave(folder, kind, features):
+    store = Store(folder / "store")
+    assert features.items() <= store.read_case(f"{kind}-layer00").params.items()
+    for layer, expected in enumerate(np.load(folder / f"{kind}.npy")):
+        case = store.read_case(f"{kind}-layer{layer:02d}")
+        out = reference.attention(**store.read_inputs(case), **case.params)["out"]
+        np.testing.assert_allclose(out.reshape(expected.shape), expected, atol=1e-4)
+    assert layer == 1
+
+
+def test_oplab_capture_stores_the_chosen_layers_of_a_text_file(folder, tmp_path, capfd):
+    text = tmp_path / "a text.txt"
+    text.write_text("w5 w6\r\nw7 w8 w9\r\n", "utf-16")
+    flags = ["--text-file", text, "--layers", "1", "--max-tokens", "4", "--name", "-mine", "--json"]
+    assert cli.main(["capture", *map(str, [folder / "llama", "--store", tmp_path, *flags])]) == 0
+    (row,) = json.loads(capfd.readouterr().out)
+    assert (row["case"], row["tokens"], row["heads"], row["kv_heads"]) == ("-mine-layer01", 4, 4, 2)
+    assert Store(tmp_path).read_case(row["case"]).tensors["k"]["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--layers", "3-1"], "--layers"),
+        (["--text", " "], "empty"),
+        (["--text-file", "missing.txt"], "missing.txt"),
+        (["--name", "../up"], "slash"),
+        (["--dtype", "int8"], "bfloat16"),
+    ],
+)
+def test_bad_input_is_refused_before_a_model_is_loaded(tmp_path, capfd, flags, named):
+    assert cli.main(["capture", str(tmp_path), "--store", str(tmp_path / "store"), *flags]) == 2
+    error = capfd.readouterr().err
+    assert named in error and "Traceback" not in error
+    assert not (tmp_path / "store").exists()
+
+
+def test_layer_lists():
+    assert parse_layers("0, 7,20 - 22") == {0, 7, 20, 21, 22}
+    assert parse_layers("All") is None

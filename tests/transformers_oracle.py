@@ -1,0 +1,100 @@
+"""What transformers itself computes, for tests to compare with. Runs in the runner's Python.
+
+generate FOLDER [MODEL PROMPT...]   greedy tokens and logits; a tiny random Llama by default
+capture FOLDER                      tiny models of several kinds, captured into FOLDER/store
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from npu_runner import cli
+
+STEPS = 12
+WORDS = [f"w{number}" for number in range(96)]
+TEXT = " ".join(WORDS[number * 7 % 96] for number in range(40))
+TINY = {
+    "vocab_size": len(WORDS),
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+KINDS = {
+    "llama": {"tie_word_embeddings": True, "rope_theta": 100000.0},
+    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 2.0},
+    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "bert": {},
+}
+
+
+def save_tiny(kind, folder):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **TINY, **KINDS[kind])
+    maker = transformers.AutoModelForCausalLM if kind == "llama" else transformers.AutoModel
+    model = maker.from_config(config)
+    for name, weight in model.named_parameters():
+        if "norm" in name or "sinks" in name:
+            weight.data += torch.randn_like(weight) / 4
+    model.to(torch.bfloat16).save_pretrained(folder)
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(dict(zip(WORDS, range(96), strict=True)), "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return str(folder)
+
+
+def generate(folder, name=None, *texts):
+    name = name or save_tiny("llama", folder)
+    texts = texts or [
+        " ".join(TEXT.split()[start:stop]) for start, stop in ((0, 1), (1, 16), (5, 40))
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompts, answers, logits = [tokenizer(text)["input_ids"] for text in texts], [], []
+    for prompt in prompts:
+        made = model.generate(
+            torch.tensor([prompt]),
+            do_sample=False,
+            max_new_tokens=STEPS,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        answers.append(made.sequences[0, len(prompt) :].tolist())
+        logits.append(torch.cat(made.logits).numpy())
+    np.save(folder / "logits.npy", np.stack(logits, axis=1))
+    expected = {"texts": texts, "prompts": prompts, "answers": answers}
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def capture(folder):
+    """Also saves what each attention layer of the untouched model handed to its output matrix."""
+    for kind in KINDS:
+        name = save_tiny(kind, folder / kind)
+        flags = ["--store", str(folder / "store"), "--text", TEXT, "--dtype", "float32"]
+        assert cli.main(["capture", name, *flags]) == 0
+        model = transformers.AutoModel.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager"
+        )
+        seen = []
+        for path, module in model.named_modules():
+            if path.endswith(("o_proj", "attention.output.dense")):
+                module.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(x[0].detach()))
+        model(torch.tensor([[WORDS.index(word) for word in TEXT.split()]]))
+        np.save(folder / f"{kind}.npy", torch.stack(seen).numpy())
+
+
+if __name__ == "__main__":
+    {"generate": generate, "capture": capture}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
