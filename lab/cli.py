@@ -18,8 +18,19 @@ DEBUG_VARIABLE = "OPLAB_TRACEBACK"
 
 # Each is the function `command` of lab/commands/NAME.py.
 COMMANDS: dict[str, str] = {
+    "add": "Store case lists, tensors, or outputs computed elsewhere.",
+    "explain": "Say why a backend differs from the reference.",
+    "shrink": "Cut a failing case down to a small one that still fails.",
+    "demo": "Run built-in cases on every backend that this machine has.",
+    "attention": "Store, run and compare one attention case.",
+    "router": "Store, run and compare one router case.",
+    "run": "Run backends on stored cases.",
+    "compare": "Judge the stored runs, and show their times.",
     "capture": "Store the attention inputs of a Hugging Face model.",
     "cycles": "Compile for a TPU without one, and estimate the cycles.",
+    "plan": "Show how an attention call is split over the cores, or decode Ascend's split.",
+    "pack": "Write the runner and the cases to one file, for a host with no route.",
+    "merge": "Take the runs that came back from another machine into a store.",
     "doctor": "Show what each platform has and lacks, and test its devices.",
 }
 

@@ -102,6 +102,7 @@ def print_rows(rows: Iterable[Row], columns: Columns = None, *, as_json: bool = 
 
 def say(text: str = "") -> None:
     """Prints lines on standard output, in whatever encoding that has."""
+    _clear_progress()
     encoding = sys.stdout.encoding or "utf-8"
     lines = "\n".join(map(printable, text.split("\n")))
     print(lines.encode(encoding, "backslashreplace").decode(encoding))
@@ -109,6 +110,7 @@ def say(text: str = "") -> None:
 
 def note(text: str) -> None:
     """Prints lines on standard error, which keeps them out of `--json`."""
+    _clear_progress()
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr, flush=True)
 
 
@@ -151,17 +153,21 @@ class Progress:
         self._show(item)
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        _clear_progress()
 
     def _show(self, item: str) -> None:
         now = time.monotonic()
         line = f"{self._label}: {self._done}/{self._total}, {now - self._started:.0f} s  {item}"
         if self._live:
-            print(f"\r\x1b[K{printable(line)[:79]}", end="", file=sys.stderr, flush=True)
+            print(f"\r\x1b[K{printable(line)[:79]}\r", end="", file=sys.stderr, flush=True)
         elif now - self._shown >= self.QUIET_S:
             self._shown = now
             note(line.rstrip())
+
+
+def _clear_progress() -> None:
+    if sys.stderr.isatty():
+        print("\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _headings(rows: Sequence[Row], columns: Columns) -> Mapping[str, str]:

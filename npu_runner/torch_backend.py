@@ -121,6 +121,7 @@ def on_cuda(settings: Settings) -> TorchBackend:
         raise Unavailable(f"PyTorch {torch.__version__} was built without CUDA")
     if not torch.cuda.is_available():
         raise Unavailable("PyTorch finds no NVIDIA GPU")
+    torch.cuda.set_device(int(settings.options.get("device", 0)))
     backend = TorchBackend(settings, torch.device("cuda"), torch.cuda.get_device_name())
     backend.versions |= {"cuda": torch.version.cuda, "cudnn": str(torch.backends.cudnn.version())}
     return backend

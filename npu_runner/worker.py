@@ -140,7 +140,7 @@ def serve(
             case = store.read_case(case_name)
             if backend is not None:
                 run, outputs, lost = _attempt(store, case, backend, blank)
-            if run.status != "unavailable" or not _has_good_run(store, case, name):
+            if run.status != "unavailable" or not has_good_run(store, case, name):
                 store.write_run(case, run, outputs)
                 stored = True
         except StoreError as error:
@@ -181,7 +181,7 @@ def _attempt(
     return run, outputs, False
 
 
-def _has_good_run(store: Store, case: Case, backend: str) -> bool:
+def has_good_run(store: Store, case: Case, backend: str) -> bool:
     with contextlib.suppress(StoreError):
         run = store.read_run(case.name, backend)
         return run is not None and run.status == "ok" and not run.stale_reason(case)
@@ -219,6 +219,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--cases-from", metavar="FILE", help="case names, one a line; - for standard input")
     add("--repeats", type=_count, default=Settings.repeats, help="timed calls; 0 for no timing")
     add("--warmup", type=_count, default=Settings.warmup, help="calls before timing")
+    add("--device", type=_count, metavar="N", help="which Ascend card; as --option device=N")
     add("--option", type=_option, action="append", default=[], metavar="KEY=VALUE")
     return parser
 
@@ -236,6 +237,8 @@ def main(
     except KeyError:
         parser.error(f"unknown backend {args.backend!r}; use one of {', '.join(backends)}")
     store = Store(args.store)
+    if args.device is not None:
+        args.option.append(("device", str(args.device)))
     settings = Settings(args.repeats, args.warmup, dict(args.option))
     with contextlib.ExitStack() as stack:
         try:

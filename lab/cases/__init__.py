@@ -5,7 +5,7 @@ exists until `Recipe.write` or `Recipe.inputs`.
 """
 
 from lab.cases.attention_cases import attention, attention_of_shapes
-from lab.cases.recipe import Recipe, from_tensors, keywords, locate
+from lab.cases.recipe import Recipe, check, from_tensors, keywords, locate
 from lab.cases.router_cases import router
 from lab.cases.values import ExampleUniform, Normal, Uniform
 
@@ -16,6 +16,7 @@ __all__ = [
     "Uniform",
     "attention",
     "attention_of_shapes",
+    "check",
     "from_tensors",
     "keywords",
     "locate",

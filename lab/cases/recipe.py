@@ -86,6 +86,11 @@ def keywords(case: Case | Recipe, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {k: tuple(x) if k == "window" and x else x for k, x in arguments.items()}
 
 
+def check(case: Case, inputs: Mapping[str, np.ndarray]) -> None:
+    """Raises ValueError if the library would refuse a stored case."""
+    contract.result_shapes(case.op, case.params, inputs)
+
+
 def locate(path: str | os.PathLike[str]) -> tuple[Store, list[str]]:
     """The store and the names of its cases; for STORE/CASE, of that case alone."""
     folder = Path(path)

@@ -1,7 +1,11 @@
 """The arguments and options that several commands share."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,3 +36,27 @@ Timeout = Annotated[
     float, typer.Option("--timeout", min=0.001, help="Seconds that a backend may take on one case.")
 ]
 Repeats = Annotated[int, typer.Option("--repeats", min=0, help="Timed calls; 0 for no timing.")]
+
+
+def flag_groups[Result](command: Callable[..., Result]) -> Callable[..., Result]:
+    """Gives a command one flag for each field of its dataclass parameters."""
+    parameters, groups = [], {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
+            parameter.annotation
+        ):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def with_groups(**given: Any) -> Result:
+        for name, group in groups.items():
+            given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
+        return command(**given)
+
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    with_groups.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    with_groups.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return with_groups

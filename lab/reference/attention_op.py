@@ -104,9 +104,9 @@ def attention(
         chosen = _choose_rows(q_length, sample_rows, seed=b * kv_heads + kv_head)
         position = np.repeat(chosen, group)
         member = np.tile(np.arange(group), len(chosen))
-        offset = kv_length - q_length if q_offset is None else _of_sequence(q_offset, b)
-        first_key, end_key = _key_ranges(
-            position + offset, kv_length, causal, window, _of_sequence(prefix, b)
+        offset = kv_length - q_length if q_offset is None else of_sequence(q_offset, b)
+        first_key, end_key = key_ranges(
+            position + offset, kv_length, causal, window, of_sequence(prefix, b)
         )
 
         def rows(array: np.ndarray, place: layouts.Sequences) -> np.ndarray:
@@ -160,12 +160,12 @@ def attention(
     return result | {f"allowance.{name}": value for name, value in allowances.items()}
 
 
-def _of_sequence(value: Any, sequence: int) -> int:
+def of_sequence(value: Any, sequence: int) -> int:
     values = np.ravel(0 if value is None else value)
     return int(values[sequence if len(values) > 1 else 0])
 
 
-def _key_ranges(
+def key_ranges(
     diagonal: np.ndarray, kv_length: int, causal: bool, window: Any, prefix: int
 ) -> tuple[np.ndarray, np.ndarray]:
     first, end = np.zeros_like(diagonal), np.full_like(diagonal, kv_length)

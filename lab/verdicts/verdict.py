@@ -36,26 +36,38 @@ class Verdict:
         allowance: np.ndarray,
         dtype: Any,
         rtol: float | None = None,
+        sample: np.ndarray | None = None,
     ) -> None:
-        """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`."""
-        if not self.has_shape(name, got, expected):
+        """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`.
+
+        With `sample`, `expected` holds only those rows of `got`, whose shape the caller checked.
+        """
+        if sample is None and not self.has_shape(name, got, expected):
             return
         self.ratios[name] = 0.0
         if not expected.size:
             return
-        shape, width = expected.shape, expected.size // allowance.size
+        shape, width = got.shape, expected.size // allowance.size
         got, expected = got.reshape(-1, width), expected.reshape(-1, width)
+        if sample is not None:
+            got = got[sample]
+
+        def place(rows: slice, at: int) -> str:
+            row = rows.start + at // width
+            return element(
+                name, (row if sample is None else sample[row]) * width + at % width, shape
+            )
+
         limits = allowance.reshape(-1, 1)
         wrong_rows = non_finite = 0
         worst = first_non_finite = ""
         for rows in chunks(len(got), width):
             actual, wanted = got[rows].astype(np.float64), expected[rows]
-            ratio, allowed = _ratios(actual, wanted, limits[rows], dtype, rtol)
+            ratio, allowed = error_ratios(actual, wanted, limits[rows], dtype, rtol)
             stray = (ratio > 1) & ~np.isfinite(actual)
             if stray.any() and not non_finite:
                 at = int(stray.argmax())
-                where = element(name, rows.start * width + at, shape)
-                first_non_finite = f"{where} is {actual.flat[at]}"
+                first_non_finite = f"{place(rows, at)} is {actual.flat[at]}"
             non_finite += int(stray.sum())
             ratio[stray] = 0.0
             wrong_rows += int((ratio > 1).any(axis=1).sum())
@@ -63,7 +75,7 @@ class Verdict:
             if ratio.flat[at] > self.ratios[name]:
                 self.ratios[name] = float(ratio.flat[at])
                 worst = (
-                    f"{element(name, rows.start * width + at, shape)} is {actual.flat[at]:.7g}, "
+                    f"{place(rows, at)} is {actual.flat[at]:.7g}, "
                     f"not {wanted.flat[at]:.7g} (allowed error {allowed.flat[at]:.2g})"
                 )
         if non_finite:
@@ -84,7 +96,7 @@ def element(name: str, flat_index: int, shape: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(str(i) for i in np.unravel_index(flat_index, shape))}]"
 
 
-def _ratios(
+def error_ratios(
     actual: np.ndarray, wanted: np.ndarray, limit: np.ndarray, dtype: Any, rtol: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
     info = ml_dtypes.finfo(dtype)

@@ -1,0 +1,121 @@
+"""The table of backends, and how each one's process is started."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from lab import devices, runner_process
+from lab.backends import user_files
+from npu_runner.store import check_name
+from npu_runner.supervisor import Launch
+from npu_runner.user_function import source_hash
+
+REFERENCE = "reference"
+RUNNER = "npu_runner"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    factory: str  # "module:function" of the worker's Settings, or RUNNER for the runner's table
+    device: str = "cpu"  # "cpu", "cuda", "tpu", "ascend", or "any" for JAX's default
+    interpreted: bool = False
+    ordered_ties: bool = False  # whether its router promises equal scores to the lower index
+    options: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    source: str | None = None  # the hash of a user's file
+
+    @property
+    def timed(self) -> bool:
+        return not self.interpreted and self.name != REFERENCE
+
+
+def _ours(name: str, function: str, device: str, interpreted: bool = False) -> Entry:
+    return Entry(name, f"lab.backends.library:{function}", device, interpreted, ordered_ties=True)
+
+
+BACKENDS = {
+    entry.name: entry
+    for entry in (
+        Entry(REFERENCE, "lab.backends.on_numpy:Reference"),
+        _ours("pallas-gpu", "pallas_gpu", "cuda"),
+        _ours("pallas-tpu", "pallas_tpu", "tpu"),
+        _ours("pallas-gpu-interpret", "pallas_gpu_interpret", "cpu", interpreted=True),
+        _ours("pallas-tpu-interpret", "pallas_tpu_interpret", "cpu", interpreted=True),
+        _ours("xla", "xla", "any"),
+        Entry("cudnn", "lab.backends.cudnn:make", "cuda"),
+        Entry("ascend", RUNNER, "ascend"),
+        Entry("torch-cuda", RUNNER, "cuda"),
+        Entry("torch-cpu", RUNNER),
+    )
+}
+_FUNCTION_FACTORIES = {
+    "jax": ("lab.backends.jax_function:make", "any"),
+    "numpy": ("lab.backends.on_numpy:Function", "cpu"),
+    "torch": (RUNNER, "any"),
+}
+
+
+def split(listed: Iterable[str] | None) -> list[str] | None:
+    """The names in `--backends a,b --backends c`, each once."""
+    if listed is None:
+        return None
+    names = [name.strip() for item in listed for name in item.split(",") if name.strip()]
+    if not names:
+        raise ValueError(f"--backends names no backend; use some of {', '.join(BACKENDS)}")
+    return list(dict.fromkeys(name.lower() if name.lower() in BACKENDS else name for name in names))
+
+
+def stored_name(name: str) -> str:
+    """The folder of a backend's runs. A function's leaves out the folders of its file."""
+    return check_name(Path(name).name if ".py:" in name else name, "backend")
+
+
+def resolve(name: str, framework: str | None = None) -> Entry:
+    """The entry of a backend's name, or of FILE.py:FUNCTION."""
+    if name in BACKENDS:
+        return BACKENDS[name]
+    file, _, function = name.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise ValueError(
+            f"there is no backend {name!r}; use one of {', '.join(BACKENDS)}, or FILE.py:FUNCTION"
+        )
+    path = Path(file).expanduser().absolute()
+    framework = framework or user_files.framework_of(path, function)
+    if framework not in _FUNCTION_FACTORIES:
+        raise ValueError(f"framework={framework} must be one of {', '.join(_FUNCTION_FACTORIES)}")
+    factory, device = _FUNCTION_FACTORIES[framework]
+    options = {"file": str(path), "function": function}
+    return Entry(stored_name(name), factory, device, options=options, source=source_hash(path))
+
+
+def launch(entry: Entry, arguments: Sequence[str], runner_python: str | None = None) -> Launch:
+    """The local process of a backend. `arguments` are those of `npu_runner.worker`."""
+    if entry.factory == RUNNER:
+        return Launch(
+            runner_process.command(arguments, runner_python),
+            runner_process.environment(runner_python),
+        )
+    # -P: the working folder must not shadow a package. Ours is found in a plain checkout too.
+    command = [sys.executable, "-P", "-m", "lab.backends", entry.factory, *arguments]
+    return Launch(command, _environment(entry))
+
+
+def _environment(entry: Entry) -> dict[str, str]:
+    variables = dict(os.environ)
+    root = Path(__file__).resolve().parents[2]
+    if (root / "pyproject.toml").exists():
+        paths = [str(root), variables.get("PYTHONPATH", "")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    present = [kind for kind in ("tpu", "cuda") if not devices.absent(kind)]
+    if "tpu" not in present:
+        variables["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud's metadata server
+    if entry.device != "any":
+        variables["JAX_PLATFORMS"] = f"{entry.device},cpu" if entry.device in present else "cpu"
+    elif not present:
+        variables.setdefault("JAX_PLATFORMS", "cpu")
+    variables.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if entry.name == REFERENCE:
+        variables.setdefault("OPENBLAS_NUM_THREADS", "1")  # it has a thread for each head instead
+    return variables

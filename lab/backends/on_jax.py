@@ -1,0 +1,147 @@
+"""What every JAX backend shares: compiling, gradients and timing."""
+
+import dataclasses
+import platform
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from lab import devices, output
+from lab.backends import turns
+from npu_runner.store import Case, Timing
+from npu_runner.user_function import COTANGENTS, DIFFERENTIABLE
+from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
+
+type Arrays = dict[str, Any]
+
+MAX_COMPILED = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A case as a function from named arrays to named results."""
+
+    forward: Callable[[Arrays], Arrays]
+    arrays: Mapping[str, np.ndarray]
+    op_called: str
+    notes: Sequence[str] = ()
+    key: str | None = None  # calls with one key share a compiled program
+    jit: bool = True
+
+
+class JaxBackend:
+    def __init__(
+        self,
+        settings: Settings,
+        prepare: Callable[[Case, dict[str, np.ndarray]], Call],
+        needs: str = "cpu",
+        interpreted: bool = False,
+    ) -> None:
+        self._settings, self._prepare, self._interpreted = settings, prepare, interpreted
+        self._compiled: dict[str | None, tuple[Any, float]] = {}
+        self.target = _open_device(needs, int(settings.options.get("device", 0)))
+        self.device = (
+            devices.cpu_name() if self.target.platform == "cpu" else self.target.device_kind
+        )
+        self.versions = {
+            "python": platform.python_version(),
+            "pallas-fa": output.version("pallas-fa"),
+            "jax": jax.__version__,
+        }
+        if self.target.platform != "cpu":
+            self.versions["runtime"] = " ".join(self.target.client.platform_version.split())
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        call = self._prepare(case, inputs)
+        function = _with_gradients(call.forward) if case.grad else call.forward
+        compile_s = None
+        if call.jit:
+            function, compile_s = self._compile(function, call)
+        try:
+            arrays = jax.block_until_ready(jax.device_put(dict(call.arrays)))
+            with turns.take({} if self._interpreted else self._settings.options):
+                start = time.perf_counter()
+                results = jax.block_until_ready(function(arrays))
+                first_call_s = time.perf_counter() - start
+                timing, details = self._time(function, arrays, compile_s or first_call_s)
+            outputs = jax.device_get(results)
+        except jax.errors.JaxRuntimeError as error:
+            # A fault poisons a GPU's context, and an interpreter's state.
+            raise DeviceLost(one_line(error)) from error
+        return Result(outputs, call.op_called, timing, call.notes, details)
+
+    def _compile(self, function: Callable[[Arrays], Arrays], call: Call) -> tuple[Any, float]:
+        if call.key is None or call.key not in self._compiled:
+            if len(self._compiled) >= MAX_COMPILED:
+                self._compiled.clear()
+                jax.clear_caches()
+            start = time.perf_counter()
+            shapes = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in call.arrays.items()}
+            program = jax.jit(function).lower(shapes).compile()
+            self._compiled[call.key] = program, time.perf_counter() - start
+        return self._compiled[call.key]
+
+    def _time(
+        self, function: Any, arrays: Arrays, compile_s: float
+    ) -> tuple[Timing | None, dict[str, Any]]:
+        if self._interpreted:
+            return Timing("interpreter", [], compile_s), {}
+        if not self._settings.repeats:
+            return None, {}
+        samples = time_wall(lambda: jax.block_until_ready(function(arrays)), self._settings)
+        details: dict[str, Any] = {}
+        if self.target.platform == "gpu":
+            try:
+                launches = _profile(function, arrays, len(samples))
+            except Exception as error:  # CUPTI has one subscriber, and needs a traceable function
+                details["no_device_time"] = one_line(error)
+            else:
+                if launches:
+                    samples = [1e3 * sum(ms for _, ms in kernels) for kernels in launches]
+                    names = list(dict.fromkeys(name[:120] for name, _ in launches[0]))
+                    details = {"launches": len(launches[0]), "kernels": names}
+                    return Timing("device", samples, compile_s, "CUPTI"), details
+        return Timing("wall", samples, compile_s, "time.perf_counter"), details
+
+
+def _open_device(needs: str, index: int) -> Any:
+    if reason := devices.absent(needs):
+        raise Unavailable(reason)
+    try:
+        found = jax.local_devices()
+    except (RuntimeError, AssertionError) as error:
+        advice = "" if needs == "cpu" else f"; install pallas-fa[{needs}]"
+        raise Unavailable(f"JAX cannot open its device{advice} ({one_line(error)})") from error
+    if not index or found[0].platform == "cpu":
+        return found[0]
+    if index >= len(found):
+        raise Unavailable(f"there is no device {index}: JAX sees {len(found)}")
+    jax.config.update("jax_default_device", found[index])
+    return found[index]
+
+
+def _profile(function: Any, arrays: Arrays, count: int) -> Any:
+    """For each of `count` calls, its kernels' names and times in ms; None if it launches none."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    _, launches = profiler.measure(function, aggregate=False, iterations=count)(arrays)
+    return [launches] if launches and count == 1 else launches
+
+
+def _with_gradients(forward: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arrays]:
+    def both(arrays: Arrays) -> Arrays:
+        def pulled(leaves: Arrays) -> tuple[Arrays, Arrays]:
+            results = forward(arrays | leaves)
+            return {n: x for n, x in results.items() if COTANGENTS.get(n) in arrays}, results
+
+        leaves = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
+        chosen, pull_back, results = jax.vjp(pulled, leaves, has_aux=True)
+        (gradients,) = pull_back(
+            {n: arrays[COTANGENTS[n]].astype(x.dtype) for n, x in chosen.items()}
+        )
+        return results | {f"d{name}": value for name, value in gradients.items()}
+
+    return both

@@ -1,0 +1,47 @@
+"""The backends that need only NumPy: the reference, and a user's NumPy function."""
+
+import platform
+import time
+
+import numpy as np
+
+from lab import devices, expected
+from lab.backends import turns
+from npu_runner.store import Case, Timing
+from npu_runner.user_function import UserFunction
+from npu_runner.worker import Result, Settings, time_wall
+
+
+class Reference:
+    """Option: `sample_rows`, the query positions checked in each sequence; 0 for all."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.device, self.versions = devices.cpu_name(), expected.versions()
+        rows = settings.options.get("sample_rows")
+        self._sample_rows = None if rows is None else int(rows)
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        return Result(expected.compute(case, inputs, self._sample_rows), expected.OP_CALLED)
+
+
+class Function:
+    def __init__(self, settings: Settings) -> None:
+        self._function, self._settings = UserFunction(settings), settings
+        self.device = devices.cpu_name()
+        self.versions = {"python": platform.python_version(), "numpy": np.__version__}
+        self.versions |= self._function.versions
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        left_out, notes = self._function.left_out(case)
+        start = time.perf_counter()
+        results = self._function.call(case, inputs, left_out)
+        first_call_s = time.perf_counter() - start
+        outputs = {name: np.array(value) for name, value in results.items()}
+        timing = None
+        if self._settings.repeats:
+            with turns.take(self._settings.options):
+                samples = time_wall(
+                    lambda: self._function.call(case, inputs, left_out), self._settings
+                )
+            timing = Timing("wall", samples, first_call_s, "time.perf_counter")
+        return Result(outputs, self._function.name, timing, notes)

@@ -1,0 +1,64 @@
+"""Telling which framework a user's function is written in, without running its file."""
+
+import ast
+from pathlib import Path
+
+_FRAMEWORKS = {
+    **dict.fromkeys(("torch", "torch_npu", "triton", "flash_attn", "xformers"), "torch"),
+    **dict.fromkeys(("jax", "flax", "pallas_fa", "tokamax"), "jax"),
+}
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+
+
+def framework_of(path: Path, function: str) -> str:
+    """ "jax", "torch" or "numpy": what the function uses, or else what its file imports."""
+    tree = _parse(path)
+    imported = _imports(tree, path, {path})
+    everywhere = set().union(*imported.values())
+    if len(everywhere) < 2:
+        return everywhere.pop() if everywhere else "numpy"
+    definitions: dict[str, ast.AST] = {}
+    for node in tree.body:
+        if isinstance(node, _DEFINITIONS):
+            definitions[node.name] = node
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            definitions[node.targets[0].id] = node
+    reached, waiting = {function}, [function]
+    while waiting:
+        if definition := definitions.get(waiting.pop()):
+            names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+            waiting += names - reached
+            reached |= names
+    used = set().union(*(imported.get(name, ()) for name in reached))
+    if len(used) > 1:
+        raise ValueError(
+            f"{path.name}:{function} uses both JAX and PyTorch; say which arrays it takes with "
+            "--option framework=jax or --option framework=torch"
+        )
+    return used.pop() if used else "numpy"
+
+
+def _parse(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ValueError(f"cannot read the backend's file {path}: {error.strerror}") from error
+    except SyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from error
+
+
+def _imports(tree: ast.Module, path: Path, seen: set[Path]) -> dict[str, set[str]]:
+    """Each imported name -> its frameworks, following modules that lie beside the file."""
+    found: dict[str, set[str]] = {}
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
+            package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+            frameworks = found.setdefault(alias.asname or alias.name.partition(".")[0], set())
+            sibling = path.with_name(f"{package}.py")
+            if package in _FRAMEWORKS:
+                frameworks.add(_FRAMEWORKS[package])
+            elif sibling not in seen and sibling.is_file():
+                frameworks.update(*_imports(_parse(sibling), sibling, seen | {sibling}).values())
+    return found

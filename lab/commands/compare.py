@@ -1,0 +1,65 @@
+"""oplab compare"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lab import backends, cases, output
+from lab.commands import options
+from lab.compare import Row, compare_case, junit
+from lab.compare import baseline as regressions
+from lab.compare.display import Display
+
+
+def command(
+    store_path: options.StoreArgument,
+    named: Annotated[
+        list[str] | None,
+        typer.Option("--backends", metavar="A,B", help="Only these, and each must have run."),
+    ] = None,
+    pairs: Annotated[bool, typer.Option("--pairs", help="Diff every pair of backends.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Ascend's precision report for every run.")
+    ] = False,
+    junit_path: Annotated[
+        Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="STORE", help="Fail what is slower or less accurate than there."),
+    ] = None,
+    as_json: options.Json = False,
+) -> int:
+    """Judge the stored runs against the float64 reference, and show their times."""
+    store, names = cases.locate(store_path)
+    earlier = None if baseline is None else cases.locate(baseline)[0]
+    listed = backends.split(named)
+    chosen = listed and [backends.stored_name(name) for name in listed]
+    display, matched = Display(as_json, pairs, verbose), False
+    with contextlib.ExitStack() as stack:
+        add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None
+        progress = stack.enter_context(output.Progress("comparing", len(names)))
+
+        def compared() -> Iterator[list[Row]]:
+            nonlocal matched
+            for name in names:
+                rows = compare_case(store, name, chosen)
+                if earlier:
+                    regressions.check(store, earlier, rows)
+                    matched |= any(row["baseline"] for row in rows)
+                for row in rows:
+                    add_test(row)
+                progress.advance(name)
+                yield rows
+
+        display.show(compared())
+        whole = None if display.verdicts["pass"] or display.failed else "nothing to compare"
+        if earlier and not matched:
+            whole = f"no run of {store.root} has a passing twin in the baseline {baseline}"
+            output.note(f"oplab: {whole}")
+        if whole:
+            add_test({"case": "store", "backend": "", "verdict": "error", "reason": whole})
+    return int(display.failed or bool(whole))

@@ -1,0 +1,90 @@
+"""What the reference expects of a case: computed once, then kept in the store as a run.
+
+A large attention case is sampled. For each tensor NAME the result then holds only the rows that
+were computed, as a matrix, with their flat row numbers in `rows.NAME`.
+"""
+
+import contextlib
+import platform
+from collections.abc import Mapping
+
+import numpy as np
+
+from lab import cases, devices, output, reference
+from lab.workload import Geometry
+from npu_runner.store import Case, Run, Store, StoreError
+
+type Tensors = dict[str, np.ndarray]
+
+BACKEND = "reference"
+OP_CALLED = "lab.reference (NumPy, float64)"
+# Scores over all heads. Sampling leaves dk and dv unchecked, so gradients hold out for longer.
+MOST_SCORES, MOST_SCORES_WITH_GRADIENTS = 2**28, 2**30
+SAMPLED_SCORES = 2**26
+LEAST_SAMPLED_ROWS = 16
+SCORES_A_THREAD = 2**20
+MAX_THREADS = 8
+
+
+def versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "pallas-fa": output.version("pallas-fa"),
+        "numpy": np.__version__,
+    }
+
+
+def compute(
+    case: Case | cases.Recipe, inputs: Mapping[str, np.ndarray], sample_rows: int | None = None
+) -> Tensors:
+    """`sample_rows` is the query positions to check in each sequence: 0 all, None by size."""
+    given = cases.keywords(case, inputs)
+    if case.op == "router":
+        return reference.route(
+            **given, drouted_weights=inputs.get("dout"), dshared_weights=inputs.get("dshared")
+        )
+    shape = Geometry.of(given)
+    scores = shape.visible()[0] * shape.heads
+    most = MOST_SCORES_WITH_GRADIENTS if "dout" in inputs else MOST_SCORES
+    if sample_rows is None and scores > most:
+        a_position = int(shape.kv_lengths.sum()) * shape.heads
+        sample_rows = max(SAMPLED_SCORES // a_position, LEAST_SAMPLED_ROWS)
+    result = reference.attention(
+        **given,
+        dout=inputs.get("dout"),
+        dlse=inputs.get("dlse"),
+        sample_rows=sample_rows or None,
+        threads=min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS),
+    )
+    return _only_computed_rows(result) if "sampled" in result else result
+
+
+def load(store: Store, case: Case, inputs: Mapping[str, np.ndarray] | None = None) -> Tensors:
+    """The stored reference. One that is missing, stale or damaged is computed and stored anew."""
+    with contextlib.suppress(StoreError):
+        run = store.read_run(case.name, BACKEND)
+        if run is not None and run.op_called == OP_CALLED:
+            return store.read_outputs(case, run)
+    result = compute(case, store.read_inputs(case) if inputs is None else inputs)
+    run = Run(BACKEND, "ok", "", devices.cpu_name(), versions(), OP_CALLED)
+    with contextlib.suppress(StoreError):  # a store that is read-only or full can still be judged
+        store.write_run(case, run, result)
+    return result
+
+
+def checked_part(name: str, got: np.ndarray, expected: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The part of a backend's tensor that lines up with `expected[name]`."""
+    if f"rows.{name}" not in expected:
+        return got
+    return got.reshape(-1, expected[name].shape[1])[expected[f"rows.{name}"]]
+
+
+def _only_computed_rows(result: Tensors) -> Tensors:
+    kept = {"sampled": result["sampled"]}
+    for name, value in result.items():
+        if (allowance := result.get(f"allowance.{name}")) is not None:
+            rows = np.flatnonzero(~np.isposinf(allowance))
+            kept[name] = value.reshape(allowance.size, -1)[rows]
+            kept[f"allowance.{name}"] = allowance.reshape(-1)[rows]
+            kept[f"rows.{name}"], kept[f"shape.{name}"] = rows, np.array(value.shape)
+    return kept

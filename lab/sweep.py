@@ -1,0 +1,216 @@
+"""Running backends on stored cases: each in its own process, and only what is not yet done."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from lab import backends, devices, output
+from lab.backends import Entry, turns
+from npu_runner import supervisor
+from npu_runner.store import Case, Run, Store, StoreError
+from npu_runner.supervisor import Outcome, Supervisor
+
+type Row = dict[str, Any]
+
+# Input elements beyond which an interpreter runs a case only when it is named.
+MOST_INTERPRETED = {"attention": 2**19, "router": 2**16}
+# In the details of a run that was refused, when nobody had asked for that backend by name.
+UNASKED = "unasked"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    repeats: int = 15  # timed calls; 0 for no timing
+    warmup: int = 3
+    timeout_s: float = 600.0  # for one backend on one case
+    runner_python: str | None = None
+    again: bool = False  # also run what the store already holds
+    # Processes at once, which take turns to be timed. None gives a timed backend the machine.
+    jobs: int | None = None
+    options: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for the backends
+
+
+def worker_arguments(store_path: str, entry: Entry, settings: Settings) -> list[str]:
+    """The command line of `npu_runner.worker`, which then reads case names from its input."""
+    options = {**settings.options, **entry.options}
+    return [
+        f"--store={store_path}",
+        f"--backend={entry.name}",
+        f"--repeats={settings.repeats}",
+        f"--warmup={settings.warmup}",
+        "--cases-from=-",
+        *(f"--option={key}={value}" for key, value in options.items()),
+    ]
+
+
+class Session(Supervisor):
+    """One backend's process on this machine, kept alive for many cases. Every run is stored."""
+
+    def __init__(
+        self, store: Store, backend: str | Entry, settings: Settings | None = None
+    ) -> None:
+        settings = settings or Settings()
+        if isinstance(backend, str):
+            backend = backends.resolve(backend, settings.options.get("framework"))
+        self.entry, self._store = backend, store
+        arguments = worker_arguments(str(store.root.absolute()), backend, settings)
+        super().__init__(
+            backends.launch(backend, arguments, settings.runner_python), settings.timeout_s
+        )
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def run(self, case: str) -> Outcome:
+        outcome = super().run(case)
+        with contextlib.suppress(StoreError):  # the outcome already says what is wrong
+            supervisor.record(self._store, self.entry.name, outcome)
+        return outcome
+
+
+def entries_of(named: Sequence[str] | None, settings: Settings) -> list[Entry]:
+    """The named backends, or the whole table. ValueError for one that cannot be launched."""
+    if named is None:
+        entries = list(backends.BACKENDS.values())
+    else:
+        entries = [backends.resolve(name, settings.options.get("framework")) for name in named]
+    for name, count in collections.Counter(entry.name for entry in entries).items():
+        if count > 1:
+            raise ValueError(f"{count} backends would be stored as {name!r}; rename one's file")
+    for entry in entries:
+        backends.launch(entry, [], settings.runner_python)
+    return entries
+
+
+def is_done(store: Store, case: Case, entry: Entry, settings: Settings) -> bool:
+    """Whether the store holds an intact run that answers the same question."""
+    if settings.again:
+        return False
+    try:
+        run = store.read_run(case.name, entry.name)
+        if run is None or run.status != "ok" or run.versions.get("source") != entry.source:
+            return False
+        store.read_outputs(case, run)
+    except StoreError:
+        return False
+    return run.timing is not None or not (entry.timed and settings.repeats)
+
+
+def run(
+    store: Store,
+    names: Sequence[str],
+    named: Sequence[str] | None = None,
+    settings: Settings | None = None,
+) -> list[Row]:
+    """Runs the `named` backends, or all that this machine has, on the cases `names`.
+
+    Each row has case, backend, status, reason and ok. The status is a run's, "stored" for a run
+    that was already there, or "skipped". A backend that was not named may be absent or refuse a
+    case and still be ok; an absent one gets a single row, whose case is None.
+    """
+    settings = settings or Settings()
+    entries = entries_of(named, settings)
+    with tempfile.TemporaryDirectory(prefix="oplab-turns-") as folder:
+        if settings.jobs:
+            options = {**settings.options, turns.OPTION: folder}
+            settings = dataclasses.replace(settings, options=options)
+        rows = _Sweep(store, settings, asked=named is not None).run(entries, names)
+    places = {name: place for place, name in enumerate([*names, None])}
+    order = [entry.name for entry in entries]
+    return sorted(rows, key=lambda row: (places[row["case"]], order.index(row["backend"])))
+
+
+class _Sweep:
+    def __init__(self, store: Store, settings: Settings, asked: bool) -> None:
+        self._store, self._settings, self._asked = store, settings, asked
+        self._rows: dict[tuple[str | None, str], Row] = {}
+        self._waiting: dict[str, collections.deque[str]] = {}
+        self._sessions: list[Session] = []
+        self._stopping = threading.Event()
+        self._progress = output.Progress("running", 0)
+
+    def run(self, entries: Sequence[Entry], names: Sequence[str]) -> list[Row]:
+        for entry in entries:
+            self._waiting[entry.name] = collections.deque(self._still_to_run(entry, names))
+        self._progress = output.Progress("running", sum(map(len, self._waiting.values())))
+        with self._progress:
+            if jobs := self._settings.jobs:
+                # The runner compiles little, so it gains nothing from a second process.
+                shared = [entry for entry in entries if entry.factory != backends.RUNNER]
+                self._run_lanes([*entries, *shared * (jobs - 1)], jobs)
+            else:
+                self._run_lanes(
+                    [entry for entry in entries if not entry.timed], devices.cpu_count()
+                )
+                self._run_lanes([entry for entry in entries if entry.timed], 1)
+        return list(self._rows.values())
+
+    def _still_to_run(self, entry: Entry, names: Sequence[str]) -> list[str]:
+        if not self._asked and (reason := devices.absent(entry.device)):
+            self._add(None, entry, "unavailable", reason)
+            return []
+        waiting = []
+        for name in names:
+            try:
+                case = self._store.read_case(name)
+            except StoreError as error:
+                self._add(name, entry, "failed", str(error))
+                continue
+            elements = sum(math.prod(tensor["shape"]) for tensor in case.tensors.values())
+            if is_done(self._store, case, entry, self._settings):
+                self._add(name, entry, "stored")
+            elif entry.interpreted and not self._asked and elements > MOST_INTERPRETED[case.op]:
+                reason = "large for an interpreter; name it in --backends to run it"
+                self._add(name, entry, "skipped", reason)
+            else:
+                waiting.append(name)
+        return waiting
+
+    def _run_lanes(self, lanes: Sequence[Entry], at_once: int) -> None:
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                for future in as_completed([pool.submit(self._lane, entry) for entry in lanes]):
+                    future.result()
+            except BaseException:
+                self._stopping.set()
+                for session in self._sessions:
+                    session.cancel()
+                raise
+
+    def _lane(self, entry: Entry) -> None:
+        """One process, which takes cases until its backend has none left."""
+        waiting = self._waiting[entry.name]
+        with Session(self._store, entry, self._settings) as session:
+            self._sessions.append(session)
+            while waiting and not self._stopping.is_set():
+                refusal = session.start()
+                if refusal and refusal[0] == "unavailable" and not self._asked:
+                    self._add(None, entry, *refusal)
+                    return
+                try:
+                    name = waiting.popleft()
+                except IndexError:
+                    return
+                in_runner = entry.factory == backends.RUNNER
+                with turns.take(self._settings.options if in_runner else {}):
+                    outcome = session.run(name)
+                self._finish(entry, outcome)
+
+    def _finish(self, entry: Entry, outcome: Outcome) -> None:
+        if outcome.status == "unsupported" and not self._asked:
+            run = Run(entry.name, outcome.status, outcome.reason, outcome.device, outcome.versions)
+            case = self._store.read_case(outcome.case)
+            self._store.write_run(case, dataclasses.replace(run, details={UNASKED: True}))
+        self._add(outcome.case, entry, outcome.status, outcome.reason)
+        self._progress.advance(f"{entry.name} on {outcome.case}")
+
+    def _add(self, case: str | None, entry: Entry, status: str, reason: str = "") -> None:
+        ok = status in ("ok", "stored") or (not self._asked and status != "failed")
+        row = {"case": case, "backend": entry.name, "status": status, "reason": reason, "ok": ok}
+        self._rows[case, entry.name] = row
