@@ -1,1 +1,25 @@
 """Runs stored cases with PyTorch. Importing this package, `store` or `worker` needs only NumPy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import os
+
+    from npu_runner.recording.recorder import Recorder
+    from npu_runner.store import Store
+
+
+def record(
+    store: Store | str | os.PathLike[str], *, prefix: str = "call", limit: int | None = None
+) -> Recorder:
+    """Within `with record(store):`, stores each attention and router call of this thread.
+
+    A call becomes the case PREFIX-NUMBER, and its output the run `recorded-npu`, `recorded-cuda`
+    or `recorded-cpu`. `limit` stops after that many cases. A call that no case can express gives a
+    warning, and the model goes on. The model must run eagerly.
+    """
+    from npu_runner.recording.recorder import Recorder
+
+    return Recorder(store, prefix, limit)

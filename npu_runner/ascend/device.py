@@ -40,7 +40,7 @@ def load_torch_npu() -> Any:
         cause: BaseException = error
         while cause.__cause__ is not None:  # torch wraps the error of a backend that it loads
             cause = cause.__cause__
-        raise Unavailable(_import_problem(one_line(cause))) from error
+        raise Unavailable(_import_problem(one_line(cause).removeprefix("ImportError: "))) from error
     if not torch_npu.npu.is_available():
         raise Unavailable(no_card())
     return torch_npu

@@ -1,0 +1,1 @@
+"""`npu_runner.record`: a model's attention and router calls become stored cases."""
