@@ -47,7 +47,7 @@ def read_rows(
                 case = _case(row, Path(path).name, seed)
                 # Some file systems ignore case, and a store is copied between machines.
                 first = cases.setdefault(case.name.casefold(), case)
-                if first is not case and _content(first) != _content(case):
+                if not is_same(first, case):
                     raise row["name" if "name" in row.cells else "testcase_name"].error(
                         f"line {first.source['line']} gives the name {first.name!r} to another "
                         "case; rename one"
@@ -66,6 +66,10 @@ def summarize(path: str | os.PathLike[str], problems: list[str]) -> str:
     if len(problems) > MAX_ROWS_NAMED:
         lines.append(f"and {len(problems) - MAX_ROWS_NAMED} more bad rows")
     return "\n".join(lines)
+
+
+def is_same(one: Recipe, other: Recipe) -> bool:
+    return one is other or _content(one) == _content(other)
 
 
 def _content(case: Recipe) -> Any:

@@ -11,12 +11,19 @@ from lab.intake.records import shorten
 from lab.intake.text import read_text
 
 _HEADER = re.compile(r"^.*?shape\s*=\s*\[([\d,; ]+)\](.*)$", re.MULTILINE | re.IGNORECASE)
+_FILE_NAMES = ("fa_npu_out_", "fa_cpu_ref_", "fa_prec_cmp_")
 
 
 @dataclass(frozen=True)
 class Dump:
     values: np.ndarray  # float64 (1, N, S, D): the first sequence, printed to 8 decimals
     case: str  # the name that the program was given
+
+
+def is_dump(path: str | os.PathLike[str]) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(4096).replace(b"\0", b"").decode("latin-1")
+    return _HEADER.search(start) is not None or os.path.basename(path).startswith(_FILE_NAMES)
 
 
 def read_dump(path: str | os.PathLike[str]) -> Dump:

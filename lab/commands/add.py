@@ -1,0 +1,273 @@
+"""`oplab add`: store the cases and outputs in a user's files."""
+
+import dataclasses
+import fnmatch
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from lab import cases, output
+from lab.cases import contract, room
+from lab.cases.values import float_dtype
+from lab.commands import options
+from lab.commands.parameter_flags import ParameterFlags, option
+from lab.explain.call import Call
+from lab.intake import arrays, case_lists, dumps, storing
+from lab.shrink.cuts import keep_sequences
+from npu_runner.store import Case, Run, Store
+
+type Row = dict[str, Any]
+
+DEFAULT_BACKEND = "imported"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Target:
+    store: Store
+    name: str | None
+    backend: str | None
+    device: str
+    replace: bool
+
+
+@options.flag_groups
+def command(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", show_default=False)],
+    flags: ParameterFlags,
+    store: options.StoreOption = options.DEFAULT_STORE,
+    name: Annotated[
+        str | None, option(help="The case. Default: the file's or the dump's name.")
+    ] = None,
+    replace: Annotated[
+        bool, option("--replace", help="Replace what the store holds under that name.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, option(help="List: only names like this, as 'TND_*'.", metavar="PATTERN")
+    ] = None,
+    skip_bad: Annotated[
+        bool, option("--skip-bad", help="List: store the good rows despite bad ones.")
+    ] = False,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="List: seeds the values.")
+    ] = case_lists.DEFAULT_SEED,
+    backend: Annotated[
+        str | None, option(help=f"Outputs: whose they are. Default: {DEFAULT_BACKEND}.")
+    ] = None,
+    device: Annotated[str, option(help="Outputs: the device that computed them.")] = "",
+    rename: Annotated[
+        list[str] | None, option(help="Tensors: read OLD as NEW.", metavar="OLD=NEW")
+    ] = None,
+    dtype: Annotated[
+        str | None, option(help="Tensors: round to this dtype, or read 16-bit integers as it.")
+    ] = None,
+    as_json: options.Json = False,
+) -> int:
+    """Store cases and outputs from your own files.
+
+    FILE is a case list (CSV, JSON Lines); tensors (safetensors, npz, npy) under the library's
+    argument names, with the parameters as flags; or outputs computed elsewhere (tensors, or the
+    text dump of Huawei's example), which become a run of --backend on the case --name.
+    """
+    params = flags.given()
+    target = _Target(Store(store), name, backend, device, replace)
+    if backend is not None:
+        storing.check_backend_name(backend)
+    if store.exists() and not store.is_dir():
+        raise ValueError(f"--store {store} is a file; name a folder")
+    kinds = {_kind(path) for path in files}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"these files are of different kinds ({', '.join(sorted(kinds))}); add each kind apart"
+        )
+    if kinds == {"tensors"}:
+        renames = dict(item.partition("=")[::2] for item in rename or ())
+        rows = _add_tensors(target, files, renames, params, float_dtype(dtype) if dtype else None)
+    elif kinds == {"dump"}:
+        _refuse_flags({**params, "dtype": dtype}, "a dump takes the parameters of its stored case")
+        rows = [_add_dump(target, path) for path in files]
+    else:
+        unfit = {**params, "dtype": dtype, "name": name, "backend": backend}
+        _refuse_flags(unfit, "the rows of a case list carry their own")
+        rows = _add_lists(target, files, only, seed, skip_bad)
+    columns = [
+        key for key in ("case", "op", "backend", "tensors", "size", "result") if key in rows[-1]
+    ]
+    output.print_rows(rows, columns, as_json=as_json)
+    return 0
+
+
+def _refuse_flags(flags: Row, why: str) -> None:
+    if given := [key for key, value in flags.items() if value is not None]:
+        raise ValueError(f"--{given[0].replace('_', '-')} does not apply here: {why}")
+
+
+def _kind(path: Path) -> str:
+    if arrays.holds_tensors(path):
+        return "tensors"
+    return "dump" if dumps.is_dump(path) else "case list"
+
+
+def _tensor_summary(tensors: Any) -> str:
+    main = [key for key in ("q", "k", "logits", "out", "indices") if key in tensors]
+    shapes = ", ".join(f"{key} {'x'.join(map(str, tensors[key].shape))}" for key in main)
+    return f"{tensors[main[0]].dtype} {shapes}"
+
+
+def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
+    """Stores all of the cases, or none if one has no room or would replace another."""
+    results = [storing.standing(target.store, recipe) for recipe in recipes]
+    if "replaced" in results and not target.replace:
+        taken = recipes[results.index("replaced")].name
+        raise ValueError(
+            f"{target.store.root} already has a different case {taken!r}; use another name or "
+            "store, or --replace"
+        )
+    new = [recipe for recipe, result in zip(recipes, results, strict=True) if result != "unchanged"]
+    if new:
+        label = new[0].name if len(new) == 1 else f"{new[0].name} and {len(new) - 1} more"
+        room.require_disk(label, target.store.root, sum(recipe.nbytes for recipe in new))
+    with output.Progress("storing", len(new)) as progress:
+        for recipe in new:
+            recipe.write(target.store)
+            progress.advance(recipe.name)
+    return [
+        {"case": recipe.name, "op": recipe.op, "tensors": _tensor_summary(recipe.tensors)}
+        | {"size": output.size(recipe.nbytes), "bytes": recipe.nbytes, "result": result}
+        for recipe, result in zip(recipes, results, strict=True)
+    ]
+
+
+def _add_lists(
+    target: _Target, files: list[Path], only: list[str] | None, seed: int, skip_bad: bool
+) -> list[Row]:
+    recipes: dict[str, cases.Recipe] = {}
+    for path in files:
+        listed, problems = case_lists.read_rows(path, seed)
+        if problems and not (skip_bad and listed):
+            advice = f"\nnothing was stored; --skip-bad stores the {len(listed)} good rows" * bool(
+                listed
+            )
+            raise ValueError(case_lists.summarize(path, problems) + advice)
+        if problems:
+            output.note(f"skipped:\n{case_lists.summarize(path, problems)}")
+        for recipe in listed:
+            if (
+                only
+                and recipe.name not in only
+                and not any(fnmatch.fnmatchcase(recipe.name, x) for x in only)
+            ):
+                continue
+            first = recipes.setdefault(recipe.name, recipe)
+            if not case_lists.is_same(first, recipe):
+                raise ValueError(
+                    f"{path}, line {recipe.source['line']}: {first.source['file']} gives the name "
+                    f"{recipe.name!r} to another case; rename one, or use two stores"
+                )
+    if not recipes:
+        raise ValueError(f"no case's name matches --only {' or '.join(only or ())}")
+    for note in dict.fromkeys(
+        note for recipe in recipes.values() for note in recipe.source["notes"]
+    ):
+        output.note(f"note: {note}")
+    return _write_cases(target, list(recipes.values()))
+
+
+def _add_tensors(
+    target: _Target, files: list[Path], renames: dict[str, str], params: Row, dtype: Any
+) -> list[Row]:
+    found = arrays.read_tensors(files, renames)
+    name = target.name or files[0].stem
+    op = "router" if "logits" in found else "attention"
+    if not found.keys() & {"q", "k", "v", "logits"}:
+        if not found.keys() & {"out", "indices"}:
+            raise ValueError(
+                f"{files[0]} holds {', '.join(found) or 'no tensor'}, "
+                "but a case needs q, k and v, or logits, and a run needs out or indices; "
+                "--rename OLD=NEW renames a tensor"
+            )
+        _refuse_flags(params, "outputs take the parameters of their stored case")
+        case = _stored_case(target.store, name)
+        outputs = storing.checked_outputs(
+            case.op, case.params, target.store.read_inputs(case), found
+        )
+        return [_write_run(target, case, outputs, files)]
+    results = {key: found.pop(key) for key in storing.OUTPUTS[op] if key in found}
+    if target.backend is not None and not results:
+        raise ValueError(f"--backend names whose outputs these are, but {files[0]} has only inputs")
+    if unknown := [key for key in found if key not in (*contract.TENSORS[op], "global_scale")]:
+        raise ValueError(
+            f"{files[0]} has a tensor {unknown[0]!r}; those of {op} are "
+            f"{', '.join(contract.TENSORS[op])}. Use --rename {unknown[0]}=NAME, or =none to skip"
+        )
+    if op == "attention":
+        _refuse_flags({"k": params.get("k")}, "it is the router's")
+        params = {"layout": "BSND", "return_lse": "lse" in results or not results} | params
+    inputs = {key: arrays.in_dtype(key, array, dtype, cast=True) for key, array in found.items()}
+    source = {"kind": "tensors", "files": [path.name for path in files]}
+    recipe = cases.from_tensors(name, op, inputs, params, source)
+    outputs = storing.checked_outputs(op, recipe.params, recipe.tensors, results) if results else {}
+    rows = _write_cases(target, [recipe])
+    if outputs:
+        rows.append(_write_run(target, target.store.read_case(name), outputs, files))
+    return rows
+
+
+def _stored_case(store: Store, name: str) -> Case:
+    if not (store.case_dir(name) / "case.json").exists():
+        raise ValueError(
+            f"these are outputs, and {store.root} has no case {name!r} for them; store its inputs "
+            "first (oplab add, or oplab attention with the example's flags) and give its --name"
+        )
+    return store.read_case(name)
+
+
+def _write_run(
+    target: _Target, case: Case, outputs: dict[str, np.ndarray], files: list[Path]
+) -> Row:
+    names = ", ".join(path.name for path in files)
+    run = Run(
+        target.backend or DEFAULT_BACKEND,
+        "ok",
+        device=target.device or "not recorded",
+        op_called=f"computed elsewhere, read from {names}",
+        details={"imported": names},
+    )
+    result = storing.write_run(target.store, case, run, outputs, replace=target.replace)
+    nbytes = sum(array.nbytes for array in outputs.values())
+    row = {
+        "case": case.name,
+        "op": case.op,
+        "backend": run.backend,
+        "tensors": _tensor_summary(outputs),
+    }
+    return row | {"size": output.size(nbytes), "bytes": nbytes, "result": result}
+
+
+def _add_dump(target: _Target, path: Path) -> Row:
+    dump = dumps.read_dump(path)
+    case = _stored_case(target.store, target.name or dump.case or path.stem)
+    inputs = target.store.read_inputs(case)
+    call = Call(case.params | inputs)
+    if case.op != "attention" or call.layout == "TND" or dump.values.ndim != 4:
+        raise ValueError(
+            f"{path} is a padded attention output (1, N, S, D), and case {case.name!r} has none"
+        )
+    out = dump.values.swapaxes(1, 2) if call.layout_out == "BSND" else dump.values
+    given = {"out": out.astype(call["q"].dtype)}
+    if len(out) == call.batch:
+        return _write_run(
+            target, case, storing.checked_outputs(case.op, case.params, inputs, given), [path]
+        )
+    # The example program writes only the first sequence, so that becomes a case of its own.
+    source = {"kind": "first sequence", "from": case.name}
+    first = cases.from_tensors(
+        f"{case.name}-seq0", case.op, keep_sequences(call, [0]).arguments, source=source
+    )
+    outputs = storing.checked_outputs(first.op, first.params, first.tensors, given)
+    _write_cases(target, [first])
+    output.note(
+        f"the dump holds the first of {call.batch} sequences, stored as case {first.name!r}"
+    )
+    return _write_run(target, target.store.read_case(first.name), outputs, [path])

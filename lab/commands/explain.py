@@ -1,0 +1,124 @@
+"""`oplab explain`: name the cause of a mismatch."""
+
+import dataclasses
+import shlex
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lab import backends, cases, output, sweep
+from lab.commands import options
+from lab.explain import Explanation, explain
+from npu_runner.store import Store, StoreError
+
+WIDTH = 100
+
+
+def command(
+    path: Annotated[
+        Path, typer.Argument(metavar="STORE/CASE", help="One case's folder, or a whole store.")
+    ],
+    named: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--backends",
+            "--backend",
+            metavar="A,B",
+            help="Only these; one with no stored run is run first. Default: every stored run.",
+        ),
+    ] = None,
+    runner_python: options.RunnerPython = None,
+    timeout: options.Timeout = sweep.Settings.timeout_s,
+    as_json: options.Json = False,
+) -> int:
+    """Say why a backend differs from the reference, and where the errors lie.
+
+    Reruns the reference under each usual porting mistake, and reports the one that gives the
+    backend's output. When none does, it says so.
+    """
+    store, names = cases.locate(path)
+    wanted = backends.split(named)
+    if wanted:
+        settings = sweep.Settings(repeats=0, timeout_s=timeout, runner_python=runner_python)
+        for backend in wanted:
+            runnable = backend in backends.BACKENDS or (
+                ".py:" in backend and Path(backend.rpartition(":")[0]).exists()
+            )
+            stored = [
+                name for name in names if backends.stored_name(backend) in store.run_names(name)
+            ]
+            # A stored failure is explained as it stands; a user's file may have been edited.
+            todo = names if ".py:" in backend else [name for name in names if name not in stored]
+            if todo and (runnable or not stored):
+                sweep.run(store, todo, [backend], settings)
+    rows = []
+    for row in _rows(store, names, wanted):
+        rows.append(row)
+        if not as_json:
+            output.say(_text(store, row))
+    if as_json:
+        output.print_json(rows)
+    if not rows:
+        output.note(f"oplab: there is no run to explain; first: oplab run {shlex.quote(str(path))}")
+    return int(not rows or not all(row["ok"] for row in rows))
+
+
+def _rows(store: Store, names: list[str], wanted: list[str] | None) -> Iterator[dict[str, Any]]:
+    for name in names:
+        case = store.read_case(name)
+        for backend in map(backends.stored_name, wanted) if wanted else store.run_names(name):
+            if backend == backends.REFERENCE:
+                continue
+            try:
+                run = store.read_run(name, backend)
+                if not wanted and run and run.details.get(sweep.UNASKED):
+                    continue
+                found = explain(store, case, backend)
+                result = found.result
+            except (StoreError, ValueError) as error:
+                found, result = Explanation([str(error)]), "no outputs"
+            yield {
+                "case": name,
+                "backend": backend,
+                "result": result,
+                "ok": result == "agrees",
+                "cause": " + ".join(cause.name for cause in found.causes) or None,
+                **dataclasses.asdict(found),
+            }
+
+
+def _text(store: Store, row: dict[str, Any]) -> str:
+    lines = [("Problem", problem) for problem in row["problems"]]
+    for cause in row["causes"]:
+        lines += [("Cause" if cause["exact"] else "Likely", f"{cause['what']} [{cause['name']}]")]
+        lines += [("Fix", cause["fix"])]
+    lines += [("Evidence", text) for text in row["evidence"]]
+    lines += [
+        ("Or", f"this fits too, so try another shape: {cause['what']} [{cause['name']}]")
+        for cause in row["alternatives"]
+    ]
+    lines += [("Where", text) for text in row["where"]]
+    lines += [("Note", text) for text in row["notes"]]
+    if row["result"] in ("nothing fits", "partly explained"):
+        what = ", ".join(row["unexplained"]) or "outputs"
+        lines += [
+            ("Unknown", f"no known mistake reproduces the backend's {what} ({row['tried']} tried)")
+        ]
+    text = [f"{row['case']}, {row['backend']}: {row['result']}"]
+    for label, line in lines:
+        text += textwrap.wrap(
+            line,
+            WIDTH,
+            initial_indent=f"  {label:<9} ",
+            subsequent_indent=" " * 12,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    runnable = row["backend"] in backends.BACKENDS or ".py:" in row["backend"]
+    if runnable and row["result"] in ("nothing fits", "partly explained"):
+        words = ["oplab", "shrink", str(store.case_dir(row["case"])), "--backend", row["backend"]]
+        text.append(f"  Next      {shlex.join(words)}")
+    return "\n".join(text) + "\n" * bool(lines)

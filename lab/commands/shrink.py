@@ -1,0 +1,191 @@
+"""`oplab shrink`: cut a failing case down to a small one that still fails."""
+
+import dataclasses
+import functools
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lab import backends, cases, output, sweep
+from lab.commands import options
+from lab.commands.run_flags import RunFlags
+from lab.explain import explain
+from lab.intake import storing
+from lab.shrink import Failure, Shrunk, shrink
+from npu_runner.store import CASE_FILE, MAX_NAME_BYTES, Store
+
+SUFFIX = "-shrunk"
+_SCRATCH = "candidate"
+
+
+def command(
+    path: Annotated[Path, typer.Argument(metavar="STORE/CASE", help="The failing case's folder.")],
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            "--backend",
+            "--backends",
+            help="A backend's name, or FILE.py:FUNCTION. Default: the first that failed.",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help=f"The new case's name. Default: CASE{SUFFIX}.")
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Stop after this long, and keep the best.")
+    ] = 600.0,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the backend.")
+    ] = None,
+    runner_python: options.RunnerPython = None,
+    timeout: options.Timeout = sweep.Settings.timeout_s,
+    as_json: options.Json = False,
+) -> int:
+    """Cut a case's batch, heads, lengths and options while a backend fails in the same way.
+
+    The small case is stored beside the original, with that backend's run. The exit status is 1
+    when one was stored, since it is a mismatch, and 0 when the backend does not fail.
+    """
+    store, names = cases.locate(path)
+    if len(names) != 1:
+        raise ValueError(f"{path} holds {len(names)} cases; name one, as in {path}/CASE")
+    case = store.read_case(names[0])
+    backend = backend or _first_failing(store, case.name)
+    if backend is None:
+        output.note(f"every stored run of {case.name!r} agrees: there is nothing to shrink")
+        return _nothing(as_json)
+    if name is not None and (store.case_dir(name) / CASE_FILE).exists():
+        raise ValueError(f"the store already has a case {name!r}; give another --name")
+    settings = RunFlags(None, runner_python, timeout, repeats=0, warmup=0, option=option).settings()
+    entry = _runnable(store, case.name, backend, settings)
+    source = {"kind": "shrunk", "from": case.name, "backend": entry.name}
+    recipe = cases.from_tensors(case.name, case.op, store.read_inputs(case), case.params, source)
+
+    with tempfile.TemporaryDirectory(prefix=".shrink-", dir=store.root) as folder:
+        scratch = Store(folder)
+        with sweep.Session(scratch, entry, settings) as session:
+            attempt = functools.partial(_attempt, scratch, session)
+            if (failure := attempt(recipe, first=True)) is None:
+                output.note(f"{entry.name} passes {case.name!r} now: there is nothing to shrink")
+                return _nothing(as_json)
+            state = Shrunk(recipe, failure)
+            try:
+                with output.Progress("shrinking", 0) as progress:
+                    for _ in shrink(state, attempt, seconds):
+                        progress.advance(_sizes(state.recipe))
+            except KeyboardInterrupt:
+                output.note("interrupted: storing the smallest case so far")
+    name = _store(store, state, name)
+
+    rows = [
+        {"case": case.name, **_describe(recipe)},
+        {"case": name, **_describe(state.recipe), "runs": state.runs, "finished": state.finished},
+    ]
+    rows[1] |= {"backend": entry.name, "reason": state.failure.reason}
+    output.print_rows(rows, ("case", "tensors", "options", "size"), as_json=as_json)
+    output.note(f"{entry.name} still fails, after {state.runs} runs: {state.failure.reason}")
+    if not state.finished:
+        output.note("some cuts were not tried; shrink the new case to go on")
+    output.note(f"next: oplab explain {shlex.quote(str(store.case_dir(name)))}")
+    return 1
+
+
+def _nothing(as_json: bool) -> int:
+    if as_json:
+        output.print_json([])
+    return 0
+
+
+def _first_failing(store: Store, name: str) -> str | None:
+    stored = [backend for backend in store.run_names(name) if backend != backends.REFERENCE]
+    if not stored:
+        raise ValueError(f"case {name!r} has no runs; say which backend fails, with --backend")
+    case = store.read_case(name)
+    for backend in sorted(stored, key=lambda each: each not in backends.BACKENDS):
+        run = store.read_run(name, backend)
+        if run is None or run.status in ("unsupported", "unavailable"):
+            continue
+        if (
+            run.status == "failed"
+            or run.stale_reason(case)
+            or explain(store, case, backend).problems
+        ):
+            return backend
+    return None
+
+
+def _runnable(store: Store, name: str, backend: str, settings: sweep.Settings) -> backends.Entry:
+    run = store.read_run(name, backends.stored_name(backend))
+    if run is not None and run.details.get("imported") and backend not in backends.BACKENDS:
+        raise ValueError(
+            f"the outputs of {backend!r} were computed elsewhere, and shrinking must run the "
+            "backend again; give --backend FILE.py:FUNCTION"
+        )
+    if ".py:" in backend and not Path(backend.rpartition(":")[0]).expanduser().exists():
+        raise ValueError(
+            f"there is no such file as in {backend}; give --backend PATH/{Path(backend).name}"
+        )
+    return sweep.entries_of([backend], settings)[0]
+
+
+def _attempt(
+    scratch: Store, session: sweep.Session, recipe: cases.Recipe, first: bool = False
+) -> Failure | None:
+    case = scratch.write_case(_SCRATCH, recipe.op, recipe.params, recipe.inputs(), recipe.source)
+    outcome = session.run(_SCRATCH)
+    run = scratch.read_run(_SCRATCH, session.entry.name)
+    if outcome.status == "ok" and run is not None:
+        found = explain(scratch, case, run.backend)
+        if not found.problems:
+            return None
+        return Failure(found.problems[0], found, run, scratch.read_outputs(case, run))
+    if outcome.status == "failed" and outcome.started:
+        return Failure(outcome.reason, None, run)
+    if first:
+        raise ValueError(f"{session.entry.name} cannot run this case here: {outcome.reason}")
+    return None
+
+
+def _store(store: Store, state: Shrunk, name: str | None) -> str:
+    """Under `name`, or else CASE-shrunk, numbered if another case has that name."""
+    stem = state.recipe.name.encode()[: MAX_NAME_BYTES - 2 * len(SUFFIX)].decode(errors="ignore")
+    small, number = dataclasses.replace(state.recipe, name=name or stem + SUFFIX), 1
+    while storing.standing(store, small) == "replaced":
+        number += 1
+        small = dataclasses.replace(small, name=f"{stem}{SUFFIX}-{number}")
+    case = small.write(store)
+    # The very run that failed: a fault that comes and goes may pass the next one.
+    if state.failure.run is not None:
+        store.write_run(case, state.failure.run, state.failure.outputs)
+    return small.name
+
+
+def _sizes(recipe: cases.Recipe) -> str:
+    main = [name for name in ("q", "k", "logits") if name in recipe.tensors]
+    return ", ".join(f"{name} {'x'.join(map(str, recipe.tensors[name].shape))}" for name in main)
+
+
+def _describe(recipe: cases.Recipe) -> dict[str, Any]:
+    hints = ("return_lse", "max_seqlen_q", "max_seqlen_kv")
+    layout = recipe.params.get("layout")
+    words = [
+        key
+        if value is True
+        else f"{key}={value:.4g}"
+        if isinstance(value, float)
+        else f"{key}={value}"
+        for key, value in recipe.params.items()
+        if key not in hints
+        and (key == "layout" or value != layout)
+        and (value is not False or key == "renormalize")
+    ]
+    words += sorted(recipe.tensors.keys() - {"q", "k", "v", "logits"})
+    return {
+        "tensors": _sizes(recipe),
+        "options": " ".join(words),
+        "size": output.size(recipe.nbytes),
+        "bytes": recipe.nbytes,
+    }

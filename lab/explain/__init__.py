@@ -1,0 +1,69 @@
+"""Why a backend's outputs differ from the reference's; see docs/explain.md."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lab import backends, cases, compare
+from lab import expected as references
+from lab.explain.attention import explain_attention
+from lab.explain.findings import Cause, Explanation
+from lab.explain.router import explain_router
+from npu_runner.store import Case, Store
+
+__all__ = ["Cause", "Explanation", "arguments_of", "explain", "explain_outputs"]
+
+_ROUTER_COTANGENTS = {"dout": "drouted_weights", "dshared": "dshared_weights"}
+
+
+def arguments_of(case: Case | cases.Recipe, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The reference's arguments for a case, cotangents included."""
+    names = _ROUTER_COTANGENTS if case.op == "router" else {"dout": "dout", "dlse": "dlse"}
+    return cases.keywords(case, inputs) | {
+        names[key]: inputs[key] for key in names if key in inputs
+    }
+
+
+def explain_outputs(
+    case: Case | cases.Recipe,
+    inputs: Mapping[str, np.ndarray],
+    outputs: Mapping[str, np.ndarray],
+    expected: Mapping[str, np.ndarray] | None = None,
+    *,
+    ordered_ties: bool = True,
+) -> Explanation:
+    arguments = arguments_of(case, inputs)
+    if case.op == "attention" and expected is None:
+        expected = references.compute(case, inputs)
+    problems = compare.judge(case, inputs, outputs, expected or {}, ordered_ties).problems
+    if case.op == "router":
+        found = explain_router(arguments, outputs, ordered_ties=ordered_ties)
+    else:
+        found = explain_attention(arguments, outputs, expected or {})
+    if problems != found.problems:
+        found.unexplained.append("missing results")
+    found.problems = problems
+    return found
+
+
+def explain(store: Store, case: Case, backend: str) -> Explanation:
+    """Explains a stored run. ValueError or StoreError if it has no outputs to explain."""
+    run = store.read_run(case.name, backend)
+    if run is None:
+        raise ValueError(f"case {case.name!r} has no run of {backend!r}")
+    if run.status != "ok":
+        raise ValueError(f"its run gave no outputs ({run.status}): {run.reason}")
+    (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)
+    entry = backends.BACKENDS.get(backend)
+    found = explain_outputs(
+        case,
+        inputs,
+        outputs,
+        references.load(store, case, inputs) if case.op == "attention" else None,
+        ordered_ties=entry is not None and entry.ordered_ties,
+    )
+    if edited and not found.problems:
+        raise ValueError(f"{edited}; run it again")
+    found.notes += [edited] if edited else []
+    return found

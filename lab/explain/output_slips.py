@@ -1,0 +1,192 @@
+"""Mistakes that only change how a right result is written. Each yields the outputs put right.
+
+The search keeps one only if every row that it changes then passes.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from lab.explain.findings import Cause
+from lab.explain.trial import Trial
+
+MIN_VALUES_TO_FIT = 16
+
+
+def axes(trial: Trial) -> Trial:
+    """Transposes the outputs whose shape alone shows that their axes are in another order."""
+    for name, got in trial.outputs.items():
+        if name not in trial.ratios or got.shape == (shape := trial.expected[name].shape):
+            continue
+        turned = (
+            got.swapaxes(-2, -1 if name == "lse" else -3) if got.ndim >= len(shape) > 1 else got
+        )
+        if turned.shape == shape:
+            what = f"{name} has its token and head axes exchanged: {got.shape}, not {shape}"
+            cause = Cause("layout-misread", what, f"transpose {name}, or set layout_out")
+            trial = trial.suppose(cause, {name: turned})
+    return trial
+
+
+def _shaped(trial: Trial, *names: str) -> list[str]:
+    given = [name for name in names if name in trial.ratios]
+    return [name for name in given if trial.outputs[name].shape == trial.expected[name].shape]
+
+
+def _marked(trial: Trial, name: str, per_sequence: list[np.ndarray]) -> np.ndarray:
+    """A flag for each row of `name`, from (rows, heads) flags for each sequence."""
+    flags = np.zeros(trial.ratios[name].shape, bool)
+    for view, values in zip(trial.by_head(name, flags), per_sequence, strict=True):
+        view[:] = values
+    return flags
+
+
+def _mended(trial: Trial, name: str, rows: np.ndarray) -> np.ndarray:
+    got = trial.outputs[name]
+    return np.where(rows if name == "lse" else rows[..., None], trial.expected[name], got)
+
+
+def padding(trial: Trial) -> Iterator[Trial]:
+    names = _shaped(trial, "out", "lse", "dq", "dk", "dv")
+    outputs = {name: _mended(trial, name, ~trial.real_rows(name)) for name in names}
+    cause = Cause(
+        "padding-not-zeroed",
+        "the rows past a sequence's length hold leftovers",
+        "write 0 (LSE -inf) to the rows i >= seqused_q[b]",
+    )
+    yield trial.suppose(cause, outputs)
+
+
+def empty_rows(trial: Trial) -> Iterator[Trial]:
+    if not _shaped(trial, "out"):
+        return
+    call = trial.call
+    empty = []
+    for b, allowance in enumerate(trial.by_head("out", trial.expected["allowance.out"])):
+        first, end = call.key_range(b)
+        # Only a row with no key has no rounding error.
+        empty.append((end <= first)[:, None] | ((allowance == 0) & ("mask" in call)))
+    if not any(each.any() for each in empty):
+        return
+    flags = {name: _marked(trial, name, empty) for name in _shaped(trial, "out", "lse", "dq")}
+    held = trial.outputs["out"][flags["out"]]
+    fix = "where a row sees no key, write 0 and an LSE of -inf"
+    outputs = {name: _mended(trial, name, rows) for name, rows in flags.items()}
+    if not np.isfinite(held).any():
+        yield trial.suppose(
+            Cause("empty-rows-nan", "rows with no key are NaN (0 / 0)", fix), outputs
+        )
+    elif all(_is_mean_of_v(trial, b, each) for b, each in enumerate(empty) if each.any()):
+        what = "rows with no key get the mean of v, because hidden scores are finite"
+        yield trial.suppose(Cause("empty-rows-mean", what, fix), outputs)
+    elif held.any() and not trial.causes:
+        yield trial.suppose(Cause("empty-rows", "rows with no key are not 0", fix), outputs)
+    elif "lse" in flags and "sinks" not in call:
+        values = np.unique(trial.outputs["lse"][flags["lse"]])
+        what = f"the LSE of a row with no key is {values[0]:g}, as it is +inf on Ascend"
+        if len(values) == 1:
+            what = what if values[0] == np.inf else what.partition(",")[0]
+            cause = Cause("empty-rows-lse", what, "make it -inf, so that merging ignores the row")
+            yield trial.suppose(cause, {"lse": outputs["lse"]})
+
+
+def _is_mean_of_v(trial: Trial, sequence: int, empty: np.ndarray) -> bool:
+    row, head = np.argwhere(empty)[0].tolist()
+    got = trial.call.rows("out", trial.outputs["out"], sequence, head)[row].astype(np.float64)
+    for call in (trial.call, trial.call.but(seqused_kv=trial.call.room("kv"))):
+        v = call.rows("v", call["v"], sequence, head // call.group).astype(np.float64)
+        if len(v) and got.any() and np.abs(got - v.mean(0)).max() <= 0.02 * np.abs(got).max():
+            return True
+    return False
+
+
+def not_finite(trial: Trial) -> Iterator[Trial]:
+    """NaN in exactly the rows where one step would make it."""
+    if not _shaped(trial, "out") or np.isfinite(trial.outputs["out"]).all():
+        return
+    call = trial.call
+    lost = trial.by_head("out", ~np.isfinite(trial.outputs["out"]).all(axis=-1))
+    outputs = {
+        name: _mended(trial, name, _marked(trial, name, lost))
+        for name in _shaped(trial, "out", "lse")
+    }
+    whole = call.but(seqused_kv=call.room("kv"))
+    if all(
+        any(
+            not np.isfinite(whole.rows(name, call[name], b, 0)[call.keys.lengths[b] :]).all()
+            for name in "kv"
+        )
+        for b, each in enumerate(lost)
+        if each.any()
+    ):
+        cause = Cause(
+            "nan-from-padding",
+            "NaN that lies past a length in k or v reaches the output",
+            "hide those keys, and zero their v too: a weight of 0 times NaN is NaN",
+        )
+        yield trial.suppose(cause, outputs)
+    lse = np.concatenate(trial.by_head("lse", trial.expected["lse"]))
+    is_lost, real = np.concatenate(lost), np.isfinite(lse)
+    lowest_lost, highest_kept = (
+        lse[real & is_lost].min(initial=np.inf),
+        lse[real & ~is_lost].max(initial=-np.inf),
+    )
+    slack = math.log(max(call.keys.lengths.max(), 1))
+    # The LSE lies at most log(Lkv) above the largest score.
+    if highest_kept - slack <= 65504 and 65504 * abs(call.scale) <= lowest_lost < np.inf:
+        cause = Cause("score-overflow", "q.k overflows float16", "keep the scores in float32")
+        yield trial.suppose(cause, outputs)
+    for limit, dtype in ((11.09, "float16"), (88.72, "float32")):
+        if -np.inf < highest_kept <= limit + slack and limit - 4 <= lowest_lost < limit + slack + 4:
+            what = f"exp overflows {dtype} in the rows whose largest score is above {limit}"
+            cause = Cause("max-not-subtracted", what, "subtract the row's maximum before exp")
+            yield trial.suppose(cause, outputs)
+
+
+def lse_convention(trial: Trial) -> Iterator[Trial]:
+    if not _shaped(trial, "lse"):
+        return
+    call, lse = trial.call, trial.outputs["lse"].astype(np.float64)
+    cause = Cause("lse-base-2", "the LSE is in base 2", "multiply it by ln 2 = 0.693147")
+    yield trial.suppose(cause, {"lse": lse * math.log(2)})
+    if "sinks" in call:
+        cause = Cause(
+            "lse-without-sinks", "the LSE leaves out the sinks", "return logaddexp(lse, sinks[h])"
+        )
+        with_sinks = np.logaddexp(lse, np.asarray(call["sinks"], np.float64)[:, None])
+        yield trial.suppose(cause, {"lse": np.where(trial.real_rows("lse"), with_sinks, lse)})
+    cause = Cause(
+        "layout-misread",
+        "the LSE's memory has tokens before heads",
+        "transpose it to (B, Nq, Sq), or (Nq, T) for TND",
+    )
+    yield trial.suppose(cause, {"lse": lse.reshape(lse.swapaxes(-1, -2).shape).swapaxes(-1, -2)})
+
+
+def constant_factor(trial: Trial) -> Iterator[Trial]:
+    call = trial.call
+    for name in _shaped(trial, *trial.wrong):
+        got, wanted = trial.outputs[name].astype(np.float64), trial.expected[name]
+        rows = np.isfinite(trial.ratios[name])
+        a, b = got[rows].ravel(), wanted[rows].ravel()
+        a, b = a[np.isfinite(a + b)], b[np.isfinite(a + b)]
+        if (
+            len(np.unique(b[:4096])) + len(np.unique(b[-4096:])) < 2 * MIN_VALUES_TO_FIT
+            or not a @ b
+        ):
+            continue
+        factor = float(a @ b / (b @ b))
+        known = {1 / call.group: "it is the mean over a group's query heads, not the sum"}
+        if call.scale:
+            known |= {1 / call.scale: "the softmax scale is missing from it"}
+            known |= {call.scale: "the softmax scale is applied once too often"}
+        why = [
+            text for value, text in known.items() if abs(factor / value - 1) < 0.01 and value != 1
+        ]
+        cause = Cause(
+            "constant-factor",
+            ": ".join([f"{name} is multiplied by {factor:.4g}", *why[:1]]),
+            f"multiply {name} by {1 / factor:.4g}",
+        )
+        yield trial.suppose(cause, {name: got / factor})

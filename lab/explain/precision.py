@@ -1,0 +1,158 @@
+"""Lost precision: attention with one step in 16 bits, compared with the backend on a few rows.
+
+Rounded scores or inputs can be reproduced. A rounded sum depends on the order of its terms, which
+we cannot know, so there the errors can often be matched only in size.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lab.explain.call import Call
+from lab.explain.findings import Cause
+from lab.explain.trial import Spot, Trial
+
+ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4
+REPRODUCED = 0.5  # of the error may be left
+SAME_SIZE = 2.5  # times larger or smaller
+OUTLIER = 5.0  # times the largest emulated error
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    name: str
+    what: str
+    inputs: bool = False  # q, k and v are rounded
+    prescale: float = 0.0  # q is rounded after being multiplied by this times the scale
+    dots: int = 0  # q.k is rounded after every so many terms
+    scores: bool = False  # and after scaling
+    sums: int = 0  # the output's sum is rounded after every so many keys
+    total: bool = False  # and so is the denominator
+
+
+_SCORES, _SUMS = "low-precision-scores", "low-precision-accumulation"
+_SCHEMES = (
+    _Scheme("low-precision-inputs", "q, k and v are rounded to {}", inputs=True),
+    _Scheme(_SCORES, "q.k is rounded to {}", dots=2**20),
+    _Scheme(_SCORES, "the scaled scores are rounded to {}", scores=True),
+    _Scheme(_SCORES, "q.k and the scaled scores are rounded to {}", dots=2**20, scores=True),
+    _Scheme(_SCORES, "q is scaled and then rounded to {}", prescale=1.0),
+    _Scheme(_SCORES, "q is scaled for exp2 and then rounded to {}", prescale=1 / np.log(2)),
+    _Scheme(_SCORES, "q and the scores are rounded to {} after scaling", prescale=1.0, scores=True),
+    *(_Scheme(_SUMS, "q.k is accumulated in {}", dots=step) for step in (1, 16)),
+    *(
+        _Scheme(_SUMS, "the softmax sums are accumulated in {}", sums=step, total=total)
+        for step in (1, 16, 64)
+        for total in (False, True)
+    ),
+    _Scheme(_SUMS, "every sum is accumulated in {}", dots=16, scores=True, sums=16, total=True),
+)
+SCHEME_COUNT = len(_SCHEMES)
+_FIXES = {
+    "low-precision-inputs": "keep the case's dtype; on a TPU, float32 needs precision='highest'",
+    _SCORES: "keep the scores in float32 (preferred_element_type=float32), and scale them there",
+    _SUMS: "accumulate in float32, and round once at the end",
+}
+
+
+def _stepwise(a: np.ndarray, b: np.ndarray, step: int, dtype: Any) -> np.ndarray:
+    """a @ b with the running sum rounded to `dtype` after every `step` terms."""
+    if not step:
+        return a @ b
+    step = min(step, len(b))
+    spare = -len(b) % step
+    a, b = np.pad(a, ((0, 0), (0, spare))), np.pad(b, ((0, spare), (0, 0)))
+    blocks = b.reshape(-1, step, b.shape[1])
+    terms = ((row.reshape(-1, 1, step) @ blocks)[:, 0].astype(dtype) for row in a)
+    return np.array([np.add.accumulate(each, dtype=dtype)[-1] for each in terms], np.float64)
+
+
+def _emulate(call: Call, scheme: _Scheme, dtype: Any) -> np.ndarray:
+    def low(x: np.ndarray) -> np.ndarray:
+        return x.astype(dtype).astype(np.float64)
+
+    q, k, v = (call[name][0, :, 0].astype(np.float64) for name in "qkv")
+    if scheme.inputs:
+        q, k, v = low(q), low(k), low(v)
+    scale = call.scale
+    if scheme.prescale:
+        q, scale = low(q * scale * scheme.prescale), 1 / scheme.prescale
+    scores = _stepwise(q, k.T, scheme.dots, dtype) * scale
+    scores = low(scores) if scheme.scores else scores
+    if cap := call["softcap"]:
+        scores = cap * np.tanh(scores / cap)
+    scores = np.where(call["mask"], scores, -np.inf)
+    sink = call["sinks"][0] if "sinks" in call else -np.inf
+    top = np.maximum(scores.max(axis=1, keepdims=True), sink)
+    p = np.exp(scores - top)
+    total = _stepwise(p, np.ones((len(k), 1)), scheme.sums * scheme.total, dtype)
+    out = _stepwise(p, v, scheme.sums, dtype) / (total + np.exp(sink - top))
+    return np.nan_to_num(out).astype(call["q"].dtype).astype(np.float64)
+
+
+def _spread_out(trial: Trial) -> Iterator[Spot]:
+    """Rows chosen without regard to their errors: rounding is everywhere, and a bug is not."""
+    call, random = trial.call, np.random.default_rng(0)
+    sequences = np.flatnonzero(call.queries.lengths * call.keys.lengths)
+    count = 0
+    for index in random.permutation(len(sequences) * call.heads)[:MAX_SPOTS].tolist():
+        sequence = int(sequences[index // call.heads])
+        length = int(call.queries.lengths[sequence])
+        step = max(length * min(len(sequences) * call.heads, 4) // ROWS_WANTED, 1)
+        yield Spot(sequence, index % call.heads, slice(step - 1, length, step))
+        if (count := count + length // step) >= ROWS_WANTED:
+            return
+
+
+def _rms(errors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.mean(errors**2, axis=-1))
+
+
+def diagnose(trial: Trial, worst: Spot) -> tuple[Cause, str] | None:
+    """The scheme that gives the backend's errors in `out`, with the evidence."""
+    spots = [
+        *_spread_out(trial),
+        worst._replace(rows=slice(worst.rows.start, worst.rows.start + 1)),
+    ]
+    if not np.isfinite(trial.outputs["out"]).all() or not trial.call.keys.lengths[worst.sequence]:
+        return None
+    pairs = [trial.at(spot, "out") for spot in spots]
+    right = np.concatenate([expected["out"][0, :, 0] for _, expected in pairs])
+    errors = np.concatenate([got[0, :, 0] for got, _ in pairs]) - right
+    excerpts, sizes = [trial.call.excerpt(*spot) for spot in spots], _rms(errors)
+    own = trial.call["q"].dtype
+    best: tuple[float, Cause, str] | None = None
+    for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):
+        for scheme in _SCHEMES:
+            if scheme.inputs == (dtype == own):
+                continue
+            with np.errstate(all="ignore"):
+                made = np.concatenate([_emulate(call, scheme, dtype) for call in excerpts]) - right
+                left = _rms(errors - made)
+                share = max(_rms(left) / _rms(sizes), left[-1] / sizes[-1])
+                levels = [np.quantile(x[:-1], (0.25, 0.5, 0.9)) for x in (sizes, _rms(made))]
+                apart = float(np.nan_to_num(np.abs(np.log(levels[0] / levels[1]))).max())
+            if share <= REPRODUCED:
+                rank = float(share)
+                evidence = f"emulating that on {len(sizes)} rows leaves {share:.0%} of their error"
+            elif (
+                apart <= np.log(SAME_SIZE)
+                and scheme.name == _SUMS
+                and len(sizes) > MIN_ROWS
+                and sizes[-1] <= OUTLIER * _rms(made).max()
+            ):
+                rank = 1 + apart
+                evidence = (
+                    f"on {len(sizes)} rows the error is {_rms(sizes):.2g} rms, and emulating that "
+                    f"gives {_rms(_rms(made)):.2g}, spread alike over the rows; the values differ, "
+                    "as they do with any other order of summation"
+                )
+            else:
+                continue
+            cause = Cause(scheme.name, scheme.what.format(dtype), _FIXES[scheme.name], rank < 1)
+            if best is None or rank < best[0]:
+                best = rank, cause, evidence
+    return None if best is None else best[1:]

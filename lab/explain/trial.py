@@ -1,0 +1,174 @@
+"""A call and the outputs that are said to be its result, and how far each row is from right."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lab import reference
+from lab.explain.call import Call
+from lab.explain.findings import Cause
+from lab.verdicts.attention import FLOAT32_TENSORS, TENSORS
+from lab.verdicts.verdict import chunks, error_ratios
+
+SPOT_ROWS = 8
+
+
+class Spot(NamedTuple):
+    """A few rows of one head, on which a hypothesis is tried before it is on the whole case."""
+
+    sequence: int
+    head: int
+    rows: slice
+
+
+def row_ratios(
+    name: str, got: np.ndarray, expected: Mapping[str, np.ndarray], dtype: Any
+) -> np.ndarray:
+    """Each row's worst error over its allowance: above 1 fails, and NaN was not sampled."""
+    wanted, allowance = expected[name], expected[f"allowance.{name}"]
+    if got.shape != wanted.shape or not wanted.size:
+        return np.full(allowance.shape, np.inf if wanted.size else 0.0)
+    width, limits = wanted.size // allowance.size, allowance.reshape(-1, 1)
+    got, wanted = got.reshape(-1, width), wanted.reshape(-1, width)
+    ratios = np.full(allowance.size, np.nan)
+    checked = np.flatnonzero(~np.isposinf(limits))
+    if len(checked) < len(ratios):
+        for part in chunks(*got.shape):
+            sound = np.isfinite(got[part]) | ((got[part] == -np.inf) & (name == "lse"))
+            ratios[part][~sound.all(axis=1)] = np.inf
+    dtype = np.float32 if name in FLOAT32_TENSORS else dtype
+    for part in chunks(len(checked), width):
+        rows = checked[part]
+        each, _ = error_ratios(
+            got[rows].astype(np.float64), wanted[rows], limits[rows], dtype, None
+        )
+        ratios[rows] = each.max(axis=1)
+    return ratios.reshape(allowance.shape)
+
+
+def in_full(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A result of `lab.expected` in the reference's form, where rows not sampled allow anything."""
+    full = {
+        name: value for name, value in stored.items() if not name.startswith(("rows.", "shape."))
+    }
+    for name in TENSORS:
+        if (rows := stored.get(f"rows.{name}")) is not None:
+            shape = tuple(stored[f"shape.{name}"].tolist())
+            scalar = name in FLOAT32_TENSORS
+            full[name] = np.full(shape, -np.inf) if name == "lse" else np.zeros(shape)
+            full[name].reshape(-1, stored[name].shape[1])[rows] = stored[name]
+            full[f"allowance.{name}"] = np.full(shape if scalar else shape[:-1], np.inf)
+            full[f"allowance.{name}"].flat[rows] = stored[f"allowance.{name}"]
+    return full
+
+
+@dataclasses.dataclass(eq=False)
+class Trial:
+    """`causes` are the hypotheses that turned the stored call and outputs into these."""
+
+    call: Call
+    outputs: Mapping[str, np.ndarray]
+    sample_rows: int | None = None
+    causes: tuple[Cause, ...] = ()
+
+    @classmethod
+    def of(
+        cls, arguments: Mapping[str, Any], outputs: Mapping[str, Any], expected: Mapping[str, Any]
+    ) -> "Trial":
+        """`expected` is what `lab.expected` gives for these arguments."""
+        sampled = int(expected["sampled"][0]) if "sampled" in expected else None
+        trial = cls(Call({}).but(**arguments), outputs, sampled)
+        trial.expected = in_full(expected)
+        return trial
+
+    def suppose(
+        self, cause: Cause, outputs: Mapping[str, Any] | None = None, **changes: Any
+    ) -> "Trial":
+        """The trial with `changes` made to the call, and `outputs` in place of the backend's."""
+        trial = Trial(
+            self.call.but(**changes) if changes else self.call,
+            {**self.outputs, **(outputs or {})},
+            self.sample_rows,
+            (*self.causes, cause),
+        )
+        if not changes and "expected" in vars(self):
+            trial.expected = self.expected
+        return trial
+
+    @cached_property
+    def expected(self) -> dict[str, np.ndarray]:
+        arguments = dict(self.call.arguments)
+        if self.outputs.keys() <= {"out", "lse"}:
+            arguments |= {"dout": None, "dlse": None}
+        return reference.attention(**arguments, sample_rows=self.sample_rows)
+
+    @cached_property
+    def ratios(self) -> dict[str, np.ndarray]:
+        return {
+            name: row_ratios(name, self.outputs[name], self.expected, self.call["q"].dtype)
+            for name in TENSORS
+            if name in self.outputs and name in self.expected
+        }
+
+    @property
+    def wrong(self) -> list[str]:
+        return [name for name, ratios in self.ratios.items() if (ratios > 1).any()]
+
+    def worst(self, name: str) -> float:
+        return float(np.nanmax(self.ratios[name], initial=0.0))
+
+    def by_head(self, name: str, per_row: np.ndarray) -> list[np.ndarray]:
+        """For each sequence, a value for each real row of `name`, as (rows, heads)."""
+        everything = slice(None)
+        return [self.call.rows(name, per_row, b, everything) for b in range(self.call.batch)]
+
+    def real_rows(self, name: str) -> np.ndarray:
+        """Which rows of `name` are not padding."""
+        flags = np.zeros(self.ratios[name].shape, bool)
+        for view in self.by_head(name, flags):
+            view[:] = True
+        return flags
+
+    def spots(self, name: str) -> list[Spot]:
+        """Around the worst, a middling and the last of the wrong rows that hold real numbers."""
+        got = self.outputs[name]
+        telling = np.isfinite(got)
+        if name == "out":
+            telling = telling.all(axis=-1) & (got != 0).any(axis=-1)
+        ratios = self.by_head(name, np.where(telling, self.ratios[name], 0.0))
+        places = np.concatenate(
+            [np.insert(np.argwhere(each > 1), 0, b, axis=1) for b, each in enumerate(ratios)]
+        )
+        if not len(places):
+            return []
+        worst = np.concatenate([each[each > 1] for each in ratios]).argmax()
+        chosen = places[list(dict.fromkeys([worst, len(places) // 2, len(places) - 1]))].tolist()
+        return [Spot(b, head, slice(row, row + SPOT_ROWS)) for b, row, head in chosen]
+
+    def at(self, spot: Spot, name: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The backend's rows at a spot, shaped like the reference's, and the reference there."""
+        expected = reference.attention(**self.call.excerpt(*spot).arguments)
+        got = self.call.rows(name, self.outputs[name], spot.sequence, spot.head)[spot.rows]
+        return got.astype(np.float64).reshape(expected[name].shape), expected
+
+    def fits_at(self, spots: list[Spot], name: str) -> bool:
+        """Rows with no key say nothing here, since backends fill them in many ways."""
+        judged = 0
+        for sequence, head, rows in spots:
+            # A hypothesis may read the same tensors as fewer rows or heads.
+            length = int(self.call.queries.lengths[sequence % self.call.batch])
+            rows = rows if rows.start < length else slice(max(length - SPOT_ROWS, 0), length)
+            spot = Spot(sequence % self.call.batch, head % self.call.heads, rows)
+            has_keys = self.call.visible(*spot).any(axis=1)
+            if not has_keys.any():
+                continue
+            got, expected = self.at(spot, name)
+            ratios = row_ratios(name, got, expected, self.call["q"].dtype).ravel()
+            has_keys &= np.isfinite(got).reshape(len(ratios), -1).all(axis=1)
+            if (ratios[has_keys] > 1).any() or np.isnan(expected[name]).any():
+                return False
+            judged += int(has_keys.sum())
+        return judged > 0

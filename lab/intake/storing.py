@@ -1,0 +1,98 @@
+"""Storing what a user brings, without replacing what the store already holds."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lab.cases import Recipe, contract
+from lab.intake import arrays
+from npu_runner import tensors
+from npu_runner.store import CASE_FILE, Case, Run, Store, StoreError, check_name
+
+OUTPUTS = {
+    "attention": ("out", "lse", "dq", "dk", "dv", "dsinks"),
+    "router": ("indices", "routed_weights", "shared_weights", "dlogits"),
+}
+
+
+def _digest(given: Mapping[str, np.ndarray]) -> str:
+    with open(os.devnull, "wb") as nowhere:
+        return tensors.write(nowhere, {key: tensors.as_stored(key, x) for key, x in given.items()})
+
+
+def standing(store: Store, recipe: Recipe) -> str:
+    """What storing the case would be: "added", "unchanged" or "replaced"."""
+    if not (store.case_dir(recipe.name) / CASE_FILE).exists():
+        return "added"
+    try:
+        old = store.read_case(recipe.name)
+        store.verify_inputs(old)
+    except StoreError:
+        return "replaced"
+    same = (old.op, old.params) == (recipe.op, recipe.params)
+    return "unchanged" if same and old.inputs_sha256 == _digest(recipe.inputs()) else "replaced"
+
+
+def checked_outputs(
+    op: str, params: Mapping[str, Any], inputs: Mapping[str, Any], given: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
+    cotangents = contract.result_shapes(op, params, inputs)
+    first = inputs["q" if op == "attention" else "logits"]
+    shapes = {f"d{key}": inputs[key].shape for key in inputs if "dout" in inputs}
+    shapes |= dict.fromkeys(("out", "indices", "routed_weights"), cotangents["dout"])
+    shapes |= {"lse": cotangents.get("dlse"), "shared_weights": cotangents.get("dshared")}
+    if OUTPUTS[op][0] not in given:
+        raise ValueError(
+            f"the outputs of {op} must include {OUTPUTS[op][0]}, and the file holds "
+            f"{', '.join(given)}; --rename OLD={OUTPUTS[op][0]} names it"
+        )
+    outputs = {}
+    for name, array in given.items():
+        if name not in OUTPUTS[op] or name not in shapes:
+            raise ValueError(
+                f"this {op} case has no output {name}; a gradient needs dout among the inputs"
+            )
+        if array.shape == (*shapes[name], 1):
+            array = array[..., 0]
+        # Axes in another order are kept, so that `oplab explain` can name that mistake.
+        if sorted(array.shape) != sorted(shapes[name]):
+            raise ValueError(
+                f"{name} has shape {array.shape}, and this case's {name} has {shapes[name]}; "
+                "check --name and the layouts"
+            )
+        outputs[name] = arrays.in_dtype(name, array, first.dtype, cast=False)
+    return outputs
+
+
+def check_backend_name(backend: str) -> None:
+    if check_name(backend, "backend").lower() == "reference":
+        raise ValueError("--backend reference is the lab's own; choose another name")
+
+
+def write_run(
+    store: Store, case: Case, run: Run, outputs: Mapping[str, np.ndarray], *, replace: bool
+) -> str:
+    """Stores outputs that were computed elsewhere; returns what `standing` would."""
+    outputs = dict(outputs)
+    if run.backend.lower().startswith("ascend") and np.isposinf(outputs.get("lse", 0.0)).any():
+        outputs["lse"] = np.where(np.isposinf(outputs["lse"]), -np.inf, outputs["lse"])
+        run.notes.append("Ascend's LSE of +inf for a row with no key was stored as -inf")
+    try:
+        old = store.read_run(case.name, run.backend)
+    except StoreError:
+        old = None
+    result = "added"
+    if old is not None and old.status == "ok" and not old.stale_reason(case):
+        result = "unchanged" if old.outputs_sha256 == _digest(outputs) else "replaced"
+        if result == "unchanged" and old.timing is not None:
+            return result
+    if result == "replaced" and not replace:
+        raise ValueError(
+            f"case {case.name!r} already has other outputs of {run.backend!r}; give another "
+            "--backend, or --replace"
+        )
+    store.write_run(case, run, outputs)
+    return result
