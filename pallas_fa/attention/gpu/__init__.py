@@ -1,6 +1,5 @@
 """Attention on Hopper GPUs, in Pallas Mosaic GPU."""
 
-from pallas_fa.attention.gpu.backward import backward
-from pallas_fa.attention.gpu.forward import forward
+from pallas_fa.attention.gpu.passes import backward, forward
 
 __all__ = ["backward", "forward"]

@@ -38,8 +38,9 @@ class _Buffers(NamedTuple):
     v: Any
     q: Any
     dout: Any
-    statistics: Any  # two slots a stage: the LSE in base 2, and delta
     gradient: Any  # of the scores
+    dq: Any
+    statistics: Any  # two slots a stage: the LSE in base 2, and delta
 
 
 class _Rings(NamedTuple):
@@ -97,6 +98,7 @@ def key_major_gradients(
     buffers = _Buffers(
         *(tiles.buffer(1, keys, width, spec.dtype) for width in widths),
         *(tiles.buffer(stages, _QUERIES, width, spec.dtype) for width in widths),
+        dq=columns.buffer(128 if X.get('frag') == 2 else 4),
         statistics=columns.buffer(2 * stages),
         gradient=tiles.buffer(_GRADIENT_STAGES, _PARTS * ROWS, _QUERIES, spec.dtype),
     )
@@ -233,7 +235,22 @@ class _Block:
                 return use + 1, self._step(item, part, row, shares, block, head, use, sums)
 
             zeros = tuple(registers.filled(0.0, width) for width, _ in shares)
-            use, (dk, dv) = self._for_each_step(item, visit, (first_use, zeros))
+            def deferred() -> Any:
+                group = spec.group
+                start, stop = item.first * group, item.stop * group
+                def at(index):
+                    return lax.div(index, group), item.head * group + lax.rem(index, group)
+                def step(index, sums, earlier=True):
+                    return self._step(item, part, row, shares, *at(index), first_use + index - start, sums, at(index - 1) if earlier else False)
+                sums = lax.fori_loop(start + 1, stop, step, step(start, zeros, False))
+                last = first_use + stop - start - 1
+                b, h = at(stop - 1)
+                self._add_to_dq(part, last, (item, b * _QUERIES, item.q_len, h, (_QUERIES, 1)), tiles.result(self._start_dq(part, last)))
+                return last + 1, sums
+            if X.get("defer"):
+                use, (dk, dv) = lax.cond(item.stop > item.first, deferred, lambda: (first_use, zeros))
+            else:
+                use, (dk, dv) = self._for_each_step(item, visit, (first_use, zeros))
             self.rings.resident.release(tile)
             place = (item, item.token + row, item.kv_span, item.head, ROWS)
             for ref, values, share in zip((self.dk, self.dv), (dk * spec.scale, dv), shares, strict=True):
@@ -256,6 +273,7 @@ class _Block:
         head: jax.Array,
         use: jax.Array,
         sums: tuple[jax.Array, jax.Array],
+        earlier=None,
     ) -> tuple[jax.Array, jax.Array]:
         """Adds one block of one head's queries to this consumer's share of dK and dV."""
         import contextlib
@@ -286,6 +304,19 @@ class _Block:
         weights, gradient = tiles.narrow(weights, spec.dtype), tiles.narrow(gradient, spec.dtype)
         place = (item, block * _QUERIES, item.q_len, head, (_QUERIES, 1))
         order = X.get("order", 0)
+        if earlier is not None:
+            if order == 0: self._share_gradient(part, use, gradient)
+            with turn(2):
+                if earlier and order != 2: dq = self._start_dq(part, use - 1)
+                dv = add(weights, buffers.dout, 1)
+                dk = add(gradient, buffers.q, 0)
+                if earlier and order == 2: dq = self._start_dq(part, use - 1)
+            if order: self._share_gradient(part, use, gradient)
+            if earlier:
+                self._add_to_dq(part, use - 1, (item, earlier[0] * _QUERIES, item.q_len, earlier[1], (_QUERIES, 1)), tiles.result(dq, later=0 if order == 2 else 2))
+            new_sums = tiles.result(dk), tiles.result(dv)
+            ring.release(use)
+            return new_sums
         if self.dq_sum is not None and order != 2:
             self._share_gradient(part, use, gradient)
         with turn(2):
@@ -328,5 +359,19 @@ class _Block:
     def _add_to_dq(self, part: jax.Array, use: jax.Array, place: Any, dq: jax.Array) -> None:
         self.rings.gradient.release(use)
         window = tensors.query_window(self.dq_sum, self.spec.layout_q, *place)
+        if X.get("frag"):
+            item, token, _, head, _ = place
+            first = ((item.sequence * self.spec.heads_q + head) * self.spec.extent_q + token) + part * 32
+            def emit(_, tensor, row, zero, smem, regs):
+                pre = ".reg .b32 t, w, at; .reg .b64 g; .reg .pred p; mov.b32 t, %tid.x; bfe.u32 w, t, 5, 2; and.b32 t, t, 31; mad.wide.u32 g, w, 4096, $0;"
+                four = lambda i: ", ".join(f"${2 + 4 * i + j}" for j in range(4))
+                if X["frag"] == 1:
+                    text = pre + "mad.wide.u32 g, t, 16, g;" + "".join(f"red.global.add.v4.f32 [g + {i * 512}], {{{four(i)}}};" for i in range(8))
+                else:
+                    text = pre + "mad.lo.s32 w, w, 4096, $1; mad.lo.s32 at, t, 16, w; cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;" + "".join(f"st.shared.v4.f32 [at + {i * 512}], {{{four(i)}}};" for i in range(8))
+                    text += "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff; elect.sync _|p, 0xffffffff; @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [g], [w], 4096; cp.async.bulk.commit_group;"
+                launch.ptx(text, windows.row_pointer(tensor, row, zero), smem, *regs)
+            launch.inline(emit, first, 0, launch.shared_address(self.buffers.dq) + part * 16384, dq, refs=[self.dq_sum])
+            return
         if X.get("nored"): window = dataclasses.replace(window, count=window.count - 100000)
         windows.accumulate(window, dq, part * dq.shape[1])

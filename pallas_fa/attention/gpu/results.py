@@ -32,16 +32,20 @@ class Results(NamedTuple):
     partial_lse: Any
 
 
-def result_types(spec: Spec, plan: Plan) -> Results:
+def final_types(spec: Spec) -> tuple[Any, Any]:
+    """The output and the LSE (or None), with the four axes that the kernels address."""
     width = round_up(spec.head_dim_v, tensors.ALIGNMENT)
     batch = (1,) if spec.layout_q == "TND" else ()
     out = jax.ShapeDtypeStruct((*batch, *out_shape(spec)[:-1], width), spec.dtype)
     lse = jax.ShapeDtypeStruct((*batch, *lse_shape(spec), 1), jnp.float32)
+    return out, lse if spec.return_lse else None
+
+
+def result_types(spec: Spec, plan: Plan) -> Results:
+    out, lse = final_types(spec)
     rows = (2 * plan.cores, min(plan.tiling.tokens, spec.extent_q), plan.tiling.heads)
-    partial = [jax.ShapeDtypeStruct((*rows, columns), jnp.float32) for columns in (width, 1)]
-    return Results(
-        out, lse if spec.return_lse else None, *([None] * 2 if plan.merges is None else partial)
-    )
+    partial = [jax.ShapeDtypeStruct((*rows, columns), jnp.float32) for columns in (out.shape[3], 1)]
+    return Results(out, lse, *([None] * 2 if plan.merges is None else partial))
 
 
 def _partial_window(ref: Any, tiling: Tiling, item: Item, part: Any, slot: Any) -> windows.Window:

@@ -24,7 +24,7 @@ from pallas_fa.attention.gpu.hopper.launch import (
 _BARRIER_BYTES = 8
 _FIRST_TURN_BARRIER = 8  # Mosaic uses the named barriers from 0 to the number of warpgroups
 ONE_LANE = ".reg .pred lane; elect.sync _|lane, 0xffffffff;"
-_WAIT = """.reg .pred done;
+WAIT = """.reg .pred done;
 AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN;"""
 _ARRIVE = ONE_LANE + "@lane mbarrier.arrive.shared::cta.b64 _, [$0];"
 
@@ -60,7 +60,7 @@ class Ring:
         if interpreted():
             pl.when(use >= self.stages)(lambda: plgpu.barrier_wait(empty))
         else:
-            run_ptx(_WAIT, empty, (self._lap(use) & 1) ^ 1)
+            run_ptx(WAIT, empty, (self._lap(use) & 1) ^ 1)
 
     @contextlib.contextmanager
     def copying(self, use: jax.Array, size: int) -> Iterator[Any]:
@@ -91,7 +91,7 @@ class Ring:
         if interpreted():
             plgpu.barrier_wait(full)
         else:
-            run_ptx(_WAIT, full, self._lap(use) & 1)
+            run_ptx(WAIT, full, self._lap(use) & 1)
 
     def hold_back(self, use: jax.Array) -> None:
         """Waits again for a stage that is held. It is free, but ptxas moves nothing up past it."""

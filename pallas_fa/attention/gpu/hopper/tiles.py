@@ -39,6 +39,10 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def ptx_type(dtype: Any) -> str:
+    return {"float16": "f16", "bfloat16": "bf16"}[jnp.dtype(dtype).name]
+
+
 def buffer(stages: int, rows: int, columns: int, dtype: Any) -> Any:
     return plgpu.SMEM((stages, rows, round_up(columns, SLAB_COLUMNS)), dtype)
 
@@ -110,7 +114,7 @@ def multiply(a: Tile | jax.Array, b: Tile, addend: jax.Array | None = None) -> P
     count = width // 2
     accumulator = ", ".join(f"${index}" for index in range(count))
     first_input = count if addend is None else 2 * count
-    kind = {"float16": "f16", "bfloat16": "bf16"}[jnp.dtype(b.dtype).name]
+    kind = ptx_type(b.dtype)
     lines = [".reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
     for step in range(depth // DEPTH_STEP):
         lines.append(_descriptor("b", first_input, b, step, depth_is_rows=not b.transposed))
@@ -177,11 +181,10 @@ def narrow(matrix: jax.Array, dtype: Any) -> jax.Array:
     """Rounds float32 to 16 bits, in the layout that a product's left side needs."""
     if interpreted():
         return matrix.astype(dtype)
-    kind = {"float16": "f16x2", "bfloat16": "bf16x2"}[jnp.dtype(dtype).name]
 
     def emit(_: Any, registers: list[Any]) -> list[Any]:
         pairs = zip(registers[::2], registers[1::2], strict=True)
-        text = f"cvt.rn.{kind}.f32 $0, $2, $1;"
+        text = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;"
         return [[ptx(text, *pair, results=[i32()], pure=True)[0] for pair in pairs]]
 
     return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, dtype)])[0]

@@ -25,12 +25,11 @@ from pallas_fa.attention.gpu.hopper.registers import across
 from pallas_fa.attention.gpu.hopper.tiles import Tile, round_up
 from pallas_fa.attention.gpu.results import Results, merge_parts, result_types, store_result
 from pallas_fa.attention.gpu.softmax import RowState
-from pallas_fa.attention.layouts import lse_shape
-from pallas_fa.attention.plan import Plan, make_plan
+from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.schedule import NONE
 from pallas_fa.attention.tiling import Tiling
-from pallas_fa.attention.work import Item, default_cores, read_item
+from pallas_fa.attention.work import Item, read_item
 
 _MOST_STAGES = 4
 X = softmax.X
@@ -52,23 +51,16 @@ class PerOperand[T](NamedTuple):
     v: T
 
 
-def forward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    operands: Operands,
-    plan: Plan | None,
-    interpret: bool,
+def run_plan(
+    spec: Spec, plan: Plan, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    plan = plan or make_plan(spec, operands.sequences, default_cores(interpret))
     tiling = plan.tiling
     mask, sinks = operands.mask, operands.sinks
     inputs = Inputs(
         items=jnp.asarray(plan.items),
-        q=tensors.for_kernel(q, spec.layout_q),
-        k=tensors.for_kernel(k, spec.layout_kv),
-        v=tensors.for_kernel(v, spec.layout_kv),
+        q=qkv[0],
+        k=qkv[1],
+        v=qkv[2],
         block_table=operands.block_table,
         mask=pack_mask(mask, spec.extent_kv, tiling.keys),
         sinks=None if sinks is None else sinks[:, None],
@@ -103,8 +95,7 @@ def forward(
     )(inputs)
     if plan.merges is not None:
         results = merge_parts(spec, plan, results, interpret)
-    lse = None if results.lse is None else results.lse.reshape(lse_shape(spec))
-    return tensors.from_kernel(results.out, spec.layout_out, spec.head_dim_v), lse
+    return results.out, results.lse
 
 
 def _stages(sizes: PerOperand[int]) -> PerOperand[int]:

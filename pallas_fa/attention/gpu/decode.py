@@ -1,0 +1,166 @@
+"""A decode too small to be worth a plan: one launch, with no pipeline to fill and no merge after.
+
+A cluster of blocks takes one key head of one sequence. Each warp scores all of that head's query
+rows against its own 16 keys at a time, and the warps' results meet in shared memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_fa.attention.gpu import softmax, tensors
+from pallas_fa.attention.gpu.hopper import launch, registers, tiles, warps, windows
+from pallas_fa.attention.gpu.hopper.registers import across
+from pallas_fa.attention.gpu.hopper.warps import WARP_ROWS, Parts
+from pallas_fa.attention.gpu.results import final_types
+from pallas_fa.attention.masks import key_range, visible_keys
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
+from pallas_fa.attention.work import default_cores
+
+_LARGEST_CLUSTER = 8
+_MOST_STEPS = 4
+
+
+def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
+    """How this kernel would share a head's keys, or None if the planned kernel is the better."""
+    rows = spec.extent_q * spec.group
+    widths = spec.head_dim, spec.head_dim_v
+    if spec.deterministic or operands.mask is not None or spec.layout_q not in PADDED_LAYOUTS:
+        return None
+    if rows > WARP_ROWS or any(width % warps.COLUMN_STEP for width in widths):
+        return None
+    if "split" in softmax.X: return softmax.X["split"] and Parts(rows, spec.head_dim_v, *softmax.X["split"])
+    if interpret:
+        parts = Parts(rows, spec.head_dim_v, blocks=1, warpgroups=1)
+    else:
+        parts = Parts(rows, spec.head_dim_v, _LARGEST_CLUSTER, 1)
+    return parts if spec.max_kv <= _MOST_STEPS * parts.count * WARP_ROWS and spec.batch * spec.heads_kv < 33 else None
+
+
+def decode(
+    spec: Spec, parts: Parts, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    sequences = operands.sequences
+    alike = sequences.static and all(np.ptp(field) == 0 for field in sequences)
+
+    def body(qkv: Any, lengths: Any, table: Any, sinks: Any, results: Any, scratch: Any) -> None:
+        block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
+        parts.open(scratch, block)
+        sequence, key_head = _divide(lax.axis_index("head"), spec.heads_kv)
+        own = Sequences(
+            *(jnp.int32(f[0]) if alike else lengths[i, sequence] for i, f in enumerate(sequences))
+        )
+        head = _Head(spec, sequence, key_head, own, table)
+        warp, row = _divide(registers.row_index(), WARP_ROWS)
+        part = (block * parts.warpgroups + warpgroup) * launch.WARPGROUP_WARPS + warp
+        parts.send(scratch, row, part, *head.attend(qkv, sinks, row, part, parts.count))
+
+        @pl.loop(0, -(-parts.slots // parts.warpgroups))
+        def _(turn: jax.Array) -> None:
+            slot = turn * parts.warpgroups + warpgroup
+            merged = slot * parts.blocks + block
+            places = head.result_rows(results[0], merged)
+            pl.when(merged < parts.rows)(lambda: parts.merge(scratch, slot, *results, places))
+
+    (results,) = launch.kernel(
+        body,
+        "flash_attention_decode",
+        interpret,
+        out_type=(final_types(spec),),
+        scratch_types=(parts.scratch(),),
+        grid=(spec.batch * spec.heads_kv,),
+        grid_names=("head",),
+        cluster=(parts.blocks,),
+        cluster_names=("block",),
+        num_threads=parts.warpgroups,
+        thread_name="warpgroup",
+    )(
+        qkv,
+        None if alike else jnp.stack(sequences),
+        *(x if x is None else x.reshape(-1, 1) for x in (operands.block_table, operands.sinks)),
+    )
+    return results
+
+
+def _divide(x: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+    x, divisor = x.astype(jnp.uint32), jnp.uint32(by)
+    return lax.div(x, divisor).astype(jnp.int32), lax.rem(x, divisor).astype(jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    """One key head of one sequence. Its rows are its queries, heads varying fastest."""
+
+    spec: Spec
+    sequence: jax.Array
+    key_head: jax.Array
+    own: Sequences
+    block_table: Any
+
+    def attend(
+        self, qkv: Any, sinks: Any, row: jax.Array, part: jax.Array, parts: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The output and LSE over every `parts`-th run of 16 keys."""
+        spec, own, gain = self.spec, self.own, softmax.gain(self.spec)
+        token, head = self._query(row)
+        real = token < own.q_len
+        q = warps.load(qkv[0], _row(qkv[0], spec.layout_q, self.sequence, token, head), real)
+        first_key, stop_key = visible_keys(spec, own, 0, spec.extent_q)
+        first, stop = key_range(spec, token + own.offset, own.kv_len, own.prefix)
+        start, stride = first_key & -WARP_ROWS, parts * WARP_ROWS
+
+        def step(index: jax.Array, carry: Any) -> Any:
+            state, out = carry
+            run = start + index * stride + part * WARP_ROWS
+            key = run + row
+            place = (spec.layout_kv, *self._page(qkv[1], key), self.key_head)
+            seen = (key >= first_key) & (key < stop_key)
+            k, v = (warps.load(ref, _row(ref, *place), seen) for ref in qkv[1:])
+            scores = softmax.shape_scores(spec, warps.multiply_transposed(q, k))
+            hidden_before = None if spec.left is None else first - run
+            scores = registers.keep_columns(scores, hidden_before, stop - run, -jnp.inf)
+            state, weights, decay = softmax.advance(state, scores, gain)
+            weights = tiles.narrow(weights, spec.dtype)
+            return state, warps.multiply(weights, v, out * across(decay, out))
+
+        carry = softmax.fresh_state(), registers.filled(0.0, spec.head_dim_v)
+        if spec.max_kv <= stride:
+            state, out = step(jnp.int32(0), carry)
+        else:
+            state, out = lax.fori_loop(0, lax.div(stop_key - start + stride - 1, stride), step, carry)
+        sink = None
+        if sinks is not None:
+            sink = jnp.where(part == 0, windows.gather(sinks, head), -jnp.inf)
+        factor, lse = softmax.normalise(state, gain, sink)
+        return out * across(jnp.where(real, factor, 0.0), out), jnp.where(real, lse, -jnp.inf)
+
+    def result_rows(self, out: Any, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Where one of the rows lies in the output and in the LSE."""
+        spec, (token, head) = self.spec, self._query(row)
+        in_lse = (self.sequence * spec.heads_q + head) * spec.extent_q + token
+        return _row(out, spec.layout_out, self.sequence, token, head), in_lse
+
+    def _query(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        token, head = _divide(row, self.spec.group)
+        return token, self.key_head * self.spec.group + head
+
+    def _page(self, cache: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A key's index on the cache's first axis, and on its token axis."""
+        if self.spec.page_size is None:
+            return self.sequence, key
+        entries = self.spec.extent_kv // self.spec.page_size
+        entry, token = _divide(key, self.spec.page_size)
+        at = self.sequence * entries + jnp.minimum(entry, entries - 1)
+        page = windows.gather(self.block_table, at)
+        return jnp.minimum(jnp.maximum(page, 0), cache.shape[0] - 1), token
+
+
+def _row(ref: Any, layout: str, batch: Any, token: Any, head: Any) -> Any:
+    return windows.Window(ref, tensors.heads_first(layout), batch, token, head, 1, 1).first_row()

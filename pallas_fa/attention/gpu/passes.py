@@ -1,0 +1,62 @@
+"""Which kernels a forward or a backward pass launches."""
+
+from __future__ import annotations
+
+import jax
+
+from pallas_fa.attention.gpu import decode, tensors
+from pallas_fa.attention.gpu.backward_keys import key_major_gradients
+from pallas_fa.attention.gpu.backward_queries import query_gradient
+from pallas_fa.attention.gpu.planned import run_plan
+from pallas_fa.attention.layouts import lse_shape
+from pallas_fa.attention.plan import Plan, make_plan
+from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.work import default_cores
+
+
+def _for_kernel(spec: Spec, *qkv: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(map(tensors.for_kernel, qkv, (spec.layout_q, spec.layout_kv, spec.layout_kv)))
+
+
+def forward(
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    operands: Operands,
+    plan: Plan | None,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    qkv = _for_kernel(spec, q, k, v)
+    if plan is None and (parts := decode.split(spec, operands, interpret)):
+        out, lse = decode.decode(spec, parts, qkv, operands, interpret)
+    else:
+        plan = plan or make_plan(spec, operands.sequences, default_cores(interpret))
+        out, lse = run_plan(spec, plan, qkv, operands, interpret)
+    lse = None if lse is None else lse.reshape(lse_shape(spec))
+    return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
+
+
+def backward(
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    operands: Operands,
+    lse: jax.Array,
+    delta: jax.Array,
+    dout: jax.Array,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One kernel of five products, or two kernels when the bits must repeat."""
+    q, k, v = _for_kernel(spec, q, k, v)
+    lse, delta = map(tensors.statistic_for_kernel, (lse, delta))
+    saved = tensors.Saved(q, k, v, tensors.for_kernel(dout, spec.layout_out), lse, delta)
+    dq, dk, dv = key_major_gradients(spec, saved, operands, interpret)
+    if dq is None:
+        dq = query_gradient(spec, saved, operands, interpret)
+    return (
+        tensors.from_kernel(dq, spec.layout_q, spec.head_dim),
+        tensors.from_kernel(dk, spec.layout_kv, spec.head_dim),
+        tensors.from_kernel(dv, spec.layout_kv, spec.head_dim_v),
+    )
