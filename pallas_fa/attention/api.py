@@ -150,9 +150,12 @@ def plan_attention(
     be traced. `cores` defaults to the device's count. A plan is the same for every backend.
     """
     from pallas_fa.attention.plan import make_plan
+    from pallas_fa.attention.work import default_cores
 
     if cores is not None and (not is_int(cores) or cores < 1):
         raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
+    if interpret and cores is None:
+        cores = default_cores(interpret)
     spec, operands = describe(q, k, v, **keywords)
     sequences = operands.sequences
     if sequences.static or not mesh_of(sequences).explicit_axes:
