@@ -5,10 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from experiments import tables
 from lab import devices, output
 
 # The script experiments/NAME.py -> the device that it needs: "cpu", "cuda", "tpu" or "ascend".
 EXPERIMENTS: dict[str, str] = {
+    "attention_agreement": "cuda",
+    "router_agreement": "cuda",
+    "case_list_agreement": "cuda",
     "attention_speed": "cuda",
     "attention_scaling": "cuda",
     "router_speed": "cuda",
@@ -31,8 +35,9 @@ def main(argv: list[str] | None = None) -> int:
             output.note(f"== {name}")
             command = [sys.executable, "-m", f"experiments.{name}"]
             status = subprocess.run(command, cwd=Path(__file__).parent.parent).returncode
-            result = f"failed with status {status}" if status else "done"
-            failed |= bool(status)
+            results = {0: "done", tables.NOT_RUN: "not run, table kept: it lacks an input"}
+            result = results.get(status, f"failed with status {status}")
+            failed |= status not in results
         rows.append({"experiment": name, "result": result})
     output.print_rows(rows)
     return int(failed)

@@ -11,6 +11,7 @@ from lab import output
 from npu_runner.files import Replacement
 
 RESULTS_VARIABLE = "OPLAB_RESULTS"
+NOT_RUN = 77  # the exit status of a script that lacks an input, and so kept its table
 
 
 def results_folder() -> Path:

@@ -57,16 +57,19 @@ class JaxBackend:
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         call = self._prepare(case, inputs)
         function = _with_gradients(call.forward) if case.grad else call.forward
-        compile_s = None
+        compile_s = 0.0
         if call.jit:
             function, compile_s = self._compile(function, call)
         try:
             arrays = jax.block_until_ready(jax.device_put(dict(call.arrays)))
-            with turns.take({} if self._interpreted else self._settings.options):
-                start = time.perf_counter()
-                results = jax.block_until_ready(function(arrays))
-                first_call_s = time.perf_counter() - start
-                timing, details = self._time(function, arrays, compile_s or first_call_s)
+            start = time.perf_counter()
+            results = jax.block_until_ready(function(arrays))  # Mosaic may compile only now
+            compile_s += time.perf_counter() - start
+            timing = Timing("interpreter", []) if self._interpreted else None
+            details: dict[str, Any] = {}
+            if self._settings.repeats and not self._interpreted:
+                with turns.take(self._settings.options):
+                    timing, details = self._time(function, arrays, compile_s)
             outputs = jax.device_get(results)
         except jax.errors.JaxRuntimeError as error:
             # A fault poisons a GPU's context, and an interpreter's state.
@@ -86,11 +89,7 @@ class JaxBackend:
 
     def _time(
         self, function: Any, arrays: Arrays, compile_s: float
-    ) -> tuple[Timing | None, dict[str, Any]]:
-        if self._interpreted:
-            return Timing("interpreter", [], compile_s), {}
-        if not self._settings.repeats:
-            return None, {}
+    ) -> tuple[Timing, dict[str, Any]]:
         samples = time_wall(lambda: jax.block_until_ready(function(arrays)), self._settings)
         details: dict[str, Any] = {}
         if self.target.platform == "gpu":

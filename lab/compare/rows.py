@@ -55,9 +55,15 @@ def judge(
     outputs: Tensors,
     wanted: Tensors,
     ordered_ties: bool = False,
+    imported: bool = False,
 ) -> Verdict:
-    """Our rule. `wanted` is from `lab.expected`; the router needs none."""
+    """Our rule. `wanted` is from `lab.expected`; the router needs none.
+
+    Outputs that were `imported` from elsewhere may lack all but `out` or `indices`.
+    """
     required, optional = _results(case, inputs)
+    if imported:
+        required, optional = required[:1], required[1:] + optional
     if case.op == "attention":
         verdict = attention.judge(outputs, wanted, inputs["q"].dtype)
     elif "indices" in outputs:
@@ -93,7 +99,7 @@ def read_outputs(store: Store, case: Case, run: Run) -> tuple[dict[str, np.ndarr
 def _results(case: Case | cases.Recipe, inputs: Tensors) -> tuple[list[str], list[str]]:
     """The tensors that a run must hold, and those whose absence is only noted."""
     if case.op == "router":
-        required = ["routed_weights", "indices"]
+        required = ["indices", "routed_weights"]
         required += ["shared_weights"] * bool(case.params.get("n_shared"))
         return required + ["dlogits"] * ("dout" in inputs), []
     gradients = [f"d{name}" for name in ("q", "k", "v", "sinks") if {name, "dout"} <= set(inputs)]
@@ -144,9 +150,8 @@ class _Comparison:
             self._wanted = expected.load(store, case, self._inputs)
         self._outputs[backend] = outputs
         entry = backends.BACKENDS.get(backend)
-        verdict = judge(
-            case, self._inputs, outputs, self._wanted, bool(entry and entry.ordered_ties)
-        )
+        ordered_ties, imported = bool(entry and entry.ordered_ties), "imported" in run.details
+        verdict = judge(case, self._inputs, outputs, self._wanted, ordered_ties, imported)
         about |= {
             "sampled": verdict.sampled,
             "ratio": max(verdict.ratios.values(), default=None),

@@ -1,0 +1,97 @@
+"""What the agreement experiments share: run cases on the GPU's backends, and tabulate them."""
+
+import argparse
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from experiments import tables
+from lab import backends, cases, devices, output, sweep
+from lab.compare import Row, compare_case, display
+from npu_runner.store import Store
+
+SUBJECT = "pallas-gpu"
+METHOD = (
+    "Measured. Every backend ran in its own process on the same stored bytes, and is judged "
+    "against the float64 reference: `error/allowed` is the worst row's error over what honest "
+    "rounding allows, and above 1 fails (see [the rules](../docs/verdicts.md)). `max vs peers` is "
+    "the largest difference from another backend's output. Times are the median and interquartile "
+    f"range of up to {sweep.Settings.repeats} calls after warm-up; `device` is summed kernel time "
+    "from CUPTI or torch.profiler. Backends took turns to be timed while others compiled."
+)
+_KEPT = (
+    *("case", "backend", "verdict", "reason", "sampled", "ratios", "ascend_rule", "failing"),
+    *("elements", "max_abs_error", "mean_abs_error", "pairwise", "op_called", "notes"),
+)
+
+
+def parser(name: str, description: str | None, default_backends: str) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(f"python -m experiments.{name}", description=description)
+    made.add_argument("--backends", default=default_backends, help="default: %(default)s")
+    return made
+
+
+def path_from(variable: str) -> Path | None:
+    return Path(os.environ[variable]) if os.environ.get(variable) else None
+
+
+def compare(recipes: Sequence[cases.Recipe], listed: str) -> list[Row]:
+    """The rows of every case, in order. The largest start first, so that all cores stay busy."""
+    named, cores = backends.split([listed]) or [], devices.cpu_count()
+    by_size = sorted(recipes, key=lambda recipe: -recipe.nbytes)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as pool:
+        store = Store(folder)
+        names = list(pool.map(lambda recipe: recipe.write(store).name, by_size))
+        sweep.run(store, names, [*named, backends.REFERENCE], sweep.Settings(jobs=cores))
+        found = pool.map(lambda name: compare_case(store, name, named), names)
+        by_name = dict(zip(names, found, strict=True))
+    return [row for recipe in recipes for row in by_name[recipe.name]]
+
+
+def publish(
+    name: str, title: str, rows: Sequence[Row], about: str, command: str | None = None
+) -> int:
+    """Writes the table if our kernels ran; prints it anyway. 1 if a run was wrong or failed."""
+    shown = [display.shown(row) for row in rows]
+    columns = {k: x for k, x in display.used_columns(shown).items() if k != "compile_s"}
+    ours = [row for row in rows if row["backend"] == SUBJECT and row["verdict"] != "unavailable"]
+    remarks = [
+        f"{row['case']}, {row['backend']}: {text}"
+        for row in rows
+        for text in (row["reason"], *row["notes"])
+        if text
+    ]
+    if ours:
+        tallies = []
+        for backend in dict.fromkeys(row["backend"] for row in rows):
+            mine = [row for row in rows if row["backend"] == backend]
+            counts = Counter(row["verdict"] for row in mine).most_common()
+            called = sorted({row["op_called"] for row in mine} - {""})
+            tallies.append(
+                f"{backend}: {', '.join(f'{n} {word}' for word, n in counts)}. "
+                f"It called {'; '.join(called) or 'nothing'}."
+            )
+        tables.write(
+            name,
+            title,
+            [{key: row[key] for key in (*columns, *_KEPT)} for row in shown],
+            columns,
+            device=ours[0]["device"],
+            method=f"{about}\n\n{_bullets(tallies)}\n\n{METHOD}",
+            versions={k: x for row in rows for k, x in (row["versions"] or {}).items()},
+            command=command,
+            notes=[_bullets(remarks)] if remarks else [],
+        )
+    else:
+        output.print_rows(shown, columns)
+        output.note(f"{name}: the table is kept, since {SUBJECT} did not run")
+    for remark in remarks:
+        output.note(remark)
+    return int(any(row["verdict"] not in ("pass", "unsupported") for row in rows))
+
+
+def _bullets(texts: Sequence[str]) -> str:
+    return "\n".join(f"- {output.markdown(text)}" for text in texts)
