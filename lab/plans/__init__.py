@@ -1,0 +1,1 @@
+"""Work splits, ours and Ascend's, as rows that people and programs can read."""
