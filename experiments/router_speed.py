@@ -163,7 +163,7 @@ def main() -> None:
         versions={"torch": contests[0].versions["torch"]},
         method=f"Measured in one run: device time, the median of {CALLS} calls (CUPTI for JAX, "
         "`torch.profiler` for PyTorch). Logits are float16. Calls reuse their buffers, so every "
-        "case runs from the L2 cache. XLA is the faster of plain `jax.numpy` and our `xla` backend.",
+        "case runs from the L2 cache. XLA is the faster of plain JAX and our `xla` backend.",
         notes=[
             f"In the same run a copy of 1 GiB moved {copy_gb_per_s:.0f} GB/s, and the smallest "
             f"kernel took {launch_us:.2f} µs. GB/s counts the inputs and outputs once. Every "

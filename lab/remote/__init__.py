@@ -1,0 +1,1 @@
+"""Running stored cases on other machines: over ssh, or by carrying an archive there."""

@@ -1,0 +1,1 @@
+"""The far side of `oplab run --host` and `oplab pack`. Needs only NumPy."""

@@ -1,0 +1,106 @@
+"""The host's end of `oplab run --host`. It answers two requests, over `wire`:
+
+    start   backend, arguments, ...  ->  why that backend cannot run here, or nothing
+    run     a case's manifest        ->  whether its inputs are missing
+            the inputs, if they are  ->  the run's files
+            an acknowledgement
+
+Inputs stay in FOLDER/inputs under their SHA-256. A run stays in FOLDER/store until it has been
+acknowledged, so one that finishes while the connection is down is handed over on the next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from npu_runner import supervisor
+from npu_runner.files import Replacement, locked
+from npu_runner.remote.wire import GREETING, Disconnected, Wire
+from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
+
+# A link that dies silently must not leave the device held for ever.
+IDLE_LIMIT_S = 900
+
+
+class Agent:
+    def __init__(self, folder: Path, bundle: str, wire: Wire) -> None:
+        self._folder, self._bundle, self._wire = folder, bundle, wire
+        self._store = Store(folder / "store")
+
+    def serve(self) -> None:
+        request = self._wire.receive()
+        while True:
+            started = request
+            with supervisor.Supervisor(self._launch(started), started["timeout_s"]) as worker:
+                signal.alarm(0)
+                self._wire.send({"refusal": worker.start()})
+                while "manifest" in (request := self._wire.receive()):
+                    self._run(worker, started, request)
+
+    def _launch(self, start: dict[str, Any]) -> supervisor.Launch:
+        program = [sys.executable, self._bundle]
+        if start["lab_python"]:
+            python = os.path.expanduser(start["lab_python"])
+            python = shutil.which(os.path.join(python, "bin", "python")) or python
+            program = [python, "-P", "-m", "lab.remote", start["backend"]]
+        self._store.root.mkdir(exist_ok=True)
+        return supervisor.Launch([*program, *start["arguments"], f"--store={self._store.root}"])
+
+    def _run(
+        self, worker: supervisor.Supervisor, start: dict[str, Any], request: dict[str, Any]
+    ) -> None:
+        # Named for all that decides the result, so that a waiting run answers only its question.
+        question = json.dumps([self._bundle, start, request["manifest"]]).encode()
+        name, backend = hashlib.sha256(question).hexdigest()[:32], start["backend"]
+        inputs = self._folder / "inputs" / json.loads(request["manifest"])["inputs_sha256"]
+        self._wire.send({"send_inputs": not self._place(name, request["manifest"], inputs)})
+        self._wire.receive(inputs, [INPUTS_FILE])
+
+        lock, run_dir = self._store.case_dir(name) / "lock", self._store.run_dir(name, backend)
+        lock.mkdir(exist_ok=True)
+        signal.alarm(0)
+        with locked(lock, shared=False):  # the agent of a dropped connection may still be running
+            if request["again"] or not (run_dir / RUN_FILE).exists():
+                supervisor.record(self._store, backend, worker.run(name))
+        files = [run_dir / RUN_FILE, run_dir / OUTPUTS_FILE]
+        self._wire.send({}, [path for path in files if path.exists()])
+        self._wire.receive()
+        shutil.rmtree(self._store.case_dir(name), ignore_errors=True)
+
+    def _place(self, name: str, manifest: str, inputs: Path) -> bool:
+        """Makes the case, with a link for its inputs. True if those are already here, intact."""
+        signal.alarm(0)
+        folder = self._store.case_dir(name)
+        with Replacement(folder) as files, files.open(CASE_FILE) as file:
+            file.write(manifest.encode())
+        with contextlib.suppress(FileExistsError):
+            (folder / INPUTS_FILE).symlink_to(os.path.relpath(inputs / INPUTS_FILE, folder))
+        case = self._store.read_case(name)
+        try:
+            self._store.verify_inputs(case)
+        except StoreError:
+            return False
+        return True
+
+
+def main(folder: str, bundle: str) -> int:
+    for number in (signal.SIGALRM, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    wire = Wire(sys.stdin.buffer, sys.stdout.buffer, lambda: signal.alarm(IDLE_LIMIT_S))
+    try:
+        wire.write(GREETING)
+        Agent(Path(folder), bundle, wire).serve()
+    except (Disconnected, KeyboardInterrupt):
+        pass
+    except (StoreError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,128 @@
+"""What an archive from `oplab pack` does when Python runs it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import shutil
+import signal
+import sys
+import tarfile
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_runner import cli, supervisor
+from npu_runner.files import Replacement
+from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
+from npu_runner.worker import has_good_run
+
+SETTINGS_MEMBER = ".settings.json"  # no case's name starts with a dot
+_AS_RUNNER = "runner"
+
+
+def main(path: str, argv: Sequence[str]) -> int:
+    if argv and argv[0] == _AS_RUNNER:
+        return cli.main(argv[1:])
+    archive = Path(path)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has its way
+            signal.signal(number, signal.default_int_handler)
+    try:
+        with tarfile.open(archive, "r:") as tar:
+            members: dict[str, Any] = {
+                item.name: tar.extractfile(item) for item in tar if item.isfile()
+            }
+            settings = json.load(members[SETTINGS_MEMBER])
+            args = _parse(archive, settings, argv)
+            store = Store(args.work)
+            names = _unpack(members, store)
+        try:
+            return int(not _run(archive, store, names, args))
+        finally:
+            _collect(store, names, args.out)
+    except KeyboardInterrupt:
+        _say("Interrupted. Run the same command to go on.")
+        return 130
+    except (tarfile.TarError, KeyError, ValueError) as error:
+        _say(f"error: {archive} is damaged ({error}); copy it again")
+    except (StoreError, OSError) as error:
+        _say(f"error: {error}")
+    return 2
+
+
+def _parse(archive: Path, settings: dict[str, Any], argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        f"python {archive.name}",
+        description="Run the packed cases, and write their runs to one file for `oplab merge`.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--backends", default=",".join(settings["backends"]), help=", ".join(cli.BACKENDS))
+    add("--option", action="append", default=settings["options"], help="KEY=VALUE for a backend")
+    add("--device", help="the card's number; short for --option device=N")
+    add("--repeats", type=int, default=settings["repeats"], help="timed calls; 0 for no timing")
+    add("--timeout", type=float, default=settings["timeout_s"], help="seconds for one case")
+    add("--again", action="store_true", help="also run what has already succeeded")
+    add("--work", type=Path, default=f"{archive.stem}.store", help="where to unpack the cases")
+    add("--out", type=Path, default=f"{archive.stem}.runs.zip", help="the file to carry back")
+    args = parser.parse_args(argv)
+    args.backends = [name.strip() for name in args.backends.lower().split(",")]
+    args.option += [f"device={args.device}"] if args.device else []
+    if unknown := [name for name in args.backends if name not in cli.BACKENDS]:
+        parser.error(f"there is no backend {unknown[0]!r} here; use {', '.join(cli.BACKENDS)}")
+    if bad := [option for option in args.option if "=" not in option]:
+        parser.error(f"--option {bad[0]!r} is not KEY=VALUE")
+    if args.repeats < 0 or not args.timeout > 0:
+        parser.error("--repeats must be 0 or more, and --timeout more than 0")
+    if args.out.is_dir() or args.out.resolve() == archive.resolve():
+        parser.error(f"--out {args.out} is a folder or the archive itself; name a new file")
+    return args
+
+
+def _unpack(members: dict[str, Any], store: Store) -> list[str]:
+    """Only a case's two files are ever written, under a name that the store accepts."""
+    suffix = f"/{CASE_FILE}"
+    names = [name[: -len(suffix)] for name in members if name.endswith(suffix)]
+    for name in names:
+        with Replacement(store.case_dir(name)) as files:
+            for part in (INPUTS_FILE, CASE_FILE):
+                with files.open(part) as file:
+                    shutil.copyfileobj(members[f"{name}/{part}"], file)
+    return names
+
+
+def _run(archive: Path, store: Store, names: Sequence[str], args: argparse.Namespace) -> bool:
+    all_ok = True
+    for backend in args.backends:
+        command = [sys.executable, str(archive), _AS_RUNNER, f"--store={store.root.absolute()}"]
+        command += [f"--backend={backend}", f"--repeats={args.repeats}", "--cases-from=-"]
+        command += [f"--option={option}" for option in args.option]
+        with supervisor.Supervisor(supervisor.Launch(command), args.timeout) as worker:
+            for number, name in enumerate(names, start=1):
+                result = "already done"
+                if args.again or not has_good_run(store, store.read_case(name), backend):
+                    outcome = worker.run(name)
+                    supervisor.record(store, backend, outcome)
+                    all_ok &= outcome.status == "ok"
+                    result = f"{outcome.status} {outcome.reason}".strip()
+                _say(f"[{number}/{len(names)}] {backend} on {name}: {result}")
+    return all_ok
+
+
+def _collect(store: Store, names: Sequence[str], out: Path) -> None:
+    runs = [store.run_dir(name, backend) for name in names for backend in store.run_names(name)]
+    paths = [run / part for run in runs for part in (RUN_FILE, OUTPUTS_FILE)]
+    with Replacement(out.parent) as files, files.open(out.name) as file:
+        archive = zipfile.ZipFile(file, "w", strict_timestamps=False)
+        with archive:
+            for path in filter(Path.exists, paths):
+                archive.write(path, path.relative_to(store.root))
+    _say(f"Wrote {len(runs)} run(s) to {out}. Carry it back, and run:")
+    _say(f"  oplab merge STORE {shlex.quote(out.name)}")
+
+
+def _say(text: str) -> None:
+    print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
