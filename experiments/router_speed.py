@@ -29,7 +29,7 @@ SHAPES = [  # tokens, experts, shared experts, k
     (16384, 256, 1, 8),
     (65536, 128, 2, 8),
 ]
-SCALES = {"route_scale": 1.5, "global_scale": 2.0}
+SCALES: dict[str, Any] = {"route_scale": 1.5, "global_scale": 2.0}
 CALLS = 15
 CHECKED_ROWS = 4096  # spread over a larger case
 PEERS = ("xla", "torch_compile", "torch_eager")
@@ -77,11 +77,12 @@ class Contest:
         self.inputs = self.store.read_inputs(self.case)
         self.arrays = jnp.asarray(self.inputs["logits"]), jnp.asarray(self.inputs["bias"])
         self.compiled, self.compile_s = {}, {}
-        for name, function in {
+        functions: dict[str, Callable[..., Any]] = {
             "ours": functools.partial(pallas_fa.route, backend="gpu"),
             "xla_backend": functools.partial(pallas_fa.route, backend="xla"),
             "xla_plain": plain_jax,
-        }.items():
+        }
+        for name, function in functions.items():
             start = time.perf_counter()
             self.compiled[name] = jax.jit(functools.partial(function, **self.case.params))
             jax.block_until_ready(self.compiled[name](*self.arrays))
@@ -89,7 +90,7 @@ class Contest:
 
     def check(self, outputs: Any, ordered_ties: bool) -> None:
         rows = slice(None, None, max(len(outputs[0]) // CHECKED_ROWS, 1))
-        sampled = tuple(np.asarray(x)[rows] for x in outputs)
+        sampled: Any = tuple(np.asarray(x)[rows] for x in outputs)
         logits, bias = self.inputs["logits"][rows], self.inputs["bias"]
         check_route(sampled, logits, bias, ordered_ties=ordered_ties, **self.case.params)
 

@@ -128,7 +128,7 @@ def _key_blocks(metadata: Metadata, spec: Spec, sequence: Sequences) -> list[tup
         rows = np.arange(start, min(start + metadata.query_block, length * spec.group))
         # Rows follow the layout: a head's tokens lie together in BNSD, a token's heads elsewhere.
         tokens = rows % length if spec.layout_q == "BNSD" else rows // spec.group
-        first, stop = visible_keys(spec, sequence, tokens.min(), np.ptp(tokens) + 1, np)
+        first, stop = visible_keys(spec, sequence, tokens.min(), int(np.ptp(tokens)) + 1, np)
         blocks = int(first) // metadata.key_block, -(-int(stop) // metadata.key_block)
         ranges.append(blocks if stop > first else (0, 0))
     return ranges

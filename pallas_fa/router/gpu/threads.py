@@ -214,7 +214,7 @@ _COMBINE: dict[tuple[str, str], Callable[..., ir.Value]] = {
 }
 
 
-def _i32(value: int) -> ir.Value:
+def _i32(value: int | np.integer) -> ir.Value:
     return utils.c(int(value), ir.IntegerType.get_signless(32))
 
 
