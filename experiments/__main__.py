@@ -17,6 +17,9 @@ EXPERIMENTS: dict[str, str] = {
     "attention_scaling": "cuda",
     "router_speed": "cuda",
     "doctor": "cuda",
+    "ascend_published": "cuda",
+    "ascend_agreement": "ascend",
+    "ascend_speed": "ascend",
 }
 
 

@@ -20,7 +20,7 @@ def arguments(work: Repacking, has_head_dim_v: bool) -> tuple[dict[str, Any], di
     _repack(work, has_head_dim_v)
     p, window = work.problem, work.problem.window()
     assert window is not None
-    mode = {(None, None): NO_MASK, (None, 0): CAUSAL}.get(window, WINDOW)
+    mode = NO_MASK if window == (None, None) else CAUSAL if window == (None, 0) else WINDOW
     left, right = (-1 if mode != WINDOW or n is None else min(n, _MAX_SIDE) for n in window)
     shared = {
         **_lengths("q", p.queries),

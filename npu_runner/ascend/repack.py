@@ -127,8 +127,8 @@ class Repacking:
         skipped, kept = old.queries.lengths - counts, counts > 0
 
         def chosen(side: Side, starts: np.ndarray, lengths: np.ndarray) -> Side:
-            fields = {"table": side.table, "room": side.room, "starts": starts, "lengths": lengths}
-            return dataclasses.replace(side, **{name: x[kept] for name, x in fields.items()})
+            rows = (x[kept] for x in (side.table, starts, side.room, lengths))
+            return Side(side.layout, side.pages, side.page_size, *rows)
 
         self.problem = dataclasses.replace(
             old,

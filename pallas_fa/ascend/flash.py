@@ -43,7 +43,8 @@ class Metadata:
 
     def check(self, spec: Spec, keywords: dict[str, Any], **mask_settings: int) -> None:
         """Raises if the call is not the one described. Ascend computes rubbish in that case."""
-        call = mask_settings | {
+        call: dict[str, Any] = {
+            **mask_settings,
             "num_heads_q": spec.heads_q,
             "num_heads_kv": spec.heads_kv,
             "head_dim": spec.head_dim,
@@ -263,7 +264,7 @@ def flash_attn_grad(
     lengths = (cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv)
 
     def forward(qkv: tuple[Any, Any, Any], sinks: Any) -> jax.Array:
-        rest = (sinks, attn_mask, metadata, softmax_scale, *settings)
+        rest: tuple[Any, ...] = (sinks, attn_mask, metadata, softmax_scale, *settings)
         return flash_attn(*qkv, None, *lengths, *rest, **keywords)[0]
 
     arguments.check_tensors(q=q, k=k, v=v, dout=dout)

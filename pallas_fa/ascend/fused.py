@@ -316,7 +316,8 @@ def _attend_padded(
                 f"mask has shape {mask.shape}, but a sequence has {max(lengths)} tokens"
             )
         padded.append(jnp.take(x, totals[:-1, None] + np.arange(extent), axis=0, mode="clip"))
-    out, lse = flash_attention(*padded, **keywords | {"layout": "BSND", "mask": mask})
+    keywords.update(layout="BSND", mask=mask)
+    out, lse = flash_attention(*padded, **keywords)
     places = _places(cu_seqlens_q, len(q))
     lse = lse.swapaxes(1, 2).at[places].get(mode="fill", fill_value=-np.inf)
     return out.at[places].get(mode="fill", fill_value=0), lse.T

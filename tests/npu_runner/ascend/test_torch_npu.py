@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 
 import lab
+from experiments.ascend_bench import checklist
 from lab import cases, runner_process
+from lab.compare import compare_case
 from lab.intake.case_lists import read_case_list
 from npu_runner.ascend import problem
 from npu_runner.store import Store
@@ -40,6 +43,11 @@ def stores(on_standins, tmp_path_factory):
     for name in ROUTERS:
         write(stores["910B"], name, "router", router_arguments(name))
     write(stores["timed"], "router", "router", router_arguments(ROUTERS[0]))
+    for chip in ("A3", "950"):
+        stores[f"checks-{chip}"] = store = Store(folder / f"checks-{chip}")
+        for recipe in checklist.recipes():
+            recipe.write(store)
+        jobs.append({"soc": SOCS[chip], "argv": argv(store)})
     stores["recorded"] = Store(folder / "recorded")
     script = Path(__file__).with_name("recorded_model.py")
     variables = {"RECORDED_STORE": stores["recorded"].root}
@@ -96,6 +104,20 @@ def test_router_agrees_with_the_reference(stores, name):
     }
     assert run.status == "ok", run.reason
     lab.check_route(outputs, **arguments, **cotangents, ordered_ties=False)
+
+
+def test_the_checklist_passes_on_the_ops_that_it_is_about(stores, repository):
+    page = (repository / "docs" / "ascend.md").read_text()
+    names = stores["checks-A3"].case_names()
+    assert set(re.findall(r"`(check-[\w-]+)`", page)) == set(names)
+    for chip, op, others in (
+        ("A3", "infer", {"sinks", "no-key-sinks", "ragged-grad", "dims-192-128"}),
+        ("950", "aclnnFlashAttnMetadata", {"dense-mask"}),
+    ):
+        rows = [compare_case(stores[f"checks-{chip}"], name, ["ascend"])[0] for name in names]
+        assert [row["reason"] for row in rows if row["verdict"] != "pass"] == []
+        elsewhere = [r for r in rows if r["op"] == "attention" and op not in r["op_called"]]
+        assert {row["case"].removeprefix("check-") for row in elsewhere} == others
 
 
 def test_the_metadata_is_stored_and_timed_apart(stores):

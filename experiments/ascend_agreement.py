@@ -1,0 +1,29 @@
+"""Do Ascend's ops agree with the reference, on the checklist and on the standard cases?"""
+
+import sys
+
+from experiments.ascend_bench import checklist, running
+from lab import cases
+from lab.cases import standard
+from lab.compare import display
+
+NAME, TITLE = "ascend_agreement", "Ascend: agreement with the reference"
+METHOD = (
+    "Measured. Each case ran on the card and is judged against the float64 reference: "
+    "`error/allowed` above 1 fails (see [the rules](../docs/verdicts.md)). "
+    "[The checklist](../docs/ascend.md#checklist) says what each `check-` case settles."
+)
+_SHOWN = ("case", "verdict", "ratio", "ascend", "max_abs_error")
+COLUMNS = {key: display.COLUMNS[key] for key in _SHOWN} | {"op_called": "op"}
+
+
+def recipes() -> list[cases.Recipe]:
+    return [
+        *checklist.recipes(),
+        *map(standard.attention, standard.ATTENTION),
+        *(standard.router(*sizes) for sizes in standard.ROUTER),
+    ]
+
+
+if __name__ == "__main__":
+    sys.exit(running.main(NAME, TITLE, METHOD, recipes, COLUMNS))

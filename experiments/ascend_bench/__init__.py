@@ -1,0 +1,1 @@
+"""What the Ascend experiments share: their cases, published times, and how they run."""

@@ -1,0 +1,42 @@
+"""One small case for each thing that only a card can settle. docs/ascend.md says which."""
+
+from typing import Any
+
+import numpy as np
+
+from lab import cases
+
+_RAGGED = (None, 8, 2, [70, 1, 130], [200, 90, 130], 128)
+_PREFILL = (2, 8, 2, 130, 200, 128)
+_TND_CAUSAL = {"layout": "TND", "causal": True}
+
+# Name -> (B, Nq, Nkv, Sq, Skv, D), and the other arguments.
+_ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
+    "plain": (_PREFILL, {}),
+    "causal": (_PREFILL, {"causal": True}),
+    "window": (_PREFILL, {"window": (40, None)}),
+    "decode-window": ((2, 8, 2, 1, [300, 77], 128), {"window": (50, 0), "layout_kv": "PA_NZ"}),
+    "no-key": ((2, 8, 2, 200, 130, 128), {"causal": True}),
+    "no-key-sinks": ((2, 8, 2, 200, 130, 128), {"causal": True, "sinks": True}),
+    "padded": ((None, 8, 2, [70, 30], [90, 60], 128), {"seqused_q": np.array([50, 30], np.int32)}),
+    "sinks": (_PREFILL, {"sinks": True}),
+    "ragged": (_RAGGED, _TND_CAUSAL | {"dtype": "float16"}),
+    "ragged-paged": (_RAGGED, _TND_CAUSAL | {"layout_kv": "PA_BBND", "dtype": "bfloat16"}),
+    "ragged-sinks": (_RAGGED, _TND_CAUSAL | {"sinks": np.arange(8, dtype=np.float32)}),
+    "ragged-grad": (_RAGGED, _TND_CAUSAL | {"grad": True, "sinks": True}),
+    "dense-mask": (_PREFILL, {"dense_mask": 0.5}),
+    "dims-192-128": ((2, 8, 2, 130, 200, 192), {"head_dim_v": 128, "grad": True}),
+}
+
+
+def recipes() -> list[cases.Recipe]:
+    attention = [
+        cases.attention(f"check-{name}", *sizes, **options)
+        for name, (sizes, options) in _ATTENTION.items()
+    ]
+    tied = {"logits": np.zeros((8, 64), np.float16)}
+    return [
+        *attention,
+        cases.router("check-router-groups", 64, 256, 8, n_groups=8, top_groups=4),
+        cases.from_tensors("check-router-ties", "router", tied, {"k": 8}, {}),
+    ]

@@ -1,0 +1,64 @@
+"""Runs cases on the card, or takes the runs that a store brought back from one."""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from experiments import tables
+from lab import cases, devices, output, sweep
+from lab.compare import Row, compare_case, display
+from npu_runner.store import Store, StoreError
+
+BACKEND = "ascend"
+
+
+def main(
+    name: str,
+    title: str,
+    method: str,
+    recipes: Callable[[], Sequence[cases.Recipe]],
+    columns: dict[str, str],
+    cells: Callable[[Row], dict[str, Any]] = lambda row: {},
+) -> int:
+    parser = argparse.ArgumentParser(f"python -m experiments.{name}", description=title)
+    parser.add_argument(
+        "--store",
+        type=Path,
+        help="keep the cases here, to run them elsewhere; runs that it already holds are used",
+    )
+    kept, reason = parser.parse_args().store, devices.absent(BACKEND)
+    rows: list[Row] = []
+    if kept or not reason:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                store = Store(kept or folder)
+                names = [recipe.write(store).name for recipe in recipes()]
+            except (StoreError, ValueError) as error:
+                parser.error(str(error))
+            if not reason:
+                sweep.run(store, names, [BACKEND])
+            rows = [row for case in names for row in compare_case(store, case, [BACKEND])]
+    ran = [row for row in rows if row["device"]]
+    if not ran:
+        tables.not_run(name, title, reason or rows[0]["reason"])
+        return tables.NOT_RUN
+    shown = [display.shown(row) | cells(row) for row in rows]
+    remarks = [
+        f"- {output.markdown(row['case'])}: {output.markdown(text)}"
+        for row in rows
+        for text in (row["reason"], *row["notes"])
+        if text
+    ]
+    tables.write(
+        name,
+        title,
+        [{key: row[key] for key in columns} for row in shown],
+        columns,
+        device=ran[0]["device"],
+        versions=ran[0]["versions"],
+        method=method,
+        notes=["\n".join(remarks)] if remarks else [],
+    )
+    return int(any(row["verdict"] not in ("pass", "unsupported") for row in rows))

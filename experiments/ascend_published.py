@@ -1,0 +1,47 @@
+"""How do our times on a Hopper GPU stand beside those published for the 910B2 and the 950PR?"""
+
+from experiments import tables
+from experiments.ascend_bench import published
+from experiments.attention_bench import contest
+from experiments.attention_bench.workloads import uniform
+from lab import devices
+
+NAME, TITLE = "ascend_published", "Our attention on a Hopper GPU, beside published Ascend times"
+COLUMNS = {
+    "case": "case",
+    "shape": "shape",
+    "ours_us": "ours µs (measured)",
+    "cuDNN_us": "cuDNN µs (measured)",
+    **published.COLUMNS,
+}
+CAUTION = (
+    "The columns come from different chips, harnesses and timers, and the published runs' cache "
+    "state is unknown. Read the table as a rough scale, not as a ranking of kernels."
+)
+
+
+def main() -> None:
+    if reason := devices.absent("cuda"):
+        return tables.not_run(NAME, TITLE, reason)
+    workloads = [
+        uniform(row.name, (*row.sizes, published.HEAD_DIM), dtype=row.dtype, causal=row.causal)
+        for row in published.TIMES
+    ]
+    measured, limits = contest.run(workloads, ["cuDNN"])
+    rows = [
+        row | {key: getattr(known, key) for key in ("shape", *published.COLUMNS)}
+        for row, known in zip(measured, published.TIMES, strict=True)
+    ]
+    tables.write(
+        NAME,
+        TITLE,
+        rows,
+        COLUMNS,
+        device=limits["device"],
+        method=f"No Ascend card ran for this table. The GPU's columns: {contest.METHOD}",
+        notes=[published.SOURCES, CAUTION],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""How fast are Ascend's ops on this card, beside the times published for the same shapes?"""
+
+import sys
+from typing import Any
+
+from experiments.ascend_bench import published, running
+from lab import cases, sweep
+from lab.cases import standard
+from lab.compare import Row, display
+
+NAME, TITLE = "ascend_speed", "Ascend: the speed of attention and the router"
+METHOD = (
+    f"Measured, but for the published columns: the median of {sweep.Settings.repeats} calls after "
+    "warm-up, each case checked against the reference. The timer `device` is the profiler's kernel "
+    "time, and `wall` is NPU events. `apart` is the 950's metadata op, which the time leaves out, "
+    f"or the router's op alone, which it includes. {published.SOURCES}"
+)
+_SHOWN = ("case", "verdict", "time_us", "spread_us", "timer", "tflops", "gb_per_s")
+COLUMNS = {
+    **{key: display.COLUMNS[key] for key in _SHOWN},
+    "apart_us": "apart µs",
+    **published.COLUMNS,
+    "op_called": "op",
+}
+
+
+def recipes() -> list[cases.Recipe]:
+    attention = [
+        cases.attention(
+            row.name,
+            *row.sizes,
+            published.HEAD_DIM,
+            dtype=row.dtype,
+            causal=row.causal,
+            return_lse=False,
+        )
+        for row in published.TIMES
+    ]
+    routers = [standard.router(tokens, 256, 1, 8) for tokens in (1, 128, 4096)]
+    return [*attention, standard.attention("default"), *routers]
+
+
+def cells(row: Row) -> dict[str, Any]:
+    known = next((times for times in published.TIMES if times.name == row["case"]), None)
+    apart = next(iter((row["parts_us"] or {}).values()), None)
+    return {
+        "apart_us": apart,
+        **{key: getattr(known, key, None) for key in published.COLUMNS},
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(running.main(NAME, TITLE, METHOD, recipes, COLUMNS, cells))
