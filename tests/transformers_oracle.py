@@ -59,7 +59,7 @@ def save_tiny(kind, folder):
 def generate(folder, name=None, *texts):
     name = name or save_tiny("llama", folder)
     texts = texts or [
-        " ".join(TEXT.split()[start:stop]) for start, stop in ((0, 1), (1, 16), (5, 40))
+        " ".join(TEXT.split()[start:stop]) for start, stop in ((0, 1), (1, 17), (5, 40))
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -1,0 +1,63 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from examples import generate, llama
+from pallas_fa import backends
+
+
+@pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.slow)])
+def model(request, tmp_path_factory, transformers_oracle):
+    """A checkpoint's folder, and what transformers makes of it in float32."""
+    folder = tmp_path_factory.mktemp(request.param)
+    real = request.param == "real"
+    transformers_oracle("generate", folder, *([generate.MODEL, *generate.PROMPTS] if real else []))
+    expected = json.loads((folder / "expected.json").read_text())
+    expected["logits"] = np.load(folder / "logits.npy")
+    return generate.find_checkpoint(generate.MODEL) if real else folder, expected
+
+
+def logits_along(model, steps, dtype, **kernel):
+    """Our logits at each step when fed transformers' tokens, and transformers' own."""
+    folder, expected = model
+    prompts = expected["prompts"]
+    batch = llama.Batch(*llama.load(folder, dtype), [len(p) + steps for p in prompts], **kernel)
+    feeds = [prompts, *np.array(expected["answers"]).T[: steps - 1, :, None]]
+    return np.stack([batch.step(feed) for feed in feeds]), expected["logits"][:steps]
+
+
+def test_float32_on_xla_gives_the_greedy_tokens_of_transformers(model, capsys):
+    folder, expected = model
+    flags = ["--model", str(folder), "--steps", "12", "--dtype", "float32", "--backend", "xla"]
+    generate.main([*flags, *expected["texts"]])
+    tokenizer = generate.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert capsys.readouterr().out.splitlines() == [
+        f"{text!r} -> {tokenizer.decode(answer)!r}"
+        for text, answer in zip(expected["texts"], expected["answers"], strict=True)
+    ]
+    np.testing.assert_allclose(*logits_along(model, 12, jnp.float32, backend="xla"), atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+def test_pallas_logits_agree_within_bfloat16_rounding(model, backend):
+    interpret = not backends.available(backend)
+    steps = 2 if interpret else 12  # the first decode step already takes a new page
+
+    def errors(**kernel):
+        ours, exact = logits_along(model, steps, jnp.bfloat16, **kernel)
+        return np.sqrt(np.mean((ours - exact) ** 2, -1)) / exact.std(-1)
+
+    # The same model in bfloat16 without the Pallas kernels shows what rounding alone does.
+    rounding, found = errors(backend="xla"), errors(backend=backend, interpret=interpret)
+    print(f"largest relative error: {found.max():.4f} on {backend}, {rounding.max():.4f} on xla")
+    assert rounding.max() < 0.1
+    assert found.max() <= 2 * rounding.max()
+
+
+def test_another_architecture_is_refused_by_name(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(SystemExit, match="2"):
+        generate.main(["--model", str(tmp_path)])
+    assert "model_type='gpt2'" in capsys.readouterr().err
