@@ -19,6 +19,7 @@ CUBE_CORES, VECTOR_CORES = 36, 72
 _SECTION_WORDS = (CUBE_CORES + VECTOR_CORES) * SLOT_WORDS
 _NPY_MARK = b"\x93NUMPY"
 _PRINTED_ARRAY = re.compile(r"\b(?:tensor|array)\(|\b(?:device|dtype)=[^,)]*|shape=\([^)]*\)")
+_EMPTY_CELL = re.compile(r"(?:^|[,;])\s*[,;]\s*\d")
 
 
 class Position(NamedTuple):
@@ -137,7 +138,10 @@ def _read_words(path: Path) -> np.ndarray:
 def _parse_words(text: str) -> np.ndarray:
     words = []
     for number, line in enumerate(text.splitlines(), start=1):
-        for word in re.findall(r"""[^\s,;\[\]()"']+""", _PRINTED_ARRAY.sub("", line.split("#")[0])):
+        line = "" if line.lstrip().startswith("# ") else _PRINTED_ARRAY.sub("", line)
+        if _EMPTY_CELL.search(line):
+            raise ValueError(f"line {number} has an empty cell, which would shift the later words")
+        for word in re.findall(r"""[^\s,;\[\]()"']+""", line):
             try:
                 value = float(int(word, 16) if word.lower().startswith("0x") else word)
             except (ValueError, OverflowError):

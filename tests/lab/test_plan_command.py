@@ -118,6 +118,7 @@ def test_a_buffer_reads_alike_however_it_was_saved(tmp_path, save):
         (buffer(cubes=[[(5, 0, 0, 1, 0, 0, 0)], []]).tobytes(), "runs from (5, 0, 0) to (1, 0, 0)"),
         (buffer(cubes=[[(0, 0, 0, 9, 0, 0, 0)], []]).tobytes(), "this case has only B x Nkv = 1"),
         (b"tensor([1, 128, ..., 0])", "line 1 has '...', not a 32-bit integer; print every word"),
+        (b"1,128,128\n0,,0", "line 2 has an empty cell"),
         (b"PK\x03\x04", "an archive or a pickle"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
