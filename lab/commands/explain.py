@@ -97,7 +97,7 @@ def _text(store: Store, row: dict[str, Any]) -> str:
         lines += [("Fix", cause["fix"])]
     lines += [("Evidence", text) for text in row["evidence"]]
     lines += [
-        ("Or", f"this fits too, so try another shape: {cause['what']} [{cause['name']}]")
+        ("Or", f"on this case the same output comes if {cause['what']} [{cause['name']}]")
         for cause in row["alternatives"]
     ]
     lines += [("Where", text) for text in row["where"]]

@@ -1,13 +1,14 @@
 """The search for the mistakes under which the reference gives a backend's attention outputs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lab.explain import mask_mistakes, output_slips, places, precision, tensor_mistakes
-from lab.explain.findings import Explanation
+from lab.explain.findings import Cause, Explanation
 from lab.explain.trial import Spot, Trial
 from lab.verdicts.attention import judge
 
@@ -21,6 +22,7 @@ MISTAKES: tuple[Hypothesis, ...] = (
     mask_mistakes.alignment,
     mask_mistakes.window,
     mask_mistakes.causal,
+    mask_mistakes.padded_diagonal,
     mask_mistakes.dense_mask,
     mask_mistakes.lengths,
     tensor_mistakes.sinks,
@@ -36,7 +38,8 @@ SLIPS: tuple[Hypothesis, ...] = (
 # A fit must divide the worst error by this, or an error near the allowance could fit by luck.
 IMPROVEMENT = 2.0
 MAX_FULL_CHECKS = 24
-MAX_ELEMENTS_FOR_PAIRS = 2**23
+# Elements of q, k and v, and of one head's keys, beyond which pairs of mistakes take too long.
+MOST_FOR_PAIRS, MOST_KEYS_FOR_PAIRS = 2**23, 2**19
 # What a hypothesis raises when it makes no sense for this case, such as a page out of range.
 _INAPPLICABLE = (ValueError, IndexError)
 
@@ -54,40 +57,49 @@ def explain_attention(
     with np.errstate(all="ignore"):
         oriented = output_slips.axes(given)
         found.where = places.describe(oriented)
-        best = _search(given, _with_slips(oriented), found)
-        found.causes, found.unexplained = list(best.causes), best.wrong
-        found.evidence = [
-            _evidence(given, best, name) for name in given.wrong if name not in best.wrong
-        ]
-        if "out" in best.wrong and best.outputs["out"].shape == best.expected["out"].shape:
-            _try_precision(best, found)
+        _search(given, _with_slips(oriented), found)
     return found
 
 
-def _search(given: Trial, base: Trial, found: Explanation) -> Trial:
-    """One mistake, then a fitted number, then two mistakes; the first of these that fits."""
-    name = next((name for name in base.wrong if name in ("out", "lse")), None)
-    usable = name is not None and base.outputs[name].shape == base.expected[name].shape
-    spots = base.spots(name) if name and usable else []
-    if not name or not spots:
-        return _with_slips(base, [output_slips.constant_factor])
+def _search(given: Trial, base: Trial, found: Explanation) -> None:
+    """One mistake, a fitted number, lost precision, two mistakes: the first of these that fits."""
+    name = next((name for name in base.wrong if name in ("out", "lse")), "")
+    usable = name and base.outputs[name].shape == base.expected[name].shape
+    spots = base.spots(name) if usable else []
+    if not spots:
+        _conclude(given, [_with_slips(base, [output_slips.constant_factor])], found)
+        return
     # Rows that were put right for the stored call may be other rows under a mistake.
-    start = output_slips.axes(given)
-    stages = [_singles(start, MISTAKES), _fitted(start, spots[0], name)]
-    if sum(start.call[tensor].size for tensor in "qkv") <= MAX_ELEMENTS_FOR_PAIRS:
-        stages.append(_pairs(start))
-    for candidates in stages:
-        if fits := _fits(base, candidates, spots, name, found):
-            fits.sort(key=lambda fit: (len(fit.wrong), len(fit.causes)))
-            best, named = fits[0], {cause.name for cause in fits[0].causes}
-            for other in fits[1:]:
-                if (len(other.wrong), len(other.causes)) == (len(best.wrong), len(best.causes)):
-                    found.alternatives += [c for c in other.causes if c.name not in named]
-                    named |= {cause.name for cause in other.causes}
-            return best
-    if len(stages) < 3:
+    start, call = output_slips.axes(given), given.call
+    fits = _fits(base, _singles(start, MISTAKES), spots, name, found)
+    fits = fits or _fits(base, _fitted(start, spots, name), spots, name, found)
+    if not fits and name == "out":
+        found.tried += precision.SCHEME_COUNT
+        if diagnosis := precision.diagnose(base, spots[0]):
+            _conclude(given, [base], found)
+            _add_precision(base, *diagnosis, found)
+            return
+    keys = int(call.keys.lengths.max()) * call.head_dim
+    if not fits and (sum(call[x].size for x in "qkv") > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS):
         found.notes.append("pairs of mistakes were not tried on a case this large; shrink it first")
-    return base
+    elif not fits:
+        fits = _fits(base, _pairs(start), spots, name, found)
+    _conclude(given, fits or [base], found)
+
+
+def _conclude(given: Trial, fits: list[Trial], found: Explanation) -> None:
+    """The fit that leaves least unexplained with the fewest causes; its equals are alternatives."""
+
+    def rank(fit: Trial) -> tuple[int, int]:
+        return len(fit.wrong), len(fit.causes)
+
+    best = min(fits, key=rank)
+    found.causes, found.unexplained = list(best.causes), best.wrong
+    found.evidence = [_evidence(given, best, name) for name in given.wrong if name not in best.wrong]
+    equals = [cause for fit in fits if rank(fit) == rank(best) for cause in fit.causes]
+    for cause in equals:
+        if all(cause.name != other.name for other in (*found.causes, *found.alternatives)):
+            found.alternatives.append(cause)
 
 
 def _fits(
@@ -123,23 +135,31 @@ def _pairs(trial: Trial) -> Iterator[Trial]:
             yield from _singles(first, MISTAKES[index + 1 :])
 
 
-def _fitted(trial: Trial, spot: Spot, name: str) -> Iterator[Trial]:
-    """The outputs divided by a constant, and the scale that comes closest at the spot."""
-    got, expected = trial.at(spot, name)
-    if len(np.unique(expected["out"])) < output_slips.MIN_VALUES_TO_FIT:
+def _fitted(trial: Trial, spots: list[Spot], name: str) -> Iterator[Trial]:
+    """The outputs divided by a constant, and the scale that comes closest at the worst spot."""
+    if len(np.unique(trial.at(spots[0], name)[1]["out"])) < output_slips.MIN_VALUES_TO_FIT:
         return  # one free number would fit anything
-    yield from (
-        x for x in output_slips.constant_factor(trial) if x.outputs[name] is not trial.outputs[name]
-    )
+    for divided in output_slips.constant_factor(trial):
+        if divided.outputs[name] is not trial.outputs[name]:
+            yield divided
+    # The LSE is float32, so it gives more digits, unless it has a fault of its own.
+    for tensor in ("lse", "out"):
+        if tensor in trial.wrong and trial.outputs[tensor].shape == trial.expected[tensor].shape:
+            scale = _closest_scale(trial, spots[0], tensor)
+            yield tensor_mistakes.wrong_scale(trial, scale, "fitted to the output")
 
+
+def _closest_scale(trial: Trial, spot: Spot, name: str) -> float:
+    @functools.cache
     def distance(exponent: float) -> float:
         attempt = Trial(trial.call.but(scale=trial.call.scale * 2**exponent), trial.outputs)
-        return float(np.nansum((attempt.at(spot, name)[1][name] - got) ** 2))
+        got, expected = attempt.at(spot, name)
+        return float(np.nansum((expected[name] - got) ** 2))
 
     centre = min(np.arange(-8.0, 8.1, 0.5).tolist(), key=distance)
-    for step in 0.5 ** np.arange(2, 20):
+    for step in (0.5 ** np.arange(2, 24)).tolist():
         centre = min((centre, centre - step, centre + step), key=distance)
-    yield tensor_mistakes.wrong_scale(trial, trial.call.scale * 2**centre, "fitted to the output")
+    return float(trial.call.scale * 2**centre)
 
 
 def _with_slips(trial: Trial, slips: Sequence[Hypothesis] = SLIPS) -> Trial:
@@ -178,13 +198,11 @@ def _evidence(given: Trial, best: Trial, name: str) -> str:
     )
 
 
-def _try_precision(trial: Trial, found: Explanation) -> None:
-    spots = trial.spots("out")
-    found.tried += precision.SCHEME_COUNT
-    if spots and (diagnosis := precision.diagnose(trial, spots[0])):
-        found.causes.append(diagnosis[0])
-        found.evidence.append(diagnosis[1])
-        # Whatever is computed from the same rounded values may be off by as much.
-        found.unexplained = [name for name in trial.wrong if trial.worst(name) == np.inf]
-        if others := [name for name in trial.wrong if name != "out"]:
-            found.notes.append(f"only out was emulated, not {', '.join(others)}")
+def _add_precision(trial: Trial, cause: Cause, evidence: str, found: Explanation) -> None:
+    found.causes.append(cause)
+    found.evidence.append(evidence)
+    # Whatever is computed from the same rounded values may be off by about as much.
+    limit = precision.KNOCK_ON * trial.worst("out")
+    found.unexplained = [name for name in trial.wrong if trial.worst(name) > limit]
+    if others := [name for name in trial.wrong if name not in ("out", *found.unexplained)]:
+        found.notes.append(f"only out was emulated; the errors in {', '.join(others)} are as small")

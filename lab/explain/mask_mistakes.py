@@ -31,7 +31,11 @@ def alignment(trial: Trial) -> Iterator[Trial]:
             "put query i at key i + q_offset",
         )
         yield trial.suppose(cause, q_offset=None)
-    elif "seqused_q" in call or "seqused_kv" in call:
+
+
+def padded_diagonal(trial: Trial) -> Iterator[Trial]:
+    call = trial.call
+    if call.is_banded and "q_offset" not in call:
         cause = Cause(
             "diagonal-from-padded-lengths",
             "the mask's diagonal comes from the padded sizes, not from each sequence's lengths",

@@ -19,6 +19,9 @@ ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4
 REPRODUCED = 0.5  # of the error may be left
 SAME_SIZE = 2.5  # times larger or smaller
 OUTLIER = 5.0  # times the largest emulated error
+# Another tensor may exceed its allowance this many times more than `out` does: the LSE's
+# allowance is that of float32.
+KNOCK_ON = 256.0
 
 
 @dataclass(frozen=True)

@@ -275,7 +275,7 @@ def _explain_weights(
         )
         for name in names:
             # The verdict lets anything pass where the reference is NaN.
-            wanted = np.where(np.isnan(parts[name]) & ~unspecified, np.inf, parts[name])
+            wanted = np.where(np.isnan(parts[name]) & ~np.isnan(exact[name]), np.inf, parts[name])
             verdict.check(name, outputs[name], wanted, np.full(len(wanted), rule.ATOL), dtype, rtol)
         return {name: verdict.ratios.get(name, np.inf) for name in names}
 
@@ -289,7 +289,6 @@ def _explain_weights(
         **{key: getattr(right, key) for key in keywords},
     )
     weights = np.concatenate([exact[name] for name in WEIGHTS], axis=1)
-    unspecified = np.isnan(weights)
     before = ratios(weights)
     if not (wrong := [name for name in names if before[name] > 1]):
         return

@@ -156,6 +156,8 @@ class Trial:
 
     def fits_at(self, spots: list[Spot], name: str) -> bool:
         """Rows with no key say nothing here, since backends fill them in many ways."""
+        if self.call.heads % self.call.kv_heads:
+            return False
         judged = 0
         for sequence, head, rows in spots:
             # A hypothesis may read the same tensors as fewer rows or heads.

@@ -1,0 +1,1 @@
+"""Backends with planted faults, and the cases that expose them."""

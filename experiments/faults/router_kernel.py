@@ -1,0 +1,60 @@
+"""A router in NumPy, one token at a time, with bugs that can be switched on.
+
+It shares no code with the lab. Each name in BUGS is also a function, and so a backend.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+BUGS = (
+    *("biased_weights", "routed_sum", "no_route_scale", "no_global_scale", "by_index"),
+    *("last_tie", "no_bias", "early_bias", "no_groups", "group_max", "softmax", "raw_gates"),
+    *("half_ranking", "biased_weights__by_index", "second_best", "jitter"),
+)
+
+
+def _choose(score: np.ndarray, k: int, o: dict[str, Any], bugs: set[str]) -> list[int]:
+    experts = list(range(len(score)))
+    if o.get("n_groups", 1) > 1 and "no_groups" not in bugs:
+        size, terms = len(score) // o["n_groups"], 1 if "group_max" in bugs else 2
+        groups = [experts[start : start + size] for start in range(0, len(score), size)]
+        groups.sort(key=lambda group: -sum(sorted(score[group], reverse=True)[:terms]))
+        experts = sorted(e for group in groups[: o["top_groups"]] for e in group)
+    if "last_tie" in bugs:
+        experts.reverse()
+    experts.sort(key=lambda e: -score[e])
+    chosen = experts[1 : k + 1] if "second_best" in bugs else experts[:k]
+    return sorted(chosen) if "by_index" in bugs else chosen
+
+
+def route(logits: Any, bias: Any, k: int, bug: str = "", **o: Any) -> tuple[np.ndarray, ...]:
+    bugs, n = set(bug.split("__")), logits.shape[1] - o.get("n_shared", 0)
+    bias = np.zeros(n, np.float32) if bias is None else bias
+    factor = 1.0 if "no_route_scale" in bugs else o.get("route_scale", 1.0)
+    factor *= 1.0 if "no_global_scale" in bugs else o.get("global_scale", 1.0)
+    indices, weights = [], []
+    for row in logits.astype(np.float32):
+        gate = 1 / (1 + np.exp(-row))
+        if "softmax" in bugs or o.get("scoring") == "softmax":
+            gate = np.exp(row - row.max()) / np.exp(row - row.max()).sum()
+        score = gate[:n] + (0 if "no_bias" in bugs else bias)
+        if "early_bias" in bugs:
+            score = 1 / (1 + np.exp(-row[:n] - bias))
+        if "half_ranking" in bugs:
+            score = score.astype(logits.dtype).astype(np.float32)
+        chosen = _choose(score, k, o, bugs)
+        picked = np.append((score if "biased_weights" in bugs else gate)[chosen], gate[n:])
+        if o.get("renormalize", True) and "raw_gates" not in bugs:
+            picked /= picked[: k if "routed_sum" in bugs else None].sum()
+        indices.append(chosen)
+        weights.append(picked * factor)
+    result = np.array(weights)
+    if "jitter" in bugs:
+        result *= np.random.default_rng(0).uniform(0.9, 1.1, result.shape)
+    result = result.astype(logits.dtype)
+    return result[:, :k], np.array(indices, np.int32), result[:, k:]
+
+
+globals().update({name: functools.partial(route, bug=name) for name in BUGS})

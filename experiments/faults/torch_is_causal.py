@@ -1,0 +1,13 @@
+"""PyTorch's own attention, called as most code calls it. Its `is_causal` is top-left."""
+
+from typing import Any
+
+import torch
+
+
+def attention(q: Any, k: Any, v: Any, causal: bool = False, layout: str = "BNSD") -> Any:
+    if layout == "BSND":
+        return attention(*(x.transpose(1, 2) for x in (q, k, v)), causal).transpose(1, 2)
+    return torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, enable_gqa=True
+    )
