@@ -46,7 +46,8 @@ def compare(recipes: Sequence[cases.Recipe], listed: str) -> list[Row]:
         store = Store(folder)
         names = list(pool.map(lambda recipe: recipe.write(store).name, by_size))
         sweep.run(store, names, [*named, backends.REFERENCE], sweep.Settings(jobs=cores))
-        found = pool.map(lambda name: compare_case(store, name, named), names)
+        stored = [backends.stored_name(backend) for backend in named]
+        found = pool.map(lambda name: compare_case(store, name, stored), names)
         by_name = dict(zip(names, found, strict=True))
     return [row for recipe in recipes for row in by_name[recipe.name]]
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from lab import reference
@@ -10,43 +11,60 @@ from lab.verdicts import attention, router
 from lab.verdicts.verdict import Verdict
 
 
-def check_attention(outputs: Mapping[str, Any], q: Any, k: Any, v: Any, **keywords: Any) -> Verdict:
+def check_attention(outputs: Any, q: Any, k: Any, v: Any, **keywords: Any) -> Verdict:
     """Raises AssertionError, saying why, unless `outputs` agree with the reference.
 
-    `outputs` holds any of out, lse, dq, dk, dv and dsinks. `keywords` are those of
+    `outputs` is `out`, `(out, lse)`, a dict of any of out, lse, dq, dk, dv and dsinks, or a kernel
+    that returns one of those when called with the other arguments. `keywords` are those of
     `pallas_fa.flash_attention`, with `dout` and `dlse` for gradients and `sample_rows` for big
-    cases. Pass q, k and v in the dtype that the kernel saw: it sets the allowance.
+    cases. Arrays may be NumPy's, JAX's or PyTorch's. Pass q, k and v in the dtype that the kernel
+    saw: it sets the allowance.
     """
     __tracebackhide__ = True
-    arrays = _as_arrays(outputs, attention.TENSORS)
-    expected = reference.attention(q, k, v, **keywords)
-    return _require(attention.judge(arrays, expected, np.asarray(q).dtype))
+    # Copied first if a kernel is to run, since it may write into its inputs.
+    given = _on_host({"q": q, "k": k, "v": v, **keywords}, copy=callable(outputs))
+    if callable(outputs):
+        outputs = outputs(q, k, v, **{n: x for n, x in keywords.items() if n != "sample_rows"})
+    arrays = _named(outputs, attention.TENSORS)
+    return _require(attention.judge(arrays, reference.attention(**given), given["q"].dtype))
 
 
-def check_route(
-    outputs: Mapping[str, Any] | tuple[Any, Any, Any],
-    logits: Any,
-    bias: Any,
-    k: int,
-    **keywords: Any,
-) -> Verdict:
+def check_route(outputs: Any, logits: Any, bias: Any, k: int, **keywords: Any) -> Verdict:
     """Raises AssertionError, saying why, unless `outputs` agree with the reference.
 
-    `outputs` is what `pallas_fa.route` returned, or a dict of routed_weights, indices,
-    shared_weights and dlogits. `keywords` are those of `route`, with `drouted_weights` and
-    `dshared_weights` for the gradient. `ordered_ties=False` accepts equal scores in any order.
+    `outputs` is what `pallas_fa.route` returns, a dict of routed_weights, indices, shared_weights
+    and dlogits, or a kernel that returns one of those. `keywords` are those of `route`, with
+    `drouted_weights` and `dshared_weights` for the gradient. `ordered_ties=False` accepts equal
+    scores in any order.
     """
     __tracebackhide__ = True
-    if not isinstance(outputs, Mapping):
-        outputs = dict(zip(router.TENSORS[:3], outputs, strict=True))
-    arrays = _as_arrays(outputs, router.TENSORS)
+    given = _on_host({"logits": logits, "bias": bias, "k": k, **keywords}, copy=callable(outputs))
+    if callable(outputs):
+        keywords.pop("ordered_ties", None)
+        outputs = outputs(logits, bias, k, **keywords)
+    arrays = _named(outputs, router.TENSORS)
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
-    return _require(router.judge(arrays, np.asarray(logits), bias, k, **keywords))
+    return _require(router.judge(arrays, **given))
 
 
-def _as_arrays(outputs: Mapping[str, Any], known: tuple[str, ...]) -> dict[str, np.ndarray]:
-    arrays = {name: np.asarray(value) for name, value in outputs.items() if value is not None}
+def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:
+    def convert(value: Any) -> Any:
+        if hasattr(value, "detach"):  # PyTorch's bfloat16 has no NumPy form of its own
+            value = value.detach().cpu()
+            if str(value.dtype) == "torch.bfloat16":
+                return value.float().numpy().astype(ml_dtypes.bfloat16)
+            value = value.numpy()
+        return np.array(value, copy=copy or None) if hasattr(value, "__array__") else value
+
+    return {name: convert(value) for name, value in values.items()}
+
+
+def _named(outputs: Any, known: tuple[str, ...]) -> dict[str, np.ndarray]:
+    if not isinstance(outputs, Mapping):
+        results = outputs if isinstance(outputs, tuple | list) else [outputs]
+        outputs = dict(zip(known, results, strict=False))
+    arrays = {name: np.asarray(x) for name, x in _on_host(outputs).items() if x is not None}
     if not arrays or set(arrays) - set(known):
         raise ValueError(f"outputs holds {sorted(arrays)}; give one or more of {', '.join(known)}")
     return arrays

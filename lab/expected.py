@@ -79,6 +79,14 @@ def checked_part(name: str, got: np.ndarray, expected: Mapping[str, np.ndarray])
     return got.reshape(-1, expected[name].shape[1])[expected[f"rows.{name}"]]
 
 
+def flat_index(name: str, index: int, expected: Mapping[str, np.ndarray]) -> int:
+    """Where an element of `checked_part` lies in the whole tensor."""
+    if f"rows.{name}" not in expected:
+        return index
+    width = expected[name].shape[1]
+    return int(expected[f"rows.{name}"][index // width]) * width + index % width
+
+
 def _only_computed_rows(result: Tensors) -> Tensors:
     kept = {"sampled": result["sampled"]}
     for name, value in result.items():

@@ -143,7 +143,7 @@ class _Sweep:
             if jobs := self._settings.jobs:
                 # The runner compiles little, so it gains nothing from a second process.
                 shared = [entry for entry in entries if entry.factory != backends.RUNNER]
-                self._run_lanes([*entries, *shared * (jobs - 1)], jobs)
+                self._run_lanes([*entries, *shared * (min(jobs, len(names)) - 1)], jobs)
             else:
                 self._run_lanes(
                     [entry for entry in entries if not entry.timed], devices.cpu_count()

@@ -11,7 +11,7 @@ import numpy as np
 
 from lab.cases import contract, room, values
 from lab.cases.contract import Tensor
-from npu_runner.store import CASE_FILE, OPS, Case, Store, check_name
+from npu_runner.store import CASE_FILE, OPS, Case, Store, StoreError, check_name
 
 _INTEGER_TENSORS = frozenset(
     {"block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv"}
@@ -56,7 +56,10 @@ def from_tensors(
     Either mapping may hold either: lengths given as lists become int32 tensors, and a None is
     left out. `dout` (with `dlse` or `dshared`, if wanted) asks for gradients.
     """
-    check_name(name)
+    try:
+        check_name(name)
+    except StoreError as error:
+        raise ValueError(str(error)) from None
     if op not in OPS:
         raise ValueError(f"op={op!r} must be one of {', '.join(OPS)}")
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:

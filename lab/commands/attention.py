@@ -43,7 +43,7 @@ def command(
         output.note(f"The seed is {recipe.seed}.")
     if dump and npu_dump and npu_dump.resolve().parent == dump_dir.resolve():
         raise ValueError(f"--dump could overwrite {npu_dump}; give another --dump-dir")
-    if dump or verbose:
+    if dump:
         flags.sample_rows = 0
     if npu_dump:
         recipe, run, outputs = example_dumps.take(npu_dump, recipe)
@@ -73,10 +73,12 @@ def _print_precision(store: Store, case: Case, rows: Sequence[Row], verbose: boo
         output.say(f"{output.cell(row['backend'])}, Ascend's rule over {covered}:")
         output.say(f"  {display.precision_line(row)}")
         if verbose:
-            wanted, dtype = expected.load(store, case)["out"], case.tensors["q"]["dtype"]
-            for part in ascend_rule.errors(got, wanted, np.dtype(dtype)):
-                for at in np.flatnonzero(part.fails):
-                    print(display.failure_line(part.element(at)))
+            wanted, dtype = expected.load(store, case), np.dtype(case.tensors["q"]["dtype"])
+            checked = expected.checked_part("out", got, wanted)
+            for part in ascend_rule.errors(checked, wanted["out"], dtype):
+                for failure in map(part.element, np.flatnonzero(part.fails)):
+                    failure["index"] = expected.flat_index("out", failure["index"], wanted)
+                    print(display.failure_line(failure))
         else:
             for failure in row["first_failures"]:
                 print(display.failure_line(failure))

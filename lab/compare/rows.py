@@ -144,6 +144,8 @@ class _Comparison:
             if run.status != "ok":
                 return _row(case.name, backend, run.status, run.reason, **about)
             outputs, edited = read_outputs(store, case, run)
+            if edited and store.read_run(case.name, backend) != run:
+                return self._row(backend)  # another process has just replaced the run
         except StoreError as error:
             return _row(case.name, backend, "error", str(error), **about)
         if self._wanted is None:
@@ -171,10 +173,8 @@ class _Comparison:
             return {}
         got = expected.checked_part(name, outputs[name], wanted)
         report = ascend_rule.judge(got, wanted[name], self._inputs[dtype].dtype)
-        if (sample := wanted.get(f"rows.{name}")) is not None:
-            for failure in report.first_failures:
-                row, column = divmod(failure["index"], shape[-1])
-                failure["index"] = int(sample[row]) * shape[-1] + column
+        for failure in report.first_failures:
+            failure["index"] = expected.flat_index(name, failure["index"], wanted)
         figures = {k: x for k, x in dataclasses.asdict(report).items() if k in _BLANK}
         return {"ascend_rule": "pass" if report.passed else "fail", **figures}
 
