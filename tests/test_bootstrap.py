@@ -1,0 +1,72 @@
+"""The set-up script's decisions, with a stand-in for the one program that each depends on."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from scripts import bootstrap
+
+
+def program(folder, name, body):
+    path = folder / name
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "extras", "torch"),
+    [
+        ("echo 580.65.06", ["cuda"], "torch===2.13.0"),
+        ("echo 550.54.15; echo 550.54.15", ["cuda12"], "torch===2.13.0"),
+        ("echo No devices were found; exit 6", [], "torch==2.13.0"),
+    ],
+)
+def test_an_nvidia_gpu_gets_the_cuda_builds(tmp_path, monkeypatch, nvidia_smi, extras, torch):
+    program(tmp_path, "nvidia-smi", nvidia_smi)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    cuda = bootstrap.cuda_extra()
+    assert [extra for extra in bootstrap.lab_extras(False, cuda) if extra != "tpu"] == extras
+    assert torch in bootstrap.runner_requirements(False, cuda)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_no_suitable_python_is_said_with_its_fix(tmp_path, repository, named):
+    shutil.copy(repository / "scripts/bootstrap.sh", tmp_path)
+    program(tmp_path, "find_python.sh", "exit 1")
+    python = str(program(tmp_path, "old-python", "exit 1")) if named else ""
+    finished = subprocess.run(
+        ["sh", tmp_path / "bootstrap.sh", "demo"],
+        env=os.environ | {"PYTHON": python},
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 2
+    assert "3.12 or newer" in finished.stderr and "PYTHON=" in finished.stderr
+
+
+def test_only_a_finished_install_is_skipped_later(tmp_path):
+    (tmp_path / "bin").mkdir()
+    log, broken = tmp_path / "log", tmp_path / "broken"
+    pip = f'echo "$*" >> "{log}"; [ ! -e "{broken}" ] || {{ echo no network; exit 1; }}'
+    program(tmp_path / "bin", "python", f'[ "$3" = install ] || exit 0; {pip}')
+
+    def install(*names):
+        bootstrap.Environment(tmp_path, sys.executable).install(names, names)
+        return len(log.read_text().splitlines())
+
+    broken.touch()
+    with pytest.raises(bootstrap.SetupError, match="no network"):
+        install("a")
+    broken.unlink()
+    assert [install("a"), install("a"), install("a", "b"), install("b")] == [2, 2, 3, 3]
+
+
+def test_a_folder_that_is_no_environment_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(bootstrap.SetupError, match="not a virtual environment"):
+        bootstrap.Environment(tmp_path, sys.executable)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
