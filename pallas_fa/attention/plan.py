@@ -130,12 +130,18 @@ def _share(
     merge_cost = _MERGE_COST + _MERGE_PART_COST * min(spec.max_q, tiling.tokens) * tiling.heads / 64
     if spec.deterministic or most_blocks * BLOCK_COST <= 2 * merge_cost:
         return schedule.deal_whole(tiles, cores), None
+
+    def cut_up() -> tuple[Pieces, Merges]:
+        if ordered:
+            return schedule.deal_and_cut(tiles, cores)
+        return schedule.cut_evenly(tiles, cores, run=spec.heads_kv)
+
     if not isinstance(tiles.blocks, np.ndarray):
         if len(tiles.blocks) * (most_blocks + 1) * _UNSHARED_BLOCK_COST >= 1 << 31:
             return schedule.deal_whole(tiles, cores), None  # the total cost could overflow int32
-        return schedule.deal_and_cut(tiles, cores, ordered)
+        return cut_up()
     whole = schedule.deal_whole(tiles, cores)
-    cut, merges = schedule.deal_and_cut(tiles, cores, ordered)
+    cut, merges = cut_up()
     cut_time = _CUT_GAIN * schedule.longest_load(tiles, cut, cores) + merge_cost
     if merges.parts.any() and cut_time < schedule.longest_load(tiles, whole, cores):
         return cut, merges

@@ -22,6 +22,7 @@ NONE = -1
 BLOCK_COST = 4  # costs are in quarters of one block's time
 TILE_COST = 2  # storing a tile's result
 _LEAST_PIECE = 2  # blocks; a shorter piece saves less than its merge costs
+_MOST_LANES = 1
 _DENSE_LIMIT = 1 << 21  # up to this many comparisons, one fused reduction beats a scan or a search
 
 
@@ -59,6 +60,8 @@ def array_module(*arrays: Any) -> ModuleType:
 
 
 def running_total(values: Ints) -> Ints:
+    if len(values) == 1:
+        return values
     if isinstance(values, np.ndarray) or len(values) ** 2 > _DENSE_LIMIT:
         return values.cumsum()
     index = np.arange(len(values))
@@ -106,22 +109,72 @@ def _mirrored(index: Ints, cores: int) -> Ints:
     return (index // cores + 2) * cores - 1 - index % cores
 
 
-def deal_and_cut(tiles: Tiles, cores: int, deal: bool) -> tuple[Pieces, Merges]:
-    """Deals whole rounds while no core exceeds its share, if `deal`, and cuts up the rest."""
+def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
+    """Lays the tiles end to end and cuts them into equal shares. Each `run` of tiles is alike.
+
+    The tiles of a run lie side by side in memory. So cores form lanes that take the same blocks
+    of neighbouring tiles at the same time, and between them read whole rows of device memory.
+    """
+    xp = array_module(*tiles)
+    fitting = [n for n in range(1, _MOST_LANES + 1) if run % n == 0 and cores % n <= cores // 16]
+    lanes = max(fitting)
+    seats, turns = cores // lanes, run // lanes
+    blocks = tiles.blocks[: tiles.count if isinstance(tiles.count, int) else None : run]
+    lengths = xp.where(xp.arange(len(blocks)) * run < tiles.count, xp.maximum(blocks, 1), 0)
+    ends = running_total(lengths * turns)
+    share = xp.maximum((ends[-1] + seats - 1) // seats, _LEAST_PIECE)
+
+    def locate(tile: Any) -> tuple[Any, Any, Any]:
+        """Where a tile starts and ends in its lane, and its blocks."""
+        of_run = xp.minimum(tile // run, len(blocks) - 1)
+        start = ends[of_run] - (turns - tile % run // lanes) * lengths[of_run]
+        return start, start + lengths[of_run], blocks[of_run]
+
+    # The tile and the block at which each seat starts, and at which the last one ends.
+    position = xp.arange(seats + 1) * share
+    of_run = xp.minimum(count_up_to(ends, position), len(blocks) - 1)
+    length = xp.maximum(lengths[of_run], 1)
+    turn, block = xp.divmod(position - ends[of_run] + turns * length, length)
+    lane, seat = np.divmod(np.arange(cores), seats)
+
+    def start_of(seat: Any) -> tuple[Any, Any]:
+        busy = (position[seat] < ends[-1]) & (lane < lanes)
+        return xp.where(busy, of_run[seat] * run + turn[seat] * lanes + lane, NONE), block[seat]
+
+    # Entries: each core's first piece, and then the first piece of every tile.
+    index = xp.arange(len(tiles.blocks))
+    tile, first = map(xp.concatenate, zip(start_of(seat), (index, 0 * index), strict=True))
+    start, end, stop = locate(xp.maximum(tile, 0))
+    own_seat = (start + first) // share
+    owner, limit = tile % lanes * seats + own_seat, (own_seat + 1) * share
+    goes_on = (tile != NONE) & (end < limit) & (tile + lanes < tiles.count)
+    pieces = Pieces(
+        tile=tile,
+        first=first,
+        stop=xp.minimum(stop, limit - start),
+        slot=xp.where(first > 0, owner, xp.where(end > limit, cores + owner, NONE)),
+        next=xp.where(goes_on, cores + tile + lanes, NONE),
+    )
+    cut, done = start_of(seat + 1)
+    opens = (cut != NONE) & (done > 0) & (done <= share)
+    parts = (locate(xp.maximum(cut, 0))[1] - 1) // share - seat + 1
+    return pieces, Merges(xp.where(opens, cut, NONE), xp.where(opens, parts, 0))
+
+
+def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
+    """Deals whole rounds while no core exceeds its share, and cuts up the rest."""
     xp = array_module(*tiles)
     size = len(tiles.blocks)
     index, core = xp.arange(size), xp.arange(cores)
     costs = tiles.costs(xp)
     share = -(-costs.sum() // cores)
-    rounds: Any = 0
-    room = 0 * core + xp.maximum(share, _LEAST_PIECE * tiles.block_cost[0])
-    if deal:
-        grid = costs.reshape(-1, cores)
-        turn = xp.arange(len(grid))[:, None]
-        grid = xp.where(turn % 2, grid[:, ::-1], grid)
-        rounds = xp.minimum((grid.cumsum(axis=0).max(axis=1) <= share).sum(), tiles.count // cores)
-        dealt = xp.where(turn < rounds, grid, 0).sum(axis=0)
-        room = xp.where(rounds > 0, share - dealt, room)
+    grid = costs.reshape(-1, cores)
+    turn = xp.arange(len(grid))[:, None]
+    grid = xp.where(turn % 2, grid[:, ::-1], grid)
+    rounds = xp.minimum((grid.cumsum(axis=0).max(axis=1) <= share).sum(), tiles.count // cores)
+    dealt = xp.where(turn < rounds, grid, 0).sum(axis=0)
+    least = _LEAST_PIECE * tiles.block_cost[0]
+    room = xp.where(rounds > 0, share - dealt, xp.maximum(share, least))
     start, entry = _cuts(tiles, xp.where(index >= rounds * cores, costs, 0), room)
     end, leave = xp.append(start[1:], tiles.count), xp.append(entry[1:], 0)
 
@@ -140,16 +193,14 @@ def deal_and_cut(tiles: Tiles, cores: int, deal: bool) -> tuple[Pieces, Merges]:
     active = (start < end) | (leave > 0)
     heads = piece(core, start, entry)._replace(tile=xp.where(active, start, NONE))
     body = piece(xp.maximum(count_up_to(start, index - 1) - 1, 0), index, 0 * index)
-    parts = [heads, body]
-    if deal:
-        turn, seat = index // cores, index % cores
-        owner = xp.where(turn % 2, cores - 1 - seat, seat)
-        onto_rest = xp.where(active[owner], cores + size + owner, NONE)
-        following = xp.where(turn + 1 < rounds, cores + _mirrored(index, cores), onto_rest)
-        whole = Pieces(index, 0 * index, tiles.blocks, 0 * index + NONE, following)
-        body = Pieces(*(xp.where(turn < rounds, *pair) for pair in zip(whole, body, strict=True)))
-        pairs = zip(body, heads, strict=True)
-        parts = [Pieces(*(xp.where(rounds > 0, b[:cores], h) for b, h in pairs)), body, heads]
+    turn, seat = index // cores, index % cores
+    owner = xp.where(turn % 2, cores - 1 - seat, seat)
+    onto_rest = xp.where(active[owner], cores + size + owner, NONE)
+    following = xp.where(turn + 1 < rounds, cores + _mirrored(index, cores), onto_rest)
+    whole = Pieces(index, 0 * index, tiles.blocks, 0 * index + NONE, following)
+    body = Pieces(*(xp.where(turn < rounds, *pair) for pair in zip(whole, body, strict=True)))
+    pairs = zip(body, heads, strict=True)
+    parts = [Pieces(*(xp.where(rounds > 0, b[:cores], h) for b, h in pairs)), body, heads]
 
     opens = (leave > 0) & ((start < end) | (entry == 0))
     later_parts = ((start == end[:, None]) & (entry > 0)).sum(axis=1)
