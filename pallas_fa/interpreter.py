@@ -31,3 +31,17 @@ def give_threads_their_own_pool() -> None:
             run_thread(jaxpr, *jax.device_get(arguments))
 
     thread_map._run_jaxpr = run_on_own_pool  # type: ignore[assignment]
+
+
+@functools.cache
+def let_devices_finish_together() -> None:
+    """The GPU interpreter takes a slower device's live barriers for leaks of the faster one."""
+    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+
+    check = GPUSharedMemory.assert_no_barriers_allocated
+
+    def check_once_all_are_done(memory: Any) -> None:
+        memory.barrier.wait()
+        check(memory)
+
+    GPUSharedMemory.assert_no_barriers_allocated = check_once_all_are_done  # type: ignore[method-assign, assignment]

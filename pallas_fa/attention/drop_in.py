@@ -26,7 +26,7 @@ def dot_product_attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -55,7 +55,7 @@ def dot_product_attention(
       key, value: (..., S, K, H), where K divides N. value's H may differ.
       bias: refused unless None.
       mask: bool, True = attend, broadcast to (..., N, T, S).
-      scale: a number, fixed at compile time; None is 1/sqrt(H).
+      scale: None is 1/sqrt(H). A traced one multiplies the query, which rounds it once more.
       is_causal: query i sees the keys j <= i.
       query_seq_lengths, key_value_seq_lengths: int32, one for each sequence.
       local_window_size: (left, right) keeps i - left <= j <= i + right; an int is both sides.
@@ -96,6 +96,8 @@ def dot_product_attention(
         _lengths("query_seq_lengths", query_seq_lengths, batch),
         _lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
     )
+    if isinstance(scale, jax.core.Tracer) and not scale.shape:
+        query, scale = (query.astype(jnp.float32) * scale).astype(query.dtype), 1.0
     out, residual = _attend(
         query,
         key,

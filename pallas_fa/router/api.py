@@ -17,7 +17,7 @@ from pallas_fa import backends, sharding
 from pallas_fa.router import xla
 from pallas_fa.router.problem import SCORINGS, Routing, Spec
 
-BACKENDS = {"gpu": "pallas_fa.router.gpu", "xla": "pallas_fa.router.xla"}
+BACKENDS = {name: f"pallas_fa.router.{name}" for name in ("gpu", "tpu", "xla")}
 DTYPES = ("float16", "bfloat16", "float32")
 # The kernels keep a row on chip and unroll over it.
 KERNEL_MAX_EXPERTS = 1024
@@ -53,7 +53,7 @@ def route(
         the ratios survive when every gate underflows.
       n_groups: cuts the experts into this many equal runs, each scoring the sum of its best two.
       top_groups: only experts in this many best groups can be chosen.
-      backend: "gpu", "xla" or "auto". A named backend never falls back.
+      backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
       interpret: runs the Pallas kernel in JAX's CPU interpreter.
 
     Returns:

@@ -37,7 +37,8 @@ def over_auto_axes(op: Op, *arguments: Any) -> Any:
 
 def _bind(op: Op, arrays: list[Any]) -> Any:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-    with _check_vma(False):
+    # A kernel learns from the mesh which chip it is for.
+    with _check_vma(False), jax.sharding.use_abstract_mesh(splits.mesh_of(arrays)):
         jaxpr = jax.make_jaxpr(functools.partial(op.function, {}))(*shapes)
     return _per_shard_p.bind(*arrays, jaxpr=jaxpr, op=op)
 

@@ -43,13 +43,15 @@ def read(module: Any) -> list[Statement]:
     ):
         if "sdy.sharding" in attributes and isinstance(kind, ir.RankedTensorType):
             found.append(_statement(kind, attributes["sdy.sharding"]))
-    return found
+    return [each for each in found if each]
 
 
-def _statement(kind: Any, attribute: Any) -> Statement:
+def _statement(kind: Any, attribute: Any) -> Statement | None:
     sharding: Any = sdy.TensorShardingAttr(attribute)
-    dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+    dimensions = [sdy.DimensionShardingAttr(each) for each in sharding.dimension_shardings]
     spec = tuple(tuple(sdy.AxisRefAttr(axis).name for axis in each.axes) for each in dimensions)
+    if not any(spec) and not all(each.is_closed for each in dimensions):
+        return None  # it leaves the choice to the partitioner
     mesh = None
     if sdy.MeshAttr.isinstance(sharding.mesh_or_ref):
         axes = [sdy.MeshAxisAttr(axis) for axis in sdy.MeshAttr(sharding.mesh_or_ref).axes]

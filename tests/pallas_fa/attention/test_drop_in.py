@@ -79,6 +79,14 @@ def test_results_and_gradients_are_those_of_jax(shapes, options):
     assert_same(ours, theirs)
 
 
+def test_a_learned_scale():
+    ours, theirs = (
+        with_gradients(lambda scale, f=f: f(*tensors(), scale=scale), np.float32(0.4))
+        for f in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_same(ours, theirs)
+
+
 def test_every_argument_of_jax_is_taken_in_the_same_place():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]

@@ -11,7 +11,7 @@ from jax import P
 from pallas_fa import context_parallel_attention, zigzag_order
 from pallas_fa.attention.context_parallel import ORDERS, Ring
 from tests.pallas_fa.attention.cases import make_case
-from tests.pallas_fa.attention.harness import judge
+from tests.pallas_fa.attention.harness import BACKENDS, judge
 from tests.pallas_fa.sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -65,6 +65,24 @@ def test_no_mask_on_automatic_axes_with_the_batch_cut_too():
     outputs, used = run(step(ring_attention), place(make_mesh(AUTO), arrays, TOKENS))
     judge(outputs, case)
     assert used == {"collective-permute"}
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(each, id=each.id, marks=[*each.param().marks, pytest.mark.slow])
+        for each in BACKENDS
+        if each.name != "xla"
+    ],
+)
+def test_on_the_pallas_kernels(backend):
+    devices = jax.devices("cpu" if backend.interpret else backend.name)[:2]
+    tokens = backend.size(64, None, 2048)
+    case = make_case([tokens], [tokens], causal=True, with_sinks=True, grad=True)
+    arrays, step = ring_step(case)
+    attend = functools.partial(ring_attention, backend=backend.name, interpret=backend.interpret)
+    mesh = make_mesh(EXPLICIT, shape=(1, len(devices)), devices=devices)
+    judge(jax.jit(step(attend))(place(mesh, arrays, specs_of(arrays))), case)
 
 
 def test_the_backward_pass_keeps_only_a_device_s_own_keys():

@@ -1,0 +1,56 @@
+"""The Pallas kernels on a 2x2 mesh that this machine does not have."""
+
+import functools
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from lab import cycles
+from tests.pallas_fa.sharding import programs
+from tests.pallas_fa.sharding.programs import MODES, Checked, attention, projected, ring, router
+
+NONE, NEIGHBOURS = set(), {"collective-permute"}
+slow = pytest.mark.slow
+
+
+@pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+@pytest.mark.parametrize(
+    ("program", "mode", "expected"),
+    [
+        *((program, mode, NONE) for program in (attention, router) for mode in MODES),
+        (projected, "auto", NONE),
+        pytest.param(ring, "auto", NEIGHBOURS, marks=slow),
+        pytest.param(ring, "explicit", NEIGHBOURS, marks=slow),
+    ],
+)
+def test_compiled_for_a_v5e_slice(program, mode, expected):
+    lower = functools.partial(Checked, program, "tpu", mode, expected)
+    row = cycles.estimate_lowered(lower, chip="v5e")
+    assert row.ok, row.reason
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("program", "shard"), [(attention, programs.SHARD), (router, programs.ROUTED_SHARD)]
+)
+def test_lowered_for_cuda_at_the_shape_of_a_shard(program, shard, mode):
+    traced = program("gpu", mode, jax.devices("cpu")[:4])
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    launches = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    assert launches and all(f"<{'x'.join(map(str, shard))}x" in line for line in launches)
+
+
+@pytest.mark.gpu
+def test_compiled_for_four_gpus_by_one(repository):
+    """With automatic axes the kernel is lowered by a callback, during compilation."""
+    code = """if True:
+        import jax
+        jax.config.update("jax_mock_gpu_topology", "1x4x1")
+        from tests.pallas_fa.sharding.programs import *
+        for program in (attention, router, projected):
+            Checked(program, "gpu", "auto", set(), jax.devices()).compile()
+        Checked(ring, "gpu", "explicit", {"collective-permute"}, jax.devices()).compile()
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=repository, check=True)
