@@ -26,6 +26,7 @@ COMMANDS: dict[str, str] = {
     "router": "Store, run and compare one router case.",
     "run": "Run backends on stored cases.",
     "compare": "Judge the stored runs, and show their times.",
+    "report": "Write an HTML page and Markdown of a store's results.",
     "capture": "Store the attention inputs of a Hugging Face model.",
     "cycles": "Compile for a TPU without one, and estimate the cycles.",
     "plan": "Show how an attention call is split over the cores, or decode Ascend's split.",

@@ -55,10 +55,10 @@ def command(
             if todo and (runnable or not stored):
                 sweep.run(store, todo, [backend], settings)
     rows = []
-    for row in _rows(store, names, wanted):
+    for row, found in _rows(store, names, wanted):
         rows.append(row)
         if not as_json:
-            output.say(_text(store, row))
+            output.say(_text(store, row, found.lines()))
     if as_json:
         output.print_json(rows)
     if not rows:
@@ -66,7 +66,9 @@ def command(
     return int(not rows or not all(row["ok"] for row in rows))
 
 
-def _rows(store: Store, names: list[str], wanted: list[str] | None) -> Iterator[dict[str, Any]]:
+def _rows(
+    store: Store, names: list[str], wanted: list[str] | None
+) -> Iterator[tuple[dict[str, Any], Explanation]]:
     for name in names:
         case = store.read_case(name)
         for backend in map(backends.stored_name, wanted) if wanted else store.run_names(name):
@@ -80,7 +82,7 @@ def _rows(store: Store, names: list[str], wanted: list[str] | None) -> Iterator[
                 result = found.result
             except (StoreError, ValueError) as error:
                 found, result = Explanation([str(error)]), "no outputs"
-            yield {
+            row = {
                 "case": name,
                 "backend": backend,
                 "result": result,
@@ -88,25 +90,10 @@ def _rows(store: Store, names: list[str], wanted: list[str] | None) -> Iterator[
                 "cause": " + ".join(cause.name for cause in found.causes) or None,
                 **dataclasses.asdict(found),
             }
+            yield row, found
 
 
-def _text(store: Store, row: dict[str, Any]) -> str:
-    lines = [("Problem", problem) for problem in row["problems"]]
-    for cause in row["causes"]:
-        lines += [("Cause" if cause["exact"] else "Likely", f"{cause['what']} [{cause['name']}]")]
-        lines += [("Fix", cause["fix"])]
-    lines += [("Evidence", text) for text in row["evidence"]]
-    lines += [
-        ("Or", f"on this case the same output comes if {cause['what']} [{cause['name']}]")
-        for cause in row["alternatives"]
-    ]
-    lines += [("Where", text) for text in row["where"]]
-    lines += [("Note", text) for text in row["notes"]]
-    if row["result"] in ("nothing fits", "partly explained"):
-        what = ", ".join(row["unexplained"]) or "outputs"
-        lines += [
-            ("Unknown", f"no known mistake reproduces the backend's {what} ({row['tried']} tried)")
-        ]
+def _text(store: Store, row: dict[str, Any], lines: list[tuple[str, str]]) -> str:
     text = [f"{row['case']}, {row['backend']}: {row['result']}"]
     for label, line in lines:
         text += textwrap.wrap(
@@ -119,6 +106,9 @@ def _text(store: Store, row: dict[str, Any]) -> str:
         )
     runnable = row["backend"] in backends.BACKENDS or ".py:" in row["backend"]
     if runnable and row["result"] in ("nothing fits", "partly explained"):
-        words = ["oplab", "shrink", str(store.case_dir(row["case"])), "--backend", row["backend"]]
+        backend = row["backend"]
+        if ".py:" in backend and not Path(backend.rpartition(":")[0]).exists():
+            backend = f"PATH/{backend}"
+        words = ["oplab", "shrink", str(store.case_dir(row["case"])), "--backend", backend]
         text.append(f"  Next      {shlex.join(words)}")
     return "\n".join(text) + "\n" * bool(lines)

@@ -14,6 +14,7 @@ from lab.commands import options
 from lab.commands.run_flags import RunFlags
 from lab.explain import explain
 from lab.intake import storing
+from lab.report.contents import options_of
 from lab.shrink import Failure, Shrunk, shrink
 from npu_runner.store import CASE_FILE, MAX_NAME_BYTES, Store
 
@@ -169,23 +170,9 @@ def _sizes(recipe: cases.Recipe) -> str:
 
 
 def _describe(recipe: cases.Recipe) -> dict[str, Any]:
-    hints = ("return_lse", "max_seqlen_q", "max_seqlen_kv")
-    layout = recipe.params.get("layout")
-    words = [
-        key
-        if value is True
-        else f"{key}={value:.4g}"
-        if isinstance(value, float)
-        else f"{key}={value}"
-        for key, value in recipe.params.items()
-        if key not in hints
-        and (key == "layout" or value != layout)
-        and (value is not False or key == "renormalize")
-    ]
-    words += sorted(recipe.tensors.keys() - {"q", "k", "v", "logits"})
     return {
         "tensors": _sizes(recipe),
-        "options": " ".join(words),
+        "options": " ".join(options_of(recipe.params, recipe.tensors)),
         "size": output.size(recipe.nbytes),
         "bytes": recipe.nbytes,
     }

@@ -63,14 +63,19 @@ def explain_attention(
 
 def _search(given: Trial, base: Trial, found: Explanation) -> None:
     """One mistake, a fitted number, lost precision, two mistakes: the first of these that fits."""
+    # Rows that were put right for the stored call may be other rows under a mistake.
+    start, call = output_slips.axes(given), given.call
+    if not base.wrong and any(cause.name == "empty-rows" for cause in base.causes):
+        # That says only where the errors are. A mistake, such as lengths ignored, says why.
+        fits = _fits(start, _singles(start, MISTAKES), start.spots("out"), "out", found)
+        _conclude(given, [*fits, base], found)
+        return
     name = next((name for name in base.wrong if name in ("out", "lse")), "")
     usable = name and base.outputs[name].shape == base.expected[name].shape
     spots = base.spots(name) if usable else []
     if not spots:
         _conclude(given, [_with_slips(base, [output_slips.constant_factor])], found)
         return
-    # Rows that were put right for the stored call may be other rows under a mistake.
-    start, call = output_slips.axes(given), given.call
     fits = _fits(base, _singles(start, MISTAKES), spots, name, found)
     fits = fits or _fits(base, _fitted(start, spots, name), spots, name, found)
     if not fits and name == "out":
@@ -80,7 +85,9 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
             _add_precision(base, *diagnosis, found)
             return
     keys = int(call.keys.lengths.max()) * call.head_dim
-    if not fits and (sum(call[x].size for x in "qkv") > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS):
+    if not fits and (
+        sum(call[x].size for x in "qkv") > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS
+    ):
         found.notes.append("pairs of mistakes were not tried on a case this large; shrink it first")
     elif not fits:
         fits = _fits(base, _pairs(start), spots, name, found)
@@ -95,7 +102,9 @@ def _conclude(given: Trial, fits: list[Trial], found: Explanation) -> None:
 
     best = min(fits, key=rank)
     found.causes, found.unexplained = list(best.causes), best.wrong
-    found.evidence = [_evidence(given, best, name) for name in given.wrong if name not in best.wrong]
+    found.evidence = [
+        _evidence(given, best, name) for name in given.wrong if name not in best.wrong
+    ]
     equals = [cause for fit in fits if rank(fit) == rank(best) for cause in fit.causes]
     for cause in equals:
         if all(cause.name != other.name for other in (*found.causes, *found.alternatives)):

@@ -31,3 +31,17 @@ class Explanation:
         if self.unexplained:
             return "partly explained"
         return "explained" if all(cause.exact for cause in self.causes) else "likely"
+
+    def lines(self) -> list[tuple[str, str]]:
+        """The explanation as labelled sentences."""
+        lines = [("Problem", problem) for problem in self.problems]
+        for cause in self.causes:
+            lines += [("Cause" if cause.exact else "Likely", f"{cause.what} [{cause.name}]")]
+            lines += [("Fix", cause.fix)]
+        lines += [("Evidence", text) for text in self.evidence]
+        for cause in self.alternatives:
+            lines += [("Or", f"on this case the same output comes if {cause.what} [{cause.name}]")]
+        if self.problems and self.unexplained:
+            what, tried = ", ".join(self.unexplained), f" ({self.tried} tried)" * bool(self.tried)
+            lines += [("Unknown", f"no known mistake gives the backend's {what}{tried}")]
+        return lines + [("Where", x) for x in self.where] + [("Note", x) for x in self.notes]

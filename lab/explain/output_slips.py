@@ -52,7 +52,7 @@ def padding(trial: Trial) -> Iterator[Trial]:
     outputs = {name: _mended(trial, name, ~trial.real_rows(name)) for name in names}
     cause = Cause(
         "padding-not-zeroed",
-        "the rows past a sequence's length hold leftovers",
+        "the padding rows, past a sequence's length, are not 0: is seqused_q ignored?",
         "write 0 (LSE -inf) to the rows i >= seqused_q[b]",
     )
     yield trial.suppose(cause, outputs)

@@ -279,7 +279,7 @@ def _explain_weights(
             verdict.check(name, outputs[name], wanted, np.full(len(wanted), rule.ATOL), dtype, rtol)
         return {name: verdict.ratios.get(name, np.inf) for name in names}
 
-    rtol = 2.0**-7 if dtype == ml_dtypes.bfloat16 else 1e-3
+    rtol = rule.rtol_of(dtype)
     keywords = ("n_shared", "route_scale", "global_scale", "scoring", "renormalize")
     exact = router_op.route(
         right.logits,

@@ -18,6 +18,10 @@ MAX_GROUP_CHOICES = 1000
 NEAR_TIE, TIE_ORDER, WRONG = range(3)
 
 
+def rtol_of(dtype: Any) -> float:
+    return 2.0**-7 if dtype == ml_dtypes.bfloat16 else 1e-3
+
+
 def judge(
     outputs: Mapping[str, np.ndarray],
     logits: np.ndarray,
@@ -73,7 +77,7 @@ def judge(
         )
 
     expected = router_op.route(logits, bias, k, indices=indices, **keywords)
-    rtol = 2.0**-7 if logits.dtype == ml_dtypes.bfloat16 else 1e-3
+    rtol = rtol_of(logits.dtype)
     for name in ("routed_weights", "shared_weights", "dlogits"):
         if name not in outputs:
             continue

@@ -1,0 +1,185 @@
+"""What a report says, gathered from a store one case at a time."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lab import compare, expected, output, reference
+from lab.compare import Row
+from lab.explain import Explanation, arguments_of, explain
+from lab.explain.trial import Trial
+from lab.report import heat
+from npu_runner.store import Case, Store, StoreError
+
+# A page of thousands of maps helps nobody, and explaining takes seconds a mismatch.
+MAX_EXPLAINED, MAX_PASSING_MAPPED = 40, 200
+TIMERS = {"device": "device time", "wall": "synchronised wall time"}
+
+
+@dataclasses.dataclass
+class Result:
+    """One backend's run of one case."""
+
+    row: Row
+    maps: list[heat.HeatMap] = dataclasses.field(default_factory=list)
+    explanation: Explanation | None = None
+    quartiles_us: tuple[float, float] | None = None
+
+
+@dataclasses.dataclass
+class Section:
+    name: str
+    summary: str
+    results: list[Result]
+
+    @property
+    def ok(self) -> bool:
+        return all(result.row["ok"] for result in self.results)
+
+    def timed(self) -> dict[str, list[Result]]:
+        """The timed runs, fastest first, apart for each kind of timer."""
+        groups = collections.defaultdict(list)
+        for result in sorted(
+            (x for x in self.results if x.quartiles_us), key=lambda x: x.row["time_us"]
+        ):
+            groups[TIMERS.get(result.row["timer"], result.row["timer"])].append(result)
+        return dict(groups)
+
+
+@dataclasses.dataclass
+class Report:
+    title: str
+    sections: list[Section] = dataclasses.field(default_factory=list)
+    omitted: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [result.row for section in self.sections for result in section.results]
+
+    @property
+    def backends(self) -> list[str]:
+        return list(dict.fromkeys(row["backend"] for row in self.rows if row["backend"]))
+
+    @property
+    def counts(self) -> collections.Counter[str]:
+        return collections.Counter(row["verdict"] for row in self.rows)
+
+    @property
+    def agrees(self) -> bool:
+        return all(section.ok for section in self.sections) and self.counts["pass"] > 0
+
+    @property
+    def headline(self) -> str:
+        failing = sum(not section.ok for section in self.sections)
+        cases = f"{len(self.sections)} case{'s' * (len(self.sections) != 1)}"
+        if failing:
+            verb = "has" if failing == 1 else "have"
+            return f"{failing} of {cases} {verb} a mismatch or a failed run"
+        return (
+            f"Every run agrees with the reference, on {cases}"
+            if self.agrees
+            else "Nothing to compare"
+        )
+
+    def machines(self) -> list[Row]:
+        """A row for each backend on each device, with its versions and the ops that it called."""
+        found: dict[tuple[str, ...], Row] = {}
+        for row in self.rows:
+            if row["device"]:
+                versions = ", ".join(f"{key} {value}" for key, value in row["versions"].items())
+                about = {"backend": row["backend"], "device": row["device"], "versions": versions}
+                ops = found.setdefault(tuple(about.values()), about | {"called": []})["called"]
+                if row["op_called"] and row["op_called"] not in ops and len(ops) < 4:
+                    ops.append(row["op_called"])
+        return list(found.values())
+
+
+def gather(store: Store, names: Sequence[str], named: Sequence[str] | None = None) -> Report:
+    report, done = Report(store.root.resolve().name), collections.Counter[bool]()
+    with output.Progress("reporting", len(names)) as progress:
+        for name in names:
+            rows = compare.compare_case(store, name, named)
+            section = Section(name, "", [Result(row) for row in rows])
+            # What is wrong with a damaged case is already in its rows.
+            with contextlib.suppress(StoreError, ValueError, KeyError, TypeError):
+                case = store.read_case(name)
+                section.summary = summarize(case)
+                for result in section.results:
+                    if result.row["verdict"] in ("pass", "mismatch"):
+                        passed = result.row["ok"]
+                        done[passed] += 1
+                        within = done[passed] <= (MAX_PASSING_MAPPED if passed else MAX_EXPLAINED)
+                        report.omitted[result.row["verdict"]] += not within
+                        _add_details(store, case, result, within)
+            report.sections.append(section)
+            progress.advance(name)
+    report.sections.sort(key=lambda section: section.ok)
+    return report
+
+
+def summarize(case: Case) -> str:
+    main = [name for name in ("q", "k", "logits") if name in case.tensors]
+    words = [f"{name} {'×'.join(map(str, case.tensors[name]['shape']))}" for name in main]
+    words.append(case.tensors[main[0]]["dtype"])
+    words += options_of(case.params, case.tensors)
+    return f"{case.op}: {', '.join(words)}"
+
+
+def options_of(params: dict[str, Any], tensors: Any) -> list[str]:
+    """The parameters and extra tensors that make a case what it is, in a few words."""
+    words = []
+    for key, value in params.items():
+        repeats_layout = key != "layout" and value == params.get("layout")
+        if repeats_layout or key == "return_lse" or key.startswith("max_seqlen"):
+            continue
+        if value is not False or key == "renormalize":
+            shown = f"{value:.4g}" if isinstance(value, float) else value
+            words.append(key if value is True else f"{key}={shown}")
+    return words + sorted(set(tensors) - {"q", "k", "v", "logits"})
+
+
+def _add_details(store: Store, case: Case, result: Result, in_full: bool) -> None:
+    run = store.read_run(case.name, result.row["backend"])
+    if run is None:
+        return
+    if run.timing and result.row["time_us"]:
+        low, high = np.percentile(run.timing.samples_us, [25, 75]).tolist()
+        result.quartiles_us = low, high
+    if not in_full:
+        return
+    inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
+    arguments, wanted = arguments_of(case, inputs), expected.load(store, case, inputs)
+    if case.op == "attention":
+        result.maps = heat.of_attention(Trial.of(arguments, outputs, wanted))
+    else:
+        own = outputs.get("indices")
+        with contextlib.suppress(IndexError, ValueError):  # its indices are out of range
+            wanted = reference.route(**arguments, indices=own) | {"indices": wanted["indices"]}
+        result.maps = heat.of_router(outputs, wanted, inputs["logits"].dtype)
+        # A run that passes may still swap near-ties, which is no error.
+        result.maps = result.maps[:1] if result.row["ok"] else result.maps
+    if not result.row["ok"]:
+        result.explanation = explain(store, case, run.backend)
+
+
+def remarks(result: Result) -> list[tuple[str, str]]:
+    """Labelled lines on what went wrong in a run, and why."""
+    row = result.row
+    lines = result.explanation.lines() if result.explanation else [("Reason", row["reason"])]
+    lines += [("Note", note) for note in row["notes"]]
+    return [line for line in dict.fromkeys(lines) if line[1]]
+
+
+def omissions(report: Report) -> list[str]:
+    return [
+        f"{count} more {kind} have no {what}; report on one case (STORE/CASE) to see its own."
+        for verdict, kind, what in (
+            ("mismatch", "mismatches", "heat map or cause"),
+            ("pass", "passing runs", "heat map"),
+        )
+        if (count := report.omitted[verdict])
+    ]
