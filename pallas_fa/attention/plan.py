@@ -137,7 +137,8 @@ def _share(
         return schedule.cut_evenly(tiles, cores, run=spec.heads_kv)
 
     if not isinstance(tiles.blocks, np.ndarray):
-        if len(tiles.blocks) * (most_blocks + 1) * _UNSHARED_BLOCK_COST >= 1 << 31:
+        factor = _UNSHARED_BLOCK_COST if ordered else cores
+        if len(tiles.blocks) * (most_blocks + 1) * factor >= 1 << 31:
             return schedule.deal_whole(tiles, cores), None  # the total cost could overflow int32
         return cut_up()
     whole = schedule.deal_whole(tiles, cores)

@@ -122,7 +122,10 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
     blocks = tiles.blocks[: tiles.count if isinstance(tiles.count, int) else None : run]
     lengths = xp.where(xp.arange(len(blocks)) * run < tiles.count, xp.maximum(blocks, 1), 0)
     ends = running_total(lengths * turns)
-    share = xp.maximum((ends[-1] + seats - 1) // seats, _LEAST_PIECE)
+    span = xp.maximum(ends[-1], _LEAST_PIECE * seats)
+
+    def seat_at(position: Any) -> Any:
+        return ((position + 1) * seats - 1) // span
 
     def locate(tile: Any) -> tuple[Any, Any, Any]:
         """Where a tile starts and ends in its lane, and its blocks."""
@@ -131,7 +134,7 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
         return start, start + lengths[of_run], blocks[of_run]
 
     # The tile and the block at which each seat starts, and at which the last one ends.
-    position = xp.arange(seats + 1) * share
+    position = xp.arange(seats + 1) * span // seats
     of_run = xp.minimum(count_up_to(ends, position), len(blocks) - 1)
     length = xp.maximum(lengths[of_run], 1)
     turn, block = xp.divmod(position - ends[of_run] + turns * length, length)
@@ -145,8 +148,8 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
     index = xp.arange(len(tiles.blocks))
     tile, first = map(xp.concatenate, zip(start_of(seat), (index, 0 * index), strict=True))
     start, end, stop = locate(xp.maximum(tile, 0))
-    own_seat = (start + first) // share
-    owner, limit = tile % lanes * seats + own_seat, (own_seat + 1) * share
+    own_seat = seat_at(start + first)
+    owner, limit = tile % lanes * seats + own_seat, (own_seat + 1) * span // seats
     goes_on = (tile != NONE) & (end < limit) & (tile + lanes < tiles.count)
     pieces = Pieces(
         tile=tile,
@@ -156,8 +159,8 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
         next=xp.where(goes_on, cores + tile + lanes, NONE),
     )
     cut, done = start_of(seat + 1)
-    opens = (cut != NONE) & (done > 0) & (done <= share)
-    parts = (locate(xp.maximum(cut, 0))[1] - 1) // share - seat + 1
+    start, end, _ = locate(xp.maximum(cut, 0))
+    opens, parts = (cut != NONE) & (done > 0) & (seat_at(start) == seat), seat_at(end - 1) - seat + 1
     return pieces, Merges(xp.where(opens, cut, NONE), xp.where(opens, parts, 0))
 
 
