@@ -1,12 +1,14 @@
 """The backward kernel: five products a block, on the forward kernel's walk.
 
-dq stays in VMEM with its tile. dk and dv are float32 in HBM, and each step adds to one block of
-them. Only one core touches a block, in a fixed order, so the bits always repeat.
+dq stays in VMEM with its tile. dk and dv are float32 in HBM, transposed so that no block of scores
+has to be, and each step adds to one block of them. Only one core touches a block, in a fixed order,
+so the bits always repeat.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +19,12 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu import arrays, feed, hiding, products, softmax
-from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Place, Scalars
+from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
 from pallas_fa.attention.tpu.softmax import Scoring, across
 from pallas_fa.attention.tpu.tiling import LANES, Tiling, backward_tiling
 from pallas_fa.attention.tpu.visits import Visit, block_range
 
-X = {}
+_SLOTS = 3  # a block of dk and dv is arriving, one is being added to, and one is leaving
 
 
 class Inputs(NamedTuple):
@@ -45,12 +47,10 @@ class Results(NamedTuple):
 class Scratch(NamedTuple):
     feed: feed.Buffers
     ranges: hiding.Ranges
-    q: tuple[Any, ...]  # in pieces; these four are 0 or inert in rows that do not count
-    dout: tuple[Any, ...]
-    lse: Any  # to base 2
+    staged: tuple[Any, ...]  # the pieces of q, dout and their transposes; 0 in idle rows
+    lse: Any  # to base 2; inf in idle rows: padding, other sequences' and those with no key
     delta: Any
     dq: Any
-    terms: tuple[Any, ...]  # what a step adds to dk and to dv
     totals: tuple[Any, ...]  # a block of dk and of dv on its way from HBM and back, in slots
     transfers: Any
 
@@ -79,7 +79,7 @@ def backward(
     lse, delta = (arrays.pack_statistic(queries.spread(x, 1), spec, tiling) for x in (lse, delta))
     whole_blocks = pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys
     zeros = tuple(
-        jnp.zeros_like(delta, shape=(*x.shape[:2], whole_blocks, x.shape[3])) for x in (k, v)
+        jnp.zeros_like(delta, shape=(*x.shape[:2], x.shape[3], whole_blocks)) for x in (k, v)
     )
     bits = None if mask is None else arrays.mask_bits(mask, spec, tiling)
     inputs = Inputs(q, k, v, dout, lse, delta, bits, zeros)
@@ -95,14 +95,12 @@ def backward(
     )
     results = Results(jax.ShapeDtypeStruct(q.shape, arrays.result_dtype(spec)), *zeros)
 
-    def body(
-        place: Place, scalars: Scalars, inputs: Inputs, results: Results, scratch: Scratch
-    ) -> None:
-        keys = feed.Feed(grid, scalars, (inputs.k, inputs.v), scratch.feed, (True, True))
-        visit, head = grid.visit(scalars, place.index), keys.key_head(place.group)
-        visitor = _Visitor(spec, tiling, visit, head, inputs, results, scratch)
+    def body(step: Step, inputs: Inputs, results: Results, scratch: Scratch) -> None:
+        blocks = feed.Feed(spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (True, True))
+        head = blocks.key_head(step.group)
+        visitor = _Visitor(spec, tiling, step.visit, head, inputs, results, scratch)
         visitor.begin()
-        keys.walk(place, visit, visitor.step)
+        blocks.walk(visitor.step)
         visitor.finish()
 
     dq, dk, dv = grid.launch(
@@ -117,31 +115,29 @@ def backward(
     )
     dq = arrays.from_heads(arrays.unpack_rows(dq, spec, tiling), spec.layout_q)
     dk, dv = (
-        keys.close(arrays.from_heads(x[:, :, : spec.extent_kv], spec.layout_kv).astype(spec.dtype))
+        keys.close(
+            arrays.from_heads(x[..., : spec.extent_kv].mT, spec.layout_kv).astype(spec.dtype)
+        )
         for x in (dk * spec.scale, dv)
     )
     return queries.close(dq.astype(spec.dtype)), dk, dv
 
 
 def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
-    def rows(width: int, dtype: Any = jnp.float32) -> Any:
-        return pltpu.VMEM((tiling.rows, width), dtype)
-
-    def blocks(*slots: int) -> tuple[Any, ...]:
-        return tuple(pltpu.VMEM((*slots, tiling.keys, width), jnp.float32) for width in widths)
+    def floats(*shape: int) -> Any:
+        return pltpu.VMEM(shape, jnp.float32)
 
     widths, pieces = (spec.head_dim, spec.head_dim_v), 2 if spec.dtype == jnp.float16 else 1
+    shapes = [(tiling.rows, width) for width in widths] + [(width, tiling.rows) for width in widths]
     return Scratch(
         feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
         ranges=hiding.Ranges.scratch(spec, tiling),
-        q=(rows(spec.head_dim, jnp.bfloat16),) * pieces,
-        dout=(rows(spec.head_dim_v, jnp.bfloat16),) * pieces,
-        lse=rows(LANES),
-        delta=rows(LANES),
-        dq=rows(spec.head_dim),
-        terms=blocks(),
-        totals=blocks(feed.SLOTS),
-        transfers=pltpu.SemaphoreType.DMA((feed.SLOTS,)),
+        staged=tuple((pltpu.VMEM(shape, jnp.bfloat16),) * pieces for shape in shapes),
+        lse=floats(tiling.rows, LANES),
+        delta=floats(tiling.rows, LANES),
+        dq=floats(tiling.rows, spec.head_dim),
+        totals=tuple(floats(_SLOTS, width, tiling.keys) for width in widths),
+        transfers=pltpu.SemaphoreType.DMA((_SLOTS,)),
     )
 
 
@@ -161,6 +157,8 @@ class _Visitor:
 
     def begin(self) -> None:
         inputs, scratch = self.inputs, self.scratch
+        first, stop = block_range(self.visit, self.tiling.keys)
+        pl.when(stop > first)(lambda: self._fetch(stop - 1))
         scratch.ranges.fill(self.spec, self.tiling, self.visit, self._rows)
         lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
         lse = inputs.lse[0]
@@ -168,28 +166,37 @@ class _Visitor:
         lse = softmax.along_rows(jnp.where(live, lse * softmax.LOG2_E, jnp.inf))
         scratch.lse[...] = lse
         scratch.delta[...] = softmax.along_rows(jnp.where(live, inputs.delta[0], 0))
-        for given, staged in ((inputs.q, scratch.q), (inputs.dout, scratch.dout)):
+        q, dout, q_t, dout_t = scratch.staged
+        for given, plain, transposed in ((inputs.q, q, q_t), (inputs.dout, dout, dout_t)):
             x = products.widen(given[0])
             x = jnp.where(across(lse, x) != jnp.inf, x, 0)
-            for buffer, piece in zip(staged, products.split(x, len(staged)), strict=True):
-                buffer[...] = piece
+            for buffer, buffer_t, piece in zip(
+                plain, transposed, products.split(x, len(plain)), strict=True
+            ):
+                buffer[...], buffer_t[...] = piece, piece.T
         scratch.dq[...] = jnp.zeros(scratch.dq.shape, jnp.float32)
 
     def step(self, block: Any, k: Any, v: Any) -> None:
-        keys, slot = self.tiling.keys, block & 1
-        _, stop = block_range(self.visit, keys)
-        pl.when(block + feed.SLOTS < stop)(lambda: self._wait(slot))  # for the slot's last write
-        for pair in self._transfers(block):
-            pltpu.make_async_copy(*pair, self.scratch.transfers.at[slot]).start()
+        keys = self.tiling.keys
+        first, stop = block_range(self.visit, keys)
+
+        @pl.when(block > first)
+        def _() -> None:
+            pl.when(block - 1 + _SLOTS < stop)(
+                lambda: self._wait(block - 1)
+            )  # its slot's last write
+            self._fetch(block - 1)
+
+        self._wait(block)
         if self.inputs.mask is None and self.spec.max_kv > keys:
             is_open = hiding.is_open(self.visit, block * keys, keys)
-            lax.cond(is_open, lambda: self._add(None, k, v), lambda: self._add(block * keys, k, v))
+            lax.cond(
+                is_open, *(functools.partial(self._add, block, k, v, x) for x in (False, True))
+            )
         else:
-            self._add(block * keys, k, v)
-        self._wait(slot)
-        for (home, total), term in zip(self._transfers(block), self.scratch.terms, strict=True):
-            total[...] += term[...]
-            pltpu.make_async_copy(total, home, self.scratch.transfers.at[slot]).start()
+            self._add(block, k, v, masked=True)
+        for home, total, semaphore in self._transfers(block):
+            pltpu.make_async_copy(total, home, semaphore).start()
 
     def finish(self) -> None:
         visit, dq = self.visit, self.results.dq
@@ -201,29 +208,35 @@ class _Visitor:
         dq[0] = jnp.where(live, values, others).astype(dq.dtype)
         # The next visit may read the blocks that are still being written.
         first, stop = block_range(visit, self.tiling.keys)
-        pl.loop(first, jnp.minimum(first + feed.SLOTS, stop))(lambda block: self._wait(block & 1))
+        pl.loop(first, jnp.minimum(first + _SLOTS, stop))(self._wait)
 
-    def _transfers(self, block: Any) -> list[tuple[Any, Any]]:
-        """A block of dk and of dv: each one's place in HBM and in VMEM."""
-        keys = self.tiling.keys
+    def _transfers(self, block: Any) -> list[tuple[Any, Any, Any]]:
+        """A block of dk and of dv: each one's place in HBM and in VMEM, and its semaphore."""
+        keys, slot = self.tiling.keys, lax.rem(block, _SLOTS)
         outer = 0 if self.spec.layout_kv == "TND" else self.visit.sequence
-        index = outer, self.head, pl.ds(pl.multiple_of(block * keys, keys), keys)
-        pairs = zip(self.results[1:], self.scratch.totals, strict=True)
-        return [(home.at[index], total.at[block & 1]) for home, total in pairs]
+        index = outer, self.head, slice(None), pl.ds(pl.multiple_of(block * keys, keys), keys)
+        return [
+            (home.at[index], total.at[slot], self.scratch.transfers.at[slot])
+            for home, total in zip(self.results[1:], self.scratch.totals, strict=True)
+        ]
 
-    def _wait(self, slot: Any) -> None:
-        for total in self.scratch.totals:  # a wait needs only the size
-            pltpu.make_async_copy(
-                total.at[slot], total.at[slot], self.scratch.transfers.at[slot]
-            ).wait()
+    def _fetch(self, block: Any) -> None:
+        for transfer in self._transfers(block):
+            pltpu.make_async_copy(*transfer).start()
 
-    def _add(self, key: Any, k: Any, v: Any) -> None:
-        """One block's gradients. `key` is its first, or None if it needs no mask."""
+    def _wait(self, block: Any) -> None:
+        """For the transfer, in either direction, that uses this block's slot."""
+        for transfer in self._transfers(block):
+            pltpu.make_async_copy(*transfer).wait()
+
+    def _add(self, block: Any, k: Any, v: Any, masked: bool) -> None:
+        """One block's gradients."""
         scratch, scoring, rows = self.scratch, Scoring.of(self.spec), self._rows
-        q, dout = (tuple(piece[...] for piece in x) for x in (scratch.q, scratch.dout))
+        key = block * self.tiling.keys
+        q, dout, q_t, dout_t = (tuple(piece[...] for piece in x) for x in scratch.staged)
         k, v = products.pieces(k[0]), products.pieces(v[0])
         scores = shaped = scoring.shape(products.dot_rows(q, k))
-        if key is not None:
+        if masked:
             bits = hiding.read_bits(self.inputs.mask, 0, rows, key)
             scores = scratch.ranges.hide(scores, rows, key, bits)
         weights = jnp.exp2(scores * scoring.gain - across(scratch.lse[...], scores))
@@ -232,12 +245,10 @@ class _Visitor:
             dscores *= 1 - shaped * shaped
         pieces = products.split(dscores, len(k))
         scratch.dq[...] += products.dot(pieces, k)
-        factors = (pieces, q), (products.split(weights, len(k)), dout)
-        for buffer, pair in zip(scratch.terms, factors, strict=True):
-            term = products.dot(*pair, transpose_a=True)
-            if key is not None:  # a NaN in this sequence must not reach keys that it cannot see
-                own = hiding.row_numbers(pl.ds(key, self.tiling.keys), term.shape[1])
-                term = jnp.where(
-                    (own >= self.visit.first_key) & (own < self.visit.stop_key), term, 0
-                )
-            buffer[...] = term
+        terms = products.dot(q_t, pieces), products.dot(dout_t, products.split(weights, len(k)))
+        for (_, total, _), term in zip(self._transfers(block), terms, strict=True):
+            if masked:  # a NaN in this sequence must not reach keys that it cannot see
+                own = key + lax.broadcasted_iota(jnp.int32, term.shape, 1)
+                seen = (own >= self.visit.first_key) & (own < self.visit.stop_key)
+                term = jnp.where(seen, term, 0)
+            total[...] += term

@@ -17,10 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.tpu.hiding import divide
-from pallas_fa.attention.tpu.launch import Grid, Place, Scalars
+from pallas_fa.attention.tpu.launch import Step
 from pallas_fa.attention.tpu.tiling import Tiling
-from pallas_fa.attention.tpu.visits import Visit, block_range
+from pallas_fa.attention.tpu.visits import block_range
 
 SLOTS = 2
 
@@ -55,24 +56,22 @@ class _Wanted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    grid: Grid
-    scalars: Scalars
+    spec: Spec
+    tiling: Tiling
+    step: Step
     sources: tuple[Any, Any]
     buffers: Buffers
     cleaned: tuple[bool, bool]  # whether K and V are zeroed outside the visit's keys
 
-    def walk(self, place: Place, visit: Visit, step: Callable[[Any, Any, Any], None]) -> None:
-        """Calls `step(block, k, v)` for each block of the visit, with buffers (heads, keys, D)."""
-        keys = self.grid.tiling.keys
+    def walk(self, action: Callable[[Any, Any, Any], None]) -> None:
+        """Calls `action(block, k, v)` for each block of the visit, on buffers (heads, keys, D)."""
+        step, keys = self.step, self.tiling.keys
+        visit, after = step.visit, step.next_visit
         first, stop = block_range(visit, keys)
-        own = _Wanted(visit.sequence, place.group, visit.first_key, visit.stop_key, None)
-        sequence, first_key, stop_key = (
-            self.grid.read(self.scalars, place.next_index, name)
-            for name in ("sequence", "first_key", "stop_key")
-        )
-        stop_key = jnp.where(place.last, 0, stop_key)
+        own = _Wanted(visit.sequence, step.group, visit.first_key, visit.stop_key, None)
+        stop_key = jnp.where(step.last, 0, after.stop_key)
         top = divide(jnp.maximum(stop_key - 1, 0), keys)
-        following = _Wanted(sequence, place.next_group, first_key, stop_key, top)
+        following = _Wanted(after.sequence, step.next_group, after.first_key, stop_key, top)
 
         def turn(count: Any, slot: Any) -> Any:
             block = stop - count
@@ -81,28 +80,28 @@ class Feed:
 
             @pl.when(count > 0)
             def _() -> None:
-                step(block, *self._receive(own._replace(block=block), slot))
+                action(block, *self._receive(own._replace(block=block), slot))
 
             return 1 - slot
 
         # Turn 0 only asks for a block. It is needed where the visit before could not do that.
-        start = jnp.where(place.first | (stop == first), 0, 1)
-        slot = jnp.where(place.first, 0, self.buffers.slot[0])
+        start = jnp.where(step.first | (stop == first), 0, 1)
+        slot = jnp.where(step.first, 0, self.buffers.slot[0])
         self.buffers.slot[0] = lax.fori_loop(start, stop - first + 1, turn, slot)
 
     def key_head(self, group: Any) -> Any:
         """The first key head of a group of heads."""
-        tiling = self.grid.tiling
-        return divide(group, self.grid.spec.group // tiling.packed) * tiling.heads
+        tiling = self.tiling
+        return divide(group, self.spec.group // tiling.packed) * tiling.heads
 
     @property
     def _piece(self) -> int:
         """Keys in one copy: it never crosses the edge of a page, of the array or of a block."""
-        tiling = self.grid.tiling
+        tiling = self.tiling
         return math.gcd(self.sources[0].shape[1 if tiling.token_major else 2], tiling.keys)
 
     def _for_pieces(self, wanted: _Wanted, action: Callable[[Any], None]) -> None:
-        keys, piece = self.grid.tiling.keys, self._piece
+        keys, piece = self.tiling.keys, self._piece
         first = jnp.maximum(wanted.first_key, wanted.block * keys)
         stop = jnp.minimum(wanted.stop_key, (wanted.block + 1) * keys)
         if piece == keys:
@@ -111,14 +110,14 @@ class Feed:
             pl.loop(divide(first, piece), divide(stop + piece - 1, piece))(action)
 
     def _copies(self, slot: Any, outer: Any, head: Any, token: Any, row: Any) -> list[Any]:
-        tiling, piece = self.grid.tiling, self._piece
+        tiling, piece = self.tiling, self._piece
 
         def part(heads: Any, start: Any) -> tuple[Any, Any]:
             tokens = pl.ds(start if isinstance(start, int) else pl.multiple_of(start, piece), piece)
             return (tokens, heads) if tiling.token_major else (heads, tokens)
 
         heads: Any = slice(None)
-        if tiling.heads < self.grid.spec.heads_kv:
+        if tiling.heads < self.spec.heads_kv:
             head = head if isinstance(head, int) else pl.multiple_of(head, tiling.heads)
             heads = pl.ds(head, tiling.heads)
         return [
@@ -131,14 +130,15 @@ class Feed:
         ]
 
     def _start(self, wanted: _Wanted, slot: Any) -> None:
-        spec, keys, piece = self.grid.spec, self.grid.tiling.keys, self._piece
+        spec, keys, piece = self.spec, self.tiling.keys, self._piece
         head = self.key_head(wanted.group)
 
         def start(number: Any) -> None:
             outer, token = 0 if spec.layout_kv == "TND" else wanted.sequence, number * piece
-            if spec.page_size is not None:
+            if spec.page_size is not None and self.step.block_table is not None:
                 entry = divide(number, spec.page_size // piece)
-                page = self.scalars.block_table[outer * (spec.extent_kv // spec.page_size) + entry]
+                row = outer * (spec.extent_kv // spec.page_size) + entry
+                (page,) = self.step.block_table.read(row, [0])
                 outer = jnp.clip(page, 0, self.sources[0].shape[0] - 1)
                 token = 0 if piece == spec.page_size else token - entry * spec.page_size
             row = 0 if piece == keys else number * piece - wanted.block * keys
@@ -155,10 +155,11 @@ class Feed:
         self._for_pieces(wanted, wait)
         blocks = [buffer.at[slot] for buffer in self.buffers.copies]
         if self.buffers.transposed is not None:
-            for target, block in zip(self.buffers.transposed, blocks, strict=True):
-                target[...] = jnp.swapaxes(block[...], 0, 1)
+            for target, buffer in zip(self.buffers.transposed, self.buffers.copies, strict=True):
+                # Only the transpose of a bare load becomes strided loads, three times as fast.
+                target[...] = jnp.swapaxes(buffer[pl.ds(slot, 1)], 1, 2)[0]
             blocks = list(self.buffers.transposed)
-        keys = self.grid.tiling.keys
+        keys = self.tiling.keys
         first, stop = (key - wanted.block * keys for key in (wanted.first_key, wanted.stop_key))
 
         @pl.when((first > 0) | (stop < keys))

@@ -14,12 +14,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu import arrays, feed, hiding, products, softmax
-from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Place, Scalars
+from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
 from pallas_fa.attention.tpu.softmax import Scoring, across
 from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, forward_tiling
 from pallas_fa.attention.tpu.visits import Visit, block_range
 
-X = {}
 _ALL = slice(None)
 
 
@@ -88,11 +87,11 @@ def forward(
     )
     result_blocks = Results(grid.blocks(results.out, "shr."), grid.blocks(results.lse, "sht.."))
 
-    def body(place: Place, scalars: Scalars, inputs: Inputs, *buffers: Any) -> None:
-        visitor = _Visitor(spec, tiling, grid.visit(scalars, place.index), inputs, *buffers)
-        keys = feed.Feed(grid, scalars, (inputs.k, inputs.v), visitor.scratch.feed, (False, True))
+    def body(step: Step, inputs: Inputs, results: Results, scratch: Scratch) -> None:
+        visitor = _Visitor(spec, tiling, step.visit, inputs, results, scratch)
+        blocks = feed.Feed(spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (False, True))
         visitor.begin()
-        keys.walk(place, visitor.visit, visitor.step)
+        blocks.walk(visitor.step)
         visitor.finish()
 
     out, lse = grid.launch(
@@ -150,7 +149,7 @@ class _Visitor:
                 has_peak = block < block_range(self.visit, self.tiling.keys)[1] - 1
                 is_open = hiding.is_open(self.visit, key, self.tiling.keys)
                 done = lax.cond(
-                    has_peak & is_open, lambda: self._try_open_step(heads, k, v), lambda: 0
+                    has_peak & is_open, lambda: self._try_open_step(heads, rows, k, v), lambda: 0
                 )
             pl.when(done == 0)(lambda: self._masked_step(heads, rows, key, k, v))
 
@@ -202,24 +201,22 @@ class _Visitor:
                 (self.tiling.heads, rows.size, buffer.shape[-1]), jnp.float32
             )
 
-    def _scores(self, heads: Any, rows: Any, k: Any, keys: Any) -> jax.Array:
-        q, k = products.pieces(self.inputs.q[heads, rows]), products.pieces(k[heads, keys])
+    def _scores(self, heads: Any, rows: pl.Slice, k: Any) -> jax.Array:
+        q, k = products.pieces(self.inputs.q[heads, rows]), products.pieces(k[heads])
         return Scoring.of(self.spec).shape(products.dot_rows(q, k))
 
-    def _masked_step(self, heads: Any, all_rows: pl.Slice, key: Any, k: Any, v: Any) -> None:
+    def _masked_step(self, heads: Any, rows: pl.Slice, key: Any, k: Any, v: Any) -> None:
         """The usual online softmax."""
         scratch, gain = self.scratch, Scoring.of(self.spec).gain
-        for rows, keys in _chunks(all_rows, self.tiling.keys, *X.get("m", (4096, 4096))):
-            scores = self._scores(heads, rows, k, keys)
-            bits = hiding.read_bits(self.inputs.mask, heads, rows, key)
-            scores = scratch.ranges.hide(scores, rows, key + keys.start, bits)
-            peak, decay = softmax.raise_peak(scores, scratch.peak[heads, rows], gain)
-            scratch.peak[heads, rows] = peak
-            terms = _weigh_values(scores, peak, gain, v[heads, keys])
-            for buffer, term in zip(scratch.sums, terms, strict=True):
-                buffer[heads, rows] = buffer[heads, rows] * across(decay, term) + term
+        bits = hiding.read_bits(self.inputs.mask, heads, rows, key)
+        scores = scratch.ranges.hide(self._scores(heads, rows, k), rows, key, bits)
+        peak, decay = softmax.raise_peak(scores, scratch.peak[heads, rows], gain)
+        scratch.peak[heads, rows] = peak
+        terms = _weigh_values(scores, peak, gain, v[heads])
+        for buffer, term in zip(scratch.sums, terms, strict=True):
+            buffer[heads, rows] = buffer[heads, rows] * across(decay, term) + term
 
-    def _try_open_step(self, head: Any, k: Any, v: Any) -> jax.Array:
+    def _try_open_step(self, head: Any, rows: pl.Slice, k: Any, v: Any) -> jax.Array:
         """Adds a block that needs no mask, and leaves the peaks as they are. Returns 1 if it did.
 
         That saves the search for maxima and the rescaling, and lets a score become a weight as
@@ -228,24 +225,11 @@ class _Visitor:
         scratch, gain = self.scratch, Scoring.of(self.spec).gain
         assert scratch.earlier_sums is not None
         buffers = list(zip(scratch.sums, scratch.earlier_sums, strict=True))
-        large = 0.0
-        for rows, keys in _chunks(
-            pl.ds(0, self.tiling.rows), self.tiling.keys, *X.get("o", (4096, 4096))
-        ):
-            scores = self._scores(head, rows, k, keys)
-            terms = _weigh_values(scores, scratch.peak[head, rows], gain, v[head, keys])
-            for (buffer, earlier), term in zip(buffers, terms, strict=True):
-                before = buffer[head, rows]
-                if keys.start == 0:
-                    earlier[rows] = before
-                buffer[head, rows] = before + term
-            large = jnp.maximum(
-                large,
-                jnp.where(terms.weights > softmax.LARGEST_TOTAL, 1.0, 0.0)
-                .reshape(-1, 8, LANES)
-                .max(0),
-            )
-        overflowed = large.max() > 0
+        terms = _weigh_values(self._scores(head, rows, k), scratch.peak[head], gain, v[head])
+        for (buffer, earlier), term in zip(buffers, terms, strict=True):
+            earlier[...] = before = buffer[head]
+            buffer[head] = before + term
+        overflowed = softmax.any_too_large(scratch.sums.weights[head])
 
         @pl.when(overflowed)
         def _() -> None:
@@ -269,15 +253,6 @@ class _Visitor:
             lse[heads] = jnp.where(
                 hiding.owned(visit, lane), _along_lanes(row_lse, rows, lane), others
             )
-
-
-def _chunks(rows, keys, row_step, key_step):
-    row_step, key_step = min(row_step, rows.size), min(key_step, keys)
-    return [
-        (pl.ds(rows.start + i, row_step) if row_step < rows.size else rows, pl.ds(j, key_step))
-        for j in range(0, keys, key_step)
-        for i in range(0, rows.size, row_step)
-    ]
 
 
 def _weigh_values(scores: jax.Array, peak: jax.Array, gain: float, v: jax.Array) -> Sums:

@@ -12,8 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.tpu.softmax import across
-from pallas_fa.attention.tpu.tiling import LANES, MASK_KEYS, Tiling
+from pallas_fa.attention.tpu.softmax import across, along_rows
+from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, MASK_KEYS, Tiling
 from pallas_fa.attention.tpu.visits import Visit
 
 
@@ -29,13 +29,15 @@ class Ranges(NamedTuple):
         return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)
 
     def fill(self, spec: Spec, tiling: Tiling, visit: Visit, rows: pl.Slice) -> None:
-        """Rows of other sequences, and padding, see nothing."""
-        row = row_numbers(rows) + visit.tile * tiling.rows
-        position = divide(row, tiling.packed) + visit.shift
-        first, stop = key_range(spec, position, visit.kv_len, visit.prefix)
-        self.stop[rows] = jnp.where(owned(visit, row_numbers(rows)), stop + visit.kv_start, 0)
-        if self.first is not None:
-            self.first[rows] = first + visit.kv_start
+        """Rows that the visit does not own get ranges too, and their results are dropped."""
+        wide = rows.size > FEW_ROWS  # then it pays to do the arithmetic with the rows in lanes
+        row = lax.broadcasted_iota(jnp.int32, (1, rows.size), 1) if wide else row_numbers(rows)
+        position = divide(row + visit.tile * tiling.rows, tiling.packed) + visit.shift
+        bounds = key_range(spec, position, visit.kv_len, visit.prefix)
+        for buffer, bound in zip(self, bounds, strict=True):
+            if buffer is not None:
+                key = bound + visit.kv_start
+                buffer[rows] = along_rows(key) if wide else key
 
     def hide(self, scores: jax.Array, rows: pl.Slice, key: Any, bits: Any) -> jax.Array:
         """Scores of keys from `key` on, with -inf where hidden. `bits` come from `read_bits`."""

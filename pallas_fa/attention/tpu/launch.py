@@ -14,106 +14,60 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Sequences, Spec
+from pallas_fa.attention.schedule import array_module
 from pallas_fa.attention.tpu.hiding import divide
+from pallas_fa.attention.tpu.lookup import Lookup, Placement
 from pallas_fa.attention.tpu.tiling import Tiling
-from pallas_fa.attention.tpu.visits import Table, Visit, count_tiles, halfway, list_visits
+from pallas_fa.attention.tpu.visits import Visit, count_tiles, halfway, list_visits
 
 CORES = 2  # of a v4 or v5p chip; a chip with one runs both shares in turn
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 
 
-class Scalars(NamedTuple):
-    """What is prefetched into scalar memory."""
+class Step(NamedTuple):
+    """What a kernel's body knows of its step of the grid."""
 
-    visits: Any
-    cut: Any  # the second core's first visit, if the cores share the visits and not the heads
-    block_table: Any
-
-
-class Place(NamedTuple):
-    """Where a step of the grid is."""
-
-    group: Any
-    index: Any  # of the visit
-    busy: Any  # False in the steps that pad the shorter share
+    visit: Visit
+    group: Any  # of heads
     first: Any  # whether it is its core's first
-    next_group: Any
-    next_index: Any
     last: Any
+    next_visit: Visit  # only its sequence and its range of keys
+    next_group: Any
+    block_table: Lookup | None  # with a row an entry
+
+
+class _Routing(NamedTuple):
+    """What the index maps read from scalar memory."""
+
+    cut: Any  # the second core's first visit, if the cores share the visits
+    tiles: Any  # each visit's, in a ragged batch
 
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
+    """Two cores share the heads or else the visits.
+
+    They never share a tile, nor, in a kernel that `writes_keys`, a block of keys.
+    """
+
     spec: Spec
     tiling: Tiling
-    table: Table
+    visits: Visit
+    shares_heads: bool
     cut: Any
 
     @classmethod
     def of(cls, spec: Spec, sequences: Sequences, tiling: Tiling, writes_keys: bool) -> Grid:
-        """Two cores never share a tile, nor, in a kernel that `writes_keys`, a block of keys."""
-        visits = list_visits(spec, sequences, tiling)
-        grid, ragged = cls(spec, tiling, Table(visits), None), spec.layout_q == "TND"
-        if spec.heads_kv // tiling.heads % CORES == 0:
-            return grid
+        visits, ragged = list_visits(spec, sequences, tiling), spec.layout_q == "TND"
+        shares_heads = spec.heads_kv // tiling.heads % CORES == 0
         if writes_keys:
             divisible, allowed = not ragged and spec.batch > 1, visits.tile == 0
+        elif ragged:
+            divisible, allowed = count_tiles(spec, tiling) > 1, visits.opens
         else:
-            divisible = count_tiles(spec, tiling) * (1 if ragged else spec.batch) > 1
-            allowed = visits.opens if ragged else np.ones(len(grid.table), bool)
-        if not divisible:
-            return grid
-        return dataclasses.replace(grid, cut=halfway(visits, tiling.keys, allowed))
-
-    @property
-    def _shares_heads(self) -> bool:
-        return self.spec.heads_kv // self.tiling.heads % CORES == 0
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        groups = self.spec.heads_q // (self.tiling.packed * self.tiling.heads)
-        if self._shares_heads:
-            return CORES, groups // CORES, len(self.table)
-        if self.cut is None:
-            return 1, groups, len(self.table)
-        if isinstance(self.cut, jax.Array):
-            return CORES, groups, jnp.maximum(self.cut, len(self.table) - self.cut)
-        return CORES, groups, int(max(self.cut, len(self.table) - self.cut))
-
-    def place(self, scalars: Scalars, core: Any, turn: Any, step: Any) -> Place:
-        turns = self._turns
-        group = core * turns + turn if self._shares_heads else turn
-        start, stop = 0, len(self.table)
-        if self.cut is not None:
-            cut = scalars.cut[0]
-            start, stop = core * cut, jnp.where(core == 0, cut, stop)
-        index = start + step
-        wraps = index + 1 >= stop
-        return Place(
-            group=group,
-            index=index if self.cut is None else jnp.minimum(index, stop - 1),
-            busy=True if self.cut is None else index < stop,
-            first=(turn == 0) & (step == 0),
-            next_group=group + wraps.astype(jnp.int32),
-            next_index=jnp.where(wraps, start, index + 1),
-            last=wraps & (turn == turns - 1),
-        )
-
-    @property
-    def _turns(self) -> int:
-        groups = self.spec.heads_q // (self.tiling.packed * self.tiling.heads)
-        return groups // CORES if self._shares_heads else groups
-
-    def read(self, scalars: Scalars, index: Any, name: str) -> Any:
-        """One field of a visit."""
-        if self.spec.layout_q != "TND" and name in ("sequence", "tile"):
-            tiles = count_tiles(self.spec, self.tiling)
-            sequence = divide(index, tiles)
-            return sequence if name == "sequence" else index - sequence * tiles
-        return self.table.read(scalars.visits, index, name)
-
-    def visit(self, scalars: Scalars, index: Any) -> Visit:
-        return Visit(*(self.read(scalars, index, name) for name in Visit._fields))
+            divisible, allowed = len(visits.tile) > 1, np.ones(len(visits.tile), bool)
+        cut = halfway(visits, tiling.keys, allowed) if divisible and not shares_heads else None
+        return cls(spec, tiling, visits, shares_heads, cut)
 
     def blocks(self, array: Any, axes: str) -> pl.BlockSpec | None:
         """A visit's part of `array`. An axis of size 1 is shared by all.
@@ -126,16 +80,19 @@ class Grid:
         pairs = list(zip(axes, array.shape, strict=True))
         shape = [n if axis == "." or (axis, n) == ("h", 1) else sizes[axis] for axis, n in pairs]
 
-        def index_map(core: Any, turn: Any, step: Any, scalars: Scalars) -> tuple[Any, ...]:
-            place = self.place(scalars, core, turn, step)
+        def index_map(core: Any, turn: Any, step: Any, routing: _Routing, _: Any) -> Any:
+            start, stop = self._share(routing, core)
+            index = step if self.cut is None else jnp.minimum(start + step, stop - 1)
 
             def along(axis: str, size: int) -> Any:
                 if axis == "." or size == 1:
                     return 0
                 if axis == "h":
-                    return place.group
-                index = self.read(scalars, place.index, "sequence" if axis == "s" else "tile")
-                return index - divide(index, size) * size if axis == "t" else index
+                    return self._group(core, turn)
+                sequence, tile = self._locate(routing, index)
+                if axis == "t" and size < count_tiles(self.spec, self.tiling):
+                    return tile - divide(tile, size) * size
+                return sequence if axis == "s" else tile
 
             return tuple(along(*pair) for pair in pairs)
 
@@ -152,30 +109,41 @@ class Grid:
         interpret: bool,
         in_place: int = 0,
     ) -> Any:
-        """Runs `body(place, scalars, inputs, results, scratch)` on every visit.
+        """Runs `body(step, inputs, results, scratch)` on every visit.
 
         `inputs` and `results` pair a tree of arrays, or of their types, with one of block specs.
         The last `in_place` inputs are the first values of the last results.
         """
-        scalars = Scalars(
-            self.table.words(),
+        columns = [getattr(self.visits, name) for name in self._stored]
+        tables = [array_module(*columns).stack(columns, axis=1)]
+        if block_table is not None:
+            tables.append(block_table.reshape(-1, 1))
+        placed = [Placement.of(jnp.asarray(table, jnp.int32)) for table in tables]
+        routing = _Routing(
             None if self.cut is None else jnp.asarray(self.cut, jnp.int32).reshape(1),
-            None if block_table is None else block_table.reshape(-1),
+            jnp.asarray(self.visits.tile, jnp.int32) if self.spec.layout_q == "TND" else None,
         )
 
-        def kernel(scalars: Scalars, *buffers: Any) -> None:
-            place = self.place(scalars, *map(pl.program_id, range(3)))
-            pl.when(place.busy)(functools.partial(body, place, scalars, *buffers))
+        def kernel(routing: _Routing, prefetched: Any, in_hbm: Any, *buffers: Any) -> None:
+            *buffers, windows = buffers  # type: ignore[assignment]
+            widths = [each.width for each in placed]
+            lookups = list(map(Lookup, widths, prefetched, in_hbm, windows))
+            self._run_step(lambda step: body(step, *buffers), routing, *lookups)
 
-        arguments = jax.tree.leaves((scalars, inputs[0]))
-        count = len(jax.tree.leaves(results[0]))
+        in_hbm = [each.in_hbm for each in placed]
+        arguments = routing, [each.prefetched for each in placed], in_hbm, inputs[0]
+        leaves, outputs = jax.tree.leaves(arguments), len(jax.tree.leaves(results[0]))
         call = pl.pallas_call(
             kernel,
-            (jax.tree.map(functools.partial(_varying_like, arguments), results[0]),),
+            (jax.tree.map(functools.partial(_varying_like, leaves), results[0]),),
             grid_spec=pltpu.PrefetchScalarGridSpec(
-                1, self.shape, (inputs[1],), (results[1],), (scratch,)
+                num_scalar_prefetch=2,
+                grid=self._shape,
+                in_specs=(jax.tree.map(lambda _: IN_HBM, in_hbm), inputs[1]),
+                out_specs=(results[1],),
+                scratch_shapes=(scratch, [each.scratch for each in placed]),
             ),
-            input_output_aliases={len(arguments) - i: count - i for i in range(1, in_place + 1)},
+            input_output_aliases={len(leaves) - i: outputs - i for i in range(1, in_place + 1)},
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=("parallel", "arbitrary", "arbitrary"),
                 disable_bounds_checks=True,  # every index is clamped, as the interpreter checks
@@ -184,7 +152,76 @@ class Grid:
             name=name,
         )
         with jax.enable_x64(False):  # the core has no 64-bit numbers
-            return call(scalars, inputs[0])[0]
+            return call(*arguments)[0]
+
+    def _run_step(
+        self,
+        body: Callable[[Step], None],
+        routing: _Routing,
+        visits: Lookup,
+        block_table: Lookup | None = None,
+    ) -> None:
+        core, turn, step = map(pl.program_id, range(3))
+        start, stop = self._share(routing, core)
+        index, first, group = start + step, (turn == 0) & (step == 0), self._group(core, turn)
+        wraps = index + 1 == stop
+
+        def read(index: Any, names: Any) -> Visit:
+            names = [name for name in self._stored if name in names]
+            values = visits.read(index, [self._stored.index(name) for name in names])
+            sequence, tile = self._locate(routing, index)
+            fixed = Visit(*(x if isinstance(x, int) else None for x in self.visits))
+            return fixed._replace(
+                sequence=sequence, tile=tile, **dict(zip(names, values, strict=True))
+            )
+
+        @pl.when(self.cut is None or index < stop)  # idle steps pad the shorter share
+        def _() -> None:
+            for lookup in filter(None, (visits, block_table)):
+                lookup.forget(when=first)
+            visit = read(index, Visit._fields)
+            following = read(jnp.where(wraps, start, index + 1), ("first_key", "stop_key"))
+            last, next_group = wraps & (turn == self._turns - 1), jnp.where(wraps, group + 1, group)
+            body(Step(visit, group, first, last, following, next_group, block_table))
+
+    @property
+    def _stored(self) -> list[str]:
+        """The columns of the table of visits: the fields that the kernel cannot work out."""
+        fields = self.visits._replace(sequence=0, tile=0)._asdict()
+        return [name for name, column in fields.items() if not isinstance(column, int)]
+
+    @property
+    def _turns(self) -> int:
+        groups = self.spec.heads_q // (self.tiling.packed * self.tiling.heads)
+        return groups // CORES if self.shares_heads else groups
+
+    @property
+    def _shape(self) -> tuple[Any, ...]:
+        count = len(self.visits.tile)
+        if self.cut is None:
+            return CORES if self.shares_heads else 1, self._turns, count
+        if isinstance(self.cut, jax.Array):
+            return CORES, self._turns, jnp.maximum(self.cut, count - self.cut).astype(jnp.int32)
+        return CORES, self._turns, int(max(self.cut, count - self.cut))
+
+    def _group(self, core: Any, turn: Any) -> Any:
+        return core * self._turns + turn if self.shares_heads else turn
+
+    def _share(self, routing: _Routing, core: Any) -> tuple[Any, Any]:
+        """A core's visits [start, stop)."""
+        if self.cut is None:
+            return 0, len(self.visits.tile)
+        cut = routing.cut[0] if isinstance(self.cut, jax.Array) else int(self.cut)
+        return core * cut, jnp.where(core == 0, cut, len(self.visits.tile))
+
+    def _locate(self, routing: _Routing, index: Any) -> tuple[Any, Any]:
+        """A visit's sequence and tile."""
+        if routing.tiles is not None:
+            tile = routing.tiles[index]
+            return index - tile, tile
+        tiles = count_tiles(self.spec, self.tiling)
+        sequence = divide(index, tiles)
+        return sequence, index - sequence * tiles
 
 
 def _varying_like(arguments: list[jax.Array], result: Any) -> jax.ShapeDtypeStruct:

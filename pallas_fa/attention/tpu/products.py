@@ -45,20 +45,20 @@ def pieces(stored: jax.Array) -> Pieces:
 def dot_rows(a: Pieces, b: Pieces) -> jax.Array:
     """a b^T with every piece, since an exponential magnifies its error."""
     if len(a) == 2:  # one long contraction, which wastes no lanes on a head dim of 64
-        return _dot(jnp.concatenate(a + a, -1), jnp.concatenate(b + b[::-1], -1), 1, 1)
-    return _dot(a[0], b[0], 1, 1)
+        return _dot(jnp.concatenate(a + a, -1), jnp.concatenate(b + b[::-1], -1), 1)
+    return _dot(a[0], b[0], 1)
 
 
-def dot(a: Pieces, b: Pieces, transpose_a: bool = False) -> jax.Array:
-    """a b or a^T b, less the product of the two low pieces."""
+def dot(a: Pieces, b: Pieces) -> jax.Array:
+    """a b, less the product of the two low pieces."""
     pairs = [(a[0], b[0])] if len(a) == 1 else [(a[1], b[0]), (a[0], b[1]), (a[0], b[0])]
-    first, *others = (_dot(x, y, 0 if transpose_a else 1, 0) for x, y in pairs)
+    first, *others = (_dot(x, y, 0) for x, y in pairs)
     return sum(others, first)
 
 
-def _dot(a: jax.Array, b: jax.Array, axis_a: int, axis_b: int) -> jax.Array:
+def _dot(a: jax.Array, b: jax.Array, axis_b: int) -> jax.Array:
     batch = tuple(range(a.ndim - 2))
-    contract = (len(batch) + axis_a,), (len(batch) + axis_b,)
+    contract = (a.ndim - 1,), (len(batch) + axis_b,)
     return lax.dot_general(a, b, (contract, (batch, batch)), lax.Precision.DEFAULT, jnp.float32)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.tpu.tiling import LANES
@@ -19,7 +20,8 @@ from pallas_fa.attention.tpu.tiling import LANES
 LOG2_E = math.log2(math.e)
 LOWEST = -1e38  # a row's peak before it has seen a key; finite, so that differences are not NaN
 # Weights may exceed 1 by this much: float32 and bfloat16 have the range, and lose few bits to it.
-LARGEST_TOTAL = 2.0**32
+_LARGEST_WEIGHT = 2.0**32
+_CHECKED_ROWS = 32  # at a time: four chains of selects, and a short reduction after them
 
 
 class Scoring(NamedTuple):
@@ -68,16 +70,30 @@ def raise_peak(scores: jax.Array, peak: jax.Array, gain: float) -> tuple[jax.Arr
     return higher, jnp.exp2((peak - higher) * gain)
 
 
+def any_too_large(shares: jax.Array) -> jax.Array:
+    """Whether a peak was too low. NaN does not count: a higher peak would not cure it."""
+    found = jnp.zeros((_CHECKED_ROWS, LANES), jnp.float32)
+    for part in lax.split(shares, [_CHECKED_ROWS] * (len(shares) // _CHECKED_ROWS)):
+        found = jnp.where(part > _LARGEST_WEIGHT, 1, found)
+    return found.max() > 0
+
+
 def normalise(
     peak: jax.Array, shares: jax.Array, gain: float, sink: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The factor for a row's weighted sum, and its LSE. A row with no key gets 0 and -inf."""
+    """The factor for a row's weighted sum, and its LSE. With no key or sink, that is -inf."""
     total = jnp.broadcast_to(shares.sum(axis=-1, keepdims=True), peak.shape)
-    seen = total != 0
-    top = jnp.where(seen, peak * (gain / LOG2_E), LOWEST)
+    top = peak * (gain / LOG2_E)
     if sink is None:
-        return jnp.where(seen, 1 / total, 0), top + jnp.log(total)
-    higher = jnp.maximum(top, sink)
+        return _reciprocal(total), top + jnp.log(total)
+    higher = jnp.maximum(jnp.maximum(top, sink), LOWEST)
     decay = jnp.exp(top - higher)
     total = total * decay + jnp.exp(sink - higher)
-    return jnp.where(seen, decay / total, 0), higher + jnp.log(total)
+    return decay * _reciprocal(total), higher + jnp.log(total)
+
+
+def _reciprocal(total: jax.Array) -> jax.Array:
+    """A total is 0, in a row whose sum is 0 too, or at least 1: no special case of 1 / x arises."""
+    total = jnp.maximum(total, 0.5)
+    guess = pltpu.reciprocal(total, approx=True)
+    return guess * (2 - total * guess)

@@ -15,7 +15,6 @@ FEW_ROWS = 64  # up to here a step is bound by latency, so it takes all its head
 MASK_KEYS = 32 * LANES  # keys of a dense mask in one register of bits
 # v4 has 16 MiB of VMEM a core, and later chips give a kernel at least that by default.
 _VMEM_BYTES = 14 << 20
-_TOKEN_MAJOR = ("BSND", "TND", "PA_BBND")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +29,9 @@ class Tiling:
 
 def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
     packed = _packed(spec)
-    rows, keys = _largest(spec, packed, rows=1024, keys=512)
+    rows, keys = _largest(spec, packed)
     decode = rows <= FEW_ROWS
-    # XLA stores other counts of heads head-major, so that transposing them is free.
-    interleaved = spec.heads_kv in (2, 4) or spec.heads_kv % 8 == 0
-    token_major = spec.layout_kv in _TOKEN_MAJOR and interleaved and (spec.paged or decode)
+    token_major = _lies_token_major(spec) and (spec.paged or decode)
     heads = 1
     if token_major:
         heads = min(spec.heads_kv, 8)
@@ -56,8 +53,15 @@ def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
 
 def backward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
     packed = _packed(spec)
-    rows, keys = _largest(spec, packed, rows=1024, keys=512)
+    rows, keys = _largest(spec, packed)
     return _shrink(spec, Tiling(max(rows, LANES), keys, packed), dense_mask, _backward_bytes)
+
+
+def _lies_token_major(spec: Spec) -> bool:
+    """XLA stores K and V of any other shape with their axes in another order, to avoid padding."""
+    heads_fit = spec.heads_kv in (2, 4) or spec.heads_kv % 8 == 0
+    dims_fit = spec.head_dim % LANES == spec.head_dim_v % LANES == 0
+    return spec.layout_kv in ("BSND", "TND", "PA_BBND") and heads_fit and dims_fit
 
 
 def _packed(spec: Spec) -> int:
@@ -66,9 +70,12 @@ def _packed(spec: Spec) -> int:
     return 1 if long and not (spec.paged or spec.deterministic) else spec.group
 
 
-def _largest(spec: Spec, packed: int, rows: int, keys: int) -> tuple[int, int]:
+def _largest(spec: Spec, packed: int) -> tuple[int, int]:
     if spec.deterministic:  # the order of every sum must not follow the batch's shape
         return 256, 256
+    rows, keys = 1024, 512
+    if spec.causal and packed == 1 and spec.max_q < 8192:
+        rows = keys  # more tokens than a block has keys would waste more beyond the diagonal
     if spec.layout_q == "TND" and spec.extent_q <= spec.batch:  # a token each
         rows = min(rows, _covering(packed, ROW_STEP))
     if spec.left is not None and (spec.causal or spec.right is not None):
@@ -86,13 +93,14 @@ def _covering(size: int, least: int) -> int:
 def _shrink(
     spec: Spec, tiling: Tiling, dense_mask: bool, measure: Callable[[Spec, Tiling], int]
 ) -> Tiling:
-    while measure(spec, tiling) + dense_mask * _mask_bytes(spec, tiling) > _VMEM_BYTES:
-        if tiling.keys > LANES and tiling.keys >= tiling.rows:
-            tiling = dataclasses.replace(tiling, keys=tiling.keys // 2)
-        elif tiling.rows > ROW_STEP:
-            tiling = dataclasses.replace(tiling, rows=tiling.rows // 2)
-        else:
-            break
+    """Halves the longer side until the buffers fit, and then the rows until a mask fits too."""
+    while measure(spec, tiling) > _VMEM_BYTES and max(tiling.rows, tiling.keys) > LANES:
+        side = "keys" if tiling.keys > max(tiling.rows, LANES) else "rows"
+        tiling = dataclasses.replace(tiling, **{side: getattr(tiling, side) // 2})
+    while tiling.rows > ROW_STEP and (
+        measure(spec, tiling) + dense_mask * _mask_bytes(spec, tiling) > _VMEM_BYTES
+    ):
+        tiling = dataclasses.replace(tiling, rows=tiling.rows // 2)
     return tiling
 
 
@@ -114,7 +122,7 @@ def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
 
 def _backward_bytes(spec: Spec, tiling: Tiling) -> int:
     key, value, pieces = _widths(spec)
-    row = (key + value) * (4 + 4 * pieces) + 4 * key * (1 + pieces) + 16 * LANES
+    row = (key + value) * (4 + 6 * pieces) + 4 * key * (1 + pieces) + 16 * LANES
     spills = (8 + 4 * pieces) * tiling.rows * tiling.keys
     return tiling.rows * row + tiling.keys * (key + value) * (20 + 4 * pieces) + spills
 

@@ -6,10 +6,8 @@ Blocks of keys likewise count from the start of k's token axis. Every head follo
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -101,26 +99,3 @@ def halfway(visits: Visit, keys: int, allowed: Ints) -> Any:
     ends = running_total(cost)
     imbalance = xp.abs(2 * (ends - cost) - ends[-1])
     return 1 + xp.argmin(xp.where(allowed, imbalance, np.iinfo(np.int32).max)[1:])
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """How the columns of visits lie in scalar memory: those that vary, end to end."""
-
-    visits: Visit
-
-    def __len__(self) -> int:
-        return len(self.visits.tile)
-
-    @property
-    def _stored(self) -> list[str]:
-        return [name for name, x in self.visits._asdict().items() if not isinstance(x, int)]
-
-    def words(self) -> jax.Array:
-        columns = [getattr(self.visits, name) for name in self._stored]
-        return jnp.asarray(array_module(*columns).concatenate(columns), jnp.int32)
-
-    def read(self, words: Any, index: Any, name: str) -> Any:
-        if name not in self._stored:
-            return getattr(self.visits, name)
-        return words[self._stored.index(name) * len(self) + index]
