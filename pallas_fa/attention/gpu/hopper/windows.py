@@ -21,6 +21,7 @@ from pallas_fa.attention.gpu.hopper.sync import ONE_LANE
 from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, SLAB_ROW_BYTES, Tile, narrow
 
 _FAR = 1 << 30
+_LONGEST_AXIS = 0x7FFF0000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,7 @@ class _BoundedView(mgpu.MemRefTransform):
     width: int
 
     def apply(self, ref: Any) -> Any:
-        shape = [2 * _FAR, 2 * _FAR, _FAR, self.heads, self.width]
+        shape = [_FAR + 1, _LONGEST_AXIS, _FAR, self.heads, self.width]
         strides = [(1 << 34) - self.token_stride, *[self.token_stride] * 2, self.head_stride, 1]
         layout = ir.StridedLayoutAttr.get(0, strides)
         view = ir.MemRefType.get(shape, ref.type.element_type, layout)
