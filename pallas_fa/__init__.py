@@ -6,6 +6,7 @@ from pallas_fa.attention.context_parallel import context_parallel_attention, zig
 from pallas_fa.attention.drop_in import dot_product_attention
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.router.api import route
+from pallas_fa.topk.api import top_k
 
 __all__ = [
     "ascend",
@@ -15,5 +16,6 @@ __all__ = [
     "merge_attention",
     "plan_attention",
     "route",
+    "top_k",
     "zigzag_order",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from jax.typing import ArrayLike
 from pallas_fa import backends, sharding
 from pallas_fa.router import xla
 from pallas_fa.router.problem import SCORINGS, Routing, Spec
+from pallas_fa.router.stages import FLOAT_MAX
 
 BACKENDS = {name: f"pallas_fa.router.{name}" for name in ("gpu", "tpu", "xla")}
 DTYPES = ("float16", "bfloat16", "float32")
@@ -110,7 +110,8 @@ def _run_jvp(spec: Spec, name: str, interpret: bool, primals: Any, tangents: Any
     def weigh(logits: jax.Array, _: Any, scale: Any) -> tuple[jax.Array, jax.Array]:
         return xla.weigh(spec, logits, indices, None if scale is None else scale.reshape(1))
 
-    routed, shared = jax.jvp(weigh, primals, tangents)[1]
+    with backends.own_settings():
+        routed, shared = jax.jvp(weigh, primals, tangents)[1]
     return outputs, (routed, jax.custom_derivatives.zero_from_primal(indices), shared)
 
 
@@ -197,9 +198,13 @@ def _integer(name: str, value: Any, least: int, most: int, why: str) -> int:
 
 def _number(name: str, value: Any, advice: str) -> float:
     scalar = isinstance(value, numbers.Real | jnp.bfloat16.dtype.type)
-    if isinstance(value, bool) or not scalar or not math.isfinite(value):
+    if isinstance(value, bool) or not scalar or not abs(_plain(value)) <= FLOAT_MAX:
         raise ValueError(f"{name}={_show(value)} must be a finite number{advice}")
     return float(value)
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
 
 
 def _show(value: Any) -> str:

@@ -1,0 +1,127 @@
+"""The fused router kernel: score, select and finalise a block of tokens without leaving VMEM.
+
+Scores are made with experts across the lanes, as the logits arrive. For many tokens the block is
+then transposed, so that selecting and finalising never cross the lanes.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_fa import float16
+from pallas_fa.router.problem import Routing, Spec
+from pallas_fa.router.stages import clip_finite
+from pallas_fa.router.tpu import groups
+from pallas_fa.topk import keys
+from pallas_fa.topk.tpu import launch, plans, tiles
+
+# Transposed, ranking the groups takes groups^2 / 8 steps of straight-line code.
+_MOST_GROUPS_TRANSPOSED = 64
+_LARGEST_EXPONENT = np.float32(87.3)  # whose exponential still has a normal reciprocal
+
+
+def forward(
+    spec: Spec,
+    logits: jax.Array,
+    bias: jax.Array | None,
+    scale: jax.Array | None,
+    interpret: bool = False,
+    plan: plans.Plan | None = None,
+) -> Routing:
+    tokens = len(logits)
+    transposed = spec.groups <= _MOST_GROUPS_TRANSPOSED
+    plan = plan or plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
+    stored = float16.as_bits(logits)
+    results = [(spec.k, stored.dtype), (spec.k, jnp.int32), (spec.shared, stored.dtype)]
+    constants = [None if x is None else x.astype(jnp.float32)[None] for x in (bias, scale)]
+    routed, indices, *shared = launch.over_rows(
+        functools.partial(route_block, spec, plan),
+        stored,
+        constants,
+        results[: 3 if spec.shared else 2],
+        rows=plan.rows,
+        name="route",
+        interpret=interpret,
+    )
+    weights = [lax.bitcast_convert_type(x, logits.dtype) for x in (routed, *shared)]
+    return weights[0], indices, weights[1] if shared else jnp.zeros((tokens, 0), logits.dtype)
+
+
+def route_block(
+    spec: Spec, plan: plans.Plan, stored: jax.Array, constants: list[Any]
+) -> list[jax.Array]:
+    """Routed weights, indices and, if there are any, shared weights."""
+    bias, scale = constants
+    axis, logits = plan.axis, float16.widen(stored)
+    scores, sources = _score(spec, logits[:, : spec.experts], bias)
+    scores = plan.orient(scores)
+    ranking = keys.encode(scores, jnp.float32)
+    if spec.groups > 1:
+        ranking = groups.retire_losers(spec, scores, ranking, axis)
+    indices = plan.select(ranking, spec.k)[1]
+
+    if spec.shared:  # then the gate is a sigmoid, and `sources` are the logits
+        sources = logits
+    sources = plan.orient(sources)
+    routed = lax.slice_in_dim(sources, 0, spec.experts, axis=axis)
+    chosen = [tiles.gather(routed, indices, axis)]
+    if spec.shared:
+        chosen.append(lax.slice_in_dim(sources, spec.experts, None, axis=axis))
+    factor = np.float32(spec.scale) if scale is None else np.float32(spec.scale) * scale[0, 0]
+    weights = [_restore(plan, x * factor, stored.dtype) for x in _finalize(spec, chosen, axis)]
+    return [weights[0], plan.restore(indices), *weights[1:]]
+
+
+def _score(spec: Spec, x: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The scores, with no NaN, and what `_finalize` needs of each expert."""
+    if spec.scoring == "sigmoid":
+        gates, sources = _sigmoid(x), x
+    else:
+        x = clip_finite(x)
+        powers = jnp.exp(x - jnp.max(x, axis=1, keepdims=True))
+        total = jnp.sum(powers, axis=1, keepdims=True)
+        gates = powers * (1 / total)
+        # Renormalising cancels the total, unless that is NaN.
+        sources = jnp.where(jnp.isnan(total), total, x) if spec.renormalize else gates
+    scores = gates if bias is None else gates + bias
+    return jnp.where(jnp.isnan(scores), -jnp.inf, scores), sources
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    # Division's own checks for 0, inf and NaN would cost more than all the rest.
+    gate = pl.reciprocal(1 + jnp.exp(0 - x), full_range=False)
+    return jnp.where(x < -_LARGEST_EXPONENT, np.float32(0), gate)
+
+
+def _finalize(spec: Spec, parts: list[jax.Array], axis: int) -> list[jax.Array]:
+    """The gates of the chosen experts and of the shared ones."""
+    if not spec.renormalize:
+        return parts if spec.scoring == "softmax" else [_sigmoid(x) for x in parts]
+
+    def over_row(reduce: Any, combine: Any, xs: list[jax.Array]) -> jax.Array:
+        return functools.reduce(combine, (reduce(x, axis=axis, keepdims=True) for x in xs))
+
+    parts = [clip_finite(x) for x in parts]
+    peak = over_row(jnp.max, jnp.maximum, parts)
+    if spec.scoring == "softmax":
+        gates = [jnp.exp(x - peak) for x in parts]
+    else:
+        # sigmoid(x) / exp(shift): the largest is at least a half, however far the row underflows.
+        shift = jnp.minimum(peak, 0)
+        gates = [1 / (jnp.exp(shift) + jnp.exp(shift - x)) for x in parts]
+    inverse = 1 / over_row(jnp.sum, jnp.add, gates)
+    return [gate * inverse for gate in gates]
+
+
+def _restore(plan: plans.Plan, weights: jax.Array, stored: Any) -> jax.Array:
+    """Tokens back along the rows, in the stored dtype. Rounding comes first, on fewer registers."""
+    if stored == jnp.int16:
+        weights = float16.rounded_bits(weights)
+    return plan.restore(weights).astype(stored)

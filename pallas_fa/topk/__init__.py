@@ -1,0 +1,1 @@
+"""`top_k`, equal to `jax.lax.top_k` bit for bit."""

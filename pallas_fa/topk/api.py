@@ -1,0 +1,130 @@
+"""The front door of `top_k`: it checks a call and hands its rows to a backend.
+
+A backend is a module with `forward(x, k, method, interpret) -> values, indices`. It gets a matrix
+with at least one row, k of 1 or more, and for a kernel at most KERNEL_MAX_WIDTH columns.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_fa import backends, sharding
+from pallas_fa.topk import keys
+
+BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu", "xla")}
+METHODS = ("auto", "masked", "lifted", "rank")
+KERNEL_DTYPES = ("float32", "bfloat16", "float16", "int32", "uint32")
+_WIDENED = ("int16", "uint16", "int8", "uint8", "bool")
+# The kernels keep a row on chip and unroll over it. A wider one is taken in pieces.
+KERNEL_MAX_WIDTH = 1024
+KERNEL_MAX_K = 256
+
+type Result = tuple[jax.Array, jax.Array]
+
+
+def top_k(
+    x: ArrayLike, k: int, *, method: str = "auto", backend: str = "auto", interpret: bool = False
+) -> Result:
+    """The k largest entries along the last axis, equal to `jax.lax.top_k` bit for bit.
+
+    Floats sort in IEEE total order (-NaN < -inf < -0 < +0 < +inf < +NaN), and equal entries in the
+    order of their indices. That holds for every method, and every input.
+
+    Args:
+      x: an array with at least one axis. The kernels take floats of 16 and 32 bits, integers of up
+        to 32 bits and bool.
+      k: from 0 to the length of the last axis; on the kernels at most 256.
+      method: how the TPU kernel selects: "masked", "lifted", "rank", or "auto" for the one with the
+        fewest estimated cycles on this shape. The other backends have one method each.
+      backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
+      interpret: runs the Pallas kernel in JAX's CPU interpreter.
+
+    Returns:
+      values [..., k] in descending order, differentiable in `x`, and their int32 indices.
+
+    Raises:
+      ValueError: an argument has the wrong type, shape, dtype or value.
+    """
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise ValueError(f"x is a {type(x).__name__}; it must be a JAX or NumPy array")
+    real = (jnp.floating, jnp.integer, jnp.bool_)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in real):
+        raise ValueError(f"x has dtype {x.dtype}, which has no order; it must hold real numbers")
+    if not x.ndim:
+        raise ValueError("x is a scalar; it must have an axis to select along")
+    if isinstance(k, bool) or not isinstance(k, numbers.Integral):
+        raise ValueError(f"k is a {type(k).__name__}; it must be a Python integer (static under jit)")
+    if not 0 <= k <= x.shape[-1]:
+        raise ValueError(f"k={k} must be from 0 to {x.shape[-1]}, the length of x's last axis")
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"method={method!r} must be one of {', '.join(map(repr, METHODS))}")
+    name = backends.choose("top_k", BACKENDS, backend, interpret, _beyond_kernels(x.dtype, k))
+    x = backends.require_device(name, interpret, x)
+    return _compiled(int(k), method, name if k and np.size(x) else "xla", interpret, x)
+
+
+def _beyond_kernels(dtype: Any, k: int) -> str | None:
+    if jax.dtypes.canonicalize_dtype(dtype).name not in (*KERNEL_DTYPES, *_WIDENED):
+        return f"x has dtype {dtype}, and the kernel takes {', '.join(KERNEL_DTYPES + _WIDENED)}"
+    return f"k is {k}, and the kernel takes at most {KERNEL_MAX_K}" if k > KERNEL_MAX_K else None
+
+
+def _by_row(function: Callable[[jax.Array], Result], x: jax.Array) -> sharding.Op:
+    """`function` as an op that devices share along every axis but the last."""
+    labels = "abcdefghijklmnopqrstuvwxyz"[: x.ndim - 1] + sharding.WHOLE
+    return sharding.Op(lambda _, own: function(own), (labels,), (labels, labels))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _compiled(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Result:
+    op = _by_row(functools.partial(_run, k, method, name, interpret), x)
+    return sharding.over_explicit_axes(op, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Result:
+    forward = backends.load(BACKENDS, name).forward
+
+    def select(rows: jax.Array) -> Result:
+        return forward(rows, k, method, interpret)
+
+    if name == "xla":
+        return select(x)
+
+    def on_shard(x: jax.Array) -> Result:
+        rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
+        values, indices = _in_pieces(select, rows)
+        return values.astype(x.dtype).reshape(*x.shape[:-1], k), indices.reshape(*x.shape[:-1], k)
+
+    return sharding.over_auto_axes(_by_row(on_shard, x), x)
+
+
+@_run.defjvp
+def _run_jvp(k: int, method: str, name: str, interpret: bool, primals: Any, tangents: Any) -> Any:
+    values, indices = _run(k, method, name, interpret, *primals)
+    zero = jax.custom_derivatives.zero_from_primal
+    moves = jnp.issubdtype(values.dtype, jnp.floating)
+    tangent = jnp.take_along_axis(tangents[0], indices, -1) if moves else zero(values)
+    return (values, indices), (tangent, zero(indices))
+
+
+def _in_pieces(select: Callable[[jax.Array], Result], x: jax.Array) -> Result:
+    """The best of each piece of a wide row, then the best of those. Ties stay in order."""
+    rows, width = x.shape
+    if width <= KERNEL_MAX_WIDTH:
+        return select(x)
+    # As integers throughout, because XLA may quieten a NaN that it only moves.
+    padding = (0, 0), (0, -width % KERNEL_MAX_WIDTH)
+    padded = jnp.pad(keys.encode(x, x.dtype), padding, constant_values=keys.LOWEST)
+    candidates, columns = select(padded.reshape(-1, KERNEL_MAX_WIDTH))
+    best, places = _in_pieces(select, candidates.reshape(rows, -1))
+    columns = jnp.take_along_axis(columns.reshape(rows, -1), places, 1)
+    return keys.decode(best, x.dtype, x.dtype), places // best.shape[1] * KERNEL_MAX_WIDTH + columns

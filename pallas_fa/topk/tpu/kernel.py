@@ -1,0 +1,34 @@
+"""The top-k kernel: values become keys, a method selects, and the keys become values again."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_fa.topk import keys
+from pallas_fa.topk.tpu import launch, plans
+
+
+def forward(
+    x: jax.Array, k: int, method: str, interpret: bool, plan: plans.Plan | None = None
+) -> tuple[jax.Array, jax.Array]:
+    chosen = plan or plans.choose(method, *x.shape, k)
+    stored = keys.storage(x.dtype) if x.dtype == jnp.float16 else x.dtype  # it has no float16 load
+
+    def select(block: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        best, indices = chosen.select(chosen.orient(keys.encode(block, x.dtype)), k)
+        if chosen.axis == 0 and x.dtype.itemsize == 4:  # fewer registers before turning back
+            return keys.decode(best, x.dtype, stored).T, indices.T
+        return keys.decode(chosen.restore(best), x.dtype, stored), chosen.restore(indices)
+
+    values, indices = launch.over_rows(
+        select,
+        lax.bitcast_convert_type(x, stored),
+        None,
+        [(k, stored), (k, jnp.int32)],
+        rows=chosen.rows,
+        name="top_k",
+        interpret=interpret,
+    )
+    return lax.bitcast_convert_type(values, x.dtype), indices

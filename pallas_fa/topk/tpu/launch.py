@@ -1,0 +1,52 @@
+"""The thin wrapper: a pure function of a block of rows, as a Pallas TPU kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+
+def over_rows(
+    function: Callable[..., Sequence[jax.Array]],
+    x: jax.Array,
+    constants: Any,
+    results: Sequence[tuple[int, Any]],
+    *,
+    rows: int,
+    name: str,
+    interpret: bool,
+) -> list[jax.Array]:
+    """Calls `function(block of x, constants)` for every `rows` rows.
+
+    `constants` is a pytree of small arrays, and `results` gives each result's columns and dtype.
+    Rows must not affect each other: past the end of x, the last block holds anything.
+    """
+    rows = min(rows, len(x))
+    whole, tree = jax.tree.flatten(constants)
+
+    def kernel(block: Any, *refs: Any) -> None:
+        values = function(block[...], tree.unflatten([ref[...] for ref in refs[: len(whole)]]))
+        for ref, value in zip(refs[len(whole) :], values, strict=True):
+            ref[...] = value
+
+    def block_of(columns: int) -> pl.BlockSpec:
+        return pl.BlockSpec((rows, columns), lambda i: (i, i * 0))
+
+    def all_of(array: jax.Array) -> pl.BlockSpec:
+        return pl.BlockSpec(array.shape, lambda i: (i * 0,) * array.ndim)
+
+    return pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct((len(x), columns), dtype) for columns, dtype in results],
+        grid=(pl.cdiv(len(x), rows),),
+        in_specs=[block_of(x.shape[1]), *map(all_of, whole)],
+        out_specs=[block_of(columns) for columns, _ in results],
+        # No address depends on the data, so there is nothing for the checks to catch.
+        compiler_params=pltpu.CompilerParams(("parallel",), disable_bounds_checks=True),
+        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+        name=name,
+    )(x, *whole)

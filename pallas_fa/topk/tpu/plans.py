@@ -1,0 +1,99 @@
+"""Which method runs, on blocks of how many rows. It affects speed only."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.resources
+import itertools
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_fa.topk.tpu import methods
+from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, Pair
+
+# Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments.top_k_plans`.
+ESTIMATES = "estimates.json"
+TRANSPOSED = "masked-transposed"
+NAMES = ("masked", TRANSPOSED, "lifted", "rank")
+# More rows than this only spill: the waits are already filled, and there are 32 registers.
+_ROWS_ACROSS_LANES = 64
+_TRANSPOSED_WORK = 8192  # width times k
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    name: str
+    rows: int  # of a block
+
+    @property
+    def axis(self) -> int:
+        """The axis along which `select` wants a row to lie."""
+        return 0 if self.name == TRANSPOSED else 1
+
+    def orient(self, x: jax.Array) -> jax.Array:
+        """From [rows, width] to what `select` takes."""
+        if self.axis == 1:
+            return x
+        half = LANES // 2
+        if half < x.shape[1] <= LANES and len(x) == LANES:
+            # With one transposition on each XLU, the compiler also shares out those of the results.
+            return jnp.concatenate([x[:, :half].T, x[:, half:].T])
+        return x.T
+
+    def restore(self, x: jax.Array) -> jax.Array:
+        return x.T if self.axis == 0 else x
+
+    def select(self, keys: jax.Array, k: int) -> Pair:
+        return getattr(methods, self.name.replace("-", "_"))(keys, k)
+
+
+def make(name: str, rows: int, width: int, k: int) -> Plan:
+    """The plan called `name`, with even blocks that are as large as is useful."""
+    if name == "rank":  # it has no waits to fill
+        return Plan(name, SUBLANES)
+    step, most = SUBLANES, _ROWS_ACROSS_LANES
+    if name == TRANSPOSED:
+        # More rows hide the transpositions behind each other's rounds, while the code stays small.
+        step, most = LANES, LANES * int(np.clip(_TRANSPOSED_WORK // (width * k), 1, 4))
+    return Plan(name, pl.cdiv(rows, pl.cdiv(rows, most) * step) * step)
+
+
+def choose(method: str, rows: int, width: int, k: int, *, transposed: bool = True) -> Plan:
+    """The cheapest plan of `method`, or of all under "auto"."""
+    names = [name for name in NAMES if method == "auto" or name.startswith(method)]
+    names = [name for name in names if transposed or name != TRANSPOSED]
+    return make(min(names, key=lambda name: estimated_cycles(name, rows, width, k)), rows, width, k)
+
+
+def estimated_cycles(name: str, rows: int, width: int, k: int) -> float:
+    """Read off the grid, along straight lines between the logarithms of its points."""
+    table = _table()
+    # Registers are filled or not: a part of one costs as much as the whole.
+    width = pl.cdiv(width, LANES) * LANES if width > LANES and name != TRANSPOSED else width
+    point = {"rows": pl.cdiv(rows, SUBLANES) * SUBLANES, "width": width, "k": k}
+    total = 0.0
+    for corner in itertools.product(*(_neighbours(table[axis], at) for axis, at in point.items())):
+        (row, a), (column, b), (depth, c) = corner
+        cycles = table["cycles"][name][row][column][depth]
+        if cycles is None:  # too slow to be worth estimating
+            return math.inf
+        total += a * b * c * math.log(cycles)
+    return math.exp(total)
+
+
+def _neighbours(grid: list[int], at: int) -> list[tuple[int, float]]:
+    """The grid points on either side of `at`, with their weights."""
+    place = float(np.interp(math.log(at), np.log(grid), range(len(grid))))
+    low = math.floor(place)
+    return [(i, weight) for i, weight in ((low, low + 1 - place), (low + 1, place - low)) if weight]
+
+
+@functools.cache
+def _table() -> dict:
+    return json.loads(importlib.resources.files(__package__).joinpath(ESTIMATES).read_text())
