@@ -5,11 +5,12 @@ A front door calls `choose`, passes one input through `require_device`, and call
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -31,11 +32,7 @@ def choose(
 
     `unsupported` says why the Pallas kernels cannot take the call, if they cannot.
     """
-    if not isinstance(backend, str) or backend not in ("auto", *table):
-        allowed = ", ".join(repr(name) for name in ("auto", *table))
-        raise ValueError(f"backend={backend!r} is not a backend of {op}; use one of {allowed}")
-    if not isinstance(interpret, bool):
-        raise ValueError(f"interpret={interpret!r} must be True or False")
+    check_choice(op, table, backend, interpret)
     if backend != "auto":
         if unsupported and backend != "xla":
             raise ValueError(
@@ -51,8 +48,27 @@ def choose(
     return "xla"
 
 
+def check_choice(op: str, table: Table, backend: Any, interpret: Any) -> None:
+    if not isinstance(backend, str) or backend not in ("auto", *table):
+        allowed = ", ".join(repr(name) for name in ("auto", *table))
+        raise ValueError(f"backend={backend!r} is not a backend of {op}; use one of {allowed}")
+    if not isinstance(interpret, bool):
+        raise ValueError(f"interpret={interpret!r} must be True or False")
+
+
 def load(table: Table, name: str) -> ModuleType:
     return importlib.import_module(table[name])
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """JAX's defaults, which the backends are written for. A caller's are meant for its own code."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def available(name: str) -> bool:

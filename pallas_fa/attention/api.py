@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
 from pallas_fa.attention.arguments import check_arguments, describe
-from pallas_fa.attention.lengths import is_int
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.lengths import Lengths, is_int, known
+from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS, Call, attend
 from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
     from pallas_fa.attention.plan import Plan
+
+_CALL_KEYWORDS = inspect.signature(check_arguments).parameters.keys()
 
 
 def flash_attention(
@@ -113,13 +117,36 @@ def flash_attention(
         return_lse=return_lse,
         deterministic=deterministic,
     )
+    given = {"q": q, "k": k, "v": v, "block_table": block_table, "mask": mask, "sinks": sinks}
+    for name, array in given.items():
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise ValueError(f"{name}={array} must be an array with values; or use jax.eval_shape")
     if plan is not None:
         if not hasattr(plan, "check"):
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
+        _check_planned_lengths(plan, spec, extras.lengths)
     call, q = choose_backend("flash_attention", spec, backend, interpret, q)
     out, lse = attend(call, (q, k, v), extras, None if call.backend == "xla" else plan)
     return (out, lse) if spec.return_lse else out
+
+
+def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
+    """A kernel takes its lengths from the plan, so last step's plan would give wrong results."""
+    from pallas_fa.attention.work import Item
+
+    if any(known(x) is None for x in jax.tree.leaves((lengths, plan.items))):
+        return
+    table = np.asarray(plan.items)
+    items = Item(*table[Item(*table.T).q_span > 0].T)  # the others are idle
+    for name, values in lengths.sequences(spec, np)._asdict().items():
+        planned, given = getattr(items, name), values[items.sequence]
+        if (wrong := np.flatnonzero(planned != given)).size:
+            row = wrong[0]
+            raise ValueError(
+                f"plan was made for {name}={planned[row]} in sequence {items.sequence[row]}, but "
+                f"this call has {given[row]}; make a new plan whenever a length changes"
+            )
 
 
 def choose_backend(op: str, spec: Spec, backend: str, interpret: bool, q: Any) -> tuple[Call, Any]:
@@ -149,15 +176,23 @@ def plan_attention(
     Takes the arguments of `flash_attention`; q, k and v may be ShapeDtypeStructs, and lengths may
     be traced. `cores` defaults to the device's count. A plan is the same for every backend.
     """
-    from pallas_fa.attention.plan import make_plan
     from pallas_fa.attention.work import default_cores
 
+    for name in keywords.keys() - _CALL_KEYWORDS:
+        raise TypeError(f"plan_attention() got an unexpected keyword argument {name!r}")
+    backends.check_choice("plan_attention", BACKENDS, backend, interpret)
     if cores is not None and (not is_int(cores) or cores < 1):
         raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
     if interpret and cores is None:
         cores = default_cores(interpret)
     spec, operands = describe(q, k, v, **keywords)
-    sequences = operands.sequences
+    with backends.own_settings():
+        return _plan_on_every_device(spec, operands.sequences, cores)
+
+
+def _plan_on_every_device(spec: Spec, sequences: Sequences, cores: int | None) -> Plan:
+    from pallas_fa.attention.plan import make_plan
+
     if sequences.static or not mesh_of(sequences).explicit_axes:
         return make_plan(spec, sequences, cores)
     op = sharding.Op(lambda _, own: make_plan(spec, own, cores), (sharding.whole(sequences),), "")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +25,8 @@ DTYPES = ("float16", "bfloat16", "float32")
 MAX_HEAD_DIM = 256
 PAGE_SIZES = range(16, 1024 + 1, 16)
 MAX_WINDOW_SIDE = 2**30
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+_FLOAT_TINY = float(np.finfo(np.float32).tiny)
 
 
 class Extras(NamedTuple):
@@ -130,8 +131,6 @@ def check_arguments(
     check_lengths(spec, given)
     if page_size is not None:
         check_block_table(block_table, given.seqused_kv, outer_kv, page_size)
-        if block_table.dtype != np.int32:
-            block_table = block_table.astype(np.int32)
 
     lengths: Lengths = given
     if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
@@ -260,16 +259,16 @@ def flag(argument: str, value: Any) -> bool:
 
 def finite(argument: str, value: Any) -> float:
     value = _static(argument, value)
-    if not (is_int(value) or isinstance(value, float)) or not math.isfinite(value):
-        raise ValueError(f"{argument}={value!r} must be a finite number, or None")
+    if not (is_int(value) or isinstance(value, float)) or not abs(value) <= _FLOAT_MAX:
+        raise ValueError(f"{argument}={value!r} must be a finite number in float32, or None")
     return float(value)
 
 
 def _softcap(softcap: Any) -> float | None:
     if softcap is None:
         return None
-    if (cap := finite("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap={softcap!r} must be above 0, or None for no cap")
+    if (cap := finite("softcap", softcap)) < _FLOAT_TINY:
+        raise ValueError(f"softcap={softcap!r} must be above 0 in float32, or None for no cap")
     return cap
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from pallas_fa import sharding
+from pallas_fa import backends, sharding
 from pallas_fa.attention import layouts, shards, transforms
 from pallas_fa.attention.api import choose_backend
 from pallas_fa.attention.arguments import Extras, check_arguments
@@ -184,7 +184,7 @@ def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Ex
         out, lse = _attend(pair, ring, *arguments)
         return ring.collect(out, tokens), ring.collect(lse, 2) if spec.return_lse else None
 
-    with jax.numpy_rank_promotion("allow"):
+    with backends.own_settings():
         op = shards.as_op(on_shard, call.spec, tensors, extras, None, tokens="." if inside else "s")
         also = {} if inside else {"s": (ring.axis,)}
         return sharding.over_explicit_axes(op, tensors, extras, None, also=also)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_fa.attention.problem import Sequences, Spec
+from pallas_fa.attention.problem import Ints, Sequences, Spec
 
 MAX_OFFSET = 2**29
 _INT32 = np.iinfo(np.int32)
@@ -23,7 +24,7 @@ class FullLengths:
     q_offset: int | None
     prefix: int
 
-    def sequences(self, spec: Spec) -> Sequences:
+    def sequences(self, spec: Spec, xp: ModuleType = np) -> Sequences:
         offset = spec.extent_kv - spec.extent_q if self.q_offset is None else self.q_offset
         offset = min(max(offset, -MAX_OFFSET), MAX_OFFSET)
         fields = (0, spec.extent_q, 0, spec.extent_kv, offset, min(self.prefix, spec.extent_kv))
@@ -40,35 +41,27 @@ class GivenLengths(NamedTuple):
     q_offset: Any
     prefix: Any
 
-    def sequences(self, spec: Spec) -> Sequences:
-        q_start, q_len = _spans(
-            spec.batch, spec.extent_q, spec.max_q, self.cu_seqlens_q, self.seqused_q
-        )
-        kv_start, kv_len = _spans(
-            spec.batch, spec.extent_kv, spec.max_kv, self.cu_seqlens_kv, self.seqused_kv
-        )
+    def sequences(self, spec: Spec, xp: ModuleType = jnp) -> Sequences:
+        def clamp(values: Any, low: Any, high: Any) -> Ints:
+            return xp.clip(xp.asarray(values).astype(np.int32), low, high)
+
+        def spans(extent: int, longest: int, cu_seqlens: Any, seqused: Any) -> tuple[Ints, Ints]:
+            if cu_seqlens is None:
+                start, length = (xp.full(spec.batch, n, np.int32) for n in (0, longest))
+            else:
+                bounds = clamp(cu_seqlens, 0, extent)
+                start, length = bounds[:-1], clamp(bounds[1:] - bounds[:-1], 0, longest)
+            return start, length if seqused is None else clamp(seqused, 0, length)
+
+        q_start, q_len = spans(spec.extent_q, spec.max_q, self.cu_seqlens_q, self.seqused_q)
+        kv_start, kv_len = spans(spec.extent_kv, spec.max_kv, self.cu_seqlens_kv, self.seqused_kv)
         offset = kv_len - q_len if self.q_offset is None else self.q_offset
         prefix = 0 if self.prefix is None else self.prefix
-        offset = jnp.broadcast_to(_clamp(offset, -MAX_OFFSET, MAX_OFFSET), (spec.batch,))
-        return Sequences(q_start, q_len, kv_start, kv_len, offset, _clamp(prefix, 0, kv_len))
+        offset = xp.broadcast_to(clamp(offset, -MAX_OFFSET, MAX_OFFSET), (spec.batch,))
+        return Sequences(q_start, q_len, kv_start, kv_len, offset, clamp(prefix, 0, kv_len))
 
 
 type Lengths = FullLengths | GivenLengths
-
-
-def _clamp(values: Any, low: Any, high: Any) -> jax.Array:
-    return jnp.clip(jnp.asarray(values).astype(jnp.int32), low, high)
-
-
-def _spans(
-    batch: int, extent: int, longest: int, cu_seqlens: Any, seqused: Any
-) -> tuple[jax.Array, jax.Array]:
-    if cu_seqlens is None:
-        start, length = jnp.zeros(batch, jnp.int32), jnp.full(batch, longest, jnp.int32)
-    else:
-        bounds = _clamp(cu_seqlens, 0, extent)
-        start, length = bounds[:-1], _clamp(bounds[1:] - bounds[:-1], 0, longest)
-    return start, length if seqused is None else _clamp(seqused, 0, length)
 
 
 def is_int(value: Any) -> bool:
@@ -87,7 +80,7 @@ def as_array(argument: str, value: Any) -> Any:
 
 
 def as_ints(argument: str, value: Any) -> Any:
-    """An integer array, or None. Host values become int32, saturating instead of wrapping."""
+    """An int32 array, or None. Wider values saturate instead of wrapping."""
     if value is None:
         return None
     if is_int(value):
@@ -95,9 +88,16 @@ def as_ints(argument: str, value: Any) -> Any:
     array = as_array(argument, value)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{argument} has dtype {array.dtype}; it must be int32")
-    if isinstance(array, np.ndarray) and array.dtype != np.int32:
-        return np.asarray(np.clip(array.astype(np.float64), _INT32.min, _INT32.max), np.int32)
-    return array
+    if array.dtype == np.int32:
+        return array
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape, np.int32)
+    if (values := known(array)) is not None:
+        return np.asarray(np.clip(values.astype(np.float64), _INT32.min, _INT32.max), np.int32)
+    if array.size:
+        own = jnp.iinfo(array.dtype)
+        array = jnp.clip(array, max(own.min, _INT32.min), min(own.max, _INT32.max))
+    return array.astype(np.int32)
 
 
 def known(array: Any) -> np.ndarray | None:

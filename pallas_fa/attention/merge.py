@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_fa.attention.layouts import AXES, QUERY_LAYOUTS, canonical_layout, swap_lse_order
 
@@ -22,14 +23,28 @@ def merge_attention(
 
     Args:
       outs: the parts' outputs in `layout`: a sequence, or one array stacked on a new first axis.
-      lses: their LSEs, (B, Nq, Sq) each, or (Nq, T) for TND. A part whose LSE is -inf adds nothing
-        to that row, whatever its output holds. Give `sinks` to one part only.
+      lses: their LSEs, (B, Nq, Sq) each, or (Nq, T) for TND. A part whose LSE is -inf (or +inf,
+        as Ascend marks an empty row) adds nothing to that row, whatever its output holds. Give
+        `sinks` to one part only.
       layout: "BSND", "BNSD" or "TND".
     """
     layout = canonical_layout("layout", layout, QUERY_LAYOUTS)
-    outs, lses = list(outs), list(lses)
+    outs, lses = _as_list("outs", outs), _as_list("lses", lses)
     _check_parts(layout, outs, lses)
     return _merge(layout, outs, lses)
+
+
+def _as_list(argument: str, parts: Any) -> list[Any]:
+    if not isinstance(parts, Iterable) or getattr(parts, "ndim", 1) == 0:
+        raise ValueError(f"{argument}={parts!r} must be a sequence of arrays, one for each part")
+    parts = list(parts)
+    for number, part in enumerate(parts):
+        if not isinstance(part, jax.Array | np.ndarray):
+            raise ValueError(
+                f"{argument}[{number}] is a {type(part).__name__}; it must be an array. For a list "
+                "of (out, lse) pairs, call merge_attention(*zip(*pairs))"
+            )
+    return parts
 
 
 def _check_parts(layout: str, outs: list[Any], lses: list[Any]) -> None:
@@ -62,6 +77,7 @@ def _check_parts(layout: str, outs: list[Any], lses: list[Any]) -> None:
 @functools.partial(jax.jit, static_argnums=0)
 def _merge(layout: str, outs: list[Any], lses: list[Any]) -> tuple[jax.Array, jax.Array]:
     lse = jnp.stack(lses).astype(jnp.float32)
+    lse = jnp.where(lse == jnp.inf, -jnp.inf, lse)
     peak = jax.lax.stop_gradient(lse.max(0))
     empty = peak == -jnp.inf
     # Both branches of each `where` stay finite, so that no gradient meets 0 * inf.

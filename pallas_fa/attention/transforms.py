@@ -82,8 +82,7 @@ def _launch(step: Callable[..., Any], call: Call, *arguments: Any) -> Any:
             results = _one_by_one(step, call, arguments, jax.tree.leaves(mapped))
         return results, jax.tree.map(lambda _: True, results)
 
-    # A caller's strict setting is meant for its own code; the backends rely on broadcasting.
-    with jax.numpy_rank_promotion("allow"):
+    with backends.own_settings():
         return run(*arguments)
 
 

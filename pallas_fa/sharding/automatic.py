@@ -16,6 +16,7 @@ from jax._src.core import InternalMutableArrayEffect
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from pallas_fa.backends import own_settings
 from pallas_fa.sharding import partitioner, splits, stated
 from pallas_fa.sharding.explicit import over_explicit_axes, varying_axes
 from pallas_fa.sharding.splits import Op, Split
@@ -29,7 +30,8 @@ def over_auto_axes(op: Op, *arguments: Any) -> Any:
     arrays, tree = jax.tree.flatten(arguments)
 
     def flat(split: Split, *arrays: Any) -> Any:
-        return jax.tree.leaves(op.function(split, *tree.unflatten(arrays)))
+        with own_settings():
+            return jax.tree.leaves(op.function(split, *tree.unflatten(arrays)))
 
     outputs, result_tree = jax.tree.flatten(op.outputs)
     return result_tree.unflatten(_bind(Op(flat, (*jax.tree.leaves(op.inputs),), outputs), arrays))
@@ -121,7 +123,7 @@ def _lower(context: Any, *values: Any, jaxpr: Any, op: Op) -> Any:
                 axis_names=set(free),
                 check_vma=False,
             )
-    with _check_vma(False):
+    with _check_vma(False), own_settings():
         results = mlir.lower_fun(function)(inner, *values)
     context.set_tokens_out(inner.tokens_out)
     return results

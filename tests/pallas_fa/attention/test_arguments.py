@@ -38,6 +38,9 @@ REFUSALS = [
     (PADDED, {"layout_kv": "TND"}, "layout_kv='TND' must be BSND or BNSD, or paged"),
     (RAGGED, {"layout_out": "BSND"}, "layout_out='BSND' must be TND"),
     (PADDED, {"scale": float("nan")}, "scale=nan must be a finite number"),
+    (PADDED, {"scale": 1e39}, "scale=1e+39 must be a finite number in float32"),
+    (PADDED, {"softcap": 1e-50}, "softcap=1e-50 must be above 0 in float32"),
+    (PADDED, {"k": jax.ShapeDtypeStruct((2, 7, 2, 32), "f2")}, "must be an array with values"),
     (PADDED, {"softcap": 0}, "softcap=0 must be above 0"),
     (PADDED, {"causal": "no"}, "causal='no' must be True or False"),
     (PADDED, {"window": 3}, "window=3 must be (left, right)"),
@@ -92,9 +95,33 @@ def test_a_traced_scale_is_refused():
         jax.jit(lambda scale: flash_attention(**PADDED, scale=scale))(1.0)
 
 
-def test_bad_cores_are_refused():
+def test_bad_arguments_for_a_plan_are_refused():
     with pytest.raises(ValueError, match="cores=0 must be an int, 1 or more"):
         plan_attention(**PADDED, cores=0)
+    with pytest.raises(ValueError, match="backend='cuda' is not a backend of plan_attention"):
+        plan_attention(**PADDED, backend="cuda")
+    with pytest.raises(TypeError, match=r"plan_attention.*keyword argument 'is_causal'"):
+        plan_attention(**PADDED, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seqused_kv": [7, 6]}, "kv_len=7 in sequence 1, but this call has 6"),
+        ({"q_offset": 0}, "offset=2 in sequence 0, but this call has 0"),
+    ],
+)
+def test_a_stale_plan_is_refused(change, message):
+    plan = plan_attention(**PADDED, causal=True)
+    with pytest.raises(ValueError, match=message):
+        flash_attention(**PADDED | change, causal=True, plan=plan)
+
+
+def test_wide_traced_lengths_saturate():
+    clamp = jax.jit(lambda used: describe(**PADDED, seqused_kv=used)[1].sequences.kv_len)
+    assert clamp(np.uint32([2**32 - 1, 3])).tolist() == [7, 3]
+    with jax.enable_x64(True):
+        assert clamp(np.int64([2**32, 3 - 2**32])).tolist() == [7, 0]
 
 
 @pytest.mark.parametrize(

@@ -45,10 +45,17 @@ def test_empty_parts_add_nothing_whatever_they_hold(layout, shape, rows):
 OUT, LSE = np.zeros((1, 3, 2, 4), np.float16), np.zeros((1, 2, 3), np.float32)
 
 
+def test_an_empty_row_may_be_marked_as_ascend_marks_it():
+    out, lse = merge_attention([OUT + 1, OUT + np.nan], [LSE + 2, LSE + np.inf])
+    assert (out == 1).all() and (lse == 2).all()
+
+
 @pytest.mark.parametrize(
     ("outs", "lses", "layout", "message"),
     [
         ([], [], "BSND", "outs has 0 parts"),
+        (None, [LSE], "BSND", "outs=None must be a sequence of arrays"),
+        ([(OUT, LSE)], [LSE], "BSND", r"outs\[0\] is a tuple; it must be an array"),
         ([OUT, OUT], [LSE], "BSND", "lses has 1"),
         ([OUT], [LSE], "PA_ND", "layout='PA_ND' must be one of BSND, BNSD, TND"),
         ([OUT], [LSE], "TND", r"outs\[0\] is float16\[1, 3, 2, 4\]"),
