@@ -61,7 +61,9 @@ def top_k(
     if not x.ndim:
         raise ValueError("x is a scalar; it must have an axis to select along")
     if isinstance(k, bool) or not isinstance(k, numbers.Integral):
-        raise ValueError(f"k is a {type(k).__name__}; it must be a Python integer (static under jit)")
+        raise ValueError(
+            f"k is a {type(k).__name__}; it must be a Python integer (static under jit)"
+        )
     if not 0 <= k <= x.shape[-1]:
         raise ValueError(f"k={k} must be from 0 to {x.shape[-1]}, the length of x's last axis")
     if not isinstance(method, str) or method not in METHODS:

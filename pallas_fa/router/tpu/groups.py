@@ -33,7 +33,9 @@ def retire_losers(spec: Spec, scores: jax.Array, keys: jax.Array, axis: int) -> 
     for (start, end), loses in zip(spans, losing, strict=True):
         for t in range(start // size, -(-end // size)):
             whole = start <= t * size and (t + 1) * size <= end
-            parts[t] = jnp.where(loses if whole else loses & inside(start, end, t), RETIRED, parts[t])
+            parts[t] = jnp.where(
+                loses if whole else loses & inside(start, end, t), RETIRED, parts[t]
+            )
     return jax.lax.slice_in_dim(jnp.concatenate(parts, axis), 0, spec.experts, axis=axis)
 
 

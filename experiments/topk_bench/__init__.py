@@ -1,0 +1,1 @@
+"""What the top-k and router probes share."""
