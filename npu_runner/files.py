@@ -50,10 +50,18 @@ class Replacement:
         try:
             if error_type is None:
                 with locked(self._folder, shared=False):
-                    for temporary, path in self._staged.items():
-                        os.replace(temporary, path)
-                    for path in self._removed:
-                        path.unlink(missing_ok=True)
+                    try:
+                        self._commit()
+                    except KeyboardInterrupt:  # stopping halfway would spoil both versions
+                        self._commit(resuming=True)
+                        raise
         finally:
             for temporary in self._staged:
                 temporary.unlink(missing_ok=True)
+
+    def _commit(self, resuming: bool = False) -> None:
+        for temporary, path in self._staged.items():
+            if not resuming or temporary.exists():
+                os.replace(temporary, path)
+        for path in self._removed:
+            path.unlink(missing_ok=True)

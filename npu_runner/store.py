@@ -170,6 +170,10 @@ class Store:
             case = _record(Case, {**_read_manifest(path), "name": name})
             if case.op not in OPS:
                 raise ValueError(f"its op is {case.op!r}, not one of {', '.join(OPS)}")
+            for key, entry in case.tensors.items():
+                described = isinstance(entry, dict) and isinstance(entry.get("dtype"), str)
+                if not (described and _is_list_of(int, entry.get("shape"))):
+                    raise ValueError(f"its tensor {key!r} is {entry!r}, not a dtype and a shape")
         return case
 
     def read_inputs(self, case: Case) -> dict[str, np.ndarray]:
@@ -216,10 +220,15 @@ class Store:
                 return None
             values = {**_read_manifest(path), "backend": backend}
             if values.get("timing") is not None:
-                values["timing"] = _record(Timing, values["timing"])
+                timing = values["timing"] = _record(Timing, values["timing"])
+                times = [timing.samples_us, *timing.parts_us.values(), [timing.compile_s or 0]]
+                if not all(_is_list_of((int, float), samples) for samples in times):
+                    raise ValueError("its timing holds something that is not a number")
             run = _record(Run, values)
             if run.status not in STATUSES:
                 raise ValueError(f"its status is {run.status!r}, not one of {', '.join(STATUSES)}")
+            if not _is_list_of(str, run.notes):
+                raise ValueError("its notes hold something that is not text")
         return run
 
     def read_outputs(self, case: Case, run: Run) -> dict[str, np.ndarray]:
@@ -298,6 +307,10 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             "upgrade pallas-fa"
         )
     return values
+
+
+def _is_list_of(kind: Any, values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(value, kind) for value in values)
 
 
 def _record(kind: Any, values: Any) -> Any:

@@ -86,7 +86,7 @@ def read(file: BinaryIO) -> tuple[dict[str, np.ndarray], str]:
             name: (entry["dtype"], tuple(map(int, entry["shape"])), int(entry["data_offsets"][0]))
             for name, entry in header.items()
         }
-    except (ValueError, KeyError, IndexError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise ValueError("it is not a safetensors file (its header is unreadable)") from None
     arrays = {name: _view(name, data[start:], *entry) for name, entry in entries.items()}
     return arrays, hashlib.sha256(data.data).hexdigest()
