@@ -19,6 +19,7 @@ _SUMMARY = {
 _HEADERS = {
     "first": "the first header (sections, block sizes)",
     "flagged": "the later header (sections, flash-decode flag, block sizes)",
+    "counted": "the latest header (sections, flash-decode flag, block sizes, cores)",
 }
 
 
@@ -63,11 +64,12 @@ def _ours(summary: Row, cores: list[Row], merges: list[Row], every_item: bool) -
 
 
 def _ascend(summary: Row, cores: list[Row], merges: list[Row]) -> None:
-    flag = summary["flash_decode"]
+    flag, heads = summary["flash_decode"], "query" if summary["by_query_head"] else "key"
     output.say(
         f"Ascend's plan, read with {_HEADERS[summary['header']]}: {summary['sections']} section(s)"
         f"{'' if flag is None else f', flash decode {"on" if flag else "off"}'}.\n"
-        "A position is (bn2, m, s2); a cube core stops before its end."
+        f"A position is (bn2, m, s2), where bn2 counts {heads} heads; a cube core stops before "
+        "its end."
     )
     _table(
         [

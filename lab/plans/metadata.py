@@ -15,8 +15,7 @@ from lab.intake.text import read_text
 from npu_runner import tensors
 
 SLOT_WORDS = 16  # of the header, and of each core
-CUBE_CORES, VECTOR_CORES = 36, 72
-_SECTION_WORDS = (CUBE_CORES + VECTOR_CORES) * SLOT_WORDS
+FIRST_CORES = (36, 72)  # cube and vector, where the header does not count them
 _NPY_MARK = b"\x93NUMPY"
 _PRINTED_ARRAY = re.compile(r"\b(?:tensor|array)\(|\b(?:device|dtype)=[^,)]*|shape=\([^)]*\)")
 _EMPTY_CELL = re.compile(r"(?:^|[,;])\s*[,;]\s*\d")
@@ -25,8 +24,8 @@ _EMPTY_CELL = re.compile(r"(?:^|[,;])\s*[,;]\s*\d")
 class Position(NamedTuple):
     """A block of work. Positions are ordered as the cores run them."""
 
-    bn2: int  # sequence * key heads + key head
-    m: int  # block of query rows; the query heads of a group share the rows
+    bn2: int  # sequence * key heads + key head; of query heads if `Metadata.by_query_head`
+    m: int  # block of query rows; the query heads of one bn2 share the rows
     s2: int  # block of keys
 
 
@@ -55,33 +54,39 @@ class VectorCore(NamedTuple):
 class Metadata:
     """A decoded buffer. Idle cores are left out."""
 
+    header: str  # "first"; "flagged" adds the flash-decode flag; "counted" adds the cores
     sections: int
+    cores: int  # cube cores, idle ones included
+    by_query_head: bool
     flash_decode: bool | None  # None in the first header, which has no such flag
     query_block: int
     key_block: int
     cube_cores: list[CubeCore]
     vector_cores: list[VectorCore]
 
-    @property
-    def header(self) -> str:
-        return "first" if self.flash_decode is None else "flagged"
-
 
 def decode(words: np.ndarray) -> Metadata:
-    """Reads either header. The second word tells them apart: no block has 0 or 1 rows."""
+    """Reads each header. A second word of 0 or 1 is a flag, since no block has so few rows."""
     if words.dtype.kind not in "iu":
         raise ValueError(f"it has dtype {words.dtype}; Ascend's metadata is int32")
     words = words.reshape(-1)
     if len(words) < SLOT_WORDS:
         raise ValueError(f"it has {len(words)} words, and the header alone has {SLOT_WORDS}")
-    sections, *header = words[:4].tolist()
+    sections, *header = words[:7].tolist()
     flag = bool(header.pop(0)) if header[0] in (0, 1) else None
     if sections < 1 or min(header[:2]) < 2:
         raise ValueError(
             f"it starts {words[:4].tolist()}, not with a section count and two block sizes; "
             "copy the buffer from the device after the metadata op has finished"
         )
-    end = SLOT_WORDS + sections * _SECTION_WORDS
+    variant = "first" if flag is None else "counted" if header[2] else "flagged"
+    cube_count, vector_count, split = header[2:] if variant == "counted" else (*FIRST_CORES, 0)
+    if not 0 < cube_count <= vector_count or split not in (0, 1):
+        raise ValueError(
+            f"its words 4 to 6 are {header[2:]}, not the counts of cube and vector cores and a "
+            "split of 0 or 1, so it is damaged or of a later layout"
+        )
+    end = SLOT_WORDS * (1 + sections * (cube_count + vector_count))
     if len(words) < end:
         raise ValueError(
             f"it has {len(words)} words, but its header counts {sections} section(s), which take "
@@ -89,23 +94,25 @@ def decode(words: np.ndarray) -> Metadata:
         )
     slots = words[SLOT_WORDS:end].reshape(-1, SLOT_WORDS)[:, :7].tolist()
     cubes = [
-        CubeCore(*divmod(i, CUBE_CORES), Position(*slot[:3]), Position(*slot[3:6]), slot[6])
-        for i, slot in enumerate(slots[: sections * CUBE_CORES])
+        CubeCore(*divmod(i, cube_count), Position(*slot[:3]), Position(*slot[3:6]), slot[6])
+        for i, slot in enumerate(slots[: sections * cube_count])
         if any(slot)
     ]
     vectors = [
-        VectorCore(*divmod(i, VECTOR_CORES), *slot[:6])
-        for i, slot in enumerate(slots[sections * CUBE_CORES :])
+        VectorCore(*divmod(i, vector_count), *slot[:6])
+        for i, slot in enumerate(slots[sections * cube_count :])
         if slot[5]
     ]
     for cube in cubes:
         if min(*cube.start, *cube.end) < 0 or cube.end < cube.start:
             raise ValueError(
                 f"cube core {cube.core} of section {cube.section} runs from {tuple(cube.start)} to "
-                f"{tuple(cube.end)}, so it is damaged or not laid out for {CUBE_CORES} cube and "
-                f"{VECTOR_CORES} vector cores"
+                f"{tuple(cube.end)}, so it is damaged or not laid out for {cube_count} cube and "
+                f"{vector_count} vector cores"
             )
-    return Metadata(sections, flag, header[0], header[1], cubes, vectors)
+    return Metadata(
+        variant, sections, cube_count, bool(split), flag, header[0], header[1], cubes, vectors
+    )
 
 
 def read_metadata(path: Path) -> Metadata:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.plans.metadata import CUBE_CORES, Metadata, Position
+from lab.plans.metadata import Metadata, Position
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Sequences, Spec
@@ -59,7 +59,7 @@ def ascend_rows(metadata: Metadata, call: tuple[Spec, Sequences] | None = None) 
     balance: Row = dict.fromkeys(_balance([0]))
     if call:
         counts = _count_blocks(metadata, *call)
-        loads = [0] * CUBE_CORES
+        loads = [0] * metadata.cores
         for cube, count in zip(metadata.cube_cores, counts, strict=True):
             loads[cube.core] += count
         balance = _balance(loads)
@@ -73,7 +73,8 @@ def ascend_rows(metadata: Metadata, call: tuple[Spec, Sequences] | None = None) 
         "header": metadata.header,
         "flash_decode": metadata.flash_decode,
         "sections": metadata.sections,
-        "cores": CUBE_CORES,
+        "by_query_head": metadata.by_query_head,
+        "cores": metadata.cores,
         "busy_cores": len({cube.core for cube in metadata.cube_cores}),
         "query_block": metadata.query_block,
         "key_block": metadata.key_block,
@@ -96,12 +97,13 @@ def _balance(loads: Sequence[int]) -> Row:
 
 def _count_blocks(metadata: Metadata, spec: Spec, sequences: Sequences) -> list[int]:
     """The blocks with a visible pair in each cube core's range."""
-    groups = spec.batch * spec.heads_kv
+    heads, name = (spec.heads_q, "Nq") if metadata.by_query_head else (spec.heads_kv, "Nkv")
+    groups = spec.batch * heads
     end = max((cube.end for cube in metadata.cube_cores), default=Position(0, 0, 0))
     if end > (groups, 0, 0):
         raise ValueError(
-            f"the metadata reaches bn2={end.bn2}, but this case has only B x Nkv = {groups}; give "
-            "the case or the flags that it was made for"
+            f"the metadata reaches bn2={end.bn2}, but this case has only B x {name} = {groups}; "
+            "give the case or the flags that it was made for"
         )
     visible = [
         _key_blocks(metadata, spec, Sequences(*own))
@@ -111,7 +113,7 @@ def _count_blocks(metadata: Metadata, spec: Spec, sequences: Sequences) -> list[
     for cube in metadata.cube_cores:
         count = 0
         for bn2 in range(cube.start.bn2, min(cube.end.bn2 + 1, groups)):
-            for m, (first, stop) in enumerate(visible[bn2 // spec.heads_kv]):
+            for m, (first, stop) in enumerate(visible[bn2 // heads]):
                 if cube.start[:2] <= (bn2, m) <= cube.end[:2]:
                     first = max(first, cube.start.s2) if (bn2, m) == cube.start[:2] else first
                     stop = min(stop, cube.end.s2) if (bn2, m) == cube.end[:2] else stop
@@ -122,12 +124,12 @@ def _count_blocks(metadata: Metadata, spec: Spec, sequences: Sequences) -> list[
 
 def _key_blocks(metadata: Metadata, spec: Spec, sequence: Sequences) -> list[tuple[int, int]]:
     """For each block of one sequence's query rows, the key blocks [first, stop) that it sees."""
-    length = int(sequence.q_len)
+    length, group = int(sequence.q_len), 1 if metadata.by_query_head else spec.group
     ranges = []
-    for start in range(0, length * spec.group, metadata.query_block):
-        rows = np.arange(start, min(start + metadata.query_block, length * spec.group))
+    for start in range(0, length * group, metadata.query_block):
+        rows = np.arange(start, min(start + metadata.query_block, length * group))
         # Rows follow the layout: a head's tokens lie together in BNSD, a token's heads elsewhere.
-        tokens = rows % length if spec.layout_q == "BNSD" else rows // spec.group
+        tokens = rows % length if spec.layout_q == "BNSD" else rows // group
         first, stop = visible_keys(spec, sequence, tokens.min(), int(np.ptp(tokens)) + 1, np)
         blocks = int(first) // metadata.key_block, -(-int(stop) // metadata.key_block)
         ranges.append(blocks if stop > first else (0, 0))

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -17,7 +18,9 @@ VECTORS = [[], [(0, 1, 0, 3, 0, 64), (0, 1, 0, 3, 64, 64), (0, 1, 0, 3, 128, 0)]
 def buffer(header=(2, 1, 128, 128), cubes=CUBES):
     words = np.zeros(8192, np.int32)
     words[: len(header)] = header
-    for start, cores, sections in ((16, 36, cubes), (16 + len(cubes) * 36 * 16, 72, VECTORS)):
+    cube, vector = header[4:6] or (36, 72)
+    parts = (16, cube, cubes), (16 + len(cubes) * cube * 16, vector, VECTORS)
+    for start, cores, sections in parts:
         for section, slots in enumerate(sections):
             for core, slot in enumerate(slots):
                 at = start + (section * cores + core) * 16
@@ -58,9 +61,13 @@ def test_idle_cores_count_as_imbalance(plan):
 
 @pytest.mark.parametrize(
     ("header", "name", "flag"),
-    [((2, 64, 256), "first", None), ((2, 0, 64, 256), "flagged", False)],
+    [
+        ((2, 64, 256), "first", None),
+        ((2, 0, 64, 256), "flagged", False),
+        ((2, 1, 64, 256, 28, 56), "counted", True),
+    ],
 )
-def test_both_headers_are_read_and_named(plan, tmp_path, header, name, flag):
+def test_each_header_is_read_and_named(plan, tmp_path, header, name, flag):
     buffer(header).tofile(tmp_path / "m")
     rows = plan("--metadata", tmp_path / "m")
     [summary] = rows("ascend", "summary")
@@ -87,6 +94,17 @@ def test_a_stored_runs_metadata_is_shown_beside_ours(plan, tmp_path, capsys):
 
     cases.attention("c", 1, 1, 1, 256, 640, 128).write(store)
     assert not plan(tmp_path / "c")("ascend", "summary")
+
+
+@pytest.mark.parametrize(("split", "blocks"), [(0, [7, 7]), (1, [7, 7, 7, 7])])
+def test_blocks_are_counted_on_the_headers_own_cores_and_heads(plan, tmp_path, split, blocks):
+    """Two key heads, each with two query heads. Every core takes one query head's 256 rows."""
+    edges = [(0, 0, 0), (0, 2, 0), (1, 0, 0)] if split == 0 else [(i, 0, 0) for i in range(5)]
+    cubes = [[(*start, *end, 0) for start, end in itertools.pairwise(edges)], []]
+    buffer((2, 0, 128, 128, 28, 56, split), cubes).tofile(tmp_path / "m")
+    rows = plan(*SHAPE, "--N1=4", "--N2=2", "--metadata", tmp_path / "m")
+    assert [core["blocks"] for core in rows("ascend", "core")] == blocks
+    assert rows("ascend", "summary")[0]["imbalance"] == pytest.approx(28 / len(blocks))
 
 
 def as_text(form, encoding="utf-8"):
@@ -117,6 +135,7 @@ def test_a_buffer_reads_alike_however_it_was_saved(tmp_path, save):
         (buffer()[:2000].tobytes(), "counts 2 section(s), which take 3472"),
         (buffer(cubes=[[(5, 0, 0, 1, 0, 0, 0)], []]).tobytes(), "runs from (5, 0, 0) to (1, 0, 0)"),
         (buffer(cubes=[[(0, 0, 0, 9, 0, 0, 0)], []]).tobytes(), "this case has only B x Nkv = 1"),
+        (buffer((2, 1, 128, 128, 28, 56, 2)).tobytes(), "words 4 to 6 are [28, 56, 2]"),
         (b"tensor([1, 128, ..., 0])", "line 1 has '...', not a 32-bit integer; print every word"),
         (b"1,128,128\n0,,0", "line 2 has an empty cell"),
         (b"PK\x03\x04", "an archive or a pickle"),
