@@ -11,9 +11,10 @@ from pathlib import Path
 from experiments import tables
 from lab import backends, cases, devices, output, sweep
 from lab.compare import Row, compare_case, display
-from npu_runner.store import Store
+from npu_runner.store import Store, StoreError
 
 SUBJECT = "pallas-gpu"
+TIMEOUT_S = 60.0
 METHOD = (
     "Measured. Every backend ran in its own process on the same stored bytes, and is judged "
     "against the float64 reference: `error/allowed` is the worst row's error over what honest "
@@ -31,6 +32,13 @@ _KEPT = (
 def parser(name: str, description: str | None, default_backends: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(f"python -m experiments.{name}", description=description)
     made.add_argument("--backends", default=default_backends, help="default: %(default)s")
+    made.add_argument(
+        "--timeout",
+        type=float,
+        default=TIMEOUT_S,
+        help="seconds for one backend on one case, after which it is a failed row "
+        "(default: %(default)s)",
+    )
     return made
 
 
@@ -38,14 +46,17 @@ def path_from(variable: str) -> Path | None:
     return Path(os.environ[variable]) if os.environ.get(variable) else None
 
 
-def compare(recipes: Sequence[cases.Recipe], listed: str) -> list[Row]:
+def compare(
+    recipes: Sequence[cases.Recipe], listed: str, timeout_s: float = TIMEOUT_S
+) -> list[Row]:
     """The rows of every case, in order. The largest start first, so that all cores stay busy."""
     named, cores = backends.split([listed]) or [], devices.cpu_count()
     by_size = sorted(recipes, key=lambda recipe: -recipe.nbytes)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as pool:
         store = Store(folder)
-        names = list(pool.map(lambda recipe: recipe.write(store).name, by_size))
-        sweep.run(store, names, [*named, backends.REFERENCE], sweep.Settings(jobs=cores))
+        names = list(pool.map(lambda recipe: _written(recipe, store), by_size))
+        settings = sweep.Settings(jobs=cores, timeout_s=timeout_s)
+        sweep.run(store, names, [*named, backends.REFERENCE], settings)
         stored = [backends.stored_name(backend) for backend in named]
         found = pool.map(lambda name: compare_case(store, name, stored), names)
         by_name = dict(zip(names, found, strict=True))
@@ -67,7 +78,7 @@ def publish(
     ]
     if ours:
         tallies = []
-        for backend in dict.fromkeys(row["backend"] for row in rows):
+        for backend in dict.fromkeys(row["backend"] for row in rows if row["backend"]):
             mine = [row for row in rows if row["backend"] == backend]
             counts = Counter(row["verdict"] for row in mine).most_common()
             called = sorted({row["op_called"] for row in mine} - {""})
@@ -80,7 +91,7 @@ def publish(
             title,
             [{key: row[key] for key in (*columns, *_KEPT)} for row in shown],
             columns,
-            device=ours[0]["device"],
+            device=next((row["device"] for row in ours if row["device"]), "unknown"),
             method=f"{about}\n\n{_bullets(tallies)}\n\n{METHOD}",
             versions={k: x for row in rows for k, x in (row["versions"] or {}).items()},
             command=command,
@@ -92,6 +103,15 @@ def publish(
     for remark in remarks:
         output.note(remark)
     return int(any(row["verdict"] not in ("pass", "unsupported") for row in rows))
+
+
+def _written(recipe: cases.Recipe, store: Store) -> str:
+    """A case that cannot be stored becomes a row that says so, and the others go on."""
+    try:
+        recipe.write(store)
+    except (StoreError, ValueError, MemoryError) as error:
+        output.note(f"{recipe.name}: {error}")
+    return recipe.name
 
 
 def _bullets(texts: Sequence[str]) -> str:

@@ -36,7 +36,7 @@ def main() -> int:
     arguments = parser.parse_args()
     captured = _captured(arguments.captured) if arguments.captured else []
     built_in = [standard.attention(name) for name in standard.ATTENTION]
-    rows = agreement.compare([*built_in, *captured], arguments.backends)
+    rows = agreement.compare([*built_in, *captured], arguments.backends, arguments.timeout)
     status = agreement.publish(
         NAME,
         "Attention: agreement on the standard cases",

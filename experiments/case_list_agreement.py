@@ -31,7 +31,7 @@ def main() -> int:
     return agreement.publish(
         NAME,
         TITLE,
-        agreement.compare(recipes, arguments.backends),
+        agreement.compare(recipes, arguments.backends, arguments.timeout),
         f"The {len(recipes)} cases take their names and parameters from a list that is not part of "
         "this project, with seeded random values in the listed ranges. A verdict marked sampled "
         "rests on some rows of every head; the other rows were checked for NaN and inf.",

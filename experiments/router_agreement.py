@@ -20,7 +20,7 @@ def main() -> int:
     return agreement.publish(
         NAME,
         "Router: agreement on the standard cases",
-        agreement.compare(recipes, arguments.backends),
+        agreement.compare(recipes, arguments.backends, arguments.timeout),
         "Logits are 2 × normal and the bias 0.1 × normal. The cases named by their sizes are "
         "float16, with route scale 1.5 and global scale 2. Indices must be exact, apart from "
         "near-ties. cuDNN has no router.",
