@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -111,7 +111,7 @@ def _read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _require_same_inputs(
-    path: Path, theirs: np.ndarray, inputs: Mapping[str, np.ndarray], recipe: cases.Recipe
+    path: Path, theirs: np.ndarray, inputs: Mapping[str, Any], recipe: cases.Recipe
 ) -> None:
     """The program's reference knows no window, and gives the mean of v to a row with no key."""
     v = inputs["v"].astype(np.float64)

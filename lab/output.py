@@ -40,7 +40,9 @@ def cell(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
         return (
-            f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}".replace("1e+03", "1000")
+            f"{value:.0f}"
+            if 1000 <= abs(float(value)) < 1e9
+            else f"{value:.3g}".replace("1e+03", "1000")
         )
     if isinstance(value, list | tuple):
         return ("; " if any(isinstance(x, str) for x in value) else ", ").join(map(cell, value))

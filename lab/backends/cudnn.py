@@ -35,7 +35,7 @@ def prepare(case: Case, inputs: dict[str, np.ndarray]) -> Call:
     shape = Geometry.of(given)
     layout, layout_out = shape.layout, (given.get("layout_out") or shape.layout).upper()
     _refuse_what_it_lacks(shape, given | inputs)
-    arrays = {name: inputs[name] for name in ("q", "k", "v", "dout") if name in inputs}
+    arrays: Arrays = {name: inputs[name] for name in ("q", "k", "v", "dout") if name in inputs}
     masking, notes = _native_mask(shape, given), []
     if masking is None:
         arrays["mask"] = _dense_mask(shape, inputs)

@@ -76,7 +76,7 @@ def _print_precision(store: Store, case: Case, rows: Sequence[Row], verbose: boo
             wanted, dtype = expected.load(store, case), np.dtype(case.tensors["q"]["dtype"])
             checked = expected.checked_part("out", got, wanted)
             for part in ascend_rule.errors(checked, wanted["out"], dtype):
-                for failure in map(part.element, np.flatnonzero(part.fails)):
+                for failure in map(part.element, np.flatnonzero(part.fails).tolist()):
                     failure["index"] = expected.flat_index("out", failure["index"], wanted)
                     print(display.failure_line(failure))
         else:

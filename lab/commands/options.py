@@ -40,7 +40,8 @@ Repeats = Annotated[int, typer.Option("--repeats", min=0, help="Timed calls; 0 f
 
 def flag_groups[Result](command: Callable[..., Result]) -> Callable[..., Result]:
     """Gives a command one flag for each field of its dataclass parameters."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
             parameter.annotation
