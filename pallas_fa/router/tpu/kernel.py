@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa import float16
 from pallas_fa.router.problem import Routing, Spec
 from pallas_fa.router.stages import clip_finite
 from pallas_fa.router.tpu import groups
@@ -38,7 +37,8 @@ def forward(
     tokens = len(logits)
     transposed = spec.groups <= _MOST_GROUPS_TRANSPOSED
     plan = plan or plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
-    stored = float16.as_bits(logits)
+    # A kernel cannot take float16, and XLA converts it in half the time that it takes to bitcast.
+    stored = logits.astype(jnp.float32) if logits.dtype == jnp.float16 else logits
     results = [(spec.k, stored.dtype), (spec.k, jnp.int32), (spec.shared, stored.dtype)]
     constants = [None if x is None else x.astype(jnp.float32)[None] for x in (bias, scale)]
     routed, indices, *shared = launch.over_rows(
@@ -50,7 +50,7 @@ def forward(
         name="route",
         interpret=interpret,
     )
-    weights = [lax.bitcast_convert_type(x, logits.dtype) for x in (routed, *shared)]
+    weights = [x.astype(logits.dtype) for x in (routed, *shared)]
     return weights[0], indices, weights[1] if shared else jnp.zeros((tokens, 0), logits.dtype)
 
 
@@ -59,7 +59,7 @@ def route_block(
 ) -> list[jax.Array]:
     """Routed weights, indices and, if there are any, shared weights."""
     bias, scale = constants
-    axis, logits = plan.axis, float16.widen(stored)
+    axis, logits = plan.axis, stored.astype(jnp.float32)
     scores, sources = _score(spec, logits[:, : spec.experts], bias)
     scores = plan.orient(scores)
     ranking = keys.encode(scores, jnp.float32)
@@ -75,7 +75,7 @@ def route_block(
     if spec.shared:
         chosen.append(lax.slice_in_dim(sources, spec.experts, None, axis=axis))
     factor = np.float32(spec.scale) if scale is None else np.float32(spec.scale) * scale[0, 0]
-    weights = [_restore(plan, x * factor, stored.dtype) for x in _finalize(spec, chosen, axis)]
+    weights = [plan.restore(x * factor).astype(stored.dtype) for x in _finalize(spec, chosen, axis)]
     return [weights[0], plan.restore(indices), *weights[1:]]
 
 
@@ -118,10 +118,3 @@ def _finalize(spec: Spec, parts: list[jax.Array], axis: int) -> list[jax.Array]:
         gates = [1 / (jnp.exp(shift) + jnp.exp(shift - x)) for x in parts]
     inverse = 1 / over_row(jnp.sum, jnp.add, gates)
     return [gate * inverse for gate in gates]
-
-
-def _restore(plan: plans.Plan, weights: jax.Array, stored: Any) -> jax.Array:
-    """Tokens back along the rows, in the stored dtype. Rounding comes first, on fewer registers."""
-    if stored == jnp.int16:
-        weights = float16.rounded_bits(weights)
-    return plan.restore(weights).astype(stored)

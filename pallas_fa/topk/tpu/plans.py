@@ -15,15 +15,15 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_fa.topk.tpu import methods
-from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, Pair
+from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, Pair, iota
 
-# Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments.top_k_plans`.
+# Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments.topk_plans`.
 ESTIMATES = "estimates.json"
 TRANSPOSED = "masked-transposed"
 NAMES = ("masked", TRANSPOSED, "lifted", "rank")
-# More rows than this only spill: the waits are already filled, and there are 32 registers.
-_ROWS_ACROSS_LANES = 64
-_TRANSPOSED_WORK = 8192  # width times k
+# More rows fill each other's waits, but multiply the code and the spills. So a block doubles (or,
+# transposed, grows fourfold) only while width times k is small.
+_SMALL_WORK = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +40,11 @@ class Plan:
         """From [rows, width] to what `select` takes."""
         if self.axis == 1:
             return x
-        half = LANES // 2
-        if half < x.shape[1] <= LANES and len(x) == LANES:
-            # With one transposition on each XLU, the compiler also shares out those of the results.
-            return jnp.concatenate([x[:, :half].T, x[:, half:].T])
+        if SUBLANES < x.shape[1] <= LANES and len(x) == LANES:
+            # The compiler balances the two XLUs' totals, so after a lone transposition on one it
+            # queues both results on the other. A second transposition, of a copy, evens that out.
+            copy = jnp.where(iota(x.shape, 1) < SUBLANES, x, 0)
+            return jnp.concatenate([copy[:, :SUBLANES].T, x.T[SUBLANES:]])
         return x.T
 
     def restore(self, x: jax.Array) -> jax.Array:
@@ -57,10 +58,9 @@ def make(name: str, rows: int, width: int, k: int) -> Plan:
     """The plan called `name`, with even blocks that are as large as is useful."""
     if name == "rank":  # it has no waits to fill
         return Plan(name, SUBLANES)
-    step, most = SUBLANES, _ROWS_ACROSS_LANES
+    step, most = SUBLANES, LANES if width * k <= _SMALL_WORK else LANES // 2
     if name == TRANSPOSED:
-        # More rows hide the transpositions behind each other's rounds, while the code stays small.
-        step, most = LANES, LANES * int(np.clip(_TRANSPOSED_WORK // (width * k), 1, 4))
+        step, most = LANES, LANES * int(np.clip(4 * _SMALL_WORK // (width * k), 1, 4))
     return Plan(name, pl.cdiv(rows, pl.cdiv(rows, most) * step) * step)
 
 

@@ -1,0 +1,31 @@
+"""Running a probe that needs the TPU compiler, and writing its table."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from experiments import tables
+from lab import cycles, output
+
+COUNTS = {"bundles": "bundles", "xlu_ops": "XLU ops", "hlo_ops": "HLO ops", "dmas": "DMAs"}
+
+
+def run(main: Callable[[], int | None]) -> None:
+    if not cycles.available():
+        output.note("libtpu is not installed; run: pip install 'pallas-fa[tpu]'")
+        sys.exit(tables.NOT_RUN)
+    jax.config.update("jax_platforms", "cpu")  # outputs are checked in the interpreter
+    sys.exit(main())
+
+
+def counts(row: cycles.Row) -> dict[str, Any]:
+    """The cells that every probe has. A compile failure is a row too."""
+    return {"cycles": row.cycles, "reason": row.reason} | {key: getattr(row, key) for key in COUNTS}
+
+
+def write(name: str, title: str, rows: Sequence[output.Row], *columns: Any, **more: Any) -> None:
+    device = "none: compiled offline for TPU v4"
+    versions = {"libtpu": output.version("libtpu")}
+    tables.write(name, title, rows, *columns, device=device, versions=versions, **more)
