@@ -82,7 +82,7 @@ def flash_attention(
         (Nq, T) for TND. It is -inf for padding, and for a row with neither key nor sink.
       deterministic: gradients have the same bits every time, as the forward pass always does, and
         a sequence's result does not depend on the rest of the batch.
-      backend: "gpu", "xla" or "auto". A named backend never falls back.
+      backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
       interpret: run the Pallas kernel in JAX's CPU interpreter.
 
     Returns:

@@ -244,7 +244,7 @@ def _static(argument: str, value: Any) -> Any:
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
             f"{argument} is traced ({value.aval}); it must be a Python value, fixed at compile "
-            "time: close over it, or list it in static_argnames"
+            "time: list it in static_argnames, and compute it with math or NumPy, not jax.numpy"
         )
     is_scalar = isinstance(value, jax.Array | np.ndarray | np.generic) and value.size == 1
     return value.item() if is_scalar else value

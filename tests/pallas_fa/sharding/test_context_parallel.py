@@ -96,6 +96,34 @@ def test_the_backward_pass_keeps_only_a_device_s_own_keys():
     assert kept < 5 * x.size  # q, k, v, the output, and small change
 
 
+def bytes_sent(jaxpr):
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "ppermute":
+            total += sum(x.aval.size * x.aval.dtype.itemsize for x in equation.invars)
+        inner = sum(map(bytes_sent, jax.extend.core.jaxprs_in_params(equation.params)))
+        total += equation.params.get("length", 1) * inner
+    return total
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_ring_sends_the_bytes_that_the_docs_state(order):
+    n, e = 4, 2
+    shapes = [(2, 16, 6, 8), (2, 32, 3, 8), (2, 32, 3, 4)]
+    tensors = place(make_mesh(EXPLICIT), [np.zeros(x, "f2") for x in shapes], TOKENS)
+    attend = functools.partial(ring_attention, causal=True, order=order)
+
+    def both_passes(*tensors):
+        out, pull_back = jax.vjp(attend, *tensors)
+        return pull_back(out)
+
+    kv, qo = 32 * 3 * (8 + 4) // n, 16 * 6 * (8 + 4) // n
+    dealing = e * (qo + kv) if order == "contiguous" else 0
+    forward, both = (bytes_sent(jax.make_jaxpr(f)(*tensors).jaxpr) for f in (attend, both_passes))
+    assert forward == (n - 1) * e * kv + dealing
+    assert both - forward == (n - 1) * e * kv + n * 4 * kv + dealing
+
+
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("devices", [1, 2, 3, 8])
 def test_causal_work_is_the_same_on_every_device_at_every_step(devices, order):

@@ -1,0 +1,156 @@
+"""Keeps the table of docs/support.md true. The calls are traced, not run."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_fa import dot_product_attention, flash_attention, plan_attention, route, top_k
+from tests.pallas_fa.attention.cases import BF16, FP16, PAGED, make_case
+
+PAGE = Path(__file__).parents[2] / "docs" / "support.md"
+PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "xla": "cpu"}
+
+
+def attention(transform=lambda function: function, planned=False, **options):
+    def call(**kernel):
+        case = make_case([8, 8], [16, 16], **options)
+        keywords = {
+            name: jnp.asarray(x) if isinstance(x, np.ndarray) else x
+            for name, x in case.keywords.items()
+        }
+        sinks = keywords.pop("sinks", None)
+
+        def attend(q, k, v, sinks):
+            plan = plan_attention(q, k, v, cores=2, **keywords) if planned else None
+            return flash_attention(q, k, v, sinks=sinks, plan=plan, **keywords, **kernel)
+
+        return transform(attend)(case.q, case.k, case.v, sinks)
+
+    return call
+
+
+def router(transform=lambda function: function, width=16, k=2, dtype=FP16, **options):
+    def call(**kernel):
+        function = transform(lambda logits: route(logits, None, k, **options, **kernel)[0])
+        return function(np.zeros((8, width), dtype))
+
+    return call
+
+
+def drop_in(**options):
+    return functools.partial(dot_product_attention, *np.zeros((3, 1, 8, 1, 64), BF16), **options)
+
+
+def selection(width, k, dtype):
+    return functools.partial(top_k, np.zeros((8, width), dtype), k)
+
+
+def reverse(function):
+    def gradients(*primals):
+        out, pull_back = jax.vjp(function, *primals)
+        return pull_back(out)
+
+    return gradients
+
+
+def forward(function):
+    return lambda *primals: jax.jvp(function, primals, primals)[1]
+
+
+def mapped(function):
+    return lambda *arguments: jax.vmap(function)(*jax.tree.map(lambda x: x[None], arguments))
+
+
+EVERY_MASK = {"causal": True, "window": (5, 0), "q_offset": 2, "prefix": 3, "mask_axes": "QK"}
+CALLS = {
+    "flash_attention": {
+        "float16, bfloat16": [attention(dtype=FP16)],  # every other row is bfloat16
+        "float32": [attention(dtype=np.float32)],
+        "BSND, BNSD, grouped heads, head dims to 256, another for v": [
+            attention(layout="BNSD", layout_kv="BSND", dims=(256, 21))
+        ],
+        "head dims over 256": [attention(dims=(264, 264))],
+        "TND, traced lengths, a plan": [attention(layout="TND", slack=1, planned=True)],
+        "paged keys in PA_ND, PA_BNBD, PA_NZ, PA_NZ_TOKENS": [
+            attention(layout_kv=layout) for layout in PAGED
+        ],
+        "causal, window, offset, prefix, dense mask, sinks, softcap, LSE": [
+            attention(with_sinks=True, softcap=9.0, return_lse=True, **EVERY_MASK)
+        ],
+        "grad of q, k, v and sinks; vmap; deterministic": [
+            attention(lambda f: mapped(reverse(f)), with_sinks=True, deterministic=True)
+        ],
+        "grad with paged keys": [attention(reverse, layout_kv="PA_ND")],
+        "forward mode": [attention(forward, dtype=FP16)],
+        "second derivatives": [attention(lambda f: reverse(reverse(f)), dtype=FP16)],
+    },
+    "dot_product_attention": {
+        "an additive bias": [drop_in(bias=np.zeros((8, 8), BF16))],
+        "dropout": [drop_in(dropout_rate=0.1)],
+    },
+    "route": {
+        "float16, bfloat16, float32": [router(dtype=dtype) for dtype in (FP16, BF16, np.float32)],
+        "softmax, groups, no renormalising": [
+            router(scoring="softmax", n_groups=4, top_groups=2, renormalize=False)
+        ],
+        "vmap, derivatives in both modes": [router(lambda f: mapped(forward(reverse(f))))],
+        "1024 experts, 32 chosen, 32 shared": [router(width=1056, k=32, n_shared=32)],
+        "more experts, chosen or shared than that": [
+            router(width=1025),
+            router(width=64, k=33),
+            router(width=64, n_shared=33),
+        ],
+    },
+    "top_k": {
+        "floats and integers of up to 32 bits, any width": [
+            selection(3000, 2, np.float32),
+            selection(5, 2, np.int8),
+        ],
+        "k over 256": [selection(300, 257, np.float32)],
+    },
+}
+# Not any error: each of these is a refusal in words.
+REFUSAL = "use backend='xla'|no gradient|no second derivative|forward-mode|not supported|from 1 to"
+
+
+def cells():
+    section = PAGE.read_text("utf-8").split("## Support")[1].replace("`", "")
+    lines = (line for line in section.splitlines() if line.startswith("|"))
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [
+        (call, feature, backend, answer)
+        for call, feature, *answers in rows
+        for backend, answer in zip(header[2:], answers, strict=True)
+    ]
+
+
+def test_the_table_has_a_cell_for_every_call_on_every_backend():
+    assert [cell[:3] for cell in cells()] == [
+        (call, feature, backend)
+        for call, features in CALLS.items()
+        for feature in features
+        for backend in PLATFORMS
+    ]
+
+
+@pytest.mark.parametrize(("call", "feature", "backend", "answer"), cells())
+def test_cell(call, feature, backend, answer):
+    for function in CALLS[call][feature]:
+        trace = jax.jit(functools.partial(function, backend=backend)).trace
+        if {"yes": True, "no": False}[answer]:
+            assert has_kernel(trace().jaxpr) == (backend != "xla")
+        else:
+            with pytest.raises((ValueError, TypeError, NotImplementedError), match=REFUSAL):
+                trace().lower(lowering_platforms=(PLATFORMS[backend],))
+
+
+def has_kernel(jaxpr):
+    return any(
+        equation.primitive.name in ("pallas_call", "mpmd_map", "core_map")
+        or any(map(has_kernel, jax.extend.core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
