@@ -22,6 +22,7 @@ EXPERIMENTS: dict[str, str] = {
     "ascend_published": "cuda",
     "topk_plans": "cpu",
     "topk_probe": "cpu",
+    "topk_methods": "cpu",
     "router_probe": "cpu",
     "ascend_agreement": "ascend",
     "ascend_speed": "ascend",
