@@ -23,6 +23,7 @@ BLOCK_COST = 4  # costs are in quarters of one block's time
 TILE_COST = 2  # storing a tile's result
 _LEAST_PIECE = 2  # blocks; a shorter piece saves less than its merge costs
 _MOST_LANES = 1
+_COUNT_SORT = 16384
 _DENSE_LIMIT = 1 << 21  # up to this many comparisons, one fused reduction beats a scan or a search
 
 
@@ -75,6 +76,15 @@ def count_up_to(ascending: Ints, values: Ints) -> Ints:
     dense = len(ascending) * len(values) <= 16 * _DENSE_LIMIT
     method = "compare_all" if dense else "scan_unrolled"
     return jnp.searchsorted(ascending, values, side="right", method=method)
+
+
+def sorted_order(keys: Ints) -> Ints:
+    """A stable argsort."""
+    if isinstance(keys, np.ndarray) or len(keys) > _COUNT_SORT:
+        return array_module(keys).argsort(keys, stable=True)
+    keys, index = jax.lax.optimization_barrier(keys), jnp.arange(len(keys))
+    rank = (keys - (index < index[:, None]) < keys[:, None]).sum(axis=1, dtype=jnp.int32)
+    return jnp.zeros_like(index).at[rank].set(index, unique_indices=True, mode="promise_in_bounds")
 
 
 def deal_whole(tiles: Tiles, cores: int) -> Pieces:

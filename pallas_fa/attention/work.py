@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import NONE, Pieces, array_module, count_up_to, running_total
+from pallas_fa.attention.schedule import NONE, Pieces, array_module, count_up_to, running_total, sorted_order
 
 H100_CORES = 132
 # Tiles that run together should stream no more than this, so that it stays in the L2 cache.
@@ -102,7 +102,21 @@ def running_order(places: Places, cost: Ints, streamed_kib: Ints, stream: Ints, 
     rank = xp.minimum(cost, _LARGEST_RANK)
     key = -from_last * (_LARGEST_RANK + 1) + xp.where(from_last % 2, rank, _LARGEST_RANK - rank)
     real = xp.arange(len(cost)) < places.count
-    return xp.argsort(xp.where(real, key, _LARGEST_RANK + 1), stable=True)
+    return sorted_order(xp.where(real, key, _LARGEST_RANK + 1))
+
+
+def paired_order(places: Places, cost: Ints, tokens: int, tiles: int, heads: int, cores: int) -> Ints:
+    """For streams of `tiles` tiles whose costs fall evenly: pairs of rounds that take equally long.
+
+    Such a pair starts together and ends together, so its tiles can read a stream in step.
+    """
+    xp = array_module(places.sequence, cost)
+    tile = places.token // tokens
+    folded = xp.minimum(2 * tile, 2 * (tiles - tile) - 1)
+    index = (places.sequence * heads + places.head) * tiles + folded
+    section = xp.minimum(index // (2 * cores), max(places.count // (2 * cores) - 1, 0))
+    section = xp.where(xp.arange(len(cost)) < places.count, section, _LARGEST_RANK)
+    return sorted_order(section * (_LARGEST_RANK + 1) - xp.minimum(cost, _LARGEST_RANK))
 
 
 def tabulate(
@@ -130,8 +144,11 @@ def tabulate(
         **{name: xp.asarray(values)[sequence] for name, values in of_sequence.items()},
     )
     idle = Item(*[0] * len(item))._replace(slot=NONE, next=NONE)
-    columns = [xp.where(busy, *pair) for pair in zip(item, idle, strict=True)]
-    return xp.stack(columns, axis=1).astype(np.int32)
+    # Selecting compiles to one small kernel, where stacking would repeat the work for each column.
+    table, field = 0, xp.arange(len(item))
+    for index, pair in enumerate(zip(item, idle, strict=True)):
+        table = xp.where(field == index, xp.where(busy, *pair)[:, None], table)
+    return xp.asarray(table).astype(np.int32)
 
 
 def read_item(table: Any, row: Any) -> Item:

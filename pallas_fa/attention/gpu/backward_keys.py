@@ -8,6 +8,7 @@ is added atomically to a float32 buffer in no fixed order. `deterministic` leave
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_fa.attention import schedule, work
 from pallas_fa.attention.gpu import softmax, tensors
@@ -47,6 +49,19 @@ class _Rings(NamedTuple):
     resident: sync.Ring
     streamed: sync.Ring
     gradient: sync.Ring
+
+
+class _Queries(NamedTuple):
+    """One block of one head's queries, as the arguments of `tensors.query_window`."""
+
+    item: Item
+    token: jax.Array
+    stop: jax.Array
+    head: jax.Array
+    shape: tuple[int, int]
+
+
+type _Sums = tuple[jax.Array, ...]  # a consumer's share of dK and of dV
 
 
 def _is_wide(spec: Spec) -> bool:
@@ -82,7 +97,11 @@ def plan_key_tiles(spec: Spec, sequences: Sequences, cores: int) -> Ints:
     # A query streams q, dout and a float32 dq.
     kib = sequences.q_len // 8 * (3 * spec.head_dim + spec.head_dim_v) // 64 * spec.group
     blocks = measure(places)[1].blocks
-    places = places.reordered(work.running_order(places, blocks, kib, places.head, spec.heads_kv))
+    if X.get("pairs"):
+        order = work.paired_order(places, blocks, keys, -(-spec.extent_kv // keys), spec.heads_kv, cores)
+    else:
+        order = work.running_order(places, blocks, kib, places.head, spec.heads_kv)
+    places = places.reordered(order)
     first, key_tiles = measure(places)
     return work.tabulate(spec, sequences, places, first, schedule.deal_whole(key_tiles, cores))
 
@@ -93,12 +112,12 @@ def key_major_gradients(
     """dq (None if `spec.deterministic`), dk and dv."""
     # The interpreter has no atomics, so there one core does all the adding.
     cores, keys = 1 if interpret else work.default_cores(), _tile_keys(spec)
-    stages = 2 if _is_wide(spec) else 3
+    stages = X.get('bstages', 2 if _is_wide(spec) else 3)
     widths = [2 * _half(spec.head_dim), 2 * _half(spec.head_dim_v)]
     buffers = _Buffers(
         *(tiles.buffer(1, keys, width, spec.dtype) for width in widths),
         *(tiles.buffer(stages, _QUERIES, width, spec.dtype) for width in widths),
-        dq=columns.buffer(128 if X.get('frag') == 2 else 4),
+        dq=columns.buffer(128) if X.get('frag') == 2 else None,
         statistics=columns.buffer(2 * stages),
         gradient=tiles.buffer(_GRADIENT_STAGES, _PARTS * ROWS, _QUERIES, spec.dtype),
     )
@@ -118,7 +137,7 @@ def key_major_gradients(
         core = lax.axis_index("core")
         block = _Block(spec, items, core, saved, mask, dq_sum, dk, dv, buffers, _Rings(*rings), turns)
         loaders = [block.load_resident, block.load_streamed, block.load_statistics]
-        launch.run_roles(_PARTS, block.consume, loaders, loader_registers=24)
+        launch.run_roles(_PARTS, lambda part: _Consumer(block, part).run(), loaders, 24)
 
     items = jnp.asarray(plan_key_tiles(spec, operands.sequences, cores), np.int32)
     dk, dv = launch.kernel(
@@ -154,15 +173,20 @@ class _Block:
     rings: _Rings
     turns: sync.Turns
 
-    def _for_each_step(self, item: Item, visit: Callable[..., Any], start: Any) -> Any:
-        """Runs `carry = visit(block of queries, query head, carry)` over an item."""
+    def _queries(self, item: Item, tile: jax.Array, step: jax.Array) -> _Queries:
+        """What a core's `tile`-th item reads in one of its steps."""
         group = self.spec.group
+        turn = lax.div(step, group)
+        if X.get("stagger"):
+            turn = lax.rem(turn + (item.token >> 7) * X["stagger"], item.stop - item.first)
+        block = item.first + turn
+        if X.get("back"):
+            block = jnp.where((tile & 1 == 0) | (X["back"] == 2), item.stop - 1 - turn, block)
+        head = item.head * group + lax.rem(step, group)
+        return _Queries(item, block * _QUERIES, item.q_len, head, (_QUERIES, 1))
 
-        def step(index: jax.Array, carry: Any) -> Any:
-            head = item.head * group + lax.rem(index, group)
-            return visit(lax.div(index, group), head, carry)
-
-        return lax.fori_loop(item.first * group, item.stop * group, step, start)
+    def _steps(self, item: Item) -> jax.Array:
+        return (item.stop - item.first) * self.spec.group
 
     def load_resident(self) -> None:
         spec, ring, keys = self.spec, self.rings.resident, _tile_keys(self.spec)
@@ -179,15 +203,15 @@ class _Block:
 
         ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
 
-    def _stream(self, load: Callable[[tuple[Any, ...], jax.Array], None]) -> None:
-        def load_item(item: Item, first_use: jax.Array) -> Any:
-            def visit(block: jax.Array, head: jax.Array, use: jax.Array) -> jax.Array:
-                load((item, block * _QUERIES, item.q_len, head, (_QUERIES, 1)), use)
-                return use + 1
+    def _stream(self, load: Callable[[_Queries, jax.Array], None]) -> None:
+        def load_item(item: Item, counters: tuple[jax.Array, jax.Array]) -> Any:
+            tile, use = counters
+            steps = self._steps(item)
+            pl.loop(0, steps)(lambda step: load(self._queries(item, tile, step), use + step))
+            return tile + 1, use + steps
 
-            return self._for_each_step(item, visit, first_use)
-
-        self.rings.streamed.close(for_each_item(self.items, self.core, load_item, jnp.int32(0)))
+        _, uses = for_each_item(self.items, self.core, load_item, (jnp.int32(0), jnp.int32(0)))
+        self.rings.streamed.close(uses)
 
     def load_streamed(self) -> None:
         spec, ring = self.spec, self.rings.streamed
@@ -220,75 +244,101 @@ class _Block:
 
         self._stream(load)
 
-    def consume(self, part: jax.Array) -> None:
-        spec, wide = self.spec, _is_wide(self.spec)
-        row = 0 if wide else part * ROWS
-        widths = [self.saved.k.shape[3], self.saved.v.shape[3]]
-        shares = [(_half(w), part * _half(w)) if wide else (w, 0) for w in widths]
 
-        def run_tile(item: Item, carry: Any) -> Any:
-            tile, first_use = carry
-            self.rings.resident.wait(tile)
+@dataclasses.dataclass(frozen=True)
+class _Consumer:
+    block: _Block
+    part: jax.Array
 
-            def visit(block: jax.Array, head: jax.Array, carry: Any) -> Any:
-                use, sums = carry
-                return use + 1, self._step(item, part, row, shares, block, head, use, sums)
+    @property
+    def _row(self) -> Any:
+        """The first of this consumer's keys in the tile."""
+        return 0 if _is_wide(self.block.spec) else self.part * ROWS
 
-            zeros = tuple(registers.filled(0.0, width) for width, _ in shares)
-            def deferred() -> Any:
-                group = spec.group
-                start, stop = item.first * group, item.stop * group
-                def at(index):
-                    return lax.div(index, group), item.head * group + lax.rem(index, group)
-                def step(index, sums, earlier=True):
-                    return self._step(item, part, row, shares, *at(index), first_use + index - start, sums, at(index - 1) if earlier else False)
-                sums = lax.fori_loop(start + 1, stop, step, step(start, zeros, False))
-                last = first_use + stop - start - 1
-                b, h = at(stop - 1)
-                self._add_to_dq(part, last, (item, b * _QUERIES, item.q_len, h, (_QUERIES, 1)), tiles.result(self._start_dq(part, last)))
-                return last + 1, sums
-            if X.get("defer"):
-                use, (dk, dv) = lax.cond(item.stop > item.first, deferred, lambda: (first_use, zeros))
-            else:
-                use, (dk, dv) = self._for_each_step(item, visit, (first_use, zeros))
-            self.rings.resident.release(tile)
-            place = (item, item.token + row, item.kv_span, item.head, ROWS)
-            for ref, values, share in zip((self.dk, self.dv), (dk * spec.scale, dv), shares, strict=True):
-                windows.store(tensors.key_window(ref, spec.layout_kv, *place), values, share[1])
-            return tile + 1, use
+    @property
+    def _shares(self) -> list[tuple[int, Any]]:
+        """The number of this consumer's columns, and the first, in dK and in dV."""
+        widths = [self.block.saved.k.shape[3], self.block.saved.v.shape[3]]
+        wide = _is_wide(self.block.spec)
+        return [(_half(w), self.part * _half(w)) if wide else (w, 0) for w in widths]
 
-        if X.get("turns"): self.turns.start(part)
-        _, uses = for_each_item(self.items, self.core, run_tile, (jnp.int32(0), jnp.int32(0)))
-        if X.get("turns"): self.turns.finish(part)
-        if self.dq_sum is not None:
-            self.rings.gradient.close(uses)
+    def run(self) -> None:
+        block = self.block
+        if X.get("turns", 1): block.turns.start(self.part)
+        _, uses = for_each_item(block.items, block.core, self._run_tile, (jnp.int32(0), jnp.int32(0)))
+        if X.get("turns", 1): block.turns.finish(self.part)
+        if block.dq_sum is not None:
+            block.rings.gradient.close(uses)
 
-    def _step(
-        self,
-        item: Item,
-        part: jax.Array,
-        row: Any,
-        shares: list[tuple[int, Any]],
-        block: jax.Array,
-        head: jax.Array,
-        use: jax.Array,
-        sums: tuple[jax.Array, jax.Array],
-        earlier=None,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Adds one block of one head's queries to this consumer's share of dK and dV."""
+    def _run_tile(self, item: Item, counters: tuple[jax.Array, jax.Array]) -> Any:
+        block, spec = self.block, self.block.spec
+        (tile, use), steps = counters, block._steps(item)
+        zeros = tuple(registers.filled(0.0, width) for width, _ in self._shares)
+
+        def step(index: jax.Array, sums: _Sums, behind: bool = False) -> _Sums:
+            earlier = block._queries(item, tile, index - 1) if behind else None
+            return self._step(block._queries(item, tile, index), use + index, sums, earlier, vreg)
+
+        def with_dq_a_step_behind() -> _Sums:
+            sums = lax.fori_loop(1, steps, functools.partial(step, behind=True), step(jnp.int32(0), zeros))
+            dq = tiles.result(self._start_dq(use + steps - 1))
+            self._add_to_dq(block._queries(item, tile, steps - 1), use + steps - 1, dq)
+            return sums
+
+        block.rings.resident.wait(tile)
+        vreg = tiles.load_tile(Tile(block.buffers.v, 0, ROWS, spec.head_dim_v, self._row)) if X.get("vreg") else None
+        if block.dq_sum is None or _is_wide(spec):
+            dk, dv = lax.fori_loop(0, steps, step, zeros)
+        else:
+            dk, dv = lax.cond(steps > 0, with_dq_a_step_behind, lambda: zeros)
+        block.rings.resident.release(tile)
+        place = (item, item.token + self._row, item.kv_span, item.head, ROWS)
+        results = zip((block.dk, block.dv), (dk * spec.scale, dv), self._shares, strict=True)
+        for ref, values, (_, column) in results:
+            windows.store(tensors.key_window(ref, spec.layout_kv, *place), values, column)
+        return tile + 1, use + steps
+
+    def _step(self, queries: _Queries, use: jax.Array, sums: _Sums, earlier: _Queries | None, vreg=None) -> _Sums:
+        """Adds a block of queries to dK and dV, and the `earlier` block's gradient to dQ.
+
+        dQ needs both consumers' gradients. A step behind, neither has to wait for the other.
+        """
         import contextlib
-        turn = lambda n: self.turns.turn(part) if X.get("turns", 0) >= n else contextlib.nullcontext()
-        spec, buffers, ring = self.spec, self.buffers, self.rings.streamed
+        block, ring = self.block, self.block.rings.streamed
+        turn = lambda n: block.turns.turn(self.part) if X.get("turns", 1) >= n else contextlib.nullcontext()
+        weights, gradient = self._weights_and_gradient(queries, use, turn, vreg)
+        order = X.get("order", 0)
+        if block.dq_sum is not None and order == 0:
+            self._share_gradient(use, gradient)
+
+        def add(which: int, left: jax.Array, streamed: Any) -> tiles.Pending:
+            width, column = self._shares[which]
+            right = Tile(streamed, ring.stage(use), _QUERIES, width, 0, column)
+            return tiles.multiply(left, right, sums[which])
+
+        with turn(2):
+            if earlier:
+                dq = self._start_dq(use - 1)
+            dv, dk = add(1, weights, block.buffers.dout), add(0, gradient, block.buffers.q)
+        if order: self._share_gradient(use, gradient)
+        if earlier:
+            self._add_to_dq(earlier, use - 1, tiles.result(dq, later=2))
+        new_sums = tiles.result(dk), tiles.result(dv)
+        ring.release(use)
+        if block.dq_sum is not None and _is_wide(block.spec):  # no registers to overlap it
+            self._add_to_dq(queries, use, tiles.result(self._start_dq(use)))
+        return new_sums
+
+    def _weights_and_gradient(self, queries: _Queries, use: jax.Array, turn, vreg) -> tuple[jax.Array, ...]:
+        block, spec, buffers = self.block, self.block.spec, self.block.buffers
+        ring, item = block.rings.streamed, queries.item
         stage = ring.stage(use)
 
         def against(resident: Any, streamed: Any, width: int) -> tiles.Pending:
             depth = round_up(width, tiles.DEPTH_STEP)
-            keys = Tile(resident, 0, ROWS, depth, row)
+            keys = Tile(resident, 0, ROWS, depth, self._row)
+            if vreg is not None and resident is buffers.v: keys = vreg
             return tiles.multiply(keys, Tile(streamed, stage, _QUERIES, depth).T)
-
-        def add(left: jax.Array, streamed: Any, which: int) -> tiles.Pending:
-            width, column = shares[which]
-            return tiles.multiply(left, Tile(streamed, stage, _QUERIES, width, 0, column), sums[which])
 
         ring.wait(use)
         with turn(1):
@@ -296,67 +346,29 @@ class _Block:
             dweights = against(buffers.v, buffers.dout, spec.head_dim_v)
         lse = columns.read(buffers.statistics, 2 * stage)
         scores = softmax.shape_scores(spec, tiles.result(products, later=1))
-        visible = hide_queries(spec, self.mask, item, item.token + row, head, block, scores)
+        place = (item.token + self._row, queries.head, queries.token)
+        visible = hide_queries(spec, block.mask, item, *place, scores)
         weights = jnp.exp2(visible * softmax.gain(spec) - lse)
-        if X.get("pin", 1): ring.hold_back(use)
+        if X.get("bpin", 1): ring.hold_back(use)
         delta = columns.read(buffers.statistics, 2 * stage + 1)
         gradient = softmax.score_gradient(spec, scores, weights, tiles.result(dweights), delta)
-        weights, gradient = tiles.narrow(weights, spec.dtype), tiles.narrow(gradient, spec.dtype)
-        place = (item, block * _QUERIES, item.q_len, head, (_QUERIES, 1))
-        order = X.get("order", 0)
-        if earlier is not None:
-            if order == 0: self._share_gradient(part, use, gradient)
-            with turn(2):
-                if earlier and order != 2: dq = self._start_dq(part, use - 1)
-                dv = add(weights, buffers.dout, 1)
-                dk = add(gradient, buffers.q, 0)
-                if earlier and order == 2: dq = self._start_dq(part, use - 1)
-            if order: self._share_gradient(part, use, gradient)
-            if earlier:
-                self._add_to_dq(part, use - 1, (item, earlier[0] * _QUERIES, item.q_len, earlier[1], (_QUERIES, 1)), tiles.result(dq, later=0 if order == 2 else 2))
-            new_sums = tiles.result(dk), tiles.result(dv)
-            ring.release(use)
-            return new_sums
-        if self.dq_sum is not None and order != 2:
-            self._share_gradient(part, use, gradient)
-        with turn(2):
-            dv = add(weights, buffers.dout, 1)
-            if order != 1:
-                dk = add(gradient, buffers.q, 0)
-        if self.dq_sum is None or _is_wide(spec):
-            new_sums = tiles.result(dk), tiles.result(dv)
-            ring.release(use)
-            if self.dq_sum is not None:
-                self._add_to_dq(part, use, place, tiles.result(self._start_dq(part, use)))
-            return new_sums
-        if order == 2:
-            self._share_gradient(part, use, gradient)
-        dq = self._start_dq(part, use)
-        if order == 1:
-            dk = add(gradient, buffers.q, 0)
-            self._add_to_dq(part, use, place, tiles.result(dq, later=1))
-            new_sums = tiles.result(dk), tiles.result(dv)
-            ring.release(use)
-            return new_sums
-        new_sums = tiles.result(dk, later=1), tiles.result(dv, later=1)
-        ring.release(use)
-        self._add_to_dq(part, use, place, tiles.result(dq))
-        return new_sums
+        return tiles.narrow(weights, spec.dtype), tiles.narrow(gradient, spec.dtype)
 
-    def _share_gradient(self, part: jax.Array, use: jax.Array, gradient: jax.Array) -> None:
-        ring = self.rings.gradient
+    def _share_gradient(self, use: jax.Array, gradient: jax.Array) -> None:
+        ring, buffer = self.block.rings.gradient, self.block.buffers.gradient
         with ring.storing(use):
-            tile = Tile(self.buffers.gradient, ring.stage(use), ROWS, _QUERIES, part * ROWS)
-            tiles.store_tile(tile, gradient)
+            tiles.store_tile(Tile(buffer, ring.stage(use), ROWS, _QUERIES, self.part * ROWS), gradient)
 
-    def _start_dq(self, part: jax.Array, use: jax.Array) -> tiles.Pending:
+    def _start_dq(self, use: jax.Array) -> tiles.Pending:
         """This consumer's half of the columns, over all of the tile's keys."""
-        ring, keys, half = self.rings.gradient, _tile_keys(self.spec), _half(self.spec.head_dim)
+        spec, buffers, ring = self.block.spec, self.block.buffers, self.block.rings.gradient
+        keys, half = _tile_keys(spec), _half(spec.head_dim)
         ring.wait(use)
-        gradient = Tile(self.buffers.gradient, ring.stage(use), keys, _QUERIES)
-        return tiles.multiply(gradient.T, Tile(self.buffers.k, 0, keys, half, 0, part * half))
+        gradient = Tile(buffers.gradient, ring.stage(use), keys, _QUERIES)
+        return tiles.multiply(gradient.T, Tile(buffers.k, 0, keys, half, 0, self.part * half))
 
-    def _add_to_dq(self, part: jax.Array, use: jax.Array, place: Any, dq: jax.Array) -> None:
+    def _add_to_dq(self, queries: _Queries, use: jax.Array, dq: jax.Array) -> None:
+        part, place, self = self.part, queries, self.block
         self.rings.gradient.release(use)
         window = tensors.query_window(self.dq_sum, self.spec.layout_q, *place)
         if X.get("frag"):
@@ -371,7 +383,7 @@ class _Block:
                     text = pre + "mad.lo.s32 w, w, 4096, $1; mad.lo.s32 at, t, 16, w; cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;" + "".join(f"st.shared.v4.f32 [at + {i * 512}], {{{four(i)}}};" for i in range(8))
                     text += "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff; elect.sync _|p, 0xffffffff; @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [g], [w], 4096; cp.async.bulk.commit_group;"
                 launch.ptx(text, windows.row_pointer(tensor, row, zero), smem, *regs)
-            launch.inline(emit, first, 0, launch.shared_address(self.buffers.dq) + part * 16384, dq, refs=[self.dq_sum])
+            launch.inline(emit, first, 0, launch.shared_address(self.buffers.k if self.buffers.dq is None else self.buffers.dq) + part * 16384, dq, refs=[self.dq_sum])
             return
         if X.get("nored"): window = dataclasses.replace(window, count=window.count - 100000)
         windows.accumulate(window, dq, part * dq.shape[1])

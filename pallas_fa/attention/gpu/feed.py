@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa.attention.gpu import tensors
+from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.hopper import windows
 from pallas_fa.attention.gpu.hopper.launch import ROWS
 from pallas_fa.attention.gpu.hopper.sync import Ring
@@ -85,7 +85,7 @@ class Feed:
                 with ring.copying(use, windows.copy_size(keys, width)) as barrier:
                     for index, window in enumerate(sources):
                         tile = Tile(buffer, ring.stage(use), chunk, width, index * chunk)
-                        windows.copy_in(window, tile, barrier)
+                        windows.copy_in(window, tile, barrier, bool(softmax.X.get('once')))
                 return use + 1
 
             return lax.fori_loop(item.first, stop_block(item), load_block, first_use)

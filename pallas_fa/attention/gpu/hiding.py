@@ -64,11 +64,11 @@ def hide_queries(
     item: Item,
     key: jax.Array,
     head: jax.Array,
-    block: jax.Array,
+    query: jax.Array,
     scores: jax.Array,
 ) -> jax.Array:
-    """For scores whose rows are the keys from `key` and whose columns are one head's queries."""
-    query, row = block * scores.shape[1], registers.row_index()
+    """For scores whose rows are the keys from `key`, and columns the queries from `query`."""
+    block, row = lax.div(query, scores.shape[1]), registers.row_index()
 
     def first(later: Any) -> Any:
         seen_from = query_range(spec, item, key + later)[0] - query

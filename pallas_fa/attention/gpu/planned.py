@@ -35,6 +35,14 @@ _MOST_STAGES = 4
 X = softmax.X
 
 
+def stamp(results, i):
+    if not X.get("stamp"): return
+    at = lax.axis_index("core") * 64 + lax.axis_index("warpgroup") * 20 + i
+    def emit(_, t, row, zero):
+        launch.ptx(".reg .b32 c; .reg .f32 f; mov.b32 c, %clock; and.b32 c, c, 0xffffff; cvt.rn.f32.u32 f, c; st.global.f32 [$0], f;", windows.row_pointer(t, row, zero))
+    launch.inline(emit, at, 0, refs=[results.lse])
+
+
 class Inputs(NamedTuple):
     items: Any
     q: Any
@@ -71,13 +79,17 @@ def run_plan(
     shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
 
     def body(inputs: Inputs, results: Results, buffers: Any, barriers: Any) -> None:
+        stamp(results, 0)
+        if X.get('warm', 1): windows.warm(inputs.items, lax.axis_index('core'))
         rings, turns = sync.open_barriers(barriers, shapes, tiling.parts)
+        stamp(results, 1)
+        if X.get('noturns'): turns = sync.Turns(1, None)
         block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*rings), turns)
         feed = Feed(spec, tiling, inputs.items, lax.axis_index("core"), inputs.block_table)
         loaders = [
             lambda: feed.keys(inputs.k, buffers.k, block.rings.k),
             lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q),
-            lambda: feed.keys(inputs.v, buffers.v, block.rings.v),
+            lambda: (X.get('sleep') and launch.run_ptx(f'.reg .b32 a, b; .reg .pred p; mov.b32 a, %clock; L: mov.b32 b, %clock; sub.s32 b, b, a; setp.lt.s32 p, b, {X["sleep"]}; @p bra L;'), feed.keys(inputs.v, buffers.v, block.rings.v))[1],
         ]
         launch.run_roles(tiling.parts, lambda part: _Consumer(block, part).run(), loaders)
 
@@ -125,7 +137,7 @@ class _Flight(NamedTuple):
     use: jax.Array  # of the K and V rings, for that block
     state: RowState
     weights: jax.Array
-    decay: jax.Array
+    q: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +150,9 @@ class _Consumer:
         core = lax.axis_index("core")
         block.turns.start(self.part)
         first = read_item(block.inputs.items, core)
+        stamp(block.results, 2 + jnp.where(first.stop < -5, 1, 0))
         flight, _ = self._step(first, zero, first.first, zero, None)
+        stamp(block.results, 5)
         lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (core, zero, flight))
         block.turns.finish(self.part)
 
@@ -161,12 +175,14 @@ class _Consumer:
 
         def drain() -> Any:
             self.block.rings.v.wait(flight.use)
-            last = tiles.result(self._start_sum(flight, out * across(flight.decay, out) if X.get("late") else out))
+            last = tiles.result(self._start_sum(flight, out))
             self.block.rings.v.release(flight.use)
             return flight, last
 
         next_flight, out = lax.cond(item.next != NONE, onto_next_tile, drain)
+        stamp(self.block.results, 6)
         self._finish(read_item(items, row), flight.state, out)
+        stamp(self.block.results, 7)
         return item.next, tile + 1, next_flight
 
     def _step(
@@ -184,37 +200,39 @@ class _Consumer:
         """
         block, spec, rings = self.block, self.block.spec, self.block.rings
         depth = round_up(spec.head_dim, tiles.DEPTH_STEP)
+        q = Tile(block.buffers.q, rings.q.stage(tile), ROWS, depth, self.part * ROWS)
         if state is None:
             rings.q.wait(tile)
+            if not earlier: stamp(block.results, 3)
+        if X.get("qreg"):
+            q = tiles.load_tile(q) if state is None else earlier[0].q
         rings.k.wait(use)
+        if not earlier: stamp(block.results, 4)
+        if X.get("vfirst") and earlier: rings.v.wait(earlier[0].use)
         with block.turns.turn(self.part):
-            q = Tile(block.buffers.q, rings.q.stage(tile), ROWS, depth, self.part * ROWS)
             k = Tile(block.buffers.k, rings.k.stage(use), block.tiling.keys, depth)
             products = tiles.multiply(q, k.T)
-            if earlier and state is not None and X.get("late"):
-                earlier = (earlier[0], earlier[1] * across(earlier[0].decay, earlier[1]))
-            elif earlier and X.get("late"):
-                earlier = (earlier[0], earlier[1] * across(earlier[0].decay, earlier[1]))
             if earlier:
-                rings.v.wait(earlier[0].use)
+                if not X.get("vfirst"): rings.v.wait(earlier[0].use)
                 weighted = self._start_sum(*earlier)
         scores = tiles.result(products, later=1 if earlier else 0)
+        stamp(block.results, 10 + use)
         rings.k.release(use)
-        rings.q.release(tile, when=index + 1 >= item.stop)
+        rings.q.release(tile, when=state is None if X.get("qreg") else index + 1 >= item.stop) if not X.get("qreg") else rings.q.release(tile) if state is None else None
         scores = softmax.shape_scores(spec, scores)
         scores = hide_keys(spec, block.tiling, block.inputs.mask, item, self.part, index, scores)
         start = softmax.fresh_state() if state is None else state
-        new_state, weights, decay = softmax.advance(start, scores, softmax.gain(spec))
+        pin = X.get("pin", int(self._out_width > 128))
+        between = (lambda: rings.v.hold_back(earlier[0].use)) if earlier and pin == 2 else None
+        new_state, weights, decay = softmax.advance(start, scores, softmax.gain(spec), between)
         out = None
         if earlier:
-            if X.get("pin", 1): rings.v.hold_back(earlier[0].use)  # or the wait below would precede the softmax
+            if pin == 1: rings.v.hold_back(earlier[0].use)  # or the wait below would precede the softmax
             out = tiles.result(weighted)
             rings.v.release(earlier[0].use)
-            if state is not None and X.get("lazy") is not None:
-                out = lax.cond(registers.any_above(-decay, -1.0, "ne"), lambda: out * across(decay, out), lambda: out)
-            elif state is not None and not X.get("late"):
+            if state is not None:
                 out = out * across(decay, out)
-        return _Flight(use, new_state, tiles.narrow(weights, spec.dtype), decay), out
+        return _Flight(use, new_state, tiles.narrow(weights, spec.dtype), q if X.get("qreg") else None), out
 
     @property
     def _out_width(self) -> int:

@@ -14,7 +14,7 @@ from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.hopper import launch, registers, windows
 from pallas_fa.attention.gpu.hopper.registers import across
 from pallas_fa.attention.gpu.hopper.tiles import round_up
-from pallas_fa.attention.gpu.softmax import LOWEST
+from pallas_fa.attention.gpu.softmax import LOWEST, X
 from pallas_fa.attention.layouts import lse_shape, out_shape
 from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Spec
@@ -68,7 +68,7 @@ def _store_final(
     place = (item, token, item.q_span, item.head, (tiling.part_tokens, tiling.heads))
     start = 0 if column is None else column
     windows.store(tensors.query_window(results.out, spec.layout_out, *place), out, start)
-    if results.lse is not None:
+    if results.lse is not None and not X.get('stamp'):
         window = tensors.statistic_window(results.lse, spec.layout_q, *place)
         pl.when(start == 0)(lambda: windows.store(window, lse))
 
@@ -101,6 +101,7 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
     # The time goes on waiting for memory, so a block takes few columns and many parts at once.
     likely_parts = plan.most_parts or -(-plan.cores // (spec.batch * spec.heads_kv)) + 2
     columns = width if interpret else min(width, 16 if likely_parts > 5 else 64)
+    columns = X.get('mcols', columns)
     at_once = min(likely_parts, 2 if interpret else _MERGE_REGISTERS // (columns // 2 + 2))
     final = jax.tree.map(jax.new_ref, results._replace(partial_out=None, partial_lse=None))
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_fa.attention.gpu.hopper import registers
 from pallas_fa.attention.gpu.hopper.registers import across
@@ -15,14 +14,13 @@ from pallas_fa.attention.problem import Spec
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # a row's peak before it has seen a key; finite, so that differences are not NaN
-# Beyond this exponent, the rounding of peak * gain would no longer cancel in a fused multiply-add.
-_LARGE_EXPONENT = 2.0**16
+_LARGE_EXPONENT = 2.0**25  # beyond it, rounding peak * gain could move the weights by more than 2x
 X = {}
 
 
 class RowState(NamedTuple):
     peak: jax.Array  # the largest score so far
-    total: jax.Array  # this lane's share of the sum of exp2(gain * (score - peak))
+    total: jax.Array  # this lane's share of the sum of exp2(gain * score - the rounded gain * peak)
 
 
 def fresh_state() -> RowState:
@@ -54,23 +52,26 @@ def _tanh(x: jax.Array) -> jax.Array:
     return jnp.where(square < 1 / 32, series, 1.0 - 2.0 / (jnp.exp2(x * (2 * LOG2_E)) + 1.0))
 
 
+def _exponent(peak: jax.Array, gain: float) -> tuple[jax.Array, jax.Array]:
+    """A row's weights are exp2(factor * score - shift), which is one fused multiply-add.
+
+    The shift's rounding is common to the row, so it cancels. For a huge peak it could overflow the
+    weights, so the factor becomes a power of two: there, unequal scores are far apart either way.
+    """
+    large = jnp.abs(peak) > _LARGE_EXPONENT / gain
+    factor = jnp.where(large, 2.0 ** math.ceil(math.log2(gain)), gain)
+    return factor, registers.rounded_product(peak, factor)
+
+
 def advance(
-    state: RowState, scores: jax.Array, gain: float
+    state: RowState, scores: jax.Array, gain: float, between=None
 ) -> tuple[RowState, jax.Array, jax.Array]:
     """One online-softmax step: the new state, the block's weights, and the old weights' decay."""
     peak = jnp.maximum(state.peak, registers.row_max(scores))
-    if X.get("lazy"):
-        peak = jnp.where((peak - state.peak) * gain > X["lazy"], peak, state.peak)
-    decay = jnp.exp2((state.peak - peak) * gain)
-    shift = peak * gain
-
-    def subtract_first() -> tuple[jax.Array, jax.Array]:
-        large = jnp.abs(shift) > _LARGE_EXPONENT
-        return scores - across(jnp.where(large, peak, 0.0), scores), jnp.where(large, 0.0, shift)
-
-    rare = registers.any_above(jnp.abs(shift), _LARGE_EXPONENT)
-    if X.get('guard', 1): scores, shift = lax.cond(rare, subtract_first, lambda: (scores, shift))
-    weights = jnp.exp2(scores * gain - across(shift, scores))
+    factor, shift = _exponent(peak, gain)
+    decay = jnp.exp2(_exponent(state.peak, gain)[1] - shift)
+    if between: between()
+    weights = jnp.exp2(scores * across(factor, scores) - across(shift, scores))
     total = state.total * decay + registers.partial_row_sum(weights)
     return RowState(peak, total), weights, decay
 
@@ -80,7 +81,8 @@ def normalise(state: RowState, gain: float, sink: jax.Array | None) -> tuple[jax
     total = registers.total_row_sum(state.total)
     empty = total == 0.0
     factor = jnp.where(empty, 0.0, 1.0 / total)
-    lse = jnp.where(empty, -jnp.inf, state.peak * (gain / LOG2_E) + jnp.log(total))
+    shift = registers.rounded_product(state.peak, registers.filled(gain))
+    lse = jnp.where(empty, -jnp.inf, shift * math.log(2) + jnp.log(total))
     if sink is None:
         return factor, lse
     top = jnp.maximum(jnp.maximum(lse, sink), LOWEST)

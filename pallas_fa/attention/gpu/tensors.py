@@ -13,7 +13,7 @@ from pallas_fa.attention.layouts import nz_to_bnbd
 from pallas_fa.attention.work import Item
 
 ALIGNMENT = 8  # elements: the copy engine needs rows that are multiples of 16 bytes
-SHARED_BYTES = 226 << 10  # of a block's 227 KiB; the barriers take the rest
+SHARED_BYTES = 225 << 10  # of a block's 227 KiB; alignment and the barriers take one each
 _NZ_LAYOUTS = ("PA_NZ", "PA_NZ_TOKENS")
 
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa.attention.gpu.hopper.launch import (
@@ -113,17 +112,16 @@ def total_row_sum(shares: jax.Array) -> jax.Array:
     return inline(emit, shares, returns=[_ROW_VALUES])[0]
 
 
-def any_above(per_row: jax.Array, limit: float, op="gt") -> jax.Array:
-    """Whether a row of this warp is above `limit`. Warps may differ: branch only on plain math."""
+def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a * b` for each row, which the compiler may not fuse into a later addition."""
     if interpreted():
-        return jnp.any(per_row > limit)
+        return jnp.where(b == 0.0, 0.0, a * b)
 
-    def emit(_: Any, rows: list[Any], bound: Any) -> list[Any]:
-        text = f"setp.{op}.f32 $0, $1, $2; vote.sync.any.pred $0, $0, 0xffffffff;"
-        return ptx(text, _maximum(*rows), bound, results=[ir.IntegerType.get_signless(1)])
+    def emit(_: Any, left: list[Any], right: list[Any]) -> list[Any]:
+        text, pairs = "mul.rn.f32 $0, $1, $2;", zip(left, right, strict=True)
+        return [[ptx(text, *pair, results=[f32()], pure=True)[0] for pair in pairs]]
 
-    flag = jax.ShapeDtypeStruct((), jnp.bool_)
-    return inline(emit, per_row, jnp.float32(limit), returns=[flag])[0]
+    return inline(emit, a, b, returns=[_ROW_VALUES])[0]
 
 
 def keep_columns(

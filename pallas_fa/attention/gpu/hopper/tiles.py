@@ -190,23 +190,39 @@ def narrow(matrix: jax.Array, dtype: Any) -> jax.Array:
     return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, dtype)])[0]
 
 
+# Each lane names one 16-byte row of the four 8 x 8 blocks that ldmatrix or stmatrix moves.
+_LANE_ROW = """.reg .b32 t, row, chunk, at; mov.b32 t, %tid.x;
+and.b32 row, t, 96; shr.u32 row, row, 1; and.b32 at, t, 15; add.s32 row, row, at;
+bfe.u32 chunk, t, 4, 1; and.b32 at, t, 7; xor.b32 chunk, chunk, at;
+shl.b32 chunk, chunk, 4; mad.lo.s32 row, row, 128, ${}; add.s32 row, row, chunk;"""
+
+
+def _move_blocks(tile: Tile, instruction: str, address: int, first_register: int) -> str:
+    """PTX for `instruction` on each 16 columns. The numbers are those of operands."""
+    lines = [_LANE_ROW.format(address)]
+    for step in range(tile.columns // 16):
+        slab, within = divmod(step * 16, SLAB_COLUMNS)
+        four = ", ".join(f"${first_register + 4 * step + i}" for i in range(4))
+        move = instruction.format(at=f"[at + {slab * tile.slab_bytes}]", registers=f"{{{four}}}")
+        lines.append(f"xor.b32 at, row, {within * 2}; {move}")
+    return "\n".join(lines)
+
+
 def store_tile(tile: Tile, matrix: jax.Array) -> None:
     """Writes a matrix from `narrow` into shared memory."""
     if interpreted():
         tile.view[...] = matrix
         return
-    # Each lane names one 16-byte row of the four 8 x 8 blocks that an instruction stores.
-    lines = [
-        """.reg .b32 t, row, chunk, at; mov.b32 t, %tid.x;
-        and.b32 row, t, 96; shr.u32 row, row, 1; and.b32 at, t, 15; add.s32 row, row, at;
-        bfe.u32 chunk, t, 4, 1; and.b32 at, t, 7; xor.b32 chunk, chunk, at;
-        shl.b32 chunk, chunk, 4; mad.lo.s32 row, row, 128, $0; add.s32 row, row, chunk;"""
-    ]
-    for step in range(matrix.shape[1] // 16):
-        slab, within = divmod(step * 16, SLAB_COLUMNS)
-        registers = ", ".join(f"${1 + 4 * step + i}" for i in range(4))
-        lines.append(
-            f"xor.b32 at, row, {within * 2}; stmatrix.sync.aligned.m8n8.x4.shared.b16"
-            f" [at + {slab * tile.slab_bytes}], {{{registers}}};"
-        )
-    inline(lambda _, at, registers: ptx("\n".join(lines), at, *registers), tile.address(), matrix)
+    text = _move_blocks(tile, "stmatrix.sync.aligned.m8n8.x4.shared.b16 {at}, {registers};", 0, 1)
+    inline(lambda _, at, registers: ptx(text, at, *registers), tile.address(), matrix)
+
+
+def load_tile(tile: Tile) -> jax.Array:
+    """Reads 64 rows into registers, as a product's left side."""
+    if interpreted():
+        return tile.view[...]
+    count, load = tile.columns // 4, "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers}, {at};"
+    text, matrix = _move_blocks(tile, load, count, 0), jax.ShapeDtypeStruct(tile.shape, tile.dtype)
+    return inline(
+        lambda _, at: [ptx(text, at, results=[i32()] * count)], tile.address(), returns=[matrix]
+    )[0]

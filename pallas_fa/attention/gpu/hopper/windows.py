@@ -113,7 +113,7 @@ def copy_size(rows: int, width: int) -> int:
     return rows * -(-width // SLAB_COLUMNS) * SLAB_ROW_BYTES
 
 
-def copy_in(window: Window, tile: Tile, barrier: Any) -> None:
+def copy_in(window: Window, tile: Tile, barrier: Any, once: bool = False) -> None:
     """Starts a TMA copy of the window into the tile. One warp calls it."""
     if interpreted():
         whole = dataclasses.replace(tile, columns=tile.ref.shape[2])
@@ -124,10 +124,11 @@ def copy_in(window: Window, tile: Tile, barrier: Any) -> None:
     heads = window.ref.shape[1 if window.heads_first else 2]
     view = _BoundedView(token_stride * width, head_stride * width, heads, width)
     box = (1, 1, window.tokens, window.heads, SLAB_COLUMNS)
-    text = ONE_LANE + "".join(
+    policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+    text = ONE_LANE + policy * once + "".join(
         "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f" [$1 + {column // SLAB_COLUMNS * tile.slab_bytes}],"
-        f" [$0, {{{column}, $3, $4, $5, {_FAR}}}], [$2];"
+        f"{'.L2::cache_hint' * once} [$1 + {column // SLAB_COLUMNS * tile.slab_bytes}],"
+        f" [$0, {{{column}, $3, $4, $5, {_FAR}}}], [$2]{', once' * once};"
         for column in range(0, width, SLAB_COLUMNS)
     )
 
@@ -208,6 +209,17 @@ def gather(ref: Any, rows: jax.Array, column: Any = 0) -> jax.Array:
 
     result = jax.ShapeDtypeStruct((ROWS,), ref.dtype)
     return inline(emit, rows, column, refs=[ref], returns=[result])[0]
+
+
+def warm(table: Any, row: jax.Array) -> None:
+    """Has the second warp fetch a row of an int32 table into the L1 cache, all at once."""
+    if interpreted():
+        return
+    # ptxas would drop a load that nothing depends on. No table holds this value.
+    text = f""".reg .pred p; .reg .b32 t; .reg .b64 at; mov.b32 t, %tid.x; sub.u32 t, t, 32;
+    setp.lt.u32 p, t, {table.shape[1]}; mad.wide.u32 at, t, 4, $0;
+    @p ld.global.b32 t, [at]; setp.eq.s32 p, t, 0x80000000; @p nanosleep.u32 0;"""
+    inline(lambda _, ref, *place: ptx(text, row_pointer(ref, *place)), row, 0, refs=[table])
 
 
 def store(window: Window, values: jax.Array, column: Any = 0) -> None:
