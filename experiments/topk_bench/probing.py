@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from experiments import tables
 from lab import cycles, output
 
+INPUTS = 4
 COUNTS = {"bundles": "bundles", "xlu_ops": "XLU ops", "hlo_ops": "HLO ops", "dmas": "DMAs"}
 
 
@@ -29,3 +31,18 @@ def write(name: str, title: str, rows: Sequence[output.Row], *columns: Any, **mo
     device = "none: compiled offline for TPU v4"
     versions = {"libtpu": output.version("libtpu")}
     tables.write(name, title, rows, *columns, device=device, versions=versions, **more)
+
+
+def sorts_permutations(top_k: Callable[[Any], Any], rows: int, width: int, k: int) -> bool:
+    """Whether it agrees with a stable argsort on four inputs whose rows are random permutations."""
+    compiled = jax.jit(top_k)
+    for seed in range(INPUTS):
+        ordered = np.tile(np.arange(width, dtype=np.float32) - width // 2, (rows, 1))
+        x = np.random.default_rng(seed).permuted(ordered, axis=1)
+        values, indices = compiled(x)
+        expected = np.argsort(-x, axis=1, kind="stable")[:, :k]
+        if not np.array_equal(indices, expected):
+            return False
+        if not np.array_equal(values, np.take_along_axis(x, expected, 1)):
+            return False
+    return True

@@ -107,7 +107,8 @@ def in_vmem(function: Callable[..., Any], interpret: bool = False) -> Callable[.
 
     def call(*arguments: Any) -> Any:
         inputs, tree = jax.tree.flatten(arguments)
-        results, result_tree = jax.tree.flatten(jax.eval_shape(function, *arguments))
+        # Through a lambda, because `eval_shape` fails on a jitted function that was unpickled.
+        results, result_tree = jax.tree.flatten(jax.eval_shape(lambda *x: function(*x), *arguments))
 
         def kernel(*refs: Any) -> None:
             values = function(*tree.unflatten([ref[...] for ref in refs[: len(inputs)]]))

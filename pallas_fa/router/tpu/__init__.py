@@ -1,5 +1,5 @@
 """The router as one Pallas Mosaic TPU kernel."""
 
-from pallas_fa.router.tpu.kernel import forward
+from pallas_fa.router.tpu.kernel import choose_plan, forward
 
-__all__ = ["forward"]
+__all__ = ["choose_plan", "forward"]

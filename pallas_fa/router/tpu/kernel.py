@@ -35,8 +35,7 @@ def forward(
     plan: plans.Plan | None = None,
 ) -> Routing:
     tokens = len(logits)
-    transposed = spec.groups <= _MOST_GROUPS_TRANSPOSED
-    plan = plan or plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
+    plan = plan or choose_plan(spec, tokens)
     # A kernel cannot take float16, and XLA converts it in half the time that it takes to bitcast.
     stored = logits.astype(jnp.float32) if logits.dtype == jnp.float16 else logits
     results = [(spec.k, stored.dtype), (spec.k, jnp.int32), (spec.shared, stored.dtype)]
@@ -52,6 +51,11 @@ def forward(
     )
     weights = [x.astype(logits.dtype) for x in (routed, *shared)]
     return weights[0], indices, weights[1] if shared else jnp.zeros((tokens, 0), logits.dtype)
+
+
+def choose_plan(spec: Spec, tokens: int) -> plans.Plan:
+    transposed = spec.groups <= _MOST_GROUPS_TRANSPOSED
+    return plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
 
 
 def route_block(
