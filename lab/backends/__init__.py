@@ -116,6 +116,4 @@ def _environment(entry: Entry) -> dict[str, str]:
     elif not present:
         variables.setdefault("JAX_PLATFORMS", "cpu")
     variables.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if entry.name == REFERENCE:
-        variables.setdefault("OPENBLAS_NUM_THREADS", "1")  # it has a thread for each head instead
     return variables

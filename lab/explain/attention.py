@@ -10,6 +10,7 @@ import numpy as np
 from lab.explain import mask_mistakes, output_slips, places, precision, tensor_mistakes
 from lab.explain.findings import Cause, Explanation
 from lab.explain.trial import Spot, Trial
+from lab.reference import blas
 from lab.verdicts.attention import judge
 
 type Hypothesis = Callable[[Trial], Iterator[Trial]]
@@ -54,7 +55,7 @@ def explain_attention(
     if not found.problems:
         return found
     given = Trial.of(arguments, outputs, expected)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), blas.single_threaded():
         oriented = output_slips.axes(given)
         found.where = places.describe(oriented)
         _search(given, _with_slips(oriented), found)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.reference import layouts
+from lab.reference import blas, layouts
 from lab.reference.head import Head, solve
 from lab.reference.rounding import Precision
 
@@ -147,8 +147,8 @@ def attention(
             dsinks_variance[b, heads] = variance if complete else np.inf
 
     tasks = [(b, kv_head) for b in range(batch) for kv_head in range(kv_heads)]
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda task: fill(*task), tasks))
+    with blas.single_threaded(), ThreadPoolExecutor(threads) as pool:
+        list((pool.map if threads > 1 else map)(lambda task: fill(*task), tasks))
 
     result["lse"] = result["lse"][..., 0]
     if ragged:
