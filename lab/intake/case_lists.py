@@ -35,6 +35,8 @@ def read_rows(
 ) -> tuple[list[Recipe], list[str]]:
     """The list's good cases, and what is wrong with each of its other rows."""
     text = read_text(path)
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
     marks = ("tensor_view_shapes", "testcase_name", "q_shape")
     rows = records.json_records(text) if records.is_json(text) else records.csv_records(text, marks)
     cases: dict[str, Recipe] = {}

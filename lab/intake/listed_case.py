@@ -9,7 +9,7 @@ import numpy as np
 
 from lab import cases
 from lab.cases.values import float_dtype
-from lab.intake.records import BadRow, Cell, Record, shorten
+from lab.intake.records import BadRow, Cell, Record, as_typed, shorten
 from npu_runner.store import StoreError, check_name
 
 INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
@@ -80,7 +80,7 @@ def _name(cell: Cell) -> str:
 
 
 def _word(cell: Cell) -> str:
-    return "" if cell.value is None else str(cell.value).strip()
+    return "" if cell.value is None else as_typed(cell.value)
 
 
 def _masks(row: Record, notes: list[str]) -> dict[str, Any]:
@@ -107,6 +107,8 @@ def _masks(row: Record, notes: list[str]) -> dict[str, Any]:
 def _number(cell: Cell) -> float | None:
     if isinstance(cell.value, str) and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", cell.value):
         cell = Cell(cell.value.replace(",", "."), cell.place)  # a decimal comma
+    if isinstance(cell.value, str) and re.fullmatch(r"\([\d.]+\)", as_typed(cell.value)):
+        raise cell.error(f"{shorten(cell.value)} may mean a negative number; write no brackets")
     value = cell.literal().value
     if value is None:
         return None

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +15,8 @@ from typing import Any
 DELIMITERS = ",;\t|"
 MAX_CELL_CHARACTERS = 2**24
 _WORDS = {"none": None, "null": None, "true": True, "false": False, "inf": math.inf}
-# What autocorrect and a Chinese keyboard make of a literal's punctuation.
-_PUNCTUATION = str.maketrans("‘’“”，：（）−–", "''\"\",:()--")
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]|#.*|//.*)*")
+_AUTOCORRECTED = str.maketrans("‘’“”−–", "''\"\"--")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]|#.*|//.*|```.*)*")
 
 
 class BadRow(ValueError):
@@ -35,7 +35,7 @@ class Cell:
         """The cell with its text read as a Python literal. Nothing is ever evaluated."""
         if not isinstance(self.value, str):
             return self
-        text = self.value.translate(_PUNCTUATION).strip()
+        text = as_typed(self.value)
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = _Words().visit(ast.parse(text or "None", mode="eval"))
@@ -67,8 +67,13 @@ def shorten(value: Any, most: int = 60) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
+def as_typed(text: Any) -> str:
+    """Undoes autocorrect, and the full-width forms of a Chinese keyboard."""
+    return unicodedata.normalize("NFKC", str(text)).translate(_AUTOCORRECTED).strip()
+
+
 def canonical_key(text: Any) -> str:
-    return re.sub(r"[\s_-]+", "_", str(text).strip().strip('"').lower())
+    return re.sub(r"[\s_-]+", "_", as_typed(text).strip('"').lower())
 
 
 def is_json(text: str) -> bool:
@@ -125,7 +130,7 @@ def csv_records(text: str, marks: tuple[str, ...]) -> Iterator[Record | BadRow]:
         except csv.Error as error:
             yield BadRow(f"line {line}, column 1: {error}; check this row's quotes")
             continue
-        is_comment = bool(values) and values[0].startswith("#")
+        is_comment = bool(values) and values[0].startswith(("#", "```"))
         if not any(values) or is_comment or [canonical_key(value) for value in values] == header:
             continue
         cut_off = skipped + reader.line_num == len(lines) and not text.endswith("\n")
@@ -134,7 +139,7 @@ def csv_records(text: str, marks: tuple[str, ...]) -> Iterator[Record | BadRow]:
                 f"line {line}, column {len(header) + 1}: the row has {len(values)} cells and the "
                 f"header {len(header)}; put double quotes around a cell that holds {delimiter!r}"
             )
-        elif cut_off and any(header[len(values) :]):
+        elif cut_off and (any(header[len(values) :]) or "".join(lines[line - 1 :]).count('"') % 2):
             yield BadRow(
                 f"line {line}, column {len(values)} ({header[len(values) - 1]}): the file ends "
                 "in the middle of this row; copy it again"

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
@@ -28,7 +29,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
     if text is None or "\0" in text:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or GBK; save it as UTF-8")
     if not text.isascii() or "\x1a" in text:
-        text = _INVISIBLE.sub("", text).replace("\xa0", " ")
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).replace("\xa0", " "))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
