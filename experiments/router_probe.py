@@ -29,15 +29,16 @@ RANK_MOST_EXPERTS = 256  # its cost grows as their square
 
 
 def tuned_xla(spec: Spec, logits: jax.Array, bias: jax.Array) -> Routing:
-    """The fastest plain JAX that we found: k rounds of argmax, with no care for NaN or underflow."""
+    """The fastest plain JAX that we found: k rounds of argmax, careless of NaN and underflow."""
     gates = jax.nn.sigmoid(logits)
-    scores, chosen, indices = gates + bias, jnp.zeros(()), jnp.zeros((), jnp.int32)
-    for j in range(spec.k):
-        winner, slot = jnp.argmax(scores, -1, keepdims=True), jnp.arange(spec.k) == j
-        won = winner == jnp.arange(spec.experts)
-        chosen = jnp.where(slot, jnp.where(won, gates, 0).sum(-1, keepdims=True), chosen)
-        indices, scores = jnp.where(slot, winner, indices), jnp.where(won, -jnp.inf, scores)
-    return chosen / chosen.sum(-1, keepdims=True), indices, logits[:, :0]
+    scores, chosen, indices = gates + bias, [], []
+    for _ in range(spec.k):
+        indices.append(jnp.argmax(scores, 1))
+        won = indices[-1][:, None] == jnp.arange(spec.experts)
+        chosen.append(jnp.where(won, gates, 0).sum(1))
+        scores = jnp.where(won, -jnp.inf, scores)
+    weights = jnp.stack(chosen, 1)
+    return weights / weights.sum(1, keepdims=True), jnp.stack(indices, 1), logits[:, :0]
 
 
 def candidates(tokens: int, spec: Spec, interpret: bool) -> dict[str, Callable[..., Routing]]:
