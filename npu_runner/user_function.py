@@ -42,7 +42,7 @@ class UserFunction:
     def __init__(self, settings: Settings) -> None:
         path, name = Path(settings.options["file"]), settings.options["function"]
         self.name = f"{path.name}:{name}"
-        self.versions = {"source": source_hash(path)}
+        self.versions = {"file": str(path), "source": source_hash(path)}
         sys.path.append(str(path.parent))
         module_name = "oplab_user_file" if path.stem in sys.modules else path.stem
         spec = importlib.util.spec_from_file_location(module_name, path)
