@@ -177,8 +177,8 @@ class Supervisor:
         assert self._log is not None
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), 4096, max(size - 4096, 0)).decode(errors="replace")
-        lines = [line.strip() for line in tail.splitlines() if line.strip()]
-        return f"{cause}; it last printed: {lines[-1]}"[:MAX_REASON_LENGTH] if lines else cause
+        last = last_words(tail)
+        return f"{cause}; it last printed: {last}"[:MAX_REASON_LENGTH] if last else cause
 
     def _stop(self, grace_s: float) -> None:
         process, log = self._process, self._log
@@ -205,6 +205,12 @@ class Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(EXIT_GRACE_S)
             process.stdout.close()
+
+
+def last_words(log: str) -> str:
+    """A process's last line. torch_npu follows every traceback with one that says nothing."""
+    lines = (line.strip() for line in reversed(log.splitlines()))
+    return next((line for line in lines if line and "ERR99999" not in line), "")
 
 
 def supervise(launch: Launch, cases: Iterable[str], time_limit_s: float) -> Iterator[Outcome]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from lab import devices, runner_process
 from lab.output import Progress
+from npu_runner.supervisor import last_words
 
 type Row = dict[str, Any]
 
@@ -94,7 +95,7 @@ def _run(command: list[str], variables: dict[str, str], timeout_s: float) -> tup
         )
         text, trouble = ended.stdout, ""
         if ended.returncode:
-            last = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            last = last_words(ended.stderr.decode(errors="replace"))
             trouble = f"{command[0]} ended with status {ended.returncode}: {last}".rstrip(": ")
             if "No module named 'numpy'" in last:
                 trouble += "; pip install numpy there"

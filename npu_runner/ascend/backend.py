@@ -13,10 +13,11 @@ import numpy as np
 from npu_runner.ascend import c_ops, problem
 from npu_runner.ascend.acl import Runtime
 from npu_runner.ascend.device import TorchDevice
+from npu_runner.ascend.errors import cann_text, is_refusal
 from npu_runner.ascend.launch import Launch, measure
 from npu_runner.ascend.repack import Repacking
 from npu_runner.store import Case
-from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, one_line
+from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported
 
 OPS = {
     "flash": "aclnnFlashAttn",
@@ -29,7 +30,7 @@ CHOICES = {"op": ("auto", *OPS), "abi": c_ops.ABIS, "timer": ("profiler", "event
 
 
 class AscendBackend:
-    """Options: `device=N`; `op=` one of OPS; `timer=events`; `abi=` A, B or C, to use ctypes."""
+    """Options: `device=N`; `op=` one of OPS; `timer=events`; `abi=`, to use ctypes."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, options = settings, _checked(settings.options)
@@ -54,29 +55,40 @@ class AscendBackend:
             self._card.reset_peak()
             return (self._attention if case.op == "attention" else self._router)(case, inputs)
         except RuntimeError as error:
-            try:
-                self._card.synchronize()
-            except RuntimeError:
-                raise DeviceLost(one_line(error)) from error
-            raise
+            self._check_alive(error)
+            raise RuntimeError(cann_text(error)) from error
+
+    def _check_alive(self, error: RuntimeError) -> None:
+        try:
+            self._card.synchronize()
+        except RuntimeError:
+            raise DeviceLost(cann_text(error)) from error
 
     def _attention(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         attention = problem.read({**case.params, **inputs})
         if not self._abi:
             self._card.set_deterministic(attention.deterministic and case.grad)
         refusals: list[str] = []
+        failure: type[Exception] = Unsupported
         for op in self._ops:
             work = Repacking(attention)
-            with contextlib.ExitStack() as handles:
-                try:
+            try:
+                with contextlib.ExitStack() as handles:
                     launch = self._launcher(op, handles)(self._card, work)
-                except Unsupported as refusal:
-                    refusals.append(f"not {OPS[op]}: {refusal}")
-                    continue
-                outputs, timing, details = measure(self._card, launch, self.settings)
-            notes = [*refusals, *work.notes]
-            return Result(work.restore(outputs), launch.op_called, timing, notes, details)
-        raise Unsupported("; ".join(refusals))
+                    outputs, timing, details = measure(self._card, launch, self.settings)
+            except Unsupported as refusal:
+                refusals.append(f"not {OPS[op]}: {refusal}")
+            except RuntimeError as error:
+                if not is_refusal(error):
+                    raise
+                self._check_alive(error)
+                self._card.reset_peak()
+                refusals.append(f"CANN refused {OPS[op]}: {cann_text(error)}")
+                failure = RuntimeError
+            else:
+                notes = [*refusals, *work.notes]
+                return Result(work.restore(outputs), launch.op_called, timing, notes, details)
+        raise failure("; ".join(refusals))
 
     def _launcher(self, op: str, handles: contextlib.ExitStack) -> Callable[..., Launch]:
         if self._abi:

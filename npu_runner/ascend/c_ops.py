@@ -1,12 +1,12 @@
 """aclnnFlashAttnMetadata and aclnnFlashAttn through ctypes. Needs no torch.
 
-The two have had three argument lists under the same symbol names, so the user states which.
+The two have had four argument lists under the same symbol names, so the user states which.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p
 from typing import Any
 
@@ -17,7 +17,7 @@ from npu_runner.ascend.acl import Runtime, Tensor
 from npu_runner.ascend.launch import Launch
 from npu_runner.ascend.repack import Repacking, require
 
-ABIS = ("A", "B", "C")
+ABIS = ("A", "A2", "B", "C")  # in order of age, which is also how they compare
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 _MASK = ("mask_mode", "win_left", "win_right")
 _LONGEST = ("max_seqlen_q", "max_seqlen_kv")
@@ -33,7 +33,7 @@ _ATTENTION_ORDER = (
     *("out", "lse"),
 )
 _ADDED_IN = {
-    "head_dim_v": "B",
+    "head_dim_v": "A2",
     "is_grad_enabled": "B",
     "dropout_p": "C",
     "seed": "C",
@@ -47,6 +47,11 @@ _DEFAULTS = {
     "offset": None,
 }
 _FIRST_CORES = 36 + 72  # what the first builds assume
+
+
+def abi_with(parameters: Collection[str]) -> str:
+    """The variant behind a Python entry that has these parameters."""
+    return max(_ADDED_IN.get(name, "A") for name in parameters)
 
 
 def metadata_words(abi: str, cores: int, batch: int, heads_kv: int) -> int:

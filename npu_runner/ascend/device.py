@@ -16,11 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from npu_runner.ascend.errors import cann_text
 from npu_runner.ascend.launch import Samples
 from npu_runner.worker import Unavailable, one_line
 
 SOURCE_CANN = "source CANN's set_env.sh, such as /usr/local/Ascend/ascend-toolkit/set_env.sh"
-_CANN_LIBRARIES = ("libascend", "libhccl", "libacl", "libge_", "libgraph")
+_CANN_LIBRARIES = ("libascend", "libhccl", "libacl", "libge_", "libgraph", "libopapi")
 # By `get_soc_version`.
 _FAMILIES = {"910B": range(220, 240), "A3": range(250, 260), "950": range(260, 270)}
 
@@ -31,7 +32,8 @@ def load_torch_npu() -> Any:
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             raise Unavailable(
                 f"{name} is not installed for {sys.executable}; install torch and torch_npu of "
-                "one version there, or name another Python with --runner-python"
+                "one version there, or name another Python with --runner-python (a 950 can do "
+                "without them, given --option abi=A, A2, B or C)"
             )
     try:
         importlib.import_module("torch")
@@ -94,7 +96,9 @@ class TorchDevice:
             self.name: str = self.npu.get_device_name(index)
             soc = self.npu.get_soc_version()
         except RuntimeError as error:
-            raise Unavailable(f"Ascend device {index} does not start: {one_line(error)}") from error
+            raise Unavailable(
+                f"Ascend device {index} does not start: {cann_text(error)}"
+            ) from error
         self.family = next((name for name, socs in _FAMILIES.items() if soc in socs), "")
         if not self.family:
             raise Unavailable(f"{self.name} (SoC version {soc}) is not a 910B, an A3 or a 950")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_runner.ascend import flash, fusion, infer
+from npu_runner.ascend import c_ops, flash, fusion, infer
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Launch
 from npu_runner.ascend.repack import Repacking, require
@@ -56,7 +56,7 @@ def _flash_ops() -> Any:
     except Exception as error:
         raise Unsupported(
             f"cann_ops_transformer does not load ({one_line(error)}); install it, or call the C "
-            "library with --option abi=A, B or C"
+            "library with --option abi=A, A2, B or C"
         ) from error
 
 
@@ -87,10 +87,10 @@ def launch_flash(device: TorchDevice, work: Repacking) -> Launch:
             results.update(zip(names, gradients))
         return results
 
-    abi = "C" if "dropout_p" in takes else "B" if "head_dim_v" in takes else "A"
     called = "aclnnFlashAttnMetadata, aclnnFlashAttn" + ", aclnnFlashAttnGrad" * has_grad
     parts = {"metadata": lambda: ops.flash_attn_metadata(**planning)}
-    return Launch(f"{called} (cann_ops_transformer)", call, _download, parts, {"abi": abi})
+    details = {"abi": c_ops.abi_with(takes)}
+    return Launch(f"{called} (cann_ops_transformer)", call, _download, parts, details)
 
 
 def launch_infer(device: TorchDevice, work: Repacking) -> Launch:

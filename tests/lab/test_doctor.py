@@ -54,6 +54,7 @@ def only_torch(monkeypatch):
     ("script", "problem"),
     [
         ("echo 'driver fault' >&2; exit 3", "ended with status 3: driver fault"),
+        ("printf 'cause\\n[ERROR] ERR99999 UNKNOWN\\n' >&2; exit 1", "with status 1: cause"),
         ("exec sleep 30", "no answer in 0.5 s"),
     ],
 )

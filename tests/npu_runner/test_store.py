@@ -52,7 +52,7 @@ def test_any_bits_come_back_exactly_and_safetensors_reads_them(tmp_path, seed):
     rng, arrays = np.random.default_rng(seed), {}
     for number, dtype in enumerate(map(np.dtype, DTYPES)):
         shape = rng.integers(0, 5, rng.integers(0, 4))
-        bits = rng.integers(2 if dtype == bool else 256, size=shape.prod() * dtype.itemsize)
+        bits = rng.integers(2 if dtype.kind == "b" else 256, size=shape.prod() * dtype.itemsize)
         arrays[f"张量 {number}"] = bits.astype(np.uint8).view(dtype).reshape(shape).T
     store = Store(tmp_path)
     case = store.write_case("c", "router", {}, arrays)

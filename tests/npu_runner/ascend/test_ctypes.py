@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from lab import runner_process
+from npu_runner.ascend.c_ops import ABIS
 from tests.npu_runner.ascend import workloads
 from tests.npu_runner.ascend.conftest import STANDINS, compile_library
 from tests.npu_runner.ascend.workloads import NAMED, argv, attention_store, read
@@ -27,7 +28,7 @@ def run_with(tmp_path_factory):
     def library(abi):
         folder = tmp_path_factory.mktemp(f"cann-{abi}")
         source = (STANDINS / "cann.c").read_text()
-        compile_library(folder / "libascendcl.so", source, f"-DABI='{abi}'", "-O1", "-lm")
+        compile_library(folder / "libascendcl.so", source, f"-DABI={abi}", "-O1", "-lm")
         return folder
 
     def run(abi, store, repeats=0, fail=""):
@@ -43,10 +44,10 @@ def run_with(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("abi", "ABC")
+@pytest.mark.parametrize("abi", ABIS)
 def test_every_variant_agrees_or_refuses(run_with, tmp_path, abi):
     forward = [n for n in workloads.randoms(80) if workloads.arguments_of(n)["dout"] is None]
-    names = [*NAMED, *forward["ABC".index(abi) :: 3]]
+    names = [*NAMED, *forward[ABIS.index(abi) :: len(ABIS)]]
     store = attention_store(tmp_path, names)
     run_with(abi, store)
     for name in names:

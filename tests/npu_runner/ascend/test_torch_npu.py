@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import lab
-from experiments.ascend_bench import checklist
-from lab import cases, runner_process
+from experiments import ascend_speed
+from experiments.ascend_bench import checklist, running
+from lab import cases, devices, runner_process
 from lab.compare import compare_case
 from lab.intake.case_lists import read_case_list
 from npu_runner.ascend import problem
@@ -30,6 +31,15 @@ SMALL_JOBS = {
     "no-such-card": (SOCS["910B"], ["device=7"], 0, ["plain"]),
     "old-chip": (202, [], 0, ["plain"]),
     "bad-option": (SOCS["910B"], ["op=fastest"], 0, ["plain"]),
+    "old-cann": (SOCS["910B"], [], 0, ["ragged-fp16"]),
+    "old-cann-forced": (SOCS["910B"], ["op=infer"], 0, ["ragged-fp16"]),
+    "device-fault": (SOCS["910B"], [], 0, ["ragged-fp16"]),
+}
+OLD_CANN = {"STANDIN_OLD_CANN": "1"}
+ENVIRONMENTS = {
+    "old-cann": OLD_CANN,
+    "old-cann-forced": OLD_CANN,
+    "device-fault": OLD_CANN | {"STANDIN_ERROR_CODE": "507015"},
 }
 
 
@@ -39,7 +49,8 @@ def stores(on_standins, tmp_path_factory):
     whole = {chip: (SOCS[chip], [], 0, CASES) for chip in ("910B", "950")}
     for name, (soc, options, repeats, names) in (whole | SMALL_JOBS).items():
         stores[name] = attention_store(folder / name, names)
-        jobs.append({"soc": soc, "argv": argv(stores[name], *options, repeats=repeats)})
+        arguments = argv(stores[name], *options, repeats=repeats)
+        jobs.append({"soc": soc, "argv": arguments, "environment": ENVIRONMENTS.get(name, {})})
     for name in ROUTERS:
         write(stores["910B"], name, "router", router_arguments(name))
     write(stores["timed"], "router", "router", router_arguments(ROUTERS[0]))
@@ -85,6 +96,16 @@ def test_a_run_names_its_op_and_all_that_was_repacked(stores, chip, name, op, no
     assert all(part in note for part, note in zip(notes, run.notes, strict=True)), run.notes
 
 
+def test_the_next_op_takes_over_from_one_that_an_older_cann_refuses(stores):
+    assert "infer" in read(stores["910B"], "ragged-fp16")[0].op_called
+    run, outputs = read(stores["old-cann"], "ragged-fp16")
+    assert run.op_called.startswith("npu_fusion_attention") and run.notes == [
+        "CANN refused npu_fused_infer_attention_score_v2: call the stand-in failed, error code is "
+        "161002 EZ1001: TND is bf16"
+    ]
+    lab.check_attention(outputs, **workloads.arguments_of("ragged-fp16"))
+
+
 def test_most_random_cases_run_on_the_chips_own_op(stores):
     ops = {chip: [read(stores[chip], n)[0].op_called for n in CASES] for chip in ("910B", "950")}
     assert sum("aclnnFlashAttnMetadata" in op for op in ops["950"]) > 0.7 * len(CASES)
@@ -120,6 +141,21 @@ def test_the_checklist_passes_on_the_ops_that_it_is_about(stores, repository):
         assert {row["case"].removeprefix("check-") for row in elsewhere} == others
 
 
+def test_an_experiment_tabulates_the_runs_that_a_store_holds(stores, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPLAB_RESULTS", str(tmp_path))
+    monkeypatch.setattr(devices, "absent", lambda kind: "no Ascend device")
+
+    def table(*arguments):
+        monkeypatch.setattr("sys.argv", ["experiment", *arguments])
+        columns, cells = ascend_speed.COLUMNS, ascend_speed.cells
+        running.main("table", "Title", "Method", lambda: checklist.recipes()[:1], columns, cells)
+        return (tmp_path / "table.md").read_text()
+
+    assert "not run: no Ascend device" in table()
+    filled = table("--store", str(stores["checks-950"].root))
+    assert "CPU stand-in" in filled and "pass" in filled and "not run" not in filled
+
+
 def test_the_metadata_is_stored_and_timed_apart(stores):
     run, outputs = read(stores["timed"], "plain")
     assert outputs["metadata"].dtype == np.int32 and outputs["metadata"].any()
@@ -143,6 +179,8 @@ def test_event_times_are_not_shown_as_kernel_times(stores):
         ("no-such-card", "unavailable", "there is no device 7: 2 can be seen"),
         ("old-chip", "unavailable", "is not a 910B, an A3 or a 950"),
         ("bad-option", "unavailable", "there is no op=fastest"),
+        ("old-cann-forced", "failed", "error code is 161002 EZ1001: TND is bf16"),
+        ("device-fault", "failed", "error code is 507015 EZ1001: TND is bf16"),
     ],
 )
 def test_what_cannot_run_is_a_row_with_its_reason(stores, job, status, reason):
@@ -203,6 +241,7 @@ def test_a_list_of_huaweis_cases(on_standins, tmp_path):
             case, (run, outputs) = store.read_case(name), read(store, name)
             print(chip, name, run.op_called or run.reason, run.notes)
             assert run.status in ("ok", "unsupported"), run.reason
+            assert not workloads.refusals_by_cann(run)
             taken += op in run.op_called
             keywords = cases.keywords(case, store.read_inputs(case))
             p = problem.read(keywords)

@@ -19,6 +19,7 @@ NAMED = {
     "serving": ([9, 1], [30, 17], {"causal": True, "layout": "TND", "layout_kv": "PA_ND", **WIDE}),
     "ragged": ([9, 4], [30, 17], {"window": (3, None), "layout": "TND", "slack": 2, **WIDE}),
     "rows-with-no-key": ([9, 0, 4], [3, 5, 0], {"causal": True, "layout": "TND", "grad": True}),
+    "ragged-fp16": ([9, 4], [30, 17], {"layout": "TND", "dtype": FP16, **WIDE}),
     "top-left": ([9, 4], [30, 17], {"causal": True, "q_offset": 0, "grad": True}),
     "dense": ([9], [30], {"mask_axes": "NQK", "grad": True}),
     "mla": ([9], [30], {"dims": (192, 128), "causal": True}),
@@ -62,12 +63,18 @@ def read(store, name, backend="ascend"):
     return run, store.read_outputs(store.read_case(name), run) if run.status == "ok" else None
 
 
+def refusals_by_cann(run):
+    """The runner then tries another op, but on the stand-ins it means a limit was broken."""
+    return [note for note in run.notes if note.startswith("CANN refused")]
+
+
 def check_or_refused(store, name, reasons):
     """The run agrees with the reference, or was refused for one of `reasons`."""
     arguments, (run, outputs) = arguments_of(name), read(store, name)
     if run.status == "unsupported" and any(reason in run.reason for reason in reasons):
         return
     assert run.status == "ok", run.reason
+    assert not refusals_by_cann(run)
     expected = {"out", *["lse"] * arguments["return_lse"]}
     if arguments["dout"] is not None:
         expected |= {"dq", "dk", "dv", *["dsinks"] * ("sinks" in arguments)}

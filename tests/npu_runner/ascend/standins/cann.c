@@ -1,6 +1,6 @@
 /* CANN's runtime and aclnnFlashAttn on the CPU, from their documented C interface.
  *
- * Build with -DABI='A', 'B' or 'C'. aclFinalize writes the number of handles that are still
+ * Build with -DABI=A, A2, B or C. aclFinalize writes the number of handles that are still
  * alive to the file $STANDIN_LEAKS. $STANDIN_FAIL names a call that fails.
  */
 #include <math.h>
@@ -9,6 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define A 0
+#define A2 1
+#define B 2
+#define C 3
 
 typedef int64_t i64;
 typedef struct { i64 shape[5], size; int rank, dtype; void *data; } Tensor;
@@ -117,23 +122,23 @@ static i64 digest(Executor *e, i64 max_q, i64 max_kv, i64 heads_q, i64 heads_kv,
 int aclnnFlashAttnMetadataGetWorkspaceSize(
     T cu_q, T cu_kv, T used_q, T used_kv, i64 batch, i64 max_q, i64 max_kv, i64 heads_q,
     i64 heads_kv, i64 d,
-#if ABI >= 'B'
+#if ABI >= A2
     i64 dv,
 #endif
     i64 mode, i64 left, i64 right, Text layout_q, Text layout_kv, Text layout_out,
-#if ABI >= 'B'
+#if ABI >= B
     bool is_grad_enabled,
 #endif
-#if ABI == 'C'
+#if ABI == C
     double dropout,
 #endif
     T metadata, uint64_t *workspace, Executor **executor) {
-#if ABI == 'A'
+#if ABI == A
   i64 dv = -1;
-#else
+#elif ABI >= B
   CHECK(!is_grad_enabled);
 #endif
-  i64 words = 16 * (1 + 108 * batch * heads_kv) + (ABI == 'C') * (930 + 32 * batch);
+  i64 words = 16 * (1 + 108 * batch * heads_kv) + (ABI == C) * (930 + 32 * batch);
   CHECK(metadata->dtype == INT32 && metadata->size >= words && metadata->size % 4096 == 0);
   Executor e = {.cu_q = cu_q, .cu_kv = cu_kv, .used_q = used_q, .used_kv = used_kv,
                 .metadata = metadata, .mode = mode, .left = left, .right = right, .batch = batch,
@@ -149,16 +154,16 @@ int aclnnFlashAttnMetadata(void *workspace, uint64_t size, Executor *e, void *st
 
 int aclnnFlashAttnGetWorkspaceSize(
     T q, T k, T v, T table, T cu_q, T cu_kv, T used_q, T used_kv, T sinks, T mask, T metadata,
-#if ABI == 'C'
+#if ABI == C
     T seed, T offset,
 #endif
     double scale, i64 mode, i64 left, i64 right, i64 max_q, i64 max_kv, Text layout_q,
     Text layout_kv, Text layout_out, i64 return_lse,
-#if ABI == 'C'
+#if ABI == C
     double dropout,
 #endif
     T out, T lse, uint64_t *workspace, Executor **executor) {
-#if ABI == 'C'
+#if ABI == C
   CHECK(!seed && !offset && dropout == 0);
 #endif
   i64 d = dim(q), dv = dim(v);

@@ -1,6 +1,7 @@
 """CPU kernels behind torch_npu's real schemas, with the limits and quirks that its docs give."""
 
 import itertools
+import os
 
 import torch
 from scores import (
@@ -71,6 +72,9 @@ def infer(a):
     check(a.num_query_heads <= 64 * heads_kv, "at most 64 query heads to a key head")
     ragged = layout == "TND"
     if ragged:
+        check(
+            a.query.dtype == torch.bfloat16 or "STANDIN_OLD_CANN" not in os.environ, "TND is bf16"
+        )
         rows = _ragged(a.actual_seq_qlen, len(a.query))
         decode = max(rows[0]) == 1
     else:

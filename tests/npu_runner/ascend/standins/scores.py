@@ -11,8 +11,15 @@ LAUNCHES = []
 
 
 def check(condition, rule):
+    """Fails in the form of torch_npu's errors."""
     if not condition:
-        raise RuntimeError(f"stand-in refuses, error code is 161002: {rule}")
+        stamp = "2026-01-02-03:04:05"
+        raise RuntimeError(
+            f"op:{'folder/' * 30}op.cpp:415 NPU function error: call the stand-in failed, error "
+            f"code is {os.environ.get('STANDIN_ERROR_CODE', 161002)}\n"
+            f"[ERROR] {stamp} (PID:1, Device:0, RankID:-1) ERR00100 PTA call acl api failed.\n"
+            f"EZ1001: [PID: 1] {stamp}.678.901 {rule}[FUNC:Check][FILE:tiling.cpp][LINE:7]\n"
+        )
 
 
 def check_template(mask, dtypes):
