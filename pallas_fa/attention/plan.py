@@ -100,12 +100,15 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
         return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, places.count)
 
     first, tiles = measure(places)
-    # In a pure decode no two tiles read the same keys, so their order does not matter.
-    ordered = spec.max_q > tiling.tokens or spec.group > tiling.heads or spec.deterministic
+    ordered = tiling.shares_keys(spec) or spec.deterministic
     if ordered:
         kib = shared * (sequences.kv_len // 8 * (spec.head_dim + spec.head_dim_v) // 64)
         key_head = places.head // spec.group
         order = work.running_order(places, tiles.costs(xp), kib, key_head, spec.heads_kv)
+        if work._BAND:
+            width = max(work._BAND * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
+            band = (tiles.blocks * tiles.block_cost - 1) // (width * BLOCK_COST) + 1
+            order = work.banded_order(places, band, len(heads), len(sequences.q_len))
         places = places.reordered(order)
         first, tiles = measure(places)
 

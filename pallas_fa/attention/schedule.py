@@ -22,8 +22,6 @@ NONE = -1
 BLOCK_COST = 4  # costs are in quarters of one block's time
 TILE_COST = 2  # storing a tile's result
 _LEAST_PIECE = 2  # blocks; a shorter piece saves less than its merge costs
-_MOST_LANES = 1
-_COUNT_SORT = 16384
 _DENSE_LIMIT = 1 << 21  # up to this many comparisons, one fused reduction beats a scan or a search
 
 
@@ -80,7 +78,7 @@ def count_up_to(ascending: Ints, values: Ints) -> Ints:
 
 def sorted_order(keys: Ints) -> Ints:
     """A stable argsort."""
-    if isinstance(keys, np.ndarray) or len(keys) > _COUNT_SORT:
+    if isinstance(keys, np.ndarray) or len(keys) ** 2 > 2 * _DENSE_LIMIT:
         return array_module(keys).argsort(keys, stable=True)
     keys, index = jax.lax.optimization_barrier(keys), jnp.arange(len(keys))
     rank = (keys - (index < index[:, None]) < keys[:, None]).sum(axis=1, dtype=jnp.int32)
@@ -120,57 +118,47 @@ def _mirrored(index: Ints, cores: int) -> Ints:
 
 
 def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
-    """Lays the tiles end to end and cuts them into equal shares. Each `run` of tiles is alike.
-
-    The tiles of a run lie side by side in memory. So cores form lanes that take the same blocks
-    of neighbouring tiles at the same time, and between them read whole rows of device memory.
-    """
+    """Lays the tiles end to end and cuts them into equal shares. Each `run` of tiles is alike."""
     xp = array_module(*tiles)
-    fitting = [n for n in range(1, _MOST_LANES + 1) if run % n == 0 and cores % n <= cores // 16]
-    lanes = max(fitting)
-    seats, turns = cores // lanes, run // lanes
     blocks = tiles.blocks[: tiles.count if isinstance(tiles.count, int) else None : run]
     lengths = xp.where(xp.arange(len(blocks)) * run < tiles.count, xp.maximum(blocks, 1), 0)
-    ends = running_total(lengths * turns)
-    span = xp.maximum(ends[-1], _LEAST_PIECE * seats)
+    ends = running_total(lengths * run)
+    span = xp.maximum(ends[-1], _LEAST_PIECE * cores)
 
-    def seat_at(position: Any) -> Any:
-        return ((position + 1) * seats - 1) // span
+    def core_at(position: Any) -> Any:
+        return ((position + 1) * cores - 1) // span
 
     def locate(tile: Any) -> tuple[Any, Any, Any]:
-        """Where a tile starts and ends in its lane, and its blocks."""
+        """Where a tile starts and ends, and its blocks."""
         of_run = xp.minimum(tile // run, len(blocks) - 1)
-        start = ends[of_run] - (turns - tile % run // lanes) * lengths[of_run]
+        start = ends[of_run] - (run - tile % run) * lengths[of_run]
         return start, start + lengths[of_run], blocks[of_run]
 
-    # The tile and the block at which each seat starts, and at which the last one ends.
-    position = xp.arange(seats + 1) * span // seats
+    # The tile and the block at which each core starts, and at which the last one ends.
+    position = xp.arange(cores + 1) * span // cores
     of_run = xp.minimum(count_up_to(ends, position), len(blocks) - 1)
     length = xp.maximum(lengths[of_run], 1)
-    turn, block = xp.divmod(position - ends[of_run] + turns * length, length)
-    lane, seat = np.divmod(np.arange(cores), seats)
-
-    def start_of(seat: Any) -> tuple[Any, Any]:
-        busy = (position[seat] < ends[-1]) & (lane < lanes)
-        return xp.where(busy, of_run[seat] * run + turn[seat] * lanes + lane, NONE), block[seat]
+    turn, block = xp.divmod(position - ends[of_run] + run * length, length)
+    boundary = xp.where(position < ends[-1], of_run * run + turn, NONE)
 
     # Entries: each core's first piece, and then the first piece of every tile.
     index = xp.arange(len(tiles.blocks))
-    tile, first = map(xp.concatenate, zip(start_of(seat), (index, 0 * index), strict=True))
+    tile, first = xp.concatenate([boundary[:-1], index]), xp.concatenate([block[:-1], 0 * index])
     start, end, stop = locate(xp.maximum(tile, 0))
-    own_seat = seat_at(start + first)
-    owner, limit = tile % lanes * seats + own_seat, (own_seat + 1) * span // seats
-    goes_on = (tile != NONE) & (end < limit) & (tile + lanes < tiles.count)
+    owner = core_at(start + first)
+    limit = (owner + 1) * span // cores
+    goes_on = (tile != NONE) & (end < limit) & (tile + 1 < tiles.count)
     pieces = Pieces(
         tile=tile,
         first=first,
         stop=xp.minimum(stop, limit - start),
         slot=xp.where(first > 0, owner, xp.where(end > limit, cores + owner, NONE)),
-        next=xp.where(goes_on, cores + tile + lanes, NONE),
+        next=xp.where(goes_on, cores + tile + 1, NONE),
     )
-    cut, done = start_of(seat + 1)
+    core, cut = xp.arange(cores), boundary[1:]
     start, end, _ = locate(xp.maximum(cut, 0))
-    opens, parts = (cut != NONE) & (done > 0) & (seat_at(start) == seat), seat_at(end - 1) - seat + 1
+    opens = (cut != NONE) & (block[1:] > 0) & (core_at(start) == core)
+    parts = core_at(end - 1) - core + 1
     return pieces, Merges(xp.where(opens, cut, NONE), xp.where(opens, parts, 0))
 
 

@@ -26,6 +26,10 @@ class Tiling:
     def tokens(self) -> int:
         return self.parts * self.part_tokens
 
+    def shares_keys(self, spec: Spec) -> bool:
+        """Whether two tiles can read the same keys. In a pure decode they cannot."""
+        return spec.max_q > self.tokens or spec.group > self.heads
+
 
 def choose_tiling(spec: Spec, cores: int, known_lengths: bool) -> Tiling:
     """The tiling whose tiles, in waves over the cores, take the least time."""

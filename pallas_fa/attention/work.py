@@ -13,6 +13,7 @@ from pallas_fa.attention.schedule import NONE, Pieces, array_module, count_up_to
 H100_CORES = 132
 # Tiles that run together should stream no more than this, so that it stays in the L2 cache.
 _SECTION_KIB = 16 << 10
+_BAND = 0
 _LARGEST_RANK = (1 << 15) - 1
 
 
@@ -103,6 +104,22 @@ def running_order(places: Places, cost: Ints, streamed_kib: Ints, stream: Ints, 
     key = -from_last * (_LARGEST_RANK + 1) + xp.where(from_last % 2, rank, _LARGEST_RANK - rank)
     real = xp.arange(len(cost)) < places.count
     return sorted_order(xp.where(real, key, _LARGEST_RANK + 1))
+
+
+def banded_order(places: Places, band: Ints, heads: int, batch: int) -> Ints:
+    """Tiles by falling `band` of cost, so that rounds are even; then by sequence, head and token.
+
+    Neighbours then read the same stream at the same time, and it leaves device memory once.
+    """
+    xp, index = array_module(places.sequence, band), np.arange(len(band))
+    # All `heads` of a run of tokens cost the same, so only the runs are sorted.
+    real = index[::heads] < places.count
+    keys = xp.where(real, places.sequence[::heads] - band[::heads] * batch, batch)
+    order = sorted_order(keys)
+    keys = keys[order]
+    start, stop = (count_up_to(keys, bound)[index // heads] for bound in (keys - 1, keys))
+    head, run = xp.divmod(index - start * heads, stop - start)
+    return xp.minimum(order[start + run] * heads + head, len(band) - 1)
 
 
 def paired_order(places: Places, cost: Ints, tokens: int, tiles: int, heads: int, cores: int) -> Ints:

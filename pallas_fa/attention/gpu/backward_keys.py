@@ -22,7 +22,7 @@ from pallas_fa.attention import schedule, work
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.feed import for_each_item
 from pallas_fa.attention.gpu.hiding import hide_queries, pack_mask
-from pallas_fa.attention.gpu.hopper import columns, launch, registers, sync, tiles, windows
+from pallas_fa.attention.gpu.hopper import columns, launch, registers, sums, sync, tiles, windows
 from pallas_fa.attention.gpu.hopper.launch import ROWS
 from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, Tile, round_up
 from pallas_fa.attention.masks import query_range
@@ -42,7 +42,8 @@ class _Buffers(NamedTuple):
     dout: Any
     gradient: Any  # of the scores
     dq: Any
-    statistics: Any  # two slots a stage: the LSE in base 2, and delta
+    # Two slots a stage: the LSE in base 2, and delta. Memory is so short that slot 0 holds barriers.
+    statistics: Any
 
 
 class _Rings(NamedTuple):
@@ -61,7 +62,7 @@ class _Queries(NamedTuple):
     shape: tuple[int, int]
 
 
-type _Sums = tuple[jax.Array, ...]  # a consumer's share of dK and of dV
+type _Totals = tuple[jax.Array, ...]  # a consumer's share of dK and of dV
 
 
 def _is_wide(spec: Spec) -> bool:
@@ -97,7 +98,9 @@ def plan_key_tiles(spec: Spec, sequences: Sequences, cores: int) -> Ints:
     # A query streams q, dout and a float32 dq.
     kib = sequences.q_len // 8 * (3 * spec.head_dim + spec.head_dim_v) // 64 * spec.group
     blocks = measure(places)[1].blocks
-    if X.get("pairs"):
+    if work._BAND:
+        order = work.banded_order(places, -(-blocks // (work._BAND * keys // _QUERIES)), spec.heads_kv, spec.batch)
+    elif X.get("pairs", sequences.static):
         order = work.paired_order(places, blocks, keys, -(-spec.extent_kv // keys), spec.heads_kv, cores)
     else:
         order = work.running_order(places, blocks, kib, places.head, spec.heads_kv)
@@ -117,9 +120,9 @@ def key_major_gradients(
     buffers = _Buffers(
         *(tiles.buffer(1, keys, width, spec.dtype) for width in widths),
         *(tiles.buffer(stages, _QUERIES, width, spec.dtype) for width in widths),
-        dq=columns.buffer(128) if X.get('frag') == 2 else None,
-        statistics=columns.buffer(2 * stages),
-        gradient=tiles.buffer(_GRADIENT_STAGES, _PARTS * ROWS, _QUERIES, spec.dtype),
+        dq=sums.staging(_PARTS, X.get('slabs', 1 if _is_wide(spec) else 2)),
+        statistics=columns.buffer(1 + 2 * stages),
+        gradient=tiles.buffer(_GRADIENT_STAGES, keys, _QUERIES, spec.dtype),
     )
     shapes = [
         sync.RingShape(1, readers=_PARTS),
@@ -127,13 +130,13 @@ def key_major_gradients(
         sync.RingShape(_GRADIENT_STAGES, _PARTS, writers=_PARTS, writer_warps=launch.WARPGROUP_WARPS),
     ]
     mask = None if operands.mask is None else operands.mask.swapaxes(2, 3)
-    sum_shape = (*saved.q.shape[:3], round_up(spec.head_dim, 16))
+    sum_shape = (*saved.q.shape[:3], round_up(spec.head_dim, sums.SLAB_COLUMNS))
     dq_sum = None if spec.deterministic else jax.new_ref(jnp.zeros(sum_shape, jnp.float32))
 
     def body(
         items: Any, saved: Any, mask: Any, dq_sum: Any, dk: Any, dv: Any, buffers: Any, barriers: Any
     ) -> None:
-        rings, turns = sync.open_barriers(barriers, shapes, _PARTS)
+        rings, turns = sync.open_barriers(barriers or buffers.statistics, shapes, _PARTS)
         core = lax.axis_index("core")
         block = _Block(spec, items, core, saved, mask, dq_sum, dk, dv, buffers, _Rings(*rings), turns)
         loaders = [block.load_resident, block.load_streamed, block.load_statistics]
@@ -145,7 +148,7 @@ def key_major_gradients(
         "flash_attention_backward",
         interpret,
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)],
-        scratch_types=(buffers, sync.barrier_scratch(shapes, _PARTS, interpret)),
+        scratch_types=(buffers, sync.barrier_scratch(shapes, _PARTS, True) if interpret else None),
         grid=(cores,),
         grid_names=("core",),
         num_threads=_PARTS + 1,
@@ -154,7 +157,7 @@ def key_major_gradients(
     if dq_sum is None:
         return None, dk, dv
     dq = (jax.freeze(dq_sum) * spec.scale).astype(spec.dtype)
-    return windows.lane_order(dq, undo=True), dk, dv
+    return sums.lane_order(dq), dk, dv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,11 +180,8 @@ class _Block:
         """What a core's `tile`-th item reads in one of its steps."""
         group = self.spec.group
         turn = lax.div(step, group)
-        if X.get("stagger"):
-            turn = lax.rem(turn + (item.token >> 7) * X["stagger"], item.stop - item.first)
         block = item.first + turn
-        if X.get("back"):
-            block = jnp.where((tile & 1 == 0) | (X["back"] == 2), item.stop - 1 - turn, block)
+        block = jnp.where((tile & 1 == 0) | (X.get("back") == 2), item.stop - 1 - turn, block)
         head = item.head * group + lax.rem(step, group)
         return _Queries(item, block * _QUERIES, item.q_len, head, (_QUERIES, 1))
 
@@ -239,7 +239,7 @@ class _Block:
             with ring.storing(use):
                 for index, (tensor, *recipe) in enumerate(recipes):
                     source = tensors.statistic_window(tensor, self.spec.layout_q, *place)
-                    slot = 2 * ring.stage(use) + index
+                    slot = 2 * ring.stage(use) + 1 + index
                     columns.stage(source, self.buffers.statistics, slot, *recipe)
 
         self._stream(load)
@@ -269,24 +269,24 @@ class _Consumer:
         if X.get("turns", 1): block.turns.finish(self.part)
         if block.dq_sum is not None:
             block.rings.gradient.close(uses)
+            sums.finish()
 
     def _run_tile(self, item: Item, counters: tuple[jax.Array, jax.Array]) -> Any:
         block, spec = self.block, self.block.spec
         (tile, use), steps = counters, block._steps(item)
         zeros = tuple(registers.filled(0.0, width) for width, _ in self._shares)
 
-        def step(index: jax.Array, sums: _Sums, behind: bool = False) -> _Sums:
+        def step(index: jax.Array, totals: _Totals, behind: bool = False) -> _Totals:
             earlier = block._queries(item, tile, index - 1) if behind else None
-            return self._step(block._queries(item, tile, index), use + index, sums, earlier, vreg)
+            return self._step(block._queries(item, tile, index), use + index, totals, earlier)
 
-        def with_dq_a_step_behind() -> _Sums:
-            sums = lax.fori_loop(1, steps, functools.partial(step, behind=True), step(jnp.int32(0), zeros))
+        def with_dq_a_step_behind() -> _Totals:
+            totals = lax.fori_loop(1, steps, functools.partial(step, behind=True), step(jnp.int32(0), zeros))
             dq = tiles.result(self._start_dq(use + steps - 1))
             self._add_to_dq(block._queries(item, tile, steps - 1), use + steps - 1, dq)
-            return sums
+            return totals
 
         block.rings.resident.wait(tile)
-        vreg = tiles.load_tile(Tile(block.buffers.v, 0, ROWS, spec.head_dim_v, self._row)) if X.get("vreg") else None
         if block.dq_sum is None or _is_wide(spec):
             dk, dv = lax.fori_loop(0, steps, step, zeros)
         else:
@@ -298,7 +298,7 @@ class _Consumer:
             windows.store(tensors.key_window(ref, spec.layout_kv, *place), values, column)
         return tile + 1, use + steps
 
-    def _step(self, queries: _Queries, use: jax.Array, sums: _Sums, earlier: _Queries | None, vreg=None) -> _Sums:
+    def _step(self, queries: _Queries, use: jax.Array, totals: _Totals, earlier: _Queries | None) -> _Totals:
         """Adds a block of queries to dK and dV, and the `earlier` block's gradient to dQ.
 
         dQ needs both consumers' gradients. A step behind, neither has to wait for the other.
@@ -306,7 +306,7 @@ class _Consumer:
         import contextlib
         block, ring = self.block, self.block.rings.streamed
         turn = lambda n: block.turns.turn(self.part) if X.get("turns", 1) >= n else contextlib.nullcontext()
-        weights, gradient = self._weights_and_gradient(queries, use, turn, vreg)
+        weights, gradient = self._weights_and_gradient(queries, use, turn)
         order = X.get("order", 0)
         if block.dq_sum is not None and order == 0:
             self._share_gradient(use, gradient)
@@ -314,7 +314,7 @@ class _Consumer:
         def add(which: int, left: jax.Array, streamed: Any) -> tiles.Pending:
             width, column = self._shares[which]
             right = Tile(streamed, ring.stage(use), _QUERIES, width, 0, column)
-            return tiles.multiply(left, right, sums[which])
+            return tiles.multiply(left, right, totals[which])
 
         with turn(2):
             if earlier:
@@ -323,13 +323,13 @@ class _Consumer:
         if order: self._share_gradient(use, gradient)
         if earlier:
             self._add_to_dq(earlier, use - 1, tiles.result(dq, later=2))
-        new_sums = tiles.result(dk), tiles.result(dv)
+        new_totals = tiles.result(dk), tiles.result(dv)
         ring.release(use)
         if block.dq_sum is not None and _is_wide(block.spec):  # no registers to overlap it
             self._add_to_dq(queries, use, tiles.result(self._start_dq(use)))
-        return new_sums
+        return new_totals
 
-    def _weights_and_gradient(self, queries: _Queries, use: jax.Array, turn, vreg) -> tuple[jax.Array, ...]:
+    def _weights_and_gradient(self, queries: _Queries, use: jax.Array, turn) -> tuple[jax.Array, ...]:
         block, spec, buffers = self.block, self.block.spec, self.block.buffers
         ring, item = block.rings.streamed, queries.item
         stage = ring.stage(use)
@@ -337,27 +337,30 @@ class _Consumer:
         def against(resident: Any, streamed: Any, width: int) -> tiles.Pending:
             depth = round_up(width, tiles.DEPTH_STEP)
             keys = Tile(resident, 0, ROWS, depth, self._row)
-            if vreg is not None and resident is buffers.v: keys = vreg
             return tiles.multiply(keys, Tile(streamed, stage, _QUERIES, depth).T)
 
         ring.wait(use)
         with turn(1):
             products = against(buffers.k, buffers.q, spec.head_dim)
             dweights = against(buffers.v, buffers.dout, spec.head_dim_v)
-        lse = columns.read(buffers.statistics, 2 * stage)
+        lse = columns.read(buffers.statistics, 2 * stage + 1)
         scores = softmax.shape_scores(spec, tiles.result(products, later=1))
         place = (item.token + self._row, queries.head, queries.token)
         visible = hide_queries(spec, block.mask, item, *place, scores)
         weights = jnp.exp2(visible * softmax.gain(spec) - lse)
         if X.get("bpin", 1): ring.hold_back(use)
-        delta = columns.read(buffers.statistics, 2 * stage + 1)
+        delta = columns.read(buffers.statistics, 2 * stage + 2)
         gradient = softmax.score_gradient(spec, scores, weights, tiles.result(dweights), delta)
         return tiles.narrow(weights, spec.dtype), tiles.narrow(gradient, spec.dtype)
 
     def _share_gradient(self, use: jax.Array, gradient: jax.Array) -> None:
         ring, buffer = self.block.rings.gradient, self.block.buffers.gradient
+        tile = Tile(buffer, ring.stage(use), ROWS, _QUERIES, self._row)
         with ring.storing(use):
-            tiles.store_tile(Tile(buffer, ring.stage(use), ROWS, _QUERIES, self.part * ROWS), gradient)
+            if _is_wide(self.block.spec):  # both consumers hold the same gradient
+                pl.when(self.part == 0)(lambda: tiles.store_tile(tile, gradient))
+            else:
+                tiles.store_tile(tile, gradient)
 
     def _start_dq(self, use: jax.Array) -> tiles.Pending:
         """This consumer's half of the columns, over all of the tile's keys."""
@@ -368,22 +371,7 @@ class _Consumer:
         return tiles.multiply(gradient.T, Tile(buffers.k, 0, keys, half, 0, self.part * half))
 
     def _add_to_dq(self, queries: _Queries, use: jax.Array, dq: jax.Array) -> None:
-        part, place, self = self.part, queries, self.block
-        self.rings.gradient.release(use)
-        window = tensors.query_window(self.dq_sum, self.spec.layout_q, *place)
-        if X.get("frag"):
-            item, token, _, head, _ = place
-            first = ((item.sequence * self.spec.heads_q + head) * self.spec.extent_q + token) + part * 32
-            def emit(_, tensor, row, zero, smem, regs):
-                pre = ".reg .b32 t, w, at; .reg .b64 g; .reg .pred p; mov.b32 t, %tid.x; bfe.u32 w, t, 5, 2; and.b32 t, t, 31; mad.wide.u32 g, w, 4096, $0;"
-                four = lambda i: ", ".join(f"${2 + 4 * i + j}" for j in range(4))
-                if X["frag"] == 1:
-                    text = pre + "mad.wide.u32 g, t, 16, g;" + "".join(f"red.global.add.v4.f32 [g + {i * 512}], {{{four(i)}}};" for i in range(8))
-                else:
-                    text = pre + "mad.lo.s32 w, w, 4096, $1; mad.lo.s32 at, t, 16, w; cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;" + "".join(f"st.shared.v4.f32 [at + {i * 512}], {{{four(i)}}};" for i in range(8))
-                    text += "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff; elect.sync _|p, 0xffffffff; @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [g], [w], 4096; cp.async.bulk.commit_group;"
-                launch.ptx(text, windows.row_pointer(tensor, row, zero), smem, *regs)
-            launch.inline(emit, first, 0, launch.shared_address(self.buffers.k if self.buffers.dq is None else self.buffers.dq) + part * 16384, dq, refs=[self.dq_sum])
-            return
-        if X.get("nored"): window = dataclasses.replace(window, count=window.count - 100000)
-        windows.accumulate(window, dq, part * dq.shape[1])
+        block = self.block
+        block.rings.gradient.release(use)
+        window = tensors.query_window(block.dq_sum, block.spec.layout_q, *queries)
+        sums.add(window, dq, self.part * dq.shape[1], block.buffers.dq)

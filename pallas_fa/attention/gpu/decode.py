@@ -25,6 +25,7 @@ from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spe
 from pallas_fa.attention.work import default_cores
 
 _LARGEST_CLUSTER = 8
+_RESIDENT = 2  # warpgroups whose registers fit in one core
 _MOST_STEPS = 4
 
 
@@ -37,11 +38,17 @@ def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
     if rows > WARP_ROWS or any(width % warps.COLUMN_STEP for width in widths):
         return None
     if "split" in softmax.X: return softmax.X["split"] and Parts(rows, spec.head_dim_v, *softmax.X["split"])
-    if interpret:
-        parts = Parts(rows, spec.head_dim_v, blocks=1, warpgroups=1)
-    else:
-        parts = Parts(rows, spec.head_dim_v, _LARGEST_CLUSTER, 1)
-    return parts if spec.max_kv <= _MOST_STEPS * parts.count * WARP_ROWS and spec.batch * spec.heads_kv < 33 else None
+    heads = spec.batch * spec.heads_kv
+    room = _RESIDENT * default_cores() // heads  # warpgroups a head, if all are to run at once
+    blocks = min(max(1 << room.bit_length() >> 1, 2), _LARGEST_CLUSTER)
+    warpgroups = 2 if room >= 4 * blocks and spec.max_kv > blocks * launch.ROWS else 1
+    parts = Parts(rows, spec.head_dim_v, *((1, 1) if interpret else (blocks, warpgroups)))
+    steps = -(-spec.max_kv // (parts.count * WARP_ROWS))
+    if max(widths) > 128:  # a second step's operands would not fit in registers
+        return parts if steps == 1 else None
+    # Traced lengths make the plan cost launches of its own.
+    most_steps = _MOST_STEPS * (room >= _LARGEST_CLUSTER) if operands.sequences.static else 16
+    return parts if steps <= most_steps else None
 
 
 def decode(

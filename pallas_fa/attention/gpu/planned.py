@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.feed import Feed
@@ -31,7 +33,7 @@ from pallas_fa.attention.schedule import NONE
 from pallas_fa.attention.tiling import Tiling
 from pallas_fa.attention.work import Item, read_item
 
-_MOST_STAGES = 4
+_IN_FLIGHT = 128 << 10  # bytes of K and V; with more, device memory delivers less
 X = softmax.X
 
 
@@ -86,9 +88,21 @@ def run_plan(
         if X.get('noturns'): turns = sync.Turns(1, None)
         block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*rings), turns)
         feed = Feed(spec, tiling, inputs.items, lax.axis_index("core"), inputs.block_table)
+        if X.get("head"):
+            @pl.when(lax.axis_index("warpgroup") == 0)
+            def _():
+                @plgpu.warp_map
+                def _(warp):
+                    @pl.when(warp == X["head"] - 1)
+                    def _():
+                        stamp(results, 8)
+                        item = read_item(inputs.items, feed.core)
+                        feed.load_queries(inputs.q, spec.layout_q, buffers.q, block.rings.q, item, jnp.int32(0))
+                        feed.load_keys(inputs.k, buffers.k, block.rings.k, item, item.first, jnp.int32(0))
+                        stamp(results, 9)
         loaders = [
-            lambda: feed.keys(inputs.k, buffers.k, block.rings.k),
-            lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q),
+            lambda: feed.keys(inputs.k, buffers.k, block.rings.k, bool(X.get('head'))),
+            lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q, bool(X.get('head'))),
             lambda: (X.get('sleep') and launch.run_ptx(f'.reg .b32 a, b; .reg .pred p; mov.b32 a, %clock; L: mov.b32 b, %clock; sub.s32 b, b, a; setp.lt.s32 p, b, {X["sleep"]}; @p bra L;'), feed.keys(inputs.v, buffers.v, block.rings.v))[1],
         ]
         launch.run_roles(tiling.parts, lambda part: _Consumer(block, part).run(), loaders)
@@ -114,7 +128,7 @@ def _stages(sizes: PerOperand[int]) -> PerOperand[int]:
     """Two stages of K and V, then a second Q, and then more of K and V, as far as they fit."""
     pair = sizes.k + sizes.v
     q_stages = 2 if 2 * (sizes.q + pair) <= tensors.SHARED_BYTES else 1
-    stages = min((tensors.SHARED_BYTES - q_stages * sizes.q) // pair, _MOST_STAGES)
+    stages = min((tensors.SHARED_BYTES - q_stages * sizes.q) // pair, max(_IN_FLIGHT // pair, 2))
     return PerOperand(*X.get("stages", (q_stages, stages, stages)))
 
 
@@ -222,7 +236,7 @@ class _Consumer:
         scores = softmax.shape_scores(spec, scores)
         scores = hide_keys(spec, block.tiling, block.inputs.mask, item, self.part, index, scores)
         start = softmax.fresh_state() if state is None else state
-        pin = X.get("pin", int(self._out_width > 128))
+        pin = X.get("pin", 2)
         between = (lambda: rings.v.hold_back(earlier[0].use)) if earlier and pin == 2 else None
         new_state, weights, decay = softmax.advance(start, scores, softmax.gain(spec), between)
         out = None

@@ -99,8 +99,10 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
     """Weights each part of a cut tile by its LSE, and writes their sum into the output in place."""
     tiling, width = plan.tiling, results.out.shape[3]
     # The time goes on waiting for memory, so a block takes few columns and many parts at once.
-    likely_parts = plan.most_parts or -(-plan.cores // (spec.batch * spec.heads_kv)) + 2
-    columns = width if interpret else min(width, 16 if likely_parts > 5 else 64)
+    tokens = spec.extent_q * (1 if spec.layout_q == "TND" else spec.batch)
+    tiles = max(spec.batch, tokens // tiling.tokens) * spec.heads_q // tiling.heads
+    likely_parts = plan.most_parts or -(-plan.cores // tiles) + 2
+    columns = width if interpret else min(width, 32 if likely_parts > 3 else 128)
     columns = X.get('mcols', columns)
     at_once = min(likely_parts, 2 if interpret else _MERGE_REGISTERS // (columns // 2 + 2))
     final = jax.tree.map(jax.new_ref, results._replace(partial_out=None, partial_lse=None))

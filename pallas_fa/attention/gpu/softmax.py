@@ -70,8 +70,16 @@ def advance(
     peak = jnp.maximum(state.peak, registers.row_max(scores))
     factor, shift = _exponent(peak, gain)
     decay = jnp.exp2(_exponent(state.peak, gain)[1] - shift)
-    if between: between()
-    weights = jnp.exp2(scores * across(factor, scores) - across(shift, scores))
+    weigh = lambda x: jnp.exp2(x * across(factor, x) - across(shift, x))
+    early = X.get("early", 0) if between else 0
+    if early:
+        left, right = registers.split_columns(scores, early)
+        left = weigh(left)
+        between()
+        weights = registers.join_columns(left, weigh(right))
+    else:
+        if between: between()
+        weights = weigh(scores)
     total = state.total * decay + registers.partial_row_sum(weights)
     return RowState(peak, total), weights, decay
 

@@ -36,7 +36,7 @@ def stage(window: Window, ref: Any, slot: jax.Array, factor: float, absent: floa
         present = (jnp.arange(COLUMNS) < window.count) & (values != -jnp.inf)
         ref[slot] = jnp.where(present, values * factor, absent)
         return
-    # A lane moves two neighbours, to where `lane_order` has them.
+    # A lane moves two neighbours, so that `read` finds its four of each 16 columns adjacent.
     text = """.reg .b32 lane, at, t; .reg .b64 from; .reg .f32 x, y; .reg .pred p;
     mov.b32 lane, %laneid; mad.wide.u32 from, lane, 8, $0; mad.lo.s32 t, lane, -2, $1;
     mov.b32 x, 0fff800000; mov.b32 y, x;

@@ -56,6 +56,21 @@ def split_rows(registers: Sequence[Any]) -> list[list[Any]]:
     return [[r for i, r in enumerate(registers) if i // 2 % 2 == half] for half in range(2)]
 
 
+def split_columns(matrix: jax.Array, count: int) -> list[jax.Array]:
+    """A float32 matrix's first `count` columns, a multiple of 8, and the rest."""
+    if interpreted():
+        return [matrix[:, :count], matrix[:, count:]]
+    parts = [jax.ShapeDtypeStruct((ROWS, n), jnp.float32) for n in (count, matrix.shape[1] - count)]
+    return inline(lambda _, values: [values[: count // 2], values[count // 2 :]], matrix, returns=parts)
+
+
+def join_columns(left: jax.Array, right: jax.Array) -> jax.Array:
+    if interpreted():
+        return jnp.hstack([left, right])
+    both = jax.ShapeDtypeStruct((ROWS, left.shape[1] + right.shape[1]), jnp.float32)
+    return inline(lambda _, first, second: [first + second], left, right, returns=[both])[0]
+
+
 def _column(index: int) -> int:
     """The column of register `index` in lane 0."""
     return index // 4 * 8 + index % 2

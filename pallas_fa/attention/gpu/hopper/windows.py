@@ -113,32 +113,45 @@ def copy_size(rows: int, width: int) -> int:
     return rows * -(-width // SLAB_COLUMNS) * SLAB_ROW_BYTES
 
 
+def tensor_map(context: Any, tensor: Any, window: Window, tokens: int) -> Any:
+    """For copies of one slab's columns. Its coordinates are those of `coordinates`."""
+    _, token_stride, head_stride = window.row_strides
+    heads, width = window.ref.shape[1 if window.heads_first else 2], window.width
+    view = _BoundedView(token_stride * width, head_stride * width, heads, width)
+    box = (1, 1, tokens, window.heads, SLAB_ROW_BYTES // window.ref.dtype.itemsize)
+    return context._get_tma_desc(tensor, (view,), None, box, SLAB_ROW_BYTES, None)
+
+
+def coordinates(window: Window) -> tuple[Any, ...]:
+    """Where the window lies in its tensor map, after the column."""
+    batch_stride, token_stride, _ = window.row_strides
+    count = window.existing()
+    end = window.batch * (batch_stride // token_stride) + window.token + count
+    return window.head, _FAR - count, end, _FAR
+
+
 def copy_in(window: Window, tile: Tile, barrier: Any, once: bool = False) -> None:
-    """Starts a TMA copy of the window into the tile. One warp calls it."""
+    """Starts a TMA copy of the window into the tile. One warp calls it.
+
+    What is read only `once` leaves the L2 cache first.
+    """
     if interpreted():
         whole = dataclasses.replace(tile, columns=tile.ref.shape[2])
         whole.view[...] = window.read(whole.rows, whole.columns)
         return
-    batch_stride, token_stride, head_stride = window.row_strides
-    width = window.width
-    heads = window.ref.shape[1 if window.heads_first else 2]
-    view = _BoundedView(token_stride * width, head_stride * width, heads, width)
-    box = (1, 1, window.tokens, window.heads, SLAB_COLUMNS)
     policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
-    text = ONE_LANE + policy * once + "".join(
-        "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f"{'.L2::cache_hint' * once} [$1 + {column // SLAB_COLUMNS * tile.slab_bytes}],"
-        f" [$0, {{{column}, $3, $4, $5, {_FAR}}}], [$2]{', once' * once};"
-        for column in range(0, width, SLAB_COLUMNS)
-    )
+    text = ONE_LANE + policy * once
+    for column in range(0, window.width, SLAB_COLUMNS):
+        text += (
+            "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f"{'.L2::cache_hint' * once} [$1 + {column // SLAB_COLUMNS * tile.slab_bytes}],"
+            f" [$0, {{{column}, $3, $4, $5, $6}}], [$2]{', once' * once};"
+        )
 
     def emit(context: Any, tensor: Any, *operands: Any) -> None:
-        tensor_map = context._get_tma_desc(tensor, (view,), None, box, SLAB_ROW_BYTES, None)
-        ptx(text, tensor_map, *operands)
+        ptx(text, tensor_map(context, tensor, window, window.tokens), *operands)
 
-    count = window.existing()
-    end = window.batch * (batch_stride // token_stride) + window.token + count
-    inline(emit, tile.address(), barrier, window.head, _FAR - count, end, refs=[window.ref])
+    inline(emit, tile.address(), barrier, *coordinates(window), refs=[window.ref])
 
 
 def row_pointer(tensor: Any, row: Any, column: Any) -> Any:
@@ -225,7 +238,7 @@ def warm(table: Any, row: jax.Array) -> None:
 def store(window: Window, values: jax.Array, column: Any = 0) -> None:
     """Stores float32 registers, rounded to the tensor's dtype: a matrix, or one value a row."""
     if interpreted():
-        _store_interpreted(window, values.reshape(ROWS, -1), column)
+        store_interpreted(window, values.reshape(ROWS, -1), column)
         return
     if values.ndim == 1:
         emit = _store_per_row
@@ -236,7 +249,7 @@ def store(window: Window, values: jax.Array, column: Any = 0) -> None:
     inline(emit, *window.locate(), column, values, refs=[window.ref])
 
 
-def _store_interpreted(window: Window, matrix: jax.Array, column: Any) -> None:
+def store_interpreted(window: Window, matrix: jax.Array, column: Any) -> None:
     block = matrix[: window.tokens * window.heads].reshape(window.tokens, window.heads, -1)
     block = block.astype(window.ref.dtype)
     whole = block.shape[2]
@@ -298,32 +311,3 @@ def _exchange(low: Any, high: Any, distance: int) -> list[Any]:
     shfl.sync.bfly.b32 t, t, {distance}, 31, 0xffffffff;
     selp.b32 $0, t, $2, upper; selp.b32 $1, $3, t, upper;"""
     return ptx(text, low, high, results=[i32()] * 2)
-
-
-def accumulate(window: Window, values: jax.Array, column: Any) -> None:
-    """Adds a matrix atomically to a float32 tensor whose columns are in `lane_order`."""
-    if interpreted():
-        columns = values.shape[1]
-        _store_interpreted(window, window.read(ROWS, columns, column) + lane_order(values), column)
-        return
-
-    def emit(_: Any, tensor: Any, rows: Any, exists: Any, start: Any, registers: Any) -> None:
-        start = arith.addi(start, arith.addi(first_column(), first_column()))
-        starts = _row_starts(tensor, rows, exists, start)
-        for row_start, row in zip(starts, split_rows(registers), strict=True):
-            # A predicated atomic compiles to a branch, so test once a row where that is enough.
-            lines = [".reg .pred p;"]
-            for index in range(0, len(row), 4):
-                if index == 0 or window.width % values.shape[1]:
-                    lines.append(f"setp.le.s32 p, $1, {index * 4}; @p bra DONE;")
-                four = ", ".join(f"${2 + index + i}" for i in range(4))
-                lines.append(f"red.global.add.v4.f32 [$0 + {index * 16}], {{{four}}};")
-            ptx("".join(lines) + "DONE:", *row_start, *row)
-
-    inline(emit, *window.locate(), column, values, refs=[window.ref])
-
-
-def lane_order(x: jax.Array, undo: bool = False) -> jax.Array:
-    """Reorders each 16 columns so that the four which one lane holds are adjacent."""
-    groups = x.reshape(*x.shape[:-1], -1, *((4, 2) if undo else (2, 4)), 2)
-    return groups.swapaxes(-2, -3).reshape(x.shape)
