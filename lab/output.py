@@ -141,7 +141,7 @@ class Progress:
 
     QUIET_S = 5.0
 
-    def __init__(self, label: str, total: int) -> None:
+    def __init__(self, label: str, total: int | None = None) -> None:
         self._label, self._total, self._done = label, total, 0
         self._started = self._shown = time.monotonic()
         self._live = sys.stderr.isatty()
@@ -159,7 +159,8 @@ class Progress:
 
     def _show(self, item: str) -> None:
         now = time.monotonic()
-        line = f"{self._label}: {self._done}/{self._total}, {now - self._started:.0f} s  {item}"
+        count = self._done if self._total is None else f"{self._done}/{self._total}"
+        line = f"{self._label}: {count}, {now - self._started:.0f} s  {item}"
         if self._live:
             print(f"\r\x1b[K{printable(line)[:79]}\r", end="", file=sys.stderr, flush=True)
         elif now - self._shown >= self.QUIET_S:

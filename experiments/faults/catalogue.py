@@ -1,12 +1,19 @@
 """Each planted fault with the name that `oplab explain` must give it, and cases that expose it."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lab import cases
+from lab.explain import Explanation
 
+_FOLDER = Path(__file__).parent
+FAULT_FREE = {
+    "attention": f"{_FOLDER}/attention_kernel.py:attention",
+    "router": f"{_FOLDER}/router_kernel.py:route",
+}
 # batch, heads, key heads, query lengths, key lengths, head dim, options
 _SHAPES: dict[str, tuple[Any, ...]] = {
     "bsnd": (2, 4, 2, 70, 100, 64, {}),
@@ -71,10 +78,25 @@ class Fault:
     shapes: str
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     where: str = ""  # must be among the words about where the errors lie
+    function: str = ""  # FILE.py:FUNCTION, if it is in neither of those
 
     @property
     def op(self) -> str:
         return "router" if self.shapes.split()[0] in _ROUTER_SHAPES else "attention"
+
+    @property
+    def backend(self) -> str:
+        return f"{_FOLDER}/{self.function or f'{self.op}_kernel.py:{self.bug}'}"
+
+    def is_named_by(self, found: Explanation) -> bool:
+        """The right causes and no other, with nothing left over; or none, where none is right."""
+        named = sorted(cause.name for cause in found.causes)
+        return (
+            bool(found.problems)
+            and named == sorted(filter(None, self.causes.split(" + ")))
+            and bool(found.unexplained) != bool(self.causes)
+            and self.where in " ".join(found.where)
+        )
 
     def recipes(self) -> list[cases.Recipe]:
         return [
@@ -105,7 +127,10 @@ FAULTS = (
     Fault("strict_causal", "causal-off-by-one", USUAL, CAUSAL),
     Fault("upper_triangle", "mask-inverted", USUAL, CAUSAL),
     Fault(
-        "padded_diagonal", "diagonal-from-padded-lengths", "padded padded-bf16 padded-queries", CAUSAL
+        "padded_diagonal",
+        "diagonal-from-padded-lengths",
+        "padded padded-bf16 padded-queries",
+        CAUSAL,
     ),
     Fault("no_mask", "mask-ignored", DENSE, {"dense_mask": 0.6}),
     Fault("mask_polarity", "mask-inverted", DENSE, {"dense_mask": 0.6}),
@@ -160,6 +185,13 @@ FAULTS = (
     Fault("one_row", "", "bsnd bnsd ragged loud", where="out: 1 of"),
     Fault("second_best", "", ROUTERS),
     Fault("jitter", "", ROUTERS),
+)
+TORCH_IS_CAUSAL = Fault(
+    "torch_is_causal",
+    "top-left-causal",
+    "bsnd bnsd bnsd-wide tall",
+    CAUSAL,
+    function="torch_is_causal.py:attention",
 )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lab import devices, runner_process
 from lab.backends import user_files
-from npu_runner.store import check_name
+from npu_runner.store import Run, check_name
 from npu_runner.supervisor import Launch
 from npu_runner.user_function import source_hash
 
@@ -88,6 +88,20 @@ def resolve(name: str, framework: str | None = None) -> Entry:
     factory, device = _FUNCTION_FACTORIES[framework]
     options = {"file": str(path), "function": function}
     return Entry(stored_name(name), factory, device, options=options, source=source_hash(path))
+
+
+def to_run_again(run: Run) -> str | None:
+    """The name that runs a stored run's backend here; None if there is none.
+
+    A store may come from elsewhere, so a file that it names is run only if it is unchanged.
+    """
+    if run.backend in BACKENDS:
+        return run.backend
+    file, _, function = run.backend.rpartition(":")
+    path = Path(str(run.versions.get("file", "")))
+    if path.name == file and path.is_file() and source_hash(path) == run.versions.get("source"):
+        return f"{path}:{function}"
+    return None
 
 
 def launch(entry: Entry, arguments: Sequence[str], runner_python: str | None = None) -> Launch:

@@ -104,11 +104,9 @@ def _text(store: Store, row: dict[str, Any], lines: list[tuple[str, str]]) -> st
             break_on_hyphens=False,
             break_long_words=False,
         )
-    runnable = row["backend"] in backends.BACKENDS or ".py:" in row["backend"]
-    if runnable and row["result"] in ("nothing fits", "partly explained"):
-        backend = row["backend"]
-        if ".py:" in backend and not Path(backend.rpartition(":")[0]).exists():
-            backend = f"PATH/{backend}"
-        words = ["oplab", "shrink", str(store.case_dir(row["case"])), "--backend", backend]
-        text.append(f"  Next      {shlex.join(words)}")
+    if row["result"] in ("nothing fits", "partly explained"):
+        run = store.read_run(row["case"], row["backend"])
+        if run is not None and (backend := backends.to_run_again(run)):
+            words = ["oplab", "shrink", str(store.case_dir(row["case"])), "--backend", backend]
+            text.append(f"  Next      {shlex.join(words)}")
     return "\n".join(text) + "\n" * bool(lines)

@@ -54,6 +54,7 @@ def command(
     if len(names) != 1:
         raise ValueError(f"{path} holds {len(names)} cases; name one, as in {path}/CASE")
     case = store.read_case(names[0])
+    typed = backend is not None
     backend = backend or _first_failing(store, case.name)
     if backend is None:
         output.note(f"every stored run of {case.name!r} agrees: there is nothing to shrink")
@@ -61,7 +62,7 @@ def command(
     if name is not None and (store.case_dir(name) / CASE_FILE).exists():
         raise ValueError(f"the store already has a case {name!r}; give another --name")
     settings = RunFlags(None, runner_python, timeout, repeats=0, warmup=0, option=option).settings()
-    entry = _runnable(store, case.name, backend, settings)
+    entry = _runnable(store, case.name, backend, typed, settings)
     source = {"kind": "shrunk", "from": case.name, "backend": entry.name}
     recipe = cases.from_tensors(case.name, case.op, store.read_inputs(case), case.params, source)
 
@@ -74,7 +75,7 @@ def command(
                 return _nothing(as_json)
             state = Shrunk(recipe, failure)
             try:
-                with output.Progress("shrinking", 0) as progress:
+                with output.Progress("shrinking") as progress:
                     for _ in shrink(state, attempt, seconds):
                         progress.advance(_sizes(state.recipe))
             except KeyboardInterrupt:
@@ -118,17 +119,23 @@ def _first_failing(store: Store, name: str) -> str | None:
     return None
 
 
-def _runnable(store: Store, name: str, backend: str, settings: sweep.Settings) -> backends.Entry:
+def _runnable(
+    store: Store, name: str, backend: str, typed: bool, settings: sweep.Settings
+) -> backends.Entry:
     run = store.read_run(name, backends.stored_name(backend))
     if run is not None and run.details.get("imported") and backend not in backends.BACKENDS:
         raise ValueError(
             f"the outputs of {backend!r} were computed elsewhere, and shrinking must run the "
             "backend again; give --backend FILE.py:FUNCTION"
         )
-    if ".py:" in backend and not Path(backend.rpartition(":")[0]).expanduser().exists():
-        raise ValueError(
-            f"there is no such file as in {backend}; give --backend PATH/{Path(backend).name}"
-        )
+    if ".py:" in backend and not (typed and Path(backend.rpartition(":")[0]).expanduser().exists()):
+        known = run is not None and run.backend == backend and backends.to_run_again(run)
+        if not known:
+            raise ValueError(
+                f"the file of {backend} is not there, or has changed since its run; name it with "
+                f"--backend PATH/{Path(backend).name}"
+            )
+        backend = known
     return sweep.entries_of([backend], settings)[0]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from lab.explain import mask_mistakes, output_slips, places, precision, tensor_mistakes
 from lab.explain.findings import Cause, Explanation
 from lab.explain.trial import Spot, Trial
+from lab.output import cell
 from lab.reference import blas
 from lab.verdicts.attention import judge
 
@@ -201,7 +202,7 @@ def _mends(before: Trial, after: Trial) -> bool:
 def _evidence(given: Trial, best: Trial, name: str) -> str:
     checked = int((~np.isnan(best.ratios[name])).sum())
     before = given.worst(name)
-    was = f"was {before:.4g} times" if before < np.inf else "was infinitely above"
+    was = f"was {cell(before)} times" if before < np.inf else "was infinitely above"
     return (
         f"with that supposed, all {checked} checked rows of {name} agree: the worst error is "
         f"{best.worst(name):.2f} of the allowance, and {was} it"

@@ -10,6 +10,7 @@ import numpy as np
 
 from lab.explain.findings import Cause, Explanation
 from lab.explain.places import among
+from lab.output import cell
 from lab.reference import router_op
 from lab.verdicts import router as rule
 from lab.verdicts.verdict import Verdict
@@ -316,7 +317,7 @@ def _explain_weights(
             ]
             found.evidence.append(
                 f"with that supposed, the weights of all {len(indices)} tokens agree: the worst "
-                f"error is {ratio:.2f} of the tolerance, and was {worst:.4g} times it"
+                f"error is {ratio:.2f} of the tolerance, and was {cell(worst)} times it"
             )
             return
     found.unexplained += wrong

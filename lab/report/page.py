@@ -104,7 +104,10 @@ def _matrix(parent: Element, report: Report) -> None:
     )
     line = _add(_add(table, "thead"), "tr")
     for heading in ("case", *backends):
-        _add(line, "th", heading, scope="col")
+        file, is_function, function = heading.rpartition(".py:")
+        box = _add(line, "th", function, scope="col")
+        if is_function:
+            _add(box, "small", f"{file}.py")
     body = _add(table, "tbody")
     for number, section in enumerate(report.sections):
         line, results = _add(body, "tr"), {x.row["backend"]: x for x in section.results}

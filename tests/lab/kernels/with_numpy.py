@@ -47,3 +47,15 @@ def hangs(q, k, v):
 
 def returns_nothing(q, k, v):
     return None
+
+
+def one_row_off(q, k, v):
+    out = right(q, k, v)
+    out[:, 5:6] += 1
+    return out
+
+
+def raises_on_long_keys(q, k, v):
+    if k.shape[1] > 17:
+        raise RuntimeError(f"{k.shape[1]} keys do not fit")
+    return right(q, k, v)
