@@ -14,6 +14,9 @@ def main() -> int:
         tables.not_run(NAME, TITLE, reason)
         return 0
     rows = [readable(row) for row in doctor.examine(list(doctor.PLATFORMS), 4096, None, 300)]
+    for row in rows:
+        if row["status"] == "absent":  # the advice that follows names this machine's paths
+            row["problem"] = row["problem"].partition(";")[0]
     tables.write(
         NAME,
         TITLE,

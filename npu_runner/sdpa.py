@@ -34,23 +34,26 @@ class Call:
     softcap: float | None = None  # math only
     dlse: torch.Tensor | None = None  # math only
 
-    def bias(self) -> torch.Tensor | None:
+    def bias(self, dtype: torch.dtype | None = None) -> torch.Tensor | None:
         if self.visible is None:
             return None
         *others, keys = self.visible.shape
         room = keys + -keys % _BIAS_ALIGNMENT
-        bias = self.q.new_zeros((*others, room))[..., :keys].masked_fill_(~self.visible, -torch.inf)
-        return bias.expand(*self.q.shape[:3], keys)
+        bias = self.q.new_zeros((*others, room), dtype=dtype)[..., :keys]
+        return bias.masked_fill_(~self.visible, -torch.inf).expand(*self.q.shape[:3], keys)
 
 
 def flash_cpu(call: Call) -> Forward:
-    qkv, options = (call.q, call.k, call.v), {"attn_mask": call.bias(), "scale": call.scale}
-    causal = call.top_left_causal
-    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, causal, **options)
+    qkv, bias, causal = (call.q, call.k, call.v), call.bias(), call.top_left_causal
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        *qkv, 0.0, causal, attn_mask=bias, scale=call.scale
+    )
 
     def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Any:
+        # This kernel keeps the running sums of dk and dv in its inputs' dtype.
+        wide = [x.float() for x in (dout, *qkv, out)]
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            dout, *qkv, out, lse[..., 0], 0.0, causal, **options
+            *wide, lse[..., 0], 0.0, causal, attn_mask=call.bias(torch.float32), scale=call.scale
         )
 
     return out, lse[..., None], backward

@@ -160,6 +160,8 @@ class Attention:
         }
         if taken := [name for name, present in steps.items() if present]:
             self.notes.append(f"repacked, within the time: {', '.join(taken)}")
+        if self.kernel is sdpa.flash_cpu and case.dout is not None and case.q.element_size() == 2:
+            self.notes.append("backward in float32: PyTorch's CPU kernel sums dk and dv in 16 bits")
 
     def _repeats(self) -> int:
         case = self.case

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -121,7 +122,12 @@ def on_cuda(settings: Settings) -> TorchBackend:
         raise Unavailable(f"PyTorch {torch.__version__} was built without CUDA")
     if not torch.cuda.is_available():
         raise Unavailable("PyTorch finds no NVIDIA GPU")
-    torch.cuda.set_device(int(settings.options.get("device", 0)))
+    index, count = settings.options.get("device", "0"), torch.cuda.device_count()
+    if not index.isdecimal() or int(index) >= count:
+        raise Unavailable(f"there is no device {index}: {count} can be seen, numbered from 0")
+    # Without it, some releases refuse a matrix product in deterministic mode.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.cuda.set_device(int(index))
     backend = TorchBackend(settings, torch.device("cuda"), torch.cuda.get_device_name())
     backend.versions |= {"cuda": torch.version.cuda, "cudnn": str(torch.backends.cudnn.version())}
     return backend

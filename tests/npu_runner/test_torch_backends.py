@@ -1,6 +1,7 @@
 """One process for each backend runs every case; each test then judges one stored run."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ NAMED = {
     "right-window": ([90], [20], {"window": (None, 30), "grad": True}),
     "ragged": ([5, 0, 70], [9, 3, 70], {"layout": "TND", "window": (7, 0), "grad": True}),
     "paged": ([1, 1, 1], [0, 19, 40], {"layout_kv": "PA_ND", "causal": True}),
+    "long-sums": ([256], [256], {"heads": (16, 1), "dtype": FP16, "causal": True, "grad": True}),
     "mla": ([64], [64], {"dims": (192, 128), "causal": True, "grad": True}),
     "float32": ([33], [65], {"dtype": np.float32, "causal": True, "grad": True}),
     "softcap": ([33], [65], {"softcap": 2.0, "grad": True}),
@@ -90,9 +92,13 @@ def stored_run(request, tmp_path_factory, run_runner):
         write(store, name, "router", router_arguments(name))
     for name, (change, _, _) in FAULTY.items():
         write(store, name, "attention", attention_arguments("plain") | change)
-    options = ("--repeats", 2, "--warmup", 0)
-    process = run_runner("--store", store.root, "--backend", request.param, *options)
-    assert json.loads(process.stdout.splitlines()[-1]) == {"event": "done"}, process.stderr
+    untimed = store.case_names()
+    write(store, "timed", "attention", attention_arguments("plain") | {"dout": None})
+    common = ("--store", store.root, "--backend", request.param, "--warmup=0")
+    jobs = [("--repeats=0", *untimed), ("--repeats=2", "timed")]
+    with ThreadPoolExecutor() as pool:
+        for process in pool.map(lambda job: run_runner(*common, *job), jobs):
+            assert json.loads(process.stdout.splitlines()[-1]) == {"event": "done"}, process.stderr
 
     def read(name, status="ok"):
         run = store.read_run(name, request.param)
@@ -124,8 +130,10 @@ def test_router_agrees_with_the_reference(stored_run, name):
 
 
 def test_a_run_names_its_kernel_its_repacking_and_its_timer(stored_run):
-    plain, paged, softcap = (stored_run(name)[0] for name in ("plain", "paged", "softcap"))
+    plain, paged, softcap = (stored_run(name)[0] for name in ("timed", "paged", "softcap"))
     assert plain.op_called.startswith("aten::_") and plain.notes == []
+    widened = "backward in float32" in "".join(stored_run("plain")[0].notes)
+    assert widened == (plain.backend == "torch-cpu")
     assert "pages gathered" in paged.notes[0]
     assert "no fused kernel" in softcap.op_called and "softcap" in softcap.notes[0]
     assert plain.timing.timer == {"torch-cpu": "wall", "torch-cuda": "device"}[plain.backend]
