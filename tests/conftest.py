@@ -1,22 +1,37 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from lab import devices, runner_process
 
+# Most of the suite's time is XLA compiling tiny CPU programs, and these cut that to a quarter.
+# Child processes, and runs with --slow, compile as a user's process does.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
+
 
 def configure_jax():
     # Several processes share a GPU: pytest's workers, and the backends that tests start.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if devices.absent("cuda") and devices.absent("tpu"):
+    cpu_only = devices.absent("cuda") and devices.absent("tpu")
+    if cpu_only:
         # Otherwise JAX loads libtpu, which locks the machine and asks a cloud metadata server.
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     import jax  # only now, since it reads those variables
 
     jax.config.update("jax_num_cpu_devices", 8)  # for the tests of sharding
+    if "--slow" in sys.argv:
+        os.environ.setdefault("XLA_FLAGS", "")  # for pytest's workers too
+    if cpu_only and "XLA_FLAGS" not in os.environ:
+        with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_COMPILES):
+            jax.jit(abs)(0)  # XLA reads its flags once
 
 
 configure_jax()  # not in pytest_configure: the conftests below are imported first, and start JAX
