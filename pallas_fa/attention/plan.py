@@ -20,6 +20,7 @@ _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
 # What the merge launch costs, with nothing to merge and for each 64 rows of a tile.
 _MERGE_COST, _MERGE_PART_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
 _CUT_GAIN = 1.04  # idle cores leave bandwidth and power to the others, so small gains are not real
+_READERS = 8  # of one stream at a time: fewer load device memory, and more make rounds uneven
 _IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype")
 
 
@@ -102,15 +103,11 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
     first, tiles = measure(places)
     ordered = tiling.shares_keys(spec) or spec.deterministic
     if ordered:
-        kib = shared * (sequences.kv_len // 8 * (spec.head_dim + spec.head_dim_v) // 64)
-        key_head = places.head // spec.group
-        order = work.running_order(places, tiles.costs(xp), kib, key_head, spec.heads_kv)
-        if work._BAND:
-            width = max(work._BAND * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
-            band = (tiles.blocks * tiles.block_cost - 1) // (width * BLOCK_COST) + 1
-            order = work.banded_order(places, band, len(heads), len(sequences.q_len))
-        places = places.reordered(order)
+        places = places.reordered(_order(spec, sequences, places, tiles, cores, tiling))
         first, tiles = measure(places)
+        if xp is not np:  # or XLA would measure the tiles again in every kernel that reads them
+            first, blocks, block_cost = jax.lax.optimization_barrier((first, *tiles[:2]))
+            tiles = Tiles(blocks, block_cost, tiles.count)
 
     pieces, merges = _share(spec, tiles, cores, tiling, ordered)
     items = work.tabulate(spec, sequences, places, first, pieces)
@@ -123,6 +120,17 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
 
 
 _traced_plan: Any = jax.jit(_plan, static_argnums=(0, 2, 3))
+
+
+def _order(
+    spec: Spec, sequences: Sequences, places: work.Places, tiles: Tiles, cores: int, tiling: Tiling
+) -> Ints:
+    if sequences.alike and spec.layout_q != "TND":
+        return work.paired_order(places, tiles.costs(np), places.head // spec.group, cores)
+    # Under a causal mask, this many blocks lie between the first and last of a band's readers.
+    width = max(_READERS * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
+    band = -(-tiles.blocks * tiles.block_cost // (width * BLOCK_COST))
+    return work.banded_order(places, band, spec.heads_q // tiling.heads, len(sequences.q_len))
 
 
 def _share(

@@ -78,6 +78,11 @@ class Sequences(NamedTuple):
     def static(self) -> bool:
         return all(isinstance(field, np.ndarray) for field in self)
 
+    @property
+    def alike(self) -> bool:
+        """Whether all sequences are known to have the same lengths and offsets."""
+        return self.static and all((field == field[:1]).all() for field in self)
+
 
 class Operands(NamedTuple):
     """The array arguments besides q, k and v."""

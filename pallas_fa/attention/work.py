@@ -11,10 +11,6 @@ from pallas_fa.attention.problem import Ints, Sequences, Spec
 from pallas_fa.attention.schedule import NONE, Pieces, array_module, count_up_to, running_total, sorted_order
 
 H100_CORES = 132
-# Tiles that run together should stream no more than this, so that it stays in the L2 cache.
-_SECTION_KIB = 16 << 10
-_BAND = 0
-_LARGEST_RANK = (1 << 15) - 1
 
 
 class Item(NamedTuple):
@@ -89,23 +85,6 @@ def place_tiles(
     return Places(sequence, index % len(heads) * heads.step, within * tokens, count * len(heads))
 
 
-def running_order(places: Places, cost: Ints, streamed_kib: Ints, stream: Ints, streams: int) -> Ints:
-    """Tiles in sections that fit the cache, and by cost within each, so that rounds are even.
-
-    A sequence has `streams` streams of `streamed_kib` each; `stream` is the one a tile reads.
-    Sections rise and fall in turn, and the last one ends on its cheapest tiles.
-    """
-    xp = array_module(places.sequence, cost)
-    size = xp.minimum(streamed_kib, _SECTION_KIB)
-    ends = running_total(size * streams)
-    before = (ends - size * streams)[places.sequence] + stream * size[places.sequence]
-    from_last = xp.minimum(xp.maximum(ends[-1] - 1 - before, 0) // _SECTION_KIB, _LARGEST_RANK)
-    rank = xp.minimum(cost, _LARGEST_RANK)
-    key = -from_last * (_LARGEST_RANK + 1) + xp.where(from_last % 2, rank, _LARGEST_RANK - rank)
-    real = xp.arange(len(cost)) < places.count
-    return sorted_order(xp.where(real, key, _LARGEST_RANK + 1))
-
-
 def banded_order(places: Places, band: Ints, heads: int, batch: int) -> Ints:
     """Tiles by falling `band` of cost, so that rounds are even; then by sequence, head and token.
 
@@ -122,18 +101,18 @@ def banded_order(places: Places, band: Ints, heads: int, batch: int) -> Ints:
     return xp.minimum(order[start + run] * heads + head, len(band) - 1)
 
 
-def paired_order(places: Places, cost: Ints, tokens: int, tiles: int, heads: int, cores: int) -> Ints:
-    """For streams of `tiles` tiles whose costs fall evenly: pairs of rounds that take equally long.
+def paired_order(places: Places, cost: Ints, stream: Ints, cores: int) -> Ints:
+    """For known, equal lengths: one `stream` after another, in pairs of equally long rounds.
 
-    Such a pair starts together and ends together, so its tiles can read a stream in step.
+    A stream's first tile goes with its last, and so on inward, which evens out a causal mask.
+    Two rounds read little enough to stay in the L2 cache; they start together and end together.
     """
-    xp = array_module(places.sequence, cost)
-    tile = places.token // tokens
-    folded = xp.minimum(2 * tile, 2 * (tiles - tile) - 1)
-    index = (places.sequence * heads + places.head) * tiles + folded
-    section = xp.minimum(index // (2 * cores), max(places.count // (2 * cores) - 1, 0))
-    section = xp.where(xp.arange(len(cost)) < places.count, section, _LARGEST_RANK)
-    return sorted_order(section * (_LARGEST_RANK + 1) - xp.minimum(cost, _LARGEST_RANK))
+    real = np.arange(len(cost)) < places.count
+    token = np.asarray(places.token)
+    from_end = np.minimum(token, token.max() - token)
+    rank = np.lexsort((token, from_end, stream, places.sequence, ~real)).argsort()
+    pair = np.minimum(rank // (2 * cores), max(places.count // (2 * cores) - 1, 0))
+    return np.lexsort((rank, -cost, pair, ~real))
 
 
 def tabulate(

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -55,7 +54,7 @@ def decode(
     spec: Spec, parts: Parts, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     sequences = operands.sequences
-    alike = sequences.static and all(np.ptp(field) == 0 for field in sequences)
+    alike = sequences.alike
 
     def body(qkv: Any, lengths: Any, table: Any, sinks: Any, results: Any, scratch: Any) -> None:
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")

@@ -218,7 +218,7 @@ class _Consumer:
         if state is None:
             rings.q.wait(tile)
             if not earlier: stamp(block.results, 3)
-        if X.get("qreg"):
+        if X.get("qreg", self._out_width == 128):
             q = tiles.load_tile(q) if state is None else earlier[0].q
         rings.k.wait(use)
         if not earlier: stamp(block.results, 4)
@@ -232,7 +232,7 @@ class _Consumer:
         scores = tiles.result(products, later=1 if earlier else 0)
         stamp(block.results, 10 + use)
         rings.k.release(use)
-        rings.q.release(tile, when=state is None if X.get("qreg") else index + 1 >= item.stop) if not X.get("qreg") else rings.q.release(tile) if state is None else None
+        rings.q.release(tile, when=state is None if X.get("qreg", self._out_width == 128) else index + 1 >= item.stop) if not X.get("qreg", self._out_width == 128) else rings.q.release(tile) if state is None else None
         scores = softmax.shape_scores(spec, scores)
         scores = hide_keys(spec, block.tiling, block.inputs.mask, item, self.part, index, scores)
         start = softmax.fresh_state() if state is None else state
@@ -246,7 +246,7 @@ class _Consumer:
             rings.v.release(earlier[0].use)
             if state is not None:
                 out = out * across(decay, out)
-        return _Flight(use, new_state, tiles.narrow(weights, spec.dtype), q if X.get("qreg") else None), out
+        return _Flight(use, new_state, tiles.narrow(weights, spec.dtype), q if X.get("qreg", self._out_width == 128) else None), out
 
     @property
     def _out_width(self) -> int:

@@ -71,7 +71,7 @@ def advance(
     factor, shift = _exponent(peak, gain)
     decay = jnp.exp2(_exponent(state.peak, gain)[1] - shift)
     weigh = lambda x: jnp.exp2(x * across(factor, x) - across(shift, x))
-    early = X.get("early", 0) if between else 0
+    early = X.get("early", 16) if between else 0
     if early:
         left, right = registers.split_columns(scores, early)
         left = weigh(left)

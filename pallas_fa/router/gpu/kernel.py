@@ -272,7 +272,7 @@ class Block:
             return state, jnp.where(slots == i, self.like(column, slots), carry[1])
 
         start = state, self.threads.constant([0] * len(slots))
-        unroll = self.tiling.unroll and isinstance(self.threads, Native)
+        unroll = isinstance(self.threads, Native)  # the interpreter would only trace more
         return lax.fori_loop(np.int32(0), np.int32(self.spec.k), one_round, start, unroll=unroll)[1]
 
     def best(self, keys: jax.Array) -> jax.Array:

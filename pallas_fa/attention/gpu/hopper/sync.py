@@ -34,6 +34,7 @@ class RingShape(NamedTuple):
     readers: int  # warpgroups
     writers: int = 1
     writer_warps: int = 1  # in each writer
+    lone_readers: int = 0  # single warps, besides the warpgroups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,7 +177,7 @@ def open_barriers(
         rings.append(Ring(shape.stages, full, full + shape.stages * _BARRIER_BYTES))
         # One lane of each warp arrives.
         arrivals += [shape.writers * shape.writer_warps] * shape.stages
-        arrivals += [shape.readers * WARPGROUP_WARPS] * shape.stages
+        arrivals += [shape.readers * WARPGROUP_WARPS + shape.lone_readers] * shape.stages
     initialise = "".join(
         f"mbarrier.init.shared::cta.b64 [$0 + {index * _BARRIER_BYTES}], {count};"
         for index, count in enumerate(arrivals)
