@@ -18,7 +18,7 @@ BUGS = (
     *("unit_scale", "exp2_scale", "odd_scale", "tiled_heads", "reshape_layout", "swapped_axes"),
     *("cache_axes", "no_lengths", "no_boundaries", "no_table", "floor_tiles", "unmasked_tail"),
     *("no_sinks", "sink_per_split", "log2_lse", "sinkless_lse", "no_softcap", "half_sums"),
-    *("half_scores", "nan_rows", "finite_fill", "infinite_lse", "dirty_padding"),
+    *("half_scores", "nan_rows", "finite_fill", "infinite_lse", "half_lse", "dirty_padding"),
     *("top_left__log2_lse", "unit_scale__tiled_heads"),
     *("no_rescale", "skipped_row_tile", "page_start_lost", "noise", "one_row"),
 )
@@ -147,7 +147,7 @@ def attention(q: Any, k: Any, v: Any, bug: str = "", **o: Any) -> dict[str, np.n
         swapped = out.transpose(0, 2, 1, 3)
         out = out.reshape(swapped.shape) if "reshape_layout" in bugs else swapped
     lse = lse[..., 0] if "swapped_axes" in bugs else lse[..., 0].swapaxes(-1, -2)
-    return {"out": out.astype(v.dtype), "lse": lse}
+    return {"out": out.astype(v.dtype), "lse": lse.astype(v.dtype) if "half_lse" in bugs else lse}
 
 
 globals().update({name: functools.partial(attention, bug=name) for name in BUGS})

@@ -36,7 +36,10 @@ SLIPS: tuple[Hypothesis, ...] = (
     output_slips.empty_rows,
     output_slips.not_finite,
     output_slips.lse_convention,
+    output_slips.lse_rounded,
 )
+# Slips that a mistake may be behind (lengths ignored, sinks dropped) -> the tensor that shows it.
+_SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
 # A fit must divide the worst error by this, or an error near the allowance could fit by luck.
 IMPROVEMENT = 2.0
 MAX_FULL_CHECKS = 24
@@ -67,9 +70,10 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
     """One mistake, a fitted number, lost precision, two mistakes: the first of these that fits."""
     # Rows that were put right for the stored call may be other rows under a mistake.
     start, call = output_slips.axes(given), given.call
-    if not base.wrong and any(cause.name == "empty-rows" for cause in base.causes):
-        # That says only where the errors are. A mistake, such as lengths ignored, says why.
-        fits = _fits(start, _singles(start, MISTAKES), start.spots("out"), "out", found)
+    symptoms = [_SYMPTOMS[cause.name] for cause in base.causes if cause.name in _SYMPTOMS]
+    if symptoms and not base.wrong:
+        name = symptoms[0]
+        fits = _fits(start, _singles(start, MISTAKES), start.spots(name), name, found)
         _conclude(given, [*fits, base], found)
         return
     name = next((name for name in base.wrong if name in ("out", "lse")), "")
@@ -79,12 +83,13 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
         _conclude(given, [_with_slips(base, [output_slips.constant_factor])], found)
         return
     fits = _fits(base, _singles(start, MISTAKES), spots, name, found)
-    fits = fits or _fits(base, _fitted(start, spots, name), spots, name, found)
-    if not fits and name == "out":
+    if all("lse" in fit.wrong for fit in fits):  # a usual scale may only be near the real one
+        fits += _fits(base, _fitted(start, spots, name), spots, name, found)
+    if not fits:
         found.tried += precision.SCHEME_COUNT
-        if diagnosis := precision.diagnose(base, spots[0]):
+        if diagnosis := precision.diagnose(base, spots[0], name):
             _conclude(given, [base], found)
-            _add_precision(base, *diagnosis, found)
+            _add_precision(base, name, *diagnosis, found)
             return
     keys = int(call.keys.lengths.max()) * call.head_dim
     if not fits and (
@@ -209,11 +214,15 @@ def _evidence(given: Trial, best: Trial, name: str) -> str:
     )
 
 
-def _add_precision(trial: Trial, cause: Cause, evidence: str, found: Explanation) -> None:
+def _add_precision(
+    trial: Trial, emulated: str, cause: Cause, evidence: str, found: Explanation
+) -> None:
     found.causes.append(cause)
     found.evidence.append(evidence)
     # Whatever is computed from the same rounded values may be off by about as much.
-    limit = precision.KNOCK_ON * trial.worst("out")
+    limit = trial.worst(emulated) * (precision.KNOCK_ON if emulated == "out" else 1.0)
     found.unexplained = [name for name in trial.wrong if trial.worst(name) > limit]
-    if others := [name for name in trial.wrong if name not in ("out", *found.unexplained)]:
-        found.notes.append(f"only out was emulated; the errors in {', '.join(others)} are as small")
+    if others := [name for name in trial.wrong if name not in (emulated, *found.unexplained)]:
+        found.notes.append(
+            f"only {emulated} was emulated; the errors in {', '.join(others)} are as small"
+        )

@@ -102,13 +102,6 @@ def window(trial: Trial) -> Iterator[Trial]:
             f"{rule}. A sliding_window of W keys, as Hugging Face counts it, is left = W - 1",
         )
         yield trial.suppose(cause, window=sides)
-    if left != right:
-        cause = Cause(
-            "window-sides-swapped",
-            f"the window's sides are swapped: it is ({right}, {left})",
-            f"{rule}. On Ascend pre_tokens is left and next_tokens is right",
-        )
-        yield trial.suppose(cause, window=(right, left))
     advice = f"{rule}. Ascend's infer op ignores the window when Sq = 1: give it a dense mask"
     for sides, part in (
         ((None, None), ""),
@@ -118,6 +111,13 @@ def window(trial: Trial) -> Iterator[Trial]:
         if not part or None not in (left, right):
             cause = Cause("window-ignored", f"the window{part} is ignored", advice)
             yield trial.suppose(cause, window=sides)
+    if left != right:
+        cause = Cause(
+            "window-sides-swapped",
+            f"the window's sides are swapped: it is ({right}, {left})",
+            f"{rule}. On Ascend pre_tokens is left and next_tokens is right",
+        )
+        yield trial.suppose(cause, window=(right, left))
 
 
 def dense_mask(trial: Trial) -> Iterator[Trial]:

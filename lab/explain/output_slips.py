@@ -6,12 +6,14 @@ The search keeps one only if every row that it changes then passes.
 import math
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from lab.explain.findings import Cause
 from lab.explain.trial import Trial
 
 MIN_VALUES_TO_FIT = 16
+LEAST_LSE_FACTOR = 0.05  # LSEs are much alike, so a factor nearer to 1 would fit any offset
 
 
 def axes(trial: Trial) -> Trial:
@@ -164,6 +166,19 @@ def lse_convention(trial: Trial) -> Iterator[Trial]:
     yield trial.suppose(cause, {"lse": lse.reshape(lse.swapaxes(-1, -2).shape).swapaxes(-1, -2)})
 
 
+def lse_rounded(trial: Trial) -> Iterator[Trial]:
+    if not _shaped(trial, "lse"):
+        return
+    got, wanted = trial.outputs["lse"].astype(np.float64), trial.expected["lse"]
+    for dtype in map(np.dtype, (ml_dtypes.bfloat16, np.float16)):
+        # Two ulps: its terms, the maximum and the logarithm, may be rounded too.
+        slack = 2 * float(ml_dtypes.finfo(dtype).eps) * np.maximum(np.abs(wanted), 1)
+        near = np.isfinite(wanted) & (np.abs(got - wanted) <= slack)
+        if (got.astype(dtype) == got).all() and near[trial.ratios["lse"] > 1].all():
+            cause = Cause("lse-rounded", f"the LSE is rounded to {dtype}", "keep it in float32")
+            yield trial.suppose(cause, {"lse": np.where(near, wanted, got)})
+
+
 def constant_factor(trial: Trial) -> Iterator[Trial]:
     call = trial.call
     for name in _shaped(trial, *trial.wrong):
@@ -177,6 +192,8 @@ def constant_factor(trial: Trial) -> Iterator[Trial]:
         ):
             continue
         factor = float(a @ b / (b @ b))
+        if name == "lse" and abs(factor - 1) < LEAST_LSE_FACTOR:
+            continue
         known = {1 / call.group: "it is the mean over a group's query heads, not the sum"}
         if call.scale:
             known |= {1 / call.scale: "the softmax scale is missing from it"}

@@ -18,6 +18,7 @@ from lab.explain.trial import Spot, Trial
 ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4
 REPRODUCED = 0.5  # of the error may be left
 SAME_SIZE = 2.5  # times larger or smaller
+SAME_LEAN = 0.5  # in the mean sign of the errors
 OUTLIER = 5.0  # times the largest emulated error
 # Another tensor may exceed its allowance this many times more than `out` does: the LSE's
 # allowance is that of float32.
@@ -73,7 +74,7 @@ def _stepwise(a: np.ndarray, b: np.ndarray, step: int, dtype: Any) -> np.ndarray
     return np.array([np.add.accumulate(each, dtype=dtype)[-1] for each in terms], np.float64)
 
 
-def _emulate(call: Call, scheme: _Scheme, dtype: Any) -> np.ndarray:
+def _emulate(call: Call, scheme: _Scheme, dtype: Any, name: str) -> np.ndarray:
     def low(x: np.ndarray) -> np.ndarray:
         return x.astype(dtype).astype(np.float64)
 
@@ -92,8 +93,18 @@ def _emulate(call: Call, scheme: _Scheme, dtype: Any) -> np.ndarray:
     top = np.maximum(scores.max(axis=1, keepdims=True), sink)
     p = np.exp(scores - top)
     total = _stepwise(p, np.ones((len(k), 1)), scheme.sums * scheme.total, dtype)
-    out = _stepwise(p, v, scheme.sums, dtype) / (total + np.exp(sink - top))
+    total += np.exp(sink - top)
+    if name == "lse":
+        return _as_rows(top + np.log(total), name)
+    out = _stepwise(p, v, scheme.sums, dtype) / total
     return np.nan_to_num(out).astype(call["q"].dtype).astype(np.float64)
+
+
+def _as_rows(values: np.ndarray, name: str) -> np.ndarray:
+    """One head's `out` or `lse` as a matrix. A row with no key has no error."""
+    if name == "lse":
+        return np.where(np.isfinite(values), values, 0.0).reshape(-1, 1)
+    return values[0, :, 0]
 
 
 def _spread_out(trial: Trial) -> Iterator[Spot]:
@@ -114,17 +125,22 @@ def _rms(errors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.mean(errors**2, axis=-1))
 
 
-def diagnose(trial: Trial, worst: Spot) -> tuple[Cause, str] | None:
-    """The scheme that gives the backend's errors in `out`, with the evidence."""
+def _leans_alike(errors: np.ndarray, made: np.ndarray) -> bool:
+    """A lost or extra key moves every row's LSE one way; rounding mostly does not."""
+    return bool(abs(np.sign(errors).mean() - np.sign(made).mean()) <= SAME_LEAN)
+
+
+def diagnose(trial: Trial, worst: Spot, name: str) -> tuple[Cause, str] | None:
+    """The scheme that gives the backend's errors in `name`, out or lse, with the evidence."""
     spots = [
         *_spread_out(trial),
         worst._replace(rows=slice(worst.rows.start, worst.rows.start + 1)),
     ]
-    if not np.isfinite(trial.outputs["out"]).all() or not trial.call.keys.lengths[worst.sequence]:
+    if np.isinf(trial.worst(name)) or not trial.call.keys.lengths[worst.sequence]:
         return None
-    pairs = [trial.at(spot, "out") for spot in spots]
-    right = np.concatenate([expected["out"][0, :, 0] for _, expected in pairs])
-    errors = np.concatenate([got[0, :, 0] for got, _ in pairs]) - right
+    pairs = [trial.at(spot, name) for spot in spots]
+    right = np.concatenate([_as_rows(expected[name], name) for _, expected in pairs])
+    errors = np.concatenate([_as_rows(got, name) for got, _ in pairs]) - right
     excerpts, sizes = [trial.call.excerpt(*spot) for spot in spots], _rms(errors)
     own = trial.call["q"].dtype
     best: tuple[float, Cause, str] | None = None
@@ -133,7 +149,8 @@ def diagnose(trial: Trial, worst: Spot) -> tuple[Cause, str] | None:
             if scheme.inputs == (dtype == own):
                 continue
             with np.errstate(all="ignore"):
-                made = np.concatenate([_emulate(call, scheme, dtype) for call in excerpts]) - right
+                emulated = [_emulate(call, scheme, dtype, name) for call in excerpts]
+                made = np.concatenate(emulated) - right
                 left = _rms(errors - made)
                 share = max(_rms(left) / _rms(sizes), left[-1] / sizes[-1])
                 levels = [np.quantile(x[:-1], (0.25, 0.5, 0.9)) for x in (sizes, _rms(made))]
@@ -144,6 +161,7 @@ def diagnose(trial: Trial, worst: Spot) -> tuple[Cause, str] | None:
             elif (
                 apart <= np.log(SAME_SIZE)
                 and scheme.name == _SUMS
+                and (name == "out" or (not scheme.dots and _leans_alike(errors, made)))
                 and len(sizes) > MIN_ROWS
                 and sizes[-1] <= OUTLIER * _rms(made).max()
             ):

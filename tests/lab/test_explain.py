@@ -93,6 +93,17 @@ def test_what_a_cause_leaves_unexplained_is_said():
     assert names(found.causes) == ["lse-base-2"]
 
 
+@pytest.mark.parametrize("offset", [3e-4, -1e-3, 3e-3])
+def test_a_small_offset_in_the_lse_is_not_put_down_to_rounding(offset):
+    found = spoiled(small(), lambda outputs: outputs.update(lse=outputs["lse"] + offset))
+    assert found.result == "nothing fits"
+
+
+def test_a_scale_near_a_usual_one_is_fitted_from_the_lse():
+    found = computed_with(small(values=cases.Uniform(0, 0.5)), scale=0.36)
+    assert found.result == "explained" and "the scale is 0.36 (fitted" in found.causes[0].what
+
+
 def test_a_sampled_case_is_explained(monkeypatch):
     monkeypatch.setattr(expected, "MOST_SCORES", 100)
     monkeypatch.setattr(expected, "SAMPLED_SCORES", 100)
