@@ -1,0 +1,102 @@
+"""What the shared suite's small inputs do not reach in the TPU kernels, and their pure parts."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_fa import interpreter
+from pallas_fa.attention.arguments import describe
+from pallas_fa.attention.tpu import lookup, products, tiling
+from pallas_fa.attention.tpu.visits import Visit, list_visits
+from tests.pallas_fa.attention.cases import FP16, Case, make_case, random_options
+from tests.pallas_fa.attention.harness import BACKENDS, assert_same_bits
+
+on_tpu = pytest.mark.parametrize("backend", [b.param() for b in BACKENDS if b.name == "tpu"])
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Tiles of 128 by 128 on a chip with two cores, so that small inputs take many steps."""
+    largest = tiling._largest
+    monkeypatch.setattr(tiling, "_largest", lambda *x: tuple(min(n, 128) for n in largest(*x)))
+    two_cores = functools.partial(pltpu.InterpretParams, num_cores_or_threads=2)
+    monkeypatch.setattr(pltpu, "InterpretParams", two_cores)
+    interpreter.give_threads_their_own_pool()
+
+
+@on_tpu
+def test_many_blocks_with_a_score_far_above_the_first_maximum(backend, small_tiles):
+    case = make_case([140], [600], heads=(1, 1), causal=True, grad=True)
+    case.k[0, 200] = 16 * case.q[0, 70]  # a weight of about e^128, unless its step is redone
+    backend.check(case)
+
+
+@on_tpu
+def test_ragged_sequences_share_tiles_and_blocks(backend, small_tiles):
+    options = {"layout": "TND", "heads": (2, 2), "dtype": FP16, "window": (300, 0), "slack": 3}
+    backend.check(make_case([1, 150, 0, 9], [70, 400, 5, 9], grad=True, **options))
+
+
+@on_tpu
+def test_token_major_pages_with_tables_too_large_to_prefetch(backend, small_tiles, monkeypatch):
+    monkeypatch.setattr(lookup, "PREFETCHED_WORDS", 0)
+    monkeypatch.setattr(lookup, "WINDOW_ROWS", 2)
+    options = {"layout": "TND", "layout_kv": "PA_ND", "heads": (4, 2), "dims": (128, 128)}
+    backend.check(make_case([70, 1, 1], [270, 130, 3], page_size=64, causal=True, **options))
+
+
+@on_tpu
+@pytest.mark.slow
+def test_a_ragged_sequence_has_the_same_bits_beside_others(backend):
+    options = {"layout": "TND", "causal": True, "deterministic": True}
+    crowd = make_case([37, 150], [90, 400], grad=True, **options)
+    lengths = {"cu_seqlens_q": [0, 150], "cu_seqlens_kv": [0, 400]}
+    tensors = crowd.q[37:], crowd.k[90:], crowd.v[90:]
+    alone = Case(*tensors, options | lengths, crowd.dout[37:], crowd.dlse[:, 37:])
+    expected, outputs = backend.check(alone), backend.run(crowd)
+    assert_same_bits(outputs.pop("lse")[:, 37:], expected["lse"])
+    for name, x in outputs.items():
+        assert_same_bits(x[-len(expected[name]) :], expected[name])
+
+
+@on_tpu
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1040))
+def test_random_options_over_many_tiles(backend, small_tiles, seed):
+    options = random_options(np.random.default_rng(seed), 420, 3)
+    heads_q, heads_kv = options["heads"]
+    options["heads"] = min(heads_q // heads_kv, 3) * min(heads_kv, 2), min(heads_kv, 2)
+    backend.check(make_case(seed=seed, **options))
+
+
+def test_every_float16_is_widened_exactly_and_is_the_sum_of_its_pieces():
+    bits = np.arange(1 << 16).astype(np.int16)
+    values = bits.view(FP16).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(products.widen)(bits), values)
+    high, low = (np.asarray(x, np.float32) for x in jax.jit(products.pieces)(bits))
+    finite = np.isfinite(values)
+    np.testing.assert_array_equal(high[finite] + low[finite], values[finite])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_visits_hold_exactly_the_keys_that_their_rows_see(seed):
+    rng = np.random.default_rng(seed)
+    q_len, kv_len = rng.integers(0, 101, (2, 3))
+    left, right = (int(n) for n in rng.integers(0, 80, 2))
+    x = jax.ShapeDtypeStruct((3, 100, 1, 64), jnp.bfloat16)
+    spec, operands = describe(x, x, x, window=(left, right), seqused_q=q_len, seqused_kv=kv_len)
+    sequences = jax.tree.map(np.asarray, operands.sequences)
+    visits = list_visits(spec, sequences, tiling.Tiling(32, 128))
+    for visit in map(Visit._make, zip(*np.broadcast_arrays(*visits), strict=True)):
+        rows = np.arange(q_len[visit.sequence])[32 * visit.tile :][:32]
+        assert visit.stop_row - visit.first_row == len(rows)
+        keys = np.arange(kv_len[visit.sequence])
+        distance = keys - (rows + len(keys) - q_len[visit.sequence])[:, None]
+        sees = (distance >= -left) & (distance <= right)
+        assert list(range(visit.first_key, visit.stop_key)) == list(keys[sees.any(0)])
+        shared = keys[sees.all(0) & sees.any(0)]
+        assert list(range(visit.first_shared, visit.stop_shared)) == list(shared)
