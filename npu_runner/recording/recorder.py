@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ READERS: dict[str, Any] = {
     "npu_fused_infer_attention_score_v2": calls.infer,
     "npu_moe_gating_top_k": calls.gating,
 }
+_OTHER_OPS = re.compile(r"npu_\w*(attention|moe_gating)\w*")
+_BUFFERS = ("out", "workspace")  # of an op's `.out` form
 _SDPA_ORDER = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _DTYPES = ("float16", "bfloat16", "float32")
 _MAX_HEAD_DIM = 256
@@ -61,9 +64,11 @@ class Recorder(TorchFunctionMode):
             with self._watching_sdpa():
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        op = getattr(func, "__name__", "").removesuffix(".default")
-        if op in READERS and (self._limit is None or len(self.cases) < self._limit):
+        op = getattr(func, "__name__", "").partition(".")[0]
+        is_wanted = op in READERS or _OTHER_OPS.fullmatch(op)
+        if is_wanted and (self._limit is None or len(self.cases) < self._limit):
             try:
+                require(op in READERS, f"only {', '.join(READERS)} can be")
                 self._record(op, _named(op, func, args, kwargs), result)
             except Exception as error:  # the model must go on, whatever became of the record
                 self._skip(op, one_line(error))
@@ -120,7 +125,8 @@ def _named(op: str, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, A
     if op == SDPA:
         return {**dict(zip(_SDPA_ORDER, args)), **kwargs}
     schema = getattr(func, "default", func)._schema
-    return {**{argument.name: x for argument, x in zip(schema.arguments, args)}, **kwargs}
+    given = {**{argument.name: x for argument, x in zip(schema.arguments, args)}, **kwargs}
+    return {name: x for name, x in given.items() if name not in _BUFFERS}
 
 
 def _on_host(value: Any) -> Any:

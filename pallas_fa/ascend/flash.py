@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_fa import backends
 from pallas_fa.ascend import arguments
 from pallas_fa.attention import layouts
 from pallas_fa.attention.api import flash_attention, plan_attention
@@ -38,7 +39,7 @@ class Metadata:
     settings: tuple[tuple[str, Any], ...]  # those that were stated
 
     @functools.cached_property
-    def _plans(self) -> dict[Spec, Plan]:
+    def _plans(self) -> dict[tuple[Spec, bool], Plan]:
         return {}
 
     def check(self, spec: Spec, keywords: dict[str, Any], **mask_settings: int) -> None:
@@ -66,19 +67,21 @@ class Metadata:
                     "give flash_attn_metadata and flash_attn the same arguments"
                 )
 
-    def plan(self, spec: Spec, qkv: tuple[Any, ...], keywords: dict[str, Any]) -> Plan | None:
+    def plan(
+        self, spec: Spec, qkv: tuple[Any, ...], keywords: dict[str, Any], interpret: bool
+    ) -> Plan | None:
         """The kept plan. None where the call must plan for itself."""
         sides = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv", "prefix")
         if {name for name in sides if keywords[name] is not None} != set(self.lengths):
             return None
         if _traced((qkv, keywords, self.lengths)):
             return None
-        if spec not in self._plans:
-            plan = plan_attention(*qkv, **keywords)
+        if (spec, interpret) not in self._plans:
+            plan = plan_attention(*qkv, backend="gpu", interpret=interpret, **keywords)
             if _traced(plan):
                 return plan
-            self._plans[spec] = plan
-        return self._plans[spec]
+            self._plans[spec, interpret] = plan
+        return self._plans[spec, interpret]
 
 
 def flash_attn_metadata(
@@ -221,9 +224,9 @@ def flash_attn(
             metadata.check(
                 spec, keywords, mask_mode=mask_mode, win_left=win_left, win_right=win_right
             )
-            on_cpu = backend == "auto" and not interpret and jax.default_backend() == "cpu"
-            if backend != "xla" and not on_cpu:  # xla runs from no plan
-                plan = metadata.plan(spec, (q, k, v), keywords)
+            # Only the GPU's kernels run from a plan.
+            if backend == "gpu" or (backend == "auto" and backends.available("gpu")):
+                plan = metadata.plan(spec, (q, k, v), keywords, interpret)
         elif metadata is None or isinstance(metadata, Plan):
             plan = metadata
         else:

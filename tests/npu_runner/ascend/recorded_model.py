@@ -48,11 +48,19 @@ with npu_runner.record(store) as recorder:
     npu_moe_gating_top_k(logits, 3, routed_scaling_factor=2.0)
     npu_moe_gating_top_k(logits, 3, bias=torch.rand(32), norm_type=1, group_select_mode=1, **groups)
 
+    buffers = {"out": [torch.empty_like(q), torch.empty(1)], "workspace": torch.empty(8)}
+    infer.out(q, k, v, input_layout="BNSD", num_query_heads=4, num_key_value_heads=2, **buffers)
+
     npu_moe_gating_top_k(logits, 3, **groups)
+    torch.ops.npu.npu_moe_gating_top_k_softmax(logits.to("meta"), k=2)
     sdpa(k, k, v, dropout_p=0.5)
     sdpa(k, k, v, torch.randn(9, 9))
 sdpa(k, k, v)
 with npu_runner.record(store, limit=1) as second:
     sdpa(k, k, v), sdpa(k, k, v)
 report = {"cases": recorder.cases, "skipped": recorder.skipped, "second": second.cases}
+report["schemas"] = {
+    op.__name__: [(a.name, a.default_value, a.kwarg_only) for a in op.default._schema.arguments]
+    for op in (infer, npu_fusion_attention, npu_moe_gating_top_k)
+}
 (store / "report.json").write_text(json.dumps(report))

@@ -1,5 +1,6 @@
 """The runner's own calls, through the real torch_npu schemas, into the CPU stand-ins."""
 
+import inspect
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from lab.compare import compare_case
 from lab.intake.case_lists import read_case_list
 from npu_runner.ascend import problem
 from npu_runner.store import Store
+from pallas_fa import ascend
 from tests.npu_runner.ascend import workloads
 from tests.npu_runner.ascend.workloads import NAMED, SOCS, argv, attention_store, read
 from tests.npu_runner.test_torch_backends import ROUTERS, router_arguments, write
@@ -202,9 +204,9 @@ def test_a_missing_library_is_named_in_one_line(runner_python, wheel, tmp_path, 
 def test_recorded_calls_are_cases_whose_runs_agree_with_the_reference(stores):
     store = stores["recorded"]
     report = json.loads((store.root / "report.json").read_text())
-    assert report["cases"] == [f"call-{n:04}" for n in range(11)], report["skipped"]
-    assert store.case_names() == [*report["cases"], "call-0011"] and len(report["second"]) == 1
-    reasons = ["score their best one", "dropout", "adds a bias"]
+    assert report["cases"] == [f"call-{n:04}" for n in range(12)], report["skipped"]
+    assert store.case_names() == [*report["cases"], "call-0012"] and len(report["second"]) == 1
+    reasons = ["score their best one", "only scaled_dot", "dropout", "adds a bias"]
     assert all(part in why for part, (_, why) in zip(reasons, report["skipped"], strict=True))
     for name in store.case_names():
         case, (run, outputs) = store.read_case(name), read(store, name, "recorded-cpu")
@@ -215,6 +217,21 @@ def test_recorded_calls_are_cases_whose_runs_agree_with_the_reference(stores):
         check(outputs, **cases.keywords(case, inputs))
         assert run.device == "CPU"
     assert store.read_case("call-0006").tensors["k"]["shape"][0] == 3  # of the cache's 50 blocks
+
+
+def test_the_library_has_the_wheels_argument_names_order_and_defaults(stores):
+    schemas = json.loads((stores["recorded"].root / "report.json").read_text())["schemas"]
+    assert len(schemas) == 3
+    for op, arguments in schemas.items():
+        ours = inspect.signature(getattr(ascend, op)).parameters
+        by_position = [name for name, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        assert by_position == [name for name, _, by_keyword in arguments if not by_keyword]
+        for name, default, _ in arguments:
+            if name in ours:
+                assert ours[name].default in (default, inspect.Parameter.empty), (op, name)
+            else:
+                with pytest.raises(ascend.UnsupportedArgument, match=f"{name} asks for quant"):
+                    getattr(ascend, op)(None, None, None, **{name: 1})
 
 
 @pytest.mark.slow

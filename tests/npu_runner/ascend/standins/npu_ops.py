@@ -117,6 +117,11 @@ def infer(a):
     return out, lse if a.return_softmax_lse else torch.zeros(0)
 
 
+def infer_into(a):
+    a.out[0].copy_(infer(a)[0])
+    return tuple(a.out)
+
+
 def fusion(a):
     layout, ragged = a.input_layout, a.input_layout == "TND"
     check(layout in ("BNSD", "BSND", "TND") and a.keep_prob == 1, "input_layout")
@@ -183,5 +188,6 @@ def gating(a):
 
 LIBRARY = torch.library.Library("npu", "IMPL")
 register(LIBRARY, torch.ops.npu.npu_fused_infer_attention_score_v2, infer)
+register(LIBRARY, torch.ops.npu.npu_fused_infer_attention_score_v2.out, infer_into)
 register(LIBRARY, torch.ops.npu.npu_fusion_attention, fusion, "AutogradCPU")
 register(LIBRARY, torch.ops.npu.npu_moe_gating_top_k, gating)

@@ -80,11 +80,12 @@ def unwritten(shape, dtype):
 
 def register(library, op, kernel, key="CPU"):
     """Calls `kernel` with every argument of the op's schema, defaults included, as attributes."""
-    arguments = op.default._schema.arguments
+    op = getattr(op, "default", op)
+    arguments = op._schema.arguments
 
     def by_name(*args, **kwargs):
         values = {a.name: a.default_value for a in arguments}
         values |= {a.name: value for a, value in zip(arguments, args, strict=False)} | kwargs
         return kernel(type("Arguments", (), values))
 
-    library.impl(op.__name__, by_name, key)
+    library.impl(op, by_name, key)
