@@ -91,5 +91,8 @@ def infer_split(
         if len(each.shape) > 1 and sizes[label] in itertools.accumulate(each.shape, operator.mul)
     ]
     unstated = [label for label in batches if all(label != own for own, _ in leading)]
-    rest = [(label, [tuple(free)]) for label in (HEADS, *unstated) if label in sizes]
+    # Cutting along an axis that cuts nothing else would only make work to undo.
+    named = {axis for each in statements for axes in each.spec for axis in axes}
+    spare = tuple(axis for axis in free if axis in named or not named)
+    rest = [(label, [spare]) for label in (HEADS, *unstated) if label in sizes]
     return splits.follow(mesh, free, sizes, [*leading, *alike, *rest])

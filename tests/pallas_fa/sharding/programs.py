@@ -52,14 +52,27 @@ def ring(backend, mode, devices):
     return on_mesh(devices, mode, step, (4, 512, 1, 128), P("data", "model"))
 
 
-def projected(backend, mode, devices):
-    """Nothing states q's sharding here: only that of the activations it is made from."""
+def projected(backend, mode, devices, batch="data", heads="model"):
+    """Nothing states q's sharding here: only those of the activations and weights that make it."""
+    mesh = make_mesh(shape=(2, 2), devices=devices)
 
-    def attend(x):
-        q = x.reshape(4, 256, 1, 128) * jnp.arange(6, dtype=x.dtype)[:, None]
+    def attend(x, weight):
+        q = jnp.einsum("bse,end->bsnd", x, weight)
         return pallas_fa.flash_attention(q, q, q, backend=backend)
 
-    return on_mesh(devices, mode, attend, (4, 256, 128), BATCH)
+    def array(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, P(*spec)))
+
+    layer = jax.jit(attend, out_shardings=NamedSharding(mesh, P(batch, None, heads)))
+    return layer.trace(array((4, 256, 128), batch), array((128, 8, 128), None, heads))
+
+
+def data_parallel(*arguments):
+    return projected(*arguments, heads=None)
+
+
+def tensor_parallel(*arguments):
+    return projected(*arguments, batch=None)
 
 
 class Checked:

@@ -21,6 +21,8 @@ slow = pytest.mark.slow
     [
         *((program, mode, NONE) for program in (attention, router) for mode in MODES),
         (projected, "auto", NONE),
+        (programs.data_parallel, "auto", NONE),
+        (programs.tensor_parallel, "auto", NONE),
         pytest.param(ring, "auto", NEIGHBOURS, marks=slow),
         pytest.param(ring, "explicit", NEIGHBOURS, marks=slow),
     ],
