@@ -24,9 +24,13 @@ def _run(store: Store, recipes: Sequence[cases.Recipe], backend: str) -> list[Ro
     return [row for name in names for row in compare_case(store, name, stored)]
 
 
+def _notes_ties(row: Row) -> bool:
+    return any(note.startswith("equal scores in another order") for note in row["notes"])
+
+
 def diagnosed(store: Store, fault: Fault) -> dict[str, Any]:
     rows = _run(store, fault.recipes(), fault.backend)
-    caught = [row for row in rows if row["verdict"] == "mismatch"]
+    caught = [row for row in rows if row["verdict"] == "mismatch" or _notes_ties(row)]
     found = [explain(store, store.read_case(row["case"]), row["backend"]) for row in caught]
     return {
         "fault": fault.bug,
@@ -81,7 +85,8 @@ def main() -> int:
         "`scaled_dot_product_attention(is_causal=True)`. Where no hypothesis covers a fault, the "
         "right answer is that nothing fits. The cases were chosen to expose their fault. A figure "
         "of 0 means that only indices or a shape are wrong. Ascend's rule looks only at `out` or "
-        "`routed_weights`.",
+        "`routed_weights`. `last_tie` is caught as a note, not a mismatch, since a user's function "
+        "promises no order among equal scores.",
         notes=[
             "## Right kernels on random cases",
             "Layouts, pages, lengths, masks, sinks, softcap, dtypes and value ranges are drawn at "

@@ -10,20 +10,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lab import cases, devices, output, reference
-from lab.workload import Geometry
+from lab import cases, devices, output
+from lab.ops import OPS
 from npu_runner.store import Case, Run, Store, StoreError
 
 type Tensors = dict[str, np.ndarray]
 
 BACKEND = "reference"
 OP_CALLED = "lab.reference (NumPy, float64)"
-# Scores over all heads. Sampling leaves dk and dv unchecked, so gradients hold out for longer.
-MOST_SCORES, MOST_SCORES_WITH_GRADIENTS = 2**28, 2**30
-SAMPLED_SCORES = 2**26
-LEAST_SAMPLED_ROWS = 16
-SCORES_A_THREAD = 2**20
-MAX_THREADS = 8
 
 
 def versions() -> dict[str, str]:
@@ -38,24 +32,7 @@ def compute(
     case: Case | cases.Recipe, inputs: Mapping[str, np.ndarray], sample_rows: int | None = None
 ) -> Tensors:
     """`sample_rows` is the query positions to check in each sequence: 0 all, None by size."""
-    given = cases.keywords(case, inputs)
-    if case.op == "router":
-        return reference.route(
-            **given, drouted_weights=inputs.get("dout"), dshared_weights=inputs.get("dshared")
-        )
-    shape = Geometry.of(given)
-    scores = shape.visible()[0] * shape.heads
-    most = MOST_SCORES_WITH_GRADIENTS if "dout" in inputs else MOST_SCORES
-    if sample_rows is None and scores > most:
-        a_position = int(shape.kv_lengths.sum()) * shape.heads
-        sample_rows = max(SAMPLED_SCORES // a_position, LEAST_SAMPLED_ROWS)
-    result = reference.attention(
-        **given,
-        dout=inputs.get("dout"),
-        dlse=inputs.get("dlse"),
-        sample_rows=sample_rows or None,
-        threads=min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS),
-    )
+    result = OPS[case.op].expect(cases.keywords(case, inputs), inputs, sample_rows)
     return _only_computed_rows(result) if "sampled" in result else result
 
 

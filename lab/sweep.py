@@ -12,14 +12,13 @@ from typing import Any
 
 from lab import backends, devices, output
 from lab.backends import Entry, turns
+from lab.ops import OPS
 from npu_runner import supervisor
 from npu_runner.store import Case, Run, Store, StoreError
 from npu_runner.supervisor import Outcome, Supervisor
 
 type Row = dict[str, Any]
 
-# Input elements beyond which an interpreter runs a case only when it is named.
-MOST_INTERPRETED = {"attention": 2**19, "router": 2**16}
 # In the details of a run that was refused, when nobody had asked for that backend by name.
 UNASKED = "unasked"
 
@@ -163,9 +162,10 @@ class _Sweep:
                 self._add(name, entry, "failed", str(error))
                 continue
             elements = sum(math.prod(tensor["shape"]) for tensor in case.tensors.values())
+            most = OPS[case.op].most_interpreted
             if is_done(self._store, case, entry, self._settings):
                 self._add(name, entry, "stored")
-            elif entry.interpreted and not self._asked and elements > MOST_INTERPRETED[case.op]:
+            elif entry.interpreted and not self._asked and elements > most:
                 reason = "large for an interpreter; name it in --backends to run it"
                 self._add(name, entry, "skipped", reason)
             else:

@@ -1,4 +1,4 @@
-"""How much work a case holds: the scores that its masks leave, its FLOPs and its bytes."""
+"""The sizes of an attention call, and the scores that its masks leave."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,9 +7,6 @@ from typing import Any
 import numpy as np
 
 from lab.reference import attention_op, layouts
-
-# The backward pass has five matrix products to the forward's two.
-WITH_BACKWARD_FLOPS = 3.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,18 +77,3 @@ class Geometry:
                 pairs += int((end - first)[live].sum())
                 keys += int(end[live].max() - first[live].min())
         return pairs, keys
-
-
-def flops_and_bytes(op: str, given: Mapping[str, Any], grad: bool) -> tuple[float | None, float]:
-    """The least arithmetic and memory traffic of one call. A dense mask is not discounted."""
-    if op == "router":
-        logits = given["logits"]
-        chosen = (given["k"] + given.get("n_shared", 0)) * logits.itemsize + 4 * given["k"]
-        return None, (logits.nbytes + len(logits) * chosen) * (2 if grad else 1)
-    shape = Geometry.of(given)
-    pairs, keys = shape.visible()
-    dims = shape.head_dim + shape.head_dim_v
-    vectors = int(shape.q_lengths.sum()) * shape.heads + keys * shape.kv_heads
-    flops, traffic = 2.0 * pairs * shape.heads * dims, vectors * dims * given["q"].itemsize
-    # The backward pass reads all four tensors again, and moves a gradient for each.
-    return (flops * WITH_BACKWARD_FLOPS, 3 * traffic) if grad else (flops, traffic)

@@ -92,7 +92,7 @@ class Fault:
         """The right causes and no other, with nothing left over; or none, where none is right."""
         named = sorted(cause.name for cause in found.causes)
         return (
-            bool(found.problems)
+            bool(found.problems or found.causes)
             and named == sorted(filter(None, self.causes.split(" + ")))
             and bool(found.unexplained) != bool(self.causes)
             and self.where in " ".join(found.where)

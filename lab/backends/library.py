@@ -8,12 +8,10 @@ import numpy as np
 import pallas_fa
 from lab import cases
 from lab.backends.on_jax import Arrays, Call, JaxBackend
+from lab.ops import OPS
 from npu_runner.store import Case
-from npu_runner.user_function import RESULTS
 from npu_runner.worker import Settings, Unavailable, Unsupported
 from pallas_fa import backends
-
-_FUNCTIONS = {"attention": "flash_attention", "router": "route"}
 
 
 def xla(settings: Settings) -> JaxBackend:
@@ -41,7 +39,8 @@ def pallas_tpu_interpret(settings: Settings) -> JaxBackend:
 
 def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:
     cases.check(case, inputs)  # once traced, bad lengths would be clamped instead of refused
-    function = getattr(pallas_fa, _FUNCTIONS[case.op])
+    op = OPS[case.op]
+    function = getattr(pallas_fa, op.function)
 
     def forward(arrays: Arrays) -> Arrays:
         try:
@@ -51,8 +50,8 @@ def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarra
                 raise Unsupported(str(error)) from error
             raise
         results = results if isinstance(results, tuple) else (results,)
-        return dict(zip(RESULTS[case.op], results, strict=False))
+        return dict(zip(op.outputs, results, strict=False))
 
-    called = f"pallas_fa.{_FUNCTIONS[case.op]}(backend={backend!r}{', interpret=True' * interpret})"
+    called = f"pallas_fa.{op.function}(backend={backend!r}{', interpret=True' * interpret})"
     key = json.dumps([case.op, case.params, case.tensors], sort_keys=True)
     return Call(forward, inputs, called, key=key)

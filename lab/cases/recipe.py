@@ -11,7 +11,8 @@ import numpy as np
 
 from lab.cases import contract, room, values
 from lab.cases.contract import Tensor
-from npu_runner.store import CASE_FILE, OPS, Case, Store, StoreError, check_name
+from lab.ops import OPS
+from npu_runner.store import CASE_FILE, Case, Store, StoreError, check_name
 
 _INTEGER_TENSORS = frozenset(
     {"block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv"}
@@ -74,7 +75,7 @@ def from_tensors(
     shapes = contract.result_shapes(op, plain, arrays)
     results = math.prod(shapes["dout"])
     if "dout" in arrays:
-        results += sum(arrays[key].size for key in ("q", "k", "v", "logits") if key in arrays)
+        results += sum(arrays[key].size for key in OPS[op].inputs)
     room.require_memory(name, sum(tensor.nbytes for tensor in arrays.values()), results)
     made = dict(source or {})
     if drawn := {key: x.values for key, x in arrays.items() if isinstance(x, values.Random)}:
@@ -84,8 +85,8 @@ def from_tensors(
 
 def keywords(case: Case | Recipe, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """All arguments of `flash_attention` or `route` for a case, by name; no cotangents."""
-    arguments = {"bias": None} if case.op == "router" else {}
-    arguments |= case.params | {k: x for k, x in inputs.items() if k not in contract.COTANGENTS}
+    arguments = {**OPS[case.op].defaults, **case.params}
+    arguments |= {k: x for k, x in inputs.items() if k not in contract.COTANGENTS}
     return {k: tuple(x) if k == "window" and x else x for k, x in arguments.items()}
 
 
@@ -112,7 +113,7 @@ def _sorted_by_kind(op: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], 
             tensors[key] = value
         elif key in ("q_offset", "prefix") and not np.ndim(value):
             params[key] = np.asarray(value).item()
-        elif key in contract.TENSORS[op] or np.size(value) > 2:
+        elif key in OPS[op].tensors or np.size(value) > 2:
             tensors[key] = _stored_form(key, np.asarray(value))
         elif key == "window":
             params[key] = list(value) if isinstance(value, tuple | np.ndarray) else value

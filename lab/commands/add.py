@@ -9,12 +9,13 @@ import numpy as np
 import typer
 
 from lab import cases, output
-from lab.cases import contract, room
+from lab.cases import room
 from lab.cases.values import float_dtype
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
 from lab.explain.call import Call
 from lab.intake import arrays, case_lists, dumps, storing
+from lab.ops import OPS
 from lab.shrink.cuts import keep_sequences
 from npu_runner.store import Case, Run, Store
 
@@ -193,13 +194,13 @@ def _add_tensors(
             case.op, case.params, target.store.read_inputs(case), found
         )
         return [_write_run(target, case, outputs, files)]
-    results = {key: found.pop(key) for key in storing.OUTPUTS[op] if key in found}
+    results = {key: found.pop(key) for key in OPS[op].outputs if key in found}
     if target.backend is not None and not results:
         raise ValueError(f"--backend names whose outputs these are, but {files[0]} has only inputs")
-    if unknown := [key for key in found if key not in (*contract.TENSORS[op], "global_scale")]:
+    if unknown := [key for key in found if key not in (*OPS[op].tensors, "global_scale")]:
         raise ValueError(
             f"{files[0]} has a tensor {unknown[0]!r}; those of {op} are "
-            f"{', '.join(contract.TENSORS[op])}. Use --rename {unknown[0]}=NAME, or =none to skip"
+            f"{', '.join(OPS[op].tensors)}. Use --rename {unknown[0]}=NAME, or =none to skip"
         )
     if op == "attention":
         _refuse_flags({"k": params.get("k")}, "it is the router's")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lab import output
 from lab.compare.rows import Row
+from lab.ops import OPS
 from lab.output import cell
 
 PAGE_ROWS = 200
@@ -28,7 +29,7 @@ COLUMNS = {
 
 def shown(row: Row) -> Row:
     """`row` with the cells of `COLUMNS` filled in."""
-    main = "out" if row["op"] == "attention" else "routed_weights"
+    main = OPS[row["op"]].outputs[0] if row["op"] else None
     gaps = [gaps[main] for gaps in row["pairwise"].values() if main in gaps]
     verdict = row["verdict"] if row["ok"] else row["verdict"].upper()
     ascend = row["ascend_rule"]

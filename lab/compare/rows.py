@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lab import backends, cases, expected, workload
+from lab import backends, cases, expected
+from lab.ops import OPS
 from lab.sweep import UNASKED
-from lab.verdicts import ascend_rule, attention, router
+from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
 from npu_runner import tensors
 from npu_runner.store import OUTPUTS_FILE, Case, Run, Store, StoreError
@@ -61,21 +62,11 @@ def judge(
 
     Outputs that were `imported` from elsewhere may lack all but `out` or `indices`.
     """
-    required, optional = _results(case, inputs)
+    op = OPS[case.op]
+    required, optional = op.owed(case.params, inputs)
     if imported:
         required, optional = required[:1], required[1:] + optional
-    if case.op == "attention":
-        verdict = attention.judge(outputs, wanted, inputs["q"].dtype)
-    elif "indices" in outputs:
-        verdict = router.judge(
-            outputs,
-            **cases.keywords(case, inputs),
-            ordered_ties=ordered_ties,
-            drouted_weights=inputs.get("dout"),
-            dshared_weights=inputs.get("dshared"),
-        )
-    else:
-        verdict = Verdict()
+    verdict = op.judge(outputs, cases.keywords(case, inputs), inputs, wanted, ordered_ties)
     if missing := [name for name in required if name not in outputs]:
         verdict.problems.append(f"it gave no {', '.join(missing)}")
     verdict.notes += [f"it gave no {name}" for name in optional if name not in outputs]
@@ -96,16 +87,6 @@ def read_outputs(store: Store, case: Case, run: Run) -> tuple[dict[str, np.ndarr
             raise error from None
 
 
-def _results(case: Case | cases.Recipe, inputs: Tensors) -> tuple[list[str], list[str]]:
-    """The tensors that a run must hold, and those whose absence is only noted."""
-    if case.op == "router":
-        required = ["indices", "routed_weights"]
-        required += ["shared_weights"] * bool(case.params.get("n_shared"))
-        return required + ["dlogits"] * ("dout" in inputs), []
-    gradients = [f"d{name}" for name in ("q", "k", "v", "sinks") if {name, "dout"} <= set(inputs)]
-    return ["out", *gradients], ["lse"] * bool(case.params.get("return_lse"))
-
-
 def _table_order(backend: str) -> tuple[int, str]:
     known = list(backends.BACKENDS)
     return known.index(backend) if backend in known else len(known), backend
@@ -118,14 +99,14 @@ def _row(case: str, backend: str, verdict: str, reason: str = "", **rest: Any) -
 
 class _Comparison:
     def __init__(self, store: Store, case: Case, inputs: Tensors) -> None:
-        self._store, self._case, self._inputs = store, case, inputs
+        self._store, self._case, self._inputs, self._op = store, case, inputs, OPS[case.op]
         self._outputs: dict[str, Tensors] = {}
         self._wanted: Tensors | None = None
 
     def rows(self, chosen: Sequence[str]) -> list[Row]:
         rows = {backend: self._row(backend) for backend in chosen}
         for a, b in itertools.combinations(self._outputs, 2):
-            differences = _differences(self._outputs[a], self._outputs[b])
+            differences = _differences(self._op.outputs, self._outputs[a], self._outputs[b])
             rows[a]["pairwise"][b] = rows[b]["pairwise"][a] = differences
         return list(rows.values())
 
@@ -167,7 +148,7 @@ class _Comparison:
         return _row(case.name, backend, word, reason, **about)
 
     def _ascend_rule(self, outputs: Tensors, wanted: Tensors) -> Row:
-        name, dtype = ("out", "q") if self._case.op == "attention" else ("routed_weights", "logits")
+        name, dtype = self._op.outputs[0], self._op.inputs[0]
         shape = tuple(wanted.get(f"shape.{name}", wanted[name].shape))
         if name not in outputs or outputs[name].shape != shape:
             return {}
@@ -186,7 +167,7 @@ class _Comparison:
             return {"timer": timing.timer}
         least, low, median, high, most = np.percentile(timing.samples_us, [0, 25, 50, 75, 100])
         given = cases.keywords(self._case, self._inputs)
-        flops, traffic = workload.flops_and_bytes(self._case.op, given, self._case.grad)
+        flops, traffic = self._op.work(given, self._case.grad)
         return {
             "timer": timing.timer,
             "time_us": float(median),
@@ -200,10 +181,10 @@ class _Comparison:
         }
 
 
-def _differences(a: Tensors, b: Tensors) -> dict[str, float]:
+def _differences(names: Sequence[str], a: Tensors, b: Tensors) -> dict[str, float]:
     """The largest difference in each tensor that both gave; for indices, the rows that differ."""
     found: dict[str, float] = {}
-    for name in (*attention.TENSORS, *router.TENSORS):
+    for name in names:
         if name not in a or name not in b or a[name].shape != b[name].shape:
             continue
         if name == "indices":

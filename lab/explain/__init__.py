@@ -10,19 +10,17 @@ from lab import expected as references
 from lab.explain.attention import explain_attention
 from lab.explain.findings import Cause, Explanation
 from lab.explain.router import explain_router
+from lab.ops.router import cotangents as router_cotangents
 from npu_runner.store import Case, Store
 
 __all__ = ["Cause", "Explanation", "arguments_of", "explain", "explain_outputs"]
 
-_ROUTER_COTANGENTS = {"dout": "drouted_weights", "dshared": "dshared_weights"}
-
 
 def arguments_of(case: Case | cases.Recipe, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """The reference's arguments for a case, cotangents included."""
-    names = _ROUTER_COTANGENTS if case.op == "router" else {"dout": "dout", "dlse": "dlse"}
-    return cases.keywords(case, inputs) | {
-        names[key]: inputs[key] for key in names if key in inputs
-    }
+    if case.op == "router":
+        return {**cases.keywords(case, inputs), **router_cotangents(inputs)}
+    return cases.keywords(case, inputs) | {k: inputs[k] for k in ("dout", "dlse") if k in inputs}
 
 
 def explain_outputs(
@@ -39,8 +37,10 @@ def explain_outputs(
     problems = compare.judge(case, inputs, outputs, expected or {}, ordered_ties).problems
     if case.op == "router":
         found = explain_router(arguments, outputs, ordered_ties=ordered_ties)
-    else:
+    elif case.op == "attention":
         found = explain_attention(arguments, outputs, expected or {})
+    else:
+        raise ValueError(f"there are no hypotheses for the op {case.op!r}")
     if problems != found.problems:
         found.unexplained.append("missing results")
     found.problems = problems

@@ -179,7 +179,8 @@ def explain_router(
         return Explanation()
     verdict = rule.judge(outputs, ordered_ties=ordered_ties, **arguments)
     found = Explanation(verdict.problems, notes=list(verdict.notes))
-    if verdict.passed:
+    in_order = rule.judge({"indices": outputs["indices"]}, ordered_ties=True, **arguments).passed
+    if verdict.passed and in_order:
         return found
     settings = {
         field.name: arguments[field.name]
@@ -195,10 +196,12 @@ def explain_router(
         return found
     indices = indices.astype(np.int64)
     with np.errstate(all="ignore"):
-        if not rule.judge({"indices": indices}, ordered_ties=ordered_ties, **arguments).passed:
+        if not in_order:
             indices = _explain_choice(right, indices, found)
         if indices.min() >= 0 and indices.max() < right.experts:
             _explain_weights(right, indices, outputs, arguments["logits"].dtype, found)
+    if verdict.passed:
+        found.notes.append("this backend promises no order among equal scores, so it still agrees")
     found.causes = list(dict.fromkeys(found.causes))
     if verdict.ratios.get("dlogits", 0) > 1:
         found.unexplained.append("dlogits")

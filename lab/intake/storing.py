@@ -8,13 +8,9 @@ import numpy as np
 
 from lab.cases import Recipe, contract
 from lab.intake import arrays
+from lab.ops import OPS
 from npu_runner import tensors
 from npu_runner.store import CASE_FILE, Case, Run, Store, StoreError, check_name
-
-OUTPUTS = {
-    "attention": ("out", "lse", "dq", "dk", "dv", "dsinks"),
-    "router": ("indices", "routed_weights", "shared_weights", "dlogits"),
-}
 
 
 def _digest(given: Mapping[str, np.ndarray]) -> str:
@@ -40,18 +36,19 @@ def checked_outputs(
 ) -> dict[str, np.ndarray]:
     """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
     cotangents = contract.result_shapes(op, params, inputs)
-    first = inputs["q" if op == "attention" else "logits"]
+    first = inputs[OPS[op].inputs[0]]
+    (main, *_), _ = OPS[op].owed(params, inputs)
     shapes = {f"d{key}": inputs[key].shape for key in inputs if "dout" in inputs}
     shapes |= dict.fromkeys(("out", "indices", "routed_weights"), cotangents["dout"])
     shapes |= {"lse": cotangents.get("dlse"), "shared_weights": cotangents.get("dshared")}
-    if OUTPUTS[op][0] not in given:
+    if main not in given:
         raise ValueError(
-            f"the outputs of {op} must include {OUTPUTS[op][0]}, and the file holds "
-            f"{', '.join(given)}; --rename OLD={OUTPUTS[op][0]} names it"
+            f"the outputs of {op} must include {main}, and the file holds "
+            f"{', '.join(given)}; --rename OLD={main} names it"
         )
     outputs = {}
     for name, array in given.items():
-        if name not in OUTPUTS[op] or name not in shapes:
+        if name not in OPS[op].outputs or name not in shapes:
             raise ValueError(
                 f"this {op} case has no output {name}; a gradient needs dout among the inputs"
             )

@@ -12,6 +12,7 @@ from lab import compare, expected, output, reference
 from lab.compare import Row
 from lab.explain import Explanation, arguments_of, explain
 from lab.explain.trial import Trial
+from lab.ops import OPS
 from lab.report import heat
 from npu_runner.store import Case, Store, StoreError
 
@@ -122,7 +123,7 @@ def gather(store: Store, names: Sequence[str], named: Sequence[str] | None = Non
 
 
 def summarize(case: Case) -> str:
-    main = [name for name in ("q", "k", "logits") if name in case.tensors]
+    main = OPS[case.op].inputs[:2]
     words = [f"{name} {'×'.join(map(str, case.tensors[name]['shape']))}" for name in main]
     words.append(case.tensors[main[0]]["dtype"])
     words += options_of(case.params, case.tensors)
@@ -155,7 +156,7 @@ def _add_details(store: Store, case: Case, result: Result, in_full: bool) -> Non
     arguments, wanted = arguments_of(case, inputs), expected.load(store, case, inputs)
     if case.op == "attention":
         result.maps = heat.of_attention(Trial.of(arguments, outputs, wanted))
-    else:
+    elif case.op == "router":
         own = outputs.get("indices")
         with contextlib.suppress(IndexError, ValueError):  # its indices are out of range
             wanted = reference.route(**arguments, indices=own) | {"indices": wanted["indices"]}

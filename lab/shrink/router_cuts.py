@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lab.ops.router import DEFAULTS
 from lab.shrink.cuts import portions
 
 type Arguments = dict[str, Any]
-
-_DEFAULTS = {"route_scale": 1.0, "global_scale": 1.0, "scoring": "sigmoid", "renormalize": True}
 
 
 def _without(call: Arguments, *names: str) -> Arguments:
@@ -32,8 +31,8 @@ def fewer_options(call: Arguments) -> Iterator[Arguments]:
         yield _without(call, "n_groups", "top_groups")
     if shared := call.get("n_shared"):
         yield _without(call, "n_shared", "dshared") | {"logits": call["logits"][:, :-shared]}
-    for name, default in _DEFAULTS.items():
-        if call.get(name, default) != default:
+    for name in ("route_scale", "global_scale", "scoring", "renormalize"):
+        if call.get(name, DEFAULTS[name]) != DEFAULTS[name]:
             yield _without(call, name)
 
 

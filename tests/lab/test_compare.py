@@ -1,3 +1,4 @@
+import gc
 import json
 import tracemalloc
 from xml.etree import ElementTree
@@ -5,7 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from lab import cases, expected
+from lab import cases, cli, expected, output
 from lab.cases import standard
 from lab.compare import display
 from npu_runner import tensors
@@ -140,8 +141,8 @@ def test_tie_order_binds_only_our_own_kernels(tmp_path):
 
 
 def test_a_large_case_is_sampled_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(expected, "MOST_SCORES", 100)
-    monkeypatch.setattr(expected, "SAMPLED_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.MOST_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.SAMPLED_SCORES", 100)
     store = store_of(tmp_path, small(q_len=200, causal=True, layout="BNSD"))
     wanted = expected.load(store, store.read_case("small"))
     assert wanted["out"].shape == (32, 16)
@@ -209,19 +210,23 @@ def test_a_baseline_flags_only_what_is_worse_beyond_the_noise(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_number_of_cases(tmp_path, monkeypatch, capfd):
-    from lab import cli
+    def weigh_at_the_last_case(progress, name):
+        if name == last:
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
 
     monkeypatch.setattr(display, "PAGE_ROWS", 5)
-    peaks = []
+    monkeypatch.setattr(output.Progress, "advance", weigh_at_the_last_case)
+    held = []
     for count in (1, 15, 90):
         store = store_of(
             tmp_path / str(count), *(standard.router(1, 8, 1, 2, f"c{i}") for i in range(count))
         )
         for name in store.case_names():
             put_run(store, name, "good")
+        last = store.case_names()[-1]
         tracemalloc.start()
         status = cli.main(["compare", str(store.root), "--json", "--junit", str(tmp_path / "j")])
-        peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert status == 0 and len(json.loads(capfd.readouterr().out)) == count
-    assert peaks[2] - peaks[1] < 75 * 1500, peaks  # a row that is kept takes more than that
+    assert held[2] - held[1] < 75 * 1000, held  # a row that is kept takes more than that

@@ -105,8 +105,8 @@ def test_a_scale_near_a_usual_one_is_fitted_from_the_lse():
 
 
 def test_a_sampled_case_is_explained(monkeypatch):
-    monkeypatch.setattr(expected, "MOST_SCORES", 100)
-    monkeypatch.setattr(expected, "SAMPLED_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.MOST_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.SAMPLED_SCORES", 100)
     found = computed_with(small(window=(9, 0)), window=(8, 0))
     assert names(found.causes) == ["window-off-by-one"] and "all 32 checked" in found.evidence[0]
 
@@ -127,6 +127,17 @@ def test_it_says_where_the_errors_lie(where, said):
     found = spoiled(cases.attention("x", 2, 4, 2, 70, 20, 32), spoil)
     assert found.result == "nothing fits" and any(said in line for line in found.where)
     assert "no error in lse" in found.where
+
+
+def test_another_tie_order_is_named_though_only_our_own_kernels_fail_by_it(tmp_path):
+    logits = np.array([[1, 0, 1, 0, 1, 0, 0, 0]], np.float32)
+    store = store_of(tmp_path, cases.from_tensors("ties", "router", {"logits": logits}, {"k": 2}))
+    outputs = honest_outputs(store, "ties") | {"indices": np.array([[4, 2]], np.int32)}
+    for backend, result in (("xla", "explained"), ("mine", "agrees")):
+        put_run(store, "ties", backend, outputs)
+        (row,) = oplab("explain", tmp_path, "--backend", backend, "--json").rows
+        assert (row["result"], row["cause"]) == (result, "tie-order")
+        assert "to the higher index" in row["causes"][0]["what"]
 
 
 def test_a_new_hypothesis_is_a_few_lines(monkeypatch):

@@ -1,0 +1,84 @@
+"""The router, as an op of the lab."""
+
+import numpy as np
+
+from lab import reference
+from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
+from lab.verdicts import router as rule
+from lab.verdicts.verdict import Verdict
+
+DEFAULTS = {
+    "n_shared": 0,
+    "route_scale": 1.0,
+    "global_scale": 1.0,
+    "scoring": "sigmoid",
+    "renormalize": True,
+    "n_groups": 1,
+    "top_groups": 1,
+}
+
+
+def _check(params: Arguments, tensors: Arguments) -> Shapes:
+    from pallas_fa.router import api  # only now: comparing must not load jax
+
+    refuse_unknown("parameter of the router", params, ("k", *DEFAULTS))
+    if "k" not in params:
+        raise ValueError("the router needs k, the number of experts that a token gets")
+    logits, bias, given = tensors["logits"], tensors.get("bias"), {**DEFAULTS, **params}
+    if logits.dtype.name not in ("float16", "bfloat16", "float32"):
+        raise ValueError(f"logits has dtype {logits.dtype}; use float16, bfloat16 or float32")
+    if len(logits.shape) != 2:
+        raise ValueError(
+            f"logits has shape {logits.shape}; it must be (tokens, experts + n_shared)"
+        )
+    scale, _ = api.split_scales(given.pop("route_scale"), given.pop("global_scale"))
+    spec = api.describe(logits.shape[1], scale=scale, **given)
+    if bias is not None and (bias.shape, bias.dtype) != ((spec.experts,), np.float32):
+        raise ValueError(
+            f"bias is {bias.dtype} {bias.shape}; it must be float32 ({spec.experts},), one for "
+            f"each routed expert: logits has {logits.shape[1]} columns and n_shared={spec.shared}"
+        )
+    return {"dout": (logits.shape[0], spec.k), "dshared": (logits.shape[0], spec.shared)}
+
+
+def cotangents(inputs: Tensors) -> Arguments:
+    """The stored cotangents under the reference's names."""
+    names = {"dout": "drouted_weights", "dshared": "dshared_weights"}
+    return {name: inputs[stored] for stored, name in names.items() if stored in inputs}
+
+
+def _expect(given: Arguments, inputs: Tensors, sample_rows: int | None) -> dict[str, np.ndarray]:
+    return reference.route(**given, **cotangents(inputs))
+
+
+def _judge(
+    outputs: Tensors, given: Arguments, inputs: Tensors, wanted: Tensors, ordered_ties: bool
+) -> Verdict:
+    if "indices" not in outputs:
+        return Verdict()
+    return rule.judge(outputs, ordered_ties=ordered_ties, **given, **cotangents(inputs))
+
+
+def _owed(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
+    required = ["indices", "routed_weights"] + ["shared_weights"] * bool(params.get("n_shared"))
+    return required + ["dlogits"] * ("dout" in inputs), []
+
+
+def _work(given: Arguments, grad: bool) -> tuple[None, float]:
+    logits = given["logits"]
+    chosen = (given["k"] + given.get("n_shared", 0)) * logits.itemsize + 4 * given["k"]
+    return None, (logits.nbytes + len(logits) * chosen) * (2 if grad else 1)
+
+
+OP = Op(
+    function="route",
+    inputs=("logits",),
+    optional_inputs=("bias", "dout", "dshared"),
+    defaults={"bias": None},
+    outputs=rule.TENSORS,
+    check=_check,
+    expect=_expect,
+    judge=_judge,
+    owed=_owed,
+    work=_work,
+)
