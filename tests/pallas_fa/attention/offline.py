@@ -1,0 +1,46 @@
+"""Runs in a child process, and compiles a case for a TPU. Unlike lab.cycles it writes no listing."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import pallas_fa
+from lab.cycles.child import TOPOLOGIES
+from lab.cycles.compiler import environment
+from tests.pallas_fa.attention.cases import make_case
+
+
+def set_up():
+    variables = environment(Path())
+    del variables["LIBTPU_INIT_ARGS"]
+    os.environ.update(variables)
+
+
+def compiled_hlo(chip, options):
+    """Of `make_case(**options)`, with every array traced and in the layout that XLA gives it."""
+    case = make_case(**options)
+    traced = {name: x for name, x in case.keywords.items() if isinstance(x, np.ndarray)}
+
+    def program(tensors, traced, cotangents):
+        def attend(q, k, v):
+            keywords = case.keywords | traced
+            return pallas_fa.flash_attention(q, k, v, backend="tpu", return_lse=True, **keywords)
+
+        if case.dout is None:
+            return attend(*tensors)
+        results, pull_back = jax.vjp(attend, *tensors)
+        return results, pull_back(cotangents)
+
+    device = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices[0]
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        ((case.q, case.k, case.v), traced, (case.dout, case.dlse)),
+    )
+    try:
+        return jax.jit(program).lower(*arguments).compile().as_text()
+    except Exception as error:  # the compiler's own errors do not pickle
+        raise RuntimeError(f"{type(error).__name__}: {error}"[:2000]) from None

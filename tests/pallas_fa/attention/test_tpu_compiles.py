@@ -1,0 +1,111 @@
+"""The real TPU compiler takes every kernel. The interpreter accepts some that it would not."""
+
+import concurrent.futures
+import itertools
+import multiprocessing
+import re
+
+import numpy as np
+import pytest
+
+from lab import cycles
+from tests.pallas_fa.attention import offline
+from tests.pallas_fa.attention.cases import BF16, FP16, PAGED, random_options
+
+pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+
+UNPAGED = ("BSND", "BNSD", "TND")
+DIMS = ((64, 64), (72, 72), (128, 128), (192, 128), (256, 256))
+DTYPES = (BF16, FP16)
+FEATURES = (
+    {"causal": True},
+    {"window": (300, 5), "with_sinks": True},
+    {"causal": True, "prefix": 9, "softcap": 30.0},
+    {"mask_axes": "BNQK"},
+)
+
+
+@pytest.fixture(scope="module")
+def compile_for():
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context, offline.set_up) as child:
+
+        def compile_for(chip, options):
+            hlo = child.submit(offline.compiled_hlo, chip, options).result()
+            assert hlo.count('"tpu_custom_call"') == (2 if options.get("grad") else 1)
+            return hlo
+
+        yield compile_for
+
+
+def call(layout_kv, dims, dtype, turn):
+    """Training on keys that are not paged; on pages, a decode or a mixed batch."""
+    options = {"kv_lengths": [260, 7], "heads": (4, 2), "dims": dims, "dtype": dtype}
+    if layout_kv in UNPAGED:
+        options |= {"q_lengths": [40, 7], "layout": layout_kv, "grad": True}
+    elif turn % 2:
+        options |= {"q_lengths": [1, 1], "layout": "BSND"}
+    else:
+        options |= {"q_lengths": [40, 1], "layout": "TND"}
+    features = FEATURES[turn % (3 if options["layout"] == "TND" else 4)]
+    return options | features | {"layout_kv": layout_kv, "page_size": 32}
+
+
+def param(chip, layout, dims, dtype, turn, marks=()):
+    name = f"{chip}-{layout}-{dims[0]}-{np.dtype(dtype).name}-{turn}"
+    return pytest.param(chip, call(layout, dims, dtype, turn), id=name, marks=marks)
+
+
+def covering():
+    """On each chip, both kernels meet each of their layouts, each head dim and both dtypes."""
+    for shift, chip in enumerate(cycles.CHIPS):
+        for turn, dims in enumerate(DIMS, shift):
+            yield param(chip, UNPAGED[turn % 3], dims, DTYPES[turn % 2], turn)
+        for turn, layout in enumerate(PAGED, shift):
+            dims = DIMS[2 if layout == "PA_NZ" else (turn + 2) % 5]
+            yield param(chip, layout, dims, DTYPES[turn // 2 % 2], turn + 8)
+
+
+def every_combination():
+    product = itertools.product(cycles.CHIPS, UNPAGED + PAGED, DIMS, DTYPES)
+    for turn, (chip, layout, dims, dtype) in enumerate(product):
+        if layout != "PA_NZ" or dims[0] % 16 == 0:
+            yield param(chip, layout, dims, dtype, turn // 2 + 20, pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("chip", "options"), [*covering(), *every_combination()])
+def test_layouts_and_head_dims(compile_for, chip, options):
+    compile_for(chip, options)
+
+
+@pytest.mark.parametrize(("chip", "layout"), [("v4", "PA_ND"), ("v6e", "PA_BNBD")])
+def test_a_bfloat16_cache_is_read_in_place(compile_for, chip, layout):
+    options = {"q_lengths": [1, 1], "kv_lengths": [2100, 1], "heads": (32, 8), "dims": (128, 128)}
+    hlo = compile_for(chip, options | {"layout_kv": layout})
+    pages = 2100 // 16 + 4
+    assert set(re.findall(rf"= \w+\[{pages},\S+ ([\w-]+)\(", hlo)) == {"parameter"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", cycles.CHIPS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dims", [(128, 128), (256, 256)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layout": "BNSD", "heads": (1, 1), "grad": True},
+        {"layout": "BSND", "heads": (4, 1), "grad": True, "mask_axes": "K", "with_sinks": True},
+        {"layout": "TND", "layout_kv": "PA_ND", "heads": (16, 8), "window": (3000, 0)},
+    ],
+    ids=["plain", "dense-mask", "serving"],
+)
+def test_the_largest_tiles_fit_in_vmem(compile_for, chip, dtype, dims, options):
+    lengths = {"q_lengths": [4096], "kv_lengths": [4096]}
+    compile_for(chip, options | lengths | {"dims": dims, "dtype": dtype})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60))
+def test_random_options(compile_for, seed):
+    options = random_options(np.random.default_rng(seed), 700, 3)
+    compile_for(cycles.CHIPS[seed % 3], options)
