@@ -101,11 +101,14 @@ def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Resul
     if name == "xla":
         return select(x)
 
+    @jax.custom_batching.custom_vmap
     def on_shard(x: jax.Array) -> Result:
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
         values, indices = _in_pieces(select, rows)
         return values.astype(x.dtype).reshape(*x.shape[:-1], k), indices.reshape(*x.shape[:-1], k)
 
+    # A mapped axis is just more rows. Left to Pallas, each slice would get blocks of its own.
+    on_shard.def_vmap(lambda _size, _mapped, x: (on_shard(x), (True, True)))
     return sharding.over_auto_axes(_by_row(on_shard, x), x)
 
 

@@ -45,8 +45,10 @@ def over_rows(
         grid=(pl.cdiv(len(x), rows),),
         in_specs=[block_of(x.shape[1]), *map(all_of, whole)],
         out_specs=[block_of(columns) for columns, _ in results],
-        # No address depends on the data, so there is nothing for the checks to catch.
-        compiler_params=pltpu.CompilerParams(("parallel",), disable_bounds_checks=True),
+        compiler_params=pltpu.CompilerParams(
+            None if interpret else ("parallel",),  # the interpreter fails on these under vmap
+            disable_bounds_checks=True,  # no address depends on the data
+        ),
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name=name,
     )(x, *whole)

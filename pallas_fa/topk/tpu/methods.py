@@ -85,7 +85,7 @@ def masked_transposed(keys: jax.Array, k: int) -> Pair:
     found = []
     for left in reversed(range(k)):
         heads = _first_best(best[0], where[0], spent=len(found) >= depth)
-        found.append(_down_sublanes(*heads))
+        found.append(tiles.settled(_down_sublanes(*tiles.settled(heads))))
         if left:
             taken = where[0] == found[-1][1][None]
             best = tiles.advance(best, taken, LOWEST, left)
@@ -165,7 +165,7 @@ def _count_better(stack: jax.Array, size: int) -> jax.Array:
     def count(total: jax.Array, others: list[jax.Array], bars: jax.Array) -> jax.Array:
         for other in others:  # a chain, because a tree of sums would spill
             total = jnp.where(other[None] > bars, total + 1, total)
-        return total
+        return tiles.settled(total)
 
     total = zero = jnp.zeros_like(stack)
     for number, tile in enumerate(stack):

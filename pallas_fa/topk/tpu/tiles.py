@@ -31,6 +31,11 @@ def iota(shape: Sequence[int], axis: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, tuple(shape), axis)
 
 
+def settled[T](x: T) -> T:
+    """`x`, at no cost on a TPU. Interpreted, XLA would fuse earlier rounds into every use."""
+    return lax.platform_dependent(x, mosaic=lambda x: x, default=lax.optimization_barrier)
+
+
 def pad(x: jax.Array, multiple: int, axis: int, fill: Any) -> jax.Array:
     shape = list(x.shape)
     shape[axis] = -shape[axis] % multiple
@@ -85,13 +90,13 @@ def _insert(
 ) -> jax.Array:
     arriving = jnp.concatenate([new, moved])
     result = jnp.where(wins, arriving[:-1], old)
-    return jnp.concatenate([result, arriving[-1:]]) if grow else result
+    return settled(jnp.concatenate([result, arriving[-1:]]) if grow else result)
 
 
 def advance(stack: jax.Array, taken: jax.Array, fill: Any, keep: int) -> jax.Array:
     """A sorted stack with its head removed where `taken`, cut to the `keep` places still needed."""
     following = jnp.concatenate([stack, jnp.full_like(stack[:1], fill)])[1 : keep + 1]
-    return jnp.where(taken[None], following, stack[:keep])
+    return settled(jnp.where(taken[None], following, stack[:keep]))
 
 
 def to_words(keys: jax.Array, indices: jax.Array) -> Pair:
