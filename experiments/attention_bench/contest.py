@@ -63,7 +63,7 @@ def _prepare(workload: Workload, peers: Sequence[str]) -> tuple[dict[str, Any], 
     first_call_s, memory = time.perf_counter() - start, compiled.memory_analysis()
     calls, differences = {"ours": (compiled, entry.arguments)}, []
     for name in peers:
-        with contextlib.suppress(contenders.CannotRun):
+        with contextlib.suppress(contenders.CannotRun, NotImplementedError):
             entry = contenders.PEERS[name](workload, inputs)
             compiled, theirs = first_call(entry)
             calls[name] = compiled, entry.arguments

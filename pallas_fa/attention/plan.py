@@ -105,9 +105,6 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
     if ordered:
         places = places.reordered(_order(spec, sequences, places, tiles, cores, tiling))
         first, tiles = measure(places)
-        if xp is not np:  # or XLA would measure the tiles again in every kernel that reads them
-            first, blocks, block_cost = jax.lax.optimization_barrier((first, *tiles[:2]))
-            tiles = Tiles(blocks, block_cost, tiles.count)
 
     pieces, merges = _share(spec, tiles, cores, tiling, ordered)
     items = work.tabulate(spec, sequences, places, first, pieces)

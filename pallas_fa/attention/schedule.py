@@ -210,7 +210,7 @@ def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
 
 
 def _cuts(tiles: Tiles, costs: Ints, room: Ints) -> tuple[Ints, Ints]:
-    """The tile and the block at which each core starts, when it takes `room` of `costs` in order."""
+    """The tile and block at which each core starts, when it takes `room` of `costs` in order."""
     xp = array_module(costs, room)
     ends = running_total(costs)
     position = running_total(room) - room

@@ -33,12 +33,17 @@ class Tiling:
 
 def choose_tiling(spec: Spec, cores: int, known_lengths: bool) -> Tiling:
     """The tiling whose tiles, in waves over the cores, take the least time."""
-    # Only the block of keys changes a row's bits, so it must not depend on the batch.
     keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
+    # Short rows mostly fill and drain the pipeline. But the block changes a row's bits.
+    if spec.max_kv <= 256 and not spec.deterministic:
+        keys = 64
     most_parts = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
     typical = spec.max_q
     if spec.layout_q == "TND":
         typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))
+    mean_share = 1.0  # a tile's blocks, of those that the longest has
+    if spec.causal and spec.left is None and spec.max_kv:
+        mean_share -= max(min(typical, spec.max_kv) - keys, 0) / (2 * spec.max_kv)
 
     def time(tiling: Tiling) -> tuple[float, int]:
         per_sequence: float = math.ceil(typical / tiling.tokens)
@@ -46,10 +51,9 @@ def choose_tiling(spec: Spec, cores: int, known_lengths: bool) -> Tiling:
             per_sequence = max(typical / tiling.tokens + 0.5, 1)
         waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / cores
         if spec.max_kv <= 16 * keys:  # longer rows are cut to fill the last wave
-            waves = math.ceil(waves)
+            waves = max(math.ceil(waves) * mean_share, 1)
         return waves * _STEP_TIME[tiling.parts], -tiling.heads
 
     packs = [heads for heads in range(1, PART_ROWS + 1) if spec.group % heads == 0]
     options = [Tiling(parts, heads, keys) for parts in range(1, most_parts + 1) for heads in packs]
-    return dataclasses.replace(min(options, key=time), **FORCE)
-FORCE = {}
+    return min(options, key=time)

@@ -8,7 +8,14 @@ import jax
 import numpy as np
 
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import NONE, Pieces, array_module, count_up_to, running_total, sorted_order
+from pallas_fa.attention.schedule import (
+    NONE,
+    Pieces,
+    array_module,
+    count_up_to,
+    running_total,
+    sorted_order,
+)
 
 H100_CORES = 132
 

@@ -12,7 +12,6 @@ from jax.experimental import pallas as pl
 
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.hopper import columns, launch, sums, sync, tiles, windows
-from pallas_fa.attention.gpu.hopper.tickets import Tickets
 from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, Tile, round_up
 from pallas_fa.attention.gpu.key_tiles import (
     PARTS,
@@ -25,7 +24,7 @@ from pallas_fa.attention.gpu.key_tiles import (
 )
 from pallas_fa.attention.problem import Spec
 
-_GRADIENT_STAGES = 2
+_STAGES = 2
 
 
 class Buffers(NamedTuple):
@@ -36,13 +35,14 @@ class Buffers(NamedTuple):
     gradient: Any  # of the scores
     dq: Any
     statistics: Any
-    barriers: Any  # in the interpreter only
+    barriers: Any
 
 
 class Rings[T](NamedTuple):
     resident: T
     streamed: T
     gradient: T
+    ticket: T
 
 
 def half(width: int) -> int:
@@ -51,47 +51,38 @@ def half(width: int) -> int:
 
 
 def statistic_slots(stage: Any) -> tuple[Any, Any]:
-    """Of the LSE in base 2, and of delta. Memory is so short that slot 0 holds the barriers."""
-    return 2 * stage + 1, 2 * stage + 2
+    """Of the LSE in base 2, and of delta."""
+    return 2 * stage, 2 * stage + 1
 
 
-def _ring_shapes(spec: Spec) -> Rings[sync.RingShape]:
-    return Rings(
-        sync.RingShape(1, readers=PARTS),
-        sync.RingShape(softmax.X.get("bstages", 2 if is_wide(spec) else 3), readers=PARTS, writers=2),
-        sync.RingShape(_GRADIENT_STAGES, PARTS, writers=PARTS, writer_warps=launch.WARPGROUP_WARPS),
-    )
+_RING_SHAPES = Rings(
+    sync.RingShape(1, readers=PARTS),
+    sync.RingShape(_STAGES, readers=PARTS, writers=2),
+    sync.RingShape(_STAGES, readers=PARTS, writers=PARTS, writer_warps=launch.WARPGROUP_WARPS),
+    sync.RingShape(1, readers=PARTS, lone_readers=2),
+)
 
 
 def scratch(spec: Spec, interpret: bool) -> Buffers:
-    shapes, keys = _ring_shapes(spec), tile_keys(spec)
-    stages, widths = shapes.streamed.stages, [2 * half(spec.head_dim), 2 * half(spec.head_dim_v)]
+    keys, widths = tile_keys(spec), [2 * half(spec.head_dim), 2 * half(spec.head_dim_v)]
     k, v = (tiles.buffer(1, keys, width, spec.dtype) for width in widths)
-    q, dout = (tiles.buffer(stages, QUERIES, width, spec.dtype) for width in widths)
+    q, dout = (tiles.buffer(_STAGES, QUERIES, width, spec.dtype) for width in widths)
     return Buffers(
         k,
         v,
         q,
         dout,
-        gradient=tiles.buffer(_GRADIENT_STAGES, keys, QUERIES, spec.dtype),
+        gradient=tiles.buffer(_STAGES, keys, QUERIES, spec.dtype),
         dq=sums.staging(PARTS, slabs=1 if is_wide(spec) else 2),
-        statistics=columns.buffer(statistic_slots(stages)[0]),
-        barriers=sync.barrier_scratch(shapes, PARTS, interpret) if interpret else None,
+        statistics=columns.buffer(2 * _STAGES),
+        barriers=sync.barrier_scratch(_RING_SHAPES, PARTS, interpret),
     )
 
 
-def open_rings(
-    spec: Spec, buffers: Buffers, counter: Any
-) -> tuple[Rings[sync.Ring], sync.Turns, Tickets]:
+def open_rings(buffers: Buffers) -> tuple[Rings[sync.Ring], sync.Turns]:
     """Every thread of the block calls it, first of all."""
-    shapes = _ring_shapes(spec)
-    if launch.interpreted():
-        rings, turns = sync.open_barriers(buffers.barriers, shapes, PARTS)
-        return Rings(*rings), turns, Tickets(counter, None, None)
-    for_tickets = sync.RingShape(1, readers=PARTS, lone_readers=2)
-    (*rings, guard), turns = sync.open_barriers(buffers.statistics, [*shapes, for_tickets], PARTS)
-    last_word = launch.shared_address(buffers.statistics) + columns.SLOT_BYTES - 4
-    return Rings(*rings), turns, Tickets(counter, guard, last_word)
+    rings, turns = sync.open_barriers(buffers.barriers, _RING_SHAPES, PARTS)
+    return Rings(*rings), turns
 
 
 @dataclasses.dataclass(frozen=True)

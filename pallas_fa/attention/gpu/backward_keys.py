@@ -55,7 +55,8 @@ def key_major_gradients(
 
     def body(table: Any, counter: Any, saved: Any, mask: Any, *rest: Any) -> None:
         gradients, buffers = _Gradients(*rest[:-1]), rest[-1]
-        rings, turns, drawn = backward_feed.open_rings(spec, buffers, counter)
+        rings, turns = backward_feed.open_rings(buffers)
+        drawn = tickets.Tickets(counter, rings.ticket)
         walk = key_tiles.Walk(spec, table, key_tiles.is_paired(spec, sequences), drawn)
         feed = Feed(spec, walk, saved, buffers, rings)
         launch.run_roles(

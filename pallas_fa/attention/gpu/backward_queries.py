@@ -45,7 +45,9 @@ def query_gradient(
             lambda: feed.keys(saved.v, buffers[3], rings[3]),
         ]
         launch.run_roles(
-            tiling.parts, lambda part: _consume(feed, saved, mask, dq, buffers, rings, part), loaders
+            tiling.parts,
+            lambda part: _consume(feed, saved, mask, dq, buffers, rings, part),
+            loaders,
         )
 
     buffers = [tiles.buffer(*shape, spec.dtype) for shape in zip(stages, rows, widths, strict=True)]
@@ -80,7 +82,9 @@ def _consume(
         token, shape = item.token + part * ROWS, (ROWS, 1)
         lse, delta = (
             windows.load(
-                tensors.statistic_window(x, spec.layout_q, item, token, item.q_len, item.head, shape)
+                tensors.statistic_window(
+                    x, spec.layout_q, item, token, item.q_len, item.head, shape
+                )
             )
             for x in (saved.lse, saved.delta)
         )
@@ -103,7 +107,9 @@ def _consume(
             weights = jnp.exp2(visible * softmax.gain(spec) - across(lse, scores))
             dweights = tiles.result(pending)
             v_ring.release(use)
-            gradient = softmax.score_gradient(spec, scores, weights, dweights, across(delta, scores))
+            gradient = softmax.score_gradient(
+                spec, scores, weights, dweights, across(delta, scores)
+            )
             k = Tile(k_buffer, k_ring.stage(use), _KEYS, width)
             dq = tiles.result(tiles.multiply(tiles.narrow(gradient, spec.dtype), k, dq))
             k_ring.release(use)

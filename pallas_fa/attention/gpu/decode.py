@@ -26,6 +26,7 @@ from pallas_fa.attention.work import default_cores
 _LARGEST_CLUSTER = 8
 _RESIDENT = 2  # warpgroups whose registers fit in one core
 _MOST_STEPS = 4
+_MOST_TRACED_STEPS = 16  # with traced lengths, a plan costs launches of its own
 
 
 def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
@@ -36,7 +37,6 @@ def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
         return None
     if rows > WARP_ROWS or any(width % warps.COLUMN_STEP for width in widths):
         return None
-    if "split" in softmax.X: return softmax.X["split"] and Parts(rows, spec.head_dim_v, *softmax.X["split"])
     heads = spec.batch * spec.heads_kv
     room = _RESIDENT * default_cores() // heads  # warpgroups a head, if all are to run at once
     blocks = min(max(1 << room.bit_length() >> 1, 2), _LARGEST_CLUSTER)
@@ -45,9 +45,9 @@ def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
     steps = -(-spec.max_kv // (parts.count * WARP_ROWS))
     if max(widths) > 128:  # a second step's operands would not fit in registers
         return parts if steps == 1 else None
-    # Traced lengths make the plan cost launches of its own.
-    most_steps = _MOST_STEPS * (room >= _LARGEST_CLUSTER) if operands.sequences.static else 16
-    return parts if steps <= most_steps else None
+    if not operands.sequences.static:
+        return parts if steps <= _MOST_TRACED_STEPS else None
+    return parts if steps <= _MOST_STEPS and blocks == _LARGEST_CLUSTER else None
 
 
 def decode(
@@ -63,6 +63,7 @@ def decode(
         own = Sequences(
             *(jnp.int32(f[0]) if alike else lengths[i, sequence] for i, f in enumerate(sequences))
         )
+        out, lse = results
         head = _Head(spec, sequence, key_head, own, table)
         warp, row = _divide(registers.row_index(), WARP_ROWS)
         part = (block * parts.warpgroups + warpgroup) * launch.WARPGROUP_WARPS + warp
@@ -72,8 +73,8 @@ def decode(
         def _(turn: jax.Array) -> None:
             slot = turn * parts.warpgroups + warpgroup
             merged = slot * parts.blocks + block
-            places = head.result_rows(results[0], merged)
-            pl.when(merged < parts.rows)(lambda: parts.merge(scratch, slot, *results, places))
+            places = head.result_rows(out, merged)
+            pl.when(merged < parts.rows)(lambda: parts.merge(scratch, slot, out, lse, places))
 
     (results,) = launch.kernel(
         body,
@@ -122,7 +123,7 @@ class _Head:
         first, stop = key_range(spec, token + own.offset, own.kv_len, own.prefix)
         start, stride = first_key & -WARP_ROWS, parts * WARP_ROWS
 
-        def step(index: jax.Array, carry: Any) -> Any:
+        def add_keys(index: jax.Array, carry: Any) -> Any:
             state, out = carry
             run = start + index * stride + part * WARP_ROWS
             key = run + row
@@ -132,15 +133,16 @@ class _Head:
             scores = softmax.shape_scores(spec, warps.multiply_transposed(q, k))
             hidden_before = None if spec.left is None else first - run
             scores = registers.keep_columns(scores, hidden_before, stop - run, -jnp.inf)
-            state, weights, decay = softmax.advance(state, scores, gain)
-            weights = tiles.narrow(weights, spec.dtype)
-            return state, warps.multiply(weights, v, out * across(decay, out))
+            step = softmax.begin(state, scores, gain)
+            weights, out = step.weights(scores), out * across(step.decay, out)
+            return step.end(weights), warps.multiply(tiles.narrow(weights, spec.dtype), v, out)
 
         carry = softmax.fresh_state(), registers.filled(0.0, spec.head_dim_v)
         if spec.max_kv <= stride:
-            state, out = step(jnp.int32(0), carry)
+            state, out = add_keys(jnp.int32(0), carry)
         else:
-            state, out = lax.fori_loop(0, lax.div(stop_key - start + stride - 1, stride), step, carry)
+            steps = lax.div(stop_key - start + stride - 1, stride)
+            state, out = lax.fori_loop(0, steps, add_keys, carry)
         sink = None
         if sinks is not None:
             sink = jnp.where(part == 0, windows.gather(sinks, head), -jnp.inf)

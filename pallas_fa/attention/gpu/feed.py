@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.hopper import windows
@@ -47,58 +46,52 @@ class Feed:
     core: jax.Array
     block_table: Any = None
 
-    def queries(self, tensor: Any, layout: str, buffer: Any, ring: Ring, started=False) -> None:
+    def queries(self, tensor: Any, layout: str, buffer: Any, ring: Ring) -> None:
         """Loads each item's tile of Q, or of a tensor shaped like it."""
+        tiling, width = self.tiling, tensor.shape[3]
+        shape = (tiling.part_tokens, tiling.heads)
+        size = windows.copy_size(tiling.tokens * tiling.heads, width)
 
         def load(item: Item, use: jax.Array) -> jax.Array:
-            pl.when((use > 0) | (not started))(lambda: self.load_queries(tensor, layout, buffer, ring, item, use))
+            with ring.copying(use, size) as barrier:
+                for part in range(tiling.parts):
+                    token = item.token + part * tiling.part_tokens
+                    place = (item, token, item.q_len, item.head, shape)
+                    tile = Tile(buffer, ring.stage(use), ROWS, width, part * ROWS)
+                    windows.copy_in(tensors.query_window(tensor, layout, *place), tile, barrier)
             return use + 1
 
         ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
 
-    def load_queries(self, tensor: Any, layout: str, buffer: Any, ring: Ring, item: Item, use: jax.Array) -> None:
-        tiling, width = self.tiling, tensor.shape[3]
-        shape = (tiling.part_tokens, tiling.heads)
-        with ring.copying(use, windows.copy_size(tiling.tokens * tiling.heads, width)) as barrier:
-            for part in range(tiling.parts):
-                token = item.token + part * tiling.part_tokens
-                place = (item, token, item.q_len, item.head, shape)
-                tile = Tile(buffer, ring.stage(use), ROWS, width, part * ROWS)
-                windows.copy_in(tensors.query_window(tensor, layout, *place), tile, barrier)
-
-    def keys(self, tensor: Any, buffer: Any, ring: Ring, started=False) -> None:
-        """Streams K or V."""
+    def keys(self, tensor: Any, buffer: Any, ring: Ring) -> None:
+        """Streams K or V. Keys that no row of the tile sees are not read, but arrive as zeros."""
+        spec, keys, width = self.spec, self.tiling.keys, tensor.shape[3]
+        chunk = math.gcd(keys, spec.page_size or keys)
+        once = not self.tiling.shares_keys(spec)
 
         def load(item: Item, first_use: jax.Array) -> jax.Array:
+            first_key, stop_key = visible_keys(spec, item, item.token, self.tiling.tokens)
+            stop_key = jnp.where(item.stop > item.first, stop_key, 0)
+            head = lax.div(item.head, spec.group)
+
+            def source(key: jax.Array) -> windows.Window:
+                stop = stop_key
+                if spec.left is not None:  # pages before a window may have been freed
+                    stop = jnp.where(key + chunk > first_key, stop, 0)
+                window = tensors.key_window(tensor, spec.layout_kv, item, key, stop, head, chunk)
+                return self._in_page(window) if spec.paged else window
+
             def load_block(block: jax.Array, use: jax.Array) -> jax.Array:
-                self.load_keys(tensor, buffer, ring, item, block, use)
+                sources = [source(block * keys + row) for row in range(0, keys, chunk)]
+                with ring.copying(use, windows.copy_size(keys, width)) as barrier:
+                    for index, window in enumerate(sources):
+                        tile = Tile(buffer, ring.stage(use), chunk, width, index * chunk)
+                        windows.copy_in(window, tile, barrier, once)
                 return use + 1
 
-            skip = ((first_use == 0) & started).astype(jnp.int32)
-            return lax.fori_loop(item.first + skip, stop_block(item), load_block, first_use + skip)
+            return lax.fori_loop(item.first, stop_block(item), load_block, first_use)
 
         ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
-
-    def load_keys(self, tensor: Any, buffer: Any, ring: Ring, item: Item, block: jax.Array, use: jax.Array) -> None:
-        """Keys that no row of the tile sees are not read, but arrive as zeros."""
-        spec, tiling, width = self.spec, self.tiling, tensor.shape[3]
-        chunk = math.gcd(tiling.keys, spec.page_size or tiling.keys)
-        first_key, stop_key = visible_keys(spec, item, item.token, tiling.tokens)
-        stop_key = jnp.where(item.stop > item.first, stop_key, 0)
-        head = lax.div(item.head, spec.group)
-
-        def source(key: jax.Array) -> windows.Window:
-            stop = stop_key
-            if spec.left is not None:  # pages before a window may have been freed
-                stop = jnp.where(key + chunk > first_key, stop, 0)
-            window = tensors.key_window(tensor, spec.layout_kv, item, key, stop, head, chunk)
-            return self._in_page(window) if spec.paged else window
-
-        sources = [source(block * tiling.keys + row) for row in range(0, tiling.keys, chunk)]
-        with ring.copying(use, windows.copy_size(tiling.keys, width)) as barrier:
-            for index, window in enumerate(sources):
-                tile = Tile(buffer, ring.stage(use), chunk, width, index * chunk)
-                windows.copy_in(window, tile, barrier, once=not tiling.shares_keys(spec))
 
     def _in_page(self, window: windows.Window) -> windows.Window:
         table, key = self.block_table, window.token.astype(jnp.uint32)

@@ -77,12 +77,16 @@ def hide_queries(
     scores = _hide_if(first(ROWS - 1) > 0, scores, lambda: (first(row), None))
     if spec.left is not None:
         edge = query_range(spec, item, key)[1] - query < scores.shape[1]
-        scores = _hide_if(edge, scores, lambda: (None, query_range(spec, item, key + row)[1] - query))
+        scores = _hide_if(
+            edge, scores, lambda: (None, query_range(spec, item, key + row)[1] - query)
+        )
     place = (item.sequence, head, key + row)
     return scores if mask is None else _hide_by_bits(scores, mask, place, block)
 
 
-def _hide_if(edge: jax.Array, scores: jax.Array, bounds: Callable[[], tuple[Any, Any]]) -> jax.Array:
+def _hide_if(
+    edge: jax.Array, scores: jax.Array, bounds: Callable[[], tuple[Any, Any]]
+) -> jax.Array:
     return lax.cond(
         edge, lambda: registers.keep_columns(scores, *bounds(), -jnp.inf), lambda: scores
     )

@@ -107,7 +107,7 @@ class Walk:
         """Returns the number of tiles and of steps. Of a thread block's warps, one `draws`."""
         cores, count = lax.axis_size("core"), read_item(self.table, 0).parts
 
-        def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def run_tile(carry: Any) -> Any:
             row, number, use = carry
             # Causal tiles share their last queries. Those that start together read them first,
             # and those that end together read them last, so that all find them in the L2 cache.

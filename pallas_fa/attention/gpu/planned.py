@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.feed import Feed
@@ -34,15 +32,7 @@ from pallas_fa.attention.tiling import Tiling
 from pallas_fa.attention.work import Item, read_item
 
 _IN_FLIGHT = 128 << 10  # bytes of K and V; with more, device memory delivers less
-X = softmax.X
-
-
-def stamp(results, i):
-    if not X.get("stamp"): return
-    at = lax.axis_index("core") * 64 + lax.axis_index("warpgroup") * 20 + i
-    def emit(_, t, row, zero):
-        launch.ptx(".reg .b32 c; .reg .f32 f; mov.b32 c, %clock; and.b32 c, c, 0xffffff; cvt.rn.f32.u32 f, c; st.global.f32 [$0], f;", windows.row_pointer(t, row, zero))
-    launch.inline(emit, at, 0, refs=[results.lse])
+_EARLY_COLUMNS = 16  # whose weights fit, after the row maxima, under the weighted sum
 
 
 class Inputs(NamedTuple):
@@ -81,33 +71,19 @@ def run_plan(
     shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
 
     def body(inputs: Inputs, results: Results, buffers: Any, barriers: Any) -> None:
-        stamp(results, 0)
-        if X.get('warm', 1): windows.warm(inputs.items, lax.axis_index('core'))
         rings, turns = sync.open_barriers(barriers, shapes, tiling.parts)
-        stamp(results, 1)
-        if X.get('noturns'): turns = sync.Turns(1, None)
         block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*rings), turns)
         feed = Feed(spec, tiling, inputs.items, lax.axis_index("core"), inputs.block_table)
-        if X.get("head"):
-            @pl.when(lax.axis_index("warpgroup") == 0)
-            def _():
-                @plgpu.warp_map
-                def _(warp):
-                    @pl.when(warp == X["head"] - 1)
-                    def _():
-                        stamp(results, 8)
-                        item = read_item(inputs.items, feed.core)
-                        feed.load_queries(inputs.q, spec.layout_q, buffers.q, block.rings.q, item, jnp.int32(0))
-                        feed.load_keys(inputs.k, buffers.k, block.rings.k, item, item.first, jnp.int32(0))
-                        stamp(results, 9)
         loaders = [
-            lambda: feed.keys(inputs.k, buffers.k, block.rings.k, bool(X.get('head'))),
-            lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q, bool(X.get('head'))),
-            lambda: (X.get('sleep') and launch.run_ptx(f'.reg .b32 a, b; .reg .pred p; mov.b32 a, %clock; L: mov.b32 b, %clock; sub.s32 b, b, a; setp.lt.s32 p, b, {X["sleep"]}; @p bra L;'), feed.keys(inputs.v, buffers.v, block.rings.v))[1],
+            lambda: feed.keys(inputs.k, buffers.k, block.rings.k),
+            lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q),
+            lambda: feed.keys(inputs.v, buffers.v, block.rings.v),
         ]
         launch.run_roles(tiling.parts, lambda part: _Consumer(block, part).run(), loaders)
 
-    buffers = PerOperand(*map(functools.partial(tiles.buffer, dtype=spec.dtype), stages, rows, widths))
+    buffers = PerOperand(
+        *map(functools.partial(tiles.buffer, dtype=spec.dtype), stages, rows, widths)
+    )
     (results,) = launch.kernel(
         body,
         "flash_attention_forward",
@@ -125,11 +101,10 @@ def run_plan(
 
 
 def _stages(sizes: PerOperand[int]) -> PerOperand[int]:
-    """Two stages of K and V, then a second Q, and then more of K and V, as far as they fit."""
-    pair = sizes.k + sizes.v
-    q_stages = 2 if 2 * (sizes.q + pair) <= tensors.SHARED_BYTES else 1
-    stages = min((tensors.SHARED_BYTES - q_stages * sizes.q) // pair, max(_IN_FLIGHT // pair, 2))
-    return PerOperand(*X.get("stages", (q_stages, stages, stages)))
+    """Q gets a second stage if it fits."""
+    stages = max(_IN_FLIGHT // (sizes.k + sizes.v), 2)
+    fits = 2 * sizes.q + stages * (sizes.k + sizes.v) <= tensors.SHARED_BYTES
+    return PerOperand(2 if fits else 1, stages, stages)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +126,7 @@ class _Flight(NamedTuple):
     use: jax.Array  # of the K and V rings, for that block
     state: RowState
     weights: jax.Array
-    q: Any
+    q: jax.Array | None  # if it is held in registers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,9 +139,7 @@ class _Consumer:
         core = lax.axis_index("core")
         block.turns.start(self.part)
         first = read_item(block.inputs.items, core)
-        stamp(block.results, 2 + jnp.where(first.stop < -5, 1, 0))
         flight, _ = self._step(first, zero, first.first, zero, None)
-        stamp(block.results, 5)
         lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (core, zero, flight))
         block.turns.finish(self.part)
 
@@ -194,9 +167,7 @@ class _Consumer:
             return flight, last
 
         next_flight, out = lax.cond(item.next != NONE, onto_next_tile, drain)
-        stamp(self.block.results, 6)
         self._finish(read_item(items, row), flight.state, out)
-        stamp(self.block.results, 7)
         return item.next, tile + 1, next_flight
 
     def _step(
@@ -213,40 +184,56 @@ class _Consumer:
         `state` is given if both belong to one tile; the output is then brought to the new peak.
         """
         block, spec, rings = self.block, self.block.spec, self.block.rings
-        depth = round_up(spec.head_dim, tiles.DEPTH_STEP)
+        depth, held = round_up(spec.head_dim, tiles.DEPTH_STEP), earlier and earlier[0].q
         q = Tile(block.buffers.q, rings.q.stage(tile), ROWS, depth, self.part * ROWS)
         if state is None:
             rings.q.wait(tile)
-            if not earlier: stamp(block.results, 3)
-        if X.get("qreg", self._out_width == 128):
-            q = tiles.load_tile(q) if state is None else earlier[0].q
+            held = tiles.load_tile(q) if self._holds_q else None
         rings.k.wait(use)
-        if not earlier: stamp(block.results, 4)
-        if X.get("vfirst") and earlier: rings.v.wait(earlier[0].use)
         with block.turns.turn(self.part):
             k = Tile(block.buffers.k, rings.k.stage(use), block.tiling.keys, depth)
-            products = tiles.multiply(q, k.T)
+            products = tiles.multiply(q if held is None else held, k.T)
             if earlier:
-                if not X.get("vfirst"): rings.v.wait(earlier[0].use)
+                rings.v.wait(earlier[0].use)
                 weighted = self._start_sum(*earlier)
         scores = tiles.result(products, later=1 if earlier else 0)
-        stamp(block.results, 10 + use)
         rings.k.release(use)
-        rings.q.release(tile, when=state is None if X.get("qreg", self._out_width == 128) else index + 1 >= item.stop) if not X.get("qreg", self._out_width == 128) else rings.q.release(tile) if state is None else None
+        if held is None:
+            rings.q.release(tile, when=index + 1 >= item.stop)
+        elif state is None:
+            rings.q.release(tile)
         scores = softmax.shape_scores(spec, scores)
         scores = hide_keys(spec, block.tiling, block.inputs.mask, item, self.part, index, scores)
-        start = softmax.fresh_state() if state is None else state
-        pin = X.get("pin", 2)
-        between = (lambda: rings.v.hold_back(earlier[0].use)) if earlier and pin == 2 else None
-        new_state, weights, decay = softmax.advance(start, scores, softmax.gain(spec), between)
-        out = None
+        step = softmax.begin(state or softmax.fresh_state(), scores, softmax.gain(spec))
         if earlier:
-            if pin == 1: rings.v.hold_back(earlier[0].use)  # or the wait below would precede the softmax
+            weights = self._weights_beside_sum(step, scores, earlier[0].use)
             out = tiles.result(weighted)
             rings.v.release(earlier[0].use)
-            if state is not None:
-                out = out * across(decay, out)
-        return _Flight(use, new_state, tiles.narrow(weights, spec.dtype), q if X.get("qreg", self._out_width == 128) else None), out
+            out = out if state is None else out * across(step.decay, out)
+        else:
+            weights, out = step.weights(scores), None
+        return _Flight(use, step.end(weights), tiles.narrow(weights, spec.dtype), held), out
+
+    def _weights_beside_sum(
+        self, step: softmax.Step, scores: jax.Array, use: jax.Array
+    ) -> jax.Array:
+        """Fixes how much of the softmax precedes the wait for the weighted sum.
+
+        ptxas would wait first of all. What follows the wait, it interleaves with rescaling the sum.
+        """
+        if self.block.tiling.parts > 2:
+            self.block.rings.v.hold_back(use)
+            return step.weights(scores)
+        early, late = registers.split_columns(scores, _EARLY_COLUMNS)
+        early = step.weights(early)
+        self.block.rings.v.hold_back(use)
+        return registers.join_columns(early, step.weights(late))
+
+    @property
+    def _holds_q(self) -> bool:
+        """Whether Q fits in registers, from where a product reads it with less power."""
+        spec = self.block.spec
+        return self.block.tiling.parts <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
 
     @property
     def _out_width(self) -> int:

@@ -14,7 +14,7 @@ from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.hopper import launch, registers, windows
 from pallas_fa.attention.gpu.hopper.registers import across
 from pallas_fa.attention.gpu.hopper.tiles import round_up
-from pallas_fa.attention.gpu.softmax import LOWEST, X
+from pallas_fa.attention.gpu.softmax import LOWEST
 from pallas_fa.attention.layouts import lse_shape, out_shape
 from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Spec
@@ -68,7 +68,7 @@ def _store_final(
     place = (item, token, item.q_span, item.head, (tiling.part_tokens, tiling.heads))
     start = 0 if column is None else column
     windows.store(tensors.query_window(results.out, spec.layout_out, *place), out, start)
-    if results.lse is not None and not X.get('stamp'):
+    if results.lse is not None:
         window = tensors.statistic_window(results.lse, spec.layout_q, *place)
         pl.when(start == 0)(lambda: windows.store(window, lse))
 
@@ -103,11 +103,10 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
     tiles = max(spec.batch, tokens // tiling.tokens) * spec.heads_q // tiling.heads
     likely_parts = plan.most_parts or -(-plan.cores // tiles) + 2
     columns = width if interpret else min(width, 32 if likely_parts > 3 else 128)
-    columns = X.get('mcols', columns)
     at_once = min(likely_parts, 2 if interpret else _MERGE_REGISTERS // (columns // 2 + 2))
     final = jax.tree.map(jax.new_ref, results._replace(partial_out=None, partial_lse=None))
 
-    def body(merges: Any, partial_out: Any, partial_lse: Any, final: Results) -> None:
+    def body(merges: Any, partials: Any, final: Results) -> None:
         core, part = lax.axis_index("core"), lax.axis_index("part")
         column = lax.axis_index("columns") * columns
         item = read_item(merges, core)
@@ -116,8 +115,9 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
             exists = index < item.parts
             slot = jnp.where(exists & (index > 0), core + index, plan.cores + core)
             rows = item._replace(q_span=jnp.where(exists, item.q_span, 0))
-            out, lse = (_partial_window(r, tiling, rows, part, slot) for r in (partial_out, partial_lse))
-            return windows.load(out, columns, column), windows.load(lse) + jnp.where(exists, 0.0, -jnp.inf)
+            out, lse = (_partial_window(ref, tiling, rows, part, slot) for ref in partials)
+            absent = jnp.where(exists, 0.0, -jnp.inf)
+            return windows.load(out, columns, column), windows.load(lse) + absent
 
         def add_parts(batch: jax.Array, carry: Any) -> Any:
             old_peak, total, out = carry
@@ -132,7 +132,11 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
 
         @pl.when(item.parts > 0)
         def _() -> None:
-            start = (registers.filled(LOWEST), registers.filled(0.0), registers.filled(0.0, columns))
+            start = (
+                registers.filled(LOWEST),
+                registers.filled(0.0),
+                registers.filled(0.0, columns),
+            )
             batches = lax.div(item.parts + at_once - 1, at_once)
             peak, total, out = lax.fori_loop(0, batches, add_parts, start)
             out = out * across(jnp.where(total == 0.0, 0.0, 1.0 / total), out)
@@ -144,5 +148,5 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
         interpret,
         grid=(plan.cores, tiling.parts, -(-width // columns)),
         grid_names=("core", "part", "columns"),
-    )(jnp.asarray(plan.merges), results.partial_out, results.partial_lse, final)
+    )(jnp.asarray(plan.merges), (results.partial_out, results.partial_lse), final)
     return jax.tree.map(jax.freeze, final)

@@ -14,8 +14,7 @@ from pallas_fa.attention.problem import Spec
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # a row's peak before it has seen a key; finite, so that differences are not NaN
-_LARGE_EXPONENT = 2.0**25  # beyond it, rounding peak * gain could move the weights by more than 2x
-X = {}
+_LARGE_EXPONENT = 2.0**25  # beyond it, rounding peak * gain could more than double the weights
 
 
 class RowState(NamedTuple):
@@ -63,25 +62,27 @@ def _exponent(peak: jax.Array, gain: float) -> tuple[jax.Array, jax.Array]:
     return factor, registers.rounded_product(peak, factor)
 
 
-def advance(
-    state: RowState, scores: jax.Array, gain: float, between=None
-) -> tuple[RowState, jax.Array, jax.Array]:
-    """One online-softmax step: the new state, the block's weights, and the old weights' decay."""
+class Step(NamedTuple):
+    """One block's step of the online softmax, in stages that a kernel can spread out."""
+
+    peak: jax.Array
+    factor: jax.Array
+    shift: jax.Array
+    decay: jax.Array  # of the earlier blocks' weights
+    earlier_total: jax.Array
+
+    def weights(self, scores: jax.Array) -> jax.Array:
+        return jnp.exp2(scores * across(self.factor, scores) - across(self.shift, scores))
+
+    def end(self, weights: jax.Array) -> RowState:
+        total = self.earlier_total * self.decay + registers.partial_row_sum(weights)
+        return RowState(self.peak, total)
+
+
+def begin(state: RowState, scores: jax.Array, gain: float) -> Step:
     peak = jnp.maximum(state.peak, registers.row_max(scores))
     factor, shift = _exponent(peak, gain)
-    decay = jnp.exp2(_exponent(state.peak, gain)[1] - shift)
-    weigh = lambda x: jnp.exp2(x * across(factor, x) - across(shift, x))
-    early = X.get("early", 16) if between else 0
-    if early:
-        left, right = registers.split_columns(scores, early)
-        left = weigh(left)
-        between()
-        weights = registers.join_columns(left, weigh(right))
-    else:
-        if between: between()
-        weights = weigh(scores)
-    total = state.total * decay + registers.partial_row_sum(weights)
-    return RowState(peak, total), weights, decay
+    return Step(peak, factor, shift, jnp.exp2(_exponent(state.peak, gain)[1] - shift), state.total)
 
 
 def normalise(state: RowState, gain: float, sink: jax.Array | None) -> tuple[jax.Array, jax.Array]:

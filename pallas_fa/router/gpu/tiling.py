@@ -49,7 +49,7 @@ def choose_tiling(spec: Spec, tokens: int) -> Tiling:
     if spec.groups == 1 and tokens <= min(2048, 2**19 // spec.experts):
         return make_tiling(spec, WARP, 1)
     if spec.experts > 512:
-        return make_tiling(spec, 16 if tokens <= 4096 else 8, 16)
+        return make_tiling(spec, 16, 16)
     if spec.experts <= 128 and tokens >= 16384:
         return make_tiling(spec, 2, 4 if spec.experts <= 16 else 8)
     return make_tiling(spec, 8 if spec.experts > (64 if tokens < 8192 else 256) else 4, 16)

@@ -35,7 +35,10 @@ def test_a_prefill_with_static_lengths_is_one_launch_and_nothing_else():
 
 def test_a_paged_decode_reads_the_cache_in_place():
     cache = shaped(4099, 16, 8, 128, dtype=jnp.float16)
-    traced = {"block_table": shaped(3, 999, dtype=jnp.int32), "seqused_kv": shaped(3, dtype=jnp.int32)}
+    traced = {
+        "block_table": shaped(3, 999, dtype=jnp.int32),
+        "seqused_kv": shaped(3, dtype=jnp.int32),
+    }
     q = shaped(3, 1, 32, 128, dtype=jnp.float16)
     program = lowered(q, cache, cache, traced, layout_kv="PA_ND", window=(5000, 0))
     assert launches(program) == 2  # the second merges the rows that were cut

@@ -171,13 +171,17 @@ def f32() -> Any:
 
 def ptx(text: str, *operands: Any, results: Sequence[Any] = (), pure: bool = False) -> list[Any]:
     """One block of PTX. $0, $1, ... name the results and then the operands."""
-    emitted = mgpu_utils.inline_ptx(
-        f"{{ {text} }}",
-        *operands,
-        result_types=tuple(results),
-        has_side_effects=not pure,
-        convergent=not pure,
-    ) if results else mgpu_utils.inline_ptx(f"{{ {text} }}", *operands, convergent=True)
+    emitted = (
+        mgpu_utils.inline_ptx(
+            f"{{ {text} }}",
+            *operands,
+            result_types=tuple(results),
+            has_side_effects=not pure,
+            convergent=not pure,
+        )
+        if results
+        else mgpu_utils.inline_ptx(f"{{ {text} }}", *operands, convergent=True)
+    )
     return list(emitted or ())
 
 

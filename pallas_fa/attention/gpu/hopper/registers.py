@@ -61,7 +61,9 @@ def split_columns(matrix: jax.Array, count: int) -> list[jax.Array]:
     if interpreted():
         return [matrix[:, :count], matrix[:, count:]]
     parts = [jax.ShapeDtypeStruct((ROWS, n), jnp.float32) for n in (count, matrix.shape[1] - count)]
-    return inline(lambda _, values: [values[: count // 2], values[count // 2 :]], matrix, returns=parts)
+    return inline(
+        lambda _, values: [values[: count // 2], values[count // 2 :]], matrix, returns=parts
+    )
 
 
 def join_columns(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Synchronisation: rings of buffers between loaders and consumers, and turns at the tensor cores."""
+"""Synchronisation: rings of buffers from loaders to consumers, and turns at the tensor cores."""
 
 from __future__ import annotations
 
@@ -108,6 +108,11 @@ class Ring:
         else:
             run_ptx(_ARRIVE.replace("@lane", "and.pred lane, lane, $1; @lane"), empty, when)
 
+    @property
+    def word_after(self) -> jax.Array:
+        """For the last ring, on the device: the address of a word that it may guard."""
+        return self.empty + self.stages * _BARRIER_BYTES
+
     def close(self, uses: jax.Array) -> None:
         """A writer's last call: the interpreter wants every release to have been seen."""
         if interpreted():
@@ -116,7 +121,7 @@ class Ring:
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
-    """Consumers issue their products in rotation, so one's softmax runs under another's products."""
+    """Consumers issue their products in rotation, so one's softmax runs under another's."""
 
     consumers: int
     barriers: Any
@@ -153,8 +158,8 @@ class Turns:
 
 def barrier_scratch(shapes: Sequence[RingShape], consumers: int, interpret: bool) -> Any:
     """The scratch type that `open_barriers` takes."""
-    if not interpret:
-        return plgpu.SMEM((2 * sum(shape.stages for shape in shapes), 2), jnp.int32)
+    if not interpret:  # a spare word follows the last ring's barriers
+        return plgpu.SMEM((2 * sum(shape.stages for shape in shapes) + 1, 2), jnp.int32)
     rings = [
         [plgpu.Barrier(num_arrivals=n, num_barriers=s.stages) for n in (s.writers, s.readers)]
         for s in shapes

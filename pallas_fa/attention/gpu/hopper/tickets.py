@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention.gpu.hopper.launch import i32, inline, ptx
+from pallas_fa.attention.gpu.hopper.launch import i32, inline, interpreted, ptx
 from pallas_fa.attention.gpu.hopper.sync import Ring
 from pallas_fa.attention.gpu.hopper.windows import row_pointer
 
@@ -28,11 +28,10 @@ class Tickets:
     """
 
     counter: Any
-    ring: Ring | None  # of one stage
-    address: Any  # of the word in shared memory that the ring guards
+    ring: Ring  # of one stage, and the block's last
 
     def draw(self, use: jax.Array) -> jax.Array:
-        if self.ring is None:
+        if interpreted():
             return use
         text = f""".reg .pred p; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 p, n, 0;
         @p atom.global.add.s32 n, [$1], 1; @p st.shared.b32 [$2], n; {_FROM_FIRST_LANE}"""
@@ -41,15 +40,17 @@ class Tickets:
             return ptx(text, row_pointer(ref, zero, zero), address, results=[i32()])
 
         with self.ring.storing(use):
-            return inline(emit, 0, self.address, refs=[self.counter], returns=[_NUMBER])[0]
+            return inline(emit, 0, self.ring.word_after, refs=[self.counter], returns=[_NUMBER])[0]
 
     def read(self, use: jax.Array) -> jax.Array:
-        if self.ring is None:
+        if interpreted():
             return use
         text = f".reg .b32 n; ld.shared.b32 n, [$1]; {_FROM_FIRST_LANE}"
         self.ring.wait(use)
         (number,) = inline(
-            lambda _, address: ptx(text, address, results=[i32()]), self.address, returns=[_NUMBER]
+            lambda _, address: ptx(text, address, results=[i32()]),
+            self.ring.word_after,
+            returns=[_NUMBER],
         )
         self.ring.release(use)
         return number

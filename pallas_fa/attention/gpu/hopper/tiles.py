@@ -63,7 +63,7 @@ class Tile:
     transposed: bool = False
 
     @property
-    def T(self) -> Tile:  # noqa: N802
+    def T(self) -> Tile:
         return dataclasses.replace(self, transposed=not self.transposed)
 
     @property
@@ -106,8 +106,8 @@ def multiply(a: Tile | jax.Array, b: Tile, addend: jax.Array | None = None) -> P
             value = (x.view[...].T if x.transposed else x.view[...]) if isinstance(x, Tile) else x
             return value.astype(jnp.float32)
 
-        return lambda: jnp.dot(read(a), read(b), precision="highest") + (
-            0.0 if addend is None else addend
+        return lambda: (
+            jnp.dot(read(a), read(b), precision="highest") + (0.0 if addend is None else addend)
         )
 
     depth, width = b.shape

@@ -42,7 +42,9 @@ def load(ref: Any, rows: jax.Array, exists: jax.Array) -> jax.Array:
             text = f""".reg .pred p; setp.ne.b32 p, $5, 0;
             mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
             @p ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {{$0, $1, $2, $3}}, [$4 + {2 * at}];"""
-            halves = [ptx(text, *row, results=[i32()] * 4) for row in zip(starts, flags, strict=True)]
+            halves = [
+                ptx(text, *row, results=[i32()] * 4) for row in zip(starts, flags, strict=True)
+            ]
             registers += [register for pair in zip(*halves, strict=True) for register in pair]
         return [registers]
 
@@ -113,7 +115,11 @@ class Parts:
 
     def scratch(self) -> Any:
         values = plgpu.SMEM((self.slots, self.count, self.width), jnp.float32)
-        return values, plgpu.SMEM((self.slots, self.count), jnp.float32), plgpu.SMEM((2,), jnp.int32)
+        return (
+            values,
+            plgpu.SMEM((self.slots, self.count), jnp.float32),
+            plgpu.SMEM((2,), jnp.int32),
+        )
 
     def open(self, scratch: Any, block: jax.Array) -> None:
         """Every thread calls it, first of all."""

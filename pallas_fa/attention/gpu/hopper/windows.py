@@ -159,8 +159,7 @@ def row_pointer(tensor: Any, row: Any, column: Any) -> Any:
     i64 = ir.IntegerType.get_signless(64)
     size = mgpu_utils.bytewidth(tensor.type.element_type)
     text = (
-        f"mad.wide.u32 $0, $2, {tensor.type.shape[-1] * size}, $1;"
-        f"mad.wide.u32 $0, $3, {size}, $0;"
+        f"mad.wide.u32 $0, $2, {tensor.type.shape[-1] * size}, $1;mad.wide.u32 $0, $3, {size}, $0;"
     )
     base = llvm.ptrtoint(i64, mgpu_utils.memref_ptr(tensor))
     return ptx(text, base, row, column, results=[i64], pure=True)[0]
@@ -212,7 +211,7 @@ def load(window: Window, columns: int | None = None, column: Any = 0) -> jax.Arr
 
 
 def gather(ref: Any, rows: jax.Array, column: Any = 0) -> jax.Array:
-    """`ref[rows, column]` for each row in registers, with leading axes flattened; 32-bit elements."""
+    """`ref[rows, column]` for each row in registers, with leading axes flattened. 32-bit only."""
     if interpreted():
         return ref[...].reshape(-1, ref.shape[-1]).at[rows, column].get(mode="fill")
 
@@ -222,17 +221,6 @@ def gather(ref: Any, rows: jax.Array, column: Any = 0) -> jax.Array:
 
     result = jax.ShapeDtypeStruct((ROWS,), ref.dtype)
     return inline(emit, rows, column, refs=[ref], returns=[result])[0]
-
-
-def warm(table: Any, row: jax.Array) -> None:
-    """Has the second warp fetch a row of an int32 table into the L1 cache, all at once."""
-    if interpreted():
-        return
-    # ptxas would drop a load that nothing depends on. No table holds this value.
-    text = f""".reg .pred p; .reg .b32 t; .reg .b64 at; mov.b32 t, %tid.x; sub.u32 t, t, 32;
-    setp.lt.u32 p, t, {table.shape[1]}; mad.wide.u32 at, t, 4, $0;
-    @p ld.global.b32 t, [at]; setp.eq.s32 p, t, 0x80000000; @p nanosleep.u32 0;"""
-    inline(lambda _, ref, *place: ptx(text, row_pointer(ref, *place)), row, 0, refs=[table])
 
 
 def store(window: Window, values: jax.Array, column: Any = 0) -> None:
