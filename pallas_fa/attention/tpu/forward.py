@@ -20,6 +20,7 @@ from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, fo
 from pallas_fa.attention.tpu.visits import Visit, block_range
 
 _ALL = slice(None)
+_MASKED_KEYS = 512  # at a time, in a tile of many rows
 
 
 class Inputs(NamedTuple):
@@ -45,6 +46,7 @@ class Sums(NamedTuple):
 class Scratch(NamedTuple):
     feed: feed.Buffers
     ranges: hiding.Ranges
+    q: tuple[Any, ...] | None  # the pieces of a float16 q, made once a visit
     peak: Any
     sums: Sums
     earlier_sums: Sums | None  # one head's, from before a step that may have to be undone
@@ -114,10 +116,12 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
         widths = (LANES, spec.head_dim_v)
         return Sums(*(pltpu.VMEM((*heads, tiling.rows, n), jnp.float32) for n in widths))
 
+    q_piece = pltpu.VMEM((tiling.heads, tiling.rows, spec.head_dim), jnp.bfloat16)
     has_open_blocks = tiling.rows > FEW_ROWS and inputs.mask is None and spec.max_kv > tiling.keys
     return Scratch(
         feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
         ranges=hiding.Ranges.scratch(spec, tiling),
+        q=(q_piece, q_piece) if spec.dtype == jnp.float16 else None,
         peak=sums(tiling.heads).weights,
         sums=sums(tiling.heads),
         earlier_sums=sums() if has_open_blocks else None,
@@ -191,6 +195,8 @@ class _Visitor:
 
     def _begin(self, rows: pl.Slice) -> None:
         self.scratch.ranges.fill(self.spec, self.tiling, self.visit, rows)
+        if self.scratch.q is not None:
+            self._over_heads(self._split_queries, rows)
         # Under an infinite peak, whatever the other rows hold cannot look like an overflow.
         peak = jnp.where(
             hiding.owned(self.visit, hiding.row_numbers(rows)), softmax.LOWEST, jnp.inf
@@ -201,18 +207,30 @@ class _Visitor:
                 (self.tiling.heads, rows.size, buffer.shape[-1]), jnp.float32
             )
 
-    def _scores(self, heads: Any, rows: pl.Slice, k: Any) -> jax.Array:
-        q, k = products.pieces(self.inputs.q[heads, rows]), products.pieces(k[heads])
-        return Scoring.of(self.spec).shape(products.dot_rows(q, k))
+    def _split_queries(self, heads: Any, rows: pl.Slice) -> None:
+        pieces = products.pieces(self.inputs.q[heads, rows])
+        for buffer, piece in zip(self.scratch.q or (), pieces, strict=True):
+            buffer[heads, rows] = piece
+
+    def _scores(self, heads: Any, rows: pl.Slice, k: jax.Array) -> jax.Array:
+        q = tuple(piece[heads, rows] for piece in self.scratch.q or (self.inputs.q,))
+        return Scoring.of(self.spec).shape(products.dot_rows(q, products.pieces(k)))
 
     def _masked_step(self, heads: Any, rows: pl.Slice, key: Any, k: Any, v: Any) -> None:
-        """The usual online softmax."""
+        """The usual online softmax. A long block goes in parts, whose phases then overlap."""
+        keys = self.tiling.keys
+        size = keys if rows.size <= FEW_ROWS else min(keys, _MASKED_KEYS)
+        for start in range(0, keys, size):
+            part = heads, pl.ds(start, size)
+            self._add_masked(heads, rows, key + start, k[part], v[part])
+
+    def _add_masked(self, heads: Any, rows: pl.Slice, key: Any, k: jax.Array, v: jax.Array) -> None:
         scratch, gain = self.scratch, Scoring.of(self.spec).gain
         bits = hiding.read_bits(self.inputs.mask, heads, rows, key)
         scores = scratch.ranges.hide(self._scores(heads, rows, k), rows, key, bits)
         peak, decay = softmax.raise_peak(scores, scratch.peak[heads, rows], gain)
         scratch.peak[heads, rows] = peak
-        terms = _weigh_values(scores, peak, gain, v[heads])
+        terms = _weigh_values(scores, peak, gain, v)
         for buffer, term in zip(scratch.sums, terms, strict=True):
             buffer[heads, rows] = buffer[heads, rows] * across(decay, term) + term
 
@@ -225,7 +243,7 @@ class _Visitor:
         scratch, gain = self.scratch, Scoring.of(self.spec).gain
         assert scratch.earlier_sums is not None
         buffers = list(zip(scratch.sums, scratch.earlier_sums, strict=True))
-        terms = _weigh_values(self._scores(head, rows, k), scratch.peak[head], gain, v[head])
+        terms = _weigh_values(self._scores(head, rows, k[head]), scratch.peak[head], gain, v[head])
         for (buffer, earlier), term in zip(buffers, terms, strict=True):
             earlier[...] = before = buffer[head]
             buffer[head] = before + term

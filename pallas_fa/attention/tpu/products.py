@@ -13,21 +13,18 @@ type Pieces = tuple[jax.Array, ...]
 
 _SIGN = -(1 << 31)
 _BFLOAT16_BITS = -(1 << 16)
-_REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
-_EXPONENT_STEP = 1 << 23
+_HIGH_EXPONENT_BITS = 0b111 << 28  # set, they turn float16's largest exponent into float32's
 
 
 def widen(stored: jax.Array) -> jax.Array:
     """float32 from bfloat16, or from the bits of a float16."""
     if stored.dtype != jnp.int16:
         return stored.astype(jnp.float32)
-    bits = stored.astype(jnp.int32)
-    size = (bits & 0x7FFF) << 13
-    finite = size < 31 * _EXPONENT_STEP
-    normal = _as_float(size + jnp.where(finite, _REBIAS, 2 * _REBIAS))
-    # The core flushes subnormals, so a float16 one is built with a leading 1 that is then removed.
-    small = _as_float(size + (_REBIAS + _EXPONENT_STEP)) - 2.0**-14
-    return _as_float(_as_int(jnp.where(size < _EXPONENT_STEP, small, normal)) | (bits & _SIGN))
+    bits = stored.astype(jnp.int32) << 13
+    size = jnp.abs(_as_float(bits | _HIGH_EXPONENT_BITS)) * 2.0**-112
+    # A subnormal has just gained a leading 1 and lost half its scale. Only then is this the less.
+    size = jnp.minimum(size, size + (size - 2.0**-14))
+    return _as_float(_as_int(size) | (bits & _SIGN))
 
 
 def split(x: jax.Array, count: int) -> Pieces:

@@ -1,4 +1,7 @@
-"""The shape of a tile of work. It affects speed, and never which keys a query sees."""
+"""The shape of a tile of work. It affects speed, and never which keys a query sees.
+
+The sizes are the best in results/tpu_attention_probe.md.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Callable
 
 from jax.experimental import pallas as pl
 
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Spec
 
 LANES = 128
 ROW_STEP = 16  # rows of 16-bit values in a vector register
@@ -15,6 +18,7 @@ FEW_ROWS = 64  # up to here a step is bound by latency, so it takes all its head
 MASK_KEYS = 32 * LANES  # keys of a dense mask in one register of bits
 # v4 has 16 MiB of VMEM a core, and later chips give a kernel at least that by default.
 _VMEM_BYTES = 14 << 20
+_LONG = 8192  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,9 @@ def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
     tiling = _shrink(
         spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, _forward_bytes
     )
+    longer = dataclasses.replace(tiling, keys=2 * tiling.keys)
+    if _is_long(spec, tiling) and not dense_mask and _forward_bytes(spec, longer) <= _VMEM_BYTES:
+        tiling = longer
     narrow = pl.cdiv(packed, ROW_STEP) * ROW_STEP
     if ROW_STEP % packed and packed % ROW_STEP:
         narrow += ROW_STEP  # a token's rows may start anywhere in a register
@@ -74,7 +81,7 @@ def _largest(spec: Spec, packed: int) -> tuple[int, int]:
     if spec.deterministic:  # the order of every sum must not follow the batch's shape
         return 256, 256
     rows, keys = 1024, 512
-    if spec.causal and packed == 1 and spec.max_q < 8192:
+    if spec.causal and packed == 1 and spec.max_q < _LONG:
         rows = keys  # more tokens than a block has keys would waste more beyond the diagonal
     if spec.layout_q == "TND" and spec.extent_q <= spec.batch:  # a token each
         rows = min(rows, _covering(packed, ROW_STEP))
@@ -83,6 +90,12 @@ def _largest(spec: Spec, packed: int) -> tuple[int, int]:
         rows, keys = min(rows, band * _covering(packed, 1)), min(keys, band)
     rows = min(rows, _covering(spec.max_q * packed, ROW_STEP))
     return rows, min(keys, _covering(spec.max_kv, LANES))
+
+
+def _is_long(spec: Spec, tiling: Tiling) -> bool:
+    """Whether rows have enough unmasked steps for blocks of 1024 keys to pay for their ends."""
+    all_see_many = spec.layout_kv in PADDED_LAYOUTS and spec.left is None and spec.max_kv >= _LONG
+    return all_see_many and tiling.rows == 1024 and (tiling.packed == 1 or not spec.causal)
 
 
 def _covering(size: int, least: int) -> int:
@@ -112,7 +125,7 @@ def _widths(spec: Spec) -> tuple[int, int, int]:
 
 def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
     key, value, pieces = _widths(spec)
-    row = 4 * key + 4 * value * (1 + pieces) + 16 * LANES  # q, out, its sum, statistics, sinks
+    row = 4 * key * pieces + 4 * value * (1 + pieces) + 16 * LANES  # q, out, its sum, statistics, sinks
     copies = 3 if tiling.token_major else 2
     buffers = tiling.heads * (tiling.rows * row + tiling.keys * (key + value) * 2 * copies)
     at_once = tiling.heads if tiling.rows <= FEW_ROWS or tiling.token_major else 1

@@ -100,7 +100,7 @@ def test_a_bfloat16_cache_is_read_in_place(compile_for, chip, layout):
     ids=["plain", "dense-mask", "serving"],
 )
 def test_the_largest_tiles_fit_in_vmem(compile_for, chip, dtype, dims, options):
-    lengths = {"q_lengths": [4096], "kv_lengths": [4096]}
+    lengths = {"q_lengths": [4096], "kv_lengths": [8192]}
     compile_for(chip, options | lengths | {"dims": dims, "dtype": dtype})
 
 
