@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from lab import devices, output
-from lab.backends import turns
+from lab.backends import tpu_profile, turns
 from npu_runner.store import Case, Timing
 from npu_runner.user_function import COTANGENTS, DIFFERENTIABLE
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
@@ -103,6 +103,12 @@ class JaxBackend:
                     names = list(dict.fromkeys(name[:120] for name, _ in launches[0]))
                     details = {"launches": len(launches[0]), "kernels": names}
                     return Timing("device", samples, compile_s, "CUPTI"), details
+        if self.target.platform == "tpu":
+            try:
+                on_device = tpu_profile.measure(lambda: function(arrays), len(samples))
+                return Timing("device", on_device, compile_s, "jax.profiler"), details
+            except Exception as error:  # another profiler may be running
+                details["no_device_time"] = one_line(error)
         return Timing("wall", samples, compile_s, "time.perf_counter"), details
 
 
