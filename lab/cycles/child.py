@@ -69,7 +69,11 @@ def _compile(job: Job, folder: Path) -> Row:
         return Row(job.name, job.chip, "failed", _reason(error))
     if job.keep:
         shutil.copytree(folder, job.keep, dirs_exist_ok=True)
-    return dump.read(folder, hlo, job.name, job.chip, job.trips)
+    try:
+        return dump.read(folder, hlo, job.name, job.chip, job.trips)
+    except (LookupError, ValueError) as error:
+        reason = f"it compiles, but its listings cannot be read: {_reason(error)}"
+        return Row(job.name, job.chip, "failed", reason)
 
 
 def _reason(error: Any) -> str:

@@ -15,7 +15,8 @@ from lab.cycles.listing import CORE_ID, Instruction, register
 type Value = int | None
 
 _WORD = 1 << 32
-_TOKEN = re.compile(r"!?%\w+|#\w+|\$0x[0-9a-f]+|(?<![\w.:])-?\d+(?![\w.])")
+_NUMBER = r"(?<![\w.:])-?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan)(?![\w.])"
+_TOKEN = re.compile(rf"!?%\w+|#\w+|\$0x[0-9a-f]+|{_NUMBER}")
 _NAME = re.compile(r"%[sp]\d+_[sp]\d+")
 _ALLOCATION_SPACING = 1 << 20  # words; more than all of SMEM
 
@@ -128,7 +129,7 @@ class Scalars:
             return None
         try:
             return _ARITHMETIC[opcode](*values) % _WORD
-        except TypeError:  # an operand that is no integer, such as a float constant
+        except TypeError:  # a form of the instruction with other operands
             return None
 
     def _read(self, name: str) -> Value:
@@ -154,7 +155,9 @@ class Scalars:
             return number * _ALLOCATION_SPACING
         if token[0] in "!%":
             return "!" * (token[0] == "!") + (register(token.lstrip("!")) or "unknown")
-        return int(token.lstrip("$"), 0) % _WORD
+        if token[0] == "$":
+            return int(token[1:], 16) % _WORD
+        return int(token) % _WORD if token.lstrip("-").isdigit() else "unknown"  # a float
 
 
 def guard_of(instruction: Instruction) -> str | None:

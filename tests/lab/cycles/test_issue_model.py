@@ -109,6 +109,9 @@ def test_a_loop_runs_as_often_as_its_scalars_say():
     assert found.known and found.iterations[1:] == [81] * 6
 
 
-def test_a_loop_bounded_by_an_input_runs_the_assumed_trips():
-    (found,) = replay(loop("sld [smem:[#allocation1]]"), trips=3).loops
+@pytest.mark.parametrize(
+    "bound", ["sld [smem:[#allocation1]]", "smov 6.1035156e-05", "smov 1e+09", "smov -inf"]
+)
+def test_a_loop_bounded_by_an_input_or_a_float_runs_the_assumed_trips(bound):
+    (found,) = replay(loop(bound), trips=3).loops
     assert not found.known and len(found.iterations) == 3

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interpreter
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 import lab
@@ -17,10 +18,11 @@ MANY_ROWS = 20_011  # enough for the kernel's large-batch tiling, and ends in a 
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not backends.available("gpu"), reason="no H100")]
 
 
-def interpreted(*args, **keywords):
-    outputs = jax.block_until_ready(route(*args, backend="gpu", interpret=True, **keywords))
+def interpreted(*args, backend="gpu", **keywords):
+    outputs = jax.block_until_ready(route(*args, backend=backend, interpret=True, **keywords))
     if outputs[1].size and not isinstance(outputs[1], jax.core.Tracer):
-        assert not gpu_callbacks.get_races().races_found
+        races = tpu_interpreter.races if backend == "tpu" else gpu_callbacks.get_races()
+        assert not races.races_found
     return outputs
 
 
@@ -34,6 +36,7 @@ def in_a_large_batch(logits, *args, **keywords):
 BACKENDS = [
     pytest.param(functools.partial(route, backend="xla"), id="xla"),
     pytest.param(interpreted, id="gpu-interpret"),
+    pytest.param(functools.partial(interpreted, backend="tpu"), id="tpu-interpret"),
     pytest.param(functools.partial(route, backend="gpu"), id="gpu", marks=on_gpu),
     pytest.param(in_a_large_batch, id="gpu-large", marks=on_gpu),
 ]
