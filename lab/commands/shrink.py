@@ -105,18 +105,16 @@ def _first_failing(store: Store, name: str) -> str | None:
     stored = [backend for backend in store.run_names(name) if backend != backends.REFERENCE]
     if not stored:
         raise ValueError(f"case {name!r} has no runs; say which backend fails, with --backend")
-    case = store.read_case(name)
+    case, stale = store.read_case(name), None
     for backend in sorted(stored, key=lambda each: each not in backends.BACKENDS):
         run = store.read_run(name, backend)
         if run is None or run.status in ("unsupported", "unavailable"):
             continue
-        if (
-            run.status == "failed"
-            or run.stale_reason(case)
-            or explain(store, case, backend).problems
-        ):
+        if run.stale_reason(case):
+            stale = stale or backend
+        elif run.status == "failed" or explain(store, case, backend).problems:
             return backend
-    return None
+    return stale
 
 
 def _runnable(

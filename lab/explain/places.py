@@ -67,10 +67,11 @@ class _Rows:
         wrong = self.wrong
         if wrong.any():
             at = int(self.ratio.argmax())
+            rows = among("row", self.row[wrong], self.length.max())
             parts = (
                 among("sequence", self.sequence[wrong], self.call.batch),
                 among("head", self.head[wrong], self.heads),
-                "every row" if wrong.all() else among("row", self.row[wrong], self.length.max()),
+                "every row" if wrong.all() else rows.replace("every row", "rows throughout"),
             )
             yield (
                 f"{self.name}: {wrong.sum()} of {wrong.size} rows, in {'; '.join(parts)}. Worst: "

@@ -17,6 +17,7 @@ MAX_CELL_CHARACTERS = 2**24
 _WORDS = {"none": None, "null": None, "true": True, "false": False, "inf": math.inf}
 _AUTOCORRECTED = str.maketrans("‘’“”−–", "''\"\"--")
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]|#.*|//.*|```.*)*")
+_TITLE = re.compile(r"(?:[^{}\n]*\n)*")  # what is left of a damaged case still has a brace
 
 
 class BadRow(ValueError):
@@ -83,8 +84,8 @@ def is_json(text: str) -> bool:
 def json_records(text: str) -> Iterator[Record | BadRow]:
     """One object a line, or several lines each, or all in one array."""
     decoder = json.JSONDecoder(object_pairs_hook=tuple)
-    at = counted = 0
-    line = 1
+    title = _TITLE.match(text)
+    at, counted, line = title.end() if title else 0, 0, 1
     while (gap := _BETWEEN_OBJECTS.match(text, at)) and (at := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, at), at
         try:

@@ -89,6 +89,7 @@ SAVED = {
     "GBK": lambda text: text.encode("gbk"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "blank rows": lambda text: "\n" + text.replace("\n", "\n\n  \n"),
+    "title": lambda text: f"Smoke cases, 2nd run\n\n{text}",
     "no last newline": str.rstrip,
     "letter case": lambda text: re.sub(
         r"name|dtype\b|bfloat16|BNSD|mask_mode", lambda found: found[0].swapcase(), text

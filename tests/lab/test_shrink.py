@@ -50,6 +50,7 @@ def test_the_small_case_fails_for_the_same_cause(bug, size, options, kept, most,
 
 def test_a_crash_is_shrunk_to_its_threshold_from_the_stored_run_alone(tmp_path):
     file = shutil.copy(KERNELS / "with_numpy.py", tmp_path)
+    put_run(store_of(tmp_path / "s", small(seed=1)), "small", "xla")  # stale from the next line on
     store = store_of(tmp_path / "s", small())
     assert oplab("run", store.root, "--backends", f"{file}:raises_on_long_keys").status == 1
     case, row = shrunk(store, "small")
