@@ -20,6 +20,7 @@ from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, fo
 from pallas_fa.attention.tpu.visits import Visit, block_range
 
 _ALL = slice(None)
+_PAUSE = 32  # blocks with no open step after one was undone, since its like may follow
 _MASKED_KEYS = 512  # at a time, in a tile of many rows
 
 
@@ -50,6 +51,7 @@ class Scratch(NamedTuple):
     peak: Any
     sums: Sums
     earlier_sums: Sums | None  # one head's, from before a step that may have to be undone
+    pause: Any  # what is left of it
 
 
 def forward(
@@ -92,7 +94,7 @@ def forward(
     def body(step: Step, inputs: Inputs, results: Results, scratch: Scratch) -> None:
         visitor = _Visitor(spec, tiling, step.visit, inputs, results, scratch)
         blocks = feed.Feed(spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (False, True))
-        visitor.begin()
+        visitor.begin(step.first)
         blocks.walk(visitor.step)
         visitor.finish()
 
@@ -125,6 +127,7 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
         peak=sums(tiling.heads).weights,
         sums=sums(tiling.heads),
         earlier_sums=sums() if has_open_blocks else None,
+        pause=pltpu.SMEM((1,), jnp.int32),
     )
 
 
@@ -139,22 +142,27 @@ class _Visitor:
     results: Results
     scratch: Scratch
 
-    def begin(self) -> None:
+    def begin(self, first: Any) -> None:
+        if self.scratch.earlier_sums is not None:
+            # A pause that outlasts a visit lets one sequence change the last bits of the next.
+            pause = self.scratch.pause
+            pause[0] = 0 if self.spec.deterministic else jnp.where(first, 0, pause[0])
         if self._shares_tile:
             pl.when(self.visit.opens == 1)(self._blank_tile)
         self._with_rows(self._begin)
 
     def step(self, block: Any, k: Any, v: Any) -> None:
-        key = block * self.tiling.keys
+        key, may_try = block * self.tiling.keys, None
+        if self.scratch.earlier_sums is not None:
+            pause = self.scratch.pause[0]
+            self.scratch.pause[0] = jnp.maximum(pause - 1, 0)
+            has_peak = block < block_range(self.visit, self.tiling.keys)[1] - 1
+            may_try = has_peak & hiding.is_open(self.visit, key, self.tiling.keys) & (pause == 0)
 
         def advance(heads: Any, rows: pl.Slice) -> None:
             done: Any = False
-            if self.scratch.earlier_sums is not None and rows.size > FEW_ROWS:
-                has_peak = block < block_range(self.visit, self.tiling.keys)[1] - 1
-                is_open = hiding.is_open(self.visit, key, self.tiling.keys)
-                done = lax.cond(
-                    has_peak & is_open, lambda: self._try_open_step(heads, rows, k, v), lambda: 0
-                )
+            if may_try is not None and rows.size > FEW_ROWS:
+                done = lax.cond(may_try, lambda: self._try_open_step(heads, rows, k, v), lambda: 0)
             pl.when(done == 0)(lambda: self._masked_step(heads, rows, key, k, v))
 
         self._with_rows(lambda rows: self._over_heads(advance, rows))
@@ -251,6 +259,7 @@ class _Visitor:
 
         @pl.when(overflowed)
         def _() -> None:
+            scratch.pause[0] = _PAUSE
             for buffer, earlier in buffers:
                 buffer[head] = earlier[...]
 
