@@ -7,7 +7,8 @@ import torch
 
 def attention(q: Any, k: Any, v: Any, causal: bool = False, layout: str = "BNSD") -> Any:
     if layout == "BSND":
-        return attention(*(x.transpose(1, 2) for x in (q, k, v)), causal).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return attention(q, k, v, causal).transpose(1, 2)
     return torch.nn.functional.scaled_dot_product_attention(
         q, k, v, is_causal=causal, enable_gqa=True
     )

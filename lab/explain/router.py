@@ -84,7 +84,7 @@ class Router:
         chosen = np.take_along_axis(routed, indices, axis=1)
         total = (routed if self.sum_over_all else chosen).sum(axis=1, keepdims=True)
         total += self.shared_in_sum * shared.sum(axis=1, keepdims=True) + self.epsilon
-        total = total if self.renormalize else 1.0
+        total = total if self.renormalize else np.ones_like(total)
         factor = self.route_scale * self.global_scale
         shared = (
             shared * (factor if self.shared_scaled else 1) / (total if self.shared_divided else 1)

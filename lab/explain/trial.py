@@ -85,7 +85,7 @@ class Trial:
         return trial
 
     def suppose(
-        self, cause: Cause, outputs: Mapping[str, Any] | None = None, **changes: Any
+        self, cause: Cause, outputs: Mapping[str, Any] | None = None, /, **changes: Any
     ) -> "Trial":
         """The trial with `changes` made to the call, and `outputs` in place of the backend's."""
         trial = Trial(
@@ -144,7 +144,7 @@ class Trial:
         )
         if not len(places):
             return []
-        worst = np.concatenate([each[each > 1] for each in ratios]).argmax()
+        worst = int(np.concatenate([each[each > 1] for each in ratios]).argmax())
         chosen = places[list(dict.fromkeys([worst, len(places) // 2, len(places) - 1]))].tolist()
         return [Spot(b, head, slice(row, row + SPOT_ROWS)) for b, row, head in chosen]
 

@@ -47,7 +47,8 @@ class Section:
         for result in sorted(
             (x for x in self.results if x.quartiles_us), key=lambda x: x.row["time_us"]
         ):
-            groups[TIMERS.get(result.row["timer"], result.row["timer"])].append(result)
+            timer: str = result.row["timer"]
+            groups[TIMERS.get(timer, timer)].append(result)
         return dict(groups)
 
 
