@@ -1,7 +1,7 @@
 """`oplab run --host`, through the system's ssh to an OpenSSH server that these tests start.
 
-One test runs PyTorch there. The others need a backend that is quick and can be held or crashed, so
-their host has a lab of its own, whose one worker does as each case says.
+The first tests run real backends there. The others need one that is quick and can be held or
+crashed, so their host has a lab of its own, whose one worker does as each case says.
 """
 
 import io
@@ -17,6 +17,8 @@ from lab.remote import hosts
 from npu_runner.remote.wire import Disconnected, Wire
 from npu_runner.store import INPUTS_FILE, Store
 from tests.lab.remote import loopback
+from tests.npu_runner.ascend import workloads
+from tests.npu_runner.ascend.conftest import STANDINS, compile_library
 
 SCRIPTED_LAB = """
 import os, pathlib, sys, time
@@ -125,6 +127,22 @@ def test_pytorch_runs_there_and_agrees_here(sshd, relay, make_store, awkward, ru
     status, rows, _ = oplab("compare", store.root)
     assert status == 0
     assert [row["verdict"] for row in rows if row["backend"] == "torch-cpu"] == ["pass", "pass"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CANN runs only on Linux")
+def test_the_ascend_backend_finds_cann_through_the_set_up_script(relay, awkward, tmp_path, oplab):
+    compile_library(
+        tmp_path / "libascendcl.so", (STANDINS / "cann.c").read_text(), "-DABI=B", "-lm"
+    )
+    variables = f"LD_LIBRARY_PATH={tmp_path} STANDIN_LEAKS={tmp_path}/leaks"
+    (awkward / "set_env.sh").write_text(f"export {variables}")
+    store = workloads.attention_store(awkward / "store", ["serving"])
+    command = ["run", store.root, "--backends=ascend", "--host=direct", "--option=abi=B"]
+    command += ["--runner-python", sys.executable, "--host-setup", awkward / "set_env.sh"]
+    status, [row], _ = oplab(*command, "--device=2")
+    assert status == 1 and "there is no device 2" in row["reason"]
+    assert oplab(*command, "--device=1", "--repeats=0")[0] == 0
+    workloads.check_or_refused(store, "serving", [])
 
 
 def test_the_labs_own_backends_run_where_it_is_installed(relay, awkward, repository, oplab):
