@@ -1,0 +1,36 @@
+"""How long does the first call take, when nothing else is compiling?"""
+
+import time
+
+import jax
+
+from experiments import tables
+from experiments.attention_bench import contenders, workloads
+from lab import devices
+
+NAME, TITLE = "attention_first_call", "Attention's first call on a Hopper GPU"
+CASES = ("causal-4k", "causal-4k, forward + backward", "decode-b64, pages of 16", "ragged")
+
+
+def main() -> None:
+    if reason := devices.absent("cuda"):
+        return tables.not_run(NAME, TITLE, reason)
+    rows = []
+    for workload in (w for w in workloads.STANDARD if w.name in CASES):
+        entry = contenders.ours(workload, jax.block_until_ready(workload.inputs()))
+        start = time.perf_counter()
+        jax.block_until_ready(jax.jit(entry.call)(*entry.arguments))
+        rows.append({"case": workload.name, "first_call_s": time.perf_counter() - start})
+    tables.write(
+        NAME,
+        TITLE,
+        rows,
+        {"case": "case", "first_call_s": "first call s"},
+        device=jax.devices()[0].device_kind,
+        method="Measured: wall time to trace, compile and run once, in this order in one process, "
+        "with no compilation cache. The last two cases also compile a plan for traced lengths.",
+    )
+
+
+if __name__ == "__main__":
+    main()
