@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from lab.cycles import machine
 from lab.cycles.core import Core, Tally
@@ -15,7 +15,7 @@ from lab.cycles.scalars import Operation, Scalars, Value, guard_of
 
 # Scalar bundles to run before giving up on a very long loop: some ten seconds' worth.
 STEP_LIMIT = 5_000_000
-_LOADS = ("vld", "sld", "cld", "sbr")
+_WORK = ("vld", "sld", "cld", "vst", "sst", "cst", "sbr")
 
 
 @dataclasses.dataclass
@@ -24,6 +24,7 @@ class LoopCount:
     last: int
     iterations: list[int] = dataclasses.field(default_factory=list)  # the cycles of each
     known: bool = True  # false when its length depends on the inputs
+    starts_idle: bool = True  # its first iteration loads and stores no vector
 
 
 @dataclasses.dataclass
@@ -54,12 +55,26 @@ class _Block:
 
 def replay(listing: Listing, trips: int = 1) -> Replay:
     """Times a listing. A loop whose length depends on the inputs is run `trips` times."""
-    return _Walk(listing, trips).run()
+    result = _Walk(listing, trips).run()
+    # The first turn of a Pallas pipeline only starts copies, and so is not one of the trips.
+    pipelines = {
+        loop.first
+        for loop in result.loops
+        if not loop.known
+        and loop.starts_idle
+        and _moves_vectors(listing, loop.first, loop.last + 1)
+    }
+    return _Walk(listing, trips, pipelines).run() if pipelines else result
+
+
+def _moves_vectors(listing: Listing, start: int, end: int) -> bool:
+    everything = itertools.chain(*listing.bundles[start:end])
+    return any(each.opcode.startswith(("vld", "vst")) for each in everything)
 
 
 class _Walk:
-    def __init__(self, listing: Listing, trips: int) -> None:
-        self.listing, self.trips = listing, trips
+    def __init__(self, listing: Listing, trips: int, pipelines: Container[int] = ()) -> None:
+        self.listing, self.trips, self.pipelines = listing, trips, pipelines
         self.branches = {
             at: each
             for at, bundle in enumerate(listing.bundles)
@@ -99,6 +114,8 @@ class _Walk:
                 if at == loop.first or not loop.iterations:
                     loop.iterations.append(0)
                 loop.iterations[-1] += core.now - before
+                if len(loop.iterations) == 1 and _moves_vectors(self.listing, at, block.end):
+                    loop.starts_idle = False
             at = self.following(block, runs)
             steps += len(block.steps) + 10
             if steps > STEP_LIMIT:
@@ -143,10 +160,11 @@ class _Walk:
         if loop and not loop.first < target <= loop.last:
             loop.known = False
             self.guesses[at] += 1
+            trips = self.trips + (loop.first in self.pipelines)
             if target == loop.first:
-                taken = self.guesses[at] % self.trips != 0
+                taken = self.guesses[at] % trips != 0
             else:  # the test of a while loop comes once more than its body
-                taken = self.guesses[at] % (self.trips + 1) == 0
+                taken = self.guesses[at] % (trips + 1) == 0
         else:
             self.guessed_branches.add(at)
         return int(taken != branch.negated)
@@ -198,7 +216,7 @@ def _timed_range(listing: Listing, loops: list[LoopCount]) -> range:
     """The bundles from inputs ready in VMEM to results ready in VMEM."""
     first = 0
     for at, bundle in enumerate(listing.bundles):
-        if any(each.opcode.startswith(_LOADS) for each in bundle):
+        if any(each.opcode.startswith(_WORK) for each in bundle):
             break
         if any(each.opcode == "dma.done.wait" for each in bundle):
             first = at + 1

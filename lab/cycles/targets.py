@@ -18,7 +18,7 @@ from lab.cycles.programs import BadProgram, parse_shape
 OPS: dict[str, tuple[str, list[str], dict[str, Any]]] = {
     "top_k": ("top_k", ["f32[8,128]"], {"k": 8}),
     "route": ("route", ["f32[128,256]", "f32[256]"], {"k": 8}),
-    "attention": ("flash_attention", ["bf16[1,1024,1,128]"] * 3, {}),
+    "attention": ("flash_attention", ["bf16[1,1024,8,128]"] * 3, {}),
 }
 _MODULE = "_oplab_cycles_target"
 _ALIASES = {"topk": "top_k", "top-k": "top_k", "router": "route", "flash_attention": "attention"}

@@ -36,7 +36,7 @@ def test_a_users_function_with_constants_and_named_arrays(file, tmp_path):
 
 
 def test_our_kernel_on_two_chips_as_a_table():
-    done = oplab("cycles", "top_k", "--set", "method=masked", "--chip", "v4,V5e")
+    done = oplab("cycles", "top_k", "--set", "method=lifted", "--chip", "v4,V5e")
     assert done.status == 0 and "estimated cycles" in done.out
     assert "cycles go to XLU result" in done.out and "no latencies are published" in done.out
 

@@ -65,6 +65,24 @@ def test_a_loop_of_unknown_length_is_declared():
     assert any("unknown length" in note for note in often.notes)
 
 
+def test_a_grid_of_unknown_length_runs_its_body_once_a_trip():
+    def kernel(x, out):
+        out[...] = x[...] - x[...].max(1, keepdims=True)
+
+    def call(x, steps):
+        block = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        return pl.pallas_call(kernel, x, grid=(steps,), in_specs=[block], out_specs=block)(x)
+
+    for trips in (1, 3):
+        row = cycles.estimate(call, "f32[48,128]", "s32[]", trips=trips)
+        assert round(row.stalls["XLU result"] / 70) == trips
+
+
+def test_a_kernel_that_loads_nothing_is_timed():
+    row = cycles.estimate(lambda: jnp.ones((512, 128)), vmem=True)
+    assert row.stalls["issue"] >= 512 // 8
+
+
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_other_chips_get_counts_and_no_cycles(chip):
     row = cycles.estimate(jnp.exp, np.zeros((8, 128), np.float32), vmem=True, chip=chip)
