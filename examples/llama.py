@@ -85,7 +85,8 @@ class Batch:
         shape = (config.layers * sum(pages), PAGE_SIZE, config.kv_heads, config.head_dim)
         self._cache = [jnp.zeros(shape, weights["norm"].dtype) for _ in "kv"]
         self._weights = weights
-        self._step = jax.jit(functools.partial(_step, config, kernel), donate_argnums=1)
+        step = functools.partial(_step, config, kernel)
+        self._step = jax.jit(step, donate_argnums=1, static_argnames="max_seqlen_q")
 
     def step(self, new_tokens: Sequence[Sequence[int]]) -> np.ndarray:
         """Appends one or more tokens to each sequence; returns the logits of what comes next."""
@@ -107,6 +108,7 @@ class Batch:
             table=self._table.copy(),
             cu_seqlens_q=np.cumsum([0, *counts], dtype=np.int32),
             seqused_kv=self._lengths,
+            max_seqlen_q=int(counts.max()),  # 1 gets a decode's narrow tiles
         )
         return np.asarray(logits)
 
@@ -121,7 +123,7 @@ def _step(
     positions: jax.Array,
     pages: jax.Array,
     table: jax.Array,
-    **lengths: jax.Array,
+    **lengths: Any,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """Prefill and decode alike. The lengths are traced, so every decode step shares a program."""
     x = weights["embedding"][tokens]
