@@ -25,6 +25,7 @@ EXPERIMENTS: dict[str, str] = {
     "topk_probe": "cpu",
     "topk_methods": "cpu",
     "router_probe": "cpu",
+    "tpu_attention_probe": "cpu",
     "ascend_agreement": "ascend",
     "ascend_speed": "ascend",
 }

@@ -109,7 +109,7 @@ def backward(
         None,
         (inputs, input_blocks),
         (results, Results(input_blocks.q, IN_HBM, IN_HBM)),
-        _scratch(spec, tiling, inputs),
+        _scratch(spec, tiling, inputs, grid.visits),
         interpret,
         in_place=len(zeros),
     )
@@ -123,7 +123,7 @@ def backward(
     return queries.close(dq.astype(spec.dtype)), dk, dv
 
 
-def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
+def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, visits: Visit) -> Scratch:
     def floats(*shape: int) -> Any:
         return pltpu.VMEM(shape, jnp.float32)
 
@@ -131,7 +131,7 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
     shapes = [(tiling.rows, width) for width in widths] + [(width, tiling.rows) for width in widths]
     return Scratch(
         feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
-        ranges=hiding.Ranges.scratch(spec, tiling),
+        ranges=hiding.Ranges.scratch(spec, tiling, visits),
         staged=tuple((pltpu.VMEM(shape, jnp.bfloat16),) * pieces for shape in shapes),
         lse=floats(tiling.rows, LANES),
         delta=floats(tiling.rows, LANES),
@@ -182,13 +182,14 @@ class _Visitor:
 
         @pl.when(block > first)
         def _() -> None:
-            pl.when(block - 1 + _SLOTS < stop)(
-                lambda: self._wait(block - 1)
-            )  # its slot's last write
+            slot_was_used = block - 1 + _SLOTS < stop
+            pl.when(slot_was_used)(lambda: self._wait(block - 1))
             self._fetch(block - 1)
 
         self._wait(block)
-        if self.inputs.mask is None and self.spec.max_kv > keys:
+        if self.inputs.mask is None and self.scratch.ranges.stop is None:
+            self._add(block, k, v, masked=False)
+        elif self.inputs.mask is None and self.spec.max_kv > keys:
             is_open = hiding.is_open(self.visit, block * keys, keys)
             lax.cond(
                 is_open, *(functools.partial(self._add, block, k, v, x) for x in (False, True))

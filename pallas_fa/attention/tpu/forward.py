@@ -104,7 +104,7 @@ def forward(
         operands.block_table,
         (inputs, input_blocks),
         (results, result_blocks),
-        _scratch(spec, tiling, inputs),
+        _scratch(spec, tiling, inputs, grid.visits),
         interpret,
     )
     out = arrays.from_heads(arrays.unpack_rows(out, spec, tiling), spec.layout_out)
@@ -113,7 +113,7 @@ def forward(
     return queries.close(out.astype(spec.dtype)), lse
 
 
-def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
+def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, visits: Visit) -> Scratch:
     def sums(*heads: int) -> Sums:
         widths = (LANES, spec.head_dim_v)
         return Sums(*(pltpu.VMEM((*heads, tiling.rows, n), jnp.float32) for n in widths))
@@ -122,7 +122,7 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs) -> Scratch:
     has_open_blocks = tiling.rows > FEW_ROWS and inputs.mask is None and spec.max_kv > tiling.keys
     return Scratch(
         feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
-        ranges=hiding.Ranges.scratch(spec, tiling),
+        ranges=hiding.Ranges.scratch(spec, tiling, visits),
         q=(q_piece, q_piece) if spec.dtype == jnp.float16 else None,
         peak=sums(tiling.heads).weights,
         sums=sums(tiling.heads),

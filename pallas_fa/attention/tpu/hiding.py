@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -14,17 +16,19 @@ from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.tpu.softmax import across, along_rows
 from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, MASK_KEYS, Tiling
-from pallas_fa.attention.tpu.visits import Visit
+from pallas_fa.attention.tpu.visits import Visit, block_range
 
 
 class Ranges(NamedTuple):
-    """Buffers of the keys [first, stop) that each row sees. `first` is None if it is always 0."""
+    """Buffers of the keys [first, stop) that each row sees. None for a side that hides none."""
 
     first: Any
     stop: Any
 
     @classmethod
-    def scratch(cls, spec: Spec, tiling: Tiling) -> Ranges:
+    def scratch(cls, spec: Spec, tiling: Tiling, visits: Visit) -> Ranges:
+        if _all_open(visits, tiling.keys):
+            return cls(None, None)
         buffer = pltpu.VMEM((tiling.rows, LANES), jnp.int32)
         return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)
 
@@ -42,13 +46,17 @@ class Ranges(NamedTuple):
     def hide(self, scores: jax.Array, rows: pl.Slice, key: Any, bits: Any) -> jax.Array:
         """Scores of keys from `key` on, with -inf where hidden. `bits` come from `read_bits`."""
         column = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
-        visible = column + key < across(self.stop[rows], scores)
+        visible = []
+        if self.stop is not None:
+            visible.append(column + key < across(self.stop[rows], scores))
         if self.first is not None:
-            visible &= column + key >= across(self.first[rows], scores)
+            visible.append(column + key >= across(self.first[rows], scores))
         if bits is not None:
             bit = divide((column + key) & (MASK_KEYS - 1), LANES)
-            visible &= across(bits, scores) & (1 << bit) != 0
-        return jnp.where(visible, scores, -jnp.inf)
+            visible.append(across(bits, scores) & (1 << bit) != 0)
+        if not visible:
+            return scores
+        return jnp.where(functools.reduce(jnp.logical_and, visible), scores, -jnp.inf)
 
 
 def read_bits(mask: Any, heads: Any, rows: pl.Slice, key: Any) -> jax.Array | None:
@@ -68,9 +76,17 @@ def owned(visit: Visit, row: jax.Array) -> jax.Array:
     return (row >= visit.first_row) & (row < visit.stop_row)
 
 
-def is_open(visit: Visit, key: Any, keys: int) -> Any:
+def is_open(visit: Visit, key: Any, keys: Any) -> Any:
     """Whether every row of the visit sees all the keys [key, key + keys)."""
     return (key >= visit.first_shared) & (key + keys <= visit.stop_shared)
+
+
+def _all_open(visits: Visit, keys: int) -> bool:
+    """Whether it is known while tracing that no block of any visit needs a mask."""
+    if isinstance(visits.stop_key, jax.Array):
+        return False
+    first, stop = block_range(visits, keys)
+    return bool(np.all(is_open(visits, first * keys, (stop - first) * keys)))
 
 
 def divide(x: Any, divisor: int) -> Any:

@@ -125,7 +125,9 @@ def _widths(spec: Spec) -> tuple[int, int, int]:
 
 def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
     key, value, pieces = _widths(spec)
-    row = 4 * key * pieces + 4 * value * (1 + pieces) + 16 * LANES  # q, out, its sum, statistics, sinks
+    row = (
+        4 * key * pieces + 4 * value * (1 + pieces) + 16 * LANES
+    )  # q, out, its sum, statistics, sinks
     copies = 3 if tiling.token_major else 2
     buffers = tiling.heads * (tiling.rows * row + tiling.keys * (key + value) * 2 * copies)
     at_once = tiling.heads if tiling.rows <= FEW_ROWS or tiling.token_major else 1

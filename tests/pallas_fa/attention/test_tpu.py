@@ -36,6 +36,17 @@ def test_many_blocks_with_a_score_far_above_the_first_maximum(backend, small_til
 
 
 @on_tpu
+def test_whole_blocks_that_need_no_mask_beside_padding_rows(backend, small_tiles):
+    backend.check(make_case([150], [256], heads=(1, 1), grad=True))
+
+
+@on_tpu
+def test_a_long_block_is_masked_in_parts(backend, monkeypatch):
+    monkeypatch.setattr(tiling, "_largest", lambda *_: (128, 1024))
+    backend.check(make_case([130], [2700], heads=(1, 1), window=(2500, 0)))
+
+
+@on_tpu
 def test_ragged_sequences_share_tiles_and_blocks(backend, small_tiles):
     options = {"layout": "TND", "heads": (2, 2), "dtype": FP16, "window": (300, 0), "slack": 3}
     backend.check(make_case([1, 150, 0, 9], [70, 400, 5, 9], grad=True, **options))

@@ -1,0 +1,1 @@
+"""What the probe of TPU attention is made of."""

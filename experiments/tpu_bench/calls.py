@@ -1,0 +1,41 @@
+"""From the cycles of a step to those of a whole head, by counting the steps that a mask leaves."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from experiments.tpu_bench.contenders import Setting
+from experiments.tpu_bench.steps import Steps
+from pallas_fa.attention.arguments import describe
+from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.tpu import hiding
+from pallas_fa.attention.tpu.tiling import Tiling, backward_tiling, forward_tiling
+from pallas_fa.attention.tpu.visits import Visit, block_range, list_visits
+
+
+def head_cycles(setting: Setting, steps: Steps, length: int) -> int:
+    """Of one head with `length` queries and keys. A block that is skipped counts as free."""
+    spec, operands = _describe(setting, length)
+    visits = list_visits(spec, operands.sequences, Tiling(setting.rows, setting.keys))
+    total = 0
+    for visit in map(Visit._make, zip(*np.broadcast_arrays(*visits), strict=True)):
+        first, stop = block_range(visit, setting.keys)
+        # The forward pass takes its first maxima from the last block, in a masked step.
+        candidates = range(first, stop if setting.backward else stop - 1)
+        unmasked = sum(hiding.is_open(visit, i * setting.keys, setting.keys) for i in candidates)
+        total += steps.tile + unmasked * steps.unmasked + (stop - first - unmasked) * steps.masked
+    return int(total)
+
+
+def default_tile(setting: Setting, length: int) -> tuple[int, int]:
+    choose = backward_tiling if setting.backward else forward_tiling
+    tiling = choose(_describe(setting, length)[0], setting.mask == "dense")
+    return tiling.rows, tiling.keys
+
+
+def _describe(setting: Setting, length: int) -> tuple[Spec, Operands]:
+    x = jax.ShapeDtypeStruct((1, 1, length, setting.head_dim), jnp.dtype(setting.dtype))
+    keywords = setting.keywords(1 if setting.mask == "dense" else length)
+    return describe(x, x, x, **keywords)
