@@ -47,6 +47,20 @@ ON_HARDWARE = {
         ("serve", ([90, 1, 1], [200, 900, 3]), {"layout": "TND", "layout_kv": "PA_ND"}),
     )
 }
+# More tiles than a GPU has cores, and each way to split a decode that needs no plan.
+_TRAINING = {"heads": (32, 16), "causal": True, "grad": True}
+ON_HARDWARE |= {
+    "many-tiles": ([40] * 12, [40] * 12, _TRAINING),
+    "many-ragged-tiles": (*[[90, 3, 50, 0, 70, 20]] * 2, _TRAINING | {"layout": "TND"}),
+}
+ON_HARDWARE |= {
+    f"decode-{batch}": (
+        [1] * batch,
+        [keys, *range(batch - 1)],
+        {"heads": (12, 4), "dims": (128, 128), "layout_kv": "PA_ND", "with_sinks": True},
+    )
+    for batch, keys in ((2, 900), (7, 300), (15, 200), (40, 100))
+}
 ROWS = [
     backend.param(*feature, id=name)
     for backend in BACKENDS

@@ -104,6 +104,16 @@ def test_scores_that_overflow_float16(backend):
     np.testing.assert_allclose(outputs["lse"], 131073.39, rtol=3e-7)
 
 
+def test_scores_too_large_for_their_rounding_to_cancel(backend):
+    sizes = [sign * 2.0**power for power in (18, 24, 60) for sign in (1, -1)]
+    keys = np.full(140, 3.0)
+    keys[[5, 136]], keys[[2, 130]] = 5, 1
+    outputs = backend.run(Case(filled(sizes * 3), filled(keys), filled(range(140)), {}))
+    assert_rows(outputs["out"], [70.5, 66] * 9)
+    expected = [8 * size * (5 if size > 0 else 1) for size in sizes * 3]
+    np.testing.assert_allclose(np.ravel(outputs["lse"]), np.add(expected, np.log(2)), rtol=3e-7)
+
+
 def test_ragged_tail(backend):
     n = backend.size(252, 1020, 4092)
     case = make_case([n], [n], heads=(1, 1))

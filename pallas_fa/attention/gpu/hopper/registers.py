@@ -132,7 +132,7 @@ def total_row_sum(shares: jax.Array) -> jax.Array:
 def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a * b` for each row, which the compiler may not fuse into a later addition."""
     if interpreted():
-        return jnp.where(b == 0.0, 0.0, a * b)
+        return jnp.minimum(a * b, jnp.finfo(jnp.float32).max)
 
     def emit(_: Any, left: list[Any], right: list[Any]) -> list[Any]:
         text, pairs = "mul.rn.f32 $0, $1, $2;", zip(left, right, strict=True)
