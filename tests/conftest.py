@@ -7,13 +7,7 @@ from unittest import mock
 import pytest
 
 from lab import devices, runner_process
-
-# Most of the suite's time is XLA compiling tiny CPU programs, and these cut that to a quarter.
-# Child processes, and runs with --slow, compile as a user's process does.
-QUICK_COMPILES = (
-    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-)
+from tests.quick_compiles import QUICK_COMPILES
 
 
 def configure_jax():
@@ -27,6 +21,7 @@ def configure_jax():
     import jax  # only now, since it reads those variables
 
     jax.config.update("jax_num_cpu_devices", 8)  # for the tests of sharding
+    # The lab's child processes, and runs with --slow, compile as a user's process does.
     if "--slow" in sys.argv:
         os.environ.setdefault("XLA_FLAGS", "")  # for pytest's workers too
     if cpu_only and "XLA_FLAGS" not in os.environ:

@@ -58,6 +58,7 @@ def sources(folder):
     return found
 
 
+@functools.cache
 def needs_pytorch(name, seen=frozenset()):
     """Whether importing this name loads PyTorch, directly or through the runner's modules."""
     if name.split(".")[0] in PYTORCH:

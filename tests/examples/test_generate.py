@@ -40,7 +40,10 @@ def test_float32_on_xla_gives_the_greedy_tokens_of_transformers(model, capsys):
     np.testing.assert_allclose(*logits_along(model, 12, jnp.float32, backend="xla"), atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("gpu", marks=[] if backends.available("gpu") else pytest.mark.slow), "tpu"],
+)
 def test_pallas_logits_agree_within_bfloat16_rounding(model, backend):
     interpret = not backends.available(backend)
     steps = 2 if interpret else 12  # the first decode step already takes a new page

@@ -3,6 +3,21 @@ import pytest
 
 from tests.pallas_fa.attention.harness import BACKENDS
 
+# The GPU interpreter takes seconds a launch. CI leaves out what only varies another test's path.
+SLOW = {
+    "test_batch_invariance[gpu-interpret-PA_ND]",
+    "test_feature_agrees_with_the_reference[gpu-interpret-dims-odd]",
+    "test_feature_agrees_with_the_reference[gpu-interpret-paged-nz-tokens]",
+    "test_grad_of_vmap_with_mapped_sinks[gpu-interpret]",
+    "test_vmap_of_grad[gpu-interpret]",
+    *(f"test_random_options_agree_with_the_reference[gpu-interpret-seed{n}]" for n in (2, 5, 6, 7)),
+}
+
+
+def pytest_itemcollected(item):
+    if item.name in SLOW:
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(params=[backend.param() for backend in BACKENDS])
 def backend(request):

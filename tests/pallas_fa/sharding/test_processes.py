@@ -5,13 +5,15 @@ import socket
 import subprocess
 import sys
 
+from tests.quick_compiles import QUICK_COMPILES
+
 
 def test_two_processes(repository):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {n: x for n, x in os.environ.items() if not n.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": QUICK_COMPILES}
     members = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.pallas_fa.sharding.member", address, str(rank)],

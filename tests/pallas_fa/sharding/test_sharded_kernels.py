@@ -33,7 +33,7 @@ def test_compiled_for_a_v5e_slice(program, mode, expected):
     assert row.ok, row.reason
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [MODES[0], *(pytest.param(m, marks=slow) for m in MODES[1:])])
 @pytest.mark.parametrize(
     ("program", "shard"), [(attention, programs.SHARD), (router, programs.ROUTED_SHARD)]
 )
