@@ -50,8 +50,8 @@ METHOD = f"""\
 is left out. A step is one turn of a kernel's loop over keys, scalar code included. Each kernel is \
 compiled for the same tile, on two heads of four tiles or more.
 
-- The MXU floor is the time that the four matrix units need for the step's products: two forward, five \
-backward, and seven forward in float16, whose numbers are two bfloat16 pieces each.
+- The MXU floor is the time that the four matrix units need for the step's products: two \
+forward, five backward, and seven forward in float16, whose numbers are two bfloat16 pieces each.
 - Ours has two kinds of step. splash and flash, which JAX bundles, have one. splash is given the \
 better of computing a block whole and in halves, and its fused backward kernel.
 - "A tile" is what ours spends on a tile of queries besides its steps. A head's cycles add up the \
@@ -85,7 +85,7 @@ def probe(setting: Setting) -> dict[str, Any]:
             steps[name], make = min(priced, key=lambda pair: pair[0].masked)
             row["correct"] &= _is_correct(setting, make(setting, interpret=True))
             row["refusals"].pop(name, None)
-    row |= {name: "refused" for name in row["refusals"]}
+    row |= dict.fromkeys(row["refusals"], "refused")
     row |= {name: steps[name].masked for name in ("splash", "flash") if name in steps}
     if own := steps.get("ours"):
         row |= {"unmasked": own.unmasked, "masked": own.masked, "per_tile": own.tile}
@@ -134,7 +134,8 @@ def main() -> int:
         output.note(str(setting))
         rows.append(probe(setting))
     refusals = [
-        f"{name} at {row['tile']}, {row['dtype']}: {output.markdown(reason.partition(' The MLIR op')[0])}"
+        f"The compiler refused {name} at {row['tile']}, {row['dtype']}: "
+        + output.markdown(reason.partition(" The MLIR operation")[0])
         for row in rows
         for name, reason in row["refusals"].items()
     ]

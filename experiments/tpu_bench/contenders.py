@@ -1,7 +1,8 @@
-"""Our TPU kernel and the two that JAX bundles, each as a function of BNSD arrays at a given tile."""
+"""Our TPU kernel and the two that JAX bundles, as functions of BNSD arrays at a given tile."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -97,7 +98,7 @@ def flash(setting: Setting, interpret: bool = False) -> Program | None:
     sizes = bundled_flash.BlockSizes(setting.rows, setting.keys, setting.keys, 1)
 
     def program(q: Any, k: Any, v: Any) -> dict[str, jax.Array]:
-        with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams() if interpret else None):
+        with pltpu.force_tpu_interpret_mode() if interpret else contextlib.nullcontext():
             causal = setting.mask == "causal"
             return {"out": bundled_flash.flash_attention(q, k, v, causal=causal, block_sizes=sizes)}
 

@@ -180,7 +180,7 @@ class _Visitor:
         rows, narrow = self.tiling.rows, self.tiling.narrow
         if not narrow:
             return action(pl.ds(0, rows))
-        start = 0
+        start: Any = 0
         if not isinstance(self.visit.first_row, int):
             start = pl.multiple_of(
                 jnp.minimum(self.visit.first_row & -ROW_STEP, rows - narrow), ROW_STEP

@@ -66,14 +66,20 @@ def list_visits(spec: Spec, sequences: Sequences, tiling: Tiling) -> Visit:
         for row in (first_row, stop_row - 1)
     )
     busy = (stop_row > first_row) & (stop_key > first_key)
-    keys = (first_key, stop_key, first_shared, stop_shared)
+    first_key, stop_key, first_shared, stop_shared = (
+        xp.where(busy, own.kv_start + key, 0)
+        for key in (first_key, stop_key, first_shared, stop_shared)
+    )
     visits = Visit(
         sequence,
         tile,
         opens,
         first_row,
         stop_row,
-        *(xp.where(busy, own.kv_start + key, 0) for key in keys),
+        first_key,
+        stop_key,
+        first_shared,
+        stop_shared,
         shift,
         own.kv_start if spec.layout_kv == "TND" else 0,
         own.kv_len,

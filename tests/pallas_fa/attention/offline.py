@@ -1,4 +1,4 @@
-"""Runs in a child process, and compiles a case for a TPU. Unlike lab.cycles it writes no listing."""
+"""Compiles a case for a TPU in a child process. Unlike lab.cycles, it writes no listing."""
 
 import os
 from pathlib import Path
@@ -19,14 +19,16 @@ def set_up():
     os.environ.update(variables)
 
 
-def compiled_hlo(chip, options):
+def compiled_hlo(chip, options, keys_as_bits=False):
     """Of `make_case(**options)`, with every array traced and in the layout that XLA gives it."""
     case = make_case(**options)
+    if keys_as_bits:
+        case.k, case.v = case.k.view(np.int16), case.v.view(np.int16)
     traced = {name: x for name, x in case.keywords.items() if isinstance(x, np.ndarray)}
 
     def program(tensors, traced, cotangents):
         def attend(q, k, v):
-            keywords = case.keywords | traced
+            k, v, keywords = k.view(q.dtype), v.view(q.dtype), case.keywords | traced
             return pallas_fa.flash_attention(q, k, v, backend="tpu", return_lse=True, **keywords)
 
         if case.dout is None:

@@ -30,8 +30,8 @@ def compile_for():
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context, offline.set_up) as child:
 
-        def compile_for(chip, options):
-            hlo = child.submit(offline.compiled_hlo, chip, options).result()
+        def compile_for(chip, options, **more):
+            hlo = child.submit(offline.compiled_hlo, chip, options, **more).result()
             assert hlo.count('"tpu_custom_call"') == (2 if options.get("grad") else 1)
             return hlo
 
@@ -78,10 +78,13 @@ def test_layouts_and_head_dims(compile_for, chip, options):
     compile_for(chip, options)
 
 
-@pytest.mark.parametrize(("chip", "layout"), [("v4", "PA_ND"), ("v6e", "PA_BNBD")])
-def test_a_bfloat16_cache_is_read_in_place(compile_for, chip, layout):
+@pytest.mark.parametrize(
+    ("chip", "layout", "dtype"), [("v4", "PA_ND", BF16), ("v6e", "PA_BNBD", FP16)]
+)
+def test_a_cache_of_bfloat16_or_of_bits_is_read_in_place(compile_for, chip, layout, dtype):
     options = {"q_lengths": [1, 1], "kv_lengths": [2100, 1], "heads": (32, 8), "dims": (128, 128)}
-    hlo = compile_for(chip, options | {"layout_kv": layout})
+    options |= {"layout_kv": layout, "dtype": dtype}
+    hlo = compile_for(chip, options, keys_as_bits=dtype == FP16)
     pages = 2100 // 16 + 4
     assert set(re.findall(rf"= \w+\[{pages},\S+ ([\w-]+)\(", hlo)) == {"parameter"}
 
