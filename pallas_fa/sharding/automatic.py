@@ -93,7 +93,9 @@ def _shard_program(op: Op, split: Split) -> tuple[Any, Any, Any]:
         return jax.lax.psum(x, summed) if summed else x
 
     def on_shard(*arrays: Any) -> Any:
-        return tuple(map(total, op.function(split, *arrays), op.outputs))
+        # The partitioner's callback refuses a launch's own refs, which the primitive hides.
+        own = dataclasses.replace(op, function=lambda _, *own: op.function(split, *own))
+        return tuple(map(total, _bind(own, list(arrays)), op.outputs))
 
     spec = functools.partial(splits.partition_spec, split)
     return on_shard, tuple(map(spec, op.inputs)), tuple(map(spec, op.outputs))

@@ -78,10 +78,11 @@ def _select(
         holders = jnp.where(held == _like(threads, peak, held), columns, NOWHERE)
         winner = threads.reduce("min", holders, lanes=lanes)
         # The column goes too, or the winner would tie again with a real lowest key.
-        taken = columns == _like(threads, winner, columns)
+        stays = columns != _like(threads, winner, columns)
         return (
-            jnp.where(taken, LOWEST, held),
-            jnp.where(taken, NOWHERE, columns),
+            # The scalars go last: as the first choice, Mosaic would make the result unsigned.
+            jnp.where(stays, held, LOWEST),
+            jnp.where(stays, columns, NOWHERE),
             jnp.where(slots == j, _like(threads, peak, slots), best),
             jnp.where(slots == j, _like(threads, winner, slots), where),
         )
