@@ -1,6 +1,7 @@
 """The Pallas kernels on a 2x2 mesh that this machine does not have."""
 
 import functools
+import os
 import subprocess
 import sys
 
@@ -55,4 +56,7 @@ def test_compiled_for_four_gpus_by_one(repository):
             Checked(program, "gpu", "auto", set(), jax.devices()).compile()
         Checked(ring, "gpu", "explicit", {"collective-permute"}, jax.devices()).compile()
     """
-    subprocess.run([sys.executable, "-c", code], cwd=repository, check=True)
+    # XLA would share its autotuning with the mock processes, and wait for them for ever.
+    variables = os.environ | {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
+    command = [sys.executable, "-c", code]
+    subprocess.run(command, cwd=repository, env=variables, check=True, timeout=300)
