@@ -53,7 +53,7 @@ compiled for the same tile, on two heads of four tiles or more.
 - The MXU floor is the time that the four matrix units need for the step's products: two \
 forward, five backward, and seven forward in float16, whose numbers are two bfloat16 pieces each.
 - Ours has two kinds of step. splash and flash, which JAX bundles, have one. splash is given the \
-better of computing a block whole and in halves, and its fused backward kernel.
+better of computing a block of 512 keys or more whole and in halves, and its fused backward kernel.
 - "A tile" is what ours spends on a tile of queries besides its steps. A head's cycles add up the \
 tiles and steps that the mask leaves; splash's steps on empty blocks count as free.
 - The window is {contenders.WINDOW} keys to the left, and the dense mask is random.

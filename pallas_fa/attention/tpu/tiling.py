@@ -18,7 +18,6 @@ FEW_ROWS = 64  # up to here a step is bound by latency, so it takes all its head
 MASK_KEYS = 32 * LANES  # keys of a dense mask in one register of bits
 # v4 has 16 MiB of VMEM a core, and later chips give a kernel at least that by default.
 _VMEM_BYTES = 14 << 20
-_LONG = 8192  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _largest(spec: Spec, packed: int) -> tuple[int, int]:
     if spec.deterministic:  # the order of every sum must not follow the batch's shape
         return 256, 256
     rows, keys = 1024, 512
-    if spec.causal and packed == 1 and spec.max_q < _LONG:
+    if spec.causal and packed == 1 and spec.max_q < 8192:
         rows = keys  # more tokens than a block has keys would waste more beyond the diagonal
     if spec.layout_q == "TND" and spec.extent_q <= spec.batch:  # a token each
         rows = min(rows, _covering(packed, ROW_STEP))
@@ -94,7 +93,7 @@ def _largest(spec: Spec, packed: int) -> tuple[int, int]:
 
 def _is_long(spec: Spec, tiling: Tiling) -> bool:
     """Whether rows have enough unmasked steps for blocks of 1024 keys to pay for their ends."""
-    all_see_many = spec.layout_kv in PADDED_LAYOUTS and spec.left is None and spec.max_kv >= _LONG
+    all_see_many = spec.layout_kv in PADDED_LAYOUTS and spec.left is None and spec.max_kv >= 4096
     return all_see_many and tiling.rows == 1024 and (tiling.packed == 1 or not spec.causal)
 
 
