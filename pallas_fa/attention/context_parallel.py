@@ -234,12 +234,13 @@ def _attend(call: Call, ring: Ring, tensors: Tensors, sinks: Any, whole: Sequenc
     spec, (q, k, v) = call.spec, tensors
     queries = [_turn((q, ring.held()), turn) for turn in range(ring.chunks)]
 
-    def pair(q: Any, q_chunk: Any, k: Any, v: Any, kv_chunk: Any) -> Any:
+    def pair(own: Any, keys: Any, kv_chunk: Any) -> Any:
+        q, q_chunk = own
         extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
-        return transforms.attend(call, (q, k, v), extras, None)
+        return transforms.attend(call, (q, *keys), extras, None)
 
     def visit(so_far: Any, keys: Any, kv_chunks: Any) -> Any:
-        parts = (jax.vmap(pair)(*own, *keys, kv_chunks) for own in queries)
+        parts = (jax.vmap(pair)(own, keys, kv_chunks) for own in queries)
         return _merged(spec, so_far, *(_turn(part, turn) for turn, part in enumerate(parts)))
 
     out = jnp.zeros_like(q, jnp.float32, (ring.chunks, *layouts.out_shape(spec)))
@@ -263,14 +264,15 @@ def _pull_back(call: Call, ring: Ring, saved: Any, cotangents: Any) -> Any:
     delta = transforms.row_deltas(spec.layout_out, out, lse, dout, dlse)
     queries = [_turn((q, (lse, delta, dout), ring.held()), turn) for turn in range(ring.chunks)]
 
-    def pair(q: Any, rows: Any, q_chunk: Any, k: Any, v: Any, kv_chunk: Any) -> Any:
+    def pair(own: Any, keys: Any, kv_chunk: Any) -> Any:
+        q, rows, q_chunk = own
         extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
-        return transforms.tensor_gradients(call, (q, k, v, *rows), extras)
+        return transforms.tensor_gradients(call, (q, *keys, *rows), extras)
 
     def visit(sums: Any, keys: Any, kv_chunks: Any) -> Any:
         dq, dk, dv = sums
         for turn, own in enumerate(queries):
-            parts = jax.vmap(pair)(*own, *keys, kv_chunks)
+            parts = jax.vmap(pair)(own, keys, kv_chunks)
             more_q, more_k, more_v = (x.astype(jnp.float32) for x in parts)
             dq, dk, dv = dq + _turn(more_q, turn), dk + more_k, dv + more_v
         return dq, *ring.pass_on((dk, dv))

@@ -31,10 +31,11 @@ def over_auto_axes(op: Op, *arguments: Any) -> Any:
 
     def flat(split: Split, *arrays: Any) -> Any:
         with own_settings():
-            return jax.tree.leaves(op.function(split, *tree.unflatten(arrays)))
+            return jax.tree.leaves(op.function(split, *jax.tree.unflatten(tree, arrays)))
 
     outputs, result_tree = jax.tree.flatten(op.outputs)
-    return result_tree.unflatten(_bind(Op(flat, (*jax.tree.leaves(op.inputs),), outputs), arrays))
+    results = _bind(Op(flat, (*jax.tree.leaves(op.inputs),), outputs), arrays)
+    return jax.tree.unflatten(result_tree, results)
 
 
 def _bind(op: Op, arrays: list[Any]) -> Any:

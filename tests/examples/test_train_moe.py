@@ -24,6 +24,7 @@ def test_float32_loss_on_xla_follows_plain_jax():
     [
         pytest.param("gpu", False, marks=pytest.mark.gpu),
         pytest.param("gpu", True, marks=pytest.mark.slow),
+        pytest.param("tpu", True, marks=pytest.mark.slow),
     ],
 )
 def test_bfloat16_loss_on_the_pallas_kernels_follows_plain_jax(backend, interpret):

@@ -79,6 +79,28 @@ def test_results_and_gradients_are_those_of_jax(shapes, options):
     assert_same(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(30)]
+)
+def test_random_options_give_the_results_of_jax(seed):
+    rng = np.random.default_rng(seed)
+    batch, queries, keys, key_heads, group = map(int, rng.integers(1, [4, 20, 20, 3, 3]))
+    mask_shape = np.where(rng.random(4) < 0.5, (batch, key_heads * group, queries, keys), 1)
+    options = {
+        "mask": rng.random(mask_shape) < 0.6,
+        "scale": rng.normal(),
+        "is_causal": True,
+        "query_seq_lengths": rng.integers(queries + 2, size=batch, dtype=np.int32),
+        "key_value_seq_lengths": rng.integers(keys + 2, size=batch, dtype=np.int32),
+        "local_window_size": tuple(rng.integers(8, size=2).tolist()),
+        "return_residual": True,
+    }
+    chosen = {name: value for name, value in options.items() if rng.random() < 0.5}
+    shapes = {"batch": (batch,), "queries": queries, "keys": keys}
+    shapes["heads"] = (key_heads * group, key_heads)
+    test_results_and_gradients_are_those_of_jax(shapes, chosen)
+
+
 def test_a_learned_scale():
     ours, theirs = (
         with_gradients(lambda scale, f=f: f(*tensors(), scale=scale), np.float32(0.4))
