@@ -48,7 +48,7 @@ def candidates(tokens: int, spec: Spec, interpret: bool) -> dict[str, Callable[.
     for name in plans.NAMES:
         if name != "rank" or spec.experts <= RANK_MOST_EXPERTS:
             plan = plans.make(name, tokens, spec.experts, spec.k)
-            options = {"scale": None, "interpret": interpret, "plan": plan}
+            options: dict[str, Any] = {"scale": None, "interpret": interpret, "plan": plan}
             found[name] = functools.partial(tpu.forward, spec, **options)
     return found
 

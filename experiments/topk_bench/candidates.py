@@ -37,7 +37,8 @@ def lifted(x: jax.Array, k: int) -> Pair:
     """Winners become -inf. Once only -inf is left, the row's own are lifted above those."""
     lane, empty = tiles.iota(x.shape, 1), x == -jnp.inf
     count = jnp.sum(jnp.where(empty, 0.0, 1.0), axis=1, keepdims=True)
-    values, indices = [], []
+    values: list[jax.Array] = []
+    indices: list[jax.Array] = []
     for j in range(k):
         if j:
             x = jnp.where(empty & (jnp.maximum(count, 1) == j), _LOWEST_FINITE, x)

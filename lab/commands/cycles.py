@@ -1,7 +1,7 @@
 """oplab cycles: what a kernel would cost on a TPU, from the TPU compiler's own output."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -80,10 +80,10 @@ def command(
         for target in chosen:
             for chip in wanted:
                 folder = keep / f"{target.function}-{chip}" if keep else None
-                options = {"vmem": vmem, "trips": trips, "timeout": timeout, "keep": folder}
+                options: dict[str, Any] = {"trips": trips, "timeout": timeout, "keep": folder}
                 rows.append(
                     cycles.estimate(
-                        target, *target.arguments, chip=chip, name=target.name, **options
+                        target, *target.arguments, chip=chip, vmem=vmem, name=target.name, **options
                     )
                 )
                 progress.advance(f"{target.name} {chip}")

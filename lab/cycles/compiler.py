@@ -152,7 +152,7 @@ def _child() -> _Child:
 
 
 def _search_path() -> list[str]:
-    return [os.path.abspath(each) for each in (*sys.path, Path(__file__).parents[2])]
+    return [os.path.abspath(each) for each in (*sys.path, str(Path(__file__).parents[2]))]
 
 
 def environment(folder: Path) -> dict[str, str]:

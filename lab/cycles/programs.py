@@ -111,7 +111,7 @@ def in_vmem(function: Callable[..., Any], interpret: bool = False) -> Callable[.
         results, result_tree = jax.tree.flatten(jax.eval_shape(lambda *x: function(*x), *arguments))
 
         def kernel(*refs: Any) -> None:
-            values = function(*tree.unflatten([ref[...] for ref in refs[: len(inputs)]]))
+            values = function(*jax.tree.unflatten(tree, [ref[...] for ref in refs[: len(inputs)]]))
             for ref, value in zip(refs[len(inputs) :], jax.tree.leaves(values), strict=True):
                 ref[...] = value
 
@@ -122,6 +122,6 @@ def in_vmem(function: Callable[..., Any], interpret: bool = False) -> Callable[.
             compiler_params=pltpu.CompilerParams(disable_bounds_checks=True),
             interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         )(*inputs)
-        return result_tree.unflatten(outputs)
+        return jax.tree.unflatten(result_tree, outputs)
 
     return call

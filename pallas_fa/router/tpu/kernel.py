@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.router.problem import Routing, Spec
 from pallas_fa.router.stages import clip_finite
@@ -23,6 +23,9 @@ from pallas_fa.topk.tpu import launch, plans, tiles
 
 # Transposed, ranking the groups takes groups^2 / 8 steps of straight-line code.
 _MOST_GROUPS_TRANSPOSED = 64
+# On a full block it then wins even at a k where top-k alone would not: weighing takes fewer
+# registers. See results/router_probe.md.
+_MOST_EXPERTS_ALWAYS_TRANSPOSED = 256
 _LARGEST_EXPONENT = np.float32(87.3)  # whose exponential still has a normal reciprocal
 
 
@@ -55,6 +58,8 @@ def forward(
 
 def choose_plan(spec: Spec, tokens: int) -> plans.Plan:
     transposed = spec.groups <= _MOST_GROUPS_TRANSPOSED
+    if transposed and tokens >= tiles.LANES and spec.experts <= _MOST_EXPERTS_ALWAYS_TRANSPOSED:
+        return plans.make(plans.TRANSPOSED, tokens, spec.experts, spec.k)
     return plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
 
 
@@ -100,7 +105,7 @@ def _score(spec: Spec, x: jax.Array, bias: jax.Array | None) -> tuple[jax.Array,
 
 def _sigmoid(x: jax.Array) -> jax.Array:
     # Division's own checks for 0, inf and NaN would cost more than all the rest.
-    gate = pl.reciprocal(1 + jnp.exp(0 - x), full_range=False)
+    gate = pltpu.reciprocal(1 + jnp.exp(0 - x), full_range=False)
     return jnp.where(x < -_LARGEST_EXPONENT, np.float32(0), gate)
 
 

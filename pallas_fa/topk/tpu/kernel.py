@@ -13,7 +13,7 @@ from pallas_fa.topk.tpu import launch, plans
 def forward(
     x: jax.Array, k: int, method: str, interpret: bool, plan: plans.Plan | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    chosen = plan or plans.choose(method, *x.shape, k)
+    chosen = plan or plans.choose(method, len(x), x.shape[1], k)
     stored = keys.storage(x.dtype) if x.dtype == jnp.float16 else x.dtype  # it has no float16 load
 
     def select(block: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:

@@ -29,7 +29,8 @@ def over_rows(
     whole, tree = jax.tree.flatten(constants)
 
     def kernel(block: Any, *refs: Any) -> None:
-        values = function(block[...], tree.unflatten([ref[...] for ref in refs[: len(whole)]]))
+        loaded = jax.tree.unflatten(tree, [ref[...] for ref in refs[: len(whole)]])
+        values = function(block[...], loaded)
         for ref, value in zip(refs[len(whole) :], values, strict=True):
             ref[...] = value
 

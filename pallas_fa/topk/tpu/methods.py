@@ -2,7 +2,7 @@
 
 Each takes int32 keys [rows, width] and returns the k best keys of each row and their indices, best
 first, ties to the lower index. All are exact for every input. They differ in what they wait for:
-a result from across the lanes takes about 80 cycles, and the core does two vector operations a cycle.
+a result from across the lanes takes about 80 cycles, time for 160 vector operations.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def lifted(keys: jax.Array, k: int) -> Pair:
 
 
 def _sorted_words(keys: jax.Array, k: int) -> Pair:
-    """Each lane's keys as a sorted stack, so that a round looks at one tile however wide the row."""
+    """Each lane's keys as a sorted stack, so a round looks at one tile however wide the row."""
     stack = tiles.cut(keys, 1, LOWEST)
     return tiles.to_words(*tiles.sort_stack(stack, tiles.positions(stack, 1), k))
 
@@ -82,7 +82,7 @@ def masked_transposed(keys: jax.Array, k: int) -> Pair:
         return jnp.stack([runs[:, i] for i in range(depth)])
 
     best, where = tiles.sort_stack(by_run(stack), by_run(tiles.positions(stack, 0)), k)
-    found = []
+    found: list[Pair] = []
     for left in reversed(range(k)):
         heads = _first_best(best[0], where[0], spent=len(found) >= depth)
         found.append(tiles.settled(_down_sublanes(*tiles.settled(heads))))

@@ -1,4 +1,4 @@
-"""Each of the TPU's plans: exact in the interpreter, legal for the compiler, and as fast as said."""
+"""Each TPU plan: exact in the interpreter, legal for the compiler, and as fast as said."""
 
 import functools
 
