@@ -69,9 +69,11 @@ def main() -> int:
             f"Pallas: {accuracy('pallas')}.",
             f"XLA: {accuracy('xla')}. Where XLA runs several ops, it copies between them by DMA, "
             "which the measurement includes and the estimate leaves out.",
-            "The three hand-written candidates follow the author's description, not the author's "
-            "code, and the compilers' versions differ. Published bundles include the timing "
-            "wrapper. Our DMAs include the copies in and out, which neither side times.",
+            "The three Pallas candidates that we wrote follow the author's description, not the "
+            "author's code, and the compilers' versions differ. Our `lifted` was rewritten once "
+            "after its estimate was seen; its first form was off by at most 3.6%. Published "
+            "bundles include the timing wrapper. Our DMAs include the copies in and out, which "
+            "neither side times.",
         ],
     )
     return int(not all(row["correct"] and row["cycles"] for row in rows))

@@ -75,13 +75,10 @@ def markdown_table(rows: Sequence[Row], columns: Columns = None) -> str:
     return _table(rows, columns, "github", markdown)
 
 
-def csv_table(rows: Sequence[Row], columns: Columns = None) -> str:
+def csv_line(values: Iterable[Any]) -> str:
     """Numbers in full. Text that a spreadsheet would run as a formula gets a leading quote."""
-    keys = list(_headings(rows, columns))
     buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(map(_csv_cell, keys))
-    writer.writerows([_csv_cell(row.get(key)) for key in keys] for row in rows)
+    csv.writer(buffer, lineterminator="\n").writerow(map(_csv_cell, values))
     return buffer.getvalue()
 
 

@@ -66,7 +66,7 @@ def _capture(args: argparse.Namespace) -> list[str]:
     except ImportError as error:
         raise ValueError(
             f"capture needs torch and transformers in {sys.executable} ({error}); install them "
-            "there, or name another Python with --runner-python"
+            "there (in a clone, `make setup` does), or name another Python with --runner-python"
         ) from error
     options = {"prefix": prefix, "layers": layers, "max_tokens": args.max_tokens}
     cases = module.capture(args.model, Store(args.store), text, dtype=args.dtype, **options)

@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -211,13 +211,6 @@ def last_words(log: str) -> str:
     """A process's last line. torch_npu follows every traceback with one that says nothing."""
     lines = (line.strip() for line in reversed(log.splitlines()))
     return next((line for line in lines if line and "ERR99999" not in line), "")
-
-
-def supervise(launch: Launch, cases: Iterable[str], time_limit_s: float) -> Iterator[Outcome]:
-    """Runs the cases in turn. The next is taken only when the last outcome has been used."""
-    with Supervisor(launch, time_limit_s) as supervisor:
-        for case in cases:
-            yield supervisor.run(case)
 
 
 def record(store: Store, backend: str, outcome: Outcome) -> None:

@@ -9,7 +9,7 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
-from lab.compare import Row, compare_case, junit
+from lab.compare import Row, compare_case, junit, spreadsheet
 from lab.compare import baseline as regressions
 from lab.compare.display import Display
 
@@ -27,6 +27,9 @@ def command(
     junit_path: Annotated[
         Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")
     ] = None,
+    csv_path: Annotated[
+        Path | None, typer.Option("--csv", metavar="FILE", help="Also write the rows as CSV.")
+    ] = None,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="STORE", help="Fail what is slower or less accurate than there."),
@@ -41,6 +44,7 @@ def command(
     display, matched = Display(as_json, pairs, verbose), False
     with contextlib.ExitStack() as stack:
         add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None
+        add_line = stack.enter_context(spreadsheet.writing(csv_path)) if csv_path else None
         progress = stack.enter_context(output.Progress("comparing", len(names)))
 
         def compared() -> Iterator[list[Row]]:
@@ -52,6 +56,8 @@ def command(
                     matched |= any(row["baseline"] for row in rows)
                 for row in rows:
                     add_test(row)
+                    if add_line:
+                        add_line(row)
                 progress.advance(name)
                 yield rows
 

@@ -13,7 +13,7 @@ from lab.output import cell, printable
 from npu_runner.files import Replacement
 
 _ELEMENTS = {"mismatch": "failure", "regression": "failure", "skipped": "skipped", "pass": None}
-_PROPERTIES = ("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled")
+FIGURES = ("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled")
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def _test(row: Row, kind: str | None) -> Element:
         "testcase", classname=printable(row["case"]), name=cell(row["backend"] or "case")
     )
     properties = SubElement(test, "properties")
-    for key in _PROPERTIES:
+    for key in FIGURES:
         if row.get(key) is not None:
             SubElement(properties, "property", name=key, value=cell(row[key]))
     if kind:

@@ -103,6 +103,6 @@ def test_a_cell_stays_text_in_every_format(text):
     assert {part.type for cell in cells for part in cell} <= {"text"}
     assert ["".join(part.content for part in cell) for cell in cells] == [visible, "end"]
     assert len(output.text_table(rows).splitlines()) == 3 and visible in output.text_table(rows)
-    (_, (first, second)) = csv.reader(io.StringIO(output.csv_table(rows)))
+    ((first, second),) = csv.reader(io.StringIO(output.csv_line(rows[0].values())))
     assert not first.lstrip().startswith("=") and first.endswith(output.printable(text))
     assert second == "end" and json.loads(json.dumps(output.plain(rows))) == rows

@@ -1,3 +1,4 @@
+import csv
 import gc
 import json
 import tracemalloc
@@ -184,6 +185,19 @@ def test_junit_has_a_test_for_each_row_and_keeps_text_as_text(store, tmp_path):
     assert suite[1].find("error").text.endswith("</error>")
     oplab("compare", store_of(tmp_path / "unrun", small()).root, "--junit", report)
     assert ElementTree.parse(report).find("testsuite").get("errors") == "1"
+
+
+def test_csv_has_a_line_for_each_row_and_keeps_a_formula_as_text(store, tmp_path):
+    name = '=1+1,"é"'
+    store.write_run(small(name).write(store), Run("crashed", "failed", "@SUM(A1)"))
+    assert oplab("compare", store.root, "--csv", tmp_path / "rows.csv").status == 1
+    with open(tmp_path / "rows.csv", encoding="utf-8-sig", newline="") as file:
+        first, _ = csv.DictReader(file)
+    assert (first["case"], first["backend"], first["reason"]) == (
+        f"'{name}",
+        "crashed",
+        "'@SUM(A1)",
+    )
 
 
 def test_a_baseline_flags_only_what_is_worse_beyond_the_noise(tmp_path):

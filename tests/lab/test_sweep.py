@@ -8,7 +8,7 @@ import time
 import pytest
 
 from lab import backends, devices, sweep
-from npu_runner.supervisor import Launch, supervise
+from npu_runner.supervisor import Launch, Supervisor
 from tests.lab.workbench import KERNELS, kernel, oplab, put_run, small, store_of
 
 
@@ -138,9 +138,14 @@ def test_a_function_that_returns_no_arrays_is_told_so(store):
     assert ran.status == 1 and "must return arrays: (out, lse)" in ran.out
 
 
+def three_outcomes(script):
+    with Supervisor(Launch([sys.executable, "-c", script]), 60) as supervisor:
+        return [supervisor.run(case) for case in "abc"]
+
+
 def test_a_process_that_cannot_start_is_tried_once(tmp_path):
     script = f"open({str(tmp_path / 'starts')!r}, 'a').write('x'); exit('no driver')"
-    outcomes = list(supervise(Launch([sys.executable, "-c", script]), "abc", 60))
+    outcomes = three_outcomes(script)
     assert [outcome.status for outcome in outcomes] == ["failed"] * 3
     assert "did not start" in outcomes[2].reason and "no driver" in outcomes[2].reason
     assert (tmp_path / "starts").read_text() == "x"
@@ -152,5 +157,5 @@ def test_a_worker_that_quits_between_cases_costs_no_case():
         'print(\'{"event": "start"}\')\n'
         'print(\'{"event": "finish", "status": "ok", "reason": "", "stored": true}\')'
     )
-    outcomes = supervise(Launch([sys.executable, "-c", script]), "abc", 60)
+    outcomes = three_outcomes(script)
     assert [outcome.status for outcome in outcomes] == ["ok"] * 3

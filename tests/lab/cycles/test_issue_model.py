@@ -1,4 +1,4 @@
-"""The issue model on small listings, where the published latencies give the answer by hand."""
+"""The issue model on small listings, where the published latencies give the answer directly."""
 
 import numpy as np
 import pytest

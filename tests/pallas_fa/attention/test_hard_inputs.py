@@ -1,4 +1,4 @@
-"""Inputs that have broken other attention kernels, with their answers worked out by hand.
+"""Inputs that have broken other attention kernels, whose answers are known in closed form.
 
 Unless stated, q = k = 0, so that visible keys weigh the same, and every element of v[j] is j.
 """
