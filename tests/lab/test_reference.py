@@ -1,4 +1,4 @@
-"""The reference against results that are known in closed form, and against itself in other forms."""
+"""The reference against results known in closed form, and against itself in other forms."""
 
 import math
 
