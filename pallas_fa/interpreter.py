@@ -23,7 +23,8 @@ def give_threads_their_own_pool() -> None:
     from jaxlib import xla_client
 
     with mock.patch.dict(os.environ, PJRT_NPROC=str(_POOL_THREADS)):
-        device = xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    device = client.devices()[0]
     run_thread = thread_map._run_jaxpr
 
     def run_on_own_pool(jaxpr: Any, *arguments: Any) -> None:

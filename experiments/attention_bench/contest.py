@@ -106,7 +106,7 @@ def _contest(peers: Sequence[str], workload: Workload, wait_for_gpu: Callable[[]
 def _limits(wait_for_gpu: Callable[[], Any]) -> dict[str, Any]:
     matrix = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)
     vector = jax.random.normal(jax.random.key(1), (2**28,))
-    probes = [(jax.jit(jnp.matmul), matrix, matrix), (jax.jit(jnp.sum), vector)]
+    probes: list[Any] = [(jax.jit(jnp.matmul), matrix, matrix), (jax.jit(jnp.sum), vector)]
     jax.block_until_ready([call(*arguments) for call, *arguments in probes])
     wait_for_gpu()
     matmul_us, read_us = (statistics.median(device_times(*probe)[1]) for probe in probes)
@@ -135,7 +135,7 @@ def _take_turn(job: Callable[..., Any], all_ready: Any, gpu: Any) -> Any:
 def run(workloads: Sequence[Workload], peers: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """A row for each workload; and the device's name, matmul rate and read bandwidth."""
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # hold only the memory that is in use
-    jobs = [_limits, *(functools.partial(_contest, peers, workload) for workload in workloads)]
+    jobs: list[Any] = [_limits, *(functools.partial(_contest, peers, w) for w in workloads)]
     context, results = multiprocessing.get_context("spawn"), []
     for start in range(0, len(jobs), _MOST_AT_ONCE):
         batch = jobs[start : start + _MOST_AT_ONCE]
