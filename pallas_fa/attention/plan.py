@@ -76,7 +76,7 @@ def make_plan(
 ) -> Plan:
     """Plans in NumPy when the lengths are known, and otherwise as part of the traced program."""
     cores = cores or work.default_cores()
-    tiling = tiling or choose_tiling(spec, cores, known_lengths=spec.layout_q != "TND")
+    tiling = tiling or choose_tiling(spec, cores)
     if spec.batch == 0:
         sequences = Sequences(*[np.zeros(1, np.int32)] * len(sequences))
     if sequences.static:

@@ -31,15 +31,15 @@ class Tiling:
         return spec.max_q > self.tokens or spec.group > self.heads
 
 
-def choose_tiling(spec: Spec, cores: int, known_lengths: bool) -> Tiling:
+def choose_tiling(spec: Spec, cores: int) -> Tiling:
     """The tiling whose tiles, in waves over the cores, take the least time."""
     keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
     # Short rows mostly fill and drain the pipeline. But the block changes a row's bits.
     if spec.max_kv <= 256 and not spec.deterministic:
         keys = 64
     most_parts = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
-    typical = spec.max_q
-    if spec.layout_q == "TND":
+    typical, ragged = spec.max_q, spec.layout_q == "TND"
+    if ragged:
         typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))
     mean_share = 1.0  # a tile's blocks, of those that the longest has
     if spec.causal and spec.left is None and spec.max_kv:
@@ -47,7 +47,7 @@ def choose_tiling(spec: Spec, cores: int, known_lengths: bool) -> Tiling:
 
     def time(tiling: Tiling) -> tuple[float, int]:
         per_sequence: float = math.ceil(typical / tiling.tokens)
-        if not known_lengths and spec.max_q > tiling.tokens:
+        if ragged and spec.max_q > tiling.tokens:
             per_sequence = max(typical / tiling.tokens + 0.5, 1)
         waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / cores
         if spec.max_kv <= 16 * keys:  # longer rows are cut to fill the last wave

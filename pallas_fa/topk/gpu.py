@@ -36,9 +36,9 @@ def forward(x: jax.Array, k: int, method: str, interpret: bool) -> tuple[jax.Arr
         # Teams past the last row repeat it, and store nothing.
         held, columns = _load(threads, source, jnp.minimum(row, rows - 1), lane, lanes)
         held = jnp.where(columns < width, keys.encode(held, x.dtype), LOWEST)
-        slots = _plus(threads, lane, np.arange(0, k, lanes))
+        slots = threads.plus(lane, np.arange(0, k, lanes))
         best, where = _select(threads, held, columns, slots, k, lanes)
-        row = _like(threads, row, slots)
+        row = threads.like(row, slots)
         for ref, result in (values, keys.decode(best, x.dtype, stored)), (indices, where):
             threads.store(ref, (row, slots), result, where=(row < rows) & (slots < k))
 
@@ -62,9 +62,9 @@ def _load(
     width = source.shape[1]
     run = math.gcd(width, _VECTOR, pl.next_power_of_2(pl.cdiv(width, lanes)))
     firsts = np.arange(0, width, lanes * run)
-    starts = jnp.minimum(_plus(threads, lane * run, firsts), width - run)
-    held = threads.load(source, (_like(threads, row, starts), starts), run=run)
-    return held, _plus(threads, lane * run, np.add.outer(firsts, np.arange(run)).ravel())
+    starts = jnp.minimum(threads.plus(lane * run, firsts), width - run)
+    held = threads.load(source, (threads.like(row, starts), starts), run=run)
+    return held, threads.plus(lane * run, np.add.outer(firsts, np.arange(run)).ravel())
 
 
 def _select(
@@ -75,25 +75,16 @@ def _select(
     def one_round(j: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         held, columns, best, where = state
         peak = threads.reduce("max", held, lanes=lanes)
-        holders = jnp.where(held == _like(threads, peak, held), columns, NOWHERE)
+        holders = jnp.where(held == threads.like(peak, held), columns, NOWHERE)
         winner = threads.reduce("min", holders, lanes=lanes)
         # The column goes too, or the winner would tie again with a real lowest key.
-        stays = columns != _like(threads, winner, columns)
+        stays = columns != threads.like(winner, columns)
         return (
             # The scalars go last: as the first choice, Mosaic would make the result unsigned.
             jnp.where(stays, held, LOWEST),
             jnp.where(stays, columns, NOWHERE),
-            jnp.where(slots == j, _like(threads, peak, slots), best),
-            jnp.where(slots == j, _like(threads, winner, slots), where),
+            jnp.where(slots == j, threads.like(peak, slots), best),
+            jnp.where(slots == j, threads.like(winner, slots), where),
         )
 
     return lax.fori_loop(np.int32(0), np.int32(k), one_round, (held, columns, slots, slots))[2:]
-
-
-def _plus(threads: Emulated, x: jax.Array, offsets: np.ndarray) -> jax.Array:
-    constants = threads.constant(offsets)
-    return _like(threads, x, constants) + constants
-
-
-def _like(threads: Emulated, x: jax.Array, other: jax.Array) -> jax.Array:
-    return threads.take(x, [0] * len(other))

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.hopper import launch, registers, tiles, warps, windows
+from pallas_fa.attention.gpu.hopper.launch import WARP_ROWS, divide
 from pallas_fa.attention.gpu.hopper.registers import across
-from pallas_fa.attention.gpu.hopper.warps import WARP_ROWS, Parts
+from pallas_fa.attention.gpu.hopper.warps import Parts
 from pallas_fa.attention.gpu.results import final_types
 from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
@@ -59,13 +60,13 @@ def decode(
     def body(qkv: Any, lengths: Any, table: Any, sinks: Any, results: Any, scratch: Any) -> None:
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
         parts.open(scratch, block)
-        sequence, key_head = _divide(lax.axis_index("head"), spec.heads_kv)
+        sequence, key_head = divide(lax.axis_index("head"), spec.heads_kv)
         own = Sequences(
             *(jnp.int32(f[0]) if alike else lengths[i, sequence] for i, f in enumerate(sequences))
         )
         out, lse = results
         head = _Head(spec, sequence, key_head, own, table)
-        warp, row = _divide(registers.row_index(), WARP_ROWS)
+        warp, row = divide(registers.row_index(), WARP_ROWS)
         part = (block * parts.warpgroups + warpgroup) * launch.WARPGROUP_WARPS + warp
         parts.send(scratch, row, part, *head.attend(qkv, sinks, row, part, parts.count))
 
@@ -94,11 +95,6 @@ def decode(
         *(x if x is None else x.reshape(-1, 1) for x in (operands.block_table, operands.sinks)),
     )
     return results
-
-
-def _divide(x: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
-    x, divisor = x.astype(jnp.uint32), jnp.uint32(by)
-    return lax.div(x, divisor).astype(jnp.int32), lax.rem(x, divisor).astype(jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +152,7 @@ class _Head:
         return _row(out, spec.layout_out, self.sequence, token, head), in_lse
 
     def _query(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        token, head = _divide(row, self.spec.group)
+        token, head = divide(row, self.spec.group)
         return token, self.key_head * self.spec.group + head
 
     def _page(self, cache: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -164,7 +160,7 @@ class _Head:
         if self.spec.page_size is None:
             return self.sequence, key
         entries = self.spec.extent_kv // self.spec.page_size
-        entry, token = _divide(key, self.spec.page_size)
+        entry, token = divide(key, self.spec.page_size)
         at = self.sequence * entries + jnp.minimum(entry, entries - 1)
         page = windows.gather(self.block_table, at)
         return jnp.minimum(jnp.maximum(page, 0), cache.shape[0] - 1), token

@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.hopper import windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS
+from pallas_fa.attention.gpu.hopper.launch import ROWS, divide
 from pallas_fa.attention.gpu.hopper.sync import Ring
 from pallas_fa.attention.gpu.hopper.tiles import Tile
 from pallas_fa.attention.masks import visible_keys
@@ -79,7 +79,7 @@ class Feed:
                 if spec.left is not None:  # pages before a window may have been freed
                     stop = jnp.where(key + chunk > first_key, stop, 0)
                 window = tensors.key_window(tensor, spec.layout_kv, item, key, stop, head, chunk)
-                return self._in_page(window) if spec.paged else window
+                return self._in_page(window, spec.page_size) if spec.page_size else window
 
             def load_block(block: jax.Array, use: jax.Array) -> jax.Array:
                 sources = [source(block * keys + row) for row in range(0, keys, chunk)]
@@ -93,9 +93,8 @@ class Feed:
 
         ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
 
-    def _in_page(self, window: windows.Window) -> windows.Window:
-        table, key = self.block_table, window.token.astype(jnp.uint32)
-        size = jnp.uint32(self.spec.page_size)
-        entry = jnp.minimum(lax.div(key, size).astype(jnp.int32), table.shape[1] - 1)
+    def _in_page(self, window: windows.Window, page_size: int) -> windows.Window:
+        table, (entry, token) = self.block_table, divide(window.token, page_size)
+        entry = jnp.minimum(entry, table.shape[1] - 1)
         page = jnp.minimum(jnp.maximum(table[window.batch, entry], 0), window.ref.shape[0] - 1)
-        return dataclasses.replace(window, batch=page, token=lax.rem(key, size).astype(jnp.int32))
+        return dataclasses.replace(window, batch=page, token=token)

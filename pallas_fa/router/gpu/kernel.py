@@ -96,7 +96,9 @@ class Block:
         source = jnp.minimum(row, tokens - 1)
 
         def read(columns: jax.Array) -> jax.Array:
-            return threads.load(logits, (self.like(source, columns), columns)).astype(jnp.float32)
+            return threads.load(logits, (threads.like(source, columns), columns)).astype(
+                jnp.float32
+            )
 
         # What does not depend on the choice is requested first, to wait for memory only once.
         factor: Any = spec.scale
@@ -123,7 +125,7 @@ class Block:
         for ref, x, part in zip(
             outputs, (weights[0], chosen, weights[-1]), (0, 0, 1), strict=False
         ):
-            rows = self.like(row, x)
+            rows = threads.like(row, x)
             where = used[part] & (rows < tokens)
             threads.store(ref, (rows, slots[part]), x.astype(ref.dtype), where=where)
 
@@ -141,7 +143,7 @@ class Block:
         columns = self.columns(turns)
         real = columns < spec.experts
         turn, place = np.indices((turns, len(columns) // turns)).reshape(2, -1)
-        rows = self.plus(_divide(self.thread, lanes) * tiling.turns + first_turn, turn)
+        rows = threads.plus(_divide(self.thread, lanes) * tiling.turns + first_turn, turn)
         sources = self.number * tiling.rows + self.every(tiling.run, rows)
         index = jnp.minimum(sources, logits.shape[0] - 1), self.run_starts(columns)
         x = threads.load(logits, index, run=tiling.run).astype(jnp.float32)
@@ -153,7 +155,9 @@ class Block:
             powers = threads.exp(x - threads.take(peak, turn))
             inverse = threads.reciprocal(threads.reduce("sum", powers, lanes=lanes, parts=turns))
             scores = powers * threads.take(inverse, turn)
-            mine = self.plus((self.team & (tiling.turns - 1)) - first_turn, -np.arange(turns)) == 0
+            mine = (
+                threads.plus((self.team & (tiling.turns - 1)) - first_turn, -np.arange(turns)) == 0
+            )
             softmax = tuple(threads.reduce("sum", jnp.where(mine, v, 0)) for v in (peak, inverse))
         else:
             scores = threads.sigmoid(x)
@@ -185,7 +189,7 @@ class Block:
         lanes, run = self.tiling.score_lanes, self.tiling.run
         steps = pl.cdiv(self.spec.experts, lanes * run)
         _, step, offset = np.indices((turns, steps, run)).reshape(3, -1)
-        return self.plus((self.thread & (lanes - 1)) * run, step * lanes * run + offset)
+        return self.threads.plus((self.thread & (lanes - 1)) * run, step * lanes * run + offset)
 
     def run_starts(self, columns: jax.Array) -> jax.Array:
         run = self.tiling.run
@@ -209,21 +213,25 @@ class Block:
         # A maximum takes any order, so neighbouring lanes start in different banks.
         owner, piece = np.indices((len(starts), chunk // VECTOR)).reshape(2, -1)
         rotation = _divide(self.thread * chunk, BANKS)
-        pieces = threads.take(starts, owner) + (self.plus(rotation, piece) * VECTOR & (chunk - 1))
+        pieces = threads.take(starts, owner) + (
+            threads.plus(rotation, piece) * VECTOR & (chunk - 1)
+        )
         heads = threads.reduce("max", self.read_table(table, pieces, VECTOR), parts=len(starts))
         threads.sync_warp()
 
         def pop(state: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
             heads, best = state
             start = self.first(heads, best, starts)
-            columns = self.plus(start + self.lane * share, np.arange(share))
+            columns = threads.plus(start + self.lane * share, np.arange(share))
             keys = self.read_table(table, self.every(run, columns), run)
             column = self.first(keys, best, columns)
             self.retire(table, column)  # by every lane, so that none has to wait for another
             # These two searches are independent, so their shuffles overlap.
             elsewhere = self.best(self.without(heads, starts, start))
             runner_up = self.best(self.without(keys, columns, column))
-            heads = jnp.where(starts == self.like(start, heads), self.like(runner_up, heads), heads)
+            heads = jnp.where(
+                starts == threads.like(start, heads), threads.like(runner_up, heads), heads
+            )
             return (heads, jnp.maximum(elsewhere, runner_up)), column
 
         return self.collect(pop, (heads, self.best(heads)))
@@ -236,7 +244,7 @@ class Block:
         starts = jnp.minimum(groups, spec.groups - 1) * spec.group_size
         run = math.gcd(spec.group_size, VECTOR)
         pieces = spec.group_size // run
-        rotation = self.like(lax.rem(self.thread, np.int32(pieces)), starts)  # spreads the banks
+        rotation = threads.like(lax.rem(self.thread, np.int32(pieces)), starts)  # spreads the banks
 
         def piece(i: jax.Array) -> jax.Array:
             turned = rotation + i
@@ -269,7 +277,7 @@ class Block:
 
         def one_round(i: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
             state, column = pop(carry[0])
-            return state, jnp.where(slots == i, self.like(column, slots), carry[1])
+            return state, jnp.where(slots == i, self.threads.like(column, slots), carry[1])
 
         start = state, self.threads.constant([0] * len(slots))
         unroll = isinstance(self.threads, Native)  # the interpreter would only trace more
@@ -280,21 +288,21 @@ class Block:
 
     def first(self, keys: jax.Array, wanted: jax.Array, labels: jax.Array) -> jax.Array:
         """The team's lowest label whose key is `wanted`."""
-        found = jnp.where(keys == self.like(wanted, keys), labels, NOWHERE)
+        found = jnp.where(keys == self.threads.like(wanted, keys), labels, NOWHERE)
         return self.threads.reduce("min", found, lanes=self.tiling.lanes)
 
     def without(self, keys: jax.Array, labels: jax.Array, label: jax.Array) -> jax.Array:
         # The scalar goes last: as the first choice, Mosaic would make the result unsigned.
-        return jnp.where(labels != self.like(label, keys), keys, RETIRED)
+        return jnp.where(labels != self.threads.like(label, keys), keys, RETIRED)
 
     def read_table(self, table: Ref, columns: jax.Array, run: int) -> jax.Array:
-        return self.threads.load(table, (self.like(self.team, columns), columns), run=run)
+        return self.threads.load(table, (self.threads.like(self.team, columns), columns), run=run)
 
     def retire(
         self, table: Ref, columns: jax.Array, run: int = 1, where: jax.Array | None = None
     ) -> None:
         retired = self.threads.constant([RETIRED] * len(columns) * run)
-        index = self.like(self.team, columns), columns
+        index = self.threads.like(self.team, columns), columns
         self.threads.store(table, index, retired, run=run, where=where)
 
     # Finalise
@@ -317,11 +325,11 @@ class Block:
             shift, inverse = softmax
             if self.spec.renormalize:
                 shift = peak()
-            gates = [threads.exp(x - self.like(shift, x)) * self.like(inverse, x) for x in xs]
+            gates = [threads.exp(x - threads.like(shift, x)) * threads.like(inverse, x) for x in xs]
         elif self.spec.renormalize:
             # sigmoid(x) / exp(shift): the largest is at least 1/2, however far all would underflow.
             shift = jnp.minimum(peak(), 0)
-            shifts = [self.like(shift, x) for x in xs]
+            shifts = [threads.like(shift, x) for x in xs]
             gates = [
                 threads.reciprocal(threads.exp(s) + threads.exp(s - x))
                 for x, s in zip(xs, shifts, strict=True)
@@ -330,7 +338,9 @@ class Block:
             gates = [threads.sigmoid(x) for x in xs]
         if self.spec.renormalize:
             factor *= threads.reciprocal(over_row("sum", jnp.add, gates))
-        return [g * (factor if isinstance(factor, float) else self.like(factor, g)) for g in gates]
+        return [
+            g * (factor if isinstance(factor, float) else threads.like(factor, g)) for g in gates
+        ]
 
     # Who holds what
 
@@ -345,15 +355,7 @@ class Block:
 
     def deal(self, count: int) -> jax.Array:
         """0 .. count - 1 dealt round the team, running on past the end until the hands are even."""
-        return self.plus(self.lane, np.arange(0, count, self.tiling.lanes))
-
-    def plus(self, x: jax.Array, offsets: np.ndarray) -> jax.Array:
-        constants = self.threads.constant(offsets)
-        return self.like(x, constants) + constants
-
-    def like(self, x: jax.Array, other: jax.Array) -> jax.Array:
-        """One register, repeated to match `other`."""
-        return self.threads.take(x, [0] * len(other))
+        return self.threads.plus(self.lane, np.arange(0, count, self.tiling.lanes))
 
     def every(self, nth: int, x: jax.Array) -> jax.Array:
         return self.threads.take(x, range(0, len(x), nth))

@@ -51,6 +51,15 @@ class Emulated:
         """Register i of the result is register `registers[i]` of x."""
         return x[_from_literals(registers)]
 
+    def like(self, x: jax.Array, other: jax.Array) -> jax.Array:
+        """One register, repeated to match `other`."""
+        return self.take(x, [0] * len(other))
+
+    def plus(self, x: jax.Array, offsets: np.ndarray) -> jax.Array:
+        """One register plus each of `offsets`."""
+        constants = self.constant(offsets)
+        return self.like(x, constants) + constants
+
     def reduce(self, op: str, x: jax.Array, *, lanes: int = 1, parts: int = 1) -> jax.Array:
         """The "max", "min" or "sum" of each of `parts` equal runs of registers.
 

@@ -23,6 +23,7 @@ ROWS = 64  # of every matrix that a warpgroup holds in registers
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = WARP_THREADS * WARPGROUP_WARPS
+WARP_ROWS = ROWS // WARPGROUP_WARPS
 
 # wgmma's accumulator layout with unpaired registers: ptxas serialises wgmmas on paired ones.
 # A thread holds rows r and r + 8, and columns 2q and 2q + 1 of every 8, where q is its lane mod 4.
@@ -159,6 +160,12 @@ def _from_registers(registers: Any, result_type: Any) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray(
         _registers=flat.reshape(layout.registers_shape(shape)), _layout=layout, _is_signed=signed
     )
+
+
+def divide(x: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+    """Quotient and remainder of a value that is not negative. Unsigned, they take fewer steps."""
+    x, divisor = x.astype(jnp.uint32), jnp.uint32(by)
+    return lax.div(x, divisor).astype(jnp.int32), lax.rem(x, divisor).astype(jnp.int32)
 
 
 def i32() -> Any:

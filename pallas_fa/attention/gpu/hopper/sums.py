@@ -14,15 +14,21 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa.attention.gpu.hopper import launch, windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS, WARPGROUP_WARPS, inline, interpreted, ptx
+from pallas_fa.attention.gpu.hopper.launch import (
+    ROWS,
+    WARP_ROWS,
+    WARPGROUP_WARPS,
+    inline,
+    interpreted,
+    ptx,
+)
 from pallas_fa.attention.gpu.hopper.registers import split_rows
 from pallas_fa.attention.gpu.hopper.sync import ONE_LANE
 from pallas_fa.attention.gpu.hopper.tiles import SLAB_ROW_BYTES
 from pallas_fa.attention.gpu.hopper.windows import Window
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 4
-_WARP_ROWS = ROWS // WARPGROUP_WARPS
-_SLAB_BYTES = _WARP_ROWS * SLAB_ROW_BYTES
+_SLAB_BYTES = WARP_ROWS * SLAB_ROW_BYTES
 _STAGING_IS_FREE = "cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;"
 # Where a lane's first row starts in a swizzled slab: it holds chunks 2q and 2q + 1 of 8.
 _LANE_PLACE = """.reg .b32 t, row, at, other; mov.b32 t, %tid.x; bfe.u32 row, t, 2, 3;
@@ -32,7 +38,7 @@ mad.lo.s32 at, t, 16, at; xor.b32 other, at, 16;"""
 
 def staging(warpgroups: int, slabs: int) -> Any:
     """Room for so many slabs for each warp of the first `warpgroups`."""
-    return plgpu.SMEM((warpgroups * WARPGROUP_WARPS, slabs, _WARP_ROWS, SLAB_COLUMNS), jnp.float32)
+    return plgpu.SMEM((warpgroups * WARPGROUP_WARPS, slabs, WARP_ROWS, SLAB_COLUMNS), jnp.float32)
 
 
 def lane_order(x: jax.Array) -> jax.Array:
@@ -48,16 +54,16 @@ def add(window: Window, values: jax.Array, column: Any, buffer: Any) -> None:
         return
     index = jax.ShapeDtypeStruct((), jnp.int32)
     (warp,) = inline(lambda _: [mgpu_utils.warp_idx(sync=True)], returns=[index])
-    first, room = (warp & (WARPGROUP_WARPS - 1)) * _WARP_ROWS, buffer.shape[1]
+    first, room = (warp & (WARPGROUP_WARPS - 1)) * WARP_ROWS, buffer.shape[1]
     own = dataclasses.replace(
-        window, token=window.token + first, count=window.count - first, tokens=_WARP_ROWS
+        window, token=window.token + first, count=window.count - first, tokens=WARP_ROWS
     )
     slabs = range(values.shape[1] // SLAB_COLUMNS)
     text = "".join(_stage_and_send(slabs[i : i + room], len(slabs)) for i in slabs[::room])
 
     def emit(context: Any, tensor: Any, registers: list[Any], *scalars: Any) -> None:
         upper, lower = split_rows(registers)
-        tensor_map = windows.tensor_map(context, tensor, own, _WARP_ROWS)
+        tensor_map = windows.tensor_map(context, tensor, own, WARP_ROWS)
         ptx(ONE_LANE + _LANE_PLACE + text, tensor_map, *scalars, *upper, *lower)
 
     address = launch.shared_address(buffer) + warp * (room * _SLAB_BYTES)

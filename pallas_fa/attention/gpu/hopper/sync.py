@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa.attention.gpu.hopper.launch import (
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
+    divide,
     interpreted,
     run_ptx,
     shared_address,
@@ -46,10 +46,10 @@ class Ring:
     empty: Any
 
     def stage(self, use: jax.Array) -> jax.Array:
-        return lax.rem(use.astype(jnp.uint32), jnp.uint32(self.stages)).astype(jnp.int32)
+        return divide(use, self.stages)[1]
 
     def _lap(self, use: jax.Array) -> jax.Array:
-        return lax.div(use.astype(jnp.uint32), jnp.uint32(self.stages)).astype(jnp.int32)
+        return divide(use, self.stages)[0]
 
     def _barrier(self, barriers: Any, use: jax.Array) -> Any:
         if interpreted():

@@ -17,13 +17,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa.attention.gpu.hopper import launch
-from pallas_fa.attention.gpu.hopper.launch import ROWS, f32, i32, inline, interpreted, ptx
+from pallas_fa.attention.gpu.hopper.launch import (
+    ROWS,
+    WARP_ROWS,
+    f32,
+    i32,
+    inline,
+    interpreted,
+    ptx,
+)
 from pallas_fa.attention.gpu.hopper.registers import first_column, split_rows
 from pallas_fa.attention.gpu.hopper.sync import WAIT
 from pallas_fa.attention.gpu.hopper.tiles import ptx_type
 from pallas_fa.attention.gpu.hopper.windows import row_pointer
 
-WARP_ROWS = 16
 COLUMN_STEP = 32  # what a row's four lanes load with one instruction
 
 

@@ -15,7 +15,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
-from pallas_fa.attention.gpu.hopper.launch import ROWS, f32, i32, inline, interpreted, ptx
+from pallas_fa.attention.gpu.hopper.launch import ROWS, divide, f32, i32, inline, interpreted, ptx
 from pallas_fa.attention.gpu.hopper.registers import first_column, row_index, split_rows
 from pallas_fa.attention.gpu.hopper.sync import ONE_LANE
 from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, SLAB_ROW_BYTES, Tile, narrow
@@ -79,8 +79,7 @@ class Window:
 
 def split_row(heads: int) -> tuple[jax.Array, jax.Array]:
     """The token and the head, within a window, of each row in registers."""
-    row, divisor = row_index().astype(jnp.uint32), jnp.uint32(heads)
-    return lax.div(row, divisor).astype(jnp.int32), lax.rem(row, divisor).astype(jnp.int32)
+    return divide(row_index(), heads)
 
 
 @dataclasses.dataclass(frozen=True)
