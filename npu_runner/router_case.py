@@ -9,32 +9,29 @@ import numpy as np
 import torch
 
 from npu_runner.convert import arguments_of, to_torch
-from npu_runner.store import Case
+from npu_runner.store import ROUTER_DEFAULTS, Case
 
-_OPTIONAL = (
-    *("bias", "n_shared", "route_scale", "global_scale", "scoring", "renormalize"),
-    *("n_groups", "top_groups", "dout", "dshared"),
-)
+_OPTIONAL = ("bias", "dout", "dshared", *ROUTER_DEFAULTS)
 _FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 class RouterCase:
     def __init__(self, case: Case, inputs: Mapping[str, np.ndarray], device: Any) -> None:
-        given = arguments_of(case, inputs, ("logits", "k"), _OPTIONAL)
+        given = {**ROUTER_DEFAULTS, **arguments_of(case, inputs, ("logits", "k"), _OPTIONAL)}
 
         def tensor(name: str) -> Any:
             return to_torch(given[name], device) if name in given else None
 
         self.logits, self.bias = tensor("logits"), tensor("bias")
         self.dout, self.dshared = tensor("dout"), tensor("dshared")
-        self.k, self.n_shared = int(given["k"]), int(given.get("n_shared", 0))
+        self.k, self.n_shared = int(given["k"]), int(given["n_shared"])
         self.n_routed = self.logits.shape[1] - self.n_shared
-        global_scale = to_torch(given.get("global_scale", 1.0)).item()
-        self.scale = float(given.get("route_scale", 1.0)) * global_scale
-        self.scoring = given.get("scoring", "sigmoid")
-        self.renormalize = bool(given.get("renormalize", True))
-        self.n_groups = int(given.get("n_groups", 1))
-        self.top_groups = int(given.get("top_groups", 1))
+        global_scale = to_torch(given["global_scale"]).item()
+        self.scale = float(given["route_scale"]) * global_scale
+        self.scoring = given["scoring"]
+        self.renormalize = bool(given["renormalize"])
+        self.n_groups = int(given["n_groups"])
+        self.top_groups = int(given["top_groups"])
         if self.scoring not in ("sigmoid", "softmax"):
             raise ValueError(f"scoring={self.scoring!r}; use 'sigmoid' or 'softmax'")
         if not 1 <= self.top_groups <= self.n_groups or self.n_routed % self.n_groups:

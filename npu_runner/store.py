@@ -29,6 +29,16 @@ from npu_runner.files import Replacement, locked
 
 FORMAT_VERSION = 1
 OPS = ("attention", "router")
+# What a router case means when it leaves a parameter out.
+ROUTER_DEFAULTS: Mapping[str, Any] = {
+    "n_shared": 0,
+    "route_scale": 1.0,
+    "global_scale": 1.0,
+    "scoring": "sigmoid",
+    "renormalize": True,
+    "n_groups": 1,
+    "top_groups": 1,
+}
 STATUSES = ("ok", "unsupported", "unavailable", "failed")
 CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
 RUN_FILE, OUTPUTS_FILE = "run.json", "outputs.safetensors"

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from npu_runner.store import Case
+from npu_runner.store import ROUTER_DEFAULTS, Case
 from npu_runner.worker import Settings, Unavailable, Unsupported, one_line
 
 POSITIONAL = {"attention": ("q", "k", "v"), "router": ("logits", "bias", "k")}
@@ -20,16 +20,7 @@ COTANGENTS = {"out": "dout", "lse": "dlse", "routed_weights": "dout", "shared_we
 DIFFERENTIABLE = ("q", "k", "v", "sinks", "logits")
 _HINTS = ("return_lse", "deterministic", "max_seqlen_q", "max_seqlen_kv")
 _LAYOUTS = ("layout", "layout_kv", "layout_out")
-_DEFAULTS = {
-    "causal": False,
-    "n_shared": 0,
-    "route_scale": 1.0,
-    "global_scale": 1.0,
-    "scoring": "sigmoid",
-    "renormalize": True,
-    "n_groups": 1,
-    "top_groups": 1,
-}
+_DEFAULTS = {"causal": False, **ROUTER_DEFAULTS}
 
 
 def source_hash(path: Path) -> str:

@@ -44,7 +44,7 @@ def command(
     display, matched = Display(as_json, pairs, verbose), False
     with contextlib.ExitStack() as stack:
         add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None
-        add_line = stack.enter_context(spreadsheet.writing(csv_path)) if csv_path else None
+        add_row = stack.enter_context(spreadsheet.writing(csv_path)) if csv_path else lambda _: None
         progress = stack.enter_context(output.Progress("comparing", len(names)))
 
         def compared() -> Iterator[list[Row]]:
@@ -56,8 +56,7 @@ def command(
                     matched |= any(row["baseline"] for row in rows)
                 for row in rows:
                     add_test(row)
-                    if add_line:
-                        add_line(row)
+                    add_row(row)
                 progress.advance(name)
                 yield rows
 

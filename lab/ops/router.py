@@ -6,25 +6,16 @@ from lab import reference
 from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
 from lab.verdicts import router as rule
 from lab.verdicts.verdict import Verdict
-
-DEFAULTS = {
-    "n_shared": 0,
-    "route_scale": 1.0,
-    "global_scale": 1.0,
-    "scoring": "sigmoid",
-    "renormalize": True,
-    "n_groups": 1,
-    "top_groups": 1,
-}
+from npu_runner.store import ROUTER_DEFAULTS
 
 
 def _check(params: Arguments, tensors: Arguments) -> Shapes:
     from pallas_fa.router import api  # only now: comparing must not load jax
 
-    refuse_unknown("parameter of the router", params, ("k", *DEFAULTS))
+    refuse_unknown("parameter of the router", params, ("k", *ROUTER_DEFAULTS))
     if "k" not in params:
         raise ValueError("the router needs k, the number of experts that a token gets")
-    logits, bias, given = tensors["logits"], tensors.get("bias"), {**DEFAULTS, **params}
+    logits, bias, given = tensors["logits"], tensors.get("bias"), {**ROUTER_DEFAULTS, **params}
     if logits.dtype.name not in ("float16", "bfloat16", "float32"):
         raise ValueError(f"logits has dtype {logits.dtype}; use float16, bfloat16 or float32")
     if len(logits.shape) != 2:

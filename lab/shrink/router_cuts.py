@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.ops.router import DEFAULTS
 from lab.shrink.cuts import portions
+from npu_runner.store import ROUTER_DEFAULTS
 
 type Arguments = dict[str, Any]
 
@@ -32,7 +32,7 @@ def fewer_options(call: Arguments) -> Iterator[Arguments]:
     if shared := call.get("n_shared"):
         yield _without(call, "n_shared", "dshared") | {"logits": call["logits"][:, :-shared]}
     for name in ("route_scale", "global_scale", "scoring", "renormalize"):
-        if call.get(name, DEFAULTS[name]) != DEFAULTS[name]:
+        if call.get(name, ROUTER_DEFAULTS[name]) != ROUTER_DEFAULTS[name]:
             yield _without(call, name)
 
 

@@ -10,6 +10,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interp
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 import lab
+from lab.cases import standard
 from pallas_fa import backends, route
 
 INF, NAN = np.inf, np.nan
@@ -50,19 +51,7 @@ def check(run, logits, bias, k, **keywords):
     return [np.asarray(x) for x in outputs]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "experts", "shared", "k"),
-    [
-        (1, 64, 1, 8),
-        (1, 64, 1, 4),
-        (8, 64, 1, 8),
-        (32, 128, 2, 8),
-        (64, 256, 1, 8),
-        (128, 256, 1, 6),
-        (1, 8, 1, 2),
-        (16, 32, 1, 4),
-    ],
-)
+@pytest.mark.parametrize(("tokens", "experts", "shared", "k"), standard.ROUTER)
 def test_standard_cases(run, normal_inputs, tokens, experts, shared, k):
     logits, bias = normal_inputs(tokens, experts, shared)
     check(run, logits, bias, k, n_shared=shared, route_scale=1.5, global_scale=2.0)
