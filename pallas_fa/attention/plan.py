@@ -34,8 +34,8 @@ class Plan:
     """A split of one call's work, made by `plan_attention`. It holds the lengths it was made for.
 
     `items` and `merges` are tables of `work.Item`. Core c starts at row c of `items` and follows
-    `next`. Row c of `merges` is the tile, if any, whose partial results are in slots cores + c,
-    c + 1, c + 2, ...
+    `next`. A row of `merges` is a tile whose `parts` partial results (maybe none) are in slots
+    `slot` = cores + c, and then c + 1, c + 2, ...
     """
 
     items: Ints
@@ -65,8 +65,8 @@ class Plan:
         """Each cut tile with the slots of its partial results. Not under `jit`."""
         rows = [] if self.merges is None else np.asarray(self.merges).tolist()
         return [
-            (item, [self.cores + core, *range(core + 1, core + item.parts)])
-            for core, item in enumerate(map(work.Item._make, rows))
+            (item, [item.slot, *(item.slot - self.cores + n for n in range(1, item.parts))])
+            for item in map(work.Item._make, rows)
             if item.parts
         ]
 
@@ -111,7 +111,7 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
     if merges is None:
         return Plan(items, None, spec, tiling, cores, most_parts=0)
     nothing = 0 * merges.tile
-    cut = Pieces(merges.tile, nothing, nothing, nothing + NONE, nothing + NONE)
+    cut = Pieces(merges.tile, nothing, nothing, cores + merges.core, nothing + NONE)
     table = work.tabulate(spec, sequences, places, first, cut, merges.parts)
     return Plan(items, table, spec, tiling, cores, int(merges.parts.max()) if xp is np else None)
 
@@ -153,5 +153,5 @@ def _share(
     cut, merges = cut_up()
     cut_time = _CUT_GAIN * schedule.longest_load(tiles, cut, cores) + merge_cost
     if merges.parts.any() and cut_time < schedule.longest_load(tiles, whole, cores):
-        return cut, merges
+        return cut, Merges(*(field[merges.parts > 0] for field in merges))
     return whole, None

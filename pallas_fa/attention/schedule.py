@@ -48,10 +48,11 @@ class Pieces(NamedTuple):
 
 
 class Merges(NamedTuple):
-    """For each core c, the cut tile that it opens: its parts are in slots cores + c, c + 1, ..."""
+    """The cut tiles. One that core c opens has its parts in slots cores + c, c + 1, c + 2, ..."""
 
     tile: Ints
-    parts: Ints  # 0 if there is none
+    core: Ints
+    parts: Ints  # 0 in an entry that is unused
 
 
 def array_module(*arrays: Any) -> ModuleType:
@@ -155,11 +156,14 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
         slot=xp.where(first > 0, owner, xp.where(end > limit, cores + owner, NONE)),
         next=xp.where(goes_on, cores + tile + 1, NONE),
     )
-    core, cut = xp.arange(cores), boundary[1:]
+    # An entry for each tile or for each core's last tile, whichever are fewer.
+    by_tile = isinstance(tiles.count, int) and 0 < tiles.count < cores
+    cut = xp.arange(tiles.count) if by_tile else boundary[1:]
     start, end, _ = locate(xp.maximum(cut, 0))
-    opens = (cut != NONE) & (block[1:] > 0) & (core_at(start) == core)
+    core = core_at(start)
     parts = core_at(end - 1) - core + 1
-    return pieces, Merges(xp.where(opens, cut, NONE), xp.where(opens, parts, 0))
+    opens = (parts > 1) & (by_tile or (cut != NONE) & (core == xp.arange(cores)))
+    return pieces, Merges(xp.where(opens, cut, NONE), core, xp.where(opens, parts, 0))
 
 
 def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
@@ -205,7 +209,7 @@ def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
 
     opens = (leave > 0) & ((start < end) | (entry == 0))
     later_parts = ((start == end[:, None]) & (entry > 0)).sum(axis=1)
-    merges = Merges(xp.where(opens, end, NONE), xp.where(opens, 1 + later_parts, 0))
+    merges = Merges(xp.where(opens, end, NONE), core, xp.where(opens, 1 + later_parts, 0))
     return Pieces(*map(xp.concatenate, zip(*parts, strict=True))), merges
 
 

@@ -11,17 +11,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.hopper import columns, launch, sums, sync, tiles, windows
-from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, Tile, round_up
-from pallas_fa.attention.gpu.key_tiles import (
-    PARTS,
-    QUERIES,
-    Queries,
-    Visit,
-    Walk,
-    is_wide,
-    tile_keys,
-)
+from pallas_fa.attention.gpu.hopper import columns, handover, launch, sums, sync, tiles, windows
+from pallas_fa.attention.gpu.hopper.tiles import Tile
+from pallas_fa.attention.gpu.key_tiles import PARTS, QUERIES, is_wide, tile_keys
+from pallas_fa.attention.gpu.key_walk import Queries, Visit, Walk
 from pallas_fa.attention.problem import Spec
 
 _STAGES = 2
@@ -32,7 +25,7 @@ class Buffers(NamedTuple):
     v: Any
     q: Any
     dout: Any
-    gradient: Any  # of the scores
+    shared: Any  # between the consumers: the scores' gradient, or with wide heads their weights
     dq: Any
     statistics: Any
     barriers: Any
@@ -41,13 +34,8 @@ class Buffers(NamedTuple):
 class Rings[T](NamedTuple):
     resident: T
     streamed: T
-    gradient: T
+    shared: T
     ticket: T
-
-
-def half(width: int) -> int:
-    """One consumer's share of so many columns; a share does not straddle slabs."""
-    return SLAB_COLUMNS // 2 if width <= SLAB_COLUMNS else round_up(-(-width // 2), SLAB_COLUMNS)
 
 
 def statistic_slots(stage: Any) -> tuple[Any, Any]:
@@ -55,33 +43,40 @@ def statistic_slots(stage: Any) -> tuple[Any, Any]:
     return 2 * stage, 2 * stage + 1
 
 
-_RING_SHAPES = Rings(
-    sync.RingShape(1, readers=PARTS),
-    sync.RingShape(_STAGES, readers=PARTS, writers=2),
-    sync.RingShape(_STAGES, readers=PARTS, writers=PARTS, writer_warps=launch.WARPGROUP_WARPS),
-    sync.RingShape(1, readers=PARTS, lone_readers=2),
-)
-
-
-def scratch(spec: Spec, interpret: bool) -> Buffers:
-    keys, widths = tile_keys(spec), [2 * half(spec.head_dim), 2 * half(spec.head_dim_v)]
-    k, v = (tiles.buffer(1, keys, width, spec.dtype) for width in widths)
-    q, dout = (tiles.buffer(_STAGES, QUERIES, width, spec.dtype) for width in widths)
-    return Buffers(
-        k,
-        v,
-        q,
-        dout,
-        gradient=tiles.buffer(_STAGES, keys, QUERIES, spec.dtype),
-        dq=sums.staging(PARTS, slabs=1 if is_wide(spec) else 2),
-        statistics=columns.buffer(2 * _STAGES),
-        barriers=sync.barrier_scratch(_RING_SHAPES, PARTS, interpret),
+def _ring_shapes(spec: Spec) -> Rings[sync.RingShape]:
+    sharers = 1 if is_wide(spec) else PARTS
+    return Rings(
+        sync.RingShape(1, readers=PARTS),
+        sync.RingShape(_streamed_stages(spec), readers=PARTS, writers=2),
+        sync.RingShape(_STAGES, sharers, writers=sharers, writer_warps=launch.WARPGROUP_WARPS),
+        sync.RingShape(1, readers=PARTS, lone_readers=2),
     )
 
 
-def open_rings(buffers: Buffers) -> tuple[Rings[sync.Ring], sync.Turns]:
+def _streamed_stages(spec: Spec) -> int:
+    if not is_wide(spec):
+        return _STAGES
+    pair = sum(windows.copy_size(QUERIES, width) for width in (spec.head_dim, spec.head_dim_v))
+    room = tensors.SHARED_BYTES - _STAGES * handover.BYTES - pair
+    return min(room // (pair + 2 * columns.SLOT_BYTES), 3)
+
+
+def scratch(spec: Spec, interpret: bool) -> Buffers:
+    keys, shapes = tile_keys(spec), _ring_shapes(spec)
+    widths, stages = (spec.head_dim, spec.head_dim_v), shapes.streamed.stages
+    k, v = (tiles.buffer(1, keys, width, spec.dtype) for width in widths)
+    q, dout = (tiles.buffer(stages, QUERIES, width, spec.dtype) for width in widths)
+    if is_wide(spec):
+        shared, dq = handover.buffer(_STAGES), None
+    else:
+        shared, dq = tiles.buffer(_STAGES, keys, QUERIES, spec.dtype), sums.staging(PARTS, slabs=2)
+    barriers = sync.barrier_scratch(shapes, PARTS, interpret)
+    return Buffers(k, v, q, dout, shared, dq, columns.buffer(2 * stages), barriers)
+
+
+def open_rings(spec: Spec, buffers: Buffers) -> tuple[Rings[sync.Ring], sync.Turns]:
     """Every thread of the block calls it, first of all."""
-    rings, turns = sync.open_barriers(buffers.barriers, _RING_SHAPES, PARTS)
+    rings, turns = sync.open_barriers(buffers.barriers, _ring_shapes(spec), PARTS)
     return Rings(*rings), turns
 
 

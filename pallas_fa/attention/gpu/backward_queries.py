@@ -1,7 +1,8 @@
-"""The backward kernel whose tiles are queries. It gives dQ with the same bits every time."""
+"""The backward kernel whose tiles are queries. It gives dQ with no atomics."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -20,18 +21,26 @@ from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tiling import Tiling
 from pallas_fa.attention.work import Item, default_cores
 
-_KEYS = 64
+
+def _shape(spec: Spec, cores: int) -> tuple[Tiling, list[int]]:
+    """The tiling, and the stages of K and of V that fit beside a tile's Q and dO."""
+    widths = spec.head_dim, spec.head_dim_v
+    block = sum(windows.copy_size(ROWS, width) for width in widths)
+    parts = 1 if spec.batch * spec.heads_q * -(-spec.max_q // ROWS) <= cores else 2
+    stages = min(tensors.SHARED_BYTES // block - parts, 4)
+    return Tiling(parts, heads=1, keys=ROWS), [max(stages, 2), stages]
 
 
 def query_gradient(
     spec: Spec, saved: tensors.Saved, operands: Operands, interpret: bool
 ) -> jax.Array:
-    wide = max(spec.head_dim, spec.head_dim_v) > 128
-    tiling = Tiling(parts=1 if wide else 2, heads=1, keys=_KEYS)
-    plan = make_plan(spec, operands.sequences, default_cores(interpret), tiling)
+    cores = default_cores(interpret)
+    tiling, streamed_stages = _shape(spec, cores)
+    uncut = dataclasses.replace(spec, deterministic=True)
+    plan = make_plan(uncut, operands.sequences, cores, tiling)
     # In the order q, dout, k, v.
-    stages = [1, 1, *[2 if wide else 4] * 2]
-    rows = [tiling.parts * ROWS] * 2 + [_KEYS] * 2
+    stages = [1, 1, *streamed_stages]
+    rows = [tiling.parts * ROWS] * 2 + [tiling.keys] * 2
     widths = [spec.head_dim, spec.head_dim_v] * 2
     shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
 
@@ -61,7 +70,7 @@ def query_gradient(
         grid_names=("core",),
         num_threads=tiling.parts + 1,
         thread_name="warpgroup",
-    )(jnp.asarray(plan.items), saved, pack_mask(operands.mask, spec.extent_kv, _KEYS))
+    )(jnp.asarray(plan.items), saved, pack_mask(operands.mask, spec.extent_kv, tiling.keys))
 
 
 def _consume(
@@ -73,7 +82,7 @@ def _consume(
     rings: list[sync.Ring],
     part: jax.Array,
 ) -> None:
-    spec, width = feed.spec, dq_ref.shape[3]
+    spec, width, keys = feed.spec, dq_ref.shape[3], feed.tiling.keys
     q_buffer, dout_buffer, k_buffer, v_buffer = buffers
     resident_rings, (k_ring, v_ring) = rings[:2], rings[2:]
 
@@ -97,8 +106,8 @@ def _consume(
             def against(resident: Any, streamed: Any, ring: sync.Ring, size: int) -> tiles.Pending:
                 depth = round_up(size, tiles.DEPTH_STEP)
                 ring.wait(use)
-                keys = Tile(streamed, ring.stage(use), _KEYS, depth)
-                return tiles.multiply(Tile(resident, 0, ROWS, depth, part * ROWS), keys.T)
+                right = Tile(streamed, ring.stage(use), keys, depth)
+                return tiles.multiply(Tile(resident, 0, ROWS, depth, part * ROWS), right.T)
 
             products = against(q_buffer, k_buffer, k_ring, spec.head_dim)
             pending = against(dout_buffer, v_buffer, v_ring, spec.head_dim_v)
@@ -107,10 +116,8 @@ def _consume(
             weights = jnp.exp2(visible * softmax.gain(spec) - across(lse, scores))
             dweights = tiles.result(pending)
             v_ring.release(use)
-            gradient = softmax.score_gradient(
-                spec, scores, weights, dweights, across(delta, scores)
-            )
-            k = Tile(k_buffer, k_ring.stage(use), _KEYS, width)
+            gradient = softmax.slopes(spec, scores, weights) * (dweights - across(delta, scores))
+            k = Tile(k_buffer, k_ring.stage(use), keys, width)
             dq = tiles.result(tiles.multiply(tiles.narrow(gradient, spec.dtype), k, dq))
             k_ring.release(use)
             return use + 1, dq

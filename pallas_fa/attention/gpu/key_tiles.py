@@ -1,26 +1,35 @@
-"""The work of the backward pass: tiles of keys, each against the blocks of queries that see it."""
+"""The work of the backward pass: tiles of keys, each against the blocks of queries that see it.
+
+A step is one block of one query head, and is numbered block * group + head. The table's `first`
+and `stop` count steps.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from pallas_fa.attention import schedule, work
 from pallas_fa.attention.gpu.hopper import columns
 from pallas_fa.attention.gpu.hopper.launch import ROWS
-from pallas_fa.attention.gpu.hopper.tickets import Tickets
 from pallas_fa.attention.masks import query_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import NONE
-from pallas_fa.attention.work import Item, read_item
+from pallas_fa.attention.schedule import BLOCK_COST, NONE, Tiles
 
 PARTS = 2  # consumers
 QUERIES = columns.COLUMNS  # in a block
+_MOST_ROUNDS = 8  # of pieces over the cores; with more tiles than that, whole ones even out
+# In steps: starting and storing a tile or a piece; and clearing and rounding the float32 sums.
+_TILE_STEPS, _PIECE_STEPS = 1, 2
+_SUM_STEPS, _SUM_STEPS_A_TILE = 2, 0.07
+_CUT_GAIN = 1.25  # a step is slower when every core is busy, so smaller gains are not real
+
+
+class KeyPlan(NamedTuple):
+    table: Ints  # a row of `Item` for each piece, in the order to start them; `parts` counts them
+    cut: bool  # whether tiles are in several pieces, whose dK and dV must be summed
+    paired: bool  # whether odd rounds run their steps forwards
 
 
 def is_wide(spec: Spec) -> bool:
@@ -32,90 +41,90 @@ def tile_keys(spec: Spec) -> int:
     return ROWS if is_wide(spec) else PARTS * ROWS
 
 
-def is_paired(spec: Spec, sequences: Sequences) -> bool:
-    return sequences.alike and spec.layout_kv != "TND"
+def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> KeyPlan:
+    """Cuts the longest tile into so many `pieces`, and the others into pieces as long as those."""
+    xp, places = schedule.array_module(*sequences), _place(spec, sequences, cores)
+    first, steps = _measure(spec, sequences, places)
+    paired = sequences.alike and spec.layout_kv != "TND" and pieces == 1
+    if pieces > 1:
+        tile, start, stop = _cut(steps, pieces)
+        order = schedule.sorted_order(start - stop)
+        places = places.reordered(tile[order])._replace(count=(stop > start).sum())
+        first, steps = (first[tile] + start)[order], (stop - start)[order]
+    else:
+        if paired:
+            order = work.paired_order(places, steps, places.head, cores)
+        else:  # the longest sequence first, and one head at a time
+            band = xp.asarray(sequences.q_len)[places.sequence] // QUERIES
+            order = work.banded_order(places, band, spec.heads_kv, spec.batch)
+        places = places.reordered(order)
+        first, steps = _measure(spec, sequences, places)
+    index = xp.arange(len(steps))
+    whole = schedule.Pieces(index, 0 * index, steps, 0 * index + NONE, 0 * index + NONE)
+    table = work.tabulate(spec, sequences, places, first, whole, places.count)
+    # A tile's round depends on the batch, and the order of its steps changes its bits.
+    return KeyPlan(table, pieces > 1, paired and not spec.deterministic)
 
 
-def table(spec: Spec, sequences: Sequences, cores: int) -> Ints:
-    """A row of `Item` for each tile, in the order to start them. `parts` is their number."""
-    xp, keys = schedule.array_module(*sequences), tile_keys(spec)
-    places = work.place_tiles(
-        sequences.kv_start, spec.layout_kv, spec.extent_kv, keys, range(spec.heads_kv), cores
-    )
+def choose_pieces(spec: Spec, sequences: Sequences, cores: int) -> int:
+    """The `pieces` with which the last core would finish soonest."""
+    if spec.deterministic:
+        return 1
+    known = sequences if sequences.static else _even_lengths(spec)
+    places = _place(spec, known, cores)
+    if not 0 < places.count <= _MOST_ROUNDS * cores // 2:
+        return 1
+    steps = _measure(spec, known, places)[1]
 
-    def measure(places: work.Places) -> tuple[Ints, Ints]:
-        own = Sequences(*(xp.asarray(field)[places.sequence] for field in sequences))
-        last = xp.minimum(places.token + keys, own.kv_len) - 1
-        start = query_range(spec, own, places.token, xp)[0]
-        stop = query_range(spec, own, last, xp)[1]
-        seen = (last >= places.token) & (stop > start)
-        first = xp.where(seen, start // QUERIES, 0)
-        return first, xp.where(seen, -(-stop // QUERIES) - first, 0)
+    def time(pieces: int) -> float:
+        _, start, stop = _cut(steps, pieces)
+        extra = _TILE_STEPS if pieces == 1 else _PIECE_STEPS
+        count = int((stop > start).sum())
+        tiles = Tiles(np.sort(stop - start)[::-1] + extra, 0 * start + BLOCK_COST, count)
+        load = schedule.longest_load(tiles, schedule.deal_whole(tiles, cores), cores) / BLOCK_COST
+        sums = _SUM_STEPS + _SUM_STEPS_A_TILE * places.count
+        return load if pieces == 1 else _CUT_GAIN * (load + sums)
 
-    if is_paired(spec, sequences):
-        order = work.paired_order(places, measure(places)[1], places.head, cores)
-    else:  # the longest sequence first, and one head at a time
-        band = xp.asarray(sequences.q_len)[places.sequence] // QUERIES
-        order = work.banded_order(places, band, spec.heads_kv, spec.batch)
-    places = places.reordered(order)
-    first, blocks = measure(places)
-    index = xp.arange(len(blocks))
-    pieces = schedule.Pieces(index, 0 * index, blocks, 0 * index + NONE, 0 * index + NONE)
-    return work.tabulate(spec, sequences, places, first, pieces, places.count)
+    filling = [rounds * cores // places.count for rounds in range(1, _MOST_ROUNDS + 1)]
+    return min(sorted({1, *(int(n) for n in filling if 1 < n <= steps.max())}), key=time)
 
 
-class Queries(NamedTuple):
-    """One block of one head's queries, as the arguments of `tensors.query_window`."""
-
-    item: Item
-    token: jax.Array
-    stop: jax.Array
-    head: jax.Array
-    shape: tuple[int, int] = (QUERIES, 1)
-
-
-class Visit(NamedTuple):
-    """A thread block's work on one tile: a step for each block of each query head."""
-
-    item: Item
-    group: int
-    backwards: Any
-    number: jax.Array  # of the tiles that this thread block has run before
-    first_use: jax.Array  # and of their steps
-
-    @property
-    def steps(self) -> jax.Array:
-        return (self.item.stop - self.item.first) * self.group
-
-    def queries(self, step: jax.Array) -> Queries:
-        item, turn = self.item, lax.div(step, self.group)
-        block = jnp.where(self.backwards, item.stop - 1 - turn, item.first + turn)
-        head = item.head * self.group + lax.rem(step, self.group)
-        return Queries(item, block * QUERIES, item.q_len, head)
+def _even_lengths(spec: Spec) -> Sequences:
+    """What stands in for traced lengths: every sequence as long as it can be if all are alike."""
+    index, fields = np.arange(spec.batch), []
+    for layout, extent, most in (
+        (spec.layout_q, spec.extent_q, spec.max_q),
+        (spec.layout_kv, spec.extent_kv, spec.max_kv),
+    ):
+        length = min(most, extent // spec.batch if layout == "TND" else extent)
+        fields += [index * length * (layout == "TND"), 0 * index + length]
+    q_start, q_len, kv_start, kv_len = fields
+    return Sequences(q_start, q_len, kv_start, kv_len, offset=kv_len - q_len, prefix=0 * index)
 
 
-@dataclasses.dataclass(frozen=True)
-class Walk:
-    """A thread block starts at its own row of the table, and then takes the first that is left."""
+def _place(spec: Spec, sequences: Sequences, cores: int) -> work.Places:
+    heads, keys = range(spec.heads_kv), tile_keys(spec)
+    return work.place_tiles(sequences.kv_start, spec.layout_kv, spec.extent_kv, keys, heads, cores)
 
-    spec: Spec
-    table: Any
-    paired: bool
-    tickets: Tickets
 
-    def run(self, visit: Callable[[Visit], None], draws: bool = False) -> tuple[jax.Array, ...]:
-        """Returns the number of tiles and of steps. Of a thread block's warps, one `draws`."""
-        cores, count = lax.axis_size("core"), read_item(self.table, 0).parts
+def _measure(spec: Spec, sequences: Sequences, places: work.Places) -> tuple[Ints, Ints]:
+    """Each tile's first step, and its number of steps."""
+    xp = schedule.array_module(*sequences)
+    own = Sequences(*(xp.asarray(field)[places.sequence] for field in sequences))
+    last = xp.minimum(places.token + tile_keys(spec), own.kv_len) - 1
+    start = query_range(spec, own, places.token, xp)[0]
+    stop = query_range(spec, own, last, xp)[1]
+    seen = (last >= places.token) & (stop > start) & (xp.arange(len(last)) < places.count)
+    first = xp.where(seen, start // QUERIES, 0)
+    return first * spec.group, xp.where(seen, -(-stop // QUERIES) - first, 0) * spec.group
 
-        def run_tile(carry: Any) -> Any:
-            row, number, use = carry
-            # Causal tiles share their last queries. Those that start together read them first,
-            # and those that end together read them last, so that all find them in the L2 cache.
-            backwards = lax.div(row, cores) & 1 == 0 if self.paired else True
-            own = Visit(read_item(self.table, row), self.spec.group, backwards, number, use)
-            visit(own)
-            ticket = (self.tickets.draw if draws else self.tickets.read)(number)
-            return cores + ticket, number + 1, use + own.steps
 
-        start = lax.axis_index("core"), jnp.int32(0), jnp.int32(0)
-        return lax.while_loop(lambda carry: carry[0] < count, run_tile, start)[1:]
+def _cut(steps: Ints, pieces: int) -> tuple[Ints, Ints, Ints]:
+    """Each piece's tile, and its steps [start, stop) there. Some are empty.
+
+    Causal tiles share their last step, so pieces counted from there read the same queries.
+    """
+    xp, length = schedule.array_module(steps), -(-steps.max() // pieces)
+    piece, tile = xp.divmod(xp.arange(pieces * len(steps)), len(steps))
+    start, stop = (xp.maximum(steps[tile] - n * length, 0) for n in (piece + 1, piece))
+    return tile, start, stop

@@ -48,7 +48,7 @@ def backward(
     dout: jax.Array,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """One kernel of five products, or two kernels when the bits must repeat."""
+    """One kernel of five products, or two kernels for wide heads or when the bits must repeat."""
     q, k, v = _for_kernel(spec, q, k, v)
     lse, delta = map(tensors.statistic_for_kernel, (lse, delta))
     saved = tensors.Saved(q, k, v, tensors.for_kernel(dout, spec.layout_out), lse, delta)

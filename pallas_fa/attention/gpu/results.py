@@ -22,6 +22,7 @@ from pallas_fa.attention.schedule import NONE
 from pallas_fa.attention.tiling import Tiling
 from pallas_fa.attention.work import Item, read_item
 
+_MERGE_BLOCKS = 2  # a core; more take longer to start than they save
 _MERGE_REGISTERS = 192  # that a thread may fill with loads in flight
 
 
@@ -95,25 +96,32 @@ def store_result(
         lax.cond(item.slot == NONE, final, partial)
 
 
-def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Results:
-    """Weights each part of a cut tile by its LSE, and writes their sum into the output in place."""
-    tiling, width = plan.tiling, results.out.shape[3]
-    # The time goes on waiting for memory, so a block takes few columns and many parts at once.
+def _merge_shape(spec: Spec, plan: Plan, merges: int, width: int) -> tuple[int, int]:
+    """A block's columns, and the parts that it loads at once: its time goes on waiting for them."""
+    tiling = plan.tiling
     tokens = spec.extent_q * (1 if spec.layout_q == "TND" else spec.batch)
     tiles = max(spec.batch, tokens // tiling.tokens) * spec.heads_q // tiling.heads
     likely_parts = plan.most_parts or -(-plan.cores // tiles) + 2
-    columns = width if interpret else min(width, 32 if likely_parts > 3 else 128)
-    at_once = min(likely_parts, 2 if interpret else _MERGE_REGISTERS // (columns // 2 + 2))
+    blocks = _MERGE_BLOCKS * plan.cores // (merges * tiling.parts)  # for one consumer's rows
+    columns = next((n for n in (8, 16, 32, 64) if n * blocks >= width), 128)
+    columns = min(columns, width, 32 if likely_parts > 3 else width)
+    return columns, min(likely_parts, _MERGE_REGISTERS // (columns // 2 + 2))
+
+
+def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Results:
+    """Weights each part of a cut tile by its LSE, and writes their sum into the output in place."""
+    tiling, width = plan.tiling, results.out.shape[3]
+    merges = jnp.asarray(plan.merges)
+    columns, at_once = (width, 2) if interpret else _merge_shape(spec, plan, len(merges), width)
     final = jax.tree.map(jax.new_ref, results._replace(partial_out=None, partial_lse=None))
 
     def body(merges: Any, partials: Any, final: Results) -> None:
-        core, part = lax.axis_index("core"), lax.axis_index("part")
-        column = lax.axis_index("columns") * columns
-        item = read_item(merges, core)
+        part, column = lax.axis_index("part"), lax.axis_index("columns") * columns
+        item = read_item(merges, lax.axis_index("merge"))
 
         def load(index: jax.Array) -> tuple[jax.Array, jax.Array]:
             exists = index < item.parts
-            slot = jnp.where(exists & (index > 0), core + index, plan.cores + core)
+            slot = jnp.where(exists & (index > 0), item.slot - plan.cores + index, item.slot)
             rows = item._replace(q_span=jnp.where(exists, item.q_span, 0))
             out, lse = (_partial_window(ref, tiling, rows, part, slot) for ref in partials)
             absent = jnp.where(exists, 0.0, -jnp.inf)
@@ -146,7 +154,7 @@ def merge_parts(spec: Spec, plan: Plan, results: Results, interpret: bool) -> Re
         body,
         "flash_attention_merge",
         interpret,
-        grid=(plan.cores, tiling.parts, -(-width // columns)),
-        grid_names=("core", "part", "columns"),
-    )(jnp.asarray(plan.merges), (results.partial_out, results.partial_lse), final)
+        grid=(len(merges), tiling.parts, -(-width // columns)),
+        grid_names=("merge", "part", "columns"),
+    )(merges, (results.partial_out, results.partial_lse), final)
     return jax.tree.map(jax.freeze, final)

@@ -100,9 +100,6 @@ def normalise(state: RowState, gain: float, sink: jax.Array | None) -> tuple[jax
     return jnp.where(empty, 0.0, factor * keys / both), jnp.where(empty, sink, top + jnp.log(both))
 
 
-def score_gradient(
-    spec: Spec, scores: jax.Array, weights: jax.Array, dweights: jax.Array, delta: jax.Array
-) -> jax.Array:
-    """The gradient for q k^T, short of the factor `spec.scale`. `scores` are not yet masked."""
-    gradient = weights * (dweights - delta)
-    return gradient if spec.softcap is None else gradient * (1.0 - scores * scores)
+def slopes(spec: Spec, scores: jax.Array, weights: jax.Array) -> jax.Array:
+    """Times `spec.scale` * (dweights - delta), the gradient for q k^T. `scores` are unmasked."""
+    return weights if spec.softcap is None else weights * (1.0 - scores * scores)

@@ -19,7 +19,7 @@ from pallas_fa.attention.gpu.hopper.launch import (
 from pallas_fa.attention.gpu.hopper.windows import Window, row_pointer
 
 COLUMNS = 64
-_SLOT_BYTES = COLUMNS * 4
+SLOT_BYTES = COLUMNS * 4
 
 
 def buffer(slots: int) -> Any:
@@ -50,7 +50,7 @@ def stage(window: Window, ref: Any, slot: jax.Array, factor: float, absent: floa
     def emit(_: Any, tensor: Any, row: Any, zero: Any, *operands: Any) -> None:
         ptx(text, row_pointer(tensor, row, zero), *operands)
 
-    address = shared_address(ref) + slot * _SLOT_BYTES
+    address = shared_address(ref) + slot * SLOT_BYTES
     constants = jnp.float32(factor), jnp.float32(absent)
     inline(emit, window.first_row(), 0, window.count, address, *constants, refs=[window.ref])
 
@@ -62,7 +62,7 @@ def read(ref: Any, slot: jax.Array) -> jax.Array:
 
     def emit(_: Any, address: Any) -> list[Any]:
         registers = []
-        for offset in range(0, _SLOT_BYTES, 64):
+        for offset in range(0, SLOT_BYTES, 64):
             text = f""".reg .b32 at; mov.b32 at, %tid.x; and.b32 at, at, 3;
             mad.lo.s32 at, at, 16, $4; ld.shared.v4.f32 {{$0, $1, $2, $3}}, [at + {offset}];"""
             a, b, c, d = ptx(text, address, results=[f32()] * 4)
@@ -70,4 +70,4 @@ def read(ref: Any, slot: jax.Array) -> jax.Array:
         return [registers]
 
     matrix = jax.ShapeDtypeStruct((ROWS, COLUMNS), jnp.float32)
-    return inline(emit, shared_address(ref) + slot * _SLOT_BYTES, returns=[matrix])[0]
+    return inline(emit, shared_address(ref) + slot * SLOT_BYTES, returns=[matrix])[0]

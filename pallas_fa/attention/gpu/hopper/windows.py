@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -227,13 +228,23 @@ def store(window: Window, values: jax.Array, column: Any = 0) -> None:
     if interpreted():
         store_interpreted(window, values.reshape(ROWS, -1), column)
         return
+    emit: Callable[..., None]
     if values.ndim == 1:
         emit = _store_per_row
     elif window.ref.dtype == jnp.float32:
-        emit = _store_float32
+        emit = functools.partial(_store_float32, operation="st.global")
     else:
         emit, values = _store_16_bit, narrow(values, window.ref.dtype)
     inline(emit, *window.locate(), column, values, refs=[window.ref])
+
+
+def add(window: Window, values: jax.Array) -> None:
+    """Adds a matrix atomically to a float32 tensor, straight from registers."""
+    if interpreted():
+        store_interpreted(window, window.read(*values.shape) + values, 0)
+        return
+    emit = functools.partial(_store_float32, operation="red.global.add")
+    inline(emit, *window.locate(), 0, values, refs=[window.ref])
 
 
 def store_interpreted(window: Window, matrix: jax.Array, column: Any) -> None:
@@ -266,11 +277,13 @@ def _store_per_row(_: Any, tensor: Any, rows: Any, exists: Any, column: Any, val
         ptx(_guard(1, 0) + "@p st.global.f32 [$0], $2;", *start, value)
 
 
-def _store_float32(_: Any, tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
+def _store_float32(
+    _: Any, tensor: Any, rows: Any, exists: Any, column: Any, values: Any, operation: str
+) -> None:
     starts = _row_starts(tensor, rows, exists, arith.addi(column, first_column()))
     for start, row in zip(starts, split_rows(values), strict=True):
         for index in range(0, len(row), 2):
-            text = f"@p st.global.v2.f32 [$0 + {index * 16}], {{$2, $3}};"
+            text = f"@p {operation}.v2.f32 [$0 + {index * 16}], {{$2, $3}};"
             ptx(_guard(1, index * 4) + text, *start, *row[index : index + 2])
 
 
