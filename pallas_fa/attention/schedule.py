@@ -60,12 +60,13 @@ def array_module(*arrays: Any) -> ModuleType:
 
 
 def running_total(values: Ints) -> Ints:
-    if len(values) == 1:
+    """Along the last axis."""
+    if values.shape[-1] == 1:
         return values
-    if isinstance(values, np.ndarray) or len(values) ** 2 > _DENSE_LIMIT:
-        return values.cumsum()
-    index = np.arange(len(values))
-    return jnp.where(jnp.asarray(index)[:, None] >= index, values, 0).sum(axis=1, dtype=jnp.int32)
+    if isinstance(values, np.ndarray) or values.size * values.shape[-1] > _DENSE_LIMIT:
+        return values.cumsum(axis=-1)
+    index = jnp.arange(values.shape[-1])
+    return jnp.where(index[:, None] >= index, values[..., None, :], 0).sum(axis=-1, dtype=jnp.int32)
 
 
 def count_up_to(ascending: Ints, values: Ints) -> Ints:
@@ -172,15 +173,17 @@ def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
     size = len(tiles.blocks)
     index, core = xp.arange(size), xp.arange(cores)
     costs = tiles.costs(xp)
-    share = -(-costs.sum() // cores)
     grid = costs.reshape(-1, cores)
-    turn = xp.arange(len(grid))[:, None]
-    grid = xp.where(turn % 2, grid[:, ::-1], grid)
-    rounds = xp.minimum((grid.cumsum(axis=0).max(axis=1) <= share).sum(), tiles.count // cores)
-    dealt = xp.where(turn < rounds, grid, 0).sum(axis=0)
+    within = running_total(grid)
+    totals = running_total(within[:, -1])
+    ends = (within + (totals - within[:, -1])[:, None]).ravel()
+    loads = running_total(xp.where(xp.arange(len(grid)) % 2, grid.T[::-1], grid.T))
+    share = -(-totals[-1] // cores)
+    rounds = xp.minimum((loads.max(axis=0) <= share).sum(), tiles.count // cores)
     least = _LEAST_PIECE * tiles.block_cost[0]
-    room = xp.where(rounds > 0, share - dealt, xp.maximum(share, least))
-    start, entry = _cuts(tiles, xp.where(index >= rounds * cores, costs, 0), room)
+    room = xp.where(rounds > 0, share - loads[:, rounds - 1], xp.maximum(share, least))
+    position = xp.where(rounds > 0, totals[rounds - 1], 0) + running_total(room) - room
+    start, entry = _cuts(tiles, costs, ends, position)
     end, leave = xp.append(start[1:], tiles.count), xp.append(entry[1:], 0)
 
     def piece(owner: Any, tile: Any, first: Any) -> Pieces:
@@ -213,11 +216,9 @@ def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
     return Pieces(*map(xp.concatenate, zip(*parts, strict=True))), merges
 
 
-def _cuts(tiles: Tiles, costs: Ints, room: Ints) -> tuple[Ints, Ints]:
-    """The tile and block at which each core starts, when it takes `room` of `costs` in order."""
-    xp = array_module(costs, room)
-    ends = running_total(costs)
-    position = running_total(room) - room
+def _cuts(tiles: Tiles, costs: Ints, ends: Ints, position: Ints) -> tuple[Ints, Ints]:
+    """The tile and block at each `position`, when the tiles' costs are laid end to end."""
+    xp = array_module(costs, position)
     tile = count_up_to(ends, position)
     inside = xp.minimum(tile, len(costs) - 1)
     blocks, block_cost = tiles.blocks[inside], tiles.block_cost[inside]
