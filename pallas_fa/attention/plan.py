@@ -123,7 +123,7 @@ def _order(
     spec: Spec, sequences: Sequences, places: work.Places, tiles: Tiles, cores: int, tiling: Tiling
 ) -> Ints:
     if sequences.alike and spec.layout_q != "TND":
-        return work.paired_order(places, tiles.costs(np), places.head // spec.group, cores)
+        return work.stream_order(places, tiles.costs(np), places.head // spec.group, cores)[0]
     # Under a causal mask, this many blocks lie between the first and last of a band's readers.
     width = max(_READERS * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
     band = -(-tiles.blocks * tiles.block_cost // (width * BLOCK_COST))

@@ -8,6 +8,7 @@ import math
 from pallas_fa.attention.problem import Spec
 
 PART_ROWS = 64  # one warpgroup's rows
+SHORT_ROW = 256  # keys
 # A step's time by the number of warpgroups, in products: a lone one cannot hide its softmax.
 _STEP_TIME = {1: 1.45, 2: 2.0, 3: 2.7}
 
@@ -35,7 +36,7 @@ def choose_tiling(spec: Spec, cores: int) -> Tiling:
     """The tiling whose tiles, in waves over the cores, take the least time."""
     keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
     # Short rows mostly fill and drain the pipeline. But the block changes a row's bits.
-    if spec.max_kv <= 256 and not spec.deterministic:
+    if spec.max_kv <= SHORT_ROW and not spec.deterministic:
         keys = 64
     most_parts = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
     typical, ragged = spec.max_q, spec.layout_q == "TND"

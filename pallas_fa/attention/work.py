@@ -18,6 +18,7 @@ from pallas_fa.attention.schedule import (
 )
 
 H100_CORES = 132
+_PAIRED_READERS = 24  # of one stream; fewer, when split over two rounds, share too little
 
 
 class Item(NamedTuple):
@@ -108,18 +109,25 @@ def banded_order(places: Places, band: Ints, heads: int, batch: int) -> Ints:
     return xp.minimum(order[start + run] * heads + head, len(band) - 1)
 
 
-def paired_order(places: Places, cost: Ints, stream: Ints, cores: int) -> Ints:
-    """For known, equal lengths: one `stream` after another, in pairs of equally long rounds.
+def stream_order(places: Places, cost: Ints, stream: Ints, cores: int) -> tuple[Ints, Ints]:
+    """For known, equal lengths: one `stream` after another, so that its readers run together.
 
-    A stream's first tile goes with its last, and so on inward, which evens out a causal mask.
-    Two rounds read little enough to stay in the L2 cache; they start together and end together.
+    Also returns, for each place in that order, whether its round ends together rather than starts.
     """
-    real = np.arange(len(cost)) < places.count
-    token = np.asarray(places.token)
+    index, token = np.arange(len(cost)), np.asarray(places.token)
+    real = index < places.count
+    readers = (real & (places.sequence == 0) & (stream == 0)).sum()
+    if readers < _PAIRED_READERS:  # the last round alone evens out the cores, longest first
+        rank = np.lexsort((-cost, stream, places.sequence, ~real)).argsort()
+        late = rank >= places.count - cores
+        order = np.lexsort((rank, -cost * late, late, ~real))
+        return order, index >= max(places.count - cores, cores)
+    # A stream's first tile goes with its last, and so on inward, which evens out a causal mask in
+    # each pair of rounds. A pair reads little enough to stay in the L2 cache.
     from_end = np.minimum(token, token.max() - token)
     rank = np.lexsort((token, from_end, stream, places.sequence, ~real)).argsort()
     pair = np.minimum(rank // (2 * cores), max(places.count // (2 * cores) - 1, 0))
-    return np.lexsort((rank, -cost, pair, ~real))
+    return np.lexsort((rank, -cost, pair, ~real)), index // cores % 2 == 1
 
 
 def tabulate(

@@ -33,7 +33,7 @@ def key_major_gradients(
     def body(table: Any, counter: Any, saved: Any, mask: Any, *rest: Any) -> None:
         gradients, buffers = Gradients(*rest[:-1]), rest[-1]
         rings, turns = backward_feed.open_rings(spec, buffers)
-        walk = Walk(spec, table, plan.paired, tickets.Tickets(counter, rings.ticket))
+        walk = Walk(spec, table, tickets.Tickets(counter, rings.ticket))
         feed = backward_feed.Feed(spec, walk, saved, buffers, rings)
         launch.run_roles(
             PARTS,

@@ -1,12 +1,12 @@
 """The work of the backward pass: tiles of keys, each against the blocks of queries that see it.
 
-A step is one block of one query head, and is numbered block * group + head. The table's `first`
-and `stop` count steps.
+A step is one block of one query head, and is numbered block * group + head. In the table, `first`
+and `stop` count steps, `next` is 1 if they run forwards, and `slot` rotates their order.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pallas_fa.attention.gpu.hopper import columns
 from pallas_fa.attention.gpu.hopper.launch import ROWS
 from pallas_fa.attention.masks import query_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import BLOCK_COST, NONE, Tiles
+from pallas_fa.attention.schedule import BLOCK_COST, Tiles
 
 PARTS = 2  # consumers
 QUERIES = columns.COLUMNS  # in a block
@@ -29,7 +29,6 @@ _CUT_GAIN = 1.25  # a step is slower when every core is busy, so smaller gains a
 class KeyPlan(NamedTuple):
     table: Ints  # a row of `Item` for each piece, in the order to start them; `parts` counts them
     cut: bool  # whether tiles are in several pieces, whose dK and dV must be summed
-    paired: bool  # whether odd rounds run their steps forwards
 
 
 def is_wide(spec: Spec) -> bool:
@@ -45,25 +44,28 @@ def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> 
     """Cuts the longest tile into so many `pieces`, and the others into pieces as long as those."""
     xp, places = schedule.array_module(*sequences), _place(spec, sequences, cores)
     first, steps = _measure(spec, sequences, places)
-    paired = sequences.alike and spec.layout_kv != "TND" and pieces == 1
+    closing: Any = False
     if pieces > 1:
         tile, start, stop = _cut(steps, pieces)
         order = schedule.sorted_order(start - stop)
         places = places.reordered(tile[order])._replace(count=(stop > start).sum())
         first, steps = (first[tile] + start)[order], (stop - start)[order]
     else:
-        if paired:
-            order = work.paired_order(places, steps, places.head, cores)
+        if sequences.alike and spec.layout_kv != "TND":
+            order, closing = work.stream_order(places, steps, places.head, cores)
         else:  # the longest sequence first, and one head at a time
             band = xp.asarray(sequences.q_len)[places.sequence] // QUERIES
             order = work.banded_order(places, band, spec.heads_kv, spec.batch)
         places = places.reordered(order)
         first, steps = _measure(spec, sequences, places)
     index = xp.arange(len(steps))
-    whole = schedule.Pieces(index, 0 * index, steps, 0 * index + NONE, 0 * index + NONE)
-    table = work.tabulate(spec, sequences, places, first, whole, places.count)
-    # A tile's round depends on the batch, and the order of its steps changes its bits.
-    return KeyPlan(table, pieces > 1, paired and not spec.deterministic)
+    rotation = _rotation(spec, sequences, places, first, steps)
+    # Causal tiles share their last queries. Those that start together read them first, and those
+    # that end together read them last, so that all find them in the L2 cache. But a tile's round
+    # depends on the batch, and the order of its steps changes its bits.
+    forwards = 0 * index + (closing & (not spec.deterministic))
+    whole = schedule.Pieces(index, 0 * index, steps, slot=rotation, next=forwards)
+    return KeyPlan(work.tabulate(spec, sequences, places, first, whole, places.count), pieces > 1)
 
 
 def choose_pieces(spec: Spec, sequences: Sequences, cores: int) -> int:
@@ -117,6 +119,21 @@ def _measure(spec: Spec, sequences: Sequences, places: work.Places) -> tuple[Int
     seen = (last >= places.token) & (stop > start) & (xp.arange(len(last)) < places.count)
     first = xp.where(seen, start // QUERIES, 0)
     return first * spec.group, xp.where(seen, -(-stop // QUERIES) - first, 0) * spec.group
+
+
+def _rotation(
+    spec: Spec, sequences: Sequences, places: work.Places, first: Ints, steps: Ints
+) -> Ints:
+    """Under a window, the turn of a tile's steps that makes neighbours read a block together.
+
+    Each then keeps time with the tiles that end at the last query. Unturned, a block would leave
+    the L2 cache between two of its readers.
+    """
+    xp = schedule.array_module(*sequences)
+    if spec.left is None:
+        return 0 * steps
+    last = -(-xp.asarray(sequences.q_len)[places.sequence] // QUERIES) * spec.group
+    return (last - first) % xp.maximum(steps, 1)
 
 
 def _cut(steps: Ints, pieces: int) -> tuple[Ints, Ints, Ints]:

@@ -31,8 +31,7 @@ class Visit(NamedTuple):
     """A thread block's work on one tile, or on one piece of it."""
 
     item: Item
-    group: int
-    backwards: Any
+    spec: Spec
     number: jax.Array  # of the tiles that this thread block has run before
     first_use: jax.Array  # and of their steps
 
@@ -41,10 +40,13 @@ class Visit(NamedTuple):
         return self.item.stop - self.item.first
 
     def queries(self, step: jax.Array) -> Queries:
-        item = self.item
-        number = jnp.where(self.backwards, item.stop - 1 - step, item.first + step)
-        block, head = divide(number, self.group)
-        return Queries(item, block * QUERIES, item.q_len, item.head * self.group + head)
+        item, group = self.item, self.spec.group
+        number = jnp.where(item.next == 1, item.first + step, item.stop - 1 - step)
+        if self.spec.left is not None:
+            number += item.slot
+            number = jnp.where(number < item.stop, number, number - self.steps)
+        block, head = divide(number, group)
+        return Queries(item, block * QUERIES, item.q_len, item.head * group + head)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,6 @@ class Walk:
 
     spec: Spec
     table: Any
-    paired: bool
     tickets: Tickets
 
     def run(self, visit: Callable[[Visit], None], draws: bool = False) -> tuple[jax.Array, ...]:
@@ -62,10 +63,7 @@ class Walk:
 
         def run_tile(carry: Any) -> Any:
             row, number, use = carry
-            # Causal tiles share their last queries. Those that start together read them first,
-            # and those that end together read them last, so that all find them in the L2 cache.
-            backwards = lax.div(row, cores) & 1 == 0 if self.paired else True
-            own = Visit(read_item(self.table, row), self.spec.group, backwards, number, use)
+            own = Visit(read_item(self.table, row), self.spec, number, use)
             visit(own)
             ticket = (self.tickets.draw if draws else self.tickets.read)(number)
             return cores + ticket, number + 1, use + own.steps

@@ -28,7 +28,7 @@ from pallas_fa.attention.gpu.softmax import RowState
 from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.schedule import NONE
-from pallas_fa.attention.tiling import Tiling
+from pallas_fa.attention.tiling import SHORT_ROW, Tiling
 from pallas_fa.attention.work import Item, read_item
 
 _IN_FLIGHT = 128 << 10  # bytes of K and V; with more, device memory delivers less
@@ -67,7 +67,7 @@ def run_plan(
     )
     rows = PerOperand(tiling.parts * ROWS, tiling.keys, tiling.keys)
     widths = PerOperand(spec.head_dim, spec.head_dim, spec.head_dim_v)
-    stages = _stages(PerOperand(*map(windows.copy_size, rows, widths)))
+    stages = _stages(spec, PerOperand(*map(windows.copy_size, rows, widths)))
     shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
 
     def body(inputs: Inputs, results: Results, buffers: Any, barriers: Any) -> None:
@@ -100,9 +100,10 @@ def run_plan(
     return results.out, results.lse
 
 
-def _stages(sizes: PerOperand[int]) -> PerOperand[int]:
-    """Q gets a second stage if it fits."""
-    stages = max(_IN_FLIGHT // (sizes.k + sizes.v), 2)
+def _stages(spec: Spec, sizes: PerOperand[int]) -> PerOperand[int]:
+    """Q gets a second stage if it fits. In short rows, Q and the output are half of the traffic."""
+    in_flight = _IN_FLIGHT // 2 if spec.max_kv <= SHORT_ROW else _IN_FLIGHT
+    stages = max(in_flight // (sizes.k + sizes.v), 2)
     fits = 2 * sizes.q + stages * (sizes.k + sizes.v) <= tensors.SHARED_BYTES
     return PerOperand(2 if fits else 1, stages, stages)
 
