@@ -241,4 +241,5 @@ def longest_load(tiles: Tiles, pieces: Pieces, cores: int) -> int:
     """The cost of the busiest core. For NumPy arrays."""
     block_cost = tiles.block_cost[np.minimum(pieces.tile, len(tiles.blocks) - 1)]
     costs = np.maximum(pieces.stop - pieces.first, 1) * block_cost + TILE_COST
+    costs = np.where(pieces.tile == NONE, 0, costs)
     return max(int(costs[walk(np.asarray(pieces.next), core)].sum()) for core in range(cores))

@@ -181,6 +181,17 @@ def test_no_core_gets_much_more_than_its_share(batch, queries, keys, masks):
     assert blocks.min() > 0 and blocks.max() <= 1.1 * blocks.mean()
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_a_few_long_rows_are_spread_over_the_cores(seed):
+    rng = np.random.default_rng(seed)
+    batch, heads_kv = rng.integers(1, 5, 2).tolist()
+    group, queries = int(rng.choice([1, 4, 7, 128])), int(rng.choice([1, 5, 100, 300]))
+    k = shaped(batch, int(rng.integers(8000, 40000)), heads_kv, 128)
+    plan = plan_attention(shaped(batch, queries, group * heads_kv, 128), k, k, cores=132)
+    blocks = blocks_per_core(plan)
+    assert blocks.max() <= 1.1 * blocks.mean() + 8
+
+
 def test_traced_lengths_are_balanced_by_their_real_work():
     lengths = np.exp(np.random.default_rng(0).uniform(np.log(64), np.log(8192), 32)).astype(int)
     totals = np.cumsum([0, *lengths])
