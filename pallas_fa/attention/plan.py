@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
 _MERGE_COST, _MERGE_PART_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
 _CUT_GAIN = 1.04  # idle cores leave bandwidth and power to the others, so small gains are not real
 _READERS = 8  # of one stream at a time: fewer load device memory, and more make rounds uneven
+# Mean lengths up to which sorting and cutting traced tiles gain less than their launches cost.
+_UNSORTED_LENGTH, _UNCUT_LENGTH = 512, 4096
 _IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype")
 
 
@@ -102,11 +105,15 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
 
     first, tiles = measure(places)
     ordered = tiling.shares_keys(spec) or spec.deterministic
-    if ordered:
+    length = _mean_length(spec) if ordered and not sequences.static else math.inf
+    if ordered and length > _UNSORTED_LENGTH:
         places = places.reordered(_order(spec, sequences, places, tiles, cores, tiling))
         first, tiles = measure(places)
 
-    pieces, merges = _share(spec, tiles, cores, tiling, ordered)
+    if length > _UNCUT_LENGTH:
+        pieces, merges = _share(spec, tiles, cores, tiling, ordered)
+    else:
+        pieces, merges = schedule.deal_whole(tiles, cores), None
     items = work.tabulate(spec, sequences, places, first, pieces)
     if merges is None:
         return Plan(items, None, spec, tiling, cores, most_parts=0)
@@ -117,6 +124,13 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
 
 
 _traced_plan: Any = jax.jit(_plan, static_argnums=(0, 2, 3))
+
+
+def _mean_length(spec: Spec) -> float:
+    """Of a batch that attends to itself, where a long row comes with many others; else infinite."""
+    if spec.paged or spec.extent_kv > spec.extent_q:
+        return math.inf
+    return spec.extent_kv / max(spec.batch, 1) if spec.layout_kv == "TND" else spec.max_kv
 
 
 def _order(

@@ -26,7 +26,7 @@ from pallas_fa.attention.work import default_cores
 
 _LARGEST_CLUSTER = 8
 _RESIDENT = 2  # warpgroups whose registers fit in one core
-_MOST_STEPS = 4
+_CLUSTERED = 0.875  # of the cores can hold the largest clusters, which cannot span two GPCs
 _MOST_TRACED_STEPS = 16  # with traced lengths, a plan costs launches of its own
 
 
@@ -41,6 +41,8 @@ def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
     heads = spec.batch * spec.heads_kv
     room = _RESIDENT * default_cores() // heads  # warpgroups a head, if all are to run at once
     blocks = min(max(1 << room.bit_length() >> 1, 2), _LARGEST_CLUSTER)
+    if blocks == _LARGEST_CLUSTER and heads * blocks > _CLUSTERED * _RESIDENT * default_cores():
+        blocks //= 2
     warpgroups = 2 if room >= 4 * blocks and spec.max_kv > blocks * launch.ROWS else 1
     parts = Parts(rows, spec.head_dim_v, *((1, 1) if interpret else (blocks, warpgroups)))
     steps = -(-spec.max_kv // (parts.count * WARP_ROWS))
@@ -48,7 +50,7 @@ def split(spec: Spec, operands: Operands, interpret: bool) -> Parts | None:
         return parts if steps == 1 else None
     if not operands.sequences.static:
         return parts if steps <= _MOST_TRACED_STEPS else None
-    return parts if steps <= _MOST_STEPS and blocks == _LARGEST_CLUSTER else None
+    return parts if blocks >= 4 and steps <= blocks // 2 else None
 
 
 def decode(
