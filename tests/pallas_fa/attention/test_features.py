@@ -35,6 +35,7 @@ FEATURES = {
     "paged-nz-tokens": ([1], [50], {"layout_kv": "PA_NZ_TOKENS", "dims": (72, 72)}),
     "dims-192-128": ([20], [70], {"dims": (192, 128), "causal": True}),
     "dims-256": ([20], [70], {"dims": (256, 256), "scale": 0.0}),
+    "window-gradients": ([260], [260], {"causal": True, "window": (70, None), "grad": True}),
     "dims-odd": ([20], [70], {"dims": (21, 5), "grad": True}),
 }
 # Variants that only select other code in a compiled kernel.
@@ -47,10 +48,15 @@ ON_HARDWARE = {
         ("serve", ([90, 1, 1], [200, 900, 3]), {"layout": "TND", "layout_kv": "PA_ND"}),
     )
 }
-# More tiles than a GPU has cores, and each way to split a decode that needs no plan.
+# More tiles than a GPU has cores, far fewer, and each way to split a decode that needs no plan.
 _TRAINING = {"heads": (32, 16), "causal": True, "grad": True}
 ON_HARDWARE |= {
     "many-tiles": ([40] * 12, [40] * 12, _TRAINING),
+    "many-window-tiles": ([130] * 2, [130] * 2, _TRAINING | {"window": (300, None)}),
+    "many-wide-tiles": ([40] * 4, [40] * 4, _TRAINING | {"dims": (256, 256)}),
+    "paired-rounds": ([350], [350], _TRAINING | {"heads": (8, 8)}),
+    "few-long-tiles": ([150], [150], _TRAINING | {"heads": (16, 1), "window": (700, None)}),
+    "few-long-rows": ([20], [900], {"heads": (2, 2)}),
     "many-ragged-tiles": (*[[90, 3, 50, 0, 70, 20]] * 2, _TRAINING | {"layout": "TND"}),
 }
 ON_HARDWARE |= {

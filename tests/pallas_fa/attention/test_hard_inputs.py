@@ -137,6 +137,16 @@ def test_batch_invariance(backend, layout_kv):
     assert_same_bits(backend.check(alone), beside_others)
 
 
+@pytest.mark.parametrize("window", [None, (300, None)])
+def test_batch_invariance_of_gradients(compiled, window):
+    n, batch = compiled.size(None, (400, 3), (1024, 9))
+    options = {"heads": (8, 4), "causal": True, "window": window, "deterministic": True}
+    crowd = make_case([n] * batch, [n] * batch, grad=True, **options)
+    last = {name: getattr(crowd, name)[-1:] for name in ("q", "k", "v", "dout", "dlse")}
+    beside_others = {name: x[-1:] for name, x in compiled.run(crowd).items()}
+    assert_same_bits(compiled.check(dataclasses.replace(crowd, **last)), beside_others)
+
+
 def test_sink_gradient(backend):
     n, heads = backend.size((130, 2), (600, 4), (2048, 8))
     sinks = np.zeros(heads, np.float32)

@@ -1,12 +1,10 @@
 """The Pallas kernels on a 2x2 mesh that this machine does not have."""
 
 import functools
-import os
-import subprocess
-import sys
 
 import jax
 import pytest
+from jax.experimental import topologies
 
 from lab import cycles
 from tests.pallas_fa.sharding import programs
@@ -46,17 +44,11 @@ def test_lowered_for_cuda_at_the_shape_of_a_shard(program, shard, mode):
 
 
 @pytest.mark.gpu
-def test_compiled_for_four_gpus_by_one(repository):
+@pytest.mark.parametrize(
+    ("program", "mode", "expected"),
+    [*((p, "auto", NONE) for p in (attention, router, projected)), (ring, "explicit", NEIGHBOURS)],
+)
+def test_compiled_for_four_gpus_by_one(program, mode, expected):
     """With automatic axes the kernel is lowered by a callback, during compilation."""
-    code = """if True:
-        import jax
-        jax.config.update("jax_mock_gpu_topology", "1x4x1")
-        from tests.pallas_fa.sharding.programs import *
-        for program in (attention, router, projected):
-            Checked(program, "gpu", "auto", set(), jax.devices()).compile()
-        Checked(ring, "gpu", "explicit", {"collective-permute"}, jax.devices()).compile()
-    """
-    # XLA would share its autotuning with the mock processes, and wait for them for ever.
-    variables = os.environ | {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
-    command = [sys.executable, "-c", code]
-    subprocess.run(command, cwd=repository, env=variables, check=True, timeout=300)
+    devices = topologies.get_topology_desc(platform="cuda", topology="1x1x4").devices
+    Checked(program, "gpu", mode, expected, devices).compile()

@@ -1,0 +1,95 @@
+"""The GPU backward pass's plan: which steps it takes, when it cuts, and who reads together."""
+
+import collections
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_fa.attention.arguments import describe
+from pallas_fa.attention.gpu.key_tiles import QUERIES, choose_pieces, make_key_plan, tile_keys
+from pallas_fa.attention.gpu.key_walk import Visit
+from pallas_fa.attention.problem import Sequences
+from pallas_fa.attention.work import Item
+from tests.pallas_fa.attention.families import Family
+
+UNPAGED = [seed for seed in range(24) if seed % 4 != 1]
+
+
+def schedules(spec, plan):
+    """For each piece: its item, and the (head, token) of its queries in the order it reads them."""
+    table = np.asarray(plan.table)
+    table = table[: Item(*table[0]).parts]
+    items = Item(*table.T[..., None])
+    queries = Visit(items, spec, 0, 0).queries(np.arange((items.stop - items.first).max(initial=0)))
+    pairs = np.stack([queries.head, queries.token], axis=-1).tolist()
+    for item, steps in zip(map(Item._make, table.tolist()), pairs, strict=True):
+        yield item, [tuple(step) for step in steps[: item.stop - item.first]]
+
+
+def check(family, lengths, spec, plan):
+    keys, expected = tile_keys(spec), []
+    for b, seen in enumerate(family.dense_masks(lengths)):
+        for key in range(0, seen.shape[1], keys):
+            blocks = np.unique(np.flatnonzero(seen[:, key : key + keys].any(axis=1)) // QUERIES)
+            expected += itertools.product([b], [key], range(family.heads), blocks * QUERIES)
+    taken = [(i.sequence, i.token, *step) for i, steps in schedules(spec, plan) for step in steps]
+    assert sorted(taken) == sorted(expected)
+
+
+@pytest.mark.parametrize("seed", UNPAGED)
+def test_every_visible_step_is_taken_once_and_no_other(seed):
+    family = Family(seed)
+    lengths = family.lengths()
+    spec, operands = describe(*family.tensors, **family.static, **lengths)
+    known = Sequences(*map(np.asarray, operands.sequences))
+    for pieces in (1, 3):
+        check(family, lengths, spec, make_key_plan(spec, known, family.cores, pieces))
+
+
+@pytest.mark.parametrize(("seed", "pieces"), [(3, 1), (6, 2)])
+def test_traced_plans_take_the_same_steps(seed, pieces):
+    family, traced = Family(seed), jax.jit(make_key_plan, static_argnums=(0, 2, 3))
+    for _ in range(4):
+        lengths = family.lengths()
+        spec, operands = describe(*family.tensors, **family.static, **lengths)
+        check(family, lengths, spec, traced(spec, operands.sequences, family.cores, pieces))
+
+
+def causal(batch, heads_q, heads_kv, tokens, **keywords):
+    q, k = (
+        jax.ShapeDtypeStruct((batch, tokens, n, 128), jnp.bfloat16) for n in (heads_q, heads_kv)
+    )
+    spec, operands = describe(q, k, k, causal=True, **keywords)
+    return spec, operands.sequences
+
+
+@pytest.mark.parametrize(
+    ("sizes", "deterministic", "cut"),
+    [
+        ((1, 32, 1, 8192), False, True),
+        ((1, 32, 1, 8192), True, False),
+        ((4, 16, 16, 4096), False, False),
+    ],
+)
+def test_tiles_are_cut_only_when_they_are_few(sizes, deterministic, cut):
+    assert (choose_pieces(*causal(*sizes, deterministic=deterministic), 132) > 1) == cut
+
+
+def test_under_a_window_all_readers_of_a_block_come_to_it_at_the_same_step():
+    spec, sequences = causal(1, 4, 1, 4096, window=(1024, None))
+    moments = collections.defaultdict(list)
+    for _, steps in schedules(spec, make_key_plan(spec, sequences, 132, 1)):
+        for moment, queries in enumerate(steps):
+            moments[queries].append(moment)
+    assert max(map(len, moments.values())) == 9
+    assert all(len(set(found)) == 1 for found in moments.values())
+
+
+def test_the_tiles_of_a_short_sequence_start_side_by_side():
+    spec, sequences = causal(16, 32, 8, 1024)
+    items = [item for item, _ in schedules(spec, make_key_plan(spec, sequences, 132, 1))]
+    streams = [(item.sequence, item.head) for item in items[:-132]]
+    assert streams == sorted(streams)
