@@ -17,6 +17,7 @@ EXPERIMENTS: dict[str, str] = {
     "compare_scaling": "cpu",
     "attention_speed": "cuda",
     "attention_scaling": "cuda",
+    "attention_shapes": "cuda",
     "attention_first_call": "cuda",
     "router_speed": "cuda",
     "doctor": "cuda",

@@ -15,7 +15,7 @@ from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.hopper import windows
 from pallas_fa.attention.gpu.hopper.launch import ROWS, divide
 from pallas_fa.attention.gpu.hopper.sync import Ring
-from pallas_fa.attention.gpu.hopper.tiles import Tile
+from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, Tile
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.schedule import NONE
@@ -67,7 +67,9 @@ class Feed:
         """Streams K or V. Keys that no row of the tile sees are not read, but arrive as zeros."""
         spec, keys, width = self.spec, self.tiling.keys, tensor.shape[3]
         chunk = math.gcd(keys, spec.page_size or keys)
-        once = not self.tiling.shares_keys(spec)
+        # A row that is not whole cache lines shares its ends with the next head's reader.
+        own_lines = tensors.heads_first(spec.layout_kv) or width % SLAB_COLUMNS == 0
+        once = own_lines and not self.tiling.shares_keys(spec)
 
         def load(item: Item, first_use: jax.Array) -> jax.Array:
             first_key, stop_key = visible_keys(spec, item, item.token, self.tiling.tokens)

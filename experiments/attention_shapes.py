@@ -1,0 +1,79 @@
+"""Does attention keep its lead over cuDNN on shapes that it was not tuned for?"""
+
+import statistics
+from typing import Any
+
+import numpy as np
+
+from experiments import tables
+from experiments.attention_bench import contest
+from experiments.attention_bench.workloads import Workload, uniform
+from lab import devices
+
+NAME, TITLE = "attention_shapes", "Attention on random shapes"
+KINDS = ("decode", "few queries", "prefill", "training")
+_SEED, _OF_EACH_KIND = 0, 11
+_MOST_HEADS, _MOST_FLOPS, _MOST_BYTES = 64, 1.5e12, 6e8
+COLUMNS = {
+    "kind": "kind",
+    "case": "B, Nq, Nkv, Sq, Skv, D",
+    "ours_us": "ours µs",
+    "cuDNN_us": "cuDNN µs",
+    "ratio": "cuDNN ÷ ours",
+    "tflops": "TFLOP/s",
+    "tb_per_s": "TB/s",
+}
+
+
+def draw(rng: np.random.Generator, kind: str) -> Workload:
+    def between(low: int, high: int) -> int:
+        return int(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    def pick(*choices: int) -> int:
+        return int(rng.choice(choices))
+
+    while True:
+        heads_kv, group = pick(1, 2, 4, 8, 8, 12, 16, 32), pick(1, 1, 2, 4, 4, 7, 8, 16)
+        keys = 2 * between(64, 20000)  # cuDNN's gradients refuse some odd lengths
+        queries = {"decode": 1, "few queries": between(2, keys)}.get(kind, keys)
+        head_dim = pick(64, 96, 128, 128, 128, 256)
+        sizes = between(1, 65), heads_kv * group, heads_kv, queries, keys, head_dim
+        causal = queries == keys and rng.random() < 0.7
+        left = between(64, min(keys, 4096)) if causal and rng.random() < 0.25 else None
+        name = (
+            ", ".join(map(str, sizes)) + " causal" * causal + (f", window {left}" if left else "")
+        )
+        workload = uniform(name, sizes, causal=causal, left=left, grad=kind == "training")
+        small = workload.flops < _MOST_FLOPS and workload.bytes < _MOST_BYTES
+        if small and workload.heads_q <= _MOST_HEADS:
+            return workload
+
+
+def summary(rows: list[dict[str, Any]], kind: str) -> str:
+    ratios = [row["ratio"] for row in rows if row["kind"] == kind and row["ratio"]]
+    return (
+        f"- {kind}: geometric mean {statistics.geometric_mean(ratios):.2f}, "
+        f"from {min(ratios):.2f} to {max(ratios):.2f}"
+    )
+
+
+def main() -> None:
+    if reason := devices.absent("cuda"):
+        return tables.not_run(NAME, TITLE, reason)
+    rng, kinds = np.random.default_rng(_SEED), [k for k in KINDS for _ in range(_OF_EACH_KIND)]
+    rows, limits = contest.run([draw(rng, kind) for kind in kinds], ["cuDNN"])
+    rows = [{"kind": kind, **row} for kind, row in zip(kinds, rows, strict=True)]
+    tables.write(
+        NAME,
+        TITLE,
+        rows,
+        COLUMNS,
+        device=limits["device"],
+        method=f"{contest.METHOD} The shapes are drawn at random, and all are bfloat16. Training is "
+        "forward + backward.",
+        notes=["\n".join(summary(rows, kind) for kind in KINDS)],
+    )
+
+
+if __name__ == "__main__":
+    main()
