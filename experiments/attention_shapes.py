@@ -69,8 +69,8 @@ def main() -> None:
         rows,
         COLUMNS,
         device=limits["device"],
-        method=f"{contest.METHOD} The shapes are drawn at random, and all are bfloat16. Training is "
-        "forward + backward.",
+        method=f"{contest.METHOD} The shapes are drawn at random, and all are bfloat16. "
+        "Training is forward + backward.",
         notes=["\n".join(summary(rows, kind) for kind in KINDS)],
     )
 
