@@ -16,7 +16,7 @@ from pallas_fa.attention.problem import Ints, Sequences, Spec
 from pallas_fa.attention.schedule import BLOCK_COST, NONE, Merges, Pieces, Tiles
 from pallas_fa.attention.tiling import Tiling, choose_tiling
 
-# A block that no other tile reads comes from device memory, which takes twice as long.
+# A pure decode waits for device memory, which takes twice as long. Beside a prefill it does not.
 _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
 # What the merge launch costs, with nothing to merge and for each 64 rows of a tile.
 _MERGE_COST, _MERGE_PART_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
@@ -93,14 +93,13 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
     places = work.place_tiles(
         sequences.q_start, spec.layout_q, spec.extent_q, tiling.tokens, heads, cores
     )
-    shared = (sequences.q_len > tiling.tokens) | (spec.group > tiling.heads)
+    block_cost = BLOCK_COST if tiling.shares_keys(spec) else _UNSHARED_BLOCK_COST
 
     def measure(places: work.Places) -> tuple[Ints, Tiles]:
         own = Sequences(*(field[places.sequence] for field in sequences))
         first_key, stop_key = visible_keys(spec, own, places.token, tiling.tokens, xp)
         first = first_key // tiling.keys
         blocks = xp.where(stop_key > first_key, -(-stop_key // tiling.keys) - first, 0)
-        block_cost = xp.where(shared[places.sequence], BLOCK_COST, _UNSHARED_BLOCK_COST)
         return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, places.count)
 
     first, tiles = measure(places)
@@ -140,7 +139,7 @@ def _order(
         return work.stream_order(places, tiles.costs(np), places.head // spec.group, cores)[0]
     # Under a causal mask, this many blocks lie between the first and last of a band's readers.
     width = max(_READERS * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
-    band = -(-tiles.blocks * tiles.block_cost // (width * BLOCK_COST))
+    band = -(-tiles.blocks // width)
     return work.banded_order(places, band, spec.heads_q // tiling.heads, len(sequences.q_len))
 
 
@@ -155,7 +154,7 @@ def _share(
 
     def cut_up() -> tuple[Pieces, Merges]:
         if ordered:
-            return schedule.deal_and_cut(tiles, cores)
+            return schedule.deal_and_cut(tiles, cores, _cached_cost(spec, cores, tiling))
         return schedule.cut_evenly(tiles, cores, run=spec.heads_kv)
 
     if not isinstance(tiles.blocks, np.ndarray):
@@ -169,3 +168,12 @@ def _share(
     if merges.parts.any() and cut_time < schedule.longest_load(tiles, whole, cores):
         return cut, Merges(*(field[merges.parts > 0] for field in merges))
     return whole, None
+
+
+def _cached_cost(spec: Spec, cores: int, tiling: Tiling) -> int | None:
+    """The cost of tiles whose keys and values fill the L2 cache; None if that cannot matter."""
+    if spec.head_dim + spec.head_dim_v <= 128:  # device memory keeps up with their softmax
+        return None
+    readers = -(-spec.max_q // tiling.tokens) * spec.group // tiling.heads
+    keys = readers * work.L2_BYTES // (2 * (spec.head_dim + spec.head_dim_v))
+    return keys // tiling.keys * BLOCK_COST if keys < cores * spec.max_kv else None

@@ -22,6 +22,7 @@ NONE = -1
 BLOCK_COST = 4  # costs are in quarters of one block's time
 TILE_COST = 2  # storing a tile's result
 _LEAST_PIECE = 2  # blocks; a shorter piece saves less than its merge costs
+_LEAST_BUSY = 0.625  # of the cores; with fewer, cutting alike loses more than the cache saves
 _DENSE_LIMIT = 1 << 21  # up to this many comparisons, one fused reduction beats a scan or a search
 
 
@@ -29,7 +30,7 @@ class Tiles(NamedTuple):
     """Tiles in the order to run them. Only the first `count` are real."""
 
     blocks: Ints
-    block_cost: Ints
+    block_cost: int
     count: Any
 
     def costs(self, xp: ModuleType) -> Ints:
@@ -167,8 +168,12 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
     return pieces, Merges(xp.where(opens, cut, NONE), core, xp.where(opens, parts, 0))
 
 
-def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
-    """Deals whole rounds while no core exceeds its share, and cuts up the rest."""
+def deal_and_cut(tiles: Tiles, cores: int, cached: int | None = None) -> tuple[Pieces, Merges]:
+    """Deals whole rounds while no core exceeds its share, and cuts up the rest.
+
+    Cores that are cut in at different blocks read their common data at different times. If the
+    rest costs more than `cached`, that data is gone by then, so alike tiles are all cut alike.
+    """
     xp = array_module(*tiles)
     size = len(tiles.blocks)
     index, core = xp.arange(size), xp.arange(cores)
@@ -180,10 +185,17 @@ def deal_and_cut(tiles: Tiles, cores: int) -> tuple[Pieces, Merges]:
     loads = running_total(xp.where(xp.arange(len(grid)) % 2, grid.T[::-1], grid.T))
     share = -(-totals[-1] // cores)
     rounds = xp.minimum((loads.max(axis=0) <= share).sum(), tiles.count // cores)
-    least = _LEAST_PIECE * tiles.block_cost[0]
+    least = _LEAST_PIECE * tiles.block_cost
     room = xp.where(rounds > 0, share - loads[:, rounds - 1], xp.maximum(share, least))
-    position = xp.where(rounds > 0, totals[rounds - 1], 0) + running_total(room) - room
-    start, entry = _cuts(tiles, costs, ends, position)
+    dealt = xp.where(rounds > 0, totals[rounds - 1], 0)
+    position = running_total(room) - room
+    if cached is not None:
+        rest, left = totals[-1] - dealt, xp.maximum(tiles.count - rounds * cores, 1)
+        alike = costs.max() // 10 * 9 <= totals[-1] // xp.maximum(tiles.count, 1)
+        used = left * xp.maximum(cores // left, 1)
+        in_step = alike & (rest > cached) & (used <= cores) & (used >= int(_LEAST_BUSY * cores))
+        position = xp.where(in_step, core * (rest // used) + core * (rest % used) // used, position)
+    start, entry = _cuts(tiles, costs, ends, dealt + position)
     end, leave = xp.append(start[1:], tiles.count), xp.append(entry[1:], 0)
 
     def piece(owner: Any, tile: Any, first: Any) -> Pieces:
@@ -221,7 +233,7 @@ def _cuts(tiles: Tiles, costs: Ints, ends: Ints, position: Ints) -> tuple[Ints, 
     xp = array_module(costs, position)
     tile = count_up_to(ends, position)
     inside = xp.minimum(tile, len(costs) - 1)
-    blocks, block_cost = tiles.blocks[inside], tiles.block_cost[inside]
+    blocks, block_cost = tiles.blocks[inside], tiles.block_cost
     block = (position - (ends - costs)[inside] + block_cost // 2) // block_cost
     uncut = (xp.minimum(block, blocks - block) < _LEAST_PIECE) | (tile >= tiles.count)
     tile = xp.minimum(tile + (uncut & (2 * block > blocks)), tiles.count)
@@ -239,7 +251,6 @@ def walk(following: np.ndarray, core: int) -> list[int]:
 
 def longest_load(tiles: Tiles, pieces: Pieces, cores: int) -> int:
     """The cost of the busiest core. For NumPy arrays."""
-    block_cost = tiles.block_cost[np.minimum(pieces.tile, len(tiles.blocks) - 1)]
-    costs = np.maximum(pieces.stop - pieces.first, 1) * block_cost + TILE_COST
+    costs = np.maximum(pieces.stop - pieces.first, 1) * tiles.block_cost + TILE_COST
     costs = np.where(pieces.tile == NONE, 0, costs)
     return max(int(costs[walk(np.asarray(pieces.next), core)].sum()) for core in range(cores))

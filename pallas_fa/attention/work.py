@@ -18,6 +18,7 @@ from pallas_fa.attention.schedule import (
 )
 
 H100_CORES = 132
+L2_BYTES = 50 << 20
 _PAIRED_READERS = 24  # of one stream; fewer, when split over two rounds, share too little
 
 

@@ -20,7 +20,7 @@ from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.schedule import NONE
 from pallas_fa.attention.tiling import Tiling
-from pallas_fa.attention.work import Item, read_item
+from pallas_fa.attention.work import L2_BYTES, Item, read_item
 
 
 def for_each_item(items: Any, core: jax.Array, visit: Callable[..., Any], start: Any) -> Any:
@@ -67,9 +67,7 @@ class Feed:
         """Streams K or V. Keys that no row of the tile sees are not read, but arrive as zeros."""
         spec, keys, width = self.spec, self.tiling.keys, tensor.shape[3]
         chunk = math.gcd(keys, spec.page_size or keys)
-        # A row that is not whole cache lines shares its ends with the next head's reader.
-        own_lines = tensors.heads_first(spec.layout_kv) or width % SLAB_COLUMNS == 0
-        once = own_lines and not self.tiling.shares_keys(spec)
+        once = self._read_once(tensor)
 
         def load(item: Item, first_use: jax.Array) -> jax.Array:
             first_key, stop_key = visible_keys(spec, item, item.token, self.tiling.tokens)
@@ -94,6 +92,13 @@ class Feed:
             return lax.fori_loop(item.first, stop_block(item), load_block, first_use)
 
         ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
+
+    def _read_once(self, tensor: Any) -> bool:
+        """Whether K and V overflow the L2 cache, and no other tile will want their lines."""
+        large = 2 * math.prod(tensor.shape) * tensor.dtype.itemsize > L2_BYTES
+        # A row that is not whole cache lines shares its ends with the next head's reader.
+        own_lines = tensors.heads_first(self.spec.layout_kv) or tensor.shape[3] % SLAB_COLUMNS == 0
+        return large and own_lines and not self.tiling.shares_keys(self.spec)
 
     def _in_page(self, window: windows.Window, page_size: int) -> windows.Window:
         table, (entry, token) = self.block_table, divide(window.token, page_size)

@@ -82,7 +82,7 @@ def choose_pieces(spec: Spec, sequences: Sequences, cores: int) -> int:
         _, start, stop = _cut(steps, pieces)
         extra = _TILE_STEPS if pieces == 1 else _PIECE_STEPS
         count = int((stop > start).sum())
-        tiles = Tiles(np.sort(stop - start)[::-1] + extra, 0 * start + BLOCK_COST, count)
+        tiles = Tiles(np.sort(stop - start)[::-1] + extra, BLOCK_COST, count)
         load = schedule.longest_load(tiles, schedule.deal_whole(tiles, cores), cores) / BLOCK_COST
         sums = _SUM_STEPS + _SUM_STEPS_A_TILE * places.count
         return load if pieces == 1 else _CUT_GAIN * (load + sums)

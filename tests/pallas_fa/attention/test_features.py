@@ -57,6 +57,7 @@ ON_HARDWARE |= {
     "paired-rounds": ([350], [350], _TRAINING | {"heads": (8, 8)}),
     "few-long-tiles": ([150], [150], _TRAINING | {"heads": (16, 1), "window": (700, None)}),
     "few-long-rows": ([20], [900], {"heads": (2, 2)}),
+    "rows-beyond-l2": ([12], [7000], {"heads": (16, 4), "dims": (128, 128), "slack": 1}),
     "many-ragged-tiles": (*[[90, 3, 50, 0, 70, 20]] * 2, _TRAINING | {"layout": "TND"}),
 }
 ON_HARDWARE |= {

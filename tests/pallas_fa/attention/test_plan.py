@@ -83,15 +83,15 @@ def test_no_core_gets_much_more_than_its_share(batch, queries, keys, masks):
     blocks = blocks_per_core(
         plan_attention(shaped(batch, queries, 32, 128), k, k, cores=132, **masks)
     )
-    assert blocks.min() > 0 and blocks.max() <= 1.1 * blocks.mean()
+    assert blocks.max() <= 1.1 * blocks.mean()
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_few_long_rows_are_spread_over_the_cores(seed):
+def test_a_few_long_rows_that_fit_in_l2_are_spread_over_the_cores(seed):
     rng = np.random.default_rng(seed)
-    batch, heads_kv = rng.integers(1, 5, 2).tolist()
+    batch, heads_kv = rng.integers(1, 4, 2).tolist()
     group, queries = int(rng.choice([1, 4, 7, 128])), int(rng.choice([1, 5, 100, 300]))
-    k = shaped(batch, int(rng.integers(8000, 40000)), heads_kv, 128)
+    k = shaped(batch, int(rng.integers(6000, 11000)), heads_kv, 128)
     plan = plan_attention(shaped(batch, queries, group * heads_kv, 128), k, k, cores=132)
     blocks = blocks_per_core(plan)
     assert blocks.max() <= 1.1 * blocks.mean() + 8
@@ -121,3 +121,15 @@ def test_a_traced_batch_is_sorted_and_cut_only_if_it_is_long(mean, sorts, cuts):
     plan = plan_attention(q, q, q, cores=7, layout="TND", **lengths)
     assert plan.core_items()[0][0].sequence == sorts
     assert (plan.merges is not None) == cuts
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(("queries", "starts"), [(448, 1), (160, 3), (736, 2)])
+def test_readers_of_a_cache_too_long_for_l2_are_cut_at_the_same_blocks(queries, starts, traced):
+    q, k = shaped(1, queries, 32, 128), shaped(1, 120_000, 8, 128)
+    lengths = {"seqused_kv": np.array([100_000])} if traced else {}
+    plan = plan_attention(q, k, k, cores=132, **lengths)
+    visited, blocks = visited_blocks(plan), -(-(100_000 if traced else 120_000) // 128)
+    assert len(set(visited)) == len(visited) == queries // 4 * blocks
+    pieces = [item for item in itertools.chain(*plan.core_items()) if item.stop - item.first > 32]
+    assert len({round(item.first / blocks, 1) for item in pieces}) == starts
