@@ -1,4 +1,4 @@
-"""Does attention keep its lead over cuDNN on shapes that it was not tuned for?"""
+"""Does attention keep its lead over cuDNN on shapes drawn at random?"""
 
 import statistics
 from typing import Any
