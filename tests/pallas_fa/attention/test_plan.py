@@ -69,21 +69,21 @@ def shaped(*shape):
 
 
 @pytest.mark.parametrize(
-    ("batch", "queries", "keys", "masks"),
+    ("batch", "queries", "keys", "masks", "idle"),
     [
-        (1, 1, 131072, {}),
-        (50, 1, 5000, {}),
-        (3, 4000, 4000, {"causal": True}),
-        (1, 9000, 9000, {"causal": True, "window": (1000, None)}),
-        (1, 100, 70000, {"causal": True}),
+        (1, 1, 131072, {}, 0),
+        (50, 1, 5000, {}, 0),
+        (3, 4000, 4000, {"causal": True}, 0),
+        (1, 9000, 9000, {"causal": True, "window": (1000, None)}, 0),
+        (1, 100, 70000, {"causal": True}, 4),  # too long for L2: 32 tiles, each cut in four
     ],
 )
-def test_no_core_gets_much_more_than_its_share(batch, queries, keys, masks):
+def test_no_core_gets_much_more_than_its_share(batch, queries, keys, masks, idle):
     k = shaped(batch, keys, 8, 128)
     blocks = blocks_per_core(
         plan_attention(shaped(batch, queries, 32, 128), k, k, cores=132, **masks)
     )
-    assert blocks.max() <= 1.1 * blocks.mean()
+    assert (blocks == 0).sum() == idle and blocks.max() <= 1.1 * blocks.mean()
 
 
 @pytest.mark.parametrize("seed", range(40))
