@@ -168,7 +168,7 @@ def cut_evenly(tiles: Tiles, cores: int, run: int) -> tuple[Pieces, Merges]:
     return pieces, Merges(xp.where(opens, cut, NONE), core, xp.where(opens, parts, 0))
 
 
-def deal_and_cut(tiles: Tiles, cores: int, cached: int | None = None) -> tuple[Pieces, Merges]:
+def deal_and_cut(tiles: Tiles, cores: int, cached: int | None) -> tuple[Pieces, Merges]:
     """Deals whole rounds while no core exceeds its share, and cuts up the rest.
 
     Cores that are cut in at different blocks read their common data at different times. If the

@@ -43,7 +43,7 @@ def key_major_gradients(
         )
 
     kernel_inputs = [
-        jnp.asarray(plan.table),
+        jnp.asarray(plan),
         tickets.counter(),
         saved,
         pack_mask(mask, spec.extent_q, QUERIES),
@@ -51,12 +51,12 @@ def key_major_gradients(
     dq_shape = (*saved.q.shape[:3], round_up(spec.head_dim, sums.SLAB_COLUMNS))
     dq_sum = None if spec.deterministic or is_wide(spec) else _zeros(dq_shape)
     key_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)]
-    key_sums = [_zeros(x.shape) for x in key_types] if plan.cut else []
+    key_sums = [_zeros(x.shape) for x in key_types] if pieces > 1 else []
     stored = launch.kernel(
         body,
         "flash_attention_backward",
         interpret,
-        out_type=[] if plan.cut else key_types,
+        out_type=[] if key_sums else key_types,
         scratch_types=(backward_feed.scratch(spec, interpret),),
         grid=(cores,),
         grid_names=("core",),

@@ -6,7 +6,7 @@ and `stop` count steps, `next` is 1 if they run forwards, and `slot` rotates the
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +26,6 @@ _SUM_STEPS, _SUM_STEPS_A_TILE = 2, 0.07
 _CUT_GAIN = 1.25  # a step is slower when every core is busy, so smaller gains are not real
 
 
-class KeyPlan(NamedTuple):
-    table: Ints  # a row of `Item` for each piece, in the order to start them; `parts` counts them
-    cut: bool  # whether tiles are in several pieces, whose dK and dV must be summed
-
-
 def is_wide(spec: Spec) -> bool:
     """Whether dK and dV overflow one consumer's registers, so that two share the same keys."""
     return max(spec.head_dim, spec.head_dim_v) > 128
@@ -40,8 +35,11 @@ def tile_keys(spec: Spec) -> int:
     return ROWS if is_wide(spec) else PARTS * ROWS
 
 
-def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> KeyPlan:
-    """Cuts the longest tile into so many `pieces`, and the others into pieces as long as those."""
+def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> Ints:
+    """A row of `Item` for each piece, in the order to start them; `parts` counts them.
+
+    The longest tile is cut into so many `pieces`, and the others into pieces as long as those.
+    """
     xp, places = schedule.array_module(*sequences), _place(spec, sequences, cores)
     first, steps = _measure(spec, sequences, places)
     closing: Any = False
@@ -65,7 +63,7 @@ def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> 
     # depends on the batch, and the order of its steps changes its bits.
     forwards = 0 * index + (closing & (not spec.deterministic))
     whole = schedule.Pieces(index, 0 * index, steps, slot=rotation, next=forwards)
-    return KeyPlan(work.tabulate(spec, sequences, places, first, whole, places.count), pieces > 1)
+    return work.tabulate(spec, sequences, places, first, whole, places.count)
 
 
 def choose_pieces(spec: Spec, sequences: Sequences, cores: int) -> int:

@@ -20,7 +20,7 @@ UNPAGED = [seed for seed in range(24) if seed % 4 != 1]
 
 def schedules(spec, plan):
     """For each piece: its item, and the (head, token) of its queries in the order it reads them."""
-    table = np.asarray(plan.table)
+    table = np.asarray(plan)
     table = table[: Item(*table[0]).parts]
     items = Item(*table.T[..., None])
     queries = Visit(items, spec, 0, 0).queries(np.arange((items.stop - items.first).max(initial=0)))
