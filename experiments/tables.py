@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lab import output
-from npu_runner.files import Replacement
+from npu_runner.core.files import Replacement
 
 RESULTS_VARIABLE = "OPLAB_RESULTS"
 NOT_RUN = 77  # the exit status of a script that lacks an input, and so kept its table

@@ -12,7 +12,7 @@ from lab.intake.dumps import read_dump
 from lab.reference import layouts
 from lab.verdicts import ascend_rule
 from lab.workload import Geometry
-from npu_runner.files import Replacement
+from npu_runner.core.files import Replacement
 from npu_runner.store import Case, Run
 
 BACKEND = "npu-dump"

@@ -13,9 +13,9 @@ from typing import Any
 from lab import backends, devices, output
 from lab.backends import Entry, turns
 from lab.ops import OPS
-from npu_runner import supervisor
+from npu_runner.core import supervisor
+from npu_runner.core.supervisor import Outcome, Supervisor
 from npu_runner.store import Case, Run, Store, StoreError
-from npu_runner.supervisor import Outcome, Supervisor
 
 type Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import os
 
-    from npu_runner.recording.recorder import Recorder
+    from npu_runner.capture.recorder import Recorder
     from npu_runner.store import Store
 
 
@@ -20,6 +20,6 @@ def record(
     or `recorded-cpu`. `limit` stops after that many cases. A call that no case can express gives a
     warning, and the model goes on. The model must run eagerly.
     """
-    from npu_runner.recording.recorder import Recorder
+    from npu_runner.capture.recorder import Recorder
 
     return Recorder(store, prefix, limit)

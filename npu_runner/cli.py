@@ -29,8 +29,8 @@ def _loaded_late(module: str, factory: str) -> Callable[[worker.Settings], worke
 
 BACKENDS = {
     "ascend": _loaded_late("npu_runner.ascend.backend", "AscendBackend"),
-    "torch-cpu": _loaded_late("npu_runner.torch_backend", "on_cpu"),
-    "torch-cuda": _loaded_late("npu_runner.torch_backend", "on_cuda"),
+    "torch-cpu": _loaded_late("npu_runner.pytorch.backend", "on_cpu"),
+    "torch-cuda": _loaded_late("npu_runner.pytorch.backend", "on_cuda"),
 }
 
 
@@ -40,11 +40,11 @@ class _WithFunctions(dict):
     def __missing__(self, name: str) -> Callable[[worker.Settings], worker.Backend]:
         if ".py:" not in name:
             raise KeyError(name)
-        return _loaded_late("npu_runner.torch_function", "TorchFunction")
+        return _loaded_late("npu_runner.pytorch.function", "TorchFunction")
 
 
 # Each is a module with a function `main(arguments)`.
-COMMANDS = {"capture": "npu_runner.capture_cli", "doctor": "npu_runner.doctor"}
+COMMANDS = {"capture": "npu_runner.capture.cli", "doctor": "npu_runner.pytorch.doctor"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -24,8 +24,8 @@ from typing import Any
 
 import numpy as np
 
-from npu_runner import tensors
-from npu_runner.files import Replacement, locked
+from npu_runner.core import tensors
+from npu_runner.core.files import Replacement, locked
 
 FORMAT_VERSION = 1
 OPS = ("attention", "router")

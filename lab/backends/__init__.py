@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lab import devices, runner_process
 from lab.backends import user_files
+from npu_runner.core.supervisor import Launch
+from npu_runner.core.user_function import source_hash
 from npu_runner.store import Run, check_name
-from npu_runner.supervisor import Launch
-from npu_runner.user_function import source_hash
 
 REFERENCE = "reference"
 RUNNER = "npu_runner"

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lab.backends.on_jax import Call, JaxBackend
+from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case
-from npu_runner.user_function import UserFunction
 from npu_runner.worker import Settings
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from lab import devices, output
 from lab.backends import tpu_profile, turns
+from npu_runner.core.user_function import COTANGENTS, DIFFERENTIABLE
 from npu_runner.store import Case, Timing
-from npu_runner.user_function import COTANGENTS, DIFFERENTIABLE
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
 
 type Arrays = dict[str, Any]

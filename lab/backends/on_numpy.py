@@ -7,8 +7,8 @@ import numpy as np
 
 from lab import devices, expected
 from lab.backends import turns
+from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Timing
-from npu_runner.user_function import UserFunction
 from npu_runner.worker import Result, Settings, time_wall
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from npu_runner.files import locked
+from npu_runner.core.files import locked
 
 OPTION = "turns"  # a folder to lock
 

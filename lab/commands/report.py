@@ -8,7 +8,7 @@ import typer
 from lab import backends, cases, output
 from lab.commands import options
 from lab.report import contents, page, text
-from npu_runner.files import Replacement
+from npu_runner.core.files import Replacement
 
 RENDERERS = {".html": page.render, ".htm": page.render, ".md": text.render}
 

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from lab.compare.rows import Row
 from lab.output import cell, printable
-from npu_runner.files import Replacement
+from npu_runner.core.files import Replacement
 
 _ELEMENTS = {"mismatch": "failure", "regression": "failure", "skipped": "skipped", "pass": None}
 FIGURES = ("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled")

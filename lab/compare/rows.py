@@ -12,7 +12,7 @@ from lab.ops import OPS
 from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
-from npu_runner import tensors
+from npu_runner.core import tensors
 from npu_runner.store import OUTPUTS_FILE, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]

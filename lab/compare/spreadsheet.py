@@ -7,7 +7,7 @@ from pathlib import Path
 from lab.compare.junit import FIGURES
 from lab.compare.rows import Row
 from lab.output import csv_line
-from npu_runner.files import Replacement
+from npu_runner.core.files import Replacement
 
 _COLUMNS = ("case", "backend", "verdict", "reason", *FIGURES)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lab import devices, runner_process
 from lab.output import Progress
-from npu_runner.supervisor import last_words
+from npu_runner.core.supervisor import last_words
 
 type Row = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_runner import checkup
+from npu_runner.core import checkup
 from npu_runner.worker import Unavailable
 
 # What JAX needs besides itself; any one of a platform's will do.

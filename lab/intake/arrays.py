@@ -10,7 +10,7 @@ import numpy as np
 
 from lab.cases import room
 from lab.intake.records import canonical_key
-from npu_runner import tensors
+from npu_runner.core import tensors
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
 PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")

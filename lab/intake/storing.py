@@ -9,7 +9,7 @@ import numpy as np
 from lab.cases import Recipe, contract
 from lab.intake import arrays
 from lab.ops import OPS
-from npu_runner import tensors
+from npu_runner.core import tensors
 from npu_runner.store import CASE_FILE, Case, Run, Store, StoreError, check_name
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lab.intake.text import read_text
-from npu_runner import tensors
+from npu_runner.core import tensors
 
 SLOT_WORDS = 16  # of the header, and of each core
 FIRST_CORES = (36, 72)  # cube and vector, where the header does not count them

@@ -12,8 +12,8 @@ from lab import backends, output, sweep
 from lab.backends import Entry
 from lab.remote import merge
 from lab.remote.ssh import Access, Connection
-from npu_runner import supervisor
-from npu_runner.remote.wire import Disconnected, Wire
+from npu_runner.core import supervisor
+from npu_runner.core.remote.wire import Disconnected, Wire
 from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
 
 type Row = dict[str, Any]

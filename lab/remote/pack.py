@@ -10,8 +10,8 @@ from typing import Any
 
 from lab import runner_process
 from lab.output import Progress
-from npu_runner.files import Replacement
-from npu_runner.remote.packed import SETTINGS_MEMBER
+from npu_runner.core.files import Replacement
+from npu_runner.core.remote.packed import SETTINGS_MEMBER
 from npu_runner.store import CASE_FILE, INPUTS_FILE, Store
 
 
@@ -21,7 +21,7 @@ def pack(store: Store, names: Sequence[str], settings: Mapping[str, Any], path: 
     Python finds a zipapp from the end of a file and tar reads from the start. Cases inside the zip
     would not do: before 3.13, Python cannot run a zip of more than a few GiB.
     """
-    boot = resources.files("npu_runner.remote").joinpath("boot.py").read_text("utf-8")
+    boot = resources.files("npu_runner.core.remote").joinpath("boot.py").read_text("utf-8")
     with Replacement(path.parent) as files, files.open(path.name) as file:
         with tarfile.open(fileobj=file, mode="w") as tar, Progress("pack", len(names)) as progress:
             text = json.dumps(settings).encode()

@@ -12,7 +12,7 @@ import threading
 from importlib import resources
 
 from lab import runner_process
-from npu_runner.remote.wire import GREETING, Disconnected, Wire
+from npu_runner.core.remote.wire import GREETING, Disconnected, Wire
 
 # They follow the user's own options, which therefore win. A silent link is given up in a minute.
 _OPTIONS = ("ConnectTimeout=20", "ServerAliveInterval=15", "ServerAliveCountMax=4")
@@ -49,7 +49,7 @@ class Connection:
 
     def __init__(self, host: str, access: Access, python: str) -> None:
         self._access, self._aborted = access, False
-        self._boot = resources.files("npu_runner.remote").joinpath("boot.py").read_bytes()
+        self._boot = resources.files("npu_runner.core.remote").joinpath("boot.py").read_bytes()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [*access.ssh_command(host), _remote_command(access.setup, python, len(self._boot))],

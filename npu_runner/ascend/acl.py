@@ -16,7 +16,7 @@ import numpy as np
 
 from npu_runner.ascend.device import SOURCE_CANN, cann_version, check_index, no_card
 from npu_runner.ascend.launch import Samples
-from npu_runner.tensors import dtype_name
+from npu_runner.core.tensors import dtype_name
 from npu_runner.worker import Unavailable
 
 _DTYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "bfloat16": 27}

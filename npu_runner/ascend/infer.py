@@ -9,7 +9,7 @@ import numpy as np
 from npu_runner.ascend.fusion import MAX_HEADS, window_keywords
 from npu_runner.ascend.problem import Problem
 from npu_runner.ascend.repack import Repacking, require
-from npu_runner.tensors import BFLOAT16
+from npu_runner.core.tensors import BFLOAT16
 
 MAX_GROUP, MAX_HEAD_DIM, MAX_BATCH, MAX_RAGGED_BATCH = 64, 512, 65536, 4096
 MAX_DECODE_KEYS, MAX_CACHE_ROW = 262144, 65535

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_runner.tensors import dtype_name
+from npu_runner.core.tensors import dtype_name
 from npu_runner.worker import Unsupported
 
 # How each layout's axes transpose to (sequence or page, token, head, dim), before NZ's are merged.

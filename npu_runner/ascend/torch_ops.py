@@ -14,8 +14,8 @@ from npu_runner.ascend import c_ops, flash, fusion, infer
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Launch
 from npu_runner.ascend.repack import Repacking, require
-from npu_runner.convert import to_numpy, to_torch
-from npu_runner.router_case import RouterCase
+from npu_runner.pytorch.convert import to_numpy, to_torch
+from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case
 from npu_runner.worker import Unsupported, one_line
 

@@ -7,8 +7,8 @@ from experiments import planted_faults
 from experiments.faults import attention_kernel, catalogue, router_kernel
 from lab import cases, compare, expected
 from lab.explain import explain_outputs
+from npu_runner.core.user_function import RESULTS
 from npu_runner.store import Store
-from npu_runner.user_function import RESULTS
 
 KERNELS = {"attention": attention_kernel, "router": router_kernel}
 

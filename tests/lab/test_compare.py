@@ -10,7 +10,7 @@ import pytest
 from lab import cases, cli, expected, output
 from lab.cases import standard
 from lab.compare import display
-from npu_runner import tensors
+from npu_runner.core import tensors
 from npu_runner.store import Run, Timing
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
 

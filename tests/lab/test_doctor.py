@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lab import cli, devices, doctor
-from npu_runner import checkup
+from npu_runner.core import checkup
 
 SIZE = 96
 HONEST = checkup.Device("numpy", np.copy, np.copy, np.matmul, checkup.process_memory)

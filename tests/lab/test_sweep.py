@@ -8,7 +8,7 @@ import time
 import pytest
 
 from lab import backends, devices, sweep
-from npu_runner.supervisor import Launch, Supervisor
+from npu_runner.core.supervisor import Launch, Supervisor
 from tests.lab.workbench import KERNELS, kernel, oplab, put_run, small, store_of
 
 

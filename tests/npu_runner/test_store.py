@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from npu_runner import tensors
+from npu_runner.core import tensors
 from npu_runner.store import Run, Store, StoreError, Timing
 
 DTYPES = [bool, np.int8, np.uint16, np.int32, np.int64, np.float16, ml_dtypes.bfloat16, np.float64]

@@ -14,7 +14,7 @@ import pytest
 
 from lab import cases, runner_process
 from lab.remote import hosts
-from npu_runner.remote.wire import Disconnected, Wire
+from npu_runner.core.remote.wire import Disconnected, Wire
 from npu_runner.store import INPUTS_FILE, Store
 from tests.lab.remote import loopback
 from tests.npu_runner.ascend import workloads

@@ -21,7 +21,7 @@ from npu_runner.store import Store
 from pallas_fa import ascend
 from tests.npu_runner.ascend import workloads
 from tests.npu_runner.ascend.workloads import NAMED, SOCS, argv, attention_store, read
-from tests.npu_runner.test_torch_backends import ROUTERS, router_arguments, write
+from tests.npu_runner.pytorch.test_torch_backends import ROUTERS, router_arguments, write
 
 CASES = [*NAMED, *workloads.randoms(int(os.environ.get("ASCEND_RANDOM_CASES", "80")))]
 # name -> (SoC, options, timed calls, cases)

@@ -6,7 +6,7 @@ import numpy as np
 
 import lab
 from npu_runner.store import Store
-from tests.npu_runner.test_torch_backends import write
+from tests.npu_runner.pytorch.test_torch_backends import write
 from tests.pallas_fa.attention.cases import FP16, make_case, random_options
 
 SOCS = {"910B": 223, "A3": 251, "950": 260}

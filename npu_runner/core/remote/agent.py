@@ -21,9 +21,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from npu_runner import supervisor
-from npu_runner.files import Replacement, locked
-from npu_runner.remote.wire import GREETING, Disconnected, Wire
+from npu_runner.core import supervisor
+from npu_runner.core.files import Replacement, locked
+from npu_runner.core.remote.wire import GREETING, Disconnected, Wire
 from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
 
 # A link that dies silently must not leave the device held for ever.

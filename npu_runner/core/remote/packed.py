@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from npu_runner import cli, supervisor
-from npu_runner.files import Replacement
+from npu_runner import cli
+from npu_runner.core import supervisor
+from npu_runner.core.files import Replacement
 from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
 from npu_runner.worker import has_good_run
 

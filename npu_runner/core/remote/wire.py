@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from npu_runner.files import Replacement
+from npu_runner.core.files import Replacement
 
 GREETING = b"pallas-fa agent ready\n"
 _CHUNK_BYTES = 1 << 20

@@ -14,7 +14,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from npu_runner.convert import to_numpy
+from npu_runner.pytorch.convert import to_numpy
 from npu_runner.store import Case, Store
 
 _IMPLEMENTATION = "oplab_capture"

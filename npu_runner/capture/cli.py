@@ -58,11 +58,11 @@ def _capture(args: argparse.Namespace) -> list[str]:
         raise ValueError(f"--store {args.store} is a file; name a folder")
     text = sys.stdin.buffer.read().decode("utf-8-sig") if args.text == "-" else args.text
     if text is None:
-        text = (pkgutil.get_data("npu_runner", "capture_text.txt") or b"").decode()
+        text = (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
     if not text.strip():
         raise ValueError("the text is empty; give some, or none for the built-in passage")
     try:
-        module = importlib.import_module("npu_runner.capture")
+        module = importlib.import_module("npu_runner.capture.model")
     except ImportError as error:
         raise ValueError(
             f"capture needs torch and transformers in {sys.executable} ({error}); install them "

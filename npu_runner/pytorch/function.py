@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from npu_runner import torch_backend
-from npu_runner.convert import to_torch
+from npu_runner.core.user_function import COTANGENTS, DIFFERENTIABLE, UserFunction
+from npu_runner.pytorch import backend
+from npu_runner.pytorch.backend import Outputs, TorchBackend
+from npu_runner.pytorch.convert import to_torch
 from npu_runner.store import Case
-from npu_runner.torch_backend import Outputs, TorchBackend
-from npu_runner.user_function import COTANGENTS, DIFFERENTIABLE, UserFunction
 from npu_runner.worker import Settings
 
 
@@ -27,7 +27,7 @@ class TorchFunction(TorchBackend):
         if target.type != "cpu" and "device" in settings.options:
             getattr(torch, target.type).set_device(int(settings.options["device"]))
         if target.type == "cpu":
-            name = torch_backend.on_cpu(settings).device
+            name = backend.on_cpu(settings).device
         else:
             name = getattr(torch, target.type).get_device_name(target)
         super().__init__(settings, target, name)

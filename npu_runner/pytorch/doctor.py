@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from npu_runner import checkup
+from npu_runner.core import checkup
 from npu_runner.worker import Unavailable
 
 PACKAGES = {

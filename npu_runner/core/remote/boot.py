@@ -35,14 +35,14 @@ def start_agent() -> int:
     except OSError as error:
         sys.exit("cannot write to " + folder + ": " + str(error.strerror) + "; see --host-dir")
     sys.path.insert(0, bundle)
-    from npu_runner.remote import agent
+    from npu_runner.core.remote import agent
 
     return agent.main(folder, bundle)
 
 
 def start_packed() -> int:
     check_python()
-    from npu_runner.remote import packed
+    from npu_runner.core.remote import packed
 
     return packed.main(os.path.abspath(sys.path[0]), sys.argv[1:])
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_runner.core.tensors import BFLOAT16
 from npu_runner.store import Case
-from npu_runner.tensors import BFLOAT16
 from npu_runner.worker import Unsupported
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
-from npu_runner import sdpa
-from npu_runner.attention_case import AttentionCase
-from npu_runner.convert import to_torch
+from npu_runner.pytorch import sdpa
+from npu_runner.pytorch.attention_case import AttentionCase
+from npu_runner.pytorch.convert import to_torch
 from npu_runner.worker import Unsupported
 
 KERNELS = ("auto", "flash", "cudnn", "efficient", "math")

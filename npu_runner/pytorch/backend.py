@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_runner.attention_case import AttentionCase
-from npu_runner.convert import to_numpy
-from npu_runner.router_case import RouterCase
+from npu_runner.pytorch.attention import KERNELS, Attention
+from npu_runner.pytorch.attention_case import AttentionCase
+from npu_runner.pytorch.convert import to_numpy
+from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case, Timing
-from npu_runner.torch_attention import KERNELS, Attention
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
 
 Outputs = dict[str, torch.Tensor]

@@ -13,7 +13,7 @@ import numpy as np
 
 from npu_runner.ascend.fusion import UNBOUNDED
 from npu_runner.ascend.repack import require
-from npu_runner.tensors import BFLOAT16
+from npu_runner.core.tensors import BFLOAT16
 
 Values = dict[str, Any]
 Recorded = tuple[Values, Values]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_runner.convert import arguments_of, to_torch
-from npu_runner.sequences import Sequences, in_layout, token_major
+from npu_runner.pytorch.convert import arguments_of, to_torch
+from npu_runner.pytorch.sequences import Sequences, in_layout, token_major
 from npu_runner.store import Case
 
 _OPTIONAL = (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_runner.convert import arguments_of, to_torch
+from npu_runner.pytorch.convert import arguments_of, to_torch
 from npu_runner.store import ROUTER_DEFAULTS, Case
 
 _OPTIONAL = ("bias", "dout", "dshared", *ROUTER_DEFAULTS)

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from npu_runner.ascend import device, problem
 from npu_runner.ascend.repack import Repacking, require
-from npu_runner.convert import to_numpy
-from npu_runner.recording import calls
+from npu_runner.capture import calls
+from npu_runner.pytorch.convert import to_numpy
 from npu_runner.store import Run, Store, StoreError, check_name
 from npu_runner.worker import one_line
 

@@ -1,0 +1,1 @@
+"""The PyTorch backends: `torch-cpu`, `torch-cuda` and users' functions."""

@@ -1,1 +1,0 @@
-"""`npu_runner.record`: a model's attention and router calls become stored cases."""
