@@ -13,8 +13,8 @@ from lab.commands.attention_flags import AttentionFlags
 from lab.plans import display, metadata, rows
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.plan import make_plan
-from pallas_fa.attention.work import H100_CORES
+from pallas_fa.attention.gpu.scheduler.plan import make_plan
+from pallas_fa.attention.gpu.scheduler.work import H100_CORES
 
 MOST_CORES = 4096
 

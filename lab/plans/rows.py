@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from lab.plans.metadata import Metadata, Position
+from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.masks import visible_keys
-from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Sequences, Spec
-from pallas_fa.attention.schedule import NONE
-from pallas_fa.attention.work import Item
 
 type Row = dict[str, Any]
 

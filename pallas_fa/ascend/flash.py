@@ -16,8 +16,8 @@ from pallas_fa.ascend import arguments
 from pallas_fa.attention import layouts
 from pallas_fa.attention.api import flash_attention, plan_attention
 from pallas_fa.attention.arguments import check_arguments
+from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.lengths import as_ints, is_int, known
-from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Spec
 
 NO_MASK, CAUSAL, UPPER_TRIANGLE, PREFIX_CAUSAL, WINDOW = MASK_MODES = range(5)

@@ -18,7 +18,7 @@ from pallas_fa.attention.transforms import BACKENDS, Call, attend
 from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
-    from pallas_fa.attention.plan import Plan
+    from pallas_fa.attention.gpu.scheduler.plan import Plan
 
 _CALL_KEYWORDS = inspect.signature(check_arguments).parameters.keys()
 
@@ -133,7 +133,7 @@ def flash_attention(
 
 def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
     """A kernel takes its lengths from the plan, so last step's plan would give wrong results."""
-    from pallas_fa.attention.work import Item
+    from pallas_fa.attention.gpu.scheduler.work import Item
 
     if any(known(x) is None for x in jax.tree.leaves((lengths, plan.items))):
         return
@@ -176,7 +176,7 @@ def plan_attention(
     Takes the arguments of `flash_attention`; q, k and v may be ShapeDtypeStructs, and lengths may
     be traced. `cores` defaults to the device's count. A plan is the same for every backend.
     """
-    from pallas_fa.attention.work import default_cores
+    from pallas_fa.attention.gpu.scheduler.work import default_cores
 
     for name in keywords.keys() - _CALL_KEYWORDS:
         raise TypeError(f"plan_attention() got an unexpected keyword argument {name!r}")
@@ -191,7 +191,7 @@ def plan_attention(
 
 
 def _plan_on_every_device(spec: Spec, sequences: Sequences, cores: int | None) -> Plan:
-    from pallas_fa.attention.plan import make_plan
+    from pallas_fa.attention.gpu.scheduler.plan import make_plan
 
     if sequences.static or not mesh_of(sequences).explicit_axes:
         return make_plan(spec, sequences, cores)

@@ -1,5 +1,12 @@
 """Attention on Hopper GPUs, in Pallas Mosaic GPU."""
 
-from pallas_fa.attention.gpu.passes import backward, forward
+import importlib
 
 __all__ = ["backward", "forward"]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, so that making a plan does not import Mosaic GPU.
+    if name in __all__ or name == "OPTIONS":
+        return getattr(importlib.import_module(f"{__name__}.passes"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

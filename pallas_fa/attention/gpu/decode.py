@@ -14,15 +14,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import launch, registers
+from pallas_fa._gpu import mma as warps
+from pallas_fa._gpu import smem as tiles
+from pallas_fa._gpu.launch import WARP_ROWS, divide
+from pallas_fa._gpu.mma import Parts
+from pallas_fa._gpu.registers import across
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.hopper import launch, registers, tiles, warps, windows
-from pallas_fa.attention.gpu.hopper.launch import WARP_ROWS, divide
-from pallas_fa.attention.gpu.hopper.registers import across
-from pallas_fa.attention.gpu.hopper.warps import Parts
-from pallas_fa.attention.gpu.results import final_types
+from pallas_fa.attention.gpu.epilogue import final_types
+from pallas_fa.attention.gpu.scheduler.work import default_cores
 from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
-from pallas_fa.attention.work import default_cores
 
 _LARGEST_CLUSTER = 8
 _RESIDENT = 2  # warpgroups whose registers fit in one core

@@ -5,13 +5,13 @@ from __future__ import annotations
 import jax
 
 from pallas_fa.attention.gpu import decode, tensors
-from pallas_fa.attention.gpu.backward_keys import key_major_gradients
-from pallas_fa.attention.gpu.backward_queries import query_gradient
-from pallas_fa.attention.gpu.planned import run_plan
+from pallas_fa.attention.gpu.flash_bwd import key_major_gradients
+from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
+from pallas_fa.attention.gpu.flash_fwd import run_plan
+from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
+from pallas_fa.attention.gpu.scheduler.work import default_cores
 from pallas_fa.attention.layouts import lse_shape
-from pallas_fa.attention.plan import Plan, make_plan
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.work import default_cores
 
 
 def _for_kernel(spec: Spec, *qkv: jax.Array) -> tuple[jax.Array, ...]:

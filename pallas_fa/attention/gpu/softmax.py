@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention.gpu.hopper import registers
-from pallas_fa.attention.gpu.hopper.registers import across
+from pallas_fa._gpu import registers
+from pallas_fa._gpu.registers import across
 from pallas_fa.attention.problem import Spec
 
 LOG2_E = math.log2(math.e)

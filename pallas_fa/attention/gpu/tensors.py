@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention.gpu.hopper.tiles import round_up
-from pallas_fa.attention.gpu.hopper.windows import Window
+from pallas_fa._gpu.gmem import Window
+from pallas_fa._gpu.smem import round_up
+from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.layouts import nz_to_bnbd
-from pallas_fa.attention.work import Item
 
 ALIGNMENT = 8  # elements: the copy engine needs rows that are multiples of 16 bytes
 SHARED_BYTES = 225 << 10  # of a block's 227 KiB; alignment and the barriers take one each

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Sequences, Spec
-from pallas_fa.attention.schedule import array_module
+from pallas_fa.attention.scans import array_module
 from pallas_fa.attention.tpu.hiding import divide
 from pallas_fa.attention.tpu.lookup import Lookup, Placement
 from pallas_fa.attention.tpu.tiling import Tiling

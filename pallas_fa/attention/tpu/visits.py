@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import array_module, count_up_to, running_total
+from pallas_fa.attention.scans import array_module, count_up_to, running_total
 from pallas_fa.attention.tpu.tiling import Tiling
 
 

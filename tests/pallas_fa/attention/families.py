@@ -7,7 +7,7 @@ import numpy as np
 
 from pallas_fa import plan_attention
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.plan import make_plan
+from pallas_fa.attention.gpu.scheduler.plan import make_plan
 from pallas_fa.attention.problem import Sequences
 
 PAGE = 16

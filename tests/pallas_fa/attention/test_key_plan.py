@@ -9,10 +9,15 @@ import numpy as np
 import pytest
 
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.gpu.key_tiles import QUERIES, choose_pieces, make_key_plan, tile_keys
-from pallas_fa.attention.gpu.key_walk import Visit
+from pallas_fa.attention.gpu.bwd_tile_loop import Visit
+from pallas_fa.attention.gpu.scheduler.backward import (
+    QUERIES,
+    choose_pieces,
+    make_key_plan,
+    tile_keys,
+)
+from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.problem import Sequences
-from pallas_fa.attention.work import Item
 from tests.pallas_fa.attention.families import Family
 
 UNPAGED = [seed for seed in range(24) if seed % 4 != 1]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_fa import plan_attention
-from pallas_fa.attention.schedule import NONE
+from pallas_fa.attention.gpu.scheduler.balance import NONE
 from tests.pallas_fa.attention.families import Family
 
 

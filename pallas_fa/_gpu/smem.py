@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu.launch import (
     ROWS,
     f32,
     i32,
@@ -130,7 +130,7 @@ def multiply(a: Tile | jax.Array, b: Tile, addend: jax.Array | None = None) -> P
         )
     lines.append("wgmma.commit_group.sync.aligned;")
 
-    def emit(_: Any, b_address: Any, left: Any, initial: Any = ()) -> list[Any]:
+    def emit(b_address: Any, left: Any, initial: Any = ()) -> list[Any]:
         inputs = [b_address, *(left if isinstance(left, list) else [left])]
         return [_update_registers("\n".join(lines), count, initial, inputs)]
 
@@ -171,7 +171,7 @@ def result(product: Pending, later: int = 0) -> jax.Array:
         return product()
     text = f"wgmma.wait_group.sync.aligned {later};"
 
-    def emit(_: Any, registers: list[Any]) -> list[Any]:
+    def emit(registers: list[Any]) -> list[Any]:
         return [_update_registers(text, len(registers), registers, [])]
 
     return inline(emit, product, returns=[product])[0]
@@ -182,7 +182,7 @@ def narrow(matrix: jax.Array, dtype: Any) -> jax.Array:
     if interpreted():
         return matrix.astype(dtype)
 
-    def emit(_: Any, registers: list[Any]) -> list[Any]:
+    def emit(registers: list[Any]) -> list[Any]:
         pairs = zip(registers[::2], registers[1::2], strict=True)
         text = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;"
         return [[ptx(text, *pair, results=[i32()], pure=True)[0] for pair in pairs]]
@@ -214,7 +214,7 @@ def store_tile(tile: Tile, matrix: jax.Array) -> None:
         tile.view[...] = matrix
         return
     text = _move_blocks(tile, "stmatrix.sync.aligned.m8n8.x4.shared.b16 {at}, {registers};", 0, 1)
-    inline(lambda _, at, registers: ptx(text, at, *registers), tile.address(), matrix)
+    inline(lambda at, registers: ptx(text, at, *registers), tile.address(), matrix)
 
 
 def load_tile(tile: Tile) -> jax.Array:
@@ -224,5 +224,5 @@ def load_tile(tile: Tile) -> jax.Array:
     count, load = tile.columns // 4, "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers}, {at};"
     text, matrix = _move_blocks(tile, load, count, 0), jax.ShapeDtypeStruct(tile.shape, tile.dtype)
     return inline(
-        lambda _, at: [ptx(text, at, results=[i32()] * count)], tile.address(), returns=[matrix]
+        lambda at: [ptx(text, at, results=[i32()] * count)], tile.address(), returns=[matrix]
     )[0]

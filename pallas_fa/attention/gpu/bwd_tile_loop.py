@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa.attention.gpu.hopper.launch import divide
-from pallas_fa.attention.gpu.hopper.tickets import Tickets
-from pallas_fa.attention.gpu.key_tiles import QUERIES
+from pallas_fa._gpu.launch import divide
+from pallas_fa._gpu.tile_counter import Tickets
+from pallas_fa.attention.gpu.scheduler.backward import QUERIES
+from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.work import Item, read_item
 
 
 class Queries(NamedTuple):

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_fa.attention import schedule, work
+from pallas_fa.attention import scans
+from pallas_fa.attention.gpu.scheduler import balance, work
+from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, NONE, Merges, Pieces, Tiles
+from pallas_fa.attention.gpu.scheduler.tiling import Tiling, choose_tiling
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import BLOCK_COST, NONE, Merges, Pieces, Tiles
-from pallas_fa.attention.tiling import Tiling, choose_tiling
 
 # A pure decode waits for device memory, which takes twice as long. Beside a prefill it does not.
 _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
@@ -61,7 +62,7 @@ class Plan:
         """Each core's items in the order it runs them, as plain ints. Not under `jit`."""
         table = np.asarray(self.items)
         following = table[:, work.Item._fields.index("next")]
-        lists = [table[schedule.walk(following, core)].tolist() for core in range(self.cores)]
+        lists = [table[balance.walk(following, core)].tolist() for core in range(self.cores)]
         return [[item for item in map(work.Item._make, rows) if item.q_span] for rows in lists]
 
     def merge_items(self) -> list[tuple[work.Item, list[int]]]:
@@ -88,7 +89,7 @@ def make_plan(
 
 
 def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
-    xp = schedule.array_module(*sequences)
+    xp = scans.array_module(*sequences)
     heads = range(0, spec.heads_q, tiling.heads)
     places = work.place_tiles(
         sequences.q_start, spec.layout_q, spec.extent_q, tiling.tokens, heads, cores
@@ -112,7 +113,7 @@ def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
     if length > _UNCUT_LENGTH:
         pieces, merges = _share(spec, tiles, cores, tiling, ordered)
     else:
-        pieces, merges = schedule.deal_whole(tiles, cores), None
+        pieces, merges = balance.deal_whole(tiles, cores), None
     items = work.tabulate(spec, sequences, places, first, pieces)
     if merges is None:
         return Plan(items, None, spec, tiling, cores, most_parts=0)
@@ -150,22 +151,22 @@ def _share(
     most_blocks = -(-spec.max_kv // tiling.keys)
     merge_cost = _MERGE_COST + _MERGE_PART_COST * min(spec.max_q, tiling.tokens) * tiling.heads / 64
     if spec.deterministic or most_blocks * BLOCK_COST <= 2 * merge_cost:
-        return schedule.deal_whole(tiles, cores), None
+        return balance.deal_whole(tiles, cores), None
 
     def cut_up() -> tuple[Pieces, Merges]:
         if ordered:
-            return schedule.deal_and_cut(tiles, cores, _cached_cost(spec, cores, tiling))
-        return schedule.cut_evenly(tiles, cores, run=spec.heads_kv)
+            return balance.deal_and_cut(tiles, cores, _cached_cost(spec, cores, tiling))
+        return balance.cut_evenly(tiles, cores, run=spec.heads_kv)
 
     if not isinstance(tiles.blocks, np.ndarray):
         factor = _UNSHARED_BLOCK_COST if ordered else cores
         if len(tiles.blocks) * (most_blocks + 1) * factor >= 1 << 31:
-            return schedule.deal_whole(tiles, cores), None  # the total cost could overflow int32
+            return balance.deal_whole(tiles, cores), None  # the total cost could overflow int32
         return cut_up()
-    whole = schedule.deal_whole(tiles, cores)
+    whole = balance.deal_whole(tiles, cores)
     cut, merges = cut_up()
-    cut_time = _CUT_GAIN * schedule.longest_load(tiles, cut, cores) + merge_cost
-    if merges.parts.any() and cut_time < schedule.longest_load(tiles, whole, cores):
+    cut_time = _CUT_GAIN * balance.longest_load(tiles, cut, cores) + merge_cost
+    if merges.parts.any() and cut_time < balance.longest_load(tiles, whole, cores):
         return cut, Merges(*(field[merges.parts > 0] for field in merges))
     return whole, None
 

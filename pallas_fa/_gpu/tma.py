@@ -13,8 +13,11 @@ import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_fa.attention.gpu.hopper import launch, windows
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import launch
+from pallas_fa._gpu.barriers import ONE_LANE
+from pallas_fa._gpu.gmem import Window
+from pallas_fa._gpu.launch import (
     ROWS,
     WARP_ROWS,
     WARPGROUP_WARPS,
@@ -22,10 +25,8 @@ from pallas_fa.attention.gpu.hopper.launch import (
     interpreted,
     ptx,
 )
-from pallas_fa.attention.gpu.hopper.registers import split_rows
-from pallas_fa.attention.gpu.hopper.sync import ONE_LANE
-from pallas_fa.attention.gpu.hopper.tiles import SLAB_ROW_BYTES
-from pallas_fa.attention.gpu.hopper.windows import Window
+from pallas_fa._gpu.registers import split_rows
+from pallas_fa._gpu.smem import SLAB_ROW_BYTES
 
 SLAB_COLUMNS = SLAB_ROW_BYTES // 4
 _SLAB_BYTES = WARP_ROWS * SLAB_ROW_BYTES
@@ -53,7 +54,7 @@ def add(window: Window, values: jax.Array, column: Any, buffer: Any) -> None:
         windows.store_interpreted(window, total, column)
         return
     index = jax.ShapeDtypeStruct((), jnp.int32)
-    (warp,) = inline(lambda _: [mgpu_utils.warp_idx(sync=True)], returns=[index])
+    (warp,) = inline(lambda: [mgpu_utils.warp_idx(sync=True)], returns=[index])
     first, room = (warp & (WARPGROUP_WARPS - 1)) * WARP_ROWS, buffer.shape[1]
     own = dataclasses.replace(
         window, token=window.token + first, count=window.count - first, tokens=WARP_ROWS
@@ -67,7 +68,15 @@ def add(window: Window, values: jax.Array, column: Any, buffer: Any) -> None:
         ptx(ONE_LANE + _LANE_PLACE + text, tensor_map, *scalars, *upper, *lower)
 
     address = launch.shared_address(buffer) + warp * (room * _SLAB_BYTES)
-    inline(emit, values, address, column, *windows.coordinates(own), refs=[window.ref])
+    inline(
+        emit,
+        values,
+        address,
+        column,
+        *windows.coordinates(own),
+        refs=[window.ref],
+        with_context=True,
+    )
 
 
 def _stage_and_send(slabs: range, row_slabs: int) -> str:

@@ -7,14 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention import work
-from pallas_fa.attention.gpu import backward_feed, key_tiles, tensors
-from pallas_fa.attention.gpu.backward_consumers import Gradients, NarrowConsumer, WideConsumer
-from pallas_fa.attention.gpu.hiding import pack_mask
-from pallas_fa.attention.gpu.hopper import launch, sums, tickets
-from pallas_fa.attention.gpu.hopper.tiles import round_up
-from pallas_fa.attention.gpu.key_tiles import PARTS, QUERIES, is_wide
-from pallas_fa.attention.gpu.key_walk import Walk
+from pallas_fa._gpu import launch
+from pallas_fa._gpu import tile_counter as tickets
+from pallas_fa._gpu import tma as sums
+from pallas_fa._gpu.smem import round_up
+from pallas_fa.attention.gpu import bwd_producer, tensors
+from pallas_fa.attention.gpu.bwd_consumers import Gradients, NarrowConsumer, WideConsumer
+from pallas_fa.attention.gpu.bwd_tile_loop import Walk
+from pallas_fa.attention.gpu.mask import pack_mask
+from pallas_fa.attention.gpu.scheduler import backward as key_tiles
+from pallas_fa.attention.gpu.scheduler import work
+from pallas_fa.attention.gpu.scheduler.backward import PARTS, QUERIES, is_wide
 from pallas_fa.attention.problem import Operands, Spec
 
 
@@ -32,9 +35,9 @@ def key_major_gradients(
 
     def body(table: Any, counter: Any, saved: Any, mask: Any, *rest: Any) -> None:
         gradients, buffers = Gradients(*rest[:-1]), rest[-1]
-        rings, turns = backward_feed.open_rings(spec, buffers)
+        rings, turns = bwd_producer.open_rings(spec, buffers)
         walk = Walk(spec, table, tickets.Tickets(counter, rings.ticket))
-        feed = backward_feed.Feed(spec, walk, saved, buffers, rings)
+        feed = bwd_producer.Feed(spec, walk, saved, buffers, rings)
         launch.run_roles(
             PARTS,
             lambda part: consumer(spec, feed, turns, mask, gradients, part).run(),
@@ -57,7 +60,7 @@ def key_major_gradients(
         "flash_attention_backward",
         interpret,
         out_type=[] if key_sums else key_types,
-        scratch_types=(backward_feed.scratch(spec, interpret),),
+        scratch_types=(bwd_producer.scratch(spec, interpret),),
         grid=(cores,),
         grid_names=("core",),
         num_threads=PARTS + 1,

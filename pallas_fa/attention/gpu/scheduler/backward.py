@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from pallas_fa.attention import schedule, work
-from pallas_fa.attention.gpu.hopper import columns
-from pallas_fa.attention.gpu.hopper.launch import ROWS
+from pallas_fa._gpu import columns
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa.attention import scans
+from pallas_fa.attention.gpu.scheduler import balance, work
+from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, Tiles
 from pallas_fa.attention.masks import query_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import BLOCK_COST, Tiles
 
 PARTS = 2  # consumers
 QUERIES = columns.COLUMNS  # in a block
@@ -40,12 +41,12 @@ def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> 
 
     The longest tile is cut into so many `pieces`, and the others into pieces as long as those.
     """
-    xp, places = schedule.array_module(*sequences), _place(spec, sequences, cores)
+    xp, places = scans.array_module(*sequences), _place(spec, sequences, cores)
     first, steps = _measure(spec, sequences, places)
     closing: Any = False
     if pieces > 1:
         tile, start, stop = _cut(steps, pieces)
-        order = schedule.sorted_order(start - stop)
+        order = scans.sorted_order(start - stop)
         places = places.reordered(tile[order])._replace(count=(stop > start).sum())
         first, steps = (first[tile] + start)[order], (stop - start)[order]
     else:
@@ -62,7 +63,7 @@ def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> 
     # that end together read them last, so that all find them in the L2 cache. But a tile's round
     # depends on the batch, and the order of its steps changes its bits.
     forwards = 0 * index + (closing & (not spec.deterministic))
-    whole = schedule.Pieces(index, 0 * index, steps, slot=rotation, next=forwards)
+    whole = balance.Pieces(index, 0 * index, steps, slot=rotation, next=forwards)
     return work.tabulate(spec, sequences, places, first, whole, places.count)
 
 
@@ -81,7 +82,7 @@ def choose_pieces(spec: Spec, sequences: Sequences, cores: int) -> int:
         extra = _TILE_STEPS if pieces == 1 else _PIECE_STEPS
         count = int((stop > start).sum())
         tiles = Tiles(np.sort(stop - start)[::-1] + extra, BLOCK_COST, count)
-        load = schedule.longest_load(tiles, schedule.deal_whole(tiles, cores), cores) / BLOCK_COST
+        load = balance.longest_load(tiles, balance.deal_whole(tiles, cores), cores) / BLOCK_COST
         sums = _SUM_STEPS + _SUM_STEPS_A_TILE * places.count
         return load if pieces == 1 else _CUT_GAIN * (load + sums)
 
@@ -109,7 +110,7 @@ def _place(spec: Spec, sequences: Sequences, cores: int) -> work.Places:
 
 def _measure(spec: Spec, sequences: Sequences, places: work.Places) -> tuple[Ints, Ints]:
     """Each tile's first step, and its number of steps."""
-    xp = schedule.array_module(*sequences)
+    xp = scans.array_module(*sequences)
     own = Sequences(*(xp.asarray(field)[places.sequence] for field in sequences))
     last = xp.minimum(places.token + tile_keys(spec), own.kv_len) - 1
     start = query_range(spec, own, places.token, xp)[0]
@@ -127,7 +128,7 @@ def _rotation(
     Each then keeps time with the tiles that end at the last query. Unturned, a block would leave
     the L2 cache between two of its readers.
     """
-    xp = schedule.array_module(*sequences)
+    xp = scans.array_module(*sequences)
     if spec.left is None:
         return 0 * steps
     last = -(-xp.asarray(sequences.q_len)[places.sequence] // QUERIES) * spec.group
@@ -139,7 +140,7 @@ def _cut(steps: Ints, pieces: int) -> tuple[Ints, Ints, Ints]:
 
     Causal tiles share their last step, so pieces counted from there read the same queries.
     """
-    xp, length = schedule.array_module(steps), -(-steps.max() // pieces)
+    xp, length = scans.array_module(steps), -(-steps.max() // pieces)
     piece, tile = xp.divmod(xp.arange(pieces * len(steps)), len(steps))
     start, stop = (xp.maximum(steps[tile] - n * length, 0) for n in (piece + 1, piece))
     return tile, start, stop

@@ -16,8 +16,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
-from pallas_fa.attention.gpu.hopper import launch
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu import launch
+from pallas_fa._gpu.barriers import WAIT
+from pallas_fa._gpu.gmem import row_pointer
+from pallas_fa._gpu.launch import (
     ROWS,
     WARP_ROWS,
     f32,
@@ -26,10 +28,8 @@ from pallas_fa.attention.gpu.hopper.launch import (
     interpreted,
     ptx,
 )
-from pallas_fa.attention.gpu.hopper.registers import first_column, split_rows
-from pallas_fa.attention.gpu.hopper.sync import WAIT
-from pallas_fa.attention.gpu.hopper.tiles import ptx_type
-from pallas_fa.attention.gpu.hopper.windows import row_pointer
+from pallas_fa._gpu.registers import first_column, split_rows
+from pallas_fa._gpu.smem import ptx_type
 
 COLUMN_STEP = 32  # what a row's four lanes load with one instruction
 
@@ -41,7 +41,7 @@ def load(ref: Any, rows: jax.Array, exists: jax.Array) -> jax.Array:
         values = ref[...].reshape(-1, width).at[rows].get(mode="fill")
         return jnp.where(exists[:, None], values, 0)
 
-    def emit(_: Any, tensor: Any, indices: list[Any], flags: list[Any]) -> list[Any]:
+    def emit(tensor: Any, indices: list[Any], flags: list[Any]) -> list[Any]:
         column = arith.muli(first_column(), mgpu.c(4, i32()))
         starts = [row_pointer(tensor, index, column) for index in indices]
         registers = []
@@ -76,7 +76,7 @@ def multiply_transposed(a: jax.Array, b: jax.Array) -> jax.Array:
     if interpreted():
         return _by_warp("wrd,wcd->wrc", a, b)
 
-    def emit(_: Any, left: list[Any], right: list[Any]) -> list[Any]:
+    def emit(left: list[Any], right: list[Any]) -> list[Any]:
         sums = [[mgpu.c(0.0, f32())] * 4] * 2
         for at in range(0, len(left), 4):
             pairs = right[at : at + 4 : 2], right[at + 1 : at + 4 : 2]
@@ -91,7 +91,7 @@ def multiply(a: jax.Array, b: jax.Array, addend: jax.Array) -> jax.Array:
     if interpreted():
         return addend + _by_warp("wrk,wkc->wrc", a, b)
 
-    def emit(_: Any, left: list[Any], right: list[Any], sums: list[Any]) -> list[Any]:
+    def emit(left: list[Any], right: list[Any], sums: list[Any]) -> list[Any]:
         text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
         right = [ptx(text, register, results=[i32()])[0] for register in right]
         blocks = [(right[at : at + 2], sums[2 * at : 2 * at + 4]) for at in range(0, len(right), 2)]
@@ -169,7 +169,7 @@ class Parts:
             mapa.shared::cluster.u32 at, at, block; {store}.f32 [at], $5, [barrier]; DONE:"""
         )
 
-        def emit(_: Any, *operands: Any) -> None:
+        def emit(*operands: Any) -> None:
             *addresses, rows, parts, lses, values = operands
             ptx("barrier.cluster.wait.aligned;")
             halves = list(zip(rows, parts, lses, split_rows(values), strict=True))
@@ -197,7 +197,7 @@ class Parts:
         refs = [out] if lse is None else [out, lse]
         text = self._merge_text(ptx_type(out.dtype), with_lse=lse is not None)
 
-        def emit(_: Any, *operands: Any) -> None:
+        def emit(*operands: Any) -> None:
             tensors, (values, lses, *rows) = operands[: len(refs)], operands[len(refs) :]
             zero = mgpu.c(0, i32())
             pointers = [row_pointer(*place, zero) for place in zip(tensors, rows, strict=False)]

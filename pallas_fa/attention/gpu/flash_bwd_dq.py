@@ -9,17 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_fa._gpu import barriers as sync
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import launch, registers
+from pallas_fa._gpu import smem as tiles
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.registers import across
+from pallas_fa._gpu.smem import Tile, round_up
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.feed import Feed, for_each_item, stop_block
-from pallas_fa.attention.gpu.hiding import hide_keys, pack_mask
-from pallas_fa.attention.gpu.hopper import launch, registers, sync, tiles, windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS
-from pallas_fa.attention.gpu.hopper.registers import across
-from pallas_fa.attention.gpu.hopper.tiles import Tile, round_up
-from pallas_fa.attention.plan import make_plan
+from pallas_fa.attention.gpu.mask import hide_keys, pack_mask
+from pallas_fa.attention.gpu.producer import Feed, for_each_item, stop_block
+from pallas_fa.attention.gpu.scheduler.plan import make_plan
+from pallas_fa.attention.gpu.scheduler.tiling import Tiling
+from pallas_fa.attention.gpu.scheduler.work import Item, default_cores
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.tiling import Tiling
-from pallas_fa.attention.work import Item, default_cores
 
 
 def _shape(spec: Spec, cores: int) -> tuple[Tiling, list[int]]:

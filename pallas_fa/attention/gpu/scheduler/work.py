@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pallas_fa.attention.gpu.scheduler.balance import NONE, Pieces
 from pallas_fa.attention.problem import Ints, Sequences, Spec
-from pallas_fa.attention.schedule import (
-    NONE,
-    Pieces,
+from pallas_fa.attention.scans import (
     array_module,
     count_up_to,
     running_total,

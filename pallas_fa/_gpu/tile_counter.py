@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention.gpu.hopper.launch import i32, inline, interpreted, ptx
-from pallas_fa.attention.gpu.hopper.sync import Ring
-from pallas_fa.attention.gpu.hopper.windows import row_pointer
+from pallas_fa._gpu.barriers import Ring
+from pallas_fa._gpu.gmem import row_pointer
+from pallas_fa._gpu.launch import i32, inline, interpreted, ptx
 
 _NUMBER = jax.ShapeDtypeStruct((), jnp.int32)
 _FROM_FIRST_LANE = "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff;"
@@ -36,7 +36,7 @@ class Tickets:
         text = f""".reg .pred p; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 p, n, 0;
         @p atom.global.add.s32 n, [$1], 1; @p st.shared.b32 [$2], n; {_FROM_FIRST_LANE}"""
 
-        def emit(_: Any, ref: Any, zero: Any, address: Any) -> list[Any]:
+        def emit(ref: Any, zero: Any, address: Any) -> list[Any]:
             return ptx(text, row_pointer(ref, zero, zero), address, results=[i32()])
 
         with self.ring.storing(use):
@@ -48,7 +48,7 @@ class Tickets:
         text = f".reg .b32 n; ld.shared.b32 n, [$1]; {_FROM_FIRST_LANE}"
         self.ring.wait(use)
         (number,) = inline(
-            lambda _, address: ptx(text, address, results=[i32()]),
+            lambda address: ptx(text, address, results=[i32()]),
             self.ring.word_after,
             returns=[_NUMBER],
         )

@@ -15,14 +15,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_fa._gpu import barriers as sync
+from pallas_fa._gpu import columns, handover, registers
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import smem as tiles
+from pallas_fa._gpu import tma as sums
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.smem import SLAB_COLUMNS, Tile, round_up
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.backward_feed import Feed, statistic_slots
-from pallas_fa.attention.gpu.hiding import hide_queries
-from pallas_fa.attention.gpu.hopper import columns, handover, registers, sums, sync, tiles, windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS
-from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, Tile, round_up
-from pallas_fa.attention.gpu.key_tiles import PARTS, QUERIES, is_wide, tile_keys
-from pallas_fa.attention.gpu.key_walk import Queries, Visit
+from pallas_fa.attention.gpu.bwd_producer import Feed, statistic_slots
+from pallas_fa.attention.gpu.bwd_tile_loop import Queries, Visit
+from pallas_fa.attention.gpu.mask import hide_queries
+from pallas_fa.attention.gpu.scheduler.backward import PARTS, QUERIES, is_wide, tile_keys
 from pallas_fa.attention.problem import Spec
 
 type _Totals = tuple[jax.Array, ...]  # dK and dV

@@ -13,7 +13,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu.launch import (
     MATRIX,
     ROWS,
     f32,
@@ -33,7 +33,7 @@ def row_index() -> jax.Array:
     if interpreted():
         return jnp.arange(ROWS, dtype=jnp.int32)
 
-    def emit(*_: Any) -> list[Any]:
+    def emit() -> list[Any]:
         text = """.reg .b32 t, warp; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 t, t, 2, 3;
         mad.lo.s32 $0, warp, 16, t; add.s32 $1, $0, 8;"""
         return [ptx(text, results=[i32()] * 2, pure=True)]
@@ -62,7 +62,7 @@ def split_columns(matrix: jax.Array, count: int) -> list[jax.Array]:
         return [matrix[:, :count], matrix[:, count:]]
     parts = [jax.ShapeDtypeStruct((ROWS, n), jnp.float32) for n in (count, matrix.shape[1] - count)]
     return inline(
-        lambda _, values: [values[: count // 2], values[count // 2 :]], matrix, returns=parts
+        lambda values: [values[: count // 2], values[count // 2 :]], matrix, returns=parts
     )
 
 
@@ -70,7 +70,7 @@ def join_columns(left: jax.Array, right: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.hstack([left, right])
     both = jax.ShapeDtypeStruct((ROWS, left.shape[1] + right.shape[1]), jnp.float32)
-    return inline(lambda _, first, second: [first + second], left, right, returns=[both])[0]
+    return inline(lambda first, second: [first + second], left, right, returns=[both])[0]
 
 
 def _column(index: int) -> int:
@@ -102,7 +102,7 @@ def row_max(matrix: jax.Array) -> jax.Array:
     if interpreted():
         return matrix.max(axis=1)
 
-    def emit(_: Any, registers: list[Any]) -> list[Any]:
+    def emit(registers: list[Any]) -> list[Any]:
         return [[_over_lanes(_maximum, _fold(_maximum, row)) for row in split_rows(registers)]]
 
     return inline(emit, matrix, returns=[_ROW_VALUES])[0]
@@ -113,7 +113,7 @@ def partial_row_sum(matrix: jax.Array) -> jax.Array:
     if interpreted():
         return matrix.sum(axis=1)
 
-    def emit(_: Any, registers: list[Any]) -> list[Any]:
+    def emit(registers: list[Any]) -> list[Any]:
         return [[_fold(arith.addf, row) for row in split_rows(registers)]]
 
     return inline(emit, matrix, returns=[_ROW_VALUES])[0]
@@ -123,7 +123,7 @@ def total_row_sum(shares: jax.Array) -> jax.Array:
     if interpreted():
         return shares
 
-    def emit(_: Any, rows: list[Any]) -> list[Any]:
+    def emit(rows: list[Any]) -> list[Any]:
         return [[_over_lanes(arith.addf, share) for share in rows]]
 
     return inline(emit, shares, returns=[_ROW_VALUES])[0]
@@ -134,7 +134,7 @@ def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.minimum(a * b, jnp.finfo(jnp.float32).max)
 
-    def emit(_: Any, left: list[Any], right: list[Any]) -> list[Any]:
+    def emit(left: list[Any], right: list[Any]) -> list[Any]:
         text, pairs = "mul.rn.f32 $0, $1, $2;", zip(left, right, strict=True)
         return [[ptx(text, *pair, results=[f32()], pure=True)[0] for pair in pairs]]
 
@@ -153,7 +153,7 @@ def keep_columns(
             continue
 
         def emit(
-            _: Any, registers: list[Any], bounds: list[Any], other: Any, test: str = comparison
+            registers: list[Any], bounds: list[Any], other: Any, test: str = comparison
         ) -> list[Any]:
             # Moving the lane's offset into the bound leaves a comparison with a constant.
             bounds = [arith.subi(row, first_column()) for row in bounds]
@@ -175,7 +175,7 @@ def keep_bits(matrix: jax.Array, words: Sequence[jax.Array], fill: float) -> jax
         bits = jnp.stack(words, axis=1)[:, columns // WORD_BITS] >> columns % WORD_BITS
         return jnp.where(bits & 1, matrix, fill)
 
-    def emit(_: Any, registers: list[Any], other: Any, *row_words: list[Any]) -> list[Any]:
+    def emit(registers: list[Any], other: Any, *row_words: list[Any]) -> list[Any]:
         shifted = [[arith.shrui(row, first_column()) for row in word] for word in row_words]
         kept = []
         for index, register in enumerate(registers):

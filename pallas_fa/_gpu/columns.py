@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu.gmem import Window, row_pointer
+from pallas_fa._gpu.launch import (
     ROWS,
     f32,
     inline,
@@ -16,7 +17,6 @@ from pallas_fa.attention.gpu.hopper.launch import (
     ptx,
     shared_address,
 )
-from pallas_fa.attention.gpu.hopper.windows import Window, row_pointer
 
 COLUMNS = 64
 SLOT_BYTES = COLUMNS * 4
@@ -47,7 +47,7 @@ def stage(window: Window, ref: Any, slot: jax.Array, factor: float, absent: floa
     and.b32 t, lane, 24; mad.lo.s32 at, t, 8, $2; and.b32 t, lane, 3; mad.lo.s32 at, t, 16, at;
     and.b32 t, lane, 4; mad.lo.s32 at, t, 2, at; st.shared.v2.f32 [at], {x, y};"""
 
-    def emit(_: Any, tensor: Any, row: Any, zero: Any, *operands: Any) -> None:
+    def emit(tensor: Any, row: Any, zero: Any, *operands: Any) -> None:
         ptx(text, row_pointer(tensor, row, zero), *operands)
 
     address = shared_address(ref) + slot * SLOT_BYTES
@@ -60,7 +60,7 @@ def read(ref: Any, slot: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.broadcast_to(ref[slot], (ROWS, COLUMNS))
 
-    def emit(_: Any, address: Any) -> list[Any]:
+    def emit(address: Any) -> list[Any]:
         registers = []
         for offset in range(0, SLOT_BYTES, 64):
             text = f""".reg .b32 at; mov.b32 at, %tid.x; and.b32 at, at, 3;

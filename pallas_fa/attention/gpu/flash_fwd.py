@@ -16,20 +16,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_fa._gpu import barriers as sync
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import launch, registers
+from pallas_fa._gpu import smem as tiles
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.registers import across
+from pallas_fa._gpu.smem import Tile, round_up
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.feed import Feed
-from pallas_fa.attention.gpu.hiding import hide_keys, pack_mask
-from pallas_fa.attention.gpu.hopper import launch, registers, sync, tiles, windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS
-from pallas_fa.attention.gpu.hopper.registers import across
-from pallas_fa.attention.gpu.hopper.tiles import Tile, round_up
-from pallas_fa.attention.gpu.results import Results, merge_parts, result_types, store_result
+from pallas_fa.attention.gpu.epilogue import Results, merge_parts, result_types, store_result
+from pallas_fa.attention.gpu.mask import hide_keys, pack_mask
+from pallas_fa.attention.gpu.producer import Feed
+from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.tiling import SHORT_ROW, Tiling
+from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.softmax import RowState
-from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.schedule import NONE
-from pallas_fa.attention.tiling import SHORT_ROW, Tiling
-from pallas_fa.attention.work import Item, read_item
 
 _IN_FLIGHT = 128 << 10  # bytes of K and V; with more, device memory delivers less
 _EARLY_COLUMNS = 16  # whose weights fit, after the row maxima, under the weighted sum

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import launch, registers
+from pallas_fa._gpu.registers import across
+from pallas_fa._gpu.smem import round_up
 from pallas_fa.attention.gpu import tensors
-from pallas_fa.attention.gpu.hopper import launch, registers, windows
-from pallas_fa.attention.gpu.hopper.registers import across
-from pallas_fa.attention.gpu.hopper.tiles import round_up
+from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.tiling import Tiling
+from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.softmax import LOWEST
 from pallas_fa.attention.layouts import lse_shape, out_shape
-from pallas_fa.attention.plan import Plan
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.schedule import NONE
-from pallas_fa.attention.tiling import Tiling
-from pallas_fa.attention.work import Item, read_item
 
 _MERGE_BLOCKS = 2  # a core; more take longer to start than they save
 _MERGE_REGISTERS = 192  # that a thread may fill with loads in flight

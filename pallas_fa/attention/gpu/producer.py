@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu.barriers import Ring
+from pallas_fa._gpu.launch import ROWS, divide
+from pallas_fa._gpu.smem import SLAB_COLUMNS, Tile
 from pallas_fa.attention.gpu import tensors
-from pallas_fa.attention.gpu.hopper import windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS, divide
-from pallas_fa.attention.gpu.hopper.sync import Ring
-from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, Tile
+from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.tiling import Tiling
+from pallas_fa.attention.gpu.scheduler.work import L2_BYTES, Item, read_item
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.schedule import NONE
-from pallas_fa.attention.tiling import Tiling
-from pallas_fa.attention.work import L2_BYTES, Item, read_item
 
 
 def for_each_item(items: Any, core: jax.Array, visit: Callable[..., Any], start: Any) -> Any:

@@ -116,9 +116,13 @@ def laid_out(value: jax.Array) -> jax.Array:
 
 
 def inline(
-    emit: Callable[..., Any], *values: Any, refs: Sequence[Any] = (), returns: Sequence[Any] = ()
+    emit: Callable[..., Any],
+    *values: Any,
+    refs: Sequence[Any] = (),
+    returns: Sequence[Any] = (),
+    with_context: bool = False,
 ) -> list[jax.Array]:
-    """Calls `emit(context, *refs, *values)` at lowering time, on MLIR values.
+    """Calls `emit(*refs, *values)` at lowering time, after the launch context if `with_context`.
 
     A scalar arrives as one value, and an array as the list of this thread's registers. `emit`
     returns the same form for each entry of `returns`, which gives the shapes and dtypes.
@@ -131,7 +135,7 @@ def inline(
     )
     def call(context: Any, *arguments: Any) -> list[mgpu.FragmentedArray]:
         registers = map(_to_registers, arguments[len(refs) :])
-        results = emit(context, *arguments[: len(refs)], *registers) or ()
+        results = emit(*[context] * with_context, *arguments[: len(refs)], *registers) or ()
         return [_from_registers(r, t) for r, t in zip(results, result_types, strict=True)]
 
     return call(*refs, *arrays)
@@ -194,13 +198,13 @@ def ptx(text: str, *operands: Any, results: Sequence[Any] = (), pure: bool = Fal
 
 def run_ptx(text: str, *scalars: Any) -> None:
     """PTX with scalar operands and no result."""
-    inline(lambda _, *operands: ptx(text, *operands), *scalars)
+    inline(lambda *operands: ptx(text, *operands), *scalars)
 
 
 def shared_address(ref: Any) -> jax.Array:
     """The byte address of a shared-memory buffer."""
 
-    def emit(_: Any, buffer: Any) -> list[Any]:
+    def emit(buffer: Any) -> list[Any]:
         return [llvm.ptrtoint(i32(), mgpu_utils.memref_ptr(buffer))]
 
     return inline(emit, refs=[ref], returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu.launch import (
     ROWS,
     WARPGROUP_THREADS,
     f32,
@@ -41,9 +41,7 @@ def put(ref: Any, stage: jax.Array, matrix: jax.Array) -> None:
         ref[stage] = matrix
         return
     text = _move("st.shared.v4.f32 {at}, {four};", 0, 1)
-    inline(
-        lambda _, at, values: ptx(text, at, *values), shared_address(ref) + stage * BYTES, matrix
-    )
+    inline(lambda at, values: ptx(text, at, *values), shared_address(ref) + stage * BYTES, matrix)
 
 
 def take(ref: Any, stage: jax.Array) -> jax.Array:
@@ -51,7 +49,7 @@ def take(ref: Any, stage: jax.Array) -> jax.Array:
         return ref[stage]
     text = _move("ld.shared.v4.f32 {four}, {at};", _REGISTERS, 0)
     return inline(
-        lambda _, at: [ptx(text, at, results=[f32()] * _REGISTERS)],
+        lambda at: [ptx(text, at, results=[f32()] * _REGISTERS)],
         shared_address(ref) + stage * BYTES,
         returns=[jax.ShapeDtypeStruct((ROWS, ROWS), jnp.float32)],
     )[0]

@@ -16,10 +16,10 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
-from pallas_fa.attention.gpu.hopper.launch import ROWS, divide, f32, i32, inline, interpreted, ptx
-from pallas_fa.attention.gpu.hopper.registers import first_column, row_index, split_rows
-from pallas_fa.attention.gpu.hopper.sync import ONE_LANE
-from pallas_fa.attention.gpu.hopper.tiles import SLAB_COLUMNS, SLAB_ROW_BYTES, Tile, narrow
+from pallas_fa._gpu.barriers import ONE_LANE
+from pallas_fa._gpu.launch import ROWS, divide, f32, i32, inline, interpreted, ptx
+from pallas_fa._gpu.registers import first_column, row_index, split_rows
+from pallas_fa._gpu.smem import SLAB_COLUMNS, SLAB_ROW_BYTES, Tile, narrow
 
 _FAR = 1 << 30
 _LONGEST_AXIS = 0x7FFF0000
@@ -151,7 +151,9 @@ def copy_in(window: Window, tile: Tile, barrier: Any, once: bool = False) -> Non
     def emit(context: Any, tensor: Any, *operands: Any) -> None:
         ptx(text, tensor_map(context, tensor, window, window.tokens), *operands)
 
-    inline(emit, tile.address(), barrier, *coordinates(window), refs=[window.ref])
+    inline(
+        emit, tile.address(), barrier, *coordinates(window), refs=[window.ref], with_context=True
+    )
 
 
 def row_pointer(tensor: Any, row: Any, column: Any) -> Any:
@@ -187,7 +189,7 @@ def load(window: Window, columns: int | None = None, column: Any = 0) -> jax.Arr
         matrix = window.read(ROWS, columns or 1, column)
         return matrix if columns else matrix[:, 0]
 
-    def emit(_: Any, tensor: Any, rows: list[Any], exists: list[Any], start: Any) -> list[Any]:
+    def emit(tensor: Any, rows: list[Any], exists: list[Any], start: Any) -> list[Any]:
         if columns:
             start = arith.addi(start, first_column())
             text = "mov.b32 $0, 0; mov.b32 $1, 0; @p ld.global.v2.f32 {{$0, $1}}, [$2 + {}];"
@@ -215,7 +217,7 @@ def gather(ref: Any, rows: jax.Array, column: Any = 0) -> jax.Array:
     if interpreted():
         return ref[...].reshape(-1, ref.shape[-1]).at[rows, column].get(mode="fill")
 
-    def emit(_: Any, tensor: Any, indices: list[Any], at: Any) -> list[Any]:
+    def emit(tensor: Any, indices: list[Any], at: Any) -> list[Any]:
         text, results = "ld.global.nc.b32 $0, [$1];", [tensor.type.element_type]
         return [[ptx(text, row_pointer(tensor, row, at), results=results)[0] for row in indices]]
 
@@ -270,7 +272,7 @@ def store_interpreted(window: Window, matrix: jax.Array, column: Any) -> None:
     lax.cond(window.count >= window.tokens, lambda: put(0, block), token_by_token)
 
 
-def _store_per_row(_: Any, tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
+def _store_per_row(tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
     # Only a row's first lane has a column left to store.
     starts = _row_starts(tensor, rows, exists, arith.addi(column, first_column()))
     for start, value in zip(starts, values, strict=True):
@@ -278,7 +280,7 @@ def _store_per_row(_: Any, tensor: Any, rows: Any, exists: Any, column: Any, val
 
 
 def _store_float32(
-    _: Any, tensor: Any, rows: Any, exists: Any, column: Any, values: Any, operation: str
+    tensor: Any, rows: Any, exists: Any, column: Any, values: Any, operation: str
 ) -> None:
     starts = _row_starts(tensor, rows, exists, arith.addi(column, first_column()))
     for start, row in zip(starts, split_rows(values), strict=True):
@@ -287,7 +289,7 @@ def _store_float32(
             ptx(_guard(1, index * 4) + text, *start, *row[index : index + 2])
 
 
-def _store_16_bit(_: Any, tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
+def _store_16_bit(tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
     """Transposes among a row's four lanes, so that each stores 16 contiguous bytes."""
     lane_column = arith.muli(first_column(), mgpu.c(4, i32()))
     starts = _row_starts(tensor, rows, exists, arith.addi(column, lane_column))

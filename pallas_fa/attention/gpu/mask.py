@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa.attention.gpu.hopper import registers, windows
-from pallas_fa.attention.gpu.hopper.launch import ROWS
-from pallas_fa.attention.gpu.hopper.registers import WORD_BITS
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import registers
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.registers import WORD_BITS
+from pallas_fa.attention.gpu.scheduler.tiling import Tiling
+from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.masks import key_range, query_range
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.tiling import Tiling
-from pallas_fa.attention.work import Item
 
 
 def pack_mask(mask: jax.Array | None, extent: int, block: int) -> jax.Array | None:

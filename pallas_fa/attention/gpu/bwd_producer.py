@@ -10,11 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_fa._gpu import barriers as sync
+from pallas_fa._gpu import columns, handover, launch
+from pallas_fa._gpu import gmem as windows
+from pallas_fa._gpu import smem as tiles
+from pallas_fa._gpu import tma as sums
+from pallas_fa._gpu.smem import Tile
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.hopper import columns, handover, launch, sums, sync, tiles, windows
-from pallas_fa.attention.gpu.hopper.tiles import Tile
-from pallas_fa.attention.gpu.key_tiles import PARTS, QUERIES, is_wide, tile_keys
-from pallas_fa.attention.gpu.key_walk import Queries, Visit, Walk
+from pallas_fa.attention.gpu.bwd_tile_loop import Queries, Visit, Walk
+from pallas_fa.attention.gpu.scheduler.backward import PARTS, QUERIES, is_wide, tile_keys
 from pallas_fa.attention.problem import Spec
 
 _STAGES = 2

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_fa.attention.gpu.hopper.launch import (
+from pallas_fa._gpu.launch import (
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
     divide,
