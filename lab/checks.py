@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from lab import reference
-from lab.verdicts import attention, router
+from lab.ops.attention import verdict as attention
+from lab.ops.router import verdict as router
 from lab.verdicts.verdict import Verdict
 
 

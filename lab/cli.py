@@ -16,7 +16,12 @@ from npu_runner.store import StoreError
 AGREE, MISMATCH, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 DEBUG_VARIABLE = "OPLAB_TRACEBACK"
 
-# Each is the function `command` of lab/commands/NAME.py.
+# Each is the function `command` of lab/commands/NAME.py, or of the module named here.
+OP_COMMANDS = {
+    "attention": "lab.ops.attention.command",
+    "plan": "lab.ops.attention.plans.command",
+    "router": "lab.ops.router.command",
+}
 COMMANDS: dict[str, str] = {
     "add": "Store case lists, tensors, or outputs computed elsewhere.",
     "explain": "Say why a backend differs from the reference.",
@@ -64,7 +69,8 @@ def _app(chosen: str) -> typer.Typer:
     for name, summary in COMMANDS.items():
         function = _listed_only
         if name == chosen:
-            function = _guarded(importlib.import_module(f"lab.commands.{name}").command)
+            module = importlib.import_module(OP_COMMANDS.get(name, f"lab.commands.{name}"))
+            function = _guarded(module.command)
         app.command(name, short_help=summary)(function)
     return app
 

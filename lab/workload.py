@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.reference import attention_op, layouts
+from lab.ops.attention import reference as attention_op
+from lab.ops.attention.reference import layouts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -90,8 +90,11 @@ def test_a_package_imports_only_what_it_may(folder):
 
 
 def test_the_reference_shares_no_code_with_the_kernels():
-    used = {name for source in sources("lab/reference").values() for name in imports_of(*source)}
+    modules = {name: source for name, source in sources("lab/ops").items() if ".reference" in name}
+    assert {"lab.ops.attention.reference.head", "lab.ops.router.reference"} <= set(modules)
+    used = {name for source in modules.values() for name in imports_of(*source)}
     assert not {name.split(".")[0] for name in used} & {"pallas_fa", "npu_runner", *JAX}
+    assert all(".reference" in name for name in used if name.startswith("lab."))
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ Every builder returns a `Recipe` that is already checked, or raises ValueError. 
 exists until `Recipe.write` or `Recipe.inputs`.
 """
 
-from lab.cases.attention_cases import attention, attention_of_shapes
 from lab.cases.recipe import Recipe, check, from_tensors, keywords, locate
-from lab.cases.router_cases import router
 from lab.cases.values import ExampleUniform, Normal, Uniform
+from lab.ops.attention.cases import attention, attention_of_shapes
+from lab.ops.router.cases import router
 
 __all__ = [
     "ExampleUniform",

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from lab.cases import attention_cases, router_cases
 from lab.cases.recipe import Recipe
 from lab.cases.values import ExampleUniform
+from lab.ops.attention import cases as attention_cases
+from lab.ops.router import cases as router_cases
 
 _BF16_CAUSAL = {"dtype": "bfloat16", "causal": True}
 

@@ -13,10 +13,10 @@ from lab.cases import room
 from lab.cases.values import float_dtype
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
-from lab.explain.call import Call
 from lab.intake import arrays, case_lists, dumps, storing
 from lab.ops import OPS
-from lab.shrink.cuts import keep_sequences
+from lab.ops.attention.call import Call
+from lab.ops.attention.cuts import keep_sequences
 from npu_runner.store import Case, Run, Store
 
 type Row = dict[str, Any]

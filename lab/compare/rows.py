@@ -63,7 +63,7 @@ def judge(
     Outputs that were `imported` from elsewhere may lack all but `out` or `indices`.
     """
     op = OPS[case.op]
-    required, optional = op.owed(case.params, inputs)
+    required, optional = op.required_outputs(case.params, inputs)
     if imported:
         required, optional = required[:1], required[1:] + optional
     verdict = op.judge(outputs, cases.keywords(case, inputs), inputs, wanted, ordered_ties)

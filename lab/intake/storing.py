@@ -37,7 +37,7 @@ def checked_outputs(
     """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
     cotangents = contract.result_shapes(op, params, inputs)
     first = inputs[OPS[op].inputs[0]]
-    (main, *_), _ = OPS[op].owed(params, inputs)
+    (main, *_), _ = OPS[op].required_outputs(params, inputs)
     shapes = {f"d{key}": inputs[key].shape for key in inputs if "dout" in inputs}
     shapes |= dict.fromkeys(("out", "indices", "routed_weights"), cotangents["dout"])
     shapes |= {"lse": cotangents.get("dlse"), "shared_weights": cotangents.get("dshared")}

@@ -26,7 +26,7 @@ class Op:
     # (outputs, arguments, stored inputs, the reference's result, whether ties must be in order)
     judge: Callable[[Tensors, Arguments, Tensors, Tensors, bool], Verdict]
     # (parameters, stored inputs) -> the outputs that a run must hold, and those that it should
-    owed: Callable[[Arguments, Tensors], tuple[list[str], list[str]]]
+    required_outputs: Callable[[Arguments, Tensors], tuple[list[str], list[str]]]
     # (arguments, with gradients) -> the least FLOPs and bytes of one call
     work: Callable[[Arguments, bool], tuple[float | None, float]]
     optional_inputs: Sequence[str] = ()

@@ -11,8 +11,8 @@ import numpy as np
 from lab import compare, expected, output, reference
 from lab.compare import Row
 from lab.explain import Explanation, arguments_of, explain
-from lab.explain.trial import Trial
 from lab.ops import OPS
+from lab.ops.attention.explain.trial import Trial
 from lab.report import heat
 from npu_runner.store import Case, Store, StoreError
 

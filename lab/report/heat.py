@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.explain.trial import Trial
-from lab.verdicts import router
+from lab.ops.attention.explain.trial import Trial
+from lab.ops.router import verdict as router
 
 MAX_COLUMNS, MAX_LINES = 256, 32
 # A level's upper bound, colour, character in Markdown, and legend.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lab import cases
-from lab.commands.attention_flags import AttentionFlags
+from lab.ops.attention.flags import AttentionFlags
 from npu_runner.store import Store
 from tests.lab.workbench import oplab, small, store_of
 

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from lab import cases, expected, reference
-from lab.explain import arguments_of, attention, explain_outputs, places
-from lab.explain.findings import Cause
+from lab.explain import arguments_of, explain_outputs
+from lab.ops.attention.explain import places
+from lab.ops.attention.explain import search as attention
+from lab.ops.findings import Cause
 from tests.lab.workbench import honest_outputs, kernel, oplab, put_run, small, store_of
 
 
@@ -105,8 +107,8 @@ def test_a_scale_near_a_usual_one_is_fitted_from_the_lse():
 
 
 def test_a_sampled_case_is_explained(monkeypatch):
-    monkeypatch.setattr("lab.ops.attention.MOST_SCORES", 100)
-    monkeypatch.setattr("lab.ops.attention.SAMPLED_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.op.MOST_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.op.SAMPLED_SCORES", 100)
     found = computed_with(small(window=(9, 0)), window=(8, 0))
     assert names(found.causes) == ["window-off-by-one"] and "all 32 checked" in found.evidence[0]
 

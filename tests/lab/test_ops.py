@@ -26,7 +26,7 @@ TOP_K = ops.Op(
     check=lambda params, tensors: {"dout": (tensors["x"].shape[0], params["k"])},
     expect=expect,
     judge=judge,
-    owed=lambda params, inputs: (["values", "indices"], []),
+    required_outputs=lambda params, inputs: (["values", "indices"], []),
     work=lambda given, grad: (None, given["x"].nbytes),
 )
 

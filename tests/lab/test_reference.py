@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lab import cases, reference
-from lab.reference import head
-from lab.reference.layouts import Sequences
+from lab.ops.attention.reference import head
+from lab.ops.attention.reference.layouts import Sequences
 
 
 def counting(q_len, kv_len, **keywords):

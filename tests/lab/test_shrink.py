@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from experiments.faults import catalogue
 from lab import cases, reference
 from lab.commands import shrink as command
-from lab.explain.call import Call
-from lab.shrink import cuts
+from lab.ops.attention import cuts
+from lab.ops.attention.call import Call
 from tests.lab.workbench import KERNELS, kernel, oplab, put_run, small, store_of
 
 FAULTS = {fault.bug: fault for fault in catalogue.FAULTS}

@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 
 from lab import cases, reference
-from lab.verdicts import ascend_rule, attention, router
+from lab.ops.attention import verdict as attention
+from lab.ops.router import verdict as router
+from lab.verdicts import ascend_rule
 
 GRADIENTS = ("dq", "dk", "dv")
 

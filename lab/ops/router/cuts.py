@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.shrink.cuts import portions
+from lab.ops.attention.cuts import portions
 from npu_runner.store import ROUTER_DEFAULTS
 
 type Arguments = dict[str, Any]

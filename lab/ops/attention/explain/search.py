@@ -7,36 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from lab.explain import mask_mistakes, output_slips, places, precision, tensor_mistakes
-from lab.explain.findings import Cause, Explanation
-from lab.explain.trial import Spot, Trial
+from lab.ops.attention.explain import mask_faults, output_faults, places, precision, tensor_faults
+from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.attention.reference import blas
+from lab.ops.attention.verdict import judge
+from lab.ops.findings import Cause, Explanation
 from lab.output import cell
-from lab.reference import blas
-from lab.verdicts.attention import judge
 
 type Hypothesis = Callable[[Trial], Iterator[Trial]]
 
 # Where two fit equally, the earlier is reported as the cause.
 MISTAKES: tuple[Hypothesis, ...] = (
-    tensor_mistakes.layout,
-    tensor_mistakes.head_pairing,
-    mask_mistakes.block_table,
-    mask_mistakes.alignment,
-    mask_mistakes.window,
-    mask_mistakes.causal,
-    mask_mistakes.padded_diagonal,
-    mask_mistakes.dense_mask,
-    mask_mistakes.lengths,
-    tensor_mistakes.sinks,
-    tensor_mistakes.scale,
-    tensor_mistakes.softcap,
+    tensor_faults.layout,
+    tensor_faults.head_pairing,
+    mask_faults.block_table,
+    mask_faults.alignment,
+    mask_faults.window,
+    mask_faults.causal,
+    mask_faults.padded_diagonal,
+    mask_faults.dense_mask,
+    mask_faults.lengths,
+    tensor_faults.sinks,
+    tensor_faults.scale,
+    tensor_faults.softcap,
 )
 SLIPS: tuple[Hypothesis, ...] = (
-    output_slips.padding,
-    output_slips.empty_rows,
-    output_slips.not_finite,
-    output_slips.lse_convention,
-    output_slips.lse_rounded,
+    output_faults.padding,
+    output_faults.empty_rows,
+    output_faults.not_finite,
+    output_faults.lse_convention,
+    output_faults.lse_rounded,
 )
 # Slips that a mistake may be behind (lengths ignored, sinks dropped) -> the tensor that shows it.
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
@@ -60,7 +60,7 @@ def explain_attention(
         return found
     given = Trial.of(arguments, outputs, expected)
     with np.errstate(all="ignore"), blas.single_threaded():
-        oriented = output_slips.axes(given)
+        oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
         _search(given, _with_slips(oriented), found)
     return found
@@ -69,7 +69,7 @@ def explain_attention(
 def _search(given: Trial, base: Trial, found: Explanation) -> None:
     """One mistake, a fitted number, lost precision, two mistakes: the first of these that fits."""
     # Rows that were put right for the stored call may be other rows under a mistake.
-    start, call = output_slips.axes(given), given.call
+    start, call = output_faults.axes(given), given.call
     symptoms = [_SYMPTOMS[cause.name] for cause in base.causes if cause.name in _SYMPTOMS]
     if symptoms and not base.wrong:
         name = symptoms[0]
@@ -80,7 +80,7 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
     usable = name and base.outputs[name].shape == base.expected[name].shape
     spots = base.spots(name) if usable else []
     if not spots:
-        _conclude(given, [_with_slips(base, [output_slips.constant_factor])], found)
+        _conclude(given, [_with_slips(base, [output_faults.constant_factor])], found)
         return
     fits = _fits(base, _singles(start, MISTAKES), spots, name, found)
     if all("lse" in fit.wrong for fit in fits):  # a usual scale may only be near the real one
@@ -135,7 +135,7 @@ def _fits(
             if name in candidate.wrong or candidate.worst(name) * IMPROVEMENT > base.worst(name):
                 continue
             if name == "out" or "out" not in candidate.wrong:
-                fits.append(_with_slips(candidate, [output_slips.constant_factor]))
+                fits.append(_with_slips(candidate, [output_faults.constant_factor]))
     return fits
 
 
@@ -153,16 +153,16 @@ def _pairs(trial: Trial) -> Iterator[Trial]:
 
 def _fitted(trial: Trial, spots: list[Spot], name: str) -> Iterator[Trial]:
     """The outputs divided by a constant, and the scale that comes closest at the worst spot."""
-    if len(np.unique(trial.at(spots[0], name)[1]["out"])) < output_slips.MIN_VALUES_TO_FIT:
+    if len(np.unique(trial.at(spots[0], name)[1]["out"])) < output_faults.MIN_VALUES_TO_FIT:
         return  # one free number would fit anything
-    for divided in output_slips.constant_factor(trial):
+    for divided in output_faults.constant_factor(trial):
         if divided.outputs[name] is not trial.outputs[name]:
             yield divided
     # The LSE is float32, so it gives more digits, unless it has a fault of its own.
     for tensor in ("lse", "out"):
         if tensor in trial.wrong and trial.outputs[tensor].shape == trial.expected[tensor].shape:
             scale = _closest_scale(trial, spots[0], tensor)
-            yield tensor_mistakes.wrong_scale(trial, scale, "fitted to the output")
+            yield tensor_faults.wrong_scale(trial, scale, "fitted to the output")
 
 
 def _closest_scale(trial: Trial, spot: Spot, name: str) -> float:

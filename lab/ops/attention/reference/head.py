@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from lab.reference import rounding
-from lab.reference.rounding import FLOAT32_ULP, MARGIN, Precision, norms, peak
+from lab.ops.attention.reference import rounding
+from lab.ops.attention.reference.rounding import FLOAT32_ULP, MARGIN, Precision, norms, peak
 
 BLOCK_ELEMENTS = 2**22
 BLOCK_ROWS = 128

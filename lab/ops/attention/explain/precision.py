@@ -11,9 +11,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lab.explain.call import Call
-from lab.explain.findings import Cause
-from lab.explain.trial import Spot, Trial
+from lab.ops.attention.call import Call
+from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.findings import Cause
 
 ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4
 REPRODUCED = 0.5  # of the error may be left

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lab.reference import blas, layouts
-from lab.reference.head import Head, solve
-from lab.reference.rounding import Precision
+from lab.ops.attention.reference import blas, layouts
+from lab.ops.attention.reference.head import Head, solve
+from lab.ops.attention.reference.rounding import Precision
 
 # Library keywords that choose how a result is computed, never what it is.
 IGNORED_KEYWORDS = frozenset(

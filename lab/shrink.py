@@ -11,8 +11,9 @@ import numpy as np
 
 from lab import cases
 from lab.explain import Explanation
-from lab.explain.call import Call
-from lab.shrink import cuts, router_cuts
+from lab.ops.attention import cuts
+from lab.ops.attention.call import Call
+from lab.ops.router import cuts as router_cuts
 from npu_runner.store import Run
 
 

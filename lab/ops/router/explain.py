@@ -8,11 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lab.explain.findings import Cause, Explanation
-from lab.explain.places import among
+from lab.ops.attention.explain.places import among
+from lab.ops.findings import Cause, Explanation
+from lab.ops.router import reference as router_op
+from lab.ops.router import verdict as rule
 from lab.output import cell
-from lab.reference import router_op
-from lab.verdicts import router as rule
 from lab.verdicts.verdict import Verdict
 
 WEIGHTS = ("routed_weights", "shared_weights")

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from lab.explain.findings import Cause
-from lab.explain.trial import Trial
+from lab.ops.attention.explain.trial import Trial
+from lab.ops.findings import Cause
 
 MIN_VALUES_TO_FIT = 16
 LEAST_LSE_FACTOR = 0.05  # LSEs are much alike, so a factor nearer to 1 would fit any offset

@@ -5,8 +5,8 @@ import inspect
 import numpy as np
 
 from lab import devices, reference
+from lab.ops.attention import verdict as rule
 from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
-from lab.verdicts import attention as rule
 from lab.verdicts.verdict import Verdict
 from lab.workload import Geometry
 
@@ -62,7 +62,7 @@ def _judge(
     return rule.judge(outputs, wanted, inputs["q"].dtype)
 
 
-def _owed(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
+def _required_outputs(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
     gradients = [f"d{name}" for name in ("q", "k", "v", "sinks") if {name, "dout"} <= set(inputs)]
     return ["out", *gradients], ["lse"] * bool(params.get("return_lse"))
 
@@ -89,7 +89,7 @@ OP = Op(
     check=_check,
     expect=_expect,
     judge=_judge,
-    owed=_owed,
+    required_outputs=_required_outputs,
     work=_work,
     most_interpreted=2**19,
 )

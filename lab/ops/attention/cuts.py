@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.explain.call import Call
-from lab.reference import layouts
+from lab.ops.attention.call import Call
+from lab.ops.attention.reference import layouts
 
 MIN_HEAD_DIM = 16
 _SIDES = {"q": ("q", "dout", "dlse"), "kv": ("k", "v")}

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lab import reference
-from lab.explain.call import Call
-from lab.explain.findings import Cause
-from lab.verdicts.attention import FLOAT32_TENSORS, TENSORS
+from lab.ops.attention.call import Call
+from lab.ops.attention.verdict import FLOAT32_TENSORS, TENSORS
+from lab.ops.findings import Cause
 from lab.verdicts.verdict import chunks, error_ratios
 
 SPOT_ROWS = 8

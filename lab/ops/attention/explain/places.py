@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lab.explain.mask_mistakes import TILES
-from lab.explain.trial import Trial
+from lab.ops.attention.explain.mask_faults import TILES
+from lab.ops.attention.explain.trial import Trial
 
 MAX_RANGES = 6
 # An error points at one key if its direction is this close to that key's.

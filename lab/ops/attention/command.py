@@ -7,11 +7,12 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from lab import backends, example_dumps, expected, output
+from lab import backends, expected, output
 from lab.commands import options
-from lab.commands.attention_flags import AttentionFlags
 from lab.commands.run_flags import RunFlags, run_and_compare, store_generated
 from lab.compare import Row, display
+from lab.ops.attention import example_dumps
+from lab.ops.attention.flags import AttentionFlags
 from lab.verdicts import ascend_rule
 from npu_runner.store import Case, Store
 

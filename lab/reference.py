@@ -1,6 +1,6 @@
 """The float64 NumPy reference. It shares no code with the kernels."""
 
-from lab.reference.attention_op import attention
-from lab.reference.router_op import route
+from lab.ops.attention.reference import attention
+from lab.ops.router.reference import route
 
 __all__ = ["attention", "route"]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lab.explain.findings import Cause
-from lab.explain.trial import Trial
+from lab.ops.attention.explain.trial import Trial
+from lab.ops.findings import Cause
 
 TILES = (16, 32, 64, 128, 256, 512)
 MAX_DENSE_ELEMENTS = 2**26

@@ -9,7 +9,7 @@ import numpy as np
 
 from lab import cases, reference
 from lab.intake.dumps import read_dump
-from lab.reference import layouts
+from lab.ops.attention.reference import layouts
 from lab.verdicts import ascend_rule
 from lab.workload import Geometry
 from npu_runner.core.files import Replacement

@@ -9,8 +9,8 @@ import typer
 from lab import cases, output
 from lab.cases.values import Random
 from lab.commands import options
-from lab.commands.attention_flags import AttentionFlags
-from lab.plans import display, metadata, rows
+from lab.ops.attention.flags import AttentionFlags
+from lab.ops.attention.plans import display, metadata, rows
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.gpu.scheduler.plan import make_plan

@@ -7,10 +7,10 @@ import numpy as np
 
 from lab import backends, cases, compare
 from lab import expected as references
-from lab.explain.attention import explain_attention
-from lab.explain.findings import Cause, Explanation
-from lab.explain.router import explain_router
-from lab.ops.router import cotangents as router_cotangents
+from lab.ops.attention.explain.search import explain_attention
+from lab.ops.findings import Cause, Explanation
+from lab.ops.router.explain import explain_router
+from lab.ops.router.op import cotangents as router_cotangents
 from npu_runner.store import Case, Store
 
 __all__ = ["Cause", "Explanation", "arguments_of", "explain", "explain_outputs"]

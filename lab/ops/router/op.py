@@ -4,7 +4,7 @@ import numpy as np
 
 from lab import reference
 from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
-from lab.verdicts import router as rule
+from lab.ops.router import verdict as rule
 from lab.verdicts.verdict import Verdict
 from npu_runner.store import ROUTER_DEFAULTS
 
@@ -50,7 +50,7 @@ def _judge(
     return rule.judge(outputs, ordered_ties=ordered_ties, **given, **cotangents(inputs))
 
 
-def _owed(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
+def _required_outputs(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
     required = ["indices", "routed_weights"] + ["shared_weights"] * bool(params.get("n_shared"))
     return required + ["dlogits"] * ("dout" in inputs), []
 
@@ -70,6 +70,6 @@ OP = Op(
     check=_check,
     expect=_expect,
     judge=_judge,
-    owed=_owed,
+    required_outputs=_required_outputs,
     work=_work,
 )

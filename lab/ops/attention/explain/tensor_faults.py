@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lab.explain.findings import Cause
-from lab.explain.trial import Trial
-from lab.reference import layouts
+from lab.ops.attention.explain.trial import Trial
+from lab.ops.attention.reference import layouts
+from lab.ops.findings import Cause
 
 # Each layout with its token and head axes exchanged.
 _SWAPPED = {"BSND": "BNSD", "BNSD": "BSND", "TND": "NTD"}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.reference import layouts
-from lab.reference.layouts import Sequences
+from lab.ops.attention.reference import layouts
+from lab.ops.attention.reference.layouts import Sequences
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lab.reference import router_op
+from lab.ops.router import reference as router_op
 from lab.verdicts.verdict import Verdict
 
 TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")

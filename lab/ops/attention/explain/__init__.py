@@ -1,0 +1,1 @@
+"""Why attention outputs differ from the reference; `search.py` is the entry."""

@@ -1,0 +1,1 @@
+"""All that the lab knows about the router; `op.py` ties it together."""
