@@ -2,9 +2,9 @@
 
 from pallas_fa import ascend
 from pallas_fa.attention.api import flash_attention, plan_attention
-from pallas_fa.attention.context_parallel import context_parallel_attention, zigzag_order
 from pallas_fa.attention.drop_in import dot_product_attention
 from pallas_fa.attention.merge import merge_attention
+from pallas_fa.attention.parallel.context import context_parallel_attention, zigzag_order
 from pallas_fa.router.api import route
 from pallas_fa.topk.api import top_k
 

@@ -10,9 +10,9 @@ from experiments.tpu_bench.contenders import Setting
 from experiments.tpu_bench.steps import Steps
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.tpu import hiding
+from pallas_fa.attention.tpu import mask
+from pallas_fa.attention.tpu.schedule import Visit, block_range, list_visits
 from pallas_fa.attention.tpu.tiling import Tiling, backward_tiling, forward_tiling
-from pallas_fa.attention.tpu.visits import Visit, block_range, list_visits
 
 
 def head_cycles(setting: Setting, steps: Steps, length: int) -> int:
@@ -24,7 +24,7 @@ def head_cycles(setting: Setting, steps: Steps, length: int) -> int:
         first, stop = block_range(visit, setting.keys)
         # The forward pass takes its first maxima from the last block, in a masked step.
         candidates = range(first, stop if setting.backward else stop - 1)
-        unmasked = sum(hiding.is_open(visit, i * setting.keys, setting.keys) for i in candidates)
+        unmasked = sum(mask.is_open(visit, i * setting.keys, setting.keys) for i in candidates)
         total += steps.tile + unmasked * steps.unmasked + (stop - first - unmasked) * steps.masked
     return int(total)
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa import backends, sharding
-from pallas_fa.attention import shards
 from pallas_fa.attention.arguments import Extras
 from pallas_fa.attention.layouts import swap_lse_order
+from pallas_fa.attention.parallel import shards
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Spec
 
 BACKENDS = MappingProxyType(

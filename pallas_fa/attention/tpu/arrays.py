@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from pallas_fa.attention import layouts
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.scans import count_up_to, running_total
+from pallas_fa.attention.tpu.schedule import count_tiles
 from pallas_fa.attention.tpu.tiling import LANES, MASK_KEYS, Tiling
-from pallas_fa.attention.tpu.visits import count_tiles
 
 
 def as_bits(x: jax.Array) -> jax.Array:

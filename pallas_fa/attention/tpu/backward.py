@@ -18,11 +18,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.tpu import arrays, feed, hiding, products, softmax
+from pallas_fa.attention.tpu import arrays, mask, matmul, producer, softmax
 from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
+from pallas_fa.attention.tpu.schedule import Visit, block_range
 from pallas_fa.attention.tpu.softmax import Scoring, across
 from pallas_fa.attention.tpu.tiling import LANES, Tiling, backward_tiling
-from pallas_fa.attention.tpu.visits import Visit, block_range
 
 _SLOTS = 3  # a block of dk and dv is arriving, one is being added to, and one is leaving
 
@@ -45,8 +45,8 @@ class Results(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    feed: feed.Buffers
-    ranges: hiding.Ranges
+    feed: producer.Buffers
+    ranges: mask.Ranges
     staged: tuple[Any, ...]  # the pieces of q, dout and their transposes; 0 in idle rows
     lse: Any  # to base 2; inf in idle rows: padding, other sequences' and those with no key
     delta: Any
@@ -67,8 +67,8 @@ def backward(
     interpret: bool,
     tiling: Tiling | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    mask = operands.mask
-    tiling = tiling or backward_tiling(spec, mask is not None)
+    dense = operands.mask
+    tiling = tiling or backward_tiling(spec, dense is not None)
     spec, sequences, queries, keys = arrays.spread_out(spec, operands.sequences, tiling)
     grid = Grid.of(spec, sequences, tiling, writes_keys=True)
     q, dout = (
@@ -81,7 +81,7 @@ def backward(
     zeros = tuple(
         jnp.zeros_like(delta, shape=(*x.shape[:2], x.shape[3], whole_blocks)) for x in (k, v)
     )
-    bits = None if mask is None else arrays.mask_bits(mask, spec, tiling)
+    bits = None if dense is None else arrays.mask_bits(dense, spec, tiling)
     inputs = Inputs(q, k, v, dout, lse, delta, bits, zeros)
     input_blocks = Inputs(
         q=grid.blocks(q, "shr."),
@@ -96,7 +96,7 @@ def backward(
     results = Results(jax.ShapeDtypeStruct(q.shape, arrays.result_dtype(spec)), *zeros)
 
     def body(step: Step, inputs: Inputs, results: Results, scratch: Scratch) -> None:
-        blocks = feed.Feed(spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (True, True))
+        blocks = producer.Feed(spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (True, True))
         head = blocks.key_head(step.group)
         visitor = _Visitor(spec, tiling, step.visit, head, inputs, results, scratch)
         visitor.begin()
@@ -130,8 +130,8 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, visits: Visit) -> Scrat
     widths, pieces = (spec.head_dim, spec.head_dim_v), 2 if spec.dtype == jnp.float16 else 1
     shapes = [(tiling.rows, width) for width in widths] + [(width, tiling.rows) for width in widths]
     return Scratch(
-        feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
-        ranges=hiding.Ranges.scratch(spec, tiling, visits),
+        feed=producer.Buffers.scratch(tiling, inputs.k, inputs.v),
+        ranges=mask.Ranges.scratch(spec, tiling, visits),
         staged=tuple((pltpu.VMEM(shape, jnp.bfloat16),) * pieces for shape in shapes),
         lse=floats(tiling.rows, LANES),
         delta=floats(tiling.rows, LANES),
@@ -162,16 +162,16 @@ class _Visitor:
         scratch.ranges.fill(self.spec, self.tiling, self.visit, self._rows)
         lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
         lse = inputs.lse[0]
-        live = hiding.owned(self.visit, lane) & (lse != -jnp.inf)
+        live = mask.owned(self.visit, lane) & (lse != -jnp.inf)
         lse = softmax.along_rows(jnp.where(live, lse * softmax.LOG2_E, jnp.inf))
         scratch.lse[...] = lse
         scratch.delta[...] = softmax.along_rows(jnp.where(live, inputs.delta[0], 0))
         q, dout, q_t, dout_t = scratch.staged
         for given, plain, transposed in ((inputs.q, q, q_t), (inputs.dout, dout, dout_t)):
-            x = products.widen(given[0])
+            x = matmul.widen(given[0])
             x = jnp.where(across(lse, x) != jnp.inf, x, 0)
             for buffer, buffer_t, piece in zip(
-                plain, transposed, products.split(x, len(plain)), strict=True
+                plain, transposed, matmul.split(x, len(plain)), strict=True
             ):
                 buffer[...], buffer_t[...] = piece, piece.T
         scratch.dq[...] = jnp.zeros(scratch.dq.shape, jnp.float32)
@@ -190,7 +190,7 @@ class _Visitor:
         if self.inputs.mask is None and self.scratch.ranges.stop is None:
             self._add(block, k, v, masked=False)
         elif self.inputs.mask is None and self.spec.max_kv > keys:
-            is_open = hiding.is_open(self.visit, block * keys, keys)
+            is_open = mask.is_open(self.visit, block * keys, keys)
             lax.cond(
                 is_open, *(functools.partial(self._add, block, k, v, x) for x in (False, True))
             )
@@ -235,18 +235,18 @@ class _Visitor:
         scratch, scoring, rows = self.scratch, Scoring.of(self.spec), self._rows
         key = block * self.tiling.keys
         q, dout, q_t, dout_t = (tuple(piece[...] for piece in x) for x in scratch.staged)
-        k, v = products.pieces(k[0]), products.pieces(v[0])
-        scores = shaped = scoring.shape(products.dot_rows(q, k))
+        k, v = matmul.pieces(k[0]), matmul.pieces(v[0])
+        scores = shaped = scoring.shape(matmul.dot_rows(q, k))
         if masked:
-            bits = hiding.read_bits(self.inputs.mask, 0, rows, key)
+            bits = mask.read_bits(self.inputs.mask, 0, rows, key)
             scores = scratch.ranges.hide(scores, rows, key, bits)
         weights = jnp.exp2(scores * scoring.gain - across(scratch.lse[...], scores))
-        dscores = weights * (products.dot_rows(dout, v) - across(scratch.delta[...], scores))
+        dscores = weights * (matmul.dot_rows(dout, v) - across(scratch.delta[...], scores))
         if scoring.capped:
             dscores *= 1 - shaped * shaped
-        pieces = products.split(dscores, len(k))
-        scratch.dq[...] += products.dot(pieces, k)
-        terms = products.dot(q_t, pieces), products.dot(dout_t, products.split(weights, len(k)))
+        pieces = matmul.split(dscores, len(k))
+        scratch.dq[...] += matmul.dot(pieces, k)
+        terms = matmul.dot(q_t, pieces), matmul.dot(dout_t, matmul.split(weights, len(k)))
         for (_, total, _), term in zip(self._transfers(block), terms, strict=True):
             if masked:  # a NaN in this sequence must not reach keys that it cannot see
                 own = key + lax.broadcasted_iota(jnp.int32, term.shape, 1)

@@ -13,11 +13,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.tpu import arrays, feed, hiding, products, softmax
+from pallas_fa.attention.tpu import arrays, mask, matmul, producer, softmax
 from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
+from pallas_fa.attention.tpu.schedule import Visit, block_range
 from pallas_fa.attention.tpu.softmax import Scoring, across
 from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, forward_tiling
-from pallas_fa.attention.tpu.visits import Visit, block_range
 
 _ALL = slice(None)
 _PAUSE = 32  # blocks with no open step after one was undone, since its like may follow
@@ -45,8 +45,8 @@ class Sums(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    feed: feed.Buffers
-    ranges: hiding.Ranges
+    feed: producer.Buffers
+    ranges: mask.Ranges
     q: tuple[Any, ...] | None  # the pieces of a float16 q, made once a visit
     peak: Any
     sums: Sums
@@ -65,8 +65,8 @@ def forward(
     tiling: Tiling | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     del plan  # it shares rows among a GPU's many cores; the visits are this backend's plan
-    mask, sinks = operands.mask, operands.sinks
-    tiling = tiling or forward_tiling(spec, mask is not None)
+    dense, sinks = operands.mask, operands.sinks
+    tiling = tiling or forward_tiling(spec, dense is not None)
     spec, sequences, queries, keys = arrays.spread_out(spec, operands.sequences, tiling)
     grid = Grid.of(spec, sequences, tiling, writes_keys=False)
     q = arrays.pack_rows(arrays.to_heads(queries.spread(q), spec.layout_q), tiling)
@@ -74,7 +74,7 @@ def forward(
         q=arrays.as_bits(q),
         k=arrays.key_source(keys.spread(k), spec, tiling),
         v=arrays.key_source(keys.spread(v), spec, tiling),
-        mask=None if mask is None else arrays.mask_bits(mask, spec, tiling),
+        mask=None if dense is None else arrays.mask_bits(dense, spec, tiling),
         sinks=None if sinks is None else arrays.sink_rows(sinks, tiling),
     )
     input_blocks = Inputs(
@@ -93,7 +93,9 @@ def forward(
 
     def body(step: Step, inputs: Inputs, results: Results, scratch: Scratch) -> None:
         visitor = _Visitor(spec, tiling, step.visit, inputs, results, scratch)
-        blocks = feed.Feed(spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (False, True))
+        blocks = producer.Feed(
+            spec, tiling, step, (inputs.k, inputs.v), scratch.feed, (False, True)
+        )
         visitor.begin(step.first)
         blocks.walk(visitor.step)
         visitor.finish()
@@ -121,8 +123,8 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, visits: Visit) -> Scrat
     q_piece = pltpu.VMEM((tiling.heads, tiling.rows, spec.head_dim), jnp.bfloat16)
     has_open_blocks = tiling.rows > FEW_ROWS and inputs.mask is None and spec.max_kv > tiling.keys
     return Scratch(
-        feed=feed.Buffers.scratch(tiling, inputs.k, inputs.v),
-        ranges=hiding.Ranges.scratch(spec, tiling, visits),
+        feed=producer.Buffers.scratch(tiling, inputs.k, inputs.v),
+        ranges=mask.Ranges.scratch(spec, tiling, visits),
         q=(q_piece, q_piece) if spec.dtype == jnp.float16 else None,
         peak=sums(tiling.heads).weights,
         sums=sums(tiling.heads),
@@ -157,7 +159,7 @@ class _Visitor:
             pause = self.scratch.pause[0]
             self.scratch.pause[0] = jnp.maximum(pause - 1, 0)
             has_peak = block < block_range(self.visit, self.tiling.keys)[1] - 1
-            may_try = has_peak & hiding.is_open(self.visit, key, self.tiling.keys) & (pause == 0)
+            may_try = has_peak & mask.is_open(self.visit, key, self.tiling.keys) & (pause == 0)
 
         def advance(heads: Any, rows: pl.Slice) -> None:
             done: Any = False
@@ -206,9 +208,7 @@ class _Visitor:
         if self.scratch.q is not None:
             self._over_heads(self._split_queries, rows)
         # Under an infinite peak, whatever the other rows hold cannot look like an overflow.
-        peak = jnp.where(
-            hiding.owned(self.visit, hiding.row_numbers(rows)), softmax.LOWEST, jnp.inf
-        )
+        peak = jnp.where(mask.owned(self.visit, mask.row_numbers(rows)), softmax.LOWEST, jnp.inf)
         self.scratch.peak[:, rows] = jnp.broadcast_to(peak, (self.tiling.heads, *peak.shape))
         for buffer in self.scratch.sums:
             buffer[:, rows] = jnp.zeros(
@@ -216,13 +216,13 @@ class _Visitor:
             )
 
     def _split_queries(self, heads: Any, rows: pl.Slice) -> None:
-        pieces = products.pieces(self.inputs.q[heads, rows])
+        pieces = matmul.pieces(self.inputs.q[heads, rows])
         for buffer, piece in zip(self.scratch.q or (), pieces, strict=True):
             buffer[heads, rows] = piece
 
     def _scores(self, heads: Any, rows: pl.Slice, k: jax.Array) -> jax.Array:
         q = tuple(piece[heads, rows] for piece in self.scratch.q or (self.inputs.q,))
-        return Scoring.of(self.spec).shape(products.dot_rows(q, products.pieces(k)))
+        return Scoring.of(self.spec).shape(matmul.dot_rows(q, matmul.pieces(k)))
 
     def _masked_step(self, heads: Any, rows: pl.Slice, key: Any, k: Any, v: Any) -> None:
         """The usual online softmax. A long block goes in parts, whose phases then overlap."""
@@ -234,7 +234,7 @@ class _Visitor:
 
     def _add_masked(self, heads: Any, rows: pl.Slice, key: Any, k: jax.Array, v: jax.Array) -> None:
         scratch, gain = self.scratch, Scoring.of(self.spec).gain
-        bits = hiding.read_bits(self.inputs.mask, heads, rows, key)
+        bits = mask.read_bits(self.inputs.mask, heads, rows, key)
         scores = scratch.ranges.hide(self._scores(heads, rows, k), rows, key, bits)
         peak, decay = softmax.raise_peak(scores, scratch.peak[heads, rows], gain)
         scratch.peak[heads, rows] = peak
@@ -272,25 +272,25 @@ class _Visitor:
         gain = Scoring.of(self.spec).gain
         factor, row_lse = softmax.normalise(scratch.peak[heads, rows], shares, gain, sink)
         others = out[heads, rows].astype(jnp.float32) if self._shares_tile else 0.0
-        own = hiding.owned(visit, hiding.row_numbers(rows, values.shape[-1]))
+        own = mask.owned(visit, mask.row_numbers(rows, values.shape[-1]))
         out[heads, rows] = jnp.where(own, values * across(factor, values), others).astype(out.dtype)
         if lse is not None:
             lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
             others = lse[heads] if self._shares_tile else -jnp.inf
             lse[heads] = jnp.where(
-                hiding.owned(visit, lane), _along_lanes(row_lse, rows, lane), others
+                mask.owned(visit, lane), _along_lanes(row_lse, rows, lane), others
             )
 
 
 def _weigh_values(scores: jax.Array, peak: jax.Array, gain: float, v: jax.Array) -> Sums:
     weights, shares = softmax.weigh(scores, peak, gain)
-    values = products.pieces(v)
-    return Sums(shares, products.dot(products.split(weights, len(values)), values))
+    values = matmul.pieces(v)
+    return Sums(shares, matmul.dot(matmul.split(weights, len(values)), values))
 
 
 def _along_lanes(values: jax.Array, rows: pl.Slice, lane: jax.Array) -> jax.Array:
     """(..., rows, 128) as (..., 1, lanes), with each row's value in the lane of its number."""
     if rows.size > FEW_ROWS:
         return values.T[:1]
-    diagonal = hiding.row_numbers(rows, lane.shape[1]) == lane
+    diagonal = mask.row_numbers(rows, lane.shape[1]) == lane
     return jnp.where(diagonal, across(values, lane), 0).sum(axis=-2, keepdims=True)

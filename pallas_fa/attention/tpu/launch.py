@@ -15,10 +15,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.scans import array_module
-from pallas_fa.attention.tpu.hiding import divide
-from pallas_fa.attention.tpu.lookup import Lookup, Placement
+from pallas_fa.attention.tpu.mask import divide
+from pallas_fa.attention.tpu.prefetch import Lookup, Placement
+from pallas_fa.attention.tpu.schedule import Visit, count_tiles, halfway, list_visits
 from pallas_fa.attention.tpu.tiling import Tiling
-from pallas_fa.attention.tpu.visits import Visit, count_tiles, halfway, list_visits
 
 CORES = 2  # of a v4 or v5p chip; a chip with one runs both shares in turn
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)

@@ -10,8 +10,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa import interpreter
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.tpu import lookup, products, tiling
-from pallas_fa.attention.tpu.visits import Visit, list_visits
+from pallas_fa.attention.tpu import matmul, prefetch, tiling
+from pallas_fa.attention.tpu.schedule import Visit, list_visits
 from tests.pallas_fa.attention.cases import FP16, Case, make_case, random_options
 from tests.pallas_fa.attention.harness import BACKENDS, assert_same_bits
 
@@ -54,8 +54,8 @@ def test_ragged_sequences_share_tiles_and_blocks(backend, small_tiles):
 
 @on_tpu
 def test_token_major_pages_with_tables_too_large_to_prefetch(backend, small_tiles, monkeypatch):
-    monkeypatch.setattr(lookup, "PREFETCHED_WORDS", 0)
-    monkeypatch.setattr(lookup, "WINDOW_ROWS", 2)
+    monkeypatch.setattr(prefetch, "PREFETCHED_WORDS", 0)
+    monkeypatch.setattr(prefetch, "WINDOW_ROWS", 2)
     options = {"layout": "TND", "layout_kv": "PA_ND", "heads": (4, 2), "dims": (128, 128)}
     backend.check(make_case([70, 1, 1], [270, 130, 3], page_size=64, causal=True, **options))
 
@@ -87,8 +87,8 @@ def test_random_options_over_many_tiles(backend, small_tiles, seed):
 def test_every_float16_is_widened_exactly_and_is_the_sum_of_its_pieces():
     bits = np.arange(1 << 16).astype(np.int16)
     values = bits.view(FP16).astype(np.float32)
-    np.testing.assert_array_equal(jax.jit(products.widen)(bits), values)
-    high, low = (np.asarray(x, np.float32) for x in jax.jit(products.pieces)(bits))
+    np.testing.assert_array_equal(jax.jit(matmul.widen)(bits), values)
+    high, low = (np.asarray(x, np.float32) for x in jax.jit(matmul.pieces)(bits))
     finite = np.isfinite(values)
     np.testing.assert_array_equal(high[finite] + low[finite], values[finite])
 

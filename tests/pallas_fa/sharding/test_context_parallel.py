@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 from pallas_fa import context_parallel_attention, zigzag_order
-from pallas_fa.attention.context_parallel import ORDERS, Ring
+from pallas_fa.attention.parallel.context import ORDERS, Ring
 from tests.pallas_fa.attention.cases import make_case
 from tests.pallas_fa.attention.harness import BACKENDS, judge
 from tests.pallas_fa.sharding.meshes import (

@@ -14,9 +14,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.tpu.schedule import Visit, block_range
 from pallas_fa.attention.tpu.softmax import across, along_rows
 from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, MASK_KEYS, Tiling
-from pallas_fa.attention.tpu.visits import Visit, block_range
 
 
 class Ranges(NamedTuple):

@@ -19,11 +19,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
-from pallas_fa.attention import layouts, shards, transforms
+from pallas_fa.attention import layouts, transforms
 from pallas_fa.attention.api import choose_backend
 from pallas_fa.attention.arguments import Extras, check_arguments
 from pallas_fa.attention.lengths import GivenLengths, is_int
 from pallas_fa.attention.merge import merge_attention
+from pallas_fa.attention.parallel import shards
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
 from pallas_fa.attention.transforms import Call, Tensors
 from pallas_fa.sharding.explicit import vary_alike

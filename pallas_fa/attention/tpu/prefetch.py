@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.tpu.hiding import divide
+from pallas_fa.attention.tpu.mask import divide
 
 PREFETCHED_WORDS = 96 << 10  # a core has 256 Ki words of scalar memory, and there are two tables
 WINDOW_ROWS = 512

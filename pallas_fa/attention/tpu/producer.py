@@ -18,10 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.tpu.hiding import divide
 from pallas_fa.attention.tpu.launch import Step
+from pallas_fa.attention.tpu.mask import divide
+from pallas_fa.attention.tpu.schedule import block_range
 from pallas_fa.attention.tpu.tiling import Tiling
-from pallas_fa.attention.tpu.visits import block_range
 
 SLOTS = 2
 
