@@ -5,31 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from experiments import tables
+from experiments import EXPERIMENTS, tables
 from lab import devices, output
-
-# The script experiments/NAME.py -> the device that it needs: "cpu", "cuda", "tpu" or "ascend".
-EXPERIMENTS: dict[str, str] = {
-    "attention_agreement": "cuda",
-    "router_agreement": "cuda",
-    "case_list_agreement": "cuda",
-    "planted_faults": "cpu",
-    "compare_scaling": "cpu",
-    "attention_speed": "cuda",
-    "attention_scaling": "cuda",
-    "attention_shapes": "cuda",
-    "attention_first_call": "cuda",
-    "router_speed": "cuda",
-    "doctor": "cuda",
-    "ascend_published": "cuda",
-    "topk_plans": "cpu",
-    "topk_probe": "cpu",
-    "topk_methods": "cpu",
-    "router_probe": "cpu",
-    "tpu_attention_probe": "cpu",
-    "ascend_agreement": "ascend",
-    "ascend_speed": "ascend",
-}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -40,7 +17,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"no experiment is called {unknown[0]!r}; use {', '.join(EXPERIMENTS)}")
     rows, failed = [], False
     for name in names or EXPERIMENTS:
-        if reason := devices.absent(EXPERIMENTS[name]):
+        if reason := devices.absent(EXPERIMENTS[name][1]):
             result = f"not run, table kept: {reason}"
             failed |= bool(names)
         else:

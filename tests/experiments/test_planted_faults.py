@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from experiments import planted_faults
-from experiments.faults import attention_kernel, catalogue, router_kernel
+from experiments.faults import attention_kernel, catalogue, planted, router_kernel
 from lab import cases, compare, expected
 from lab.explain import explain_outputs
 from npu_runner.core.user_function import RESULTS
@@ -34,7 +33,7 @@ def test_a_planted_fault_is_caught_and_rightly_named(fault, shapes):
 
 
 def test_no_false_alarm_on_random_right_cases():
-    for recipe in map(catalogue.random_case, range(planted_faults.RANDOM_CASES)):
+    for recipe in map(catalogue.random_case, range(planted.RANDOM_CASES)):
         inputs = recipe.inputs()
         wanted = expected.compute(recipe, inputs)
         verdict = compare.judge(recipe, inputs, outputs_of(recipe, inputs), wanted, True)
@@ -42,7 +41,7 @@ def test_no_false_alarm_on_random_right_cases():
 
 
 def test_pytorchs_own_is_causal_is_diagnosed(tmp_path, runner_python):
-    row = planted_faults.diagnosed(Store(tmp_path), catalogue.TORCH_IS_CAUSAL)
+    row = planted.diagnosed(Store(tmp_path), catalogue.TORCH_IS_CAUSAL)
     assert row["rightly named"] == row["shapes"] == 4 and "torch" in row["versions"]
 
 

@@ -1,12 +1,18 @@
 import importlib.util
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from experiments import EXPERIMENTS, agreement, tables
 from experiments import __main__ as everything
-from experiments import agreement, tables
 from lab import devices
 from tests.lab.workbench import kernel, small
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +39,19 @@ def test_a_table_whose_device_is_absent_is_never_overwritten(results, monkeypatc
     assert (results / "router_agreement.md").read_text() == "measured"
 
 
-def test_every_listed_experiment_exists():
-    for name, device in everything.EXPERIMENTS.items():
-        assert importlib.util.find_spec(f"experiments.{name}")
-        assert device in ("cpu", "cuda", "tpu", "ascend")
+def test_every_script_is_listed_and_every_command_that_is_given_finds_one():
+    scripts = {path for path in ROOT.glob("experiments/*/*.py") if "__main__" in path.read_text()}
+    found = {name: importlib.util.find_spec(f"experiments.{name}") for name in EXPERIMENTS}
+    assert {Path(spec.origin) for spec in found.values()} == scripts
+    assert {device for _, device in EXPERIMENTS.values()} <= {"cpu", "cuda", "tpu", "ascend"}
+    pages = "".join(page.read_text() for page in (*ROOT.glob("docs/*"), *ROOT.glob("results/*.md")))
+    assert set(re.findall(r"python -m experiments\.(\w+)", pages)) <= set(found)
+
+
+def test_a_script_runs_by_the_name_of_its_table_with_its_flags(results):
+    command = [sys.executable, "-m", "experiments.case_list_agreement", "--timeout", "5"]
+    assert subprocess.run(command, cwd=ROOT).returncode == tables.NOT_RUN
+    assert "no case list was given" in (results / "case_list_agreement.md").read_text()
 
 
 def test_an_agreement_table_is_written_only_when_our_kernel_ran(results, monkeypatch):

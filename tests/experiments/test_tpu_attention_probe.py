@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from experiments.tpu_attention_probe import LENGTHS
-from experiments.tpu_bench import calls, contenders
-from experiments.tpu_bench.contenders import Setting
-from experiments.tpu_bench.steps import Steps, price
+from experiments.tpu import calls, contenders
+from experiments.tpu.attention_probe import LENGTHS
+from experiments.tpu.contenders import Setting
+from experiments.tpu.steps import Steps, price
 from lab import cycles
 
 

@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
-from experiments import topk_probe
-from experiments.topk_bench import published
+from experiments.topk import probe as topk_probe
+from experiments.topk import published
 from lab import cycles
 
 pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")

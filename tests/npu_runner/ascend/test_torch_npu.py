@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import lab
-from experiments import ascend_speed
-from experiments.ascend_bench import checklist, running
+from experiments.ascend import checklist, running
+from experiments.ascend import speed as ascend_speed
 from lab import cases, devices, runner_process
 from lab.compare import compare_case
 from lab.intake.case_lists import read_case_list

@@ -8,7 +8,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 
 import lab
-from experiments.router_probe import tuned_xla
+from experiments.router.probe import tuned_xla
 from lab import cycles
 from pallas_fa import route
 from pallas_fa.router import tpu

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 
-from experiments import topk_plans
-from experiments.topk_bench import published
+from experiments.topk import plans as topk_plans
+from experiments.topk import published
 from lab import cycles
 from pallas_fa import top_k
 from pallas_fa.topk.api import KERNEL_MAX_K, KERNEL_MAX_WIDTH

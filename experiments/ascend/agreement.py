@@ -2,7 +2,7 @@
 
 import sys
 
-from experiments.ascend_bench import checklist, running
+from experiments.ascend import checklist, running
 from lab import cases
 from lab.cases import standard
 from lab.compare import display

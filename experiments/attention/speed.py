@@ -4,7 +4,7 @@ import statistics
 from typing import Any
 
 from experiments import tables
-from experiments.attention_bench import contenders, contest, workloads
+from experiments.attention import contenders, contest, workloads
 from lab import devices, output
 
 NAME, TITLE = "attention_speed", "Attention's speed on a Hopper GPU"
@@ -44,7 +44,7 @@ def findings(rows: list[dict[str, Any]], limits: dict[str, Any]) -> list[str]:
         "compiling, while the other cases compile beside it. Peak memory is XLA's count of the "
         "inputs, outputs and scratch. cuDNN and tokamax run the ragged batch padded, with its "
         "lengths. No peer runs a paged prefill. The shapes are in "
-        "[workloads.py](../experiments/attention_bench/workloads.py).",
+        "[workloads.py](../experiments/attention/workloads.py).",
     ]
 
 

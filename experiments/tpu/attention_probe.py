@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import lab
-from experiments.topk_bench import probing
-from experiments.tpu_bench import calls, contenders
-from experiments.tpu_bench.contenders import Setting
-from experiments.tpu_bench.steps import Steps, price
+from experiments import probing
+from experiments.tpu import calls, contenders
+from experiments.tpu.contenders import Setting
+from experiments.tpu.steps import Steps, price
 from lab import output
 from lab.cycles import machine
 

@@ -5,7 +5,7 @@ import time
 import jax
 
 from experiments import tables
-from experiments.attention_bench import contenders, workloads
+from experiments.attention import contenders, workloads
 from lab import devices
 
 NAME, TITLE = "attention_first_call", "Attention's first call on a Hopper GPU"

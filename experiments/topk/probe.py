@@ -3,8 +3,9 @@
 import functools
 from typing import Any
 
-from experiments.topk_bench import probing, published
-from experiments.topk_bench.candidates import CANDIDATES
+from experiments import probing
+from experiments.topk import published
+from experiments.topk.candidates import CANDIDATES
 from lab import cycles, output
 
 COLUMNS = {

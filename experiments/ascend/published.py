@@ -1,9 +1,9 @@
 """How do our times on a Hopper GPU stand beside those published for the 910B2 and the 950PR?"""
 
 from experiments import tables
-from experiments.ascend_bench import published
-from experiments.attention_bench import contest
-from experiments.attention_bench.workloads import uniform
+from experiments.ascend import published_times
+from experiments.attention import contest
+from experiments.attention.workloads import uniform
 from lab import devices
 
 NAME, TITLE = "ascend_published", "Our attention on a Hopper GPU, beside published Ascend times"
@@ -12,7 +12,7 @@ COLUMNS = {
     "shape": "shape",
     "ours_us": "ours µs (measured)",
     "cuDNN_us": "cuDNN µs (measured)",
-    **published.COLUMNS,
+    **published_times.COLUMNS,
 }
 CAUTION = (
     "The columns come from different chips, harnesses and timers, and the published runs' cache "
@@ -24,13 +24,15 @@ def main() -> None:
     if reason := devices.absent("cuda"):
         return tables.not_run(NAME, TITLE, reason)
     workloads = [
-        uniform(row.name, (*row.sizes, published.HEAD_DIM), dtype=row.dtype, causal=row.causal)
-        for row in published.TIMES
+        uniform(
+            row.name, (*row.sizes, published_times.HEAD_DIM), dtype=row.dtype, causal=row.causal
+        )
+        for row in published_times.TIMES
     ]
     measured, limits = contest.run(workloads, ["cuDNN"])
     rows = [
-        row | {key: getattr(known, key) for key in ("shape", *published.COLUMNS)}
-        for row, known in zip(measured, published.TIMES, strict=True)
+        row | {key: getattr(known, key) for key in ("shape", *published_times.COLUMNS)}
+        for row, known in zip(measured, published_times.TIMES, strict=True)
     ]
     tables.write(
         NAME,
@@ -39,7 +41,7 @@ def main() -> None:
         COLUMNS,
         device=limits["device"],
         method=f"No Ascend card ran for this table. The GPU's columns: {contest.METHOD}",
-        notes=[published.SOURCES, CAUTION],
+        notes=[published_times.SOURCES, CAUTION],
     )
 
 

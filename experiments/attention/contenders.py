@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_fa
-from experiments.attention_bench.workloads import Inputs, Workload
+from experiments.attention.workloads import Inputs, Workload
 
 
 class CannotRun(Exception):

@@ -19,8 +19,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
-from experiments.attention_bench import contenders
-from experiments.attention_bench.workloads import Workload
+from experiments.attention import contenders
+from experiments.attention.workloads import Workload
 
 ROUNDS, CALLS = 3, 5
 METHOD = (

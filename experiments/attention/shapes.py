@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from experiments import tables
-from experiments.attention_bench import contest
-from experiments.attention_bench.workloads import Workload, uniform
+from experiments.attention import contest
+from experiments.attention.workloads import Workload, uniform
 from lab import devices
 
 NAME, TITLE = "attention_shapes", "Attention on random shapes"

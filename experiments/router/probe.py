@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import lab
-from experiments.topk_bench import probing
+from experiments import probing
 from lab import cycles, output
 from pallas_fa.router import tpu, xla
 from pallas_fa.router.problem import Routing, Spec

@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 import pallas_fa
-from experiments.topk_bench import probing, published
+from experiments import probing
+from experiments.topk import published
 from lab import cycles, output
 from pallas_fa.topk.api import METHODS
 from pallas_fa.topk.tpu import plans

@@ -1,8 +1,8 @@
 """Do attention's time and memory follow its work, at odd lengths and at ten times the size?"""
 
 from experiments import tables
-from experiments.attention_bench import contest
-from experiments.attention_bench.workloads import uniform
+from experiments.attention import contest
+from experiments.attention.workloads import uniform
 from lab import devices
 
 NAME, TITLE = "attention_scaling", "Attention at odd lengths and at ten times the size"

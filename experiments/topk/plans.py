@@ -8,7 +8,7 @@ import itertools
 import json
 from pathlib import Path
 
-from experiments.topk_bench import probing
+from experiments import probing
 from lab import cycles, output
 from pallas_fa.topk.tpu import forward, plans
 

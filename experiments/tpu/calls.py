@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from experiments.tpu_bench.contenders import Setting
-from experiments.tpu_bench.steps import Steps
+from experiments.tpu.contenders import Setting
+from experiments.tpu.steps import Steps
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu import mask

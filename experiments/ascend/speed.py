@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from experiments.ascend_bench import published, running
+from experiments.ascend import published_times, running
 from lab import cases, sweep
 from lab.cases import standard
 from lab.compare import Row, display
@@ -13,13 +13,13 @@ METHOD = (
     f"Measured, but for the published columns: the median of {sweep.Settings.repeats} calls after "
     "warm-up, each case checked against the reference. The timer `device` is the profiler's kernel "
     "time, and `wall` is NPU events. `apart` is the 950's metadata op, which the time leaves out, "
-    f"or the router's op alone, which it includes. {published.SOURCES}"
+    f"or the router's op alone, which it includes. {published_times.SOURCES}"
 )
 _SHOWN = ("case", "verdict", "time_us", "spread_us", "timer", "tflops", "gb_per_s")
 COLUMNS = {
     **{key: display.COLUMNS[key] for key in _SHOWN},
     "apart_us": "apart µs",
-    **published.COLUMNS,
+    **published_times.COLUMNS,
     "op_called": "op",
 }
 
@@ -29,23 +29,23 @@ def recipes() -> list[cases.Recipe]:
         cases.attention(
             row.name,
             *row.sizes,
-            published.HEAD_DIM,
+            published_times.HEAD_DIM,
             dtype=row.dtype,
             causal=row.causal,
             return_lse=False,
         )
-        for row in published.TIMES
+        for row in published_times.TIMES
     ]
     routers = [standard.router(tokens, 256, 1, 8) for tokens in (1, 128, 4096)]
     return [*attention, standard.attention("default"), *routers]
 
 
 def cells(row: Row) -> dict[str, Any]:
-    known = next((times for times in published.TIMES if times.name == row["case"]), None)
+    known = next((times for times in published_times.TIMES if times.name == row["case"]), None)
     apart = next(iter((row["parts_us"] or {}).values()), None)
     return {
         "apart_us": apart,
-        **{key: getattr(known, key, None) for key in published.COLUMNS},
+        **{key: getattr(known, key, None) for key in published_times.COLUMNS},
     }
 
 

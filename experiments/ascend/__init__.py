@@ -1,0 +1,1 @@
+"""Ascend: its agreement with the reference, its speed, and the times that Huawei published."""

@@ -1,1 +1,0 @@
-"""What the Ascend experiments share: their cases, published times, and how they run."""

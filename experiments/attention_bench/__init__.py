@@ -1,1 +1,0 @@
-"""What the attention benchmarks share: their workloads, the contenders, and the timer."""

@@ -1,0 +1,1 @@
+"""The `oplab` command itself: how `compare` scales, and what `doctor` finds."""

@@ -1,0 +1,1 @@
+"""The router: its speed and agreement on a GPU, and its estimated cost on a TPU."""

@@ -1,0 +1,1 @@
+"""Top-k on a TPU: estimated cycles of each method, beside the published measurements."""

@@ -1,1 +1,0 @@
-"""What the top-k and router probes share."""

@@ -1,0 +1,1 @@
+"""Attention on a TPU: estimated cycles beside those of JAX's own kernels."""

@@ -1,1 +1,0 @@
-"""What the probe of TPU attention is made of."""
