@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-# The public wrapper rounds the LSE to the output's dtype, and takes only BSND.
-from jax._src.cudnn import fused_attention_stablehlo as fused
-
 from lab import cases
 from lab.backends.on_jax import Arrays, Call, JaxBackend
 from lab.workload import Geometry
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable, Unsupported
+from pallas_fa import _jax_compat
+
+fused = _jax_compat.cudnn_attention()
 
 MAX_MASK_ELEMENTS = 2**30
 _LAYOUTS = {"BSND": "BTNH", "BNSD": "BNTH"}

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_fa import interpreter
+from pallas_fa import _jax_compat
 
 ROWS = 64  # of every matrix that a warpgroup holds in registers
 WARP_THREADS = 32
@@ -56,8 +56,7 @@ def kernel(
             _interpreted.reset(token)
 
     if interpret:
-        interpreter.give_threads_their_own_pool()
-        interpreter.let_devices_finish_together()
+        _jax_compat.patch_gpu_interpreter()
     alone = jax.sharding.get_abstract_mesh().size <= 1  # on a mesh, JAX reports false races
     checks = plgpu.InterpretGPUParams(detect_races=alone, out_of_bounds_reads="uninitialized")
     return plgpu.kernel(

@@ -11,11 +11,10 @@ import functools
 from typing import Any
 
 import jax
-from jax._src.config import _check_vma  # Pallas has no public switch for a kernel's types
-from jax._src.core import InternalMutableArrayEffect
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from pallas_fa import _jax_compat
 from pallas_fa.backends import own_settings
 from pallas_fa.sharding import partitioner, splits, stated
 from pallas_fa.sharding.explicit import over_explicit_axes, varying_axes
@@ -41,7 +40,7 @@ def over_auto_axes(op: Op, *arguments: Any) -> Any:
 def _bind(op: Op, arrays: list[Any]) -> Any:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     # A kernel learns from the mesh which chip it is for.
-    with _check_vma(False), jax.sharding.use_abstract_mesh(splits.mesh_of(arrays)):
+    with _jax_compat.without_vma_checks(), jax.sharding.use_abstract_mesh(splits.mesh_of(arrays)):
         jaxpr = jax.make_jaxpr(functools.partial(op.function, {}))(*shapes)
     return _per_shard_p.bind(*arrays, jaxpr=jaxpr, op=op)
 
@@ -51,8 +50,7 @@ def _abstract_eval(*types: Any, jaxpr: Any, op: Op) -> Any:
     mesh = splits.mesh_of(types)
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     results = [x.update(sharding=whole, manual_axis_type=varying) for x in jaxpr.out_avals]
-    # Refs that a launch makes for itself are discharged when it is lowered.
-    return results, {e for e in jaxpr.effects if not isinstance(e, InternalMutableArrayEffect)}
+    return results, _jax_compat.external_effects(jaxpr.effects)
 
 
 def _batch(arrays: Any, axes: Any, *, jaxpr: Any, op: Op) -> Any:
@@ -126,7 +124,7 @@ def _lower(context: Any, *values: Any, jaxpr: Any, op: Op) -> Any:
                 axis_names=set(free),
                 check_vma=False,
             )
-    with _check_vma(False), own_settings():
+    with _jax_compat.without_vma_checks(), own_settings():
         results = mlir.lower_fun(function)(inner, *values)
     context.set_tokens_out(inner.tokens_out)
     return results

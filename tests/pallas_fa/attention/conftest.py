@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from tests import jax_internals
 from tests.pallas_fa.attention.harness import BACKENDS
 
 # The GPU interpreter takes seconds a launch. CI leaves out what only varies another test's path.
@@ -32,27 +33,12 @@ def compiled(request):
 
 @pytest.fixture(autouse=True)
 def no_races(request, monkeypatch):
-    """The interpreter only prints a race, and forgets it at the next launch: keep each record."""
+    """Fails a test if any of its launches in an interpreter has a data race."""
     chosen = getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend")
     if not getattr(chosen, "interpret", False):
         yield
         return
-    if chosen.name == "tpu":
-        from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
-
-        record_type, reset = "RaceDetectionState", interpreter.reset_tpu_interpret_mode_state
-    else:
-        from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as interpreter
-
-        record_type, reset = "GPURaceDetectionState", interpreter.reset_gpu_interpret_mode_state
-    records, make_record = [], getattr(interpreter, record_type)
-
-    def keep_record(*arguments, **keywords):
-        records.append(make_record(*arguments, **keywords))
-        return records[-1]
-
-    reset()
-    monkeypatch.setattr(interpreter, record_type, keep_record)
+    records = jax_internals.record_races(chosen.name, monkeypatch)
     yield
     jax.effects_barrier()
     assert records, "no kernel ran in the interpreter"

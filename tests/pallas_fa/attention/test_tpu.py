@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa import interpreter
+from pallas_fa import _jax_compat
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.tpu import matmul, prefetch, tiling
 from pallas_fa.attention.tpu.schedule import Visit, list_visits
@@ -25,7 +25,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(tiling, "_largest", lambda *x: tuple(min(n, 128) for n in largest(*x)))
     two_cores = functools.partial(pltpu.InterpretParams, num_cores_or_threads=2)
     monkeypatch.setattr(pltpu, "InterpretParams", two_cores)
-    interpreter.give_threads_their_own_pool()
+    _jax_compat.patch_interpreter_threads()
 
 
 @on_tpu

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interpreter
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 import lab
 from lab.cases import standard
 from pallas_fa import backends, route
+from tests import jax_internals
 
 INF, NAN = np.inf, np.nan
 MANY_ROWS = 20_011  # enough for the kernel's large-batch tiling, and ends in a partial block
@@ -22,8 +21,7 @@ on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not backends.available("gpu"), rea
 def interpreted(*args, backend="gpu", **keywords):
     outputs = jax.block_until_ready(route(*args, backend=backend, interpret=True, **keywords))
     if outputs[1].size and not isinstance(outputs[1], jax.core.Tracer):
-        races = tpu_interpreter.races if backend == "tpu" else gpu_callbacks.get_races()
-        assert not races.races_found
+        assert not jax_internals.races_found(backend)
     return outputs
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import lab
@@ -17,6 +16,7 @@ from pallas_fa.router import gpu
 from pallas_fa.router.gpu.threads import THREADS, Emulated
 from pallas_fa.router.gpu.tiling import VECTOR, choose_tiling
 from pallas_fa.router.problem import Spec
+from tests import jax_internals
 
 SPECS = [
     Spec(256, 8, shared=1),
@@ -45,7 +45,7 @@ def test_large_batch_tilings_in_the_interpreter(awkward_rows, spec):
     bias = np.float32(rng.normal(size=spec.experts).round() / 4)
     outputs = jax.jit(lambda *args: gpu.forward(spec, *args, None, True, tiling))(logits, bias)
     lab.check_route(outputs, logits, bias, spec.k, **keywords(spec))
-    assert not gpu_callbacks.get_races().races_found
+    assert not jax_internals.races_found("gpu")
 
 
 def test_every_shape_gets_a_tiling_that_fits():
@@ -115,10 +115,10 @@ class Copy:
 
 def test_the_interpreter_sees_blocks_that_collide():
     Copy(stride=0, shift=0).run()
-    assert gpu_callbacks.get_races().races_found
+    assert jax_internals.races_found("gpu")
 
 
 def test_the_interpreter_sees_a_read_out_of_bounds():
     with pytest.raises(Exception, match="Out-of-bounds read"):
         Copy(stride=1, shift=1).run()
-    gpu_callbacks.reset_gpu_interpret_mode_state()
+    jax_internals.reset_interpreter("gpu")

@@ -5,7 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 
 import lab
 from experiments.router.probe import tuned_xla
@@ -14,6 +13,7 @@ from pallas_fa import route
 from pallas_fa.router import tpu
 from pallas_fa.router.problem import Spec
 from pallas_fa.topk.tpu import plans
+from tests import jax_internals
 from tests.pallas_fa.router.test_router_kernel import keywords
 
 slow = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_every_plan_in_the_interpreter(awkward_rows, name, spec):
     bias = np.float32(rng.normal(size=spec.experts).round() / 4)
     outputs = jax.jit(with_plan(name, len(logits), spec, True))(logits, bias, None)
     lab.check_route(outputs, logits, bias, spec.k, **keywords(spec))
-    assert not interpreter.races.races_found
+    assert not jax_internals.races_found("tpu")
 
 
 @needs_compiler

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interpreter
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 from pallas_fa import backends, top_k
+from tests import jax_internals
 from tests.pallas_fa.topk.rows import assert_top_k, awkward_rows
 
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not backends.available("gpu"), reason="no H100")]
@@ -18,8 +17,7 @@ on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not backends.available("gpu"), rea
 def interpreted(backend, x, k, **keywords):
     outputs = jax.block_until_ready(top_k(x, k, backend=backend, interpret=True, **keywords))
     if outputs[1].size and not isinstance(outputs[1], jax.core.Tracer):
-        races = tpu_interpreter.races if backend == "tpu" else gpu_callbacks.get_races()
-        assert not races.races_found
+        assert not jax_internals.races_found(backend)
     return outputs
 
 

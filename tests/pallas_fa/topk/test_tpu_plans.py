@@ -5,7 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 
 from experiments.topk import plans as topk_plans
 from experiments.topk import published
@@ -13,6 +12,7 @@ from lab import cycles
 from pallas_fa import top_k
 from pallas_fa.topk.api import KERNEL_MAX_K, KERNEL_MAX_WIDTH
 from pallas_fa.topk.tpu import forward, plans
+from tests import jax_internals
 from tests.pallas_fa.topk.rows import assert_top_k, awkward_rows
 
 slow = pytest.mark.slow
@@ -29,7 +29,7 @@ def with_plan(name, rows, width, k, interpret):
 def check(name, rows, width, k, dtype):
     x = awkward_rows(width, rows, width, dtype)
     assert_top_k(jax.jit(with_plan(name, rows, width, k, True))(x), x, k)
-    assert not interpreter.races.races_found
+    assert not jax_internals.races_found("tpu")
 
 
 def random_case(seed):
