@@ -9,14 +9,15 @@ import json
 import math
 import re
 import sys
-import time
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich import progress
+from rich.console import Console
 from tabulate import tabulate
 
 type Row = Mapping[str, Any]
@@ -26,6 +27,7 @@ type Columns = Sequence[str] | Mapping[str, str] | None
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_TERMINAL = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
 def printable(text: str) -> str:
@@ -33,7 +35,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def cell(value: Any) -> str:
+def cell(value: object) -> str:
     if value is None:
         return ""
     if isinstance(value, bool | np.bool_):
@@ -54,7 +56,7 @@ def markdown(text: str) -> str:
     return _MARKDOWN_SPECIALS.sub(r"\\\g<0>", printable(text)).translate(_HTML_ENTITIES)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """`value` as strict JSON data: NaN and infinities become the strings "nan", "inf", "-inf"."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
@@ -75,7 +77,7 @@ def markdown_table(rows: Sequence[Row], columns: Columns = None) -> str:
     return _table(rows, columns, "github", markdown)
 
 
-def csv_line(values: Iterable[Any]) -> str:
+def csv_line(values: Iterable[object]) -> str:
     """Numbers in full. Text that a spreadsheet would run as a formula gets a leading quote."""
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerow(map(_csv_cell, values))
@@ -101,7 +103,6 @@ def print_rows(rows: Iterable[Row], columns: Columns = None, *, as_json: bool = 
 
 def say(text: str = "") -> None:
     """Prints lines on standard output, in whatever encoding that has."""
-    _clear_progress()
     encoding = sys.stdout.encoding or "utf-8"
     lines = "\n".join(map(printable, text.split("\n")))
     print(lines.encode(encoding, "backslashreplace").decode(encoding))
@@ -109,7 +110,6 @@ def say(text: str = "") -> None:
 
 def note(text: str) -> None:
     """Prints lines on standard error, which keeps them out of `--json`."""
-    _clear_progress()
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr, flush=True)
 
 
@@ -134,40 +134,39 @@ def version(distribution: str) -> str:
 
 
 class Progress:
-    """Counts work on standard error: one live line on a terminal, else a line now and then."""
+    """Counts work on standard error: a live bar on a terminal, else a line now and then."""
 
     QUIET_S = 5.0
 
     def __init__(self, label: str, total: int | None = None) -> None:
-        self._label, self._total, self._done = label, total, 0
-        self._started = self._shown = time.monotonic()
-        self._live = sys.stderr.isatty()
+        self._bar = progress.Progress(
+            label,
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=_TERMINAL,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),  # a piped table or JSON must reach its pipe
+            disable=not sys.stderr.isatty(),
+        )
+        self._bar.add_task("", total=total)
+        self._label, self._task, self._logged_s = label, self._bar.tasks[0], 0.0
 
     def __enter__(self) -> "Progress":
-        self._show("")
+        self._bar.start()
         return self
 
     def advance(self, item: str = "") -> None:
-        self._done += 1
-        self._show(item)
+        task, seconds = self._task, self._task.elapsed or 0.0
+        self._bar.update(task.id, advance=1, description=printable(item)[:40])
+        if self._bar.disable and seconds - self._logged_s >= self.QUIET_S:
+            self._logged_s = seconds
+            count = f"{task.completed}/{task.total}".removesuffix("/None")
+            note(f"{self._label}: {count}, {seconds:.0f} s  {item}".rstrip())
 
     def __exit__(self, *_: object) -> None:
-        _clear_progress()
-
-    def _show(self, item: str) -> None:
-        now = time.monotonic()
-        count = self._done if self._total is None else f"{self._done}/{self._total}"
-        line = f"{self._label}: {count}, {now - self._started:.0f} s  {item}"
-        if self._live:
-            print(f"\r\x1b[K{printable(line)[:79]}\r", end="", file=sys.stderr, flush=True)
-        elif now - self._shown >= self.QUIET_S:
-            self._shown = now
-            note(line.rstrip())
-
-
-def _clear_progress() -> None:
-    if sys.stderr.isatty():
-        print("\x1b[K", end="", file=sys.stderr, flush=True)
+        self._bar.live.stop()
 
 
 def _headings(rows: Sequence[Row], columns: Columns) -> Mapping[str, str]:
@@ -176,7 +175,7 @@ def _headings(rows: Sequence[Row], columns: Columns) -> Mapping[str, str]:
     return {key: key for key in columns or (key for row in rows for key in row)}
 
 
-def _table(rows: Sequence[Row], columns: Columns, style: str, escape: Any) -> str:
+def _table(rows: Sequence[Row], columns: Columns, style: str, escape: Callable[[str], str]) -> str:
     headings = _headings(rows, columns)
     numeric = [any(_is_number(row.get(key)) for row in rows) for key in headings]
     table = tabulate(
@@ -189,11 +188,11 @@ def _table(rows: Sequence[Row], columns: Columns, style: str, escape: Any) -> st
     return "\n".join(line.rstrip() for line in table.split("\n"))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: object) -> object:
     if _is_number(value):
         return value
     text = cell(value)

@@ -41,6 +41,9 @@ class Section:
     def ok(self) -> bool:
         return all(result.row["ok"] for result in self.results)
 
+    def result_of(self, backend: str) -> Result | None:
+        return next((x for x in self.results if x.row["backend"] == backend), None)
+
     def timed(self) -> dict[str, list[Result]]:
         """The timed runs, fastest first, apart for each kind of timer."""
         groups = collections.defaultdict(list)

@@ -2,12 +2,12 @@
 
 import base64
 import dataclasses
-import struct
-import zlib
+import io
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.router import verdict as router
@@ -38,25 +38,11 @@ class HeatMap:
 
     def png(self) -> str:
         """One pixel a cell, as a data URL."""
-
-        def chunk(kind: bytes, data: bytes) -> bytes:
-            return (
-                struct.pack(">I", len(data))
-                + kind
-                + data
-                + struct.pack(">I", zlib.crc32(kind + data))
-            )
-
-        height, width = self.levels.shape
+        image, file = Image.fromarray(self.levels), io.BytesIO()
         colours = [level[1] for level in LEVELS] + [UNCHECKED[0]]
-        image = (
-            b"\x89PNG\r\n\x1a\n"
-            + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0))
-            + chunk(b"PLTE", bytes.fromhex("".join(colours).replace("#", "")))
-            + chunk(b"IDAT", zlib.compress(np.pad(self.levels, ((0, 0), (1, 0))).tobytes()))
-            + chunk(b"IEND", b"")
-        )
-        return f"data:image/png;base64,{base64.b64encode(image).decode()}"
+        image.putpalette(bytes.fromhex("".join(colours).replace("#", "")))
+        image.save(file, "png")
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def text(self, width: int = 64, height: int = 8) -> list[str]:
         levels = np.where(self.levels == len(LEVELS), np.nan, self.levels)
