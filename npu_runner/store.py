@@ -26,19 +26,10 @@ import numpy as np
 
 from npu_runner.core import tensors
 from npu_runner.core.files import Replacement, locked
+from npu_runner.core.options import OPS, ROUTER
 
 FORMAT_VERSION = 1
-OPS = ("attention", "router")
-# What a router case means when it leaves a parameter out.
-ROUTER_DEFAULTS: Mapping[str, Any] = {
-    "n_shared": 0,
-    "route_scale": 1.0,
-    "global_scale": 1.0,
-    "scoring": "sigmoid",
-    "renormalize": True,
-    "n_groups": 1,
-    "top_groups": 1,
-}
+ROUTER_DEFAULTS = ROUTER.defaults
 STATUSES = ("ok", "unsupported", "unavailable", "failed")
 CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
 RUN_FILE, OUTPUTS_FILE = "run.json", "outputs.safetensors"
@@ -55,7 +46,7 @@ class Case:
 
     `params` are the library's non-array keyword arguments, as JSON (a window is a list). The
     tensors carry the library's argument names. A case with gradients also has `dout`, the
-    cotangent of `out` or of the router's `routed_weights`, and optionally `dlse` or `dshared`.
+    cotangent of the op's first result. `core.options` lists each op's arguments.
     """
 
     name: str

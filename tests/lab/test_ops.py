@@ -32,7 +32,7 @@ TOP_K = ops.Op(
 
 
 def test_the_store_and_the_lab_know_the_same_ops():
-    assert tuple(ops.OPS) == store_format.OPS
+    assert tuple(ops.OPS) == tuple(store_format.OPS)
 
 
 def test_a_new_op_needs_only_its_entry(tmp_path, monkeypatch):

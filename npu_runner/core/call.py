@@ -1,0 +1,224 @@
+"""An attention call in NumPy: the one description that the lab and every backend share."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npu_runner.core import layouts
+from npu_runner.core.layouts import Sequences
+from npu_runner.core.options import ATTENTION, Arguments
+
+ALL = slice(None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AttentionCall:
+    """The arguments of `flash_attention` and any cotangents. One that is absent reads as None."""
+
+    arguments: Arguments
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    def __contains__(self, name: str) -> bool:
+        return self[name] is not None
+
+    def but(self, **changes: object) -> AttentionCall:
+        """A copy with these arguments changed. None removes one."""
+        merged = {**self.arguments, **changes}
+        return AttentionCall({name: value for name, value in merged.items() if value is not None})
+
+    def without(self, name: str) -> AttentionCall:
+        """A copy that lacks this option, and those that need it."""
+        needing = [row.name for row in ATTENTION.options.values() if row.needs == name]
+        return self.but(**dict.fromkeys([name, *needing]))
+
+    def checked(self) -> AttentionCall:
+        """ValueError for what would make a kernel that trusts its arguments read out of bounds."""
+        if missing := [name for name in ATTENTION.names("input") if name not in self]:
+            raise ValueError(f"the case lacks {', '.join(missing)}")
+        if self.batch != len(self.keys.lengths):
+            raise ValueError(f"q has {self.batch} sequences and k has {len(self.keys.lengths)}")
+        pages = self.keys.table[self.keys.used_entries]
+        if ((pages < 0) | (pages >= self.keys.pages)).any():
+            raise ValueError(f"block_table must name blocks from 0 to {self.keys.pages - 1}")
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise ValueError(f"q has {self.heads} heads, not a multiple of k's {self.kv_heads}")
+        return self
+
+    # Sizes and layouts. These need only the shapes of q, k and v.
+
+    @property
+    def layout(self) -> str:
+        return str(self["layout"] or "BSND").upper()
+
+    @property
+    def layout_kv(self) -> str:
+        named = str(self["layout_kv"] or self.layout)
+        return layouts.resolve_kv_layout(named, self["k"].shape, self["v"].shape, self.head_dim)
+
+    @property
+    def layout_out(self) -> str:
+        return str(self["layout_out"] or self.layout).upper()
+
+    @property
+    def layout_lse(self) -> str:
+        """With a last axis of 1 added, the LSE is a tensor of this layout."""
+        return "NTD" if self.layout == "TND" else "BNSD"
+
+    @cached_property
+    def queries(self) -> Sequences:
+        lengths = self["cu_seqlens_q"], self["seqused_q"]
+        return Sequences.of("q", self.layout, self["q"].shape, *lengths)
+
+    @cached_property
+    def keys(self) -> Sequences:
+        lengths = self["cu_seqlens_kv"], self["seqused_kv"], self["block_table"]
+        return Sequences.of("kv", self.layout_kv, self["k"].shape, *lengths)
+
+    @property
+    def batch(self) -> int:
+        return len(self.queries.lengths)
+
+    @cached_property
+    def heads(self) -> int:
+        return layouts.logical_shape(self.layout, self["q"].shape)[2]
+
+    @cached_property
+    def kv_heads(self) -> int:
+        return layouts.logical_shape(self.layout_kv, self["k"].shape)[2]
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return int(self["q"].shape[-1])
+
+    @property
+    def head_dim_v(self) -> int:
+        return layouts.logical_shape(self.layout_kv, self["v"].shape)[3]
+
+    @property
+    def page_size(self) -> int:
+        """0 unless paged."""
+        return self.keys.page_size if self.keys.paged else 0
+
+    @property
+    def scale(self) -> float:
+        return float(self["scale"] if "scale" in self else self.head_dim**-0.5)
+
+    # Masks.
+
+    @property
+    def window(self) -> tuple[int | None, int | None]:
+        left, right = self["window"] or (None, None)
+        return left, right
+
+    @property
+    def is_banded(self) -> bool:
+        """Whether what a query sees depends on its position among the keys."""
+        return bool(self["causal"]) or self.window != (None, None)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """(B,): the position among the keys of each sequence's first query."""
+        if "q_offset" in self:
+            return self.per_sequence("q_offset")
+        return self.keys.lengths - self.queries.lengths
+
+    def per_sequence(self, name: str) -> np.ndarray:
+        """(B,): an option that is one int or one for each sequence; 0 if it is absent."""
+        value = self[name]
+        return np.broadcast_to(np.asarray(0 if value is None else value, np.int64), self.batch)
+
+    def key_range(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each real query's keys [first, end), before any mask that is a tensor."""
+        count, (left, right) = int(self.keys.lengths[sequence]), self.window
+        position = np.arange(self.queries.lengths[sequence]) + self.offsets[sequence]
+        first = np.zeros_like(position) if left is None else position - left
+        end = np.full_like(position, count) if right is None else position + right + 1
+        if self["causal"]:
+            end = np.minimum(end, np.maximum(position + 1, self.per_sequence("prefix")[sequence]))
+        return first.clip(0, count), end.clip(0, count)
+
+    def visible(self, sequence: int, head: int | slice = ALL, rows: slice = ALL) -> np.ndarray:
+        """Every mask together: bool (rows, keys) of a head, or (heads or 1, rows, keys)."""
+        first, end = self.key_range(sequence)
+        key = np.arange(self.keys.lengths[sequence])
+        visible = (key >= first[rows, None]) & (key < end[rows, None])
+        if "mask" in self:
+            return visible & self.per_score("mask", sequence, head, rows)
+        return visible[None] if isinstance(head, slice) else visible
+
+    def per_score(
+        self, name: str, sequence: int, head: int | slice = ALL, rows: slice = ALL
+    ) -> np.ndarray:
+        """The part of a (B, Nq, Sq, Skv) tensor that lines up with `visible`."""
+        x = self.full_rank(name)
+        if x.shape[1] == 1:
+            head = ALL if isinstance(head, slice) else 0
+        heads = self.heads if x.shape[1] > 1 else 1
+        x = np.broadcast_to(x, (self.batch, heads, self.queries.extent, self.keys.extent))[sequence]
+        return x[:, : self.queries.lengths[sequence], : self.keys.lengths[sequence]][head, rows]
+
+    def visible_counts(self) -> tuple[int, int]:
+        """By `key_range`: the (query, key) pairs of one head, and the keys that some query sees."""
+        pairs = keys = 0
+        for sequence in range(self.batch):
+            first, end = self.key_range(sequence)
+            if (live := end > first).any():
+                pairs += int((end - first)[live].sum())
+                keys += int(end[live].max() - first[live].min())
+        return pairs, keys
+
+    # Any tensor by its name: an argument, a result or a gradient.
+
+    def _stated_axes(self, name: str) -> str:
+        name = ATTENTION.results.get(name) or name
+        return ATTENTION.options[name if name in ATTENTION.options else name[1:]].axes or ""
+
+    def axes(self, name: str) -> tuple[str, ...]:
+        """Named as in the table, or Tq, Tkv (packed tokens), P (page), L (slot) and D."""
+        stated = self._stated_axes(name)
+        if not stated.startswith("layout"):
+            return tuple(stated.split())
+        side = "kv" if stated == "layout_kv" else "q"
+        axes = tuple(a + side * (a in "STN") for a in layouts.AXES[getattr(self, stated)])
+        return axes[:-1] if stated == "layout_lse" else axes
+
+    def head_axis(self, name: str) -> int:
+        return next(i for i, axis in enumerate(self.axes(name)) if axis in ("Nq", "Nkv"))
+
+    def full_rank(self, name: str) -> np.ndarray:
+        """An argument with all its `axes`, any of which may be 1."""
+        array = np.asarray(self[name])
+        return array[(None,) * (len(self.axes(name)) - array.ndim)]
+
+    def take(self, axis: str, kept: ArrayLike) -> dict[str, np.ndarray]:
+        """Every argument that has this axis, not broadcast, with only these entries of it."""
+        taken = {}
+        for name in ATTENTION.tensors:
+            if name in self and axis in (axes := self.axes(name)):
+                array, at = np.asarray(self[name]), axes.index(axis) - len(axes)
+                if -at <= array.ndim and array.shape[at] != 1:
+                    taken[name] = array.take(np.asarray(kept, np.int64), at)
+        return taken
+
+    def place(self, name: str) -> Sequences:
+        """Where the sequences lie in a tensor that has a layout."""
+        stated = self._stated_axes(name)
+        if stated == "layout_kv":
+            return self.keys
+        return dataclasses.replace(self.queries, layout=getattr(self, stated))
+
+    def rows(self, name: str, array: np.ndarray, sequence: int, head: int | slice) -> np.ndarray:
+        """A head's real rows of the tensor `name`, or of an array with one value for each row."""
+        return self.place(name).head(array, sequence, head)

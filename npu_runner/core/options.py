@@ -1,0 +1,127 @@
+"""Every argument of every op, one row each. Flags, cases, shrinking and backends read these tables.
+
+A backend lists the rows that it implements, so it refuses a new row until it is taught that one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Arguments = Mapping[str, Any]  # a case's parameters and tensors, by the library's names
+
+
+@dataclass(frozen=True)
+class Option:
+    """`kind` is a parameter's type, or a tensor's dtype, where "input" is the first input's.
+
+    `axes` is None for a parameter. For a tensor it names the axes, or else the layout that gives
+    them. A tensor with fewer axes is aligned right, and an axis of size 1 is broadcast.
+    """
+
+    name: str
+    kind: Literal["bool", "int", "float", "str", "window", "int32", "float32", "input"]
+    axes: str | None = None
+    default: bool | float | str | None = None
+    differentiable: bool = False
+    # "layout" says where the tokens lie. A "hint" never changes a result, so any backend takes it.
+    role: Literal["input", "cotangent", "option", "layout", "hint"] = "option"
+    needs: str = ""  # the option without which this one means nothing
+    help: str = ""  # of its flag; a row without help has no flag
+
+
+class Signature:
+    """How an op's function is called, and what it returns."""
+
+    def __init__(
+        self, positional: tuple[str, ...], results: dict[str, str | None], *rows: Option
+    ) -> None:
+        self.positional = positional
+        self.results = results  # in order, each with the tensor that holds its cotangent
+        self.options = {row.name: row for row in rows}
+
+    def names(self, *roles: str) -> tuple[str, ...]:
+        return tuple(row.name for row in self.options.values() if row.role in roles)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(row.name for row in self.options.values() if row.axes is not None)
+
+    @property
+    def differentiable(self) -> tuple[str, ...]:
+        return tuple(row.name for row in self.options.values() if row.differentiable)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {row.name: row.default for row in self.options.values() if row.default is not None}
+
+    def in_use(self, arguments: Arguments) -> list[str]:
+        """The arguments that can change the result. One that is not in the table always can."""
+        defaults, hints = self.defaults, self.names("hint")
+        return [
+            name
+            for name, value in arguments.items()
+            if value is not None and name not in hints
+            if not (isinstance(value, (int, float, str)) and value == defaults.get(name))
+        ]
+
+
+_SCORES = "B Nq Sq Skv"
+ATTENTION = Signature(
+    ("q", "k", "v"),
+    {"out": "dout", "lse": "dlse"},
+    Option("q", "input", "layout", differentiable=True, role="input"),
+    Option("k", "input", "layout_kv", differentiable=True, role="input"),
+    Option("v", "input", "layout_kv", differentiable=True, role="input"),
+    Option("dout", "input", "layout_out", role="cotangent"),
+    Option("causal", "bool", default=False, help="A causal mask, aligned bottom-right."),
+    Option("dlse", "float32", "layout_lse", role="cotangent", needs="dout"),
+    Option("mask", "bool", _SCORES),
+    Option("window", "window", help="-1 is unbounded."),
+    Option("prefix", "int32", "B", needs="causal", help="With --causal: all see this many keys."),
+    Option("q_offset", "int32", "B", help="Query i sits at key i + this."),
+    Option("sinks", "float32", "Nq", differentiable=True),
+    Option("softcap", "float", help="Scores become softcap * tanh(scores / softcap)."),
+    Option("scale", "float", help="Default: 1/sqrt(D)."),
+    Option("seqused_q", "int32", "B", help="Each sequence's queries."),
+    Option("seqused_kv", "int32", "B", help="Each sequence's keys."),
+    Option("layout", "str", role="layout", help="BSND (default), BNSD or TND."),
+    Option(
+        "layout_kv",
+        "str",
+        role="layout",
+        help="Default: --layout. Or paged: PA_BBND, PA_BNBD, PA_NZ.",
+    ),
+    Option("layout_out", "str", role="layout", help="Default: --layout."),
+    Option("cu_seqlens_q", "int32", "B+1", role="layout", help="For TND: running totals."),
+    Option("cu_seqlens_kv", "int32", "B+1", role="layout", help="For TND: running totals."),
+    Option("block_table", "int32", "B max_pages", role="layout"),
+    Option("max_seqlen_q", "int", role="hint"),
+    Option("max_seqlen_kv", "int", role="hint"),
+    Option("return_lse", "bool", default=False, role="hint"),
+    Option("deterministic", "bool", default=False, role="hint"),
+)
+ROUTER = Signature(
+    ("logits", "bias", "k"),
+    {"routed_weights": "dout", "indices": None, "shared_weights": "dshared"},
+    Option("logits", "input", "T E+shared", differentiable=True, role="input"),
+    Option("k", "int", role="input", help="Router: experts a token."),
+    Option("bias", "float32", "E"),
+    Option("dout", "input", "T k", role="cotangent"),
+    Option("dshared", "input", "T shared", role="cotangent", needs="dout"),
+    Option("n_shared", "int", default=0, help="Router: the last columns."),
+    Option("route_scale", "float", default=1.0, help="Router: multiplies the weights."),
+    Option("global_scale", "float", default=1.0, help="Router: and so does this."),
+    Option("scoring", "str", default="sigmoid", help="Router: sigmoid (default) or softmax."),
+    Option(
+        "renormalize",
+        "bool",
+        default=True,
+        help="Router: divide the weights by their sum (default).",
+    ),
+    Option("n_groups", "int", default=1, help="Router: groups of experts."),
+    Option("top_groups", "int", default=1, help="Router: groups to choose from."),
+)
+# The ops that a store may hold.
+OPS = {"attention": ATTENTION, "router": ROUTER}
