@@ -1,5 +1,5 @@
-"""The Hopper operations that the attention kernels are built from.
+"""The PTX layer under all GPU kernels: wgmma, TMA, barriers and register operations.
 
-Each is a small function with two bodies: PTX for the device, and a plain equivalent that JAX's CPU
+Each operation has two bodies: PTX for the device, and a plain equivalent that JAX's CPU
 interpreter runs and checks for races. The kernels themselves do not know which they get.
 """

@@ -1,11 +1,10 @@
-"""Moving rows of a tensor between global memory and shared memory or registers."""
+"""Slices of a tensor in global memory, and predicated loads and stores of them from registers."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,30 +13,26 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref
+from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_fa._gpu.barriers import ONE_LANE
 from pallas_fa._gpu.launch import ROWS, divide, f32, i32, inline, interpreted, ptx
-from pallas_fa._gpu.registers import first_column, row_index, split_rows
-from pallas_fa._gpu.smem import SLAB_COLUMNS, SLAB_ROW_BYTES, Tile, narrow
-
-_FAR = 1 << 30
-_LONGEST_AXIS = 0x7FFF0000
+from pallas_fa._gpu.registers import downcast, first_column, row_index, split_rows
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
+class Slice:
     """`tokens` x `heads` rows of a 4-D tensor, heads varying fastest.
 
     Only the first `count` tokens exist: the others load as zeros and are never stored.
     """
 
-    ref: Any  # (batch, token, head, column), or (batch, head, token, column) if `heads_first`
+    ref: Ref  # (batch, token, head, column), or (batch, head, token, column) if `heads_first`
     heads_first: bool
-    batch: Any
-    token: Any
-    head: Any
-    count: Any
+    batch: Index
+    token: Index
+    head: Index
+    count: Index
     tokens: int
     heads: int = 1
 
@@ -51,112 +46,40 @@ class Window:
         _, outer, inner, _ = self.ref.shape
         return (outer * inner, *((1, inner) if self.heads_first else (inner, 1)))
 
-    def existing(self) -> jax.Array:
+    def valid_tokens(self) -> jax.Array:
         return jnp.minimum(jnp.maximum(self.count, 0), self.tokens)
 
-    def view(self, token: Any, tokens: int, columns: Any) -> Any:
+    def view(self, token: Index, tokens: int, columns: pl.Slice) -> Ref:
         axes = [pl.ds(self.token + token, tokens), pl.ds(self.head, self.heads)]
         return self.ref.at[self.batch, *(axes[::-1] if self.heads_first else axes), columns]
 
-    def read(self, rows: int, columns: int, column: Any = 0) -> jax.Array:
-        """The window as a matrix, padded with zeros: the interpreter's load."""
+    def read(self, rows: int, columns: int, column: Index = 0) -> jax.Array:
+        """The slice as a matrix, padded with zeros: the interpreter's load."""
         block = self.view(0, self.tokens, pl.ds(jnp.int32(column), columns))[...]
         block = block.swapaxes(0, 1) if self.heads_first else block
         block = jnp.where(jnp.arange(self.tokens)[:, None, None] < self.count, block, 0)
         matrix = jnp.where(column + jnp.arange(columns) < self.width, block, 0).reshape(-1, columns)
         return jnp.pad(matrix, ((0, rows - len(matrix)), (0, 0)))
 
-    def first_row(self) -> Any:
+    def first_row(self) -> Index:
+        """Counted over the first three axes, flattened."""
         batch_stride, token_stride, head_stride = self.row_strides
         return self.batch * batch_stride + self.token * token_stride + self.head * head_stride
 
-    def locate(self) -> tuple[jax.Array, jax.Array]:
+    def row_addresses(self) -> tuple[jax.Array, jax.Array]:
         """For each row in registers: its row in the tensor, and whether it exists."""
-        token, head = split_row(self.heads)
+        token, head = row_token_and_head(self.heads)
         _, token_stride, head_stride = self.row_strides
-        exists = (token < self.existing()).astype(jnp.int32)
+        exists = (token < self.valid_tokens()).astype(jnp.int32)
         return self.first_row() + token * token_stride + head * head_stride, exists
 
 
-def split_row(heads: int) -> tuple[jax.Array, jax.Array]:
-    """The token and the head, within a window, of each row in registers."""
+def row_token_and_head(heads: int) -> tuple[jax.Array, jax.Array]:
+    """The token and the head, within a slice, of each row in registers."""
     return divide(row_index(), heads)
 
 
-@dataclasses.dataclass(frozen=True)
-class _BoundedView(mgpu.MemRefTransform):
-    """A tensor map that lets each copy choose where the tensor ends.
-
-    The token axis appears three times. The innermost has length 2**30 and a copy starts `count`
-    before its end, so the hardware fills what follows with zeros and never reads it. The middle
-    one adds the real position. The outermost takes the 2**30 away again: its index times its
-    stride wraps around 2**64.
-    """
-
-    token_stride: int
-    head_stride: int
-    heads: int
-    width: int
-
-    def apply(self, ref: Any) -> Any:
-        shape = [_FAR + 1, _LONGEST_AXIS, _FAR, self.heads, self.width]
-        strides = [(1 << 34) - self.token_stride, *[self.token_stride] * 2, self.head_stride, 1]
-        layout = ir.StridedLayoutAttr.get(0, strides)
-        view = ir.MemRefType.get(shape, ref.type.element_type, layout)
-        return memref.reinterpret_cast(
-            view, ref, [], [], [], static_offsets=[0], static_sizes=shape, static_strides=strides
-        )
-
-
-def copy_size(rows: int, width: int) -> int:
-    """The bytes that `copy_in` reports for so many rows."""
-    return rows * -(-width // SLAB_COLUMNS) * SLAB_ROW_BYTES
-
-
-def tensor_map(context: Any, tensor: Any, window: Window, tokens: int) -> Any:
-    """For copies of one slab's columns. Its coordinates are those of `coordinates`."""
-    _, token_stride, head_stride = window.row_strides
-    heads, width = window.ref.shape[1 if window.heads_first else 2], window.width
-    view = _BoundedView(token_stride * width, head_stride * width, heads, width)
-    box = (1, 1, tokens, window.heads, SLAB_ROW_BYTES // window.ref.dtype.itemsize)
-    return context._get_tma_desc(tensor, (view,), None, box, SLAB_ROW_BYTES, None)
-
-
-def coordinates(window: Window) -> tuple[Any, ...]:
-    """Where the window lies in its tensor map, after the column."""
-    batch_stride, token_stride, _ = window.row_strides
-    count = window.existing()
-    end = window.batch * (batch_stride // token_stride) + window.token + count
-    return window.head, _FAR - count, end, _FAR
-
-
-def copy_in(window: Window, tile: Tile, barrier: Any, once: bool = False) -> None:
-    """Starts a TMA copy of the window into the tile. One warp calls it.
-
-    What is read only `once` leaves the L2 cache first.
-    """
-    if interpreted():
-        whole = dataclasses.replace(tile, columns=tile.ref.shape[2])
-        whole.view[...] = window.read(whole.rows, whole.columns)
-        return
-    policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
-    text = ONE_LANE + policy * once
-    for column in range(0, window.width, SLAB_COLUMNS):
-        text += (
-            "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f"{'.L2::cache_hint' * once} [$1 + {column // SLAB_COLUMNS * tile.slab_bytes}],"
-            f" [$0, {{{column}, $3, $4, $5, $6}}], [$2]{', once' * once};"
-        )
-
-    def emit(context: Any, tensor: Any, *operands: Any) -> None:
-        ptx(text, tensor_map(context, tensor, window, window.tokens), *operands)
-
-    inline(
-        emit, tile.address(), barrier, *coordinates(window), refs=[window.ref], with_context=True
-    )
-
-
-def row_pointer(tensor: Any, row: Any, column: Any) -> Any:
+def row_pointer(tensor: Value, row: Value, column: Value) -> Value:
     """The 64-bit address of an element; tensors may hold more than 2**31 of them."""
     i64 = ir.IntegerType.get_signless(64)
     size = mgpu_utils.bytewidth(tensor.type.element_type)
@@ -173,8 +96,8 @@ def _guard(operand: int, column: int) -> str:
 
 
 def _row_starts(
-    tensor: Any, rows: Sequence[Any], exists: Sequence[Any], column: Any
-) -> list[tuple[Any, Any]]:
+    tensor: Value, rows: Sequence[Value], exists: Sequence[Value], column: Value
+) -> list[tuple[Value, Value]]:
     """For this thread's two rows: the address at `column`, and how many columns are left."""
     left = arith.subi(mgpu.c(tensor.type.shape[-1], i32()), column)
     return [
@@ -183,13 +106,13 @@ def _row_starts(
     ]
 
 
-def load(window: Window, columns: int | None = None, column: Any = 0) -> jax.Array:
+def load(region: Slice, columns: int | None = None, column: Index = 0) -> jax.Array:
     """Loads float32 columns into registers; with no `columns`, the only one as a value a row."""
     if interpreted():
-        matrix = window.read(ROWS, columns or 1, column)
+        matrix = region.read(ROWS, columns or 1, column)
         return matrix if columns else matrix[:, 0]
 
-    def emit(tensor: Any, rows: list[Any], exists: list[Any], start: Any) -> list[Any]:
+    def emit(tensor: Value, rows: Registers, exists: Registers, start: Value) -> list[Registers]:
         if columns:
             start = arith.addi(start, first_column())
             text = "mov.b32 $0, 0; mov.b32 $1, 0; @p ld.global.v2.f32 {{$0, $1}}, [$2 + {}];"
@@ -209,15 +132,15 @@ def load(window: Window, columns: int | None = None, column: Any = 0) -> jax.Arr
         ]
 
     result = jax.ShapeDtypeStruct((ROWS, columns) if columns else (ROWS,), jnp.float32)
-    return inline(emit, *window.locate(), column, refs=[window.ref], returns=[result])[0]
+    return inline(emit, *region.row_addresses(), column, refs=[region.ref], returns=[result])[0]
 
 
-def gather(ref: Any, rows: jax.Array, column: Any = 0) -> jax.Array:
+def gather(ref: Ref, rows: jax.Array, column: Index = 0) -> jax.Array:
     """`ref[rows, column]` for each row in registers, with leading axes flattened. 32-bit only."""
     if interpreted():
         return ref[...].reshape(-1, ref.shape[-1]).at[rows, column].get(mode="fill")
 
-    def emit(tensor: Any, indices: list[Any], at: Any) -> list[Any]:
+    def emit(tensor: Value, indices: Registers, at: Value) -> list[Registers]:
         text, results = "ld.global.nc.b32 $0, [$1];", [tensor.type.element_type]
         return [[ptx(text, row_pointer(tensor, row, at), results=results)[0] for row in indices]]
 
@@ -225,54 +148,56 @@ def gather(ref: Any, rows: jax.Array, column: Any = 0) -> jax.Array:
     return inline(emit, rows, column, refs=[ref], returns=[result])[0]
 
 
-def store(window: Window, values: jax.Array, column: Any = 0) -> None:
+def store(region: Slice, values: jax.Array, column: Index = 0) -> None:
     """Stores float32 registers, rounded to the tensor's dtype: a matrix, or one value a row."""
     if interpreted():
-        store_interpreted(window, values.reshape(ROWS, -1), column)
+        store_interpreted(region, values.reshape(ROWS, -1), column)
         return
     emit: Callable[..., None]
     if values.ndim == 1:
         emit = _store_per_row
-    elif window.ref.dtype == jnp.float32:
+    elif region.ref.dtype == jnp.float32:
         emit = functools.partial(_store_float32, operation="st.global")
     else:
-        emit, values = _store_16_bit, narrow(values, window.ref.dtype)
-    inline(emit, *window.locate(), column, values, refs=[window.ref])
+        emit, values = _store_16_bit, downcast(values, region.ref.dtype)
+    inline(emit, *region.row_addresses(), column, values, refs=[region.ref], write=True)
 
 
-def add(window: Window, values: jax.Array) -> None:
+def atomic_add(region: Slice, values: jax.Array) -> None:
     """Adds a matrix atomically to a float32 tensor, straight from registers."""
     if interpreted():
-        store_interpreted(window, window.read(*values.shape) + values, 0)
+        store_interpreted(region, region.read(*values.shape) + values, 0)
         return
     emit = functools.partial(_store_float32, operation="red.global.add")
-    inline(emit, *window.locate(), 0, values, refs=[window.ref])
+    inline(emit, *region.row_addresses(), 0, values, refs=[region.ref], write=True)
 
 
-def store_interpreted(window: Window, matrix: jax.Array, column: Any) -> None:
-    block = matrix[: window.tokens * window.heads].reshape(window.tokens, window.heads, -1)
-    block = block.astype(window.ref.dtype)
+def store_interpreted(region: Slice, matrix: jax.Array, column: Index) -> None:
+    block = matrix[: region.tokens * region.heads].reshape(region.tokens, region.heads, -1)
+    block = block.astype(region.ref.dtype)
     whole = block.shape[2]
-    remainder = window.width % whole
+    remainder = region.width % whole
 
-    def put(token: Any, part: jax.Array) -> None:
+    def put(token: Index, tokens: jax.Array) -> None:
         def write(width: int) -> None:
-            kept = part[..., :width]
-            view = window.view(token, len(part), pl.ds(column, width))
-            view[...] = kept.swapaxes(0, 1) if window.heads_first else kept
+            kept = tokens[..., :width]
+            view = region.view(token, len(tokens), pl.ds(column, width))
+            view[...] = kept.swapaxes(0, 1) if region.heads_first else kept
 
-        if whole <= window.width:
-            pl.when(column + whole <= window.width)(lambda: write(whole))
+        if whole <= region.width:
+            pl.when(column + whole <= region.width)(lambda: write(whole))
         if remainder:
-            pl.when(column + remainder == window.width)(lambda: write(remainder))
+            pl.when(column + remainder == region.width)(lambda: write(remainder))
 
     def token_by_token() -> None:
-        pl.loop(0, window.count)(lambda t: put(t, lax.dynamic_slice_in_dim(block, t, 1)))
+        pl.loop(0, region.count)(lambda t: put(t, lax.dynamic_slice_in_dim(block, t, 1)))
 
-    lax.cond(window.count >= window.tokens, lambda: put(0, block), token_by_token)
+    lax.cond(region.count >= region.tokens, lambda: put(0, block), token_by_token)
 
 
-def _store_per_row(tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
+def _store_per_row(
+    tensor: Value, rows: Registers, exists: Registers, column: Value, values: Registers
+) -> None:
     # Only a row's first lane has a column left to store.
     starts = _row_starts(tensor, rows, exists, arith.addi(column, first_column()))
     for start, value in zip(starts, values, strict=True):
@@ -280,7 +205,12 @@ def _store_per_row(tensor: Any, rows: Any, exists: Any, column: Any, values: Any
 
 
 def _store_float32(
-    tensor: Any, rows: Any, exists: Any, column: Any, values: Any, operation: str
+    tensor: Value,
+    rows: Registers,
+    exists: Registers,
+    column: Value,
+    values: Registers,
+    operation: str,
 ) -> None:
     starts = _row_starts(tensor, rows, exists, arith.addi(column, first_column()))
     for start, row in zip(starts, split_rows(values), strict=True):
@@ -289,7 +219,9 @@ def _store_float32(
             ptx(_guard(1, index * 4) + text, *start, *row[index : index + 2])
 
 
-def _store_16_bit(tensor: Any, rows: Any, exists: Any, column: Any, values: Any) -> None:
+def _store_16_bit(
+    tensor: Value, rows: Registers, exists: Registers, column: Value, values: Registers
+) -> None:
     """Transposes among a row's four lanes, so that each stores 16 contiguous bytes."""
     lane_column = arith.muli(first_column(), mgpu.c(4, i32()))
     starts = _row_starts(tensor, rows, exists, arith.addi(column, lane_column))
@@ -306,7 +238,7 @@ def _store_16_bit(tensor: Any, rows: Any, exists: Any, column: Any, values: Any)
             ptx(_guard(1, index * 8) + text, pointer, left, *quad)
 
 
-def _exchange(low: Any, high: Any, distance: int) -> list[Any]:
+def _exchange(low: Value, high: Value, distance: int) -> Registers:
     """Swaps a lane's `high` with the `low` of the lane `distance` above it."""
     text = f""".reg .pred upper; .reg .b32 t; mov.b32 t, %tid.x; and.b32 t, t, {distance};
     setp.ne.b32 upper, t, 0; selp.b32 t, $2, $3, upper;

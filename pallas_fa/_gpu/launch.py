@@ -14,10 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike, DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_fa import _jax_compat
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
 ROWS = 64  # of every matrix that a warpgroup holds in registers
 WARP_THREADS = 32
@@ -48,7 +50,7 @@ def kernel(
 ) -> Callable[..., Any]:
     """`plgpu.kernel` for a body that is made of this package's operations."""
 
-    def traced(*refs: Any, **scratch: Any) -> None:
+    def traced(*refs: object, **scratch: object) -> None:
         token = _interpreted.set(interpret)
         try:
             body(*refs, **scratch)
@@ -73,35 +75,37 @@ def kernel(
     )
 
 
-def run_roles(
-    consumers: int,
+def warp_specialize(
+    num_consumers: int,
     consume: Callable[[jax.Array], None],
-    loaders: Sequence[Callable[[], None]],
-    loader_registers: int = 40,
+    producers: Sequence[Callable[[], None]],
+    producer_registers: int = 40,
 ) -> None:
-    """Runs `consume(index)` on the first warpgroups, and each loader on a warp of the last."""
+    """Runs `consume(index)` on the first warpgroups, and each producer on a warp of the last."""
     warpgroup = lax.axis_index("warpgroup")
-    # The register file holds 512 a thread over all warpgroups; one consumer needs no trade.
-    budget = {2: ((504 - loader_registers) // 2, loader_registers), 3: (160, 32)}.get(consumers)
+    # setmaxnreg moves registers from producers to consumers: all warpgroups share 512 a thread.
+    budget = {2: ((504 - producer_registers) // 2, producer_registers), 3: (160, 32)}.get(
+        num_consumers
+    )
 
-    @pl.when(warpgroup < consumers)
+    @pl.when(warpgroup < num_consumers)
     def _() -> None:
         if budget:
             plgpu.set_max_registers(budget[0], action="increase")
         consume(warpgroup)
 
-    @pl.when(warpgroup == consumers)
+    @pl.when(warpgroup == num_consumers)
     def _() -> None:
         if budget:
             plgpu.set_max_registers(budget[1], action="decrease")
 
         @plgpu.warp_map
         def _(warp: jax.Array) -> None:
-            for index, loader in enumerate(loaders):
-                pl.when(warp == index)(loader)
+            for index, producer in enumerate(producers):
+                pl.when(warp == index)(producer)
 
 
-def _layout(value: Any) -> Any:
+def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> Any:
     if not value.shape:
         return plgpu.Layout.WG_SPLAT(())
     if len(value.shape) == 1:
@@ -109,30 +113,33 @@ def _layout(value: Any) -> Any:
     return plgpu.Layout.WGMMA if jnp.dtype(value.dtype).itemsize == 2 else MATRIX
 
 
-def laid_out(value: jax.Array) -> jax.Array:
+def with_layout(value: jax.Array) -> jax.Array:
     """Gives an array the register layout that its rank and dtype have in these kernels."""
     return plgpu.layout_cast(value, _layout(value)) if value.shape else value
 
 
 def inline(
-    emit: Callable[..., Any],
-    *values: Any,
-    refs: Sequence[Any] = (),
-    returns: Sequence[Any] = (),
+    emit: Callable[..., Sequence[Value | Registers] | None],
+    *values: ArrayLike,
+    refs: Sequence[Ref] = (),
+    returns: Sequence[jax.Array | jax.ShapeDtypeStruct] = (),
+    write: bool = False,
     with_context: bool = False,
 ) -> list[jax.Array]:
     """Calls `emit(*refs, *values)` at lowering time, after the launch context if `with_context`.
 
     A scalar arrives as one value, and an array as the list of this thread's registers. `emit`
     returns the same form for each entry of `returns`, which gives the shapes and dtypes.
+    `refs` are only read unless `write`.
     """
-    arrays = [laid_out(jnp.asarray(value)) for value in values]
+    arrays = [with_layout(jnp.asarray(value)) for value in values]
     result_types = [plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout=_layout(r)) for r in returns]
 
     @plgpu.inline_mgpu(
-        arg_types=(*[plgpu.RefType()] * len(refs), *map(_layout, arrays)), return_type=result_types
+        arg_types=(*[_jax_compat.ref_type(write=write)] * len(refs), *map(_layout, arrays)),
+        return_type=result_types,
     )
-    def call(context: Any, *arguments: Any) -> list[mgpu.FragmentedArray]:
+    def call(context: mgpu.LaunchContext, *arguments: Any) -> list[mgpu.FragmentedArray]:
         registers = map(_to_registers, arguments[len(refs) :])
         results = emit(*[context] * with_context, *arguments[: len(refs)], *registers) or ()
         return [_from_registers(r, t) for r, t in zip(results, result_types, strict=True)]
@@ -140,7 +147,7 @@ def inline(
     return call(*refs, *arrays)
 
 
-def _to_registers(array: mgpu.FragmentedArray) -> Any:
+def _to_registers(array: mgpu.FragmentedArray) -> Value | Registers:
     if not array.shape:
         return array.registers.item()
     bits = mgpu_utils.bitwidth(array.mlir_dtype)
@@ -148,38 +155,48 @@ def _to_registers(array: mgpu.FragmentedArray) -> Any:
     return [_cast(register, register_type) for register in array.registers.flat]
 
 
-def _cast(register: Any, to: Any) -> Any:
+def _cast(register: Value, to: ir.Type) -> Value:
     return register if register.type == to else llvm.bitcast(to, register)
 
 
-def _from_registers(registers: Any, result_type: Any) -> mgpu.FragmentedArray:
+def _from_registers(
+    registers: Value | Registers, result_type: plgpu.ShapeDtypeStruct
+) -> mgpu.FragmentedArray:
     layout, shape = result_type.layout.to_mgpu(), result_type.shape
     signed = mgpu_utils.is_signed(result_type.dtype)
-    if not shape:
+    if isinstance(registers, ir.Value):
         return mgpu.FragmentedArray.splat(registers, (), is_signed=signed)
     vector = layout.registers_element_type(mgpu_utils.dtype_to_ir_type(result_type.dtype))
     flat = np.empty(len(registers), dtype=object)
     flat[:] = [_cast(register, vector) for register in registers]
-    return mgpu.FragmentedArray(
-        _registers=flat.reshape(layout.registers_shape(shape)), _layout=layout, _is_signed=signed
-    )
+    return _jax_compat.fragmented_array(flat.reshape(layout.registers_shape(shape)), layout, signed)
 
 
-def divide(x: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+def divide(x: Index, by: int) -> tuple[jax.Array, jax.Array]:
     """Quotient and remainder of a value that is not negative. Unsigned, they take fewer steps."""
-    x, divisor = x.astype(jnp.uint32), jnp.uint32(by)
+    x, divisor = jnp.asarray(x).astype(jnp.uint32), jnp.uint32(by)
     return lax.div(x, divisor).astype(jnp.int32), lax.rem(x, divisor).astype(jnp.int32)
 
 
-def i32() -> Any:
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def ptx_type(dtype: DTypeLike) -> str:
+    return {"float16": "f16", "bfloat16": "bf16"}[jnp.dtype(dtype).name]
+
+
+def i32() -> ir.Type:
     return ir.IntegerType.get_signless(32)
 
 
-def f32() -> Any:
+def f32() -> ir.Type:
     return ir.F32Type.get()
 
 
-def ptx(text: str, *operands: Any, results: Sequence[Any] = (), pure: bool = False) -> list[Any]:
+def ptx(
+    text: str, *operands: Value, results: Sequence[ir.Type] = (), pure: bool = False
+) -> Registers:
     """One block of PTX. $0, $1, ... name the results and then the operands."""
     emitted = (
         mgpu_utils.inline_ptx(
@@ -195,15 +212,15 @@ def ptx(text: str, *operands: Any, results: Sequence[Any] = (), pure: bool = Fal
     return list(emitted or ())
 
 
-def run_ptx(text: str, *scalars: Any) -> None:
+def run_ptx(text: str, *scalars: Index) -> None:
     """PTX with scalar operands and no result."""
     inline(lambda *operands: ptx(text, *operands), *scalars)
 
 
-def shared_address(ref: Any) -> jax.Array:
+def shared_address(ref: Ref) -> jax.Array:
     """The byte address of a shared-memory buffer."""
 
-    def emit(buffer: Any) -> list[Any]:
+    def emit(buffer: Value) -> Registers:
         return [llvm.ptrtoint(i32(), mgpu_utils.memref_ptr(buffer))]
 
-    return inline(emit, refs=[ref], returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0]
+    return inline(emit, refs=[ref], write=True, returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0]

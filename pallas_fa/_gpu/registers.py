@@ -1,16 +1,19 @@
-"""Row-wise operations on a matrix in registers. Four neighbouring lanes share each row."""
+"""Row-wise operations on a (64, n) matrix in registers, in wgmma's accumulator layout.
+
+Four neighbouring lanes (a quad) share each row. A value for each row has the shape (64,).
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu.launch import (
@@ -20,9 +23,11 @@ from pallas_fa._gpu.launch import (
     i32,
     inline,
     interpreted,
-    laid_out,
     ptx,
+    ptx_type,
+    with_layout,
 )
+from pallas_fa._gpu.types import Registers, Value
 
 WORD_BITS = 32
 _ROW_VALUES = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
@@ -33,7 +38,7 @@ def row_index() -> jax.Array:
     if interpreted():
         return jnp.arange(ROWS, dtype=jnp.int32)
 
-    def emit() -> list[Any]:
+    def emit() -> list[Registers]:
         text = """.reg .b32 t, warp; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 t, t, 2, 3;
         mad.lo.s32 $0, warp, 16, t; add.s32 $1, $0, 8;"""
         return [ptx(text, results=[i32()] * 2, pure=True)]
@@ -41,17 +46,17 @@ def row_index() -> jax.Array:
     return inline(emit, returns=[jax.ShapeDtypeStruct((ROWS,), jnp.int32)])[0]
 
 
-def filled(value: float, *columns: int) -> jax.Array:
+def full(value: float, *columns: int) -> jax.Array:
     """A float32 matrix, or with no `columns` one value a row."""
-    return laid_out(jnp.full((ROWS, *columns), value, jnp.float32))
+    return with_layout(jnp.full((ROWS, *columns), value, jnp.float32))
 
 
-def across(per_row: jax.Array, like: jax.Array) -> jax.Array:
+def broadcast_rows(per_row: jax.Array, like: jax.Array) -> jax.Array:
     """Repeats each row's value over the columns of `like`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, (0,)), MATRIX)
 
 
-def split_rows(registers: Sequence[Any]) -> list[list[Any]]:
+def split_rows(registers: Registers) -> list[Registers]:
     """A float32 matrix's registers as this thread's two rows."""
     return [[r for i, r in enumerate(registers) if i // 2 % 2 == half] for half in range(2)]
 
@@ -78,21 +83,22 @@ def _column(index: int) -> int:
     return index // 4 * 8 + index % 2
 
 
-def first_column() -> Any:
+def first_column() -> Value:
+    """This lane's offset within every 8 columns."""
     text = "mov.b32 $0, %tid.x; and.b32 $0, $0, 3; shl.b32 $0, $0, 1;"
     return ptx(text, results=[i32()], pure=True)[0]
 
 
-def _maximum(a: Any, b: Any) -> Any:
+def _maximum(a: Value, b: Value) -> Value:
     return ptx("max.f32 $0, $1, $2;", a, b, results=[f32()], pure=True)[0]
 
 
-def _fold(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
+def _fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
     chains = [functools.reduce(combine, values[start::_CHAINS]) for start in range(_CHAINS)]
     return functools.reduce(combine, chains)
 
 
-def _over_lanes(combine: Callable[[Any, Any], Any], value: Any) -> Any:
+def _over_quad(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     for distance in (1, 2):
         value = combine(value, mgpu_utils.shfl_bfly(value, distance))
     return value
@@ -102,18 +108,18 @@ def row_max(matrix: jax.Array) -> jax.Array:
     if interpreted():
         return matrix.max(axis=1)
 
-    def emit(registers: list[Any]) -> list[Any]:
-        return [[_over_lanes(_maximum, _fold(_maximum, row)) for row in split_rows(registers)]]
+    def emit(registers: Registers) -> list[Registers]:
+        return [[_over_quad(_maximum, _fold(_maximum, row)) for row in split_rows(registers)]]
 
     return inline(emit, matrix, returns=[_ROW_VALUES])[0]
 
 
 def partial_row_sum(matrix: jax.Array) -> jax.Array:
-    """Each lane's share of the row sums. Shares can be scaled and added before `total_row_sum`."""
+    """Each lane's part of the row sums. Parts can be scaled and added before `total_row_sum`."""
     if interpreted():
         return matrix.sum(axis=1)
 
-    def emit(registers: list[Any]) -> list[Any]:
+    def emit(registers: Registers) -> list[Registers]:
         return [[_fold(arith.addf, row) for row in split_rows(registers)]]
 
     return inline(emit, matrix, returns=[_ROW_VALUES])[0]
@@ -123,8 +129,8 @@ def total_row_sum(shares: jax.Array) -> jax.Array:
     if interpreted():
         return shares
 
-    def emit(rows: list[Any]) -> list[Any]:
-        return [[_over_lanes(arith.addf, share) for share in rows]]
+    def emit(rows: Registers) -> list[Registers]:
+        return [[_over_quad(arith.addf, share) for share in rows]]
 
     return inline(emit, shares, returns=[_ROW_VALUES])[0]
 
@@ -134,14 +140,14 @@ def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.minimum(a * b, jnp.finfo(jnp.float32).max)
 
-    def emit(left: list[Any], right: list[Any]) -> list[Any]:
+    def emit(left: Registers, right: Registers) -> list[Registers]:
         text, pairs = "mul.rn.f32 $0, $1, $2;", zip(left, right, strict=True)
         return [[ptx(text, *pair, results=[f32()], pure=True)[0] for pair in pairs]]
 
     return inline(emit, a, b, returns=[_ROW_VALUES])[0]
 
 
-def keep_columns(
+def mask_columns(
     matrix: jax.Array, first: jax.Array | None, stop: jax.Array | None, fill: float
 ) -> jax.Array:
     """Keeps each row's columns [first, stop) and fills the rest."""
@@ -153,8 +159,8 @@ def keep_columns(
             continue
 
         def emit(
-            registers: list[Any], bounds: list[Any], other: Any, test: str = comparison
-        ) -> list[Any]:
+            registers: Registers, bounds: Registers, other: Value, test: str = comparison
+        ) -> list[Registers]:
             # Moving the lane's offset into the bound leaves a comparison with a constant.
             bounds = [arith.subi(row, first_column()) for row in bounds]
             return [
@@ -168,14 +174,14 @@ def keep_columns(
     return matrix
 
 
-def keep_bits(matrix: jax.Array, words: Sequence[jax.Array], fill: float) -> jax.Array:
+def mask_bits(matrix: jax.Array, words: Sequence[jax.Array], fill: float) -> jax.Array:
     """Keeps a row's column c where bit c % 32 of its `words[c // 32]` is set."""
     if interpreted():
         columns = jnp.arange(matrix.shape[1])
         bits = jnp.stack(words, axis=1)[:, columns // WORD_BITS] >> columns % WORD_BITS
         return jnp.where(bits & 1, matrix, fill)
 
-    def emit(registers: list[Any], other: Any, *row_words: list[Any]) -> list[Any]:
+    def emit(registers: Registers, other: Value, *row_words: Registers) -> list[Registers]:
         shifted = [[arith.shrui(row, first_column()) for row in word] for word in row_words]
         kept = []
         for index, register in enumerate(registers):
@@ -187,6 +193,19 @@ def keep_bits(matrix: jax.Array, words: Sequence[jax.Array], fill: float) -> jax
     return inline(emit, matrix, jnp.float32(fill), *words, returns=[matrix])[0]
 
 
-def _select(test: str, value: Any, other: Any, operand: Any) -> Any:
+def _select(test: str, value: Value, other: Value, operand: Value) -> Value:
     text = f".reg .pred p; {test} selp.f32 $0, $1, $2, p;"
     return ptx(text, value, other, operand, results=[f32()], pure=True)[0]
+
+
+def downcast(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds float32 to 16 bits, in the layout of wgmma's A operand."""
+    if interpreted():
+        return matrix.astype(dtype)
+
+    def emit(registers: Registers) -> list[Registers]:
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        text = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;"
+        return [[ptx(text, *pair, results=[i32()], pure=True)[0] for pair in pairs]]
+
+    return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, dtype)])[0]

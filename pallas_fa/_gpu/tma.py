@@ -1,102 +1,170 @@
-"""Adding matrices atomically to a float32 tensor, through shared memory and the copy engine.
-
-Each warp stages its own 16 rows, so none waits for another or for global memory.
-"""
+"""TMA: asynchronous loads from global into shared memory, and atomic adds the other way."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import memref
 
-from pallas_fa._gpu import gmem as windows
-from pallas_fa._gpu import launch
-from pallas_fa._gpu.barriers import ONE_LANE
-from pallas_fa._gpu.gmem import Window
-from pallas_fa._gpu.launch import (
-    ROWS,
-    WARP_ROWS,
-    WARPGROUP_WARPS,
-    inline,
-    interpreted,
-    ptx,
-)
+from pallas_fa import _jax_compat
+from pallas_fa._gpu import gmem, launch
+from pallas_fa._gpu.barriers import ONE_LANE, Barrier
+from pallas_fa._gpu.gmem import Slice
+from pallas_fa._gpu.launch import ROWS, WARP_ROWS, WARPGROUP_WARPS, inline, interpreted, ptx
 from pallas_fa._gpu.registers import split_rows
-from pallas_fa._gpu.smem import SLAB_ROW_BYTES
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
+from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
 
-SLAB_COLUMNS = SLAB_ROW_BYTES // 4
-_SLAB_BYTES = WARP_ROWS * SLAB_ROW_BYTES
+_FAR = 1 << 30
+_LONGEST_AXIS = 0x7FFF0000
+REDUCE_COLUMNS = SWIZZLE_BYTES // 4  # float32 columns in a panel
+_PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES
 _STAGING_IS_FREE = "cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;"
-# Where a lane's first row starts in a swizzled slab: it holds chunks 2q and 2q + 1 of 8.
+# Where a lane's first row starts in a swizzled panel: it holds chunks 2q and 2q + 1 of 8.
 _LANE_PLACE = """.reg .b32 t, row, at, other; mov.b32 t, %tid.x; bfe.u32 row, t, 2, 3;
 and.b32 t, t, 3; shl.b32 t, t, 1; xor.b32 t, t, row; mad.lo.s32 at, row, 128, $1;
 mad.lo.s32 at, t, 16, at; xor.b32 other, at, 16;"""
 
 
-def staging(warpgroups: int, slabs: int) -> Any:
-    """Room for so many slabs for each warp of the first `warpgroups`."""
-    return plgpu.SMEM((warpgroups * WARPGROUP_WARPS, slabs, WARP_ROWS, SLAB_COLUMNS), jnp.float32)
+@dataclasses.dataclass(frozen=True)
+class _BoundedView(mgpu.MemRefTransform):
+    """A tensor map that lets each copy choose where the tensor ends.
+
+    The token axis appears three times. The innermost has length 2**30 and a copy starts `count`
+    before its end, so the hardware fills what follows with zeros and never reads it. The middle
+    one adds the real position. The outermost takes the 2**30 away again: its index times its
+    stride wraps around 2**64.
+    """
+
+    token_stride: int
+    head_stride: int
+    heads: int
+    width: int
+
+    def apply(self, ref: Value) -> Value:
+        shape = [_FAR + 1, _LONGEST_AXIS, _FAR, self.heads, self.width]
+        strides = [(1 << 34) - self.token_stride, *[self.token_stride] * 2, self.head_stride, 1]
+        layout = ir.StridedLayoutAttr.get(0, strides)
+        view = ir.MemRefType.get(shape, ref.type.element_type, layout)
+        return memref.reinterpret_cast(
+            view, ref, [], [], [], static_offsets=[0], static_sizes=shape, static_strides=strides
+        )
+
+
+def load_bytes(rows: int, width: int) -> int:
+    """The bytes that `load` reports for so many rows."""
+    return rows * -(-width // SWIZZLE_COLUMNS) * SWIZZLE_BYTES
+
+
+def _tensor_map(context: mgpu.LaunchContext, tensor: Value, region: Slice, tokens: int) -> Value:
+    """For copies of one panel's columns. Its coordinates are those of `_coordinates`."""
+    _, token_stride, head_stride = region.row_strides
+    heads, width = region.ref.shape[1 if region.heads_first else 2], region.width
+    view = _BoundedView(token_stride * width, head_stride * width, heads, width)
+    box = (1, 1, tokens, region.heads, SWIZZLE_BYTES // region.ref.dtype.itemsize)
+    return _jax_compat.tma_descriptor(context, tensor, view, box, SWIZZLE_BYTES)
+
+
+def _coordinates(region: Slice) -> tuple[Index, ...]:
+    """Where the slice lies in its tensor map, after the column."""
+    batch_stride, token_stride, _ = region.row_strides
+    count = region.valid_tokens()
+    end = region.batch * (batch_stride // token_stride) + region.token + count
+    return region.head, _FAR - count, end, _FAR
+
+
+def load(region: Slice, tile: Tile, barrier: Barrier, once: bool = False) -> None:
+    """Starts a TMA copy of the slice into the tile. One warp calls it.
+
+    What is read only `once` leaves the L2 cache first.
+    """
+    if interpreted():
+        whole = dataclasses.replace(tile, columns=tile.ref.shape[2])
+        whole.view[...] = region.read(whole.rows, whole.columns)
+        return
+    policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+    text = ONE_LANE + policy * once
+    for column in range(0, region.width, SWIZZLE_COLUMNS):
+        text += (
+            "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f"{'.L2::cache_hint' * once} [$1 + {column // SWIZZLE_COLUMNS * tile.panel_bytes}],"
+            f" [$0, {{{column}, $3, $4, $5, $6}}], [$2]{', once' * once};"
+        )
+
+    def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
+        ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
+
+    inline(
+        emit, tile.address(), barrier, *_coordinates(region), refs=[region.ref], with_context=True
+    )
+
+
+def staging(warpgroups: int, panels: int) -> Scratch:
+    """Room for so many panels for each warp of the first `warpgroups`."""
+    return plgpu.SMEM(
+        (warpgroups * WARPGROUP_WARPS, panels, WARP_ROWS, REDUCE_COLUMNS), jnp.float32
+    )
 
 
 def lane_order(x: jax.Array) -> jax.Array:
-    """Reorders each slab's columns so that a lane's eight are adjacent. It is its own inverse."""
+    """Reorders each panel's columns so that a lane's eight are adjacent. It is its own inverse."""
     return x.reshape(*x.shape[:-1], -1, 4, 4, 2).swapaxes(-2, -3).reshape(x.shape)
 
 
-def add(window: Window, values: jax.Array, column: Any, buffer: Any) -> None:
-    """Starts adding a matrix to a tensor whose columns are in `lane_order`."""
+def reduce_add(region: Slice, values: jax.Array, column: Index, buffer: Ref) -> None:
+    """Starts adding a matrix to a float32 tensor whose columns are in `lane_order`.
+
+    Each warp stages its own 16 rows, so none waits for another or for global memory.
+    """
     if interpreted():
-        total = window.read(ROWS, values.shape[1], column) + lane_order(values)
-        windows.store_interpreted(window, total, column)
+        total = region.read(ROWS, values.shape[1], column) + lane_order(values)
+        gmem.store_interpreted(region, total, column)
         return
     index = jax.ShapeDtypeStruct((), jnp.int32)
     (warp,) = inline(lambda: [mgpu_utils.warp_idx(sync=True)], returns=[index])
     first, room = (warp & (WARPGROUP_WARPS - 1)) * WARP_ROWS, buffer.shape[1]
     own = dataclasses.replace(
-        window, token=window.token + first, count=window.count - first, tokens=WARP_ROWS
+        region, token=region.token + first, count=region.count - first, tokens=WARP_ROWS
     )
-    slabs = range(values.shape[1] // SLAB_COLUMNS)
-    text = "".join(_stage_and_send(slabs[i : i + room], len(slabs)) for i in slabs[::room])
+    panels = range(values.shape[1] // REDUCE_COLUMNS)
+    text = "".join(_stage_and_send(panels[i : i + room], len(panels)) for i in panels[::room])
 
-    def emit(context: Any, tensor: Any, registers: list[Any], *scalars: Any) -> None:
+    def emit(
+        context: mgpu.LaunchContext, tensor: Value, registers: Registers, *scalars: Value
+    ) -> None:
         upper, lower = split_rows(registers)
-        tensor_map = windows.tensor_map(context, tensor, own, WARP_ROWS)
-        ptx(ONE_LANE + _LANE_PLACE + text, tensor_map, *scalars, *upper, *lower)
+        descriptor = _tensor_map(context, tensor, own, WARP_ROWS)
+        ptx(ONE_LANE + _LANE_PLACE + text, descriptor, *scalars, *upper, *lower)
 
-    address = launch.shared_address(buffer) + warp * (room * _SLAB_BYTES)
-    inline(
-        emit,
-        values,
-        address,
-        column,
-        *windows.coordinates(own),
-        refs=[window.ref],
-        with_context=True,
-    )
+    address = launch.shared_address(buffer) + warp * (room * _PANEL_BYTES)
+    scalars = address, column, *_coordinates(own)
+    inline(emit, values, *scalars, refs=[region.ref], write=True, with_context=True)
 
 
-def _stage_and_send(slabs: range, row_slabs: int) -> str:
+def _stage_and_send(panels: range, row_panels: int) -> str:
     """$0 is the tensor map, $1 the staging, $2 to $6 the coordinates, and the rest are values."""
     stores, sends = "", ""
-    for place, slab in enumerate(slabs):
+    for place, panel in enumerate(panels):
         for half in range(2):
-            first = 7 + 8 * (half * row_slabs + slab)
-            offset = place * _SLAB_BYTES + half * _SLAB_BYTES // 2
+            first = 7 + 8 * (half * row_panels + panel)
+            offset = place * _PANEL_BYTES + half * _PANEL_BYTES // 2
             for chunk, at in enumerate(("at", "other")):
                 four = ", ".join(f"${first + 4 * chunk + i}" for i in range(4))
                 stores += f"st.shared.v4.f32 [{at} + {offset}], {{{four}}};"
-        sends += f"""add.s32 t, $2, {slab * SLAB_COLUMNS};
+        sends += f"""add.s32 t, $2, {panel * REDUCE_COLUMNS};
         @lane cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.tile.bulk_group
-        [$0, {{t, $3, $4, $5, $6}}], [$1 + {place * _SLAB_BYTES}];"""
+        [$0, {{t, $3, $4, $5, $6}}], [$1 + {place * _PANEL_BYTES}];"""
     publish = "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;"
     return f"{_STAGING_IS_FREE} {stores} {publish} {sends} cp.async.bulk.commit_group;"
 
 
-def finish() -> None:
+def reduce_wait() -> None:
     """A warpgroup's last call: its staging must outlive the copies."""
     if not interpreted():
         launch.run_ptx(_STAGING_IS_FREE)

@@ -176,7 +176,7 @@ def plan_attention(
     Takes the arguments of `flash_attention`; q, k and v may be ShapeDtypeStructs, and lengths may
     be traced. `cores` defaults to the device's count. A plan is the same for every backend.
     """
-    from pallas_fa.attention.gpu.scheduler.work import default_cores
+    from pallas_fa.attention.gpu.scheduler.work import default_num_sms
 
     for name in keywords.keys() - _CALL_KEYWORDS:
         raise TypeError(f"plan_attention() got an unexpected keyword argument {name!r}")
@@ -184,7 +184,7 @@ def plan_attention(
     if cores is not None and (not is_int(cores) or cores < 1):
         raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
     if interpret and cores is None:
-        cores = default_cores(interpret)
+        cores = default_num_sms(interpret)
     spec, operands = describe(q, k, v, **keywords)
     with backends.own_settings():
         return _plan_on_every_device(spec, operands.sequences, cores)

@@ -1,7 +1,7 @@
-"""The warpgroups that compute a tile of keys' gradients.
+"""The backward kernel's consumer warpgroups.
 
-Scores are computed transposed, so that the weights and their gradient feed the dV and dK products
-from registers.
+Scores are computed transposed, (keys, queries), so that probs and dscores are the A operands of
+the dV and dK matmuls straight from registers.
 """
 
 from __future__ import annotations
@@ -9,88 +9,90 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import barriers as sync
-from pallas_fa._gpu import columns, handover, registers
-from pallas_fa._gpu import gmem as windows
-from pallas_fa._gpu import smem as tiles
-from pallas_fa._gpu import tma as sums
-from pallas_fa._gpu.launch import ROWS
-from pallas_fa._gpu.smem import SLAB_COLUMNS, Tile, round_up
+from pallas_fa._gpu import gmem, registers, smem, tma
+from pallas_fa._gpu.barriers import PingPong
+from pallas_fa._gpu.launch import ROWS, round_up
+from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
+from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.bwd_producer import Feed, statistic_slots
-from pallas_fa.attention.gpu.bwd_tile_loop import Queries, Visit
-from pallas_fa.attention.gpu.mask import hide_queries
-from pallas_fa.attention.gpu.scheduler.backward import PARTS, QUERIES, is_wide, tile_keys
+from pallas_fa.attention.gpu.bwd_producer import Producer, statistic_slots
+from pallas_fa.attention.gpu.bwd_work import Queries, Work
+from pallas_fa.attention.gpu.mask import apply_mask_transposed
+from pallas_fa.attention.gpu.scheduler.backward import (
+    BLOCK_QUERIES,
+    NUM_CONSUMERS,
+    is_wide,
+    tile_keys,
+)
 from pallas_fa.attention.problem import Spec
 
 type _Totals = tuple[jax.Array, ...]  # dK and dV
 
 
 class Gradients(NamedTuple):
-    dq_sum: Any  # None if another kernel computes dQ
-    dk: Any  # these two are float32 sums if tiles are cut
-    dv: Any
+    dq_sum: Ref  # float32; None if another kernel computes dQ
+    dk: Ref  # these two are float32 accumulators if tiles are split
+    dv: Ref
 
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
     spec: Spec
-    feed: Feed
-    turns: sync.Turns
-    mask: Any
+    producer: Producer
+    ping_pong: PingPong
+    mask: Ref | None
     gradients: Gradients
-    part: jax.Array
+    consumer: jax.Array
 
     @property
-    def _row(self) -> Any:
+    def _row(self) -> Index:
         """The first of this consumer's keys in the tile."""
-        return 0 if is_wide(self.spec) else self.part * ROWS
+        return 0 if is_wide(self.spec) else self.consumer * ROWS
 
-    def _start_scores(self, use: jax.Array) -> tiles.Pending:
-        buffers = self.feed.buffers
-        return self._against(buffers.k, buffers.q, self.spec.head_dim, use)
+    def _start_qk(self, count: jax.Array) -> Pending:
+        buffers = self.producer.buffers
+        return self._start_transposed(buffers.k, buffers.q, self.spec.head_dim, count)
 
-    def _start_dweights(self, use: jax.Array) -> tiles.Pending:
-        buffers = self.feed.buffers
-        return self._against(buffers.v, buffers.dout, self.spec.head_dim_v, use)
+    def _start_dprobs(self, count: jax.Array) -> Pending:
+        buffers = self.producer.buffers
+        return self._start_transposed(buffers.v, buffers.dout, self.spec.head_dim_v, count)
 
-    def _against(self, resident: Any, streamed: Any, width: int, use: jax.Array) -> tiles.Pending:
-        depth, stage = round_up(width, tiles.DEPTH_STEP), self.feed.rings.streamed.stage(use)
-        keys = Tile(resident, 0, ROWS, depth, self._row)
-        return tiles.multiply(keys, Tile(streamed, stage, QUERIES, depth).T)
+    def _start_transposed(self, a: Ref, b: Ref, width: int, count: jax.Array) -> Pending:
+        depth, stage = round_up(width, WGMMA_K), self.producer.pipelines.q_dout.stage(count)
+        keys = Tile(a, 0, ROWS, depth, self._row)
+        return wgmma(keys, Tile(b, stage, BLOCK_QUERIES, depth).T)
 
-    def _statistic(self, which: int, use: jax.Array) -> jax.Array:
-        slots = statistic_slots(self.feed.rings.streamed.stage(use))
-        return columns.read(self.feed.buffers.statistics, slots[which])
+    def _statistic(self, which: int, count: jax.Array) -> jax.Array:
+        slots = statistic_slots(self.producer.pipelines.q_dout.stage(count))
+        return smem.load_vector(self.producer.buffers.statistics, slots[which])
 
-    def _weights(self, queries: Queries, scores: jax.Array, lse: jax.Array) -> jax.Array:
+    def _probs(self, queries: Queries, scores: jax.Array, lse: jax.Array) -> jax.Array:
         place = (queries.item.token + self._row, queries.head, queries.token)
-        visible = hide_queries(self.spec, self.mask, queries.item, *place, scores)
-        return jnp.exp2(visible * softmax.gain(self.spec) - lse)
+        visible = apply_mask_transposed(self.spec, self.mask, queries.item, *place, scores)
+        return jnp.exp2(visible * softmax.scale_log2(self.spec) - lse)
 
-    def _start_sum(
-        self, left: jax.Array, streamed: Any, total: jax.Array, use: jax.Array
-    ) -> tiles.Pending:
-        right = Tile(streamed, self.feed.rings.streamed.stage(use), QUERIES, total.shape[1])
-        return tiles.multiply(left, right, total)
+    def _accumulate(self, left: jax.Array, b: Ref, total: jax.Array, count: jax.Array) -> Pending:
+        right = Tile(b, self.producer.pipelines.q_dout.stage(count), BLOCK_QUERIES, total.shape[1])
+        return wgmma(left, right, total)
 
-    def _store(self, visit: Visit, ref: Any, values: jax.Array) -> None:
-        item = visit.item
+    def _store(self, work: Work, ref: Ref, values: jax.Array) -> None:
+        item = work.item
         place = (item, item.token + self._row, item.kv_span, item.head, ROWS)
-        put = windows.add if ref.dtype == jnp.float32 else windows.store
-        put(tensors.key_window(ref, self.spec.layout_kv, *place), values)
+        put = gmem.atomic_add if ref.dtype == jnp.float32 else gmem.store
+        put(tensors.key_slice(ref, self.spec.layout_kv, *place), values)
 
 
 class NarrowConsumer(_Consumer):
     """Each has its own keys, and both of their gradients.
 
-    The scores' gradient also passes through shared memory into a fifth product, for dQ, which is
+    dscores also passes through SMEM into a fifth matmul, for dQ, which is
     added atomically to a float32 buffer in no fixed order.
     """
 
@@ -99,134 +101,140 @@ class NarrowConsumer(_Consumer):
         return self.gradients.dq_sum is not None
 
     def run(self) -> None:
-        self.turns.start(self.part)
-        _, uses = self.feed.walk.run(self._run_tile)
-        self.turns.finish(self.part)
+        self.ping_pong.start(self.consumer)
+        _, count = self.producer.loop.run(self._run_tile)
+        self.ping_pong.finish(self.consumer)
         if self._with_dq:
-            self.feed.rings.shared.close(uses)
-            sums.finish()
+            self.producer.pipelines.exchange.producer_tail(count)
+            tma.reduce_wait()
 
-    def _run_tile(self, visit: Visit) -> None:
-        steps, step = visit.steps, functools.partial(self._step, visit)
-        zeros = tuple(registers.filled(0.0, ref.shape[3]) for ref in self.gradients[1:])
+    def _run_tile(self, work: Work) -> None:
+        steps, step = work.steps, functools.partial(self._step, work)
+        zeros = tuple(registers.full(0.0, ref.shape[3]) for ref in self.gradients[1:])
 
         def with_dq_a_step_behind() -> _Totals:
             totals = step(jnp.int32(0), zeros)
             totals = lax.fori_loop(1, steps, functools.partial(step, behind=True), totals)
-            dq = tiles.result(self._start_dq(visit.first_use + steps - 1))
-            self._add_to_dq(visit, steps - 1, dq)
+            dq = wgmma_wait(self._start_dq(work.first_count + steps - 1))
+            self._add_to_dq(work, steps - 1, dq)
             return totals
 
-        self.feed.rings.resident.wait(visit.number)
+        self.producer.pipelines.kv.wait(work.number)
         if self._with_dq:
             dk, dv = lax.cond(steps > 0, with_dq_a_step_behind, lambda: zeros)
         else:
             dk, dv = lax.fori_loop(0, steps, step, zeros)
-        self.feed.rings.resident.release(visit.number)
-        self._store(visit, self.gradients.dk, dk * self.spec.scale)
-        self._store(visit, self.gradients.dv, dv)
+        self.producer.pipelines.kv.release(work.number)
+        self._store(work, self.gradients.dk, dk * self.spec.scale)
+        self._store(work, self.gradients.dv, dv)
 
-    def _step(
-        self, visit: Visit, index: jax.Array, totals: _Totals, behind: bool = False
-    ) -> _Totals:
+    def _step(self, work: Work, index: jax.Array, totals: _Totals, behind: bool = False) -> _Totals:
         """Adds a block of queries to dK and dV; if `behind`, also the block before it to dQ.
 
-        dQ needs both consumers' gradients. A step behind, neither has to wait for the other.
+        dQ needs both consumers' dscores. One step behind, neither has to wait for the other.
         """
-        buffers, use = self.feed.buffers, visit.first_use + index
-        weights, gradient = self._weights_and_gradient(visit.queries(index), use)
+        buffers, count = self.producer.buffers, work.first_count + index
+        probs, dscores = self._probs_and_dscores(work.queries(index), count)
         if self._with_dq:
-            ring = self.feed.rings.shared
-            with ring.storing(use):
-                tile = Tile(buffers.shared, ring.stage(use), ROWS, QUERIES, self._row)
-                tiles.store_tile(tile, gradient)
-        with self.turns.turn(self.part):
+            pipeline = self.producer.pipelines.exchange
+            with pipeline.producer_store(count):
+                tile = Tile(buffers.exchange, pipeline.stage(count), ROWS, BLOCK_QUERIES, self._row)
+                smem.store_tile(tile, dscores)
+        with self.ping_pong.turn(self.consumer):
             if behind:
-                dq = self._start_dq(use - 1)
-            dv = self._start_sum(weights, buffers.dout, totals[1], use)
-            dk = self._start_sum(gradient, buffers.q, totals[0], use)
+                dq = self._start_dq(count - 1)
+            dv = self._accumulate(probs, buffers.dout, totals[1], count)
+            dk = self._accumulate(dscores, buffers.q, totals[0], count)
         if behind:
-            self._add_to_dq(visit, index - 1, tiles.result(dq, later=2))
-        totals = tiles.result(dk), tiles.result(dv)
-        self.feed.rings.streamed.release(use)
+            self._add_to_dq(work, index - 1, wgmma_wait(dq, pending=2))
+        totals = wgmma_wait(dk), wgmma_wait(dv)
+        self.producer.pipelines.q_dout.release(count)
         return totals
 
-    def _weights_and_gradient(self, queries: Queries, use: jax.Array) -> tuple[jax.Array, ...]:
-        spec, ring = self.spec, self.feed.rings.streamed
-        ring.wait(use)
-        with self.turns.turn(self.part):
-            products, dweights = self._start_scores(use), self._start_dweights(use)
-        lse = self._statistic(0, use)
-        scores = softmax.shape_scores(spec, tiles.result(products, later=1))
-        weights = self._weights(queries, scores, lse)
-        ring.hold_back(use)  # or the wait for `dweights` would precede the weights
-        delta = self._statistic(1, use)
-        gradient = softmax.slopes(spec, scores, weights) * (tiles.result(dweights) - delta)
-        return tiles.narrow(weights, spec.dtype), tiles.narrow(gradient, spec.dtype)
+    def _probs_and_dscores(self, queries: Queries, count: jax.Array) -> tuple[jax.Array, ...]:
+        spec, pipeline = self.spec, self.producer.pipelines.q_dout
+        pipeline.wait(count)
+        with self.ping_pong.turn(self.consumer):
+            qk, dprobs = self._start_qk(count), self._start_dprobs(count)
+        lse = self._statistic(0, count)
+        scores = softmax.modify_scores(spec, wgmma_wait(qk, pending=1))
+        probs = self._probs(queries, scores, lse)
+        pipeline.scheduling_fence(count)  # or the wait for `dprobs` would precede the probs
+        delta = self._statistic(1, count)
+        dscores = softmax.dscores_factor(spec, scores, probs) * (wgmma_wait(dprobs) - delta)
+        return registers.downcast(probs, spec.dtype), registers.downcast(dscores, spec.dtype)
 
-    def _start_dq(self, use: jax.Array) -> tiles.Pending:
+    def _start_dq(self, count: jax.Array) -> Pending:
         """This consumer's half of the columns, over all of the tile's keys."""
-        ring, buffers, keys = self.feed.rings.shared, self.feed.buffers, tile_keys(self.spec)
-        width = round_up(self.spec.head_dim, SLAB_COLUMNS) // PARTS
-        ring.wait(use)
-        gradient = Tile(buffers.shared, ring.stage(use), keys, QUERIES)
-        return tiles.multiply(gradient.T, Tile(buffers.k, 0, keys, width, 0, self.part * width))
+        pipeline, buffers, keys = (
+            self.producer.pipelines.exchange,
+            self.producer.buffers,
+            tile_keys(self.spec),
+        )
+        width = round_up(self.spec.head_dim, SWIZZLE_COLUMNS) // NUM_CONSUMERS
+        pipeline.wait(count)
+        dscores = Tile(buffers.exchange, pipeline.stage(count), keys, BLOCK_QUERIES)
+        return wgmma(dscores.T, Tile(buffers.k, 0, keys, width, 0, self.consumer * width))
 
-    def _add_to_dq(self, visit: Visit, index: jax.Array, dq: jax.Array) -> None:
-        self.feed.rings.shared.release(visit.first_use + index)
-        queries = visit.queries(index)
-        window = tensors.query_window(self.gradients.dq_sum, self.spec.layout_q, *queries)
-        sums.add(window, dq, self.part * dq.shape[1], self.feed.buffers.dq)
+    def _add_to_dq(self, work: Work, index: jax.Array, dq: jax.Array) -> None:
+        self.producer.pipelines.exchange.release(work.first_count + index)
+        queries = work.queries(index)
+        window = tensors.query_slice(self.gradients.dq_sum, self.spec.layout_q, *queries)
+        tma.reduce_add(window, dq, self.consumer * dq.shape[1], self.producer.buffers.dq)
 
 
 class WideConsumer(_Consumer):
-    """Both have the same keys. One computes dV, and hands its weights to the other, for dK."""
+    """Both have the same keys. One computes dV, and passes its probs to the other, for dK."""
 
     def run(self) -> None:
         def for_values() -> None:
-            self.feed.rings.shared.close(self._run(self._value_step, self.gradients.dv, 1.0))
+            self.producer.pipelines.exchange.producer_tail(
+                self._run(self._value_step, self.gradients.dv, 1.0)
+            )
 
         def for_keys() -> None:
             self._run(self._key_step, self.gradients.dk, self.spec.scale)
 
-        lax.cond(self.part == 0, for_values, for_keys)
+        lax.cond(self.consumer == 0, for_values, for_keys)
 
-    def _run(self, add_block: Callable[..., jax.Array], ref: Any, factor: float) -> jax.Array:
+    def _run(self, add_block: Callable[..., jax.Array], ref: Ref, factor: float) -> jax.Array:
         """Returns the number of steps."""
-        rings = self.feed.rings
+        pipelines = self.producer.pipelines
 
-        def run_tile(visit: Visit) -> None:
+        def run_tile(work: Work) -> None:
             def step(index: jax.Array, total: jax.Array) -> jax.Array:
-                use = visit.first_use + index
-                rings.streamed.wait(use)
-                total = add_block(visit.queries(index), use, total)
-                rings.streamed.release(use)
+                count = work.first_count + index
+                pipelines.q_dout.wait(count)
+                total = add_block(work.queries(index), count, total)
+                pipelines.q_dout.release(count)
                 return total
 
-            rings.resident.wait(visit.number)
-            total = lax.fori_loop(0, visit.steps, step, registers.filled(0.0, ref.shape[3]))
-            rings.resident.release(visit.number)
-            self._store(visit, ref, total * factor)
+            pipelines.kv.wait(work.number)
+            total = lax.fori_loop(0, work.steps, step, registers.full(0.0, ref.shape[3]))
+            pipelines.kv.release(work.number)
+            self._store(work, ref, total * factor)
 
-        return self.feed.walk.run(run_tile)[1]
+        return self.producer.loop.run(run_tile)[1]
 
-    def _value_step(self, queries: Queries, use: jax.Array, dv: jax.Array) -> jax.Array:
-        spec, buffers, ring = self.spec, self.feed.buffers, self.feed.rings.shared
-        products, lse = self._start_scores(use), self._statistic(0, use)
-        scores = softmax.shape_scores(spec, tiles.result(products))
-        weights = self._weights(queries, scores, lse)
-        pending = self._start_sum(tiles.narrow(weights, spec.dtype), buffers.dout, dv, use)
-        with ring.storing(use):
-            handover.put(buffers.shared, ring.stage(use), softmax.slopes(spec, scores, weights))
-        return tiles.result(pending)
+    def _value_step(self, queries: Queries, count: jax.Array, dv: jax.Array) -> jax.Array:
+        spec, buffers, pipeline = self.spec, self.producer.buffers, self.producer.pipelines.exchange
+        qk, lse = self._start_qk(count), self._statistic(0, count)
+        scores = softmax.modify_scores(spec, wgmma_wait(qk))
+        probs = self._probs(queries, scores, lse)
+        pending = self._accumulate(registers.downcast(probs, spec.dtype), buffers.dout, dv, count)
+        with pipeline.producer_store(count):
+            smem.store_accumulator(
+                buffers.exchange, pipeline.stage(count), softmax.dscores_factor(spec, scores, probs)
+            )
+        return wgmma_wait(pending)
 
-    def _key_step(self, _: Queries, use: jax.Array, dk: jax.Array) -> jax.Array:
-        buffers, ring = self.feed.buffers, self.feed.rings.shared
-        dweights, delta = self._start_dweights(use), self._statistic(1, use)
-        difference = tiles.result(dweights) - delta
-        ring.wait(use)
-        slopes = handover.take(buffers.shared, ring.stage(use))
-        gradient = tiles.narrow(slopes * difference, self.spec.dtype)
-        pending = self._start_sum(gradient, buffers.q, dk, use)
-        ring.release(use)
-        return tiles.result(pending)
+    def _key_step(self, _: Queries, count: jax.Array, dk: jax.Array) -> jax.Array:
+        buffers, pipeline = self.producer.buffers, self.producer.pipelines.exchange
+        dprobs, delta = self._start_dprobs(count), self._statistic(1, count)
+        difference = wgmma_wait(dprobs) - delta
+        pipeline.wait(count)
+        factor = smem.load_accumulator(buffers.exchange, pipeline.stage(count))
+        dscores = registers.downcast(factor * difference, self.spec.dtype)
+        pending = self._accumulate(dscores, buffers.q, dk, count)
+        pipeline.release(count)
+        return wgmma_wait(pending)

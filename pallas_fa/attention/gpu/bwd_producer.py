@@ -1,147 +1,156 @@
-"""The shared memory of the backward kernel whose tiles are keys, and the warps that fill it."""
+"""The backward kernel's SMEM buffers, and the producer warps that fill them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import barriers as sync
-from pallas_fa._gpu import columns, handover, launch
-from pallas_fa._gpu import gmem as windows
-from pallas_fa._gpu import smem as tiles
-from pallas_fa._gpu import tma as sums
+from pallas_fa._gpu import barriers, launch, smem, tma
+from pallas_fa._gpu.barriers import Barrier, PingPong, Pipeline, PipelineShape
 from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.bwd_tile_loop import Queries, Visit, Walk
-from pallas_fa.attention.gpu.scheduler.backward import PARTS, QUERIES, is_wide, tile_keys
+from pallas_fa.attention.gpu.bwd_work import Queries, TileLoop, Work
+from pallas_fa.attention.gpu.scheduler.backward import (
+    BLOCK_QUERIES,
+    NUM_CONSUMERS,
+    is_wide,
+    tile_keys,
+)
 from pallas_fa.attention.problem import Spec
 
 _STAGES = 2
 
 
 class Buffers(NamedTuple):
-    k: Any
-    v: Any
-    q: Any
-    dout: Any
-    shared: Any  # between the consumers: the scores' gradient, or with wide heads their weights
-    dq: Any
-    statistics: Any
-    barriers: Any
+    k: Ref
+    v: Ref
+    q: Ref
+    dout: Ref
+    exchange: Ref  # between the consumers: dscores, or with wide heads `softmax.dscores_factor`
+    dq: Ref  # staging for TMA's atomic adds; None with wide heads
+    statistics: Ref  # the LSE and delta
+    barriers: Barrier
 
 
-class Rings[T](NamedTuple):
-    resident: T
-    streamed: T
-    shared: T
-    ticket: T
+class Pipelines[T](NamedTuple):
+    kv: T
+    q_dout: T
+    exchange: T
+    next_tile: T
 
 
-def statistic_slots(stage: Any) -> tuple[Any, Any]:
+def statistic_slots(stage: Index) -> tuple[Index, Index]:
     """Of the LSE in base 2, and of delta."""
     return 2 * stage, 2 * stage + 1
 
 
-def _ring_shapes(spec: Spec) -> Rings[sync.RingShape]:
-    sharers = 1 if is_wide(spec) else PARTS
-    return Rings(
-        sync.RingShape(1, readers=PARTS),
-        sync.RingShape(_streamed_stages(spec), readers=PARTS, writers=2),
-        sync.RingShape(_STAGES, sharers, writers=sharers, writer_warps=launch.WARPGROUP_WARPS),
-        sync.RingShape(1, readers=PARTS, lone_readers=2),
+def _pipeline_shapes(spec: Spec) -> Pipelines[PipelineShape]:
+    sharers = 1 if is_wide(spec) else NUM_CONSUMERS
+    return Pipelines(
+        PipelineShape(1, consumers=NUM_CONSUMERS),
+        PipelineShape(_q_stages(spec), consumers=NUM_CONSUMERS, producers=2),
+        PipelineShape(_STAGES, sharers, producers=sharers, producer_warps=launch.WARPGROUP_WARPS),
+        PipelineShape(1, consumers=NUM_CONSUMERS, consumer_warps=2),
     )
 
 
-def _streamed_stages(spec: Spec) -> int:
+def _q_stages(spec: Spec) -> int:
     if not is_wide(spec):
         return _STAGES
-    pair = sum(windows.copy_size(QUERIES, width) for width in (spec.head_dim, spec.head_dim_v))
-    room = tensors.SHARED_BYTES - _STAGES * handover.BYTES - pair
-    return min(room // (pair + 2 * columns.SLOT_BYTES), 3)
+    pair = sum(tma.load_bytes(BLOCK_QUERIES, width) for width in (spec.head_dim, spec.head_dim_v))
+    room = tensors.SMEM_BYTES - _STAGES * smem.ACCUMULATOR_BYTES - pair
+    return min(room // (pair + 2 * smem.VECTOR_BYTES), 3)
 
 
-def scratch(spec: Spec, interpret: bool) -> Buffers:
-    keys, shapes = tile_keys(spec), _ring_shapes(spec)
-    widths, stages = (spec.head_dim, spec.head_dim_v), shapes.streamed.stages
-    k, v = (tiles.buffer(1, keys, width, spec.dtype) for width in widths)
-    q, dout = (tiles.buffer(stages, QUERIES, width, spec.dtype) for width in widths)
+def scratch(spec: Spec, interpret: bool) -> tuple[object, ...]:
+    """The types of `Buffers`."""
+    keys, shapes = tile_keys(spec), _pipeline_shapes(spec)
+    widths, stages = (spec.head_dim, spec.head_dim_v), shapes.q_dout.stages
+    k, v = (smem.tile_buffer(1, keys, width, spec.dtype) for width in widths)
+    q, dout = (smem.tile_buffer(stages, BLOCK_QUERIES, width, spec.dtype) for width in widths)
     if is_wide(spec):
-        shared, dq = handover.buffer(_STAGES), None
+        exchange, dq = smem.accumulator_buffer(_STAGES), None
     else:
-        shared, dq = tiles.buffer(_STAGES, keys, QUERIES, spec.dtype), sums.staging(PARTS, slabs=2)
-    barriers = sync.barrier_scratch(shapes, PARTS, interpret)
-    return Buffers(k, v, q, dout, shared, dq, columns.buffer(2 * stages), barriers)
+        exchange, dq = (
+            smem.tile_buffer(_STAGES, keys, BLOCK_QUERIES, spec.dtype),
+            tma.staging(NUM_CONSUMERS, panels=2),
+        )
+    mbarriers = barriers.barrier_scratch(shapes, NUM_CONSUMERS, interpret)
+    return k, v, q, dout, exchange, dq, smem.vector_buffer(2 * stages), mbarriers
 
 
-def open_rings(spec: Spec, buffers: Buffers) -> tuple[Rings[sync.Ring], sync.Turns]:
+def init_pipelines(spec: Spec, buffers: Buffers) -> tuple[Pipelines[Pipeline], PingPong]:
     """Every thread of the block calls it, first of all."""
-    rings, turns = sync.open_barriers(buffers.barriers, _ring_shapes(spec), PARTS)
-    return Rings(*rings), turns
+    pipelines, ping_pong = barriers.init_barriers(
+        buffers.barriers, _pipeline_shapes(spec), NUM_CONSUMERS
+    )
+    return Pipelines(*pipelines), ping_pong
 
 
 @dataclasses.dataclass(frozen=True)
-class Feed:
+class Producer:
     """Each public method is one warp's whole work."""
 
     spec: Spec
-    walk: Walk
-    saved: tensors.Saved
+    loop: TileLoop
+    saved: tensors.Saved[Ref]
     buffers: Buffers
-    rings: Rings[sync.Ring]
+    pipelines: Pipelines[Pipeline]
 
-    def resident(self) -> None:
-        spec, ring, keys = self.spec, self.rings.resident, tile_keys(self.spec)
+    def load_kv(self) -> None:
+        spec, pipeline, keys = self.spec, self.pipelines.kv, tile_keys(self.spec)
         pairs = [(self.saved.k, self.buffers.k), (self.saved.v, self.buffers.v)]
-        size = sum(windows.copy_size(keys, tensor.shape[3]) for tensor, _ in pairs)
+        size = sum(tma.load_bytes(keys, tensor.shape[3]) for tensor, _ in pairs)
 
-        def load(visit: Visit) -> None:
-            item = visit.item
+        def load(work: Work) -> None:
+            item = work.item
             place = (item, item.token, item.kv_len, item.head, keys)
-            with ring.copying(visit.number, size) as barrier:
+            with pipeline.producer_tma(work.number, size) as barrier:
                 for tensor, buffer in pairs:
-                    source = tensors.key_window(tensor, spec.layout_kv, *place)
-                    windows.copy_in(source, Tile(buffer, 0, keys, source.width), barrier)
+                    source = tensors.key_slice(tensor, spec.layout_kv, *place)
+                    tma.load(source, Tile(buffer, 0, keys, source.width), barrier)
 
-        ring.close(self.walk.run(load)[0])
+        pipeline.producer_tail(self.loop.run(load)[0])
 
-    def streamed(self) -> None:
-        spec, ring = self.spec, self.rings.streamed
+    def load_q_dout(self) -> None:
+        spec, pipeline = self.spec, self.pipelines.q_dout
         triples = [
             (self.saved.q, spec.layout_q, self.buffers.q),
             (self.saved.dout, spec.layout_out, self.buffers.dout),
         ]
-        size = sum(windows.copy_size(QUERIES, tensor.shape[3]) for tensor, _, _ in triples)
+        size = sum(tma.load_bytes(BLOCK_QUERIES, tensor.shape[3]) for tensor, _, _ in triples)
 
-        def load(queries: Queries, use: jax.Array) -> None:
-            with ring.copying(use, size) as barrier:
+        def load(queries: Queries, count: jax.Array) -> None:
+            with pipeline.producer_tma(count, size) as barrier:
                 for tensor, layout, buffer in triples:
-                    source = tensors.query_window(tensor, layout, *queries)
-                    tile = Tile(buffer, ring.stage(use), QUERIES, source.width)
-                    windows.copy_in(source, tile, barrier)
+                    source = tensors.query_slice(tensor, layout, *queries)
+                    tile = Tile(buffer, pipeline.stage(count), BLOCK_QUERIES, source.width)
+                    tma.load(source, tile, barrier)
 
-        self._stream(load, draws=True)
+        self._stream(load, fetches=True)
 
-    def statistics(self) -> None:
-        ring = self.rings.streamed
+    def load_statistics(self) -> None:
+        pipeline = self.pipelines.q_dout
         # An LSE of +inf gives a row that is absent or has no key the weight 0.
         recipes = [(self.saved.lse, softmax.LOG2_E, jnp.inf), (self.saved.delta, 1.0, 0.0)]
 
-        def load(queries: Queries, use: jax.Array) -> None:
-            slots = statistic_slots(ring.stage(use))
-            with ring.storing(use):
+        def load(queries: Queries, count: jax.Array) -> None:
+            slots = statistic_slots(pipeline.stage(count))
+            with pipeline.producer_store(count):
                 for slot, (tensor, factor, absent) in zip(slots, recipes, strict=True):
-                    source = tensors.statistic_window(tensor, self.spec.layout_q, *queries)
-                    columns.stage(source, self.buffers.statistics, slot, factor, absent)
+                    source = tensors.statistic_slice(tensor, self.spec.layout_q, *queries)
+                    smem.copy_vector(source, self.buffers.statistics, slot, factor, absent)
 
         self._stream(load)
 
-    def _stream(self, load: Callable[[Queries, jax.Array], None], draws: bool = False) -> None:
-        def load_steps(visit: Visit) -> None:
-            pl.loop(0, visit.steps)(lambda step: load(visit.queries(step), visit.first_use + step))
+    def _stream(self, load: Callable[[Queries, jax.Array], None], fetches: bool = False) -> None:
+        def load_steps(work: Work) -> None:
+            pl.loop(0, work.steps)(lambda step: load(work.queries(step), work.first_count + step))
 
-        self.rings.streamed.close(self.walk.run(load_steps, draws)[1])
+        self.pipelines.q_dout.producer_tail(self.loop.run(load_steps, fetches)[1])

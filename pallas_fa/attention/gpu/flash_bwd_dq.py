@@ -1,138 +1,145 @@
-"""The backward kernel whose tiles are queries. It gives dQ with no atomics."""
+"""dQ with no atomics: a tile of Q and dO stays in SMEM while K and V stream past."""
 
 from __future__ import annotations
-
-import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import barriers as sync
-from pallas_fa._gpu import gmem as windows
-from pallas_fa._gpu import launch, registers
-from pallas_fa._gpu import smem as tiles
-from pallas_fa._gpu.launch import ROWS
-from pallas_fa._gpu.registers import across
-from pallas_fa._gpu.smem import Tile, round_up
+from pallas_fa._gpu import barriers, gmem, launch, registers, smem, tma
+from pallas_fa._gpu.barriers import Barrier, Pipeline, PipelineShape
+from pallas_fa._gpu.launch import ROWS, round_up
+from pallas_fa._gpu.registers import broadcast_rows
+from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Ref
+from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.mask import hide_keys, pack_mask
-from pallas_fa.attention.gpu.producer import Feed, for_each_item, stop_block
+from pallas_fa.attention.gpu.mask import apply_mask, pack_mask
+from pallas_fa.attention.gpu.producer import Producer, for_each_item, stop_block
 from pallas_fa.attention.gpu.scheduler.plan import make_plan
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
-from pallas_fa.attention.gpu.scheduler.work import Item, default_cores
+from pallas_fa.attention.gpu.scheduler.work import Item, default_num_sms
 from pallas_fa.attention.problem import Operands, Spec
 
+type _Pair = tuple[jax.Array, jax.Array]
 
-def _shape(spec: Spec, cores: int) -> tuple[Tiling, list[int]]:
+
+def _shape(spec: Spec, num_sms: int) -> tuple[Tiling, list[int]]:
     """The tiling, and the stages of K and of V that fit beside a tile's Q and dO."""
     widths = spec.head_dim, spec.head_dim_v
-    block = sum(windows.copy_size(ROWS, width) for width in widths)
-    parts = 1 if spec.batch * spec.heads_q * -(-spec.max_q // ROWS) <= cores else 2
-    stages = min(tensors.SHARED_BYTES // block - parts, 4)
-    return Tiling(parts, heads=1, keys=ROWS), [max(stages, 2), stages]
+    block = sum(tma.load_bytes(ROWS, width) for width in widths)
+    num_consumers = 1 if spec.batch * spec.heads_q * -(-spec.max_q // ROWS) <= num_sms else 2
+    stages = min(tensors.SMEM_BYTES // block - num_consumers, 4)
+    return Tiling(num_consumers, heads=1, keys=ROWS), [max(stages, 2), stages]
 
 
 def query_gradient(
-    spec: Spec, saved: tensors.Saved, operands: Operands, interpret: bool
+    spec: Spec, saved: tensors.Saved[jax.Array], operands: Operands, interpret: bool
 ) -> jax.Array:
-    cores = default_cores(interpret)
-    tiling, streamed_stages = _shape(spec, cores)
-    uncut = dataclasses.replace(spec, deterministic=True)
-    plan = make_plan(uncut, operands.sequences, cores, tiling)
+    num_sms = default_num_sms(interpret)
+    tiling, streamed_stages = _shape(spec, num_sms)
+    plan = make_plan(spec, operands.sequences, num_sms, tiling, split_kv=False)
     # In the order q, dout, k, v.
     stages = [1, 1, *streamed_stages]
-    rows = [tiling.parts * ROWS] * 2 + [tiling.keys] * 2
+    rows = [tiling.num_consumers * ROWS] * 2 + [tiling.keys] * 2
     widths = [spec.head_dim, spec.head_dim_v] * 2
-    shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
+    shapes = [PipelineShape(count, consumers=tiling.num_consumers) for count in stages]
 
-    def body(items: Any, saved: Any, mask: Any, dq: Any, buffers: Any, barriers: Any) -> None:
-        rings, _ = sync.open_barriers(barriers, shapes, tiling.parts)
-        feed = Feed(spec, tiling, items, lax.axis_index("core"))
-        loaders = [
-            lambda: feed.queries(saved.q, spec.layout_q, buffers[0], rings[0]),
-            lambda: feed.queries(saved.dout, spec.layout_out, buffers[1], rings[1]),
-            lambda: feed.keys(saved.k, buffers[2], rings[2]),
-            lambda: feed.keys(saved.v, buffers[3], rings[3]),
+    def body(
+        items: Ref,
+        saved: tensors.Saved[Ref],
+        mask: Ref | None,
+        dq: Ref,
+        buffers: list[Ref],
+        mbarriers: Barrier,
+    ) -> None:
+        pipelines, _ = barriers.init_barriers(mbarriers, shapes, tiling.num_consumers)
+        producer = Producer(spec, tiling, items, lax.axis_index("sm"))
+        producers = [
+            lambda: producer.load_q(saved.q, spec.layout_q, buffers[0], pipelines[0]),
+            lambda: producer.load_q(saved.dout, spec.layout_out, buffers[1], pipelines[1]),
+            lambda: producer.load_kv(saved.k, buffers[2], pipelines[2]),
+            lambda: producer.load_kv(saved.v, buffers[3], pipelines[3]),
         ]
-        launch.run_roles(
-            tiling.parts,
-            lambda part: _consume(feed, saved, mask, dq, buffers, rings, part),
-            loaders,
+        launch.warp_specialize(
+            tiling.num_consumers,
+            lambda consumer: _consume(producer, saved, mask, dq, buffers, pipelines, consumer),
+            producers,
         )
 
-    buffers = [tiles.buffer(*shape, spec.dtype) for shape in zip(stages, rows, widths, strict=True)]
+    buffers = [
+        smem.tile_buffer(*shape, spec.dtype) for shape in zip(stages, rows, widths, strict=True)
+    ]
     return launch.kernel(
         body,
         "flash_attention_backward_queries",
         interpret,
         out_type=jax.ShapeDtypeStruct(saved.q.shape, spec.dtype),
-        scratch_types=(buffers, sync.barrier_scratch(shapes, tiling.parts, interpret)),
+        scratch_types=(buffers, barriers.barrier_scratch(shapes, tiling.num_consumers, interpret)),
         grid=(plan.cores,),
-        grid_names=("core",),
-        num_threads=tiling.parts + 1,
+        grid_names=("sm",),
+        num_threads=tiling.num_consumers + 1,
         thread_name="warpgroup",
     )(jnp.asarray(plan.items), saved, pack_mask(operands.mask, spec.extent_kv, tiling.keys))
 
 
 def _consume(
-    feed: Feed,
-    saved: tensors.Saved,
-    mask: Any,
-    dq_ref: Any,
-    buffers: list[Any],
-    rings: list[sync.Ring],
-    part: jax.Array,
+    producer: Producer,
+    saved: tensors.Saved[Ref],
+    mask: Ref | None,
+    dq_ref: Ref,
+    buffers: list[Ref],
+    pipelines: list[Pipeline],
+    consumer: jax.Array,
 ) -> None:
-    spec, width, keys = feed.spec, dq_ref.shape[3], feed.tiling.keys
+    spec, width, keys = producer.spec, dq_ref.shape[3], producer.tiling.keys
     q_buffer, dout_buffer, k_buffer, v_buffer = buffers
-    resident_rings, (k_ring, v_ring) = rings[:2], rings[2:]
+    tile_pipelines, (k_pipeline, v_pipeline) = pipelines[:2], pipelines[2:]
 
-    def run_tile(item: Item, counters: tuple[jax.Array, jax.Array]) -> Any:
-        tile, first_use = counters
-        token, shape = item.token + part * ROWS, (ROWS, 1)
+    def run_tile(item: Item, counters: _Pair) -> _Pair:
+        tile, first_count = counters
+        token, shape = item.token + consumer * ROWS, (ROWS, 1)
         lse, delta = (
-            windows.load(
-                tensors.statistic_window(
-                    x, spec.layout_q, item, token, item.q_len, item.head, shape
-                )
+            gmem.load(
+                tensors.statistic_slice(x, spec.layout_q, item, token, item.q_len, item.head, shape)
             )
             for x in (saved.lse, saved.delta)
         )
         live = (lse != -jnp.inf) & (token + registers.row_index() < item.q_len)
         lse = jnp.where(live, lse * softmax.LOG2_E, jnp.inf)
 
-        def step(block: jax.Array, carry: tuple[jax.Array, jax.Array]) -> Any:
-            use, dq = carry
+        def step(block: jax.Array, carry: _Pair) -> _Pair:
+            count, dq = carry
 
-            def against(resident: Any, streamed: Any, ring: sync.Ring, size: int) -> tiles.Pending:
-                depth = round_up(size, tiles.DEPTH_STEP)
-                ring.wait(use)
-                right = Tile(streamed, ring.stage(use), keys, depth)
-                return tiles.multiply(Tile(resident, 0, ROWS, depth, part * ROWS), right.T)
+            def against(resident: Ref, streamed: Ref, pipeline: Pipeline, size: int) -> Pending:
+                depth = round_up(size, WGMMA_K)
+                pipeline.wait(count)
+                right = Tile(streamed, pipeline.stage(count), keys, depth)
+                return wgmma(Tile(resident, 0, ROWS, depth, consumer * ROWS), right.T)
 
-            products = against(q_buffer, k_buffer, k_ring, spec.head_dim)
-            pending = against(dout_buffer, v_buffer, v_ring, spec.head_dim_v)
-            scores = softmax.shape_scores(spec, tiles.result(products, later=1))
-            visible = hide_keys(spec, feed.tiling, mask, item, part, block, scores)
-            weights = jnp.exp2(visible * softmax.gain(spec) - across(lse, scores))
-            dweights = tiles.result(pending)
-            v_ring.release(use)
-            gradient = softmax.slopes(spec, scores, weights) * (dweights - across(delta, scores))
-            k = Tile(k_buffer, k_ring.stage(use), keys, width)
-            dq = tiles.result(tiles.multiply(tiles.narrow(gradient, spec.dtype), k, dq))
-            k_ring.release(use)
-            return use + 1, dq
+            qk = against(q_buffer, k_buffer, k_pipeline, spec.head_dim)
+            pending = against(dout_buffer, v_buffer, v_pipeline, spec.head_dim_v)
+            scores = softmax.modify_scores(spec, wgmma_wait(qk, pending=1))
+            visible = apply_mask(spec, producer.tiling, mask, item, consumer, block, scores)
+            probs = jnp.exp2(visible * softmax.scale_log2(spec) - broadcast_rows(lse, scores))
+            dprobs = wgmma_wait(pending)
+            v_pipeline.release(count)
+            dscores = softmax.dscores_factor(spec, scores, probs) * (
+                dprobs - broadcast_rows(delta, scores)
+            )
+            k = Tile(k_buffer, k_pipeline.stage(count), keys, width)
+            dq = wgmma_wait(wgmma(registers.downcast(dscores, spec.dtype), k, dq))
+            k_pipeline.release(count)
+            return count + 1, dq
 
-        for ring in resident_rings:
-            ring.wait(tile)
-        start = (first_use, registers.filled(0.0, width))
-        use, dq = lax.fori_loop(item.first, stop_block(item), step, start)
-        for ring in resident_rings:
-            ring.release(tile)
+        for pipeline in tile_pipelines:
+            pipeline.wait(tile)
+        start = (first_count, registers.full(0.0, width))
+        count, dq = lax.fori_loop(item.first, stop_block(item), step, start)
+        for pipeline in tile_pipelines:
+            pipeline.release(tile)
         place = (item, token, item.q_span, item.head, shape)
-        windows.store(tensors.query_window(dq_ref, spec.layout_q, *place), dq * spec.scale)
-        return tile + 1, use
+        gmem.store(tensors.query_slice(dq_ref, spec.layout_q, *place), dq * spec.scale)
+        return tile + 1, count
 
-    for_each_item(feed.items, feed.core, run_tile, (jnp.int32(0), jnp.int32(0)))
+    for_each_item(producer.items, producer.sm, run_tile, (jnp.int32(0), jnp.int32(0)))

@@ -1,32 +1,33 @@
-"""The forward kernel: persistent blocks that each run one core's list from the plan.
+"""The forward kernel: persistent, warp-specialised, one thread block an SM.
 
-Three warps load Q, K and V into rings. Each consumer warpgroup owns 64 rows. In its turn it starts
-the scores of block j together with the weighted sum of block j - 1, and then does block j's softmax
-while those and the other consumers' products run. The pipeline carries on across tiles: one tile's
-last weighted sum runs beside the next tile's first scores.
+Three producer warps load Q, K and V by TMA. Each consumer warpgroup owns 64 rows. In its ping-pong
+turn it starts the QK matmul of block j and the PV matmul of block j - 1, and then does block j's
+softmax while those and the other consumers' matmuls run. The pipeline carries on across tiles: one
+tile's last PV matmul runs beside the next tile's first QK matmul.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import barriers as sync
-from pallas_fa._gpu import gmem as windows
-from pallas_fa._gpu import launch, registers
-from pallas_fa._gpu import smem as tiles
-from pallas_fa._gpu.launch import ROWS
-from pallas_fa._gpu.registers import across
-from pallas_fa._gpu.smem import Tile, round_up
+from pallas_fa._gpu import barriers, gmem, launch, registers, smem, tma
+from pallas_fa._gpu.barriers import Barrier, PingPong, Pipeline, PipelineShape
+from pallas_fa._gpu.launch import ROWS, round_up
+from pallas_fa._gpu.registers import broadcast_rows
+from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Ref
+from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.epilogue import Results, merge_parts, result_types, store_result
-from pallas_fa.attention.gpu.mask import hide_keys, pack_mask
-from pallas_fa.attention.gpu.producer import Feed
+from pallas_fa.attention.gpu.combine import combine_splits
+from pallas_fa.attention.gpu.epilogue import Results, result_types, store_result
+from pallas_fa.attention.gpu.mask import apply_mask, pack_mask
+from pallas_fa.attention.gpu.producer import Producer
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import SHORT_ROW, Tiling
@@ -34,18 +35,18 @@ from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.softmax import RowState
 from pallas_fa.attention.problem import Operands, Spec
 
-_IN_FLIGHT = 128 << 10  # bytes of K and V; with more, device memory delivers less
-_EARLY_COLUMNS = 16  # whose weights fit, after the row maxima, under the weighted sum
+_KV_BUFFER_BYTES = 128 << 10  # bytes of K and V; with more, device memory delivers less
+_EARLY_COLUMNS = 16  # of probs, which with the row maxima take about as long as the PV matmul
 
 
-class Inputs(NamedTuple):
-    items: Any
-    q: Any
-    k: Any
-    v: Any
-    block_table: Any
-    mask: Any
-    sinks: Any
+class Inputs[T](NamedTuple):
+    items: T  # int32 (items, fields of `Item`)
+    q: T
+    k: T
+    v: T
+    block_table: T | None  # int32 (B, max_blocks)
+    mask: T | None  # from `pack_mask`
+    sinks: T | None  # float32 (Nq, 1)
 
 
 class PerOperand[T](NamedTuple):
@@ -68,46 +69,50 @@ def run_plan(
         mask=pack_mask(mask, spec.extent_kv, tiling.keys),
         sinks=None if sinks is None else sinks[:, None],
     )
-    rows = PerOperand(tiling.parts * ROWS, tiling.keys, tiling.keys)
+    rows = PerOperand(tiling.num_consumers * ROWS, tiling.keys, tiling.keys)
     widths = PerOperand(spec.head_dim, spec.head_dim, spec.head_dim_v)
-    stages = _stages(spec, PerOperand(*map(windows.copy_size, rows, widths)))
-    shapes = [sync.RingShape(count, readers=tiling.parts) for count in stages]
+    stages = _stages(spec, PerOperand(*map(tma.load_bytes, rows, widths)))
+    shapes = [PipelineShape(count, consumers=tiling.num_consumers) for count in stages]
 
-    def body(inputs: Inputs, results: Results, buffers: Any, barriers: Any) -> None:
-        rings, turns = sync.open_barriers(barriers, shapes, tiling.parts)
-        block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*rings), turns)
-        feed = Feed(spec, tiling, inputs.items, lax.axis_index("core"), inputs.block_table)
-        loaders = [
-            lambda: feed.keys(inputs.k, buffers.k, block.rings.k),
-            lambda: feed.queries(inputs.q, spec.layout_q, buffers.q, block.rings.q),
-            lambda: feed.keys(inputs.v, buffers.v, block.rings.v),
+    def body(
+        inputs: Inputs[Ref], results: Results[Ref], buffers: PerOperand[Ref], mbarriers: Barrier
+    ) -> None:
+        pipelines, ping_pong = barriers.init_barriers(mbarriers, shapes, tiling.num_consumers)
+        block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*pipelines), ping_pong)
+        producer = Producer(spec, tiling, inputs.items, lax.axis_index("sm"), inputs.block_table)
+        producers = [
+            lambda: producer.load_kv(inputs.k, buffers.k, block.pipelines.k),
+            lambda: producer.load_q(inputs.q, spec.layout_q, buffers.q, block.pipelines.q),
+            lambda: producer.load_kv(inputs.v, buffers.v, block.pipelines.v),
         ]
-        launch.run_roles(tiling.parts, lambda part: _Consumer(block, part).run(), loaders)
+        launch.warp_specialize(
+            tiling.num_consumers, lambda index: _Consumer(block, index).run(), producers
+        )
 
     buffers = PerOperand(
-        *map(functools.partial(tiles.buffer, dtype=spec.dtype), stages, rows, widths)
+        *map(functools.partial(smem.tile_buffer, dtype=spec.dtype), stages, rows, widths)
     )
     (results,) = launch.kernel(
         body,
         "flash_attention_forward",
         interpret,
         out_type=(result_types(spec, plan),),
-        scratch_types=(buffers, sync.barrier_scratch(shapes, tiling.parts, interpret)),
+        scratch_types=(buffers, barriers.barrier_scratch(shapes, tiling.num_consumers, interpret)),
         grid=(plan.cores,),
-        grid_names=("core",),
-        num_threads=tiling.parts + 1,
+        grid_names=("sm",),
+        num_threads=tiling.num_consumers + 1,
         thread_name="warpgroup",
     )(inputs)
     if plan.merges is not None:
-        results = merge_parts(spec, plan, results, interpret)
+        results = combine_splits(spec, plan, results, interpret)
     return results.out, results.lse
 
 
 def _stages(spec: Spec, sizes: PerOperand[int]) -> PerOperand[int]:
     """Q gets a second stage if it fits. In short rows, Q and the output are half of the traffic."""
-    in_flight = _IN_FLIGHT // 2 if spec.max_kv <= SHORT_ROW else _IN_FLIGHT
-    stages = max(in_flight // (sizes.k + sizes.v), 2)
-    fits = 2 * sizes.q + stages * (sizes.k + sizes.v) <= tensors.SHARED_BYTES
+    kv_bytes = _KV_BUFFER_BYTES // 2 if spec.max_kv <= SHORT_ROW else _KV_BUFFER_BYTES
+    stages = max(kv_bytes // (sizes.k + sizes.v), 2)
+    fits = 2 * sizes.q + stages * (sizes.k + sizes.v) <= tensors.SMEM_BYTES
     return PerOperand(2 if fits else 1, stages, stages)
 
 
@@ -117,149 +122,155 @@ class _Block:
 
     spec: Spec
     tiling: Tiling
-    inputs: Inputs
-    results: Results
-    buffers: PerOperand[Any]
-    rings: PerOperand[sync.Ring]
-    turns: sync.Turns
+    inputs: Inputs[Ref]
+    results: Results[Ref]
+    buffers: PerOperand[Ref]
+    pipelines: PerOperand[Pipeline]
+    ping_pong: PingPong
 
 
-class _Flight(NamedTuple):
-    """A consumer between two steps: the last block's weights are yet to be multiplied by V."""
+class _Carry(NamedTuple):
+    """A consumer between two steps of the main loop: the last block's PV matmul is still to do."""
 
-    use: jax.Array  # of the K and V rings, for that block
+    kv_count: jax.Array  # of the K and V pipelines, at that block
     state: RowState
-    weights: jax.Array
+    probs: jax.Array
     q: jax.Array | None  # if it is held in registers
+
+
+type _Sums = tuple[_Carry, jax.Array]  # with the output accumulator, float32 (64, Dv)
+type _Position = tuple[jax.Array, jax.Array, _Carry]  # the item's row, and the tiles before it
 
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
     block: _Block
-    part: jax.Array
+    consumer: jax.Array
 
     def run(self) -> None:
         block, zero = self.block, jnp.int32(0)
-        core = lax.axis_index("core")
-        block.turns.start(self.part)
-        first = read_item(block.inputs.items, core)
-        flight, _ = self._step(first, zero, first.first, zero, None)
-        lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (core, zero, flight))
-        block.turns.finish(self.part)
+        sm = lax.axis_index("sm")
+        block.ping_pong.start(self.consumer)
+        first = read_item(Item, block.inputs.items, sm)
+        last, _ = self._step(first, zero, first.first, zero, None)
+        lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (sm, zero, last))
+        block.ping_pong.finish(self.consumer)
 
-    def _run_tile(self, carry: Any) -> Any:
-        """Takes a tile from after its first scores to after the next tile's first scores."""
-        row, tile, flight = carry
+    def _run_tile(self, carry: _Position) -> _Position:
+        """From after this tile's first softmax to after the next tile's first softmax."""
+        row, tile, last = carry
         items = self.block.inputs.items
-        item = read_item(items, row)
+        item = read_item(Item, items, row)
 
-        def within_tile(index: jax.Array, carry: Any) -> Any:
-            flight, out = carry
-            return self._step(item, tile, index, flight.use + 1, (flight, out), flight.state)
+        def within_tile(index: jax.Array, carry: _Sums) -> _Sums:
+            last, out = carry
+            return self._step(item, tile, index, last.kv_count + 1, (last, out), last.state)
 
-        out = registers.filled(0.0, self._out_width)
-        flight, out = lax.fori_loop(item.first + 1, item.stop, within_tile, (flight, out))
+        out = registers.full(0.0, self._out_width)
+        last, out = lax.fori_loop(item.first + 1, item.stop, within_tile, (last, out))
 
-        def onto_next_tile() -> Any:
-            following = read_item(items, item.next)
-            return self._step(following, tile + 1, following.first, flight.use + 1, (flight, out))
+        def onto_next_tile() -> _Sums:
+            following = read_item(Item, items, item.next)
+            return self._step(following, tile + 1, following.first, last.kv_count + 1, (last, out))
 
-        def drain() -> Any:
-            self.block.rings.v.wait(flight.use)
-            last = tiles.result(self._start_sum(flight, out))
-            self.block.rings.v.release(flight.use)
-            return flight, last
+        def drain() -> _Sums:
+            self.block.pipelines.v.wait(last.kv_count)
+            total = wgmma_wait(self._start_pv(last, out))
+            self.block.pipelines.v.release(last.kv_count)
+            return last, total
 
-        next_flight, out = lax.cond(item.next != NONE, onto_next_tile, drain)
-        self._finish(read_item(items, row), flight.state, out)
-        return item.next, tile + 1, next_flight
+        next_last, out = lax.cond(item.next != NONE, onto_next_tile, drain)
+        self._epilogue(read_item(Item, items, row), last.state, out)
+        return item.next, tile + 1, next_last
 
     def _step(
         self,
         item: Item,
         tile: jax.Array,
         index: jax.Array,
-        use: jax.Array,
-        earlier: tuple[_Flight, jax.Array] | None,
+        count: jax.Array,
+        earlier: _Sums | None,
         state: RowState | None = None,
-    ) -> tuple[_Flight, Any]:
-        """Scores block `index` while adding the `earlier` block to its tile's output.
+    ) -> _Sums:
+        """The QK matmul and softmax of block `index`, beside the `earlier` block's PV matmul.
 
-        `state` is given if both belong to one tile; the output is then brought to the new peak.
+        `state` is given if both belong to one tile; the output is then rescaled to the new row_max.
         """
-        block, spec, rings = self.block, self.block.spec, self.block.rings
-        depth, held = round_up(spec.head_dim, tiles.DEPTH_STEP), earlier and earlier[0].q
-        q = Tile(block.buffers.q, rings.q.stage(tile), ROWS, depth, self.part * ROWS)
+        block, spec, pipelines = self.block, self.block.spec, self.block.pipelines
+        depth, held = round_up(spec.head_dim, WGMMA_K), earlier and earlier[0].q
+        q = Tile(block.buffers.q, pipelines.q.stage(tile), ROWS, depth, self.consumer * ROWS)
         if state is None:
-            rings.q.wait(tile)
-            held = tiles.load_tile(q) if self._holds_q else None
-        rings.k.wait(use)
-        with block.turns.turn(self.part):
-            k = Tile(block.buffers.k, rings.k.stage(use), block.tiling.keys, depth)
-            products = tiles.multiply(q if held is None else held, k.T)
+            pipelines.q.wait(tile)
+            held = smem.load_tile(q) if self._holds_q else None
+        pipelines.k.wait(count)
+        with block.ping_pong.turn(self.consumer):
+            k = Tile(block.buffers.k, pipelines.k.stage(count), block.tiling.keys, depth)
+            qk = wgmma(q if held is None else held, k.T)
             if earlier:
-                rings.v.wait(earlier[0].use)
-                weighted = self._start_sum(*earlier)
-        scores = tiles.result(products, later=1 if earlier else 0)
-        rings.k.release(use)
+                pipelines.v.wait(earlier[0].kv_count)
+                pv = self._start_pv(*earlier)
+        scores = wgmma_wait(qk, pending=1 if earlier else 0)
+        pipelines.k.release(count)
         if held is None:
-            rings.q.release(tile, when=index + 1 >= item.stop)
+            pipelines.q.release(tile, when=index + 1 >= item.stop)
         elif state is None:
-            rings.q.release(tile)
-        scores = softmax.shape_scores(spec, scores)
-        scores = hide_keys(spec, block.tiling, block.inputs.mask, item, self.part, index, scores)
-        step = softmax.begin(state or softmax.fresh_state(), scores, softmax.gain(spec))
+            pipelines.q.release(tile)
+        scores = softmax.modify_scores(spec, scores)
+        scores = apply_mask(
+            spec, block.tiling, block.inputs.mask, item, self.consumer, index, scores
+        )
+        step = softmax.begin(state or softmax.initial_state(), scores, softmax.scale_log2(spec))
         if earlier:
-            weights = self._weights_beside_sum(step, scores, earlier[0].use)
-            out = tiles.result(weighted)
-            rings.v.release(earlier[0].use)
-            out = out if state is None else out * across(step.decay, out)
+            probs = self._probs_beside_pv(step, scores, earlier[0].kv_count)
+            out = wgmma_wait(pv)
+            pipelines.v.release(earlier[0].kv_count)
+            out = out if state is None else out * broadcast_rows(step.rescale, out)
         else:
-            weights, out = step.weights(scores), None
-        return _Flight(use, step.end(weights), tiles.narrow(weights, spec.dtype), held), out
+            probs, out = step.probs(scores), scores  # no output yet, and none is read
+        return _Carry(count, step.end(probs), registers.downcast(probs, spec.dtype), held), out
 
-    def _weights_beside_sum(
-        self, step: softmax.Step, scores: jax.Array, use: jax.Array
+    def _probs_beside_pv(
+        self, step: softmax.Step, scores: jax.Array, count: jax.Array
     ) -> jax.Array:
-        """Fixes how much of the softmax precedes the wait for the weighted sum.
+        """Fixes how much of the softmax precedes the wait for the PV matmul.
 
-        ptxas would wait first of all. What follows the wait, it interleaves with rescaling the sum.
+        ptxas would put the wait first. What follows it is interleaved with rescaling the output.
         """
-        if self.block.tiling.parts > 2:
-            self.block.rings.v.hold_back(use)
-            return step.weights(scores)
+        if self.block.tiling.num_consumers > 2:
+            self.block.pipelines.v.scheduling_fence(count)
+            return step.probs(scores)
         early, late = registers.split_columns(scores, _EARLY_COLUMNS)
-        early = step.weights(early)
-        self.block.rings.v.hold_back(use)
-        return registers.join_columns(early, step.weights(late))
+        early = step.probs(early)
+        self.block.pipelines.v.scheduling_fence(count)
+        return registers.join_columns(early, step.probs(late))
 
     @property
     def _holds_q(self) -> bool:
-        """Whether Q fits in registers, from where a product reads it with less power."""
+        """Whether Q fits in registers, from where wgmma reads it with less power than from SMEM."""
         spec = self.block.spec
-        return self.block.tiling.parts <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
+        return self.block.tiling.num_consumers <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
 
     @property
     def _out_width(self) -> int:
         return int(self.block.inputs.v.shape[3])
 
-    def _start_sum(self, flight: _Flight, out: jax.Array) -> tiles.Pending:
-        stage = self.block.rings.v.stage(flight.use)
+    def _start_pv(self, last: _Carry, out: jax.Array) -> Pending:
+        stage = self.block.pipelines.v.stage(last.kv_count)
         v = Tile(self.block.buffers.v, stage, self.block.tiling.keys, self._out_width)
-        return tiles.multiply(flight.weights, v, out)
+        return wgmma(last.probs, v, out)
 
-    def _finish(self, item: Item, state: RowState, out: jax.Array) -> None:
+    def _epilogue(self, item: Item, state: RowState, out: jax.Array) -> None:
         block, spec = self.block, self.block.spec
-        token = item.token + self.part * block.tiling.part_tokens
-        row_token, row_head = windows.split_row(block.tiling.heads)
+        token = item.token + self.consumer * block.tiling.consumer_tokens
+        row_token, row_head = gmem.row_token_and_head(block.tiling.heads)
         sink = None
         if block.inputs.sinks is not None:
-            # Of a cut tile's parts, only the first counts the sink.
-            opens = (item.slot == NONE) | (item.slot >= lax.axis_size("core"))
-            sink = windows.gather(block.inputs.sinks, item.head + row_head)
-            sink = sink + jnp.where(opens, 0.0, -jnp.inf)
-        factor, lse = softmax.normalise(state, softmax.gain(spec), sink)
+            # With split-KV only the first split counts the sink. It alone has a high slot.
+            first_split = (item.slot == NONE) | (item.slot >= lax.axis_size("sm"))
+            sink = gmem.gather(block.inputs.sinks, item.head + row_head)
+            sink = sink + jnp.where(first_split, 0.0, -jnp.inf)
+        factor, lse = softmax.normalise(state, softmax.scale_log2(spec), sink)
         real = token + row_token < item.q_len
-        out = out * across(jnp.where(real, factor, 0.0), out)
+        out = out * broadcast_rows(jnp.where(real, factor, 0.0), out)
         lse = jnp.where(real, lse, -jnp.inf)
-        store_result(spec, block.tiling, block.results, item, self.part, out, lse)
+        store_result(spec, block.tiling, block.results, item, self.consumer, out, lse)

@@ -9,7 +9,7 @@ from pallas_fa.attention.gpu.flash_bwd import key_major_gradients
 from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
 from pallas_fa.attention.gpu.flash_fwd import run_plan
 from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
-from pallas_fa.attention.gpu.scheduler.work import default_cores
+from pallas_fa.attention.gpu.scheduler.work import default_num_sms
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import Operands, Spec
 
@@ -28,10 +28,10 @@ def forward(
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     qkv = _for_kernel(spec, q, k, v)
-    if plan is None and (parts := decode.split(spec, operands, interpret)):
-        out, lse = decode.decode(spec, parts, qkv, operands, interpret)
+    if plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
+        out, lse = decode.decode(spec, splits, qkv, operands, interpret)
     else:
-        plan = plan or make_plan(spec, operands.sequences, default_cores(interpret))
+        plan = plan or make_plan(spec, operands.sequences, default_num_sms(interpret))
         out, lse = run_plan(spec, plan, qkv, operands, interpret)
     lse = None if lse is None else lse.reshape(lse_shape(spec))
     return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
@@ -48,7 +48,7 @@ def backward(
     dout: jax.Array,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """One kernel of five products, or two kernels for wide heads or when the bits must repeat."""
+    """One kernel of five matmuls, or two kernels for wide heads or when the bits must repeat."""
     q, k, v = _for_kernel(spec, q, k, v)
     lse, delta = map(tensors.statistic_for_kernel, (lse, delta))
     saved = tensors.Saved(q, k, v, tensors.for_kernel(dout, spec.layout_out), lse, delta)

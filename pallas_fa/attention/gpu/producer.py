@@ -1,20 +1,21 @@
-"""The loaders of a kernel whose tiles are queries and whose blocks are keys. Each is one warp."""
+"""The TMA producers of the forward and dQ kernels. Each public method is one warp's whole work."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import gmem as windows
-from pallas_fa._gpu.barriers import Ring
+from pallas_fa._gpu import tma
+from pallas_fa._gpu.barriers import Pipeline
+from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide
-from pallas_fa._gpu.smem import SLAB_COLUMNS, Tile
+from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
+from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
@@ -23,14 +24,14 @@ from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
 
 
-def for_each_item(items: Any, core: jax.Array, visit: Callable[..., Any], start: Any) -> Any:
-    """Runs `carry = visit(item, carry)` down a core's list."""
+def for_each_item[T](items: Ref, sm: jax.Array, visit: Callable[[Item, T], T], start: T) -> T:
+    """Runs `carry = visit(item, carry)` down an SM's list."""
 
-    def step(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        item = read_item(items, state[0])
+    def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        item = read_item(Item, items, state[0])
         return item.next, visit(item, state[1])
 
-    return lax.while_loop(lambda state: state[0] != NONE, step, (core, start))[1]
+    return lax.while_loop(lambda state: state[0] != NONE, step, (sm, start))[1]
 
 
 def stop_block(item: Item) -> jax.Array:
@@ -39,69 +40,72 @@ def stop_block(item: Item) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Feed:
+class Producer:
     spec: Spec
     tiling: Tiling
-    items: Any
-    core: jax.Array
-    block_table: Any = None
+    items: Ref
+    sm: jax.Array
+    block_table: Ref | None = None
 
-    def queries(self, tensor: Any, layout: str, buffer: Any, ring: Ring) -> None:
+    def load_q(self, tensor: Ref, layout: str, buffer: Ref, pipeline: Pipeline) -> None:
         """Loads each item's tile of Q, or of a tensor shaped like it."""
         tiling, width = self.tiling, tensor.shape[3]
-        shape = (tiling.part_tokens, tiling.heads)
-        size = windows.copy_size(tiling.tokens * tiling.heads, width)
+        shape = (tiling.consumer_tokens, tiling.heads)
+        size = tma.load_bytes(tiling.tokens * tiling.heads, width)
 
-        def load(item: Item, use: jax.Array) -> jax.Array:
-            with ring.copying(use, size) as barrier:
-                for part in range(tiling.parts):
-                    token = item.token + part * tiling.part_tokens
+        def load(item: Item, count: jax.Array) -> jax.Array:
+            with pipeline.producer_tma(count, size) as barrier:
+                for consumer in range(tiling.num_consumers):
+                    token = item.token + consumer * tiling.consumer_tokens
                     place = (item, token, item.q_len, item.head, shape)
-                    tile = Tile(buffer, ring.stage(use), ROWS, width, part * ROWS)
-                    windows.copy_in(tensors.query_window(tensor, layout, *place), tile, barrier)
-            return use + 1
+                    tile = Tile(buffer, pipeline.stage(count), ROWS, width, consumer * ROWS)
+                    tma.load(tensors.query_slice(tensor, layout, *place), tile, barrier)
+            return count + 1
 
-        ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
+        pipeline.producer_tail(for_each_item(self.items, self.sm, load, jnp.int32(0)))
 
-    def keys(self, tensor: Any, buffer: Any, ring: Ring) -> None:
+    def load_kv(self, tensor: Ref, buffer: Ref, pipeline: Pipeline) -> None:
         """Streams K or V. Keys that no row of the tile sees are not read, but arrive as zeros."""
         spec, keys, width = self.spec, self.tiling.keys, tensor.shape[3]
         chunk = math.gcd(keys, spec.page_size or keys)
         once = self._read_once(tensor)
 
-        def load(item: Item, first_use: jax.Array) -> jax.Array:
+        def load(item: Item, first_count: jax.Array) -> jax.Array:
             first_key, stop_key = visible_keys(spec, item, item.token, self.tiling.tokens)
             stop_key = jnp.where(item.stop > item.first, stop_key, 0)
             head = lax.div(item.head, spec.group)
 
-            def source(key: jax.Array) -> windows.Window:
+            def source(key: jax.Array) -> Slice:
                 stop = stop_key
                 if spec.left is not None:  # pages before a window may have been freed
                     stop = jnp.where(key + chunk > first_key, stop, 0)
-                window = tensors.key_window(tensor, spec.layout_kv, item, key, stop, head, chunk)
-                return self._in_page(window, spec.page_size) if spec.page_size else window
+                region = tensors.key_slice(tensor, spec.layout_kv, item, key, stop, head, chunk)
+                return self._in_page(region, spec.page_size) if spec.page_size else region
 
-            def load_block(block: jax.Array, use: jax.Array) -> jax.Array:
+            def load_block(block: jax.Array, count: jax.Array) -> jax.Array:
                 sources = [source(block * keys + row) for row in range(0, keys, chunk)]
-                with ring.copying(use, windows.copy_size(keys, width)) as barrier:
-                    for index, window in enumerate(sources):
-                        tile = Tile(buffer, ring.stage(use), chunk, width, index * chunk)
-                        windows.copy_in(window, tile, barrier, once)
-                return use + 1
+                with pipeline.producer_tma(count, tma.load_bytes(keys, width)) as barrier:
+                    for index, region in enumerate(sources):
+                        tile = Tile(buffer, pipeline.stage(count), chunk, width, index * chunk)
+                        tma.load(region, tile, barrier, once)
+                return count + 1
 
-            return lax.fori_loop(item.first, stop_block(item), load_block, first_use)
+            return lax.fori_loop(item.first, stop_block(item), load_block, first_count)
 
-        ring.close(for_each_item(self.items, self.core, load, jnp.int32(0)))
+        pipeline.producer_tail(for_each_item(self.items, self.sm, load, jnp.int32(0)))
 
-    def _read_once(self, tensor: Any) -> bool:
+    def _read_once(self, tensor: Ref) -> bool:
         """Whether K and V overflow the L2 cache, and no other tile will want their lines."""
         large = 2 * math.prod(tensor.shape) * tensor.dtype.itemsize > L2_BYTES
         # A row that is not whole cache lines shares its ends with the next head's reader.
-        own_lines = tensors.heads_first(self.spec.layout_kv) or tensor.shape[3] % SLAB_COLUMNS == 0
+        own_lines = (
+            tensors.heads_first(self.spec.layout_kv) or tensor.shape[3] % SWIZZLE_COLUMNS == 0
+        )
         return large and own_lines and not self.tiling.shares_keys(self.spec)
 
-    def _in_page(self, window: windows.Window, page_size: int) -> windows.Window:
-        table, (entry, token) = self.block_table, divide(window.token, page_size)
+    def _in_page(self, region: Slice, page_size: int) -> Slice:
+        assert self.block_table is not None
+        table, (entry, token) = self.block_table, divide(region.token, page_size)
         entry = jnp.minimum(entry, table.shape[1] - 1)
-        page = jnp.minimum(jnp.maximum(table[window.batch, entry], 0), window.ref.shape[0] - 1)
-        return dataclasses.replace(window, batch=page, token=token)
+        page = jnp.minimum(jnp.maximum(table[region.batch, entry], 0), region.ref.shape[0] - 1)
+        return dataclasses.replace(region, batch=page, token=token)

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_fa._gpu.gmem import Window
-from pallas_fa._gpu.smem import round_up
-from pallas_fa.attention.gpu.scheduler.work import Item
+from pallas_fa._gpu.gmem import Slice
+from pallas_fa._gpu.launch import round_up
+from pallas_fa._gpu.types import Index, Ref
+from pallas_fa.attention.gpu.scheduler.work import AnyItem
 from pallas_fa.attention.layouts import nz_to_bnbd
 
-ALIGNMENT = 8  # elements: the copy engine needs rows that are multiples of 16 bytes
-SHARED_BYTES = 225 << 10  # of a block's 227 KiB; alignment and the barriers take one each
+ALIGNMENT = 8  # elements: TMA needs rows that are multiples of 16 bytes
+SMEM_BYTES = 225 << 10  # of a block's 227 KiB; alignment and the barriers take one each
 _NZ_LAYOUTS = ("PA_NZ", "PA_NZ_TOKENS")
 
 
-class Saved(NamedTuple):
-    """What the backward kernels read."""
+class Saved[T](NamedTuple):
+    """What the backward kernels read: arrays outside a kernel, and Refs inside."""
 
-    q: Any
-    k: Any
-    v: Any
-    dout: Any
-    lse: Any
-    delta: Any
+    q: T
+    k: T
+    v: T
+    dout: T
+    lse: T  # float32 (batch, head, token, 1)
+    delta: T
 
 
 def heads_first(layout: str) -> bool:
@@ -51,36 +52,48 @@ def from_kernel(x: jax.Array, layout: str, head_dim: int) -> jax.Array:
     return (x[0] if layout == "TND" else x)[..., :head_dim]
 
 
-def query_window(
-    ref: Any, layout: str, item: Item, token: Any, stop: Any, head: Any, shape: tuple[int, int]
-) -> Window:
-    """`shape` = (tokens, heads) of the item's sequence from `token`; it ends at token `stop`."""
-    return _window(ref, layout, item.sequence, item.q_start, token, stop, head, shape)
-
-
-def key_window(
-    ref: Any, layout: str, item: Item, token: Any, stop: Any, head: Any, tokens: int
-) -> Window:
-    return _window(ref, layout, item.sequence, item.kv_start, token, stop, head, (tokens, 1))
-
-
-def statistic_window(
-    ref: Any, layout: str, item: Item, token: Any, stop: Any, head: Any, shape: tuple[int, int]
-) -> Window:
-    """As `query_window`, for one value a row in the LSE's order of axes."""
-    batch, start = (0, item.q_start) if layout == "TND" else (item.sequence, 0)
-    return Window(ref, True, batch, start + token, head, stop - token, *shape)
-
-
-def _window(
-    ref: Any,
+def query_slice(
+    ref: Ref,
     layout: str,
-    sequence: Any,
-    start: Any,
-    token: Any,
-    stop: Any,
-    head: Any,
+    item: AnyItem,
+    token: Index,
+    stop: Index,
+    head: Index,
     shape: tuple[int, int],
-) -> Window:
+) -> Slice:
+    """`shape` = (tokens, heads) of the item's sequence from `token`; it ends at token `stop`."""
+    return _slice(ref, layout, item.sequence, item.q_start, token, stop, head, shape)
+
+
+def key_slice(
+    ref: Ref, layout: str, item: AnyItem, token: Index, stop: Index, head: Index, tokens: int
+) -> Slice:
+    return _slice(ref, layout, item.sequence, item.kv_start, token, stop, head, (tokens, 1))
+
+
+def statistic_slice(
+    ref: Ref,
+    layout: str,
+    item: AnyItem,
+    token: Index,
+    stop: Index,
+    head: Index,
+    shape: tuple[int, int],
+) -> Slice:
+    """As `query_slice`, for one value a row in the LSE's order of axes."""
+    batch, start = (0, item.q_start) if layout == "TND" else (item.sequence, 0)
+    return Slice(ref, True, batch, start + token, head, stop - token, *shape)
+
+
+def _slice(
+    ref: Ref,
+    layout: str,
+    sequence: Index,
+    start: Index,
+    token: Index,
+    stop: Index,
+    head: Index,
+    shape: tuple[int, int],
+) -> Slice:
     batch, start = (0, start) if layout == "TND" else (sequence, 0)
-    return Window(ref, heads_first(layout), batch, start + token, head, stop - token, *shape)
+    return Slice(ref, heads_first(layout), batch, start + token, head, stop - token, *shape)

@@ -14,7 +14,7 @@ from lab.ops.attention.plans import display, metadata, rows
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.gpu.scheduler.plan import make_plan
-from pallas_fa.attention.gpu.scheduler.work import H100_CORES
+from pallas_fa.attention.gpu.scheduler.work import H100_SMS
 
 MOST_CORES = 4096
 
@@ -27,7 +27,7 @@ def command(
     ] = None,
     cores: Annotated[
         int, typer.Option(min=1, max=MOST_CORES, help="Cores to plan for: an H100's by default.")
-    ] = H100_CORES,
+    ] = H100_SMS,
     file: Annotated[
         Path | None,
         typer.Option("--metadata", help="An Ascend metadata buffer: raw, .npy, safetensors, text."),

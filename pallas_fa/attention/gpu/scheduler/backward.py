@@ -1,30 +1,26 @@
-"""The work of the backward pass: tiles of keys, each against the blocks of queries that see it.
+"""The backward pass's work: tiles of keys, each against the blocks of queries that see it.
 
-A step is one block of one query head, and is numbered block * group + head. In the table, `first`
-and `stop` count steps, `next` is 1 if they run forwards, and `slot` rotates their order.
+Costs are counted in steps. A step is one block of queries of one query head.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from pallas_fa._gpu import columns
-from pallas_fa._gpu.launch import ROWS
 from pallas_fa.attention import scans
 from pallas_fa.attention.gpu.scheduler import balance, work
 from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, Tiles
+from pallas_fa.attention.gpu.scheduler.tiling import CONSUMER_ROWS
 from pallas_fa.attention.masks import query_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
 
-PARTS = 2  # consumers
-QUERIES = columns.COLUMNS  # in a block
-_MOST_ROUNDS = 8  # of pieces over the cores; with more tiles than that, whole ones even out
-# In steps: starting and storing a tile or a piece; and clearing and rounding the float32 sums.
-_TILE_STEPS, _PIECE_STEPS = 1, 2
+NUM_CONSUMERS = 2
+BLOCK_QUERIES = 64
+_MOST_WAVES = 8  # of splits over the SMs; with more tiles than that, whole ones even out
+# In steps: starting and storing a tile or a split; and clearing and rounding the float32 sums.
+_TILE_STEPS, _SPLIT_STEPS = 1, 2
 _SUM_STEPS, _SUM_STEPS_A_TILE = 2, 0.07
-_CUT_GAIN = 1.25  # a step is slower when every core is busy, so smaller gains are not real
+_LEAST_SPEEDUP = 1.25  # a step is slower when every SM is busy, so less is no gain
 
 
 def is_wide(spec: Spec) -> bool:
@@ -33,65 +29,69 @@ def is_wide(spec: Spec) -> bool:
 
 
 def tile_keys(spec: Spec) -> int:
-    return ROWS if is_wide(spec) else PARTS * ROWS
+    return CONSUMER_ROWS if is_wide(spec) else NUM_CONSUMERS * CONSUMER_ROWS
 
 
-def make_key_plan(spec: Spec, sequences: Sequences, cores: int, pieces: int) -> Ints:
-    """A row of `Item` for each piece, in the order to start them; `parts` counts them.
+def make_backward_table(spec: Spec, sequences: Sequences, num_sms: int, num_splits: int) -> Ints:
+    """A row of `BackwardItem` for each tile or split, in the order to start them.
 
-    The longest tile is cut into so many `pieces`, and the others into pieces as long as those.
+    The longest tile gets `num_splits` splits, and the others splits as long as those.
     """
-    xp, places = scans.array_module(*sequences), _place(spec, sequences, cores)
-    first, steps = _measure(spec, sequences, places)
-    closing: Any = False
-    if pieces > 1:
-        tile, start, stop = _cut(steps, pieces)
+    xp, coords = scans.array_module(*sequences), _place(spec, sequences, num_sms)
+    first, steps = _measure(spec, sequences, coords)
+    ends_together: bool | Ints = False
+    if num_splits > 1:
+        tile, start, stop = _split(steps, num_splits)
         order = scans.sorted_order(start - stop)
-        places = places.reordered(tile[order])._replace(count=(stop > start).sum())
+        coords = coords.reordered(tile[order])._replace(num_real=xp.sum(stop > start))
         first, steps = (first[tile] + start)[order], (stop - start)[order]
     else:
         if sequences.alike and spec.layout_kv != "TND":
-            order, closing = work.stream_order(places, steps, places.head, cores)
+            order, ends_together = work.head_major_order(coords, steps, coords.head, num_sms)
         else:  # the longest sequence first, and one head at a time
-            band = xp.asarray(sequences.q_len)[places.sequence] // QUERIES
-            order = work.banded_order(places, band, spec.heads_kv, spec.batch)
-        places = places.reordered(order)
-        first, steps = _measure(spec, sequences, places)
+            band = xp.asarray(sequences.q_len)[coords.sequence] // BLOCK_QUERIES
+            order = work.banded_order(coords, band, spec.heads_kv, spec.batch)
+        coords = coords.reordered(order)
+        first, steps = _measure(spec, sequences, coords)
     index = xp.arange(len(steps))
-    rotation = _rotation(spec, sequences, places, first, steps)
-    # Causal tiles share their last queries. Those that start together read them first, and those
-    # that end together read them last, so that all find them in the L2 cache. But a tile's round
-    # depends on the batch, and the order of its steps changes its bits.
-    forwards = 0 * index + (closing & (not spec.deterministic))
-    whole = balance.Pieces(index, 0 * index, steps, slot=rotation, next=forwards)
-    return work.tabulate(spec, sequences, places, first, whole, places.count)
+    rotation = _rotation(spec, sequences, coords, first, steps)
+    # Causal tiles share their last queries. Tiles that start together read those first, and tiles
+    # that end together read them last, so that all find them in the L2 cache. The direction depends
+    # on the batch and changes a tile's bits, so `deterministic` fixes it.
+    ascending = 0 * index + (ends_together & (not spec.deterministic))
+    own = {"first": first, "stop": first + steps, "rotation": rotation, "ascending": ascending}
+    return work.tabulate(
+        work.BackwardItem, spec, sequences, coords, index, **own, num_items=coords.num_real
+    )
 
 
-def choose_pieces(spec: Spec, sequences: Sequences, cores: int) -> int:
-    """The `pieces` with which the last core would finish soonest."""
+def choose_splits(spec: Spec, sequences: Sequences, num_sms: int) -> int:
+    """The number of splits with which the last SM would finish soonest."""
     if spec.deterministic:
         return 1
     known = sequences if sequences.static else _even_lengths(spec)
-    places = _place(spec, known, cores)
-    if not 0 < places.count <= _MOST_ROUNDS * cores // 2:
+    coords = _place(spec, known, num_sms)
+    if not 0 < coords.num_real <= _MOST_WAVES * num_sms // 2:
         return 1
-    steps = _measure(spec, known, places)[1]
+    steps = _measure(spec, known, coords)[1]
 
-    def time(pieces: int) -> float:
-        _, start, stop = _cut(steps, pieces)
-        extra = _TILE_STEPS if pieces == 1 else _PIECE_STEPS
+    def time(num_splits: int) -> float:
+        _, start, stop = _split(steps, num_splits)
+        extra = _TILE_STEPS if num_splits == 1 else _SPLIT_STEPS
         count = int((stop > start).sum())
         tiles = Tiles(np.sort(stop - start)[::-1] + extra, BLOCK_COST, count)
-        load = balance.longest_load(tiles, balance.deal_whole(tiles, cores), cores) / BLOCK_COST
-        sums = _SUM_STEPS + _SUM_STEPS_A_TILE * places.count
-        return load if pieces == 1 else _CUT_GAIN * (load + sums)
+        load = (
+            balance.longest_load(tiles, balance.assign_whole(tiles, num_sms), num_sms) / BLOCK_COST
+        )
+        sums = _SUM_STEPS + _SUM_STEPS_A_TILE * int(coords.num_real)
+        return load if num_splits == 1 else _LEAST_SPEEDUP * (load + sums)
 
-    filling = [rounds * cores // places.count for rounds in range(1, _MOST_ROUNDS + 1)]
+    filling = [waves * num_sms // coords.num_real for waves in range(1, _MOST_WAVES + 1)]
     return min(sorted({1, *(int(n) for n in filling if 1 < n <= steps.max())}), key=time)
 
 
 def _even_lengths(spec: Spec) -> Sequences:
-    """What stands in for traced lengths: every sequence as long as it can be if all are alike."""
+    """A guess at traced lengths: all equal, and as long as the arrays allow."""
     index, fields = np.arange(spec.batch), []
     for layout, extent, most in (
         (spec.layout_q, spec.extent_q, spec.max_q),
@@ -103,44 +103,47 @@ def _even_lengths(spec: Spec) -> Sequences:
     return Sequences(q_start, q_len, kv_start, kv_len, offset=kv_len - q_len, prefix=0 * index)
 
 
-def _place(spec: Spec, sequences: Sequences, cores: int) -> work.Places:
+def _place(spec: Spec, sequences: Sequences, num_sms: int) -> work.TileCoords:
     heads, keys = range(spec.heads_kv), tile_keys(spec)
-    return work.place_tiles(sequences.kv_start, spec.layout_kv, spec.extent_kv, keys, heads, cores)
+    return work.enumerate_tiles(
+        sequences.kv_start, spec.layout_kv, spec.extent_kv, keys, heads, num_sms
+    )
 
 
-def _measure(spec: Spec, sequences: Sequences, places: work.Places) -> tuple[Ints, Ints]:
+def _measure(spec: Spec, sequences: Sequences, coords: work.TileCoords) -> tuple[Ints, Ints]:
     """Each tile's first step, and its number of steps."""
     xp = scans.array_module(*sequences)
-    own = Sequences(*(xp.asarray(field)[places.sequence] for field in sequences))
-    last = xp.minimum(places.token + tile_keys(spec), own.kv_len) - 1
-    start = query_range(spec, own, places.token, xp)[0]
+    own = Sequences(*(xp.asarray(field)[coords.sequence] for field in sequences))
+    last = xp.minimum(coords.token + tile_keys(spec), own.kv_len) - 1
+    start = query_range(spec, own, coords.token, xp)[0]
     stop = query_range(spec, own, last, xp)[1]
-    seen = (last >= places.token) & (stop > start) & (xp.arange(len(last)) < places.count)
-    first = xp.where(seen, start // QUERIES, 0)
-    return first * spec.group, xp.where(seen, -(-stop // QUERIES) - first, 0) * spec.group
+    seen = (last >= coords.token) & (stop > start) & (xp.arange(len(last)) < coords.num_real)
+    first = xp.where(seen, start // BLOCK_QUERIES, 0)
+    return first * spec.group, xp.where(seen, -(-stop // BLOCK_QUERIES) - first, 0) * spec.group
 
 
 def _rotation(
-    spec: Spec, sequences: Sequences, places: work.Places, first: Ints, steps: Ints
+    spec: Spec, sequences: Sequences, coords: work.TileCoords, first: Ints, steps: Ints
 ) -> Ints:
-    """Under a window, the turn of a tile's steps that makes neighbours read a block together.
+    """How far to rotate a tile's steps so that all tiles reach a block of queries at the same time.
 
-    Each then keeps time with the tiles that end at the last query. Unturned, a block would leave
-    the L2 cache between two of its readers.
+    Under a window, neighbouring tiles see overlapping ranges of queries. If each started at the end
+    of its own range, a block would leave the L2 cache between two of its readers. So each counts
+    its steps from the sequence's last query, modulo its own number of steps.
     """
     xp = scans.array_module(*sequences)
     if spec.left is None:
         return 0 * steps
-    last = -(-xp.asarray(sequences.q_len)[places.sequence] // QUERIES) * spec.group
+    last = -(-xp.asarray(sequences.q_len)[coords.sequence] // BLOCK_QUERIES) * spec.group
     return (last - first) % xp.maximum(steps, 1)
 
 
-def _cut(steps: Ints, pieces: int) -> tuple[Ints, Ints, Ints]:
-    """Each piece's tile, and its steps [start, stop) there. Some are empty.
+def _split(steps: Ints, num_splits: int) -> tuple[Ints, Ints, Ints]:
+    """Each split's tile, and its steps [start, stop) there. Some are empty.
 
-    Causal tiles share their last step, so pieces counted from there read the same queries.
+    Causal tiles share their last step, so splits counted from there read the same queries.
     """
-    xp, length = scans.array_module(steps), -(-steps.max() // pieces)
-    piece, tile = xp.divmod(xp.arange(pieces * len(steps)), len(steps))
-    start, stop = (xp.maximum(steps[tile] - n * length, 0) for n in (piece + 1, piece))
+    xp, length = scans.array_module(steps), -(-steps.max() // num_splits)
+    split, tile = xp.divmod(xp.arange(num_splits * len(steps)), len(steps))
+    start, stop = (xp.maximum(steps[tile] - n * length, 0) for n in (split + 1, split))
     return tile, start, stop

@@ -1,53 +1,52 @@
-"""The plan: which core computes which query rows against which keys, and what is merged after."""
+"""The plan: which SM computes which query rows against which keys, and what is merged after."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from pallas_fa.attention import scans
 from pallas_fa.attention.gpu.scheduler import balance, work
-from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, NONE, Merges, Pieces, Tiles
+from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, NONE, Chunks, Merges, Tiles
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling, choose_tiling
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Ints, Sequences, Spec
 
-# A pure decode waits for device memory, which takes twice as long. Beside a prefill it does not.
+# In a pure decode a block waits for HBM, and takes twice as long as in a prefill.
 _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
 # What the merge launch costs, with nothing to merge and for each 64 rows of a tile.
-_MERGE_COST, _MERGE_PART_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
-_CUT_GAIN = 1.04  # idle cores leave bandwidth and power to the others, so small gains are not real
-_READERS = 8  # of one stream at a time: fewer load device memory, and more make rounds uneven
-# Mean lengths up to which sorting and cutting traced tiles gain less than their launches cost.
-_UNSORTED_LENGTH, _UNCUT_LENGTH = 512, 4096
+_MERGE_COST, _MERGE_ROWS_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
+_LEAST_SPEEDUP = 1.04  # idle SMs leave bandwidth and power to the rest, so less is no gain
+_READERS = 8  # tiles on one KV head at a time: fewer load HBM, and more make waves uneven
+# Mean lengths up to which sorting and splitting traced tiles gain less than their launches cost.
+_UNSORTED_LENGTH, _UNSPLIT_LENGTH = 512, 4096
 _IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype")
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["items", "merges"],
-    meta_fields=["spec", "tiling", "cores", "most_parts"],
+    meta_fields=["spec", "tiling", "cores", "max_splits"],
 )
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """A split of one call's work, made by `plan_attention`. It holds the lengths it was made for.
 
-    `items` and `merges` are tables of `work.Item`. Core c starts at row c of `items` and follows
-    `next`. A row of `merges` is a tile whose `parts` partial results (maybe none) are in slots
-    `slot` = cores + c, and then c + 1, c + 2, ...
+    `items` and `merges` are tables of `work.Item`. SM c starts at row c of `items` and follows
+    `next`. A row of `merges` is a tile whose `num_splits` partial results (maybe none) are in slots
+    `slot` = num_sms + c, and then c + 1, c + 2, ...
     """
 
     items: Ints
-    merges: Ints | None  # None if no row can be cut
+    merges: Ints | None  # None if no row can be split
     spec: Spec
     tiling: Tiling
-    cores: int
-    most_parts: int | None  # of any merge; None if the lengths are traced
+    cores: int  # SMs
+    max_splits: int | None  # of any merge; None if the lengths are traced
 
     def check(self, spec: Spec) -> None:
         for field in dataclasses.fields(spec):
@@ -59,71 +58,86 @@ class Plan:
                 )
 
     def core_items(self) -> list[list[work.Item]]:
-        """Each core's items in the order it runs them, as plain ints. Not under `jit`."""
+        """Each SM's items in the order it runs them, as plain ints. Not under `jit`."""
         table = np.asarray(self.items)
         following = table[:, work.Item._fields.index("next")]
-        lists = [table[balance.walk(following, core)].tolist() for core in range(self.cores)]
+        lists = [table[balance.walk(following, sm)].tolist() for sm in range(self.cores)]
         return [[item for item in map(work.Item._make, rows) if item.q_span] for rows in lists]
 
     def merge_items(self) -> list[tuple[work.Item, list[int]]]:
-        """Each cut tile with the slots of its partial results. Not under `jit`."""
+        """Each split tile with the slots of its partial results. Not under `jit`."""
         rows = [] if self.merges is None else np.asarray(self.merges).tolist()
         return [
-            (item, [item.slot, *(item.slot - self.cores + n for n in range(1, item.parts))])
+            (item, [int(item.slot) + (n - self.cores if n else 0) for n in range(item.num_splits)])
             for item in map(work.Item._make, rows)
-            if item.parts
+            if item.num_splits
         ]
 
 
 def make_plan(
-    spec: Spec, sequences: Sequences, cores: int | None = None, tiling: Tiling | None = None
+    spec: Spec,
+    sequences: Sequences,
+    num_sms: int | None = None,
+    tiling: Tiling | None = None,
+    split_kv: bool = True,
 ) -> Plan:
     """Plans in NumPy when the lengths are known, and otherwise as part of the traced program."""
-    cores = cores or work.default_cores()
-    tiling = tiling or choose_tiling(spec, cores)
+    num_sms = num_sms or work.default_num_sms()
+    tiling = tiling or choose_tiling(spec, num_sms)
+    split_kv = split_kv and not spec.deterministic  # splits would tie a row's bits to the batch
     if spec.batch == 0:
         sequences = Sequences(*[np.zeros(1, np.int32)] * len(sequences))
     if sequences.static:
-        return _plan(spec, Sequences(*(f.astype(np.int64) for f in sequences)), cores, tiling)
-    return _traced_plan(spec, sequences, cores, tiling)
+        return _plan(
+            spec, Sequences(*(f.astype(np.int64) for f in sequences)), num_sms, tiling, split_kv
+        )
+    return _traced_plan(spec, sequences, num_sms, tiling, split_kv)
 
 
-def _plan(spec: Spec, sequences: Sequences, cores: int, tiling: Tiling) -> Plan:
+def _plan(spec: Spec, sequences: Sequences, num_sms: int, tiling: Tiling, split_kv: bool) -> Plan:
     xp = scans.array_module(*sequences)
     heads = range(0, spec.heads_q, tiling.heads)
-    places = work.place_tiles(
-        sequences.q_start, spec.layout_q, spec.extent_q, tiling.tokens, heads, cores
+    coords = work.enumerate_tiles(
+        sequences.q_start, spec.layout_q, spec.extent_q, tiling.tokens, heads, num_sms
     )
     block_cost = BLOCK_COST if tiling.shares_keys(spec) else _UNSHARED_BLOCK_COST
 
-    def measure(places: work.Places) -> tuple[Ints, Tiles]:
-        own = Sequences(*(field[places.sequence] for field in sequences))
-        first_key, stop_key = visible_keys(spec, own, places.token, tiling.tokens, xp)
+    def measure(coords: work.TileCoords) -> tuple[Ints, Tiles]:
+        own = Sequences(*(field[coords.sequence] for field in sequences))
+        first_key, stop_key = visible_keys(spec, own, coords.token, tiling.tokens, xp)
         first = first_key // tiling.keys
         blocks = xp.where(stop_key > first_key, -(-stop_key // tiling.keys) - first, 0)
-        return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, places.count)
+        return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, coords.num_real)
 
-    first, tiles = measure(places)
-    ordered = tiling.shares_keys(spec) or spec.deterministic
+    first, tiles = measure(coords)
+    ordered = tiling.shares_keys(spec) or not split_kv
     length = _mean_length(spec) if ordered and not sequences.static else math.inf
     if ordered and length > _UNSORTED_LENGTH:
-        places = places.reordered(_order(spec, sequences, places, tiles, cores, tiling))
-        first, tiles = measure(places)
+        coords = coords.reordered(_order(spec, sequences, coords, tiles, num_sms, tiling))
+        first, tiles = measure(coords)
 
-    if length > _UNCUT_LENGTH:
-        pieces, merges = _share(spec, tiles, cores, tiling, ordered)
+    if split_kv and length > _UNSPLIT_LENGTH:
+        chunks, merges = _balance(spec, tiles, num_sms, tiling, ordered)
     else:
-        pieces, merges = balance.deal_whole(tiles, cores), None
-    items = work.tabulate(spec, sequences, places, first, pieces)
+        chunks, merges = balance.assign_whole(tiles, num_sms), None
+
+    def tabulate(chunks: Chunks, num_splits: int | Ints = 0) -> Ints:
+        start = first[xp.clip(chunks.tile, 0, len(first) - 1)]
+        own = chunks._replace(first=start + chunks.first, stop=start + chunks.stop)._asdict()
+        return work.tabulate(work.Item, spec, sequences, coords, **own, num_splits=num_splits)
+
+    items = tabulate(chunks)
     if merges is None:
-        return Plan(items, None, spec, tiling, cores, most_parts=0)
+        return Plan(items, None, spec, tiling, num_sms, max_splits=0)
     nothing = 0 * merges.tile
-    cut = Pieces(merges.tile, nothing, nothing, cores + merges.core, nothing + NONE)
-    table = work.tabulate(spec, sequences, places, first, cut, merges.parts)
-    return Plan(items, table, spec, tiling, cores, int(merges.parts.max()) if xp is np else None)
+    cut = Chunks(merges.tile, nothing, nothing, num_sms + merges.sm, nothing + NONE)
+    table = tabulate(cut, merges.num_splits)
+    return Plan(
+        items, table, spec, tiling, num_sms, int(merges.num_splits.max()) if xp is np else None
+    )
 
 
-_traced_plan: Any = jax.jit(_plan, static_argnums=(0, 2, 3))
+_traced_plan = jax.jit(_plan, static_argnums=(0, 2, 3, 4))
 
 
 def _mean_length(spec: Spec) -> float:
@@ -134,47 +148,52 @@ def _mean_length(spec: Spec) -> float:
 
 
 def _order(
-    spec: Spec, sequences: Sequences, places: work.Places, tiles: Tiles, cores: int, tiling: Tiling
+    spec: Spec,
+    sequences: Sequences,
+    coords: work.TileCoords,
+    tiles: Tiles,
+    num_sms: int,
+    tiling: Tiling,
 ) -> Ints:
     if sequences.alike and spec.layout_q != "TND":
-        return work.stream_order(places, tiles.costs(np), places.head // spec.group, cores)[0]
+        return work.head_major_order(coords, tiles.costs(np), coords.head // spec.group, num_sms)[0]
     # Under a causal mask, this many blocks lie between the first and last of a band's readers.
     width = max(_READERS * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
     band = -(-tiles.blocks // width)
-    return work.banded_order(places, band, spec.heads_q // tiling.heads, len(sequences.q_len))
+    return work.banded_order(coords, band, spec.heads_q // tiling.heads, len(sequences.q_len))
 
 
-def _share(
-    spec: Spec, tiles: Tiles, cores: int, tiling: Tiling, ordered: bool
-) -> tuple[Pieces, Merges | None]:
-    """Cuts rows among the cores unless that cannot pay, or would tie a row's bits to the batch."""
+def _balance(
+    spec: Spec, tiles: Tiles, num_sms: int, tiling: Tiling, ordered: bool
+) -> tuple[Chunks, Merges | None]:
+    """Splits rows among the SMs unless that cannot pay."""
     most_blocks = -(-spec.max_kv // tiling.keys)
-    merge_cost = _MERGE_COST + _MERGE_PART_COST * min(spec.max_q, tiling.tokens) * tiling.heads / 64
-    if spec.deterministic or most_blocks * BLOCK_COST <= 2 * merge_cost:
-        return balance.deal_whole(tiles, cores), None
+    merge_cost = _MERGE_COST + _MERGE_ROWS_COST * min(spec.max_q, tiling.tokens) * tiling.heads / 64
+    if most_blocks * BLOCK_COST <= 2 * merge_cost:
+        return balance.assign_whole(tiles, num_sms), None
 
-    def cut_up() -> tuple[Pieces, Merges]:
+    def split_up() -> tuple[Chunks, Merges]:
         if ordered:
-            return balance.deal_and_cut(tiles, cores, _cached_cost(spec, cores, tiling))
-        return balance.cut_evenly(tiles, cores, run=spec.heads_kv)
+            return balance.assign_and_split(tiles, num_sms, _cached_cost(spec, num_sms, tiling))
+        return balance.split_evenly(tiles, num_sms, run=spec.heads_kv)
 
     if not isinstance(tiles.blocks, np.ndarray):
-        factor = _UNSHARED_BLOCK_COST if ordered else cores
+        factor = _UNSHARED_BLOCK_COST if ordered else num_sms
         if len(tiles.blocks) * (most_blocks + 1) * factor >= 1 << 31:
-            return balance.deal_whole(tiles, cores), None  # the total cost could overflow int32
-        return cut_up()
-    whole = balance.deal_whole(tiles, cores)
-    cut, merges = cut_up()
-    cut_time = _CUT_GAIN * balance.longest_load(tiles, cut, cores) + merge_cost
-    if merges.parts.any() and cut_time < balance.longest_load(tiles, whole, cores):
-        return cut, Merges(*(field[merges.parts > 0] for field in merges))
+            return balance.assign_whole(tiles, num_sms), None  # the total cost could overflow int32
+        return split_up()
+    whole = balance.assign_whole(tiles, num_sms)
+    cut, merges = split_up()
+    split_time = _LEAST_SPEEDUP * balance.longest_load(tiles, cut, num_sms) + merge_cost
+    if merges.num_splits.any() and split_time < balance.longest_load(tiles, whole, num_sms):
+        return cut, Merges(*(field[merges.num_splits > 0] for field in merges))
     return whole, None
 
 
-def _cached_cost(spec: Spec, cores: int, tiling: Tiling) -> int | None:
+def _cached_cost(spec: Spec, num_sms: int, tiling: Tiling) -> int | None:
     """The cost of tiles whose keys and values fill the L2 cache; None if that cannot matter."""
-    if spec.head_dim + spec.head_dim_v <= 128:  # device memory keeps up with their softmax
+    if spec.head_dim + spec.head_dim_v <= 128:  # HBM keeps up with their softmax
         return None
     readers = -(-spec.max_q // tiling.tokens) * spec.group // tiling.heads
     keys = readers * work.L2_BYTES // (2 * (spec.head_dim + spec.head_dim_v))
-    return keys // tiling.keys * BLOCK_COST if keys < cores * spec.max_kv else None
+    return keys // tiling.keys * BLOCK_COST if keys < num_sms * spec.max_kv else None

@@ -7,38 +7,39 @@ import math
 
 from pallas_fa.attention.problem import Spec
 
-PART_ROWS = 64  # one warpgroup's rows
+CONSUMER_ROWS = 64  # one warpgroup's rows
 SHORT_ROW = 256  # keys
-# A step's time by the number of warpgroups, in products: a lone one cannot hide its softmax.
+# A step's time by the number of warpgroups, in matmuls: a lone one cannot hide its softmax.
 _STEP_TIME = {1: 1.45, 2: 2.0, 3: 2.7}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    parts: int  # warpgroups, each with its own tokens
-    heads: int  # query heads that a tile packs into its rows; they share a key head
+    num_consumers: int  # warpgroups, each with its own tokens
+    heads: int  # query heads of one KV head, packed into the rows of a tile (GQA packing)
     keys: int  # in a block
 
     @property
-    def part_tokens(self) -> int:
-        return PART_ROWS // self.heads
+    def consumer_tokens(self) -> int:
+        return CONSUMER_ROWS // self.heads
 
     @property
     def tokens(self) -> int:
-        return self.parts * self.part_tokens
+        return self.num_consumers * self.consumer_tokens
 
     def shares_keys(self, spec: Spec) -> bool:
         """Whether two tiles can read the same keys. In a pure decode they cannot."""
         return spec.max_q > self.tokens or spec.group > self.heads
 
 
-def choose_tiling(spec: Spec, cores: int) -> Tiling:
-    """The tiling whose tiles, in waves over the cores, take the least time."""
+def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
+    """The tiling whose tiles, in waves over the SMs, take the least time."""
     keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
-    # Short rows mostly fill and drain the pipeline. But the block changes a row's bits.
+    # Short rows mostly fill and drain the pipeline, which small blocks do sooner. But the block
+    # size changes a row's bits, and `max_kv` depends on the batch.
     if spec.max_kv <= SHORT_ROW and not spec.deterministic:
         keys = 64
-    most_parts = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
+    max_consumers = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
     typical, ragged = spec.max_q, spec.layout_q == "TND"
     if ragged:
         typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))
@@ -50,11 +51,11 @@ def choose_tiling(spec: Spec, cores: int) -> Tiling:
         per_sequence: float = math.ceil(typical / tiling.tokens)
         if ragged and spec.max_q > tiling.tokens:
             per_sequence = max(typical / tiling.tokens + 0.5, 1)
-        waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / cores
-        if spec.max_kv <= 16 * keys:  # longer rows are cut to fill the last wave
+        waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / num_sms
+        if spec.max_kv <= 16 * keys:  # longer rows are split to fill the last wave
             waves = max(math.ceil(waves) * mean_share, 1)
-        return waves * _STEP_TIME[tiling.parts], -tiling.heads
+        return waves * _STEP_TIME[tiling.num_consumers], -tiling.heads
 
-    packs = [heads for heads in range(1, PART_ROWS + 1) if spec.group % heads == 0]
-    options = [Tiling(parts, heads, keys) for parts in range(1, most_parts + 1) for heads in packs]
+    packs = [heads for heads in range(1, CONSUMER_ROWS + 1) if spec.group % heads == 0]
+    options = [Tiling(n, heads, keys) for n in range(1, max_consumers + 1) for heads in packs]
     return min(options, key=time)

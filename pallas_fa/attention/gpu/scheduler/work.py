@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from pallas_fa.attention.gpu.scheduler.balance import NONE, Pieces
+from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.problem import Ints, Sequences, Spec
 from pallas_fa.attention.scans import (
     array_module,
@@ -16,64 +16,89 @@ from pallas_fa.attention.scans import (
     sorted_order,
 )
 
-H100_CORES = 132
+H100_SMS = 132
 L2_BYTES = 50 << 20
-_PAIRED_READERS = 24  # of one stream; fewer, when split over two rounds, share too little
+_PAIRED_READERS = 24  # of one KV head; fewer, spread over two waves, share too little
 
 
 class Item(NamedTuple):
-    """A tile of tokens against blocks [first, stop) of the other side's tokens."""
+    """A tile of queries against key blocks [first, stop). Each field is an int32 scalar."""
 
-    sequence: Any
-    head: Any  # the tile's first
-    token: Any  # the tile's first, counted from the start of the sequence
-    first: Any
-    stop: Any
-    slot: Any  # for a partial result, or NONE
-    next: Any  # the row that this core runs next, or NONE
-    parts: Any  # in a table of merges, how many partial results there are
-    q_start: Any
-    q_len: Any
-    q_span: Any  # the length with the padding after it, which is written as zeros
-    kv_start: Any
-    kv_len: Any
-    kv_span: Any
-    offset: Any
-    prefix: Any
+    sequence: jax.Array
+    head: jax.Array  # the tile's first
+    token: jax.Array  # the tile's first, counted from the start of the sequence
+    first: jax.Array
+    stop: jax.Array
+    slot: jax.Array  # for a partial result, or NONE
+    next: jax.Array  # the row that this SM runs next, or NONE
+    num_splits: jax.Array  # in a table of merges, how many partial results there are
+    q_start: jax.Array
+    q_len: jax.Array
+    q_span: jax.Array  # the length with the padding after it, which is written as zeros
+    kv_start: jax.Array
+    kv_len: jax.Array
+    kv_span: jax.Array
+    offset: jax.Array
+    prefix: jax.Array
 
 
-class Places(NamedTuple):
-    """Where each tile lies. Only the first `count` are real."""
+class BackwardItem(NamedTuple):
+    """A tile of keys against steps [first, stop). Step n is query block n // G of head n % G."""
+
+    sequence: jax.Array
+    head: jax.Array  # a KV head, with G query heads
+    token: jax.Array
+    first: jax.Array
+    stop: jax.Array
+    rotation: jax.Array  # under a window, the order of the steps is rotated by this many
+    ascending: jax.Array  # 1 if the steps run from first to last, else 0
+    num_items: jax.Array  # in the whole table
+    q_start: jax.Array  # these are as in `Item`
+    q_len: jax.Array
+    q_span: jax.Array
+    kv_start: jax.Array
+    kv_len: jax.Array
+    kv_span: jax.Array
+    offset: jax.Array
+    prefix: jax.Array
+
+
+type AnyItem = Item | BackwardItem
+
+
+class TileCoords(NamedTuple):
+    """Where each tile lies. Only the first `num_real` are real."""
 
     sequence: Ints
     head: Ints
     token: Ints
-    count: Any
+    num_real: int | Ints
 
-    def reordered(self, order: Ints) -> Places:
-        return Places(self.sequence[order], self.head[order], self.token[order], self.count)
+    def reordered(self, order: Ints) -> TileCoords:
+        return TileCoords(self.sequence[order], self.head[order], self.token[order], self.num_real)
 
 
-def default_cores(interpret: bool = False) -> int:
+def default_num_sms(interpret: bool = False) -> int:
     if interpret:
-        return 3  # the interpreter runs cores one after another; a few still exercise the cuts
+        return 3  # the interpreter runs SMs one after another; a few still exercise the splits
     device = jax.local_devices()[0]
-    return int(device.core_count) if device.platform == "gpu" else H100_CORES
+    return int(device.core_count) if device.platform == "gpu" else H100_SMS
 
 
 def spans(starts: Ints, layout: str, extent: int) -> Ints:
+    """Each sequence's length with the padding after it."""
     xp = array_module(starts)
     if layout != "TND":
         return 0 * starts + extent
     return xp.maximum(xp.append(starts[1:], extent) - starts, 0)
 
 
-def place_tiles(
-    starts: Ints, layout: str, extent: int, tokens: int, heads: range, cores: int
-) -> Places:
-    """Tiles of `tokens` over every sequence and each of `heads`, padded to whole rounds."""
+def enumerate_tiles(
+    starts: Ints, layout: str, extent: int, tokens: int, heads: range, num_sms: int
+) -> TileCoords:
+    """Tiles of `tokens` over every sequence and each of `heads`, padded to whole waves."""
     xp, batch = array_module(starts), len(starts)
-    count: Any
+    count: int | Ints
     if layout == "TND":
         counts = -(-spans(starts, layout, extent) // tokens)
         ends = running_total(counts)
@@ -81,7 +106,7 @@ def place_tiles(
         count = xp.minimum(ends[-1], most)
     else:
         count = most = batch * -(-extent // tokens)
-    index = xp.arange(max(-(-most * len(heads) // cores), 1) * cores)
+    index = xp.arange(max(-(-most * len(heads) // num_sms), 1) * num_sms)
     run = index // len(heads)
     if layout == "TND":
         sequence = xp.minimum(count_up_to(ends, xp.arange(len(index) // len(heads) + 1)), batch - 1)
@@ -90,18 +115,20 @@ def place_tiles(
     else:
         per_sequence = max(most // batch, 1)
         sequence, within = xp.minimum(run // per_sequence, batch - 1), run % per_sequence
-    return Places(sequence, index % len(heads) * heads.step, within * tokens, count * len(heads))
+    return TileCoords(
+        sequence, index % len(heads) * heads.step, within * tokens, count * len(heads)
+    )
 
 
-def banded_order(places: Places, band: Ints, heads: int, batch: int) -> Ints:
-    """Tiles by falling `band` of cost, so that rounds are even; then by sequence, head and token.
+def banded_order(coords: TileCoords, band: Ints, heads: int, batch: int) -> Ints:
+    """Tiles by falling `band` of cost, so that waves are even; then by sequence, head and token.
 
-    Neighbours then read the same stream at the same time, and it leaves device memory once.
+    Neighbours then read the same KV head at the same time, and it leaves HBM once.
     """
-    xp, index = array_module(places.sequence, band), np.arange(len(band))
+    xp, index = array_module(coords.sequence, band), np.arange(len(band))
     # All `heads` of a run of tokens cost the same, so only the runs are sorted.
-    real = index[::heads] < places.count
-    keys = xp.where(real, places.sequence[::heads] - band[::heads] * batch, batch)
+    real = index[::heads] < coords.num_real
+    keys = xp.where(real, coords.sequence[::heads] - band[::heads] * batch, batch)
     order = sorted_order(keys)
     keys = keys[order]
     start, stop = (count_up_to(keys, bound)[index // heads] for bound in (keys - 1, keys))
@@ -109,59 +136,57 @@ def banded_order(places: Places, band: Ints, heads: int, batch: int) -> Ints:
     return xp.minimum(order[start + run] * heads + head, len(band) - 1)
 
 
-def stream_order(places: Places, cost: Ints, stream: Ints, cores: int) -> tuple[Ints, Ints]:
-    """For known, equal lengths: one `stream` after another, so that its readers run together.
+def head_major_order(
+    coords: TileCoords, cost: Ints, kv_head: Ints, num_sms: int
+) -> tuple[Ints, Ints]:
+    """For known, equal lengths: one KV head after another, so that its tiles run together.
 
-    Also returns, for each place in that order, whether its round ends together rather than starts.
+    Also returns, for each tile in that order, whether the tiles of its wave end at the same time.
+    Those of the other waves start at the same time.
     """
-    index, token = np.arange(len(cost)), np.asarray(places.token)
-    real = index < places.count
-    readers = (real & (places.sequence == 0) & (stream == 0)).sum()
-    if readers < _PAIRED_READERS:  # the last round alone evens out the cores, longest first
-        rank = np.lexsort((-cost, stream, places.sequence, ~real)).argsort()
-        late = rank >= places.count - cores
+    index, token = np.arange(len(cost)), np.asarray(coords.token)
+    real = index < coords.num_real
+    readers = (real & (coords.sequence == 0) & (kv_head == 0)).sum()
+    if readers < _PAIRED_READERS:  # the last wave alone evens out the SMs, longest first
+        rank = np.lexsort((-cost, kv_head, coords.sequence, ~real)).argsort()
+        late = rank >= coords.num_real - num_sms
         order = np.lexsort((rank, -cost * late, late, ~real))
-        return order, index >= max(places.count - cores, cores)
-    # A stream's first tile goes with its last, and so on inward, which evens out a causal mask in
-    # each pair of rounds. A pair reads little enough to stay in the L2 cache.
+        return order, index >= max(coords.num_real - num_sms, num_sms)
+    # A KV head's first tile goes with its last, and so on inward, which evens out a causal mask in
+    # each pair of waves. A pair reads little enough to stay in the L2 cache.
     from_end = np.minimum(token, token.max() - token)
-    rank = np.lexsort((token, from_end, stream, places.sequence, ~real)).argsort()
-    pair = np.minimum(rank // (2 * cores), max(places.count // (2 * cores) - 1, 0))
-    return np.lexsort((rank, -cost, pair, ~real)), index // cores % 2 == 1
+    rank = np.lexsort((token, from_end, kv_head, coords.sequence, ~real)).argsort()
+    pair = np.minimum(rank // (2 * num_sms), max(coords.num_real // (2 * num_sms) - 1, 0))
+    return np.lexsort((rank, -cost, pair, ~real)), index // num_sms % 2 == 1
 
 
 def tabulate(
-    spec: Spec, sequences: Sequences, places: Places, first: Ints, pieces: Pieces, parts: Any = 0
+    kind: type[AnyItem],
+    spec: Spec,
+    sequences: Sequences,
+    coords: TileCoords,
+    tile: Ints,
+    **fields: int | Ints,
 ) -> Ints:
-    """int32 (entries, fields of `Item`). `first` is each tile's first block."""
-    xp = array_module(pieces.tile, *sequences)
-    tile = xp.clip(pieces.tile, 0, len(first) - 1)
-    sequence = places.sequence[tile]
-    busy = (pieces.tile != NONE) & (pieces.tile < places.count)
+    """int32 (len(tile), fields of `kind`). `fields` are those that do not follow from the tile."""
+    xp = array_module(tile, *sequences)
+    busy = (tile != NONE) & (tile < coords.num_real)
+    tile = xp.clip(tile, 0, len(coords.sequence) - 1)
+    sequence = coords.sequence[tile]
     of_sequence = {
         **sequences._asdict(),
         "q_span": spans(sequences.q_start, spec.layout_q, spec.extent_q),
         "kv_span": spans(sequences.kv_start, spec.layout_kv, spec.extent_kv),
     }
-    item = Item(
-        sequence=sequence,
-        head=places.head[tile],
-        token=places.token[tile],
-        first=first[tile] + pieces.first,
-        stop=first[tile] + pieces.stop,
-        slot=pieces.slot,
-        next=pieces.next,
-        parts=parts,
-        **{name: xp.asarray(values)[sequence] for name, values in of_sequence.items()},
-    )
-    idle = Item(*[0] * len(item))._replace(slot=NONE, next=NONE)
+    fields |= {name: xp.asarray(values)[sequence] for name, values in of_sequence.items()}
+    fields |= {"sequence": sequence, "head": coords.head[tile], "token": coords.token[tile]}
     # Selecting compiles to one small kernel, where stacking would repeat the work for each column.
-    table, field = 0, xp.arange(len(item))
-    for index, pair in enumerate(zip(item, idle, strict=True)):
-        table = xp.where(field == index, xp.where(busy, *pair)[:, None], table)
+    table, column = 0, xp.arange(len(kind._fields))
+    for index, name in enumerate(kind._fields):
+        idle = NONE if name in ("slot", "next") else 0
+        table = xp.where(column == index, xp.where(busy, fields[name], idle)[:, None], table)
     return xp.asarray(table).astype(np.int32)
 
 
-def read_item(table: Any, row: Any) -> Item:
-    """A row of a table, which may be a kernel's reference."""
-    return Item(*(table[row, field] for field in range(len(Item._fields))))
+def read_item[T: (Item, BackwardItem)](kind: type[T], table: jax.Ref, row: int | jax.Array) -> T:
+    return kind(*(table[row, field] for field in range(len(kind._fields))))

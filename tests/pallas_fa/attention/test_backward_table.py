@@ -1,4 +1,4 @@
-"""The GPU backward pass's plan: which steps it takes, when it cuts, and who reads together."""
+"""The GPU backward pass's plan: which steps it takes, when it splits, and who reads together."""
 
 import collections
 import itertools
@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.gpu.bwd_tile_loop import Visit
+from pallas_fa.attention.gpu.bwd_work import Work
 from pallas_fa.attention.gpu.scheduler.backward import (
-    QUERIES,
-    choose_pieces,
-    make_key_plan,
+    BLOCK_QUERIES,
+    choose_splits,
+    make_backward_table,
     tile_keys,
 )
-from pallas_fa.attention.gpu.scheduler.work import Item
+from pallas_fa.attention.gpu.scheduler.work import BackwardItem
 from pallas_fa.attention.problem import Sequences
 from tests.pallas_fa.attention.families import Family
 
@@ -24,13 +24,13 @@ UNPAGED = [seed for seed in range(24) if seed % 4 != 1]
 
 
 def schedules(spec, plan):
-    """For each piece: its item, and the (head, token) of its queries in the order it reads them."""
+    """For each split: its item, and the (head, token) of its queries in the order it reads them."""
     table = np.asarray(plan)
-    table = table[: Item(*table[0]).parts]
-    items = Item(*table.T[..., None])
-    queries = Visit(items, spec, 0, 0).queries(np.arange((items.stop - items.first).max(initial=0)))
+    table = table[: BackwardItem(*table[0]).num_items]
+    items = BackwardItem(*table.T[..., None])
+    queries = Work(items, spec, 0, 0).queries(np.arange((items.stop - items.first).max(initial=0)))
     pairs = np.stack([queries.head, queries.token], axis=-1).tolist()
-    for item, steps in zip(map(Item._make, table.tolist()), pairs, strict=True):
+    for item, steps in zip(map(BackwardItem._make, table.tolist()), pairs, strict=True):
         yield item, [tuple(step) for step in steps[: item.stop - item.first]]
 
 
@@ -38,8 +38,10 @@ def check(family, lengths, spec, plan):
     keys, expected = tile_keys(spec), []
     for b, seen in enumerate(family.dense_masks(lengths)):
         for key in range(0, seen.shape[1], keys):
-            blocks = np.unique(np.flatnonzero(seen[:, key : key + keys].any(axis=1)) // QUERIES)
-            expected += itertools.product([b], [key], range(family.heads), blocks * QUERIES)
+            blocks = np.unique(
+                np.flatnonzero(seen[:, key : key + keys].any(axis=1)) // BLOCK_QUERIES
+            )
+            expected += itertools.product([b], [key], range(family.heads), blocks * BLOCK_QUERIES)
     taken = [(i.sequence, i.token, *step) for i, steps in schedules(spec, plan) for step in steps]
     assert sorted(taken) == sorted(expected)
 
@@ -50,17 +52,17 @@ def test_every_visible_step_is_taken_once_and_no_other(seed):
     lengths = family.lengths()
     spec, operands = describe(*family.tensors, **family.static, **lengths)
     known = Sequences(*map(np.asarray, operands.sequences))
-    for pieces in (1, 3):
-        check(family, lengths, spec, make_key_plan(spec, known, family.cores, pieces))
+    for num_splits in (1, 3):
+        check(family, lengths, spec, make_backward_table(spec, known, family.cores, num_splits))
 
 
-@pytest.mark.parametrize(("seed", "pieces"), [(3, 1), (6, 2)])
-def test_traced_plans_take_the_same_steps(seed, pieces):
-    family, traced = Family(seed), jax.jit(make_key_plan, static_argnums=(0, 2, 3))
+@pytest.mark.parametrize(("seed", "num_splits"), [(3, 1), (6, 2)])
+def test_traced_plans_take_the_same_steps(seed, num_splits):
+    family, traced = Family(seed), jax.jit(make_backward_table, static_argnums=(0, 2, 3))
     for _ in range(4):
         lengths = family.lengths()
         spec, operands = describe(*family.tensors, **family.static, **lengths)
-        check(family, lengths, spec, traced(spec, operands.sequences, family.cores, pieces))
+        check(family, lengths, spec, traced(spec, operands.sequences, family.cores, num_splits))
 
 
 def causal(batch, heads_q, heads_kv, tokens, **keywords):
@@ -72,21 +74,21 @@ def causal(batch, heads_q, heads_kv, tokens, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "deterministic", "cut"),
+    ("sizes", "deterministic", "split"),
     [
         ((1, 32, 1, 8192), False, True),
         ((1, 32, 1, 8192), True, False),
         ((4, 16, 16, 4096), False, False),
     ],
 )
-def test_tiles_are_cut_only_when_they_are_few(sizes, deterministic, cut):
-    assert (choose_pieces(*causal(*sizes, deterministic=deterministic), 132) > 1) == cut
+def test_tiles_are_split_only_when_they_are_few(sizes, deterministic, split):
+    assert (choose_splits(*causal(*sizes, deterministic=deterministic), 132) > 1) == split
 
 
 def test_under_a_window_all_readers_of_a_block_come_to_it_at_the_same_step():
     spec, sequences = causal(1, 4, 1, 4096, window=(1024, None))
     moments = collections.defaultdict(list)
-    for _, steps in schedules(spec, make_key_plan(spec, sequences, 132, 1)):
+    for _, steps in schedules(spec, make_backward_table(spec, sequences, 132, 1)):
         for moment, queries in enumerate(steps):
             moments[queries].append(moment)
     assert max(map(len, moments.values())) == 9
@@ -95,6 +97,6 @@ def test_under_a_window_all_readers_of_a_block_come_to_it_at_the_same_step():
 
 def test_the_tiles_of_a_short_sequence_start_side_by_side():
     spec, sequences = causal(16, 32, 8, 1024)
-    items = [item for item, _ in schedules(spec, make_key_plan(spec, sequences, 132, 1))]
+    items = [item for item, _ in schedules(spec, make_backward_table(spec, sequences, 132, 1))]
     streams = [(item.sequence, item.head) for item in items[:-132]]
     assert streams == sorted(streams)

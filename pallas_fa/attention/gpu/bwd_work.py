@@ -1,0 +1,73 @@
+"""The persistent loop over the backward table, which every warp of a thread block runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_fa._gpu.launch import divide
+from pallas_fa._gpu.tile_counter import TileCounter
+from pallas_fa._gpu.types import Ref
+from pallas_fa.attention.gpu.scheduler.backward import BLOCK_QUERIES
+from pallas_fa.attention.gpu.scheduler.work import BackwardItem, read_item
+from pallas_fa.attention.problem import Spec
+
+
+class Queries(NamedTuple):
+    """One block of one head's queries, as the arguments of `tensors.query_slice`."""
+
+    item: BackwardItem
+    token: jax.Array
+    stop: jax.Array
+    head: jax.Array
+    shape: tuple[int, int] = (BLOCK_QUERIES, 1)
+
+
+class Work(NamedTuple):
+    """A thread block's work on one item. A step is one block of queries of one head."""
+
+    item: BackwardItem
+    spec: Spec
+    number: jax.Array  # of the tiles that this thread block has run before
+    first_count: jax.Array  # and of their steps
+
+    @property
+    def steps(self) -> jax.Array:
+        return self.item.stop - self.item.first
+
+    def queries(self, step: jax.Array) -> Queries:
+        item, group = self.item, self.spec.group
+        number = jnp.where(item.ascending == 1, item.first + step, item.stop - 1 - step)
+        if self.spec.left is not None:
+            number += item.rotation
+            number = jnp.where(number < item.stop, number, number - self.steps)
+        block, head = divide(number, group)
+        return Queries(item, block * BLOCK_QUERIES, item.q_len, item.head * group + head)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileLoop:
+    """A thread block starts at its own row of the table, then takes rows from the counter."""
+
+    spec: Spec
+    table: Ref
+    counter: TileCounter
+
+    def run(self, body: Callable[[Work], None], fetches: bool = False) -> tuple[jax.Array, ...]:
+        """Returns the number of tiles and of steps. Of a thread block's warps, one `fetches`."""
+        num_sms, num_items = lax.axis_size("sm"), read_item(BackwardItem, self.table, 0).num_items
+
+        def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            row, number, count = carry
+            own = Work(read_item(BackwardItem, self.table, row), self.spec, number, count)
+            body(own)
+            taken = (self.counter.fetch if fetches else self.counter.read)(number)
+            return num_sms + taken, number + 1, count + own.steps
+
+        start: tuple[jax.Array, ...] = lax.axis_index("sm"), jnp.int32(0), jnp.int32(0)
+        return lax.while_loop(lambda carry: carry[0] < num_items, run_tile, start)[1:]
