@@ -24,7 +24,7 @@ from pallas_fa._gpu.launch import (
     ptx_type,
 )
 from pallas_fa._gpu.registers import first_column
-from pallas_fa._gpu.types import Ref, Registers, Value
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
 COLUMN_STEP = 32  # what a row's four lanes load with one instruction
 

@@ -55,7 +55,9 @@ def wgmma(a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None) -> Pending
         )
     lines.append("wgmma.commit_group.sync.aligned;")
 
-    def emit(b_address: Value, left: Value | Registers, initial: Sequence[Value] = ()) -> Registers:
+    def emit(
+        b_address: Value, left: Value | Registers, initial: Sequence[Value] = ()
+    ) -> list[Registers]:
         inputs = [b_address, *([left] if isinstance(left, ir.Value) else left)]
         return [_update_registers("\n".join(lines), count, initial, inputs)]
 
