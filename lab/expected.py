@@ -1,6 +1,6 @@
 """What the reference expects of a case: computed once, then kept in the store as a run.
 
-A large attention case is sampled. For each tensor NAME the result then holds only the rows that
+A large case may be sampled. For each tensor NAME the result then holds only the rows that
 were computed, as a matrix, with their flat row numbers in `rows.NAME`.
 """
 
@@ -32,7 +32,7 @@ def compute(
     case: Case | cases.Recipe, inputs: Mapping[str, np.ndarray], sample_rows: int | None = None
 ) -> Tensors:
     """`sample_rows` is the query positions to check in each sequence: 0 all, None by size."""
-    result = OPS[case.op].expect(cases.keywords(case, inputs), inputs, sample_rows)
+    result = OPS[case.op].reference(cases.arguments_of(case, inputs), sample_rows)
     return _only_computed_rows(result) if "sampled" in result else result
 
 

@@ -5,15 +5,13 @@ import hashlib
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from lab import cases
 from lab.explain import Explanation
-from lab.ops.attention import cuts
-from lab.ops.attention.call import Call
-from lab.ops.router import cuts as router_cuts
+from lab.ops import OPS
+from lab.ops.op import Cut
 from npu_runner.store import Run
 
 
@@ -63,7 +61,7 @@ def shrink(
     yields it after every run.
     """
     state, original, deadline = start, start.failure, time.monotonic() + seconds
-    table: Any = cuts.CUTS if state.recipe.op == "attention" else router_cuts.CUTS
+    table = OPS[state.recipe.op].cuts
     seen = {_fingerprint(state.recipe)}
     position = since_gain = 0
     while since_gain < len(table):
@@ -86,12 +84,10 @@ def shrink(
     state.finished = True
 
 
-def _candidates(recipe: cases.Recipe, cut: Any) -> Iterator[cases.Recipe]:
-    arguments = recipe.params | recipe.tensors
-    for smaller in cut(Call(arguments) if recipe.op == "attention" else arguments):
-        given = smaller.arguments if isinstance(smaller, Call) else smaller
+def _candidates(recipe: cases.Recipe, cut: Cut) -> Iterator[cases.Recipe]:
+    for smaller in cut(recipe.params | recipe.tensors):
         try:
-            candidate = cases.from_tensors(recipe.name, recipe.op, given, source=recipe.source)
+            candidate = cases.from_tensors(recipe.name, recipe.op, smaller, source=recipe.source)
         except ValueError:
             continue  # the library refuses it, as it does a paged case with no lengths
         if all(tensor.size for tensor in candidate.tensors.values()):

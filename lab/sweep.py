@@ -158,11 +158,11 @@ class _Sweep:
         for name in names:
             try:
                 case = self._store.read_case(name)
-            except StoreError as error:
+                most = OPS[case.op].most_interpreted
+            except (StoreError, ValueError) as error:
                 self._add(name, entry, "failed", str(error))
                 continue
             elements = sum(math.prod(tensor["shape"]) for tensor in case.tensors.values())
-            most = OPS[case.op].most_interpreted
             if is_done(self._store, case, entry, self._settings):
                 self._add(name, entry, "stored")
             elif entry.interpreted and not self._asked and elements > most:

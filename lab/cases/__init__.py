@@ -4,7 +4,7 @@ Every builder returns a `Recipe` that is already checked, or raises ValueError. 
 exists until `Recipe.write` or `Recipe.inputs`.
 """
 
-from lab.cases.recipe import Recipe, check, from_tensors, keywords, locate
+from lab.cases.recipe import Recipe, arguments_of, check, from_tensors, keywords, locate
 from lab.cases.values import ExampleUniform, Normal, Uniform
 from lab.ops.attention.cases import attention, attention_of_shapes
 from lab.ops.router.cases import router
@@ -14,6 +14,7 @@ __all__ = [
     "Normal",
     "Recipe",
     "Uniform",
+    "arguments_of",
     "attention",
     "attention_of_shapes",
     "check",

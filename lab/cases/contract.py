@@ -1,23 +1,18 @@
 """Checks a case with the library's own checks, from shapes alone and without touching a device."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from lab.cases.values import Random
 from lab.ops import OPS
-from lab.ops.op import refuse_unknown
+from lab.ops.op import Arguments, Shapes, refuse_unknown
 
 type Tensor = Random | np.ndarray
 
-COTANGENTS = ("dout", "dlse", "dshared")
 
-
-def result_shapes(
-    op: str, params: Mapping[str, Any], tensors: Mapping[str, Tensor]
-) -> dict[str, tuple[int, ...]]:
-    """The shapes that cotangents must have. ValueError if the library would refuse the call."""
+def result_shapes(op: str, params: Arguments, tensors: Mapping[str, Tensor]) -> Shapes:
+    """The shapes of the outputs and cotangents. ValueError if the library would refuse the call."""
     refuse_unknown(f"tensor of {op}", tensors, OPS[op].tensors)
     required = OPS[op].inputs
     if missing := [name for name in required if name not in tensors]:
@@ -26,7 +21,8 @@ def result_shapes(
     for name, shape in shapes.items():
         if name not in tensors:
             continue
-        dtype = np.dtype(np.float32) if name == "dlse" else tensors[required[0]].dtype
+        row = OPS[op].signature.options[name]
+        dtype = tensors[required[0]].dtype if row.kind == "input" else np.dtype(row.kind)
         if (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
             raise ValueError(
                 f"{name} is {tensors[name].dtype} {tensors[name].shape}; it must be {dtype} {shape}"

@@ -12,12 +12,9 @@ import numpy as np
 from lab.cases import contract, room, values
 from lab.cases.contract import Tensor
 from lab.ops import OPS
+from npu_runner.core.options import Arguments, Option
 from npu_runner.store import CASE_FILE, Case, Store, StoreError, check_name
 
-_INTEGER_TENSORS = frozenset(
-    {"block_table", "cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv"}
-    | {"q_offset", "prefix"}
-)
 _INT32 = np.iinfo(np.int32)
 
 
@@ -47,9 +44,9 @@ class Recipe:
 def from_tensors(
     name: str,
     op: str,
-    tensors: Mapping[str, Any],
-    params: Mapping[str, Any] | None = None,
-    source: Mapping[str, Any] | None = None,
+    tensors: Arguments,
+    params: Arguments | None = None,
+    source: Arguments | None = None,
     seed: int = 0,
 ) -> Recipe:
     """A case of given arrays and parameters, under the library's argument names.
@@ -61,8 +58,6 @@ def from_tensors(
         check_name(name)
     except StoreError as error:
         raise ValueError(str(error)) from None
-    if op not in OPS:
-        raise ValueError(f"op={op!r} must be one of {', '.join(OPS)}")
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise ValueError(f"seed={seed!r} must be a whole number from 0 to {2**32 - 1}")
     given = {key: value for key, value in (params or {}).items() if value is not None}
@@ -83,11 +78,22 @@ def from_tensors(
     return Recipe(name, op, plain, arrays, made, seed, results)
 
 
-def keywords(case: Case | Recipe, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """All arguments of `flash_attention` or `route` for a case, by name; no cotangents."""
-    arguments = {**OPS[case.op].defaults, **case.params}
-    arguments |= {k: x for k, x in inputs.items() if k not in contract.COTANGENTS}
-    return {k: tuple(x) if k == "window" and x else x for k, x in arguments.items()}
+def keywords(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
+    """All arguments of the library's function for a case, by name; no cotangents."""
+    signature = OPS[case.op].signature
+    arguments = {**dict.fromkeys(signature.positional), **case.params, **inputs}
+    return {
+        key: tuple(x) if key == "window" and x else x
+        for key, x in arguments.items()
+        if key not in signature.names("cotangent")
+    }
+
+
+def arguments_of(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
+    """The reference's arguments for a case, cotangents included."""
+    op = OPS[case.op]
+    given = inputs.keys() & op.signature.names("cotangent")
+    return keywords(case, inputs) | {op.renamed.get(key, key): inputs[key] for key in given}
 
 
 def check(case: Case, inputs: Mapping[str, np.ndarray]) -> None:
@@ -104,32 +110,31 @@ def locate(path: str | os.PathLike[str]) -> tuple[Store, list[str]]:
     return Store(folder), Store(folder).case_names()
 
 
-def _sorted_by_kind(op: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _sorted_by_kind(op: str, given: Arguments) -> tuple[dict[str, Any], dict[str, Tensor]]:
     params: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
     for key, value in given.items():
+        row = OPS[op].signature.options.get(key) or Option(key, "float")
         if isinstance(value, values.Random):
             value.check(key)
             tensors[key] = value
-        elif key in ("q_offset", "prefix") and not np.ndim(value):
+        elif row.scalar and not np.ndim(value):
             params[key] = np.asarray(value).item()
-        elif key in OPS[op].tensors or np.size(value) > 2:
-            tensors[key] = _stored_form(key, np.asarray(value))
-        elif key == "window":
+        elif row.axes is not None or np.size(value) > 2:
+            tensors[key] = _stored_form(row.kind, np.asarray(value))
+        elif row.kind == "window":
             params[key] = list(value) if isinstance(value, tuple | np.ndarray) else value
         elif hasattr(value, "dtype") and np.size(value) == 1:
             params[key] = np.asarray(value).item()
         else:
-            params[key] = (
-                value.upper() if key.startswith("layout") and type(value) is str else value
-            )
+            params[key] = value.upper() if row.role == "layout" and type(value) is str else value
     return params, tensors
 
 
-def _stored_form(key: str, array: np.ndarray) -> np.ndarray:
+def _stored_form(kind: str, array: np.ndarray) -> np.ndarray:
     """Lists, NumPy and PyTorch give 64-bit types where the library takes 32-bit ones."""
-    if key in _INTEGER_TENSORS and array.dtype.kind in "iu":
+    if kind == "int32" and array.dtype.kind in "iu":
         return np.clip(array.astype(np.float64), _INT32.min, _INT32.max).astype(np.int32)
-    if key in ("sinks", "bias", "dlse") and array.dtype.name.startswith(("float", "bfloat")):
+    if kind == "float32" and array.dtype.name.startswith(("float", "bfloat")):
         return array.astype(np.float32)
     return array

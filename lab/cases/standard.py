@@ -1,52 +1,25 @@
-"""The standard cases, which the demo and the agreement tables share."""
+"""The built-in cases of every op."""
 
-from typing import Any
+from lab import cases, devices
+from lab.ops.attention.standard import ATTENTION, attention
+from lab.ops.router.cases import STANDARD as ROUTER
+from lab.ops.router.cases import standard as router
 
-from lab.cases.recipe import Recipe
-from lab.cases.values import ExampleUniform
-from lab.ops.attention import cases as attention_cases
-from lab.ops.router import cases as router_cases
-
-_BF16_CAUSAL = {"dtype": "bfloat16", "causal": True}
-
-# Name -> (B, Nq, Nkv, Sq, Skv, D), and the other arguments.
-ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
-    # What Huawei's example program runs with no flags.
-    "default": (
-        (1, 19, 19, 640, 1024, 128),
-        {"layout": "BNSD", "values": ExampleUniform(-10, 10), "seed": 42},
-    ),
-    "small-causal": ((4, 16, 4, 256, 256, 128), {"causal": True}),
-    "small-decode": ((1, 8, 2, 1, 512, 128), {}),
-    "causal-4k": ((1, 16, 16, 4096, 4096, 128), _BF16_CAUSAL),
-    "odd-lengths-d64": ((2, 8, 2, 333, 1001, 64), _BF16_CAUSAL),
-    "window-d256": ((1, 4, 2, 2048, 2048, 256), _BF16_CAUSAL | {"window": (512, 0)}),
-    "paged-sinks": (
-        (3, 16, 4, [300, 1, 1], [700, 2000, 33], 128),
-        _BF16_CAUSAL | {"layout": "TND", "layout_kv": "PA_BBND", "block_size": 16, "sinks": True},
-    ),
-    "gradients": ((2, 8, 2, 512, 512, 128), _BF16_CAUSAL | {"grad": True}),
-}
-# (T, N, shared, k)
-ROUTER = (
-    (1, 64, 1, 8),
-    (1, 64, 1, 4),
-    (8, 64, 1, 8),
-    (32, 128, 2, 8),
-    (64, 256, 1, 8),
-    (128, 256, 1, 6),
-    (1, 8, 1, 2),
-    (16, 32, 1, 4),
-)
+__all__ = ["ATTENTION", "ROUTER", "attention", "demo", "router"]
 
 
-def attention(which: str, name: str | None = None) -> Recipe:
-    sizes, options = ATTENTION[which]
-    return attention_cases.attention(name or which, *sizes, **options)
-
-
-def router(tokens: int, experts: int, shared: int, k: int, name: str | None = None) -> Recipe:
-    name = name or f"T{tokens}-N{experts}-shared{shared}-k{k}"
-    return router_cases.router(
-        name, tokens, experts, k, n_shared=shared, route_scale=1.5, global_scale=2.0
-    )
+def demo() -> list[cases.Recipe]:
+    """Small enough for the interpreters; with an accelerator, also some worth timing."""
+    recipes = [
+        cases.attention("demo-causal-gqa", 1, 4, 2, 96, 160, 64, causal=True),
+        cases.attention(
+            "demo-paged-decode", 2, 4, 1, 1, [200, 37], 128, layout_kv="PA_BNBD", dtype="bfloat16"
+        ),
+        router(8, 64, 1, 8, name="demo-router"),
+    ]
+    if not all(map(devices.absent, ("cuda", "tpu", "ascend"))):
+        recipes += [
+            attention("default", name="demo-default"),
+            router(4096, 256, 1, 8, name="demo-router-4096"),
+        ]
+    return recipes

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,13 +11,12 @@ import typer
 
 from lab import cases, output
 from lab.cases import room
+from lab.cases.contract import Tensor
 from lab.cases.values import float_dtype
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
 from lab.intake import arrays, case_lists, dumps, storing
 from lab.ops import OPS
-from lab.ops.attention.call import Call
-from lab.ops.attention.cuts import keep_sequences
 from npu_runner.store import Case, Run, Store
 
 type Row = dict[str, Any]
@@ -110,10 +110,14 @@ def _kind(path: Path) -> str:
     return "dump" if dumps.is_dump(path) else "case list"
 
 
-def _tensor_summary(tensors: Any) -> str:
-    main = [key for key in ("q", "k", "logits", "out", "indices") if key in tensors]
+def _tensor_summary(op: str, tensors: Mapping[str, Tensor]) -> str:
+    main = [key for key in (*OPS[op].inputs[:2], _main_output(op)) if key in tensors]
     shapes = ", ".join(f"{key} {'x'.join(map(str, tensors[key].shape))}" for key in main)
     return f"{tensors[main[0]].dtype} {shapes}"
+
+
+def _main_output(op: str) -> str:
+    return OPS[op].required_outputs({})[0][0]
 
 
 def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
@@ -134,7 +138,11 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
             recipe.write(target.store)
             progress.advance(recipe.name)
     return [
-        {"case": recipe.name, "op": recipe.op, "tensors": _tensor_summary(recipe.tensors)}
+        {
+            "case": recipe.name,
+            "op": recipe.op,
+            "tensors": _tensor_summary(recipe.op, recipe.tensors),
+        }
         | {"size": output.size(recipe.nbytes), "bytes": recipe.nbytes, "result": result}
         for recipe, result in zip(recipes, results, strict=True)
     ]
@@ -180,13 +188,13 @@ def _add_tensors(
 ) -> list[Row]:
     found = arrays.read_tensors(files, renames)
     name = target.name or files[0].stem
-    op = "router" if "logits" in found else "attention"
-    if not found.keys() & {"q", "k", "v", "logits"}:
-        if not found.keys() & {"out", "indices"}:
+    op = max(OPS, key=lambda op: len(found.keys() & OPS[op].inputs))
+    if not found.keys() & OPS[op].inputs:
+        if not found.keys() & map(_main_output, OPS):
             raise ValueError(
-                f"{files[0]} holds {', '.join(found) or 'no tensor'}, "
-                "but a case needs q, k and v, or logits, and a run needs out or indices; "
-                "--rename OLD=NEW renames a tensor"
+                f"{files[0]} holds {', '.join(found) or 'no tensor'}, but a case needs "
+                f"{', or '.join(', '.join(each.inputs) for each in OPS.values())}, and a run needs "
+                f"{' or '.join(map(_main_output, OPS))}; --rename OLD=NEW renames a tensor"
             )
         _refuse_flags(params, "outputs take the parameters of their stored case")
         case = _stored_case(target.store, name)
@@ -202,9 +210,8 @@ def _add_tensors(
             f"{files[0]} has a tensor {unknown[0]!r}; those of {op} are "
             f"{', '.join(OPS[op].tensors)}. Use --rename {unknown[0]}=NAME, or =none to skip"
         )
-    if op == "attention":
-        _refuse_flags({"k": params.get("k")}, "it is the router's")
-        params = {"layout": "BSND", "return_lse": "lse" in results or not results} | params
+    _refuse_flags({key: params.get(key) for key in OPS[op].inputs}, f"it is a tensor of {op}")
+    params = {**OPS[op].implied_params(results), **params}
     inputs = {key: arrays.in_dtype(key, array, dtype, cast=True) for key, array in found.items()}
     source = {"kind": "tensors", "files": [path.name for path in files]}
     recipe = cases.from_tensors(name, op, inputs, params, source)
@@ -241,7 +248,7 @@ def _write_run(
         "case": case.name,
         "op": case.op,
         "backend": run.backend,
-        "tensors": _tensor_summary(outputs),
+        "tensors": _tensor_summary(case.op, outputs),
     }
     return row | {"size": output.size(nbytes), "bytes": nbytes, "result": result}
 
@@ -250,25 +257,16 @@ def _add_dump(target: _Target, path: Path) -> Row:
     dump = dumps.read_dump(path)
     case = _stored_case(target.store, target.name or dump.case or path.stem)
     inputs = target.store.read_inputs(case)
-    call = Call(case.params | inputs)
-    if case.op != "attention" or call.layout == "TND" or dump.values.ndim != 4:
-        raise ValueError(
-            f"{path} is a padded attention output (1, N, S, D), and case {case.name!r} has none"
-        )
-    out = dump.values.swapaxes(1, 2) if call.layout_out == "BSND" else dump.values
-    given = {"out": out.astype(call["q"].dtype)}
-    if len(out) == call.batch:
-        return _write_run(
-            target, case, storing.checked_outputs(case.op, case.params, inputs, given), [path]
-        )
-    # The example program writes only the first sequence, so that becomes a case of its own.
+    arguments = case.params | inputs
+    if (read := OPS[case.op].read_dump(arguments, dump.values)) is None:
+        raise ValueError(f"{path} is a padded output (1, N, S, D), and case {case.name!r} has none")
+    answered, given = read
+    if answered is arguments:
+        outputs = storing.checked_outputs(case.op, case.params, inputs, given)
+        return _write_run(target, case, outputs, [path])
     source = {"kind": "first sequence", "from": case.name}
-    first = cases.from_tensors(
-        f"{case.name}-seq0", case.op, keep_sequences(call, [0]).arguments, source=source
-    )
+    first = cases.from_tensors(f"{case.name}-seq0", case.op, answered, source=source)
     outputs = storing.checked_outputs(first.op, first.params, first.tensors, given)
     _write_cases(target, [first])
-    output.note(
-        f"the dump holds the first of {call.batch} sequences, stored as case {first.name!r}"
-    )
+    output.note(f"the dump holds only the first sequence, stored as case {first.name!r}")
     return _write_run(target, target.store.read_case(first.name), outputs, [path])

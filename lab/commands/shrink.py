@@ -14,6 +14,7 @@ from lab.commands import options
 from lab.commands.run_flags import RunFlags
 from lab.explain import explain
 from lab.intake import storing
+from lab.ops import OPS
 from lab.report.contents import options_of
 from lab.shrink import Failure, Shrunk, shrink
 from npu_runner.store import CASE_FILE, MAX_NAME_BYTES, Store
@@ -170,14 +171,14 @@ def _store(store: Store, state: Shrunk, name: str | None) -> str:
 
 
 def _sizes(recipe: cases.Recipe) -> str:
-    main = [name for name in ("q", "k", "logits") if name in recipe.tensors]
+    main = OPS[recipe.op].inputs[:2]
     return ", ".join(f"{name} {'x'.join(map(str, recipe.tensors[name].shape))}" for name in main)
 
 
 def _describe(recipe: cases.Recipe) -> dict[str, Any]:
     return {
         "tensors": _sizes(recipe),
-        "options": " ".join(options_of(recipe.params, recipe.tensors)),
+        "options": " ".join(options_of(recipe)),
         "size": output.size(recipe.nbytes),
         "bytes": recipe.nbytes,
     }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lab.compare.rows import Row, compare_case
+from lab.ops import OPS
 from lab.output import cell
 from npu_runner.store import CASE_FILE, Store, StoreError
 
@@ -48,7 +49,9 @@ def _accuracy(row: Row, before: Row) -> list[str]:
     if not row["ok"]:
         return ["it passed in the baseline"]
     now, then = row["mean_abs_error"], before["mean_abs_error"]
-    if row["op"] == "attention" and now > ERROR_GROWTH * then + LEAST_ERROR:
+    # Where an op chooses indices, a swapped near-tie moves the mean error and is no fault.
+    chooses = None in OPS[row["op"]].signature.results.values()
+    if not chooses and now > ERROR_GROWTH * then + LEAST_ERROR:
         return [f"less accurate: mean error {cell(now)}, baseline {cell(then)}"]
     # A worst row is noisier than a mean, so it must also come near its allowance.
     return [

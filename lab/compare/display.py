@@ -127,7 +127,7 @@ class Display:
 def _pair_rows(page: Sequence[Row]) -> list[Row]:
     return [
         {"case": row["case"], "backend": row["backend"], "other": other}
-        | {("rows of indices" if name == "indices" else name): gap for name, gap in gaps.items()}
+        | {"rows of " * isinstance(gap, int) + name: gap for name, gap in gaps.items()}
         for row in page
         for other, gaps in row["pairwise"].items()
         if row["backend"] < other

@@ -58,15 +58,15 @@ def judge(
     ordered_ties: bool = False,
     imported: bool = False,
 ) -> Verdict:
-    """Our rule. `wanted` is from `lab.expected`; the router needs none.
+    """Our rule. `wanted` is from `lab.expected`.
 
-    Outputs that were `imported` from elsewhere may lack all but `out` or `indices`.
+    Outputs that were `imported` from elsewhere may lack all but the first that the op requires.
     """
-    op = OPS[case.op]
-    required, optional = op.required_outputs(case.params, inputs)
+    op, arguments = OPS[case.op], cases.arguments_of(case, inputs)
+    required, optional = op.required_outputs(arguments)
     if imported:
         required, optional = required[:1], required[1:] + optional
-    verdict = op.judge(outputs, cases.keywords(case, inputs), inputs, wanted, ordered_ties)
+    verdict = op.judge(outputs, arguments, wanted, ordered_ties)
     if missing := [name for name in required if name not in outputs]:
         verdict.problems.append(f"it gave no {', '.join(missing)}")
     verdict.notes += [f"it gave no {name}" for name in optional if name not in outputs]
@@ -182,12 +182,12 @@ class _Comparison:
 
 
 def _differences(names: Sequence[str], a: Tensors, b: Tensors) -> dict[str, float]:
-    """The largest difference in each tensor that both gave; for indices, the rows that differ."""
+    """The largest difference in each tensor that both gave; for integers, the rows that differ."""
     found: dict[str, float] = {}
     for name in names:
         if name not in a or name not in b or a[name].shape != b[name].shape:
             continue
-        if name == "indices":
+        if a[name].dtype.kind in "iu" and b[name].dtype.kind in "iu":
             found[name] = int(np.atleast_2d(a[name] != b[name]).any(axis=-1).sum())
             continue
         flat_a, flat_b, found[name] = a[name].reshape(-1), b[name].reshape(-1), 0.0

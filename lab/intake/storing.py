@@ -35,12 +35,10 @@ def checked_outputs(
     op: str, params: Mapping[str, Any], inputs: Mapping[str, Any], given: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
-    cotangents = contract.result_shapes(op, params, inputs)
+    shapes = contract.result_shapes(op, params, inputs)
+    shapes |= {f"d{key}": inputs[key].shape for key in inputs if "dout" in inputs}
     first = inputs[OPS[op].inputs[0]]
-    (main, *_), _ = OPS[op].required_outputs(params, inputs)
-    shapes = {f"d{key}": inputs[key].shape for key in inputs if "dout" in inputs}
-    shapes |= dict.fromkeys(("out", "indices", "routed_weights"), cotangents["dout"])
-    shapes |= {"lse": cotangents.get("dlse"), "shared_weights": cotangents.get("dshared")}
+    (main, *_), _ = OPS[op].required_outputs(params)
     if main not in given:
         raise ValueError(
             f"the outputs of {op} must include {main}, and the file holds "

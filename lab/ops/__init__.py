@@ -1,10 +1,13 @@
 """The table of ops. docs/extending.md says how to add one."""
 
-from lab.ops.attention import op as attention
+from lab.ops.attention.op import OP as ATTENTION
 from lab.ops.op import Op
-from lab.ops.router import op as router
+from lab.ops.router.op import OP as ROUTER
 
-OPS: dict[str, Op] = {
-    "attention": attention.OP,
-    "router": router.OP,
-}
+
+class _Ops(dict[str, Op]):
+    def __missing__(self, name: str) -> Op:
+        raise ValueError(f"op={name!r} must be one of {', '.join(self)}")
+
+
+OPS = _Ops(attention=ATTENTION, router=ROUTER)

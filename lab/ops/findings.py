@@ -1,6 +1,20 @@
-"""What an explanation consists of."""
+"""What an op reports about a mismatch: its causes, and where the errors lie."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_RANGES = 6
+
+
+class ErrorMap(NamedTuple):
+    tensor: str
+    ratios: np.ndarray  # (lines, columns): error over allowance; NaN where not sampled
+    down: str  # what a line is
+    across: str  # what a column is
+    starts: Sequence[int] = (0,)  # the column at which each sequence starts
 
 
 @dataclass(frozen=True)
@@ -45,3 +59,20 @@ class Explanation:
             what, tried = ", ".join(self.unexplained), f" ({self.tried} tried)" * bool(self.tried)
             lines += [("Unknown", f"no known mistake gives the backend's {what}{tried}")]
         return lines + [("Where", x) for x in self.where] + [("Note", x) for x in self.notes]
+
+
+def ranges(numbers: np.ndarray) -> str:
+    """Such as "0-3, 7", cut short after a few runs."""
+    values = np.unique(numbers)
+    runs = np.split(values, np.flatnonzero(np.diff(values) > 1) + 1)
+    words = [f"{run[0]}" if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    if len(words) > MAX_RANGES:
+        words = [*words[: MAX_RANGES - 2], "...", words[-1]]
+    return ", ".join(words)
+
+
+def among(kind: str, numbers: np.ndarray, count: int) -> str:
+    distinct = len(np.unique(numbers))
+    if distinct == count:
+        return f"every {kind}"
+    return f"{kind}{'s' * (distinct > 1)} {ranges(numbers)} of {count}"

@@ -1,43 +1,75 @@
-"""What the lab must know of an op to store, run and compare its cases."""
+"""What the lab must know of an op to store, run, judge, explain and shrink its cases."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from lab.ops.findings import ErrorMap, Explanation
 from lab.verdicts.verdict import Verdict
+from npu_runner.core.options import Arguments, Signature
 
-type Arguments = Mapping[str, Any]  # the library function's, by name
 type Tensors = Mapping[str, np.ndarray]
 type Shapes = dict[str, tuple[int, ...]]
+type Cut = Callable[[Arguments], Iterator[Arguments]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
+    """`arguments` below are the reference's, cotangents included; `expected` is its result."""
+
     function: str  # of pallas_fa
-    inputs: Sequence[str]  # the tensors that every case has; the first gives it its dtype
-    outputs: Sequence[str]  # the function's results in order, then the gradients
-    # (parameters, tensors) -> each cotangent's shape; ValueError if the library would refuse them.
-    # A tensor may not be drawn yet, and then has only a shape and a dtype.
+    signature: Signature  # its arguments and results
+    # (parameters, tensors) -> the shapes of the outputs and cotangents; ValueError if the library
+    # would refuse the call. A tensor may not be drawn yet, and then has only a shape and a dtype.
     check: Callable[[Arguments, Arguments], Shapes]
-    # (arguments, stored inputs, rows to sample) -> the reference's result
-    expect: Callable[[Arguments, Tensors, int | None], dict[str, np.ndarray]]
-    # (outputs, arguments, stored inputs, the reference's result, whether ties must be in order)
-    judge: Callable[[Tensors, Arguments, Tensors, Tensors, bool], Verdict]
-    # (parameters, stored inputs) -> the outputs that a run must hold, and those that it should
-    required_outputs: Callable[[Arguments, Tensors], tuple[list[str], list[str]]]
+    # (arguments, rows to sample) -> expected
+    reference: Callable[[Arguments, int | None], dict[str, np.ndarray]]
+    # (outputs, arguments, expected, whether ties must be in order)
+    judge: Callable[[Tensors, Arguments, Tensors, bool], Verdict]
+    # arguments -> the outputs that a run must hold, and those that it should
+    required_outputs: Callable[[Arguments], tuple[list[str], list[str]]]
     # (arguments, with gradients) -> the least FLOPs and bytes of one call
     work: Callable[[Arguments, bool], tuple[float | None, float]]
-    optional_inputs: Sequence[str] = ()
-    defaults: Arguments = dataclasses.field(default_factory=dict)  # where the function has none
+    # As `judge`: the faults under which the reference gives these outputs
+    explain: Callable[[Tensors, Arguments, Tensors, bool], Explanation] | None = None
+    # (outputs, arguments, expected, whether they passed) -> where the errors lie
+    error_maps: Callable[[Tensors, Arguments, Tensors, bool], list[ErrorMap]] = lambda *_: []
+    cuts: Sequence[Cut] = ()  # each yields smaller versions of a case's tensors and parameters
+    # parameters -> those worth showing in a line about the case
+    shown_params: Callable[[Arguments], Arguments] = dict
+    # the outputs that came with a user's tensors -> the parameters that no flag need give
+    implied_params: Callable[[Tensors], Arguments] = lambda outputs: {}
+    # (arguments, the values of a vendor's text dump) -> the call that they answer, and its outputs
+    read_dump: Callable[[Arguments, np.ndarray], tuple[Arguments, Tensors] | None] = lambda *_: None
+    # A cotangent's name in the store -> the reference's keyword for it, where the two differ
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     most_interpreted: int = 2**16  # input elements; a larger case is interpreted only if asked
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        return (*self.inputs, *self.optional_inputs)
+        return self.signature.tensors
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The tensors that every case has. The first gives the case its dtype."""
+        return tuple(name for name in self.signature.names("input") if name in self.tensors)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The function's results in order, then the gradients."""
+        return (*self.signature.results, *(f"d{name}" for name in self.signature.differentiable))
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"{unknown[0]!r} is not a {kind}; use {', '.join(known)}")
+
+
+def portions(count: int) -> Iterator[range]:
+    """Runs of `range(count)` to keep, shortest first: what is left when either end is cut off."""
+    cut = count // 2
+    while cut:
+        yield range(count - cut)
+        yield range(cut, count)
+        cut //= 2

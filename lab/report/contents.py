@@ -4,15 +4,13 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from lab import compare, expected, output, reference
+from lab import cases, compare, expected, output
 from lab.compare import Row
 from lab.explain import Explanation, arguments_of, explain
 from lab.ops import OPS
-from lab.ops.attention.explain.trial import Trial
 from lab.report import heat
 from npu_runner.store import Case, Store, StoreError
 
@@ -130,21 +128,18 @@ def summarize(case: Case) -> str:
     main = OPS[case.op].inputs[:2]
     words = [f"{name} {'×'.join(map(str, case.tensors[name]['shape']))}" for name in main]
     words.append(case.tensors[main[0]]["dtype"])
-    words += options_of(case.params, case.tensors)
+    words += options_of(case)
     return f"{case.op}: {', '.join(words)}"
 
 
-def options_of(params: dict[str, Any], tensors: Any) -> list[str]:
+def options_of(case: Case | cases.Recipe) -> list[str]:
     """The parameters and extra tensors that make a case what it is, in a few words."""
-    words = []
-    for key, value in params.items():
-        repeats_layout = key != "layout" and value == params.get("layout")
-        if repeats_layout or key == "return_lse" or key.startswith("max_seqlen"):
-            continue
-        if value is not False or key == "renormalize":
-            shown = f"{value:.4g}" if isinstance(value, float) else value
-            words.append(key if value is True else f"{key}={shown}")
-    return words + sorted(set(tensors) - {"q", "k", "v", "logits"})
+    op = OPS[case.op]
+    words = [
+        key if x is True else f"{key}={x:.4g}" if isinstance(x, float) else f"{key}={x}"
+        for key, x in op.shown_params(case.params).items()
+    ]
+    return words + sorted(set(case.tensors) - set(op.inputs))
 
 
 def _add_details(store: Store, case: Case, result: Result, in_full: bool) -> None:
@@ -158,16 +153,9 @@ def _add_details(store: Store, case: Case, result: Result, in_full: bool) -> Non
         return
     inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
     arguments, wanted = arguments_of(case, inputs), expected.load(store, case, inputs)
-    if case.op == "attention":
-        result.maps = heat.of_attention(Trial.of(arguments, outputs, wanted))
-    elif case.op == "router":
-        own = outputs.get("indices")
-        with contextlib.suppress(IndexError, ValueError):  # its indices are out of range
-            wanted = reference.route(**arguments, indices=own) | {"indices": wanted["indices"]}
-        result.maps = heat.of_router(outputs, wanted, inputs["logits"].dtype)
-        # A run that passes may still swap near-ties, which is no error.
-        result.maps = result.maps[:1] if result.row["ok"] else result.maps
-    if not result.row["ok"]:
+    op = OPS[case.op]
+    result.maps = list(map(heat.pool, op.error_maps(outputs, arguments, wanted, result.row["ok"])))
+    if op.explain and not result.row["ok"]:
         result.explanation = explain(store, case, run.backend)
 
 

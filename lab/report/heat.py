@@ -3,14 +3,11 @@
 import base64
 import dataclasses
 import io
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from lab.ops.attention.explain.trial import Trial
-from lab.ops.router import verdict as router
+from lab.ops.findings import ErrorMap
 
 MAX_COLUMNS, MAX_LINES = 256, 32
 # A level's upper bound, colour, character in Markdown, and legend.
@@ -60,52 +57,9 @@ def _pooled(values: np.ndarray, lines: int, columns: int) -> np.ndarray:
     return values
 
 
-def _heat_map(tensor: str, ratios: np.ndarray, down: str, across: str, starts: Any) -> HeatMap:
+def pool(errors: ErrorMap) -> HeatMap:
+    tensor, ratios, down, across, starts = errors
     # NaN sorts last, past infinity.
-    levels = np.searchsorted(
-        [level[0] for level in LEVELS], _pooled(ratios, MAX_LINES, MAX_COLUMNS)
-    )
-    return HeatMap(
-        tensor, levels.astype(np.uint8), down, len(ratios), across, ratios.shape[1], list(starts)
-    )
-
-
-def of_attention(trial: Trial) -> list[HeatMap]:
-    """The map of `out`, and those of the other tensors that are wrong."""
-    maps = []
-    for name in dict.fromkeys(["out", *trial.wrong]):
-        if name == "dsinks" or name not in trial.ratios:
-            continue
-        if trial.outputs[name].shape != trial.expected[name].shape:
-            continue
-        sequences = trial.by_head(name, trial.ratios[name])
-        if (ratios := np.concatenate(sequences).T).size:
-            starts = np.cumsum([0, *map(len, sequences)])[:-1].tolist()
-            maps.append(_heat_map(name, ratios, "head", "row", starts))
-    return maps
-
-
-def of_router(
-    outputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], dtype: Any
-) -> list[HeatMap]:
-    """`expected` holds the weights of the backend's own choice, and the reference's indices."""
-    maps = []
-    for name in ("routed_weights", "indices"):
-        if (
-            name not in outputs
-            or outputs[name].shape != expected[name].shape
-            or not expected[name].size
-        ):
-            continue
-        got, wanted = outputs[name].astype(np.float64), expected[name]
-        if name == "indices":
-            ratios = np.where(got == wanted, 0.0, LEVELS[-2][0])
-        else:
-            with np.errstate(all="ignore"):
-                ratios = np.abs(got - wanted) / (
-                    router.ATOL + router.rtol_of(dtype) * np.abs(wanted)
-                )
-            ratios = np.where(np.isnan(ratios) & ~np.isnan(wanted), np.inf, ratios)
-        if name != "indices" or ratios.any():
-            maps.append(_heat_map(name, ratios.T, "slot", "token", [0]))
-    return maps
+    bounds = [level[0] for level in LEVELS]
+    levels = np.searchsorted(bounds, _pooled(ratios, MAX_LINES, MAX_COLUMNS)).astype(np.uint8)
+    return HeatMap(tensor, levels, down, len(ratios), across, ratios.shape[1], list(starts))

@@ -29,6 +29,8 @@ class Option:
     role: Literal["input", "cotangent", "option", "layout", "hint"] = "option"
     needs: str = ""  # the option without which this one means nothing
     help: str = ""  # of its flag; a row without help has no flag
+    scalar: bool = False  # a tensor that may also be one number, which is stored as a parameter
+    alias: str = ""  # a second name for its flag
 
 
 class Signature:
@@ -79,8 +81,15 @@ ATTENTION = Signature(
     Option("dlse", "float32", "layout_lse", role="cotangent", needs="dout"),
     Option("mask", "bool", _SCORES),
     Option("window", "window", help="-1 is unbounded."),
-    Option("prefix", "int32", "B", needs="causal", help="With --causal: all see this many keys."),
-    Option("q_offset", "int32", "B", help="Query i sits at key i + this."),
+    Option(
+        "prefix",
+        "int32",
+        "B",
+        needs="causal",
+        help="With --causal: all see this many keys.",
+        scalar=True,
+    ),
+    Option("q_offset", "int32", "B", help="Query i sits at key i + this.", scalar=True),
     Option("sinks", "float32", "Nq", differentiable=True),
     Option("softcap", "float", help="Scores become softcap * tanh(scores / softcap)."),
     Option("scale", "float", help="Default: 1/sqrt(D)."),
@@ -100,17 +109,17 @@ ATTENTION = Signature(
     Option("max_seqlen_q", "int", role="hint"),
     Option("max_seqlen_kv", "int", role="hint"),
     Option("return_lse", "bool", default=False, role="hint"),
-    Option("deterministic", "bool", default=False, role="hint"),
+    Option("deterministic", "bool", default=False, role="hint", help="Repeat bit for bit."),
 )
 ROUTER = Signature(
     ("logits", "bias", "k"),
     {"routed_weights": "dout", "indices": None, "shared_weights": "dshared"},
     Option("logits", "input", "T E+shared", differentiable=True, role="input"),
-    Option("k", "int", role="input", help="Router: experts a token."),
+    Option("k", "int", role="input", help="Router: experts a token.", alias="--top-k"),
     Option("bias", "float32", "E"),
     Option("dout", "input", "T k", role="cotangent"),
     Option("dshared", "input", "T shared", role="cotangent", needs="dout"),
-    Option("n_shared", "int", default=0, help="Router: the last columns."),
+    Option("n_shared", "int", default=0, help="Router: the last columns.", alias="--shared"),
     Option("route_scale", "float", default=1.0, help="Router: multiplies the weights."),
     Option("global_scale", "float", default=1.0, help="Router: and so does this."),
     Option("scoring", "str", default="sigmoid", help="Router: sigmoid (default) or softmax."),

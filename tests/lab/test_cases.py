@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lab import cases, expected
-from lab.workload import Geometry
 from npu_runner.core import tensors
+from npu_runner.core.call import AttentionCall
 from tests.lab.workbench import oplab, put_run, small, store_of
 
 LAYOUTS = [(q, kv) for q in ("BSND", "BNSD") for kv in ("BSND", "BNSD")] + [("TND", "TND")]
@@ -37,15 +37,15 @@ def test_sizes_mean_the_same_in_every_layout(layouts, lengths, causal, left):
         values=[cases.Uniform(0, 0), cases.Normal(), cases.Normal()],
     )
     inputs = recipe.inputs()
-    shape = Geometry.of(cases.keywords(recipe, inputs))
-    assert (shape.q_lengths.tolist(), shape.kv_lengths.tolist()) == (q_len, kv_len)
+    shape = AttentionCall(cases.keywords(recipe, inputs))
+    assert (shape.queries.lengths.tolist(), shape.keys.lengths.tolist()) == (q_len, kv_len)
     pairs = sum(
         (not causal or j <= i + m - n) and (left is None or j >= i + m - n - left)
         for n, m in lengths
         for i in range(n)
         for j in range(m)
     )
-    assert shape.visible()[0] == pairs
+    assert shape.visible_counts()[0] == pairs
     # With q = 0, exp(LSE) counts a row's keys.
     assert np.exp(expected.compute(recipe, inputs)["lse"]).sum() == pytest.approx(4 * pairs)
 

@@ -6,9 +6,8 @@ import pytest
 
 from lab import cases, expected, reference
 from lab.explain import arguments_of, explain_outputs
-from lab.ops.attention.explain import places
 from lab.ops.attention.explain import search as attention
-from lab.ops.findings import Cause
+from lab.ops.findings import Cause, ranges
 from tests.lab.workbench import honest_outputs, kernel, oplab, put_run, small, store_of
 
 
@@ -149,10 +148,18 @@ def test_a_new_hypothesis_is_a_few_lines(monkeypatch):
 
     recipe = small()
     assert computed_with(recipe, k=-recipe.inputs()["k"]).result == "nothing fits"
-    monkeypatch.setattr(attention, "MISTAKES", (*attention.MISTAKES, negated_keys))
+    monkeypatch.setattr(attention, "FAULTS", (*attention.FAULTS, negated_keys))
     assert names(computed_with(recipe, k=-recipe.inputs()["k"]).causes) == ["negated-keys"]
 
 
 def test_ranges_are_cut_short():
-    assert places.ranges(np.array([7, 0, 1, 2, 2])) == "0-2, 7"
-    assert places.ranges(np.arange(0, 40, 2)) == "0, 2, 4, 6, ..., 38"
+    assert ranges(np.array([7, 0, 1, 2, 2])) == "0-2, 7"
+    assert ranges(np.arange(0, 40, 2)) == "0, 2, 4, 6, ..., 38"
+
+
+def test_an_option_that_the_hypotheses_do_not_know_is_refused():
+    recipe = small()
+    inputs = recipe.inputs()
+    wanted = expected.compute(recipe, inputs)
+    with pytest.raises(ValueError, match="no hypotheses for a case with made_up"):
+        attention.explain({"out": 0 * inputs["q"]}, inputs | {"made_up": 2}, wanted, True)

@@ -1,33 +1,48 @@
-"""An op that the lab has never seen is stored, run and compared from its table entry alone."""
+"""An op that the lab has never seen is run, judged and shrunk from its table entry alone."""
+
+import ast
+from pathlib import Path
 
 import numpy as np
+import pytest
 
-from lab import cases, ops
+from lab import cases, ops, shrink
 from lab.backends import library
+from lab.ops.findings import Explanation
+from lab.ops.op import portions
 from lab.verdicts.verdict import Verdict
 from npu_runner import store as store_format
 from npu_runner import worker
+from npu_runner.core.options import Option, Signature
 from tests.lab.workbench import oplab, put_run, store_of
 
 
-def expect(given, inputs, sample_rows):
+def expect(given, sample_rows):
     indices = np.argsort(-given["x"], kind="stable")[:, : given["k"]]
     return {"values": np.take_along_axis(given["x"], indices, 1).astype(float), "indices": indices}
 
 
-def judge(outputs, given, inputs, wanted, ordered_ties):
+def judge(outputs, given, wanted, ordered_ties):
     return Verdict([f"{n} differ" for n in outputs if not np.array_equal(outputs[n], wanted[n])])
 
 
+LAB = Path(ops.__file__).parents[1]
+GENERIC = ["sweep.py", "expected.py", "explain.py", "shrink.py", "compare", "report", "commands"]
 TOP_K = ops.Op(
     function="top_k",
-    inputs=("x",),
-    outputs=("values", "indices"),
+    signature=Signature(
+        ("x", "k"),
+        {"values": "dout", "indices": None},
+        Option("x", "input", "T N", role="input"),
+        Option("k", "int", role="input"),
+    ),
     check=lambda params, tensors: {"dout": (tensors["x"].shape[0], params["k"])},
-    expect=expect,
+    reference=expect,
     judge=judge,
-    required_outputs=lambda params, inputs: (["values", "indices"], []),
+    required_outputs=lambda given: (["values", "indices"], []),
     work=lambda given, grad: (None, given["x"].nbytes),
+    explain=lambda *outputs_and_case: Explanation(judge(*outputs_and_case).problems),
+    cuts=[lambda given: ({**given, "x": given["x"][rows]} for rows in portions(len(given["x"])))],
 )
 
 
@@ -47,3 +62,31 @@ def test_a_new_op_needs_only_its_entry(tmp_path, monkeypatch):
     assert rows["first-three"]["reason"] == "values differ; it gave no indices"
     assert oplab("report", tmp_path).status == 1
     assert "top_k: x 8×16" in (tmp_path / "report.html").read_text("utf-8")
+    explained = oplab("explain", tmp_path, "--json").by("backend")
+    assert (explained["xla"]["result"], explained["first-three"]["result"]) == (
+        "agrees",
+        "nothing fits",
+    )
+    failure = shrink.Failure("it always crashes")
+    state = shrink.Shrunk(cases.from_tensors("top", "top_k", {"x": x}, {"k": 3}), failure)
+    list(shrink.shrink(state, lambda recipe: failure, 60))
+    assert state.recipe.tensors["x"].shape == (1, 16)
+
+
+@pytest.mark.parametrize("part", GENERIC)
+def test_generic_code_names_no_op(part):
+    known = [ops.OPS[name] for name in ("attention", "router")]
+    words = {"attention", "router", *(name for op in known for name in (*op.inputs, *op.outputs))}
+    paths = [LAB / part] if part.endswith(".py") else sorted((LAB / part).glob("*.py"))
+    found = [
+        f"{path.name}, line {node.lineno}"
+        for path in paths
+        if path.name != "capture.py"  # it hooks a model's attention
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if (isinstance(node, ast.Constant) and node.value in words)
+        or (
+            isinstance(node, ast.ImportFrom)
+            and {"attention", "router"} & set(node.module.split("."))
+        )
+    ]
+    assert paths and not found

@@ -9,7 +9,7 @@ from lab import cases, cli
 from lab.ops.attention.plans import metadata
 from npu_runner.store import Run, Store
 
-# One key head, 256 causal queries and 512 keys in blocks of 128: rows of 3 and 4 visible blocks.
+# One KV head, 256 causal queries and 512 keys in blocks of 128: rows of 3 and 4 visible blocks.
 SHAPE = ["--B=1", "--N1=1", "--S1=256", "--S2=512", "--mask=1"]
 CUBES = [[(0, 0, 0, 0, 1, 1, 0), (0, 1, 1, 0, 1, 2, 1)], [(0, 1, 2, 1, 0, 0, 2)]]
 VECTORS = [[], [(0, 1, 0, 3, 0, 64), (0, 1, 0, 3, 64, 64), (0, 1, 0, 3, 128, 0)]]
@@ -98,7 +98,7 @@ def test_a_stored_runs_metadata_is_shown_beside_ours(plan, tmp_path, capsys):
 
 @pytest.mark.parametrize(("split", "blocks"), [(0, [7, 7]), (1, [7, 7, 7, 7])])
 def test_blocks_are_counted_on_the_headers_own_cores_and_heads(plan, tmp_path, split, blocks):
-    """Two key heads, each with two query heads. Every core takes one query head's 256 rows."""
+    """Two KV heads, each with two query heads. Every core takes one query head's 256 rows."""
     edges = [(0, 0, 0), (0, 2, 0), (1, 0, 0)] if split == 0 else [(i, 0, 0) for i in range(5)]
     cubes = [[(*start, *end, 0) for start, end in itertools.pairwise(edges)], []]
     buffer((2, 0, 128, 128, 28, 56, split), cubes).tofile(tmp_path / "m")

@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from matplotlib import colors, image
 
 from lab.cases import standard
+from lab.ops.findings import ErrorMap
 from lab.report import contents, heat
 from npu_runner.store import Run, Timing
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
@@ -92,7 +93,7 @@ def test_a_timing_bar_shows_the_median_the_quartiles_and_the_range(reported):
 def test_one_wrong_row_survives_pooling():
     ratios = np.zeros((100, 5000))
     ratios[99, 2501] = 2
-    pooled = heat._heat_map("out", ratios, "head", "row", [0])
+    pooled = heat.pool(ErrorMap("out", ratios, "head", "row"))
     assert np.argwhere(pooled.levels).tolist() == [[31, 128]]
     assert "".join(pooled.text()).count("x") == 1
 

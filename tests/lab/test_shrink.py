@@ -9,7 +9,7 @@ from experiments.faults import catalogue
 from lab import cases, reference
 from lab.commands import shrink as command
 from lab.ops.attention import cuts
-from lab.ops.attention.call import Call
+from npu_runner.core.call import AttentionCall
 from tests.lab.workbench import KERNELS, kernel, oplab, put_run, small, store_of
 
 FAULTS = {fault.bug: fault for fault in catalogue.FAULTS}
@@ -95,7 +95,7 @@ def test_what_cannot_be_shrunk_is_told_so(tmp_path):
 @given(st.integers(0, 999).filter(lambda seed: seed % 5 != 4))
 def test_cuts_of_sequences_heads_and_pages_keep_the_result_of_what_is_left(seed):
     recipe = catalogue.random_case(seed)
-    call = Call({}).but(**recipe.params, **recipe.inputs())
+    call = AttentionCall({}).but(**recipe.params, **recipe.inputs())
     b, kv_head = call.batch - 1, call.kv_heads - 1
     wanted = call.rows("out", reference.attention(**call.arguments)["out"], b, call.heads - 1)
     less = cuts.keep_heads(cuts.keep_sequences(call, [b]), [kv_head], [call.group - 1])

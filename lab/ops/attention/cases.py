@@ -9,6 +9,7 @@ import numpy as np
 from lab.cases import contract, room
 from lab.cases.recipe import Recipe, from_tensors
 from lab.cases.values import Bernoulli, Distribution, Normal, Random, float_dtype
+from npu_runner.core.layouts import AXES, logical_shape, resolve_kv_layout
 
 type Lengths = int | Sequence[int]
 
@@ -160,15 +161,11 @@ def _shuffled_table(
     tensors: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any, seed: int
 ) -> np.ndarray | None:
     """Distinct pages in random order; sequences share pages only if the cache is too small."""
-    from pallas_fa.attention import layouts
-
-    layout, k, q = str(keywords.get("layout_kv")).upper(), tensors["k"].shape, tensors["q"].shape
-    layout = "PA_BBND" if layout == "PA_ND" else layout
-    if not layout.startswith("PA_") or len(k) != len(layouts.AXES.get(layout, ())) or not (q and k):
+    q, k, v = (tensors[name].shape for name in "qkv")
+    layout = resolve_kv_layout(str(keywords.get("layout_kv")), k, v, q[-1] if q else 0)
+    if not layout.startswith("PA_") or len(k) != len(AXES.get(layout, ())):
         return None
-    if layout == "PA_NZ" and layouts.logical_shape(layout, k)[3] != q[-1]:
-        layout = "PA_NZ_TOKENS"
-    blocks, block_size, _, _ = layouts.logical_shape(layout, k)
+    blocks, block_size, _, _ = logical_shape(layout, k)
     used = keywords.get("seqused_kv")
     if used is None:
         raise ValueError(f"seqused_kv=None, but layout_kv={layout!r} needs each sequence's length")

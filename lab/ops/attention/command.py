@@ -36,7 +36,7 @@ def command(
 ) -> int:
     """Store one attention case, run it and compare.
 
-    The flags up to --seed, their defaults and the inputs are those of Huawei's example program.
+    The flags --B to --seed, their defaults and the inputs are those of Huawei's example program.
     """
     flags.check()
     store, recipe = Store(store_path), shape.recipe()

@@ -3,15 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from lab import cases, reference
 from lab.intake.dumps import read_dump
-from lab.ops.attention.reference import layouts
 from lab.verdicts import ascend_rule
-from lab.workload import Geometry
+from npu_runner.core.call import AttentionCall
 from npu_runner.core.files import Replacement
 from npu_runner.store import Case, Run
 
@@ -37,9 +36,8 @@ def write(
     mask_mode: int,
 ) -> None:
     """Writes batch 0 of a backend's output and of the reference's, and their comparison."""
-    shape = Geometry.of(cases.keywords(case, inputs))
-    layout = case.params.get("layout_out", shape.layout)
-    rows = layouts.locate("q", got, layout, inputs.get("cu_seqlens_q"), None)
+    call = AttentionCall(cases.keywords(case, inputs))
+    rows = call.but(seqused_q=None).place("out")
     got, wanted = (rows.head(x, 0, slice(None)).swapaxes(0, 1) for x in (got, wanted))
     dtype, report = inputs["q"].dtype, ascend_rule.judge(got, wanted, inputs["q"].dtype)
     header = f"# shape=[1,{','.join(map(str, got.shape))}]  case={case.name}  elems={got.size}\n"
@@ -53,8 +51,8 @@ def write(
         ours.write(header.encode())
         theirs.write(header.encode())
         both.write(
-            f"case={case.name} B={shape.batch} N_q={shape.heads} N_kv={shape.kv_heads} "
-            f"S_q={got.shape[1]} S_kv={shape.kv_lengths[0]} D={shape.head_dim} mask={mask_mode}\n"
+            f"case={case.name} B={call.batch} N_q={call.heads} N_kv={call.kv_heads} "
+            f"S_q={got.shape[1]} S_kv={call.keys.lengths[0]} D={call.head_dim} mask={mask_mode}\n"
             f"maxAbsErr={report.max_abs_error:.8f} meanAbsErr={report.mean_abs_error:.8f} "
             f"maxRelErr={report.max_rel_error:.8f} failElems={report.failing}/{report.elements} "
             f"{'PASS' if report.passed else 'FAIL'}\nidx npu cpu absErr relErr result\n".encode()
@@ -111,7 +109,7 @@ def _read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _require_same_inputs(
-    path: Path, theirs: np.ndarray, inputs: Mapping[str, Any], recipe: cases.Recipe
+    path: Path, theirs: np.ndarray, inputs: Mapping[str, np.ndarray], recipe: cases.Recipe
 ) -> None:
     """The program's reference knows no window, and gives the mean of v to a row with no key."""
     v = inputs["v"].astype(np.float64)

@@ -1,14 +1,14 @@
 """Attention, as an op of the lab."""
 
-import inspect
-
 import numpy as np
 
-from lab import devices, reference
+from lab import devices
+from lab.ops.attention import cuts, reference
 from lab.ops.attention import verdict as rule
+from lab.ops.attention.explain import places, search
 from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
-from lab.verdicts.verdict import Verdict
-from lab.workload import Geometry
+from npu_runner.core.call import AttentionCall
+from npu_runner.core.options import ATTENTION
 
 # Scores over all heads. Sampling leaves dk and dv unchecked, so gradients hold out for longer.
 MOST_SCORES, MOST_SCORES_WITH_GRADIENTS = 2**28, 2**30
@@ -25,70 +25,84 @@ def _check(params: Arguments, tensors: Arguments) -> Shapes:
 
     from pallas_fa.attention import arguments, layouts
 
-    known = list(inspect.signature(arguments.check_arguments).parameters)[3:]
-    refuse_unknown("parameter of attention", params, known)
+    refuse_unknown("parameter of attention", params, ATTENTION.names("option", "layout", "hint"))
     arrays = {
         name: x if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape, x.dtype)
         for name, x in tensors.items()
-        if name not in ("dout", "dlse")
+        if name not in ATTENTION.names("cotangent")
     }
     spec, _ = arguments.check_arguments(**params, **arrays)
     if spec.paged and "dout" in tensors:
         raise ValueError(f"layout_kv={spec.layout_kv!r} has no gradients; use an unpaged layout")
     if not spec.batch:
         raise ValueError("the batch is empty; a case needs at least one sequence")
-    return {"dout": layouts.out_shape(spec), "dlse": layouts.lse_shape(spec)}
+    out, lse = layouts.out_shape(spec), layouts.lse_shape(spec)
+    return {"out": out, "dout": out, "lse": lse, "dlse": lse}
 
 
-def _expect(given: Arguments, inputs: Tensors, sample_rows: int | None) -> dict[str, np.ndarray]:
-    shape = Geometry.of(given)
-    scores = shape.visible()[0] * shape.heads
-    most = MOST_SCORES_WITH_GRADIENTS if "dout" in inputs else MOST_SCORES
+def _reference(given: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+    call = AttentionCall(given)
+    scores = call.visible_counts()[0] * call.heads
+    most = MOST_SCORES_WITH_GRADIENTS if "dout" in given else MOST_SCORES
     if sample_rows is None and scores > most:
-        a_position = int(shape.kv_lengths.sum()) * shape.heads
+        a_position = int(call.keys.lengths.sum()) * call.heads
         sample_rows = max(SAMPLED_SCORES // a_position, LEAST_SAMPLED_ROWS)
     return reference.attention(
         **given,
-        dout=inputs.get("dout"),
-        dlse=inputs.get("dlse"),
         sample_rows=sample_rows or None,
         threads=min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS),
     )
 
 
-def _judge(
-    outputs: Tensors, given: Arguments, inputs: Tensors, wanted: Tensors, ordered_ties: bool
-) -> Verdict:
-    return rule.judge(outputs, wanted, inputs["q"].dtype)
-
-
-def _required_outputs(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
-    gradients = [f"d{name}" for name in ("q", "k", "v", "sinks") if {name, "dout"} <= set(inputs)]
-    return ["out", *gradients], ["lse"] * bool(params.get("return_lse"))
+def _required_outputs(given: Arguments) -> tuple[list[str], list[str]]:
+    gradients = [f"d{name}" for name in ATTENTION.differentiable if {name, "dout"} <= set(given)]
+    return ["out", *gradients], ["lse"] * bool(given.get("return_lse"))
 
 
 def _work(given: Arguments, grad: bool) -> tuple[float, float]:
     """A dense mask is not discounted."""
-    shape = Geometry.of(given)
-    pairs, keys = shape.visible()
-    dims = shape.head_dim + shape.head_dim_v
-    vectors = int(shape.q_lengths.sum()) * shape.heads + keys * shape.kv_heads
-    flops, traffic = 2.0 * pairs * shape.heads * dims, vectors * dims * given["q"].itemsize
+    call = AttentionCall(given)
+    pairs, keys = call.visible_counts()
+    dims = call.head_dim + call.head_dim_v
+    vectors = int(call.queries.lengths.sum()) * call.heads + keys * call.kv_heads
+    flops, traffic = 2.0 * pairs * call.heads * dims, vectors * dims * given["q"].itemsize
     # The backward pass reads all four tensors again, and moves a gradient for each.
     return (flops * WITH_BACKWARD_FLOPS, 3 * traffic) if grad else (flops, traffic)
 
 
+def _shown_params(params: Arguments) -> Arguments:
+    hidden = ["return_lse", "max_seqlen_q", "max_seqlen_kv"]
+    hidden += [
+        key for key in ("layout_kv", "layout_out") if params.get(key) == params.get("layout")
+    ]
+    return {key: x for key, x in params.items() if key not in hidden and x is not False}
+
+
+def _read_dump(given: Arguments, values: np.ndarray) -> tuple[Arguments, Tensors] | None:
+    """Huawei's example program writes `out` as BNSD, and only its first sequence."""
+    call = AttentionCall(given)
+    if call.layout == "TND" or values.ndim != 4:
+        return None
+    out = values.swapaxes(1, 2) if call.layout_out == "BSND" else values
+    answered = given if len(out) == call.batch else cuts.keep_sequences(call, [0]).arguments
+    return answered, {"out": out.astype(call["q"].dtype)}
+
+
 OP = Op(
     function="flash_attention",
-    inputs=("q", "k", "v"),
-    optional_inputs=(
-        *("mask", "sinks", "block_table", "q_offset", "prefix"),
-        *("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv", "dout", "dlse"),
-    ),
-    outputs=rule.TENSORS,
+    signature=ATTENTION,
     check=_check,
-    expect=_expect,
-    judge=_judge,
+    reference=_reference,
+    judge=lambda outputs, given, expected, _: rule.judge(outputs, expected, given["q"].dtype),
+    explain=search.explain,
+    error_maps=places.error_maps,
+    cuts=cuts.CUTS,
+    shown_params=_shown_params,
+    implied_params=lambda outputs: {
+        "layout": "BSND",
+        "return_lse": "lse" in outputs or not outputs,
+    },
+    read_dump=_read_dump,
     required_outputs=_required_outputs,
     work=_work,
     most_interpreted=2**19,

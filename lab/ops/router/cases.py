@@ -7,6 +7,18 @@ import numpy as np
 from lab.cases.recipe import Recipe, from_tensors
 from lab.cases.values import Normal, Random, float_dtype
 
+# The standard cases, as (tokens, experts, shared experts, k)
+STANDARD = (
+    (1, 64, 1, 8),
+    (1, 64, 1, 4),
+    (8, 64, 1, 8),
+    (32, 128, 2, 8),
+    (64, 256, 1, 8),
+    (128, 256, 1, 6),
+    (1, 8, 1, 2),
+    (16, 32, 1, 4),
+)
+
 
 def router(
     name: str,
@@ -36,3 +48,8 @@ def router(
     return from_tensors(
         name, "router", tensors, {"k": k, "n_shared": n_shared, **keywords}, seed=seed
     )
+
+
+def standard(tokens: int, experts: int, shared: int, k: int, name: str | None = None) -> Recipe:
+    name = name or f"T{tokens}-N{experts}-shared{shared}-k{k}"
+    return router(name, tokens, experts, k, n_shared=shared, route_scale=1.5, global_scale=2.0)

@@ -1,23 +1,21 @@
 """Smaller versions of a router call, given as its tensors and parameters in one mapping."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from lab.ops.attention.cuts import portions
-from npu_runner.store import ROUTER_DEFAULTS
-
-type Arguments = dict[str, Any]
+from lab.ops.op import Arguments, portions
+from npu_runner.core.options import ROUTER
 
 
-def _without(call: Arguments, *names: str) -> Arguments:
+def _without(call: Arguments, *names: str) -> dict[str, Any]:
     return {name: value for name, value in call.items() if name not in names}
 
 
 def fewer_tokens(call: Arguments) -> Iterator[Arguments]:
     for kept in portions(len(call["logits"])):
-        yield call | {
+        yield {**call} | {
             name: call[name][kept] for name in ("logits", "dout", "dshared") if name in call
         }
 
@@ -25,20 +23,18 @@ def fewer_tokens(call: Arguments) -> Iterator[Arguments]:
 def fewer_options(call: Arguments) -> Iterator[Arguments]:
     if "dout" in call:
         yield _without(call, "dout", "dshared")
-    if call.get("bias") is not None:
-        yield _without(call, "bias")
     if call.get("n_groups", 1) > 1:
         yield _without(call, "n_groups", "top_groups")
     if shared := call.get("n_shared"):
         yield _without(call, "n_shared", "dshared") | {"logits": call["logits"][:, :-shared]}
-    for name in ("route_scale", "global_scale", "scoring", "renormalize"):
-        if call.get(name, ROUTER_DEFAULTS[name]) != ROUTER_DEFAULTS[name]:
+    for name in ROUTER.in_use({name: call.get(name) for name in ROUTER.names("option")}):
+        if name not in ("n_shared", "n_groups", "top_groups"):
             yield _without(call, name)
 
 
 def smaller_k(call: Arguments) -> Iterator[Arguments]:
     for k in sorted({len(kept) for kept in portions(call["k"])}):
-        yield call | {"k": k} | ({"dout": call["dout"][:, :k]} if "dout" in call else {})
+        yield {**call} | {"k": k} | ({"dout": call["dout"][:, :k]} if "dout" in call else {})
 
 
 def fewer_experts(call: Arguments) -> Iterator[Arguments]:
@@ -53,16 +49,9 @@ def fewer_experts(call: Arguments) -> Iterator[Arguments]:
     for kept in choices:
         routed = groups[:, kept].ravel()
         smaller = {"logits": call["logits"][:, [*routed, *range(experts, width)]]}
-        yield (
-            call
-            | smaller
-            | ({"bias": call["bias"][routed]} if call.get("bias") is not None else {})
-        )
+        if call.get("bias") is not None:
+            smaller["bias"] = call["bias"][routed]
+        yield {**call, **smaller}
 
 
-CUTS: tuple[Callable[[Arguments], Iterator[Arguments]], ...] = (
-    fewer_tokens,
-    fewer_options,
-    smaller_k,
-    fewer_experts,
-)
+CUTS = (fewer_tokens, fewer_options, smaller_k, fewer_experts)

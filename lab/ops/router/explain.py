@@ -1,5 +1,6 @@
 """Why a router's outputs differ: first its choice of experts, then its weights for that choice."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
@@ -8,8 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lab.ops.attention.explain.places import among
-from lab.ops.findings import Cause, Explanation
+from lab.ops.findings import Cause, ErrorMap, Explanation, among
+from lab.ops.op import Arguments, Tensors
 from lab.ops.router import reference as router_op
 from lab.ops.router import verdict as rule
 from lab.output import cell
@@ -92,10 +93,10 @@ class Router:
         return np.concatenate([chosen * factor / total, shared], axis=1)
 
 
-type Mistake = tuple[Cause, dict[str, Any]]
+type Fault = tuple[Cause, dict[str, Any]]
 
 
-def _either_stage(right: Router) -> Iterator[Mistake]:
+def _either_stage(right: Router) -> Iterator[Fault]:
     other = "softmax" if right.scoring == "sigmoid" else "sigmoid"
     fix = f"pass scoring={right.scoring!r}. Ascend's default, norm_type=0, is softmax"
     yield Cause("wrong-scoring", f"the gate is a {other}", fix), {"scoring": other}
@@ -106,7 +107,7 @@ def _either_stage(right: Router) -> Iterator[Mistake]:
         yield cause, {"logits": np.roll(right.logits, -right.n_shared, axis=1)}
 
 
-def choice_mistakes(right: Router) -> Iterator[Mistake]:
+def choice_faults(right: Router) -> Iterator[Fault]:
     if right.bias.any():
         fix = f"rank by {right.scoring}(logits) + bias"
         yield (
@@ -130,7 +131,7 @@ def choice_mistakes(right: Router) -> Iterator[Mistake]:
         yield cause, {"score_dtype": dtype}
 
 
-def weight_mistakes(right: Router) -> Iterator[Mistake]:
+def weight_faults(right: Router) -> Iterator[Fault]:
     if right.bias.any():
         fix = "use the bias only to choose: weigh by the gates of the chosen logits"
         cause = Cause("bias-in-weights", "the bias leaks into the weights", fix)
@@ -171,10 +172,9 @@ def weight_mistakes(right: Router) -> Iterator[Mistake]:
     yield from _either_stage(right)
 
 
-def explain_router(
-    arguments: Mapping[str, Any], outputs: Mapping[str, np.ndarray], *, ordered_ties: bool = True
+def explain(
+    outputs: Tensors, arguments: Arguments, expected: Tensors, ordered_ties: bool
 ) -> Explanation:
-    """`arguments` are those of `lab.reference.route`."""
     if "indices" not in outputs:
         return Explanation()
     verdict = rule.judge(outputs, ordered_ties=ordered_ties, **arguments)
@@ -227,7 +227,7 @@ def _explain_choice(right: Router, indices: np.ndarray, found: Explanation) -> n
     if not _is_valid(right, indices).all():
         found.unexplained.append("indices")
         return indices
-    for mistake in (None, *choice_mistakes(right)):
+    for mistake in (None, *choice_faults(right)):
         router = dataclasses.replace(right, **mistake[1]) if mistake else right
         found.tried += 1
         if not router.would_choose(indices, ordered=False).all():
@@ -302,7 +302,7 @@ def _explain_weights(
             tokens, slots = np.nonzero(~(errors <= rule.ATOL + rtol * np.abs(exact[name])))
             where = among("token", tokens, len(errors)), among("slot", slots, errors.shape[1])
             found.where.append(f"{name}: {'; '.join(where)}")
-    mistakes, worst = list(weight_mistakes(right)), max(before.values())
+    mistakes, worst = list(weight_faults(right)), max(before.values())
     for count in (1, 2):
         fits = []
         for chosen in itertools.combinations(mistakes, count):
@@ -324,3 +324,24 @@ def _explain_weights(
             )
             return
     found.unexplained += wrong
+
+
+def error_maps(
+    outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
+) -> list[ErrorMap]:
+    """The weights' errors for the backend's own choice, and where a wrong choice differs."""
+    weights, best = expected["routed_weights"], expected["indices"]
+    with contextlib.suppress(IndexError, ValueError):  # its indices are out of range
+        weights = router_op.route(**arguments, indices=outputs.get("indices"))["routed_weights"]
+    maps = []
+    got, chosen = outputs.get("routed_weights"), outputs.get("indices")
+    if got is not None and got.shape == weights.shape and got.size:
+        allowed = rule.ATOL + rule.rtol_of(arguments["logits"].dtype) * np.abs(weights)
+        with np.errstate(all="ignore"):
+            ratios = np.abs(got.astype(np.float64) - weights) / allowed
+        ratios[np.isnan(ratios) & ~np.isnan(weights)] = np.inf
+        maps.append(ErrorMap("routed_weights", ratios.T, "slot", "token"))
+    # A run that passes may still swap near-ties, which is no error.
+    if not passed and chosen is not None and chosen.shape == best.shape and (chosen != best).any():
+        maps.append(ErrorMap("indices", (chosen != best).T * np.finfo(float).max, "slot", "token"))
+    return maps

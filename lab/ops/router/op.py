@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from lab import reference
 from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
+from lab.ops.router import cuts, explain, reference
 from lab.ops.router import verdict as rule
 from lab.verdicts.verdict import Verdict
-from npu_runner.store import ROUTER_DEFAULTS
+from npu_runner.core.options import ROUTER
 
 
 def _check(params: Arguments, tensors: Arguments) -> Shapes:
     from pallas_fa.router import api  # only now: comparing must not load jax
 
-    refuse_unknown("parameter of the router", params, ("k", *ROUTER_DEFAULTS))
+    refuse_unknown("parameter of the router", params, ("k", *ROUTER.defaults))
     if "k" not in params:
         raise ValueError("the router needs k, the number of experts that a token gets")
-    logits, bias, given = tensors["logits"], tensors.get("bias"), {**ROUTER_DEFAULTS, **params}
+    logits, bias, given = tensors["logits"], tensors.get("bias"), {**ROUTER.defaults, **params}
     if logits.dtype.name not in ("float16", "bfloat16", "float32"):
         raise ValueError(f"logits has dtype {logits.dtype}; use float16, bfloat16 or float32")
     if len(logits.shape) != 2:
@@ -29,30 +29,20 @@ def _check(params: Arguments, tensors: Arguments) -> Shapes:
             f"bias is {bias.dtype} {bias.shape}; it must be float32 ({spec.experts},), one for "
             f"each routed expert: logits has {logits.shape[1]} columns and n_shared={spec.shared}"
         )
-    return {"dout": (logits.shape[0], spec.k), "dshared": (logits.shape[0], spec.shared)}
+    routed, shared = (logits.shape[0], spec.k), (logits.shape[0], spec.shared)
+    shapes = dict.fromkeys(("routed_weights", "indices", "dout"), routed)
+    return shapes | dict.fromkeys(("shared_weights", "dshared"), shared)
 
 
-def cotangents(inputs: Tensors) -> Arguments:
-    """The stored cotangents under the reference's names."""
-    names = {"dout": "drouted_weights", "dshared": "dshared_weights"}
-    return {name: inputs[stored] for stored, name in names.items() if stored in inputs}
-
-
-def _expect(given: Arguments, inputs: Tensors, sample_rows: int | None) -> dict[str, np.ndarray]:
-    return reference.route(**given, **cotangents(inputs))
-
-
-def _judge(
-    outputs: Tensors, given: Arguments, inputs: Tensors, wanted: Tensors, ordered_ties: bool
-) -> Verdict:
+def _judge(outputs: Tensors, given: Arguments, expected: Tensors, ordered_ties: bool) -> Verdict:
     if "indices" not in outputs:
         return Verdict()
-    return rule.judge(outputs, ordered_ties=ordered_ties, **given, **cotangents(inputs))
+    return rule.judge(outputs, ordered_ties=ordered_ties, **given)
 
 
-def _required_outputs(params: Arguments, inputs: Tensors) -> tuple[list[str], list[str]]:
-    required = ["indices", "routed_weights"] + ["shared_weights"] * bool(params.get("n_shared"))
-    return required + ["dlogits"] * ("dout" in inputs), []
+def _required_outputs(given: Arguments) -> tuple[list[str], list[str]]:
+    required = ["indices", "routed_weights"] + ["shared_weights"] * bool(given.get("n_shared"))
+    return required + ["dlogits"] * ("drouted_weights" in given), []
 
 
 def _work(given: Arguments, grad: bool) -> tuple[None, float]:
@@ -63,13 +53,14 @@ def _work(given: Arguments, grad: bool) -> tuple[None, float]:
 
 OP = Op(
     function="route",
-    inputs=("logits",),
-    optional_inputs=("bias", "dout", "dshared"),
-    defaults={"bias": None},
-    outputs=rule.TENSORS,
+    signature=ROUTER,
+    renamed={"dout": "drouted_weights", "dshared": "dshared_weights"},
     check=_check,
-    expect=_expect,
+    reference=lambda given, _: reference.route(**given),
     judge=_judge,
+    explain=explain.explain,
+    error_maps=explain.error_maps,
+    cuts=cuts.CUTS,
     required_outputs=_required_outputs,
     work=_work,
 )

@@ -1,4 +1,4 @@
-"""Mistakes about which keys a query sees. Each yields the calls that the backend may have made."""
+"""Faults about which keys a query sees. Each yields the calls that the backend may have made."""
 
 from collections.abc import Iterator
 
@@ -41,8 +41,8 @@ def padded_diagonal(trial: Trial) -> Iterator[Trial]:
             "the mask's diagonal comes from the padded sizes, not from each sequence's lengths",
             "put query i at key i + seqused_kv[b] - seqused_q[b]",
         )
-        for q in (call.room("q"), call.queries.lengths):
-            for kv in (call.room("kv"), call.keys.lengths):
+        for q in (call.queries.room, call.queries.lengths):
+            for kv in (call.keys.room, call.keys.lengths):
                 if (kv - q != call.offsets).any():
                     yield trial.suppose(cause, q_offset=kv - q)
 
@@ -128,7 +128,7 @@ def dense_mask(trial: Trial) -> Iterator[Trial]:
         "pass ~mask. In Ascend's atten_mask True hides a key; in PyTorch's and ours True keeps it",
     )
     if "mask" in call:
-        mask = call.mask
+        mask = call.full_rank("mask")
         yield trial.suppose(Cause("mask-ignored", "mask is ignored", "pass mask"), mask=None)
         yield trial.suppose(inverted, mask=~mask)
         for axis, kind in enumerate(("sequence", "head")):
@@ -143,7 +143,7 @@ def dense_mask(trial: Trial) -> Iterator[Trial]:
             cause = Cause("mask-transposed", "mask is transposed", "index it as [query, key]")
             yield trial.suppose(cause, mask=mask.swapaxes(2, 3))
     elif call.window != (None, None) and call.layout != "TND":
-        shape = (call.batch, 1, int(call.room("q")[0]), int(call.room("kv")[0]))
+        shape = (call.batch, 1, int(call.queries.room[0]), int(call.keys.room[0]))
         if np.prod(shape) <= MAX_DENSE_ELEMENTS:
             hidden = np.zeros(shape, bool)
             for b in range(call.batch):
@@ -153,7 +153,7 @@ def dense_mask(trial: Trial) -> Iterator[Trial]:
 
 
 def lengths(trial: Trial) -> Iterator[Trial]:
-    call, used, room = trial.call, trial.call.keys.lengths, trial.call.room("kv")
+    call, used, room = trial.call, trial.call.keys.lengths, trial.call.keys.room
 
     def with_keys(cause: Cause, counts: np.ndarray) -> Iterator[Trial]:
         counts = np.broadcast_to(counts, used.shape).clip(0, room)
@@ -165,7 +165,7 @@ def lengths(trial: Trial) -> Iterator[Trial]:
     fix = "hide the keys j >= seqused_kv[b] (on Ascend: actual_seq_kvlen)"
     ignored = Cause("lengths-ignored", "seqused_kv is ignored, so padding is attended to", fix)
     yield from with_keys(ignored, room)
-    if (call.room("q") != call.queries.lengths).any():
+    if (call.queries.room != call.queries.lengths).any():
         cause = Cause("lengths-ignored", "seqused_q is ignored", "zero the rows i >= seqused_q[b]")
         yield trial.suppose(cause, seqused_q=None)
         cause = Cause(

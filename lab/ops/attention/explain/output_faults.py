@@ -1,4 +1,4 @@
-"""Mistakes that only change how a right result is written. Each yields the outputs put right.
+"""Faults that only change how a right result is written. Each yields the outputs put right.
 
 The search keeps one only if every row that it changes then passes.
 """
@@ -31,11 +31,6 @@ def axes(trial: Trial) -> Trial:
     return trial
 
 
-def _shaped(trial: Trial, *names: str) -> list[str]:
-    given = [name for name in names if name in trial.ratios]
-    return [name for name in given if trial.outputs[name].shape == trial.expected[name].shape]
-
-
 def _marked(trial: Trial, name: str, per_sequence: list[np.ndarray]) -> np.ndarray:
     """A flag for each row of `name`, from (rows, heads) flags for each sequence."""
     flags = np.zeros(trial.ratios[name].shape, bool)
@@ -44,14 +39,14 @@ def _marked(trial: Trial, name: str, per_sequence: list[np.ndarray]) -> np.ndarr
     return flags
 
 
-def _mended(trial: Trial, name: str, rows: np.ndarray) -> np.ndarray:
+def _corrected(trial: Trial, name: str, rows: np.ndarray) -> np.ndarray:
     got = trial.outputs[name]
     return np.where(rows if name == "lse" else rows[..., None], trial.expected[name], got)
 
 
 def padding(trial: Trial) -> Iterator[Trial]:
-    names = _shaped(trial, "out", "lse", "dq", "dk", "dv")
-    outputs = {name: _mended(trial, name, ~trial.real_rows(name)) for name in names}
+    names = trial.well_shaped("out", "lse", "dq", "dk", "dv")
+    outputs = {name: _corrected(trial, name, ~trial.real_rows(name)) for name in names}
     cause = Cause(
         "padding-not-zeroed",
         "the padding rows, past a sequence's length, are not 0: is seqused_q ignored?",
@@ -61,7 +56,7 @@ def padding(trial: Trial) -> Iterator[Trial]:
 
 
 def empty_rows(trial: Trial) -> Iterator[Trial]:
-    if not _shaped(trial, "out"):
+    if not trial.well_shaped("out"):
         return
     call = trial.call
     empty = []
@@ -71,10 +66,10 @@ def empty_rows(trial: Trial) -> Iterator[Trial]:
         empty.append((end <= first)[:, None] | ((allowance == 0) & ("mask" in call)))
     if not any(each.any() for each in empty):
         return
-    flags = {name: _marked(trial, name, empty) for name in _shaped(trial, "out", "lse", "dq")}
+    flags = {name: _marked(trial, name, empty) for name in trial.well_shaped("out", "lse", "dq")}
     held = trial.outputs["out"][flags["out"]]
     fix = "where a row sees no key, write 0 and an LSE of -inf"
-    outputs = {name: _mended(trial, name, rows) for name, rows in flags.items()}
+    outputs = {name: _corrected(trial, name, rows) for name, rows in flags.items()}
     if not np.isfinite(held).any():
         yield trial.suppose(
             Cause("empty-rows-nan", "rows with no key are NaN (0 / 0)", fix), outputs
@@ -96,7 +91,7 @@ def empty_rows(trial: Trial) -> Iterator[Trial]:
 def _is_mean_of_v(trial: Trial, sequence: int, empty: np.ndarray) -> bool:
     row, head = np.argwhere(empty)[0].tolist()
     got = trial.call.rows("out", trial.outputs["out"], sequence, head)[row].astype(np.float64)
-    for call in (trial.call, trial.call.but(seqused_kv=trial.call.room("kv"))):
+    for call in (trial.call, trial.call.but(seqused_kv=trial.call.keys.room)):
         v = call.rows("v", call["v"], sequence, head // call.group).astype(np.float64)
         if len(v) and got.any() and np.abs(got - v.mean(0)).max() <= 0.02 * np.abs(got).max():
             return True
@@ -105,15 +100,15 @@ def _is_mean_of_v(trial: Trial, sequence: int, empty: np.ndarray) -> bool:
 
 def not_finite(trial: Trial) -> Iterator[Trial]:
     """NaN in exactly the rows where one step would make it."""
-    if not _shaped(trial, "out") or np.isfinite(trial.outputs["out"]).all():
+    if not trial.well_shaped("out") or np.isfinite(trial.outputs["out"]).all():
         return
     call = trial.call
     lost = trial.by_head("out", ~np.isfinite(trial.outputs["out"]).all(axis=-1))
     outputs = {
-        name: _mended(trial, name, _marked(trial, name, lost))
-        for name in _shaped(trial, "out", "lse")
+        name: _corrected(trial, name, _marked(trial, name, lost))
+        for name in trial.well_shaped("out", "lse")
     }
-    whole = call.but(seqused_kv=call.room("kv"))
+    whole = call.but(seqused_kv=call.keys.room)
     if all(
         any(
             not np.isfinite(whole.rows(name, call[name], b, 0)[call.keys.lengths[b] :]).all()
@@ -147,7 +142,7 @@ def not_finite(trial: Trial) -> Iterator[Trial]:
 
 
 def lse_convention(trial: Trial) -> Iterator[Trial]:
-    if not _shaped(trial, "lse"):
+    if not trial.well_shaped("lse"):
         return
     call, lse = trial.call, trial.outputs["lse"].astype(np.float64)
     cause = Cause("lse-base-2", "the LSE is in base 2", "multiply it by ln 2 = 0.693147")
@@ -167,7 +162,7 @@ def lse_convention(trial: Trial) -> Iterator[Trial]:
 
 
 def lse_rounded(trial: Trial) -> Iterator[Trial]:
-    if not _shaped(trial, "lse"):
+    if not trial.well_shaped("lse"):
         return
     got, wanted = trial.outputs["lse"].astype(np.float64), trial.expected["lse"]
     for dtype in map(np.dtype, (ml_dtypes.bfloat16, np.float16)):
@@ -181,7 +176,7 @@ def lse_rounded(trial: Trial) -> Iterator[Trial]:
 
 def constant_factor(trial: Trial) -> Iterator[Trial]:
     call = trial.call
-    for name in _shaped(trial, *trial.wrong):
+    for name in trial.well_shaped(*trial.wrong):
         got, wanted = trial.outputs[name].astype(np.float64), trial.expected[name]
         rows = np.isfinite(trial.ratios[name])
         a, b = got[rows].ravel(), wanted[rows].ravel()

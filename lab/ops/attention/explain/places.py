@@ -1,4 +1,4 @@
-"""Where in a case the wrong rows lie, in words."""
+"""Where in a case the wrong rows lie, in words and as heat maps."""
 
 from collections.abc import Iterator
 
@@ -6,37 +6,19 @@ import numpy as np
 
 from lab.ops.attention.explain.mask_faults import TILES
 from lab.ops.attention.explain.trial import Trial
+from lab.ops.findings import ErrorMap, among, ranges
+from lab.ops.op import Arguments, Tensors
 
-MAX_RANGES = 6
 # An error points at one key if its direction is this close to that key's.
 ONE_KEY_COSINE = 0.98
 MIN_DIM_FOR_KEYS = 16
 ROWS_FOR_KEYS = 16
 
 
-def ranges(numbers: np.ndarray) -> str:
-    """Such as "0-3, 7", cut short after a few runs."""
-    values = np.unique(numbers)
-    runs = np.split(values, np.flatnonzero(np.diff(values) > 1) + 1)
-    words = [f"{run[0]}" if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    if len(words) > MAX_RANGES:
-        words = [*words[: MAX_RANGES - 2], "...", words[-1]]
-    return ", ".join(words)
-
-
-def among(kind: str, numbers: np.ndarray, count: int) -> str:
-    distinct = len(np.unique(numbers))
-    if distinct == count:
-        return f"every {kind}"
-    return f"{kind}{'s' * (distinct > 1)} {ranges(numbers)} of {count}"
-
-
 def describe(trial: Trial) -> list[str]:
     """A line for each wrong tensor, and the patterns in the first."""
     lines = []
-    for name in trial.wrong:
-        if trial.outputs[name].shape != trial.expected[name].shape:
-            continue
+    for name in trial.well_shaped(*trial.wrong):
         if name == "dsinks":
             heads = np.flatnonzero(trial.ratios[name] > 1)
             lines.append(f"dsinks: {among('head', heads, trial.call.heads)}")
@@ -48,6 +30,19 @@ def describe(trial: Trial) -> list[str]:
     if right := [name for name in trial.ratios if name not in trial.wrong]:
         lines.append(f"no error in {', '.join(right)}")
     return lines
+
+
+def error_maps(
+    outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
+) -> list[ErrorMap]:
+    """The map of `out`, and those of the other tensors that are wrong."""
+    trial, maps = Trial.of(arguments, outputs, expected), []
+    for name in trial.well_shaped(*dict.fromkeys(["out", *trial.wrong])):
+        if name != "dsinks":
+            sequences = trial.by_head(name, trial.ratios[name])
+            starts = np.cumsum([0, *map(len, sequences)])[:-1].tolist()
+            maps.append(ErrorMap(name, np.concatenate(sequences).T, "head", "row", starts))
+    return [each for each in maps if each.ratios.size]
 
 
 class _Rows:

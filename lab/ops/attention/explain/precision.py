@@ -11,9 +11,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lab.ops.attention.call import Call
 from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.findings import Cause
+from npu_runner.core.call import AttentionCall
 
 ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4
 REPRODUCED = 0.5  # of the error may be left
@@ -34,7 +34,7 @@ class _Scheme:
     dots: int = 0  # q.k is rounded after every so many terms
     scores: bool = False  # and after scaling
     sums: int = 0  # the output's sum is rounded after every so many keys
-    total: bool = False  # and so is the denominator
+    row_sum: bool = False  # and so is the denominator
 
 
 _SCORES, _SUMS = "low-precision-scores", "low-precision-accumulation"
@@ -48,11 +48,11 @@ _SCHEMES = (
     _Scheme(_SCORES, "q and the scores are rounded to {} after scaling", prescale=1.0, scores=True),
     *(_Scheme(_SUMS, "q.k is accumulated in {}", dots=step) for step in (1, 16)),
     *(
-        _Scheme(_SUMS, "the softmax sums are accumulated in {}", sums=step, total=total)
+        _Scheme(_SUMS, "the softmax sums are accumulated in {}", sums=step, row_sum=row_sum)
         for step in (1, 16, 64)
-        for total in (False, True)
+        for row_sum in (False, True)
     ),
-    _Scheme(_SUMS, "every sum is accumulated in {}", dots=16, scores=True, sums=16, total=True),
+    _Scheme(_SUMS, "every sum is accumulated in {}", dots=16, scores=True, sums=16, row_sum=True),
 )
 SCHEME_COUNT = len(_SCHEMES)
 _FIXES = {
@@ -74,7 +74,7 @@ def _stepwise(a: np.ndarray, b: np.ndarray, step: int, dtype: Any) -> np.ndarray
     return np.array([np.add.accumulate(each, dtype=dtype)[-1] for each in terms], np.float64)
 
 
-def _emulate(call: Call, scheme: _Scheme, dtype: Any, name: str) -> np.ndarray:
+def _emulate(call: AttentionCall, scheme: _Scheme, dtype: Any, name: str) -> np.ndarray:
     def low(x: np.ndarray) -> np.ndarray:
         return x.astype(dtype).astype(np.float64)
 
@@ -90,13 +90,13 @@ def _emulate(call: Call, scheme: _Scheme, dtype: Any, name: str) -> np.ndarray:
         scores = cap * np.tanh(scores / cap)
     scores = np.where(call["mask"], scores, -np.inf)
     sink = call["sinks"][0] if "sinks" in call else -np.inf
-    top = np.maximum(scores.max(axis=1, keepdims=True), sink)
-    p = np.exp(scores - top)
-    total = _stepwise(p, np.ones((len(k), 1)), scheme.sums * scheme.total, dtype)
-    total += np.exp(sink - top)
+    row_max = np.maximum(scores.max(axis=1, keepdims=True), sink)
+    p = np.exp(scores - row_max)
+    row_sum = _stepwise(p, np.ones((len(k), 1)), scheme.sums * scheme.row_sum, dtype)
+    row_sum += np.exp(sink - row_max)
     if name == "lse":
-        return _as_rows(top + np.log(total), name)
-    out = _stepwise(p, v, scheme.sums, dtype) / total
+        return _as_rows(row_max + np.log(row_sum), name)
+    out = _stepwise(p, v, scheme.sums, dtype) / row_sum
     return np.nan_to_num(out).astype(call["q"].dtype).astype(np.float64)
 
 
@@ -141,7 +141,7 @@ def diagnose(trial: Trial, worst: Spot, name: str) -> tuple[Cause, str] | None:
     pairs = [trial.at(spot, name) for spot in spots]
     right = np.concatenate([_as_rows(expected[name], name) for _, expected in pairs])
     errors = np.concatenate([_as_rows(got, name) for got, _ in pairs]) - right
-    excerpts, sizes = [trial.call.excerpt(*spot) for spot in spots], _rms(errors)
+    excerpts, sizes = [trial.excerpt(spot) for spot in spots], _rms(errors)
     own = trial.call["q"].dtype
     best: tuple[float, Cause, str] | None = None
     for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):

@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from lab.ops.attention.explain import mask_faults, output_faults, places, precision, tensor_faults
-from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.attention.explain.trial import KNOWN_OPTIONS, Spot, Trial
 from lab.ops.attention.reference import blas
 from lab.ops.attention.verdict import judge
 from lab.ops.findings import Cause, Explanation
+from lab.ops.op import Arguments, Tensors
 from lab.output import cell
+from npu_runner.core.options import ATTENTION
 
 type Hypothesis = Callable[[Trial], Iterator[Trial]]
 
 # Where two fit equally, the earlier is reported as the cause.
-MISTAKES: tuple[Hypothesis, ...] = (
+FAULTS: tuple[Hypothesis, ...] = (
     tensor_faults.layout,
     tensor_faults.head_pairing,
     mask_faults.block_table,
@@ -31,14 +32,14 @@ MISTAKES: tuple[Hypothesis, ...] = (
     tensor_faults.scale,
     tensor_faults.softcap,
 )
-SLIPS: tuple[Hypothesis, ...] = (
+OUTPUT_FAULTS: tuple[Hypothesis, ...] = (
     output_faults.padding,
     output_faults.empty_rows,
     output_faults.not_finite,
     output_faults.lse_convention,
     output_faults.lse_rounded,
 )
-# Slips that a mistake may be behind (lengths ignored, sinks dropped) -> the tensor that shows it.
+# Output faults that another fault can cause (lengths ignored, sinks dropped) -> the tensor hit.
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
 # A fit must divide the worst error by this, or an error near the allowance could fit by luck.
 IMPROVEMENT = 2.0
@@ -49,20 +50,20 @@ MOST_FOR_PAIRS, MOST_KEYS_FOR_PAIRS = 2**23, 2**19
 _INAPPLICABLE = (ValueError, IndexError)
 
 
-def explain_attention(
-    arguments: Mapping[str, Any],
-    outputs: Mapping[str, np.ndarray],
-    expected: Mapping[str, np.ndarray],
+def explain(
+    outputs: Tensors, arguments: Arguments, expected: Tensors, ordered_ties: bool
 ) -> Explanation:
-    """`arguments` are those of `lab.reference.attention`, and `expected` is its result."""
     found = Explanation(judge(outputs, expected, arguments["q"].dtype).problems)
     if not found.problems:
         return found
+    known = (*KNOWN_OPTIONS, *ATTENTION.names("input", "cotangent", "layout"))
+    if unknown := [name for name in ATTENTION.in_use(arguments) if name not in known]:
+        raise ValueError(f"explain has no hypotheses for a case with {', '.join(unknown)}")
     given = Trial.of(arguments, outputs, expected)
     with np.errstate(all="ignore"), blas.single_threaded():
         oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
-        _search(given, _with_slips(oriented), found)
+        _search(given, _with_output_faults(oriented), found)
     return found
 
 
@@ -73,16 +74,15 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
     symptoms = [_SYMPTOMS[cause.name] for cause in base.causes if cause.name in _SYMPTOMS]
     if symptoms and not base.wrong:
         name = symptoms[0]
-        fits = _fits(start, _singles(start, MISTAKES), start.spots(name), name, found)
+        fits = _fits(start, _singles(start, FAULTS), start.spots(name), name, found)
         _conclude(given, [*fits, base], found)
         return
     name = next((name for name in base.wrong if name in ("out", "lse")), "")
-    usable = name and base.outputs[name].shape == base.expected[name].shape
-    spots = base.spots(name) if usable else []
+    spots = base.spots(name) if base.well_shaped(name) else []
     if not spots:
-        _conclude(given, [_with_slips(base, [output_faults.constant_factor])], found)
+        _conclude(given, [_with_output_faults(base, [output_faults.constant_factor])], found)
         return
-    fits = _fits(base, _singles(start, MISTAKES), spots, name, found)
+    fits = _fits(base, _singles(start, FAULTS), spots, name, found)
     if all("lse" in fit.wrong for fit in fits):  # a usual scale may only be near the real one
         fits += _fits(base, _fitted(start, spots, name), spots, name, found)
     if not fits:
@@ -131,11 +131,11 @@ def _fits(
             # The verdict lets anything pass where the reference is NaN.
             if np.isnan(candidate.expected[name]).sum() > np.isnan(base.expected[name]).sum():
                 continue
-            candidate = _with_slips(candidate)
+            candidate = _with_output_faults(candidate)
             if name in candidate.wrong or candidate.worst(name) * IMPROVEMENT > base.worst(name):
                 continue
             if name == "out" or "out" not in candidate.wrong:
-                fits.append(_with_slips(candidate, [output_faults.constant_factor]))
+                fits.append(_with_output_faults(candidate, [output_faults.constant_factor]))
     return fits
 
 
@@ -146,9 +146,9 @@ def _singles(trial: Trial, mistakes: Sequence[Hypothesis]) -> Iterator[Trial]:
 
 
 def _pairs(trial: Trial) -> Iterator[Trial]:
-    for index, mistake in enumerate(MISTAKES):
+    for index, mistake in enumerate(FAULTS):
         for first in _singles(trial, [mistake]):
-            yield from _singles(first, MISTAKES[index + 1 :])
+            yield from _singles(first, FAULTS[index + 1 :])
 
 
 def _fitted(trial: Trial, spots: list[Spot], name: str) -> Iterator[Trial]:
@@ -160,7 +160,7 @@ def _fitted(trial: Trial, spots: list[Spot], name: str) -> Iterator[Trial]:
             yield divided
     # The LSE is float32, so it gives more digits, unless it has a fault of its own.
     for tensor in ("lse", "out"):
-        if tensor in trial.wrong and trial.outputs[tensor].shape == trial.expected[tensor].shape:
+        if tensor in trial.wrong and trial.well_shaped(tensor):
             scale = _closest_scale(trial, spots[0], tensor)
             yield tensor_faults.wrong_scale(trial, scale, "fitted to the output")
 
@@ -178,18 +178,18 @@ def _closest_scale(trial: Trial, spot: Spot, name: str) -> float:
     return float(trial.call.scale * 2**centre)
 
 
-def _with_slips(trial: Trial, slips: Sequence[Hypothesis] = SLIPS) -> Trial:
-    """Applies each slip that mends wrong rows and leaves none of the rows that it changes wrong."""
-    for slip in slips:
+def _with_output_faults(trial: Trial, faults: Sequence[Hypothesis] = OUTPUT_FAULTS) -> Trial:
+    """Undoes each output fault whose undoing fixes wrong rows and leaves no changed row wrong."""
+    for fault in faults:
         while trial.wrong:
-            mended = next((x for x in _singles(trial, [slip]) if _mends(trial, x)), None)
-            if mended is None:
+            fixed = next((x for x in _singles(trial, [fault]) if _fixes(trial, x)), None)
+            if fixed is None:
                 break
-            trial = mended
+            trial = fixed
     return trial
 
 
-def _mends(before: Trial, after: Trial) -> bool:
+def _fixes(before: Trial, after: Trial) -> bool:
     gained = False
     for name, ratios in after.ratios.items():
         old, new = before.outputs[name], after.outputs[name]

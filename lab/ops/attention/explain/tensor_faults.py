@@ -1,4 +1,4 @@
-"""Mistakes in reading the tensors and in forming the scores."""
+"""Faults in reading the tensors and in forming the scores."""
 
 import math
 from collections.abc import Iterator
@@ -6,13 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
-from lab.ops.attention.reference import layouts
 from lab.ops.findings import Cause
 
 # Each layout with its token and head axes exchanged.
 _SWAPPED = {"BSND": "BNSD", "BNSD": "BSND", "TND": "NTD"}
-_SWAPPED |= {"PA_ND": "PA_BNBD", "PA_BBND": "PA_BNBD", "PA_BNBD": "PA_BBND"}
-_QUERY_SIDE = ("q", "dout", "dlse", "sinks", "mask")
+_SWAPPED |= {"PA_BBND": "PA_BNBD", "PA_BNBD": "PA_BBND"}
 
 
 def _misread(array: np.ndarray) -> np.ndarray:
@@ -63,7 +61,7 @@ def _nz(trial: Trial) -> Iterator[Trial]:
     for other in ("PA_NZ", "PA_NZ_TOKENS", "PA_BNBD"):
         changes = {}
         for name in "kv":
-            dim = layouts.head_dim(call[name], call.layout_kv)
+            dim = call.head_dim if name == "k" else call.head_dim_v
             inner = {"PA_NZ": (-1, page, 16), "PA_NZ_TOKENS": (-1, dim, 16), "PA_BNBD": (page, dim)}
             if other != call.layout_kv and (other != "PA_NZ" or dim % 16 == 0):
                 changes[name] = call[name].reshape(*call[name].shape[:2], *inner[other])
@@ -81,33 +79,22 @@ def head_pairing(trial: Trial) -> Iterator[Trial]:
     call = trial.call
     if call.kv_heads == 1:
         return
-    fix = (
-        f"pair query head h with key head h // {call.group}: repeat_interleave, not repeat or tile"
-    )
+    fix = f"pair query head h with KV head h // {call.group}: repeat_interleave, not repeat or tile"
     if call.group > 1:
         # Putting the query heads in this order makes the right pairing the backend's.
         order = np.argsort(np.arange(call.heads) % call.kv_heads, kind="stable")
-        inputs = {
-            name: call.mask if name == "mask" else call[name]
-            for name in _QUERY_SIDE
-            if name in call
+        outputs = {
+            name: x.take(order, call.head_axis(name))
+            for name, x in trial.outputs.items()
+            if name in trial.well_shaped(name) and "Nq" in call.axes(name)
         }
-        outputs = {name: x for name, x in trial.outputs.items() if name not in ("dk", "dv")}
-        inputs, outputs = (
-            {
-                name: x.take(order, call.head_axis(name))
-                for name, x in tensors.items()
-                if x.shape[call.head_axis(name) :][:1] == (call.heads,)
-            }
-            for tensors in (inputs, outputs)
-        )
-        what = f"query head h uses key head h % {call.kv_heads}"
-        yield trial.suppose(Cause("gqa-pairing", what, fix), outputs, **inputs)
+        what = f"query head h uses KV head h % {call.kv_heads}"
+        yield trial.suppose(Cause("gqa-pairing", what, fix), outputs, **call.take("Nq", order))
     first = {
         name: np.broadcast_to(call[name].take([0], call.head_axis(name)), call[name].shape)
         for name in "kv"
     }
-    yield trial.suppose(Cause("gqa-first-head", "every query head uses key head 0", fix), **first)
+    yield trial.suppose(Cause("gqa-first-head", "every query head uses KV head 0", fix), **first)
 
 
 def wrong_scale(trial: Trial, value: float, how: str) -> Trial:
@@ -130,7 +117,7 @@ def scale(trial: Trial) -> Iterator[Trial]:
         (right * dim**-0.5, "applied on top of 1/sqrt(D)"),
         (right * math.log(2), "exp2 without the factor log2(e)"),
         (right / math.log(2), "the factor log2(e) with exp, not exp2"),
-        (layouts.head_dim(call["v"], call.layout_kv) ** -0.5, "from v's head dim"),
+        (call.head_dim_v**-0.5, "from v's head dim"),
         (2.0 ** (-math.ceil(math.log2(dim)) / 2), "from a padded head dim"),
         ((dim * call.heads) ** -0.5, "from the hidden size"),
         (1 / right if right else 0.0, "divided by, not multiplied"),
@@ -170,5 +157,5 @@ def sinks(trial: Trial) -> Iterator[Trial]:
     ):
         yield trial.suppose(Cause("sinks-scaled", what, fix), sinks=values * factor)
     if call.group > 1:
-        cause = Cause("sinks-by-key-head", "sinks are indexed by key head", "index by query head")
+        cause = Cause("sinks-by-key-head", "sinks are indexed by KV head", "index by query head")
         yield trial.suppose(cause, sinks=values[np.arange(call.heads) // call.group])

@@ -1,19 +1,25 @@
 """A call and the outputs that are said to be its result, and how far each row is from right."""
 
 import dataclasses
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from lab import reference
-from lab.ops.attention.call import Call
+from lab.ops.attention import reference
 from lab.ops.attention.verdict import FLOAT32_TENSORS, TENSORS
 from lab.ops.findings import Cause
+from lab.ops.op import Arguments, Tensors
 from lab.verdicts.verdict import chunks, error_ratios
+from npu_runner.core.call import AttentionCall
 
 SPOT_ROWS = 8
+# The options that `Trial.excerpt` and the hypotheses take account of.
+KNOWN_OPTIONS = (
+    *("causal", "window", "prefix", "q_offset", "mask", "seqused_q", "seqused_kv"),
+    *("scale", "softcap", "sinks"),
+)
 
 
 class Spot(NamedTuple):
@@ -24,9 +30,7 @@ class Spot(NamedTuple):
     rows: slice
 
 
-def row_ratios(
-    name: str, got: np.ndarray, expected: Mapping[str, np.ndarray], dtype: Any
-) -> np.ndarray:
+def row_ratios(name: str, got: np.ndarray, expected: Tensors, dtype: DTypeLike) -> np.ndarray:
     """Each row's worst error over its allowance: above 1 fails, and NaN was not sampled."""
     wanted, allowance = expected[name], expected[f"allowance.{name}"]
     if got.shape != wanted.shape or not wanted.size:
@@ -49,7 +53,7 @@ def row_ratios(
     return ratios.reshape(allowance.shape)
 
 
-def in_full(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def in_full(stored: Tensors) -> dict[str, np.ndarray]:
     """A result of `lab.expected` in the reference's form, where rows not sampled allow anything."""
     full = {
         name: value for name, value in stored.items() if not name.startswith(("rows.", "shape."))
@@ -69,23 +73,21 @@ def in_full(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 class Trial:
     """`causes` are the hypotheses that turned the stored call and outputs into these."""
 
-    call: Call
-    outputs: Mapping[str, np.ndarray]
+    call: AttentionCall
+    outputs: Tensors
     sample_rows: int | None = None
     causes: tuple[Cause, ...] = ()
 
     @classmethod
-    def of(
-        cls, arguments: Mapping[str, Any], outputs: Mapping[str, Any], expected: Mapping[str, Any]
-    ) -> "Trial":
+    def of(cls, arguments: Arguments, outputs: Tensors, expected: Tensors) -> "Trial":
         """`expected` is what `lab.expected` gives for these arguments."""
         sampled = int(expected["sampled"][0]) if "sampled" in expected else None
-        trial = cls(Call({}).but(**arguments), outputs, sampled)
+        trial = cls(AttentionCall({}).but(**arguments), outputs, sampled)
         trial.expected = in_full(expected)
         return trial
 
     def suppose(
-        self, cause: Cause, outputs: Mapping[str, Any] | None = None, /, **changes: Any
+        self, cause: Cause, outputs: Tensors | None = None, /, **changes: object
     ) -> "Trial":
         """The trial with `changes` made to the call, and `outputs` in place of the backend's."""
         trial = Trial(
@@ -116,6 +118,11 @@ class Trial:
     @property
     def wrong(self) -> list[str]:
         return [name for name, ratios in self.ratios.items() if (ratios > 1).any()]
+
+    def well_shaped(self, *names: str) -> list[str]:
+        """Those of these outputs that the backend gave, and with the right shape."""
+        given = [name for name in names if name in self.ratios]
+        return [name for name in given if self.outputs[name].shape == self.expected[name].shape]
 
     def worst(self, name: str) -> float:
         return float(np.nanmax(self.ratios[name], initial=0.0))
@@ -148,9 +155,24 @@ class Trial:
         chosen = places[list(dict.fromkeys([worst, len(places) // 2, len(places) - 1]))].tolist()
         return [Spot(b, head, slice(row, row + SPOT_ROWS)) for b, row, head in chosen]
 
+    def excerpt(self, spot: Spot) -> AttentionCall:
+        """A call of one head whose result is this call's at the spot."""
+        call, (sequence, head, rows) = self.call, spot
+        q = call.rows("q", call["q"], sequence, head)[rows]
+        k, v = (call.rows(name, call[name], sequence, head // call.group) for name in "kv")
+        return AttentionCall({}).but(
+            q=q[None, :, None],
+            k=k[None, :, None],
+            v=v[None, :, None],
+            mask=call.visible(*spot),
+            scale=call.scale,
+            softcap=call["softcap"],
+            sinks=call["sinks"][head : head + 1] if "sinks" in call else None,
+        )
+
     def at(self, spot: Spot, name: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The backend's rows at a spot, shaped like the reference's, and the reference there."""
-        expected = reference.attention(**self.call.excerpt(*spot).arguments)
+        expected = reference.attention(**self.excerpt(spot).arguments)
         got = self.call.rows(name, self.outputs[name], spot.sequence, spot.head)[spot.rows]
         return got.astype(np.float64).reshape(expected[name].shape), expected
 

@@ -24,7 +24,7 @@ _EMPTY_CELL = re.compile(r"(?:^|[,;])\s*[,;]\s*\d")
 class Position(NamedTuple):
     """A block of work. Positions are ordered as the cores run them."""
 
-    bn2: int  # sequence * key heads + key head; of query heads if `Metadata.by_query_head`
+    bn2: int  # sequence * KV heads + KV head; of query heads if `Metadata.by_query_head`
     m: int  # block of query rows; the query heads of one bn2 share the rows
     s2: int  # block of keys
 

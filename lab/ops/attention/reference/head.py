@@ -1,4 +1,4 @@
-"""Attention for one key head of one sequence, with the rounding allowance of every row.
+"""Attention for one KV head of one sequence, with the rounding allowance of every row.
 
 Each block of query rows takes a plain softmax over all the keys that it can see.
 """
@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from lab.ops.attention.reference import rounding
-from lab.ops.attention.reference.rounding import FLOAT32_ULP, MARGIN, Precision, norms, peak
+from lab.ops.attention.reference.rounding import FLOAT32_ULP, MARGIN, Precision, max_abs, norms
 
 BLOCK_ELEMENTS = 2**22
 BLOCK_ROWS = 128
@@ -57,8 +57,8 @@ class Head:
         return norms(self.k)
 
     @cached_property
-    def v_peaks(self) -> np.ndarray:
-        return peak(self.v)
+    def v_max(self) -> np.ndarray:
+        return max_abs(self.v)
 
 
 @dataclass
@@ -66,7 +66,7 @@ class _Softmax:
     p: np.ndarray
     p_sink: np.ndarray
     lse: np.ndarray
-    slope: np.ndarray | float  # of the softcap
+    dsoftcap: np.ndarray | float  # the softcap's derivative
     score_error: np.ndarray
     lse_error: np.ndarray
 
@@ -95,7 +95,7 @@ def solve(head: Head) -> dict[str, np.ndarray]:
         out, spread, drift = _output(head, softmax, keys)
         result["out"][rows], result["lse"][rows] = out, softmax.lse
         coherent = head.precision.coherent(keys.stop - keys.start)
-        result["allowance.out"][rows] = MARGIN * peak(spread) + drift + coherent * peak(out)
+        result["allowance.out"][rows] = MARGIN * max_abs(spread) + drift + coherent * max_abs(out)
         result["allowance.lse"][rows] = softmax.lse_error + head.precision.fast_exp
         if sums is not None:
             for name, value in _backward(head, softmax, rows, keys, out, spread, drift, sums):
@@ -123,31 +123,33 @@ def _softmax(head: Head, rows: slice, keys: slice) -> _Softmax:
     q = head.q[rows] * head.scale
     scores = q @ head.k[keys].T
     score_error = np.outer(rounding.dot_error(q.shape[1]) * norms(q), head.k_norms[keys])
-    slope: np.ndarray | float = 1.0
+    dsoftcap: np.ndarray | float = 1.0
     if head.softcap:
         squashed = np.tanh(scores / head.softcap)
-        scores, slope = head.softcap * squashed, 1 - squashed**2
-        score_error = score_error * slope + head.softcap * rounding.TANH_ERROR
+        scores, dsoftcap = head.softcap * squashed, 1 - squashed**2
+        score_error = score_error * dsoftcap + head.softcap * rounding.TANH_ERROR
     visible = _visible(head, rows, keys)
     if visible is not None:
         np.copyto(scores, -np.inf, where=~visible)
-    top = np.maximum(scores.max(axis=1), head.sinks[rows])
-    top[np.isneginf(top)] = 0.0
-    scores -= top[:, None]
+    row_max = np.maximum(scores.max(axis=1), head.sinks[rows])
+    row_max[np.isneginf(row_max)] = 0.0
+    scores -= row_max[:, None]
     p = np.exp(np.maximum(scores, LOWEST_EXPONENT, out=scores), out=scores)
     if visible is not None:
         p *= visible
-    p_sink = np.exp(head.sinks[rows] - top)
-    total = p.sum(axis=1) + p_sink
-    lse = top + np.log(total)
-    total[total == 0] = 1.0
-    p /= total[:, None]
+    p_sink = np.exp(head.sinks[rows] - row_max)
+    row_sum = p.sum(axis=1) + p_sink
+    lse = row_max + np.log(row_sum)
+    row_sum[row_sum == 0] = 1.0
+    p /= row_sum[:, None]
     lse_error = np.einsum("ij,ij->i", p, score_error) + _lse_error(lse, p.shape[1])
-    return _Softmax(p, p_sink / total, lse, slope, score_error, lse_error)
+    return _Softmax(p, p_sink / row_sum, lse, dsoftcap, score_error, lse_error)
 
 
 def _output(head: Head, softmax: _Softmax, keys: slice) -> tuple[np.ndarray, ...]:
-    """The output, the root-sum-square of its independent errors, and a bound on the others."""
+    """The output, its `spread` (the root-sum-square of independent rounding errors), and its
+    `drift` (a bound on the errors that share a sign, and so add linearly).
+    """
     p, precision = softmax.p, head.precision
     out = p @ head.v[keys]
     # A key that holds all the weight keeps it whatever its score's error: hence 1 - p.
@@ -159,7 +161,7 @@ def _output(head: Head, softmax: _Softmax, keys: slice) -> tuple[np.ndarray, ...
     error += underflow
     spread = np.sqrt(np.square(error, out=error) @ head.v_squares[keys])
     underflow *= p <= precision.flush
-    drift = underflow @ head.v_peaks[keys] + softmax.p_sink * softmax.lse_error * peak(out)
+    drift = underflow @ head.v_max[keys] + softmax.p_sink * softmax.lse_error * max_abs(out)
     return out, spread, drift
 
 
@@ -174,11 +176,11 @@ class _KeyGradients:
         self.delta_drift = np.zeros_like(head.k)
 
     def finish(self) -> dict[str, np.ndarray]:
-        self.drift["dk"] += peak(self.delta_drift)
+        self.drift["dk"] += max_abs(self.delta_drift)
         return self.value | {
-            f"allowance.{name}": MARGIN * np.sqrt(peak(self.variance[name]))
+            f"allowance.{name}": MARGIN * np.sqrt(max_abs(self.variance[name]))
             + self.drift[name]
-            + self.coherent * peak(value)
+            + self.coherent * max_abs(value)
             for name, value in self.value.items()
         }
 
@@ -198,9 +200,9 @@ def _backward(
     p, unit, flush = softmax.p, head.precision.unit, head.precision.flush
     dlse = np.where(np.isneginf(softmax.lse), 0.0, head.dlse[rows])
     delta = np.einsum("ij,ij->i", dout, out)
-    pull = dout @ v.T - (delta - dlse)[:, None]
-    weight = p * softmax.slope * head.scale
-    ds = weight * pull
+    dp_minus_delta = dout @ v.T - (delta - dlse)[:, None]
+    weight = p * softmax.dsoftcap * head.scale
+    ds = weight * dp_minus_delta
     dq = ds @ k
     sums.value["dk"][keys] += ds.T @ q
     sums.value["dv"][keys] += p.T @ dout
@@ -215,23 +217,23 @@ def _backward(
     ds_flush = flush * max(1.0, abs(head.scale))
     ds_error = size * (p_error + unit / 2) + np.minimum(size, ds_flush)
     ds_error += np.abs(weight) * np.outer(rounding.dot_error(v.shape[1]) * norms(dout), norms(v))
-    ds_error += np.abs(pull * head.scale) * (
+    ds_error += np.abs(dp_minus_delta * head.scale) * (
         np.minimum(p, flush) + (p * rounding.TANH_ERROR if head.softcap else 0.0)
     )
     ds_lost = size * (size <= ds_flush)
     dq_allowance = (
-        MARGIN * np.sqrt(peak(ds_error**2 @ head.k_squares[keys]))
-        + delta_error * peak(weight @ k)
-        + ds_lost @ peak(k)
-        + (head.precision.coherent(len(k)) + softmax.lse_error) * peak(dq)
+        MARGIN * np.sqrt(max_abs(ds_error**2 @ head.k_squares[keys]))
+        + delta_error * max_abs(weight @ k)
+        + ds_lost @ max_abs(k)
+        + (head.precision.coherent(len(k)) + softmax.lse_error) * max_abs(dq)
     )
     repeats = head.query_repeats[rows]
     dk_variance = ds_error**2 + (weight * delta_spread[:, None]) ** 2
     sums.variance["dk"][keys] += dk_variance.T @ (q**2 * repeats)
-    sums.drift["dk"][keys] += peak(q) @ ds_lost
+    sums.drift["dk"][keys] += max_abs(q) @ ds_lost
     sums.delta_drift[keys] += weight.T @ (q * delta_drift[:, None])
     sums.variance["dv"][keys] += ((p * p_error + np.minimum(p, flush)) ** 2).T @ (dout**2 * repeats)
-    sums.drift["dv"][keys] += peak(dout) @ (p * (p <= flush))
+    sums.drift["dv"][keys] += max_abs(dout) @ (p * (p <= flush))
 
     dsinks = softmax.p_sink * (dlse - delta)
     dsinks_error = softmax.p_sink * delta_error + np.abs(dsinks) * MARGIN * softmax.lse_error

@@ -48,7 +48,7 @@ def norms(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows))
 
 
-def peak(rows: np.ndarray) -> np.ndarray:
+def max_abs(rows: np.ndarray) -> np.ndarray:
     return np.abs(rows).max(axis=-1, initial=0.0)
 
 
