@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ def generate(
     weights: llama.Weights,
     prompts: Sequence[Sequence[int]],
     steps: int,
-    **kernel: Any,
+    **kernel: str | bool,
 ) -> list[list[int]]:
     """Up to `steps` new tokens for each prompt, the last of which may be an end token."""
     batch = llama.Batch(config, weights, [len(prompt) + steps for prompt in prompts], **kernel)

@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from safetensors.numpy import load_file
 
 import pallas_fa
 
 PAGE_SIZE = 16
-type Weights = dict[str, Any]
+type Weights = dict[str, Any]  # a pytree of arrays
+type State = tuple[jax.Array, list[jax.Array]]  # hidden states (tokens, width), and the KV cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Config:
     end_tokens: tuple[int, ...]
 
 
-def load(folder: Path, dtype: Any) -> tuple[Config, Weights]:
+def load(folder: Path, dtype: DTypeLike) -> tuple[Config, Weights]:
     """A Hugging Face checkpoint, with the layers' weights stacked for `lax.scan`."""
     settings = json.loads((folder / "config.json").read_bytes())
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
@@ -75,7 +77,7 @@ class Batch:
     """Sequences that grow together. Each takes a page from a shared pool when it needs one."""
 
     def __init__(
-        self, config: Config, weights: Weights, longest: Sequence[int], **kernel: Any
+        self, config: Config, weights: Weights, longest: Sequence[int], **kernel: str | bool
     ) -> None:
         """`longest` bounds each sequence's length; `kernel` is `backend` and `interpret`."""
         pages = [-(-length // PAGE_SIZE) for length in longest]
@@ -115,7 +117,7 @@ class Batch:
 
 def _step(
     config: Config,
-    kernel: dict[str, Any],
+    kernel: dict[str, str | bool],
     weights: Weights,
     cache: list[jax.Array],
     *,
@@ -132,12 +134,12 @@ def _step(
     q_shape = jax.ShapeDtypeStruct((len(tokens), config.heads, config.head_dim), x.dtype)
     plan = pallas_fa.plan_attention(q_shape, *cache, block_table=table, **call)
 
-    def layer(state: Any, numbered: tuple[jax.Array, Weights]) -> tuple[Any, None]:
+    def layer(state: State, numbered: tuple[jax.Array, Weights]) -> tuple[State, None]:
         (x, cache), (number, w) = state, numbered
         first_page = number * (len(cache[0]) // config.layers)
         h = _norm(config, x, w["input_layernorm"])
         q, k, v = (_linear(h, w[f"{n}_proj"]).reshape(len(x), -1, config.head_dim) for n in "qkv")
-        q, k = _rotate(config, q, positions), _rotate(config, k, positions)
+        q, k = _rope(config, q, positions), _rope(config, k, positions)
         places = (first_page + pages, positions % PAGE_SIZE)
         cache = [cache[0].at[places].set(k), cache[1].at[places].set(v)]
         out = pallas_fa.flash_attention(
@@ -154,18 +156,18 @@ def _step(
     return _linear(last, head, jnp.float32), cache
 
 
-def _linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+def _linear(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     # Accelerators would otherwise round float32 operands.
     return jnp.einsum("ti,oi->to", x, weight, precision="highest", preferred_element_type=dtype)
 
 
-def _norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
+def _norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.norm_epsilon)
-    return gain * wide.astype(x.dtype)
+    return weight * wide.astype(x.dtype)
 
 
-def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
+def _rope(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
     rates = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
     angles = positions[:, None, None] * rates.astype(np.float32)
     cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.example_libraries.optimizers import adam
+from jax.example_libraries.optimizers import OptimizerState, adam
+from jax.typing import DTypeLike
 
 import pallas_fa
 
@@ -18,7 +19,7 @@ HEADS, KV_HEADS, HEAD_DIM = 2, 1, 64
 EXPERTS, SHARED, CHOSEN, EXPERT_WIDTH = 8, 1, 2, 32
 BATCH, LENGTH = 4, 64
 LEARNING_RATE = 3e-3
-type Weights = dict[str, Any]
+type Weights = dict[str, Any]  # a pytree of arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Ops:
     """All that differs between the two runs."""
 
     attend: Callable[..., jax.Array]  # q, k, v -> out
-    route: Callable[..., Any]  # logits, bias -> routed weights, indices, shared weights
+    route: Callable[..., tuple[jax.Array, ...]]  # logits, bias -> routed, indices, shared
 
 
 def our_ops(**kernel: Any) -> Ops:
@@ -78,7 +79,7 @@ def batches() -> Iterator[np.ndarray]:
         yield (start + stride * np.arange(LENGTH + 1)) % VOCABULARY
 
 
-def loss(weights: Weights, tokens: jax.Array, ops: Ops, dtype: Any) -> jax.Array:
+def loss(weights: Weights, tokens: jax.Array, ops: Ops, dtype: DTypeLike) -> jax.Array:
     """The mean cross-entropy of the next token. Only attention runs in `dtype`."""
 
     def layer(x: jax.Array, w: Weights) -> tuple[jax.Array, None]:
@@ -99,12 +100,14 @@ def loss(weights: Weights, tokens: jax.Array, ops: Ops, dtype: Any) -> jax.Array
     return -jnp.take_along_axis(log_p, tokens[:, 1:].reshape(-1, 1), 1).mean()
 
 
-def train(ops: Ops, steps: int, dtype: Any) -> Iterator[float]:
+def train(ops: Ops, steps: int, dtype: DTypeLike) -> Iterator[float]:
     """The loss before each step of Adam."""
     start, update, weights_of = adam(LEARNING_RATE)
 
     @jax.jit
-    def step(number: int, state: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+    def step(
+        number: int, state: OptimizerState, tokens: jax.Array
+    ) -> tuple[jax.Array, OptimizerState]:
         value, gradients = jax.value_and_grad(loss)(weights_of(state), tokens, ops, dtype)
         return value, update(number, gradients, state)
 

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from experiments import tables
+from experiments.tables import Row
 from lab import cycles, output
 
 INPUTS = 4
@@ -22,18 +22,30 @@ def run(main: Callable[[], int | None]) -> None:
     sys.exit(main())
 
 
-def counts(row: cycles.Row) -> dict[str, Any]:
+def counts(row: cycles.Row) -> Row:
     """The cells that every probe has. A compile failure is a row too."""
     return {"cycles": row.cycles, "reason": row.reason} | {key: getattr(row, key) for key in COUNTS}
 
 
-def write(name: str, title: str, rows: Sequence[output.Row], *columns: Any, **more: Any) -> None:
+def write(
+    name: str,
+    title: str,
+    rows: Sequence[output.Row],
+    columns: output.Columns = None,
+    *,
+    method: str,
+    notes: Sequence[str] = (),
+) -> None:
     device = "none: compiled offline for TPU v4"
     versions = {"libtpu": output.version("libtpu")}
-    tables.write(name, title, rows, *columns, device=device, versions=versions, **more)
+    tables.write(
+        name, title, rows, columns, device=device, method=method, versions=versions, notes=notes
+    )
 
 
-def sorts_permutations(top_k: Callable[[Any], Any], rows: int, width: int, k: int) -> bool:
+def sorts_permutations(
+    top_k: Callable[[jax.Array], Sequence[jax.Array]], rows: int, width: int, k: int
+) -> bool:
     """Whether it agrees with a stable argsort on four inputs whose rows are random permutations."""
     compiled = jax.jit(top_k)
     for seed in range(INPUTS):

@@ -6,9 +6,12 @@ import os
 import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from lab import output
 from npu_runner.core.files import Replacement
+
+type Row = dict[str, Any]  # a column's key -> its cell
 
 RESULTS_VARIABLE = "OPLAB_RESULTS"
 NOT_RUN = 77  # the exit status of a script that lacks an input, and so kept its table

@@ -4,7 +4,6 @@ import argparse
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from experiments import tables
 from lab import cases, devices, output, sweep
@@ -20,7 +19,7 @@ def main(
     method: str,
     recipes: Callable[[], Sequence[cases.Recipe]],
     columns: dict[str, str],
-    cells: Callable[[Row], dict[str, Any]] = lambda row: {},
+    cells: Callable[[Row], Row] = lambda row: {},
 ) -> int:
     parser = argparse.ArgumentParser(f"python -m experiments.{name}", description=title)
     parser.add_argument(

@@ -1,7 +1,6 @@
 """How fast are Ascend's ops on this card, beside the times published for the same shapes?"""
 
 import sys
-from typing import Any
 
 from experiments.ascend import published_times, running
 from lab import cases, sweep
@@ -40,7 +39,7 @@ def recipes() -> list[cases.Recipe]:
     return [*attention, standard.attention("default"), *routers]
 
 
-def cells(row: Row) -> dict[str, Any]:
+def cells(row: Row) -> Row:
     known = next((times for times in published_times.TIMES if times.name == row["case"]), None)
     apart = next(iter((row["parts_us"] or {}).values()), None)
     return {

@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -19,38 +19,43 @@ import numpy as np
 import pallas_fa
 from experiments.attention.workloads import Inputs, Workload
 
+type Results = jax.Array | tuple[jax.Array, ...]  # out; with gradients (out, dq, dk, dv)
+type Attend = Callable[..., jax.Array]  # q, k, v, and what else it needs -> out
+
 
 class CannotRun(Exception):
     """The contender has no way to run this workload."""
 
 
 class Entry(NamedTuple):
-    call: Callable[..., Any]  # what is timed
-    arguments: tuple[Any, ...]
-    restore: Callable[[Any], Any] = lambda results: results  # to the layout of our results
+    call: Callable[..., Results]  # what is timed
+    arguments: tuple[jax.Array | Inputs, ...]
+    restore: Callable[..., Results] = lambda results: results  # to the layout of our results
 
 
-def _entry(workload: Workload, attend: Callable[..., Any], inputs: Inputs, *more: Any) -> Entry:
+def _entry(workload: Workload, attend: Attend, inputs: Inputs, *more: Inputs) -> Entry:
     tensors = inputs["q"], inputs["k"], inputs["v"]
     if not workload.grad:
         return Entry(attend, (*tensors, *more))
 
-    def both_ways(q: Any, k: Any, v: Any, dout: Any, *more: Any) -> Any:
+    def with_gradients(
+        q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array, *more: Inputs
+    ) -> Results:
         out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, *more), q, k, v)
         return out, *pull_back(dout)
 
-    return Entry(both_ways, (*tensors, inputs["dout"], *more))
+    return Entry(with_gradients, (*tensors, inputs["dout"], *more))
 
 
 def ours(workload: Workload, inputs: Inputs, backend: str = "gpu") -> Entry:
-    def attend(q: Any, k: Any, v: Any, lengths: Any) -> Any:
-        return pallas_fa.flash_attention(q, k, v, backend=backend, **workload.keywords(), **lengths)
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Inputs) -> jax.Array:
+        return pallas_fa.flash_attention(q, k, v, backend=backend, **workload.keywords() | lengths)
 
     lengths = {name: x for name, x in inputs.items() if x.dtype == jnp.int32}
     return _entry(workload, attend, inputs, lengths)
 
 
-def _like_jax(function: Callable[..., Any], workload: Workload, inputs: Inputs) -> Entry:
+def _like_jax(function: Attend, workload: Workload, inputs: Inputs) -> Entry:
     """For a function with the arguments of `jax.nn.dot_product_attention`."""
     if workload.page_size:
         raise CannotRun("no pages")
@@ -62,7 +67,7 @@ def _like_jax(function: Callable[..., Any], workload: Workload, inputs: Inputs) 
     real = np.arange(lengths.max()) < lengths[:, None]
     rows = np.where(real, real.cumsum().reshape(real.shape) - 1, 0)
 
-    def padded(q: Any, k: Any, v: Any, lengths: Any) -> Any:
+    def padded(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array) -> jax.Array:
         return attend(q, k, v, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
 
     tensors = [inputs[name][rows] for name in "qkv"]

@@ -10,17 +10,22 @@ import functools
 import multiprocessing
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
 from experiments.attention import contenders
+from experiments.attention.contenders import Results
 from experiments.attention.workloads import Workload
+from experiments.tables import Row
+
+# Compiles, calls its argument to wait until it has the GPU alone, and then measures.
+type Job = Callable[[Callable[[], None]], Row]
 
 ROUNDS, CALLS = 3, 5
 METHOD = (
@@ -34,7 +39,7 @@ _MOST_AT_ONCE = 24  # processes; each holds a CUDA context and its workload's te
 _MOST_DIFFERENCE = 0.01  # of the norm: a few roundings to bfloat16
 
 
-def device_times(call: Any, *arguments: Any) -> tuple[Any, list[float]]:
+def device_times(call: Callable[..., Results], *arguments: object) -> tuple[Results, list[float]]:
     """The call's results, and its time in µs for each of `CALLS` calls."""
     measure = profiler.Cupti(finalize=False).measure(call, iterations=CALLS)
     results, milliseconds = measure(*arguments)
@@ -42,7 +47,7 @@ def device_times(call: Any, *arguments: Any) -> tuple[Any, list[float]]:
 
 
 @jax.jit
-def _difference(ours: Any, theirs: Any) -> jax.Array:
+def _difference(ours: Results, theirs: Results) -> jax.Array:
     def relative(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
         return jnp.sqrt(jnp.square(a - b).sum() / jnp.square(b).sum())
@@ -50,29 +55,30 @@ def _difference(ours: Any, theirs: Any) -> jax.Array:
     return jnp.stack(jax.tree.leaves(jax.tree.map(relative, ours, theirs))).max()
 
 
-def _prepare(workload: Workload, peers: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _prepare(workload: Workload, peers: Sequence[str]) -> tuple[dict[str, contenders.Entry], Row]:
     """Compiles and checks the contenders: the calls to time, and what is known so far."""
     inputs = jax.block_until_ready(workload.inputs())
 
-    def first_call(entry: contenders.Entry) -> tuple[Any, Any]:
+    def first_call(entry: contenders.Entry) -> tuple[jax.stages.Compiled, Results]:
         compiled = jax.jit(entry.call).lower(*entry.arguments).compile()
         return compiled, entry.restore(jax.block_until_ready(compiled(*entry.arguments)))
 
     entry, start = contenders.ours(workload, inputs), time.perf_counter()
     compiled, results = first_call(entry)
     first_call_s, memory = time.perf_counter() - start, compiled.memory_analysis()
-    calls, differences = {"ours": (compiled, entry.arguments)}, []
+    calls, differences = {"ours": entry._replace(call=compiled)}, []
     for name in peers:
         with contextlib.suppress(contenders.CannotRun, NotImplementedError):
             entry = contenders.PEERS[name](workload, inputs)
             compiled, theirs = first_call(entry)
-            calls[name] = compiled, entry.arguments
+            calls[name] = entry._replace(call=compiled)
             differences.append(float(_difference(results, theirs)))
     if not differences:
         _, theirs = first_call(contenders.ours(workload, inputs, backend="xla"))
         differences.append(float(_difference(results, theirs)))
     if not all(difference <= _MOST_DIFFERENCE for difference in differences):
         raise RuntimeError(f"{workload.name}: the outputs differ by {differences} of their norm")
+    assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return calls, {
         "first_call_s": first_call_s,
@@ -82,12 +88,12 @@ def _prepare(workload: Workload, peers: Sequence[str]) -> tuple[dict[str, Any], 
     }
 
 
-def _contest(peers: Sequence[str], workload: Workload, wait_for_gpu: Callable[[], Any]) -> Any:
+def _contest(peers: Sequence[str], workload: Workload, wait_for_gpu: Callable[[], None]) -> Row:
     calls, facts = _prepare(workload, peers)
     wait_for_gpu()
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
-        for name, (call, arguments) in calls.items():
+        for name, (call, arguments, _) in calls.items():
             samples[name] += device_times(call, *arguments)[1]
     times = {name: statistics.median(values) for name, values in samples.items()}
     ours = times.pop("ours")
@@ -103,13 +109,13 @@ def _contest(peers: Sequence[str], workload: Workload, wait_for_gpu: Callable[[]
     }
 
 
-def _limits(wait_for_gpu: Callable[[], Any]) -> dict[str, Any]:
+def _limits(wait_for_gpu: Callable[[], None]) -> Row:
     matrix = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)
     vector = jax.random.normal(jax.random.key(1), (2**28,))
-    probes: list[Any] = [(jax.jit(jnp.matmul), matrix, matrix), (jax.jit(jnp.sum), vector)]
-    jax.block_until_ready([call(*arguments) for call, *arguments in probes])
+    probes = [(jax.jit(jnp.matmul), [matrix, matrix]), (jax.jit(jnp.sum), [vector])]
+    jax.block_until_ready([call(*arguments) for call, arguments in probes])
     wait_for_gpu()
-    matmul_us, read_us = (statistics.median(device_times(*probe)[1]) for probe in probes)
+    matmul_us, read_us = (statistics.median(device_times(f, *xs)[1]) for f, xs in probes)
     return {
         "device": jax.devices()[0].device_kind,
         "tflops": 2 * len(matrix) ** 3 / matmul_us / 1e6,
@@ -117,7 +123,7 @@ def _limits(wait_for_gpu: Callable[[], Any]) -> dict[str, Any]:
     }
 
 
-def _take_turn(job: Callable[..., Any], all_ready: Any, gpu: Any) -> Any:
+def _run_job(job: Job, all_ready: threading.Barrier, gpu: threading.Lock) -> Row:
     with contextlib.ExitStack() as held:
         waited = []
 
@@ -132,16 +138,16 @@ def _take_turn(job: Callable[..., Any], all_ready: Any, gpu: Any) -> Any:
                 all_ready.wait()
 
 
-def run(workloads: Sequence[Workload], peers: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+def run(workloads: Sequence[Workload], peers: Sequence[str]) -> tuple[list[Row], Row]:
     """A row for each workload; and the device's name, matmul rate and read bandwidth."""
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # hold only the memory that is in use
-    jobs: list[Any] = [_limits, *(functools.partial(_contest, peers, w) for w in workloads)]
+    jobs: list[Job] = [_limits, *(functools.partial(_contest, peers, w) for w in workloads)]
     context, results = multiprocessing.get_context("spawn"), []
     for start in range(0, len(jobs), _MOST_AT_ONCE):
         batch = jobs[start : start + _MOST_AT_ONCE]
         with context.Manager() as manager, ProcessPoolExecutor(len(batch), context) as pool:
             shared = manager.Barrier(len(batch)), manager.Lock()
-            futures = [pool.submit(_take_turn, job, *shared) for job in batch]
+            futures = [pool.submit(_run_job, job, *shared) for job in batch]
             results += [future.result() for future in futures]
     limits, *rows = results
     for row in rows:

@@ -1,13 +1,13 @@
 """Does attention keep its lead over cuDNN on shapes drawn at random?"""
 
 import statistics
-from typing import Any
 
 import numpy as np
 
 from experiments import tables
 from experiments.attention import contest
 from experiments.attention.workloads import Workload, uniform
+from experiments.tables import Row
 from lab import devices
 
 NAME, TITLE = "attention_shapes", "Attention on random shapes"
@@ -49,7 +49,7 @@ def draw(rng: np.random.Generator, kind: str) -> Workload:
             return workload
 
 
-def summary(rows: list[dict[str, Any]], kind: str) -> str:
+def summary(rows: list[Row], kind: str) -> str:
     ratios = [row["ratio"] for row in rows if row["kind"] == kind and row["ratio"]]
     return (
         f"- {kind}: geometric mean {statistics.geometric_mean(ratios):.2f}, "

@@ -1,10 +1,10 @@
 """How fast is our attention on a Hopper GPU, beside cuDNN, tokamax and JAX's own kernels?"""
 
 import statistics
-from typing import Any
 
 from experiments import tables
 from experiments.attention import contenders, contest, workloads
+from experiments.tables import Row
 from lab import devices, output
 
 NAME, TITLE = "attention_speed", "Attention's speed on a Hopper GPU"
@@ -21,7 +21,7 @@ COLUMNS = {
 }
 
 
-def findings(rows: list[dict[str, Any]], limits: dict[str, Any]) -> list[str]:
+def findings(rows: list[Row], limits: Row) -> list[str]:
     by_name = {row["case"]: row for row in rows}
     prefill = [by_name[workload.name]["ratio"] for workload in workloads.PREFILL]
     lines = [
@@ -48,7 +48,7 @@ def findings(rows: list[dict[str, Any]], limits: dict[str, Any]) -> list[str]:
     ]
 
 
-def plot(rows: list[dict[str, Any]], device: str) -> None:
+def plot(rows: list[Row], device: str) -> None:
     from matplotlib.figure import Figure
 
     rated = [row for row in reversed(rows) if row["ratio"]]

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 type Inputs = dict[str, jax.Array]
 
@@ -38,7 +39,7 @@ class Workload:
 
     @property
     def flops(self) -> float:
-        """Counting only the pairs that the mask keeps; the backward pass is five products."""
+        """Counting only the pairs that the mask keeps; the backward pass is five matmuls."""
         pairs = 0
         for queries, keys in zip(self.q_lengths, self.kv_lengths, strict=True):
             position = np.arange(queries) + keys - queries
@@ -65,7 +66,7 @@ class Workload:
 
     def inputs(self) -> Inputs:
         """Normal random tensors. Lengths and tables are arrays too, so they are traced."""
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, ArrayLike] = {}
         q_axes: tuple[int, ...] = (self.batch, self.q_lengths[0])
         kv_axes: tuple[int, ...] = (self.batch, self.kv_lengths[0])
         if self.ragged:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+type Options = dict[str, Any]  # the keywords of `flash_attention`
+
 TILE = 32
 HEADS_FIRST = ("BNSD", "PA_BNBD")
 BUGS = (
@@ -32,7 +34,9 @@ def _token_major(array: np.ndarray, layout: str, bugs: set[str]) -> np.ndarray:
     return array.transpose(0, 2, 1, 3)
 
 
-def _sequence(array: np.ndarray, b: int, bounds: Any, table: Any, bugs: set[str]) -> np.ndarray:
+def _sequence(
+    array: np.ndarray, b: int, bounds: np.ndarray | None, table: np.ndarray | None, bugs: set[str]
+) -> np.ndarray:
     """All the tokens that sequence b has room for, as (tokens, heads, dim)."""
     if table is not None:
         pages = table[b]
@@ -42,7 +46,7 @@ def _sequence(array: np.ndarray, b: int, bounds: Any, table: Any, bugs: set[str]
     return array[b] if bounds is None else array[bounds[b] : bounds[b + 1]]
 
 
-def _keep(position: np.ndarray, key: np.ndarray, o: dict[str, Any], bugs: set[str]) -> np.ndarray:
+def _keep(position: np.ndarray, key: np.ndarray, o: Options, bugs: set[str]) -> np.ndarray:
     distance = position[:, None] - key
     keep = np.ones(distance.shape, bool)
     if o.get("causal") and "no_causal" not in bugs:
@@ -61,28 +65,34 @@ def _flash(
     scores: np.ndarray, v: np.ndarray, sink: float, bugs: set[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Online softmax over tiles of keys."""
-    sums = v.dtype if "half_sums" in bugs else np.float32
-    top = np.full(len(scores), max(sink, -1e30), np.float32)
-    of_sink = np.exp(sink - top) * (2 if "sink_per_split" in bugs else 1)
-    total, acc = np.zeros(len(scores), sums), np.zeros((len(scores), v.shape[1]), sums)
+    acc_dtype = v.dtype if "half_sums" in bugs else np.float32
+    row_max = np.full(len(scores), max(sink, -1e30), np.float32)
+    sink_prob = np.exp(sink - row_max) * (2 if "sink_per_split" in bugs else 1)
+    row_sum, acc = np.zeros(len(scores), acc_dtype), np.zeros((len(scores), v.shape[1]), acc_dtype)
     for start in range(0, len(v), TILE):
         tile = scores[:, start : start + TILE]
-        new_top = np.maximum(top, tile.max(axis=1))
-        p, decay = np.exp(tile - new_top[:, None]), np.exp(top - new_top)
-        total, of_sink = (total * decay + p.sum(axis=1)).astype(sums), of_sink * decay
-        kept = acc if "no_rescale" in bugs else acc * decay[:, None]
+        new_max = np.maximum(row_max, tile.max(axis=1))
+        p, rescale = np.exp(tile - new_max[:, None]), np.exp(row_max - new_max)
+        row_sum, sink_prob = (
+            (row_sum * rescale + p.sum(axis=1)).astype(acc_dtype),
+            sink_prob * rescale,
+        )
+        kept = acc if "no_rescale" in bugs else acc * rescale[:, None]
         values = v[start : start + TILE].astype(np.float32)
-        acc, top = (kept + p.astype(v.dtype).astype(np.float32) @ values).astype(sums), new_top
-    keys_only = total.astype(np.float32)
-    whole = keys_only + of_sink
-    out = acc / (whole if "nan_rows" in bugs else np.maximum(whole, 1e-30))[:, None]
-    lse = top + np.log(keys_only if "sinkless_lse" in bugs else whole)
+        acc, row_max = (
+            (kept + p.astype(v.dtype).astype(np.float32) @ values).astype(acc_dtype),
+            new_max,
+        )
+    keys_only = row_sum.astype(np.float32)
+    denominator = keys_only + sink_prob
+    out = acc / (denominator if "nan_rows" in bugs else np.maximum(denominator, 1e-30))[:, None]
+    lse = row_max + np.log(keys_only if "sinkless_lse" in bugs else denominator)
     if "infinite_lse" in bugs:
-        lse[whole == 0] = np.inf
+        lse[denominator == 0] = np.inf
     return out, lse * np.float32(1.4426950408889634 if "log2_lse" in bugs else 1)
 
 
-def _scores(q: np.ndarray, k: np.ndarray, o: dict[str, Any], bugs: set[str]) -> np.ndarray:
+def _scores(q: np.ndarray, k: np.ndarray, o: Options, bugs: set[str]) -> np.ndarray:
     scale = o.get("scale", 1 / np.sqrt(q.shape[1]))
     if "unit_scale" in bugs:
         scale = 1.0
@@ -97,7 +107,9 @@ def _scores(q: np.ndarray, k: np.ndarray, o: dict[str, Any], bugs: set[str]) -> 
 
 
 @np.errstate(all="ignore")
-def attention(q: Any, k: Any, v: Any, bug: str = "", **o: Any) -> dict[str, np.ndarray]:
+def attention(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, bug: str = "", **o: Any
+) -> dict[str, np.ndarray]:
     bugs = set(bug.split("__"))
     layout = o.get("layout", "BSND")
     layout_kv, layout_out = o.get("layout_kv", layout), o.get("layout_out", layout)
@@ -108,7 +120,7 @@ def attention(q: Any, k: Any, v: Any, bug: str = "", **o: Any) -> dict[str, np.n
     k, v = (_token_major(x, layout_kv, bugs) for x in (k, v))
     bounds_q, bounds_kv, table = o.get("cu_seqlens_q"), o.get("cu_seqlens_kv"), o.get("block_table")
     if "no_boundaries" in bugs:
-        bounds_q, bounds_kv = [0, len(q)], [0, len(k)]
+        bounds_q, bounds_kv = np.array([0, len(q)]), np.array([0, len(k)])
     heads, kv_heads = q.shape[-2], k.shape[-2]
     out = np.full((*q.shape[:-1], v.shape[-1]), 7.0 * ("dirty_padding" in bugs), np.float32)
     lse = np.full((*q.shape[:-1], 1), -np.inf, np.float32)

@@ -14,7 +14,8 @@ FAULT_FREE = {
     "attention": f"{_FOLDER}/attention_kernel.py:attention",
     "router": f"{_FOLDER}/router_kernel.py:route",
 }
-# batch, heads, key heads, query lengths, key lengths, head dim, options
+_PAGES = {"layout_kv": "PA_BNBD", "block_size": 16}
+# batch, heads, KV heads, query lengths, key lengths, head dim, options
 _SHAPES: dict[str, tuple[Any, ...]] = {
     "bsnd": (2, 4, 2, 70, 100, 64, {}),
     "bnsd": (1, 6, 2, 45, 135, 32, {"layout": "BNSD", "dtype": "bfloat16"}),
@@ -31,24 +32,8 @@ _SHAPES: dict[str, tuple[Any, ...]] = {
     "padded-queries": (2, 2, 1, [50, 31], 64, 128, {}),
     "paged": (3, 8, 2, 1, [100, 37, 70], 64, {"layout_kv": "PA_BBND", "block_size": 16}),
     "paged-bnbd": (2, 4, 2, [4, 9], [75, 140], 32, {"layout_kv": "PA_BNBD", "block_size": 32}),
-    "paged-tnd": (
-        2,
-        4,
-        4,
-        [3, 20],
-        [50, 90],
-        64,
-        {"layout": "TND", "layout_kv": "PA_BNBD", "block_size": 16},
-    ),
-    "paged-bf16": (
-        2,
-        2,
-        2,
-        1,
-        [60, 33],
-        128,
-        {"layout_kv": "PA_BNBD", "block_size": 16, "dtype": "bfloat16"},
-    ),
+    "paged-tnd": (2, 4, 4, [3, 20], [50, 90], 64, _PAGES | {"layout": "TND"}),
+    "paged-bf16": (2, 2, 2, 1, [60, 33], 128, _PAGES | {"dtype": "bfloat16"}),
     "long": (1, 2, 1, 16, 8192, 32, {}),
     "long-bf16": (1, 1, 1, 24, 6000, 64, {"dtype": "bfloat16", "values": cases.Uniform(0, 1)}),
     "long-decode": (2, 8, 1, 1, 8000, 16, {"values": cases.Uniform(-1, 1)}),

@@ -3,7 +3,6 @@
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import Any
 
 from experiments import tables
 from experiments.faults import catalogue
@@ -28,7 +27,7 @@ def _notes_ties(row: Row) -> bool:
     return any(note.startswith("equal scores in another order") for note in row["notes"])
 
 
-def diagnosed(store: Store, fault: Fault) -> dict[str, Any]:
+def diagnosed(store: Store, fault: Fault) -> Row:
     rows = _run(store, fault.recipes(), fault.backend)
     caught = [row for row in rows if row["verdict"] == "mismatch" or _notes_ties(row)]
     found = [explain(store, store.read_case(row["case"]), row["backend"]) for row in caught]
@@ -44,7 +43,7 @@ def diagnosed(store: Store, fault: Fault) -> dict[str, Any]:
     }
 
 
-def acquitted(store: Store, recipes: Sequence[cases.Recipe], backend: str) -> dict[str, Any]:
+def acquitted(store: Store, recipes: Sequence[cases.Recipe], backend: str) -> Row:
     rows = _run(store, recipes, backend)
     return {
         "backend": backends.stored_name(backend),

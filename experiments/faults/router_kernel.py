@@ -29,7 +29,9 @@ def _choose(score: np.ndarray, k: int, o: dict[str, Any], bugs: set[str]) -> lis
     return sorted(chosen) if "by_index" in bugs else chosen
 
 
-def route(logits: Any, bias: Any, k: int, bug: str = "", **o: Any) -> tuple[np.ndarray, ...]:
+def route(
+    logits: np.ndarray, bias: np.ndarray | None, k: int, bug: str = "", **o: Any
+) -> tuple[np.ndarray, ...]:
     bugs, n = set(bug.split("__")), logits.shape[1] - o.get("n_shared", 0)
     bias = np.zeros(n, np.float32) if bias is None else bias
     factor = 1.0 if "no_route_scale" in bugs else o.get("route_scale", 1.0)

@@ -10,6 +10,7 @@ import numpy as np
 
 import lab
 from experiments import probing
+from experiments.tables import Row
 from lab import cycles, output
 from pallas_fa.router import tpu, xla
 from pallas_fa.router.problem import Routing, Spec
@@ -66,7 +67,7 @@ def is_correct(function: Callable[..., Routing], tokens: int, spec: Spec) -> boo
     return True
 
 
-def probe(tokens: int, spec: Spec) -> list[dict[str, Any]]:
+def probe(tokens: int, spec: Spec) -> list[Row]:
     shapes = f"f32[{tokens},{spec.experts}]", f"f32[{spec.experts}]"
     runnable = candidates(tokens, spec, interpret=True)
     estimates = {

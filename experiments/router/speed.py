@@ -7,7 +7,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,10 +18,13 @@ from jax.experimental.mosaic.gpu import profiler
 
 import pallas_fa
 from experiments import tables
+from experiments.tables import Row
 from lab import cases, check_route, devices, sweep
 from npu_runner.store import Case, Store
 
 NAME, TITLE = "router_speed", "The router's speed on a Hopper GPU"
+type Results = Sequence[jax.Array | np.ndarray]  # routed weights, indices, shared weights
+
 SHAPES = [  # tokens, experts, shared experts, k
     (1, 64, 1, 8),
     (128, 256, 1, 6),
@@ -48,8 +51,13 @@ COLUMNS = {
 
 
 def plain_jax(
-    logits: Any, bias: Any, k: int, n_shared: int, route_scale: float, global_scale: float
-) -> Any:
+    logits: jax.Array,
+    bias: jax.Array,
+    k: int,
+    n_shared: int,
+    route_scale: float,
+    global_scale: float,
+) -> Results:
     """The router as a JAX user would write it, with no care for NaN or underflow."""
     gates, experts = jax.nn.sigmoid(logits.astype(jnp.float32)), len(bias)
     indices = jax.lax.top_k(gates[:, :experts] + bias, k)[1]
@@ -58,7 +66,7 @@ def plain_jax(
     return weights[:, :k].astype(logits.dtype), indices, weights[:, k:].astype(logits.dtype)
 
 
-def device_time(call: Callable[..., Any], *arrays: Any) -> tuple[Any, float, int]:
+def device_time(call: Callable[..., Results], *arrays: jax.Array) -> tuple[Results, float, int]:
     """The outputs, the median over calls of their kernels' time in µs, and the launches."""
     outputs, calls = profiler.measure(call, aggregate=False, iterations=CALLS)(*arrays)
     assert calls
@@ -77,7 +85,7 @@ class Contest:
         self.inputs = self.store.read_inputs(self.case)
         self.arrays = jnp.asarray(self.inputs["logits"]), jnp.asarray(self.inputs["bias"])
         self.compiled, self.compile_s = {}, {}
-        functions: dict[str, Callable[..., Any]] = {
+        functions: dict[str, Callable[..., Results]] = {
             "ours": functools.partial(pallas_fa.route, backend="gpu"),
             "xla_backend": functools.partial(pallas_fa.route, backend="xla"),
             "xla_plain": plain_jax,
@@ -88,13 +96,13 @@ class Contest:
             jax.block_until_ready(self.compiled[name](*self.arrays))
             self.compile_s[name] = time.perf_counter() - start
 
-    def check(self, outputs: Any, ordered_ties: bool) -> None:
+    def check(self, outputs: Results, ordered_ties: bool) -> None:
         rows = slice(None, None, max(len(outputs[0]) // CHECKED_ROWS, 1))
-        sampled: Any = tuple(np.asarray(x)[rows] for x in outputs)
+        sampled = tuple(np.asarray(x)[rows] for x in outputs)
         logits, bias = self.inputs["logits"][rows], self.inputs["bias"]
         check_route(sampled, logits, bias, ordered_ties=ordered_ties, **self.case.params)
 
-    def measure(self, copy_gb_per_s: float) -> dict[str, Any]:
+    def measure(self, copy_gb_per_s: float) -> Row:
         times, launches = {}, {}
         for name, call in self.compiled.items():
             outputs, times[name], launches[name] = device_time(call, *self.arrays)

@@ -1,18 +1,18 @@
 """`pallas_fa.top_k`'s methods on the top-k probe's shapes, beside the best published results."""
 
 import functools
-from typing import Any
 
 import pallas_fa
 from experiments import probing
+from experiments.tables import Row
 from experiments.topk import published
 from lab import cycles, output
 from pallas_fa.topk.api import METHODS
 from pallas_fa.topk.tpu import plans
 
 
-def probe(rows: int, width: int, k: int, stable_xla: int | None) -> dict[str, Any]:
-    cells: dict[str, Any] = {"rows": rows, "width": width, "k": k, "correct": True}
+def probe(rows: int, width: int, k: int, stable_xla: int | None) -> Row:
+    cells: Row = {"rows": rows, "width": width, "k": k, "correct": True}
     for method in METHODS:
         call = functools.partial(pallas_fa.top_k, k=k, method=method, backend="tpu")
         row = cycles.estimate(call, f"f32[{rows},{width}]")

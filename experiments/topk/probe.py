@@ -1,9 +1,9 @@
 """The published top-k probe, with our estimate beside each measurement from a real TPU v4."""
 
 import functools
-from typing import Any
 
 from experiments import probing
+from experiments.tables import Row
 from experiments.topk import published
 from experiments.topk.candidates import CANDIDATES
 from lab import cycles, output
@@ -30,7 +30,7 @@ def estimate(case: published.Measurement) -> cycles.Row:
     return cycles.estimate(functools.partial(function, k=case.k), shape, vmem=in_kernel)
 
 
-def probe(case: published.Measurement) -> dict[str, Any]:
+def probe(case: published.Measurement) -> Row:
     function, in_kernel = CANDIDATES[case.variant]
     function = functools.partial(function, k=case.k)
     runnable = cycles.in_vmem(function, interpret=True) if in_kernel else function

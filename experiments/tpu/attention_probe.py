@@ -11,6 +11,7 @@ import numpy as np
 
 import lab
 from experiments import probing
+from experiments.tables import Row
 from experiments.tpu import calls, contenders
 from experiments.tpu.contenders import Setting
 from experiments.tpu.steps import Steps, price
@@ -50,7 +51,7 @@ METHOD = f"""\
 is left out. A step is one turn of a kernel's loop over keys, scalar code included. Each kernel is \
 compiled for the same tile, on two heads of four tiles or more.
 
-- The MXU floor is the time that the four matrix units need for the step's products: two \
+- The MXU floor is the time that the four matrix units need for the step's matmuls: two \
 forward, five backward, and seven forward in float16, whose numbers are two bfloat16 pieces each.
 - Ours has two kinds of step. splash and flash, which JAX bundles, have one. splash is given the \
 better of computing a block of 512 keys or more whole and in halves, and its fused backward kernel.
@@ -62,17 +63,17 @@ tiles and steps that the mask leaves; splash's steps on empty blocks count as fr
 this tile, on one head of two tiles or blocks."""
 
 
-def probe(setting: Setting) -> dict[str, Any]:
+def probe(setting: Setting) -> Row:
     makers: dict[str, list[Callable[..., Any]]] = {
         "ours": [contenders.ours],
-        "splash": [functools.partial(contenders.splash, parts=n) for n in (1, 2)],
+        "splash": [functools.partial(contenders.splash, substeps=n) for n in (1, 2)],
         "flash": [contenders.flash] if contenders.flash(setting) else [],
     }
     if setting.keys < 512:
         makers["splash"].pop()
     shapes = _shapes(setting, 2, 4 * max(setting.rows, 512 if setting.mask == "window" else 0))
     steps: dict[str, Steps] = {}
-    row: dict[str, Any] = {"correct": True, "refusals": {}}
+    row: Row = {"correct": True, "refusals": {}}
     for name, options in makers.items():
         priced = []
         for make in options:
@@ -96,10 +97,10 @@ def probe(setting: Setting) -> dict[str, Any]:
     return _description(setting) | row
 
 
-def _description(setting: Setting) -> dict[str, Any]:
+def _description(setting: Setting) -> Row:
     tile = setting.rows, setting.keys
-    products = 5 if setting.backward else 7 if setting.dtype == "float16" else 2
-    passes = products * setting.keys // 128 * -(-setting.head_dim // 128)
+    matmuls = 5 if setting.backward else 7 if setting.dtype == "float16" else 2
+    passes = matmuls * setting.keys // 128 * -(-setting.head_dim // 128)
     return dataclasses.asdict(setting) | {
         "pass": "backward" if setting.backward else "forward",
         "tile": f"{setting.rows} × {setting.keys}",

@@ -51,11 +51,13 @@ def _dense(length: int) -> np.ndarray:
 def ours(setting: Setting, interpret: bool = False) -> Program:
     tiling = Tiling(setting.rows, setting.keys)
 
-    def program(q: Any, k: Any, v: Any, dout: Any = None) -> dict[str, jax.Array]:
+    def program(
+        q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array | None = None
+    ) -> dict[str, jax.Array]:
         keywords = setting.keywords(q.shape[2])
         spec, operands = describe(q, k, v, return_lse=setting.backward, **keywords)
         out, lse = tpu.forward(spec, q, k, v, operands, None, interpret, tiling)
-        if lse is None:
+        if lse is None or dout is None:
             return {"out": out}
         delta = row_deltas(spec.layout_out, out, lse, dout, None)
         dq, dk, dv = tpu.backward(spec, q, k, v, operands, lse, delta, dout, interpret, tiling)
@@ -64,14 +66,16 @@ def ours(setting: Setting, interpret: bool = False) -> Program:
     return program
 
 
-def splash(setting: Setting, parts: int = 1, interpret: bool = False) -> Program:
-    """It computes a block of keys in `parts`. Its backward pass is the fused one, as ours is."""
+def splash(setting: Setting, substeps: int = 1, interpret: bool = False) -> Program:
+    """It computes a block of keys in `substeps`. Its backward pass is the fused one, as ours is."""
     rows, keys = setting.rows, setting.keys
-    sizes = bundled_splash.BlockSizes(*(rows, keys, keys // parts) * 2, use_fused_bwd_kernel=True)
+    sizes = bundled_splash.BlockSizes(
+        *(rows, keys, keys // substeps) * 2, use_fused_bwd_kernel=True
+    )
 
-    def attend(q: Any, k: Any, v: Any) -> jax.Array:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         heads, length = q.shape[1:3]
-        masks: dict[str, Callable[[Any], Any]] = {
+        masks: dict[str, Callable[[tuple[int, int]], bundled_splash.Mask]] = {
             "none": bundled_splash.FullMask,
             "causal": bundled_splash.CausalMask,
             "window": lambda shape: bundled_splash.LocalMask(shape, (WINDOW, 0), 0),
@@ -83,7 +87,9 @@ def splash(setting: Setting, parts: int = 1, interpret: bool = False) -> Program
         )
         return kernel(q[0], k[0], v[0])[None]
 
-    def program(q: Any, k: Any, v: Any, dout: Any = None) -> dict[str, jax.Array]:
+    def program(
+        q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array | None = None
+    ) -> dict[str, jax.Array]:
         if dout is None:
             return {"out": attend(q, k, v)}
         return dict(zip(("dq", "dk", "dv"), jax.vjp(attend, q, k, v)[1](dout), strict=True))
@@ -97,7 +103,7 @@ def flash(setting: Setting, interpret: bool = False) -> Program | None:
         return None
     sizes = bundled_flash.BlockSizes(setting.rows, setting.keys, setting.keys, 1)
 
-    def program(q: Any, k: Any, v: Any) -> dict[str, jax.Array]:
+    def program(q: jax.Array, k: jax.Array, v: jax.Array) -> dict[str, jax.Array]:
         with pltpu.force_tpu_interpret_mode() if interpret else contextlib.nullcontext():
             causal = setting.mask == "causal"
             return {"out": bundled_flash.flash_attention(q, k, v, causal=causal, block_sizes=sizes)}

@@ -1,7 +1,7 @@
 """The estimated cycles of one step of an attention kernel: one block of keys, in a steady state.
 
 Which way a kernel branches depends on tables that the estimate cannot read, so each way is replayed
-by itself. Of the guarded regions in the loop over keys, those with matrix products are alternatives
+by itself. Of the guarded regions in the loop over keys, those with matmuls are alternatives
 (an unmasked step, a masked one). Those with other vector work are rare (a tile's start and end,
 clearing the keys past a length). Everything else, the scalar code of copies too, always counts.
 """
@@ -13,11 +13,10 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from lab import cycles
 from lab.cycles import listing, machine
-from lab.cycles.listing import Listing
+from lab.cycles.listing import Instruction, Listing
 from lab.cycles.replay import replay
 
 _TRIPS = 3
@@ -27,12 +26,12 @@ _TRIPS = 3
 class Steps:
     """One kernel's cycles."""
 
-    unmasked: int  # a turn of the loop over keys; the same as `masked` if there is only one kind
+    unmasked: int  # one iteration of the KV loop; equal to `masked` if there is only one kind
     masked: int
     tile: int  # what a tile of queries costs besides its steps
 
 
-def price(function: Callable[..., Any], *arguments: Any) -> tuple[cycles.Row, list[Steps]]:
+def price(function: Callable[..., object], *arguments: object) -> tuple[cycles.Row, list[Steps]]:
     """The program's row, and the steps of each of its kernels."""
     with tempfile.TemporaryDirectory() as folder:
         row = cycles.estimate(function, *arguments, keep=folder)
@@ -44,7 +43,7 @@ def read_steps(code: Listing) -> Steps:
     def holds(span: range, test: Callable[[str], bool]) -> bool:
         return any(test(each.opcode) for at in span for each in code.bundles[at])
 
-    def multiplies(span: range) -> bool:
+    def has_matmul(span: range) -> bool:
         return holds(span, lambda opcode: opcode.startswith("vmatmul"))
 
     jumps = [
@@ -55,22 +54,22 @@ def read_steps(code: Listing) -> Steps:
     ]
     after = 1 + machine.BRANCH_DELAY_SLOTS
     loops = [range(target, at + after) for at, target in jumps if target <= at]
-    inner, *outer = sorted(filter(multiplies, loops), key=len)
+    inner, *outer = sorted(filter(has_matmul, loops), key=len)
     regions = {at: range(at + after, target) for at, target in jumps if at in inner and target > at}
-    products = {at for at, span in regions.items() if multiplies(span)}
-    choices = {at for at in products if not any(other in regions[at] for other in products)}
-    rare = {at for at, span in regions.items() if holds(span, machine.is_vector)} - products
-    steps = [_turn(code, rare | choices - {choice}, inner) for choice in choices or [0]]
-    idle = _turn(code, choices | rare, inner)
+    matmuls = {at for at, span in regions.items() if has_matmul(span)}
+    choices = {at for at in matmuls if not any(other in regions[at] for other in matmuls)}
+    rare = {at for at, span in regions.items() if holds(span, machine.is_vector)} - matmuls
+    steps = [_iteration(code, rare | choices - {choice}, inner) for choice in choices or [0]]
+    idle = _iteration(code, choices | rare, inner)
     if outer:  # the grid's step is a tile, with the loop over keys inside it
-        tile = _turn(code, choices | rare, outer[-1], trips=1) - idle
+        tile = _iteration(code, choices | rare, outer[-1], trips=1) - idle
     else:
-        tile = _turn(code, choices, inner) - idle
+        tile = _iteration(code, choices, inner) - idle
     return Steps(min(steps), max(steps), tile)
 
 
-def _turn(code: Listing, skipped: set[int], loop: range, trips: int = _TRIPS) -> int:
-    """The cycles of one turn of a loop when the branches in `skipped` are always taken.
+def _iteration(code: Listing, skipped: set[int], loop: range, trips: int = _TRIPS) -> int:
+    """The cycles of one iteration of a loop when the branches in `skipped` are always taken.
 
     Every other region of the loop runs, whatever the grid's indices say.
     """
@@ -78,11 +77,13 @@ def _turn(code: Listing, skipped: set[int], loop: range, trips: int = _TRIPS) ->
     for at in loop:
         bundles[at] = tuple(_forced(code, at, each, skipped, loop) for each in bundles[at])
     counts = replay(Listing(bundles, code.regions), trips).loops
-    (turns,) = (each.iterations for each in counts if each.first == loop.start)
-    return statistics.median_high(turns)
+    (iterations,) = (each.iterations for each in counts if each.first == loop.start)
+    return statistics.median_high(iterations)
 
 
-def _forced(code: Listing, at: int, each: Any, skipped: set[int], loop: range) -> Any:
+def _forced(
+    code: Listing, at: int, each: Instruction, skipped: set[int], loop: range
+) -> Instruction:
     if not each.opcode.startswith("sbr") or each.guard is None:
         return each
     if at in skipped:

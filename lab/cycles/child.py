@@ -9,7 +9,6 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -62,7 +61,7 @@ def _compile(job: Job, folder: Path) -> Row:
         lowered = job.lower(devices)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        hlo = lowered.compile().as_text()
+        hlo = lowered.compile().as_text() or ""
     except BadProgram:
         raise
     except Exception as error:
@@ -76,7 +75,7 @@ def _compile(job: Job, folder: Path) -> Row:
         return Row(job.name, job.chip, "failed", reason)
 
 
-def _reason(error: Any) -> str:
+def _reason(error: Exception) -> str:
     text = re.split(r"Please report a bug|\n-{20}|\n\s*at location:", str(error))[0]
     return f"{type(error).__name__}: {' '.join(text.split())}"[:REASON_LENGTH]
 

@@ -32,8 +32,8 @@ def available() -> bool:
 
 
 def estimate(
-    function: Callable[..., Any],
-    *arguments: Any,
+    function: Callable[..., object],
+    *arguments: object,
     chip: str = "v4",
     vmem: bool = False,
     name: str | None = None,

@@ -6,10 +6,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
+
+if TYPE_CHECKING:
+    import jax
 
 DTYPES = {
     "f32": "float32",
@@ -27,8 +30,9 @@ DTYPES = {
     "pred": "bool",
 }
 
-# Given the devices of a TPU slice, returns a `jax.stages.Lowered`.
-type Lower = Callable[[Sequence[Any]], Any]
+type Lower = Callable[[Sequence[jax.Device]], jax.stages.Lowered]  # for the devices of a TPU slice
+type PyTree = Any
+type Function = Callable[..., PyTree]
 
 
 class BadProgram(ValueError):
@@ -53,12 +57,12 @@ def parse_shape(text: str) -> Shape:
     return Shape(shape, np.dtype(DTYPES.get(name, name)))
 
 
-def on_one_device(function: Callable[..., Any], arguments: Sequence[Any], vmem: bool) -> Lower:
+def on_one_device(function: Function, arguments: Sequence[PyTree], vmem: bool) -> Lower:
     """Only the arguments' shapes and dtypes are kept. Pytrees of arrays are allowed."""
     return functools.partial(_lower, function, _shapes(tuple(arguments)), vmem)
 
 
-def _shapes(tree: Any) -> Any:
+def _shapes(tree: PyTree) -> PyTree:
     if isinstance(tree, str):
         return parse_shape(tree)
     if hasattr(tree, "shape") and hasattr(tree, "dtype"):
@@ -77,11 +81,13 @@ def _shapes(tree: Any) -> Any:
     return jax.tree.map(_shapes, tree)
 
 
-def _lower(function: Callable[..., Any], shapes: tuple, vmem: bool, devices: Sequence[Any]) -> Any:
+def _lower(
+    function: Function, shapes: tuple, vmem: bool, devices: Sequence[jax.Device]
+) -> jax.stages.Lowered:
     import jax
     from jax.experimental.layout import Format, Layout
 
-    def row_major(x: Any) -> Format:
+    def row_major(x: Shape) -> Format:
         # Left alone, XLA stores narrow arrays by column, and every count would include the copies.
         layout = Layout(major_to_minor=tuple(range(len(x.shape))))
         return Format(layout, jax.sharding.SingleDeviceSharding(devices[0]))
@@ -90,7 +96,7 @@ def _lower(function: Callable[..., Any], shapes: tuple, vmem: bool, devices: Seq
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=row_major(x)), shapes
     )
 
-    def program(*arrays: Any) -> Any:
+    def program(*arrays: PyTree) -> PyTree:
         return in_vmem(function)(*arrays) if vmem else function(*arrays)
 
     # Pallas reads the chip's generation from the mesh.
@@ -99,18 +105,18 @@ def _lower(function: Callable[..., Any], shapes: tuple, vmem: bool, devices: Seq
         return jax.jit(program, out_shardings=jax.tree.map(row_major, results)).lower(*arguments)
 
 
-def in_vmem(function: Callable[..., Any], interpret: bool = False) -> Callable[..., Any]:
+def in_vmem(function: Function, interpret: bool = False) -> Function:
     """A pure function of arrays as a Pallas kernel whose inputs and results lie whole in VMEM."""
     import jax
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import tpu as pltpu
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         inputs, tree = jax.tree.flatten(arguments)
         # Through a lambda, because `eval_shape` fails on a jitted function that was unpickled.
         results, result_tree = jax.tree.flatten(jax.eval_shape(lambda *x: function(*x), *arguments))
 
-        def kernel(*refs: Any) -> None:
+        def kernel(*refs: jax.Ref) -> None:
             values = function(*jax.tree.unflatten(tree, [ref[...] for ref in refs[: len(inputs)]]))
             for ref, value in zip(refs[len(inputs) :], jax.tree.leaves(values), strict=True):
                 ref[...] = value

@@ -56,7 +56,7 @@ class _Block:
 def replay(listing: Listing, trips: int = 1) -> Replay:
     """Times a listing. A loop whose length depends on the inputs is run `trips` times."""
     result = _Walk(listing, trips).run()
-    # The first turn of a Pallas pipeline only starts copies, and so is not one of the trips.
+    # The first iteration of a Pallas pipeline only starts copies, and so is not one of the trips.
     pipelines = {
         loop.first
         for loop in result.loops

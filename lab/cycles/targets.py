@@ -10,12 +10,11 @@ import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from lab.cycles.programs import BadProgram, parse_shape
 
 # Our op -> its function in pallas_fa, and its default arguments and keywords.
-OPS: dict[str, tuple[str, list[str], dict[str, Any]]] = {
+OPS: dict[str, tuple[str, list[str], dict[str, object]]] = {
     "top_k": ("top_k", ["f32[8,128]"], {"k": 8}),
     "route": ("route", ["f32[128,256]", "f32[256]"], {"k": 8}),
     "attention": ("flash_attention", ["bf16[1,1024,8,128]"] * 3, {}),
@@ -32,10 +31,10 @@ class Target:
     path: Path | None  # None for our own ops
     function: str
     arguments: list[str]
-    keywords: dict[str, Any]
+    keywords: dict[str, object]
     named: tuple[str, ...] = ()  # the last arguments are passed under these names
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *arrays: object) -> object:
         split = len(arrays) - len(self.named)
         keywords = self.keywords | dict(zip(self.named, arrays[split:], strict=True))
         positional = list(arrays[:split])
@@ -53,7 +52,7 @@ class Target:
                 raise
             raise BadProgram(f"{self.name}: {error}") from None
 
-    def _check_call(self, function: Callable[..., Any], arrays: list, keywords: dict) -> None:
+    def _check_call(self, function: Callable[..., object], arrays: list, keywords: dict) -> None:
         try:
             inspect.signature(function).bind(*arrays, **keywords)
         except TypeError as error:
@@ -65,7 +64,7 @@ class Target:
             pass
 
 
-def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, Any]) -> Target:
+def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, object]) -> Target:
     """`arguments` are array types, each after `NAME=` if it is to be passed by name."""
     pairs = [each.rpartition("=")[::2] for each in arguments]
     named = {name.strip(): shape for name, shape in pairs if name}
@@ -87,9 +86,9 @@ def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, Any]) ->
     return Target(text, path, function, shapes, dict(keywords), tuple(named))
 
 
-def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
+def parse_settings(settings: Sequence[str]) -> dict[str, object]:
     """NAME=VALUE pairs. A value is a Python literal if it reads as one, and text otherwise."""
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, object] = {}
     for setting in settings:
         name, equals, text = setting.partition("=")
         if not equals or not name.isidentifier():
@@ -102,7 +101,7 @@ def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
     return keywords
 
 
-def _load(path: Path, name: str) -> Callable[..., Any]:
+def _load(path: Path, name: str) -> Callable[..., object]:
     import jax
 
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)

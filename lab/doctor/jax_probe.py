@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -20,13 +19,13 @@ def _find(platform: str, versions: dict[str, str]) -> list[checkup.Device]:
         )
     import jax
 
-    def memory(device: Any) -> tuple[int | None, int | None, int | None]:
+    def memory(device: jax.Device) -> tuple[int | None, int | None, int | None]:
         if not (counts := device.memory_stats()):
             return checkup.process_memory()
         reserved = counts.get("pool_bytes") or counts.get("bytes_reserved")
         return counts.get("bytes_in_use"), reserved, counts.get("peak_bytes_in_use")
 
-    product = jax.jit(functools.partial(jax.numpy.matmul, precision="highest"))
+    matmul = jax.jit(functools.partial(jax.numpy.matmul, precision="highest"))
     found = jax.local_devices(backend=platform)
     if platform == "cuda":
         versions["compute capability"] = found[0].compute_capability
@@ -35,7 +34,7 @@ def _find(platform: str, versions: dict[str, str]) -> list[checkup.Device]:
             "CPU" if platform == "cpu" else f"{device.id}: {device.device_kind}",
             put=functools.partial(jax.device_put, device=device),
             get=np.asarray,
-            multiply=lambda a, b: product(a, b).block_until_ready(),
+            multiply=lambda a, b: matmul(a, b).block_until_ready(),
             memory=functools.partial(memory, device),
         )
         for device in found

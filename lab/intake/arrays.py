@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
             raise ValueError(f"cannot read {path}: {error}") from None
 
 
-def _numpy_array(file: Any) -> np.ndarray:
+def _numpy_array(file: IO[bytes]) -> np.ndarray:
     array = np.lib.format.read_array(file, allow_pickle=False)
     # NumPy's format has no name for bfloat16, and saves it as two raw bytes.
     if array.dtype.kind == "V" and array.itemsize == 2:
@@ -87,9 +87,7 @@ def _numpy_array(file: Any) -> np.ndarray:
     return tensors.as_stored("of this file", array)
 
 
-def in_dtype(
-    name: str, array: np.ndarray, dtype: np.dtype[Any] | None, *, cast: bool
-) -> np.ndarray:
+def in_dtype(name: str, array: np.ndarray, dtype: np.dtype | None, *, cast: bool) -> np.ndarray:
     """Takes 16-bit integers as the bits of `dtype`; with `cast`, rounds floats to it."""
     if name not in VALUES:
         return array

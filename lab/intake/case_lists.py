@@ -2,8 +2,8 @@
 
 import difflib
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from lab.cases import Recipe
 from lab.intake import records
@@ -74,7 +74,7 @@ def is_same(one: Recipe, other: Recipe) -> bool:
     return one is other or _content(one) == _content(other)
 
 
-def _content(case: Recipe) -> Any:
+def _content(case: Recipe) -> object:
     tensors = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in case.tensors.items()}
     return case.name, case.params, tensors
 
@@ -90,7 +90,7 @@ def _case(row: Record, file_name: str, seed: int) -> Recipe:
     return parse_case(row, file_name, seed, notes)
 
 
-def _pass_over(key: str, cell: Cell, missing: Any, notes: list[str]) -> None:
+def _pass_over(key: str, cell: Cell, missing: Iterable[str], notes: list[str]) -> None:
     """An unknown key is only noted, unless passing over it would change the case."""
     if cell.value in (None, 0, ""):
         return

@@ -90,7 +90,7 @@ def _masks(row: Record, notes: list[str]) -> dict[str, Any]:
     sides = []
     for key in ("win_left", "win_right"):
         side = _integer(row[key])
-        if side in (None, -1) or side >= INT32_MAX:
+        if side is None or side == -1 or side >= INT32_MAX:
             side = None
         elif mode != 4:
             notes.append(f"{key} is not used unless mask_mode is 4")
@@ -117,7 +117,7 @@ def _number(cell: Cell) -> float | None:
     return float(value)
 
 
-def _integer(cell: Cell) -> Any:
+def _integer(cell: Cell) -> int | None:
     if isinstance(cell.value, str) and "," in cell.value:
         raise cell.error(f"{shorten(cell.value)} must be a whole number, with no separator")
     value = _number(cell)
@@ -139,8 +139,9 @@ def _integers(cell: Cell) -> list[int] | None:
         return None
     if not isinstance(values, list | tuple):
         values = [values]
-    numbers = [_integer(Cell(value, cell.place)) for value in values]
-    if any(number is None or abs(number) > INT32_MAX for number in numbers):
+    parsed = [_integer(Cell(value, cell.place)) for value in values]
+    numbers = [number for number in parsed if number is not None and abs(number) <= INT32_MAX]
+    if len(numbers) < len(values):
         raise cell.error(f"{shorten(values)} must hold only 32-bit integers")
     return numbers
 
@@ -152,7 +153,7 @@ def _shape(cell: Cell) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _table(cell: Cell, shape: Cell) -> list[Any]:
+def _table(cell: Cell, shape: Cell) -> list[list[int]]:
     try:
         flat = _integers(Cell(np.ravel(cell.value).tolist(), cell.place)) or []
         sizes = np.shape(cell.value) if np.ndim(cell.value) > 1 else _shape(shape)
@@ -163,7 +164,7 @@ def _table(cell: Cell, shape: Cell) -> list[Any]:
         raise cell.error("the block table must have one row of equal length a sequence") from None
 
 
-def _ranges(cell: Cell, dtype: Any) -> list[cases.Uniform]:
+def _ranges(cell: Cell, dtype: np.dtype) -> list[cases.Uniform]:
     """For q, k, v and sinks, from one pair for all or a pair for each tensor in the op's order."""
     pairs = cell.literal().value or [None]
     if not isinstance(pairs, list | tuple):

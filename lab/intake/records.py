@@ -63,17 +63,17 @@ class _Words(ast.NodeTransformer):
         return ast.Constant(_WORDS[word]) if word in _WORDS else node
 
 
-def shorten(value: Any, most: int = 60) -> str:
+def shorten(value: object, most: int = 60) -> str:
     text = repr(value)
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
-def as_typed(text: Any) -> str:
+def as_typed(text: object) -> str:
     """Undoes autocorrect, and the full-width forms of a Chinese keyboard."""
     return unicodedata.normalize("NFKC", str(text)).translate(_AUTOCORRECTED).strip()
 
 
-def canonical_key(text: Any) -> str:
+def canonical_key(text: object) -> str:
     return re.sub(r"[\s_-]+", "_", as_typed(text).strip('"').lower())
 
 
@@ -106,7 +106,9 @@ def _place(text: str, start: int, line: int, at: int) -> str:
     return f"line {line + text.count('\n', start, at)}, column {at - text.rfind('\n', 0, at)}"
 
 
-def _json_record(text: str, start: int, end: int, line: int, pairs: Any) -> Record | BadRow:
+def _json_record(
+    text: str, start: int, end: int, line: int, pairs: tuple[tuple[str, object], ...]
+) -> Record | BadRow:
     cells: dict[str, Cell] = {}
     for key, value in pairs:
         at = max(text.find(f'"{key}"', start, end), start)
