@@ -14,8 +14,8 @@ from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.topk import keys
+from pallas_fa.topk.keys import Pair
 from pallas_fa.topk.tpu import tiles
-from pallas_fa.topk.tpu.tiles import Pair
 
 _LOWEST_FINITE = np.finfo(np.float32).min
 
@@ -30,7 +30,7 @@ def masked(x: jax.Array, k: int) -> Pair:
         holders = jnp.where(free & (x == values[-1]), lane, x.shape[1])
         indices.append(jnp.min(holders, axis=1, keepdims=True))
         free &= lane != indices[-1]
-    return tiles.collect(values, 1), tiles.collect(indices, 1).astype(jnp.int32)
+    return tiles.join(values, 1), tiles.join(indices, 1).astype(jnp.int32)
 
 
 def lifted(x: jax.Array, k: int) -> Pair:
@@ -46,7 +46,7 @@ def lifted(x: jax.Array, k: int) -> Pair:
         values.append(jnp.max(x, axis=1, keepdims=True))
         indices.append(jnp.argmax(x, axis=1, keepdims=True))
     real = lane[:, :k].astype(jnp.float32) < count
-    return jnp.where(real, tiles.collect(values, 1), -jnp.inf), tiles.collect(indices, 1)
+    return jnp.where(real, tiles.join(values, 1), -jnp.inf), tiles.join(indices, 1)
 
 
 def rank(x: jax.Array, k: int) -> Pair:
@@ -58,7 +58,7 @@ def rank(x: jax.Array, k: int) -> Pair:
         ranks += ((other > key) | ((other == key) & (lane >= by))).astype(jnp.int32)
     places = lane.astype(jnp.float32)
     holders = [jnp.max(jnp.where(ranks == j, places, 0), axis=1, keepdims=True) for j in range(k)]
-    indices = tiles.collect(holders, 1).astype(jnp.int32)
+    indices = tiles.join(holders, 1).astype(jnp.int32)
     return tiles.gather(x, indices, 1), indices
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike, DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_fa import _jax_compat
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
@@ -46,7 +46,11 @@ def interpreted() -> bool:
 
 
 def kernel(
-    body: Callable[..., None], name: str, interpret: bool, **options: Any
+    body: Callable[..., None],
+    name: str,
+    interpret: bool,
+    out_of_bounds_reads: Literal["raise", "uninitialized"] = "uninitialized",
+    **options: Any,
 ) -> Callable[..., Any]:
     """`plgpu.kernel` for a body that is made of this package's operations."""
 
@@ -60,7 +64,7 @@ def kernel(
     if interpret:
         _jax_compat.patch_gpu_interpreter()
     alone = jax.sharding.get_abstract_mesh().size <= 1  # on a mesh, JAX reports false races
-    checks = plgpu.InterpretGPUParams(detect_races=alone, out_of_bounds_reads="uninitialized")
+    checks = plgpu.InterpretGPUParams(detect_races=alone, out_of_bounds_reads=out_of_bounds_reads)
     return plgpu.kernel(
         traced,
         kernel_name=name,
@@ -125,18 +129,19 @@ def inline(
     returns: Sequence[jax.Array | jax.ShapeDtypeStruct] = (),
     write: bool = False,
     with_context: bool = False,
+    layout: Callable[[jax.Array | jax.ShapeDtypeStruct], plgpu.SomeLayout] = _layout,
 ) -> list[jax.Array]:
     """Calls `emit(*refs, *values)` at lowering time, after the launch context if `with_context`.
 
     A scalar arrives as one value, and an array as the list of this thread's registers. `emit`
     returns the same form for each entry of `returns`, which gives the shapes and dtypes.
-    `refs` are only read unless `write`.
+    `refs` are only read unless `write`. `layout` gives each array's register layout.
     """
-    arrays = [with_layout(jnp.asarray(value)) for value in values]
-    result_types = [plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout=_layout(r)) for r in returns]
+    arrays = [plgpu.layout_cast(x, layout(x)) if x.shape else x for x in map(jnp.asarray, values)]
+    result_types = [plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout=layout(r)) for r in returns]
 
     @plgpu.inline_mgpu(
-        arg_types=(*[_jax_compat.ref_type(write=write)] * len(refs), *map(_layout, arrays)),
+        arg_types=(*[_jax_compat.ref_type(write=write)] * len(refs), *map(layout, arrays)),
         return_type=result_types,
     )
     def call(context: mgpu.LaunchContext, *arguments: Any) -> list[mgpu.FragmentedArray]:
@@ -150,6 +155,8 @@ def inline(
 def _to_registers(array: mgpu.FragmentedArray) -> Value | Registers:
     if not array.shape:
         return array.registers.item()
+    if isinstance(array.layout, mgpu.WGStridedFragLayout):  # one element in each register
+        return [vector.extract(register, [], [0]) for register in array.registers.flat]
     bits = mgpu_utils.bitwidth(array.mlir_dtype)
     register_type = i32() if bits == 16 else array.mlir_dtype
     return [_cast(register, register_type) for register in array.registers.flat]
@@ -166,9 +173,10 @@ def _from_registers(
     signed = mgpu_utils.is_signed(result_type.dtype)
     if isinstance(registers, ir.Value):
         return mgpu.FragmentedArray.splat(registers, (), is_signed=signed)
-    vector = layout.registers_element_type(mgpu_utils.dtype_to_ir_type(result_type.dtype))
+    kind = layout.registers_element_type(mgpu_utils.dtype_to_ir_type(result_type.dtype))
     flat = np.empty(len(registers), dtype=object)
-    flat[:] = [_cast(register, vector) for register in registers]
+    strided = isinstance(layout, mgpu.WGStridedFragLayout)
+    flat[:] = [vector.broadcast(kind, r) if strided else _cast(r, kind) for r in registers]
     return _jax_compat.fragmented_array(flat.reshape(layout.registers_shape(shape)), layout, signed)
 
 

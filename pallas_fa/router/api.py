@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ DTYPES = ("float16", "bfloat16", "float32")
 # The kernels keep a row on chip and unroll over it.
 KERNEL_MAX_EXPERTS = 1024
 KERNEL_MAX_CHOSEN = 32
+
+Inputs = tuple[jax.Array, jax.Array | None, jax.Array | None]  # logits, bias, scale
 
 
 def route(
@@ -51,7 +53,7 @@ def route(
       scoring: the gate: "sigmoid" of each logit, or "softmax" over a row (no shared experts).
       renormalize: whether to divide the k + n_shared gates by their sum. No epsilon is added, and
         the ratios survive when every gate underflows.
-      n_groups: cuts the experts into this many equal runs, each scoring the sum of its best two.
+      n_groups: splits the experts into equal, contiguous groups, each scoring its top-2 sum.
       top_groups: only experts in this many best groups can be chosen.
       backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
       interpret: runs the Pallas kernel in JAX's CPU interpreter.
@@ -87,14 +89,15 @@ def route(
     return _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
 
 
-def _by_token(function: Callable[..., Routing], *arguments: Any) -> sharding.Op:
-    """`function(logits, bias, scale)` as an op that devices share by tokens."""
+def _by_token(function: Callable[..., Routing], *arguments: jax.Array | None) -> sharding.Op:
+    """`function(logits, bias, scale)` as an op that is sharded by tokens."""
     inputs = ("t.", *sharding.whole(arguments[1:]))
     return sharding.Op(lambda _, *own: function(*own), inputs, ("t.",) * 3)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _run(spec: Spec, name: str, interpret: bool, logits: Any, bias: Any, scale: Any) -> Routing:
+def _run(spec: Spec, name: str, interpret: bool, *inputs: *Inputs) -> Routing:
+    logits, bias, scale = inputs
     scale = None if scale is None else scale.reshape(1)
     forward = backends.load(BACKENDS, name).forward
     op = _by_token(lambda *own: forward(spec, *own, interpret), logits, bias, scale)
@@ -102,34 +105,36 @@ def _run(spec: Spec, name: str, interpret: bool, logits: Any, bias: Any, scale: 
 
 
 @_run.defjvp
-def _run_jvp(spec: Spec, name: str, interpret: bool, primals: Any, tangents: Any) -> Any:
-    # The choice is piecewise constant, so the derivative is that of weighing the chosen experts.
+def _run_jvp(
+    spec: Spec, name: str, interpret: bool, primals: Inputs, tangents: Inputs
+) -> tuple[Routing, Routing]:
+    # The choice is piecewise constant, so only the weights of the chosen experts have a derivative.
     outputs = _run(spec, name, interpret, *primals)
     indices = outputs[1]
 
-    def weigh(logits: jax.Array, _: Any, scale: Any) -> tuple[jax.Array, jax.Array]:
-        return xla.weigh(spec, logits, indices, None if scale is None else scale.reshape(1))
+    def weights(logits: jax.Array, _: object, scale: jax.Array | None) -> tuple[jax.Array, ...]:
+        return xla.weights(spec, logits, indices, None if scale is None else scale.reshape(1))
 
     with backends.own_settings():
-        routed, shared = jax.jvp(weigh, primals, tangents)[1]
+        routed, shared = jax.jvp(weights, primals, tangents)[1]
     return outputs, (routed, jax.custom_derivatives.zero_from_primal(indices), shared)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(spec: Spec, name: str, interpret: bool, *arguments: Any) -> Routing:
+def _compiled(spec: Spec, name: str, interpret: bool, *arguments: jax.Array | None) -> Routing:
     op = _by_token(functools.partial(_run, spec, name, interpret), *arguments)
     return sharding.over_explicit_axes(op, *arguments)
 
 
 def describe(
     width: int,
-    k: Any,
-    n_shared: Any,
+    k: object,
+    n_shared: object,
     scale: float,
-    scoring: Any,
-    renormalize: Any,
-    n_groups: Any,
-    top_groups: Any,
+    scoring: object,
+    renormalize: object,
+    n_groups: object,
+    top_groups: object,
 ) -> Spec:
     if not width:
         raise ValueError("logits has 0 columns; it needs one for each expert")
@@ -156,7 +161,7 @@ def describe(
     return Spec(experts, k, n_shared, scale, scoring, bool(renormalize), n_groups, top_groups)
 
 
-def split_scales(route_scale: Any, global_scale: Any) -> tuple[float, Any]:
+def split_scales(route_scale: object, global_scale: object) -> tuple[float, ArrayLike | None]:
     """The factor that is compiled in, and the one-element array that is read at run time."""
     constant = _number("route_scale", route_scale, "; pass an array as global_scale")
     if not isinstance(global_scale, jax.Array | np.ndarray):
@@ -180,7 +185,7 @@ def _beyond_kernels(spec: Spec) -> str | None:
     return None
 
 
-def _float_array(name: str, x: Any, dtypes: tuple[str, ...]) -> jax.Array | np.ndarray:
+def _float_array(name: str, x: object, dtypes: tuple[str, ...]) -> jax.Array | np.ndarray:
     if not isinstance(x, jax.Array | np.ndarray):
         raise ValueError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
     if jax.dtypes.canonicalize_dtype(x.dtype).name not in dtypes:
@@ -188,7 +193,7 @@ def _float_array(name: str, x: Any, dtypes: tuple[str, ...]) -> jax.Array | np.n
     return x
 
 
-def _integer(name: str, value: Any, least: int, most: int, why: str) -> int:
+def _integer(name: str, value: object, least: int, most: int, why: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"{name}={_show(value)} must be a Python integer (static under jit)")
     if not least <= int(value) <= most:
@@ -196,18 +201,15 @@ def _integer(name: str, value: Any, least: int, most: int, why: str) -> int:
     return int(value)
 
 
-def _number(name: str, value: Any, advice: str) -> float:
-    scalar = isinstance(value, numbers.Real | jnp.bfloat16.dtype.type)
-    if isinstance(value, bool) or not scalar or not abs(_plain(value)) <= FLOAT_MAX:
+def _number(name: str, value: object, advice: str) -> float:
+    number = float(value) if isinstance(value, np.floating | jnp.bfloat16.dtype.type) else value
+    real = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not real or not -FLOAT_MAX <= cast(float, number) <= FLOAT_MAX:
         raise ValueError(f"{name}={_show(value)} must be a finite number{advice}")
-    return float(value)
+    return float(cast(float, number))
 
 
-def _plain(number: Any) -> Any:
-    return number.item() if isinstance(number, np.generic) else number
-
-
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, jax.Array | np.ndarray):
         return f"<{'traced ' * isinstance(value, jax.core.Tracer)}array of shape {value.shape}>"
     return repr(value)

@@ -4,8 +4,8 @@ A backend is a module with one function::
 
     forward(spec, logits, bias, scale, interpret) -> routed_weights, indices, shared_weights
 
-`logits` has at least one row. `bias` is float32[experts] or None. `scale` is a one-element vector
-that multiplies the weights on top of `spec.scale`, or None. The front door supplies the gradient.
+`logits` is (T, experts + shared), T >= 1. `bias` is float32[experts] or None. `scale` is None, or a
+one-element vector that multiplies the weights on top of `spec.scale`. `api` supplies the gradient.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import dataclasses
 
 import jax
 
-type Routing = tuple[jax.Array, jax.Array, jax.Array]
+type Routing = tuple[jax.Array, jax.Array, jax.Array]  # (T, k), int32 (T, k), (T, shared)
 
 SCORINGS = ("sigmoid", "softmax")
 

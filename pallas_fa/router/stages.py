@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# Below the key of -inf, so an expert that is out of the running never ties with one that is in.
-RETIRED = np.int32(np.iinfo(np.int32).min)
+from pallas_fa.topk.keys import MIN_KEY
+
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
@@ -49,10 +49,10 @@ def select(scores: jax.Array, k: int, *, n_groups: int = 1, top_groups: int = 1)
     keys = _ranking_keys(scores)
     if top_groups < n_groups:
         grouped = keys.reshape(*keys.shape[:-1], n_groups, keys.shape[-1] // n_groups)
-        best_two = from_key(lax.top_k(grouped, 2)[0])
-        winners = lax.top_k(_ranking_keys(best_two.sum(-1)), top_groups)[1]
+        top2 = from_key(lax.top_k(grouped, 2)[0])
+        winners = lax.top_k(_ranking_keys(top2.sum(-1)), top_groups)[1]
         kept = (winners[..., None] == jnp.arange(n_groups, dtype=jnp.int32)).any(-2)
-        keys = jnp.where(kept[..., None], grouped, RETIRED).reshape(keys.shape)
+        keys = jnp.where(kept[..., None], grouped, MIN_KEY).reshape(keys.shape)
     return lax.top_k(keys, k)[1]
 
 

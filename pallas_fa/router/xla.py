@@ -18,14 +18,14 @@ def forward(
 ) -> Routing:
     scores = stages.score(logits[:, : spec.experts], bias, scoring=spec.scoring)
     indices = stages.select(scores, spec.k, n_groups=spec.groups, top_groups=spec.top_groups)
-    routed, shared = weigh(spec, logits, indices, scale)
+    routed, shared = weights(spec, logits, indices, scale)
     return routed, indices, shared
 
 
-def weigh(
+def weights(
     spec: Spec, logits: jax.Array, indices: jax.Array, scale: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The differentiable part of the router: the weights, once the experts are chosen."""
+    """The differentiable part of the router: routed and shared weights, given the indices."""
     return stages.finalize(
         logits,
         indices,

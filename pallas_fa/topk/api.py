@@ -9,30 +9,28 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_fa import backends, sharding
 from pallas_fa.topk import keys
+from pallas_fa.topk.keys import Pair
 
 BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu", "xla")}
 METHODS = ("auto", "masked", "lifted", "rank")
 KERNEL_DTYPES = ("float32", "bfloat16", "float16", "int32", "uint32")
 _WIDENED = ("int16", "uint16", "int8", "uint8", "bool")
-# The kernels keep a row on chip and unroll over it. A wider one is taken in pieces.
+# The kernels keep a row on chip and unroll over it. A wider one is split into chunks.
 KERNEL_MAX_WIDTH = 1024
 KERNEL_MAX_K = 256
-
-type Result = tuple[jax.Array, jax.Array]
 
 
 def top_k(
     x: ArrayLike, k: int, *, method: str = "auto", backend: str = "auto", interpret: bool = False
-) -> Result:
+) -> Pair:
     """The k largest entries along the last axis, equal to `jax.lax.top_k` bit for bit.
 
     Floats sort in IEEE total order (-NaN < -inf < -0 < +0 < +inf < +NaN), and equal entries in the
@@ -73,38 +71,38 @@ def top_k(
     return _compiled(int(k), method, name if k and np.size(x) else "xla", interpret, x)
 
 
-def _beyond_kernels(dtype: Any, k: int) -> str | None:
+def _beyond_kernels(dtype: DTypeLike, k: int) -> str | None:
     if jax.dtypes.canonicalize_dtype(dtype).name not in (*KERNEL_DTYPES, *_WIDENED):
         return f"x has dtype {dtype}, and the kernel takes {', '.join(KERNEL_DTYPES + _WIDENED)}"
     return f"k is {k}, and the kernel takes at most {KERNEL_MAX_K}" if k > KERNEL_MAX_K else None
 
 
-def _by_row(function: Callable[[jax.Array], Result], x: jax.Array) -> sharding.Op:
-    """`function` as an op that devices share along every axis but the last."""
+def _by_row(function: Callable[[jax.Array], Pair], x: jax.Array) -> sharding.Op:
+    """`function` as an op that is sharded along every axis but the last."""
     labels = "abcdefghijklmnopqrstuvwxyz"[: x.ndim - 1] + sharding.WHOLE
     return sharding.Op(lambda _, own: function(own), (labels,), (labels, labels))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _compiled(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Result:
+def _compiled(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
     op = _by_row(functools.partial(_run, k, method, name, interpret), x)
     return sharding.over_explicit_axes(op, x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
-def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Result:
+def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
     forward = backends.load(BACKENDS, name).forward
 
-    def select(rows: jax.Array) -> Result:
+    def select(rows: jax.Array) -> Pair:
         return forward(rows, k, method, interpret)
 
     if name == "xla":
         return select(x)
 
     @jax.custom_batching.custom_vmap
-    def on_shard(x: jax.Array) -> Result:
+    def on_shard(x: jax.Array) -> Pair:
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
-        values, indices = _in_pieces(select, rows)
+        values, indices = _select_in_chunks(select, rows)
         return values.astype(x.dtype).reshape(*x.shape[:-1], k), indices.reshape(*x.shape[:-1], k)
 
     # A mapped axis is just more rows. Left to Pallas, each slice would get blocks of its own.
@@ -113,23 +111,30 @@ def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Resul
 
 
 @_run.defjvp
-def _run_jvp(k: int, method: str, name: str, interpret: bool, primals: Any, tangents: Any) -> Any:
+def _run_jvp(
+    k: int,
+    method: str,
+    name: str,
+    interpret: bool,
+    primals: tuple[jax.Array],
+    tangents: tuple[jax.Array],
+) -> tuple[Pair, Pair]:
     values, indices = _run(k, method, name, interpret, *primals)
     zero = jax.custom_derivatives.zero_from_primal
-    moves = jnp.issubdtype(values.dtype, jnp.floating)
-    tangent = jnp.take_along_axis(tangents[0], indices, -1) if moves else zero(values)
+    is_float = jnp.issubdtype(values.dtype, jnp.floating)
+    tangent = jnp.take_along_axis(tangents[0], indices, -1) if is_float else zero(values)
     return (values, indices), (tangent, zero(indices))
 
 
-def _in_pieces(select: Callable[[jax.Array], Result], x: jax.Array) -> Result:
-    """The best of each piece of a wide row, then the best of those. Ties stay in order."""
+def _select_in_chunks(select: Callable[[jax.Array], Pair], x: jax.Array) -> Pair:
+    """The top k of each chunk of a wide row, then the top k of those. Ties stay in order."""
     rows, width = x.shape
     if width <= KERNEL_MAX_WIDTH:
         return select(x)
     # As integers throughout, because XLA may quieten a NaN that it only moves.
     padding = (0, 0), (0, -width % KERNEL_MAX_WIDTH)
-    padded = jnp.pad(keys.encode(x, x.dtype), padding, constant_values=keys.LOWEST)
+    padded = jnp.pad(keys.encode(x, x.dtype), padding, constant_values=keys.MIN_KEY)
     candidates, columns = select(padded.reshape(-1, KERNEL_MAX_WIDTH))
-    best, places = _in_pieces(select, candidates.reshape(rows, -1))
-    columns = jnp.take_along_axis(columns.reshape(rows, -1), places, 1)
-    return keys.decode(best, x.dtype, x.dtype), places // best.shape[1] * KERNEL_MAX_WIDTH + columns
+    best, slots = _select_in_chunks(select, candidates.reshape(rows, -1))
+    columns = jnp.take_along_axis(columns.reshape(rows, -1), slots, 1)
+    return keys.decode(best, x.dtype, x.dtype), slots // best.shape[1] * KERNEL_MAX_WIDTH + columns

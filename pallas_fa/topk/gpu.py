@@ -1,8 +1,8 @@
 """`top_k` as a Pallas Mosaic GPU kernel.
 
-A team of up to 32 threads holds a row's keys in registers, and takes k rounds of "largest key,
-lowest index". A warp reduces integers in one instruction, so there is no wait for another method
-to hide. Values are (registers, 128) arrays: see `pallas_fa.router.gpu.threads`.
+A subwarp of up to 32 threads holds a row's keys in registers, and takes k rounds of argmax. A warp
+reduces integers in one instruction (`redux`), so one method is enough. Values are (registers, 128)
+arrays: see `pallas_fa._gpu.threads`.
 """
 
 from __future__ import annotations
@@ -14,77 +14,68 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_fa.router.gpu.threads import THREADS, WARP, Emulated, Native, Ref
+from pallas_fa._gpu import threads
+from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS
+from pallas_fa._gpu.threads import MAX_VEC_SIZE, add_offsets, broadcast
+from pallas_fa._gpu.types import Ref
 from pallas_fa.topk import keys
-from pallas_fa.topk.keys import LOWEST, NOWHERE
-
-_VECTOR = 4  # elements in the widest load
+from pallas_fa.topk.keys import MIN_KEY, NO_INDEX, Pair
 
 
-def forward(x: jax.Array, k: int, method: str, interpret: bool) -> tuple[jax.Array, jax.Array]:
+def forward(x: jax.Array, k: int, method: str, interpret: bool) -> Pair:
     rows, width = x.shape
-    lanes = min(WARP, pl.next_power_of_2(width))
-    stored = keys.storage(x.dtype)
+    lanes = min(WARP_THREADS, pl.next_power_of_2(width))
+    block_rows, stored = WARPGROUP_THREADS // lanes, keys.storage(x.dtype)
 
-    def top_k_kernel(source: Ref, values: Ref, indices: Ref) -> None:
-        threads = (Emulated if interpret else Native)(THREADS // lanes)
+    def body(source: Ref, values: Ref, indices: Ref) -> None:
         thread = threads.thread_index()
-        row = lax.axis_index("block") * threads.band + (thread >> lanes.bit_length() - 1)
+        row = lax.axis_index("block") * block_rows + (thread >> lanes.bit_length() - 1)
         lane = thread & (lanes - 1)
-        # Teams past the last row repeat it, and store nothing.
-        held, columns = _load(threads, source, jnp.minimum(row, rows - 1), lane, lanes)
-        held = jnp.where(columns < width, keys.encode(held, x.dtype), LOWEST)
-        slots = threads.plus(lane, np.arange(0, k, lanes))
-        best, where = _select(threads, held, columns, slots, k, lanes)
-        row = threads.like(row, slots)
-        for ref, result in (values, keys.decode(best, x.dtype, stored)), (indices, where):
-            threads.store(ref, (row, slots), result, where=(row < rows) & (slots < k))
+        # Subwarps past the last row repeat it, and store nothing.
+        bits, columns = _load(source, jnp.minimum(row, rows - 1), lane, lanes)
+        own = jnp.where(columns < width, keys.encode(bits, x.dtype), MIN_KEY)
+        slots = add_offsets(lane, np.arange(0, k, lanes))
+        top_keys, top_columns = _select(own, columns, slots, k, lanes)
+        row = broadcast(row, slots)
+        for ref, result in (values, keys.decode(top_keys, x.dtype, stored)), (indices, top_columns):
+            valid = (row < rows) & (slots < k)
+            threads.store(ref, (row, slots), result, block_rows=block_rows, where=valid)
 
-    values, indices = plgpu.kernel(
-        top_k_kernel,
-        out_type=[jax.ShapeDtypeStruct((rows, k), dtype) for dtype in (stored, jnp.int32)],
-        grid=(pl.cdiv(rows, THREADS // lanes),),
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
-        ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    )(lax.bitcast_convert_type(x, stored))
+    results = [jax.ShapeDtypeStruct((rows, k), dtype) for dtype in (stored, jnp.int32)]
+    call = threads.kernel(
+        body, "top_k_kernel", interpret, pl.cdiv(rows, block_rows), out_type=results
+    )
+    values, indices = call(lax.bitcast_convert_type(x, stored))
     return lax.bitcast_convert_type(values, x.dtype), indices
 
 
-def _load(
-    threads: Emulated, source: Ref, row: jax.Array, lane: jax.Array, lanes: int
-) -> tuple[jax.Array, jax.Array]:
-    """A thread's share of its row, and the column of each. The last may lie past the end."""
+def _load(source: Ref, row: jax.Array, lane: jax.Array, lanes: int) -> Pair:
+    """A thread's elements of its row, and the column of each. The last may be out of range."""
     width = source.shape[1]
-    run = math.gcd(width, _VECTOR, pl.next_power_of_2(pl.cdiv(width, lanes)))
-    firsts = np.arange(0, width, lanes * run)
-    starts = jnp.minimum(threads.plus(lane * run, firsts), width - run)
-    held = threads.load(source, (threads.like(row, starts), starts), run=run)
-    return held, threads.plus(lane * run, np.add.outer(firsts, np.arange(run)).ravel())
+    vec_size = math.gcd(width, MAX_VEC_SIZE, pl.next_power_of_2(pl.cdiv(width, lanes)))
+    steps = np.arange(0, width, lanes * vec_size)
+    starts = jnp.minimum(add_offsets(lane * vec_size, steps), width - vec_size)
+    bits = threads.load(source, (broadcast(row, starts), starts), vec_size=vec_size)
+    return bits, add_offsets(lane * vec_size, np.add.outer(steps, np.arange(vec_size)).ravel())
 
 
-def _select(
-    threads: Emulated, held: jax.Array, columns: jax.Array, slots: jax.Array, k: int, lanes: int
-) -> tuple[jax.Array, jax.Array]:
-    """The k best keys and their columns, dealt round the team as `slots` says."""
+def _select(own: jax.Array, columns: jax.Array, slots: jax.Array, k: int, lanes: int) -> Pair:
+    """The top k keys and their columns. A thread gets the ranks that its `slots` name."""
 
     def one_round(j: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        held, columns, best, where = state
-        peak = threads.reduce("max", held, lanes=lanes)
-        holders = jnp.where(held == threads.like(peak, held), columns, NOWHERE)
-        winner = threads.reduce("min", holders, lanes=lanes)
-        # The column goes too, or the winner would tie again with a real lowest key.
-        stays = columns != threads.like(winner, columns)
+        own, columns, top_keys, top_columns = state
+        row_max = threads.reduce("max", own, lanes=lanes)
+        tied = jnp.where(own == broadcast(row_max, own), columns, NO_INDEX)
+        argmax = threads.reduce("min", tied, lanes=lanes)
+        # The column is masked too, or it could win again in a tie with a real MIN_KEY.
+        keep = columns != broadcast(argmax, columns)
         return (
             # The scalars go last: as the first choice, Mosaic would make the result unsigned.
-            jnp.where(stays, held, LOWEST),
-            jnp.where(stays, columns, NOWHERE),
-            jnp.where(slots == j, threads.like(peak, slots), best),
-            jnp.where(slots == j, threads.like(winner, slots), where),
+            jnp.where(keep, own, MIN_KEY),
+            jnp.where(keep, columns, NO_INDEX),
+            jnp.where(slots == j, broadcast(row_max, slots), top_keys),
+            jnp.where(slots == j, broadcast(argmax, slots), top_columns),
         )
 
-    return lax.fori_loop(np.int32(0), np.int32(k), one_round, (held, columns, slots, slots))[2:]
+    return lax.fori_loop(np.int32(0), np.int32(k), one_round, (own, columns, slots, slots))[2:]

@@ -1,4 +1,4 @@
-"""Keeps the choice within the best groups of experts."""
+"""Group-limited routing: only the experts of the top groups can be chosen."""
 
 from __future__ import annotations
 
@@ -7,63 +7,63 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_fa.router.problem import Spec
-from pallas_fa.router.stages import RETIRED
+from pallas_fa.topk.keys import MIN_KEY
 from pallas_fa.topk.tpu import tiles
 
 
-def retire_losers(spec: Spec, scores: jax.Array, keys: jax.Array, axis: int) -> jax.Array:
-    """`keys`, with the experts of losing groups below all others. Experts lie along `axis`."""
-    stack, size = tiles.cut(scores, axis, -jnp.inf), tiles.TILE[axis]
-    places = tiles.positions(stack, axis)
+def mask_losing_groups(spec: Spec, scores: jax.Array, keys: jax.Array, axis: int) -> jax.Array:
+    """`keys`, with the experts of losing groups at MIN_KEY. Experts lie along `axis`."""
+    stack, size = tiles.split(scores, axis, -jnp.inf), tiles.TILE[axis]
+    positions = tiles.positions(stack, axis)
     spans = [(at, at + spec.group_size) for at in range(0, spec.experts, spec.group_size)]
 
     def inside(start: int, end: int, of: slice | int) -> jax.Array:
-        return (places[of] >= start) & (places[of] < end)
+        return (positions[of] >= start) & (positions[of] < end)
 
-    totals = []
+    sums = []
     for start, end in spans:
         covering = slice(start // size, -(-end // size))
         members = stack[covering]
         if start % size or end % size:
             members = jnp.where(inside(start, end, covering), members, -jnp.inf)
-        totals.append(_best_two(members, axis))
-    losing = _losing(totals, spec.top_groups, axis)
+        sums.append(_top2_sum(members, axis))
+    losing = _losing(sums, spec.top_groups, axis)
 
-    parts = list(tiles.cut(keys, axis, RETIRED))
+    key_tiles = list(tiles.split(keys, axis, MIN_KEY))
     for (start, end), loses in zip(spans, losing, strict=True):
         for t in range(start // size, -(-end // size)):
             whole = start <= t * size and (t + 1) * size <= end
-            parts[t] = jnp.where(
-                loses if whole else loses & inside(start, end, t), RETIRED, parts[t]
+            key_tiles[t] = jnp.where(
+                loses if whole else loses & inside(start, end, t), MIN_KEY, key_tiles[t]
             )
-    return jax.lax.slice_in_dim(jnp.concatenate(parts, axis), 0, spec.experts, axis=axis)
+    return jax.lax.slice_in_dim(jnp.concatenate(key_tiles, axis), 0, spec.experts, axis=axis)
 
 
-def _best_two(members: jax.Array, axis: int) -> jax.Array:
-    """The sum of the two largest of some tiles, all along `axis`. NaN counts as -inf."""
+def _top2_sum(members: jax.Array, axis: int) -> jax.Array:
+    """The sum of the two largest of some tiles, repeated along `axis`. NaN counts as -inf."""
     first, second = members[0], jnp.full_like(members[0], -jnp.inf)
     for tile in members[1:]:
         first, second = jnp.maximum(first, tile), jnp.maximum(second, jnp.minimum(first, tile))
-    peak = tiles.spread(jnp.max, first, axis)
-    holds = first == peak
-    twice = tiles.spread(jnp.sum, jnp.where(holds, np.float32(1), np.float32(0)), axis) > 1
-    runner_up = tiles.spread(jnp.max, jnp.where(holds, second, first), axis)
-    total = peak + jnp.where(twice, peak, runner_up)
+    largest = tiles.all_reduce(jnp.max, first, axis)
+    is_max = first == largest
+    twice = tiles.all_reduce(jnp.sum, jnp.where(is_max, np.float32(1), np.float32(0)), axis) > 1
+    runner_up = tiles.all_reduce(jnp.max, jnp.where(is_max, second, first), axis)
+    total = largest + jnp.where(twice, largest, runner_up)
     return jnp.where(jnp.isnan(total), -jnp.inf, total)
 
 
-def _losing(totals: list[jax.Array], kept: int, axis: int) -> list[jax.Array]:
+def _losing(sums: list[jax.Array], kept: int, axis: int) -> list[jax.Array]:
     """For each group, whether `kept` others beat it. Ties go to the lower group."""
-    packed = tiles.cut(tiles.collect(totals, axis), axis, -jnp.inf)
-    numbers = tiles.positions(packed, axis)
-    ranks = jnp.zeros_like(numbers)
-    for g, total in enumerate(totals):
-        beats = (total[None] > packed) | ((total[None] == packed) & (numbers > g))
+    packed = tiles.split(tiles.join(sums, axis), axis, -jnp.inf)
+    group_ids = tiles.positions(packed, axis)
+    ranks = jnp.zeros_like(group_ids)
+    for g, total in enumerate(sums):
+        beats = (total[None] > packed) | ((total[None] == packed) & (group_ids > g))
         ranks = jnp.where(beats, ranks + 1, ranks)
-    # The last group that is kept sets the bar for all.
+    # Compare every group with the last one that is kept.
     last = ranks == kept - 1
-    bar, number = (
-        tiles.spread(jnp.max, jnp.max(jnp.where(last, x, -jnp.inf), axis=0), axis)
-        for x in (packed, numbers.astype(jnp.float32))
+    cutoff, last_id = (
+        tiles.all_reduce(jnp.max, jnp.max(jnp.where(last, x, -jnp.inf), axis=0), axis)
+        for x in (packed, group_ids.astype(jnp.float32))
     )
-    return [(total < bar) | ((total == bar) & (number < g)) for g, total in enumerate(totals)]
+    return [(total < cutoff) | ((total == cutoff) & (last_id < g)) for g, total in enumerate(sums)]

@@ -7,7 +7,7 @@ then transposed, so that selecting and finalising never cross the lanes.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,10 @@ from pallas_fa.topk import keys
 from pallas_fa.topk.tpu import launch, plans, tiles
 
 # Transposed, ranking the groups takes groups^2 / 8 steps of straight-line code.
-_MOST_GROUPS_TRANSPOSED = 64
-# On a full block it then wins even at a k where top-k alone would not: weighing takes fewer
-# registers. See results/router_probe.md.
-_MOST_EXPERTS_ALWAYS_TRANSPOSED = 256
+_MAX_GROUPS_TRANSPOSED = 64
+# On a full block, transposing wins even at a k where it would not for top-k alone, because the
+# weights then take fewer vregs. See results/router_probe.md.
+_MAX_EXPERTS_ALWAYS_TRANSPOSED = 256
 _LARGEST_EXPONENT = np.float32(87.3)  # whose exponential still has a normal reciprocal
 
 
@@ -43,7 +43,7 @@ def forward(
     stored = logits.astype(jnp.float32) if logits.dtype == jnp.float16 else logits
     results = [(spec.k, stored.dtype), (spec.k, jnp.int32), (spec.shared, stored.dtype)]
     constants = [None if x is None else x.astype(jnp.float32)[None] for x in (bias, scale)]
-    routed, indices, *shared = launch.over_rows(
+    routed, indices, *shared = launch.map_row_blocks(
         functools.partial(route_block, spec, plan),
         stored,
         constants,
@@ -57,23 +57,22 @@ def forward(
 
 
 def choose_plan(spec: Spec, tokens: int) -> plans.Plan:
-    transposed = spec.groups <= _MOST_GROUPS_TRANSPOSED
-    if transposed and tokens >= tiles.LANES and spec.experts <= _MOST_EXPERTS_ALWAYS_TRANSPOSED:
+    transposed = spec.groups <= _MAX_GROUPS_TRANSPOSED
+    if transposed and tokens >= tiles.LANES and spec.experts <= _MAX_EXPERTS_ALWAYS_TRANSPOSED:
         return plans.make(plans.TRANSPOSED, tokens, spec.experts, spec.k)
     return plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
 
 
 def route_block(
-    spec: Spec, plan: plans.Plan, stored: jax.Array, constants: list[Any]
+    spec: Spec, plan: plans.Plan, stored: jax.Array, bias: jax.Array | None, scale: jax.Array | None
 ) -> list[jax.Array]:
-    """Routed weights, indices and, if there are any, shared weights."""
-    bias, scale = constants
+    """Routed weights, indices and any shared weights. `bias` is (1, experts), `scale` (1, 1)."""
     axis, logits = plan.axis, stored.astype(jnp.float32)
     scores, sources = _score(spec, logits[:, : spec.experts], bias)
     scores = plan.orient(scores)
     ranking = keys.encode(scores, jnp.float32)
     if spec.groups > 1:
-        ranking = groups.retire_losers(spec, scores, ranking, axis)
+        ranking = groups.mask_losing_groups(spec, scores, ranking, axis)
     indices = plan.select(ranking, spec.k)[1]
 
     if spec.shared:  # then the gate is a sigmoid, and `sources` are the logits
@@ -94,11 +93,11 @@ def _score(spec: Spec, x: jax.Array, bias: jax.Array | None) -> tuple[jax.Array,
         gates, sources = _sigmoid(x), x
     else:
         x = clip_finite(x)
-        powers = jnp.exp(x - jnp.max(x, axis=1, keepdims=True))
-        total = jnp.sum(powers, axis=1, keepdims=True)
-        gates = powers * (1 / total)
-        # Renormalising cancels the total, unless that is NaN.
-        sources = jnp.where(jnp.isnan(total), total, x) if spec.renormalize else gates
+        exps = jnp.exp(x - jnp.max(x, axis=1, keepdims=True))
+        row_sum = jnp.sum(exps, axis=1, keepdims=True)
+        gates = exps * (1 / row_sum)
+        # Renormalising cancels the row sum, unless that is NaN.
+        sources = jnp.where(jnp.isnan(row_sum), row_sum, x) if spec.renormalize else gates
     scores = gates if bias is None else gates + bias
     return jnp.where(jnp.isnan(scores), -jnp.inf, scores), sources
 
@@ -109,21 +108,23 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return jnp.where(x < -_LARGEST_EXPONENT, np.float32(0), gate)
 
 
-def _finalize(spec: Spec, parts: list[jax.Array], axis: int) -> list[jax.Array]:
+def _finalize(spec: Spec, chosen: list[jax.Array], axis: int) -> list[jax.Array]:
     """The gates of the chosen experts and of the shared ones."""
     if not spec.renormalize:
-        return parts if spec.scoring == "softmax" else [_sigmoid(x) for x in parts]
+        return chosen if spec.scoring == "softmax" else [_sigmoid(x) for x in chosen]
 
-    def over_row(reduce: Any, combine: Any, xs: list[jax.Array]) -> jax.Array:
+    def reduce_row(
+        reduce: Callable[..., jax.Array], combine: Callable[..., jax.Array], xs: list[jax.Array]
+    ) -> jax.Array:
         return functools.reduce(combine, (reduce(x, axis=axis, keepdims=True) for x in xs))
 
-    parts = [clip_finite(x) for x in parts]
-    peak = over_row(jnp.max, jnp.maximum, parts)
+    chosen = [clip_finite(x) for x in chosen]
+    row_max = reduce_row(jnp.max, jnp.maximum, chosen)
     if spec.scoring == "softmax":
-        gates = [jnp.exp(x - peak) for x in parts]
+        gates = [jnp.exp(x - row_max) for x in chosen]
     else:
         # sigmoid(x) / exp(shift): the largest is at least a half, however far the row underflows.
-        shift = jnp.minimum(peak, 0)
-        gates = [1 / (jnp.exp(shift) + jnp.exp(shift - x)) for x in parts]
-    inverse = 1 / over_row(jnp.sum, jnp.add, gates)
+        shift = jnp.minimum(row_max, 0)
+        gates = [1 / (jnp.exp(shift) + jnp.exp(shift - x)) for x in chosen]
+    inverse = 1 / reduce_row(jnp.sum, jnp.add, gates)
     return [gate * inverse for gate in gates]

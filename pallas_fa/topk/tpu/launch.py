@@ -1,36 +1,36 @@
-"""The thin wrapper: a pure function of a block of rows, as a Pallas TPU kernel."""
+"""A pure function of a block of rows, as a Pallas TPU kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 
-def over_rows(
+def map_row_blocks(
     function: Callable[..., Sequence[jax.Array]],
     x: jax.Array,
-    constants: Any,
-    results: Sequence[tuple[int, Any]],
+    constants: Sequence[jax.Array | None],
+    results: Sequence[tuple[int, DTypeLike]],
     *,
     rows: int,
     name: str,
     interpret: bool,
 ) -> list[jax.Array]:
-    """Calls `function(block of x, constants)` for every `rows` rows.
+    """Calls `function(block of x, *constants)` for every `rows` rows.
 
-    `constants` is a pytree of small arrays, and `results` gives each result's columns and dtype.
+    `constants` stay whole in VMEM, and `results` gives each result's columns and dtype.
     Rows must not affect each other: past the end of x, the last block holds anything.
     """
     rows = min(rows, len(x))
     whole, tree = jax.tree.flatten(constants)
 
-    def kernel(block: Any, *refs: Any) -> None:
+    def kernel(block: jax.Ref, *refs: jax.Ref) -> None:
         loaded = jax.tree.unflatten(tree, [ref[...] for ref in refs[: len(whole)]])
-        values = function(block[...], loaded)
+        values = function(block[...], *loaded)
         for ref, value in zip(refs[len(whole) :], values, strict=True):
             ref[...] = value
 

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from pallas_fa.topk.keys import Pair
 from pallas_fa.topk.tpu import methods
-from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, Pair, iota
+from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, iota
 
 # Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments.topk_plans`.
 ESTIMATES = "estimates.json"
 TRANSPOSED = "masked-transposed"
 NAMES = ("masked", TRANSPOSED, "lifted", "rank")
-# More rows fill each other's waits, but multiply the code and the spills. So a block doubles (or,
-# transposed, grows fourfold) only while width times k is small.
+# More rows hide the latency of cross-lane reductions, but multiply the code and the spills. So a
+# block doubles (or, transposed, grows fourfold) only while width times k is small.
 _SMALL_WORK = 2048
 
 
@@ -56,7 +57,7 @@ class Plan:
 
 def make(name: str, rows: int, width: int, k: int) -> Plan:
     """The plan called `name`, with even blocks that are as large as is useful."""
-    if name == "rank":  # it has no waits to fill
+    if name == "rank":  # it has no latency to hide
         return Plan(name, SUBLANES)
     step, most = SUBLANES, LANES if width * k <= _SMALL_WORK else LANES // 2
     if name == TRANSPOSED:
@@ -72,9 +73,9 @@ def choose(method: str, rows: int, width: int, k: int, *, transposed: bool = Tru
 
 
 def estimated_cycles(name: str, rows: int, width: int, k: int) -> float:
-    """Read off the grid, along straight lines between the logarithms of its points."""
+    """Interpolated in the table of estimates, linearly in the logarithms."""
     table = _table()
-    # Registers are filled or not: a part of one costs as much as the whole.
+    # A partly filled vreg costs as much as a full one.
     width = pl.cdiv(width, LANES) * LANES if width > LANES and name != TRANSPOSED else width
     point = {"rows": pl.cdiv(rows, SUBLANES) * SUBLANES, "width": width, "k": k}
     total = 0.0

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import lab
 from pallas_fa import backends, route
+from pallas_fa._gpu import threads
 from pallas_fa.router import gpu
-from pallas_fa.router.gpu.threads import THREADS, Emulated
-from pallas_fa.router.gpu.tiling import VECTOR, choose_tiling
+from pallas_fa.router.gpu.tiling import choose_tiling
 from pallas_fa.router.problem import Spec
 from tests import jax_internals
 
@@ -53,12 +52,12 @@ def test_every_shape_gets_a_tiling_that_fits():
         range(1, 1025), (0, 1), (1, 32), (1, 2), (1, 3000, 10_000, 1 << 20)
     ):
         tiling = choose_tiling(Spec(experts, k, shared, groups=groups), tokens)
-        assert experts % tiling.run == shared % tiling.run == 0
+        assert experts % tiling.vec_size == shared % tiling.vec_size == 0
         assert tiling.lanes <= tiling.score_lanes <= 32 and experts / tiling.lanes <= 64
         if tiling.chunk == 1:
             assert groups == 1 and tiling.score_lanes == tiling.lanes
         else:
-            assert tiling.chunk % tiling.lanes == tiling.chunk % VECTOR == 0
+            assert tiling.chunk % tiling.lanes == tiling.chunk % threads.MAX_VEC_SIZE == 0
             assert tiling.rows * tiling.pitch(experts) * 4 <= 48 * 1024
 
 
@@ -99,18 +98,14 @@ class Copy:
     shift: int
 
     def __call__(self, source, target):
-        threads = Emulated(band=1)
         row = threads.constant([0]) + jax.lax.axis_index("block") * self.stride
         columns = threads.thread_index()
-        threads.store(target, (row, columns), threads.load(source, (row, columns + self.shift)))
+        values = threads.load(source, (row, columns + self.shift))
+        threads.store(target, (row, columns), values, block_rows=1)
 
     def run(self):
-        x = jnp.ones((2, THREADS))
-        interpret = plgpu.InterpretGPUParams(detect_races=True)
-        kernel = plgpu.kernel(
-            self, out_type=x, grid=(2,), grid_names=("block",), interpret=interpret
-        )
-        return np.asarray(kernel(x))
+        x = jnp.ones((2, threads.THREADS))
+        return np.asarray(threads.kernel(self, "copy", True, 2, out_type=x)(x))
 
 
 def test_the_interpreter_sees_blocks_that_collide():

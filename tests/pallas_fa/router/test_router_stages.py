@@ -24,7 +24,7 @@ def test_softmax_scores():
 def test_keys_sort_as_floats_do():
     ascending = np.float32([-INF, -3e38, -1, -1e-30, 0, 1e-30, 1, 3e38, INF])
     keys = np.asarray(stages.to_key(ascending))
-    assert keys[0] > stages.RETIRED and (keys[:-1] < keys[1:]).all()
+    assert keys[0] > stages.MIN_KEY and (keys[:-1] < keys[1:]).all()
     np.testing.assert_array_equal(stages.from_key(keys), ascending)
 
 
