@@ -5,6 +5,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lab import reference
 from lab.ops.attention import verdict as attention
@@ -12,7 +13,9 @@ from lab.ops.router import verdict as router
 from lab.verdicts.verdict import Verdict
 
 
-def check_attention(outputs: Any, q: Any, k: Any, v: Any, **keywords: Any) -> Verdict:
+def check_attention(
+    outputs: object, q: ArrayLike, k: ArrayLike, v: ArrayLike, **keywords: object
+) -> Verdict:
     """Raises AssertionError, saying why, unless `outputs` agree with the reference.
 
     `outputs` is `out`, `(out, lse)`, a dict of any of out, lse, dq, dk, dv and dsinks, or a kernel
@@ -30,7 +33,9 @@ def check_attention(outputs: Any, q: Any, k: Any, v: Any, **keywords: Any) -> Ve
     return _require(attention.judge(arrays, reference.attention(**given), given["q"].dtype))
 
 
-def check_route(outputs: Any, logits: Any, bias: Any, k: int, **keywords: Any) -> Verdict:
+def check_route(
+    outputs: object, logits: ArrayLike, bias: ArrayLike | None, k: int, **keywords: object
+) -> Verdict:
     """Raises AssertionError, saying why, unless `outputs` agree with the reference.
 
     `outputs` is what `pallas_fa.route` returns, a dict of routed_weights, indices, shared_weights
@@ -61,7 +66,7 @@ def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:
     return {name: convert(value) for name, value in values.items()}
 
 
-def _named(outputs: Any, known: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _named(outputs: object, known: tuple[str, ...]) -> dict[str, np.ndarray]:
     if not isinstance(outputs, Mapping):
         results = outputs if isinstance(outputs, tuple | list) else [outputs]
         outputs = dict(zip(known, results, strict=False))

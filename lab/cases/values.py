@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 CHUNK_ELEMENTS = 2**20
 _DTYPE_NAMES = {
@@ -17,7 +18,7 @@ _DTYPE_NAMES = {
 }
 
 
-def float_dtype(name: Any) -> np.dtype[Any]:
+def float_dtype(name: DTypeLike) -> np.dtype:
     key = name.strip().lower() if isinstance(name, str) else np.dtype(name).name
     if key not in _DTYPE_NAMES:
         raise ValueError(f"dtype={name!r} must be float16, bfloat16 or float32")
@@ -28,7 +29,7 @@ def float_dtype(name: Any) -> np.dtype[Any]:
 class Normal:
     std: float = 1.0
 
-    def draw(self, rng: np.random.Generator, count: int, dtype: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, count: int, dtype: DTypeLike) -> np.ndarray:
         return rng.standard_normal(count, np.float32) * np.float32(self.std)
 
 
@@ -37,7 +38,7 @@ class Uniform:
     low: float
     high: float
 
-    def draw(self, rng: np.random.Generator, count: int, dtype: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, count: int, dtype: DTypeLike) -> np.ndarray:
         return self._stretch(rng.random(count, np.float32))
 
     def _stretch(self, unit: np.ndarray) -> np.ndarray:
@@ -49,7 +50,7 @@ class Uniform:
 class ExampleUniform(Uniform):
     """The values of Huawei's example program. Such tensors share one MT19937, in their order."""
 
-    def draw(self, rng: Any, count: int, dtype: Any) -> np.ndarray:
+    def draw(self, rng: Any, count: int, dtype: DTypeLike) -> np.ndarray:
         words = rng.randint(0, 2**32, count, np.uint32)
         unit = np.minimum(words.astype(np.float32) / np.float32(2**32), np.float32(1 - 2.0**-24))
         values, info = self._stretch(unit), ml_dtypes.finfo(dtype)
@@ -63,7 +64,7 @@ class ExampleUniform(Uniform):
 class Bernoulli:
     chance: float
 
-    def draw(self, rng: np.random.Generator, count: int, dtype: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, count: int, dtype: DTypeLike) -> np.ndarray:
         return rng.random(count, np.float32) < self.chance
 
 
@@ -75,7 +76,7 @@ class Random:
     """A tensor that has not been drawn yet."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     values: Distribution
 
     @property

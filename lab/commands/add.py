@@ -184,7 +184,7 @@ def _add_lists(
 
 
 def _add_tensors(
-    target: _Target, files: list[Path], renames: dict[str, str], params: Row, dtype: Any
+    target: _Target, files: list[Path], renames: dict[str, str], params: Row, dtype: np.dtype | None
 ) -> list[Row]:
     found = arrays.read_tensors(files, renames)
     name = target.name or files[0].stem

@@ -5,12 +5,13 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lab import backends, cases, output, sweep
 from lab.commands import options
+from lab.compare import Row
 from lab.explain import Explanation, explain
 from npu_runner.store import Store, StoreError
 
@@ -68,7 +69,7 @@ def command(
 
 def _rows(
     store: Store, names: list[str], wanted: list[str] | None
-) -> Iterator[tuple[dict[str, Any], Explanation]]:
+) -> Iterator[tuple[Row, Explanation]]:
     for name in names:
         case = store.read_case(name)
         for backend in map(backends.stored_name, wanted) if wanted else store.run_names(name):
@@ -93,7 +94,7 @@ def _rows(
             yield row, found
 
 
-def _text(store: Store, row: dict[str, Any], lines: list[tuple[str, str]]) -> str:
+def _text(store: Store, row: Row, lines: list[tuple[str, str]]) -> str:
     text = [f"{row['case']}, {row['backend']}: {row['result']}"]
     for label, line in lines:
         text += textwrap.wrap(

@@ -5,13 +5,14 @@ import functools
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lab import backends, cases, output, sweep
 from lab.commands import options
 from lab.commands.run_flags import RunFlags
+from lab.compare import Row
 from lab.explain import explain
 from lab.intake import storing
 from lab.ops import OPS
@@ -175,7 +176,7 @@ def _sizes(recipe: cases.Recipe) -> str:
     return ", ".join(f"{name} {'x'.join(map(str, recipe.tensors[name].shape))}" for name in main)
 
 
-def _describe(recipe: cases.Recipe) -> dict[str, Any]:
+def _describe(recipe: cases.Recipe) -> Row:
     return {
         "tensors": _sizes(recipe),
         "options": " ".join(options_of(recipe)),

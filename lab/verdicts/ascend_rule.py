@@ -6,6 +6,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lab.verdicts.verdict import chunks
 
@@ -51,7 +52,7 @@ class Errors:
         }
 
 
-def errors(got: np.ndarray, expected: np.ndarray, dtype: Any) -> Iterator[Errors]:
+def errors(got: np.ndarray, expected: np.ndarray, dtype: DTypeLike) -> Iterator[Errors]:
     rtol, atol = (0.0078125, 1e-4) if dtype == ml_dtypes.bfloat16 else (0.005, 2.5e-5)
     got, expected = got.reshape(-1), expected.reshape(-1)
     for part in chunks(got.size, 1):
@@ -66,7 +67,7 @@ def errors(got: np.ndarray, expected: np.ndarray, dtype: Any) -> Iterator[Errors
             yield Errors(part.start, actual, wanted, absolute, absolute / size, fails)
 
 
-def judge(got: np.ndarray, expected: np.ndarray, dtype: Any) -> Report:
+def judge(got: np.ndarray, expected: np.ndarray, dtype: DTypeLike) -> Report:
     report = Report(elements=got.size)
     for part in errors(got, expected, dtype):
         report.failing += int(part.fails.sum())

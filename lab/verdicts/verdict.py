@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 CHUNK_ELEMENTS = 2**20
 
@@ -34,7 +34,7 @@ class Verdict:
         got: np.ndarray,
         expected: np.ndarray,
         allowance: np.ndarray,
-        dtype: Any,
+        dtype: DTypeLike,
         rtol: float | None = None,
         sample: np.ndarray | None = None,
     ) -> None:
@@ -97,7 +97,7 @@ def element(name: str, flat_index: int, shape: tuple[int, ...]) -> str:
 
 
 def error_ratios(
-    actual: np.ndarray, wanted: np.ndarray, limit: np.ndarray, dtype: Any, rtol: float | None
+    actual: np.ndarray, wanted: np.ndarray, limit: np.ndarray, dtype: DTypeLike, rtol: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
     info = ml_dtypes.finfo(dtype)
     with np.errstate(all="ignore"):

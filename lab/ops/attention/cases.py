@@ -1,14 +1,16 @@
 """Attention cases with seeded random tensors, from sizes or from the tensors' shapes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from lab.cases import contract, room
 from lab.cases.recipe import Recipe, from_tensors
-from lab.cases.values import Bernoulli, Distribution, Normal, Random, float_dtype
+from lab.cases.values import Bernoulli, Distribution, Normal, Random, Uniform, float_dtype
+from lab.ops.op import Arguments
 from npu_runner.core.layouts import AXES, logical_shape, resolve_kv_layout
 
 type Lengths = int | Sequence[int]
@@ -98,15 +100,15 @@ def attention_of_shapes(
     k_shape: Sequence[int],
     v_shape: Sequence[int],
     *,
-    dtype: Any = "float16",
+    dtype: DTypeLike = "float16",
     values: Distribution | Sequence[Distribution] = Normal(),  # noqa: B008
-    sinks: Any = None,
+    sinks: ArrayLike | Distribution | None = None,
     block_table_shape: Sequence[int] | None = None,
     grad: bool = False,
     lse_grad: bool = False,
     return_lse: bool = True,
     seed: int = 0,
-    source: Mapping[str, Any] | None = None,
+    source: Arguments | None = None,
     **keywords: Any,
 ) -> Recipe:
     """A case from the shapes of q, k and v. `keywords` are those of `flash_attention`.
@@ -123,10 +125,11 @@ def attention_of_shapes(
     }
     room.require_memory(name, sum(tensor.nbytes for tensor in tensors.values()))
     layout = str(keywords.get("layout") or "BSND").upper()
-    if sinks is True or hasattr(sinks, "draw"):
+    if isinstance(sinks := Normal() if sinks is True else sinks, Normal | Uniform):
         heads = tensors["q"].shape[2:3] if layout == "BSND" else tensors["q"].shape[1:2]
-        sinks = Random(heads, _FLOAT32, Normal() if sinks is True else sinks)
-    tensors["sinks"] = None if sinks is False else sinks
+        tensors["sinks"] = Random(heads, _FLOAT32, sinks)
+    elif sinks is not False:
+        tensors["sinks"] = sinks
     if keywords.get("block_table") is None:
         keywords["block_table"] = _shuffled_table(tensors, keywords, block_table_shape, seed)
     keywords["return_lse"] = return_lse or lse_grad
@@ -140,7 +143,7 @@ def attention_of_shapes(
     return from_tensors(name, "attention", tensors, keywords, source, seed)
 
 
-def _shape(argument: str, shape: Any) -> tuple[int, ...]:
+def _shape(argument: str, shape: Sequence[int]) -> tuple[int, ...]:
     sizes = shape if isinstance(shape, list | tuple) else [None]
     if not all(isinstance(n, int | np.integer) and type(n) is not bool and n >= 0 for n in sizes):
         raise ValueError(f"{argument}={shape!r} must be a list of whole numbers, 0 or more")
@@ -158,7 +161,7 @@ def _total(argument: str, lengths: Lengths, batch: int) -> int:
 
 
 def _shuffled_table(
-    tensors: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any, seed: int
+    tensors: Arguments, keywords: Arguments, shape: Sequence[int] | None, seed: int
 ) -> np.ndarray | None:
     """Distinct pages in random order; sequences share pages only if the cache is too small."""
     q, k, v = (tensors[name].shape for name in "qkv")

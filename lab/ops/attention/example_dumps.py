@@ -9,6 +9,7 @@ import numpy as np
 
 from lab import cases, reference
 from lab.intake.dumps import read_dump
+from lab.ops.op import Arguments
 from lab.verdicts import ascend_rule
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.files import Replacement
@@ -109,7 +110,7 @@ def _read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _require_same_inputs(
-    path: Path, theirs: np.ndarray, inputs: Mapping[str, np.ndarray], recipe: cases.Recipe
+    path: Path, theirs: np.ndarray, inputs: Arguments, recipe: cases.Recipe
 ) -> None:
     """The program's reference knows no window, and gives the mean of v to a row with no key."""
     v = inputs["v"].astype(np.float64)

@@ -1,9 +1,9 @@
 """Our rule for attention: every row within what honest rounding causes on this input."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lab.verdicts.verdict import Verdict, chunks, element
 
@@ -12,7 +12,7 @@ FLOAT32_TENSORS = ("lse", "dsinks")
 
 
 def judge(
-    outputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], dtype: Any
+    outputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], dtype: DTypeLike
 ) -> Verdict:
     """Checks the tensors in `outputs` against the result of `lab.reference.attention`."""
     verdict = Verdict(sampled="sampled" in expected)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lab.cases.recipe import Recipe, from_tensors
 from lab.cases.values import Normal, Random, float_dtype
@@ -27,7 +28,7 @@ def router(
     k: int,
     *,
     n_shared: int = 0,
-    dtype: Any = "float16",
+    dtype: DTypeLike = "float16",
     bias: bool = True,
     grad: bool = False,
     seed: int = 0,

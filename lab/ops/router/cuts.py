@@ -43,7 +43,7 @@ def fewer_experts(call: Arguments) -> Iterator[Arguments]:
     experts = width - call.get("n_shared", 0)
     groups = np.arange(experts).reshape(call.get("n_groups", 1), -1)
     size = groups.shape[1]
-    choices: list[Any] = list(portions(size))
+    choices: list[range | np.ndarray] = list(portions(size))
     if 2 < size <= 64:
         choices += [np.delete(np.arange(size), left_out) for left_out in range(1, size - 1)]
     for kept in choices:

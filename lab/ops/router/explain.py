@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lab.ops.findings import Cause, ErrorMap, Explanation, among
 from lab.ops.op import Arguments, Tensors
@@ -35,7 +36,7 @@ class Router:
     n_groups: int = 1
     top_groups: int = 1
     bias_on_logits: bool = False
-    score_dtype: Any = np.float64
+    score_dtype: DTypeLike = np.float64
     group_terms: int = 2
     bias_in_weights: bool = False
     shared_in_sum: bool = True
@@ -266,7 +267,7 @@ def _explain_weights(
     right: Router,
     indices: np.ndarray,
     outputs: Mapping[str, np.ndarray],
-    dtype: Any,
+    dtype: DTypeLike,
     found: Explanation,
 ) -> None:
     """Judged for the backend's own indices, so that a wrong choice is not counted again."""

@@ -1,25 +1,24 @@
 """The router's contract in float64."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 def route(
-    logits: Any,
-    bias: Any,
+    logits: ArrayLike,
+    bias: ArrayLike | None,
     k: int,
     *,
     n_shared: int = 0,
     route_scale: float = 1.0,
-    global_scale: Any = 1.0,
+    global_scale: ArrayLike = 1.0,
     scoring: str = "sigmoid",
     renormalize: bool = True,
     n_groups: int = 1,
     top_groups: int = 1,
-    drouted_weights: Any = None,
-    dshared_weights: Any = None,
-    indices: Any = None,
+    drouted_weights: ArrayLike | None = None,
+    dshared_weights: ArrayLike | None = None,
+    indices: ArrayLike | None = None,
     backend: str = "auto",
     interpret: bool = False,
 ) -> dict[str, np.ndarray]:
@@ -46,7 +45,7 @@ def route(
             chosen[np.isneginf(chosen).all(axis=1)] = 0.0
             chosen = _log_softmax(chosen)
         shares = np.exp(chosen)
-    result = {
+    result: dict[str, np.ndarray] = {
         "routed_weights": factor * shares[:, :k],
         "indices": np.asarray(indices, np.int32),
         "shared_weights": factor * shares[:, k:],
@@ -71,7 +70,9 @@ def route(
     return result | {"dlogits": dlogits, "size.dlogits": size}
 
 
-def selection_scores(routed: Any, bias: Any, scoring: str) -> tuple[np.ndarray, np.ndarray]:
+def selection_scores(
+    routed: ArrayLike, bias: ArrayLike | None, scoring: str
+) -> tuple[np.ndarray, np.ndarray]:
     """Each expert's score, and the size of one float32 ulp in computing it."""
     routed = np.asarray(routed).astype(np.float64)
     bias = np.zeros(routed.shape[1]) if bias is None else np.asarray(bias, np.float64)

@@ -6,6 +6,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from lab.ops.router import reference as router_op
 from lab.verdicts.verdict import Verdict
@@ -18,14 +19,14 @@ MAX_GROUP_CHOICES = 1000
 NEAR_TIE, TIE_ORDER, WRONG = range(3)
 
 
-def rtol_of(dtype: Any) -> float:
+def rtol_of(dtype: DTypeLike) -> float:
     return 2.0**-7 if dtype == ml_dtypes.bfloat16 else 1e-3
 
 
 def judge(
     outputs: Mapping[str, np.ndarray],
     logits: np.ndarray,
-    bias: Any,
+    bias: ArrayLike | None,
     k: int,
     *,
     ordered_ties: bool = True,

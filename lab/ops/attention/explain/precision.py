@@ -6,10 +6,10 @@ we cannot know, so there the errors can often be matched only in size.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.findings import Cause
@@ -62,7 +62,7 @@ _FIXES = {
 }
 
 
-def _stepwise(a: np.ndarray, b: np.ndarray, step: int, dtype: Any) -> np.ndarray:
+def _stepwise(a: np.ndarray, b: np.ndarray, step: int, dtype: DTypeLike) -> np.ndarray:
     """a @ b with the running sum rounded to `dtype` after every `step` terms."""
     if not step:
         return a @ b
@@ -74,7 +74,7 @@ def _stepwise(a: np.ndarray, b: np.ndarray, step: int, dtype: Any) -> np.ndarray
     return np.array([np.add.accumulate(each, dtype=dtype)[-1] for each in terms], np.float64)
 
 
-def _emulate(call: AttentionCall, scheme: _Scheme, dtype: Any, name: str) -> np.ndarray:
+def _emulate(call: AttentionCall, scheme: _Scheme, dtype: DTypeLike, name: str) -> np.ndarray:
     def low(x: np.ndarray) -> np.ndarray:
         return x.astype(dtype).astype(np.float64)
 

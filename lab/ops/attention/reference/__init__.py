@@ -1,10 +1,11 @@
 """The attention contract in float64: layouts and masks here, the arithmetic in `head`."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lab.ops.attention.reference import blas, layouts
 from lab.ops.attention.reference.head import Head, solve
@@ -17,31 +18,31 @@ IGNORED_KEYWORDS = frozenset(
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
     scale: float | None = None,
     causal: bool = False,
-    window: Any = None,
-    q_offset: Any = None,
-    prefix: Any = None,
-    mask: Any = None,
-    sinks: Any = None,
+    window: Sequence[int | None] | None = None,
+    q_offset: ArrayLike | None = None,
+    prefix: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     softcap: float | None = None,
     layout: str = "BSND",
     layout_kv: str | None = None,
     layout_out: str | None = None,
-    cu_seqlens_q: Any = None,
-    cu_seqlens_kv: Any = None,
-    seqused_q: Any = None,
-    seqused_kv: Any = None,
-    block_table: Any = None,
-    dout: Any = None,
-    dlse: Any = None,
+    cu_seqlens_q: ArrayLike | None = None,
+    cu_seqlens_kv: ArrayLike | None = None,
+    seqused_q: ArrayLike | None = None,
+    seqused_kv: ArrayLike | None = None,
+    block_table: ArrayLike | None = None,
+    dout: ArrayLike | None = None,
+    dlse: ArrayLike | None = None,
     sample_rows: int | None = None,
     threads: int = 1,
-    **ignored: Any,
+    **ignored: object,
 ) -> dict[str, np.ndarray]:
     """What `pallas_fa.flash_attention` must return for the same arguments, in float64.
 
@@ -126,7 +127,7 @@ def attention(
                 scale=dim**-0.5 if scale is None else float(scale),
                 softcap=softcap,
                 precision=Precision.of(q.dtype),
-                dout=rows(dout, outs) if wants_gradients else None,
+                dout=rows(np.asarray(dout), outs) if wants_gradients else None,
                 dlse=rows(dlse, lses)[:, 0],
             )
             solved = solve(head)
@@ -160,13 +161,17 @@ def attention(
     return result | {f"allowance.{name}": value for name, value in allowances.items()}
 
 
-def of_sequence(value: Any, sequence: int) -> int:
+def of_sequence(value: ArrayLike | None, sequence: int) -> int:
     values = np.ravel(0 if value is None else value)
     return int(values[sequence if len(values) > 1 else 0])
 
 
 def key_ranges(
-    diagonal: np.ndarray, kv_length: int, causal: bool, window: Any, prefix: int
+    diagonal: np.ndarray,
+    kv_length: int,
+    causal: bool,
+    window: Sequence[int | None] | None,
+    prefix: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     first, end = np.zeros_like(diagonal), np.full_like(diagonal, kv_length)
     left, right = (None, None) if window is None else window

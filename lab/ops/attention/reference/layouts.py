@@ -1,9 +1,9 @@
 """Finds one head of one sequence in an array of any layout."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 DENSE_LAYOUTS = ("BSND", "BNSD", "TND")
 PAGED_LAYOUTS = ("PA_ND", "PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
@@ -68,18 +68,23 @@ def resolve_kv_layout(layout: str, k: np.ndarray, v: np.ndarray, dim: int) -> st
 
 
 def locate(
-    side: str, array: np.ndarray, layout: str, cu_seqlens: Any, seqused: Any, table: Any = None
+    side: str,
+    array: np.ndarray,
+    layout: str,
+    cu_seqlens: ArrayLike | None,
+    seqused: ArrayLike | None,
+    table: ArrayLike | None = None,
 ) -> Sequences:
     """Describes the `side` ("q" or "kv") of a call, refusing lengths that do not fit."""
     allowed = DENSE_LAYOUTS + (PAGED_LAYOUTS if side == "kv" else ())
     if layout not in allowed:
         raise ValueError(f"the layout of {side} is {layout!r}; use one of {', '.join(allowed)}")
-    starts = np.zeros(0, np.int64)
+    starts, pages = np.zeros(0, np.int64), None
     if layout in PAGED_LAYOUTS:
         if table is None or seqused is None:
             raise ValueError(f"layout_kv={layout!r} needs block_table and seqused_kv")
-        table = np.asarray(table)
-        room = np.full(len(table), table.shape[1] * page_size(array, layout))
+        pages = np.asarray(table)
+        room = np.full(len(pages), pages.shape[1] * page_size(array, layout))
     elif layout == "TND":
         if cu_seqlens is None:
             raise ValueError(f"layout TND needs cu_seqlens_{side}")
@@ -92,4 +97,4 @@ def locate(
     lengths = room if seqused is None else np.asarray(seqused, np.int64)
     if lengths.shape != room.shape or (lengths < 0).any() or (lengths > room).any():
         raise ValueError(f"seqused_{side}={lengths} must lie between 0 and {room}")
-    return Sequences(layout, lengths, starts, table)
+    return Sequences(layout, lengths, starts, pages)

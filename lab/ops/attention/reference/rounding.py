@@ -1,10 +1,10 @@
 """How large honest rounding errors are. docs/verdicts.md derives each term."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 FLOAT32_ULP = 2.0**-23
 # A rounding error is uniform within its bound, so four root-sum-squares of the bounds are at
@@ -23,7 +23,7 @@ class Precision:
     flush: float  # smaller values round to zero
 
     @classmethod
-    def of(cls, dtype: Any) -> "Precision":
+    def of(cls, dtype: DTypeLike) -> "Precision":
         info = ml_dtypes.finfo(dtype)
         return cls(
             unit=max(float(info.eps) / 2, 4 * FLOAT32_ULP),
