@@ -10,7 +10,7 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -26,29 +26,39 @@ _LOWERING_PLATFORM = {"gpu": "cuda", "tpu": "tpu"}
 
 
 def choose(
-    op: str, table: Table, backend: str, interpret: bool, unsupported: str | None = None
+    op: str,
+    table: Table,
+    backend: str,
+    interpret: bool,
+    unsupported: str | Callable[[str], str | None] | None = None,
 ) -> str:
     """The name of the backend that runs this call of `op`.
 
-    `unsupported` says why the Pallas kernels cannot take the call, if they cannot.
+    `unsupported` says why the Pallas kernels cannot take the call, if they cannot. As a function,
+    it says so of the backend that it is asked about.
     """
+
+    def obstacle(name: str) -> str | None:
+        return (
+            unsupported(name) if callable(unsupported) else None if name == "xla" else unsupported
+        )
+
     check_choice(op, table, backend, interpret)
-    if backend != "auto":
-        if unsupported and backend != "xla":
-            raise ValueError(
-                f"backend={backend!r} cannot run this {op} call: {unsupported}; use backend='xla'"
-            )
-        return backend
-    kernels = [name for name in table if name != "xla" and (interpret or available(name))]
-    if kernels and not unsupported:
-        return kernels[0]
-    device = _default_device()
-    if device.platform != "cpu":
-        _warn_once(op, unsupported if kernels else f"it has no kernel for {device.device_kind}")
-    return "xla"
+    if backend == "auto":
+        kernels = [name for name in table if name != "xla" and (interpret or available(name))]
+        device, backend = _default_device(), "xla"
+        reason = obstacle(kernels[0]) if kernels else f"it has no kernel for {device.device_kind}"
+        if reason is None:
+            return kernels[0]
+        if device.platform != "cpu":
+            _warn_once(op, reason)
+    if reason := obstacle(backend):
+        advice = "" if obstacle("xla") else "; use backend='xla'"
+        raise ValueError(f"backend={backend!r} cannot run this {op} call: {reason}{advice}")
+    return backend
 
 
-def check_choice(op: str, table: Table, backend: Any, interpret: Any) -> None:
+def check_choice(op: str, table: Table, backend: object, interpret: object) -> None:
     if not isinstance(backend, str) or backend not in ("auto", *table):
         allowed = ", ".join(repr(name) for name in ("auto", *table))
         raise ValueError(f"backend={backend!r} is not a backend of {op}; use one of {allowed}")
@@ -109,7 +119,7 @@ def _warn_once(op: str, reason: str) -> None:
     )
 
 
-def _refuse(*_: Any, name: str) -> NoReturn:
+def _refuse(*_: object, name: str) -> NoReturn:
     raise RuntimeError(
         f"backend={name!r} needs {_HARDWARE[name]}, but JAX's device is "
         f"{_default_device().device_kind!r}; use backend='xla', or interpret=True to run the "
@@ -117,7 +127,7 @@ def _refuse(*_: Any, name: str) -> NoReturn:
     )
 
 
-def _lower(context: Any, x: Any, *, name: str) -> list[Any]:
+def _lower(context: mlir.LoweringRuleContext, x: object, *, name: str) -> list[object]:
     if _LOWERING_PLATFORM[name] not in context.module_context.platforms:
         _refuse(name=name)
     return [x]

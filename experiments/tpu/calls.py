@@ -11,20 +11,20 @@ from experiments.tpu.steps import Steps
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu import mask
-from pallas_fa.attention.tpu.schedule import Visit, block_range, list_visits
+from pallas_fa.attention.tpu.schedule import Item, block_range, list_items
 from pallas_fa.attention.tpu.tiling import Tiling, backward_tiling, forward_tiling
 
 
 def head_cycles(setting: Setting, steps: Steps, length: int) -> int:
     """Of one head with `length` queries and keys. A block that is skipped counts as free."""
     spec, operands = _describe(setting, length)
-    visits = list_visits(spec, operands.sequences, Tiling(setting.rows, setting.keys))
+    items = list_items(spec, operands.sequences, Tiling(setting.rows, setting.keys))
     total = 0
-    for visit in map(Visit._make, zip(*np.broadcast_arrays(*visits), strict=True)):
-        first, stop = block_range(visit, setting.keys)
+    for item in map(Item._make, zip(*np.broadcast_arrays(*items), strict=True)):
+        first, stop = block_range(item, setting.keys)
         # The forward pass takes its first maxima from the last block, in a masked step.
         candidates = range(first, stop if setting.backward else stop - 1)
-        unmasked = sum(mask.is_open(visit, i * setting.keys, setting.keys) for i in candidates)
+        unmasked = sum(mask.is_full(item, i * setting.keys, setting.keys) for i in candidates)
         total += steps.tile + unmasked * steps.unmasked + (stop - first - unmasked) * steps.masked
     return int(total)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_fa.attention.lengths import as_array, is_int
+from pallas_fa.attention.problem import Array
 
 TEMPLATE_SHAPE = (2048, 2048)  # the fixed triangle that stands for a causal or window mask
 
@@ -20,7 +20,7 @@ class UnsupportedArgument(ValueError, NotImplementedError):
     """An argument that Ascend takes asks for something that these kernels do not compute."""
 
 
-def refuse(feature: str, **arguments: Any) -> None:
+def refuse(feature: str, **arguments: object) -> None:
     """Raises for the first of `arguments` that is not None."""
     for name, value in arguments.items():
         if value is not None:
@@ -29,13 +29,13 @@ def refuse(feature: str, **arguments: Any) -> None:
             )
 
 
-def check_choice(name: str, value: Any, allowed: Collection[int]) -> int:
+def check_choice(name: str, value: object, allowed: Collection[int]) -> int:
     if not is_int(value) or value not in allowed:
         raise ValueError(f"{name}={value!r} must be one of {', '.join(map(str, allowed))}")
     return int(value)
 
 
-def check_tensors(**tensors: Any) -> None:
+def check_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, jax.Array | np.ndarray):
             raise ValueError(
@@ -48,7 +48,7 @@ def check_tensors(**tensors: Any) -> None:
             )
 
 
-def visible(name: str, hidden: Any) -> Any:
+def keep_mask(name: str, hidden: object) -> Array:
     """An Ascend mask (1 = hidden; three axes are B, Sq, Skv) as one of ours (True = attend)."""
     hidden = as_array(name, hidden)
     if hidden.dtype not in (np.bool_, np.int8, np.uint8):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+
+import jax
 
 from pallas_fa.attention.layouts import QUERY_LAYOUTS
 from pallas_fa.attention.lengths import is_int
 
 
-def check_layout(layout: Any, allowed: Collection[str]) -> str:
+def check_layout(layout: object, allowed: Collection[str]) -> str:
     if not isinstance(layout, str) or layout.upper() not in allowed:
         raise ValueError(f"input_layout={layout!r} must be one of {', '.join(allowed)}")
     return layout.upper()
@@ -20,7 +21,7 @@ def native(layout: str) -> str:
     return layout if layout in QUERY_LAYOUTS else "TND" if "T" in layout else "BSND"
 
 
-def to_native(name: str, x: Any, layout: str, heads: tuple[str, Any]) -> Any:
+def to_native(name: str, x: jax.Array, layout: str, heads: tuple[str, int]) -> jax.Array:
     """`x` in `native(layout)`. `heads` is the argument that counts its heads, with its value."""
     argument, count = heads
     if not is_int(count) or count < 1:
@@ -34,10 +35,10 @@ def to_native(name: str, x: Any, layout: str, heads: tuple[str, Any]) -> Any:
     return _transpose(x, layout.replace("H", "ND"), native(layout))
 
 
-def from_native(x: Any, layout: str) -> Any:
+def from_native(x: jax.Array, layout: str) -> jax.Array:
     x = _transpose(x, native(layout), layout.replace("H", "ND"))
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) if "H" in layout else x
 
 
-def _transpose(x: Any, source: str, target: str) -> Any:
+def _transpose(x: jax.Array, source: str, target: str) -> jax.Array:
     return x if source == target else x.transpose([source.index(axis) for axis in target])

@@ -171,8 +171,8 @@ def flash_attn(
     layout_out: str = "BSND",
     return_softmax_lse: bool = False,
     dropout_p: float = 0.0,
-    seed: Any = None,
-    offset: Any = None,
+    seed: object = None,
+    offset: object = None,
     *,
     prefix: ArrayLike | None = None,
     backend: str = "auto",
@@ -199,7 +199,7 @@ def flash_attn(
         raise ValueError(f"prefix={prefix!r} needs mask_mode=3, not mask_mode={mask_mode}")
     is_template = mask_mode >= PREFIX_CAUSAL and np.shape(attn_mask) == arguments.TEMPLATE_SHAPE  # type: ignore[arg-type]
     if attn_mask is not None and not is_template:
-        keywords["mask"] = arguments.visible("attn_mask", attn_mask)
+        keywords["mask"] = arguments.keep_mask("attn_mask", attn_mask)
     is_default_scale = known(softmax_scale) is not None and np.all(known(softmax_scale) == 0)
     keywords |= {
         "scale": None if is_default_scale else softmax_scale,
@@ -271,31 +271,31 @@ def flash_attn_grad(
         return flash_attn(*qkv, None, *lengths, *rest, **keywords)[0]
 
     arguments.check_tensors(q=q, k=k, v=v, dout=dout)
-    out, pull_back = jax.vjp(forward, (q, k, v), sinks)
+    out, vjp = jax.vjp(forward, (q, k, v), sinks)
     if np.shape(dout) != out.shape:
         raise ValueError(f"dout has shape {np.shape(dout)}; it must be the output's, {out.shape}")
-    (dq, dk, dv), dsink = pull_back(jnp.asarray(dout, out.dtype))
+    (dq, dk, dv), dsink = vjp(jnp.asarray(dout, out.dtype))
     return dq, dk, dv, jnp.zeros(0, jnp.float32) if sinks is None else dsink
 
 
-def _traced(tree: Any) -> bool:
+def _traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _snapshot(name: str, lengths: Any) -> Any:
+def _snapshot(name: str, lengths: object) -> Any:
     """A serving loop may update its NumPy lengths in place, which must not revive an old plan."""
     array = as_ints(name, lengths)
     return array.copy() if isinstance(array, np.ndarray) else array
 
 
-def _bound(name: str, value: Any) -> int | None:
+def _bound(name: str, value: object) -> int | None:
     """An int for which Ascend writes -1 to mean "none"."""
     if value is not None and (not is_int(value) or value < -1):
         raise ValueError(f"{name}={value!r} must be an int, 0 or more, or -1 for none")
     return None if value is None or value == -1 else int(value)
 
 
-def _mask_keywords(mask_mode: Any, win_left: Any, win_right: Any) -> dict[str, Any]:
+def _mask_keywords(mask_mode: object, win_left: object, win_right: object) -> dict[str, Any]:
     mode = arguments.check_choice("mask_mode", mask_mode, MASK_MODES)
     window = _bound("win_left", win_left), _bound("win_right", win_right)
     if mode == WINDOW:

@@ -14,13 +14,14 @@ from pallas_fa.ascend.sparse import UNBOUNDED
 from pallas_fa.attention.api import flash_attention
 from pallas_fa.attention.layouts import logical_shape
 from pallas_fa.attention.lengths import known
+from pallas_fa.attention.problem import Ints
 
 FUSION_LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
 INFER_LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
 )
-STATISTIC_LANES = 8
+ROW_STATS_LANES = 8
 _QUANTISATION_PREFIXES = ("dequant_scale_", "dequant_offset_", "quant_scale_", "quant_offset_")
 _NAMES = {
     "q": "query",
@@ -36,28 +37,28 @@ _NAMES = {
 
 
 def npu_fusion_attention(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
     head_num: int,
     input_layout: str,
-    pse: Any = None,
-    padding_mask: Any = None,
-    atten_mask: Any = None,
+    pse: jax.Array | None = None,
+    padding_mask: jax.Array | None = None,
+    atten_mask: jax.Array | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
     pre_tockens: int = UNBOUNDED,
     next_tockens: int = UNBOUNDED,
     inner_precise: int = 0,
-    prefix: Any = None,
-    actual_seq_qlen: Any = None,
-    actual_seq_kvlen: Any = None,
+    prefix: jax.Array | None = None,
+    actual_seq_qlen: jax.Array | None = None,
+    actual_seq_kvlen: jax.Array | None = None,
     sparse_mode: int = 0,
     gen_mask_parallel: bool = True,
     sync: bool = False,
     softmax_layout: str = "",
-    sink: Any = None,
-    dropout_mask: Any = None,
+    sink: jax.Array | None = None,
+    dropout_mask: jax.Array | None = None,
     seed: int = 0,
     offset: int = 0,
     *,
@@ -88,7 +89,7 @@ def npu_fusion_attention(
     k = axes.to_native("key", key, layout, ("key's head count", heads_kv))
     v = axes.to_native("value", value, layout, ("key's head count", heads_kv))
 
-    keywords = {"layout": axes.native(layout), "scale": scale, "sinks": sink}
+    keywords: dict[str, Any] = {"layout": axes.native(layout), "scale": scale, "sinks": sink}
     if layout == "TND":
         keywords["cu_seqlens_q"] = sparse.running_totals("actual_seq_qlen", actual_seq_qlen)
         keywords["cu_seqlens_kv"] = sparse.running_totals("actual_seq_kvlen", actual_seq_kvlen)
@@ -106,25 +107,25 @@ def npu_fusion_attention(
         )
 
     if layout == "TND":
-        lse = lse.T if softmax_layout else _heads_first(lse, keywords["cu_seqlens_q"])
-    most = jnp.broadcast_to(lse[..., None], (*lse.shape, STATISTIC_LANES))
+        lse = lse.T if softmax_layout else _head_major(lse, keywords["cu_seqlens_q"])
+    row_max = jnp.broadcast_to(lse[..., None], (*lse.shape, ROW_STATS_LANES))
     unused = jnp.zeros(0, out.dtype)
-    return axes.from_native(out, layout), most, jnp.ones_like(most), unused, seed, offset, 0
+    return axes.from_native(out, layout), row_max, jnp.ones_like(row_max), unused, seed, offset, 0
 
 
 def npu_fused_infer_attention_score_v2(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
     *,
-    query_rope: Any = None,
-    key_rope: Any = None,
-    pse_shift: Any = None,
-    atten_mask: Any = None,
-    actual_seq_qlen: Any = None,
-    actual_seq_kvlen: Any = None,
-    block_table: Any = None,
-    learnable_sink: Any = None,
+    query_rope: jax.Array | None = None,
+    key_rope: jax.Array | None = None,
+    pse_shift: jax.Array | None = None,
+    atten_mask: jax.Array | None = None,
+    actual_seq_qlen: jax.Array | None = None,
+    actual_seq_kvlen: jax.Array | None = None,
+    block_table: jax.Array | None = None,
+    learnable_sink: jax.Array | None = None,
     num_query_heads: int = 1,
     num_key_value_heads: int = 0,
     softmax_scale: float = 1.0,
@@ -158,7 +159,7 @@ def npu_fused_infer_attention_score_v2(
     heads_kv = ("num_key_value_heads", num_key_value_heads or num_query_heads)
     paged, ragged = block_table is not None, "T" in layout
 
-    def keys(name: str, x: Any) -> Any:
+    def keys(name: str, x: jax.Array) -> jax.Array:
         if paged:
             return _cache(name, x, heads_kv, block_size)
         return axes.to_native(name, x, layout, heads_kv)
@@ -170,7 +171,7 @@ def npu_fused_infer_attention_score_v2(
     )
     if (query_rope is None) != (key_rope is None):
         raise ValueError("query_rope and key_rope must be given together")
-    if query_rope is not None:
+    if query_rope is not None and key_rope is not None:
         q = jnp.concatenate([q, axes.to_native("query_rope", query_rope, layout, heads_q)], -1)
         k = jnp.concatenate([k, keys("key_rope", key_rope)], 2 if k.ndim == 5 else -1)
 
@@ -201,7 +202,7 @@ def npu_fused_infer_attention_score_v2(
         if has_band or mode == sparse.TOP_LEFT:
             _warn_ignored(mode, band, "the query has one token")
         if atten_mask is not None and mode <= sparse.DENSE:
-            mask = arguments.visible("atten_mask", atten_mask)
+            mask = arguments.keep_mask("atten_mask", atten_mask)
             keywords["mask"] = mask[:, None, None] if mask.ndim == 2 else mask
     elif atten_mask is not None:
         keywords |= sparse.mask_keywords(mode, atten_mask, band, _diagonal(q, k, keywords))
@@ -242,7 +243,7 @@ def _warn_ignored(mode: int, band: dict[str, int], why: str) -> None:
     )
 
 
-def _cache(name: str, x: Any, heads: tuple[str, int], block_size: int) -> Any:
+def _cache(name: str, x: jax.Array, heads: tuple[str, int], block_size: int) -> jax.Array:
     """A cache of (blocks, block_size, H) or (blocks, N, block_size, D), or an NZ one."""
     if x.ndim != 5:
         x = axes.to_native(name, x, "BSH" if x.ndim == 3 else "BNSD", heads)
@@ -251,12 +252,12 @@ def _cache(name: str, x: Any, heads: tuple[str, int], block_size: int) -> Any:
     return x
 
 
-def _extent_kv(k: Any, keywords: dict[str, Any]) -> int:
+def _extent_kv(k: jax.Array, keywords: dict[str, Any]) -> int:
     tokens = logical_shape(keywords.get("layout_kv", keywords["layout"]), k.shape)[1]
     return tokens * np.shape(keywords["block_table"])[-1] if "block_table" in keywords else tokens
 
 
-def _diagonal(q: Any, k: Any, keywords: dict[str, Any]) -> Any:
+def _diagonal(q: jax.Array, k: jax.Array, keywords: dict[str, Any]) -> Any:
     """Lkv - Lq: an int, or one for each sequence."""
 
     def lengths(side: str, extent: int) -> Any:
@@ -273,7 +274,7 @@ def _diagonal(q: Any, k: Any, keywords: dict[str, Any]) -> Any:
     return keys - queries
 
 
-def _fit(mask: Any, rows: int, keys: int) -> Any:
+def _fit(mask: jax.Array, rows: int, keys: int) -> jax.Array:
     """Ascend lets a mask be larger than the scores, or stop at the last block that is used."""
     if mask.ndim < 2:
         return mask
@@ -282,16 +283,16 @@ def _fit(mask: Any, rows: int, keys: int) -> Any:
     return jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, missing)]) if missing else mask
 
 
-def _places(totals: Any, tokens: int) -> tuple[jax.Array, jax.Array]:
+def _token_positions(totals: Ints, tokens: int) -> tuple[jax.Array, jax.Array]:
     """Each token's sequence and its position there. Tokens past the end get sequence B."""
     sequence = jnp.searchsorted(jnp.asarray(totals)[1:], jnp.arange(tokens), side="right")
     return sequence, jnp.arange(tokens) - jnp.asarray(totals)[sequence]
 
 
-def _heads_first(lse: jax.Array, totals: Any) -> jax.Array:
+def _head_major(lse: jax.Array, totals: Ints) -> jax.Array:
     """Ascend's default: an array of shape (T, N) whose memory holds each sequence as (N, Lq)."""
     heads, tokens = lse.shape
-    sequence, position = _places(totals, tokens)
+    sequence, position = _token_positions(totals, tokens)
     bounds = jnp.append(jnp.asarray(totals), tokens)
     start, length = bounds[sequence], jnp.diff(bounds)[sequence]
     index = start * heads + jnp.arange(heads)[:, None] * length + position
@@ -299,7 +300,14 @@ def _heads_first(lse: jax.Array, totals: Any) -> jax.Array:
 
 
 def _attend_padded(
-    q: Any, k: Any, v: Any, *, cu_seqlens_q: Any, cu_seqlens_kv: Any, mask: Any, **keywords: Any
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    cu_seqlens_q: Ints,
+    cu_seqlens_kv: Ints,
+    mask: jax.Array,
+    **keywords: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """TND under one dense (longest Lq, longest Lkv) mask, by way of a padded copy."""
     if mask.ndim != 2:
@@ -318,6 +326,6 @@ def _attend_padded(
         padded.append(jnp.take(x, totals[:-1, None] + np.arange(extent), axis=0, mode="clip"))
     keywords.update(layout="BSND", mask=mask)
     out, lse = flash_attention(*padded, **keywords)
-    places = _places(cu_seqlens_q, len(q))
-    lse = lse.swapaxes(1, 2).at[places].get(mode="fill", fill_value=-np.inf)
-    return out.at[places].get(mode="fill", fill_value=0), lse.T
+    positions = _token_positions(cu_seqlens_q, len(q))
+    lse = lse.swapaxes(1, 2).at[positions].get(mode="fill", fill_value=-np.inf)
+    return out.at[positions].get(mode="fill", fill_value=0), lse.T

@@ -16,12 +16,12 @@ SCORINGS = ("softmax", "sigmoid")  # by norm_type
 
 
 def npu_moe_gating_top_k(
-    x: Any,
+    x: jax.Array,
     k: int,
     *,
-    bias: Any = None,
-    input_ids: Any = None,
-    tid2eid: Any = None,
+    bias: jax.Array | None = None,
+    input_ids: jax.Array | None = None,
+    tid2eid: jax.Array | None = None,
     k_group: int = 1,
     group_count: int = 1,
     group_select_mode: int = 0,
@@ -51,7 +51,7 @@ def npu_moe_gating_top_k(
     bias = None if bias is None else bias.astype(jnp.float32)
     groups = {"n_groups": group_count, "top_groups": k_group}
 
-    def choose(logits: Any, bias: Any, k: int, **keywords: Any) -> Any:
+    def choose(logits: jax.Array, bias: jax.Array | None, k: int, **keywords: Any) -> Any:
         with arguments.renamed(logits="x", n_groups="group_count", top_groups="k_group"):
             return route(logits, bias, k, scoring=scoring, renormalize=False, **keywords)[:2]
 

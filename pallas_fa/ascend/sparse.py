@@ -10,13 +10,14 @@ import numpy as np
 
 from pallas_fa.ascend import arguments
 from pallas_fa.attention.lengths import as_ints, known
+from pallas_fa.attention.problem import Int, Ints
 
 DEFAULT, DENSE, TOP_LEFT, BOTTOM_RIGHT, BAND, PREFIX, PREFIX_TEMPLATE = range(7)
 UNBOUNDED = 2**31 - 1
 _PREFIX_TEMPLATE_SHAPE = (3072, 2048)
 
 
-def running_totals(name: str, totals: Any) -> Any:
+def running_totals(name: str, totals: Ints | None) -> Ints:
     """`cu_seqlens` from totals that lack the leading 0. Zeros at the end are unused sequences."""
     totals = _list(name, totals)
     if (values := known(totals)) is None:
@@ -27,7 +28,7 @@ def running_totals(name: str, totals: Any) -> Any:
     return np.maximum.accumulate(np.append(0, values)).astype(np.int32)
 
 
-def per_sequence(name: str, lengths: Any, batch: int) -> Any:
+def per_sequence(name: str, lengths: Ints | None, batch: int) -> Ints | None:
     """`seqused` from one length for all, or from a list of at least `batch`."""
     if lengths is None:
         return None
@@ -37,7 +38,7 @@ def per_sequence(name: str, lengths: Any, batch: int) -> Any:
     return lengths.repeat(batch) if len(lengths) == 1 else lengths[:batch]
 
 
-def _list(name: str, values: Any) -> Any:
+def _list(name: str, values: object) -> Ints:
     array = as_ints(name, values)
     if array is None or array.ndim != 1:
         raise ValueError(f"{name}={values!r} must be a list of ints for this layout")
@@ -45,12 +46,12 @@ def _list(name: str, values: Any) -> Any:
 
 
 def mask_keywords(
-    mode: int, atten_mask: Any, band: dict[str, int], diagonal: Any, prefix: Any = None
+    mode: int, atten_mask: jax.Array, band: dict[str, int], diagonal: Int, prefix: object = None
 ) -> dict[str, Any]:
     """`band` holds the two token counts by name, left first. `diagonal` is Lkv - Lq."""
     keywords: dict[str, Any] = {}
     if mode in (DEFAULT, DENSE, PREFIX):
-        keywords["mask"] = arguments.visible("atten_mask", atten_mask)
+        keywords["mask"] = arguments.keep_mask("atten_mask", atten_mask)
     else:
         template = _PREFIX_TEMPLATE_SHAPE if mode == PREFIX_TEMPLATE else arguments.TEMPLATE_SHAPE
         shape = np.shape(atten_mask)
@@ -68,7 +69,7 @@ def mask_keywords(
     return keywords | {"causal": mode != DENSE, "q_offset": 0 if mode == TOP_LEFT else None}
 
 
-def _band(band: dict[str, int], diagonal: Any, top_left: bool) -> dict[str, Any]:
+def _band(band: dict[str, int], diagonal: Int, top_left: bool) -> dict[str, Any]:
     """A negative side moves the band off the diagonal; our windows move by `q_offset`."""
     left, right = band.values()
     if not all(isinstance(side, int | np.integer) for side in (left, right)) or left + right < 0:

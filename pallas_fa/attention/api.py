@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
-from pallas_fa.attention.arguments import check_arguments, describe
+from pallas_fa.attention.arguments import Extras, check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS, Call, attend
@@ -54,7 +54,7 @@ def flash_attention(
 ) -> Any:
     """softmax(scale * q k^T) v, accumulated in float32, in memory linear in the lengths.
 
-    Query head h uses key head h // (Nq // Nkv). Query i of a sequence with Lq queries and Lkv
+    Query head h uses KV head h // (Nq // Nkv). Query i of a sequence with Lq queries and Lkv
     keys sits at key p = i + Lkv - Lq, so masks align bottom-right. All given masks apply together.
     A row with no key, and a padding row, gives output 0 and gradient 0. What lies past a length
     or in an unused page, NaN included, never reaches a result.
@@ -92,32 +92,9 @@ def flash_attention(
       ValueError: for a bad argument. Concrete lengths and tables are checked; traced ones are
         clamped, so that nothing is read or written out of bounds.
     """
-    spec, extras = check_arguments(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        window=window,
-        q_offset=q_offset,
-        prefix=prefix,
-        mask=mask,
-        sinks=sinks,
-        softcap=softcap,
-        layout=layout,
-        layout_kv=layout_kv,
-        layout_out=layout_out,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_kv=cu_seqlens_kv,
-        seqused_q=seqused_q,
-        seqused_kv=seqused_kv,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_kv=max_seqlen_kv,
-        block_table=block_table,
-        return_lse=return_lse,
-        deterministic=deterministic,
-    )
-    given = {"q": q, "k": k, "v": v, "block_table": block_table, "mask": mask, "sinks": sinks}
+    given = dict(locals())  # so that no argument can be left out here
+    del given["plan"], given["backend"], given["interpret"]
+    spec, extras = check_arguments(**given)
     for name, array in given.items():
         if isinstance(array, jax.ShapeDtypeStruct):
             raise ValueError(f"{name}={array} must be an array with values; or use jax.eval_shape")
@@ -126,7 +103,7 @@ def flash_attention(
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
         _check_planned_lengths(plan, spec, extras.lengths)
-    call, q = choose_backend("flash_attention", spec, backend, interpret, q)
+    call, q = choose_backend("flash_attention", spec, extras, backend, interpret, q)
     out, lse = attend(call, (q, k, v), extras, None if call.backend == "xla" else plan)
     return (out, lse) if spec.return_lse else out
 
@@ -149,11 +126,18 @@ def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
             )
 
 
-def choose_backend(op: str, spec: Spec, backend: str, interpret: bool, q: Any) -> tuple[Call, Any]:
+def choose_backend(
+    op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: ArrayLike
+) -> tuple[Call, jax.Array]:
     """The call, and q tied to the error that a missing device raises."""
-    unsupported = None
-    if spec.dtype.name == "float32":
-        unsupported = "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
+
+    def unsupported(name: str) -> str | None:
+        if spec.dtype.name == "float32" and name != "xla":
+            return "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
+        taken = backends.load(BACKENDS, name).OPTIONS
+        lacking = [option for option in (*spec.options, *extras.arrays) if option not in taken]
+        return f"it does not take {', '.join(lacking)}" if lacking else None
+
     backend = backends.choose(op, BACKENDS, backend, interpret, unsupported)
     q = backends.require_device(backend, interpret, q)
     if not (spec.batch and spec.max_q and spec.max_kv):
@@ -171,7 +155,7 @@ def plan_attention(
     interpret: bool = False,
     **keywords: Any,
 ) -> Plan:
-    """Splits a call's work over the cores. Make it once a step and pass it to every layer.
+    """Splits a call's work over the GPU's SMs. Make it once a step and pass it to every layer.
 
     Takes the arguments of `flash_attention`; q, k and v may be ShapeDtypeStructs, and lengths may
     be traced. `cores` defaults to the device's count. A plan is the same for every backend.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from pallas_fa.attention import layouts
 from pallas_fa.attention.lengths import (
@@ -19,7 +20,7 @@ from pallas_fa.attention.lengths import (
     check_lengths,
     is_int,
 )
-from pallas_fa.attention.problem import PAGED_LAYOUTS, Operands, Spec
+from pallas_fa.attention.problem import PAGED_LAYOUTS, Array, Ints, Operands, Shaped, Spec
 
 DTYPES = ("float16", "bfloat16", "float32")
 MAX_HEAD_DIM = 256
@@ -33,12 +34,10 @@ class Extras(NamedTuple):
     """`Operands` before the lengths are clamped, which is best left until inside a jit."""
 
     lengths: Lengths
-    block_table: Any
-    mask: Any
-    sinks: Any
+    arrays: dict[str, Any]  # the other operands that were given, by name
 
     def operands(self, spec: Spec) -> Operands:
-        return Operands(self.lengths.sequences(spec), self.block_table, self.mask, self.sinks)
+        return Operands(self.lengths.sequences(spec), **self.arrays)
 
 
 def describe(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Spec, Operands]:
@@ -56,26 +55,26 @@ def check_arguments(
     k: Any,
     v: Any,
     *,
-    scale: Any = None,
-    causal: Any = False,
-    window: Any = None,
-    q_offset: Any = None,
-    prefix: Any = None,
-    mask: Any = None,
-    sinks: Any = None,
-    softcap: Any = None,
-    layout: Any = "BSND",
-    layout_kv: Any = None,
-    layout_out: Any = None,
-    cu_seqlens_q: Any = None,
-    cu_seqlens_kv: Any = None,
-    seqused_q: Any = None,
-    seqused_kv: Any = None,
-    max_seqlen_q: Any = None,
-    max_seqlen_kv: Any = None,
-    block_table: Any = None,
-    return_lse: Any = False,
-    deterministic: Any = False,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: ArrayLike | None = None,
+    prefix: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    softcap: float | None = None,
+    layout: str = "BSND",
+    layout_kv: str | None = None,
+    layout_out: str | None = None,
+    cu_seqlens_q: ArrayLike | None = None,
+    cu_seqlens_kv: ArrayLike | None = None,
+    seqused_q: ArrayLike | None = None,
+    seqused_kv: ArrayLike | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    block_table: ArrayLike | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
 ) -> tuple[Spec, Extras]:
     layout_q, layout_kv, layout_out = _layouts(layout, layout_kv, layout_out)
     _check_tensor("q", q, "layout", layout_q)
@@ -85,19 +84,19 @@ def check_arguments(
             raise ValueError(f"{name} has dtype {tensor.dtype}; it must be {q.dtype}, like q")
     batch, extent_q, heads_q, head_dim = layouts.logical_shape(layout_q, q.shape)
     if layout_kv.startswith("PA_NZ"):
-        layout_kv = _nz_variant(layout_kv, head_dim, k.shape, v.shape)
+        layout_kv = layouts.nz_variant(layout_kv, head_dim, k.shape, v.shape)
     outer_kv, extent_kv, heads_kv, head_dim_v = _key_shape(layout_kv, heads_q, head_dim, k, v)
 
     values = (cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv, q_offset, prefix)
     given = GivenLengths(*map(as_ints, GivenLengths._fields, values))
-    block_table = as_ints("block_table", block_table)
-    _check_presence(layout_q, layout_kv, given, block_table)
-    if layout_q == "TND":
+    table = as_ints("block_table", block_table)
+    _check_presence(layout_q, layout_kv, given, table)
+    if given.cu_seqlens_q is not None:
         batch = _ragged_batch(given.cu_seqlens_q)
     page_size = None
     if layout_kv in PAGED_LAYOUTS:
         page_size = extent_kv
-        extent_kv = _paged_extent(batch, page_size, block_table, k.shape)
+        extent_kv = _paged_extent(batch, page_size, table, k.shape)
         extent_kv *= outer_kv > 0  # a cache with no pages has no keys, whatever the table says
     elif layout_kv != "TND" and outer_kv != batch:
         raise ValueError(f"k has batch size {outer_kv} (shape {k.shape}); it must be q's, {batch}")
@@ -130,15 +129,17 @@ def check_arguments(
         raise ValueError(f"prefix={prefix!r} needs causal=True: it widens the causal mask")
     check_lengths(spec, given)
     if page_size is not None:
-        check_block_table(block_table, given.seqused_kv, outer_kv, page_size)
+        check_block_table(table, given.seqused_kv, outer_kv, page_size)
 
     lengths: Lengths = given
     if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
-        lengths = FullLengths(None if q_offset is None else int(q_offset), int(prefix or 0))
-    return spec, Extras(lengths, block_table, _mask(spec, mask), _sinks(spec, sinks))
+        offset, shared = (int(x) if is_int(x) else None for x in values[4:])
+        lengths = FullLengths(offset, shared or 0)
+    arrays = {"block_table": table, "mask": _mask(spec, mask), "sinks": _sinks(spec, sinks)}
+    return spec, Extras(lengths, {name: x for name, x in arrays.items() if x is not None})
 
 
-def _layouts(layout: Any, layout_kv: Any, layout_out: Any) -> tuple[str, str, str]:
+def _layouts(layout: str, layout_kv: str | None, layout_out: str | None) -> tuple[str, str, str]:
     q = kv = out = layouts.canonical_layout("layout", layout, layouts.QUERY_LAYOUTS)
     if layout_kv is not None:
         kv = layouts.canonical_layout("layout_kv", layout_kv, layouts.KEY_LAYOUTS)
@@ -154,7 +155,7 @@ def _layouts(layout: Any, layout_kv: Any, layout_out: Any) -> tuple[str, str, st
     return q, kv, out
 
 
-def _check_tensor(name: str, tensor: Any, argument: str, layout: str) -> None:
+def _check_tensor(name: str, tensor: object, argument: str, layout: str) -> None:
     if not isinstance(tensor, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         raise ValueError(f"{name} is a {type(tensor).__name__}; it must be a JAX or NumPy array")
     axes = layouts.AXES[layout]
@@ -167,22 +168,8 @@ def _check_tensor(name: str, tensor: Any, argument: str, layout: str) -> None:
         raise ValueError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(DTYPES)}")
 
 
-def _nz_variant(layout: str, head_dim: int, k: tuple[int, ...], v: tuple[int, ...]) -> str:
-    """PA_NZ names either arrangement: the shipped one wherever it fits."""
-    variants = ("PA_NZ", "PA_NZ_TOKENS") if layout == "PA_NZ" else (layout,)
-    for variant in variants:
-        keys, values = layouts.logical_shape(variant, k), layouts.logical_shape(variant, v)
-        if k[-1] == v[-1] == layouts.NZ_TILE and keys == (*values[:3], head_dim):
-            return variant
-    shapes = " or ".join(f"({', '.join(layouts.AXES[variant])})" for variant in variants)
-    raise ValueError(
-        f"k has shape {k} and v has shape {v}; with layout_kv={layout!r} and q's head dim "
-        f"D={head_dim} they must be {shapes}"
-    )
-
-
 def _key_shape(
-    layout: str, heads_q: int, head_dim: int, k: Any, v: Any
+    layout: str, heads_q: int, head_dim: int, k: Shaped, v: Shaped
 ) -> tuple[int, int, int, int]:
     """v's logical shape, once k and v are known to fit q and each other."""
     keys, values = (layouts.logical_shape(layout, x.shape) for x in (k, v))
@@ -203,7 +190,9 @@ def _key_shape(
     return values
 
 
-def _check_presence(layout_q: str, layout_kv: str, given: GivenLengths, block_table: Any) -> None:
+def _check_presence(
+    layout_q: str, layout_kv: str, given: GivenLengths, block_table: Ints | None
+) -> None:
     q_side, kv_side = f"layout={layout_q!r}", f"layout_kv={layout_kv!r}"
     paged = layout_kv in PAGED_LAYOUTS
     for argument, value, needed, side, owner in (
@@ -219,13 +208,13 @@ def _check_presence(layout_q: str, layout_kv: str, given: GivenLengths, block_ta
         raise ValueError(f"seqused_kv=None, but {kv_side} needs each sequence's length, int32 (B,)")
 
 
-def _ragged_batch(cu_seqlens_q: Any) -> int:
+def _ragged_batch(cu_seqlens_q: Ints) -> int:
     if len(cu_seqlens_q.shape) != 1 or not cu_seqlens_q.size:
         raise ValueError(f"cu_seqlens_q has shape {cu_seqlens_q.shape}; it must be (B + 1,)")
     return int(cu_seqlens_q.size) - 1
 
 
-def _paged_extent(batch: int, page_size: int, block_table: Any, k: tuple[int, ...]) -> int:
+def _paged_extent(batch: int, page_size: int, block_table: Ints, k: tuple[int, ...]) -> int:
     if page_size not in PAGE_SIZES:
         raise ValueError(
             f"k has block size {page_size} (shape {k}); it must be a multiple of "
@@ -239,7 +228,7 @@ def _paged_extent(batch: int, page_size: int, block_table: Any, k: tuple[int, ..
     return int(block_table.shape[1]) * page_size
 
 
-def _static(argument: str, value: Any) -> Any:
+def _static(argument: str, value: object) -> object:
     """A Python scalar in place of a concrete one-element array."""
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
@@ -247,24 +236,24 @@ def _static(argument: str, value: Any) -> Any:
             "time: list it in static_argnames, and compute it with math or NumPy, not jax.numpy"
         )
     is_scalar = isinstance(value, jax.Array | np.ndarray | np.generic) and value.size == 1
-    return value.item() if is_scalar else value
+    return np.asarray(value).item() if is_scalar else value
 
 
-def flag(argument: str, value: Any) -> bool:
+def flag(argument: str, value: object) -> bool:
     value = _static(argument, value)
     if not isinstance(value, int) or value not in (0, 1):
         raise ValueError(f"{argument}={value!r} must be True or False")
     return bool(value)
 
 
-def finite(argument: str, value: Any) -> float:
+def finite(argument: str, value: object) -> float:
     value = _static(argument, value)
     if not (is_int(value) or isinstance(value, float)) or not abs(value) <= _FLOAT_MAX:
         raise ValueError(f"{argument}={value!r} must be a finite number in float32, or None")
     return float(value)
 
 
-def _softcap(softcap: Any) -> float | None:
+def _softcap(softcap: object) -> float | None:
     if softcap is None:
         return None
     if (cap := finite("softcap", softcap)) < _FLOAT_TINY:
@@ -272,7 +261,7 @@ def _softcap(softcap: Any) -> float | None:
     return cap
 
 
-def _count(argument: str, value: Any, most: int, complaint: str) -> int | None:
+def _count(argument: str, value: object, most: int, complaint: str) -> int | None:
     value = _static(argument, value)
     if value is None:
         return None
@@ -281,13 +270,13 @@ def _count(argument: str, value: Any, most: int, complaint: str) -> int | None:
     return min(int(value), most)
 
 
-def _longest(argument: str, bound: Any, extent: int) -> int:
+def _longest(argument: str, bound: object, extent: int) -> int:
     complaint = f"{argument}={bound!r} must be an int, 0 or more, or None"
     longest = _count(argument, bound, extent, complaint)
     return extent if longest is None else longest
 
 
-def _window(window: Any) -> tuple[int | None, int | None]:
+def _window(window: object) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
     complaint = f"window={window!r} must be (left, right), each 0 or more, or None for unbounded"
@@ -297,7 +286,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
     return left, right
 
 
-def _mask(spec: Spec, mask: Any) -> Any:
+def _mask(spec: Spec, mask: object) -> Shaped | None:
     if mask is None:
         return None
     if spec.layout_q == "TND":
@@ -316,7 +305,7 @@ def _mask(spec: Spec, mask: Any) -> Any:
     return mask.reshape(shape)
 
 
-def _sinks(spec: Spec, sinks: Any) -> Any:
+def _sinks(spec: Spec, sinks: object) -> Array | None:
     if sinks is None:
         return None
     sinks = as_array("sinks", sinks)

@@ -14,9 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_fa.attention import arguments
 from pallas_fa.attention.api import flash_attention
 from pallas_fa.attention.lengths import as_array, as_ints, is_int
+from pallas_fa.attention.problem import Array
 
-# JAX gives a hidden key this score instead of -inf, which shows in the rows that see no key.
-_HIDDEN_SCORE = np.float32(-0.7 * np.finfo(np.float32).max)
+# JAX gives a masked key this score instead of -inf, which shows in the rows that see no key.
+_MASKED_SCORE = np.float32(-0.7 * np.finfo(np.float32).max)
 
 
 def dot_product_attention(
@@ -37,13 +38,13 @@ def dot_product_attention(
     interpret: bool = False,
     deterministic: bool | None = None,
     dtype: DTypeLike | None = None,
-    precision: Any = None,
+    precision: object = None,
     dropout_rate: float = 0.0,
-    dropout_rng: Any = None,
+    dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = True,
-    module: Any = None,
-    qk_attn_weights_einsum: Any = None,
-    attn_weights_value_einsum: Any = None,
+    module: object = None,
+    qk_attn_weights_einsum: object = None,
+    attn_weights_value_einsum: object = None,
 ) -> Any:
     """The arguments and results of `jax.nn.dot_product_attention`; also a Flax `attention_fn`.
 
@@ -65,7 +66,7 @@ def dot_product_attention(
       deterministic: Flax's switch for dropout. Flax always passes it, and so gets its own rules:
         query, key and value are promoted to one dtype, and a mask may be 0/1 in any dtype.
       dtype: casts query, key and value.
-      precision: unused, since products are exact and sums are float32.
+      precision: unused, since multiplications are exact and sums are float32.
       dropout_rate, dropout_rng, broadcast_dropout: dropout is refused unless it is switched off.
       module, qk_attn_weights_einsum, attn_weights_value_einsum: refused unless None.
 
@@ -114,7 +115,7 @@ def dot_product_attention(
     return (out, residual) if return_residual else out
 
 
-def _refuse_weights(**given: Any) -> None:
+def _refuse_weights(**given: object) -> None:
     advice = {
         "bias": "give a 0/-inf bias as a bool `mask`",
         "module": "call the layer with sow_weights=False",
@@ -127,7 +128,7 @@ def _refuse_weights(**given: Any) -> None:
             )
 
 
-def _backend(implementation: Any, backend: str) -> str:
+def _backend(implementation: object, backend: str) -> str:
     if implementation is None:
         return backend
     if implementation != "xla":
@@ -146,7 +147,7 @@ def _split_batch(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ..
     return shape[:-3], shape[-3:]
 
 
-def _check_tensors(query: Any, key: Any, value: Any) -> tuple[int, ...]:
+def _check_tensors(query: Array, key: Array, value: Array) -> tuple[int, ...]:
     """The batch axes, once the three are known to fit together."""
     dtypes = [jax.dtypes.canonicalize_dtype(x.dtype).name for x in (query, key, value)]
     if len(set(dtypes)) > 1 or dtypes[0] not in arguments.DTYPES:
@@ -175,16 +176,16 @@ def _check_tensors(query: Any, key: Any, value: Any) -> tuple[int, ...]:
     return batch
 
 
-def _lengths(argument: str, lengths: Any, batch: tuple[int, ...]) -> Any:
-    lengths = as_ints(argument, lengths)
-    if lengths is not None and lengths.shape != batch:
+def _lengths(argument: str, lengths: object, batch: tuple[int, ...]) -> Array | None:
+    array = as_ints(argument, lengths)
+    if array is not None and array.shape != batch:
         raise ValueError(
-            f"{argument} has shape {lengths.shape}; it must be {batch}, one for each sequence"
+            f"{argument} has shape {array.shape}; it must be {batch}, one for each sequence"
         )
-    return lengths
+    return array
 
 
-def _window(size: Any) -> tuple[int, int] | None:
+def _window(size: object) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
@@ -250,7 +251,7 @@ def _attend(
         if may_be_empty and v.shape[1]:
             out = _fill_empty_rows(out, lse, v, q_lengths)
         if return_residual:
-            residual = jnp.maximum(lse, _HIDDEN_SCORE).astype(out.dtype).reshape(query.shape[:-1])
+            residual = jnp.maximum(lse, _MASKED_SCORE).astype(out.dtype).reshape(query.shape[:-1])
     return out.reshape(*query.shape[:-1], out.shape[-1]), residual
 
 

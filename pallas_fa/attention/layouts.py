@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -24,7 +22,7 @@ AXES = {
 }
 
 
-def canonical_layout(argument: str, layout: Any, allowed: tuple[str, ...]) -> str:
+def canonical_layout(argument: str, layout: object, allowed: tuple[str, ...]) -> str:
     name = layout.upper() if isinstance(layout, str) else None
     name = "PA_BBND" if name == "PA_ND" else name
     if name is None or name not in allowed:
@@ -46,6 +44,20 @@ def logical_shape(layout: str, shape: tuple[int, ...]) -> tuple[int, int, int, i
             return shape[0], shape[3], shape[1], shape[2] * NZ_TILE
         case _:
             return shape[0], shape[2] * NZ_TILE, shape[1], shape[3]
+
+
+def nz_variant(layout: str, head_dim: int, k: tuple[int, ...], v: tuple[int, ...]) -> str:
+    """Ascend's name PA_NZ covers both NZ layouts. It means our PA_NZ wherever that fits."""
+    variants = ("PA_NZ", "PA_NZ_TOKENS") if layout == "PA_NZ" else (layout,)
+    for variant in variants:
+        keys, values = logical_shape(variant, k), logical_shape(variant, v)
+        if k[-1] == v[-1] == NZ_TILE and keys == (*values[:3], head_dim):
+            return variant
+    shapes = " or ".join(f"({', '.join(AXES[variant])})" for variant in variants)
+    raise ValueError(
+        f"k has shape {k} and v has shape {v}; with layout_kv={layout!r} and q's head dim "
+        f"D={head_dim} they must be {shapes}"
+    )
 
 
 def out_shape(spec: Spec) -> tuple[int, ...]:
@@ -72,7 +84,7 @@ def nz_to_bnbd(layout: str, cache: jax.Array) -> jax.Array:
 
 def locate(
     layout: str, head_dim: int, outer: jax.Array, head: jax.Array, token: jax.Array
-) -> tuple[Any, ...]:
+) -> tuple[jax.Array, ...]:
     """The index of the vectors at (sequence or page, head, token), which broadcast together.
 
     The NZ layouts give each vector in pieces: reshape what the index selects to (..., head_dim).

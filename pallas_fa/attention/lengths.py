@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_fa.attention.problem import Ints, Sequences, Spec
+from pallas_fa.attention.problem import Array, Int, Ints, Sequences, Spec
 
 MAX_OFFSET = 2**29
 _INT32 = np.iinfo(np.int32)
@@ -34,18 +34,20 @@ class FullLengths:
 class GivenLengths(NamedTuple):
     """The caller's arrays, whose values may change without a recompile. None where not given."""
 
-    cu_seqlens_q: Any
-    cu_seqlens_kv: Any
-    seqused_q: Any
-    seqused_kv: Any
-    q_offset: Any
-    prefix: Any
+    cu_seqlens_q: Ints | None = None
+    cu_seqlens_kv: Ints | None = None
+    seqused_q: Ints | None = None
+    seqused_kv: Ints | None = None
+    q_offset: Ints | None = None
+    prefix: Ints | None = None
 
     def sequences(self, spec: Spec, xp: ModuleType = jnp) -> Sequences:
-        def clamp(values: Any, low: Any, high: Any) -> Ints:
+        def clamp(values: Int, low: Int, high: Int) -> Ints:
             return xp.clip(xp.asarray(values).astype(np.int32), low, high)
 
-        def spans(extent: int, longest: int, cu_seqlens: Any, seqused: Any) -> tuple[Ints, Ints]:
+        def spans(
+            extent: int, longest: int, cu_seqlens: Ints | None, seqused: Ints | None
+        ) -> tuple[Ints, Ints]:
             if cu_seqlens is None:
                 start, length = (xp.full(spec.batch, n, np.int32) for n in (0, longest))
             else:
@@ -64,14 +66,14 @@ class GivenLengths(NamedTuple):
 type Lengths = FullLengths | GivenLengths
 
 
-def is_int(value: Any) -> bool:
+def is_int(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def as_array(argument: str, value: Any) -> Any:
+def as_array(argument: str, value: Any) -> Array:
     """`value` itself if it has a shape and a dtype; numbers and lists become arrays."""
     if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        return value
+        return value  # type: ignore[return-value]
     try:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         return jnp.asarray(value) if traced else np.asarray(value)
@@ -79,7 +81,7 @@ def as_array(argument: str, value: Any) -> Any:
         raise ValueError(f"{argument}={value!r} must be an array") from error
 
 
-def as_ints(argument: str, value: Any) -> Any:
+def as_ints(argument: str, value: object) -> Any:
     """An int32 array, or None. Wider values saturate instead of wrapping."""
     if value is None:
         return None
@@ -100,7 +102,7 @@ def as_ints(argument: str, value: Any) -> Any:
     return array.astype(np.int32)
 
 
-def known(array: Any) -> np.ndarray | None:
+def known(array: object) -> np.ndarray | None:
     """The values, if this process can see them now."""
     if array is None or isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
         return None
@@ -116,10 +118,12 @@ def _refuse_first(argument: str, values: np.ndarray, bad: np.ndarray, rule: str)
         raise ValueError(f"{argument}{where}={values[index]} {rule}")
 
 
-def _check_side(side: str, extent: int, longest: int, cu_seqlens: Any, seqused: Any) -> None:
+def _check_side(
+    side: str, extent: int, longest: int, cu_seqlens: Ints | None, seqused: Ints | None
+) -> None:
     """The values that place one side's sequences, `side` being "q" or "kv"."""
     bounds, used = known(cu_seqlens), known(seqused)
-    room: Any = extent
+    room: int | np.ndarray = extent
     if bounds is not None:
         name = f"cu_seqlens_{side}"
         _refuse_first(name, bounds, bounds[:1] != 0, "must be 0: the running totals start there")
@@ -163,7 +167,9 @@ def check_lengths(spec: Spec, given: GivenLengths) -> None:
         _refuse_first("prefix", prefix, prefix < 0, "must be 0 or more")
 
 
-def check_block_table(block_table: Any, seqused_kv: Any, pages: int, page_size: int) -> None:
+def check_block_table(
+    block_table: Ints, seqused_kv: Ints | None, pages: int, page_size: int
+) -> None:
     """Entries that a length reaches must name a page. The others may hold anything."""
     table, used = known(block_table), known(seqused_kv)
     if table is not None and used is not None:

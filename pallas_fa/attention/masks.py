@@ -7,12 +7,17 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Int, Spec
+
+# Anything with the fields of `Sequences`, such as a kernel's work item.
+type Sequence = Any
+# An int, a NumPy array, a JAX array or a kernel's vector, and the results are of the same kind.
+type Position = Any
 
 
 def key_range(
-    spec: Spec, position: Any, kv_len: Any, prefix: Any, xp: ModuleType = jnp
-) -> tuple[Any, Any]:
+    spec: Spec, position: Position, kv_len: Int, prefix: Int, xp: ModuleType = jnp
+) -> tuple[Position, Position]:
     """The keys [first, stop) seen by a query that sits at key `position`; none if stop <= first.
 
     Neither bound falls as the position rises, so a block of rows is bounded by its end rows.
@@ -27,8 +32,8 @@ def key_range(
 
 
 def visible_keys(
-    spec: Spec, sequence: Any, token: Any, tokens: int, xp: ModuleType = jnp
-) -> tuple[Any, Any]:
+    spec: Spec, sequence: Sequence, token: Position, tokens: int, xp: ModuleType = jnp
+) -> tuple[Position, Position]:
     """The keys [first, stop) that some query in [token, token + tokens) of a sequence sees."""
     last = xp.minimum(token + tokens, sequence.q_len) - 1
     first, _ = key_range(spec, token + sequence.offset, sequence.kv_len, sequence.prefix, xp)
@@ -36,7 +41,9 @@ def visible_keys(
     return first, xp.where(last >= token, stop, 0)
 
 
-def query_range(spec: Spec, sequence: Any, key: Any, xp: ModuleType = jnp) -> tuple[Any, Any]:
+def query_range(
+    spec: Spec, sequence: Sequence, key: Position, xp: ModuleType = jnp
+) -> tuple[Position, Position]:
     """The inverse of `key_range`: the queries [first, stop) of a sequence that see `key`."""
     own = key - sequence.offset  # the query that sits at this key
     first, stop = 0 * key, 0 * key + sequence.q_len

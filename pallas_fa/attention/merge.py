@@ -1,10 +1,9 @@
-"""Joins attention results that were computed over disjoint ranges of keys."""
+"""Combines attention over disjoint ranges of keys by their LSEs, as split-KV does."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +33,7 @@ def merge_attention(
     return _merge(layout, outs, lses)
 
 
-def _as_list(argument: str, parts: Any) -> list[Any]:
+def _as_list(argument: str, parts: object) -> list[jax.Array]:
     if not isinstance(parts, Iterable) or getattr(parts, "ndim", 1) == 0:
         raise ValueError(f"{argument}={parts!r} must be a sequence of arrays, one for each part")
     parts = list(parts)
@@ -47,7 +46,7 @@ def _as_list(argument: str, parts: Any) -> list[Any]:
     return parts
 
 
-def _check_parts(layout: str, outs: list[Any], lses: list[Any]) -> None:
+def _check_parts(layout: str, outs: list[jax.Array], lses: list[jax.Array]) -> None:
     if not outs or len(outs) != len(lses):
         raise ValueError(
             f"outs has {len(outs)} parts and lses has {len(lses)}; they must have the same "
@@ -75,18 +74,22 @@ def _check_parts(layout: str, outs: list[Any], lses: list[Any]) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _merge(layout: str, outs: list[Any], lses: list[Any]) -> tuple[jax.Array, jax.Array]:
+def _merge(
+    layout: str, outs: list[jax.Array], lses: list[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     lse = jnp.stack(lses).astype(jnp.float32)
     lse = jnp.where(lse == jnp.inf, -jnp.inf, lse)
-    peak = jax.lax.stop_gradient(lse.max(0))
-    empty = peak == -jnp.inf
+    row_max = jax.lax.stop_gradient(lse.max(0))
+    empty = row_max == -jnp.inf
     # Both branches of each `where` stay finite, so that no gradient meets 0 * inf.
-    weights = jnp.exp(lse - jnp.where(empty, 0, peak)[None])
-    total = jnp.where(empty, 1, weights.sum(0))
-    shares = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, weights / total[None]))[..., None]
+    rescales = jnp.exp(lse - jnp.where(empty, 0, row_max)[None])
+    row_sum = jnp.where(empty, 1, rescales.sum(0))
+    shares = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, rescales / row_sum[None]))[
+        ..., None
+    ]
     terms = [
         jnp.where(share == 0, 0, share * jnp.where(share == 0, 0, out).astype(jnp.float32))
         for share, out in zip(shares, outs, strict=True)
     ]
     merged = functools.reduce(jnp.add, terms).astype(outs[0].dtype)
-    return merged, jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+    return merged, jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))

@@ -1,7 +1,8 @@
 """The description of an attention call. It is all that a backend sees.
 
-A backend is a module with two functions::
+A backend is a module with two functions and a set::
 
+    OPTIONS  # the options of `Spec` and `Operands` that it honours; any other is refused
     forward(spec, q, k, v, operands, plan, interpret) -> out, lse
     backward(spec, q, k, v, operands, lse, delta, dout, interpret) -> dq, dk, dv
 
@@ -12,28 +13,31 @@ float32 and shaped like `lse`: the row sums of out * dout, less the cotangent of
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 # NumPy where the values are known at trace time, so that work on them is folded away.
 type Ints = np.ndarray | jax.Array
+type Int = int | Ints
+type Array = np.ndarray | jax.Array
+type Shaped = Array | jax.ShapeDtypeStruct
 
 PADDED_LAYOUTS = ("BSND", "BNSD")
 PAGED_LAYOUTS = ("PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
-    """The static part of a call. Layouts have their canonical names."""
+class Shapes:
+    """What every call has. Layouts have their canonical names."""
 
     batch: int
     heads_q: int
     heads_kv: int
     head_dim: int
     head_dim_v: int
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     layout_q: str
     layout_kv: str
     layout_out: str
@@ -42,22 +46,34 @@ class Spec:
     max_q: int  # no sequence has more queries
     max_kv: int  # no sequence has more keys
     page_size: int | None
-    scale: float
-    causal: bool
-    left: int | None
-    right: int | None
-    softcap: float | None
-    return_lse: bool
-    deterministic: bool
 
     @property
     def group(self) -> int:
-        """Query heads that share one key head."""
+        """Query heads that share one KV head."""
         return self.heads_q // self.heads_kv
 
     @property
     def paged(self) -> bool:
         return self.page_size is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec(Shapes):
+    """The static part of a call. Each field here is an option, in use unless it has its default."""
+
+    scale: float
+    causal: bool = False
+    left: int | None = None  # the window's sides
+    right: int | None = None
+    softcap: float | None = None
+    return_lse: bool = False
+    deterministic: bool = False
+
+    @property
+    def options(self) -> list[str]:
+        """Those in use."""
+        fields = dataclasses.fields(self)[len(dataclasses.fields(Shapes)) :]
+        return [field.name for field in fields if getattr(self, field.name) != field.default]
 
 
 class Sequences(NamedTuple):
@@ -85,9 +101,14 @@ class Sequences(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The array arguments besides q, k and v."""
+    """The array arguments besides q, k and v. Each that may be None is an option."""
 
     sequences: Sequences
-    block_table: jax.Array | None  # int32 (B, max_blocks), as given: backends clamp what they use
-    mask: jax.Array | None  # bool (B or 1, Nq or 1, Sq or 1, Skv or 1)
-    sinks: jax.Array | None  # float32 (Nq,)
+    block_table: jax.Array | None = None  # int32 (B, max_blocks), as given: backends clamp it
+    mask: jax.Array | None = None  # bool (B or 1, Nq or 1, Sq or 1, Skv or 1)
+    sinks: jax.Array | None = None  # float32 (Nq,)
+
+
+# The leading axes of each operand that follow the batch (b) or the query heads (h), unless their
+# size is 1. vmap and sharding go by this.
+OPERAND_AXES = {"block_table": "b", "mask": "bh", "sinks": "h"}

@@ -13,6 +13,9 @@ from pallas_fa.attention.gpu.scheduler.work import default_num_sms
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import Operands, Spec
 
+OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
+OPTIONS |= {"block_table", "mask", "sinks"}
+
 
 def _for_kernel(spec: Spec, *qkv: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(map(tensors.for_kernel, qkv, (spec.layout_q, spec.layout_kv, spec.layout_kv)))

@@ -1,4 +1,4 @@
-"""Attention over sequences that are cut along a mesh axis: keys travel round a ring of devices.
+"""Context parallelism by ring attention: tokens are sharded, and K and V go round the devices.
 
 Under a causal mask late queries have more work than early ones, so a sequence is cut into twice as
 many chunks as there are devices, and device d takes the d-th from each end ("zigzag"). Chunks are
@@ -31,6 +31,7 @@ from pallas_fa.sharding.explicit import vary_alike
 from pallas_fa.sharding.splits import mesh_of
 
 ORDERS = ("contiguous", "zigzag")
+_NOT_OPTIONS = ("q", "k", "v", "axis_name", "order", "backend", "interpret")
 
 
 def context_parallel_attention(
@@ -64,10 +65,11 @@ def context_parallel_attention(
         With `causal`, a `window` or zigzag order, each device needs an even number of tokens.
       axis_name: the mesh axis.
       order: how the tokens lie, in the arguments and the results. "contiguous" is their natural
-        order. "zigzag" is that of `zigzag_order`, and saves dealing them out at every call.
+        order. "zigzag" is that of `zigzag_order`, and saves reordering them at every call.
       layout: "BSND" or "BNSD".
       The rest are `flash_attention`'s. Lengths and positions count in the whole sequence.
     """
+    keywords = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS}
     if not isinstance(order, str) or order not in ORDERS:
         raise ValueError(f"order={order!r} must be 'contiguous' or 'zigzag'")
     layout = layouts.canonical_layout("layout", layout, PADDED_LAYOUTS)
@@ -85,21 +87,7 @@ def context_parallel_attention(
         shape[layout.index("S")] *= devices if inside else 1
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
-    spec, extras = check_arguments(
-        *map(whole, (q, k, v)),
-        scale=scale,
-        causal=causal,
-        window=window,
-        q_offset=q_offset,
-        prefix=prefix,
-        sinks=sinks,
-        softcap=softcap,
-        layout=layout,
-        seqused_q=seqused_q,
-        seqused_kv=seqused_kv,
-        return_lse=return_lse,
-        deterministic=deterministic,
-    )
+    spec, extras = check_arguments(*map(whole, (q, k, v)), **keywords)
     uneven = spec.causal or spec.left is not None or spec.right is not None
     ring = Ring(axis_name, devices, 2 if uneven or order == "zigzag" else 1, order)
     for name, tokens in (("q", spec.extent_q), ("k", spec.extent_kv)):
@@ -108,7 +96,7 @@ def context_parallel_attention(
                 f"{name} has {tokens} tokens in all; on {devices} devices it must have a positive "
                 f"multiple of {ring.chunks * devices}: pad it, and give the lengths as seqused_*"
             )
-    call, q = choose_backend("context_parallel_attention", spec, backend, interpret, q)
+    call, q = choose_backend("context_parallel_attention", spec, extras, backend, interpret, q)
     out, lse = _compiled(call, ring, inside, (q, k, v), extras)
     return (out, lse) if spec.return_lse else out
 
@@ -133,40 +121,42 @@ class Ring(NamedTuple):
     order: str  # the caller's
 
     @property
-    def dealt(self) -> bool:
+    def reorders(self) -> bool:
         """Whether the caller's chunks must change devices first."""
         return self.chunks == 2 and self.order == "contiguous"
 
-    def holdings(self) -> np.ndarray:
+    def chunk_ids(self) -> np.ndarray:
         """[devices, chunks]: which chunks of the sequence each device works on."""
         numbers = zigzag_order(2 * self.devices, self.devices).reshape(-1, 2)
-        if self.dealt:  # everyone has an even and an odd one, both before and after
+        if self.reorders:  # even chunk first, so that each of two ppermutes moves one per device
             return np.take_along_axis(numbers, np.argsort(numbers % 2), 1)
         return numbers if self.chunks == 2 else np.arange(self.devices)[:, None]
 
-    def held(self, step: Any = 0) -> jax.Array:
-        """The chunks that reach this device after `step` passes."""
+    def current(self, step: int | jax.Array = 0) -> jax.Array:
+        """The chunks that reach this device after `step` rotations."""
         origin = (lax.axis_index(self.axis) - step) % self.devices
-        return jnp.asarray(self.holdings(), jnp.int32)[origin]
+        return jnp.asarray(self.chunk_ids(), jnp.int32)[origin]
 
-    def pass_on(self, tree: Any) -> Any:
+    def rotate[T](self, tree: T) -> T:
         moves = [(d, (d + 1) % self.devices) for d in range(self.devices)]
         return lax.ppermute(tree, self.axis, moves)
 
-    def deal(self, x: jax.Array, token_axis: int) -> jax.Array:
+    def to_zigzag(self, x: jax.Array, token_axis: int) -> jax.Array:
         """A shard as the stack of the chunks that this device works on."""
         return jnp.stack(self._exchange(jnp.split(x, self.chunks, token_axis), 1))
 
-    def collect(self, x: jax.Array, token_axis: int) -> jax.Array:
-        """The inverse of `deal`."""
+    def from_zigzag(self, x: jax.Array, token_axis: int) -> jax.Array:
+        """The inverse of `to_zigzag`."""
         return jnp.concatenate(self._exchange(list(x), -1), token_axis)
 
-    def _exchange(self, chunks: Any, direction: int) -> Any:
-        if not self.dealt:
+    def _exchange(self, chunks: list[jax.Array], direction: int) -> list[jax.Array]:
+        if not self.reorders:
             return chunks
         return [
-            lax.ppermute(x, self.axis, [(int(n) // 2, d)[::direction] for d, n in enumerate(held)])
-            for x, held in zip(chunks, self.holdings().T, strict=True)
+            lax.ppermute(
+                x, self.axis, [(int(n) // 2, d)[::direction] for d, n in enumerate(current)]
+            )
+            for x, current in zip(chunks, self.chunk_ids().T, strict=True)
         ]
 
 
@@ -175,15 +165,17 @@ def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Ex
     def on_shard(spec: Spec, tensors: Tensors, extras: Extras, _: None) -> Any:
         tokens = spec.layout_q.index("S")
         sequences = jax.tree.map(jnp.asarray, extras.lengths.sequences(spec))
-        q, k, v = (ring.deal(x, tokens) for x in tensors)
+        q, k, v = (ring.to_zigzag(x, tokens) for x in tensors)
         sizes = q.shape[1 + tokens], k.shape[1 + tokens]
         pair = call._replace(spec=spec).with_spec(
             extent_q=sizes[0], max_q=sizes[0], extent_kv=sizes[1], max_kv=sizes[1], return_lse=True
         )
         # Each device's share of the result differs, even if it was given the same arrays.
-        arguments = vary_alike(((q, k, v), extras.sinks, sequences, ring.held()))[:3]
+        arguments = vary_alike(((q, k, v), extras.arrays.get("sinks"), sequences, ring.current()))[
+            :3
+        ]
         out, lse = _attend(pair, ring, *arguments)
-        return ring.collect(out, tokens), ring.collect(lse, 2) if spec.return_lse else None
+        return ring.from_zigzag(out, tokens), ring.from_zigzag(lse, 2) if spec.return_lse else None
 
     with backends.own_settings():
         op = shards.as_op(on_shard, call.spec, tensors, extras, None, tokens="." if inside else "s")
@@ -195,92 +187,94 @@ def _pair_extras(spec: Spec, whole: Sequences, q_chunk: jax.Array, kv_chunk: jax
     """The lengths and positions of one chunk of queries against one chunk of keys."""
     first_q, first_key = q_chunk * spec.extent_q, kv_chunk * spec.extent_kv
     lengths = GivenLengths(
-        cu_seqlens_q=None,
-        cu_seqlens_kv=None,
         seqused_q=whole.q_len - first_q,  # all are clamped to the chunk later
         seqused_kv=whole.kv_len - first_key,
         q_offset=whole.offset + first_q - first_key,
         prefix=whole.prefix - first_key,
     )
-    return Extras(lengths, None, None, None)
+    return Extras(lengths, {})
 
 
-def _turn(tree: Any, turn: int) -> Any:
-    """Swaps the two stacked chunks if `turn` is 1. Over both turns, every pair meets."""
-    return jax.tree.map(lambda x: x[::-1], tree) if turn else tree
+def _swap[T](tree: T, swapped: int) -> T:
+    """Swaps the two stacked chunks if `swapped` is 1, so that each meets both chunks of keys."""
+    return jax.tree.map(lambda x: x[::-1], tree) if swapped else tree
 
 
-def _round_the_ring(
-    ring: Ring, visit: Callable[[Any, Any, Any], Any], keys: Any, state: Any
-) -> Any:
-    """`state = visit(state, keys, their chunk numbers)` for every device's keys in turn."""
+def _ring_loop[T](
+    ring: Ring, accumulate: Callable[[T, Tensors, jax.Array], T], keys: Tensors, state: T
+) -> T:
+    """`state = accumulate(state, keys, their chunk numbers)` for every device's keys in turn."""
 
-    def step(number: jax.Array, carry: Any) -> Any:
+    def step(number: jax.Array, carry: tuple[Tensors, T]) -> tuple[Tensors, T]:
         keys, state = carry
-        # The transfer does not wait for the visit, so XLA can overlap them.
-        return ring.pass_on(keys), visit(state, keys, ring.held(number))
+        # The transfer does not wait for the attention, so XLA can overlap them.
+        return ring.rotate(keys), accumulate(state, keys, ring.current(number))
 
     keys, state = lax.fori_loop(0, ring.devices - 1, step, (keys, state))
-    return visit(state, keys, ring.held(ring.devices - 1))
+    return accumulate(state, keys, ring.current(ring.devices - 1))
 
 
-def _merged(spec: Spec, *parts: Any) -> Any:
+def _merged(spec: Spec, *parts: Tensors) -> Tensors:
     outs = [out.astype(jnp.float32) for out, _ in parts]
     merge = functools.partial(merge_attention, layout=spec.layout_out)
     return jax.vmap(merge)(outs, [lse for _, lse in parts])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(call: Call, ring: Ring, tensors: Tensors, sinks: Any, whole: Sequences) -> Any:
+def _attend(
+    call: Call, ring: Ring, tensors: Tensors, sinks: jax.Array | None, whole: Sequences
+) -> Tensors:
     spec, (q, k, v) = call.spec, tensors
-    queries = [_turn((q, ring.held()), turn) for turn in range(ring.chunks)]
+    queries = [_swap((q, ring.current()), swapped) for swapped in range(ring.chunks)]
 
-    def pair(own: Any, keys: Any, kv_chunk: Any) -> Any:
-        q, q_chunk = own
+    def pair(local: Any, keys: Tensors, kv_chunk: jax.Array) -> Any:
+        q, q_chunk = local
         extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
         return transforms.attend(call, (q, *keys), extras, None)
 
-    def visit(so_far: Any, keys: Any, kv_chunks: Any) -> Any:
-        parts = (jax.vmap(pair)(own, keys, kv_chunks) for own in queries)
-        return _merged(spec, so_far, *(_turn(part, turn) for turn, part in enumerate(parts)))
+    def accumulate(so_far: Tensors, keys: Tensors, kv_chunks: jax.Array) -> Tensors:
+        parts = (jax.vmap(pair)(local, keys, kv_chunks) for local in queries)
+        return _merged(spec, so_far, *(_swap(part, swapped) for swapped, part in enumerate(parts)))
 
     out = jnp.zeros_like(q, jnp.float32, (ring.chunks, *layouts.out_shape(spec)))
     lse = jnp.full_like(q, -jnp.inf, jnp.float32, (ring.chunks, *layouts.lse_shape(spec)))
     if sinks is not None:  # a first part, whose output is 0
-        tokens = ring.held()[:, None] * spec.extent_q + jnp.arange(spec.extent_q)
+        tokens = ring.current()[:, None] * spec.extent_q + jnp.arange(spec.extent_q)
         real = tokens[:, None, None] < whole.q_len[:, None, None]
         lse = jnp.where(real, sinks[:, None], lse)
-    out, lse = _round_the_ring(ring, visit, (k, v), (out, lse))
+    out, lse = _ring_loop(ring, accumulate, (k, v), (out, lse))
     return out.astype(spec.dtype), lse
 
 
-def _attend_and_save(call: Call, ring: Ring, *arguments: Any) -> Any:
+def _attend_fwd(call: Call, ring: Ring, *arguments: Any) -> Any:
     results = _attend(call, ring, *arguments)
     return results, (*arguments, *results)
 
 
-def _pull_back(call: Call, ring: Ring, saved: Any, cotangents: Any) -> Any:
-    """A second round, in which each key's gradient travels with it and then goes home."""
-    spec, ((q, k, v), sinks, whole, out, lse), (dout, dlse) = call.spec, saved, cotangents
+def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Tensors) -> Any:
+    """A second ring, in which dk and dv travel with their keys, and end on their own device."""
+    spec, ((q, k, v), sinks, whole, out, lse), (dout, dlse) = call.spec, residuals, cotangents
     delta = transforms.row_deltas(spec.layout_out, out, lse, dout, dlse)
-    queries = [_turn((q, (lse, delta, dout), ring.held()), turn) for turn in range(ring.chunks)]
+    queries = [
+        _swap((q, (lse, delta, dout), ring.current()), swapped) for swapped in range(ring.chunks)
+    ]
 
-    def pair(own: Any, keys: Any, kv_chunk: Any) -> Any:
-        q, rows, q_chunk = own
+    def pair(local: Any, keys: Tensors, kv_chunk: jax.Array) -> Any:
+        q, rows, q_chunk = local
         extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
         return transforms.tensor_gradients(call, (q, *keys, *rows), extras)
 
-    def visit(sums: Any, keys: Any, kv_chunks: Any) -> Any:
+    def accumulate(sums: Tensors, keys: Tensors, kv_chunks: jax.Array) -> Tensors:
         dq, dk, dv = sums
-        for turn, own in enumerate(queries):
-            parts = jax.vmap(pair)(own, keys, kv_chunks)
+        for swapped, local in enumerate(queries):
+            parts = jax.vmap(pair)(local, keys, kv_chunks)
             more_q, more_k, more_v = (x.astype(jnp.float32) for x in parts)
-            dq, dk, dv = dq + _turn(more_q, turn), dk + more_k, dv + more_v
-        return dq, *ring.pass_on((dk, dv))
+            dq, dk, dv = dq + _swap(more_q, swapped), dk + more_k, dv + more_v
+        return dq, *ring.rotate((dk, dv))
 
     zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
-    gradients = tuple(x.astype(spec.dtype) for x in _round_the_ring(ring, visit, (k, v), zeros))
+    gradients = tuple(x.astype(spec.dtype) for x in _ring_loop(ring, accumulate, (k, v), zeros))
     return gradients, None if sinks is None else transforms.sink_gradient(sinks, lse, delta), None
 
 
-_attend.defvjp(_attend_and_save, _pull_back)
+_attend.defvjp(_attend_fwd, _attend_bwd)

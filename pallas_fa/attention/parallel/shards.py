@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from pallas_fa.attention import layouts
 from pallas_fa.attention.arguments import Extras
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import OPERAND_AXES, Spec
 from pallas_fa.sharding import WHOLE, Op, Split, whole
 
 # (spec, tensors, extras, plan) -> results. The tensors are q, k, v, and then lse, delta, dout.
-type Step = Callable[[Spec, tuple[jax.Array, ...], Extras, Any], Any]
+type Step = Callable[[Spec, tuple[jax.Array, ...], Extras, object], Any]
 
 
 def _tensor_labels(layout: str, tokens: str) -> str:
@@ -25,8 +25,9 @@ def _tensor_labels(layout: str, tokens: str) -> str:
     return "".join(labels.get(axis, WHOLE) for axis in layouts.AXES[layout])
 
 
-def _mask_labels(shape: tuple[int, ...]) -> str:
-    return "".join(label if size > 1 else WHOLE for label, size in zip("bh..", shape, strict=True))
+def _operand_labels(name: str, shape: tuple[int, ...], batch: str) -> str:
+    labels = OPERAND_AXES[name].replace("b", batch).ljust(len(shape), WHOLE)
+    return "".join(label if size > 1 else WHOLE for label, size in zip(labels, shape, strict=True))
 
 
 def as_op(
@@ -34,7 +35,7 @@ def as_op(
     spec: Spec,
     tensors: tuple[jax.Array, ...],
     extras: Extras,
-    plan: Any,
+    plan: object,
     tokens: str = WHOLE,
 ) -> Op:
     """`step` as an op. It gives (out, lse) for three tensors, and (dq, dk, dv) for six.
@@ -50,18 +51,16 @@ def as_op(
     kv = kv.replace("h", "H")
     rows = "h." if ragged else "bh" + tokens
     extra_labels = Extras(
-        lengths=jax.tree.map(lambda x: batch * x.ndim, extras.lengths),
-        block_table=None if extras.block_table is None else batch + WHOLE,
-        mask=None if extras.mask is None else _mask_labels(extras.mask.shape),
-        sinks=None if extras.sinks is None else "h",
+        jax.tree.map(lambda x: batch * x.ndim, extras.lengths),
+        {name: _operand_labels(name, x.shape, batch) for name, x in extras.arrays.items()},
     )
 
-    def on_shard(split: Split, tensors: tuple[jax.Array, ...], extras: Extras, plan: Any) -> Any:
+    def on_shard(split: Split, tensors: tuple[jax.Array, ...], extras: Extras, plan: object) -> Any:
         if not split:
             return step(spec, tensors, extras, plan)
         queries, keys, values, *rest = tensors
         sequences, _, heads, _ = layouts.logical_shape(spec.layout_q, queries.shape)
-        select = _key_selector(spec, split, heads, keys.shape[kv.index("H")])
+        select = _kv_head_selector(spec, split, heads, keys.shape[kv.index("H")])
         own = select((keys, values))
         local = dataclasses.replace(
             spec,
@@ -81,10 +80,12 @@ def as_op(
     )
 
 
-def _key_selector(spec: Spec, split: Split, heads_q: int, heads_kv: int) -> Callable[[Any], Any]:
-    """Picks from a shard's `heads_kv` key heads those that its `heads_q` query heads use.
+def _kv_head_selector(
+    spec: Spec, split: Split, heads_q: int, heads_kv: int
+) -> Callable[[Any], Any]:
+    """Picks from a shard's `heads_kv` KV heads those that its `heads_q` query heads use.
 
-    That is all of them, unless the query heads are cut finer than the key heads could be.
+    That is all of them, unless the query heads are cut finer than the KV heads could be.
     """
     if heads_kv == 1 or heads_q == heads_kv * spec.group:
         return lambda tensors: tensors

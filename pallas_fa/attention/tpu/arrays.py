@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_fa.attention import layouts
-from pallas_fa.attention.problem import Sequences, Spec
+from pallas_fa.attention.problem import Ints, Sequences, Spec
 from pallas_fa.attention.scans import count_up_to, running_total
 from pallas_fa.attention.tpu.schedule import count_tiles
 from pallas_fa.attention.tpu.tiling import LANES, MASK_KEYS, Tiling
@@ -23,7 +24,7 @@ def as_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.int16) if x.dtype == jnp.float16 else x
 
 
-def result_dtype(spec: Spec) -> Any:
+def result_dtype(spec: Spec) -> DTypeLike:
     return jnp.float32 if spec.dtype == jnp.float16 else spec.dtype
 
 
@@ -53,20 +54,20 @@ def unpack_rows(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     return x.swapaxes(2, 3).reshape(outer, spec.heads_q, spec.extent_q, *rest)
 
 
-def statistic_shape(spec: Spec, tiling: Tiling) -> tuple[int, ...]:
-    """Of one float a row, with the rows along the lanes."""
+def row_stats_shape(spec: Spec, tiling: Tiling) -> tuple[int, ...]:
+    """The shape of the LSE or delta in a kernel: one float a row, with the rows along the lanes."""
     outer = 1 if spec.layout_q == "TND" else spec.batch
     return outer, spec.heads_q // tiling.packed, count_tiles(spec, tiling), 1, tiling.rows
 
 
-def pack_statistic(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
+def pack_row_stats(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     x = pack_rows(x.reshape(-1, spec.heads_q, spec.extent_q), tiling)
     return _pad(x, 2, count_tiles(spec, tiling) * tiling.rows).reshape(
-        statistic_shape(spec, tiling)
+        row_stats_shape(spec, tiling)
     )
 
 
-def unpack_statistic(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
+def unpack_row_stats(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     rows = unpack_rows(x.reshape(*x.shape[:2], -1), spec, tiling)
     return rows.reshape(layouts.lse_shape(spec))
 
@@ -96,7 +97,7 @@ def mask_bits(mask: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
 
 
 def sink_rows(sinks: jax.Array, tiling: Tiling) -> jax.Array:
-    """(heads, phases, rows, lanes): each row's sink, for tiles that take the phases in turn."""
+    """(heads, phases, rows, lanes): each row's sink, for tile t at phase t % phases."""
     period = math.lcm(tiling.rows, tiling.packed)
     rows = jnp.tile(sinks.reshape(-1, tiling.packed), (1, period // tiling.packed))
     rows = rows.reshape(len(rows), -1, tiling.rows, 1)
@@ -108,55 +109,55 @@ def _pad(x: jax.Array, axis: int, least: int) -> jax.Array:
     return jnp.pad(x, widths) if x.shape[axis] < least else x
 
 
-class Spreading(NamedTuple):
+class Alignment(NamedTuple):
     """Moves one side's ragged sequences to tile edges and back. With no starts, it does nothing."""
 
     extent: int
-    spread_extent: int
-    starts: Any = None
-    spread_starts: Any = None
-    lengths: Any = None
+    aligned_extent: int
+    starts: Ints | None
+    aligned_starts: Ints
+    lengths: Ints
 
-    def spread(self, x: jax.Array, axis: int = 0) -> jax.Array:
-        return self._move(x, axis, self.starts, self.spread_starts, self.spread_extent, 0.0)
+    def align(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        return self._move(x, axis, self.starts, self.aligned_starts, self.aligned_extent, 0.0)
 
-    def close(self, x: jax.Array, axis: int = 0, fill: float = 0.0) -> jax.Array:
-        return self._move(x, axis, self.spread_starts, self.starts, self.extent, fill)
+    def unalign(self, x: jax.Array, axis: int = 0, fill: float = 0.0) -> jax.Array:
+        return self._move(x, axis, self.aligned_starts, self.starts, self.extent, fill)
 
     def _move(
-        self, x: jax.Array, axis: int, old: Any, new: Any, size: int, fill: float
+        self, x: jax.Array, axis: int, old: Ints | None, new: Ints | None, size: int, fill: float
     ) -> jax.Array:
-        if self.starts is None:
+        if old is None or new is None:
             return x
         place = jnp.arange(size)
-        sequence = jnp.maximum(count_up_to(lax.cummax(new), place) - 1, 0)
+        sequence = jnp.maximum(count_up_to(lax.cummax(jnp.asarray(new)), place) - 1, 0)
         token = place - new[sequence]
         real = (token >= 0) & (token < self.lengths[sequence])
         source = jnp.where(real, old[sequence] + token, x.shape[axis])
         return jnp.take(x, source, axis, mode="fill", fill_value=fill)
 
 
-def spread_out(
+def align_sequences(
     spec: Spec, sequences: Sequences, tiling: Tiling
-) -> tuple[Spec, Sequences, Spreading, Spreading]:
+) -> tuple[Spec, Sequences, Alignment, Alignment]:
     """The call with each sequence at the edge of a tile and of a block, if it is deterministic.
 
     Where a sequence lies in a ragged batch would otherwise decide how its sums are grouped.
     """
 
-    def side(layout: str, extent: int, starts: Any, lengths: Any, unit: int) -> Spreading:
+    def side(layout: str, extent: int, starts: Ints, lengths: Ints, unit: int) -> Alignment:
         if not spec.deterministic or layout != "TND":
-            return Spreading(extent, extent, None, starts, lengths)
+            return Alignment(extent, extent, None, starts, lengths)
         size = (extent // unit + spec.batch) * unit
         room = (lengths + unit - 1) // unit * unit
-        spread = jnp.clip(running_total(room) - room, 0, size)
-        return Spreading(extent, size, starts, spread, jnp.minimum(lengths, size - spread))
+        aligned = jnp.clip(running_total(room) - room, 0, size)
+        return Alignment(extent, size, starts, aligned, jnp.minimum(lengths, size - aligned))
 
     tokens = tiling.rows // math.gcd(tiling.rows, tiling.packed)
     q = side(spec.layout_q, spec.extent_q, sequences.q_start, sequences.q_len, tokens)
     kv = side(spec.layout_kv, spec.extent_kv, sequences.kv_start, sequences.kv_len, tiling.keys)
-    spec = dataclasses.replace(spec, extent_q=q.spread_extent, extent_kv=kv.spread_extent)
+    spec = dataclasses.replace(spec, extent_q=q.aligned_extent, extent_kv=kv.aligned_extent)
     sequences = sequences._replace(
-        q_start=q.spread_starts, q_len=q.lengths, kv_start=kv.spread_starts, kv_len=kv.lengths
+        q_start=q.aligned_starts, q_len=q.lengths, kv_start=kv.aligned_starts, kv_len=kv.lengths
     )
     return spec, sequences, q, kv

@@ -1,6 +1,6 @@
-"""Matrix products of bfloat16 or float16 values on a matrix unit that multiplies only bfloat16.
+"""Matmuls of bfloat16 or float16 values on the MXU, which multiplies only bfloat16.
 
-A float16 is the exact sum of two bfloat16 pieces, and a product is a sum of products of pieces.
+A float16 is the exact sum of two bfloat16 terms, hi and lo, so its matmul is a sum of theirs.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-type Pieces = tuple[jax.Array, ...]
+type HiLo = tuple[jax.Array, ...]  # bfloat16: (hi, lo), or one term alone
 
 _SIGN = -(1 << 31)
 _BFLOAT16_BITS = -(1 << 16)
@@ -22,32 +22,32 @@ def widen(stored: jax.Array) -> jax.Array:
         return stored.astype(jnp.float32)
     bits = stored.astype(jnp.int32) << 13
     size = jnp.abs(_as_float(bits | _HIGH_EXPONENT_BITS)) * 2.0**-112
-    # A subnormal has just gained a leading 1 and lost half its scale. Only then is this the less.
+    # That read a subnormal x as x / 2 + 2**-15. The second value undoes that, or is the larger.
     size = jnp.minimum(size, size + (size - 2.0**-14))
     return _as_float(_as_int(size) | (bits & _SIGN))
 
 
-def split(x: jax.Array, count: int) -> Pieces:
-    """float32 as one bfloat16 piece, or as two that keep 16 bits."""
+def split(x: jax.Array, count: int) -> HiLo:
+    """float32 as one bfloat16 term, or as hi and lo, which keep 16 bits."""
     if count == 1:
         return (x.astype(jnp.bfloat16),)
     high = _as_float(_as_int(x) & _BFLOAT16_BITS)
     return high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)
 
 
-def pieces(stored: jax.Array) -> Pieces:
+def hi_lo(stored: jax.Array) -> HiLo:
     return split(widen(stored), 2) if stored.dtype == jnp.int16 else (stored,)
 
 
-def dot_rows(a: Pieces, b: Pieces) -> jax.Array:
-    """a b^T with every piece, since an exponential magnifies its error."""
+def dot_nt(a: HiLo, b: HiLo) -> jax.Array:
+    """a b^T with all four cross terms, since the softmax magnifies the QK matmul's error."""
     if len(a) == 2:  # one long contraction, which wastes no lanes on a head dim of 64
         return _dot(jnp.concatenate(a + a, -1), jnp.concatenate(b + b[::-1], -1), 1)
     return _dot(a[0], b[0], 1)
 
 
-def dot(a: Pieces, b: Pieces) -> jax.Array:
-    """a b, less the product of the two low pieces."""
+def dot(a: HiLo, b: HiLo) -> jax.Array:
+    """a b, leaving out lo times lo."""
     pairs = [(a[0], b[0])] if len(a) == 1 else [(a[1], b[0]), (a[0], b[1]), (a[0], b[0])]
     first, *others = (_dot(x, y, 0) for x, y in pairs)
     return sum(others, first)

@@ -1,6 +1,6 @@
-"""Copies blocks of K and V from HBM, page by page, one block ahead of the computation.
+"""The producer: double-buffered DMA of K and V from HBM, page by page, one block ahead.
 
-The copy of a visit's first block starts during the visit before it. Blocks are walked from the
+The copy of an item's first block starts during the item before it. Blocks go from the
 last to the first, so that a causal row meets its one masked block first.
 """
 
@@ -22,157 +22,159 @@ from pallas_fa.attention.tpu.launch import Step
 from pallas_fa.attention.tpu.mask import divide
 from pallas_fa.attention.tpu.schedule import block_range
 from pallas_fa.attention.tpu.tiling import Tiling
+from pallas_fa.attention.tpu.types import Heads, Index, Ref, aligned, vmem
 
-SLOTS = 2
+NUM_STAGES = 2
 
 
 class Buffers(NamedTuple):
-    copies: tuple[Any, ...]  # of K and of V, in slots
-    transposed: tuple[Any, ...] | None  # the current block head-major, if it did not arrive so
-    arrivals: Any
-    slot: Any  # where the block that was last asked for goes
+    copies: tuple[Ref, ...]  # of K and of V: (stages, heads, keys, D), or token-major
+    transposed: tuple[Ref, ...] | None  # the current block head-major, if it did not arrive so
+    semaphores: Any  # one a stage
+    stage: Any  # in SMEM: the stage of the latest DMA
 
     @classmethod
     def scratch(cls, tiling: Tiling, *sources: jax.Array) -> Buffers:
-        def buffers(*shape: int) -> tuple[Any, ...]:
-            return tuple(pltpu.VMEM((*shape, x.shape[-1]), x.dtype) for x in sources)
+        def buffers(*shape: int) -> tuple[Ref, ...]:
+            return tuple(vmem(x.dtype, *shape, x.shape[-1]) for x in sources)
 
-        rest = pltpu.SemaphoreType.DMA((SLOTS,)), pltpu.SMEM((1,), jnp.int32)
+        rest = pltpu.SemaphoreType.DMA((NUM_STAGES,)), pltpu.SMEM((1,), jnp.int32)
         if not tiling.token_major:
-            return cls(buffers(SLOTS, tiling.heads, tiling.keys), None, *rest)
-        arriving = buffers(SLOTS, tiling.keys, tiling.heads)
+            return cls(buffers(NUM_STAGES, tiling.heads, tiling.keys), None, *rest)
+        arriving = buffers(NUM_STAGES, tiling.keys, tiling.heads)
         return cls(arriving, buffers(tiling.heads, tiling.keys), *rest)
 
 
-class _Wanted(NamedTuple):
+class _KeyRange(NamedTuple):
     """The keys [first_key, stop_key) of a sequence, as far as they lie in one block."""
 
-    sequence: Any
-    group: Any
-    first_key: Any
-    stop_key: Any
-    block: Any
+    sequence: Index
+    group: Index
+    first_key: Index
+    stop_key: Index
+    block: Index
 
 
 @dataclasses.dataclass(frozen=True)
-class Feed:
+class Producer:
     spec: Spec
     tiling: Tiling
     step: Step
-    sources: tuple[Any, Any]
+    sources: tuple[Ref, Ref]
     buffers: Buffers
-    cleaned: tuple[bool, bool]  # whether K and V are zeroed outside the visit's keys
+    zeroed: tuple[bool, bool]  # whether K and V are zeroed outside the item's keys
 
-    def walk(self, action: Callable[[Any, Any, Any], None]) -> None:
-        """Calls `action(block, k, v)` for each block of the visit, on buffers (heads, keys, D)."""
+    def mainloop(self, action: Callable[[Index, Ref, Ref], None]) -> None:
+        """Calls `action(block, k, v)` for each block of the item, on buffers (heads, keys, D)."""
         step, keys = self.step, self.tiling.keys
-        visit, after = step.visit, step.next_visit
-        first, stop = block_range(visit, keys)
-        own = _Wanted(visit.sequence, step.group, visit.first_key, visit.stop_key, None)
+        item, after = step.item, step.next_item
+        first, stop = block_range(item, keys)
+        own = _KeyRange(item.sequence, step.group, item.first_key, item.stop_key, 0)
         stop_key = jnp.where(step.last, 0, after.stop_key)
         top = divide(jnp.maximum(stop_key - 1, 0), keys)
-        following = _Wanted(after.sequence, step.next_group, after.first_key, stop_key, top)
+        upcoming = _KeyRange(after.sequence, step.next_group, after.first_key, stop_key, top)
 
-        def turn(count: Any, slot: Any) -> Any:
+        def iteration(count: Index, stage: Index) -> Index:
             block = stop - count
-            pairs = zip(own._replace(block=block - 1), following, strict=True)
-            self._start(_Wanted(*(jnp.where(block > first, *pair) for pair in pairs)), 1 - slot)
+            pairs = zip(own._replace(block=block - 1), upcoming, strict=True)
+            self._start(_KeyRange(*(jnp.where(block > first, *pair) for pair in pairs)), 1 - stage)
 
             @pl.when(count > 0)
             def _() -> None:
-                action(block, *self._receive(own._replace(block=block), slot))
+                action(block, *self._receive(own._replace(block=block), stage))
 
-            return 1 - slot
+            return 1 - stage
 
-        # Turn 0 only asks for a block. It is needed where the visit before could not do that.
+        # Iteration 0 only starts the first DMA. It is skipped if the item before started it.
         start = jnp.where(step.first | (stop == first), 0, 1)
-        slot = jnp.where(step.first, 0, self.buffers.slot[0])
-        self.buffers.slot[0] = lax.fori_loop(start, stop - first + 1, turn, slot)
+        stage = jnp.where(step.first, 0, self.buffers.stage[0])
+        self.buffers.stage[0] = lax.fori_loop(start, stop - first + 1, iteration, stage)
 
-    def key_head(self, group: Any) -> Any:
-        """The first key head of a group of heads."""
+    def kv_head(self, group: Index) -> Index:
+        """The first KV head of a group of heads."""
         tiling = self.tiling
         return divide(group, self.spec.group // tiling.packed) * tiling.heads
 
     @property
-    def _piece(self) -> int:
-        """Keys in one copy: it never crosses the edge of a page, of the array or of a block."""
+    def _dma_keys(self) -> int:
+        """Keys in one DMA: it never crosses the edge of a page, of the array or of a block."""
         tiling = self.tiling
         return math.gcd(self.sources[0].shape[1 if tiling.token_major else 2], tiling.keys)
 
-    def _for_pieces(self, wanted: _Wanted, action: Callable[[Any], None]) -> None:
-        keys, piece = self.tiling.keys, self._piece
-        first = jnp.maximum(wanted.first_key, wanted.block * keys)
-        stop = jnp.minimum(wanted.stop_key, (wanted.block + 1) * keys)
-        if piece == keys:
-            pl.when(stop > first)(lambda: action(wanted.block))
+    def _for_dmas(self, span: _KeyRange, action: Callable[[Index], None]) -> None:
+        keys, size = self.tiling.keys, self._dma_keys
+        first = jnp.maximum(span.first_key, span.block * keys)
+        stop = jnp.minimum(span.stop_key, (span.block + 1) * keys)
+        if size == keys:
+            pl.when(stop > first)(lambda: action(span.block))
         else:
-            pl.loop(divide(first, piece), divide(stop + piece - 1, piece))(action)
+            pl.loop(divide(first, size), divide(stop + size - 1, size))(action)
 
-    def _copies(self, slot: Any, outer: Any, head: Any, token: Any, row: Any) -> list[Any]:
-        tiling, piece = self.tiling, self._piece
+    def _copies(
+        self, stage: Index, outer: Index, head: Index, token: Index, row: Index
+    ) -> list[Any]:
+        tiling, size = self.tiling, self._dma_keys
 
-        def part(heads: Any, start: Any) -> tuple[Any, Any]:
-            tokens = pl.ds(start if isinstance(start, int) else pl.multiple_of(start, piece), piece)
+        def part(heads: Heads | pl.Slice, start: Index) -> tuple[Heads | pl.Slice, ...]:
+            tokens = pl.ds(aligned(start, size), size)
             return (tokens, heads) if tiling.token_major else (heads, tokens)
 
-        heads: Any = slice(None)
+        heads: Heads | pl.Slice = slice(None)
         if tiling.heads < self.spec.heads_kv:
-            head = head if isinstance(head, int) else pl.multiple_of(head, tiling.heads)
-            heads = pl.ds(head, tiling.heads)
+            heads = pl.ds(aligned(head, tiling.heads), tiling.heads)
         return [
             pltpu.make_async_copy(
                 source.at[outer, *part(heads, token)],
-                buffer.at[slot, *part(slice(None), row)],
-                self.buffers.arrivals.at[slot],
+                buffer.at[stage, *part(slice(None), row)],
+                self.buffers.semaphores.at[stage],
             )
             for source, buffer in zip(self.sources, self.buffers.copies, strict=True)
         ]
 
-    def _start(self, wanted: _Wanted, slot: Any) -> None:
-        spec, keys, piece = self.spec, self.tiling.keys, self._piece
-        head = self.key_head(wanted.group)
+    def _start(self, span: _KeyRange, stage: Index) -> None:
+        spec, keys, size = self.spec, self.tiling.keys, self._dma_keys
+        head = self.kv_head(span.group)
 
-        def start(number: Any) -> None:
-            outer, token = 0 if spec.layout_kv == "TND" else wanted.sequence, number * piece
+        def start(number: Index) -> None:
+            outer, token = 0 if spec.layout_kv == "TND" else span.sequence, number * size
             if spec.page_size is not None and self.step.block_table is not None:
-                entry = divide(number, spec.page_size // piece)
+                entry = divide(number, spec.page_size // size)
                 row = outer * (spec.extent_kv // spec.page_size) + entry
                 (page,) = self.step.block_table.read(row, [0])
                 outer = jnp.clip(page, 0, self.sources[0].shape[0] - 1)
-                token = 0 if piece == spec.page_size else token - entry * spec.page_size
-            row = 0 if piece == keys else number * piece - wanted.block * keys
-            for copy in self._copies(slot, outer, head, token, row):
+                token = 0 if size == spec.page_size else token - entry * spec.page_size
+            row = 0 if size == keys else number * size - span.block * keys
+            for copy in self._copies(stage, outer, head, token, row):
                 copy.start()
 
-        self._for_pieces(wanted, start)
+        self._for_dmas(span, start)
 
-    def _receive(self, wanted: _Wanted, slot: Any) -> list[Any]:
-        def wait(_: Any) -> None:
-            for copy in self._copies(slot, 0, 0, 0, 0):  # a wait needs only the size
+    def _receive(self, span: _KeyRange, stage: Index) -> list[Ref]:
+        def wait(_: Index) -> None:
+            for copy in self._copies(stage, 0, 0, 0, 0):  # a wait needs only the size
                 copy.wait()
 
-        self._for_pieces(wanted, wait)
-        blocks = [buffer.at[slot] for buffer in self.buffers.copies]
+        self._for_dmas(span, wait)
+        blocks = [buffer.at[stage] for buffer in self.buffers.copies]
         if self.buffers.transposed is not None:
             for target, buffer in zip(self.buffers.transposed, self.buffers.copies, strict=True):
                 # Only the transpose of a bare load becomes strided loads, three times as fast.
-                target[...] = jnp.swapaxes(buffer[pl.ds(slot, 1)], 1, 2)[0]
+                target[...] = jnp.swapaxes(buffer[pl.ds(stage, 1)], 1, 2)[0]
             blocks = list(self.buffers.transposed)
         keys = self.tiling.keys
-        first, stop = (key - wanted.block * keys for key in (wanted.first_key, wanted.stop_key))
+        first, stop = (key - span.block * keys for key in (span.first_key, span.stop_key))
 
         @pl.when((first > 0) | (stop < keys))
         def _() -> None:
-            for block, cleaned in zip(blocks, self.cleaned, strict=True):
-                if cleaned:
+            for block, zeroed in zip(blocks, self.zeroed, strict=True):
+                if zeroed:
                     block[...] = _zero_outside(block[...], first, stop)
 
         return blocks
 
 
-def _zero_outside(block: jax.Array, first: Any, stop: Any) -> jax.Array:
-    """A weight of 0 does not cancel a NaN, so keys outside [first, stop) are cleared."""
+def _zero_outside(block: jax.Array, first: Index, stop: Index) -> jax.Array:
+    """A prob of 0 does not cancel a NaN, so keys outside [first, stop) are cleared."""
     words = pltpu.bitcast(block, jnp.int32)  # each holds an even key and the next
     even = 2 * lax.broadcasted_iota(jnp.int32, words.shape[1:], 0)
     low, high = (

@@ -24,8 +24,8 @@ _VMEM_BYTES = 14 << 20
 class Tiling:
     rows: int  # in a tile; a power of two
     keys: int  # in a block; a power of two
-    packed: int = 1  # query heads of one key head that take turns in a tile's rows
-    heads: int = 1  # key heads that a tile takes together
+    packed: int = 1  # query heads of one KV head that are interleaved in a tile's rows (GQA)
+    heads: int = 1  # KV heads that a tile takes together
     token_major: bool = False  # K and V are read as (tokens, heads, D), and transposed in VMEM
     narrow: int = 0  # rows that are computed for a sequence with few in the tile; 0 for all
 
@@ -41,7 +41,7 @@ def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
     elif spec.paged or decode:  # one copy then brings a page of several heads
         heads = max(n for n in range(1, 9) if spec.heads_kv % n == 0)
     if decode and not spec.deterministic:
-        keys = min(_covering(spec.max_kv, LANES), max(2048 // _covering(heads, 1), 256))
+        keys = min(_power_of_two(spec.max_kv, LANES), max(2048 // _power_of_two(heads, 1), 256))
     tiling = _shrink(
         spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, _forward_bytes
     )
@@ -83,21 +83,21 @@ def _largest(spec: Spec, packed: int) -> tuple[int, int]:
     if spec.causal and packed == 1 and spec.max_q < 8192:
         rows = keys  # more tokens than a block has keys would waste more beyond the diagonal
     if spec.layout_q == "TND" and spec.extent_q <= spec.batch:  # a token each
-        rows = min(rows, _covering(packed, ROW_STEP))
+        rows = min(rows, _power_of_two(packed, ROW_STEP))
     if spec.left is not None and (spec.causal or spec.right is not None):
-        band = _covering((spec.left + (spec.right or 0)) // 2, 256)
-        rows, keys = min(rows, band * _covering(packed, 1)), min(keys, band)
-    rows = min(rows, _covering(spec.max_q * packed, ROW_STEP))
-    return rows, min(keys, _covering(spec.max_kv, LANES))
+        band = _power_of_two((spec.left + (spec.right or 0)) // 2, 256)
+        rows, keys = min(rows, band * _power_of_two(packed, 1)), min(keys, band)
+    rows = min(rows, _power_of_two(spec.max_q * packed, ROW_STEP))
+    return rows, min(keys, _power_of_two(spec.max_kv, LANES))
 
 
 def _is_long(spec: Spec, tiling: Tiling) -> bool:
-    """Whether rows have enough unmasked steps for blocks of 1024 keys to pay for their ends."""
+    """Whether rows have enough unmasked steps for blocks of 1024 keys to outweigh their waste."""
     all_see_many = spec.layout_kv in PADDED_LAYOUTS and spec.left is None and spec.max_kv >= 4096
     return all_see_many and tiling.rows == 1024 and (tiling.packed == 1 or not spec.causal)
 
 
-def _covering(size: int, least: int) -> int:
+def _power_of_two(size: int, least: int) -> int:
     """The smallest power of two that is at least both."""
     return max(1 << max(size - 1, 0).bit_length(), least)
 
@@ -117,28 +117,28 @@ def _shrink(
 
 
 def _widths(spec: Spec) -> tuple[int, int, int]:
-    """The lanes that a key and a value take, and the bfloat16 pieces of each number."""
+    """The lanes that a key and a value take, and the bfloat16 terms of each number."""
     key, value = (pl.cdiv(dim, LANES) * LANES for dim in (spec.head_dim, spec.head_dim_v))
     return key, value, 2 if spec.dtype.name == "float16" else 1
 
 
 def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
-    key, value, pieces = _widths(spec)
+    key, value, terms = _widths(spec)
     row = (
-        4 * key * pieces + 4 * value * (1 + pieces) + 16 * LANES
-    )  # q, out, its sum, statistics, sinks
+        4 * key * terms + 4 * value * (1 + terms) + 16 * LANES
+    )  # q, out, its accumulator, row stats, sinks
     copies = 3 if tiling.token_major else 2
     buffers = tiling.heads * (tiling.rows * row + tiling.keys * (key + value) * 2 * copies)
     at_once = tiling.heads if tiling.rows <= FEW_ROWS or tiling.token_major else 1
-    spills = 6 * pieces * tiling.rows * tiling.keys + at_once * tiling.keys * key * 4 * pieces
+    spills = 6 * terms * tiling.rows * tiling.keys + at_once * tiling.keys * key * 4 * terms
     return buffers + spills + tiling.rows * (4 * value + 12 * LANES)
 
 
 def _backward_bytes(spec: Spec, tiling: Tiling) -> int:
-    key, value, pieces = _widths(spec)
-    row = (key + value) * (4 + 6 * pieces) + 4 * key * (1 + pieces) + 16 * LANES
-    spills = (8 + 4 * pieces) * tiling.rows * tiling.keys
-    return tiling.rows * row + tiling.keys * (key + value) * (20 + 4 * pieces) + spills
+    key, value, terms = _widths(spec)
+    row = (key + value) * (4 + 6 * terms) + 4 * key * (1 + terms) + 16 * LANES
+    spills = (8 + 4 * terms) * tiling.rows * tiling.keys
+    return tiling.rows * row + tiling.keys * (key + value) * (20 + 4 * terms) + spills
 
 
 def _mask_bytes(spec: Spec, tiling: Tiling) -> int:

@@ -1,12 +1,16 @@
 """Bad arguments are refused by name, and good ones reduce to the right description."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_fa import flash_attention, plan_attention
-from pallas_fa.attention.arguments import describe
+from pallas_fa.attention import api
+from pallas_fa.attention.arguments import check_arguments, describe
+from pallas_fa.attention.problem import Spec
 
 
 def zeros(*shape, dtype=np.float16):
@@ -88,6 +92,21 @@ def test_refusal(base, change, message):
     with pytest.raises(ValueError) as refusal:
         flash_attention(**base | change)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("backend", ["auto", "gpu", "tpu", "xla"])
+@pytest.mark.parametrize("option", ["temperature", "gates"])
+def test_every_backend_refuses_a_made_up_option(monkeypatch, backend, option):
+    wider = dataclasses.make_dataclass(
+        "Wider", [("temperature", float, 1.0)], bases=(Spec,), frozen=True
+    )
+    spec, extras = check_arguments(**PADDED)
+    spec = wider(**vars(spec), temperature=2.0 if option == "temperature" else 1.0)
+    if option == "gates":
+        extras.arrays["gates"] = zeros(4)
+    monkeypatch.setattr(api, "check_arguments", lambda **_: (spec, extras))
+    with pytest.raises(ValueError, match=f"does not take {option}$"):
+        flash_attention(**PADDED, backend=backend)
 
 
 def test_a_traced_scale_is_refused():

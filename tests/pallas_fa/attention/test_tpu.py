@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_fa import _jax_compat
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.tpu import matmul, prefetch, tiling
-from pallas_fa.attention.tpu.schedule import Visit, list_visits
+from pallas_fa.attention.tpu.schedule import Item, list_items
 from tests.pallas_fa.attention.cases import FP16, Case, make_case, random_options
 from tests.pallas_fa.attention.harness import BACKENDS, assert_same_bits
 
@@ -55,7 +55,7 @@ def test_ragged_sequences_share_tiles_and_blocks(backend, small_tiles):
 @on_tpu
 def test_token_major_pages_with_tables_too_large_to_prefetch(backend, small_tiles, monkeypatch):
     monkeypatch.setattr(prefetch, "PREFETCHED_WORDS", 0)
-    monkeypatch.setattr(prefetch, "WINDOW_ROWS", 2)
+    monkeypatch.setattr(prefetch, "CHUNK_ROWS", 2)
     options = {"layout": "TND", "layout_kv": "PA_ND", "heads": (4, 2), "dims": (128, 128)}
     backend.check(make_case([70, 1, 1], [270, 130, 3], page_size=64, causal=True, **options))
 
@@ -84,30 +84,30 @@ def test_random_options_over_many_tiles(backend, small_tiles, seed):
     backend.check(make_case(seed=seed, **options))
 
 
-def test_every_float16_is_widened_exactly_and_is_the_sum_of_its_pieces():
+def test_every_float16_is_widened_exactly_and_is_the_sum_of_two_bfloat16():
     bits = np.arange(1 << 16).astype(np.int16)
     values = bits.view(FP16).astype(np.float32)
     np.testing.assert_array_equal(jax.jit(matmul.widen)(bits), values)
-    high, low = (np.asarray(x, np.float32) for x in jax.jit(matmul.pieces)(bits))
+    high, low = (np.asarray(x, np.float32) for x in jax.jit(matmul.hi_lo)(bits))
     finite = np.isfinite(values)
     np.testing.assert_array_equal(high[finite] + low[finite], values[finite])
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_visits_hold_exactly_the_keys_that_their_rows_see(seed):
+def test_items_hold_exactly_the_keys_that_their_rows_see(seed):
     rng = np.random.default_rng(seed)
     q_len, kv_len = rng.integers(0, 101, (2, 3))
     left, right = (int(n) for n in rng.integers(0, 80, 2))
     x = jax.ShapeDtypeStruct((3, 100, 1, 64), jnp.bfloat16)
     spec, operands = describe(x, x, x, window=(left, right), seqused_q=q_len, seqused_kv=kv_len)
     sequences = jax.tree.map(np.asarray, operands.sequences)
-    visits = list_visits(spec, sequences, tiling.Tiling(32, 128))
-    for visit in map(Visit._make, zip(*np.broadcast_arrays(*visits), strict=True)):
-        rows = np.arange(q_len[visit.sequence])[32 * visit.tile :][:32]
-        assert visit.stop_row - visit.first_row == len(rows)
-        keys = np.arange(kv_len[visit.sequence])
-        distance = keys - (rows + len(keys) - q_len[visit.sequence])[:, None]
+    items = list_items(spec, sequences, tiling.Tiling(32, 128))
+    for item in map(Item._make, zip(*np.broadcast_arrays(*items), strict=True)):
+        rows = np.arange(q_len[item.sequence])[32 * item.tile :][:32]
+        assert item.stop_row - item.first_row == len(rows)
+        keys = np.arange(kv_len[item.sequence])
+        distance = keys - (rows + len(keys) - q_len[item.sequence])[:, None]
         sees = (distance >= -left) & (distance <= right)
-        assert list(range(visit.first_key, visit.stop_key)) == list(keys[sees.any(0)])
+        assert list(range(item.first_key, item.stop_key)) == list(keys[sees.any(0)])
         shared = keys[sees.all(0) & sees.any(0)]
-        assert list(range(visit.first_shared, visit.stop_shared)) == list(shared)
+        assert list(range(item.first_full, item.stop_full)) == list(shared)

@@ -128,7 +128,7 @@ def test_the_ring_sends_the_bytes_that_the_docs_state(order):
 @pytest.mark.parametrize("devices", [1, 2, 3, 8])
 def test_causal_work_is_the_same_on_every_device_at_every_step(devices, order):
     tokens = np.arange(6 * devices).reshape(2 * devices, -1)
-    held = tokens[Ring("", devices, 2, order).holdings()].reshape(devices, -1)
+    held = tokens[Ring("", devices, 2, order).chunk_ids()].reshape(devices, -1)
     assert sorted(held.ravel()) == list(range(6 * devices))
     for step in range(devices):
         visible = np.roll(held, step, 0)[:, None, :] <= held[:, :, None]
