@@ -49,7 +49,9 @@ def _entry(workload: Workload, attend: Attend, inputs: Inputs, *more: Inputs) ->
 
 def ours(workload: Workload, inputs: Inputs, backend: str = "gpu") -> Entry:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Inputs) -> jax.Array:
-        return pallas_fa.flash_attention(q, k, v, backend=backend, **workload.keywords() | lengths)
+        keywords = workload.keywords()
+        keywords.update(lengths)
+        return pallas_fa.flash_attention(q, k, v, backend=backend, **keywords)
 
     lengths = {name: x for name, x in inputs.items() if x.dtype == jnp.int32}
     return _entry(workload, attend, inputs, lengths)

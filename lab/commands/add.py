@@ -212,7 +212,9 @@ def _add_tensors(
         )
     _refuse_flags({key: params.get(key) for key in OPS[op].inputs}, f"it is a tensor of {op}")
     params = {**OPS[op].implied_params(results), **params}
-    inputs = {key: arrays.in_dtype(key, array, dtype, cast=True) for key, array in found.items()}
+    inputs = {
+        key: arrays.in_dtype(OPS[op], key, array, dtype, cast=True) for key, array in found.items()
+    }
     source = {"kind": "tensors", "files": [path.name for path in files]}
     recipe = cases.from_tensors(name, op, inputs, params, source)
     outputs = storing.checked_outputs(op, recipe.params, recipe.tensors, results) if results else {}

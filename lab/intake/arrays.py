@@ -10,22 +10,11 @@ import numpy as np
 
 from lab.cases import room
 from lab.intake.records import canonical_key
+from lab.ops import OPS, Op
 from npu_runner.core import tensors
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
 PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")
-# The tensors that have the case's own dtype.
-VALUES = frozenset(
-    {"q", "k", "v", "dout", "out", "dq", "dk", "dv"}
-    | {"logits", "dshared", "routed_weights", "shared_weights", "dlogits"}
-)
-ALIASES = {
-    **{"query": "q", "key": "k", "value": "v", "sink": "sinks", "cu_seqlens_k": "cu_seqlens_kv"},
-    **dict.fromkeys(("o", "output", "attn_out", "attn_output"), "out"),
-    **{"seqused_k": "seqused_kv", "softmax_lse": "lse", "do": "dout", "dsink": "dsinks"},
-    **{"router_logits": "logits", "expert_idx": "indices", "topk_ids": "indices"},
-    **dict.fromkeys(("weights", "topk_weights"), "routed_weights"),
-}
 
 
 def holds_tensors(path: Path) -> bool:
@@ -42,11 +31,12 @@ def read_tensors(paths: Sequence[Path], renames: Mapping[str, str]) -> dict[str,
     found: dict[str, np.ndarray] = {}
     origins: dict[str, str] = {}
     unused = set(renames)
+    aliases = {alias: name for op in OPS.values() for alias, name in op.aliases.items()}
     for path in paths:
         for key, array in _read(path).items():
             unused.discard(key)
             name = canonical_key(renames.get(key, key))
-            name = ALIASES.get(name, name)
+            name = aliases.get(name, name)
             if name == "none":
                 continue
             if name in found:
@@ -87,9 +77,11 @@ def _numpy_array(file: IO[bytes]) -> np.ndarray:
     return tensors.as_stored("of this file", array)
 
 
-def in_dtype(name: str, array: np.ndarray, dtype: np.dtype | None, *, cast: bool) -> np.ndarray:
+def in_dtype(
+    op: Op, name: str, array: np.ndarray, dtype: np.dtype | None, *, cast: bool
+) -> np.ndarray:
     """Takes 16-bit integers as the bits of `dtype`; with `cast`, rounds floats to it."""
-    if name not in VALUES:
+    if not op.has_case_dtype(name):
         return array
     if array.dtype.kind in "iu" and array.itemsize == 2:
         if dtype is None or dtype.itemsize != 2:

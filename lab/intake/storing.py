@@ -36,7 +36,8 @@ def checked_outputs(
 ) -> dict[str, np.ndarray]:
     """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
     shapes = contract.result_shapes(op, params, inputs)
-    shapes |= {f"d{key}": inputs[key].shape for key in inputs if "dout" in inputs}
+    grad = inputs.keys() & OPS[op].signature.names("cotangent")
+    shapes |= {f"d{key}": inputs[key].shape for key in inputs if grad}
     first = inputs[OPS[op].inputs[0]]
     (main, *_), _ = OPS[op].required_outputs(params)
     if main not in given:
@@ -58,7 +59,7 @@ def checked_outputs(
                 f"{name} has shape {array.shape}, and this case's {name} has {shapes[name]}; "
                 "check --name and the layouts"
             )
-        outputs[name] = arrays.in_dtype(name, array, first.dtype, cast=False)
+        outputs[name] = arrays.in_dtype(OPS[op], name, array, first.dtype, cast=False)
     return outputs
 
 
@@ -71,10 +72,7 @@ def write_run(
     store: Store, case: Case, run: Run, outputs: Mapping[str, np.ndarray], *, replace: bool
 ) -> str:
     """Stores outputs that were computed elsewhere; returns what `standing` would."""
-    outputs = dict(outputs)
-    if run.backend.lower().startswith("ascend") and np.isposinf(outputs.get("lse", 0.0)).any():
-        outputs["lse"] = np.where(np.isposinf(outputs["lse"]), -np.inf, outputs["lse"])
-        run.notes.append("Ascend's LSE of +inf for a row with no key was stored as -inf")
+    outputs = OPS[case.op].from_vendor(run, outputs)
     try:
         old = store.read_run(case.name, run.backend)
     except StoreError:

@@ -2,16 +2,31 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lab.ops.findings import ErrorMap, Explanation
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.options import Arguments, Signature
+from npu_runner.store import Run
+
+if TYPE_CHECKING:
+    from lab.cases import Recipe
+    from lab.intake.records import Record
 
 type Tensors = Mapping[str, np.ndarray]
 type Shapes = dict[str, tuple[int, ...]]
 type Cut = Callable[[Arguments], Iterator[Arguments]]
+
+
+@dataclasses.dataclass(frozen=True)
+class CaseList:
+    """How a row of a CSV or JSON Lines file describes a case."""
+
+    columns: tuple[str, ...]  # any one of them marks a CSV's header
+    names: tuple[str, ...]  # the columns that may hold the case's name
+    parse: "Callable[[Record, str, int], Recipe]"  # (row, the file's name, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +57,11 @@ class Op:
     implied_params: Callable[[Tensors], Arguments] = lambda outputs: {}
     # (arguments, the values of a vendor's text dump) -> the call that they answer, and its outputs
     read_dump: Callable[[Arguments, np.ndarray], tuple[Arguments, Tensors] | None] = lambda *_: None
+    # (a run that was computed elsewhere, its outputs) -> those outputs in our conventions
+    from_vendor: Callable[[Run, Tensors], Tensors] = lambda run, outputs: outputs
+    case_list: CaseList | None = None
+    # Other names that users' files give its tensors -> ours
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # A cotangent's name in the store -> the reference's keyword for it, where the two differ
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     most_interpreted: int = 2**16  # input elements; a larger case is interpreted only if asked
@@ -59,6 +79,13 @@ class Op:
     def outputs(self) -> tuple[str, ...]:
         """The function's results in order, then the gradients."""
         return (*self.signature.results, *(f"d{name}" for name in self.signature.differentiable))
+
+    def has_case_dtype(self, name: str) -> bool:
+        """Whether this input or output has the first input's dtype."""
+        rows = self.signature.options
+        like = self.signature.results.get(name) or name  # a result has its cotangent's dtype
+        row = rows.get(like) or rows.get(like.removeprefix("d"))
+        return row is not None and row.kind == "input"
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: Sequence[str]) -> None:

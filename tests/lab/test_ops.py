@@ -27,7 +27,8 @@ def judge(outputs, given, wanted, ordered_ties):
 
 
 LAB = Path(ops.__file__).parents[1]
-GENERIC = ["sweep.py", "expected.py", "explain.py", "shrink.py", "compare", "report", "commands"]
+GENERIC = ["sweep.py", "expected.py", "explain.py", "shrink.py", "compare", "report"]
+GENERIC += ["commands", "intake"]
 TOP_K = ops.Op(
     function="top_k",
     signature=Signature(

@@ -1,14 +1,17 @@
 """Attention, as an op of the lab."""
 
+from importlib import import_module
+
 import numpy as np
 
 from lab import devices
 from lab.ops.attention import cuts, reference
 from lab.ops.attention import verdict as rule
 from lab.ops.attention.explain import places, search
-from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
+from lab.ops.op import Arguments, CaseList, Op, Shapes, Tensors, refuse_unknown
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.options import ATTENTION
+from npu_runner.store import Run
 
 # Scores over all heads. Sampling leaves dk and dv unchecked, so gradients hold out for longer.
 MOST_SCORES, MOST_SCORES_WITH_GRADIENTS = 2**28, 2**30
@@ -88,6 +91,13 @@ def _read_dump(given: Arguments, values: np.ndarray) -> tuple[Arguments, Tensors
     return answered, {"out": out.astype(call["q"].dtype)}
 
 
+def _from_vendor(run: Run, outputs: Tensors) -> Tensors:
+    if not (run.backend.lower().startswith("ascend") and np.isposinf(outputs.get("lse", 0)).any()):
+        return outputs
+    run.notes.append("Ascend's LSE of +inf for a row with no key was stored as -inf")
+    return {**outputs, "lse": np.where(np.isposinf(outputs["lse"]), -np.inf, outputs["lse"])}
+
+
 OP = Op(
     function="flash_attention",
     signature=ATTENTION,
@@ -103,6 +113,19 @@ OP = Op(
         "return_lse": "lse" in outputs or not outputs,
     },
     read_dump=_read_dump,
+    from_vendor=_from_vendor,
+    case_list=CaseList(
+        ("tensor_view_shapes", "testcase_name", "q_shape"),
+        ("name", "testcase_name"),
+        # Imported late, since it makes cases, which need this table.
+        lambda *row: import_module("lab.ops.attention.listed_case").parse_case(*row),
+    ),
+    aliases={
+        **{"query": "q", "key": "k", "value": "v", "sink": "sinks", "softmax_lse": "lse"},
+        **{"cu_seqlens_k": "cu_seqlens_kv", "seqused_k": "seqused_kv"},
+        **{"do": "dout", "dsink": "dsinks"},
+        **dict.fromkeys(("o", "output", "attn_out", "attn_output"), "out"),
+    },
     required_outputs=_required_outputs,
     work=_work,
     most_interpreted=2**19,

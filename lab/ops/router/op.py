@@ -61,6 +61,10 @@ OP = Op(
     explain=explain.explain,
     error_maps=explain.error_maps,
     cuts=cuts.CUTS,
+    aliases={
+        **{"router_logits": "logits", "expert_idx": "indices", "topk_ids": "indices"},
+        **dict.fromkeys(("weights", "topk_weights"), "routed_weights"),
+    },
     required_outputs=_required_outputs,
     work=_work,
 )

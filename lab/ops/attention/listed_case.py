@@ -10,22 +10,19 @@ import numpy as np
 from lab import cases
 from lab.cases.values import float_dtype
 from lab.intake.records import BadRow, Cell, Record, as_typed, shorten
+from lab.ops.attention.listed_keys import FIELDS, INDEX_FIELDS, in_ascend_keys
 from npu_runner.store import StoreError, check_name
 
-INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
-FIELDS = frozenset(
-    {"name", "source", "dtype", "layout_q", "layout_kv", "layout_out", "q_shape", "k_shape"}
-    | {"v_shape", "mask_mode", "win_left", "win_right", "softmax_scale", "return_softmax_lse"}
-    | {"sinks", "block_table", "block_table_shape", "value_range", "tolerance", *INDEX_FIELDS}
-)
 DEFAULT_RANGE = (-1.0, 1.0)
 INT32_MAX = 2**31 - 1
 # The field that a refusal by the library is about, by the refusal's first word.
 _BLAMED = {"q": "q_shape", "k": "k_shape", "v": "v_shape", "layout": "layout_q", "case": "q_shape"}
 
 
-def parse_case(row: Record, file_name: str, seed: int, notes: list[str]) -> cases.Recipe:
+def parse_case(row: Record, file_name: str, seed: int) -> cases.Recipe:
     """Raises BadRow, naming the cell, for whatever `flash_attention` would refuse too."""
+    notes: list[str] = []
+    row = in_ascend_keys(row, notes)
     name = _name(row["name"])
     try:
         dtype = float_dtype(_word(row["dtype"]).removeprefix("torch."))
