@@ -129,7 +129,7 @@ def inline(
     returns: Sequence[jax.Array | jax.ShapeDtypeStruct] = (),
     write: bool = False,
     with_context: bool = False,
-    layout: Callable[[jax.Array | jax.ShapeDtypeStruct], plgpu.SomeLayout] = _layout,
+    layout: Callable[[jax.Array | jax.ShapeDtypeStruct], Any] = _layout,
 ) -> list[jax.Array]:
     """Calls `emit(*refs, *values)` at lowering time, after the launch context if `with_context`.
 

@@ -252,7 +252,7 @@ def _elementwise(text: str, x: jax.Array) -> jax.Array:
     return _inline(emit, len(x), x.dtype, x)
 
 
-def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> plgpu.SomeLayout:
+def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> object:
     return plgpu.Layout.WG_STRIDED(value.shape, vec_size=1)
 
 
