@@ -1,6 +1,6 @@
 # Every target does its own set-up. PYTHON=PATH names the Python 3.12+ to build on.
 # ARGS goes to `oplab demo` or to pytest.
-.PHONY: demo setup test lint check-install results
+.PHONY: demo setup test test-newest-jax lint check-install results
 
 demo:
 	@python=$$(sh scripts/bootstrap.sh demo) && "$$python" -m lab demo $(ARGS)
@@ -10,6 +10,10 @@ setup:
 
 test: setup
 	.venv/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-newest-jax:
+	@python=$$(sh scripts/bootstrap.sh newest) && "$$python" -m pip list | grep -iE '^(jax|libtpu) ' && \
+		"$$python" -m pytest -q -m slow tests/test_jax_smoke.py $(ARGS)
 
 lint: setup
 	.venv/bin/python -m ruff check .

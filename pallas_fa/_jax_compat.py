@@ -34,7 +34,9 @@ def ref_type(*, write: bool) -> plgpu.RefType:
     """
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    return plgpu.RefType(**({"write": write} if hasattr(plgpu.RefType, "write") else {}))
+    if hasattr(plgpu.RefType, "write"):
+        return plgpu.RefType(write=write)  # type: ignore[call-arg]
+    return plgpu.RefType()
 
 
 def tma_descriptor(
@@ -69,6 +71,28 @@ def external_effects(effects: Iterable[Effect]) -> set[Effect]:
     from jax._src.core import InternalMutableArrayEffect
 
     return {effect for effect in effects if not isinstance(effect, InternalMutableArrayEffect)}
+
+
+def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
+    """Expands high-level ("hijax") primitives, which jax 0.12 uses for some of its own functions.
+
+    A primitive that holds a jaxpr cannot be lowered while that jaxpr has any, and neither can
+    `custom_partitioning`.
+    """
+    from jax._src.interpreters import partial_eval
+
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+
+
+def target_installed_libtpu() -> None:
+    """Makes Pallas lower for the installed libtpu, as on a TPU host. For offline compiles.
+
+    On other hosts JAX assumes the newest libtpu, and 0.12 then emits a version of Mosaic's IR that
+    its own libtpu cannot read. After `import jax`, only that version check reads this flag.
+    """
+    from jax._src import cloud_tpu_init
+
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
 
 
 def cudnn_attention() -> ModuleType:

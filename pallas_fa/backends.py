@@ -1,6 +1,6 @@
 """Which backend runs an op. A named one never falls back; "auto" takes the best that can run.
 
-A front door calls `choose`, passes one input through `require_device`, and calls into `load`.
+An op calls `choose`, passes one input through `require_device`, and calls the module from `load`.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 # An op's table: backend name -> the module that implements it, imported on first use.
@@ -72,7 +73,7 @@ def load(table: Table, name: str) -> ModuleType:
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
-    """JAX's defaults, which the backends are written for. A caller's are meant for its own code."""
+    """Restores JAX's default x64 and promotion modes, which the backends are written for."""
     with (
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
@@ -89,7 +90,7 @@ def available(name: str) -> bool:
     return name in ("xla", device.platform)
 
 
-def require_device(name: str, interpret: bool, x: Any) -> Any:
+def require_device(name: str, interpret: bool, x: jax.Array) -> jax.Array:
     """`x`, tied to an error that is raised when the call would run without the backend's device.
 
     The error waits for execution or lowering, so that a machine with no accelerator can still
@@ -102,7 +103,7 @@ def require_device(name: str, interpret: bool, x: Any) -> Any:
     return _require_device_p.bind(jax.numpy.asarray(x), name=name)
 
 
-def _default_device() -> Any:
+def _default_device() -> jax.Device:
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
         return jax.local_devices(backend=device)[0]
@@ -127,7 +128,7 @@ def _refuse(*_: object, name: str) -> NoReturn:
     )
 
 
-def _lower(context: mlir.LoweringRuleContext, x: object, *, name: str) -> list[object]:
+def _lower(context: mlir.LoweringRuleContext, x: ir.Value, *, name: str) -> list[ir.Value]:
     if _LOWERING_PLATFORM[name] not in context.module_context.platforms:
         _refuse(name=name)
     return [x]

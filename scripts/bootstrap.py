@@ -1,14 +1,17 @@
 """Makes .venv (JAX) and .venv-runner (PyTorch), and prints the Python that runs the lab.
 
-    bootstrap.py demo    what `oplab demo` needs
-    bootstrap.py all     also the tests, the examples, capture and offline TPU compiles
+    bootstrap.py demo      what `oplab demo` needs
+    bootstrap.py all       also the tests, the examples, capture and offline TPU compiles
+    bootstrap.py newest    only .venv-newest, with the newest jax that pyproject.toml allows
 
 Uses only the standard library. Work that is already done is skipped.
 """
 
 import argparse
+import datetime
 import fcntl
 import hashlib
+import operator
 import os
 import platform
 import re
@@ -22,7 +25,9 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-LAB, RUNNER = ROOT / ".venv", ROOT / ".venv-runner"
+LAB, RUNNER, NEWEST = ROOT / ".venv", ROOT / ".venv-runner", ROOT / ".venv-newest"
+CONSTRAINTS = "constraints.txt"
+COMPARISONS = {"==": operator.eq, ">=": operator.ge, "<": operator.lt}
 TORCH_VERSION = "2.13.0"  # torch_npu's wheel needs exactly its own version of torch
 RUNNER_MINORS = ("11", "12", "10")  # the Pythons that torch_npu has wheels for
 FIRST_CUDA_13_DRIVER = 580
@@ -70,11 +75,18 @@ def runner_requirements(everything: bool, cuda: str | None) -> list[str]:
 
 
 def is_installed(requirement: str) -> bool:
-    name, _, version = requirement.partition("==")
+    """Takes a name, or one with bounds such as "jax>=0.11.2,<0.13"."""
     try:
-        return version in ("", metadata.version(re.split(r"[<>!~\[; ]", name)[0]))
+        version = release(metadata.version(re.split(r"[^\w.-]", requirement)[0]))
     except metadata.PackageNotFoundError:
         return False
+    bounds = re.findall(r"([<>=!~]+)([\d.]+)", requirement)
+    return all(COMPARISONS[sign](version, release(bound)) for sign, bound in bounds)
+
+
+def release(version: str) -> list[int]:
+    """The leading numbers of a version: [0, 12, 0] for 0.12.0.dev1."""
+    return [int(part) for part in re.split(r"[^\d.]", version)[0].split(".") if part]
 
 
 def this_python_runs_the_demo(cuda: str | None) -> bool:
@@ -125,16 +137,29 @@ class Environment:
             raise SetupError(f"{doing} failed; fix the cause below and run again\n{last_lines}")
 
 
+def stamped(*names: str) -> list[str]:
+    """Entries for an environment's record, which expire if the checkout moves or a pin changes."""
+    files = ((ROOT / name).read_bytes() for name in ("pyproject.toml", CONSTRAINTS))
+    state = hashlib.sha256(b"".join([bytes(ROOT), *files])).hexdigest()[:16]
+    return [f"{state} {name}" for name in names]
+
+
+def set_up_newest() -> Path:
+    """With no constraints. It looks for newer releases once a day."""
+    newest = Environment(NEWEST, sys.executable)
+    today = stamped(datetime.date.today().isoformat())
+    newest.install(today, ["--upgrade", "jax", "pytest", "-e", ".[tpu]"])
+    return newest.python
+
+
 def set_up_lab(everything: bool, cuda: str | None) -> Path:
     lab = Environment(LAB, sys.executable)
     if output_of(lab.python, "-c", "import sys; sys.exit(sys.version_info < (3, 12))") is None:
         raise SetupError(f"{LAB} has a Python older than 3.12; delete it and run again")
     extras = lab_extras(everything, cuda)
-    # An edited pyproject.toml or a moved checkout needs a new install.
-    state = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()[:16]
     lab.install(
-        [f"{state} {name}" for name in ("pallas-fa", *extras)],
-        ["-e", f".[{','.join(extras)}]" if extras else "."],
+        stamped("pallas-fa", *extras),
+        ["-c", CONSTRAINTS, "-e", f".[{','.join(extras)}]" if extras else "."],
         imports="lab.cli, pallas_fa, jax.experimental.pallas.mosaic_gpu",
     )
     return lab.python
@@ -146,7 +171,7 @@ def set_up_runner(everything: bool, cuda: str | None) -> None:
     found = output_of("sh", ROOT / "scripts" / "find_python.sh", *RUNNER_MINORS)
     runner = Environment(RUNNER, found or sys.executable)
     requirements = runner_requirements(everything, cuda)
-    runner.install(requirements, requirements, imports="torch")
+    runner.install(stamped(*requirements), ["-c", CONSTRAINTS, *requirements], imports="torch")
     if everything and found and platform.system() == "Linux":
         # Only for the tests, and off the path: without CANN it would break `import torch`.
         wheel, target = f"torch-npu=={TORCH_VERSION}", f"{RUNNER.name}/torch-npu"
@@ -174,10 +199,10 @@ def set_up(everything: bool) -> Path:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Sets up .venv and .venv-runner.")
-    parser.add_argument("goal", choices=("demo", "all"))
-    everything = parser.parse_args().goal == "all"
+    parser.add_argument("goal", choices=("demo", "all", "newest"))
+    goal = parser.parse_args().goal
     try:
-        print(set_up(everything))
+        print(set_up_newest() if goal == "newest" else set_up(everything=goal == "all"))
     except (SetupError, OSError) as error:
         say(f"error: {error}")
         return 2

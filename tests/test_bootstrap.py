@@ -1,11 +1,15 @@
 """The set-up script's decisions, with a stand-in for the one program that each depends on."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from scripts import bootstrap
 
@@ -70,3 +74,35 @@ def test_a_folder_that_is_no_environment_is_left_alone(tmp_path):
     with pytest.raises(bootstrap.SetupError, match="not a virtual environment"):
         bootstrap.Environment(tmp_path, sys.executable)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("version", "fits"),
+    [
+        ("0.11.1", False),
+        ("0.11.2", True),
+        ("0.12.0.1", True),
+        ("0.12.3.dev1", True),
+        ("0.13.0", False),
+    ],
+)
+def test_a_machines_own_jax_is_used_if_it_is_in_the_range(monkeypatch, version, fits):
+    monkeypatch.setattr(
+        bootstrap.metadata, "version", lambda name: version if name == "jax" else "1"
+    )
+    assert bootstrap.this_python_runs_the_demo(cuda=None) == fits
+
+
+def test_the_constraints_pin_all_that_set_up_names_within_its_range(repository):
+    lines = (repository / bootstrap.CONSTRAINTS).read_text().splitlines()
+    pins = [Requirement(line) for line in lines if not line.startswith("#")]
+    project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][name] for name in ("tpu", "dev", "examples"))
+    named = itertools.chain(
+        project["dependencies"], *extras, bootstrap.runner_requirements(True, None)
+    )
+    for wanted in map(Requirement, named):
+        own = [pin for pin in pins if pin.name == canonicalize_name(wanted.name)]
+        assert own and all(
+            exact.version in wanted.specifier for pin in own for exact in pin.specifier
+        ), wanted

@@ -9,12 +9,16 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cloudpickle
 
 from lab.cycles import dump
 from lab.cycles.programs import BadProgram, Lower
 from lab.cycles.row import Row
+
+if TYPE_CHECKING:
+    import jax
 
 TOPOLOGIES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 REASON_LENGTH = 600
@@ -50,10 +54,18 @@ def _unpickle(pickled: bytes) -> Job:
         raise BadProgram(f"the compiler's process cannot import the function: {error}") from None
 
 
-def _compile(job: Job, folder: Path) -> Row:
+def offline_devices(chip: str) -> list[jax.Device]:
+    """The devices of a 2x2 slice, to compile for. The process needs `compiler.environment`."""
     from jax.experimental import topologies
 
-    devices = topologies.get_topology_desc(TOPOLOGIES[job.chip], "tpu").devices
+    from pallas_fa import _jax_compat
+
+    _jax_compat.target_installed_libtpu()
+    return topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
+
+
+def _compile(job: Job, folder: Path) -> Row:
+    devices = offline_devices(job.chip)
     # libtpu's handlers would spend seconds on a crash report that nobody receives.
     for number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS):
         signal.signal(number, signal.SIG_DFL)

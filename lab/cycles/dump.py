@@ -9,7 +9,6 @@ import statistics
 from pathlib import Path
 
 from lab.cycles import listing, machine
-from lab.cycles.listing import Listing
 from lab.cycles.replay import Replay, replay
 from lab.cycles.row import Loop, Row
 
@@ -18,7 +17,8 @@ CALIBRATED_CHIP = "v4"
 PASSES = "final_bundles|final_hlo-static|deduplication-map"
 TOP_LEVEL = "TLP"
 
-_FILE = re.compile(r"\d+-(.+)-\d+-(final_bundles|final_hlo-static|deduplication-map).*\.txt")
+# The pass's number comes after the op's name in libtpu 0.0.48, and before it in later ones.
+_FILE = re.compile(rf"\d+-(?:\d+-)?(.+?)(?:-\d+)?-({PASSES}).*\.txt")
 _HLO_OP = re.compile(r"^\s+(?:ROOT )?%\S+ = .*? ([a-z][a-z-]*)\(", re.MULTILINE)
 _FREE_HLO_OPS = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _VMEM = re.compile(r'"used_scoped_memory_configs":\[[^\]]*?"memory_space":"1"[^}]*?"size":"(\d+)"')
@@ -28,10 +28,13 @@ _UNIT_COUNTS = {"MXU": len(machine.MXU_LATENCY), "XLU": 2, "EUP": 1}
 def read(folder: Path, hlo: str, name: str, chip: str, trips: int = 1) -> Row:
     files: dict[str, dict[str, Path]] = collections.defaultdict(dict)
     for path in sorted(folder.iterdir()):
-        if (match := _FILE.fullmatch(path.name)) and not match[1].startswith("<"):
+        match = _FILE.fullmatch(path.name)
+        if match and "<" not in match[1] and "schedule-analysis" not in path.name:
             files[match[2]][match[1]] = path
     listings = {op: listing.parse(path.read_text()) for op, path in files["final_bundles"].items()}
-    top = listings.pop(TOP_LEVEL, Listing([], {}))
+    if TOP_LEVEL not in listings:
+        raise LookupError("this libtpu wrote no listing of the program's top level")
+    top = listings.pop(TOP_LEVEL)
     # The compiler emits code for only one of a set of equal ops.
     emitted = {op: op for op in listings}
     for path in files["deduplication-map"].values():

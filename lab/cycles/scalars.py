@@ -142,7 +142,7 @@ class Scalars:
         if CORE_ID in each.operands:  # the estimate follows the first core
             return Operation(each.name, "smov", each.writes, (0,), guard_of(each))
         operands = tuple(self._operand(token) for token in _TOKEN.findall(each.operands))
-        opcode = each.opcode
+        opcode = "smov" if each.opcode.startswith("smov") else each.opcode  # typed in jax 0.12
         if opcode == "smov" and len(operands) == 3:  # (predicate, old value), new value
             opcode, operands = "scalar_select", (operands[0], operands[2], operands[1])
         if opcode in _PARTIAL and len(operands) != (3 if opcode == "scalar_select" else 2):

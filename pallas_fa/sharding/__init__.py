@@ -1,7 +1,7 @@
 """Runs an op on each device's shard, whatever the type of the mesh's axes.
 
-An op labels the axes of its arrays and gives a function of one shard (`splits.Op`). Its front door
-then wraps its derivative rule in `over_explicit_axes`, and each launch in `over_auto_axes`.
+An op names the logical axes of its arrays and gives a function of one shard (`Op`). Its public
+function wraps its derivative rule in `over_explicit_axes`, and each launch in `over_auto_axes`.
 """
 
 from pallas_fa.sharding.automatic import over_auto_axes

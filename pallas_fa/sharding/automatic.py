@@ -1,34 +1,36 @@
 """Automatic mesh axes, whose shardings are unknown while a function is traced.
 
-XLA cannot cut a kernel, so a launch is held in one primitive until the program is lowered. On one
-device it then becomes just what was traced. On several it is traced again at a shard's shape.
+XLA cannot partition a Pallas kernel, so a launch is held in one primitive until lowering. On one
+device it lowers to what was traced. On several it is traced again at a shard's shape.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Effect, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from pallas_fa import _jax_compat
 from pallas_fa.backends import own_settings
-from pallas_fa.sharding import partitioner, splits, stated
+from pallas_fa.sharding import inference, partitioner, splits
 from pallas_fa.sharding.explicit import over_explicit_axes, varying_axes
-from pallas_fa.sharding.splits import Op, Split
+from pallas_fa.sharding.splits import Op, PyTree, Split
 
 
-def over_auto_axes(op: Op, *arguments: Any) -> Any:
+def over_auto_axes(op: Op, *arguments: PyTree) -> PyTree:
     """Runs `op` on each shard of the automatic axes. It supports `vmap`, but has no derivative.
 
     Under a caller's `shard_map`, the results vary over every axis that an argument varies over.
     """
     arrays, tree = jax.tree.flatten(arguments)
 
-    def flat(split: Split, *arrays: Any) -> Any:
+    def flat(split: Split, *arrays: jax.Array) -> list[jax.Array]:
         with own_settings():
             return jax.tree.leaves(op.function(split, *jax.tree.unflatten(tree, arrays)))
 
@@ -37,15 +39,17 @@ def over_auto_axes(op: Op, *arguments: Any) -> Any:
     return jax.tree.unflatten(result_tree, results)
 
 
-def _bind(op: Op, arrays: list[Any]) -> Any:
+def _bind(op: Op, arrays: list[jax.Array]) -> list[jax.Array]:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-    # A kernel learns from the mesh which chip it is for.
+    # Pallas reads the TPU's generation from the mesh.
     with _jax_compat.without_vma_checks(), jax.sharding.use_abstract_mesh(splits.mesh_of(arrays)):
         jaxpr = jax.make_jaxpr(functools.partial(op.function, {}))(*shapes)
-    return _per_shard_p.bind(*arrays, jaxpr=jaxpr, op=op)
+    return _per_shard_p.bind(*arrays, jaxpr=_jax_compat.without_hijax(jaxpr), op=op)
 
 
-def _abstract_eval(*types: Any, jaxpr: Any, op: Op) -> Any:
+def _abstract_eval(
+    *types: jax.core.ShapedArray, jaxpr: ClosedJaxpr, op: Op
+) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
     varying = jax.sharding.ManualAxisType(varying=varying_axes(types))
     mesh = splits.mesh_of(types)
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
@@ -53,13 +57,15 @@ def _abstract_eval(*types: Any, jaxpr: Any, op: Op) -> Any:
     return results, _jax_compat.external_effects(jaxpr.effects)
 
 
-def _batch(arrays: Any, axes: Any, *, jaxpr: Any, op: Op) -> Any:
-    """The mapped axis is one more along which the work can be cut."""
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, op: Op
+) -> tuple[list[jax.Array], list[int]]:
+    """The `vmap` rule. The mapped axis becomes one more logical axis, labelled by a digit."""
     label = str(sum(map(str.isdigit, op.outputs[0])))
     in_axes = [None if axis is None else 0 for axis in axes]
 
-    def mapped(split: Split, *arrays: Any) -> Any:
-        inner = {name: cut for name, cut in split.items() if name != label}
+    def mapped(split: Split, *arrays: jax.Array) -> list[jax.Array]:
+        inner = {name: mesh_axes for name, mesh_axes in split.items() if name != label}
         return jax.vmap(functools.partial(op.function, inner), in_axes)(*arrays)
 
     inputs = (
@@ -70,51 +76,53 @@ def _batch(arrays: Any, axes: Any, *, jaxpr: Any, op: Op) -> Any:
         for x, axis in zip(arrays, axes, strict=True)
     ]
     batched = Op(mapped, tuple(inputs), [label + own for own in op.outputs])
-    # An explicit mesh axis that cuts the mapped axis was hidden until now.
+    # Inside vmap, types did not show an explicit mesh axis that shards the mapped axis.
     outer = dataclasses.replace(batched, function=lambda _, *own: _bind(batched, list(own)))
     results = over_explicit_axes(outer, *arrays)
     return results, [0] * len(results)
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> Any:
+def _refuse_derivative(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError(
         "pallas_fa's attention has first derivatives in reverse mode only (jax.grad, jax.vjp); "
         "it has no second derivative"
     )
 
 
-def _shard_program(op: Op, split: Split) -> tuple[Any, Any, Any]:
+def _shard_program(op: Op, split: Split) -> partitioner.ShardProgram:
     """The function of one shard, and the specs of its arguments and of its results."""
 
-    def total(x: jax.Array, labels: str) -> jax.Array:
+    def all_reduce(x: jax.Array, labels: str) -> jax.Array:
         kept = {axis for label in labels for axis in split.get(label, ())}
-        summed = tuple(axis for axis in splits.cut_axes(split) if axis not in kept)
+        summed = tuple(axis for axis in splits.sharded_axes(split) if axis not in kept)
         return jax.lax.psum(x, summed) if summed else x
 
-    def on_shard(*arrays: Any) -> Any:
-        # The partitioner's callback refuses a launch's own refs, which the primitive hides.
+    def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        # custom_partitioning refuses the effects of a launch's own refs. The primitive hides them.
         own = dataclasses.replace(op, function=lambda _, *own: op.function(split, *own))
-        return tuple(map(total, _bind(own, list(arrays)), op.outputs))
+        return tuple(map(all_reduce, _bind(own, list(arrays)), op.outputs))
 
     spec = functools.partial(splits.partition_spec, split)
     return on_shard, tuple(map(spec, op.inputs)), tuple(map(spec, op.outputs))
 
 
-def _lower(context: Any, *values: Any, jaxpr: Any, op: Op) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *values: ir.Value, jaxpr: ClosedJaxpr, op: Op
+) -> Sequence[ir.Value]:
     module, mesh = context.module_context, splits.mesh_of(context.avals_in)
     devices = getattr(module.axis_context, "num_devices", 1)  # 1 within a shard_map
     function, inner = jaxpr_as_fun(jaxpr), context.replace(avals_in=jaxpr.in_avals)
     if devices > 1 or (mesh.manual_axes and not mesh.are_all_axes_manual):
-        statements = stated.read(module.module)
-        mesh = stated.mesh(statements, devices) if mesh.empty else mesh
+        annotated = inference.read_annotations(module.module)
+        mesh = inference.mesh(annotated, devices) if mesh.empty else mesh
         program = functools.partial(_shard_program, op)
-        if partitioner.can_ask(context):
+        if partitioner.is_available(context):
             axis_context, function = partitioner.partitioned(module, mesh, op, jaxpr, program)
             inner = inner.replace(module_context=module.replace(axis_context=axis_context))
         else:
             free = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
             shapes = [x.shape for x in jaxpr.in_avals]
-            split = stated.infer_split(statements, mesh, free, op.inputs, shapes)
+            split = inference.infer_split(annotated, mesh, free, op.inputs, shapes)
             on_shard, in_specs, out_specs = program(split)
             function = jax.shard_map(
                 on_shard,

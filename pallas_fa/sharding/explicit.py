@@ -3,57 +3,56 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import jax
 from jax.sharding import NamedSharding
 
 from pallas_fa.sharding import splits
-from pallas_fa.sharding.splits import Op, Split
+from pallas_fa.sharding.splits import Op, PyTree, Split
 
 
-def varying_axes(types: Iterable[Any]) -> frozenset[Any]:
+def varying_axes(types: Iterable[jax.core.ShapedArray]) -> frozenset[Hashable]:
     """The manual mesh axes over which any of these types varies."""
     return frozenset().union(*(each.manual_axis_type.varying for each in types))
 
 
-def vary_alike(tree: Any) -> Any:
-    """Makes all arrays vary over the same manual axes, which sums a shared one's gradient."""
+def vary_alike(tree: PyTree) -> PyTree:
+    """Casts all arrays to vary over the same manual axes, which sums a replicated one's grad."""
     axes = varying_axes(map(jax.typeof, jax.tree.leaves(tree)))
 
-    def vary(x: Any) -> Any:
+    def vary(x: jax.Array) -> jax.Array:
         missing = tuple(axes - varying_axes([jax.typeof(x)]))
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary, tree)
 
 
-def over_explicit_axes(op: Op, *arguments: Any, also: Split | None = None) -> Any:
+def over_explicit_axes(op: Op, *arguments: PyTree, also: Split | None = None) -> PyTree:
     """Runs `op` on each shard of the explicit axes, and of those that `also` assigns to labels.
 
-    Call it under `jit`. An argument is moved only if it is not cut like the earlier ones.
+    Call it under `jit`. An argument is resharded only if it disagrees with an earlier one.
     """
     arrays = jax.tree.leaves(arguments)
     mesh, also = splits.mesh_of(arrays), also or {}
 
-    def on_shard(split: Split, *arguments: Any) -> Any:
+    def on_shard(split: Split, *arguments: PyTree) -> PyTree:
         return op.function(split, *vary_alike(arguments))
 
-    manual = {*mesh.explicit_axes, *splits.cut_axes(also)}
+    manual = {*mesh.explicit_axes, *splits.sharded_axes(also)}
     if not manual:
         return on_shard({}, *arguments)
     labels = jax.tree.leaves(op.inputs)
     sizes = splits.label_sizes(labels, [x.shape for x in arrays])
     given = [(own, jax.typeof(x).sharding.spec) for own, x in zip(labels, arrays, strict=True)]
-    split = splits.follow(
+    split = splits.propagate(
         mesh, manual, sizes, [*((label, [a]) for label, a in also.items()), *given]
     )
     typed = {
         label: tuple(a for a in axes if a in mesh.explicit_axes) for label, axes in split.items()
     }
 
-    def specs(split: Split, labels: Any) -> Any:
+    def specs(split: Split, labels: PyTree) -> PyTree:
         return jax.tree.map(functools.partial(splits.partition_spec, split), labels)
 
     mapped = jax.shard_map(
@@ -61,7 +60,7 @@ def over_explicit_axes(op: Op, *arguments: Any, also: Split | None = None) -> An
         mesh=mesh,
         in_specs=specs(split, op.inputs),
         out_specs=specs(split, op.outputs),
-        # Naming none means all, less any that an enclosing vmap has taken.
+        # An empty set means all axes, less any that an enclosing vmap maps over.
         axis_names=set() if manual == set(mesh.axis_names) else manual,
     )
     with jax.sharding.use_abstract_mesh(mesh):

@@ -1,26 +1,30 @@
-"""Asks XLA's partitioner how an op's arguments are cut, once it has propagated the shardings."""
+"""Asks XLA's partitioner how an op's arguments are sharded, through `custom_partitioning`."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from pallas_fa.sharding import splits
 from pallas_fa.sharding.splits import Op, Split
+
+type ShardFunction = Callable[..., tuple[jax.Array, ...]]
+# A function of one shard, and the specs of its arguments and of its results.
+type ShardProgram = tuple[ShardFunction, tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]
+type Shardings = tuple[NamedSharding, ...]
 
 # The partitioner answers by calling back into Python, which libtpu's cannot do.
 _PLATFORMS = ("cpu", "cuda")
 
 
-def can_ask(context: Any) -> bool:
+def is_available(context: mlir.LoweringRuleContext) -> bool:
     """Whether this process will compile the module, with a partitioner that calls back."""
     module = context.module_context
     if not isinstance(module.axis_context, mlir.ShardingContext):
@@ -34,7 +38,7 @@ def can_ask(context: Any) -> bool:
     )
 
 
-def _devices(module: Any) -> list[Any]:
+def _devices(module: mlir.ModuleContext) -> list[jax.Device]:
     platform, *others = module.platforms
     if others or platform not in _PLATFORMS:
         return []
@@ -45,18 +49,20 @@ def _devices(module: Any) -> list[Any]:
 
 
 def partitioned(
-    module: Any,
+    module: mlir.ModuleContext,
     mesh: AbstractMesh,
     op: Op,
-    jaxpr: Any,
-    program: Callable[[Split], tuple[Any, Any, Any]],
-) -> tuple[Any, Callable[..., Any]]:
+    jaxpr: ClosedJaxpr,
+    program: Callable[[Split], ShardProgram],
+) -> tuple[mlir.ShardingContext, ShardFunction]:
     """An axis context, and a function to lower in it that XLA will replace by `program`'s."""
     sizes = splits.label_sizes(op.inputs, [x.shape for x in jaxpr.in_avals])
 
-    def partition(mesh: Any, arguments: Any, _: Any) -> Any:
+    def partition(
+        mesh: Mesh, arguments: Sequence[jax.ShapeDtypeStruct], _: object
+    ) -> tuple[Mesh, ShardFunction, Shardings, Shardings]:
         given = zip(op.inputs, (x.sharding.spec for x in arguments), strict=True)
-        on_shard, *specs = program(splits.follow(mesh, mesh.axis_names, sizes, given))
+        on_shard, *specs = program(splits.propagate(mesh, mesh.axis_names, sizes, given))
         inputs, outputs = (tuple(NamedSharding(mesh, spec) for spec in side) for side in specs)
         return mesh, on_shard, outputs, inputs
 
@@ -75,7 +81,7 @@ def _sharding_rule(op: Op, sizes: dict[str, int]) -> str:
     def name(label: str) -> str:
         if label == splits.WHOLE:
             return next(fresh)
-        return f"cut{label.lower() if sizes[label] == sizes[label.lower()] else label}"
+        return f"shared{label.lower() if sizes[label] == sizes[label.lower()] else label}"
 
     sides = (
         ", ".join(" ".join(map(name, own)) for own in side) for side in (op.inputs, op.outputs)
@@ -84,14 +90,14 @@ def _sharding_rule(op: Op, sizes: dict[str, int]) -> str:
 
 
 def _prime_mesh(mesh: AbstractMesh, sizes: dict[str, int]) -> AbstractMesh:
-    """`mesh` with axes of prime size, on which a part of an axis has a name too.
+    """`mesh` factored into axes of prime size, so that every sub-axis has a name.
 
-    XLA may cut two key heads by only the major half of an axis of four.
+    XLA may shard two KV heads over only the major half of a mesh axis of four.
     """
-    shorter = math.prod(size for label, size in sizes.items() if label.isupper())
+    kv_heads = math.prod(size for label, size in sizes.items() if label.isupper())
     primes: list[int] = []
     for size in mesh.axis_sizes:
-        major = math.gcd(size, shorter)
+        major = math.gcd(size, kv_heads)
         primes += [*_prime_factors(major), *_prime_factors(size // major)]
     return AbstractMesh(tuple(primes), tuple(f"part{number}" for number in range(len(primes))))
 

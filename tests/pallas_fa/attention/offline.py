@@ -5,10 +5,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 
 import pallas_fa
-from lab.cycles.child import TOPOLOGIES
+from lab.cycles.child import offline_devices
 from lab.cycles.compiler import environment
 from tests.pallas_fa.attention.cases import make_case
 
@@ -36,7 +35,7 @@ def compiled_hlo(chip, options, keys_as_bits=False):
         results, pull_back = jax.vjp(attend, *tensors)
         return results, pull_back(cotangents)
 
-    device = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices[0]
+    device = offline_devices(chip)[0]
     sharding = jax.sharding.SingleDeviceSharding(device)
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),

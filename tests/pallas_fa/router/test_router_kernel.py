@@ -109,8 +109,13 @@ class Copy:
 
 
 def test_the_interpreter_sees_blocks_that_collide():
-    Copy(stride=0, shift=0).run()
-    assert jax_internals.races_found("gpu")
+    try:
+        Copy(stride=0, shift=0).run()
+    except jax.errors.JaxRuntimeError as error:  # jax 0.12 raises; 0.11 only records it
+        assert "RACE DETECTED" in str(error)
+        jax_internals.reset_interpreter("gpu")
+    else:
+        assert jax_internals.races_found("gpu")
 
 
 def test_the_interpreter_sees_a_read_out_of_bounds():
