@@ -20,16 +20,18 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npu_runner.core import tensors
 from npu_runner.core.files import Replacement, locked
-from npu_runner.core.options import OPS, ROUTER
+from npu_runner.core.options import OPS
 
+Json = Any  # what `json.loads` gives
+_Record = TypeVar("_Record", "Case", "Run", "Timing")
 FORMAT_VERSION = 1
-ROUTER_DEFAULTS = ROUTER.defaults
 STATUSES = ("ok", "unsupported", "unavailable", "failed")
 CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
 RUN_FILE, OUTPUTS_FILE = "run.json", "outputs.safetensors"
@@ -51,10 +53,10 @@ class Case:
 
     name: str
     op: str
-    params: dict[str, Any]
+    params: dict[str, Json]
     inputs_sha256: str
-    tensors: dict[str, dict[str, Any]]  # name -> {"dtype": "bfloat16", "shape": [...]}
-    source: dict[str, Any] = field(default_factory=dict)  # how the inputs were made
+    tensors: dict[str, dict[str, Json]]  # name -> {"dtype": "bfloat16", "shape": [...]}
+    source: dict[str, Json] = field(default_factory=dict)  # how the inputs were made
 
     @property
     def grad(self) -> bool:
@@ -90,7 +92,7 @@ class Run:
     op_called: str = ""
     timing: Timing | None = None
     notes: list[str] = field(default_factory=list)  # such as how the inputs were repacked
-    details: dict[str, Any] = field(default_factory=dict)  # the backend's own, as JSON
+    details: dict[str, Json] = field(default_factory=dict)  # the backend's own, as JSON
     inputs_sha256: str = ""
     case_sha256: str = ""
     outputs_sha256: str = ""
@@ -142,9 +144,9 @@ class Store:
         self,
         name: str,
         op: str,
-        params: Mapping[str, Any],
-        inputs: Mapping[str, Any],
-        source: Mapping[str, Any] | None = None,
+        params: Mapping[str, Json],
+        inputs: Mapping[str, ArrayLike],
+        source: Mapping[str, Json] | None = None,
     ) -> Case:
         """Store or replace a case. Earlier runs stay, and are stale unless nothing changed."""
         if op not in OPS:
@@ -190,7 +192,9 @@ class Store:
                 digest.update(chunk)
             _check_hash(digest.hexdigest(), case.inputs_sha256)
 
-    def write_run(self, case: Case, run: Run, outputs: Mapping[str, Any] | None = None) -> Run:
+    def write_run(
+        self, case: Case, run: Run, outputs: Mapping[str, ArrayLike] | None = None
+    ) -> Run:
         """Store or replace `run.backend`'s run of `case`, and return it with its hashes."""
         if run.status not in STATUSES:
             raise StoreError(f"run status {run.status!r} is not one of {', '.join(STATUSES)}")
@@ -276,8 +280,8 @@ def _read_checked(path: Path, sha256: str) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _dumps(value: Any) -> str:
-    def plain(item: Any) -> Any:
+def _dumps(value: object) -> str:
+    def plain(item: object) -> Json:
         if isinstance(item, (np.generic, np.ndarray)):
             return item.tolist()
         raise ValueError(f"{item!r} cannot be stored as JSON")
@@ -291,7 +295,7 @@ def _manifest(record: Case | Run, named_by_folder: str) -> bytes:
     return _dumps(values).encode()
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Path) -> dict[str, Json]:
     # The lock waits out a writer that has replaced the tensors but not yet the manifest.
     with locked(path.parent, shared=True):
         data = path.read_bytes()
@@ -310,11 +314,11 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return values
 
 
-def _is_list_of(kind: Any, values: Any) -> bool:
+def _is_list_of(kind: type | tuple[type, ...], values: Json) -> bool:
     return isinstance(values, list) and all(isinstance(value, kind) for value in values)
 
 
-def _record(kind: Any, values: Any) -> Any:
+def _record(kind: type[_Record], values: Json) -> _Record:
     """Build a dataclass from JSON. Unknown keys are skipped, so later releases may add some."""
     if not isinstance(values, dict):
         raise ValueError(f"its {kind.__name__.lower()} is not a JSON object")

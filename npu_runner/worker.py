@@ -39,14 +39,17 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from npu_runner.store import Case, Run, Store, StoreError, Timing, check_name
+from npu_runner.core.options import OPS
+from npu_runner.store import Case, Json, Run, Store, StoreError, Timing, check_name
 
+Event = dict[str, Json]
 MAX_REASON_LENGTH = 600
 
 
@@ -73,11 +76,11 @@ class Settings:
 class Result:
     """What a backend made of one case. Apart from `outputs`, these are fields of `store.Run`."""
 
-    outputs: Mapping[str, Any]
+    outputs: Mapping[str, ArrayLike]
     op_called: str
     timing: Timing | None = None
     notes: Sequence[str] = ()
-    details: Mapping[str, Any] = field(default_factory=dict)
+    details: Mapping[str, Json] = field(default_factory=dict)
 
 
 class Backend(Protocol):
@@ -87,6 +90,15 @@ class Backend(Protocol):
     versions: dict[str, str]
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result: ...
+
+
+def check_takes(case: Case, takes: Mapping[str, Collection[str]], backend: str) -> None:
+    """Refuse a case unless `takes`, from op to options, lists all that can change its result."""
+    if case.op not in takes:
+        raise Unsupported(f"{backend} has no {case.op}")
+    used = OPS[case.op].in_use({**case.params, **case.tensors})
+    if refused := sorted(set(used) - set(takes[case.op])):
+        raise Unsupported(f"{backend} has no argument {', '.join(refused)}, which this case uses")
 
 
 def time_wall(call: Callable[[], object], settings: Settings, budget_s: float = 1.0) -> list[float]:
@@ -115,7 +127,7 @@ def serve(
     name: str,
     make_backend: Callable[[], Backend],
     cases: Iterable[str],
-    emit: Callable[[dict[str, Any]], None],
+    emit: Callable[[Event], None],
 ) -> bool:
     """Run the cases, store each run, and report as described above. True if all were ok."""
     backend: Backend | None = None
@@ -156,7 +168,7 @@ def serve(
 
 def _attempt(
     store: Store, case: Case, backend: Backend, blank: Run
-) -> tuple[Run, Mapping[str, Any] | None, bool]:
+) -> tuple[Run, Mapping[str, np.ndarray] | None, bool]:
     """The run, its outputs, and whether the device was lost."""
     try:
         result = backend.run(case, store.read_inputs(case))
@@ -189,7 +201,7 @@ def has_good_run(store: Store, case: Case, backend: str) -> bool:
 
 
 @contextlib.contextmanager
-def event_stream() -> Iterator[Callable[[dict[str, Any]], None]]:
+def event_stream() -> Iterator[Callable[[Event], None]]:
     """Reserve standard output for events; from now on, all else printed goes to standard error."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as events:

@@ -104,7 +104,7 @@ def test_the_reference_shares_no_code_with_the_kernels():
         ("npu_runner", "import jax.numpy"),
         ("npu_runner", "importlib.import_module('pallas_fa')"),
         ("lab", "from npu_runner.pytorch import backend"),
-        ("lab", "from npu_runner.pytorch.sequences import Sequences"),
+        ("lab", "from npu_runner.pytorch.operands import Operands"),
     ],
 )
 def test_the_rules_catch_a_planted_import(folder, code):

@@ -1,6 +1,7 @@
 """pallas_fa's own backends: the Pallas kernels, their interpreters, and xla."""
 
 import functools
+import inspect
 import json
 
 import numpy as np
@@ -10,7 +11,7 @@ from lab import cases
 from lab.backends.on_jax import Arrays, Call, JaxBackend
 from lab.ops import OPS
 from npu_runner.store import Case
-from npu_runner.worker import Settings, Unavailable, Unsupported
+from npu_runner.worker import Settings, Unavailable, Unsupported, check_takes
 from pallas_fa import backends
 
 
@@ -38,9 +39,11 @@ def pallas_tpu_interpret(settings: Settings) -> JaxBackend:
 
 
 def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:
-    cases.check(case, inputs)  # once traced, bad lengths would be clamped instead of refused
     op = OPS[case.op]
     function = getattr(pallas_fa, op.function)
+    takes = [*inspect.signature(function).parameters, *op.signature.names("cotangent")]
+    check_takes(case, {case.op: takes}, f"pallas_fa.{op.function}")
+    cases.check(case, inputs)  # once traced, bad lengths would be clamped instead of refused
 
     def forward(arrays: Arrays) -> Arrays:
         try:

@@ -4,18 +4,18 @@ import dataclasses
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from lab import devices, output
 from lab.backends import tpu_profile, turns
-from npu_runner.core.user_function import COTANGENTS, DIFFERENTIABLE
-from npu_runner.store import Case, Timing
+from npu_runner.core.options import OPS, Signature
+from npu_runner.store import Case, Json, Timing
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
 
-type Arrays = dict[str, Any]
+type Arrays = dict[str, jax.Array]
+type Program = Callable[[Arrays], Arrays]
 
 MAX_COMPILED = 32
 
@@ -24,7 +24,7 @@ MAX_COMPILED = 32
 class Call:
     """A case as a function from named arrays to named results."""
 
-    forward: Callable[[Arrays], Arrays]
+    forward: Program
     arrays: Mapping[str, np.ndarray]
     op_called: str
     notes: Sequence[str] = ()
@@ -41,7 +41,7 @@ class JaxBackend:
         interpreted: bool = False,
     ) -> None:
         self._settings, self._prepare, self._interpreted = settings, prepare, interpreted
-        self._compiled: dict[str | None, tuple[Any, float]] = {}
+        self._compiled: dict[str | None, tuple[Program, float]] = {}
         self.target = _open_device(needs, int(settings.options.get("device", 0)))
         self.device = (
             devices.cpu_name() if self.target.platform == "cpu" else self.target.device_kind
@@ -56,7 +56,7 @@ class JaxBackend:
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         call = self._prepare(case, inputs)
-        function = _with_gradients(call.forward) if case.grad else call.forward
+        function = _with_gradients(call.forward, OPS[case.op]) if case.grad else call.forward
         compile_s = 0.0
         if call.jit:
             function, compile_s = self._compile(function, call)
@@ -66,7 +66,7 @@ class JaxBackend:
             results = jax.block_until_ready(function(arrays))  # Mosaic may compile only now
             compile_s += time.perf_counter() - start
             timing = Timing("interpreter", []) if self._interpreted else None
-            details: dict[str, Any] = {}
+            details: dict[str, Json] = {}
             if self._settings.repeats and not self._interpreted:
                 with turns.take(self._settings.options):
                     timing, details = self._time(function, arrays, compile_s)
@@ -76,7 +76,7 @@ class JaxBackend:
             raise DeviceLost(one_line(error)) from error
         return Result(outputs, call.op_called, timing, call.notes, details)
 
-    def _compile(self, function: Callable[[Arrays], Arrays], call: Call) -> tuple[Any, float]:
+    def _compile(self, function: Program, call: Call) -> tuple[Program, float]:
         if call.key is None or call.key not in self._compiled:
             if len(self._compiled) >= MAX_COMPILED:
                 self._compiled.clear()
@@ -88,10 +88,10 @@ class JaxBackend:
         return self._compiled[call.key]
 
     def _time(
-        self, function: Any, arrays: Arrays, compile_s: float
-    ) -> tuple[Timing, dict[str, Any]]:
+        self, function: Program, arrays: Arrays, compile_s: float
+    ) -> tuple[Timing, dict[str, Json]]:
         samples = time_wall(lambda: jax.block_until_ready(function(arrays)), self._settings)
-        details: dict[str, Any] = {}
+        details: dict[str, Json] = {}
         if self.target.platform == "gpu":
             try:
                 launches = _profile(function, arrays, len(samples))
@@ -112,7 +112,7 @@ class JaxBackend:
         return Timing("wall", samples, compile_s, "time.perf_counter"), details
 
 
-def _open_device(needs: str, index: int) -> Any:
+def _open_device(needs: str, index: int) -> jax.Device:
     if reason := devices.absent(needs):
         raise Unavailable(reason)
     try:
@@ -128,24 +128,24 @@ def _open_device(needs: str, index: int) -> Any:
     return found[index]
 
 
-def _profile(function: Any, arrays: Arrays, count: int) -> Any:
+def _profile(function: Program, arrays: Arrays, count: int) -> list[list[tuple[str, float]]] | None:
     """For each of `count` calls, its kernels' names and times in ms; None if it launches none."""
     from jax.experimental.mosaic.gpu import profiler
 
     _, launches = profiler.measure(function, aggregate=False, iterations=count)(arrays)
-    return [launches] if launches and count == 1 else launches
+    return [launches] if launches and count == 1 else launches  # type: ignore[list-item]
 
 
-def _with_gradients(forward: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arrays]:
+def _with_gradients(forward: Program, op: Signature) -> Program:
     def both(arrays: Arrays) -> Arrays:
-        def pulled(leaves: Arrays) -> tuple[Arrays, Arrays]:
+        def with_cotangents(leaves: Arrays) -> tuple[Arrays, Arrays]:
             results = forward(arrays | leaves)
-            return {n: x for n, x in results.items() if COTANGENTS.get(n) in arrays}, results
+            return {n: x for n, x in results.items() if op.results.get(n) in arrays}, results
 
-        leaves = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
-        chosen, pull_back, results = jax.vjp(pulled, leaves, has_aux=True)
+        leaves = {name: arrays[name] for name in op.differentiable if name in arrays}
+        chosen, pull_back, results = jax.vjp(with_cotangents, leaves, has_aux=True)
         (gradients,) = pull_back(
-            {n: arrays[COTANGENTS[n]].astype(x.dtype) for n, x in chosen.items()}
+            {n: arrays[op.results[n]].astype(x.dtype) for n, x in chosen.items()}
         )
         return results | {f"d{name}": value for name, value in gradients.items()}
 

@@ -3,14 +3,13 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 
 _DEVICE_PLANE, _PROGRAM_LINE = "/device:TPU:", "XLA Modules"
 
 
-def measure(call: Callable[[], Any], count: int) -> list[float]:
+def measure(call: Callable[[], object], count: int) -> list[float]:
     """The microseconds of each of `count` calls. Raises LookupError if the trace lacks them."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -20,7 +19,7 @@ def measure(call: Callable[[], Any], count: int) -> list[float]:
         return program_times(jax.profiler.ProfileData.from_file(str(trace)), count)
 
 
-def program_times(profile: Any, count: int) -> list[float]:
+def program_times(profile: jax.profiler.ProfileData, count: int) -> list[float]:
     """A call may run several programs, which add up. A chip's two cores run side by side."""
     cores = [
         sorted((event.start_ns, event.duration_ns) for event in line.events)

@@ -6,7 +6,6 @@ import json
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any
 
 from lab import backends, output, sweep
 from lab.backends import Entry
@@ -14,9 +13,9 @@ from lab.remote import merge
 from lab.remote.ssh import Access, Connection
 from npu_runner.core import supervisor
 from npu_runner.core.remote.wire import Disconnected, Wire
-from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
+from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store, StoreError
 
-type Row = dict[str, Any]
+type Row = dict[str, Json]
 
 # Seconds before each new try after a drop. A finished case starts the count again.
 RECONNECT_DELAYS_S = (0.5, 3.0, 10.0)

@@ -13,13 +13,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from lab.cases import room
-from npu_runner.store import OUTPUTS_FILE, RUN_FILE, Case, Run, Store, StoreError
+from npu_runner.store import OUTPUTS_FILE, RUN_FILE, Case, Json, Run, Store, StoreError
 from npu_runner.worker import has_good_run
 
-type Row = dict[str, Any]
+type Row = dict[str, Json]
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def staging(store: Store) -> Iterator[Store]:
 
 
 def adopt(
-    store: Store, case: Case, source: Store, backend: str, details: Mapping[str, Any]
+    store: Store, case: Case, source: Store, backend: str, details: Mapping[str, Json]
 ) -> tuple[Run, bool]:
     """Checks `source`'s run of `case` and stores it. Also returns whether it was stored."""
     run = source.read_run(case.name, backend)

@@ -6,16 +6,15 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from lab import runner_process
 from lab.output import Progress
 from npu_runner.core.files import Replacement
 from npu_runner.core.remote.packed import SETTINGS_MEMBER
-from npu_runner.store import CASE_FILE, INPUTS_FILE, Store
+from npu_runner.store import CASE_FILE, INPUTS_FILE, Json, Store
 
 
-def pack(store: Store, names: Sequence[str], settings: Mapping[str, Any], path: Path) -> None:
+def pack(store: Store, names: Sequence[str], settings: Mapping[str, Json], path: Path) -> None:
     """Writes a tar of the cases, followed by the runner as a zipapp.
 
     Python finds a zipapp from the end of a file and tar reads from the start. Cases inside the zip

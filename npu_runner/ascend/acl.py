@@ -38,7 +38,7 @@ class Tensor:
     handle: c_void_p
     memory: c_void_p
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 def _libraries() -> list[ctypes.CDLL]:
@@ -90,7 +90,7 @@ class Runtime:
         self._handles.callback(self.function(f"aclrtDestroy{kind}"), handle)
         return handle
 
-    def function(self, name: str) -> Any:
+    def function(self, name: str) -> Callable[..., Any]:
         for library in self._libraries:
             if hasattr(library, name):
                 function = getattr(library, name)
@@ -101,7 +101,7 @@ class Runtime:
             "Ascend 950, or name its folder in ASCEND_CUSTOM_OPP_PATH"
         )
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
         self._check(name, self.function(name)(*arguments))
 
     def _check(self, name: str, status: int) -> None:
@@ -155,7 +155,7 @@ class Runtime:
     def _copy(self, target: c_void_p, source: c_void_p, size: int, kind: int) -> None:
         self.call("aclrtMemcpy", target, c_size_t(size), source, c_size_t(size), c_int(kind))
 
-    def run(self, op: str, arguments: Sequence[Any]) -> None:
+    def run(self, op: str, arguments: Sequence[object]) -> None:
         """Both phases, and the wait. An executor serves once, so each call makes its own."""
         size, executor = c_uint64(), c_void_p()
         self.call(f"{op}GetWorkspaceSize", *arguments, byref(size), byref(executor))
@@ -181,7 +181,7 @@ class Runtime:
     def peak_bytes(self) -> int:
         return self._peak
 
-    def time(self, call: Callable[[], Any], count: int) -> Samples:
+    def time(self, call: Callable[[], object], count: int) -> Samples:
         """`call` must be one `run`, whose events enclose phase two alone."""
         samples, ms = [], ctypes.c_float()
         for _ in range(count):

@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from npu_runner.ascend import c_ops, problem
+from npu_runner.ascend import c_ops
 from npu_runner.ascend.acl import Runtime
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.errors import cann_text, is_refusal
 from npu_runner.ascend.launch import Launch, measure
-from npu_runner.ascend.repack import Repacking
+from npu_runner.ascend.repack import Repacking, require
+from npu_runner.core.call import AttentionCall
+from npu_runner.core.options import BASIC_ATTENTION, BASIC_ROUTER, Arguments
+from npu_runner.core.tensors import Arrays
 from npu_runner.store import Case
-from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported
+from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, check_takes
 
 OPS = {
     "flash": "aclnnFlashAttn",
@@ -27,6 +30,32 @@ OPS = {
 # The first of a chip's ops that takes a case runs it.
 OPS_BY_FAMILY = {"950": ("flash", "fusion"), "910B": ("infer", "fusion"), "A3": ("infer", "fusion")}
 CHOICES = {"op": ("auto", *OPS), "abi": c_ops.ABIS, "timer": ("profiler", "events")}
+TAKES = {
+    "attention": (
+        *BASIC_ATTENTION,
+        "sinks",
+        "block_table",
+        "cu_seqlens_q",
+        "cu_seqlens_kv",
+        "dlse",
+    ),
+    "router": BASIC_ROUTER,
+}
+
+
+def attention_call(arguments: Arguments) -> AttentionCall:
+    """The call, checked: Ascend's ops trust lengths and tables."""
+    call = AttentionCall(arguments).checked()
+    require(not np.any(call["dlse"]), "Ascend's gradient ops take no gradient of the LSE (dlse)")
+    require(
+        call["q"].size and call["k"].size and call.batch,
+        "Ascend's attention ops take no empty tensor",
+    )
+    require(
+        "dout" not in call or (not call.keys.paged and call["dout"].dtype == call["q"].dtype),
+        "Ascend's gradient ops need unpaged k and v, and dout in q's dtype",
+    )
+    return call.but(dlse=None)
 
 
 class AscendBackend:
@@ -50,10 +79,11 @@ class AscendBackend:
             self._ops = OPS_BY_FAMILY[self._card.family] if chosen == "auto" else (chosen,)
         self.device, self.versions = self._card.name, self._card.versions
 
-    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+    def run(self, case: Case, inputs: Arrays) -> Result:
+        check_takes(case, TAKES, "the ascend backend")
         try:
             self._card.reset_peak()
-            return (self._attention if case.op == "attention" else self._router)(case, inputs)
+            return {"attention": self._attention, "router": self._router}[case.op](case, inputs)
         except RuntimeError as error:
             self._check_alive(error)
             raise RuntimeError(cann_text(error)) from error
@@ -64,10 +94,10 @@ class AscendBackend:
         except RuntimeError:
             raise DeviceLost(cann_text(error)) from error
 
-    def _attention(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
-        attention = problem.read({**case.params, **inputs})
+    def _attention(self, case: Case, inputs: Arrays) -> Result:
+        attention = attention_call({**case.params, **inputs})
         if not self._abi:
-            self._card.set_deterministic(attention.deterministic and case.grad)
+            self._card.set_deterministic(bool(attention["deterministic"]) and case.grad)
         refusals: list[str] = []
         failure: type[Exception] = Unsupported
         for op in self._ops:
@@ -95,7 +125,7 @@ class AscendBackend:
             return functools.partial(c_ops.launch_flash, abi=self._abi, handles=handles)
         return getattr(self._torch_ops, f"launch_{op}")
 
-    def _router(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+    def _router(self, case: Case, inputs: Arrays) -> Result:
         if self._abi:
             raise Unsupported("the router needs torch_npu; run it without abi=")
         self._card.set_deterministic(False)

@@ -6,15 +6,14 @@ The two have had four argument lists under the same symbol names, so the user st
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p
-from typing import Any
 
 import numpy as np
 
 from npu_runner.ascend import flash
 from npu_runner.ascend.acl import Runtime, Tensor
-from npu_runner.ascend.launch import Launch
+from npu_runner.ascend.launch import Keywords, Launch
 from npu_runner.ascend.repack import Repacking, require
 
 ABIS = ("A", "A2", "B", "C")  # in order of age, which is also how they compare
@@ -61,7 +60,7 @@ def metadata_words(abi: str, cores: int, batch: int, heads_kv: int) -> int:
     return -(-words // 4096) * 4096
 
 
-def _as_c(name: str, value: Any) -> Any:
+def _as_c(name: str, value: Tensor | str | float | None) -> object:
     if value is None or isinstance(value, Tensor):
         return value.handle if value else c_void_p()
     if isinstance(value, str):
@@ -71,7 +70,7 @@ def _as_c(name: str, value: Any) -> Any:
     return c_double(value) if isinstance(value, float) else c_int64(value)
 
 
-def _in_order(order: tuple[str, ...], abi: str, keywords: Mapping[str, Any]) -> list[Any]:
+def _in_order(order: tuple[str, ...], abi: str, keywords: Keywords) -> list[object]:
     values = {**_DEFAULTS, **keywords}
     return [_as_c(name, values[name]) for name in order if _ADDED_IN.get(name, "A") <= abi]
 
@@ -80,17 +79,23 @@ def launch_flash(
     runtime: Runtime, work: Repacking, abi: str, handles: contextlib.ExitStack
 ) -> Launch:
     """The tensors live until `handles` closes."""
-    require(work.problem.dout is None, "its gradient op needs cann_ops_transformer, not ctypes")
+    require("dout" not in work.call, "its gradient op needs cann_ops_transformer, not ctypes")
     planning, attention = flash.arguments(work, has_head_dim_v=abi != "A")
-    p = work.problem
-    rows = (p.heads_q, p.queries.page_size)
-    sizes = {"B": p.batch, "N": p.heads_q, "D": p.dims[1]}
+    call = work.call
+    rows = (call.heads, call.queries.page_size)
+    sizes = {"B": call.batch, "N": call.heads, "D": work.dims[1]}
     outputs = {
-        "out": np.zeros([sizes.get(axis, p.queries.page_size) for axis in p.layout_out], p.q.dtype),
-        "metadata": np.zeros(metadata_words(abi, runtime.cores(), p.batch, p.heads_kv), np.int32),
+        "out": np.zeros(
+            [sizes.get(axis, call.queries.page_size) for axis in call.layout_out], call["q"].dtype
+        ),
+        "metadata": np.zeros(
+            metadata_words(abi, runtime.cores(), call.batch, call.kv_heads), np.int32
+        ),
     }
-    if p.return_lse:
-        outputs["lse"] = np.zeros(rows if p.layout_out == "TND" else (p.batch, *rows), np.float32)
+    if call["return_lse"]:
+        outputs["lse"] = np.zeros(
+            rows if call.layout_out == "TND" else (call.batch, *rows), np.float32
+        )
     keywords = {
         name: handles.enter_context(runtime.tensor(x)) if isinstance(x, np.ndarray) else x
         for name, x in {"lse": None, **planning, **attention, **outputs}.items()

@@ -12,7 +12,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _CANN_LIBRARIES = ("libascend", "libhccl", "libacl", "libge_", "libgraph", "libo
 _FAMILIES = {"910B": range(220, 240), "A3": range(250, 260), "950": range(260, 270)}
 
 
-def load_torch_npu() -> Any:
+def load_torch_npu() -> ModuleType:
     """The module, once it has a card. Otherwise Unavailable says which part is missing."""
     for name in ("torch", "torch_npu"):
         if name not in sys.modules and importlib.util.find_spec(name) is None:
@@ -126,7 +126,7 @@ class TorchDevice:
                 sys.modules["torch"].use_deterministic_algorithms(wanted)
             self._deterministic = wanted
 
-    def time(self, call: Callable[[], Any], count: int) -> Samples:
+    def time(self, call: Callable[[], object], count: int) -> Samples:
         if self._profile:
             try:
                 if samples := self._kernel_times(call, count):
@@ -142,7 +142,7 @@ class TorchDevice:
         self.synchronize()
         return Samples([1000 * start.elapsed_time(end) for start, end in pairs], [])
 
-    def _kernel_times(self, call: Callable[[], Any], count: int) -> Samples | None:
+    def _kernel_times(self, call: Callable[[], object], count: int) -> Samples | None:
         profiler = self.torch_npu.profiler
         with tempfile.TemporaryDirectory(prefix="npu-profile-") as folder:
             with profiler.profile(

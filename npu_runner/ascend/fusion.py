@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from npu_runner.ascend.problem import Problem
+from npu_runner.ascend.launch import Keywords
+from npu_runner.ascend.masks import Window, all_have_keys
 from npu_runner.ascend.repack import Repacking, require, template
+from npu_runner.core.call import AttentionCall
 
 UNBOUNDED = 2**31 - 1  # not -1, which would move the band
 DENSE, CAUSAL, BAND = 1, 3, 4
 MAX_HEADS, MAX_HEAD_DIM, MAX_TOKENS, MAX_SEQUENCES = 256, 768, 2**20, 1024
 
 
-def window_keywords(window: tuple[int | None, int | None], *names: str) -> dict[str, Any]:
+def window_keywords(window: Window, *names: str) -> Keywords:
     """`sparse_mode` and its mask. The two ops spell the window's sides differently."""
     if window == (None, None):
         return {}
@@ -25,73 +25,73 @@ def window_keywords(window: tuple[int | None, int | None], *names: str) -> dict[
     return keywords
 
 
-def arguments(work: Repacking) -> dict[str, Any]:
-    p = work.problem
-    require(p.heads_q <= MAX_HEADS, f"it takes at most {MAX_HEADS} query heads, not {p.heads_q}")
-    require(max(p.dims) <= MAX_HEAD_DIM, f"it takes head dims up to {MAX_HEAD_DIM}")
+def arguments(work: Repacking) -> Keywords:
+    call = work.call
+    require(call.heads <= MAX_HEADS, f"it takes at most {MAX_HEADS} query heads, not {call.heads}")
+    require(max(work.dims) <= MAX_HEAD_DIM, f"it takes head dims up to {MAX_HEAD_DIM}")
     work.fill_keyless_rows()
     work.align_bottom_right()
-    window = work.problem.window()
+    window = work.window
     if window is not None and _arrange_for_window(work):
         masks = window_keywords(window, "pre_tockens", "next_tockens")
     else:
-        _arrange(work, "BSND" if p.queries.layout == "TND" else p.queries.layout)
+        _arrange(work, "BSND" if call.layout == "TND" else call.layout)
         masks = {"atten_mask": work.dense_mask(), "sparse_mode": DENSE}
-    work.pad_dims((max(p.dims), p.dims[1]))
+    work.pad_dims((max(work.dims), work.dims[1]))
 
-    p = work.problem
-    tokens = max(p.queries.extent, p.keys.extent)
+    call = work.call
+    tokens = max(call.queries.extent, call.keys.extent)
     require(tokens <= MAX_TOKENS, f"it takes at most {MAX_TOKENS} tokens, not {tokens}")
     keywords = {
-        "query": p.q,
-        "key": p.k,
-        "value": p.v,
-        "head_num": p.heads_q,
-        "input_layout": p.queries.layout,
-        "scale": p.scale,
+        "query": call["q"],
+        "key": call["k"],
+        "value": call["v"],
+        "head_num": call.heads,
+        "input_layout": call.layout,
+        "scale": call.scale,
         **masks,
     }
-    if p.queries.layout == "TND":
-        keywords["actual_seq_qlen"] = np.cumsum(p.queries.lengths).tolist()
-        keywords["actual_seq_kvlen"] = np.cumsum(p.keys.lengths).tolist()
-        if p.return_lse:  # only then, since CANN before 8.3 lacks it
+    if call.layout == "TND":
+        keywords["actual_seq_qlen"] = np.cumsum(call.queries.lengths).tolist()
+        keywords["actual_seq_kvlen"] = np.cumsum(call.keys.lengths).tolist()
+        if call["return_lse"]:  # only then, since CANN before 8.3 lacks it
             keywords["softmax_layout"] = "TND"
-    if p.sinks is not None:
-        keywords["sink"] = p.sinks
+    if "sinks" in call:
+        keywords["sink"] = call["sinks"]
     return keywords
 
 
-def aclnn_name(p: Problem, is_950: bool) -> str:
+def aclnn_name(call: AttentionCall, is_950: bool) -> str:
     """The op that torch_npu calls for these arguments."""
     if is_950:
         return "aclnnFlashAttentionScoreV4"
-    if p.queries.layout != "TND":
-        return "aclnnFlashAttentionScore" + ("" if p.sinks is None else "V3")
-    version = "V5" if p.sinks is not None else "V4" if p.return_lse else ""
+    if call.layout != "TND":
+        return "aclnnFlashAttentionScore" + ("" if "sinks" not in call else "V3")
+    version = "V5" if "sinks" in call else "V4" if call["return_lse"] else ""
     return f"aclnnFlashAttentionVarLenScore{version}"
 
 
 def _arrange_for_window(work: Repacking) -> bool:
     """The op has no `seqused` and wants a key for every row; TND can leave out all the rest."""
-    p = work.problem
-    complete = all(p.has_key(b).all() and p.keys.lengths[b] for b in range(p.batch))
-    even = not (np.ptp(p.queries.lengths) or np.ptp(p.keys.lengths))
-    if complete and even and (p.queries.layout != "TND" or p.batch > MAX_SEQUENCES):
-        _arrange(work, p.queries.layout.replace("TND", "BSND"))
+    call = work.call
+    complete = all_have_keys(call) and call.keys.lengths.all()
+    even = not (np.ptp(call.queries.lengths) or np.ptp(call.keys.lengths))
+    if complete and even and (call.layout != "TND" or call.batch > MAX_SEQUENCES):
+        _arrange(work, call.layout.replace("TND", "BSND"))
         return True
-    if p.batch > MAX_SEQUENCES:
+    if call.batch > MAX_SEQUENCES:
         return False
     if not complete:
-        work.drop_keyless_rows()
-    _arrange(work, "TND", always=not complete)
+        work.pack_rows_with_keys()
+    _arrange(work, "TND")
     return True
 
 
-def _arrange(work: Repacking, layout: str, always: bool = False) -> None:
+def _arrange(work: Repacking, layout: str) -> None:
     """One layout throughout, in which no token past a length holds anything but zeros."""
-    p = work.problem
-    if always or p.queries.layout != layout or not p.queries.tight:
-        work.move_queries(layout)
-    if always or p.keys.layout != layout or not p.keys.tight:
-        work.move_keys(layout)
+    call = work.call
+    if call.layout != layout or not call.queries.gapless:
+        work.move("q", layout)
+    if call.layout_kv != layout or not call.keys.gapless:
+        work.move("kv", layout)
     work.match_layout_out()

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from npu_runner.store import Timing
+from npu_runner.core.tensors import Arrays
+from npu_runner.store import Json, Timing
 from npu_runner.worker import Settings
 
+Keywords = dict[str, Any]  # an op's arguments by name, with tensors as NumPy arrays
 MIN_WARMUP = 5  # Huawei's advice; the first calls load kernels and grow the allocator
 
 
@@ -20,10 +20,12 @@ class Launch:
     """`call` queues the op; `fetch` turns what it returned into NumPy arrays."""
 
     op_called: str
-    call: Callable[[], Any]
-    fetch: Callable[[Any], dict[str, np.ndarray]]
-    parts: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)  # timed apart
-    details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    call: Callable[[], object]
+    fetch: Callable[[Any], Arrays]
+    parts: Mapping[str, Callable[[], object]] = dataclasses.field(
+        default_factory=dict
+    )  # timed apart
+    details: Mapping[str, Json] = dataclasses.field(default_factory=dict)
 
 
 class Samples(NamedTuple):
@@ -38,12 +40,12 @@ class Device(Protocol):
     def synchronize(self) -> None: ...
     def reset_peak(self) -> None: ...
     def peak_bytes(self) -> int: ...
-    def time(self, call: Callable[[], Any], count: int) -> Samples: ...
+    def time(self, call: Callable[[], object], count: int) -> Samples: ...
 
 
 def measure(
     device: Device, launch: Launch, settings: Settings
-) -> tuple[dict[str, np.ndarray], Timing | None, dict[str, Any]]:
+) -> tuple[Arrays, Timing | None, dict[str, Json]]:
     """The first call's outputs, the times of later calls, and details for the run."""
     start = time.perf_counter()
     result = launch.call()
@@ -54,7 +56,7 @@ def measure(
     if not settings.repeats:
         return outputs, None, details
 
-    def sample(call: Callable[[], Any]) -> Samples:
+    def sample(call: Callable[[], object]) -> Samples:
         for _ in range(max(settings.warmup, MIN_WARMUP)):
             call()
         device.synchronize()

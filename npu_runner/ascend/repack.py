@@ -1,147 +1,154 @@
-"""Changes to a problem that keep its answer, each with a note and a way back for the outputs."""
+"""Changes to a call that keep its answer, each with a note and a way back for the outputs."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from npu_runner.ascend.problem import Problem, Side, by_token, laid_out
+from npu_runner.ascend.masks import Window, bottom_right_window, causal_as_window, has_key
+from npu_runner.core.call import AttentionCall
+from npu_runner.core.layouts import Sequences, by_token, in_layout
+from npu_runner.core.options import Arguments
+from npu_runner.core.tensors import Arrays
 from npu_runner.worker import Unsupported
 
-Arrays = dict[str, np.ndarray]
 MAX_MASK_BYTES = 2**31
+_TENSORS = {"q": ("q", "dout", "out", "lse", "dq"), "kv": ("k", "v", "dk", "dv")}
 
 
 @functools.cache
-def template(dtype: Any) -> np.ndarray:
+def template(dtype: DTypeLike) -> np.ndarray:
     """The fixed mask that goes with every causal or window mode, whatever the lengths."""
     return np.triu(np.ones((2048, 2048), dtype), 1)
 
 
-def require(condition: Any, reason: str) -> None:
+def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
 
 
 class Repacking:
-    """`problem` is what the op gets. `restore` turns the op's outputs into the case's."""
+    """`call` is what the op gets. `restore` turns the op's outputs into the case's."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.original = self.problem = problem
+    def __init__(self, call: AttentionCall) -> None:
+        # Stated outright, because their defaults follow from what repacking changes.
+        stated = {name: getattr(call, name) for name in ("scale", "layout_kv", "layout_out")}
+        sinks = np.asarray(call["sinks"], np.float32) if "sinks" in call else None
+        self.original = self.call = causal_as_window(call).but(**stated, sinks=sinks)
         self.notes: list[str] = []
         self._undo: list[Callable[[Arrays], Arrays]] = []
         self._fills_keyless_rows = False
 
-    def _change(self, note: str, **fields: Any) -> None:
-        self.problem = dataclasses.replace(self.problem, **fields)
+    @property
+    def window(self) -> Window | None:
+        return bottom_right_window(self.call)
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.call.head_dim, self.call.head_dim_v
+
+    def _change(self, note: str, **changes: object) -> None:
+        self.call = self.call.but(**changes)
         self.notes.append(note)
 
-    def move_queries(self, layout: str) -> None:
-        """Copy the real queries into `layout`, with no gap but a padded layout's zeros."""
-        old = self.problem
-        side = _compact(old.queries, layout)
-        self._change(
-            f"q repacked on the host from {old.queries.layout} to compact {layout}",
-            q=_transfer(old.q, old.queries, side),
-            dout=None if old.dout is None else _transfer(old.dout, _outs(old), side),
-            queries=side,
-            layout_out=layout,
-        )
-        self._undo.append(lambda outputs: _query_outputs(outputs, side, side, old))
+    def move(self, side: str, layout: str, chosen: Sequences | None = None) -> None:
+        """Copy the real (or `chosen`) tokens of "q" or "kv" into `layout`, padding with zeros."""
+        old, names = self.call, _TENSORS[side]
+        source = chosen or old.place(names[0])
+        longest, ragged = max(int(source.lengths.max()), 1), layout == "TND"
+        lengths = (source.cu_seqlens, None) if ragged else (None, source.lengths)
+        sizes = {"B": len(source.lengths), "S": longest, "T": source.lengths.sum()}
+        target = Sequences.of(side, layout, [sizes.get(axis, 1) for axis in layout], *lengths)
 
-    def move_keys(self, layout: str) -> None:
-        old = self.problem
-        side = _compact(old.keys, layout)
+        def before(name: str) -> Sequences:
+            return dataclasses.replace(source, layout=old.place(name).layout)
+
+        layouts: dict[str, Arguments] = {
+            "q": {"layout": layout, "layout_out": layout},
+            "kv": {"layout_kv": layout, "block_table": None},
+        }
         self._change(
-            f"k and v repacked on the host from {old.keys.layout} to compact {layout}",
-            k=_transfer(old.k, old.keys, side),
-            v=_transfer(old.v, old.keys, side),
-            keys=side,
+            f"{'q' if side == 'q' else 'k and v'} repacked on the host from {source.layout} to "
+            f"compact {layout}",
+            **old.take(f"S{side}", range(longest))
+            | {name: _transfer(old[name], before(name), target) for name in names if name in old}
+            | dict(zip((f"cu_seqlens_{side}", f"seqused_{side}"), lengths))
+            | dict(layouts[side]),
         )
-        self._undo.append(lambda outputs: _key_outputs(outputs, side, old.keys))
+        new = self.call
+        self._undo.append(lambda outputs: _moved(outputs, names, new.place, before))
 
     def convert_cache(self, layout: str) -> None:
-        old = self.problem
-        if old.keys.layout != layout:
+        old = self.call
+        if old.layout_kv != layout:
             self._change(
-                f"the cache converted on the host from {old.keys.layout} to {layout}",
-                k=laid_out(by_token(old.k, old.keys.layout), layout),
-                v=laid_out(by_token(old.v, old.keys.layout), layout),
-                keys=dataclasses.replace(old.keys, layout=layout),
+                f"the cache converted on the host from {old.layout_kv} to {layout}",
+                **{name: _converted(old[name], old.layout_kv, layout) for name in "kv"},
+                layout_kv=layout,
             )
 
     def match_layout_out(self) -> None:
         """Have the op write its output in q's layout."""
-        old, layout = self.problem, self.problem.queries.layout
+        old, layout = self.call, self.call.layout
         if old.layout_out == layout:
             return
-        dout = None if old.dout is None else laid_out(by_token(old.dout, old.layout_out), layout)
+        dout = _converted(old["dout"], old.layout_out, layout) if "dout" in old else None
         note = f"the output transposed on the host from {layout} to {old.layout_out}"
         self._change(note, layout_out=layout, dout=dout)
-        self._undo.append(
-            lambda outputs: {"out": laid_out(by_token(outputs["out"], layout), old.layout_out)}
-        )
+        self._undo.append(lambda got: {"out": _converted(got["out"], layout, old.layout_out)})
 
     def pad_dims(self, dims: tuple[int, int]) -> None:
         """Zeros added to the head dims change no score and no output."""
-        if dims == self.problem.dims:
+        if dims == (was := self.dims):
             return
-        if self.problem.keys.layout.startswith("PA_NZ"):
+        if self.call.layout_kv.startswith("PA_NZ"):
             self.convert_cache("PA_BNBD")
-        old = self.problem
+        old, wide = self.call, {"q": dims[0], "k": dims[0], "v": dims[1], "dout": dims[1]}
         self._change(
-            f"head dims {old.dims} padded with zeros to {dims}",
-            q=_widened(old.q, dims[0]),
-            k=_widened(old.k, dims[0]),
-            v=_widened(old.v, dims[1]),
-            dout=None if old.dout is None else _widened(old.dout, dims[1]),
-            dims=dims,
+            f"head dims {was} padded with zeros to {dims}",
+            **{name: _widened(old[name], width) for name, width in wide.items() if name in old},
         )
-        widths = {"dq": old.dims[0], "dk": old.dims[0], "dv": old.dims[1], "out": old.dims[1]}
+        widths = {"dq": was[0], "dk": was[0], "dv": was[1], "out": was[1]}
         self._undo.append(
             lambda outputs: {n: x[..., : widths[n]] for n, x in outputs.items() if n in widths}
         )
 
     def align_bottom_right(self) -> None:
         """If a `q_offset` leaves the last keys unseen, shorter lengths may say the same."""
-        old = self.problem
-        if old.window() is not None or old.right is None:
+        old, right = self.call, self.call.window[1]
+        if self.window is not None or right is None:
             return
-        lengths = (old.queries.lengths + old.offsets + old.right).clip(0, old.keys.lengths)
-        keys = dataclasses.replace(old.keys, lengths=lengths)
-        if dataclasses.replace(old, keys=keys).window() is not None:
-            self._change("q_offset given as shorter key lengths", keys=keys)
-            self._undo.append(lambda outputs: _key_outputs(outputs, keys, keys))
+        lengths = (old.queries.lengths + old.offsets + right).clip(0, old.keys.lengths)
+        new = old.but(seqused_kv=lengths, q_offset=old.offsets)
+        if bottom_right_window(new) is not None:
+            self._change("q_offset given as shorter key lengths", **new.arguments)
+            self._undo.append(lambda got: _moved(got, _TENSORS["kv"], new.place, new.place))
 
-    def drop_keyless_rows(self) -> None:
-        """Leave out rows and sequences that see no key. Both sides must be moved afterwards.
+    def pack_rows_with_keys(self) -> None:
+        """Move to TND without the rows and sequences that see no key.
 
         The masks must be a `window`, under which such rows come first.
         """
-        old = self.problem
-        counts = np.array([old.has_key(b).sum() for b in range(old.batch)])
+        old = self.call
+        counts = np.array([has_key(old, b).sum() for b in range(old.batch)])
         skipped, kept = old.queries.lengths - counts, counts > 0
-
-        def chosen(side: Side, starts: np.ndarray, lengths: np.ndarray) -> Side:
-            rows = (x[kept] for x in (side.table, starts, side.room, lengths))
-            return Side(side.layout, side.pages, side.page_size, *rows)
-
-        self.problem = dataclasses.replace(
-            old,
-            queries=chosen(old.queries, old.queries.starts + skipped, counts),
-            keys=chosen(old.keys, old.keys.starts, old.keys.lengths),
-            offsets=(old.offsets + skipped)[kept],
-        )
+        for side, source, starts, lengths in (
+            ("q", old.queries, old.queries.starts + skipped, counts),
+            ("kv", old.keys, old.keys.starts, old.keys.lengths),
+        ):
+            rows = (x[kept] for x in (source.table, starts, source.room, lengths))
+            self.move(side, "TND", Sequences(source.layout, source.pages, source.page_size, *rows))
+        self.call = self.call.but(q_offset=(old.offsets + skipped)[kept])
 
     def fill_keyless_rows(self) -> None:
         """For an op that promises nothing on a row with no key: the host writes those rows."""
-        has_key = _has_key(self.original)
-        require(has_key.any(), "no query sees a key, so the op would compute nothing")
-        if not has_key.all():
+        found = _has_key(self.original)
+        require(found.any(), "no query sees a key, so the op would compute nothing")
+        if not found.all():
             self._fills_keyless_rows = True
             self.notes.append("rows that see no key were filled in on the host")
 
@@ -150,31 +157,29 @@ class Repacking:
 
         A row with no key is shown key 0 and gets a zero `dout`, so that it disturbs nothing.
         """
-        p = self.problem
-        batch, heads = (1, 1) if p.mask is None else p.mask.shape[:2]
-        columns = (p.queries.lengths, p.keys.lengths, p.offsets, p.prefixes)
-        if any(x is not None and np.ptp(x) for x in columns):
-            batch = p.batch
-        if heads > 1:
-            batch = p.batch  # a mask for each head must be one for each sequence too
-        shape = (batch, heads, p.queries.extent, p.keys.extent)
+        call = self.call
+        batch, heads = call.full_rank("mask").shape[:2] if "mask" in call else (1, 1)
+        # A mask for each head must be one for each sequence too.
+        if heads > 1 or not call.is_uniform:
+            batch = call.batch
+        shape = (batch, heads, call.queries.extent, call.keys.extent)
         require(np.prod(shape) <= MAX_MASK_BYTES, f"its dense mask, {shape}, would exceed 2 GiB")
         hidden = np.ones(shape, bool)
         for b in range(batch):
-            hidden[b, :, : p.queries.lengths[b], : p.keys.lengths[b]] = ~p.visible(b)
+            hidden[b, :, : call.queries.lengths[b], : call.keys.lengths[b]] = ~call.visible(b)
         keyless = hidden.all(-1)
         hidden[..., 0] &= ~keyless
-        dout = p.dout
+        dout = call["dout"]
         if dout is not None:
             dout = dout.copy()
-            rows = by_token(dout, p.layout_out)
+            rows = by_token(dout, call.layout_out)
             rows[np.broadcast_to(keyless.swapaxes(1, 2), rows.shape[:3])] = np.zeros((), rows.dtype)
         self._change(f"masks and lengths given as one dense mask {shape}", dout=dout)
         return hidden
 
     def block_table(self) -> np.ndarray:
         """The op may fetch entries that no length reaches, so they must name a block too."""
-        keys = self.problem.keys
+        keys = self.call.keys
         stray = (keys.table < 0) | (keys.table >= keys.pages)
         if stray.any():
             self.notes.append("unused block_table entries that name no block set to 0")
@@ -183,64 +188,54 @@ class Repacking:
     def restore(self, outputs: Arrays) -> Arrays:
         """The case's outputs: 0 in padding, and our -inf (or the sink) for Ascend's +inf LSE."""
         for undo in reversed(self._undo):
-            outputs = {**outputs, **undo(outputs)}
-        p = self.original
-        outputs = {**outputs, **_query_outputs(outputs, p.queries, _outs(p), p)}
-        outputs.update(_key_outputs(outputs, p.keys, p.keys))
-        places = p.queries.places()
-        keyless = np.broadcast_to(~_has_key(p), (len(places[0]), p.heads_q))
+            outputs = outputs | undo(outputs)
+        call = self.original
+        outputs = outputs | _moved(outputs, _TENSORS["q"] + _TENSORS["kv"], call.place, call.place)
+        places = call.queries.places()
+        keyless = np.broadcast_to(~_has_key(call), (len(places[0]), call.heads))
         if self._fills_keyless_rows:
             token, head = keyless.nonzero()
-            out = by_token(outputs["out"], p.layout_out)
+            out = by_token(outputs["out"], call.layout_out)
             out[places[0][token], places[1][token], head] = np.zeros((), out.dtype)
         if "lse" in outputs:
-            lse = by_token(outputs["lse"][..., None], _lses(p.queries).layout)[..., 0]
+            lse = by_token(outputs["lse"][..., None], call.layout_lse)[..., 0]
             marked = keyless & (self._fills_keyless_rows | np.isposinf(lse[places]))
-            lse[places] = np.where(marked, -np.inf if p.sinks is None else p.sinks, lse[places])
+            lse[places] = np.where(marked, call.arguments.get("sinks", -np.inf), lse[places])
         return outputs
 
 
-def _has_key(problem: Problem) -> np.ndarray:
-    return np.concatenate([problem.has_key(b) for b in range(problem.batch)])
+def _has_key(call: AttentionCall) -> np.ndarray:
+    return np.concatenate([has_key(call, b) for b in range(call.batch)])
 
 
-def _outs(problem: Problem) -> Side:
-    return dataclasses.replace(problem.queries, layout=problem.layout_out)
+def _converted(array: np.ndarray, layout: str, wanted: str) -> np.ndarray:
+    return np.ascontiguousarray(in_layout(by_token(array, layout), wanted))
 
 
-def _lses(queries: Side) -> Side:
-    """With a last axis of 1 added, an LSE is an array like the others."""
-    return dataclasses.replace(queries, layout="NTD" if queries.layout == "TND" else "BNSD")
-
-
-def _compact(side: Side, layout: str) -> Side:
-    totals = np.append(0, np.cumsum(side.lengths))
-    if layout == "TND":
-        return Side.of(layout, 1, int(totals[-1]), totals, None)
-    return Side.of(layout, len(side.lengths), max(int(side.lengths.max()), 1), None, side.lengths)
-
-
-def _transfer(array: np.ndarray, source: Side, target: Side, fill: float = 0) -> np.ndarray:
+def _transfer(
+    array: np.ndarray, source: Sequences, target: Sequences, fill: float = 0
+) -> np.ndarray:
     tokens = by_token(array, source.layout)
     moved = np.zeros((target.pages, target.page_size, *tokens.shape[2:]), array.dtype)
     if fill:
         moved[...] = fill
     moved[target.places()] = tokens[source.places()]
-    return laid_out(moved, target.layout)
+    return np.ascontiguousarray(in_layout(moved, target.layout))
 
 
-def _query_outputs(outputs: Arrays, queries: Side, outs: Side, target: Problem) -> Arrays:
-    moved = {"out": _transfer(outputs["out"], outs, _outs(target))}
-    if "dq" in outputs:
-        moved["dq"] = _transfer(outputs["dq"], queries, target.queries)
-    if "lse" in outputs:
-        lse = _transfer(outputs["lse"][..., None], _lses(queries), _lses(target.queries), -np.inf)
-        moved["lse"] = lse[..., 0]
-    return moved
-
-
-def _key_outputs(outputs: Arrays, source: Side, target: Side) -> Arrays:
-    return {n: _transfer(outputs[n], source, target) for n in ("dk", "dv") if n in outputs}
+def _moved(
+    outputs: Arrays,
+    names: tuple[str, ...],
+    source: Callable[[str], Sequences],
+    target: Callable[[str], Sequences],
+) -> Arrays:
+    return {
+        name: _transfer(x[..., None], source(name), target(name), -np.inf)[..., 0]
+        if name == "lse"
+        else _transfer(x, source(name), target(name))
+        for name, x in outputs.items()
+        if name in names
+    }
 
 
 def _widened(array: np.ndarray, width: int) -> np.ndarray:

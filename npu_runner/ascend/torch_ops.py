@@ -4,49 +4,52 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 
 import numpy as np
 import torch
 
 from npu_runner.ascend import c_ops, flash, fusion, infer
 from npu_runner.ascend.device import TorchDevice
-from npu_runner.ascend.launch import Launch
+from npu_runner.ascend.launch import Keywords, Launch
 from npu_runner.ascend.repack import Repacking, require
+from npu_runner.core.tensors import Arrays
 from npu_runner.pytorch.convert import to_numpy, to_torch
 from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case
 from npu_runner.worker import Unsupported, one_line
 
+Results = Sequence[torch.Tensor]
+Op = Callable[..., Results]
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 MAX_EXPERTS, GROUP_ALIGNMENT = 2048, 32
 
 
-def _upload(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _upload(keywords: Keywords) -> Keywords:
     return {
         name: to_torch(value).npu() if isinstance(value, np.ndarray) else value
         for name, value in keywords.items()
     }
 
 
-def _download(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _download(tensors: Mapping[str, torch.Tensor]) -> Arrays:
     return {name: to_numpy(tensor) for name, tensor in tensors.items()}
 
 
-def _op(device: TorchDevice, name: str) -> Any:
+def _op(device: TorchDevice, name: str) -> Op:
     require(hasattr(device.torch_npu, name), f"torch_npu {device.versions['torch_npu']} lacks it")
     return getattr(device.torch_npu, name)
 
 
-def _parameters(op: Any) -> set[str]:
+def _parameters(op: Op) -> set[str]:
     """The names that this build's op takes, whether it is a torch op or a plain function."""
     if hasattr(op, "default"):
         return {argument.name for argument in op.default._schema.arguments}
     return set(inspect.signature(op).parameters)
 
 
-def _flash_ops() -> Any:
+def _flash_ops() -> ModuleType:
     """Only once the device is chosen: the package asks for its core counts on import."""
     try:
         package = importlib.import_module("cann_ops_transformer")
@@ -65,23 +68,23 @@ def launch_flash(device: TorchDevice, work: Repacking) -> Launch:
     ops = _flash_ops()
     require(hasattr(ops, "flash_attn_metadata"), "this build of cann_ops_transformer lacks it")
     takes = _parameters(ops.flash_attn_metadata)
-    has_grad = work.problem.dout is not None
+    has_grad = "dout" in work.call
     can_grad = "is_grad_enabled" in takes and hasattr(ops, "flash_attn_grad")
     require(can_grad or not has_grad, "this build of cann_ops_transformer has no gradient for it")
     planning, keywords = map(_upload, flash.arguments(work, "head_dim_v" in takes))
-    p = work.problem
+    call = work.call
     keywords["metadata"] = ops.flash_attn_metadata(**planning)
     qkv = [keywords.pop(name) for name in "qkv"]
     forward_only = {name: keywords.pop(name) for name in ("block_table", "return_softmax_lse")}
-    dout = _upload({"dout": p.dout})["dout"]
+    dout = _upload({"dout": call["dout"]})["dout"]
 
-    def call() -> dict[str, Any]:
+    def run() -> dict[str, torch.Tensor]:
         out, lse = ops.flash_attn(*qkv, **forward_only, **keywords)
         results = {"out": out, "metadata": keywords["metadata"]}
-        if p.return_lse:
+        if call["return_lse"]:
             results["lse"] = lse
         if has_grad:
-            names = GRADIENTS[: 3 if p.sinks is None else 4]
+            names = GRADIENTS[: 3 if "sinks" not in call else 4]
             gradients = ops.flash_attn_grad(*qkv, dout, out, lse, **keywords)
             require(len(gradients) >= len(names), "this build's flash_attn_grad returns no dsink")
             results.update(zip(names, gradients))
@@ -90,7 +93,7 @@ def launch_flash(device: TorchDevice, work: Repacking) -> Launch:
     called = "aclnnFlashAttnMetadata, aclnnFlashAttn" + ", aclnnFlashAttnGrad" * has_grad
     parts = {"metadata": lambda: ops.flash_attn_metadata(**planning)}
     details = {"abi": c_ops.abi_with(takes)}
-    return Launch(f"{called} (cann_ops_transformer)", call, _download, parts, details)
+    return Launch(f"{called} (cann_ops_transformer)", run, _download, parts, details)
 
 
 def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
@@ -98,11 +101,11 @@ def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
     keywords = _upload(infer.arguments(work))
     qkv = [keywords.pop(name) for name in ("query", "key", "value")]
 
-    def fetch(results: Any) -> dict[str, np.ndarray]:
+    def fetch(results: Results) -> Arrays:
         outputs = {"out": to_numpy(results[0])}
-        if work.problem.return_lse:
+        if work.call["return_lse"]:
             lse = to_numpy(results[1])[..., 0]
-            outputs["lse"] = lse.T if work.problem.queries.layout == "TND" else lse
+            outputs["lse"] = lse.T if work.call.layout == "TND" else lse
         return outputs
 
     aclnn = f"aclnnFusedInferAttentionScoreV{5 if device.family == '950' else 4}"
@@ -113,34 +116,34 @@ def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
 def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
     op = _op(device, "npu_fusion_attention")
     keywords = _upload(fusion.arguments(work))
-    p = work.problem
+    call = work.call
     if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
         raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
     leading = [keywords.pop(n) for n in ("query", "key", "value", "head_num", "input_layout")]
-    dout = _upload({"dout": p.dout})["dout"]
+    dout = _upload({"dout": call["dout"]})["dout"]
     variables = [*leading[:3], *([keywords["sink"]] if "sink" in keywords else [])]
     for tensor in variables:
         tensor.requires_grad_(dout is not None)
 
-    def call() -> tuple[Any, Any]:
+    def run() -> tuple[Results, Results]:
         results = op(*leading, **keywords)
         return results, () if dout is None else torch.autograd.grad(results[0], variables, dout)
 
-    def fetch(called: tuple[Any, Any]) -> dict[str, np.ndarray]:
-        (out, most, total, *_), gradients = called
+    def fetch(called: tuple[Results, Results]) -> Arrays:
+        (out, row_max, row_sum, *_), gradients = called
         outputs = _download({"out": out, **dict(zip(GRADIENTS, gradients))})
-        if p.return_lse:
+        if call["return_lse"]:
             with np.errstate(all="ignore"):
-                lse = to_numpy(most)[..., 0] + np.log(to_numpy(total)[..., 0])
-            outputs["lse"] = lse.T if p.queries.layout == "TND" else lse
+                lse = to_numpy(row_max)[..., 0] + np.log(to_numpy(row_sum)[..., 0])
+            outputs["lse"] = lse.T if call.layout == "TND" else lse
         return outputs
 
-    aclnn = fusion.aclnn_name(p, device.family == "950")
+    aclnn = fusion.aclnn_name(call, device.family == "950")
     backward = "" if dout is None else " and its backward"
-    return Launch(f"npu_fusion_attention ({aclnn}){backward}", call, fetch)
+    return Launch(f"npu_fusion_attention ({aclnn}){backward}", run, fetch)
 
 
-def launch_router(device: TorchDevice, case: Case, inputs: Mapping[str, np.ndarray]) -> Launch:
+def launch_router(device: TorchDevice, case: Case, inputs: Arrays) -> Launch:
     """The op chooses the experts. Its weights leave out shared experts, so torch makes ours."""
     op = _op(device, "npu_moe_gating_top_k")
     router = RouterCase(case, inputs, torch.zeros(1).npu().device)
@@ -157,10 +160,10 @@ def launch_router(device: TorchDevice, case: Case, inputs: Mapping[str, np.ndarr
     )
     bias = None if router.bias is None else router.bias.float()
 
-    def routed() -> Any:  # the bias must have x's dtype, and ours is float32
+    def routed() -> torch.Tensor:  # the bias must have x's dtype, and ours is float32
         return router.logits[:, : router.n_routed].float().contiguous()
 
-    def choose(x: Any) -> Any:
+    def choose(x: torch.Tensor) -> torch.Tensor:
         return op(x, router.k, bias=bias, **keywords)[1]
 
     ready = routed()

@@ -6,7 +6,7 @@ Unsupported where no case would ask the same question.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from npu_runner.ascend.fusion import UNBOUNDED
 from npu_runner.ascend.repack import require
 from npu_runner.core.tensors import BFLOAT16
 
-Values = dict[str, Any]
+Values = dict[str, Any]  # arguments by name
 Recorded = tuple[Values, Values]
 _LAYOUTS = ("BSND", "BNSD", "TND")
 _V1_NAMES = {
@@ -51,7 +51,7 @@ def sdpa(given: Values, out: np.ndarray) -> Recorded:
     return case, {"out": batched(out)}
 
 
-def flash_attn(given: Values, results: list[Any]) -> Recorded:
+def flash_attn(given: Values, results: list[np.ndarray]) -> Recorded:
     require(not given.get("dropout_p"), "it uses dropout")
     mode = given.get("mask_mode", 0)
     require(mode in (0, 3, 4), f"mask_mode={mode} has no documented meaning")
@@ -71,7 +71,7 @@ def flash_attn(given: Values, results: list[Any]) -> Recorded:
     return case, {**outputs, "lse": results[1] if given.get("return_softmax_lse") else None}
 
 
-def fusion(given: Values, results: list[Any]) -> Recorded:
+def fusion(given: Values, results: list[np.ndarray]) -> Recorded:
     require(given.get("keep_prob", 1) == 1, "it uses dropout")
     _refuse_others(given, ("query", "key", "value", "atten_mask", "sink"))
     layout = given["input_layout"].upper()
@@ -92,11 +92,11 @@ def fusion(given: Values, results: list[Any]) -> Recorded:
     return case, {"out": _native(results[0], layout, given["head_num"])}
 
 
-def infer_v1(given: Values, results: list[Any]) -> Recorded:
+def infer_v1(given: Values, results: list[np.ndarray]) -> Recorded:
     return infer({_V1_NAMES.get(name, name): value for name, value in given.items()}, results)
 
 
-def infer(given: Values, results: list[Any]) -> Recorded:
+def infer(given: Values, results: list[np.ndarray]) -> Recorded:
     _refuse_others(given, ("query", "key", "value", "atten_mask", "block_table", "learnable_sink"))
     layout, _, layout_out = given.get("input_layout", "BSH").partition("_")
     layout_out = layout_out or layout
@@ -123,7 +123,7 @@ def infer(given: Values, results: list[Any]) -> Recorded:
     for side, is_total in (("q", ragged), ("kv", ragged and not paged)):
         lengths = given.get(f"actual_seq_{side}len")
         if is_total:
-            case[f"cu_seqlens_{side}"] = _totals(lengths)
+            case[f"cu_seqlens_{side}"] = _totals(given[f"actual_seq_{side}len"])
         elif lengths is not None and not (decode and side == "q"):
             case[f"seqused_{side}"] = np.resize(np.array(lengths, np.int32), batch)
     if not decode:
@@ -137,7 +137,7 @@ def infer(given: Values, results: list[Any]) -> Recorded:
     return case, outputs
 
 
-def gating(given: Values, results: list[Any]) -> Recorded:
+def gating(given: Values, results: list[np.ndarray]) -> Recorded:
     _refuse_others(given, ("x", "bias"))
     require(not given.get("renorm"), "it renormalises after the choice")
     sigmoid = given.get("norm_type", 0) == 1
@@ -180,7 +180,7 @@ def _native(x: np.ndarray, layout: str, heads: int) -> np.ndarray:
     return x.transpose([layout.replace("H", "ND").index(axis) for axis in _nearest(layout)])
 
 
-def _totals(totals: Any) -> np.ndarray:
+def _totals(totals: Sequence[int]) -> np.ndarray:
     """Zeros at the end stand for unused sequences."""
     return np.maximum.accumulate([0, *totals]).astype(np.int32)
 

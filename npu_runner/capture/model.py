@@ -6,16 +6,18 @@ import hashlib
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
+from torch.nn import Module
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from npu_runner.core.options import Arguments
 from npu_runner.pytorch.convert import to_numpy
-from npu_runner.store import Case, Store
+from npu_runner.store import Case, Json, Store
 
 _IMPLEMENTATION = "oplab_capture"
 
@@ -34,7 +36,9 @@ def capture(
     cases: list[Case] = []
     layer = -1
 
-    def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords: Any) -> Any:
+    def attend(
+        module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **keywords: object
+    ) -> tuple[Tensor, Tensor | None]:
         nonlocal layer
         layer += 1
         if layers is None or layer in layers:
@@ -74,7 +78,7 @@ def _advice(model_name: str, problem: str) -> str:
     return f"{model_name} {problem}; run it yourself inside `with npu_runner.record(store):`"
 
 
-def _load(model_name: str, dtype: str) -> tuple[Any, Any]:
+def _load(model_name: str, dtype: str) -> tuple[transformers.PreTrainedTokenizerBase, Module]:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -102,21 +106,21 @@ def _load(model_name: str, dtype: str) -> tuple[Any, Any]:
     return tokenizer, model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
-def _is_causal(module: Any, keywords: dict[str, Any]) -> bool:
+def _is_causal(module: Module, keywords: Arguments) -> bool:
     given = keywords.get("is_causal")
     return bool(getattr(module, "is_causal", True) if given is None else given)
 
 
 def _describe(
-    module: Any, q: Any, k: Any, v: Any, mask: Any, keywords: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Arguments
+) -> tuple[dict[str, Json], dict[str, np.ndarray]]:
     """One call of the attention interface as the library's parameters and tensors."""
     biased = mask is not None and mask.dtype != torch.bool
     if biased or keywords.get("position_bias") is not None:
         raise ValueError(
             "this model adds a bias to its scores, which flash_attention does not take"
         )
-    params: dict[str, Any] = {"layout": "BSND"}
+    params: dict[str, Json] = {"layout": "BSND"}
     inputs = {name: to_numpy(x.transpose(1, 2)) for name, x in zip("qkv", (q, k, v))}
     for ours, theirs in (("scale", "scaling"), ("softcap", "softcap")):
         if keywords.get(theirs) is not None:
@@ -132,7 +136,7 @@ def _describe(
     return params, inputs
 
 
-def _as_band(mask: np.ndarray) -> dict[str, Any] | None:
+def _as_band(mask: np.ndarray) -> dict[str, Json] | None:
     """The `causal` and `window` that say the same as a dense mask, if any do."""
     rows, keys = mask.shape[-2:]
     ahead = np.arange(keys, dtype=np.int32) - np.arange(keys - rows, keys, dtype=np.int32)[:, None]
@@ -145,8 +149,8 @@ def _as_band(mask: np.ndarray) -> dict[str, Any] | None:
 
 
 def _as_the_model_does(
-    module: Any, q: Any, k: Any, v: Any, mask: Any, keywords: dict[str, Any]
-) -> Any:
+    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Arguments
+) -> tuple[Tensor, Tensor | None]:
     if keywords.get("softcap") is None and keywords.get("s_aux") is None:
         return sdpa_attention_forward(module, q, k, v, mask, **keywords)
     # Only a model's own eager function has these, and it takes an additive mask.

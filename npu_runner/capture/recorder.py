@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,17 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from npu_runner.ascend import device, problem
+from npu_runner.ascend import device
+from npu_runner.ascend.backend import attention_call
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.capture import calls
+from npu_runner.core.call import AttentionCall
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.store import Run, Store, StoreError, check_name
 from npu_runner.worker import one_line
 
 SDPA = "scaled_dot_product_attention"
-READERS: dict[str, Any] = {
+READERS: dict[str, Callable[..., calls.Recorded]] = {
     SDPA: calls.sdpa,
     "flash_attn": calls.flash_attn,
     "npu_fusion_attention": calls.fusion,
@@ -58,7 +60,13 @@ class Recorder(TorchFunctionMode):
                 f"cannot make the store {self.store.root}: {error.strerror}"
             ) from error
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: calls.Values | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func is functional.multi_head_attention_forward:
             with self._watching_sdpa():
@@ -91,7 +99,7 @@ class Recorder(TorchFunctionMode):
             warnings.warn(f"a call of {op} was not recorded: {reason}", stacklevel=3)
         self.skipped.append((op, reason))
 
-    def _record(self, op: str, arguments: dict[str, Any], result: Any) -> None:
+    def _record(self, op: str, arguments: calls.Values, result: Any) -> None:
         out = result if op == SDPA else result[0]
         if op == SDPA:  # under autocast, it casts its inputs first
             arguments.update({name: arguments[name].to(out.dtype) for name in _SDPA_ORDER[:3]})
@@ -121,7 +129,7 @@ class Recorder(TorchFunctionMode):
                 return name
 
 
-def _named(op: str, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _named(op: str, func: Any, args: Sequence[object], kwargs: calls.Values) -> calls.Values:
     if op == SDPA:
         return {**dict(zip(_SDPA_ORDER, args)), **kwargs}
     schema = getattr(func, "default", func)._schema
@@ -129,22 +137,23 @@ def _named(op: str, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, A
     return {name: x for name, x in given.items() if name not in _BUFFERS}
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> object:
     return to_numpy(value) if isinstance(value, torch.Tensor) else value
 
 
 def _as_attention_case(case: calls.Values, outputs: calls.Values) -> calls.Recorded:
     """Checks the case, drops the cache's unused blocks, and gives the outputs our conventions."""
     case["return_lse"] = "lse" in outputs
-    p = problem.read(case)
-    require(p.dtype in _DTYPES and p.k.dtype == p.q.dtype, f"its keys are {p.k.dtype}")
-    require(max(p.dims) <= _MAX_HEAD_DIM, f"its head dims, {p.dims}, exceed {_MAX_HEAD_DIM}")
-    require(p.heads_q % p.heads_kv == 0, "it broadcasts the query over the heads")
-    if p.keys.paged and p.keys.used_entries.any():
-        used = np.unique(p.keys.table[p.keys.used_entries])
-        table = np.where(p.keys.used_entries, np.searchsorted(used, p.keys.table), 0)
-        case.update(k=p.k[used], v=p.v[used], block_table=table.astype(np.int32))
-    return case, Repacking(p).restore(outputs)
+    call = AttentionCall(case)
+    require(call.heads % call.kv_heads == 0, "it broadcasts the query over the heads")
+    work, keys, k = Repacking(attention_call(case)), call.keys, call["k"]
+    require(call.dtype in _DTYPES and k.dtype == call["q"].dtype, f"its keys are {k.dtype}")
+    require(max(work.dims) <= _MAX_HEAD_DIM, f"its head dims, {work.dims}, exceed {_MAX_HEAD_DIM}")
+    if keys.paged and keys.used_entries.any():
+        used = np.unique(keys.table[keys.used_entries])
+        table = np.where(keys.used_entries, np.searchsorted(used, keys.table), 0)
+        case = {**case, **call.take("P", used), "block_table": table.astype(np.int32)}
+    return case, work.restore(outputs)
 
 
 def _run(op: str, where: torch.device) -> Run:

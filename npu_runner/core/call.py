@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from npu_runner.core import layouts
 from npu_runner.core.layouts import Sequences
 from npu_runner.core.options import ATTENTION, Arguments
+from npu_runner.core.tensors import dtype_name
 
 ALL = slice(None)
 
@@ -112,6 +113,10 @@ class AttentionCall:
         return self.keys.page_size if self.keys.paged else 0
 
     @property
+    def dtype(self) -> str:
+        return dtype_name(self["q"])
+
+    @property
     def scale(self) -> float:
         return float(self["scale"] if "scale" in self else self.head_dim**-0.5)
 
@@ -133,6 +138,14 @@ class AttentionCall:
         if "q_offset" in self:
             return self.per_sequence("q_offset")
         return self.keys.lengths - self.queries.lengths
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all sequences have the same lengths and the same `key_range`."""
+        lengths = self.queries.lengths, self.keys.lengths
+        return all(
+            len(set(x.tolist())) == 1 for x in (*lengths, self.offsets, self.per_sequence("prefix"))
+        )
 
     def per_sequence(self, name: str) -> np.ndarray:
         """(B,): an option that is one int or one for each sequence; 0 if it is absent."""

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from npu_runner.store import Json
 from npu_runner.worker import Settings, Unavailable, event_stream, one_line, time_wall
 
 WARMUPS = 5
@@ -57,7 +58,7 @@ def process_memory() -> tuple[int | None, int | None, int | None]:
     return resident, None, max(peak * 1024, resident)
 
 
-def examine(device: Device, size: int) -> dict[str, Any]:
+def examine(device: Device, size: int) -> dict[str, Json]:
     """A round trip, a timed `size` x `size` product against NumPy's, and the memory in use."""
     a, b, expected, cpu_ms = _on_the_cpu(size)
     left, right = device.put(a), device.put(b)

@@ -36,11 +36,9 @@ class Option:
 class Signature:
     """How an op's function is called, and what it returns."""
 
-    def __init__(
-        self, positional: tuple[str, ...], results: dict[str, str | None], *rows: Option
-    ) -> None:
+    def __init__(self, positional: tuple[str, ...], results: dict[str, str], *rows: Option) -> None:
         self.positional = positional
-        self.results = results  # in order, each with the tensor that holds its cotangent
+        self.results = results  # in order, each with the tensor that holds its cotangent, if any
         self.options = {row.name: row for row in rows}
 
     def names(self, *roles: str) -> tuple[str, ...]:
@@ -57,6 +55,11 @@ class Signature:
     @property
     def defaults(self) -> dict[str, Any]:
         return {row.name: row.default for row in self.options.values() if row.default is not None}
+
+    def keywords(self, arguments: Arguments) -> dict[str, Any]:
+        """Stored arguments as a function takes them. JSON turned a window into a list."""
+        pairs = [row.name for row in self.options.values() if row.kind == "window"]
+        return {name: tuple(x) if name in pairs and x else x for name, x in arguments.items()}
 
     def in_use(self, arguments: Arguments) -> list[str]:
         """The arguments that can change the result. One that is not in the table always can."""
@@ -113,7 +116,7 @@ ATTENTION = Signature(
 )
 ROUTER = Signature(
     ("logits", "bias", "k"),
-    {"routed_weights": "dout", "indices": None, "shared_weights": "dshared"},
+    {"routed_weights": "dout", "indices": "", "shared_weights": "dshared"},
     Option("logits", "input", "T E+shared", differentiable=True, role="input"),
     Option("k", "int", role="input", help="Router: experts a token.", alias="--top-k"),
     Option("bias", "float32", "E"),
@@ -131,6 +134,15 @@ ROUTER = Signature(
     ),
     Option("n_groups", "int", default=1, help="Router: groups of experts."),
     Option("top_groups", "int", default=1, help="Router: groups to choose from."),
+)
+# What every built-in backend takes. Spelled out, so that a new row joins neither.
+BASIC_ATTENTION = (
+    *("q", "k", "v", "dout", "scale", "causal", "window", "prefix", "q_offset", "mask"),
+    *("layout", "layout_kv", "layout_out", "seqused_q", "seqused_kv"),
+)
+BASIC_ROUTER = (
+    *("logits", "k", "bias", "dout", "dshared", "n_shared", "route_scale", "global_scale"),
+    *("scoring", "renormalize", "n_groups", "top_groups"),
 )
 # The ops that a store may hold.
 OPS = {"attention": ATTENTION, "router": ROUTER}

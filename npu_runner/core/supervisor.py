@@ -16,9 +16,9 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
-from npu_runner.store import Run, Store
+from npu_runner.store import Json, Run, Store
 from npu_runner.worker import MAX_REASON_LENGTH, has_good_run
 
 START_ALLOWANCE_S = 30.0  # beyond a case's limit, to import a framework and open a device
@@ -59,7 +59,7 @@ class Supervisor:
         self._process: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
         self._pending = b""
-        self._greeting: dict[str, Any] = {}
+        self._greeting: dict[str, Json] = {}
         self._refusal: tuple[str, str] | None = None
         self._cancelled = threading.Event()
 
@@ -131,7 +131,7 @@ class Supervisor:
             start_new_session=self._launch.own_session,
         )
 
-    def _wait_for(self, kinds: Sequence[str], limit_s: float) -> dict[str, Any]:
+    def _wait_for(self, kinds: Sequence[str], limit_s: float) -> dict[str, Json]:
         deadline = time.monotonic() + limit_s
         while True:
             line, newline, rest = self._pending.partition(b"\n")

@@ -11,19 +11,22 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+Arrays = dict[str, np.ndarray]
 
 try:
     import ml_dtypes
 
-    BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 except ImportError:
     # The bits alone. Unlike uint16, this refuses arithmetic.
     BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 
-_DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype("bool"),
     "BF16": BFLOAT16,
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -39,7 +42,7 @@ def dtype_name(array: np.ndarray) -> str:
     return "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name
 
 
-def as_stored(name: str, value: Any) -> np.ndarray:
+def as_stored(name: str, value: ArrayLike) -> np.ndarray:
     """`value` as a contiguous little-endian array; ValueError if the format cannot hold it."""
     array = np.asarray(value, order="C")
     if array.dtype.byteorder == ">":
@@ -64,7 +67,7 @@ def write(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> str:
         offset += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
-    chunks: list[Any] = [len(text).to_bytes(_LENGTH_BYTES, "little"), text]
+    chunks: list[bytes | memoryview] = [len(text).to_bytes(_LENGTH_BYTES, "little"), text]
     chunks += [arrays[name].reshape(-1).view(np.uint8).data for name in names]
     digest = hashlib.sha256()
     for chunk in chunks:

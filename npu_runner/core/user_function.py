@@ -8,19 +8,13 @@ import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from npu_runner.store import ROUTER_DEFAULTS, Case
-from npu_runner.worker import Settings, Unavailable, Unsupported, one_line
+from npu_runner.core.options import OPS
+from npu_runner.store import Case
+from npu_runner.worker import Settings, Unavailable, check_takes, one_line
 
-POSITIONAL = {"attention": ("q", "k", "v"), "router": ("logits", "bias", "k")}
-RESULTS = {"attention": ("out", "lse"), "router": ("routed_weights", "indices", "shared_weights")}
-# A result -> the stored tensor that is its cotangent.
-COTANGENTS = {"out": "dout", "lse": "dlse", "routed_weights": "dout", "shared_weights": "dshared"}
-DIFFERENTIABLE = ("q", "k", "v", "sinks", "logits")
-_HINTS = ("return_lse", "deterministic", "max_seqlen_q", "max_seqlen_kv")
-_LAYOUTS = ("layout", "layout_kv", "layout_out")
-_DEFAULTS = {"causal": False, **ROUTER_DEFAULTS}
+Array = TypeVar("Array")  # of the function's framework
 
 
 def source_hash(path: Path) -> str:
@@ -44,9 +38,9 @@ class UserFunction:
             exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
         except Exception as error:
             raise Unavailable(f"{path.name} could not be imported: {one_line(error)}") from error
-        self._function: Any = getattr(module, name, None)
-        if not callable(self._function):
+        if not callable(getattr(module, name, None)):
             raise Unavailable(f"{path.name} has no function {name!r}")
+        self._function = getattr(module, name)
 
     def left_out(self, case: Case) -> tuple[set[str], list[str]]:
         """The case's arguments that the function lacks and can do without, and notes on them."""
@@ -56,17 +50,12 @@ class UserFunction:
             return set(), []
         if any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
             return set(), []
-        lacking = {*case.params, *case.tensors} - {*parameters, *POSITIONAL[case.op]}
-        lacking -= set(COTANGENTS.values())
-        needed = [
-            name
-            for name in sorted(lacking - {*_HINTS, *_LAYOUTS})
-            if name in case.tensors or case.params[name] not in (None, _DEFAULTS.get(name))
-        ]
-        if needed:
-            raise Unsupported(
-                f"{self.name} has no argument {', '.join(needed)}, which this case uses"
-            )
+        op = OPS[case.op]
+        given = {*parameters, *op.positional, *op.names("cotangent")}
+        # A function that knows only one layout has no argument for it.
+        layouts = [name for name in op.names("layout") if name not in op.tensors]
+        check_takes(case, {case.op: {*given, *layouts}}, self.name)
+        lacking = {*case.params, *case.tensors} - given
         notes = []
         if "layout" in lacking:
             notes.append(
@@ -74,14 +63,17 @@ class UserFunction:
             )
         return lacking, notes
 
-    def call(self, case: Case, tensors: Mapping[str, Any], left_out: set[str]) -> dict[str, Any]:
+    def call(
+        self, case: Case, tensors: Mapping[str, Array], left_out: set[str]
+    ) -> dict[str, Array]:
         """The function's results under the store's names."""
-        unwanted = {*left_out, *COTANGENTS.values()}
-        given = {k: x for k, x in {**case.params, **tensors}.items() if k not in unwanted}
-        if given.get("window") is not None:
-            given["window"] = tuple(given["window"])
-        positional = [given.pop(name, None) for name in POSITIONAL[case.op]]
-        results, names = self._function(*positional, **given), RESULTS[case.op]
+        op = OPS[case.op]
+        unwanted = {*left_out, *op.names("cotangent")}
+        given = op.keywords(
+            {k: x for k, x in {**case.params, **tensors}.items() if k not in unwanted}
+        )
+        positional = [given.pop(name, None) for name in op.positional]
+        results, names = self._function(*positional, **given), list(op.results)
         if isinstance(results, (tuple, list)):
             results = dict(zip(names, results))
         elif not isinstance(results, Mapping):

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
+from npu_runner.core.call import AttentionCall
 from npu_runner.pytorch import sdpa
-from npu_runner.pytorch.attention_case import AttentionCase
-from npu_runner.pytorch.convert import to_torch
+from npu_runner.pytorch.convert import Tensors, to_torch
+from npu_runner.pytorch.operands import Operands
 from npu_runner.worker import Unsupported
 
 KERNELS = ("auto", "flash", "cudnn", "efficient", "math")
@@ -21,7 +22,6 @@ KERNELS = ("auto", "flash", "cudnn", "efficient", "math")
 BLOCK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
 MIN_BLOCK_ROWS = 16
 DIM_ALIGNMENT = 8
-Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,34 +31,35 @@ class Block:
     rows: slice  # of the real tokens
     keys: slice
     options: dict[str, Any]  # fields of `sdpa.Call`
-    mask_part: tuple[slice, slice, slice] | None = None  # arguments of `AttentionCase.visible`
+    mask_part: tuple[slice, slice, slice] | None = None  # arguments of `Operands.visible`
     empty_rows: torch.Tensor | None = None  # where a kernel's own mask leaves no key
 
 
 class Attention:
     """Calling it goes from the stored inputs to the stored layouts, on the device."""
 
-    def __init__(self, case: AttentionCase, kernel: str = "auto") -> None:
-        self.case, self.notes = case, list[str]()
-        self.batched = case.uniform
-        self.ranges = [case.key_ranges(b) for b in range(1 if self.batched else case.batch)]
+    def __init__(self, call: AttentionCall, device: torch.device, kernel: str = "auto") -> None:
+        self.call, self.notes = call, list[str]()
+        self.operands, self.device = Operands(call, device), device
+        self.batched = call.is_uniform
+        self.ranges = [call.key_range(b) for b in range(1 if self.batched else call.batch)]
         self.kernel = self._choose_kernel(kernel)
         self.op_called = sdpa.OP_NAMES[self.kernel]
         self.blocks = list(self._flash_block() if self.kernel is sdpa.flash else self._blocks())
         self._describe_repacking()
 
     def _choose_kernel(self, wanted: str) -> Callable[[sdpa.Call], sdpa.Forward]:
-        case = self.case
+        call = self.call
         obstacles = {
-            "softcap": bool(case.softcap),
-            "a gradient through the LSE": case.dlse is not None and bool(case.dlse.any()),
-            "a scale of 0 or less": case.scale <= 0,
+            "softcap": bool(call["softcap"]),
+            "a gradient through the LSE": bool(np.any(call["dlse"])),
+            "a scale of 0 or less": call.scale <= 0,
             "this call before PyTorch 2.5": not sdpa.HAS_FUSED_KERNELS,
         }
         usable = {}
         if found := [name for name, present in obstacles.items() if present]:
             self.notes.append(f"no fused kernel takes {' or '.join(found)}")
-        elif not case.q.is_cuda:
+        elif self.device.type != "cuda":
             usable["flash"] = sdpa.flash_cpu
         else:
             if self._suits_cudnn():
@@ -72,32 +73,33 @@ class Attention:
         return usable.get(wanted) or next(iter(usable.values()))
 
     def _suits_cudnn(self) -> bool:
-        case = self.case
+        call = self.call
         options = self._own_mask(0) if self.batched else None
-        if options is None or (case.deterministic and case.dout is not None):
+        if options is None or (call["deterministic"] and "dout" in call):
             return False
-        tokens = self._tokens()
-        qkv = [tokens[name].detach().requires_grad_(case.dout is not None) for name in "qkv"]
-        return sdpa.pytorch_prefers_cudnn(sdpa.Call(qkv[0], qkv[1], qkv[2], case.scale, **options))
+        tokens = self.operands.real_tokens(self.batched)
+        qkv = [tokens[name].detach().requires_grad_("dout" in call) for name in "qkv"]
+        return sdpa.pytorch_prefers_cudnn(sdpa.Call(qkv[0], qkv[1], qkv[2], call.scale, **options))
 
     def _suits_flash(self) -> bool:
-        case = self.case
-        unmasked = not case.causal and case.left is None and case.right is None
+        call = self.call
+        unmasked = not call.is_banded
+        bottom_right = call.keys.lengths - call.queries.lengths
         return bool(
-            case.q.dtype in (torch.float16, torch.bfloat16)
-            and torch.cuda.get_device_capability(case.q.device) >= (8, 0)
-            and case.mask is None
-            and not (case.causal and case.prefixes.any())
-            and (unmasked or np.array_equal(case.offsets, case.bottom_right))
+            call.dtype in ("float16", "bfloat16")
+            and torch.cuda.get_device_capability(self.device) >= (8, 0)
+            and "mask" not in call
+            and not (call["causal"] and np.any(call["prefix"]))
+            and (unmasked or np.array_equal(call.offsets, bottom_right))
             # The kernel takes a window side that is as long as the keys for no bound at all.
-            and (unmasked or case.causal or (case.bottom_right >= 0).all())
-            and min(case.queries.totals[-1], case.keys.totals[-1]) > 0
+            and (unmasked or call["causal"] or (bottom_right >= 0).all())
+            and min(call.queries.cu_seqlens[-1], call.keys.cu_seqlens[-1]) > 0
         )
 
     def _own_mask(self, sequence: int) -> dict[str, Any] | None:
         """The options that make a kernel mask this sequence itself; None if none do."""
-        (first, end), length = self.ranges[sequence], self.case.keys.lengths[sequence]
-        if self.case.mask is not None or first.any() or not end.all() or not len(end):
+        (first, end), length = self.ranges[sequence], self.call.keys.lengths[sequence]
+        if "mask" in self.call or first.any() or not end.all() or not len(end):
             return None
         if (end == length).all():
             return {}
@@ -106,26 +108,26 @@ class Attention:
         return None
 
     def _flash_block(self) -> Iterator[Block]:
-        case, device = self.case, self.case.q.device
-        sides = (case.left, 0 if case.causal else case.right)
+        call, device = self.call, self.device
+        sides = (call.window[0], 0 if call["causal"] else call.window[1])
         options: dict[str, Any] = {}
         if sides != (None, None):
             options["band"] = tuple(-1 if side is None else int(side) for side in sides)
         if not self.batched:
             totals = (
-                to_torch(x.totals.astype(np.int32), device) for x in (case.queries, case.keys)
+                to_torch(x.cu_seqlens.astype(np.int32), device) for x in (call.queries, call.keys)
             )
-            longest = (int(x.lengths.max()) for x in (case.queries, case.keys))
+            longest = (int(x.lengths.max()) for x in (call.queries, call.keys))
             options["ragged"] = (*totals, *longest)
         empty = np.concatenate([end <= first for first, end in self.ranges])
         empty_rows = to_torch(empty[:, None], device) if empty.any() else None
         yield Block(slice(None), slice(None), options, empty_rows=empty_rows)
 
     def _blocks(self) -> Iterator[Block]:
-        case = self.case
+        call = self.call
         for b, (first, end) in enumerate(self.ranges):
-            sequences = slice(0, case.batch) if self.batched else slice(b, b + 1)
-            row_base, key_base = int(case.queries.totals[b]), int(case.keys.totals[b])
+            sequences = slice(0, call.batch) if self.batched else slice(b, b + 1)
+            row_base, key_base = int(call.queries.cu_seqlens[b]), int(call.keys.cu_seqlens[b])
             options = None if self.kernel is sdpa.math else self._own_mask(b)
             step = len(end) if options is not None else self._block_rows(sequences)
             for start in range(0, len(end), step):
@@ -140,54 +142,47 @@ class Attention:
                     )
 
     def _block_rows(self, sequences: slice) -> int:
-        case = self.case
-        per_row = max(int(case.keys.lengths[sequences.start]), 1)
-        if self.kernel is sdpa.math or case.mask is not None:
-            per_row *= (sequences.stop - sequences.start) * case.queries.heads
-        return max(BLOCK_ELEMENTS[case.q.device.type] // per_row, MIN_BLOCK_ROWS)
+        call = self.call
+        per_row = max(int(call.keys.lengths[sequences.start]), 1)
+        if self.kernel is sdpa.math or "mask" in call:
+            per_row *= (sequences.stop - sequences.start) * call.heads
+        return max(BLOCK_ELEMENTS[self.device.type] // per_row, MIN_BLOCK_ROWS)
 
     def _describe_repacking(self) -> None:
-        case, fused = self.case, self.kernel is not sdpa.math
+        call, fused = self.call, self.kernel is not sdpa.math
         steps = {
-            "pages gathered": case.keys.paged,
-            "padding dropped": not case.queries.gapless
-            or not (case.keys.gapless or case.keys.paged),
+            "pages gathered": call.keys.paged,
+            "padding dropped": not call.queries.gapless
+            or not (call.keys.gapless or call.keys.paged),
             f"run as {len(self.blocks)} calls": len(self.blocks) > 1,
             "mask built as a dense tensor": fused and any(b.mask_part for b in self.blocks),
-            "key heads repeated": self._repeats() > 1,
+            "KV heads repeated": self._repeats() > 1,
             "head dim padded": any(self._padding(x) for x in self._dims()),
-            "sinks applied to the kernel's output and LSE": case.sinks is not None,
+            "sinks applied to the kernel's output and LSE": "sinks" in call,
         }
         if taken := [name for name, present in steps.items() if present]:
             self.notes.append(f"repacked, within the time: {', '.join(taken)}")
-        if self.kernel is sdpa.flash_cpu and case.dout is not None and case.q.element_size() == 2:
+        if self.kernel is sdpa.flash_cpu and "dout" in call and call["q"].itemsize == 2:
             self.notes.append("backward in float32: PyTorch's CPU kernel sums dk and dv in 16 bits")
 
     def _repeats(self) -> int:
-        case = self.case
+        call = self.call
         lacks_gqa = self.kernel is sdpa.efficient or (
             self.kernel is sdpa.flash_cpu and torch.__version__ < "2.9"
         )
-        return case.queries.heads // case.keys.heads if lacks_gqa else 1
+        return call.heads // call.kv_heads if lacks_gqa else 1
 
     def _dims(self) -> tuple[int, int]:
-        return self.case.q.shape[-1], self.case.value_dim
+        return self.call.head_dim, self.call.head_dim_v
 
     def _padding(self, dim: int) -> int:
         if self.kernel in (sdpa.math, sdpa.cudnn):
             return 0
         widest = max(self._dims())
-        return widest + (-widest % DIM_ALIGNMENT if self.case.q.is_cuda else 0) - dim
-
-    def _tokens(self) -> Tensors:
-        """The real tokens as (batch or 1, heads, tokens, dim)."""
-        tokens = self.case.real_tokens(batched=self.batched)
-        return {
-            name: (x if self.batched else x[None]).transpose(1, 2) for name, x in tokens.items()
-        }
+        return widest + (-widest % DIM_ALIGNMENT if self.device.type == "cuda" else 0) - dim
 
     def __call__(self) -> Tensors:
-        tokens = self._tokens()
+        tokens = self.operands.real_tokens(self.batched)
         if len(self.blocks) == 1 and self._covers_all(self.blocks[0], tokens):
             results = self._attend(self.blocks[0], tokens)
         else:
@@ -199,7 +194,7 @@ class Attention:
                     else:
                         results[name][:, :, block.rows] = part
         dsinks = {"dsinks": results.pop("dsinks").sum((0, 2, 3))} if "dsinks" in results else {}
-        return self.case.as_stored({n: x.transpose(1, 2) for n, x in results.items()}) | dsinks
+        return {name: self.operands.as_stored(name, x) for name, x in results.items()} | dsinks
 
     @staticmethod
     def _covers_all(block: Block, tokens: Tensors) -> bool:
@@ -208,11 +203,11 @@ class Attention:
 
     def _blank_results(self, tokens: Tensors) -> Tensors:
         """What rows with no key give. `dsinks` is each row's term of the sum."""
-        q, sinks = tokens["q"], self.case.sinks
+        q, sinks = tokens["q"], self.operands.sinks
         lse = q.new_full((*q.shape[:3], 1), -torch.inf, dtype=torch.float32)
         if sinks is not None:
             lse[:] = sinks[:, None, None]
-        results = {"out": q.new_zeros((*q.shape[:3], self.case.value_dim)), "lse": lse}
+        results = {"out": q.new_zeros((*q.shape[:3], self.call.head_dim_v)), "lse": lse}
         if "dout" in tokens:
             results |= {f"d{n}": torch.zeros_like(tokens[n], dtype=torch.float32) for n in "qkv"}
             if sinks is not None:
@@ -221,7 +216,7 @@ class Attention:
         return results
 
     def _attend(self, block: Block, tokens: Tensors) -> Tensors:
-        case, repeats = self.case, self._repeats()
+        call, repeats = self.call, self._repeats()
 
         def fitted(name: str) -> torch.Tensor:
             x = tokens[name][:, :, block.keys if name in "kv" else block.rows]
@@ -230,29 +225,34 @@ class Attention:
             padding = self._padding(x.shape[-1])
             return functional.pad(x, (0, padding)) if padding else x
 
-        call = sdpa.Call(
-            fitted("q"), fitted("k"), fitted("v"), case.scale, softcap=case.softcap, **block.options
+        kernel_call = sdpa.Call(
+            fitted("q"),
+            fitted("k"),
+            fitted("v"),
+            call.scale,
+            softcap=call["softcap"],
+            **block.options,
         )
         empty = block.empty_rows
         if block.mask_part:
-            visible = case.visible(*block.mask_part)
+            visible = self.operands.visible(*block.mask_part)
             # Kernels differ on a row with no key, so it sees them all and is blanked afterwards.
             empty = ~visible.any(-1, keepdim=True)
-            call = dataclasses.replace(call, visible=visible | empty)
+            kernel_call = dataclasses.replace(kernel_call, visible=visible | empty)
 
-        def blanked(x: torch.Tensor, value: Any = 0.0) -> torch.Tensor:
+        def blanked(x: torch.Tensor, value: torch.Tensor | float = 0.0) -> torch.Tensor:
             return x if empty is None else torch.where(empty, value, x)
 
         dlse = tokens["dlse"][:, :, block.rows] if "dlse" in tokens else None
         if dlse is not None:
-            call = dataclasses.replace(call, dlse=blanked(dlse))
-        out, kernel_lse, backward = self.kernel(call)
+            kernel_call = dataclasses.replace(kernel_call, dlse=blanked(dlse))
+        out, kernel_lse, backward = self.kernel(kernel_call)
         out, lse = blanked(out), blanked(kernel_lse, -torch.inf)
-        sinks = None if case.sinks is None else case.sinks[:, None, None]
+        sinks = None if self.operands.sinks is None else self.operands.sinks[:, None, None]
         if sinks is not None:
             out = (out * blanked(torch.sigmoid(lse - sinks))).to(out.dtype)
             lse = torch.logaddexp(lse, sinks)
-        results = {"out": out[..., : case.value_dim], "lse": lse}
+        results = {"out": out[..., : call.head_dim_v], "lse": lse}
         if "dout" not in tokens:
             return results
 
@@ -263,6 +263,8 @@ class Attention:
                 gradient = gradient.unflatten(1, (-1, repeats)).sum(2, dtype=torch.float32)
             results[f"d{name}"] = gradient[..., : tokens[name].shape[-1]]
         if sinks is not None:
-            pull = (0.0 if dlse is None else dlse) - (dout.float() * out).sum(-1, keepdim=True)
-            results["dsinks"] = torch.where(sinks.isfinite(), torch.exp(sinks - lse) * pull, 0.0)
+            dlog_sum = (0.0 if dlse is None else dlse) - (dout.float() * out).sum(-1, keepdim=True)
+            results["dsinks"] = torch.where(
+                sinks.isfinite(), torch.exp(sinks - lse) * dlog_sum, 0.0
+            )
         return results

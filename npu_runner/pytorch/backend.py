@@ -6,19 +6,35 @@ import os
 import platform
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
+from npu_runner.core.call import AttentionCall
+from npu_runner.core.options import BASIC_ATTENTION, BASIC_ROUTER
+from npu_runner.core.tensors import Arrays
 from npu_runner.pytorch.attention import KERNELS, Attention
-from npu_runner.pytorch.attention_case import AttentionCase
-from npu_runner.pytorch.convert import to_numpy
+from npu_runner.pytorch.convert import Tensors, to_numpy
 from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case, Timing
-from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
+from npu_runner.worker import (
+    DeviceLost,
+    Result,
+    Settings,
+    Unavailable,
+    check_takes,
+    one_line,
+    time_wall,
+)
 
-Outputs = dict[str, torch.Tensor]
+Prepared = tuple[Callable[[], Tensors], str, list[str]]  # the call, the op that it runs, and notes
+TAKES = {
+    "attention": (
+        *BASIC_ATTENTION,
+        *("sinks", "softcap", "dlse", "block_table", "cu_seqlens_q", "cu_seqlens_kv"),
+    ),
+    "router": BASIC_ROUTER,
+}
 
 
 class TorchBackend:
@@ -32,7 +48,7 @@ class TorchBackend:
         if self.kernel not in KERNELS:
             raise Unavailable(f"there is no kernel={self.kernel}; use one of {', '.join(KERNELS)}")
 
-    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+    def run(self, case: Case, inputs: Arrays) -> Result:
         try:
             return self._run(case, inputs)
         except RuntimeError as error:
@@ -42,11 +58,10 @@ class TorchBackend:
                 raise DeviceLost(one_line(error)) from error
             raise
 
-    def _run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
-        prepare = self._attention if case.op == "attention" else self._router
-        call, op_called, notes = prepare(case, inputs)
+    def _run(self, case: Case, inputs: Arrays) -> Result:
+        call, op_called, notes = self._prepare(case, inputs)
 
-        def call_and_wait() -> Outputs:
+        def call_and_wait() -> Tensors:
             outputs = call()
             self._wait()
             return outputs
@@ -65,21 +80,22 @@ class TorchBackend:
                     timing = Timing("device", device_samples, first_call_s, "torch.profiler")
         return Result(arrays, op_called, timing, notes, details)
 
-    def _attention(
-        self, case: Case, inputs: dict[str, np.ndarray]
-    ) -> tuple[Callable[[], Outputs], str, list[str]]:
-        attention = Attention(AttentionCase(case, inputs, self.target), self.kernel)
+    def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
+        check_takes(case, TAKES, "the PyTorch backend")
+        return {"attention": self._attention, "router": self._router}[case.op](case, inputs)
+
+    def _attention(self, case: Case, inputs: Arrays) -> Prepared:
+        call = AttentionCall(case.params | inputs).checked()
+        attention = Attention(call, self.target, self.kernel)
         if self.target.type == "cuda":
-            _ask_for_determinism(attention.case.deterministic and case.grad)
+            _ask_for_determinism(bool(call["deterministic"]) and case.grad)
         return attention, attention.op_called, attention.notes
 
-    def _router(
-        self, case: Case, inputs: dict[str, np.ndarray]
-    ) -> tuple[Callable[[], Outputs], str, list[str]]:
+    def _router(self, case: Case, inputs: Arrays) -> Prepared:
         router = RouterCase(case, inputs, self.target)
         _ask_for_determinism(False)
 
-        def route() -> Outputs:
+        def route() -> Tensors:
             return router.finish(router.select())
 
         if not self.compile:
@@ -104,7 +120,7 @@ def _profile(call: Callable[[], object], count: int) -> tuple[list[float], list[
         for _ in range(count):
             call()
     on_device = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    events: list[Any] = sorted(on_device, key=lambda event: event.time_range.start)
+    events = sorted(on_device, key=lambda event: event.time_range.start)
     names = list(dict.fromkeys(event.name[:120] for event in events))
     if not events or len(events) % count:
         return [], names

@@ -7,10 +7,14 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from npu_runner.core import checkup
 from npu_runner.worker import Unavailable
+
+if TYPE_CHECKING:
+    import torch
 
 PACKAGES = {
     "ascend": ("torch", "torch_npu", "cann_ops_transformer"),
@@ -45,7 +49,7 @@ def _find(platform: str, versions: dict[str, str]) -> list[checkup.Device]:
     import torch
 
     if platform == "cpu":
-        return [_device(torch, torch.device("cpu"), f"CPU, {torch.get_num_threads()} threads")]
+        return [_device(torch.device("cpu"), f"CPU, {torch.get_num_threads()} threads")]
     if platform == "cuda":
         if torch.version.cuda is None:
             raise Unavailable("this PyTorch was built without CUDA; install a CUDA build of torch")
@@ -59,21 +63,23 @@ def _find(platform: str, versions: dict[str, str]) -> list[checkup.Device]:
     kind = "npu" if platform == "ascend" else "cuda"
     module = getattr(torch, kind)
     return [
-        _device(torch, torch.device(kind, i), f"{i}: {module.get_device_name(i)}", module)
+        _device(torch.device(kind, i), f"{i}: {module.get_device_name(i)}", module)
         for i in range(module.device_count())
     ]
 
 
-def _device(torch: Any, target: Any, name: str, module: Any = None) -> checkup.Device:
+def _device(target: torch.device, name: str, module: ModuleType | None = None) -> checkup.Device:
     """`module` is torch.cuda or torch.npu, which have the same functions; None for the CPU."""
+    import torch
 
-    def multiply(a: Any, b: Any) -> Any:
+    def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         product = a @ b
         if module:
             module.synchronize(target)
         return product
 
     def memory() -> tuple[int, int, int]:
+        assert module
         return (
             module.memory_allocated(target),
             module.memory_reserved(target),

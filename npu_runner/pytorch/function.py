@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-import numpy as np
 import torch
 
-from npu_runner.core.user_function import COTANGENTS, DIFFERENTIABLE, UserFunction
+from npu_runner.core.options import OPS
+from npu_runner.core.tensors import Arrays
+from npu_runner.core.user_function import UserFunction
 from npu_runner.pytorch import backend
-from npu_runner.pytorch.backend import Outputs, TorchBackend
-from npu_runner.pytorch.convert import to_torch
+from npu_runner.pytorch.backend import Prepared, TorchBackend
+from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Case
 from npu_runner.worker import Settings
 
@@ -33,33 +32,30 @@ class TorchFunction(TorchBackend):
         super().__init__(settings, target, name)
         self.versions |= self.function.versions
 
-    def _attention(
-        self, case: Case, inputs: dict[str, np.ndarray]
-    ) -> tuple[Callable[[], Outputs], str, list[str]]:
+    def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
+        cotangents = OPS[case.op].results
         left_out, notes = self.function.left_out(case)
         tensors = {name: to_torch(array, self.target) for name, array in inputs.items()}
-        leaves = [name for name in DIFFERENTIABLE if case.grad and name in tensors]
+        leaves = [name for name in OPS[case.op].differentiable if case.grad and name in tensors]
         for name in leaves:
             tensors[name].requires_grad_()
 
-        def call() -> Outputs:
+        def call() -> Tensors:
             with torch.set_grad_enabled(case.grad):
                 results = self.function.call(case, tensors, left_out)
             outputs = {name: torch.as_tensor(value) for name, value in results.items()}
             if leaves:
-                pulled = [name for name in outputs if COTANGENTS.get(name) in tensors]
+                pulled = [name for name in outputs if cotangents.get(name) in tensors]
                 gradients = torch.autograd.grad(
                     [outputs[name] for name in pulled],
                     [tensors[name] for name in leaves],
-                    [tensors[COTANGENTS[name]].to(outputs[name].dtype) for name in pulled],
+                    [tensors[cotangents[name]].to(outputs[name].dtype) for name in pulled],
                     allow_unused=True,
                 )
                 outputs |= {f"d{n}": x for n, x in zip(leaves, gradients) if x is not None}
             return outputs
 
         return call, self.function.name, notes
-
-    _router = _attention
 
     def _wait(self) -> None:
         if self.target.type != "cpu":

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
 import torch
 
-from npu_runner.pytorch.convert import arguments_of, to_torch
-from npu_runner.store import ROUTER_DEFAULTS, Case
+from npu_runner.core.options import ROUTER
+from npu_runner.core.tensors import Arrays
+from npu_runner.pytorch.convert import Tensors, to_torch
+from npu_runner.store import Case
 
-_OPTIONAL = ("bias", "dout", "dshared", *ROUTER_DEFAULTS)
 _FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 class RouterCase:
-    def __init__(self, case: Case, inputs: Mapping[str, np.ndarray], device: Any) -> None:
-        given = {**ROUTER_DEFAULTS, **arguments_of(case, inputs, ("logits", "k"), _OPTIONAL)}
-
-        def tensor(name: str) -> Any:
-            return to_torch(given[name], device) if name in given else None
-
-        self.logits, self.bias = tensor("logits"), tensor("bias")
-        self.dout, self.dshared = tensor("dout"), tensor("dshared")
+    def __init__(self, case: Case, inputs: Arrays, device: torch.device) -> None:
+        given = ROUTER.defaults | {n: x for n, x in (case.params | inputs).items() if x is not None}
+        if missing := [name for name in ROUTER.names("input") if name not in given]:
+            raise ValueError(f"the case lacks {', '.join(missing)}")
+        self.logits = to_torch(given["logits"], device)
+        self.bias, self.dout, self.dshared = (
+            to_torch(given[name], device) if name in given else None
+            for name in ("bias", "dout", "dshared")
+        )
         self.k, self.n_shared = int(given["k"]), int(given["n_shared"])
         self.n_routed = self.logits.shape[1] - self.n_shared
         global_scale = to_torch(given["global_scale"]).item()
@@ -57,7 +55,7 @@ class RouterCase:
             scores = groups.masked_fill(barred[..., None], -torch.inf).flatten(1)
         return scores.topk(self.k).indices
 
-    def finish(self, indices: torch.Tensor) -> dict[str, torch.Tensor]:
+    def finish(self, indices: torch.Tensor) -> Tensors:
         """The stored outputs for these experts, with `dlogits` if the case has gradients."""
         logits = self.logits if self.dout is None else self.logits.detach().requires_grad_()
         weights = self._weights(logits, indices.long())

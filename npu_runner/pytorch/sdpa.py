@@ -7,15 +7,15 @@ a last axis of 1, and its backward: a function from (dout, out, lse) to (dq, dk,
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as functional
 
 aten = torch.ops.aten
-Forward = tuple[torch.Tensor, torch.Tensor, Callable[..., Any]]
+Gradients = Sequence[torch.Tensor]
+Forward = tuple[torch.Tensor, torch.Tensor, Callable[..., Gradients]]
 # Older releases have other signatures for these ops.
 HAS_FUSED_KERNELS = torch.__version__ >= "2.5"
 _BIAS_ALIGNMENT = 16
@@ -30,7 +30,8 @@ class Call:
     top_left_causal: bool = False
     visible: torch.Tensor | None = None  # bool; every row sees a key
     band: tuple[int, int] | None = None  # bottom-right (left, right), -1 unbounded; flash only
-    ragged: tuple[Any, ...] | None = None  # cu_seqlens and max_seqlen of q and k; flash only
+    # cu_seqlens and max_seqlen of q and k; flash only
+    ragged: tuple[torch.Tensor, torch.Tensor, int, int] | None = None
     softcap: float | None = None  # math only
     dlse: torch.Tensor | None = None  # math only
 
@@ -49,7 +50,7 @@ def flash_cpu(call: Call) -> Forward:
         *qkv, 0.0, causal, attn_mask=bias, scale=call.scale
     )
 
-    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Any:
+    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Gradients:
         # This kernel keeps the running sums of dk and dv in its inputs' dtype.
         wide = [x.float() for x in (dout, *qkv, out)]
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -78,7 +79,7 @@ def flash(call: Call) -> Forward:
     )
     lse_shape = lse.shape
 
-    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Any:
+    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Gradients:
         saved = (inward(out), lse.reshape(lse_shape).contiguous(), *lengths)
         gradients = aten._flash_attention_backward(
             inward(dout), *qkv, *saved, 0.0, causal, *random_state, **options
@@ -95,7 +96,7 @@ def efficient(call: Call) -> Forward:
     )
     rows = call.q.shape[2]
 
-    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Any:
+    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Gradients:
         lse = functional.pad(lse[..., 0], (0, padded_lse.shape[2] - rows), value=torch.inf)
         # This kernel assumes that the output lies as its own forward pass leaves it.
         out = out.transpose(1, 2).contiguous().transpose(1, 2)
@@ -117,7 +118,7 @@ def cudnn(call: Call) -> Forward:
         # PyTorch caches a cuDNN plan by the strides of q, k and v alone.
         return x if x.stride() == first_out.stride() else torch.empty_like(first_out).copy_(x)
 
-    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Any:
+    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Gradients:
         saved = (like_out(out), lse.reshape(first_lse.shape).contiguous(), seed, offset, None)
         return aten._scaled_dot_product_cudnn_attention_backward(
             like_out(dout), *qkv, *saved, *lengths, 0.0, causal, scale=call.scale
@@ -137,18 +138,18 @@ def math(call: Call) -> Forward:
         return x.reshape(*call.q.shape[:3], x.shape[-1])
 
     q, k, v = grouped(call.q), call.k.float(), call.v.float()
-    scores, slope = ungrouped(q @ k.mT) * call.scale, call.scale
+    scores, dscale = ungrouped(q @ k.mT) * call.scale, call.scale
     if call.softcap:
-        squashed = torch.tanh(scores / call.softcap)
-        scores, slope = call.softcap * squashed, slope * (1 - squashed**2)
+        tanh = torch.tanh(scores / call.softcap)
+        scores, dscale = call.softcap * tanh, dscale * (1 - tanh**2)
     if call.visible is not None:
         scores.masked_fill_(~call.visible, -torch.inf)
 
-    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Any:
+    def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Gradients:
         p, delta = torch.exp(scores - lse), (dout.float() * out).sum(-1, keepdim=True)
         if call.dlse is not None:
             delta = delta - call.dlse
-        dscores = grouped(p * (ungrouped(grouped(dout) @ v.mT) - delta) * slope)
+        dscores = grouped(p * (ungrouped(grouped(dout) @ v.mT) - delta) * dscale)
         return ungrouped(dscores @ k), dscores.mT @ q, grouped(p).mT @ grouped(dout)
 
     out = ungrouped(grouped(scores.softmax(-1)) @ v)

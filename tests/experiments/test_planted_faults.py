@@ -6,7 +6,7 @@ import pytest
 from experiments.faults import attention_kernel, catalogue, planted, router_kernel
 from lab import cases, compare, expected
 from lab.explain import explain_outputs
-from npu_runner.core.user_function import RESULTS
+from npu_runner.core.options import ROUTER
 from npu_runner.store import Store
 
 KERNELS = {"attention": attention_kernel, "router": router_kernel}
@@ -15,9 +15,7 @@ KERNELS = {"attention": attention_kernel, "router": router_kernel}
 def outputs_of(recipe, inputs, bug=""):
     function = attention_kernel.attention if recipe.op == "attention" else router_kernel.route
     results = function(**cases.keywords(recipe, inputs), bug=bug)
-    return (
-        results if isinstance(results, dict) else dict(zip(RESULTS["router"], results, strict=True))
-    )
+    return results if isinstance(results, dict) else dict(zip(ROUTER.results, results, strict=True))
 
 
 @pytest.mark.parametrize(

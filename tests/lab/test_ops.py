@@ -33,7 +33,7 @@ TOP_K = ops.Op(
     function="top_k",
     signature=Signature(
         ("x", "k"),
-        {"values": "dout", "indices": None},
+        {"values": "dout", "indices": ""},
         Option("x", "input", "T N", role="input"),
         Option("k", "int", role="input"),
     ),
@@ -53,7 +53,7 @@ def test_the_store_and_the_lab_know_the_same_ops():
 
 def test_a_new_op_needs_only_its_entry(tmp_path, monkeypatch):
     monkeypatch.setitem(ops.OPS, "top_k", TOP_K)
-    monkeypatch.setattr(store_format, "OPS", tuple(ops.OPS))
+    monkeypatch.setitem(store_format.OPS, "top_k", TOP_K.signature)
     x = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
     store = store_of(tmp_path, cases.from_tensors("top", "top_k", {"x": x}, {"k": 3}))
     assert worker.serve(store, "xla", lambda: library.xla(worker.Settings()), ["top"], print)

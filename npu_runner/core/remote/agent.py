@@ -19,12 +19,11 @@ import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from npu_runner.core import supervisor
 from npu_runner.core.files import Replacement, locked
 from npu_runner.core.remote.wire import GREETING, Disconnected, Wire
-from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
+from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store, StoreError
 
 # A link that dies silently must not leave the device held for ever.
 IDLE_LIMIT_S = 900
@@ -45,7 +44,7 @@ class Agent:
                 while "manifest" in (request := self._wire.receive()):
                     self._run(worker, started, request)
 
-    def _launch(self, start: dict[str, Any]) -> supervisor.Launch:
+    def _launch(self, start: dict[str, Json]) -> supervisor.Launch:
         program = [sys.executable, self._bundle]
         if start["lab_python"]:
             python = os.path.expanduser(start["lab_python"])
@@ -55,7 +54,7 @@ class Agent:
         return supervisor.Launch([*program, *start["arguments"], f"--store={self._store.root}"])
 
     def _run(
-        self, worker: supervisor.Supervisor, start: dict[str, Any], request: dict[str, Any]
+        self, worker: supervisor.Supervisor, start: dict[str, Json], request: dict[str, Json]
     ) -> None:
         # Named for all that decides the result, so that a waiting run answers only its question.
         question = json.dumps([self._bundle, start, request["manifest"]]).encode()

@@ -17,7 +17,7 @@ from typing import Any
 from npu_runner import cli
 from npu_runner.core import supervisor
 from npu_runner.core.files import Replacement
-from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Store, StoreError
+from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store, StoreError
 from npu_runner.worker import has_good_run
 
 SETTINGS_MEMBER = ".settings.json"  # no case's name starts with a dot
@@ -54,7 +54,7 @@ def main(path: str, argv: Sequence[str]) -> int:
     return 2
 
 
-def _parse(archive: Path, settings: dict[str, Any], argv: Sequence[str]) -> argparse.Namespace:
+def _parse(archive: Path, settings: dict[str, Json], argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         f"python {archive.name}",
         description="Run the packed cases, and write their runs to one file for `oplab merge`.",

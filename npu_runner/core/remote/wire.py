@@ -6,9 +6,10 @@ import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from npu_runner.core.files import Replacement
+from npu_runner.store import Json
 
 GREETING = b"pallas-fa agent ready\n"
 _CHUNK_BYTES = 1 << 20
@@ -27,7 +28,7 @@ class Wire:
     ) -> None:
         self._incoming, self._outgoing, self._on_data = incoming, outgoing, on_data
 
-    def send(self, message: Mapping[str, Any], files: Sequence[Path] = ()) -> None:
+    def send(self, message: Mapping[str, Json], files: Sequence[Path] = ()) -> None:
         sizes = {path.name: os.path.getsize(path) for path in files}
         self.write(json.dumps({**message, "files": sizes}).encode() + b"\n")
         for path in files:
@@ -48,7 +49,7 @@ class Wire:
         except OSError:
             raise Disconnected("the connection closed") from None
 
-    def receive(self, folder: Path | None = None, names: Collection[str] = ()) -> dict[str, Any]:
+    def receive(self, folder: Path | None = None, names: Collection[str] = ()) -> dict[str, Json]:
         """The next message. Its files, which must be among `names`, go into `folder` together."""
         self._on_data()
         line = self._incoming.readline(_LONGEST_LINE)

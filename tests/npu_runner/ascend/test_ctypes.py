@@ -14,7 +14,13 @@ from tests.npu_runner.ascend.conftest import STANDINS, compile_library
 from tests.npu_runner.ascend.workloads import NAMED, argv, attention_store, read
 
 REFUSALS = [
-    *("has a softcap", "gradient op needs", "no dense mask", "no prefix mask", "a scale of 0"),
+    *(
+        "no argument softcap",
+        "gradient op needs",
+        "no dense mask",
+        "no prefix mask",
+        "a scale of 0",
+    ),
     "not one bottom-right window",
 ]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CANN runs only on Linux")

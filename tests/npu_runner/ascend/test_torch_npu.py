@@ -16,7 +16,7 @@ from experiments.ascend import speed as ascend_speed
 from lab import cases, devices, runner_process
 from lab.compare import compare_case
 from lab.intake.case_lists import read_case_list
-from npu_runner.ascend import problem
+from npu_runner.core.call import AttentionCall
 from npu_runner.store import Store
 from pallas_fa import ascend
 from tests.npu_runner.ascend import workloads
@@ -71,7 +71,7 @@ def stores(on_standins, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("chip", ["910B", "950"])
 def test_every_case_agrees_or_is_refused_with_a_reason(stores, chip, name):
-    workloads.check_or_refused(stores[chip], name, ["has a softcap", "no query sees a key"])
+    workloads.check_or_refused(stores[chip], name, ["no argument softcap", "no query sees a key"])
 
 
 @pytest.mark.parametrize(
@@ -261,8 +261,8 @@ def test_a_list_of_huaweis_cases(on_standins, tmp_path):
             assert not workloads.refusals_by_cann(run)
             taken += op in run.op_called
             keywords = cases.keywords(case, store.read_inputs(case))
-            p = problem.read(keywords)
-            if outputs and p.heads_q * p.queries.lengths @ p.keys.lengths <= most_scores:
+            p = AttentionCall(keywords)
+            if outputs and p.heads * p.queries.lengths @ p.keys.lengths <= most_scores:
                 outputs.pop("metadata", None)
                 lab.check_attention(outputs, **keywords)
                 computed += 1

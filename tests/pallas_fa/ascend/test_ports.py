@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import lab
-from npu_runner.ascend import flash, fusion, infer, problem
+from npu_runner.ascend import flash, fusion, infer
+from npu_runner.ascend.backend import attention_call
 from npu_runner.ascend.repack import Repacking
 from npu_runner.worker import Unsupported
 from pallas_fa import ascend
@@ -34,7 +35,7 @@ def on_fusion(work):
 
 
 def check(call, arguments, **backend):
-    work = Repacking(problem.read(arguments))
+    work = Repacking(attention_call(arguments))
     out, lse = map(np.array, call(work, **backend))
     lab.check_attention(work.restore({"out": out, "lse": lse}), **arguments)
 

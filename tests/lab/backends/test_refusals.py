@@ -1,0 +1,64 @@
+"""An option that joins the table is refused by every backend that has not been taught it."""
+
+import pkgutil
+import subprocess
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_fa
+from lab import backends
+from lab.backends import cudnn, on_jax
+from npu_runner import worker
+from npu_runner.ascend import backend as ascend
+from npu_runner.core.options import OPS, Option
+from npu_runner.store import Store
+from tests.lab.workbench import kernel
+
+ADD_ROW = """
+import sys
+from npu_runner import cli
+from npu_runner.core.options import OPS, Option
+for op in OPS.values():
+    op.options["made_up"] = Option("made_up", "float", default=1.0)
+cli.main(sys.argv[1:])
+"""
+FUNCTIONS = [kernel(name, "with_frameworks") for name in ("in_jax", "in_torch")]
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    for op in OPS.values():
+        monkeypatch.setitem(op.options, "made_up", Option("made_up", "float", default=1.0))
+    store, q = Store(tmp_path / "store"), np.ones((1, 16, 2, 64), np.float16)
+    store.write_case("attention", "attention", {"made_up": 2.0}, {"q": q, "k": q, "v": q})
+    store.write_case("router", "router", {"k": 2, "made_up": 2.0}, {"logits": q[0, 0]})
+    return store
+
+
+@pytest.fixture
+def every_device(monkeypatch):
+    monkeypatch.setattr(on_jax, "_open_device", lambda *_: jax.devices("cpu")[0])
+    monkeypatch.setattr(pallas_fa.backends, "available", lambda _: True)
+    monkeypatch.setattr(cudnn.fused, "check_cudnn_version", lambda: 9)
+    monkeypatch.setattr(ascend, "Runtime", lambda _: SimpleNamespace(name="950", versions={}))
+
+
+# torch-cuda is torch-cpu's class on another device.
+@pytest.mark.parametrize("name", sorted({*backends.BACKENDS, *FUNCTIONS} - {"torch-cuda"}))
+def test_a_made_up_option_is_refused(name, store, every_device, runner_python, repository):
+    entry = backends.resolve(name)
+    if entry.factory == backends.RUNNER and name != "ascend":
+        options = [f"--option={key}={value}" for key, value in entry.options.items()]
+        arguments = ["--store", store.root, "--backend", entry.name, *options]
+        subprocess.run([runner_python, "-c", ADD_ROW, *arguments], cwd=repository, check=True)
+    else:
+        make = ascend.AscendBackend if name == "ascend" else pkgutil.resolve_name(entry.factory)
+        settings = worker.Settings(options={"abi": "A", **entry.options})
+        worker.serve(store, entry.name, lambda: make(settings), store.case_names(), print)
+    for case in store.case_names():
+        run = store.read_run(case, entry.name)
+        assert run.status == ("failed" if name == backends.REFERENCE else "unsupported")
+        assert "made_up" in run.reason or run.reason == f"the cudnn backend has no {case}"
