@@ -88,7 +88,7 @@ def test_a_folder_that_is_no_environment_is_left_alone(tmp_path):
 )
 def test_a_machines_own_jax_is_used_if_it_is_in_the_range(monkeypatch, version, fits):
     monkeypatch.setattr(
-        bootstrap.metadata, "version", lambda name: version if name == "jax" else "1"
+        bootstrap.metadata, "version", lambda name: version if name == "jax" else "999"
     )
     assert bootstrap.this_python_runs_the_demo(cuda=None) == fits
 
