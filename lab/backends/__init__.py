@@ -22,7 +22,7 @@ class Entry:
     factory: str  # "module:function" of the worker's Settings, or RUNNER for the runner's table
     device: str = "cpu"  # "cpu", "cuda", "tpu", "ascend", or "any" for JAX's default
     interpreted: bool = False
-    ordered_ties: bool = False  # whether its router promises equal scores to the lower index
+    ordered_ties: bool = False  # whether it promises equal scores to the lower index
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     source: str | None = None  # the hash of a user's file
 
