@@ -22,7 +22,9 @@ NEVER = {
     "examples": {"lab", "npu_runner", "experiments", "tests", *PYTORCH},
 }
 # A backend file, which the lab hands to the runner's process and never imports.
-RUN_BY_THE_RUNNER = {("experiments.faults.torch_is_causal", "torch")}
+RUN_BY_THE_RUNNER = {
+    ("experiments.faults.torch_is_causal", name) for name in ("torch", "torch.Tensor")
+}
 
 
 def imports_of(node, package="", at_load=False):
