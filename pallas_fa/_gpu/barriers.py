@@ -22,7 +22,7 @@ from pallas_fa._gpu.launch import (
 )
 
 _BARRIER_BYTES = 8
-_FIRST_NAMED_BARRIER = 8  # Mosaic count the named barriers from 0 to the number of warpgroups
+_FIRST_NAMED_BARRIER = 8  # Mosaic uses the named barriers from 0 to the number of warpgroups
 ONE_LANE = ".reg .pred lane; elect.sync _|lane, 0xffffffff;"
 WAIT = """.reg .pred done;
 AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN;"""

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -77,36 +76,6 @@ def kernel(
         ),
         **options,
     )
-
-
-def warp_specialize(
-    num_consumers: int,
-    consume: Callable[[jax.Array], None],
-    producers: Sequence[Callable[[], None]],
-    producer_registers: int = 40,
-) -> None:
-    """Runs `consume(index)` on the first warpgroups, and each producer on a warp of the last."""
-    warpgroup = lax.axis_index("warpgroup")
-    # setmaxnreg moves registers from producers to consumers: all warpgroups share 512 a thread.
-    budget = {2: ((504 - producer_registers) // 2, producer_registers), 3: (160, 32)}.get(
-        num_consumers
-    )
-
-    @pl.when(warpgroup < num_consumers)
-    def _() -> None:
-        if budget:
-            plgpu.set_max_registers(budget[0], action="increase")
-        consume(warpgroup)
-
-    @pl.when(warpgroup == num_consumers)
-    def _() -> None:
-        if budget:
-            plgpu.set_max_registers(budget[1], action="decrease")
-
-        @plgpu.warp_map
-        def _(warp: jax.Array) -> None:
-            for index, producer in enumerate(producers):
-                pl.when(warp == index)(producer)
 
 
 def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> Any:

@@ -16,14 +16,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_fa._gpu import gmem, registers, smem, tma
-from pallas_fa._gpu.barriers import PingPong
+from pallas_fa._gpu.barriers import PingPong, Pipeline
 from pallas_fa._gpu.launch import ROWS, round_up
 from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.bwd_producer import Producer, statistic_slots
-from pallas_fa.attention.gpu.bwd_work import Queries, Work
+from pallas_fa.attention.gpu.bwd_producer import Buffers, Pipelines, statistic_slots
+from pallas_fa.attention.gpu.bwd_work import TileLoop, Work
 from pallas_fa.attention.gpu.mask import apply_mask_transposed
 from pallas_fa.attention.gpu.scheduler.backward import (
     BLOCK_QUERIES,
@@ -45,7 +45,9 @@ class Gradients(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
     spec: Spec
-    producer: Producer
+    loop: TileLoop
+    buffers: Buffers
+    pipelines: Pipelines[Pipeline]
     ping_pong: PingPong
     mask: Ref | None
     gradients: Gradients
@@ -57,43 +59,43 @@ class _Consumer:
         return 0 if is_wide(self.spec) else self.consumer * ROWS
 
     def _start_qk(self, count: jax.Array) -> Pending:
-        buffers = self.producer.buffers
-        return self._start_transposed(buffers.k, buffers.q, self.spec.head_dim, count)
+        return self._start_transposed(self.buffers.k, self.buffers.q, self.spec.head_dim, count)
 
     def _start_dprobs(self, count: jax.Array) -> Pending:
-        buffers = self.producer.buffers
-        return self._start_transposed(buffers.v, buffers.dout, self.spec.head_dim_v, count)
+        return self._start_transposed(
+            self.buffers.v, self.buffers.dout, self.spec.head_dim_v, count
+        )
 
     def _start_transposed(self, a: Ref, b: Ref, width: int, count: jax.Array) -> Pending:
-        depth, stage = round_up(width, WGMMA_K), self.producer.pipelines.q_dout.stage(count)
+        depth, stage = round_up(width, WGMMA_K), self.pipelines.q_dout.stage(count)
         keys = Tile(a, 0, ROWS, depth, self._row)
         return wgmma(keys, Tile(b, stage, BLOCK_QUERIES, depth).T)
 
     def _statistic(self, which: int, count: jax.Array) -> jax.Array:
-        slots = statistic_slots(self.producer.pipelines.q_dout.stage(count))
-        return smem.load_vector(self.producer.buffers.statistics, slots[which])
+        slots = statistic_slots(self.pipelines.q_dout.stage(count))
+        return smem.load_vector(self.buffers.statistics, slots[which])
 
-    def _probs(self, queries: Queries, scores: jax.Array, lse: jax.Array) -> jax.Array:
-        place = (queries.item.token + self._row, queries.head, queries.token)
-        visible = apply_mask_transposed(self.spec, self.mask, queries.item, *place, scores)
+    def _probs(self, queries: tensors.Rows, scores: jax.Array, lse: jax.Array) -> jax.Array:
+        key = queries.item.token + self._row
+        visible = apply_mask_transposed(self.spec, self.mask, queries, key, scores)
         return jnp.exp2(visible * softmax.scale_log2(self.spec) - lse)
 
     def _accumulate(self, left: jax.Array, b: Ref, total: jax.Array, count: jax.Array) -> Pending:
-        right = Tile(b, self.producer.pipelines.q_dout.stage(count), BLOCK_QUERIES, total.shape[1])
+        right = Tile(b, self.pipelines.q_dout.stage(count), BLOCK_QUERIES, total.shape[1])
         return wgmma(left, right, total)
 
     def _store(self, work: Work, ref: Ref, values: jax.Array) -> None:
         item = work.item
-        place = (item, item.token + self._row, item.kv_span, item.head, ROWS)
+        rows = tensors.Rows(item, item.token + self._row, item.kv_span, item.head, ROWS)
         put = gmem.atomic_add if ref.dtype == jnp.float32 else gmem.store
-        put(tensors.key_slice(ref, self.spec.layout_kv, *place), values)
+        put(rows.of_keys(ref, self.spec.layout_kv), values)
 
 
 class NarrowConsumer(_Consumer):
     """Each has its own keys, and both of their gradients.
 
-    dscores also passes through SMEM into a fifth matmul, for dQ, which is
-    added atomically to a float32 buffer in no fixed order.
+    dscores also passes through SMEM into a fifth matmul, for dQ, which is added atomically to a
+    float32 buffer in no fixed order.
     """
 
     @property
@@ -102,10 +104,10 @@ class NarrowConsumer(_Consumer):
 
     def run(self) -> None:
         self.ping_pong.start(self.consumer)
-        _, count = self.producer.loop.run(self._run_tile)
+        _, count = self.loop.run(self._run_tile)
         self.ping_pong.finish(self.consumer)
         if self._with_dq:
-            self.producer.pipelines.exchange.producer_tail(count)
+            self.pipelines.exchange.producer_tail(count)
             tma.reduce_wait()
 
     def _run_tile(self, work: Work) -> None:
@@ -119,12 +121,12 @@ class NarrowConsumer(_Consumer):
             self._add_to_dq(work, steps - 1, dq)
             return totals
 
-        self.producer.pipelines.kv.wait(work.number)
+        self.pipelines.kv.wait(work.number)
         if self._with_dq:
             dk, dv = lax.cond(steps > 0, with_dq_a_step_behind, lambda: zeros)
         else:
             dk, dv = lax.fori_loop(0, steps, step, zeros)
-        self.producer.pipelines.kv.release(work.number)
+        self.pipelines.kv.release(work.number)
         self._store(work, self.gradients.dk, dk * self.spec.scale)
         self._store(work, self.gradients.dv, dv)
 
@@ -133,10 +135,10 @@ class NarrowConsumer(_Consumer):
 
         dQ needs both consumers' dscores. One step behind, neither has to wait for the other.
         """
-        buffers, count = self.producer.buffers, work.first_count + index
+        buffers, count = self.buffers, work.first_count + index
         probs, dscores = self._probs_and_dscores(work.queries(index), count)
         if self._with_dq:
-            pipeline = self.producer.pipelines.exchange
+            pipeline = self.pipelines.exchange
             with pipeline.producer_store(count):
                 tile = Tile(buffers.exchange, pipeline.stage(count), ROWS, BLOCK_QUERIES, self._row)
                 smem.store_tile(tile, dscores)
@@ -148,11 +150,11 @@ class NarrowConsumer(_Consumer):
         if behind:
             self._add_to_dq(work, index - 1, wgmma_wait(dq, pending=2))
         totals = wgmma_wait(dk), wgmma_wait(dv)
-        self.producer.pipelines.q_dout.release(count)
+        self.pipelines.q_dout.release(count)
         return totals
 
-    def _probs_and_dscores(self, queries: Queries, count: jax.Array) -> tuple[jax.Array, ...]:
-        spec, pipeline = self.spec, self.producer.pipelines.q_dout
+    def _probs_and_dscores(self, queries: tensors.Rows, count: jax.Array) -> tuple[jax.Array, ...]:
+        spec, pipeline = self.spec, self.pipelines.q_dout
         pipeline.wait(count)
         with self.ping_pong.turn(self.consumer):
             qk, dprobs = self._start_qk(count), self._start_dprobs(count)
@@ -166,21 +168,16 @@ class NarrowConsumer(_Consumer):
 
     def _start_dq(self, count: jax.Array) -> Pending:
         """This consumer's half of the columns, over all of the tile's keys."""
-        pipeline, buffers, keys = (
-            self.producer.pipelines.exchange,
-            self.producer.buffers,
-            tile_keys(self.spec),
-        )
+        pipeline, buffers, keys = self.pipelines.exchange, self.buffers, tile_keys(self.spec)
         width = round_up(self.spec.head_dim, SWIZZLE_COLUMNS) // NUM_CONSUMERS
         pipeline.wait(count)
         dscores = Tile(buffers.exchange, pipeline.stage(count), keys, BLOCK_QUERIES)
         return wgmma(dscores.T, Tile(buffers.k, 0, keys, width, 0, self.consumer * width))
 
     def _add_to_dq(self, work: Work, index: jax.Array, dq: jax.Array) -> None:
-        self.producer.pipelines.exchange.release(work.first_count + index)
-        queries = work.queries(index)
-        window = tensors.query_slice(self.gradients.dq_sum, self.spec.layout_q, *queries)
-        tma.reduce_add(window, dq, self.consumer * dq.shape[1], self.producer.buffers.dq)
+        self.pipelines.exchange.release(work.first_count + index)
+        region = work.queries(index).of_queries(self.gradients.dq_sum, self.spec.layout_q)
+        tma.reduce_add(region, dq, self.consumer * dq.shape[1], self.buffers.dq)
 
 
 class WideConsumer(_Consumer):
@@ -188,7 +185,7 @@ class WideConsumer(_Consumer):
 
     def run(self) -> None:
         def for_values() -> None:
-            self.producer.pipelines.exchange.producer_tail(
+            self.pipelines.exchange.producer_tail(
                 self._run(self._value_step, self.gradients.dv, 1.0)
             )
 
@@ -199,7 +196,7 @@ class WideConsumer(_Consumer):
 
     def _run(self, add_block: Callable[..., jax.Array], ref: Ref, factor: float) -> jax.Array:
         """Returns the number of steps."""
-        pipelines = self.producer.pipelines
+        pipelines = self.pipelines
 
         def run_tile(work: Work) -> None:
             def step(index: jax.Array, total: jax.Array) -> jax.Array:
@@ -214,10 +211,10 @@ class WideConsumer(_Consumer):
             pipelines.kv.release(work.number)
             self._store(work, ref, total * factor)
 
-        return self.producer.loop.run(run_tile)[1]
+        return self.loop.run(run_tile)[1]
 
-    def _value_step(self, queries: Queries, count: jax.Array, dv: jax.Array) -> jax.Array:
-        spec, buffers, pipeline = self.spec, self.producer.buffers, self.producer.pipelines.exchange
+    def _value_step(self, queries: tensors.Rows, count: jax.Array, dv: jax.Array) -> jax.Array:
+        spec, buffers, pipeline = self.spec, self.buffers, self.pipelines.exchange
         qk, lse = self._start_qk(count), self._statistic(0, count)
         scores = softmax.modify_scores(spec, wgmma_wait(qk))
         probs = self._probs(queries, scores, lse)
@@ -228,8 +225,8 @@ class WideConsumer(_Consumer):
             )
         return wgmma_wait(pending)
 
-    def _key_step(self, _: Queries, count: jax.Array, dk: jax.Array) -> jax.Array:
-        buffers, pipeline = self.producer.buffers, self.producer.pipelines.exchange
+    def _key_step(self, _: tensors.Rows, count: jax.Array, dk: jax.Array) -> jax.Array:
+        buffers, pipeline = self.buffers, self.pipelines.exchange
         dprobs, delta = self._start_dprobs(count), self._statistic(1, count)
         difference = wgmma_wait(dprobs) - delta
         pipeline.wait(count)

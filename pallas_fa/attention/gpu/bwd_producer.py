@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import barriers, launch, smem, tma
-from pallas_fa._gpu.barriers import Barrier, PingPong, Pipeline, PipelineShape
+from pallas_fa._gpu import launch, smem, tma
+from pallas_fa._gpu.barriers import Pipeline, PipelineShape
 from pallas_fa._gpu.smem import Tile
-from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._gpu.types import Index, Ref, Scratch
 from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.bwd_work import Queries, TileLoop, Work
+from pallas_fa.attention.gpu.bwd_work import TileLoop, Work
 from pallas_fa.attention.gpu.scheduler.backward import (
     BLOCK_QUERIES,
     NUM_CONSUMERS,
@@ -35,7 +35,6 @@ class Buffers(NamedTuple):
     exchange: Ref  # between the consumers: dscores, or with wide heads `softmax.dscores_factor`
     dq: Ref  # staging for TMA's atomic adds; None with wide heads
     statistics: Ref  # the LSE and delta
-    barriers: Barrier
 
 
 class Pipelines[T](NamedTuple):
@@ -50,7 +49,7 @@ def statistic_slots(stage: Index) -> tuple[Index, Index]:
     return 2 * stage, 2 * stage + 1
 
 
-def _pipeline_shapes(spec: Spec) -> Pipelines[PipelineShape]:
+def pipeline_shapes(spec: Spec) -> Pipelines[PipelineShape]:
     sharers = 1 if is_wide(spec) else NUM_CONSUMERS
     return Pipelines(
         PipelineShape(1, consumers=NUM_CONSUMERS),
@@ -68,29 +67,18 @@ def _q_stages(spec: Spec) -> int:
     return min(room // (pair + 2 * smem.VECTOR_BYTES), 3)
 
 
-def scratch(spec: Spec, interpret: bool) -> tuple[object, ...]:
+def scratch(spec: Spec) -> list[Scratch | None]:
     """The types of `Buffers`."""
-    keys, shapes = tile_keys(spec), _pipeline_shapes(spec)
+    keys, shapes = tile_keys(spec), pipeline_shapes(spec)
     widths, stages = (spec.head_dim, spec.head_dim_v), shapes.q_dout.stages
     k, v = (smem.tile_buffer(1, keys, width, spec.dtype) for width in widths)
     q, dout = (smem.tile_buffer(stages, BLOCK_QUERIES, width, spec.dtype) for width in widths)
     if is_wide(spec):
         exchange, dq = smem.accumulator_buffer(_STAGES), None
     else:
-        exchange, dq = (
-            smem.tile_buffer(_STAGES, keys, BLOCK_QUERIES, spec.dtype),
-            tma.staging(NUM_CONSUMERS, panels=2),
-        )
-    mbarriers = barriers.barrier_scratch(shapes, NUM_CONSUMERS, interpret)
-    return k, v, q, dout, exchange, dq, smem.vector_buffer(2 * stages), mbarriers
-
-
-def init_pipelines(spec: Spec, buffers: Buffers) -> tuple[Pipelines[Pipeline], PingPong]:
-    """Every thread of the block calls it, first of all."""
-    pipelines, ping_pong = barriers.init_barriers(
-        buffers.barriers, _pipeline_shapes(spec), NUM_CONSUMERS
-    )
-    return Pipelines(*pipelines), ping_pong
+        exchange = smem.tile_buffer(_STAGES, keys, BLOCK_QUERIES, spec.dtype)
+        dq = tma.staging(NUM_CONSUMERS, panels=2)
+    return [k, v, q, dout, exchange, dq, smem.vector_buffer(2 * stages)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +98,10 @@ class Producer:
 
         def load(work: Work) -> None:
             item = work.item
-            place = (item, item.token, item.kv_len, item.head, keys)
+            rows = tensors.Rows(item, item.token, item.kv_len, item.head, keys)
             with pipeline.producer_tma(work.number, size) as barrier:
                 for tensor, buffer in pairs:
-                    source = tensors.key_slice(tensor, spec.layout_kv, *place)
+                    source = rows.of_keys(tensor, spec.layout_kv)
                     tma.load(source, Tile(buffer, 0, keys, source.width), barrier)
 
         pipeline.producer_tail(self.loop.run(load)[0])
@@ -126,10 +114,10 @@ class Producer:
         ]
         size = sum(tma.load_bytes(BLOCK_QUERIES, tensor.shape[3]) for tensor, _, _ in triples)
 
-        def load(queries: Queries, count: jax.Array) -> None:
+        def load(queries: tensors.Rows, count: jax.Array) -> None:
             with pipeline.producer_tma(count, size) as barrier:
                 for tensor, layout, buffer in triples:
-                    source = tensors.query_slice(tensor, layout, *queries)
+                    source = queries.of_queries(tensor, layout)
                     tile = Tile(buffer, pipeline.stage(count), BLOCK_QUERIES, source.width)
                     tma.load(source, tile, barrier)
 
@@ -140,16 +128,18 @@ class Producer:
         # An LSE of +inf gives a row that is absent or has no key the weight 0.
         recipes = [(self.saved.lse, softmax.LOG2_E, jnp.inf), (self.saved.delta, 1.0, 0.0)]
 
-        def load(queries: Queries, count: jax.Array) -> None:
+        def load(queries: tensors.Rows, count: jax.Array) -> None:
             slots = statistic_slots(pipeline.stage(count))
             with pipeline.producer_store(count):
                 for slot, (tensor, factor, absent) in zip(slots, recipes, strict=True):
-                    source = tensors.statistic_slice(tensor, self.spec.layout_q, *queries)
+                    source = queries.of_statistic(tensor, self.spec.layout_q)
                     smem.copy_vector(source, self.buffers.statistics, slot, factor, absent)
 
         self._stream(load)
 
-    def _stream(self, load: Callable[[Queries, jax.Array], None], fetches: bool = False) -> None:
+    def _stream(
+        self, load: Callable[[tensors.Rows, jax.Array], None], fetches: bool = False
+    ) -> None:
         def load_steps(work: Work) -> None:
             pl.loop(0, work.steps)(lambda step: load(work.queries(step), work.first_count + step))
 

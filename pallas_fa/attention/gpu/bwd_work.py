@@ -15,17 +15,8 @@ from pallas_fa._gpu.tile_counter import TileCounter
 from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu.scheduler.backward import BLOCK_QUERIES
 from pallas_fa.attention.gpu.scheduler.work import BackwardItem, read_item
+from pallas_fa.attention.gpu.tensors import Rows
 from pallas_fa.attention.problem import Spec
-
-
-class Queries(NamedTuple):
-    """One block of one head's queries, as the arguments of `tensors.query_slice`."""
-
-    item: BackwardItem
-    token: jax.Array
-    stop: jax.Array
-    head: jax.Array
-    shape: tuple[int, int] = (BLOCK_QUERIES, 1)
 
 
 class Work(NamedTuple):
@@ -40,14 +31,15 @@ class Work(NamedTuple):
     def steps(self) -> jax.Array:
         return self.item.stop - self.item.first
 
-    def queries(self, step: jax.Array) -> Queries:
+    def queries(self, step: jax.Array) -> Rows:
         item, group = self.item, self.spec.group
         number = jnp.where(item.ascending == 1, item.first + step, item.stop - 1 - step)
         if self.spec.left is not None:
             number += item.rotation
             number = jnp.where(number < item.stop, number, number - self.steps)
         block, head = divide(number, group)
-        return Queries(item, block * BLOCK_QUERIES, item.q_len, item.head * group + head)
+        head += item.head * group
+        return Rows(item, block * BLOCK_QUERIES, item.q_len, head, BLOCK_QUERIES)
 
 
 @dataclasses.dataclass(frozen=True)

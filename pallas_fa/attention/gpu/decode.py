@@ -165,9 +165,8 @@ class _Head:
         if sinks is not None:
             sink = jnp.where(split == 0, gmem.gather(sinks, head), -jnp.inf)
         factor, lse = softmax.normalise(state, scale_log2, sink)
-        return out * broadcast_rows(jnp.where(real, factor, 0.0), out), jnp.where(
-            real, lse, -jnp.inf
-        )
+        out *= broadcast_rows(jnp.where(real, factor, 0.0), out)
+        return out, jnp.where(real, lse, -jnp.inf)
 
     def result_rows(self, out: Ref, row: jax.Array) -> tuple[Index, Index]:
         """Where one of the rows lies in the output and in the LSE."""

@@ -62,10 +62,10 @@ def store_final(
     column: Index = 0,
 ) -> None:
     token = item.token + consumer * tiling.consumer_tokens
-    place = (item, token, item.q_span, item.head, (tiling.consumer_tokens, tiling.heads))
-    gmem.store(tensors.query_slice(results.out, spec.layout_out, *place), out, column)
+    rows = tensors.Rows(item, token, item.q_span, item.head, tiling.consumer_tokens, tiling.heads)
+    gmem.store(rows.of_queries(results.out, spec.layout_out), out, column)
     if results.lse is not None:
-        region = tensors.statistic_slice(results.lse, spec.layout_q, *place)
+        region = rows.of_statistic(results.lse, spec.layout_q)
         pl.when(column == 0)(lambda: gmem.store(region, lse))
 
 

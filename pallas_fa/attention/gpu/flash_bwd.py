@@ -5,8 +5,10 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from pallas_fa._gpu import launch, tile_counter, tma
+from pallas_fa._gpu import tile_counter, tma
+from pallas_fa._gpu.barriers import PingPong, Pipeline
 from pallas_fa._gpu.launch import round_up
+from pallas_fa._gpu.persistent import Kernel, Roles
 from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu import bwd_producer, tensors
 from pallas_fa.attention.gpu.bwd_consumers import Gradients, NarrowConsumer, WideConsumer
@@ -22,6 +24,8 @@ from pallas_fa.attention.gpu.scheduler.backward import (
 )
 from pallas_fa.attention.problem import Operands, Spec
 
+_PRODUCER_REGISTERS = 24
+
 
 def key_major_gradients(
     spec: Spec, saved: tensors.Saved[jax.Array], operands: Operands, interpret: bool
@@ -35,7 +39,7 @@ def key_major_gradients(
     mask = None if operands.mask is None else operands.mask.swapaxes(2, 3)
     consumer = WideConsumer if is_wide(spec) else NarrowConsumer
 
-    def body(
+    def roles(
         table: Ref,
         counter: Ref,
         saved: tensors.Saved[Ref],
@@ -43,40 +47,30 @@ def key_major_gradients(
         dq_sum: Ref,
         dk: Ref,
         dv: Ref,
-        scratch: tuple[Ref, ...],
-    ) -> None:
-        gradients, buffers = Gradients(dq_sum, dk, dv), bwd_producer.Buffers(*scratch)
-        pipelines, ping_pong = bwd_producer.init_pipelines(spec, buffers)
+        scratch: list[Ref],
+        stages: list[Pipeline],
+        ping_pong: PingPong,
+    ) -> Roles:
+        buffers, pipelines = bwd_producer.Buffers(*scratch), bwd_producer.Pipelines(*stages)
         loop = TileLoop(spec, table, tile_counter.TileCounter(counter, pipelines.next_tile))
         producer = bwd_producer.Producer(spec, loop, saved, buffers, pipelines)
-        launch.warp_specialize(
-            NUM_CONSUMERS,
-            lambda index: consumer(spec, producer, ping_pong, mask, gradients, index).run(),
-            [producer.load_kv, producer.load_q_dout, producer.load_statistics],
-            producer_registers=24,
-        )
+        shared = spec, loop, buffers, pipelines, ping_pong, mask, Gradients(dq_sum, dk, dv)
+        producers = [producer.load_kv, producer.load_q_dout, producer.load_statistics]
+        return lambda index: consumer(*shared, index).run(), producers
 
-    kernel_inputs = [
-        jnp.asarray(plan),
-        tile_counter.new_counter(),
-        saved,
-        pack_mask(mask, spec.extent_q, BLOCK_QUERIES),
-    ]
+    mask = pack_mask(mask, spec.extent_q, BLOCK_QUERIES)
+    inputs = jnp.asarray(plan), tile_counter.new_counter(), saved, mask
     dq_shape = (*saved.q.shape[:3], round_up(spec.head_dim, tma.REDUCE_COLUMNS))
     dq_sum = None if spec.deterministic or is_wide(spec) else _zeros(dq_shape)
     key_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)]
     key_sums = [_zeros(x.shape) for x in key_types] if num_splits > 1 else []
-    stored = launch.kernel(
-        body,
-        "flash_attention_backward",
-        interpret,
-        out_type=[] if key_sums else key_types,
-        scratch_types=(bwd_producer.scratch(spec, interpret),),
-        grid=(num_sms,),
-        grid_names=("sm",),
-        num_threads=NUM_CONSUMERS + 1,
-        thread_name="warpgroup",
-    )(*kernel_inputs, dq_sum, *key_sums)
+    scratch = bwd_producer.scratch(spec), bwd_producer.pipeline_shapes(spec)
+    kernel = Kernel(
+        "flash_attention_backward", num_sms, NUM_CONSUMERS, *scratch, _PRODUCER_REGISTERS
+    )
+    stored = kernel.launch(
+        roles, interpret, [] if key_sums else key_types, *inputs, dq_sum, *key_sums
+    )
     dk, dv = stored or (jax.freeze(total).astype(spec.dtype) for total in key_sums)
     if dq_sum is None:
         return None, dk, dv

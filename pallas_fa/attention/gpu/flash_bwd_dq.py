@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import barriers, gmem, launch, registers, smem, tma
-from pallas_fa._gpu.barriers import Barrier, Pipeline, PipelineShape
+from pallas_fa._gpu import gmem, registers, smem, tma
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
 from pallas_fa._gpu.launch import ROWS, round_up
+from pallas_fa._gpu.persistent import Kernel, Roles
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
@@ -45,42 +48,28 @@ def query_gradient(
     widths = [spec.head_dim, spec.head_dim_v] * 2
     shapes = [PipelineShape(count, consumers=tiling.num_consumers) for count in stages]
 
-    def body(
+    def roles(
         items: Ref,
         saved: tensors.Saved[Ref],
         mask: Ref | None,
         dq: Ref,
         buffers: list[Ref],
-        mbarriers: Barrier,
-    ) -> None:
-        pipelines, _ = barriers.init_barriers(mbarriers, shapes, tiling.num_consumers)
+        pipelines: list[Pipeline],
+        _: PingPong,
+    ) -> Roles:
         producer = Producer(spec, tiling, items, lax.axis_index("sm"))
-        producers = [
+        return functools.partial(_consume, producer, saved, mask, dq, buffers, pipelines), [
             lambda: producer.load_q(saved.q, spec.layout_q, buffers[0], pipelines[0]),
             lambda: producer.load_q(saved.dout, spec.layout_out, buffers[1], pipelines[1]),
             lambda: producer.load_kv(saved.k, buffers[2], pipelines[2]),
             lambda: producer.load_kv(saved.v, buffers[3], pipelines[3]),
         ]
-        launch.warp_specialize(
-            tiling.num_consumers,
-            lambda consumer: _consume(producer, saved, mask, dq, buffers, pipelines, consumer),
-            producers,
-        )
 
-    buffers = [
-        smem.tile_buffer(*shape, spec.dtype) for shape in zip(stages, rows, widths, strict=True)
-    ]
-    return launch.kernel(
-        body,
-        "flash_attention_backward_queries",
-        interpret,
-        out_type=jax.ShapeDtypeStruct(saved.q.shape, spec.dtype),
-        scratch_types=(buffers, barriers.barrier_scratch(shapes, tiling.num_consumers, interpret)),
-        grid=(plan.cores,),
-        grid_names=("sm",),
-        num_threads=tiling.num_consumers + 1,
-        thread_name="warpgroup",
-    )(jnp.asarray(plan.items), saved, pack_mask(operands.mask, spec.extent_kv, tiling.keys))
+    buffers = list(map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 4))
+    name, dq = "flash_attention_backward_queries", jax.ShapeDtypeStruct(saved.q.shape, spec.dtype)
+    inputs = jnp.asarray(plan.items), saved, pack_mask(operands.mask, spec.extent_kv, tiling.keys)
+    kernel = Kernel(name, plan.cores, tiling.num_consumers, buffers, shapes)
+    return kernel.launch(roles, interpret, [dq], *inputs)[0]
 
 
 def _consume(
@@ -98,13 +87,9 @@ def _consume(
 
     def run_tile(item: Item, counters: _Pair) -> _Pair:
         tile, first_count = counters
-        token, shape = item.token + consumer * ROWS, (ROWS, 1)
-        lse, delta = (
-            gmem.load(
-                tensors.statistic_slice(x, spec.layout_q, item, token, item.q_len, item.head, shape)
-            )
-            for x in (saved.lse, saved.delta)
-        )
+        token = item.token + consumer * ROWS
+        rows = tensors.Rows(item, token, item.q_len, item.head, ROWS)
+        lse, delta = (gmem.load(rows.of_statistic(x, spec.layout_q)) for x in saved[-2:])
         live = (lse != -jnp.inf) & (token + registers.row_index() < item.q_len)
         lse = jnp.where(live, lse * softmax.LOG2_E, jnp.inf)
 
@@ -138,8 +123,9 @@ def _consume(
         count, dq = lax.fori_loop(item.first, stop_block(item), step, start)
         for pipeline in tile_pipelines:
             pipeline.release(tile)
-        place = (item, token, item.q_span, item.head, shape)
-        gmem.store(tensors.query_slice(dq_ref, spec.layout_q, *place), dq * spec.scale)
+        gmem.store(
+            rows._replace(stop=item.q_span).of_queries(dq_ref, spec.layout_q), dq * spec.scale
+        )
         return tile + 1, count
 
     for_each_item(producer.items, producer.sm, run_tile, (jnp.int32(0), jnp.int32(0)))

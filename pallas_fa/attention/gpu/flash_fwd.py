@@ -9,16 +9,16 @@ tile's last PV matmul runs beside the next tile's first QK matmul.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import barriers, gmem, launch, registers, smem, tma
-from pallas_fa._gpu.barriers import Barrier, PingPong, Pipeline, PipelineShape
+from pallas_fa._gpu import gmem, registers, smem, tma
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
 from pallas_fa._gpu.launch import ROWS, round_up
+from pallas_fa._gpu.persistent import Kernel, Roles
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
@@ -74,35 +74,24 @@ def run_plan(
     stages = _stages(spec, PerOperand(*map(tma.load_bytes, rows, widths)))
     shapes = [PipelineShape(count, consumers=tiling.num_consumers) for count in stages]
 
-    def body(
-        inputs: Inputs[Ref], results: Results[Ref], buffers: PerOperand[Ref], mbarriers: Barrier
-    ) -> None:
-        pipelines, ping_pong = barriers.init_barriers(mbarriers, shapes, tiling.num_consumers)
+    def roles(
+        inputs: Inputs[Ref],
+        results: Results[Ref],
+        buffers: PerOperand[Ref],
+        pipelines: list[Pipeline],
+        ping_pong: PingPong,
+    ) -> Roles:
         block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*pipelines), ping_pong)
         producer = Producer(spec, tiling, inputs.items, lax.axis_index("sm"), inputs.block_table)
-        producers = [
+        return lambda index: _Consumer(block, index).run(), [
             lambda: producer.load_kv(inputs.k, buffers.k, block.pipelines.k),
             lambda: producer.load_q(inputs.q, spec.layout_q, buffers.q, block.pipelines.q),
             lambda: producer.load_kv(inputs.v, buffers.v, block.pipelines.v),
         ]
-        launch.warp_specialize(
-            tiling.num_consumers, lambda index: _Consumer(block, index).run(), producers
-        )
 
-    buffers = PerOperand(
-        *map(functools.partial(smem.tile_buffer, dtype=spec.dtype), stages, rows, widths)
-    )
-    (results,) = launch.kernel(
-        body,
-        "flash_attention_forward",
-        interpret,
-        out_type=(result_types(spec, plan),),
-        scratch_types=(buffers, barriers.barrier_scratch(shapes, tiling.num_consumers, interpret)),
-        grid=(plan.cores,),
-        grid_names=("sm",),
-        num_threads=tiling.num_consumers + 1,
-        thread_name="warpgroup",
-    )(inputs)
+    buffers = PerOperand(*map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 3))
+    kernel = Kernel("flash_attention_forward", plan.cores, tiling.num_consumers, buffers, shapes)
+    (results,) = kernel.launch(roles, interpret, [result_types(spec, plan)], inputs)
     if plan.merges is not None:
         results = combine_splits(spec, plan, results, interpret)
     return results.out, results.lse

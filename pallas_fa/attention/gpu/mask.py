@@ -13,7 +13,8 @@ from pallas_fa._gpu.launch import ROWS
 from pallas_fa._gpu.registers import WORD_BITS
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
-from pallas_fa.attention.gpu.scheduler.work import BackwardItem, Item
+from pallas_fa.attention.gpu.scheduler.work import Item
+from pallas_fa.attention.gpu.tensors import Rows
 from pallas_fa.attention.masks import key_range, query_range
 from pallas_fa.attention.problem import Spec
 
@@ -59,15 +60,10 @@ def apply_mask(
 
 
 def apply_mask_transposed(
-    spec: Spec,
-    mask: Ref | None,
-    item: BackwardItem,
-    key: jax.Array,
-    head: jax.Array,
-    query: jax.Array,
-    scores: jax.Array,
+    spec: Spec, mask: Ref | None, queries: Rows, key: jax.Array, scores: jax.Array
 ) -> jax.Array:
-    """For scores whose rows are the keys from `key`, and columns the queries from `query`."""
+    """For scores whose rows are the keys from `key`, and whose columns are `queries`."""
+    item, query, head = queries.item, queries.token, queries.head
     block, row = lax.div(query, scores.shape[1]), registers.row_index()
 
     def first(rows: Index) -> jax.Array:

@@ -25,7 +25,7 @@ from pallas_fa.attention.problem import Spec
 
 
 def for_each_item[T](items: Ref, sm: jax.Array, visit: Callable[[Item, T], T], start: T) -> T:
-    """Runs `carry = visit(item, carry)` down an SM's list."""
+    """Runs `carry = visit(item, carry)` down this SM's list."""
 
     def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         item = read_item(Item, items, state[0])
@@ -57,9 +57,9 @@ class Producer:
             with pipeline.producer_tma(count, size) as barrier:
                 for consumer in range(tiling.num_consumers):
                     token = item.token + consumer * tiling.consumer_tokens
-                    place = (item, token, item.q_len, item.head, shape)
+                    rows = tensors.Rows(item, token, item.q_len, item.head, *shape)
                     tile = Tile(buffer, pipeline.stage(count), ROWS, width, consumer * ROWS)
-                    tma.load(tensors.query_slice(tensor, layout, *place), tile, barrier)
+                    tma.load(rows.of_queries(tensor, layout), tile, barrier)
             return count + 1
 
         pipeline.producer_tail(for_each_item(self.items, self.sm, load, jnp.int32(0)))
@@ -79,7 +79,7 @@ class Producer:
                 stop = stop_key
                 if spec.left is not None:  # pages before a window may have been freed
                     stop = jnp.where(key + chunk > first_key, stop, 0)
-                region = tensors.key_slice(tensor, spec.layout_kv, item, key, stop, head, chunk)
+                region = tensors.Rows(item, key, stop, head, chunk).of_keys(tensor, spec.layout_kv)
                 return self._in_page(region, spec.page_size) if spec.page_size else region
 
             def load_block(block: jax.Array, count: jax.Array) -> jax.Array:

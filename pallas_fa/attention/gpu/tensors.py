@@ -52,48 +52,27 @@ def from_kernel(x: jax.Array, layout: str, head_dim: int) -> jax.Array:
     return (x[0] if layout == "TND" else x)[..., :head_dim]
 
 
-def query_slice(
-    ref: Ref,
-    layout: str,
-    item: AnyItem,
-    token: Index,
-    stop: Index,
-    head: Index,
-    shape: tuple[int, int],
-) -> Slice:
-    """`shape` = (tokens, heads) of the item's sequence from `token`; it ends at token `stop`."""
-    return _slice(ref, layout, item.sequence, item.q_start, token, stop, head, shape)
+class Rows(NamedTuple):
+    """`tokens` x `heads` rows of an item's sequence. Tokens from `stop` on do not exist."""
 
+    item: AnyItem
+    token: Index
+    stop: Index
+    head: Index
+    tokens: int
+    heads: int = 1
 
-def key_slice(
-    ref: Ref, layout: str, item: AnyItem, token: Index, stop: Index, head: Index, tokens: int
-) -> Slice:
-    return _slice(ref, layout, item.sequence, item.kv_start, token, stop, head, (tokens, 1))
+    def of_queries(self, ref: Ref, layout: str) -> Slice:
+        return self._in(ref, layout, self.item.q_start, heads_first(layout))
 
+    def of_keys(self, ref: Ref, layout: str) -> Slice:
+        return self._in(ref, layout, self.item.kv_start, heads_first(layout))
 
-def statistic_slice(
-    ref: Ref,
-    layout: str,
-    item: AnyItem,
-    token: Index,
-    stop: Index,
-    head: Index,
-    shape: tuple[int, int],
-) -> Slice:
-    """As `query_slice`, for one value a row in the LSE's order of axes."""
-    batch, start = (0, item.q_start) if layout == "TND" else (item.sequence, 0)
-    return Slice(ref, True, batch, start + token, head, stop - token, *shape)
+    def of_statistic(self, ref: Ref, layout_q: str) -> Slice:
+        """In an array from `statistic_for_kernel`."""
+        return self._in(ref, layout_q, self.item.q_start, True)
 
-
-def _slice(
-    ref: Ref,
-    layout: str,
-    sequence: Index,
-    start: Index,
-    token: Index,
-    stop: Index,
-    head: Index,
-    shape: tuple[int, int],
-) -> Slice:
-    batch, start = (0, start) if layout == "TND" else (sequence, 0)
-    return Slice(ref, heads_first(layout), batch, start + token, head, stop - token, *shape)
+    def _in(self, ref: Ref, layout: str, start: Index, by_head: bool) -> Slice:
+        batch, start = (0, start) if layout == "TND" else (self.item.sequence, 0)
+        token, count = start + self.token, self.stop - self.token
+        return Slice(ref, by_head, batch, token, self.head, count, self.tokens, self.heads)

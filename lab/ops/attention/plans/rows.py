@@ -19,7 +19,7 @@ type Row = dict[str, Any]
 
 def our_rows(plan: Plan) -> list[Row]:
     core_items = plan.core_items()
-    blocks = [sum(item.stop - item.first for item in items) for items in core_items]
+    blocks = [sum(int(item.stop - item.first) for item in items) for items in core_items]
     cores = [
         {
             "kind": "core",
@@ -34,7 +34,7 @@ def our_rows(plan: Plan) -> list[Row]:
         for core, items in enumerate(core_items)
         if items
     ]
-    owner = {item.slot: core for core, items in enumerate(core_items) for item in items}
+    owner = {int(item.slot): core for core, items in enumerate(core_items) for item in items}
     merges = [
         {"kind": "merge", **_tile(item), "parts": len(slots), "cores": [owner[s] for s in slots]}
         for item, slots in plan.merge_items()
