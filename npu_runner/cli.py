@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 
 from npu_runner import worker
 
 
-def _loaded_late(module: str, factory: str) -> Callable[[worker.Settings], worker.Backend]:
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise worker.Unavailable(
+            f"PyTorch is not installed for {sys.executable}; pip install torch there, or name "
+            "another Python with --runner-python or OPLAB_RUNNER_PYTHON"
+        )
+
+
+def _loaded_late(factory: str) -> Callable[[worker.Settings], worker.Backend]:
     """Import only the chosen backend, so that a missing library is a row and not a crash."""
 
     def make(settings: worker.Settings) -> worker.Backend:
-        try:
-            loaded = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if error.name != "torch":
-                raise
-            raise worker.Unavailable(
-                f"PyTorch is not installed for {sys.executable}; install it there, or name "
-                "another Python with --runner-python or OPLAB_RUNNER_PYTHON"
-            ) from error
-        return getattr(loaded, factory)(settings)
+        if factory.startswith("pytorch."):
+            require_torch()
+        return pkgutil.resolve_name(f"npu_runner.{factory}")(settings)
 
     return make
 
 
 BACKENDS = {
-    "ascend": _loaded_late("npu_runner.ascend.backend", "AscendBackend"),
-    "torch-cpu": _loaded_late("npu_runner.pytorch.backend", "on_cpu"),
-    "torch-cuda": _loaded_late("npu_runner.pytorch.backend", "on_cuda"),
+    "ascend": _loaded_late("ascend.backend:AscendBackend"),
+    "torch-cpu": _loaded_late("pytorch.backend:on_cpu"),
+    "torch-cuda": _loaded_late("pytorch.backend:on_cuda"),
 }
 
 
@@ -40,7 +42,7 @@ class _WithFunctions(dict):
     def __missing__(self, name: str) -> Callable[[worker.Settings], worker.Backend]:
         if ".py:" not in name:
             raise KeyError(name)
-        return _loaded_late("npu_runner.pytorch.function", "TorchFunction")
+        return _loaded_late("pytorch.function:TorchFunction")
 
 
 # Each is a module with a function `main(arguments)`.

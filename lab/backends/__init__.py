@@ -31,19 +31,20 @@ class Entry:
         return not self.interpreted and self.name != REFERENCE
 
 
-def _ours(name: str, function: str, device: str, interpreted: bool = False) -> Entry:
-    return Entry(name, f"lab.backends.library:{function}", device, interpreted, ordered_ties=True)
+def _ours(name: str, device: str) -> Entry:
+    factory = f"lab.backends.library:{name.replace('-', '_')}"
+    return Entry(name, factory, device, name.endswith("-interpret"), ordered_ties=True)
 
 
 BACKENDS = {
     entry.name: entry
     for entry in (
         Entry(REFERENCE, "lab.backends.on_numpy:Reference"),
-        _ours("pallas-gpu", "pallas_gpu", "cuda"),
-        _ours("pallas-tpu", "pallas_tpu", "tpu"),
-        _ours("pallas-gpu-interpret", "pallas_gpu_interpret", "cpu", interpreted=True),
-        _ours("pallas-tpu-interpret", "pallas_tpu_interpret", "cpu", interpreted=True),
-        _ours("xla", "xla", "any"),
+        _ours("pallas-gpu", "cuda"),
+        _ours("pallas-tpu", "tpu"),
+        _ours("pallas-gpu-interpret", "cpu"),
+        _ours("pallas-tpu-interpret", "cpu"),
+        _ours("xla", "any"),
         Entry("cudnn", "lab.backends.cudnn:make", "cuda"),
         Entry("ascend", RUNNER, "ascend"),
         Entry("torch-cuda", RUNNER, "cuda"),
@@ -51,7 +52,7 @@ BACKENDS = {
     )
 }
 _FUNCTION_FACTORIES = {
-    "jax": ("lab.backends.jax_function:make", "any"),
+    "jax": ("lab.backends.on_jax:jax_function", "any"),
     "numpy": ("lab.backends.on_numpy:Function", "cpu"),
     "torch": (RUNNER, "any"),
 }

@@ -15,27 +15,18 @@ from npu_runner.worker import Settings, Unavailable, Unsupported, check_takes
 from pallas_fa import backends
 
 
-def xla(settings: Settings) -> JaxBackend:
-    return JaxBackend(settings, functools.partial(_call, "xla", False))
+def _make(backend: str, needs: str, interpret: bool, settings: Settings) -> JaxBackend:
+    made = JaxBackend(settings, functools.partial(_call, backend, interpret), needs, interpret)
+    if needs == "cuda" and not backends.available("gpu"):
+        raise Unavailable(f"the kernels need a Hopper GPU (H100, H200), not {made.device}")
+    return made
 
 
-def pallas_gpu(settings: Settings) -> JaxBackend:
-    backend = JaxBackend(settings, functools.partial(_call, "gpu", False), needs="cuda")
-    if not backends.available("gpu"):
-        raise Unavailable(f"the kernels need a Hopper GPU (H100, H200), not {backend.device}")
-    return backend
-
-
-def pallas_tpu(settings: Settings) -> JaxBackend:
-    return JaxBackend(settings, functools.partial(_call, "tpu", False), needs="tpu")
-
-
-def pallas_gpu_interpret(settings: Settings) -> JaxBackend:
-    return JaxBackend(settings, functools.partial(_call, "gpu", True), interpreted=True)
-
-
-def pallas_tpu_interpret(settings: Settings) -> JaxBackend:
-    return JaxBackend(settings, functools.partial(_call, "tpu", True), interpreted=True)
+xla = functools.partial(_make, "xla", "cpu", False)
+pallas_gpu = functools.partial(_make, "gpu", "cuda", False)
+pallas_tpu = functools.partial(_make, "tpu", "tpu", False)
+pallas_gpu_interpret = functools.partial(_make, "gpu", "cpu", True)
+pallas_tpu_interpret = functools.partial(_make, "tpu", "cpu", True)
 
 
 def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:

@@ -11,6 +11,7 @@ import numpy as np
 from lab import devices, output
 from lab.backends import tpu_profile, turns
 from npu_runner.core.options import OPS, Signature
+from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Json, Timing
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
 
@@ -110,6 +111,19 @@ class JaxBackend:
             except Exception as error:  # another profiler may be running
                 details["no_device_time"] = one_line(error)
         return Timing("wall", samples, compile_s, "time.perf_counter"), details
+
+
+def jax_function(settings: Settings) -> JaxBackend:
+    """A user's own JAX function as a backend. It is called as it is, not under `jit`."""
+    function = UserFunction(settings)
+
+    def prepare(case: Case, inputs: dict[str, np.ndarray]) -> Call:
+        forward, notes = function.bind(case)
+        return Call(forward, inputs, function.name, notes, jit=False)
+
+    backend = JaxBackend(settings, prepare)
+    backend.versions |= function.versions
+    return backend
 
 
 def _open_device(needs: str, index: int) -> jax.Device:

@@ -32,16 +32,14 @@ class Function:
         self.versions |= self._function.versions
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
-        left_out, notes = self._function.left_out(case)
+        forward, notes = self._function.bind(case)
         start = time.perf_counter()
-        results = self._function.call(case, inputs, left_out)
+        results = forward(inputs)
         first_call_s = time.perf_counter() - start
         outputs = {name: np.array(value) for name, value in results.items()}
         timing = None
         if self._settings.repeats:
             with turns.take(self._settings.options):
-                samples = time_wall(
-                    lambda: self._function.call(case, inputs, left_out), self._settings
-                )
+                samples = time_wall(lambda: forward(inputs), self._settings)
             timing = Timing("wall", samples, first_call_s, "time.perf_counter")
         return Result(outputs, self._function.name, timing, notes)

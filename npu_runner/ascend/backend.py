@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from npu_runner.ascend import c_ops
 from npu_runner.ascend.acl import Runtime
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.errors import cann_text, is_refusal
-from npu_runner.ascend.launch import Launch, measure
+from npu_runner.ascend.launch import measure
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.options import BASIC_ATTENTION, BASIC_ROUTER, Arguments
@@ -104,7 +103,10 @@ class AscendBackend:
             work = Repacking(attention)
             try:
                 with contextlib.ExitStack() as handles:
-                    launch = self._launcher(op, handles)(self._card, work)
+                    if self._abi:
+                        launch = c_ops.launch_flash(self._card, work, self._abi, handles)
+                    else:
+                        launch = getattr(self._torch_ops, f"launch_{op}")(self._card, work)
                     outputs, timing, details = measure(self._card, launch, self.settings)
             except Unsupported as refusal:
                 refusals.append(f"not {OPS[op]}: {refusal}")
@@ -119,11 +121,6 @@ class AscendBackend:
                 notes = [*refusals, *work.notes]
                 return Result(work.restore(outputs), launch.op_called, timing, notes, details)
         raise failure("; ".join(refusals))
-
-    def _launcher(self, op: str, handles: contextlib.ExitStack) -> Callable[..., Launch]:
-        if self._abi:
-            return functools.partial(c_ops.launch_flash, abi=self._abi, handles=handles)
-        return getattr(self._torch_ops, f"launch_{op}")
 
     def _router(self, case: Case, inputs: Arrays) -> Result:
         if self._abi:

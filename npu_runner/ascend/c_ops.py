@@ -31,20 +31,9 @@ _ATTENTION_ORDER = (
     *("softmax_scale", *_MASK, *_LONGEST, *_LAYOUTS, "return_softmax_lse", "dropout_p"),
     *("out", "lse"),
 )
-_ADDED_IN = {
-    "head_dim_v": "A2",
-    "is_grad_enabled": "B",
-    "dropout_p": "C",
-    "seed": "C",
-    "offset": "C",
-}
-_DEFAULTS = {
-    "head_dim_v": -1,
-    "is_grad_enabled": False,
-    "dropout_p": 0.0,
-    "seed": None,
-    "offset": None,
-}
+_ADDED_IN = {"head_dim_v": "A2", "is_grad_enabled": "B"}
+_ADDED_IN |= dict.fromkeys(("dropout_p", "seed", "offset"), "C")
+_DEFAULTS = {"head_dim_v": -1, "is_grad_enabled": False, "dropout_p": 0.0}  # a tensor's is NULL
 _FIRST_CORES = 36 + 72  # what the first builds assume
 
 
@@ -72,7 +61,7 @@ def _as_c(name: str, value: Tensor | str | float | None) -> object:
 
 def _in_order(order: tuple[str, ...], abi: str, keywords: Keywords) -> list[object]:
     values = {**_DEFAULTS, **keywords}
-    return [_as_c(name, values[name]) for name in order if _ADDED_IN.get(name, "A") <= abi]
+    return [_as_c(name, values.get(name)) for name in order if _ADDED_IN.get(name, "A") <= abi]
 
 
 def launch_flash(
@@ -98,7 +87,7 @@ def launch_flash(
         )
     keywords = {
         name: handles.enter_context(runtime.tensor(x)) if isinstance(x, np.ndarray) else x
-        for name, x in {"lse": None, **planning, **attention, **outputs}.items()
+        for name, x in {**planning, **attention, **outputs}.items()
     }
     planning_arguments = _in_order(_METADATA_ORDER, abi, keywords)
     attention_arguments = _in_order(_ATTENTION_ORDER, abi, keywords)

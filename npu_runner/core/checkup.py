@@ -6,6 +6,7 @@ device. So a driver that crashes or hangs still leaves the versions.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
 import resource
@@ -41,10 +42,8 @@ def installed(*packages: str) -> dict[str, str]:
     """The versions of Python and of those packages that it has."""
     versions = {"python": platform.python_version()}
     for package in packages:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 

@@ -32,8 +32,6 @@ class Launch:
 
     argv: Sequence[str]
     env: Mapping[str, str] | None = None
-    # A session of its own lets us end its children too, but it then has no terminal to prompt on.
-    own_session: bool = True
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,7 @@ class Supervisor:
 
     def __init__(self, launch: Launch, time_limit_s: float) -> None:
         self._launch, self._limit_s = launch, time_limit_s
+        self._start_limit_s = time_limit_s + START_ALLOWANCE_S
         self._process: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
         self._pending = b""
@@ -78,9 +77,7 @@ class Supervisor:
         if self._process is None and self._refusal is None:
             try:
                 self._spawn()
-                self._greeting = self._wait_for(
-                    ("ready", "unavailable"), self._limit_s + START_ALLOWANCE_S
-                )
+                self._greeting = self._wait_for(("ready", "unavailable"), self._start_limit_s)
             except (OSError, _Lost) as error:
                 self._refusal = "failed", f"it did not start: {error}"
             else:
@@ -97,7 +94,10 @@ class Supervisor:
                 return Outcome(case, *refusal, started=False)
             taken = False
             try:
-                self._hand_over(case)
+                assert self._process is not None and self._process.stdin is not None
+                with contextlib.suppress(OSError):  # a dead process shows in the wait below
+                    self._process.stdin.write(f"{case}\n".encode())
+                self._wait_for(("start",), self._start_limit_s)
                 taken = True
                 event = self._wait_for(("finish",), self._limit_s)
                 return self._outcome(case, event["status"], event["reason"], event["stored"])
@@ -107,12 +107,6 @@ class Supervisor:
             if taken:
                 break
         return self._outcome(case, "failed", reason)
-
-    def _hand_over(self, case: str) -> None:
-        assert self._process is not None and self._process.stdin is not None
-        with contextlib.suppress(OSError):  # a dead process shows in the wait below
-            self._process.stdin.write(f"{case}\n".encode())
-        self._wait_for(("start",), self._limit_s + START_ALLOWANCE_S)
 
     def _outcome(self, case: str, status: str, reason: str, stored: bool = False) -> Outcome:
         device, versions = self._greeting.get("device", ""), self._greeting.get("versions", {})
@@ -128,7 +122,7 @@ class Supervisor:
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("OPLAB_TRACEBACK") else self._log,
             bufsize=0,
-            start_new_session=self._launch.own_session,
+            start_new_session=True,  # so that its children can be ended too
         )
 
     def _wait_for(self, kinds: Sequence[str], limit_s: float) -> dict[str, Json]:
@@ -197,9 +191,8 @@ class Supervisor:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_POLL_S)
         finally:
-            if self._launch.own_session:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             # A process stuck in a device driver ignores even SIGKILL.
             with contextlib.suppress(subprocess.TimeoutExpired):

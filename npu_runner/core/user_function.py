@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,36 +44,27 @@ class UserFunction:
             raise Unavailable(f"{path.name} has no function {name!r}")
         self._function = getattr(module, name)
 
-    def left_out(self, case: Case) -> tuple[set[str], list[str]]:
-        """The case's arguments that the function lacks and can do without, and notes on them."""
-        try:
+    def bind(
+        self, case: Case
+    ) -> tuple[Callable[[Mapping[str, Array]], dict[str, Array]], list[str]]:
+        """A function from the case's tensors to results under the store's names, and notes."""
+        op, takes = OPS[case.op], {*case.params, *case.tensors}
+        with contextlib.suppress(ValueError):  # a built-in function has no signature
             parameters = inspect.signature(self._function).parameters
-        except ValueError:
-            return set(), []
-        if any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
-            return set(), []
-        op = OPS[case.op]
-        given = {*parameters, *op.positional, *op.names("cotangent")}
+            if not any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
+                takes = {*parameters, *op.positional}
+        cotangents = set(op.names("cotangent"))
         # A function that knows only one layout has no argument for it.
-        layouts = [name for name in op.names("layout") if name not in op.tensors]
-        check_takes(case, {case.op: {*given, *layouts}}, self.name)
-        lacking = {*case.params, *case.tensors} - given
+        layouts = set(op.names("layout")) - set(op.tensors)
+        check_takes(case, {case.op: takes | cotangents | layouts}, self.name)
         notes = []
-        if "layout" in lacking:
-            notes.append(
-                f"it has no layout argument, and was given {case.params['layout']} tensors"
-            )
-        return lacking, notes
+        if "layout" in case.params.keys() - takes:
+            notes = [f"it has no layout argument, and was given {case.params['layout']} tensors"]
+        return functools.partial(self._call, case, takes - cotangents), notes
 
-    def call(
-        self, case: Case, tensors: Mapping[str, Array], left_out: set[str]
-    ) -> dict[str, Array]:
-        """The function's results under the store's names."""
+    def _call(self, case: Case, takes: set[str], tensors: Mapping[str, Array]) -> dict[str, Array]:
         op = OPS[case.op]
-        unwanted = {*left_out, *op.names("cotangent")}
-        given = op.keywords(
-            {k: x for k, x in {**case.params, **tensors}.items() if k not in unwanted}
-        )
+        given = op.keywords({k: x for k, x in {**case.params, **tensors}.items() if k in takes})
         positional = [given.pop(name, None) for name in op.positional]
         results, names = self._function(*positional, **given), list(op.results)
         if isinstance(results, (tuple, list)):

@@ -41,7 +41,7 @@ class Attention:
     def __init__(self, call: AttentionCall, device: torch.device, kernel: str = "auto") -> None:
         self.call, self.notes = call, list[str]()
         self.operands, self.device = Operands(call, device), device
-        self.batched = call.is_uniform
+        self.batched, self.dims = call.is_uniform, (call.head_dim, call.head_dim_v)
         self.ranges = [call.key_range(b) for b in range(1 if self.batched else call.batch)]
         self.kernel = self._choose_kernel(kernel)
         self.op_called = sdpa.OP_NAMES[self.kernel]
@@ -157,7 +157,7 @@ class Attention:
             f"run as {len(self.blocks)} calls": len(self.blocks) > 1,
             "mask built as a dense tensor": fused and any(b.mask_part for b in self.blocks),
             "KV heads repeated": self._repeats() > 1,
-            "head dim padded": any(self._padding(x) for x in self._dims()),
+            "head dim padded": any(self._padding(x) for x in self.dims),
             "sinks applied to the kernel's output and LSE": "sinks" in call,
         }
         if taken := [name for name, present in steps.items() if present]:
@@ -172,13 +172,10 @@ class Attention:
         )
         return call.heads // call.kv_heads if lacks_gqa else 1
 
-    def _dims(self) -> tuple[int, int]:
-        return self.call.head_dim, self.call.head_dim_v
-
     def _padding(self, dim: int) -> int:
         if self.kernel in (sdpa.math, sdpa.cudnn):
             return 0
-        widest = max(self._dims())
+        widest = max(self.dims)
         return widest + (-widest % DIM_ALIGNMENT if self.device.type == "cuda" else 0) - dim
 
     def __call__(self) -> Tensors:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.util
-import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from npu_runner.cli import require_torch
 from npu_runner.core import checkup
 from npu_runner.worker import Unavailable
 
@@ -41,11 +40,7 @@ def _find(platform: str, versions: dict[str, str]) -> list[checkup.Device]:
         finally:
             if (cann := device.cann_version()) != "unknown":
                 versions["cann"] = cann
-    elif importlib.util.find_spec("torch") is None:
-        raise Unavailable(
-            f"PyTorch is not installed for {sys.executable}; pip install torch there, or name "
-            "another Python with --runner-python"
-        )
+    require_torch()
     import torch
 
     if platform == "cpu":

@@ -34,7 +34,7 @@ class TorchFunction(TorchBackend):
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         cotangents = OPS[case.op].results
-        left_out, notes = self.function.left_out(case)
+        forward, notes = self.function.bind(case)
         tensors = {name: to_torch(array, self.target) for name, array in inputs.items()}
         leaves = [name for name in OPS[case.op].differentiable if case.grad and name in tensors]
         for name in leaves:
@@ -42,7 +42,7 @@ class TorchFunction(TorchBackend):
 
         def call() -> Tensors:
             with torch.set_grad_enabled(case.grad):
-                results = self.function.call(case, tensors, left_out)
+                results = forward(tensors)
             outputs = {name: torch.as_tensor(value) for name, value in results.items()}
             if leaves:
                 pulled = [name for name in outputs if cotangents.get(name) in tensors]

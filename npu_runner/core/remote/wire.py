@@ -13,6 +13,7 @@ from npu_runner.store import Json
 
 GREETING = b"pallas-fa agent ready\n"
 _CHUNK_BYTES = 1 << 20
+_CUT_SHORT = "the connection closed in the middle of a file"
 _LONGEST_LINE = 1 << 24
 
 
@@ -33,13 +34,7 @@ class Wire:
         self.write(json.dumps({**message, "files": sizes}).encode() + b"\n")
         for path in files:
             with open(path, "rb") as file:
-                left = sizes[path.name]
-                while left:
-                    chunk = file.read(min(left, _CHUNK_BYTES))
-                    if not chunk:
-                        raise Disconnected(f"{path} changed while it was being sent")
-                    self.write(chunk)
-                    left -= len(chunk)
+                self._copy(file, self.write, sizes[path.name], f"{path} changed while it was sent")
 
     def write(self, data: bytes) -> None:
         self._on_data()
@@ -66,14 +61,13 @@ class Wire:
             with Replacement(folder) as files:
                 for name, size in sizes.items():
                     with files.open(name) as file:
-                        self._copy(size, file)
+                        self._copy(self._incoming, file.write, size, _CUT_SHORT)
         return message
 
-    def _copy(self, size: int, file: IO[bytes]) -> None:
+    def _copy(self, file: IO[bytes], write: Callable[[bytes], object], size: int, why: str) -> None:
         while size:
             self._on_data()
-            chunk = self._incoming.read(min(size, _CHUNK_BYTES))
-            if not chunk:
-                raise Disconnected("the connection closed in the middle of a file")
-            file.write(chunk)
+            if not (chunk := file.read(min(size, _CHUNK_BYTES))):
+                raise Disconnected(why)
+            write(chunk)
             size -= len(chunk)
