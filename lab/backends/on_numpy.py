@@ -21,7 +21,8 @@ class Reference:
         self._sample_rows = None if rows is None else int(rows)
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
-        return Result(expected.compute(case, inputs, self._sample_rows), expected.OP_CALLED)
+        result = expected.compute(case, inputs, self._sample_rows)
+        return Result(expected.packed(result), expected.OP_CALLED)
 
 
 class Function:

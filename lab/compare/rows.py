@@ -149,13 +149,12 @@ class _Comparison:
 
     def _ascend_rule(self, outputs: Tensors, wanted: Tensors) -> Row:
         name, dtype = self._op.outputs[0], self._op.inputs[0]
-        shape = tuple(wanted.get(f"shape.{name}", wanted[name].shape))
-        if name not in outputs or outputs[name].shape != shape:
+        if name not in outputs or outputs[name].shape != wanted[name].shape:
             return {}
-        got = expected.checked_part(name, outputs[name], wanted)
-        report = ascend_rule.judge(got, wanted[name], self._inputs[dtype].dtype)
-        for failure in report.first_failures:
-            failure["index"] = expected.flat_index(name, failure["index"], wanted)
+        allowance = wanted.get(f"allowance.{name}")
+        report = ascend_rule.judge(
+            outputs[name], wanted[name], self._inputs[dtype].dtype, allowance
+        )
         figures = {k: x for k, x in dataclasses.asdict(report).items() if k in _BLANK}
         return {"ascend_rule": "pass" if report.passed else "fail", **figures}
 

@@ -33,9 +33,7 @@ class Report:
 
 @dataclasses.dataclass(frozen=True)
 class Errors:
-    """A run of elements from flat index `start`."""
-
-    start: int
+    index: np.ndarray  # flat
     got: np.ndarray
     expected: np.ndarray
     absolute: np.ndarray
@@ -44,7 +42,7 @@ class Errors:
 
     def element(self, at: int) -> dict[str, Any]:
         return {
-            "index": self.start + int(at),
+            "index": int(self.index[at]),
             "got": float(self.got[at]),
             "expected": float(self.expected[at]),
             "abs_error": float(self.absolute[at]),
@@ -52,11 +50,17 @@ class Errors:
         }
 
 
-def errors(got: np.ndarray, expected: np.ndarray, dtype: DTypeLike) -> Iterator[Errors]:
+def errors(
+    got: np.ndarray, expected: np.ndarray, dtype: DTypeLike, allowance: np.ndarray | None = None
+) -> Iterator[Errors]:
+    """Leaves out the rows whose `allowance` is infinite, which were not sampled."""
     rtol, atol = (0.0078125, 1e-4) if dtype == ml_dtypes.bfloat16 else (0.005, 2.5e-5)
+    rows = np.arange(got.size) if allowance is None else np.flatnonzero(~np.isposinf(allowance))
+    width = 1 if allowance is None else got.size // max(allowance.size, 1)
     got, expected = got.reshape(-1), expected.reshape(-1)
-    for part in chunks(got.size, 1):
-        actual, wanted = got[part].astype(np.float64), expected[part]
+    for part in chunks(len(rows), width):
+        index = (rows[part, None] * width + np.arange(width)).ravel()
+        actual, wanted = got[index].astype(np.float64), expected[index]
         with np.errstate(all="ignore"):
             absolute, size = np.abs(actual - wanted), np.abs(wanted) + EPSILON
             if not np.isfinite(size).all():  # a NaN in the inputs leaves its rows unspecified
@@ -64,18 +68,23 @@ def errors(got: np.ndarray, expected: np.ndarray, dtype: DTypeLike) -> Iterator[
                 absolute[excused], size[~np.isfinite(size)] = 0.0, 1.0
             absolute[np.isnan(absolute)] = np.inf
             fails = absolute > np.maximum(rtol * size, atol)
-            yield Errors(part.start, actual, wanted, absolute, absolute / size, fails)
+            yield Errors(index, actual, wanted, absolute, absolute / size, fails)
 
 
-def judge(got: np.ndarray, expected: np.ndarray, dtype: DTypeLike) -> Report:
-    report = Report(elements=got.size)
-    for part in errors(got, expected, dtype):
+def judge(
+    got: np.ndarray, expected: np.ndarray, dtype: DTypeLike, allowance: np.ndarray | None = None
+) -> Report:
+    report = Report()
+    for part in errors(got, expected, dtype, allowance):
+        report.elements += part.got.size
         report.failing += int(part.fails.sum())
         report.non_finite += int(np.isinf(part.absolute).sum())
         report.max_abs_error = max(report.max_abs_error, float(part.absolute.max()))
         report.max_rel_error = max(report.max_rel_error, float(part.relative.max()))
-        report.mean_abs_error += float(part.absolute.sum()) / got.size
-        report.mean_rel_error += float(part.relative.sum()) / got.size
+        report.mean_abs_error += float(part.absolute.sum())
+        report.mean_rel_error += float(part.relative.sum())
         wanted = SHOWN_FAILURES - len(report.first_failures)
         report.first_failures += map(part.element, np.flatnonzero(part.fails)[:wanted])
+    report.mean_abs_error /= max(report.elements, 1)
+    report.mean_rel_error /= max(report.elements, 1)
     return report

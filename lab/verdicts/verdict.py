@@ -18,6 +18,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     ratios: dict[str, float] = field(default_factory=dict)
     sampled: bool = False
+    # The same for each row, in its allowance's shape; NaN where a row was not sampled
+    row_ratios: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -36,34 +38,31 @@ class Verdict:
         allowance: np.ndarray,
         dtype: DTypeLike,
         rtol: float | None = None,
-        sample: np.ndarray | None = None,
     ) -> None:
         """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`.
 
-        With `sample`, `expected` holds only those rows of `got`, whose shape the caller checked.
+        A row with an infinite allowance was not sampled, and need only be finite.
         """
-        if sample is None and not self.has_shape(name, got, expected):
+        if not self.has_shape(name, got, expected):
+            self.row_ratios[name] = np.full(allowance.shape, np.inf)
             return
-        self.ratios[name] = 0.0
+        self.ratios[name], self.row_ratios[name] = 0.0, np.zeros(allowance.shape)
         if not expected.size:
             return
         shape, width = got.shape, expected.size // allowance.size
         got, expected = got.reshape(-1, width), expected.reshape(-1, width)
-        if sample is not None:
-            got = got[sample]
-
-        def place(rows: slice, at: int) -> str:
-            row = rows.start + at // width
-            return element(
-                name, (row if sample is None else sample[row]) * width + at % width, shape
-            )
-
-        limits = allowance.reshape(-1, 1)
+        limits, by_row = allowance.reshape(-1, 1), self.row_ratios[name].reshape(-1)
         wrong_rows = non_finite = 0
         worst = first_non_finite = ""
+
+        def place(rows: slice, at: int) -> str:
+            index = np.unravel_index(rows.start * width + at, shape)
+            return f"{name}[{', '.join(map(str, index))}]"
+
         for rows in chunks(len(got), width):
             actual, wanted = got[rows].astype(np.float64), expected[rows]
             ratio, allowed = error_ratios(actual, wanted, limits[rows], dtype, rtol)
+            by_row[rows] = ratio.max(axis=1)
             stray = (ratio > 1) & ~np.isfinite(actual)
             if stray.any() and not non_finite:
                 at = int(stray.argmax())
@@ -78,22 +77,24 @@ class Verdict:
                     f"{place(rows, at)} is {actual.flat[at]:.7g}, "
                     f"not {wanted.flat[at]:.7g} (allowed error {allowed.flat[at]:.2g})"
                 )
+        sampled = ~np.isposinf(limits[:, 0])
+        by_row[~sampled & (by_row == 0)] = np.nan
+        if not sampled.any():
+            self.notes.append(f"{name} was checked only for NaN and inf: it needs every row")
         if non_finite:
             self.ratios[name] = np.inf
             self.problems.append(
                 f"{name} has {non_finite} NaN or inf that the reference lacks: {first_non_finite}"
             )
         if wrong_rows:
-            self.problems.append(f"{name} is wrong in {wrong_rows} of {len(got)} rows: {worst}")
+            self.problems.append(
+                f"{name} is wrong in {wrong_rows} of {sampled.sum()} rows: {worst}"
+            )
 
 
 def chunks(n_rows: int, width: int) -> Iterator[slice]:
     step = max(1, CHUNK_ELEMENTS // max(width, 1))
     return (slice(start, start + step) for start in range(0, n_rows, step))
-
-
-def element(name: str, flat_index: int, shape: tuple[int, ...]) -> str:
-    return f"{name}[{', '.join(str(i) for i in np.unravel_index(flat_index, shape))}]"
 
 
 def error_ratios(
@@ -115,5 +116,6 @@ def error_ratios(
             # A NaN in the inputs leaves the rows that it reaches unspecified.
             unspecified = np.isnan(w) | (np.isnan(room) & np.isfinite(w))
             fine = (a == w) | unspecified | (overflowed & np.isfinite(room))
+            fine |= (np.isposinf(limit) & np.isfinite(actual))[odd]
             ratio[odd] = np.where(fine, 0.0, np.inf)
     return ratio, allowed

@@ -1,6 +1,6 @@
 """oplab attention"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -73,16 +73,13 @@ def _print_precision(store: Store, case: Case, rows: Sequence[Row], verbose: boo
         covered = "sampled rows" if row["sampled"] else "all batches"
         output.say(f"{output.cell(row['backend'])}, Ascend's rule over {covered}:")
         output.say(f"  {display.precision_line(row)}")
+        failures: Iterable[Row] = row["first_failures"]
         if verbose:
             wanted, dtype = expected.load(store, case), np.dtype(case.tensors["q"]["dtype"])
-            checked = expected.checked_part("out", got, wanted)
-            for part in ascend_rule.errors(checked, wanted["out"], dtype):
-                for failure in map(part.element, np.flatnonzero(part.fails).tolist()):
-                    failure["index"] = expected.flat_index("out", failure["index"], wanted)
-                    print(display.failure_line(failure))
-        else:
-            for failure in row["first_failures"]:
-                print(display.failure_line(failure))
+            parts = ascend_rule.errors(got, wanted["out"], dtype, wanted["allowance.out"])
+            failures = (part.element(at) for part in parts for at in part.fails.nonzero()[0])
+        for failure in failures:
+            print(display.failure_line(failure))
         output.say()
 
 

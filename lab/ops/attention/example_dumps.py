@@ -64,7 +64,7 @@ def write(
             _write_lines(
                 both,
                 "%d %.8f %.8f %.8f %.8f %s\n",
-                part.start + np.arange(part.got.size),
+                part.index,
                 *(part.got, part.expected, part.absolute, part.relative),
                 np.where(part.fails, "FAIL", "PASS"),
             )

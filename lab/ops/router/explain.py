@@ -183,11 +183,7 @@ def explain(
     in_order = rule.judge({"indices": outputs["indices"]}, ordered_ties=True, **arguments).passed
     if verdict.passed and in_order:
         return found
-    settings = {
-        field.name: arguments[field.name]
-        for field in dataclasses.fields(Router)
-        if field.name in arguments
-    }
+    settings = {key: x for key, x in arguments.items() if key in Router.__dataclass_fields__}
     settings["logits"] = np.asarray(arguments["logits"], np.float64)
     if settings.get("bias") is None:
         settings["bias"] = np.zeros(settings["logits"].shape[1] - settings.get("n_shared", 0))
@@ -236,22 +232,13 @@ def _explain_choice(right: Router, indices: np.ndarray, found: Explanation) -> n
         causes = [mistake[0]] if mistake else []
         if not router.would_choose(indices, ordered=True).all():
             rising = (np.diff(indices, axis=1) > 0).all()
-            what = (
-                "the experts are listed by index"
-                if rising
-                else "the experts are not in order of score"
-            )
+            what = f"the experts are {'listed by index' if rising else 'not in order of score'}"
             fix = "sort them by descending gate + bias (torch.topk: sorted=True)"
             causes.append(Cause("indices-unsorted", what, fix))
         elif not mistake:
-            higher = (
-                right.experts - 1 - np.argsort(-right.scores()[0][:, ::-1], axis=1, kind="stable")
-            )
-            how = (
-                "to the higher index"
-                if (higher[:, : right.k] == indices).all()
-                else "in another order"
-            )
+            backwards = np.argsort(-right.scores()[0][:, ::-1], axis=1, kind="stable")
+            higher = (right.experts - 1 - backwards[:, : right.k] == indices).all()
+            how = "to the higher index" if higher else "in another order"
             fix = (
                 "give ties to the lower index, as a stable sort does; torch.topk promises no order"
             )
@@ -274,10 +261,8 @@ def _explain_weights(
     names = [name for name in WEIGHTS if name in outputs]
 
     def ratios(weights: np.ndarray) -> dict[str, float]:
-        verdict, parts = (
-            Verdict(),
-            dict(zip(WEIGHTS, np.split(weights, [right.k], axis=1), strict=True)),
-        )
+        verdict = Verdict()
+        parts = dict(zip(WEIGHTS, np.split(weights, [right.k], axis=1), strict=True))
         for name in names:
             # The verdict lets anything pass where the reference is NaN.
             wanted = np.where(np.isnan(parts[name]) & ~np.isnan(exact[name]), np.inf, parts[name])
@@ -286,13 +271,8 @@ def _explain_weights(
 
     rtol = rule.rtol_of(dtype)
     keywords = ("n_shared", "route_scale", "global_scale", "scoring", "renormalize")
-    exact = router_op.route(
-        right.logits,
-        None,
-        right.k,
-        indices=indices,
-        **{key: getattr(right, key) for key in keywords},
-    )
+    given = {key: getattr(right, key) for key in keywords}
+    exact = router_op.route(right.logits, None, right.k, indices=indices, **given)
     weights = np.concatenate([exact[name] for name in WEIGHTS], axis=1)
     before = ratios(weights)
     if not (wrong := [name for name in names if before[name] > 1]):

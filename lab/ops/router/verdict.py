@@ -80,16 +80,14 @@ def judge(
     expected = router_op.route(logits, bias, k, indices=indices, **keywords)
     rtol = rtol_of(logits.dtype)
     for name in ("routed_weights", "shared_weights", "dlogits"):
-        if name not in outputs:
-            continue
-        if name not in expected:
+        if name in outputs and name not in expected:
             verdict.problems.append(f"the reference has no {name}: it needs drouted_weights")
-            continue
-        atol = np.full(len(best), ATOL)
-        if name == "dlogits":
-            atol = rtol * expected["size.dlogits"] + 2.0**-24
-        wanted = np.where(unspecified[:, None], np.nan, expected[name])
-        verdict.check(name, outputs[name], wanted, atol, logits.dtype, rtol)
+        elif name in outputs:
+            atol = np.full(len(best), ATOL)
+            if name == "dlogits":
+                atol = rtol * expected["size.dlogits"] + 2.0**-24
+            wanted = np.where(unspecified[:, None], np.nan, expected[name])
+            verdict.check(name, outputs[name], wanted, atol, logits.dtype, rtol)
     return verdict
 
 

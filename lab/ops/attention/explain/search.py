@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.ops.attention.explain import mask_faults, output_faults, places, precision, tensor_faults
 from lab.ops.attention.explain.trial import KNOWN_OPTIONS, Spot, Trial
-from lab.ops.attention.reference import blas
+from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import judge
 from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Arguments, Tensors
@@ -60,7 +60,7 @@ def explain(
     if unknown := [name for name in ATTENTION.in_use(arguments) if name not in known]:
         raise ValueError(f"explain has no hypotheses for a case with {', '.join(unknown)}")
     given = Trial.of(arguments, outputs, expected)
-    with np.errstate(all="ignore"), blas.single_threaded():
+    with np.errstate(all="ignore"), one_blas_thread():
         oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
         _search(given, _with_output_faults(oriented), found)

@@ -5,13 +5,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from lab.ops.attention import reference
-from lab.ops.attention.verdict import FLOAT32_TENSORS, TENSORS
+from lab.ops.attention.verdict import judge
 from lab.ops.findings import Cause
 from lab.ops.op import Arguments, Tensors
-from lab.verdicts.verdict import chunks, error_ratios
 from npu_runner.core.call import AttentionCall
 
 SPOT_ROWS = 8
@@ -30,45 +28,6 @@ class Spot(NamedTuple):
     rows: slice
 
 
-def row_ratios(name: str, got: np.ndarray, expected: Tensors, dtype: DTypeLike) -> np.ndarray:
-    """Each row's worst error over its allowance: above 1 fails, and NaN was not sampled."""
-    wanted, allowance = expected[name], expected[f"allowance.{name}"]
-    if got.shape != wanted.shape or not wanted.size:
-        return np.full(allowance.shape, np.inf if wanted.size else 0.0)
-    width, limits = wanted.size // allowance.size, allowance.reshape(-1, 1)
-    got, wanted = got.reshape(-1, width), wanted.reshape(-1, width)
-    ratios = np.full(allowance.size, np.nan)
-    checked = np.flatnonzero(~np.isposinf(limits))
-    if len(checked) < len(ratios):
-        for part in chunks(*got.shape):
-            sound = np.isfinite(got[part]) | ((got[part] == -np.inf) & (name == "lse"))
-            ratios[part][~sound.all(axis=1)] = np.inf
-    dtype = np.float32 if name in FLOAT32_TENSORS else dtype
-    for part in chunks(len(checked), width):
-        rows = checked[part]
-        each, _ = error_ratios(
-            got[rows].astype(np.float64), wanted[rows], limits[rows], dtype, None
-        )
-        ratios[rows] = each.max(axis=1)
-    return ratios.reshape(allowance.shape)
-
-
-def in_full(stored: Tensors) -> dict[str, np.ndarray]:
-    """A result of `lab.expected` in the reference's form, where rows not sampled allow anything."""
-    full = {
-        name: value for name, value in stored.items() if not name.startswith(("rows.", "shape."))
-    }
-    for name in TENSORS:
-        if (rows := stored.get(f"rows.{name}")) is not None:
-            shape = tuple(stored[f"shape.{name}"].tolist())
-            scalar = name in FLOAT32_TENSORS
-            full[name] = np.full(shape, -np.inf) if name == "lse" else np.zeros(shape)
-            full[name].reshape(-1, stored[name].shape[1])[rows] = stored[name]
-            full[f"allowance.{name}"] = np.full(shape if scalar else shape[:-1], np.inf)
-            full[f"allowance.{name}"].flat[rows] = stored[f"allowance.{name}"]
-    return full
-
-
 @dataclasses.dataclass(eq=False)
 class Trial:
     """`causes` are the hypotheses that turned the stored call and outputs into these."""
@@ -83,7 +42,7 @@ class Trial:
         """`expected` is what `lab.expected` gives for these arguments."""
         sampled = int(expected["sampled"][0]) if "sampled" in expected else None
         trial = cls(AttentionCall({}).but(**arguments), outputs, sampled)
-        trial.expected = in_full(expected)
+        trial.expected = dict(expected)
         return trial
 
     def suppose(
@@ -109,11 +68,8 @@ class Trial:
 
     @cached_property
     def ratios(self) -> dict[str, np.ndarray]:
-        return {
-            name: row_ratios(name, self.outputs[name], self.expected, self.call["q"].dtype)
-            for name in TENSORS
-            if name in self.outputs and name in self.expected
-        }
+        """Each row's worst error over its allowance: above 1 fails, and NaN was not sampled."""
+        return judge(self.outputs, self.expected, self.call["q"].dtype).row_ratios
 
     @property
     def wrong(self) -> list[str]:
@@ -190,7 +146,7 @@ class Trial:
             if not has_keys.any():
                 continue
             got, expected = self.at(spot, name)
-            ratios = row_ratios(name, got, expected, self.call["q"].dtype).ravel()
+            ratios = judge({name: got}, expected, self.call["q"].dtype).row_ratios[name].ravel()
             has_keys &= np.isfinite(got).reshape(len(ratios), -1).all(axis=1)
             if (ratios[has_keys] > 1).any() or np.isnan(expected[name]).any():
                 return False

@@ -1,13 +1,16 @@
 """The attention contract in float64: layouts and masks here, the arithmetic in `head`."""
 
+import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 
-from lab.ops.attention.reference import blas, layouts
+from lab.ops.attention.reference import layouts
 from lab.ops.attention.reference.head import Head, solve
 from lab.ops.attention.reference.rounding import Precision
 
@@ -15,6 +18,12 @@ from lab.ops.attention.reference.rounding import Precision
 IGNORED_KEYWORDS = frozenset(
     {"max_seqlen_q", "max_seqlen_kv", "plan", "return_lse", "deterministic", "backend", "interpret"}
 )
+_blas = functools.cache(ThreadpoolController)
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """Each head has a thread. BLAS's own spin while they wait, which slows a busy machine."""
+    return _blas().limit(limits=1, user_api="blas")
 
 
 def attention(
@@ -148,7 +157,7 @@ def attention(
             dsinks_variance[b, heads] = variance if complete else np.inf
 
     tasks = [(b, kv_head) for b in range(batch) for kv_head in range(kv_heads)]
-    with blas.single_threaded(), ThreadPoolExecutor(threads) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         list((pool.map if threads > 1 else map)(lambda task: fill(*task), tasks))
 
     result["lse"] = result["lse"][..., 0]
