@@ -130,7 +130,23 @@ def store(
 ) -> None:
     """The inverse of `load`, predicated on `where`, within one aligned block of `block_rows`."""
     if interpreted():
-        return _interpret_store(ref, index, x, block_rows, vec_size, where)
+        # Only that block is rewritten, so that the race detector sees which rows were touched.
+        active = jnp.ones(index[0].shape, bool) if where is None else where
+        index = tuple(jnp.where(active, i, 0) for i in index)
+        rows, columns = _checked_elements(ref, index, vec_size)
+        active = jnp.repeat(active, vec_size, axis=0)
+        start = rows.max() // block_rows * block_rows
+        _fault_if(ref, (active & (rows < start)).any())
+
+        def rewrite(height: int) -> None:
+            block = pl.ds(start, height)
+            target = jnp.where(active, rows - start, height), columns
+            ref[block] = ref[block].at[target].set(x, mode="drop")
+
+        height = jnp.minimum(block_rows, ref.shape[0] - start)
+        for each in {min(block_rows, ref.shape[0]), ref.shape[0] % block_rows} - {0}:
+            pl.when(active.any() & (height == each))(functools.partial(rewrite, each))
+        return
 
     def emit(memory: Value, xs: Registers, *rest: Registers) -> None:
         stores = zip(
@@ -183,31 +199,6 @@ def nan_to_neg_inf(x: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.where(jnp.isnan(x), -jnp.inf, x)
     return _elementwise("max.f32 $0, $1, 0fFF800000;", x)
-
-
-def _interpret_store(
-    ref: Ref,
-    index: Coordinates,
-    x: jax.Array,
-    block_rows: int,
-    vec_size: int,
-    where: jax.Array | None,
-) -> None:
-    """Rewrites only one block of rows, so that the race detector sees which rows were touched."""
-    active = jnp.ones(index[0].shape, bool) if where is None else where
-    rows, columns = _checked_elements(ref, tuple(jnp.where(active, i, 0) for i in index), vec_size)
-    active = jnp.repeat(active, vec_size, axis=0)
-    start = rows.max() // block_rows * block_rows
-    _fault_if(ref, (active & (rows < start)).any())
-
-    def rewrite(height: int) -> None:
-        block = pl.ds(start, height)
-        target = jnp.where(active, rows - start, height), columns
-        ref[block] = ref[block].at[target].set(x, mode="drop")
-
-    height = jnp.minimum(block_rows, ref.shape[0] - start)
-    for each in {min(block_rows, ref.shape[0]), ref.shape[0] % block_rows} - {0}:
-        pl.when(active.any() & (height == each))(functools.partial(rewrite, each))
 
 
 def _checked_elements(ref: Ref, index: Coordinates, vec_size: int) -> Coordinates:

@@ -97,11 +97,9 @@ def _by_token(function: Callable[..., Routing], *arguments: jax.Array | None) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _run(spec: Spec, name: str, interpret: bool, *inputs: *Inputs) -> Routing:
-    logits, bias, scale = inputs
-    scale = None if scale is None else scale.reshape(1)
     forward = backends.load(BACKENDS, name).forward
-    op = _by_token(lambda *own: forward(spec, *own, interpret), logits, bias, scale)
-    return sharding.over_auto_axes(op, logits, bias, scale)
+    op = _by_token(lambda *own: forward(spec, *own, interpret), *inputs)
+    return sharding.over_auto_axes(op, *inputs)
 
 
 @_run.defjvp
@@ -111,19 +109,17 @@ def _run_jvp(
     # The choice is piecewise constant, so only the weights of the chosen experts have a derivative.
     outputs = _run(spec, name, interpret, *primals)
     indices = outputs[1]
-
-    def weights(logits: jax.Array, _: object, scale: jax.Array | None) -> tuple[jax.Array, ...]:
-        return xla.weights(spec, logits, indices, None if scale is None else scale.reshape(1))
-
     with backends.own_settings():
-        routed, shared = jax.jvp(weights, primals, tangents)[1]
-    return outputs, (routed, jax.custom_derivatives.zero_from_primal(indices), shared)
+        _, dots = jax.jvp(lambda x, _, s: xla.weights(spec, x, indices, s), primals, tangents)
+    return outputs, (dots[0], jax.custom_derivatives.zero_from_primal(indices), dots[1])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(spec: Spec, name: str, interpret: bool, *arguments: jax.Array | None) -> Routing:
-    op = _by_token(functools.partial(_run, spec, name, interpret), *arguments)
-    return sharding.over_explicit_axes(op, *arguments)
+def _compiled(spec: Spec, name: str, interpret: bool, *inputs: *Inputs) -> Routing:
+    logits, bias, scale = inputs
+    inputs = logits, bias, None if scale is None else scale.reshape(1)
+    op = _by_token(functools.partial(_run, spec, name, interpret), *inputs)
+    return sharding.over_explicit_axes(op, *inputs)
 
 
 def describe(

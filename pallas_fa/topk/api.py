@@ -1,7 +1,7 @@
 """The front door of `top_k`: it checks a call and hands its rows to a backend.
 
-A backend is a module with `forward(x, k, method, interpret) -> values, indices`. It gets a matrix
-with at least one row, k of 1 or more, and for a kernel at most KERNEL_MAX_WIDTH columns.
+A kernel is a module with `forward(x, k, method, interpret) -> values, indices`. It gets a matrix
+with at least one row, k of 1 or more, and at most KERNEL_MAX_WIDTH columns.
 """
 
 from __future__ import annotations
@@ -19,13 +19,15 @@ from pallas_fa import backends, sharding
 from pallas_fa.topk import keys
 from pallas_fa.topk.keys import Pair
 
-BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu", "xla")}
+BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu")} | {"xla": "jax.lax"}
 METHODS = ("auto", "masked", "lifted", "rank")
 KERNEL_DTYPES = ("float32", "bfloat16", "float16", "int32", "uint32")
 _WIDENED = ("int16", "uint16", "int8", "uint8", "bool")
 # The kernels keep a row on chip and unroll over it. A wider one is split into chunks.
 KERNEL_MAX_WIDTH = 1024
 KERNEL_MAX_K = 256
+
+type Inputs = tuple[jax.Array]
 
 
 def top_k(
@@ -91,13 +93,11 @@ def _compiled(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
-    forward = backends.load(BACKENDS, name).forward
-
-    def select(rows: jax.Array) -> Pair:
-        return forward(rows, k, method, interpret)
-
     if name == "xla":
-        return select(x)
+        values, indices = jax.lax.top_k(x, k)
+        return values, indices
+    forward = backends.load(BACKENDS, name).forward
+    select = functools.partial(forward, k=k, method=method, interpret=interpret)
 
     @jax.custom_batching.custom_vmap
     def on_shard(x: jax.Array) -> Pair:
@@ -112,12 +112,7 @@ def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
 
 @_run.defjvp
 def _run_jvp(
-    k: int,
-    method: str,
-    name: str,
-    interpret: bool,
-    primals: tuple[jax.Array],
-    tangents: tuple[jax.Array],
+    k: int, method: str, name: str, interpret: bool, primals: Inputs, tangents: Inputs
 ) -> tuple[Pair, Pair]:
     values, indices = _run(k, method, name, interpret, *primals)
     zero = jax.custom_derivatives.zero_from_primal

@@ -19,7 +19,8 @@ from pallas_fa.router.problem import Routing, Spec
 from pallas_fa.router.stages import clip_finite
 from pallas_fa.router.tpu import groups
 from pallas_fa.topk import keys
-from pallas_fa.topk.tpu import launch, plans, tiles
+from pallas_fa.topk.tpu import plans, tiles
+from pallas_fa.topk.tpu.kernel import map_row_blocks
 
 # Transposed, ranking the groups takes groups^2 / 8 steps of straight-line code.
 _MAX_GROUPS_TRANSPOSED = 64
@@ -43,7 +44,7 @@ def forward(
     stored = logits.astype(jnp.float32) if logits.dtype == jnp.float16 else logits
     results = [(spec.k, stored.dtype), (spec.k, jnp.int32), (spec.shared, stored.dtype)]
     constants = [None if x is None else x.astype(jnp.float32)[None] for x in (bias, scale)]
-    routed, indices, *shared = launch.map_row_blocks(
+    routed, indices, *shared = map_row_blocks(
         functools.partial(route_block, spec, plan),
         stored,
         constants,

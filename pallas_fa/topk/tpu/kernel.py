@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from pallas_fa.topk import keys
 from pallas_fa.topk.keys import Pair
-from pallas_fa.topk.tpu import launch, plans
+from pallas_fa.topk.tpu import plans
 
 
 def forward(
@@ -23,7 +28,7 @@ def forward(
             return keys.decode(best, x.dtype, stored).T, indices.T
         return keys.decode(chosen.restore(best), x.dtype, stored), chosen.restore(indices)
 
-    values, indices = launch.map_row_blocks(
+    values, indices = map_row_blocks(
         select,
         lax.bitcast_convert_type(x, stored),
         (),
@@ -33,3 +38,48 @@ def forward(
         interpret=interpret,
     )
     return lax.bitcast_convert_type(values, x.dtype), indices
+
+
+def map_row_blocks(
+    function: Callable[..., Sequence[jax.Array]],
+    x: jax.Array,
+    constants: Sequence[jax.Array | None],
+    results: Sequence[tuple[int, DTypeLike]],
+    *,
+    rows: int,
+    name: str,
+    interpret: bool,
+) -> list[jax.Array]:
+    """Calls `function(block of x, *constants)` for every `rows` rows.
+
+    `constants` stay whole in VMEM, and `results` gives each result's columns and dtype.
+    Rows must not affect each other: past the end of x, the last block holds anything.
+    """
+    rows = min(rows, len(x))
+    whole, tree = jax.tree.flatten(constants)
+
+    def kernel(block: jax.Ref, *refs: jax.Ref) -> None:
+        loaded = jax.tree.unflatten(tree, [ref[...] for ref in refs[: len(whole)]])
+        values = function(block[...], *loaded)
+        for ref, value in zip(refs[len(whole) :], values, strict=True):
+            ref[...] = value
+
+    def block_of(columns: int) -> pl.BlockSpec:
+        return pl.BlockSpec((rows, columns), lambda i: (i, i * 0))
+
+    def all_of(array: jax.Array) -> pl.BlockSpec:
+        return pl.BlockSpec(array.shape, lambda i: (i * 0,) * array.ndim)
+
+    return pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct((len(x), columns), dtype) for columns, dtype in results],
+        grid=(pl.cdiv(len(x), rows),),
+        in_specs=[block_of(x.shape[1]), *map(all_of, whole)],
+        out_specs=[block_of(columns) for columns, _ in results],
+        compiler_params=pltpu.CompilerParams(
+            None if interpret else ("parallel",),  # the interpreter fails on these under vmap
+            disable_bounds_checks=True,  # no address depends on the data
+        ),
+        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+        name=name,
+    )(x, *whole)
