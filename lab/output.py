@@ -10,7 +10,7 @@ import math
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -167,6 +167,14 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self._bar.live.stop()
+
+
+def track[T](label: str, items: Sequence[T]) -> Iterator[T]:
+    """`items`, with their progress shown."""
+    with Progress(label, len(items)) as shown:
+        for item in items:
+            yield item
+            shown.advance(item if isinstance(item, str) else "")
 
 
 def _headings(rows: Sequence[Row], columns: Columns) -> Mapping[str, str]:

@@ -35,6 +35,9 @@ METHOD = (
     "are traced, so our time includes making the plan. Every contender's outputs were checked "
     "against ours."
 )
+RATES = {"tflops": "TFLOP/s", "tb_per_s": "TB/s"}
+COSTS = {"first_call_s": "first call s", "peak_mib": "peak MiB"}
+BESIDE_CUDNN = {"ours_us": "ours µs", "cuDNN_us": "cuDNN µs", "ratio": "cuDNN ÷ ours", **RATES}
 _MOST_AT_ONCE = 24  # processes; each holds a CUDA context and its workload's tensors
 _MOST_DIFFERENCE = 0.01  # of the norm: a few roundings to bfloat16
 
@@ -151,5 +154,5 @@ def run(workloads: Sequence[Workload], peers: Sequence[str]) -> tuple[list[Row],
             results += [future.result() for future in futures]
     limits, *rows = results
     for row in rows:
-        row["percent_of_limit"] = 100 * max(row[r] / limits[r] for r in ("tflops", "tb_per_s"))
+        row["percent_of_limit"] = 100 * max(row[r] / limits[r] for r in RATES)
     return rows, limits

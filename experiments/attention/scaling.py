@@ -21,16 +21,7 @@ PAIRS = [
         ("decode, cache", 5001, lambda n: (7, 32, 8, 1, n, 128), {}),
     )
 ]
-COLUMNS = {
-    "case": "case",
-    "ours_us": "ours µs",
-    "cuDNN_us": "cuDNN µs",
-    "ratio": "cuDNN ÷ ours",
-    "tflops": "TFLOP/s",
-    "tb_per_s": "TB/s",
-    "first_call_s": "first call s",
-    "peak_mib": "peak MiB",
-}
+COLUMNS = {"case": "case", **contest.BESIDE_CUDNN, **contest.COSTS}
 
 
 def main() -> None:

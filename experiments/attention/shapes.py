@@ -14,15 +14,7 @@ NAME, TITLE = "attention_shapes", "Attention on random shapes"
 KINDS = ("decode", "few queries", "prefill", "training")
 _SEED, _OF_EACH_KIND = 0, 11
 _MOST_HEADS, _MOST_FLOPS, _MOST_BYTES = 64, 1.5e12, 6e8
-COLUMNS = {
-    "kind": "kind",
-    "case": "B, Nq, Nkv, Sq, Skv, D",
-    "ours_us": "ours µs",
-    "cuDNN_us": "cuDNN µs",
-    "ratio": "cuDNN ÷ ours",
-    "tflops": "TFLOP/s",
-    "tb_per_s": "TB/s",
-}
+COLUMNS = {"kind": "kind", "case": "B, Nq, Nkv, Sq, Skv, D", **contest.BESIDE_CUDNN}
 
 
 def draw(rng: np.random.Generator, kind: str) -> Workload:

@@ -13,11 +13,9 @@ COLUMNS = {
     "ours_us": "ours µs",
     **{f"{peer}_us": f"{peer} µs" for peer in contenders.PEERS},
     "ratio": "best peer ÷ ours",
-    "tflops": "TFLOP/s",
-    "tb_per_s": "TB/s",
+    **contest.RATES,
     "percent_of_limit": "% of limit",
-    "first_call_s": "first call s",
-    "peak_mib": "peak MiB",
+    **contest.COSTS,
 }
 
 

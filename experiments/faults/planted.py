@@ -55,13 +55,11 @@ def acquitted(store: Store, recipes: Sequence[cases.Recipe], backend: str) -> Ro
 
 
 def main() -> int:
-    faults, rows = [*catalogue.FAULTS, catalogue.TORCH_IS_CAUSAL], []
+    faults = [*catalogue.FAULTS, catalogue.TORCH_IS_CAUSAL]
     recipes = [catalogue.random_case(seed) for seed in range(RANDOM_CASES)]
-    with tempfile.TemporaryDirectory() as folder, output.Progress("faults", len(faults)) as count:
+    with tempfile.TemporaryDirectory() as folder:
         store = Store(folder)
-        for fault in faults:
-            rows.append(diagnosed(store, fault))
-            count.advance(fault.bug)
+        rows = [diagnosed(store, fault) for fault in output.track("faults", faults)]
         right = [
             acquitted(store, [recipe for recipe in recipes if recipe.op == op], backend)
             for op, backend in catalogue.FAULT_FREE.items()

@@ -89,11 +89,7 @@ def probe(tokens: int, spec: Spec) -> list[Row]:
 
 
 def main() -> int:
-    rows = []
-    with output.Progress("probing", len(CASES)) as progress:
-        for tokens, spec in CASES:
-            rows += probe(tokens, spec)
-            progress.advance(f"T = {tokens}, N = {spec.experts}, k = {spec.k}")
+    rows = [row for case in output.track("probing", CASES) for row in probe(*case)]
     columns = {key: key for key in ("T", "N", "k", "groups", "candidate", "default", "correct")}
     columns |= {"cycles": "estimated cycles", "speedup": "speedup over the faster XLA"}
     probing.write(

@@ -30,11 +30,7 @@ def main() -> int:
     cases = published.measurements()
     shapes = dict.fromkeys((case.rows, case.width, case.k) for case in cases)
     shapes |= {(c.rows, c.width, c.k): c.cycles for c in cases if c.variant == "xla_stable"}
-    rows = []
-    with output.Progress("probing", len(shapes)) as progress:
-        for shape, stable_xla in shapes.items():
-            rows.append(probe(*shape, stable_xla))
-            progress.advance(str(shape))
+    rows = [probe(*shape, shapes[shape]) for shape in output.track("probing", list(shapes))]
     probing.write(
         "topk_methods",
         "Exact top-k on a TPU, by method",

@@ -38,15 +38,12 @@ def _block_cycles(name: str, rows: int, width: int, k: int) -> int:
 
 
 def main() -> None:
-    points = list(itertools.product(*GRID.values()))
     rows = []
-    with output.Progress("compiling", len(points)) as progress:
-        for point in points:
-            each = {name: plan_cycles(name, *point) for name in plans.NAMES}
-            best = min((count, name) for name, count in each.items() if count)[1]
-            if point[2] <= point[1]:
-                rows.append(dict(zip(GRID, point, strict=True)) | each | {"auto": best})
-            progress.advance(str(point))
+    for point in output.track("compiling", list(itertools.product(*GRID.values()))):
+        each = {name: plan_cycles(name, *point) for name in plans.NAMES}
+        best = min((count, name) for name, count in each.items() if count)[1]
+        if point[2] <= point[1]:
+            rows.append(dict(zip(GRID, point, strict=True)) | each | {"auto": best})
     table = {
         name: [
             [[plan_cycles(name, count, width, k) for k in GRID["k"]] for width in GRID["width"]]

@@ -46,11 +46,7 @@ def probe(case: published.Measurement) -> Row:
 
 
 def main() -> int:
-    cases, rows = published.measurements(), []
-    with output.Progress("probing", len(cases)) as progress:
-        for case in cases:
-            rows.append(probe(case))
-            progress.advance(case.variant)
+    rows = list(map(probe, output.track("probing", published.measurements())))
 
     def accuracy(prefix: str) -> published.Accuracy:
         own = [row for row in rows if row["variant"].startswith(prefix)]

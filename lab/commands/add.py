@@ -133,10 +133,8 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
     if new:
         label = new[0].name if len(new) == 1 else f"{new[0].name} and {len(new) - 1} more"
         room.require_disk(label, target.store.root, sum(recipe.nbytes for recipe in new))
-    with output.Progress("storing", len(new)) as progress:
-        for recipe in new:
-            recipe.write(target.store)
-            progress.advance(recipe.name)
+    for recipe in output.track("storing", new):
+        recipe.write(target.store)
     return [
         {
             "case": recipe.name,

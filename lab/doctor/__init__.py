@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab import devices, runner_process
-from lab.output import Progress
+from lab import devices, output, runner_process
 from npu_runner.core.supervisor import last_words
 
 type Row = dict[str, Any]
@@ -40,13 +39,11 @@ def examine(
     Its status is ok, failed, absent (no such device) or missing (software that it needs).
     """
     probes = [probe for probe in PROBES if probe[0] in platforms]
-    rows = []
-    with Progress("doctor", len(probes)) as progress:
-        for platform, framework in probes:
-            found = _probe(platform, framework, size, runner_python, timeout_s)
-            rows += [{"platform": platform, "framework": framework, **row} for row in found]
-            progress.advance(f"{platform} through {framework}")
-    return rows
+    return [
+        {"platform": platform, "framework": framework, **row}
+        for platform, framework in output.track("doctor", probes)
+        for row in _probe(platform, framework, size, runner_python, timeout_s)
+    ]
 
 
 def _probe(

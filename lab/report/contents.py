@@ -103,23 +103,21 @@ class Report:
 
 def gather(store: Store, names: Sequence[str], named: Sequence[str] | None = None) -> Report:
     report, done = Report(store.root.resolve().name), collections.Counter[bool]()
-    with output.Progress("reporting", len(names)) as progress:
-        for name in names:
-            rows = compare.compare_case(store, name, named)
-            section = Section(name, "", [Result(row) for row in rows])
-            # What is wrong with a damaged case is already in its rows.
-            with contextlib.suppress(StoreError, ValueError, KeyError, TypeError):
-                case = store.read_case(name)
-                section.summary = summarize(case)
-                for result in section.results:
-                    if result.row["verdict"] in ("pass", "mismatch"):
-                        passed = result.row["ok"]
-                        done[passed] += 1
-                        within = done[passed] <= (MAX_PASSING_MAPPED if passed else MAX_EXPLAINED)
-                        report.omitted[result.row["verdict"]] += not within
-                        _add_details(store, case, result, within)
-            report.sections.append(section)
-            progress.advance(name)
+    for name in output.track("reporting", names):
+        rows = compare.compare_case(store, name, named)
+        section = Section(name, "", [Result(row) for row in rows])
+        # What is wrong with a damaged case is already in its rows.
+        with contextlib.suppress(StoreError, ValueError, KeyError, TypeError):
+            case = store.read_case(name)
+            section.summary = summarize(case)
+            for result in section.results:
+                if result.row["verdict"] in ("pass", "mismatch"):
+                    passed = result.row["ok"]
+                    done[passed] += 1
+                    within = done[passed] <= (MAX_PASSING_MAPPED if passed else MAX_EXPLAINED)
+                    report.omitted[result.row["verdict"]] += not within
+                    _add_details(store, case, result, within)
+        report.sections.append(section)
     report.sections.sort(key=lambda section: section.ok)
     return report
 
