@@ -70,12 +70,7 @@ def publish(
     shown = [display.shown(row) for row in rows]
     columns = {k: x for k, x in display.used_columns(shown).items() if k != "compile_s"}
     ours = [row for row in rows if row["backend"] == SUBJECT and row["verdict"] != "unavailable"]
-    remarks = [
-        f"{row['case']}, {row['backend']}: {text}"
-        for row in rows
-        for text in (row["reason"], *row["notes"])
-        if text
-    ]
+    remarks = remarks_on(rows)
     if ours:
         tallies = []
         for backend in dict.fromkeys(row["backend"] for row in rows if row["backend"]):
@@ -92,10 +87,10 @@ def publish(
             [{key: row[key] for key in (*columns, *_KEPT)} for row in shown],
             columns,
             device=next((row["device"] for row in ours if row["device"]), "unknown"),
-            method=f"{about}\n\n{_bullets(tallies)}\n\n{METHOD}",
+            method=f"{about}\n\n{bullets(tallies)}\n\n{METHOD}",
             versions={k: x for row in rows for k, x in (row["versions"] or {}).items()},
             command=command,
-            notes=[_bullets(remarks)] if remarks else [],
+            notes=[bullets(remarks)] if remarks else [],
         )
     else:
         output.print_rows(shown, columns)
@@ -103,6 +98,11 @@ def publish(
     for remark in remarks:
         output.note(remark)
     return int(any(row["verdict"] not in ("pass", "unsupported") for row in rows))
+
+
+def remarks_on(rows: Sequence[Row]) -> list[str]:
+    texts = ((row, text) for row in rows for text in (row["reason"], *row["notes"]) if text)
+    return [f"{row['case']}, {row['backend']}: {text}" for row, text in texts]
 
 
 def _written(recipe: cases.Recipe, store: Store) -> str:
@@ -114,5 +114,5 @@ def _written(recipe: cases.Recipe, store: Store) -> str:
     return recipe.name
 
 
-def _bullets(texts: Sequence[str]) -> str:
+def bullets(texts: Sequence[str]) -> str:
     return "\n".join(f"- {output.markdown(text)}" for text in texts)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lab import output
+from lab import devices, output
 from npu_runner.core.files import Replacement
 
 type Row = dict[str, Any]  # a column's key -> its cell
@@ -73,3 +73,9 @@ def not_run(name: str, title: str, reason: str, command: str | None = None) -> N
     output.note(f"{name}: not run: {reason}")
     if not (results_folder() / f"{name}.md").exists():
         write(name, title, [], device="none", method=f"not run: {reason}", command=command)
+
+
+def require_gpu(name: str, title: str) -> None:
+    if reason := devices.absent("cuda"):
+        not_run(name, title, reason)
+        raise SystemExit(0)

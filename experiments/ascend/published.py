@@ -4,7 +4,6 @@ from experiments import tables
 from experiments.ascend import published_times
 from experiments.attention import contest
 from experiments.attention.workloads import uniform
-from lab import devices
 
 NAME, TITLE = "ascend_published", "Our attention on a Hopper GPU, beside published Ascend times"
 COLUMNS = {
@@ -21,8 +20,7 @@ CAUTION = (
 
 
 def main() -> None:
-    if reason := devices.absent("cuda"):
-        return tables.not_run(NAME, TITLE, reason)
+    tables.require_gpu(NAME, TITLE)
     workloads = [
         uniform(
             row.name, (*row.sizes, published_times.HEAD_DIM), dtype=row.dtype, causal=row.causal

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from experiments import tables
-from lab import cases, devices, output, sweep
+from experiments import agreement, tables
+from lab import cases, devices, sweep
 from lab.compare import Row, compare_case, display
 from npu_runner.store import Store, StoreError
 
@@ -44,12 +44,7 @@ def main(
         tables.not_run(name, title, reason or rows[0]["reason"])
         return tables.NOT_RUN
     shown = [display.shown(row) | cells(row) for row in rows]
-    remarks = [
-        f"- {output.markdown(row['case'])}: {output.markdown(text)}"
-        for row in rows
-        for text in (row["reason"], *row["notes"])
-        if text
-    ]
+    remarks = agreement.remarks_on(rows)
     tables.write(
         name,
         title,
@@ -58,6 +53,6 @@ def main(
         device=ran[0]["device"],
         versions=ran[0]["versions"],
         method=method,
-        notes=["\n".join(remarks)] if remarks else [],
+        notes=[agreement.bullets(remarks)] if remarks else [],
     )
     return int(any(row["verdict"] not in ("pass", "unsupported") for row in rows))

@@ -6,15 +6,13 @@ import jax
 
 from experiments import tables
 from experiments.attention import contenders, workloads
-from lab import devices
 
 NAME, TITLE = "attention_first_call", "Attention's first call on a Hopper GPU"
 CASES = ("causal-4k", "causal-4k, forward + backward", "decode-b64, pages of 16", "ragged")
 
 
 def main() -> None:
-    if reason := devices.absent("cuda"):
-        return tables.not_run(NAME, TITLE, reason)
+    tables.require_gpu(NAME, TITLE)
     rows = []
     for workload in (w for w in workloads.STANDARD if w.name in CASES):
         entry = contenders.ours(workload, jax.block_until_ready(workload.inputs()))

@@ -3,7 +3,6 @@
 from experiments import tables
 from experiments.attention import contest
 from experiments.attention.workloads import uniform
-from lab import devices
 
 NAME, TITLE = "attention_scaling", "Attention at odd lengths and at ten times the size"
 LENGTHS = (333, 777, 1000, 1025, 1500, 2049, 3001, 4097, 6000, 9999)
@@ -25,8 +24,7 @@ COLUMNS = {"case": "case", **contest.BESIDE_CUDNN, **contest.COSTS}
 
 
 def main() -> None:
-    if reason := devices.absent("cuda"):
-        return tables.not_run(NAME, TITLE, reason)
+    tables.require_gpu(NAME, TITLE)
     rows, limits = contest.run([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
     by_name = {row["case"]: row for row in rows}
     growth = [

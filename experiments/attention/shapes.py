@@ -8,7 +8,6 @@ from experiments import tables
 from experiments.attention import contest
 from experiments.attention.workloads import Workload, uniform
 from experiments.tables import Row
-from lab import devices
 
 NAME, TITLE = "attention_shapes", "Attention on random shapes"
 KINDS = ("decode", "few queries", "prefill", "training")
@@ -50,8 +49,7 @@ def summary(rows: list[Row], kind: str) -> str:
 
 
 def main() -> None:
-    if reason := devices.absent("cuda"):
-        return tables.not_run(NAME, TITLE, reason)
+    tables.require_gpu(NAME, TITLE)
     rng, kinds = np.random.default_rng(_SEED), [k for k in KINDS for _ in range(_OF_EACH_KIND)]
     rows, limits = contest.run([draw(rng, kind) for kind in kinds], ["cuDNN"])
     rows = [{"kind": kind, **row} for kind, row in zip(kinds, rows, strict=True)]

@@ -5,7 +5,7 @@ import statistics
 from experiments import tables
 from experiments.attention import contenders, contest, workloads
 from experiments.tables import Row
-from lab import devices, output
+from lab import output
 
 NAME, TITLE = "attention_speed", "Attention's speed on a Hopper GPU"
 COLUMNS = {
@@ -63,8 +63,7 @@ def plot(rows: list[Row], device: str) -> None:
 
 
 def main() -> None:
-    if reason := devices.absent("cuda"):
-        return tables.not_run(NAME, TITLE, reason)
+    tables.require_gpu(NAME, TITLE)
     rows, limits = contest.run(workloads.STANDARD, list(contenders.PEERS))
     tables.write(
         NAME,

@@ -3,16 +3,14 @@
 import sys
 
 from experiments import tables
-from lab import devices, doctor
+from lab import doctor
 from lab.commands.doctor import CHECK_COLUMNS, readable
 
 NAME, TITLE = "doctor", "oplab doctor on a GPU machine"
 
 
 def main() -> int:
-    if reason := devices.absent("cuda"):
-        tables.not_run(NAME, TITLE, reason)
-        return 0
+    tables.require_gpu(NAME, TITLE)
     rows = [readable(row) for row in doctor.examine(list(doctor.PLATFORMS), 4096, None, 300)]
     for row in rows:
         if row["status"] == "absent":  # the advice that follows names this machine's paths

@@ -19,7 +19,7 @@ from jax.experimental.mosaic.gpu import profiler
 import pallas_fa
 from experiments import tables
 from experiments.tables import Row
-from lab import cases, check_route, devices, sweep
+from lab import cases, check_route, sweep
 from npu_runner.store import Case, Store
 
 NAME, TITLE = "router_speed", "The router's speed on a Hopper GPU"
@@ -154,8 +154,7 @@ def prepare(stack: contextlib.ExitStack) -> list[Contest]:
 
 
 def main() -> None:
-    if reason := devices.absent("cuda"):
-        return tables.not_run(NAME, TITLE, reason)
+    tables.require_gpu(NAME, TITLE)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
     with contextlib.ExitStack() as stack:
         contests = prepare(stack)
