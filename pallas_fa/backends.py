@@ -3,8 +3,6 @@
 An op calls `choose`, passes one input through `require_device`, and calls the module from `load`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

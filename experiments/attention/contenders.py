@@ -3,8 +3,6 @@
 A contender converts the inputs to the form that it likes best before the clock starts.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import sys

@@ -3,8 +3,6 @@
 Each workload has a process of its own. All compile at once; then they take the GPU in turn.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import multiprocessing

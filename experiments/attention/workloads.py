@@ -1,7 +1,5 @@
 """The benchmark's workloads: their shapes, their inputs, and the work that each must do."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

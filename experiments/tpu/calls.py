@@ -1,7 +1,5 @@
 """From the cycles of a step to those of a whole head, by counting the steps that a mask leaves."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,7 +1,5 @@
 """Our TPU kernel and the two that JAX bundles, as functions of BNSD arrays at a given tile."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable

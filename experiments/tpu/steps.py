@@ -6,8 +6,6 @@ by itself. Of the guarded regions in the loop over keys, those with matmuls are 
 clearing the keys past a length). Everything else, the scalar code of copies too, always counts.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import statistics
 import tempfile

@@ -1,7 +1,5 @@
 """Producer-consumer pipelines on mbarriers, and ping-pong scheduling on named barriers."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Combining split-KV results inside one launch, in a cluster's distributed shared memory."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax

@@ -1,7 +1,5 @@
 """Slices of a tensor in global memory, and predicated loads and stores of them from registers."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

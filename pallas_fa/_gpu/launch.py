@@ -1,7 +1,5 @@
 """Launching a kernel, and calling PTX from inside one."""
 
-from __future__ import annotations
-
 import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any, Literal

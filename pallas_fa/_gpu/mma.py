@@ -4,8 +4,6 @@ On the device a thread holds runs of 8 adjacent columns, which is not the order 
 registers. A matmul contracts over that order or passes it on, and `ClusterCombine` undoes it.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu

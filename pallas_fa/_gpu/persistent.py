@@ -1,7 +1,5 @@
 """Launching a persistent, warp-specialised kernel: consumer warpgroups, and producer warps."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any

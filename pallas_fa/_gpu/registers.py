@@ -3,8 +3,6 @@
 Four neighbouring lanes (a quad) share each row. A value for each row has the shape (64,).
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

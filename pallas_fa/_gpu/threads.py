@@ -4,8 +4,6 @@ A value is an (n, 128) array: each thread of the warpgroup holds one column, in 
 Elementwise work is ordinary `jnp`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Dynamic tile scheduling: thread blocks take their next tile from an atomic counter."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax

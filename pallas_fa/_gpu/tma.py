@@ -1,7 +1,5 @@
 """TMA: asynchronous loads from global into shared memory, and atomic adds the other way."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax

@@ -1,7 +1,5 @@
 """wgmma: a warpgroup's asynchronous matmul on the tensor cores."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import jax

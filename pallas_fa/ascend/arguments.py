@@ -1,7 +1,5 @@
 """Conventions that all of Ascend's calls share, and errors that use Ascend's argument names."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Collection, Iterator

@@ -1,7 +1,5 @@
 """torch_npu's layout names, each a string of axes in which H stands for N and D merged."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import jax

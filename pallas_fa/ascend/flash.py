@@ -1,7 +1,5 @@
 """The Ascend 950's calls, as `cann_ops_transformer` has them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

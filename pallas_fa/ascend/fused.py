@@ -1,7 +1,5 @@
 """The attention calls of the Ascend 910B and A3, as `torch_npu` has them."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ascend's router call, as `torch_npu` has it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

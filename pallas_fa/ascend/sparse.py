@@ -1,7 +1,5 @@
 """torch_npu's `sparse_mode` and its lists of lengths, as keywords of `flash_attention`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

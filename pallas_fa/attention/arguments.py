@@ -1,7 +1,5 @@
 """Checks the arguments of an attention call and reduces them to its description."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax

@@ -1,7 +1,5 @@
 """`jax.nn.dot_product_attention` and Flax's `attention_fn`, on `flash_attention`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

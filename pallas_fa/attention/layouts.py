@@ -1,7 +1,5 @@
 """Memory layouts: their names, their axes, and conversions between them."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

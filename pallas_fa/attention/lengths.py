@@ -1,7 +1,5 @@
 """The arguments that say where sequences lie: checked when concrete, clamped when traced."""
 
-from __future__ import annotations
-
 import dataclasses
 from types import ModuleType
 from typing import Any, NamedTuple, TypeGuard

@@ -1,7 +1,5 @@
 """Structured masks as ranges: every query sees one interval of keys."""
 
-from __future__ import annotations
-
 from types import ModuleType
 from typing import Any
 

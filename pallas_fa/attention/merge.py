@@ -1,7 +1,5 @@
 """Combines attention over disjoint ranges of keys by their LSEs, as split-KV does."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 

@@ -10,8 +10,6 @@ A backend is a module with two functions and a set::
 float32 and shaped like `lse`: the row sums of out * dout, less the cotangent of the LSE.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Prefix sums, searches and sorts of a plan's small tables, in NumPy or as few XLA kernels."""
 
-from __future__ import annotations
-
 from types import ModuleType
 
 import jax

@@ -5,8 +5,6 @@ keys that those rows can see. Tiles are gathered from the arrays where they lie,
 converted and no sequence is padded.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The router's front door: it checks a call, describes it, and hands it to a backend."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 from collections.abc import Callable

@@ -8,8 +8,6 @@ A backend is a module with one function::
 one-element vector that multiplies the weights on top of `spec.scale`. `api` supplies the gradient.
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax

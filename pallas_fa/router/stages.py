@@ -1,7 +1,5 @@
 """The router's three stages in plain JAX. Experts lie along the last axis."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

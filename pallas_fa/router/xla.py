@@ -1,7 +1,5 @@
 """The router as plain JAX: the three stages, one after another."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

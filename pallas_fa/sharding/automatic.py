@@ -4,8 +4,6 @@ XLA cannot partition a Pallas kernel, so a launch is held in one primitive until
 device it lowers to what was traced. On several it is traced again at a shard's shape.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Mesh axes that show in an array's type: explicit ones, and a caller's `shard_map`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Iterable
 

@@ -4,8 +4,6 @@ They are on the program's arguments and its `with_sharding_constraint`s. A wrong
 communication and never changes a result.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Hashable, Sequence

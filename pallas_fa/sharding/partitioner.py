@@ -1,7 +1,5 @@
 """Asks XLA's partitioner how an op's arguments are sharded, through `custom_partitioning`."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Logical axis rules: which mesh axes shard which axes of an op's arrays."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

@@ -4,8 +4,6 @@ A kernel is a module with `forward(x, k, method, interpret) -> values, indices`.
 with at least one row, k of 1 or more, and at most KERNEL_MAX_WIDTH columns.
 """
 
-from __future__ import annotations
-
 import functools
 import numbers
 from collections.abc import Callable

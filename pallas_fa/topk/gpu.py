@@ -5,8 +5,6 @@ reduces integers in one instruction (`redux`), so one method is enough. Values a
 arrays: see `pallas_fa._gpu.threads`.
 """
 
-from __future__ import annotations
-
 import math
 
 import jax

@@ -3,8 +3,6 @@
 The kernels only ever see integers, so no NaN payload, signed zero or subnormal can be lost.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

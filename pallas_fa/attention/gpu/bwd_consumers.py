@@ -4,8 +4,6 @@ Scores are computed transposed, (keys, queries), so that probs and dscores are t
 the dV and dK matmuls straight from registers.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

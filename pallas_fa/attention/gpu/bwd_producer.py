@@ -1,7 +1,5 @@
 """The backward kernel's SMEM buffers, and the producer warps that fill them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple

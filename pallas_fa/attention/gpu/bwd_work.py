@@ -1,7 +1,5 @@
 """The persistent loop over the backward table, which every warp of a thread block runs."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple

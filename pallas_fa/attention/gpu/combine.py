@@ -1,7 +1,5 @@
 """The kernel that combines the partial results of split-KV."""
 
-from __future__ import annotations
-
 import functools
 
 import jax

@@ -5,8 +5,6 @@ scores all of that head's query rows against its own 16 keys at a time, with mma
 are combined in distributed shared memory.
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax

@@ -1,7 +1,5 @@
 """The forward epilogue's stores: to the output, or with split-KV to a partial result."""
 
-from __future__ import annotations
-
 import functools
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The backward kernel: a tile of K and V stays in SMEM while Q and dO stream past."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

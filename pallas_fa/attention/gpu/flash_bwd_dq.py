@@ -1,7 +1,5 @@
 """dQ with no atomics: a tile of Q and dO stays in SMEM while K and V stream past."""
 
-from __future__ import annotations
-
 import functools
 
 import jax

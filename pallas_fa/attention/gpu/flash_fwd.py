@@ -6,8 +6,6 @@ softmax while those and the other consumers' matmuls run. The pipeline carries o
 tile's last PV matmul runs beside the next tile's first QK matmul.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

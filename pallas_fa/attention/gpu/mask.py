@@ -1,7 +1,5 @@
 """Masking a block of scores. Structured masks cost nothing where every row sees every column."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import jax

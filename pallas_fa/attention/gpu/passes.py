@@ -1,7 +1,5 @@
 """Which kernels a forward or a backward pass launches."""
 
-from __future__ import annotations
-
 import jax
 
 from pallas_fa.attention.gpu import decode, tensors

@@ -1,7 +1,5 @@
 """The TMA producers of the forward and dQ kernels. Each public method is one warp's whole work."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

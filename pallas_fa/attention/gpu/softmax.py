@@ -3,8 +3,6 @@
 Scores are float32 (64, keys), and a value for each row is float32 (64,).
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

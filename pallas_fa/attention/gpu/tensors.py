@@ -1,7 +1,5 @@
 """The tensors of a call as the kernels address them: always four axes, never a transposed copy."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax

@@ -6,8 +6,6 @@ stacked on a new first axis, and each pair of them is an ordinary call with a ru
 which skips whatever the masks hide.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple

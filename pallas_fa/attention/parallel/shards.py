@@ -1,7 +1,5 @@
 """Attention as an op that devices can share: by sequences and by heads."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The arrays as the kernels take them. XLA makes these, and folds them into their neighbours."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import NamedTuple

@@ -5,8 +5,6 @@ has to be, and each step adds to one block of them. Only one core touches a bloc
 so the bits always repeat.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The forward kernel: a tile of queries stays in VMEM while its keys stream past."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple

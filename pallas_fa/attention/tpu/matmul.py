@@ -3,8 +3,6 @@
 A float16 is the exact sum of two bfloat16 terms, hi and lo, so its matmul is a sum of theirs.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import lax

@@ -4,8 +4,6 @@ Tiles cover q's token axis as it lies, so in a ragged batch several sequences ma
 Blocks of keys likewise count from the start of k's token axis. Every head follows the same table.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax.numpy as jnp

@@ -3,8 +3,6 @@
 The sizes are the best in results/tpu_attention_probe.md.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The kernels' types, and constructors of them."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import jax

@@ -7,8 +7,6 @@ only the maximum of a chunk of adjacent keys, so a round reads the chunk maxima 
 Values are (registers, 128) arrays: see `_gpu.threads`. Warps share nothing, and sync only within.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """How the router kernel maps rows to threads. It affects speed only."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

@@ -1,7 +1,5 @@
 """Group-limited routing: only the experts of the top groups can be chosen."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -4,8 +4,6 @@ Scores are made with experts across the lanes, as the logits arrive. For many to
 then transposed, so that selecting and finalising never cross the lanes.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The top-k kernel: values become keys, a method selects, and the keys become values again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import jax

@@ -5,8 +5,6 @@ first, ties to the lower index. All are exact for every input. They differ in ho
 cross-lane (XLU) reductions they make: each takes about 80 cycles, or 160 vector operations.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

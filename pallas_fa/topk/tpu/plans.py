@@ -1,7 +1,5 @@
 """Which method runs, on blocks of how many rows. It affects speed only."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import importlib.resources

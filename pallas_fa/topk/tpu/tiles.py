@@ -4,8 +4,6 @@ Tiles are stacked on a leading axis, where slicing and joining cost nothing. A r
 across the 128 lanes (`axis` 1 of a tile) or, transposed, down the 8 sublanes (`axis` 0).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import jax

@@ -3,8 +3,6 @@
 Costs are counted in steps. A step is one block of queries of one query head.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from pallas_fa.attention import scans

@@ -6,8 +6,6 @@ read it together. The rest are laid end to end and split where each SM is full (
 The functions take NumPy or JAX arrays; with JAX they are a few fused reductions and no loop.
 """
 
-from __future__ import annotations
-
 import heapq
 from types import ModuleType
 from typing import NamedTuple

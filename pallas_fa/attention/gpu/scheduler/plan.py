@@ -1,7 +1,5 @@
 """The plan: which SM computes which query rows against which keys, and what is merged after."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

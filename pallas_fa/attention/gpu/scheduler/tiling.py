@@ -1,7 +1,5 @@
 """The shape of a tile of forward work. It affects speed, and never which keys a query sees."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 
