@@ -59,7 +59,7 @@ def numbers(flag: str, text: str, row: Option) -> Numbers:
     try:
         found = [-1 if window and word.lower() == "none" else int(word) for word in words]
     except ValueError:
-        raise ValueError(f"{flag} {text!r} must be whole numbers, with commas") from None
+        raise ValueError(f"{flag} {text} must be whole numbers, such as 5 or 5,9,2") from None
     if any(abs(number) >= 2**31 for number in found):
         raise ValueError(f"{flag} {text!r} must fit 32-bit integers")
     if row.scalar and len(found) == 1:
