@@ -20,6 +20,11 @@ class Verdict:
     sampled: bool = False
     # The same for each row, in its allowance's shape; NaN where a row was not sampled
     row_ratios: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    blind_to: list[str] = field(default_factory=list)  # the standard faults that could pass too
+    # Of the main output. A row that was not sampled, or that a NaN input reaches, is not judged.
+    rows: int = 0
+    rows_judged: int = 0
+    flat_rule: bool | None = None  # the router's weights under a flat 1e-3; it decides nothing
 
     @property
     def passed(self) -> bool:
@@ -41,18 +46,21 @@ class Verdict:
     ) -> None:
         """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`.
 
+        The first tensor to be checked is the main output, whose rows are counted.
         A row with an infinite allowance was not sampled, and need only be finite.
         """
         if not self.has_shape(name, got, expected):
             self.row_ratios[name] = np.full(allowance.shape, np.inf)
             return
+        is_main = not self.ratios
         self.ratios[name], self.row_ratios[name] = 0.0, np.zeros(allowance.shape)
         if not expected.size:
             return
         shape, width = got.shape, expected.size // allowance.size
         got, expected = got.reshape(-1, width), expected.reshape(-1, width)
         limits, by_row = allowance.reshape(-1, 1), self.row_ratios[name].reshape(-1)
-        wrong_rows = non_finite = 0
+        sampled = ~np.isposinf(limits[:, 0])
+        wrong_rows = non_finite = judged = 0
         worst = first_non_finite = ""
 
         def place(rows: slice, at: int) -> str:
@@ -63,6 +71,7 @@ class Verdict:
             actual, wanted = got[rows].astype(np.float64), expected[rows]
             ratio, allowed = error_ratios(actual, wanted, limits[rows], dtype, rtol)
             by_row[rows] = ratio.max(axis=1)
+            judged += int((sampled[rows] & ~unspecified(wanted, allowed).all(axis=1)).sum())
             stray = (ratio > 1) & ~np.isfinite(actual)
             if stray.any() and not non_finite:
                 at = int(stray.argmax())
@@ -77,8 +86,9 @@ class Verdict:
                     f"{place(rows, at)} is {actual.flat[at]:.7g}, "
                     f"not {wanted.flat[at]:.7g} (allowed error {allowed.flat[at]:.2g})"
                 )
-        sampled = ~np.isposinf(limits[:, 0])
         by_row[~sampled & (by_row == 0)] = np.nan
+        if is_main:
+            self.rows, self.rows_judged = len(got), judged
         if not sampled.any():
             self.notes.append(f"{name} was checked only for NaN and inf: it needs every row")
         if non_finite:
@@ -97,6 +107,11 @@ def chunks(n_rows: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
+def unspecified(wanted: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """The elements that a NaN in the inputs reaches, and that may therefore hold anything."""
+    return np.isnan(wanted) | (np.isnan(allowed) & np.isfinite(wanted))
+
+
 def error_ratios(
     actual: np.ndarray, wanted: np.ndarray, limit: np.ndarray, dtype: DTypeLike, rtol: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -113,9 +128,7 @@ def error_ratios(
         if odd.any():
             a, w, room = actual[odd], wanted[odd], allowed[odd]
             overflowed = (a == np.sign(w) * np.inf) & (np.abs(w) + room > float(info.max))
-            # A NaN in the inputs leaves the rows that it reaches unspecified.
-            unspecified = np.isnan(w) | (np.isnan(room) & np.isfinite(w))
-            fine = (a == w) | unspecified | (overflowed & np.isfinite(room))
+            fine = (a == w) | unspecified(w, room) | (overflowed & np.isfinite(room))
             fine |= (np.isposinf(limit) & np.isfinite(actual))[odd]
             ratio[odd] = np.where(fine, 0.0, np.inf)
     return ratio, allowed
