@@ -18,8 +18,8 @@ def check_attention(
 ) -> Verdict:
     """Raises AssertionError, saying why, unless `outputs` agree with the reference.
 
-    `outputs` is `out`, `(out, lse)`, a dict of any of out, lse, dq, dk, dv and dsinks, or a kernel
-    that returns one of those when called with the other arguments. `keywords` are those of
+    `outputs` is `out`, `(out, lse)`, a dict of any of out, lse, dq, dk, dv, dsinks and dbias, or a
+    kernel that returns one of those when called with the other arguments. `keywords` are those of
     `pallas_fa.flash_attention`, with `dout` and `dlse` for gradients and `sample_rows` for big
     cases. Arrays may be NumPy's, JAX's or PyTorch's. Pass q, k and v in the dtype that the kernel
     saw: it sets the allowance.
@@ -31,6 +31,25 @@ def check_attention(
         outputs = outputs(q, k, v, **{n: x for n, x in keywords.items() if n != "sample_rows"})
     arrays = _named(outputs, attention.TENSORS)
     return _require(attention.judge(arrays, reference.attention(**given), given["q"].dtype))
+
+
+def check_latent_attention(
+    outputs: object,
+    q: ArrayLike,
+    q_rope: ArrayLike,
+    kv: ArrayLike,
+    k_rope: ArrayLike,
+    **keywords: object,
+) -> Verdict:
+    """As `check_attention`, for the arguments of `pallas_fa.latent_attention`."""
+    __tracebackhide__ = True
+    tensors = {"q": q, "q_rope": q_rope, "kv": kv, "k_rope": k_rope}
+    given = _on_host(tensors | keywords, copy=callable(outputs))
+    if callable(outputs):
+        keywords.pop("sample_rows", None)
+        outputs = outputs(*tensors.values(), **keywords)
+    arrays, expected = _named(outputs, ("out", "lse")), reference.latent_attention(**given)
+    return _require(attention.judge(arrays, expected, given["q"].dtype))
 
 
 def check_route(
@@ -56,10 +75,10 @@ def check_route(
 
 def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:
     def convert(value: Any) -> Any:
-        if hasattr(value, "detach"):  # PyTorch's bfloat16 has no NumPy form of its own
+        if hasattr(value, "detach"):  # PyTorch's bfloat16 and FP8 have no NumPy form of their own
             value = value.detach().cpu()
-            if str(value.dtype) == "torch.bfloat16":
-                return value.float().numpy().astype(ml_dtypes.bfloat16)
+            if dtype := getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None):
+                return value.float().numpy().astype(dtype)
             value = value.numpy()
         return np.array(value, copy=copy or None) if hasattr(value, "__array__") else value
 

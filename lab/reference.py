@@ -1,6 +1,6 @@
 """The float64 NumPy reference. It shares no code with the kernels."""
 
-from lab.ops.attention.reference import attention
+from lab.ops.attention.reference import attention, latent_attention
 from lab.ops.router.reference import route
 
-__all__ = ["attention", "route"]
+__all__ = ["attention", "latent_attention", "route"]

@@ -1,4 +1,4 @@
-"""Safetensors files as NumPy arrays, with bfloat16 exact whether or not ml_dtypes is installed.
+"""Safetensors files as NumPy arrays, bfloat16 and FP8 exact whether or not ml_dtypes is installed.
 
 The safetensors package cannot hold bfloat16 without ml_dtypes or torch, nor hash what it reads and
 writes, so this module handles the format (a JSON header, then raw bytes) itself.
@@ -7,6 +7,7 @@ writes, so this module handles the format (a JSON header, then raw bytes) itself
 from __future__ import annotations
 
 import hashlib
+import importlib
 import json
 import math
 import os
@@ -18,17 +19,26 @@ from numpy.typing import ArrayLike
 
 Arrays = dict[str, np.ndarray]
 
-try:
-    import ml_dtypes
 
-    BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
-except ImportError:
-    # The bits alone. Unlike uint16, this refuses arithmetic.
-    BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+def _ml_dtype(name: str, size: int) -> np.dtype:
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except ImportError:
+        return np.dtype(
+            [(name, f"<u{size}")]
+        )  # the bits alone; unlike a uint, it refuses arithmetic
+
+
+BFLOAT16 = _ml_dtype("bfloat16", 2)
+FLOAT8_E4M3, FLOAT8_E5M2 = _ml_dtype("float8_e4m3fn", 1), _ml_dtype("float8_e5m2", 1)
+# The dtypes that NumPy lacks, under the name that ml_dtypes and PyTorch give them.
+ML_DTYPES = {"bfloat16": BFLOAT16, "float8_e4m3fn": FLOAT8_E4M3, "float8_e5m2": FLOAT8_E5M2}
 
 _DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype("bool"),
     "BF16": BFLOAT16,
+    "F8_E4M3": FLOAT8_E4M3,
+    "F8_E5M2": FLOAT8_E5M2,
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
@@ -38,8 +48,8 @@ _LENGTH_BYTES = 8
 
 
 def dtype_name(array: np.ndarray) -> str:
-    """NumPy's name for the array's dtype, and "bfloat16" with or without ml_dtypes."""
-    return "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name
+    """NumPy's name for the array's dtype, and those of `ML_DTYPES` with or without ml_dtypes."""
+    return next((n for n, dtype in ML_DTYPES.items() if array.dtype == dtype), array.dtype.name)
 
 
 def as_stored(name: str, value: ArrayLike) -> np.ndarray:

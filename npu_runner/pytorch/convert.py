@@ -6,20 +6,21 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from npu_runner.core.tensors import BFLOAT16
+from npu_runner.core.tensors import ML_DTYPES, dtype_name
 
 Tensors = dict[str, torch.Tensor]
 
 
 def to_torch(array: ArrayLike, device: torch.device | str = "cpu") -> torch.Tensor:
     array = np.require(array, requirements=["C", "W"])
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    if (name := dtype_name(array)) in ML_DTYPES:
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, name)).to(device)
     return torch.from_numpy(array).to(device)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu().contiguous()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    if (dtype := ML_DTYPES.get(str(tensor.dtype).removeprefix("torch."))) is not None:
+        return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
     return tensor.numpy()

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 from lab.ops.op import Tensors
 from lab.verdicts.verdict import Verdict
 
-TENSORS = ("out", "lse", "dq", "dk", "dv", "dsinks")
+TENSORS = ("out", "lse", "dq", "dk", "dv", "dsinks", "dbias")
 FLOAT32_TENSORS = ("lse", "dsinks")
 
 
@@ -15,7 +15,9 @@ def judge(outputs: Tensors, expected: Tensors, dtype: DTypeLike) -> Verdict:
     verdict = Verdict(sampled="sampled" in expected)
     for name in TENSORS:
         if name in outputs and name not in expected:
-            verdict.problems.append(f"the reference has no {name}: it needs dout (and sinks)")
+            verdict.problems.append(
+                f"the reference has no {name}: it needs dout (and sinks, or a bias)"
+            )
         elif name in outputs:
             own = np.float32 if name in FLOAT32_TENSORS else dtype
             verdict.check(name, outputs[name], expected[name], expected[f"allowance.{name}"], own)

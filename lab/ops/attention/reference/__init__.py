@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 from lab.ops.attention.reference import layouts
 from lab.ops.attention.reference.head import Head, solve
 from lab.ops.attention.reference.rounding import Precision
+from lab.ops.attention.reference.terms import BiasGradient, Terms
 
 # Library keywords that choose how a result is computed, never what it is.
 IGNORED_KEYWORDS = frozenset(
@@ -39,6 +41,18 @@ def attention(
     mask: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
+    bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    segment_ids_kv: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_mask: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    tree_mask: ArrayLike | None = None,
+    q_rope: ArrayLike | None = None,
+    k_rope: ArrayLike | None = None,
+    k_rope_scale: ArrayLike | None = None,
     layout: str = "BSND",
     layout_kv: str | None = None,
     layout_out: str | None = None,
@@ -56,12 +70,17 @@ def attention(
     """What `pallas_fa.flash_attention` must return for the same arguments, in float64.
 
     The result holds `out` and `lse` and, given the cotangent `dout` or `dlse`, also `dq`, `dk`,
-    `dv` and (with sinks) `dsinks`. `allowance.NAME` is the error that honest rounding in q's
-    dtype may cause on each row of NAME.
+    `dv`, and `dsinks` and `dbias` if there are sinks or a bias. `allowance.NAME` is the error that
+    honest rounding in q's dtype may cause on each row of NAME (each element of `dbias`).
+
+    Dropout needs `dropout_mask`. `segment_ids_kv` is the second of a pair of `segment_ids`, and
+    `q_rope`, `k_rope` and `k_rope_scale` are as in `latent_attention`.
 
     `sample_rows` computes only that many query positions of each sequence. What is left out
-    (dk, dv and dsinks too) has an infinite allowance, and the result then holds `sampled`.
+    (dk, dv, dsinks and dbias too) has an infinite allowance, and the result then holds `sampled`.
     """
+    if ignored.pop("dropout_key", None) is not None or (dropout_rate and dropout_mask is None):
+        raise ValueError("the reference draws no random numbers; give the dropout as dropout_mask")
     if unknown := sorted(set(ignored) - IGNORED_KEYWORDS):
         raise TypeError(f"attention() got unexpected keywords: {', '.join(unknown)}")
     q, k, v = np.asarray(q), np.asarray(k), np.asarray(v)
@@ -92,6 +111,8 @@ def attention(
     if wants_gradients:
         if kv_layout in layouts.PAGED_LAYOUTS:
             raise ValueError(f"layout_kv={kv_layout!r} has no gradients; use an unpaged layout")
+        if k.itemsize == 1 or q_rope is not None:
+            raise ValueError("8-bit and latent caches have no gradients; leave out dout")
         dout = np.zeros(result["out"].shape) if dout is None else np.asarray(dout)
         result |= {"dq": np.zeros(q.shape), "dk": np.zeros(k.shape), "dv": np.zeros(v.shape)}
         places["dq"] = queries
@@ -102,10 +123,26 @@ def attention(
     allowances = {name: np.zeros(value.shape[:-1]) for name, value in result.items()}
     sink_values = np.full(q_heads, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
     dsinks, dsinks_variance = np.zeros((2, batch, q_heads))
-    if mask is not None:
-        mask = np.asarray(mask, bool)
-        width = mask.shape[-1] if mask.ndim and mask.shape[-1] > 1 else keys.lengths.max()
-        mask = np.broadcast_to(mask, (batch, q_heads, length, width))
+    dbias = BiasGradient(np.shape(bias)) if wants_gradients and bias is not None else None
+
+    def per_score(tensor: ArrayLike | None) -> np.ndarray | None:
+        if tensor is None:
+            return None
+        width = np.shape(tensor)[-1] if np.shape(tensor)[-1:] > (1,) else keys.lengths.max()
+        return np.broadcast_to(np.asarray(tensor), (batch, q_heads, length, width))
+
+    terms_of = functools.partial(
+        Terms,
+        mask=per_score(None if mask is None else np.asarray(mask, bool)),
+        mask_is_of_keys=mask is not None and np.shape(mask)[-2:-1] <= (1,),
+        bias=per_score(bias),
+        dropout_mask=per_score(dropout_mask if dropout_rate else None),
+        dropout_rate=dropout_rate,
+        slopes=_by_sequence(alibi_slopes, np.float32, batch, 1),
+        segments=_segments(segment_ids, segment_ids_kv, batch),
+        tree=_by_sequence(tree_mask, np.bool_, batch, 2),
+    )
+    precision = Precision.of(q.dtype)
     sampled = sample_rows is not None and bool((queries.lengths > sample_rows).any())
 
     def fill(b: int, kv_head: int) -> None:
@@ -121,23 +158,41 @@ def attention(
 
         def rows(array: np.ndarray, place: layouts.Sequences) -> np.ndarray:
             picked = place.head(array, b, heads)[chosen]
-            return picked.reshape(-1, array.shape[-1]).astype(np.float64)
+            picked = picked.reshape(-1, array.shape[-1]).astype(np.float64)
+            return np.where(padding_rows[:, None], 0.0, picked) if place is not lses else picked
 
+        def cache(array: ArrayLike, factor: ArrayLike | None) -> np.ndarray:
+            stored = keys.head(np.asarray(array), b, kv_head).astype(np.float64)
+            if factor is not None:
+                factors = np.broadcast_to(np.asarray(factor, np.float32), np.shape(array))
+                stored *= keys.head(factors, b, kv_head)
+            stored[padding_keys] = 0.0
+            return stored
+
+        head_of_row = heads.start + member
+        terms = terms_of(b, head_of_row, position, position + offset, kv_length - q_length)
+        padding_rows, padding_keys = terms.padding(kv_length)
         with np.errstate(all="ignore"):
+            q_rows, k_rows = rows(q, queries), cache(k, k_scale)
+            if q_rope is not None and k_rope is not None:
+                q_rows = np.hstack([q_rows, rows(np.asarray(q_rope), queries)])
+                k_rows = np.hstack([k_rows, cache(k_rope, k_rope_scale)])
             head = Head(
-                q=rows(q, queries),
-                k=keys.head(k, b, kv_head).astype(np.float64),
-                v=keys.head(v, b, kv_head).astype(np.float64),
+                q=q_rows,
+                k=k_rows,
+                v=cache(v, v_scale),
                 first_key=first_key,
                 end_key=end_key,
-                sinks=sink_values[heads][member],
-                mask=None if mask is None else mask[b, heads],
-                mask_rows=(member, position),
+                sinks=sink_values[head_of_row],
+                terms=terms,
                 scale=dim**-0.5 if scale is None else float(scale),
                 softcap=softcap,
-                precision=Precision.of(q.dtype),
+                precision=precision,
                 dout=rows(np.asarray(dout), outs) if wants_gradients else None,
                 dlse=rows(dlse, lses)[:, 0],
+                dbias=dbias,
+                k_rounding=precision.unit * (k_scale is not None or k_rope_scale is not None),
+                v_rounding=precision.unit * (v_scale is not None),
             )
             solved = solve(head)
         for name, place in places.items():
@@ -165,9 +220,42 @@ def attention(
         result["lse"], allowances["lse"] = result["lse"].T.copy(), allowances["lse"].T.copy()
     if wants_gradients and sinks is not None:
         result["dsinks"], allowances["dsinks"] = dsinks.sum(0), np.sqrt(dsinks_variance.sum(0))
+    if dbias is not None:
+        result["dbias"], allowances["dbias"] = dbias.finish(complete=not sampled)
     if sampled:
         result["sampled"] = np.array([sample_rows], np.int32)
     return result | {f"allowance.{name}": value for name, value in allowances.items()}
+
+
+def latent_attention(
+    q: ArrayLike,
+    q_rope: ArrayLike,
+    kv: ArrayLike,
+    k_rope: ArrayLike,
+    *,
+    scale: float,
+    kv_scale: ArrayLike | None = None,
+    **keywords: Any,
+) -> dict[str, np.ndarray]:
+    """What `pallas_fa.latent_attention` must return, in the form of `attention`'s result."""
+    scales = {"scale": scale, "k_scale": kv_scale, "v_scale": kv_scale}
+    return attention(q, kv, kv, q_rope=q_rope, k_rope=k_rope, **scales, **keywords)  # type: ignore[arg-type]
+
+
+def _by_sequence(x: ArrayLike | None, dtype: type, batch: int, rank: int) -> np.ndarray | None:
+    if x is None:
+        return None
+    return np.broadcast_to(np.asarray(x, dtype), (batch, *np.shape(x)[-rank:]))
+
+
+def _segments(ids: Any, ids_kv: Any, batch: int) -> tuple[np.ndarray, np.ndarray] | None:
+    if ids is None:
+        return None
+    if isinstance(ids, tuple | list) and np.ndim(ids[0]) == 2:
+        ids, ids_kv = ids
+    pair = (np.asarray(x) for x in (ids, ids if ids_kv is None else ids_kv))
+    of_queries, of_keys = (np.broadcast_to(x, (batch, x.shape[-1])) for x in pair)
+    return of_queries, of_keys
 
 
 def of_sequence(value: ArrayLike | None, sequence: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lab.ops.attention.reference import rounding
 from lab.ops.attention.reference.rounding import FLOAT32_ULP, MARGIN, Precision, max_abs, norms
+from lab.ops.attention.reference.terms import BiasGradient, Terms
 
 BLOCK_ELEMENTS = 2**22
 BLOCK_ROWS = 128
@@ -27,13 +28,16 @@ class Head:
     first_key: np.ndarray  # per row
     end_key: np.ndarray  # per row, exclusive
     sinks: np.ndarray  # per row; -inf for none
-    mask: np.ndarray | None  # (group, Sq, Skv)
-    mask_rows: tuple[np.ndarray, np.ndarray]  # each row's place in `mask`
+    terms: Terms
     scale: float
     softcap: float | None
     precision: Precision
     dout: np.ndarray | None
     dlse: np.ndarray
+    dbias: BiasGradient | None
+    # The relative error of each element of an 8-bit k or v, once it is scaled into q's dtype
+    k_rounding: float
+    v_rounding: float
 
     @cached_property
     def key_repeats(self) -> np.ndarray:
@@ -65,10 +69,14 @@ class Head:
 class _Softmax:
     p: np.ndarray
     p_sink: np.ndarray
+    dropout: np.ndarray | None  # each weight's factor
     lse: np.ndarray
     dsoftcap: np.ndarray | float  # the softcap's derivative
     score_error: np.ndarray
     lse_error: np.ndarray
+
+    def dropped(self, x: np.ndarray) -> np.ndarray:
+        return x if self.dropout is None else x * self.dropout
 
 
 def solve(head: Head) -> dict[str, np.ndarray]:
@@ -110,25 +118,33 @@ def _lse_error(lse: np.ndarray, n_keys: int) -> np.ndarray:
 
 def _visible(head: Head, rows: slice, keys: slice) -> np.ndarray | None:
     first, end = head.first_key[rows, None], head.end_key[rows, None]
-    if head.mask is None and first.max() <= keys.start and end.min() >= keys.stop:
-        return None
+    shown = head.terms.shown(rows, keys)
+    if first.max() <= keys.start and end.min() >= keys.stop:
+        return shown
     key = np.arange(keys.start, keys.stop)
-    visible = (key >= first) & (key < end)
-    if head.mask is not None:
-        visible &= head.mask[head.mask_rows[0][rows], head.mask_rows[1][rows], keys]
-    return visible
+    return (key >= first) & (key < end) & (True if shown is None else shown)
 
 
 def _softmax(head: Head, rows: slice, keys: slice) -> _Softmax:
     q = head.q[rows] * head.scale
     scores = q @ head.k[keys].T
     score_error = np.outer(rounding.dot_error(q.shape[1]) * norms(q), head.k_norms[keys])
+    lse_extra: np.ndarray | None = None
+    if head.k_rounding:
+        rounded = head.k_rounding * np.sqrt(q**2 @ (head.k[keys] ** 2).T)
+        score_error += rounded
+        # That is a root-sum-square and not a bound, and the LSE's allowance has no margin.
+        lse_extra = (MARGIN - 1) * rounded + head.k_rounding * np.abs(scores)
     dsoftcap: np.ndarray | float = 1.0
     if head.softcap:
         squashed = np.tanh(scores / head.softcap)
         scores, dsoftcap = head.softcap * squashed, 1 - squashed**2
         score_error = score_error * dsoftcap + head.softcap * rounding.TANH_ERROR
     visible = _visible(head, rows, keys)
+    for term in head.terms.added(rows, keys):
+        term = term if visible is None else np.where(visible, term, 0.0)
+        scores += term
+        score_error += FLOAT32_ULP * (np.abs(term) + np.abs(scores))
     if visible is not None:
         np.copyto(scores, -np.inf, where=~visible)
     row_max = np.maximum(scores.max(axis=1), head.sinks[rows])
@@ -143,7 +159,11 @@ def _softmax(head: Head, rows: slice, keys: slice) -> _Softmax:
     row_sum[row_sum == 0] = 1.0
     p /= row_sum[:, None]
     lse_error = np.einsum("ij,ij->i", p, score_error) + _lse_error(lse, p.shape[1])
-    return _Softmax(p, p_sink / row_sum, lse, dsoftcap, score_error, lse_error)
+    if lse_extra is not None:
+        lse_error += np.einsum("ij,ij->i", p, lse_extra)
+    return _Softmax(
+        p, p_sink / row_sum, head.terms.dropout(rows, keys), lse, dsoftcap, score_error, lse_error
+    )
 
 
 def _output(head: Head, softmax: _Softmax, keys: slice) -> tuple[np.ndarray, ...]:
@@ -151,14 +171,15 @@ def _output(head: Head, softmax: _Softmax, keys: slice) -> tuple[np.ndarray, ...
     `drift` (a bound on the errors that share a sign, and so add linearly).
     """
     p, precision = softmax.p, head.precision
-    out = p @ head.v[keys]
+    out = softmax.dropped(p) @ head.v[keys]
     # A key that holds all the weight keeps it whatever its score's error: hence 1 - p.
     error = 1 - p
     error *= softmax.score_error
-    error += precision.unit + FLOAT32_ULP * p.shape[1] ** 0.5
+    error += precision.unit + head.v_rounding + FLOAT32_ULP * p.shape[1] ** 0.5
     error *= p
     underflow = np.minimum(p, precision.flush)
     error += underflow
+    error, underflow = softmax.dropped(error), softmax.dropped(underflow)
     spread = np.sqrt(np.square(error, out=error) @ head.v_squares[keys])
     underflow *= p <= precision.flush
     drift = underflow @ head.v_max[keys] + softmax.p_sink * softmax.lse_error * max_abs(out)
@@ -200,12 +221,12 @@ def _backward(
     p, unit, flush = softmax.p, head.precision.unit, head.precision.flush
     dlse = np.where(np.isneginf(softmax.lse), 0.0, head.dlse[rows])
     delta = np.einsum("ij,ij->i", dout, out)
-    dp_minus_delta = dout @ v.T - (delta - dlse)[:, None]
+    dp_minus_delta = softmax.dropped(dout @ v.T) - (delta - dlse)[:, None]
     weight = p * softmax.dsoftcap * head.scale
     ds = weight * dp_minus_delta
     dq = ds @ k
     sums.value["dk"][keys] += ds.T @ q
-    sums.value["dv"][keys] += p.T @ dout
+    sums.value["dv"][keys] += softmax.dropped(p).T @ dout
 
     # Kernels take delta from the rounded output, so its error is shared by the whole row.
     delta_spread = norms(dout * np.hypot(out_spread, unit * out)) + norms(dout) * out_drift
@@ -216,7 +237,8 @@ def _backward(
     size = np.abs(ds)
     ds_flush = flush * max(1.0, abs(head.scale))
     ds_error = size * (p_error + unit / 2) + np.minimum(size, ds_flush)
-    ds_error += np.abs(weight) * np.outer(rounding.dot_error(v.shape[1]) * norms(dout), norms(v))
+    dp_error = softmax.dropped(np.outer(rounding.dot_error(v.shape[1]) * norms(dout), norms(v)))
+    ds_error += np.abs(weight) * dp_error
     ds_error += np.abs(dp_minus_delta * head.scale) * (
         np.minimum(p, flush) + (p * rounding.TANH_ERROR if head.softcap else 0.0)
     )
@@ -232,8 +254,17 @@ def _backward(
     sums.variance["dk"][keys] += dk_variance.T @ (q**2 * repeats)
     sums.drift["dk"][keys] += max_abs(q) @ ds_lost
     sums.delta_drift[keys] += weight.T @ (q * delta_drift[:, None])
-    sums.variance["dv"][keys] += ((p * p_error + np.minimum(p, flush)) ** 2).T @ (dout**2 * repeats)
-    sums.drift["dv"][keys] += max_abs(dout) @ (p * (p <= flush))
+    dv_error = softmax.dropped(p * p_error + np.minimum(p, flush))
+    sums.variance["dv"][keys] += (dv_error**2).T @ (dout**2 * repeats)
+    sums.drift["dv"][keys] += max_abs(dout) @ softmax.dropped(p * (p <= flush))
+
+    if head.dbias is not None:  # the bias is added after the scale and the softcap
+        dbias = p * dp_minus_delta
+        error = np.abs(dbias) * (p_error + unit / 2) + p * dp_error
+        lost = np.minimum(np.abs(dbias), flush) + np.abs(dp_minus_delta) * np.minimum(p, flush)
+        variance, drift = error**2 * head.key_repeats[keys].T, p * np.abs(delta_drift)[:, None]
+        row_error = p * delta_spread[:, None]
+        head.dbias.add(head.terms, rows, keys, dbias, variance, row_error, drift + lost, repeats)
 
     dsinks = softmax.p_sink * (dlse - delta)
     dsinks_error = softmax.p_sink * delta_error + np.abs(dsinks) * MARGIN * softmax.lse_error

@@ -29,6 +29,8 @@ class Sequences:
             return array[self.starts[sequence] : self.starts[sequence] + length, head]
         assert self.table is not None
         used = self.table[sequence, : -(-length // page_size(array, self.layout))]
+        freed = (used < 0) | (used >= len(array))  # such as a page that a window has passed
+        used = np.where(freed, 0, used)
         if self.layout in ("PA_ND", "PA_BBND"):
             pages = array[used, :, head]
         elif self.layout == "PA_BNBD":
@@ -37,6 +39,7 @@ class Sequences:
             pages = array[used, head].transpose(0, 2, 1, 3)
         else:
             pages = array[used, head].transpose(0, 1, 3, 2)
+        pages[freed] = 0
         return pages.reshape(-1, head_dim(array, self.layout))[:length]
 
 
