@@ -60,13 +60,13 @@ def check_route(
     `outputs` is what `pallas_fa.route` returns, a dict of routed_weights, indices, shared_weights
     and dlogits, or a kernel that returns one of those. `keywords` are those of `route`, with
     `drouted_weights` and `dshared_weights` for the gradient. `ordered_ties=False` accepts equal
-    scores in any order.
+    scores in any order, and `ordered=False` judges each token's experts as a set.
     """
     __tracebackhide__ = True
     given = _on_host({"logits": logits, "bias": bias, "k": k, **keywords}, copy=callable(outputs))
     if callable(outputs):
-        keywords.pop("ordered_ties", None)
-        outputs = outputs(logits, bias, k, **keywords)
+        its_own = {n: x for n, x in keywords.items() if n not in ("ordered_ties", "ordered")}
+        outputs = outputs(logits, bias, k, **its_own)
     arrays = _named(outputs, router.TENSORS)
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
@@ -99,4 +99,6 @@ def _require(verdict: Verdict) -> Verdict:
     __tracebackhide__ = True
     if not verdict.passed:
         raise AssertionError("; ".join(verdict.problems))
+    if verdict.rows and not verdict.rows_judged:
+        raise AssertionError("no row could be judged: a NaN or inf in the inputs reaches them all")
     return verdict

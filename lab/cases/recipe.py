@@ -27,13 +27,29 @@ class Recipe:
     source: dict[str, Any]
     seed: int
     result_elements: int
+    sharp: bool = False
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def inputs(self) -> dict[str, np.ndarray]:
-        return values.draw(self.tensors, self.seed)
+        drawn = values.draw(self.tensors, self.seed)
+        if self.sharp and (sharpen := OPS[self.op].sharpen):
+            drawn |= sharpen(self.params | drawn, np.random.default_rng(self.seed))
+        return drawn
+
+    def sharpened(self) -> "Recipe":
+        """The same call with values on which every standard fault shows; see docs/verdicts.md."""
+        op, tensors = OPS[self.op], dict(self.tensors)
+        for name in op.inputs:
+            if op.sharpen is None or not isinstance(tensor := tensors[name], values.Random):
+                raise ValueError(
+                    f"case {self.name!r} has given tensors, which cannot be made sharp"
+                )
+            tensors[name] = dataclasses.replace(tensor, values=values.Normal())
+        source = self.source | {"values": "sharp"}
+        return dataclasses.replace(self, tensors=tensors, source=source, sharp=True)
 
     def write(self, store: Store) -> Case:
         """Stores the case, in place of any with its name. Runs of the same inputs stay valid."""

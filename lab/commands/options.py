@@ -16,6 +16,9 @@ StoreArgument = Annotated[
 ]
 StoreOption = Annotated[Path, typer.Option("--store", help="The store's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON list.")]
+Sharp = Annotated[
+    bool, typer.Option("--sharp", help="Draw values on which every standard fault shows.")
+]
 Backends = Annotated[
     list[str] | None,
     typer.Option(

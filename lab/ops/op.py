@@ -46,6 +46,10 @@ class Op:
     required_outputs: Callable[[Arguments], tuple[list[str], list[str]]]
     # (arguments, with gradients) -> the least FLOPs and bytes of one call
     work: Callable[[Arguments, bool], tuple[float | None, float]]
+    # As `judge`, for a backend that promises no order at all among the indices that it chooses
+    judge_unordered: Callable[[Tensors, Arguments, Tensors, bool], Verdict] | None = None
+    # (parameters and tensors, with normal inputs) -> tensors on which every standard fault shows
+    sharpen: Callable[[Arguments, np.random.Generator], Tensors] | None = None
     # As `judge`: the faults under which the reference gives these outputs
     explain: Callable[[Tensors, Arguments, Tensors, bool], Explanation] | None = None
     # (outputs, arguments, expected, whether they passed) -> where the errors lie

@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 CHUNK_ELEMENTS = 2**20
+# A fault is sure to show only if it moves a result by this many allowances, since the faulty
+# kernel's own rounding may take one of them back.
+SURE_TO_SHOW = 2.0
 
 
 @dataclass
@@ -42,7 +45,7 @@ class Verdict:
         expected: np.ndarray,
         allowance: np.ndarray,
         dtype: DTypeLike,
-        rtol: float | None = None,
+        rtol: float | np.ndarray | None = None,
     ) -> None:
         """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`.
 
@@ -69,7 +72,8 @@ class Verdict:
 
         for rows in chunks(len(got), width):
             actual, wanted = got[rows].astype(np.float64), expected[rows]
-            ratio, allowed = error_ratios(actual, wanted, limits[rows], dtype, rtol)
+            relative = rtol[rows] if isinstance(rtol, np.ndarray) else rtol
+            ratio, allowed = error_ratios(actual, wanted, limits[rows], dtype, relative)
             by_row[rows] = ratio.max(axis=1)
             judged += int((sampled[rows] & ~unspecified(wanted, allowed).all(axis=1)).sum())
             stray = (ratio > 1) & ~np.isfinite(actual)
@@ -113,7 +117,11 @@ def unspecified(wanted: np.ndarray, allowed: np.ndarray) -> np.ndarray:
 
 
 def error_ratios(
-    actual: np.ndarray, wanted: np.ndarray, limit: np.ndarray, dtype: DTypeLike, rtol: float | None
+    actual: np.ndarray,
+    wanted: np.ndarray,
+    limit: np.ndarray,
+    dtype: DTypeLike,
+    rtol: float | np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     info = ml_dtypes.finfo(dtype)
     with np.errstate(all="ignore"):

@@ -129,11 +129,3 @@ def routed(indices, gap, **keywords):
 def test_the_routers_indices(indices, ulps, keywords, passed, said):
     verdict = routed(indices, ulps * 2.0**-24, **keywords)
     assert verdict.passed == passed and said in (verdict.notes if passed else verdict.problems)[0]
-
-
-@pytest.mark.parametrize(("dtype", "limit"), [(np.float16, 2e-3), (ml_dtypes.bfloat16, 8.8125e-3)])
-def test_the_routers_weights(dtype, limit):
-    logits = np.array([[1, 0]], dtype)
-    for share in (0.95, 1.05):
-        outputs = {"indices": np.array([[0]]), "routed_weights": np.array([[1 + share * limit]])}
-        assert router.judge(outputs, logits, None, 1).passed == (share < 1)

@@ -31,10 +31,11 @@ def router(
     dtype: DTypeLike = "float16",
     bias: bool = True,
     grad: bool = False,
+    sharp: bool = False,
     seed: int = 0,
     **keywords: Any,
 ) -> Recipe:
-    """Logits are 2 × normal and the bias 0.1 × normal. `keywords` are those of `route`."""
+    """Logits are 2 × normal and the bias 0.1 × normal, unless `sharp`. `keywords` are `route`'s."""
     for argument, value, least in (("tokens", tokens, 0), ("experts", experts, 1)):
         if value < least:
             raise ValueError(f"{argument}={value} must be {least} or more")
@@ -46,11 +47,14 @@ def router(
         tensors["dout"] = Random((tokens, k), dtype, Normal())
     if grad and n_shared:
         tensors["dshared"] = Random((tokens, n_shared), dtype, Normal())
-    return from_tensors(
+    recipe = from_tensors(
         name, "router", tensors, {"k": k, "n_shared": n_shared, **keywords}, seed=seed
     )
+    return recipe.sharpened() if sharp else recipe
 
 
 def standard(tokens: int, experts: int, shared: int, k: int, name: str | None = None) -> Recipe:
     name = name or f"T{tokens}-N{experts}-shared{shared}-k{k}"
-    return router(name, tokens, experts, k, n_shared=shared, route_scale=1.5, global_scale=2.0)
+    return router(
+        name, tokens, experts, k, n_shared=shared, route_scale=1.5, global_scale=2.0, sharp=True
+    )

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from lab.ops.findings import Cause, ErrorMap, Explanation, among
 from lab.ops.op import Arguments, Tensors
 from lab.ops.router import reference as router_op
+from lab.ops.router import tolerance
 from lab.ops.router import verdict as rule
 from lab.output import cell
 from lab.verdicts.verdict import Verdict
@@ -71,7 +72,9 @@ class Router:
         """For each row, whether `indices` are its best, near-ties apart."""
         scores, ulps = self.scores()
         chosen = np.take_along_axis(scores, indices, axis=1)
-        slack = rule.NEAR_TIE_ULPS * np.take_along_axis(ulps, indices, axis=1).max(axis=1)[:, None]
+        slack = (
+            tolerance.NEAR_TIE_ULPS * np.take_along_axis(ulps, indices, axis=1).max(axis=1)[:, None]
+        )
         chosen = chosen if ordered else -np.sort(-chosen, axis=1)
         best = -np.sort(-scores, axis=1)[:, : self.k]
         return ((chosen == best) | (np.abs(chosen - best) <= slack)).all(axis=1) | np.isnan(
@@ -266,10 +269,10 @@ def _explain_weights(
         for name in names:
             # The verdict lets anything pass where the reference is NaN.
             wanted = np.where(np.isnan(parts[name]) & ~np.isnan(exact[name]), np.inf, parts[name])
-            verdict.check(name, outputs[name], wanted, np.full(len(wanted), rule.ATOL), dtype, rtol)
+            verdict.check(name, outputs[name], wanted, atol, dtype, rtol)
         return {name: verdict.ratios.get(name, np.inf) for name in names}
 
-    rtol = rule.rtol_of(dtype)
+    atol, rtol = tolerance.of_weights(right.logits, dtype)
     keywords = ("n_shared", "route_scale", "global_scale", "scoring", "renormalize")
     given = {key: getattr(right, key) for key in keywords}
     exact = router_op.route(right.logits, None, right.k, indices=indices, **given)
@@ -279,8 +282,8 @@ def _explain_weights(
         return
     for name in wrong:
         if outputs[name].shape == exact[name].shape:
-            errors = np.abs(outputs[name].astype(np.float64) - exact[name])
-            tokens, slots = np.nonzero(~(errors <= rule.ATOL + rtol * np.abs(exact[name])))
+            errors = tolerance.weight_ratios(outputs[name], exact[name], right.logits, dtype)
+            tokens, slots = np.nonzero(errors > 1)
             where = among("token", tokens, len(errors)), among("slot", slots, errors.shape[1])
             found.where.append(f"{name}: {'; '.join(where)}")
     mistakes, worst = list(weight_faults(right)), max(before.values())
@@ -317,10 +320,9 @@ def error_maps(
     maps = []
     got, chosen = outputs.get("routed_weights"), outputs.get("indices")
     if got is not None and got.shape == weights.shape and got.size:
-        allowed = rule.ATOL + rule.rtol_of(arguments["logits"].dtype) * np.abs(weights)
-        with np.errstate(all="ignore"):
-            ratios = np.abs(got.astype(np.float64) - weights) / allowed
-        ratios[np.isnan(ratios) & ~np.isnan(weights)] = np.inf
+        ratios = tolerance.weight_ratios(
+            got, weights, arguments["logits"], arguments["logits"].dtype
+        )
         maps.append(ErrorMap("routed_weights", ratios.T, "slot", "token"))
     # A run that passes may still swap near-ties, which is no error.
     if not passed and chosen is not None and chosen.shape == best.shape and (chosen != best).any():

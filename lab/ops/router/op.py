@@ -1,9 +1,11 @@
 """The router, as an op of the lab."""
 
+import functools
+
 import numpy as np
 
 from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
-from lab.ops.router import cuts, explain, reference
+from lab.ops.router import cuts, explain, reference, sharp
 from lab.ops.router import verdict as rule
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.options import ROUTER
@@ -34,10 +36,12 @@ def _check(params: Arguments, tensors: Arguments) -> Shapes:
     return shapes | dict.fromkeys(("shared_weights", "dshared"), shared)
 
 
-def _judge(outputs: Tensors, given: Arguments, expected: Tensors, ordered_ties: bool) -> Verdict:
+def _judge(
+    outputs: Tensors, given: Arguments, expected: Tensors, ordered_ties: bool, ordered: bool = True
+) -> Verdict:
     if "indices" not in outputs:
         return Verdict()
-    return rule.judge(outputs, ordered_ties=ordered_ties, **given)
+    return rule.judge(outputs, ordered_ties=ordered_ties, ordered=ordered, **given)
 
 
 def _required_outputs(given: Arguments) -> tuple[list[str], list[str]]:
@@ -58,6 +62,8 @@ OP = Op(
     check=_check,
     reference=lambda given, _: reference.route(**given),
     judge=_judge,
+    judge_unordered=functools.partial(_judge, ordered=False),
+    sharpen=sharp.sharpen,
     explain=explain.explain,
     error_maps=explain.error_maps,
     cuts=cuts.CUTS,

@@ -4,23 +4,18 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations, islice
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
+from lab.ops.router import blindness, tolerance
 from lab.ops.router import reference as router_op
+from lab.ops.router.tolerance import NEAR_TIE_ULPS
 from lab.verdicts.verdict import Verdict
 
 TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
-NEAR_TIE_ULPS = 4
-ATOL = 1e-3
 MAX_GROUP_CHOICES = 1000
 # How a row's choice can differ from the reference's, mildest first.
 NEAR_TIE, TIE_ORDER, WRONG = range(3)
-
-
-def rtol_of(dtype: DTypeLike) -> float:
-    return 2.0**-7 if dtype == ml_dtypes.bfloat16 else 1e-3
 
 
 def judge(
@@ -30,9 +25,13 @@ def judge(
     k: int,
     *,
     ordered_ties: bool = True,
+    ordered: bool = True,
     **keywords: Any,
 ) -> Verdict:
-    """`ordered_ties` says that the backend promises to give equal scores to the lower index."""
+    """`ordered_ties` says that the backend promises to give equal scores to the lower index.
+
+    Without `ordered` it promises no order at all, and each token's experts are judged as a set.
+    """
     verdict = Verdict()
     n_routed = logits.shape[1] - keywords.get("n_shared", 0)
     scores, ulps = router_op.selection_scores(
@@ -59,11 +58,15 @@ def judge(
 
     # With a NaN score, the contract promises only distinct indices in range.
     unspecified = np.isnan(scores).any(axis=1)
+    ranked = indices
+    if not ordered:
+        by_score = np.lexsort((indices, -np.take_along_axis(scores, indices, axis=1)), axis=1)
+        ranked = np.take_along_axis(indices, by_score, axis=1)
     found: dict[int, list[int]] = {}
-    for row in np.flatnonzero((indices != best).any(axis=1) & ~unspecified).tolist():
+    for row in np.flatnonzero((ranked != best).any(axis=1) & ~unspecified).tolist():
         kind = min(
             (
-                _classify(indices[row], scores[row], ulps[row], eligible)
+                _classify(ranked[row], scores[row], ulps[row], eligible)
                 for eligible in _eligible_sets(indices[row], scores[row], ulps[row], *groups)
             ),
             default=WRONG,
@@ -71,23 +74,35 @@ def judge(
         found.setdefault(kind, []).append(row)
     for kind, rows in found.items():
         what = ("near-ties swapped", "equal scores in another order", "indices are wrong")[kind]
-        fails = kind == WRONG or (kind == TIE_ORDER and ordered_ties)
+        fails = kind == WRONG or (kind == TIE_ORDER and ordered_ties and ordered)
         (verdict.problems if fails else verdict.notes).append(
             f"{what} in {len(rows)} of {len(best)} rows: row {rows[0]} is "
             f"{indices[rows[0]].tolist()}, not {best[rows[0]].tolist()}"
         )
 
     expected = router_op.route(logits, bias, k, indices=indices, **keywords)
-    rtol = rtol_of(logits.dtype)
+    flat, flat_rtol = Verdict(), tolerance.flat_rtol(logits.dtype)
+    atol, rtol = tolerance.of_weights(logits, logits.dtype)
     for name in ("routed_weights", "shared_weights", "dlogits"):
         if name in outputs and name not in expected:
             verdict.problems.append(f"the reference has no {name}: it needs drouted_weights")
         elif name in outputs:
-            atol = np.full(len(best), ATOL)
+            got, wanted = outputs[name], np.where(unspecified[:, None], np.nan, expected[name])
             if name == "dlogits":
-                atol = rtol * expected["size.dlogits"] + 2.0**-24
-            wanted = np.where(unspecified[:, None], np.nan, expected[name])
-            verdict.check(name, outputs[name], wanted, atol, logits.dtype, rtol)
+                # Its terms cancel, so its error follows their size and not its own.
+                room = np.minimum(2 * rtol, flat_rtol)
+                cancelled = room[:, 0] * expected["size.dlogits"] + atol
+                verdict.check(name, got, wanted, cancelled, logits.dtype, room)
+            else:
+                verdict.check(name, got, wanted, atol, logits.dtype, rtol)
+                flat_atol = np.full(len(best), tolerance.FLAT_ATOL)
+                flat.check(name, got, wanted, flat_atol, logits.dtype, flat_rtol)
+                verdict.flat_rule = flat.passed
+    if "routed_weights" not in outputs:
+        verdict.rows, verdict.rows_judged = len(best), int((~unspecified).sum())
+    if verdict.passed:
+        given = {"logits": logits, "bias": bias, "k": k, **keywords}
+        verdict.blind_to = blindness.blind_to(given, ordered)
     return verdict
 
 

@@ -1,0 +1,83 @@
+"""Which tokens of a router case would show each standard fault."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lab.ops.op import Arguments
+from lab.ops.router import reference, tolerance
+from lab.verdicts.verdict import SURE_TO_SHOW
+from npu_runner.core.options import ROUTER
+
+
+def blind_to(arguments: Arguments, ordered: bool = True) -> list[str]:
+    """The standard faults of which some form would show on no token."""
+    shown = Probe(arguments, ordered).standard_faults()
+    return list(dict.fromkeys(name for name, tokens in shown if not tokens.any()))
+
+
+class Probe:
+    """The right choice and weights of a call, to hold a faulty router's against."""
+
+    def __init__(self, arguments: Arguments, ordered: bool = True) -> None:
+        given = {**ROUTER.defaults, **arguments}
+        self.logits, self.bias, self.k = given["logits"], given.get("bias"), given["k"]
+        self.scoring, self.renormalize = given["scoring"], given["renormalize"]
+        self.groups, self.ordered = (given["n_groups"], given["top_groups"]), ordered
+        self.scale = given["route_scale"] * float(np.reshape(given["global_scale"], ()))
+        self.experts = self.logits.shape[1] - given["n_shared"]
+        self.routed = self.logits[:, : self.experts].astype(np.float64)
+        self.scores, self.ulps = reference.selection_scores(self.routed, self.bias, self.scoring)
+        self.best = self.choice(self.scores)
+
+    def choice(self, scores: np.ndarray) -> np.ndarray:
+        return reference.choose(scores, self.k, *self.groups)
+
+    def shows_choice(self, chosen: np.ndarray) -> np.ndarray:
+        """For each token, whether these experts are wrong by more than a near-tie."""
+        got, wanted = (np.take_along_axis(self.scores, x, 1) for x in (chosen, self.best))
+        if not self.ordered:
+            got, wanted = np.sort(got, axis=1), np.sort(wanted, axis=1)
+        slack = SURE_TO_SHOW * tolerance.NEAR_TIE_ULPS * self.ulps.max(axis=1, keepdims=True)
+        return (np.abs(got - wanted) > slack).any(axis=1)
+
+    def standard_faults(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each form of each fault that this call's options allow, and the tokens that show it."""
+        with np.errstate(all="ignore"):
+            return iter([*self._of_choice(), *self._of_weights()])
+
+    def _of_choice(self) -> Iterator[tuple[str, np.ndarray]]:
+        (n_groups, top_groups), tokens = self.groups, len(self.scores)
+        if self.experts == 1 or (self.k == self.experts and not self.ordered):
+            return
+        if self.bias is not None:
+            for logits in (self.routed, self.routed + self.bias):  # ignored, or added too early
+                gates = reference.selection_scores(logits, None, self.scoring)[0]
+                yield "bias", self.shows_choice(self.choice(gates))
+        if top_groups < n_groups < self.experts:
+            yield "groups", self.shows_choice(reference.choose(self.scores, self.k, 1, 1))
+            # Scored by their best expert, and not by their best two.
+            grouped = self.scores.reshape(tokens, n_groups, self.experts // n_groups)
+            ranks = np.argsort(np.argsort(-grouped.max(axis=2), axis=1), axis=1)
+            kept = np.where((ranks < top_groups)[..., None], grouped, -np.inf)
+            chosen = reference.choose(kept.reshape(self.scores.shape), self.k, 1, 1)
+            yield "groups", self.shows_choice(chosen)
+
+    def _of_weights(self) -> Iterator[tuple[str, np.ndarray]]:
+        gates = reference.selection_scores(self.logits, None, self.scoring)[0]
+        routed, shared = np.take_along_axis(gates, self.best, 1), gates[:, self.experts :]
+
+        def weights(routed: np.ndarray, summed: int | None = None) -> np.ndarray:
+            both = np.concatenate([routed, shared], axis=1)
+            total = both[:, :summed].sum(axis=1, keepdims=True) if self.renormalize else 1.0
+            return self.scale * both / total
+
+        def shows(got: np.ndarray) -> np.ndarray:
+            ratios = tolerance.weight_ratios(got, weights(routed), self.logits, self.logits.dtype)
+            return (ratios > SURE_TO_SHOW).any(axis=1)
+
+        alone = self.renormalize and self.k + shared.shape[1] == 1  # its weight is always 1
+        if self.bias is not None and not alone:
+            yield "bias", shows(weights(routed + np.asarray(self.bias)[self.best]))
+        if shared.shape[1] and self.renormalize:
+            yield "shared-experts", shows(weights(routed, summed=self.k))
