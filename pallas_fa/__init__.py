@@ -3,16 +3,20 @@
 from pallas_fa import ascend
 from pallas_fa.attention.api import flash_attention, plan_attention
 from pallas_fa.attention.drop_in import dot_product_attention
+from pallas_fa.attention.latent import latent_attention
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.attention.parallel.context import context_parallel_attention, zigzag_order
+from pallas_fa.attention.transforms import checkpoint_policy
 from pallas_fa.router.api import route
 from pallas_fa.topk.api import top_k
 
 __all__ = [
     "ascend",
+    "checkpoint_policy",
     "context_parallel_attention",
     "dot_product_attention",
     "flash_attention",
+    "latent_attention",
     "merge_attention",
     "plan_attention",
     "route",

@@ -1,13 +1,12 @@
 """Conventions that all of Ascend's calls share, and errors that use Ascend's argument names."""
 
-import contextlib
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_fa.attention.arguments import renamed as renamed
 from pallas_fa.attention.lengths import as_array, is_int
 from pallas_fa.attention.problem import Array
 
@@ -59,14 +58,3 @@ def keep_mask(name: str, hidden: object) -> Array:
 def ascend_lse(lse: jax.Array | None) -> jax.Array:
     """Ascend marks a row with no key by +inf, and an LSE that was not asked for by no elements."""
     return jnp.zeros(0, jnp.float32) if lse is None else jnp.where(lse == -jnp.inf, jnp.inf, lse)
-
-
-@contextlib.contextmanager
-def renamed(**names: str) -> Iterator[None]:
-    """Rewrites the library's errors so that they name the arguments that the caller wrote."""
-    try:
-        yield
-    except ValueError as error:
-        pattern = rf"(?<![\w'])({'|'.join(names)})(?==|\[| has | is | was )"
-        error.args = (re.sub(pattern, lambda match: names[match[1]], str(error)),)
-        raise

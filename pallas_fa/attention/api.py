@@ -14,7 +14,7 @@ from pallas_fa import backends, sharding
 from pallas_fa.attention.arguments import Extras, check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
 from pallas_fa.attention.problem import Sequences, Spec
-from pallas_fa.attention.transforms import BACKENDS, Call, attend
+from pallas_fa.attention.transforms import BACKENDS, Call, attend, unsupported
 from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
@@ -36,6 +36,15 @@ def flash_attention(
     mask: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
+    bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    dropout_mask: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    tree_mask: ArrayLike | None = None,
     layout: str = "BSND",
     layout_kv: str | None = None,
     layout_out: str | None = None,
@@ -56,11 +65,13 @@ def flash_attention(
 
     Query head h uses KV head h // (Nq // Nkv). Query i of a sequence with Lq queries and Lkv
     keys sits at key p = i + Lkv - Lq, so masks align bottom-right. All given masks apply together.
+    A score is softcap(scale * q.k) + bias - slope * |p - j|, and the masks come after that.
     A row with no key, and a padding row, gives output 0 and gradient 0. What lies past a length
     or in an unused page, NaN included, never reaches a result.
 
     Args:
-      q, k, v: float16, bfloat16 or (on "xla") float32. Head dims go up to 256; v's may differ.
+      q, k, v: float16, bfloat16 or (on "xla") float32. Head dims go up to 256, and on "xla"
+        beyond; v's may differ. k and v may instead be int8 or float8_e4m3fn.
       scale: any finite number; None is 1/sqrt(D).
       causal: keep keys j <= p.
       window: (left, right) keeps p - left <= j <= p + right; a side of None is unbounded.
@@ -69,6 +80,18 @@ def flash_attention(
       mask: bool, True = attend, broadcast to (B, Nq, Sq, Skv). Not for TND.
       sinks: float32[Nq]; adds exp(sinks[h]) to the softmax denominator.
       softcap: scores become softcap * tanh(scores / softcap).
+      bias: float32 or q's dtype, broadcast like `mask`; -inf hides a key. It has a gradient.
+      alibi_slopes: float32[Nq] or [B, Nq]. No gradient.
+      segment_ids: int32[B, S], or a pair for queries and keys. A query sees the keys of its own
+        id, and a negative id is padding. Not for TND.
+      dropout_rate: the share of the normalised weights that is dropped; the rest are divided by
+        1 - rate. The LSE is from before the drop. It needs one of the next two.
+      dropout_key: a JAX key. It drops the same weights on every backend and mesh.
+      dropout_mask: bool, True = keep, broadcast like `mask`.
+      k_scale, v_scale: for 8-bit k and v, real = stored * scale. float32, broadcast to the stored
+        shape: a scalar, or one a head, a head and channel, or a token and head. No gradients.
+      tree_mask: bool[B, M, M], with M >= Lq. Among a sequence's last Lq keys, query i sees key j
+        only where tree_mask[b, i, j].
       layout: q's: "BSND", "BNSD" or "TND", in any case.
       layout_kv: k's and v's, by default q's. Also paged: "PA_ND" = "PA_BBND", "PA_BNBD", "PA_NZ"
         and "PA_NZ_TOKENS", which need `block_table` and `seqused_kv`.
@@ -76,7 +99,7 @@ def flash_attention(
       cu_seqlens_q, cu_seqlens_kv: int32[B + 1], running totals from 0, for a TND side.
       seqused_q, seqused_kv: int32[B], the real lengths, in any layout.
       max_seqlen_q, max_seqlen_kv: static upper bounds on the lengths, which only help speed.
-      block_table: int32[B, max_blocks]; entries that no length reaches may hold anything.
+      block_table: int32[B, max_blocks]; entries that no query sees may hold anything.
       plan: from `plan_attention`, for the same shapes, masks and lengths.
       return_lse: also return the natural log of the softmax denominator, float32 (B, Nq, Sq), or
         (Nq, T) for TND. It is -inf for padding, and for a row with neither key nor sink.
@@ -92,10 +115,13 @@ def flash_attention(
       ValueError: for a bad argument. Concrete lengths and tables are checked; traced ones are
         clamped, so that nothing is read or written out of bounds.
     """
-    given = dict(locals())  # so that no argument can be left out here
-    del given["plan"], given["backend"], given["interpret"]
+    return run_attention("flash_attention", **locals())  # so that no argument can be left out
+
+
+def run_attention(op: str, plan: Plan | None, backend: str, interpret: bool, **given: Any) -> Any:
     spec, extras = check_arguments(**given)
-    for name, array in given.items():
+    q, k, v = (given[name] for name in "qkv")
+    for name, array in (given | extras.arrays).items():
         if isinstance(array, jax.ShapeDtypeStruct):
             raise ValueError(f"{name}={array} must be an array with values; or use jax.eval_shape")
     if plan is not None:
@@ -103,7 +129,7 @@ def flash_attention(
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
         _check_planned_lengths(plan, spec, extras.lengths)
-    call, q = choose_backend("flash_attention", spec, extras, backend, interpret, q)
+    call, q = choose_backend(op, spec, extras, backend, interpret, q)
     out, lse = attend(call, (q, k, v), extras, None if call.backend == "xla" else plan)
     return (out, lse) if spec.return_lse else out
 
@@ -130,15 +156,8 @@ def choose_backend(
     op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: ArrayLike
 ) -> tuple[Call, jax.Array]:
     """The call, and q tied to the error that a missing device raises."""
-
-    def unsupported(name: str) -> str | None:
-        if spec.dtype.name == "float32" and name != "xla":
-            return "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
-        taken = backends.load(BACKENDS, name).OPTIONS
-        lacking = [option for option in (*spec.options, *extras.arrays) if option not in taken]
-        return f"it does not take {', '.join(lacking)}" if lacking else None
-
-    backend = backends.choose(op, BACKENDS, backend, interpret, unsupported)
+    obstacle = functools.partial(unsupported, spec, extras)
+    backend = backends.choose(op, BACKENDS, backend, interpret, obstacle)
     q = backends.require_device(backend, interpret, q)
     if not (spec.batch and spec.max_q and spec.max_kv):
         backend = "xla"  # there is no score to compute, so no kernel to launch

@@ -1,27 +1,32 @@
 """Checks the arguments of an attention call and reduces them to its description."""
 
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_fa.attention import layouts
+from pallas_fa.attention import layouts, operands
 from pallas_fa.attention.lengths import (
     FullLengths,
     GivenLengths,
     Lengths,
-    as_array,
     as_ints,
     check_block_table,
     check_lengths,
+    check_side,
     is_int,
+    known,
 )
-from pallas_fa.attention.problem import PAGED_LAYOUTS, Array, Ints, Operands, Shaped, Spec
+from pallas_fa.attention.problem import PAGED_LAYOUTS, Ints, Operands, Shaped, Spec
 
 DTYPES = ("float16", "bfloat16", "float32")
-MAX_HEAD_DIM = 256
+QUANTISED_DTYPES = ("int8", "float8_e4m3fn")
+MAX_HEAD_DIM = 256  # of the Pallas kernels, outside latent attention
 PAGE_SIZES = range(16, 1024 + 1, 16)
 MAX_WINDOW_SIDE = 2**30
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -41,7 +46,7 @@ class Extras(NamedTuple):
 def describe(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Spec, Operands]:
     """What a backend sees of `flash_attention(q, k, v, **keywords)`.
 
-    q, k, v, block_table, mask and sinks may be ShapeDtypeStructs. The sequences are NumPy arrays
+    Any array but the lengths may be a ShapeDtypeStruct. The sequences are NumPy arrays
     exactly when no length, offset or prefix was given as an array.
     """
     spec, extras = check_arguments(q, k, v, **keywords)
@@ -61,6 +66,18 @@ def check_arguments(
     mask: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
+    bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    dropout_mask: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    tree_mask: ArrayLike | None = None,
+    q_rope: Any = None,
+    k_rope: Any = None,
+    k_rope_scale: ArrayLike | None = None,
     layout: str = "BSND",
     layout_kv: str | None = None,
     layout_out: str | None = None,
@@ -75,14 +92,12 @@ def check_arguments(
     deterministic: bool = False,
 ) -> tuple[Spec, Extras]:
     layout_q, layout_kv, layout_out = _layouts(layout, layout_kv, layout_out)
-    _check_tensor("q", q, "layout", layout_q)
-    for name, tensor in (("k", k), ("v", v)):
-        _check_tensor(name, tensor, "layout_kv", layout_kv)
-        if tensor.dtype != q.dtype:
-            raise ValueError(f"{name} has dtype {tensor.dtype}; it must be {q.dtype}, like q")
+    _check_tensor("q", q, "layout", layout_q, DTYPES)
+    _check_tensor("k", k, "layout_kv", layout_kv, (q.dtype.name, *QUANTISED_DTYPES))
+    _check_tensor("v", v, "layout_kv", layout_kv, (k.dtype.name,))
     batch, extent_q, heads_q, head_dim = layouts.logical_shape(layout_q, q.shape)
     if layout_kv.startswith("PA_NZ"):
-        layout_kv = layouts.nz_variant(layout_kv, head_dim, k.shape, v.shape)
+        layout_kv = layouts.nz_variant(layout_kv, head_dim, k, v)
     outer_kv, extent_kv, heads_kv, head_dim_v = _key_shape(layout_kv, heads_q, head_dim, k, v)
 
     values = (cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv, q_offset, prefix)
@@ -122,19 +137,94 @@ def check_arguments(
         softcap=_softcap(softcap),
         return_lse=flag("return_lse", return_lse),
         deterministic=flag("deterministic", deterministic),
+        dropout_rate=_dropout_rate(dropout_rate, dropout_key, dropout_mask),
+        kv_dtype=None if k.dtype == q.dtype else np.dtype(k.dtype),
     )
     if prefix is not None and not spec.causal:
         raise ValueError(f"prefix={prefix!r} needs causal=True: it widens the causal mask")
     check_lengths(spec, given)
-    if page_size is not None:
-        check_block_table(table, given.seqused_kv, outer_kv, page_size)
+    check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q)
+    check_side("kv", extent_kv, spec.max_kv, cu_seqlens_kv, seqused_kv)
+
+    arrays = {} if table is None else {"block_table": table}
+    for name, check, value in (
+        ("mask", operands.mask, mask),
+        ("sinks", operands.sinks, sinks),
+        ("bias", operands.bias, bias),
+        ("alibi_slopes", operands.alibi_slopes, alibi_slopes),
+        ("dropout_seeds", operands.dropout_seeds, dropout_key if spec.dropout_rate else None),
+        ("dropout_mask", operands.dropout_mask, dropout_mask),
+        ("tree_mask", operands.tree_mask, tree_mask),
+    ):
+        if value is not None:
+            arrays[name] = check(spec, value)
+    if segment_ids is not None:
+        arrays["q_segment_ids"], arrays["kv_segment_ids"] = operands.segment_ids(spec, segment_ids)
+    if q_rope is not None or k_rope is not None or k_rope_scale is not None:
+        spec = dataclasses.replace(spec, rope_dim=_rope_dim(spec, q, k, q_rope, k_rope))
+        arrays |= {"q_rope": q_rope, "k_rope": k_rope}
+    scales = {
+        "k_scale": (k_scale, k),
+        "v_scale": (v_scale, v),
+        "k_rope_scale": (k_rope_scale, k_rope),
+    }
+    for name, (value, stored) in scales.items():
+        if value is not None:
+            arrays[name] = operands.scale(name, value, stored, layout_kv)
+    if bias is not None:
+        spec = dataclasses.replace(
+            spec, bias_shape=arrays["bias"].shape, bias_dtype=arrays["bias"].dtype
+        )
+    if tree_mask is not None:
+        spec = dataclasses.replace(spec, max_q=min(spec.max_q, arrays["tree_mask"].shape[-1]))
+        check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q, "tree_mask has size M")
+    check_block_table(spec, block_table, outer_kv, given, _key_masks(arrays))
 
     lengths: Lengths = given
     if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
         offset, shared = (int(x) if is_int(x) else None for x in values[4:])
         lengths = FullLengths(offset, shared or 0)
-    arrays = {"block_table": table, "mask": _mask(spec, mask), "sinks": _sinks(spec, sinks)}
-    return spec, Extras(lengths, {name: x for name, x in arrays.items() if x is not None})
+    return spec, Extras(lengths, arrays)
+
+
+def _key_masks(arrays: dict[str, Any]) -> Iterator[np.ndarray | None]:
+    """False where an operand hides a key, or None for one whose values are not known."""
+    for name, hidden_from in (("mask", False), ("bias", -np.inf), ("kv_segment_ids", -1)):
+        if name in arrays:
+            yield None if (x := known(arrays[name])) is None else ~(x <= hidden_from)
+
+
+def _rope_dim(spec: Spec, q: Shaped, k: Shaped, q_rope: Shaped, k_rope: Shaped) -> int:
+    _check_tensor("q_rope", q_rope, "layout", spec.layout_q, (q.dtype.name,))
+    _check_tensor("k_rope", k_rope, "layout_kv", spec.layout_kv, (q.dtype.name, *QUANTISED_DTYPES))
+    if spec.heads_kv != 1:
+        raise ValueError(f"k has {spec.heads_kv} heads (shape {k.shape}); a latent cache has one")
+    if q_rope.shape[:-1] != q.shape[:-1] or not q_rope.shape[-1]:
+        raise ValueError(
+            f"q_rope has shape {q_rope.shape}; it must match q's, {q.shape}, on every axis but "
+            "the head dim"
+        )
+    keys, rope = (layouts.logical_shape(spec.layout_kv, x.shape) for x in (k, k_rope))
+    tiled = not spec.layout_kv.startswith("PA_NZ") or layouts.has_nz_tiles(k_rope)
+    if rope != (*keys[:3], q_rope.shape[-1]) or not tiled:
+        raise ValueError(
+            f"k_rope has shape {k_rope.shape}; as {spec.layout_kv} it must match the latent "
+            f"cache's, {k.shape}, but for q_rope's head dim, {q_rope.shape[-1]}"
+        )
+    return rope[3]
+
+
+def _dropout_rate(rate: object, key: object, mask: object) -> float:
+    rate = _static("dropout_rate", rate)
+    if not (is_int(rate) or isinstance(rate, float)) or not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate={rate!r} must be a number from 0 to below 1")
+    if rate and (key is None) == (mask is None):
+        raise ValueError(f"dropout_rate={rate} needs exactly one of dropout_key and dropout_mask")
+    if mask is not None and not rate:
+        raise ValueError(
+            "dropout_mask was given with dropout_rate=0; give the rate it was drawn at"
+        )
+    return float(rate)
 
 
 def _layouts(layout: str, layout_kv: str | None, layout_out: str | None) -> tuple[str, str, str]:
@@ -153,7 +243,9 @@ def _layouts(layout: str, layout_kv: str | None, layout_out: str | None) -> tupl
     return q, kv, out
 
 
-def _check_tensor(name: str, tensor: object, argument: str, layout: str) -> None:
+def _check_tensor(
+    name: str, tensor: object, argument: str, layout: str, dtypes: tuple[str, ...]
+) -> None:
     if not isinstance(tensor, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         raise ValueError(f"{name} is a {type(tensor).__name__}; it must be a JAX or NumPy array")
     axes = layouts.AXES[layout]
@@ -162,8 +254,18 @@ def _check_tensor(name: str, tensor: object, argument: str, layout: str) -> None
             f"{name} has shape {tensor.shape}; with {argument}={layout!r} it must have "
             f"{len(axes)} axes, ({', '.join(axes)})"
         )
-    if tensor.dtype.name not in DTYPES:
-        raise ValueError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(DTYPES)}")
+    if tensor.dtype.name not in dtypes:
+        allowed = (
+            f"one of {', '.join(dtypes)}"
+            if dtypes[1:]
+            else f"{dtypes[0]}, like {'q' if name[0] == 'q' else 'k'}"
+        )
+        raise ValueError(f"{name} has dtype {tensor.dtype}; it must be {allowed}")
+    if any(jax.export.is_symbolic_dim(size) for size in tensor.shape):
+        raise ValueError(
+            f"{name} has the symbolic shape {tensor.shape}; tiles are chosen from the sizes, so "
+            "export one function for each shape, and vary the lengths with seqused_q and seqused_kv"
+        )
 
 
 def _key_shape(
@@ -178,8 +280,8 @@ def _key_shape(
             f"v has shape {v.shape}; it must match k's, {k.shape}, on every axis but the head dim"
         )
     for name, size in (("q", head_dim), ("v", values[3])):
-        if not 1 <= size <= MAX_HEAD_DIM:
-            raise ValueError(f"{name} has head dim {size}; it must be from 1 to {MAX_HEAD_DIM}")
+        if not size:
+            raise ValueError(f"{name} has head dim 0; it must be 1 or more")
     if not heads_q or not keys[2] or heads_q % keys[2]:
         raise ValueError(
             f"q has {heads_q} heads and k has {keys[2]} (shape {k.shape} as {layout}); "
@@ -284,35 +386,12 @@ def _window(window: object) -> tuple[int | None, int | None]:
     return left, right
 
 
-def _mask(spec: Spec, mask: object) -> Shaped | None:
-    if mask is None:
-        return None
-    if spec.layout_q == "TND":
-        raise ValueError("mask was given with layout='TND'; a dense mask needs BSND or BNSD")
-    mask = as_array("mask", mask)
-    if mask.dtype != np.bool_:
-        raise ValueError(f"mask has dtype {mask.dtype}; it must be bool, with True = attend")
-    full = (spec.batch, spec.heads_q, spec.extent_q, spec.extent_kv)
-    shape = (1,) * (len(full) - len(mask.shape)) + tuple(mask.shape)
-    if len(shape) > len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
-        raise ValueError(
-            f"mask has shape {mask.shape}; it must broadcast to (B, Nq, Sq, Skv) = {full}"
-        )
-    if isinstance(mask, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(shape, mask.dtype)
-    return mask.reshape(shape)
-
-
-def _sinks(spec: Spec, sinks: object) -> Array | None:
-    if sinks is None:
-        return None
-    sinks = as_array("sinks", sinks)
-    if sinks.dtype == np.float64:  # what NumPy and Python lists give by default
-        sinks = sinks.astype(jnp.float32)
-    if sinks.dtype != np.float32:
-        raise ValueError(f"sinks has dtype {sinks.dtype}; it must be float32")
-    if sinks.shape != (spec.heads_q,):
-        raise ValueError(
-            f"sinks has shape {sinks.shape}; it must be ({spec.heads_q},), one for each query head"
-        )
-    return sinks
+@contextlib.contextmanager
+def renamed(**names: str) -> Iterator[None]:
+    """Rewrites the library's errors so that they name the arguments that the caller wrote."""
+    try:
+        yield
+    except ValueError as error:
+        pattern = rf"(?<![\w'])({'|'.join(names)})(?==|\[| has | is | was )"
+        error.args = (re.sub(pattern, lambda match: names[match[1]], str(error)),)
+        raise

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention.problem import PADDED_LAYOUTS, PAGED_LAYOUTS, Spec
+from pallas_fa.attention.problem import PADDED_LAYOUTS, PAGED_LAYOUTS, Shaped, Spec
 
 QUERY_LAYOUTS = (*PADDED_LAYOUTS, "TND")
 KEY_LAYOUTS = (*QUERY_LAYOUTS, *PAGED_LAYOUTS)
-NZ_TILE = 16  # the innermost axis of both NZ layouts
+NZ_TILE = 16  # the innermost axis of both NZ layouts; for 8-bit values it may also be 32
 
 AXES = {
     "BSND": ("B", "S", "N", "D"),
@@ -17,6 +17,16 @@ AXES = {
     "PA_BNBD": ("blocks", "N", "block_size", "D"),
     "PA_NZ": ("blocks", "N", "D/16", "block_size", "16"),
     "PA_NZ_TOKENS": ("blocks", "N", "block_size/16", "D", "16"),
+}
+_OPERAND_ROLES = {
+    **dict.fromkeys(("mask", "bias", "dropout_mask"), "bhqk"),
+    "block_table": "b.",
+    "sinks": "h",
+    "alibi_slopes": "bh",
+    "q_segment_ids": "bq",
+    "kv_segment_ids": "bk",
+    "dropout_seeds": "bh.",
+    "tree_mask": "b..",
 }
 
 
@@ -39,22 +49,37 @@ def logical_shape(layout: str, shape: tuple[int, ...]) -> tuple[int, int, int, i
         case "BNSD" | "PA_BNBD":
             return shape[0], shape[2], shape[1], shape[3]
         case "PA_NZ":
-            return shape[0], shape[3], shape[1], shape[2] * NZ_TILE
+            return shape[0], shape[3], shape[1], shape[2] * shape[4]
         case _:
-            return shape[0], shape[2] * NZ_TILE, shape[1], shape[3]
+            return shape[0], shape[2] * shape[4], shape[1], shape[3]
 
 
-def nz_variant(layout: str, head_dim: int, k: tuple[int, ...], v: tuple[int, ...]) -> str:
+def axis_roles(layout: str) -> str:
+    """A letter for each axis: B (sequence or page), S (token), N (head) or D (channel)."""
+    nz = {"PA_NZ": "BNDSD", "PA_NZ_TOKENS": "BNSDS"}
+    return {"TND": "SND", "PA_BBND": "BSND", "PA_BNBD": "BNSD", **nz}.get(layout, layout)
+
+
+def scale_layout(layout_kv: str) -> str:
+    """The layout of a scale that varies by token."""
+    return "PA_BNBD" if layout_kv.startswith("PA_NZ") else layout_kv
+
+
+def has_nz_tiles(x: Shaped) -> bool:
+    return x.shape[-1] in (NZ_TILE, 2 * NZ_TILE if x.dtype.itemsize == 1 else NZ_TILE)
+
+
+def nz_variant(layout: str, head_dim: int, k: Shaped, v: Shaped) -> str:
     """Ascend's name PA_NZ covers both NZ layouts. It means our PA_NZ wherever that fits."""
     variants = ("PA_NZ", "PA_NZ_TOKENS") if layout == "PA_NZ" else (layout,)
     for variant in variants:
-        keys, values = logical_shape(variant, k), logical_shape(variant, v)
-        if k[-1] == v[-1] == NZ_TILE and keys == (*values[:3], head_dim):
+        keys, values = logical_shape(variant, k.shape), logical_shape(variant, v.shape)
+        if has_nz_tiles(k) and has_nz_tiles(v) and keys == (*values[:3], head_dim):
             return variant
     shapes = " or ".join(f"({', '.join(AXES[variant])})" for variant in variants)
     raise ValueError(
-        f"k has shape {k} and v has shape {v}; with layout_kv={layout!r} and q's head dim "
-        f"D={head_dim} they must be {shapes}"
+        f"k has shape {k.shape} and v has shape {v.shape}; with layout_kv={layout!r} and q's "
+        f"head dim D={head_dim} they must be {shapes}"
     )
 
 
@@ -81,7 +106,7 @@ def nz_to_bnbd(layout: str, cache: jax.Array) -> jax.Array:
 
 
 def locate(
-    layout: str, head_dim: int, outer: jax.Array, head: jax.Array, token: jax.Array
+    layout: str, shape: tuple[int, ...], outer: jax.Array, head: jax.Array, token: jax.Array
 ) -> tuple[jax.Array, ...]:
     """The index of the vectors at (sequence or page, head, token), which broadcast together.
 
@@ -96,5 +121,25 @@ def locate(
             return outer, head, token
     outer, head, token = outer[..., None], head[..., None], token[..., None]
     if layout == "PA_NZ":
-        return outer, head, jnp.arange(head_dim // NZ_TILE), token
-    return outer, head, token // NZ_TILE, jnp.arange(head_dim), token % NZ_TILE
+        return outer, head, jnp.arange(shape[2]), token
+    return outer, head, token // shape[4], jnp.arange(shape[3]), token % shape[4]
+
+
+def operand_roles(spec: Spec, name: str, ndim: int) -> str:
+    """What an operand's axes follow, unless their size is 1. vmap and sharding go by this.
+
+    b is the batch, h the query heads, H the KV heads, q and k their tokens, and "." nothing.
+    """
+    if name == "q_rope":
+        return tensor_roles(spec.layout_q, "hq")
+    if name == "k_rope":
+        return tensor_roles(spec.layout_kv, "Hk")
+    if name.endswith("_scale"):
+        return "H." if ndim == 2 else tensor_roles(scale_layout(spec.layout_kv), "Hk")
+    return _OPERAND_ROLES[name]
+
+
+def tensor_roles(layout: str, head_and_token: str) -> str:
+    """A cache's pages follow nothing, since any sequence may name any page."""
+    roles = dict(zip("BNS", "b" + head_and_token, strict=True))
+    return "".join(roles.get(axis, ".") for axis in AXES[layout])

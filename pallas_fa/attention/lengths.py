@@ -1,6 +1,7 @@
 """The arguments that say where sequences lie: checked when concrete, clamped when traced."""
 
 import dataclasses
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Array, Int, Ints, Sequences, Spec
 
 MAX_OFFSET = 2**29
@@ -79,12 +81,12 @@ def as_array(argument: str, value: Any) -> Array:
         raise ValueError(f"{argument}={value!r} must be an array") from error
 
 
-def as_ints(argument: str, value: object) -> Any:
-    """An int32 array, or None. Wider values saturate instead of wrapping."""
+def as_ints(argument: str, value: object, saturate: bool = True) -> Any:
+    """An int32 array, or None. Wider values saturate, or else are refused if they are known."""
     if value is None:
         return None
     if is_int(value):
-        value = min(max(int(value), _INT32.min), _INT32.max)
+        value = min(max(int(value), -(2**63)), 2**63 - 1)
     array = as_array(argument, value)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{argument} has dtype {array.dtype}; it must be int32")
@@ -93,8 +95,11 @@ def as_ints(argument: str, value: object) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(array.shape, np.int32)
     if (values := known(array)) is not None:
+        if not saturate:
+            wide = (values < _INT32.min) | (values > _INT32.max)
+            _refuse_first(argument, values, wide, "must fit in int32")
         return np.asarray(np.clip(values.astype(np.float64), _INT32.min, _INT32.max), np.int32)
-    if array.size:
+    if array.size and saturate:
         own = jnp.iinfo(array.dtype)
         array = jnp.clip(array, max(own.min, _INT32.min), min(own.max, _INT32.max))
     return array.astype(np.int32)
@@ -116,11 +121,19 @@ def _refuse_first(argument: str, values: np.ndarray, bad: np.ndarray, rule: str)
         raise ValueError(f"{argument}{where}={values[index]} {rule}")
 
 
-def _check_side(
-    side: str, extent: int, longest: int, cu_seqlens: Ints | None, seqused: Ints | None
+def _stated(value: object) -> np.ndarray | None:
+    """The values as the caller wrote them, however wide, if they are known."""
+    return None if value is None else known(as_array("", value))
+
+
+def check_side(
+    side: str, extent: int, longest: int, cu_seqlens: object, seqused: object, bound: str = ""
 ) -> None:
-    """The values that place one side's sequences, `side` being "q" or "kv"."""
-    bounds, used = known(cu_seqlens), known(seqused)
+    """The values that place one side's sequences, `side` being "q" or "kv".
+
+    `bound` names the argument that `longest` comes from, if that is not max_seqlen.
+    """
+    bounds, used = _stated(cu_seqlens), _stated(seqused)
     room: int | np.ndarray = extent
     if bounds is not None:
         name = f"cu_seqlens_{side}"
@@ -141,9 +154,8 @@ def _check_side(
     else:
         return
     if actual.size and actual.max() > longest:
-        raise ValueError(
-            f"max_seqlen_{side}={longest} must be at least {actual.max()}, the longest sequence"
-        )
+        bound = bound or f"max_seqlen_{side}"
+        raise ValueError(f"{bound}={longest} must be at least {actual.max()}, the longest sequence")
 
 
 def check_lengths(spec: Spec, given: GivenLengths) -> None:
@@ -159,18 +171,28 @@ def check_lengths(spec: Spec, given: GivenLengths) -> None:
                 f"{argument} has shape {array.shape}; for a batch of {spec.batch} it must be "
                 f"{'an int or ' if scalar_allowed else ''}({size},)"
             )
-    _check_side("q", spec.extent_q, spec.max_q, given.cu_seqlens_q, given.seqused_q)
-    _check_side("kv", spec.extent_kv, spec.max_kv, given.cu_seqlens_kv, given.seqused_kv)
     if (prefix := known(given.prefix)) is not None:
         _refuse_first("prefix", prefix, prefix < 0, "must be 0 or more")
 
 
 def check_block_table(
-    block_table: Ints, seqused_kv: Ints | None, pages: int, page_size: int
+    spec: Spec, table: object, pages: int, given: GivenLengths, masks: Iterable[object]
 ) -> None:
-    """Entries that a length reaches must name a page. The others may hold anything."""
-    table, used = known(block_table), known(seqused_kv)
-    if table is not None and used is not None:
-        reached = np.arange(table.shape[1]) * page_size < used[:, None]
-        rule = f"must be from 0 to {pages - 1}: k and v hold {pages} blocks"
-        _refuse_first("block_table", table, reached & ((table < 0) | (table >= pages)), rule)
+    """Entries that a query can see must name a page. The others may hold anything.
+
+    `masks` are bool (B or 1, ..., Skv or 1), and False where they hide a key.
+    """
+    entries, lengths = _stated(table), jax.tree.leaves(given)
+    if entries is None or spec.page_size is None or any(known(x) is None for x in lengths):
+        return
+    first, stop = visible_keys(spec, given.sequences(spec, np), 0, spec.max_q, np)
+    edges = np.arange(entries.shape[1]) * spec.page_size
+    seen = np.maximum(edges, first[:, None]) < np.minimum(edges + spec.page_size, stop[:, None])
+    bad = seen & ((entries < 0) | (entries >= pages))
+    for mask in masks if bad.any() else ():
+        if (keys := known(mask)) is None:
+            return
+        keys = keys.reshape(len(keys), -1, keys.shape[-1]).any(1)
+        bad &= keys if keys.shape[1] == 1 else keys.reshape(len(keys), -1, spec.page_size).any(2)
+    rule = f"must be from 0 to {pages - 1}: k and v hold {pages} blocks"
+    _refuse_first("block_table", entries, bad, rule)

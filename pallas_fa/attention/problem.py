@@ -4,10 +4,12 @@ A backend is a module with two functions and a set::
 
     OPTIONS  # the options of `Spec` and `Operands` that it honours; any other is refused
     forward(spec, q, k, v, operands, plan, interpret) -> out, lse
-    backward(spec, q, k, v, operands, lse, delta, dout, interpret) -> dq, dk, dv
+    backward(spec, q, k, v, operands, lse, delta, dout, interpret) -> dq, dk, dv[, dbias]
 
 `plan` is the caller's, or None. `lse` may come back None unless `spec.return_lse`. `delta` is
-float32 and shaped like `lse`: the row sums of out * dout, less the cotangent of the LSE.
+float32 and shaped like `lse`: the row sums of out * dout, less the cotangent of the LSE. `dbias`
+is returned if `spec.bias_grad`, in the bias's shape and any float dtype. A backend may also have
+`unsupported(spec)`, which gives the reason why it cannot run a call, or None.
 """
 
 import dataclasses
@@ -24,6 +26,8 @@ type Shaped = Array | jax.ShapeDtypeStruct
 
 PADDED_LAYOUTS = ("BSND", "BNSD")
 PAGED_LAYOUTS = ("PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
+# Fields of `Spec` that describe an operand, and count as the same option.
+_PART_OF = {"bias_shape": "bias", "bias_dtype": "bias", "rope_dim": "q_rope"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +70,19 @@ class Spec(Shapes):
     softcap: float | None = None
     return_lse: bool = False
     deterministic: bool = False
+    bias_shape: tuple[int, ...] | None = None
+    bias_dtype: np.dtype | None = None
+    bias_grad: bool = False  # only ever in a backward pass
+    dropout_rate: float = 0.0
+    kv_dtype: np.dtype | None = None  # int8 or float8_e4m3fn, if k and v do not have q's
+    rope_dim: int | None = None  # in latent attention, where v is k
 
     @property
     def options(self) -> list[str]:
         """Those in use."""
         fields = dataclasses.fields(self)[len(dataclasses.fields(Shapes)) :]
-        return [field.name for field in fields if getattr(self, field.name) != field.default]
+        used = (field for field in fields if getattr(self, field.name) != field.default)
+        return [_PART_OF.get(field.name, field.name) for field in used]
 
 
 class Sequences(NamedTuple):
@@ -105,8 +116,18 @@ class Operands(NamedTuple):
     block_table: jax.Array | None = None  # int32 (B, max_blocks), as given: backends clamp it
     mask: jax.Array | None = None  # bool (B or 1, Nq or 1, Sq or 1, Skv or 1)
     sinks: jax.Array | None = None  # float32 (Nq,)
-
-
-# The leading axes of each operand that follow the batch (b) or the query heads (h), unless their
-# size is 1. vmap and sharding go by this.
-OPERAND_AXES = {"block_table": "b", "mask": "bh", "sinks": "h"}
+    bias: jax.Array | None = None  # float32 or q's dtype, shaped like a mask
+    alibi_slopes: jax.Array | None = None  # float32 (B or 1, Nq)
+    q_segment_ids: jax.Array | None = None  # int32 (B, Sq); given together with the keys'
+    kv_segment_ids: jax.Array | None = None  # int32 (B, Skv)
+    # With a `dropout_rate`, one of these two is given.
+    dropout_seeds: jax.Array | None = None  # uint32 (B or 1, Nq or 1, 2), for `dropout.keep`
+    dropout_mask: jax.Array | None = None  # bool, shaped like a mask
+    tree_mask: jax.Array | None = None  # bool (B or 1, M, M), with M >= spec.max_q
+    q_rope: jax.Array | None = None  # like q, with rope_dim as its last axis
+    k_rope: jax.Array | None = None  # likewise like k; in q's dtype, or 8-bit
+    # A scale is float32, and None stands for 1. With two axes it is (Nkv or 1, D or 1). With more
+    # it is by token: in `layouts.scale_layout`, with Nkv or 1 heads and a head dim of 1.
+    k_scale: jax.Array | None = None
+    v_scale: jax.Array | None = None  # in latent attention, the same as k_scale
+    k_rope_scale: jax.Array | None = None

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from pallas_fa import backends, sharding
-from pallas_fa.attention.arguments import Extras
-from pallas_fa.attention.layouts import swap_lse_order
+from pallas_fa.attention.arguments import MAX_HEAD_DIM, Extras
+from pallas_fa.attention.layouts import operand_roles, swap_lse_order
 from pallas_fa.attention.parallel import shards
-from pallas_fa.attention.problem import OPERAND_AXES, PADDED_LAYOUTS, Spec
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
 BACKENDS = MappingProxyType(
     {
@@ -24,6 +26,9 @@ BACKENDS = MappingProxyType(
         "xla": "pallas_fa.attention.xla",
     }
 )
+
+CHECKPOINT_NAMES = ("pallas_fa_out", "pallas_fa_lse")
+checkpoint_policy = jax.checkpoint_policies.save_only_these_names(*CHECKPOINT_NAMES)
 
 type Tensors = tuple[jax.Array, ...]  # q, k, v; and for the backward pass lse, delta, dout
 type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE if the call returns it
@@ -45,17 +50,39 @@ class Call(NamedTuple):
         return self._replace(spec=dataclasses.replace(self.spec, **changes))
 
 
-def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
+def unsupported(spec: Spec, extras: Extras, backend: str) -> str | None:
+    """Why `backend` cannot run the call, if it cannot."""
+    if backend != "xla":
+        if spec.dtype.name == "float32":
+            return "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
+        if (widest := max(spec.head_dim, spec.head_dim_v)) > MAX_HEAD_DIM and not spec.rope_dim:
+            return f"it has head dim {widest}, and the kernels take from 1 to {MAX_HEAD_DIM}"
+    module = backends.load(BACKENDS, backend)
+    options = dict.fromkeys((*spec.options, *extras.arrays))
+    if lacking := [option for option in options if option not in module.OPTIONS]:
+        return f"it does not take {', '.join(lacking)}"
+    return module.unsupported(spec) if hasattr(module, "unsupported") else None
+
+
+def _describe(call: Call, extras: Extras) -> tuple[Spec, Operands]:
     operands = extras.operands(call.spec)
-    out, lse = call.module.forward(call.spec, *tensors, operands, plan, call.interpret)
-    return out, lse if call.spec.return_lse else None
+    if operands.bias is not None:  # vmap and sharding change its shape
+        call = call.with_spec(bias_shape=operands.bias.shape)
+    return call.spec, operands
+
+
+def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
+    spec, operands = _describe(call, extras)
+    out, lse = call.module.forward(spec, *tensors, operands, plan, call.interpret)
+    if spec.return_lse and operands.q_segment_ids is not None and operands.sinks is not None:
+        lse = jnp.where(operands.q_segment_ids[:, None] < 0, -jnp.inf, lse)  # padding has no sink
+    return out, lse if spec.return_lse else None
 
 
 def _backward(call: Call, tensors: Tensors, extras: Extras, plan: None) -> Tensors:
-    operands = extras.operands(call.spec)
-    return tuple(
-        call.module.backward(call.spec, *tensors[:3], operands, *tensors[3:], call.interpret)
-    )
+    spec, operands = _describe(call, extras)
+    gradients = call.module.backward(spec, *tensors[:3], operands, *tensors[3:], call.interpret)
+    return tuple(gradients[: 3 + spec.bias_grad])
 
 
 def _as_op(function: Step, call: Call, *arguments: Any) -> sharding.Op:
@@ -78,8 +105,8 @@ def _launch(step: Step, call: Call, *arguments: Any) -> Any:
     def rule(size: int, mapped: Any, *arguments: Any) -> Any:
         tensors, extras, plan = arguments
         padded = call.spec.layout_kv in PADDED_LAYOUTS
-        by_batch = all(OPERAND_AXES[name][0] == "b" for name, m in mapped[1].arrays.items() if m)
-        if size and padded and plan is None and all(mapped[0]) and by_batch:
+        foldable = all(_folds(call.spec, name, extras, m) for name, m in mapped[1].arrays.items())
+        if size and padded and plan is None and all(mapped[0]) and foldable:
             results = _fold_into_batch(step, call, size, tensors, extras, mapped[1])
         else:
             results = _loop_over(step, call, arguments, jax.tree.leaves(mapped))
@@ -87,6 +114,14 @@ def _launch(step: Step, call: Call, *arguments: Any) -> Any:
 
     with backends.own_settings():
         return run(*arguments)
+
+
+def _folds(spec: Spec, name: str, extras: Extras, mapped: bool) -> bool:
+    """Whether an operand lets the mapped axis join the batch. A bias is never expanded for it."""
+    shape = extras.arrays[name].shape[mapped:]
+    if name == "bias":
+        return shape[0] == spec.batch if mapped else shape[0] == 1 and not spec.bias_grad
+    return not mapped or operand_roles(spec, name, len(shape))[0] == "b"
 
 
 def _fold_into_batch(
@@ -102,7 +137,9 @@ def _fold_into_batch(
 
     lengths, arrays = jax.tree.map(fold, extras.lengths, mapped.lengths), dict(extras.arrays)
     for name, x in arrays.items():
-        if mapped.arrays[name] or (OPERAND_AXES[name][0] == "b" and x.shape[0] != 1):
+        if mapped.arrays[name] or (
+            operand_roles(call.spec, name, x.ndim)[0] == "b" and x.shape[0] != 1
+        ):
             arrays[name] = fold(x, mapped.arrays[name])
     folded = call.with_spec(batch=size * batch)
     results = _launch(step, folded, tuple(map(fold, tensors)), Extras(lengths, arrays), None)
@@ -125,28 +162,60 @@ def _attend(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Resul
     return _on_devices(_forward, call, tensors, extras, plan)
 
 
-def _attend_fwd(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Any:
-    if call.spec.paged and call.backend != "xla":
+def check_gradient(call: Call, extras: Extras) -> None:
+    spec = call.spec
+    if spec.rope_dim or spec.kv_dtype is not None:
+        what = "latent_attention has" if spec.rope_dim else f"k and v of {spec.kv_dtype} have"
+        raise NotImplementedError(f"{what} no gradient; train with 16-bit flash_attention")
+    if call.backend != "xla" and (spec.paged or "tree_mask" in extras.arrays):
+        what = f"layout_kv={spec.layout_kv!r}" if spec.paged else "tree_mask"
+        advice = "BSND, BNSD or TND keys" if spec.paged else "a dense mask"
         raise NotImplementedError(
-            f"backend={call.backend!r} has no gradient for layout_kv={call.spec.layout_kv!r}; "
-            "use BSND, BNSD or TND keys, or backend='xla'"
+            f"backend={call.backend!r} has no gradient for {what}; use {advice}, or backend='xla'"
         )
-    out, lse = _on_devices(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
-    return (out, lse if call.spec.return_lse else None), (tensors, extras, out, lse)
+    if reason := unsupported(spec, extras, call.backend):
+        raise NotImplementedError(
+            f"backend={call.backend!r} has no gradient for this call: {reason}; use backend='xla'"
+        )
+
+
+def wants_bias_grad(primals: dict[str, Any]) -> tuple[None, ...]:
+    """Empty if the bias is a constant. A residual can carry a static flag only as its structure."""
+    return (None,) * ("bias" in primals and primals["bias"].perturbed)
+
+
+def instantiate(cotangents: Results) -> Results:
+    def dense(x: Any) -> Any:
+        return jax.interpreters.ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
+
+    return jax.tree.map(dense, cotangents)
+
+
+def name_results(out: jax.Array, lse: jax.Array) -> Tensors:
+    """So that `checkpoint_policy` saves them."""
+    return tuple(map(checkpoint_name, (out, lse), CHECKPOINT_NAMES))
+
+
+def _attend_fwd(call: Call, *primals: Any) -> Any:
+    tensors, extras, plan = custom_vjp_primal_tree_values(primals)
+    bias_grad = wants_bias_grad(primals[1].arrays)
+    check_gradient(call.with_spec(bias_grad=bool(bias_grad)), extras)
+    results = _on_devices(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
+    out, lse = name_results(*results)
+    return (out, lse if call.spec.return_lse else None), (tensors, extras, out, lse, bias_grad)
 
 
 def _attend_bwd(call: Call, residuals: Any, cotangents: Results) -> Any:
-    tensors, extras, out, lse = residuals
-    dout, dlse = cotangents
+    tensors, extras, out, lse, bias_grad = residuals
+    dout, dlse = instantiate(cotangents)
     delta = row_deltas(call.spec.layout_out, out, lse, dout, dlse)
+    call = call.with_spec(bias_grad=bool(bias_grad))
     gradients = tensor_gradients(call, (*tensors, lse, delta, dout), extras)
-    darrays = dict.fromkeys(extras.arrays)
-    if "sinks" in darrays:
-        darrays["sinks"] = sink_gradient(extras.arrays["sinks"], lse, delta)
-    return gradients, Extras(None, darrays), None  # type: ignore[arg-type]
+    darrays = operand_gradients(extras.arrays, gradients[3:], lse, delta)
+    return gradients[:3], Extras(None, darrays), None  # type: ignore[arg-type]
 
 
-_attend.defvjp(_attend_fwd, _attend_bwd)
+_attend.defvjp(_attend_fwd, _attend_bwd, symbolic_zeros=True)
 
 
 def row_deltas(
@@ -160,14 +229,23 @@ def row_deltas(
 
 
 def tensor_gradients(call: Call, tensors: Tensors, extras: Extras) -> Tensors:
-    """dq, dk and dv. The LSE may cover more keys than these, and the result is then their share."""
+    """dq, dk, dv[, dbias]. The LSE may cover more keys, and these keys' share is returned."""
     return _on_devices(_backward, call, tensors, extras, None)
 
 
-def sink_gradient(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:
-    by_row = jax.lax.broadcast_in_dim(sinks, lse.shape, (lse.ndim - 2,))
-    terms = jnp.where(lse != -jnp.inf, -jnp.exp(by_row - lse) * delta, 0)
-    return terms.sum(-1).reshape(-1, len(sinks)).sum(0)
+def operand_gradients(
+    arrays: dict[str, jax.Array], dbias: Tensors, lse: jax.Array, delta: jax.Array
+) -> dict[str, jax.Array | None]:
+    """`dbias` is what the backend returned after dv: one array or none."""
+    gradients: dict[str, jax.Array | None] = dict.fromkeys(arrays)
+    if dbias:
+        gradients["bias"] = dbias[0].astype(arrays["bias"].dtype)
+    if (sinks := arrays.get("sinks")) is not None:
+        by_row = jax.lax.broadcast_in_dim(sinks, lse.shape, (lse.ndim - 2,))
+        exponent = jnp.where(by_row >= lse, 0, by_row - lse)  # both may be infinite
+        terms = jnp.where(lse != -jnp.inf, -jnp.exp(exponent) * delta, 0)
+        gradients["sinks"] = terms.sum(-1).reshape(-1, len(sinks)).sum(0)
+    return gradients
 
 
 @functools.partial(jax.jit, static_argnums=0)

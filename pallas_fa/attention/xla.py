@@ -57,12 +57,12 @@ class _Tile:
 
     def read(self, array: jax.Array, layout: str) -> jax.Array:
         dim = layouts.logical_shape(layout, array.shape)[3]
-        index = layouts.locate(layout, dim, self.outer, self.heads, self.slots)
+        index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
         vectors = _gather(array, index).astype(jnp.float32)
         return jnp.where(self.valid[:, None], vectors.reshape(*vectors.shape[:3], dim), 0)
 
     def add(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
-        index = layouts.locate(layout, vectors.shape[-1], self.outer, self.heads, self.slots)
+        index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
         shape = jnp.broadcast_shapes(*(i.shape for i in index)) + array.shape[len(index) :]
         return array.at[index].add(vectors.reshape(shape), mode="drop")
 

@@ -272,7 +272,8 @@ def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Tensors) -> 
 
     zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
     gradients = tuple(x.astype(spec.dtype) for x in _ring_loop(ring, accumulate, (k, v), zeros))
-    return gradients, None if sinks is None else transforms.sink_gradient(sinks, lse, delta), None
+    arrays = {} if sinks is None else {"sinks": sinks}
+    return gradients, transforms.operand_gradients(arrays, (), lse, delta).get("sinks"), None
 
 
 _attend.defvjp(_attend_fwd, _attend_bwd)
