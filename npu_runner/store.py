@@ -60,7 +60,7 @@ class Case:
 
     @property
     def grad(self) -> bool:
-        return "dout" in self.tensors
+        return "dout" in self.tensors and "dout" in OPS[self.op].options
 
     @property
     def sha256(self) -> str:

@@ -144,5 +144,6 @@ BASIC_ROUTER = (
     *("logits", "k", "bias", "dout", "dshared", "n_shared", "route_scale", "global_scale"),
     *("scoring", "renormalize", "n_groups", "top_groups"),
 )
+CUSTOM_OP = "custom"  # each case names its own arguments and results; see `core.custom`
 # The ops that a store may hold.
-OPS = {"attention": ATTENTION, "router": ROUTER}
+OPS = {"attention": ATTENTION, "router": ROUTER, CUSTOM_OP: Signature((), {})}
