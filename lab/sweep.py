@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
 from lab import backends, devices, output
@@ -89,11 +90,13 @@ def entries_of(named: Sequence[str] | None, settings: Settings) -> list[Entry]:
 
 def is_done(store: Store, case: Case, entry: Entry, settings: Settings) -> bool:
     """Whether the store holds an intact run that answers the same question."""
-    if settings.again:
+    if settings.again or store.is_pending(case.name, entry.name):
         return False
     try:
         run = store.read_run(case.name, entry.name)
         if run is None or run.status != "ok" or run.versions.get("source") != entry.source:
+            return False
+        if entry.source and backends.edited_files(run, Path(entry.options["file"])):
             return False
         store.read_outputs(case, run)
     except StoreError:
@@ -130,6 +133,7 @@ class _Sweep:
         self._store, self._settings, self._asked = store, settings, asked
         self._rows: dict[tuple[str | None, str], Row] = {}
         self._waiting: dict[str, collections.deque[str]] = {}
+        self._marked: set[tuple[str, str]] = set()  # as pending, and by this sweep
         self._sessions: list[Session] = []
         self._stopping = threading.Event()
         self._progress = output.Progress("running", 0)
@@ -170,6 +174,9 @@ class _Sweep:
                 self._add(name, entry, "skipped", reason)
             else:
                 waiting.append(name)
+                if not self._store.is_pending(name, entry.name):
+                    self._store.mark_pending(name, entry.name)
+                    self._marked.add((name, entry.name))
         return waiting
 
     def _run_lanes(self, lanes: Sequence[Entry], at_once: int) -> None:
@@ -192,6 +199,9 @@ class _Sweep:
                 refusal = session.start()
                 if refusal and refusal[0] == "unavailable" and not self._asked:
                     self._add(None, entry, *refusal)
+                    for name, backend in self._marked:
+                        if backend == entry.name:
+                            self._store.clear_pending(name, backend)
                     return
                 try:
                     name = waiting.popleft()

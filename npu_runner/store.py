@@ -4,6 +4,7 @@
     STORE/CASE/inputs.safetensors
     STORE/CASE/runs/BACKEND/run.json
     STORE/CASE/runs/BACKEND/outputs.safetensors
+    STORE/CASE/runs/BACKEND/pending.json     only until a sweep has made the run
 
 Needs only NumPy. Every fault in a file, a name or the disk is a `StoreError` with a one-line
 message. Several processes may use one store at once.
@@ -35,7 +36,12 @@ FORMAT_VERSION = 1
 STATUSES = ("ok", "unsupported", "unavailable", "failed")
 CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
 RUN_FILE, OUTPUTS_FILE = "run.json", "outputs.safetensors"
+PENDING_FILE = "pending.json"
+# An output of the last timed call is stored under this prefix, if it differs from the first call's.
+LAST_CALL = "last."
 MAX_NAME_BYTES = 200
+MAX_JSON_DEPTH = 32
+MAX_TIME = 1e15  # decades, in µs
 
 
 class StoreError(Exception):
@@ -140,6 +146,24 @@ class Store:
         """The backends that have a run of this case, stale or not."""
         return _folders_with(self.case_dir(name) / "runs", RUN_FILE)
 
+    def pending_names(self, name: str) -> list[str]:
+        """The backends that a sweep set out to run on this case, and has not."""
+        return _folders_with(self.case_dir(name) / "runs", PENDING_FILE)
+
+    def is_pending(self, name: str, backend: str) -> bool:
+        return os.path.exists(self.run_dir(name, backend) / PENDING_FILE)
+
+    def mark_pending(self, name: str, backend: str) -> None:
+        """Until `write_run`. Where the disk refuses, the run itself will fail and say why."""
+        with contextlib.suppress(OSError):
+            (folder := self.run_dir(name, backend)).mkdir(parents=True, exist_ok=True)
+            (folder / PENDING_FILE).write_text(_dumps({"format_version": FORMAT_VERSION}))
+
+    def clear_pending(self, name: str, backend: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.run_dir(name, backend) / PENDING_FILE).unlink()
+            self.run_dir(name, backend).rmdir()  # if it holds no run
+
     def write_case(
         self,
         name: str,
@@ -201,6 +225,7 @@ class Store:
         folder = self.run_dir(case.name, run.backend)
         with _explained("write", folder), Replacement(folder) as files:
             digest = ""
+            files.remove(PENDING_FILE)
             if outputs:
                 arrays = {key: tensors.as_stored(key, value) for key, value in outputs.items()}
                 with files.open(OUTPUTS_FILE) as file:
@@ -229,11 +254,15 @@ class Store:
                 times = [timing.samples_us, *timing.parts_us.values(), [timing.compile_s or 0]]
                 if not all(_is_list_of((int, float), samples) for samples in times):
                     raise ValueError("its timing holds something that is not a number")
+                if odd := [x for samples in times for x in samples if not 0 <= x < MAX_TIME]:
+                    raise ValueError(f"its timing holds {odd[0]!r:.20}, which is no time")
             run = _record(Run, values)
             if run.status not in STATUSES:
                 raise ValueError(f"its status is {run.status!r}, not one of {', '.join(STATUSES)}")
             if not _is_list_of(str, run.notes):
                 raise ValueError("its notes hold something that is not text")
+            if not isinstance(run.details.get("imports", {}), dict):
+                raise ValueError("its imports are not a JSON object")
         return run
 
     def read_outputs(self, case: Case, run: Run) -> dict[str, np.ndarray]:
@@ -301,8 +330,13 @@ def _read_manifest(path: Path) -> dict[str, Json]:
         data = path.read_bytes()
     try:
         values = json.loads(data)  # given bytes, this takes a BOM and UTF-16 too
+        depth = _depth(values)
+    except RecursionError:
+        depth = MAX_JSON_DEPTH + 1
     except ValueError as error:
         raise ValueError(f"it is truncated or not JSON ({error}); copy it again") from None
+    if depth > MAX_JSON_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep, so it is damaged")
     version = values.get("format_version") if isinstance(values, dict) else None
     if not isinstance(version, int):
         raise ValueError("it has no format_version, so it is not a file of a pallas-fa store")
@@ -312,6 +346,11 @@ def _read_manifest(path: Path) -> dict[str, Json]:
             "upgrade pallas-fa"
         )
     return values
+
+
+def _depth(value: Json) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
 
 
 def _is_list_of(kind: type | tuple[type, ...], values: Json) -> bool:

@@ -41,15 +41,18 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_runner.core.options import OPS
-from npu_runner.store import Case, Json, Run, Store, StoreError, Timing, check_name
+from npu_runner.core.sources import Imports
+from npu_runner.store import LAST_CALL, Case, Json, Run, Store, StoreError, Timing, check_name
 
 Event = dict[str, Json]
+_Value = TypeVar("_Value")
 MAX_REASON_LENGTH = 600
 
 
@@ -74,13 +77,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class Result:
-    """What a backend made of one case. Apart from `outputs`, these are fields of `store.Run`."""
+    """What a backend made of one case. `outputs` are the first call's; see also `store.Run`."""
 
     outputs: Mapping[str, ArrayLike]
     op_called: str
     timing: Timing | None = None
     notes: Sequence[str] = ()
     details: Mapping[str, Json] = field(default_factory=dict)
+    last: Mapping[str, ArrayLike] | None = None  # the outputs of the last timed call
 
 
 class Backend(Protocol):
@@ -99,6 +103,20 @@ def check_takes(case: Case, takes: Mapping[str, Collection[str]], backend: str) 
     used = OPS[case.op].in_use({**case.params, **case.tensors})
     if refused := sorted(set(used) - set(takes[case.op])):
         raise Unsupported(f"{backend} has no argument {', '.join(refused)}, which this case uses")
+
+
+class KeepLast(Generic[_Value]):
+    """Wraps a call that is being timed, so that its last result can be judged too."""
+
+    last: _Value
+
+    def __init__(self, call: Callable[[], _Value]) -> None:
+        self._call = call
+
+    def __call__(self) -> _Value:
+        vars(self).pop("last", None)  # its memory is free for this call, as it would be unwrapped
+        self.last = self._call()
+        return self.last
 
 
 def time_wall(call: Callable[[], object], settings: Settings, budget_s: float = 1.0) -> list[float]:
@@ -144,6 +162,7 @@ def serve(
             {"event": "ready", "backend": name, "device": blank.device, "versions": blank.versions}
         )
 
+    imports = Imports(Path(blank.versions["file"])) if "file" in blank.versions else None
     all_ok = True
     for case_name in cases:
         emit({"event": "start", "case": case_name})
@@ -152,9 +171,13 @@ def serve(
             case = store.read_case(case_name)
             if backend is not None:
                 run, outputs, lost = _attempt(store, case, backend, blank)
+            if imports:  # after the call, since a function may import more
+                run = dataclasses.replace(run, details={**run.details, "imports": imports.so_far()})
             if run.status != "unavailable" or not has_good_run(store, case, name):
                 store.write_run(case, run, outputs)
                 stored = True
+            else:
+                store.clear_pending(case_name, name)
         except StoreError as error:
             run = dataclasses.replace(blank, status="failed", reason=one_line(error))
         all_ok &= run.status == "ok"
@@ -173,6 +196,15 @@ def _attempt(
     try:
         result = backend.run(case, store.read_inputs(case))
         outputs = {key: np.asarray(value) for key, value in result.outputs.items()}
+        details = dict(result.details)
+        if result.last is not None:
+            last = {key: np.asarray(value) for key, value in result.last.items()}
+            if missing := [key for key in outputs if key not in last]:
+                raise ValueError(f"the last timed call gave no {missing[0]}, and the first did")
+            other = {
+                LAST_CALL + key: last[key] for key in outputs if _differ(outputs[key], last[key])
+            }
+            outputs, details["bits_repeat"] = outputs | other, not other
     except Exception as error:
         status = "failed"
         if isinstance(error, (Unsupported, NotImplementedError)):
@@ -188,9 +220,13 @@ def _attempt(
         op_called=result.op_called,
         timing=result.timing,
         notes=list(result.notes),
-        details=dict(result.details),
+        details=details,
     )
     return run, outputs, False
+
+
+def _differ(a: np.ndarray, b: np.ndarray) -> bool:
+    return (a.shape, a.dtype) != (b.shape, b.dtype) or a.tobytes() != b.tobytes()
 
 
 def has_good_run(store: Store, case: Case, backend: str) -> bool:
@@ -262,6 +298,9 @@ def main(
                 cases = (line.rstrip("\n") for line in lines if line.strip())
             elif not cases:
                 parser.error(f"the store {store.root} has no cases")
+            else:
+                for name in set(cases) & set(store.case_names()):
+                    store.mark_pending(name, args.backend)
         except (StoreError, OSError) as error:
             parser.error(str(error))
         emit = stack.enter_context(event_stream())

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lab import devices, runner_process
 from lab.backends import user_files
+from npu_runner.core.sources import changed, source_hash
 from npu_runner.core.supervisor import Launch
-from npu_runner.core.user_function import source_hash
 from npu_runner.store import Run, check_name
 
 REFERENCE = "reference"
@@ -103,6 +103,19 @@ def to_run_again(run: Run) -> str | None:
     if path.name == file and path.is_file() and source_hash(path) == run.versions.get("source"):
         return f"{path}:{function}"
     return None
+
+
+def edited_files(run: Run, file: Path | None = None) -> list[str] | None:
+    """The files of a user's function that differ from what `run` ran; None if they are not here.
+
+    `file` is the function's file, if it is no longer where it was.
+    """
+    if "source" not in run.versions:
+        return []
+    main = file or Path(str(run.versions.get("file", "")))
+    if not os.path.isfile(main):
+        return None
+    return changed(main, {main.name: run.versions["source"], **run.details.get("imports", {})})
 
 
 def launch(entry: Entry, arguments: Sequence[str], runner_python: str | None = None) -> Launch:

@@ -13,7 +13,15 @@ from lab.backends import tpu_profile, turns
 from npu_runner.core.options import OPS, Signature
 from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Json, Timing
-from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, one_line, time_wall
+from npu_runner.worker import (
+    DeviceLost,
+    KeepLast,
+    Result,
+    Settings,
+    Unavailable,
+    one_line,
+    time_wall,
+)
 
 type Arrays = dict[str, jax.Array]
 type Program = Callable[[Arrays], Arrays]
@@ -68,14 +76,17 @@ class JaxBackend:
             compile_s += time.perf_counter() - start
             timing = Timing("interpreter", []) if self._interpreted else None
             details: dict[str, Json] = {}
+            outputs, last = {name: np.array(x) for name, x in results.items()}, None
             if self._settings.repeats and not self._interpreted:
+                timed = KeepLast(lambda: jax.block_until_ready(function(arrays)))
                 with turns.take(self._settings.options):
-                    timing, details = self._time(function, arrays, compile_s)
-            outputs = jax.device_get(results)
+                    samples = time_wall(timed, self._settings)
+                    timing, details = self._time(function, arrays, samples, compile_s)
+                last = jax.device_get(timed.last)
         except jax.errors.JaxRuntimeError as error:
             # A fault poisons a GPU's context, and an interpreter's state.
             raise DeviceLost(one_line(error)) from error
-        return Result(outputs, call.op_called, timing, call.notes, details)
+        return Result(outputs, call.op_called, timing, call.notes, details, last)
 
     def _compile(self, function: Program, call: Call) -> tuple[Program, float]:
         if call.key is None or call.key not in self._compiled:
@@ -89,9 +100,9 @@ class JaxBackend:
         return self._compiled[call.key]
 
     def _time(
-        self, function: Program, arrays: Arrays, compile_s: float
+        self, function: Program, arrays: Arrays, samples: list[float], compile_s: float
     ) -> tuple[Timing, dict[str, Json]]:
-        samples = time_wall(lambda: jax.block_until_ready(function(arrays)), self._settings)
+        """Device time where a profiler gives it, or else the wall times `samples`."""
         details: dict[str, Json] = {}
         if self.target.platform == "gpu":
             try:

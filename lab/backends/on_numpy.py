@@ -9,7 +9,7 @@ from lab import devices, expected
 from lab.backends import turns
 from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Timing
-from npu_runner.worker import Result, Settings, time_wall
+from npu_runner.worker import KeepLast, Result, Settings, time_wall
 
 
 class Reference:
@@ -38,9 +38,11 @@ class Function:
         results = forward(inputs)
         first_call_s = time.perf_counter() - start
         outputs = {name: np.array(value) for name, value in results.items()}
-        timing = None
-        if self._settings.repeats:
-            with turns.take(self._settings.options):
-                samples = time_wall(lambda: forward(inputs), self._settings)
-            timing = Timing("wall", samples, first_call_s, "time.perf_counter")
-        return Result(outputs, self._function.name, timing, notes)
+        if not self._settings.repeats:
+            return Result(outputs, self._function.name, None, notes)
+        timed = KeepLast(lambda: forward(inputs))
+        with turns.take(self._settings.options):
+            timing = Timing(
+                "wall", time_wall(timed, self._settings), first_call_s, "time.perf_counter"
+            )
+        return Result(outputs, self._function.name, timing, notes, last=timed.last)

@@ -71,6 +71,7 @@ class _Board:
                         self.add(name, entry, "stored")
                     else:
                         self.waiting[entry.name].append(name)
+                        store.mark_pending(name, entry.name)
                 except StoreError as error:
                     self.add(name, entry, "failed", str(error))
         self.progress = output.Progress("running", sum(map(len, self.waiting.values())))

@@ -15,10 +15,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lab.cases import room
-from npu_runner.store import OUTPUTS_FILE, RUN_FILE, Case, Json, Run, Store, StoreError
+from npu_runner.store import (
+    OUTPUTS_FILE,
+    PENDING_FILE,
+    RUN_FILE,
+    Case,
+    Json,
+    Run,
+    Store,
+    StoreError,
+)
 from npu_runner.worker import has_good_run
 
 type Row = dict[str, Json]
+
+_RUN_FILES = (RUN_FILE, OUTPUTS_FILE, PENDING_FILE)
 
 
 @contextlib.contextmanager
@@ -39,6 +50,7 @@ def adopt(
         raise StoreError(reason)
     outputs = source.read_outputs(case, run) if run.status == "ok" or run.outputs_sha256 else None
     if run.status == "unavailable" and has_good_run(store, case, backend):
+        store.clear_pending(case.name, backend)
         return run, False
     run = dataclasses.replace(run, details={**run.details, **details})
     return store.write_run(case, run, outputs), True
@@ -68,6 +80,11 @@ def merge(store: Store, returned: Path) -> list[Row]:
                 reason = str(error).replace(f"{source.root}{os.sep}", "")
                 row |= {"status": "refused", "merged": False, "reason": reason}
             rows.append(row)
+        for name in sorted(known):
+            for backend in source.pending_names(name):
+                store.mark_pending(name, backend)
+                row = {"case": name, "backend": backend, "status": "missing", "merged": False}
+                rows.append(row | {"reason": "the sweep there was stopped before this run"})
     return rows
 
 
@@ -83,7 +100,7 @@ def _unpack(path: Path, target: Store) -> None:
                         f"{path} has a member that points outside it, {member.filename!r}, so "
                         "nothing was merged"
                     )
-                if parts[-3:-2] == ["runs"] and parts[-1] in (RUN_FILE, OUTPUTS_FILE) and parts[3:]:
+                if parts[-3:-2] == ["runs"] and parts[-1] in _RUN_FILES and parts[3:]:
                     wanted[target.run_dir(parts[-4], parts[-2]) / parts[-1]] = member
             room.require_disk(path.name, target.root, 2 * sum(m.file_size for m in wanted.values()))
             for destination, member in wanted.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 from collections.abc import Mapping
 from typing import Any
@@ -107,7 +108,7 @@ class AscendBackend:
                         launch = c_ops.launch_flash(self._card, work, self._abi, handles)
                     else:
                         launch = getattr(self._torch_ops, f"launch_{op}")(self._card, work)
-                    outputs, timing, details = measure(self._card, launch, self.settings)
+                    result = measure(self._card, launch, self.settings, work.restore)
             except Unsupported as refusal:
                 refusals.append(f"not {OPS[op]}: {refusal}")
             except RuntimeError as error:
@@ -118,8 +119,7 @@ class AscendBackend:
                 refusals.append(f"CANN refused {OPS[op]}: {cann_text(error)}")
                 failure = RuntimeError
             else:
-                notes = [*refusals, *work.notes]
-                return Result(work.restore(outputs), launch.op_called, timing, notes, details)
+                return dataclasses.replace(result, notes=[*refusals, *work.notes])
         raise failure("; ".join(refusals))
 
     def _router(self, case: Case, inputs: Arrays) -> Result:
@@ -130,9 +130,8 @@ class AscendBackend:
             launch = self._torch_ops.launch_router(self._card, case, inputs)
         except Unsupported as refusal:
             raise Unsupported(f"not npu_moe_gating_top_k: {refusal}") from None
-        outputs, timing, details = measure(self._card, launch, self.settings)
         note = "the op chose the experts from float32 logits; torch computed the weights"
-        return Result(outputs, launch.op_called, timing, [note], details)
+        return dataclasses.replace(measure(self._card, launch, self.settings), notes=[note])
 
 
 def _checked(options: Mapping[str, str]) -> Mapping[str, str]:

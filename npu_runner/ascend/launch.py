@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from npu_runner.core.tensors import Arrays
 from npu_runner.store import Json, Timing
-from npu_runner.worker import Settings
+from npu_runner.worker import KeepLast, Result, Settings
 
 Keywords = dict[str, Any]  # an op's arguments by name, with tensors as NumPy arrays
 MIN_WARMUP = 5  # Huawei's advice; the first calls load kernels and grow the allocator
@@ -44,17 +44,20 @@ class Device(Protocol):
 
 
 def measure(
-    device: Device, launch: Launch, settings: Settings
-) -> tuple[Arrays, Timing | None, dict[str, Json]]:
-    """The first call's outputs, the times of later calls, and details for the run."""
+    device: Device,
+    launch: Launch,
+    settings: Settings,
+    restore: Callable[[Arrays], Arrays] = dict,
+) -> Result:
+    """Runs and times the op. `restore` turns what is fetched into the case's outputs."""
     start = time.perf_counter()
     result = launch.call()
     device.synchronize()
     first_call_s = time.perf_counter() - start
     details = {**launch.details, "peak_memory_bytes": device.peak_bytes()}
-    outputs = launch.fetch(result)
+    outputs = restore(launch.fetch(result))
     if not settings.repeats:
-        return outputs, None, details
+        return Result(outputs, launch.op_called, details=details)
 
     def sample(call: Callable[[], object]) -> Samples:
         for _ in range(max(settings.warmup, MIN_WARMUP)):
@@ -62,13 +65,15 @@ def measure(
         device.synchronize()
         return device.time(call, settings.repeats)
 
-    whole = sample(launch.call)
+    whole = sample(timed := KeepLast(launch.call))
+    last = restore(launch.fetch(timed.last))
     parts = {name: sample(call) for name, call in launch.parts.items()}
     details["kernels"] = whole.kernels
     details["part_timers"] = {name: _timer(part)[1] for name, part in parts.items()}
     timer, method = _timer(whole)
     parts_us = {name: part.us for name, part in parts.items()}
-    return outputs, Timing(timer, whole.us, first_call_s, method, parts_us), details
+    timing = Timing(timer, whole.us, first_call_s, method, parts_us)
+    return Result(outputs, launch.op_called, timing, (), details, last)
 
 
 def _timer(samples: Samples) -> tuple[str, str]:

@@ -212,7 +212,9 @@ def record(store: Store, backend: str, outcome: Outcome) -> None:
         return
     case = store.read_case(outcome.case)
     could_not_try = not outcome.started or outcome.status == "unavailable"
-    if not (could_not_try and has_good_run(store, case, backend)):
+    if could_not_try and has_good_run(store, case, backend):
+        store.clear_pending(case.name, backend)
+    else:
         store.write_run(
             case, Run(backend, outcome.status, outcome.reason, outcome.device, outcome.versions)
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import inspect
 import sys
@@ -13,14 +12,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from npu_runner.core.options import OPS
+from npu_runner.core.sources import source_hash
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable, check_takes, one_line
 
 Array = TypeVar("Array")  # of the function's framework
-
-
-def source_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 class UserFunction:
@@ -30,6 +26,7 @@ class UserFunction:
         path, name = Path(settings.options["file"]), settings.options["function"]
         self.name = f"{path.name}:{name}"
         self.versions = {"file": str(path), "source": source_hash(path)}
+        sys.dont_write_bytecode = True  # for the files that it imports; see below
         sys.path.append(str(path.parent))
         module_name = "oplab_user_file" if path.stem in sys.modules else path.stem
         spec = importlib.util.spec_from_file_location(module_name, path)

@@ -19,6 +19,7 @@ from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case, Timing
 from npu_runner.worker import (
     DeviceLost,
+    KeepLast,
     Result,
     Settings,
     Unavailable,
@@ -69,16 +70,19 @@ class TorchBackend:
         start = time.perf_counter()
         outputs = call_and_wait()
         first_call_s = time.perf_counter() - start
-        arrays = {name: to_numpy(tensor) for name, tensor in outputs.items()}
-        timing, details = None, {}
+        # A copy: on a CPU the array is the tensor, which a later call may write to.
+        arrays = {name: to_numpy(tensor).copy() for name, tensor in outputs.items()}
+        timing, details, last = None, {}, None
         if self.settings.repeats:
-            samples = time_wall(call_and_wait, self.settings)
+            timed = KeepLast(call_and_wait)
+            samples = time_wall(timed, self.settings)
             timing = Timing("wall", samples, first_call_s, "time.perf_counter")
             if self.target.type == "cuda":
-                device_samples, details["kernels"] = _profile(call_and_wait, len(samples))
+                device_samples, details["kernels"] = _profile(timed, len(samples))
                 if device_samples:
                     timing = Timing("device", device_samples, first_call_s, "torch.profiler")
-        return Result(arrays, op_called, timing, notes, details)
+            last = {name: to_numpy(tensor) for name, tensor in timed.last.items()}
+        return Result(arrays, op_called, timing, notes, details, last)
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         check_takes(case, TAKES, "the PyTorch backend")

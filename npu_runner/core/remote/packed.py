@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import shlex
 import shutil
@@ -17,7 +18,16 @@ from typing import Any
 from npu_runner import cli
 from npu_runner.core import supervisor
 from npu_runner.core.files import Replacement
-from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store, StoreError
+from npu_runner.store import (
+    CASE_FILE,
+    INPUTS_FILE,
+    OUTPUTS_FILE,
+    PENDING_FILE,
+    RUN_FILE,
+    Json,
+    Store,
+    StoreError,
+)
 from npu_runner.worker import has_good_run
 
 SETTINGS_MEMBER = ".settings.json"  # no case's name starts with a dot
@@ -97,6 +107,9 @@ def _unpack(members: dict[str, Any], store: Store) -> list[str]:
 
 def _run(archive: Path, store: Store, names: Sequence[str], args: argparse.Namespace) -> bool:
     all_ok = True
+    for backend, name in itertools.product(args.backends, names):
+        if args.again or not has_good_run(store, store.read_case(name), backend):
+            store.mark_pending(name, backend)
     for backend in args.backends:
         command = [sys.executable, str(archive), _AS_RUNNER, f"--store={store.root.absolute()}"]
         command += [f"--backend={backend}", f"--repeats={args.repeats}", "--cases-from=-"]
@@ -104,7 +117,9 @@ def _run(archive: Path, store: Store, names: Sequence[str], args: argparse.Names
         with supervisor.Supervisor(supervisor.Launch(command), args.timeout) as worker:
             for number, name in enumerate(names, start=1):
                 result = "already done"
-                if args.again or not has_good_run(store, store.read_case(name), backend):
+                if store.is_pending(name, backend) or not has_good_run(
+                    store, store.read_case(name), backend
+                ):
                     outcome = worker.run(name)
                     supervisor.record(store, backend, outcome)
                     all_ok &= outcome.status == "ok"
@@ -116,6 +131,7 @@ def _run(archive: Path, store: Store, names: Sequence[str], args: argparse.Names
 def _collect(store: Store, names: Sequence[str], out: Path) -> None:
     runs = [store.run_dir(name, backend) for name in names for backend in store.run_names(name)]
     paths = [run / part for run in runs for part in (RUN_FILE, OUTPUTS_FILE)]
+    paths += store.root.glob(f"*/runs/*/{PENDING_FILE}")
     with Replacement(out.parent) as files, files.open(out.name) as file:
         archive = zipfile.ZipFile(file, "w", strict_timestamps=False)
         with archive:
