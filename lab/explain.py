@@ -1,14 +1,23 @@
 """Why a backend's outputs differ from the reference's; see docs/explain.md."""
 
-from lab import backends, cases, compare
+import numpy as np
+
+from lab import cases, compare
 from lab import expected as references
 from lab.cases import arguments_of
+from lab.compare.judging import WRONG_LATER, Policy, judge_calls
 from lab.ops import OPS
 from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Tensors
 from npu_runner.store import Case, Store
 
 __all__ = ["Cause", "Explanation", "arguments_of", "explain", "explain_outputs"]
+
+_STATEFUL = Cause(
+    "changes-between-calls",
+    "it gives another result when it is called again on the same inputs",
+    "look for a buffer that is kept and not reset, a race, or a write to an input",
+)
 
 
 def explain_outputs(
@@ -18,30 +27,56 @@ def explain_outputs(
     expected: Tensors | None = None,
     *,
     ordered_ties: bool = True,
+    imported: bool = False,
+    unordered: bool = False,
 ) -> Explanation:
-    if (search := OPS[case.op].explain) is None:
-        raise ValueError(f"there are no hypotheses for the op {case.op!r}")
     expected = expected or references.compute(case, inputs)
-    problems = compare.judge(case, inputs, outputs, expected, ordered_ties).problems
-    found = search(outputs, arguments_of(case, inputs), expected, ordered_ties)
-    if problems != found.problems:
+    verdict, outputs = judge_calls(
+        case, inputs, outputs, expected, ordered_ties, imported, unordered
+    )
+    if search := OPS[case.op].explain:
+        found = search(outputs, arguments_of(case, inputs), expected, ordered_ties)
+    else:
+        found = Explanation(unexplained=[name for name, x in verdict.ratios.items() if x > 1])
+    if verdict.passed:
+        notes = verdict.notes + [f"{cause.what}, which is allowed here" for cause in found.causes]
+        if verdict.blind_to:
+            notes.append(f"the case is blind to {', '.join(verdict.blind_to)}")
+        return Explanation(notes=notes)
+    found.problems = verdict.problems
+    _name_blank_outputs(found, outputs)
+    if WRONG_LATER in found.problems:
+        found.causes.insert(0, _STATEFUL)
+    if any(problem.startswith("it gave no ") for problem in found.problems):
         found.unexplained.append("missing results")
-    found.problems = problems
     return found
 
 
-def explain(store: Store, case: Case, backend: str) -> Explanation:
+def _name_blank_outputs(found: Explanation, outputs: Tensors) -> None:
+    """Outputs that are all 0. Beside one of those, an LSE may be all -inf."""
+    wrong = {name: outputs[name] for name in found.unexplained if name in outputs}
+    if zero := [name for name, x in wrong.items() if x.size and not x.any()]:
+        blank = [name for name, x in wrong.items() if name in zero or (x == -np.inf).all()]
+        what = (
+            f"{', '.join(zero)} {'are' if zero[1:] else 'is'} all 0: never written, or all masked"
+        )
+        fix = "check that the kernel is launched and writes the buffer that is returned"
+        found.causes.append(Cause("all-zero", what, fix))
+        found.unexplained = [name for name in found.unexplained if name not in blank]
+
+
+def explain(store: Store, case: Case, backend: str, policy: Policy | None = None) -> Explanation:
     """Explains a stored run. ValueError or StoreError if it has no outputs to explain."""
-    run = store.read_run(case.name, backend)
+    policy, run = policy or Policy(), store.read_run(case.name, backend)
     if run is None:
         raise ValueError(f"case {case.name!r} has no run of {backend!r}")
+    if reason := policy.stale_reason(case, run):
+        raise ValueError(f"its run is stale: {reason}")
     if run.status != "ok":
         raise ValueError(f"its run gave no outputs ({run.status}): {run.reason}")
     (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)
-    entry = backends.BACKENDS.get(backend)
     expected = references.load(store, case, inputs)
-    ordered_ties = entry is not None and entry.ordered_ties
-    found = explain_outputs(case, inputs, outputs, expected, ordered_ties=ordered_ties)
+    found = explain_outputs(case, inputs, outputs, expected, **policy.terms(run))
     if edited and not found.problems:
         raise ValueError(f"{edited}; run it again")
     found.notes += [edited] if edited else []

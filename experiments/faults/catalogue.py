@@ -75,10 +75,11 @@ class Fault:
 
     def is_named_by(self, found: Explanation) -> bool:
         """The right causes and no other, with nothing left over; or none, where none is right."""
+        if not found.problems:  # only our own backends promise an order among equal scores
+            return self.causes == "tie-order" and "equal scores go" in " ".join(found.notes)
         named = sorted(cause.name for cause in found.causes)
         return (
-            bool(found.problems or found.causes)
-            and named == sorted(filter(None, self.causes.split(" + ")))
+            named == sorted(filter(None, self.causes.split(" + ")))
             and bool(found.unexplained) != bool(self.causes)
             and self.where in " ".join(found.where)
         )

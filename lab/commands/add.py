@@ -238,7 +238,7 @@ def _write_run(
     run = Run(
         target.backend or DEFAULT_BACKEND,
         "ok",
-        device=target.device or "not recorded",
+        device=target.device,
         op_called=f"computed elsewhere, read from {names}",
         details={"imported": names},
     )

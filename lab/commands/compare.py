@@ -9,7 +9,7 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
-from lab.compare import Row, compare_case, junit, spreadsheet
+from lab.compare import Policy, Row, compare_case, junit, spreadsheet
 from lab.compare import baseline as regressions
 from lab.compare.display import Display
 
@@ -21,9 +21,9 @@ def command(
         typer.Option("--backends", metavar="A,B", help="Only these, and each must have run."),
     ] = None,
     pairs: Annotated[bool, typer.Option("--pairs", help="Diff every pair of backends.")] = False,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", help="Ascend's precision report for every run.")
-    ] = False,
+    verbose: options.Verbose = False,
+    strict: options.Strict = False,
+    unordered: options.Unordered = False,
     junit_path: Annotated[
         Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")
     ] = None,
@@ -41,6 +41,7 @@ def command(
     earlier = None if baseline is None else cases.locate(baseline)[0]
     listed = backends.split(named)
     chosen = listed and [backends.stored_name(name) for name in listed]
+    policy = Policy.of(store, listed, unordered, strict)
     display, matched = Display(as_json, pairs, verbose), False
     with contextlib.ExitStack() as stack:
         add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None
@@ -50,9 +51,9 @@ def command(
         def compared() -> Iterator[list[Row]]:
             nonlocal matched
             for name in names:
-                rows = compare_case(store, name, chosen)
+                rows = compare_case(store, name, chosen, policy)
                 if earlier:
-                    regressions.check(store, earlier, rows)
+                    regressions.check(store, earlier, rows, unordered)
                     matched |= any(row["baseline"] for row in rows)
                 for row in rows:
                     add_test(row)

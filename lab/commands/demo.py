@@ -13,11 +13,12 @@ def command(
     *,
     store_path: options.StoreOption = options.DEFAULT_STORE,
     flags: RunFlags,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> int:
     """Store built-in cases, run every backend that this machine has, and compare."""
     flags.check()
-    store, display = Store(store_path), Display(as_json)
+    store, display = Store(store_path), Display(as_json, details=verbose)
     names = [store_generated(store, recipe).name for recipe in standard.demo()]
     output.note(f"Stored {len(names)} cases in {store.root}; running each backend on them.")
     display.show(run_and_compare(store, names, flags))

@@ -11,11 +11,10 @@ import typer
 
 from lab import backends, cases, output, sweep
 from lab.commands import options
-from lab.compare import Row
+from lab.compare import Policy, Row
+from lab.compare.display import WIDTH
 from lab.explain import Explanation, explain
 from npu_runner.store import Store, StoreError
-
-WIDTH = 100
 
 
 def command(
@@ -33,6 +32,7 @@ def command(
     ] = None,
     runner_python: options.RunnerPython = None,
     timeout: options.Timeout = sweep.Settings.timeout_s,
+    unordered: options.Unordered = False,
     as_json: options.Json = False,
 ) -> int:
     """Say why a backend differs from the reference, and where the errors lie.
@@ -56,7 +56,7 @@ def command(
             if todo and (runnable or not stored):
                 sweep.run(store, todo, [backend], settings)
     rows = []
-    for row, found in _rows(store, names, wanted):
+    for row, found in _rows(store, names, wanted, Policy.of(store, wanted, unordered)):
         rows.append(row)
         if not as_json:
             output.say(_text(store, row, found.lines()))
@@ -68,10 +68,9 @@ def command(
 
 
 def _rows(
-    store: Store, names: list[str], wanted: list[str] | None
+    store: Store, names: list[str], wanted: list[str] | None, policy: Policy
 ) -> Iterator[tuple[Row, Explanation]]:
     for name in names:
-        case = store.read_case(name)
         for backend in map(backends.stored_name, wanted) if wanted else store.run_names(name):
             if backend == backends.REFERENCE:
                 continue
@@ -79,7 +78,7 @@ def _rows(
                 run = store.read_run(name, backend)
                 if not wanted and run and run.details.get(sweep.UNASKED):
                     continue
-                found = explain(store, case, backend)
+                found = explain(store, store.read_case(name), backend, policy)
                 result = found.result
             except (StoreError, ValueError) as error:
                 found, result = Explanation([str(error)]), "no outputs"

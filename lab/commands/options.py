@@ -38,6 +38,21 @@ RunnerPython = Annotated[
 Timeout = Annotated[
     float, typer.Option("--timeout", min=0.001, help="Seconds that a backend may take on one case.")
 ]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", help="Every column, and Ascend's precision report.")
+]
+Strict = Annotated[
+    bool,
+    typer.Option(
+        "--strict", help="Also fail a blind or sampled pass, and a case that a backend has not run."
+    ),
+]
+Unordered = Annotated[
+    bool,
+    typer.Option(
+        "--unordered", help="Compare chosen indices as sets, for backends that promise no order."
+    ),
+]
 Repeats = Annotated[int, typer.Option("--repeats", min=0, help="Timed calls; 0 for no timing.")]
 
 

@@ -7,6 +7,7 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
+from lab.compare import Policy
 from lab.report import contents, page, text
 from npu_runner.core.files import Replacement
 
@@ -28,6 +29,8 @@ def command(
     named: Annotated[
         list[str] | None, typer.Option("--backends", metavar="A,B", help="Only these backends.")
     ] = None,
+    strict: options.Strict = False,
+    unordered: options.Unordered = False,
     as_json: options.Json = False,
 ) -> int:
     """Write the verdicts, causes, error heat maps, timings and devices of what is stored.
@@ -40,7 +43,8 @@ def command(
         if file.suffix.lower() not in RENDERERS or file.is_dir():
             raise ValueError(f"--output {file} must be a file whose name ends in .html or .md")
     wanted = backends.split(named)
-    report = contents.gather(store, names, wanted and list(map(backends.stored_name, wanted)))
+    stored = wanted and list(map(backends.stored_name, wanted))
+    report = contents.gather(store, names, stored, Policy.of(store, wanted, unordered, strict))
     for file in files:
         rendered = RENDERERS[file.suffix.lower()](report)
         with Replacement(file.parent) as folder, folder.open(file.name) as stream:

@@ -8,8 +8,8 @@ import typer
 
 from lab import backends, cases, output, sweep
 from lab.commands import options
-from lab.compare import Row, compare_case
-from lab.compare.display import Display
+from lab.compare import Policy, Row, compare_case
+from lab.compare.display import Display, wrapped
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 
 
@@ -84,7 +84,11 @@ def store_generated(store: Store, recipe: cases.Recipe) -> Case:
 
 
 def run_and_compare(
-    store: Store, names: Sequence[str], flags: RunFlags, also: Sequence[str] = ()
+    store: Store,
+    names: Sequence[str],
+    flags: RunFlags,
+    also: Sequence[str] = (),
+    unordered: bool = False,
 ) -> list[list[Row]]:
     """Runs the backends afresh. For each case, the rows of those runs and of the stored `also`."""
     outcomes = sweep.run(store, names, flags.named, flags.settings(again=True))
@@ -92,7 +96,7 @@ def run_and_compare(
     for name in names:
         mine = {row["backend"]: row for row in outcomes if row["case"] == name}
         ran = [backend for backend, row in mine.items() if row["status"] != "skipped"]
-        rows = compare_case(store, name, [*ran, *also])
+        rows = compare_case(store, name, [*ran, *also], Policy(unordered))
         for row in rows:
             # A run that could not be stored, or that spared an older one, is still not a pass.
             if (outcome := mine.get(row["backend"])) and not outcome["ok"]:
@@ -101,5 +105,5 @@ def run_and_compare(
     for row in outcomes:
         if row["case"] is None or row["status"] == "skipped":
             where = "" if row["case"] is None else f" on {row['case']}"
-            output.note(f"Not run: {row['backend']}{where}: {row['reason']}")
+            output.note(wrapped(f"Not run: {row['backend']}{where}: {row['reason']}"))
     return compared

@@ -12,7 +12,7 @@ import typer
 from lab import backends, cases, output, sweep
 from lab.commands import options
 from lab.commands.run_flags import RunFlags
-from lab.compare import Row
+from lab.compare import Policy, Row
 from lab.explain import explain
 from lab.intake import storing
 from lab.ops import OPS
@@ -112,7 +112,7 @@ def _first_failing(store: Store, name: str) -> str | None:
         run = store.read_run(name, backend)
         if run is None or run.status in ("unsupported", "unavailable"):
             continue
-        if run.stale_reason(case):
+        if Policy().stale_reason(case, run):
             stale = stale or backend
         elif run.status == "failed" or explain(store, case, backend).problems:
             return backend

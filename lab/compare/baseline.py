@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lab.compare.judging import Policy
 from lab.compare.rows import Row, compare_case
 from lab.ops import OPS
 from lab.output import cell
@@ -13,7 +14,7 @@ LEAST_ERROR = 1e-7  # float32 noise
 TIME_NOISE = {"device": (1.05, 0.5), "wall": (1.5, 100.0)}
 
 
-def check(store: Store, baseline: Store, rows: Sequence[Row]) -> None:
+def check(store: Store, baseline: Store, rows: Sequence[Row], unordered: bool = False) -> None:
     """Sets `baseline` in one case's rows, and turns a pass that got worse into a "regression"."""
     name = rows[0]["case"]
     earlier: dict[str, Row] = {}
@@ -21,9 +22,10 @@ def check(store: Store, baseline: Store, rows: Sequence[Row]) -> None:
     try:
         if (baseline.case_dir(name) / CASE_FILE).exists():
             if baseline.read_case(name).sha256 == store.read_case(name).sha256:
-                found = compare_case(
-                    baseline, name, [row["backend"] for row in rows if row["backend"]]
-                )
+                named = [row["backend"] for row in rows if row["backend"]]
+                # The baseline's kernel has been edited since: that is what is being checked.
+                policy = Policy(unordered, current=False)
+                found = compare_case(baseline, name, named, policy)
                 earlier = {row["backend"]: row for row in found}
             else:
                 absent = "the baseline's case has other inputs or parameters"

@@ -1,7 +1,8 @@
 """Printing the rows of a comparison, a page at a time so that memory stays flat."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lab import output
 from lab.compare.rows import Row
@@ -9,49 +10,89 @@ from lab.ops import OPS
 from lab.output import cell
 
 PAGE_ROWS = 200
+WIDTH = 100
+MAX_CASES_NAMED = 6
 COLUMNS = {
     "case": "case",
     "backend": "backend",
     "verdict": "verdict",
     "ratio": "error/allowed",
+    "judged": "rows judged",
     "ascend": "Ascend's rule",
+    "flat": "flat 1e-3 rule",
     "max_abs_error": "max error",
     "peer_gap": "max vs peers",
+    "bits_repeat": "bits repeat",
     "time_us": "time us",
     "spread_us": "IQR",
     "timer": "timer",
+    "speed": "vs best other",
     "tflops": "TFLOP/s",
     "gb_per_s": "GB/s",
     "compile_s": "compile s",
     "baseline": "baseline",
 }
+BRIEF = ("case", "backend", "verdict", "ratio", "time_us", "timer", "speed", "baseline")
+RATIO_LEGEND = "the worst error over what honest rounding allows; above 1 fails"
+TOO_STRICT = "a correctly rounded kernel fails it too"
 
 
 def shown(row: Row) -> Row:
     """`row` with the cells of `COLUMNS` filled in."""
-    main = OPS[row["op"]].outputs[0] if row["op"] else None
+    main = OPS[row["op"]].outputs[0] if row["op"] in OPS else None
     gaps = [gaps[main] for gaps in row["pairwise"].values() if main in gaps]
-    verdict = row["verdict"] if row["ok"] else row["verdict"].upper()
-    ascend = row["ascend_rule"]
+    ascend = TOO_STRICT if row["ascend_rule_too_strict"] else row["ascend_rule"]
     if row["failing"]:
         ascend += f" ({cell(100 * row['failing'] / row['elements'])}% off)"
+    speed = None
+    if speedup := row["speedup"]:
+        factor = cell(max(speedup, 1 / speedup))
+        speed = (
+            "the same" if factor == "1" else f"{factor}x {'faster' if speedup > 1 else 'slower'}"
+        )
     return row | {
-        "verdict": verdict + " (sampled)" * bool(row["sampled"]),
+        "verdict": verdict_cell(row),
+        "judged": f"{row['rows_judged']} of {row['rows']}" if row["rows"] else None,
         "ascend": ascend,
+        "flat": row["flat_rule"],
         "peer_gap": max(gaps, default=None),
+        "speed": speed,
     }
 
 
-def used_columns(rows: Sequence[Row]) -> dict[str, str]:
-    return {key: text for key, text in COLUMNS.items() if any(r.get(key) is not None for r in rows)}
+def verdict_cell(row: Row) -> str:
+    if row["verdict"] == "pass" and (limits := limits_of(row)):
+        return f"pass ({', '.join(limits)})"
+    return row["verdict"] if row["ok"] else row["verdict"].upper()
+
+
+def limits_of(row: Row) -> list[str]:
+    """What keeps a pass from being a proof."""
+    return ["blind"] * bool(row["blind_to"]) + ["sampled"] * bool(row["sampled"])
+
+
+def remarks(row: Row) -> list[str]:
+    """What a reader must know about a row, beside its reason."""
+    said = list(row["notes"])
+    if row["verdict"] == "pass":
+        if row["blind_to"]:
+            said.append(f"blind to {', '.join(row['blind_to'])}")
+        if row["rows_judged"] < row["rows"]:
+            said.append(f"{row['rows_judged']} of {row['rows']} rows were judged")
+    return said
+
+
+def used_columns(rows: Sequence[Row], keys: Iterable[str] = COLUMNS) -> dict[str, str]:
+    return {key: COLUMNS[key] for key in keys if any(row.get(key) is not None for row in rows)}
 
 
 def precision_line(row: Row) -> str:
     """Ascend's rule in the words of Huawei's example program."""
+    result = f"({TOO_STRICT})" if row["ascend_rule_too_strict"] else row["ascend_rule"].upper()
     return (
         f"maxAbsErr={row['max_abs_error']:.8f} meanAbsErr={row['mean_abs_error']:.8f} "
         f"maxRelErr={row['max_rel_error']:.8f} meanRelErr={row['mean_rel_error']:.8f} "
-        f"failElems={row['failing']}/{row['elements']} {row['ascend_rule'].upper()}"
+        f"failElems={row['failing']}/{row['elements']} {result}"
     )
 
 
@@ -62,14 +103,56 @@ def failure_line(failure: Row) -> str:
     )
 
 
+def wrapped(text: str) -> str:
+    lines = textwrap.wrap(
+        output.printable(text), WIDTH, subsequent_indent="    ", break_on_hyphens=False
+    )
+    return "\n".join(lines)
+
+
+def narrow_table(rows: Sequence[Row], columns: Mapping[str, str]) -> str:
+    """Where the names make it too wide, the case, and then the backend, get lines of their own."""
+    lifted: list[str] = []
+    for key in ("case", "backend", None):
+        kept = {name: text for name, text in columns.items() if name not in lifted}
+        heading, rule, *lines = output.text_table(rows, kept).split("\n")
+        indent = "  " * len(lifted)
+        if key is None or len(indent + rule) <= WIDTH:
+            break
+        lifted.append(key)
+    table, above = [indent + heading, indent + rule], []
+    for row, line in zip(rows, lines, strict=True):
+        names = [cell(row[key]) for key in lifted]
+        for depth, name in enumerate(names):
+            if names[: depth + 1] != above[: depth + 1]:
+                table.append(wrapped("  " * depth + name))
+        table.append(indent + line)
+        above = names
+    return "\n".join(table)
+
+
 class Display:
     """Prints cases' rows, and knows the exit status afterwards."""
 
-    def __init__(self, as_json: bool = False, pairs: bool = False, details: bool = False) -> None:
-        self._as_json, self._pairs, self._details = as_json, pairs, details
+    def __init__(
+        self,
+        as_json: bool = False,
+        pairs: bool = False,
+        details: bool = False,
+        precision: bool = True,
+    ) -> None:
+        """`details` shows every column and, with `precision`, Ascend's report of each run."""
+        self._as_json, self._pairs, self._details, self._precision = (
+            as_json,
+            pairs,
+            details,
+            precision,
+        )
         self.verdicts: collections.Counter[str] = collections.Counter()
         self.failed = False
-        self._devices: dict[tuple[str, str], None] = {}
+        self._passes: collections.Counter[str] = collections.Counter()  # their rows and limits
+        self._devices: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        self._repeat: dict[str, bool] = {}  # by backend, on every timed case
 
     @property
     def status(self) -> int:
@@ -81,7 +164,8 @@ class Display:
         else:
             for page in self._pages(cases):
                 self._print(page)
-            self._print_summary()
+            for line in self._summary():
+                output.say(wrapped(line))
         if not self.failed and self.status:
             output.note("Nothing to compare; `oplab run` runs backends on stored cases.")
 
@@ -89,10 +173,7 @@ class Display:
         page: list[Row] = []
         for rows in cases:
             for row in rows:
-                self.verdicts[row["verdict"]] += 1
-                self.failed |= not row["ok"]
-                if row["device"]:
-                    self._devices[row["device"], row["backend"]] = None
+                self._count(row)
             page += rows
             if len(page) >= PAGE_ROWS:
                 yield page
@@ -100,34 +181,76 @@ class Display:
         if page:
             yield page
 
+    def _count(self, row: Row) -> None:
+        self.verdicts[row["verdict"]] += 1
+        self.failed |= not row["ok"]
+        if row["verdict"] == "pass":
+            self._passes.update(limits_of(row), rows=row["rows"], judged=row["rows_judged"])
+        if row["device"] or row["ratios"] is not None:
+            self._devices[row["device"]][row["backend"]] = None
+        if row["bits_repeat"] is not None:
+            so_far = self._repeat.get(row["backend"], True)
+            self._repeat[row["backend"]] = so_far and row["bits_repeat"]
+
     def _print(self, page: Sequence[Row]) -> None:
-        table = [shown(row) for row in page]
-        parts = [output.text_table(table, used_columns(table))]
-        if self._pairs and (pairs := _pair_rows(page)):
-            parts += ["Largest difference between two backends:", output.text_table(pairs)]
-        lines = []
-        for row in page:
-            label = output.printable(", ".join(filter(None, (row["case"], row["backend"]))))
-            lines += [f"{label}: {cell(text)}" for text in (row["reason"], *row["notes"]) if text]
-            if self._details and row["ascend_rule"]:
-                lines.append(f"{label}: {precision_line(row)}")
+        table, lines = [shown(row) for row in page], list(map(wrapped, _grouped_remarks(page)))
+        if self._details:
+            parts = [output.text_table(table, used_columns(table))]
+            for row in (row for row in page if row["ascend_rule"] and self._precision):
+                lines.append(f"{cell(row['case'])}, {cell(row['backend'])}: {precision_line(row)}")
                 lines += map(failure_line, row["first_failures"])
+        else:
+            # The word would widen the column, and an empty time says as much.
+            table = [row | {"timer": row["time_us"] and row["timer"]} for row in table]
+            parts = [narrow_table(table, used_columns(table, BRIEF))]
+        if self._pairs and (pairs := _pair_rows(page)):
+            columns = {key: key for row in pairs for key in row}
+            parts += ["Largest difference between two backends:", narrow_table(pairs, columns)]
         output.say("\n\n".join(filter(None, [*parts, "\n".join(lines)])) + "\n")
 
-    def _print_summary(self) -> None:
-        for device in dict.fromkeys(device for device, _ in self._devices):
-            names = [backend for on, backend in self._devices if on == device]
-            output.say(output.printable(f"On {device}: {', '.join(names)}"))
+    def _summary(self) -> Iterator[str]:
+        for device, names in self._devices.items():
+            where = f"On {device}" if device else "Computed elsewhere, on an unnamed device"
+            yield f"{where}: {', '.join(names)}"
+        for wanted, verb in ((True, "repeat"), (False, "change")):
+            if group := [name for name, repeats in self._repeat.items() if repeats == wanted]:
+                yield f"Bits {verb} from the first call to the last timed one: {', '.join(group)}"
+        if self.verdicts["pass"] or self.verdicts["mismatch"]:
+            yield f"error/allowed is {RATIO_LEGEND}."
         if counts := ", ".join(f"{count} {word}" for word, count in self.verdicts.most_common()):
-            output.say(f"Against the float64 reference: {counts}.")
+            yield f"Against the float64 reference: {counts}."
+        if rows := self._passes["rows"]:
+            yield f"The passes rest on {self._passes['judged']} of their {rows} rows."
+        if self._passes["blind"] or self.verdicts["blind"]:
+            yield "A blind case would also pass the faults named; with --sharp values they show."
         if self.verdicts["mismatch"]:
-            output.say("`oplab explain STORE/CASE` looks for the cause of a mismatch.")
+            yield "`oplab explain STORE/CASE` looks for the cause of a mismatch."
+
+
+def _grouped_remarks(page: Sequence[Row]) -> Iterator[str]:
+    """Each reason or remark once, with all the cases and backends that it is about."""
+    found: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
+    for row in page:
+        for text in filter(None, [row["reason"], *remarks(row)]):
+            found[text].setdefault(row["case"], []).append(row["backend"])
+    for text, by_case in found.items():
+        by_backends = collections.defaultdict(list)
+        for case, backends in by_case.items():
+            by_backends[", ".join(backends)].append(case)
+        for names, cases in by_backends.items():
+            if len(cases) == 1:
+                yield f"{', '.join(filter(None, [*cases, names]))}: {text}"
+            else:
+                listed = ", ".join(cases[:MAX_CASES_NAMED]) + ", ..." * (
+                    len(cases) > MAX_CASES_NAMED
+                )
+                yield f"{names and names + ' on '}{len(cases)} cases ({listed}): {text}"
 
 
 def _pair_rows(page: Sequence[Row]) -> list[Row]:
     return [
         {"case": row["case"], "backend": row["backend"], "other": other}
-        | {"rows of " * isinstance(gap, int) + name: gap for name, gap in gaps.items()}
+        | {f"rows of {name}" if isinstance(gap, int) else name: gap for name, gap in gaps.items()}
         for row in page
         for other, gaps in row["pairwise"].items()
         if row["backend"] < other

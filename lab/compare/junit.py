@@ -12,8 +12,12 @@ from lab.compare.rows import Row
 from lab.output import cell, printable
 from npu_runner.core.files import Replacement
 
-_ELEMENTS = {"mismatch": "failure", "regression": "failure", "skipped": "skipped", "pass": None}
-FIGURES = ("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled")
+_ELEMENTS = {"skipped": "skipped", "pass": None}
+_ELEMENTS |= dict.fromkeys(("mismatch", "regression", "blind", "sampled"), "failure")
+FIGURES = (
+    *("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled"),
+    *("blind_to", "rows", "rows_judged", "bits_repeat", "ascend_rule_too_strict", "speedup"),
+)
 
 
 @contextlib.contextmanager
@@ -51,7 +55,7 @@ def _test(row: Row, kind: str | None) -> Element:
     )
     properties = SubElement(test, "properties")
     for key in FIGURES:
-        if row.get(key) is not None:
+        if row.get(key) not in (None, []):
             SubElement(properties, "property", name=key, value=cell(row[key]))
     if kind:
         message = printable(f"{row['verdict']}: {row['reason']}")

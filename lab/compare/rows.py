@@ -1,6 +1,6 @@
 """One row for each backend's run of a case."""
 
-import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,83 +8,54 @@ from typing import Any
 import numpy as np
 
 from lab import backends, cases, expected
+from lab.compare.judging import Policy, judge_calls, read_outputs
 from lab.ops import OPS
 from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
-from npu_runner.core import tensors
-from npu_runner.store import OUTPUTS_FILE, Case, Run, Store, StoreError
+from npu_runner.store import Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
 type Tensors = Mapping[str, np.ndarray]
 
 PASSING = ("pass", "skipped")
+UNFINISHED = "a sweep set out to run it and has not; `oplab run` with the same backends resumes"
+_UNNAMED_DEVICE = "not recorded"  # as the first release stored it
 _BLANK: Row = dict.fromkeys(
     (
         *("case", "backend", "verdict", "ok", "reason", "op", "sampled", "ratio", "ratios"),
-        *("ascend_rule", "elements", "failing", "max_abs_error", "mean_abs_error"),
-        *("max_rel_error", "mean_rel_error", "first_failures", "pairwise"),
-        *("timer", "time_us", "spread_us", "min_us", "max_us", "compile_s", "parts_us"),
+        *("blind_to", "rows", "rows_judged", "bits_repeat", "flat_rule"),
+        *("ascend_rule", "ascend_rule_too_strict", "elements", "failing", "max_abs_error"),
+        *("mean_abs_error", "max_rel_error", "mean_rel_error", "first_failures", "pairwise"),
+        *("timer", "time_us", "spread_us", "min_us", "max_us", "compile_s", "parts_us", "speedup"),
         *("tflops", "gb_per_s", "device", "versions", "op_called", "notes"),
     )
 )
 
 
-def compare_case(store: Store, name: str, named: Sequence[str] | None = None) -> list[Row]:
+def compare_case(
+    store: Store, name: str, named: Sequence[str] | None = None, policy: Policy | None = None
+) -> list[Row]:
     """A row for each of the `named` backends, or for each that has a run; never an exception.
 
     The verdict is "pass", "mismatch", a run's status ("failed", "unsupported", "unavailable"),
-    "stale", "missing", "error" for a damaged file, or "skipped" for what nobody asked for.
+    "stale", "missing", "unjudged", "error" for a damaged file, or "skipped" for what nobody asked
+    for. A strict policy turns some passes into "blind" or "sampled".
     """
+    policy = policy or Policy()
     try:
         case = store.read_case(name)
-        chosen = store.run_names(name) if named is None else named
-        chosen = sorted(set(chosen) - {backends.REFERENCE}, key=_table_order)
-        inputs = store.read_inputs(case)
-        if not chosen:
-            return [_row(name, "", "skipped", "no backend has run it", op=case.op)]
-        return _Comparison(store, case, inputs).rows(chosen)
+        if named is None:
+            named = [*store.run_names(name), *store.pending_names(name), *policy.required]
+        chosen = sorted(set(named) - {backends.REFERENCE}, key=_table_order)
+        rows = _Comparison(store, case, store.read_inputs(case), policy).rows(chosen)
     except (StoreError, ValueError, MemoryError) as error:
         return [_row(name, "", "error", str(error))]
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         return [_row(name, "", "error", f"its files do not describe a case or a run: {error!r}")]
-
-
-def judge(
-    case: Case | cases.Recipe,
-    inputs: Tensors,
-    outputs: Tensors,
-    wanted: Tensors,
-    ordered_ties: bool = False,
-    imported: bool = False,
-) -> Verdict:
-    """Our rule. `wanted` is from `lab.expected`.
-
-    Outputs that were `imported` from elsewhere may lack all but the first that the op requires.
-    """
-    op, arguments = OPS[case.op], cases.arguments_of(case, inputs)
-    required, optional = op.required_outputs(arguments)
-    if imported:
-        required, optional = required[:1], required[1:] + optional
-    verdict = op.judge(outputs, arguments, wanted, ordered_ties)
-    if missing := [name for name in required if name not in outputs]:
-        verdict.problems.append(f"it gave no {', '.join(missing)}")
-    verdict.notes += [f"it gave no {name}" for name in optional if name not in outputs]
-    return verdict
-
-
-def read_outputs(store: Store, case: Case, run: Run) -> tuple[dict[str, np.ndarray], str | None]:
-    """A run's tensors, and a complaint if their file was edited after the run."""
-    try:
-        return store.read_outputs(case, run), None
-    except StoreError as error:
-        if run.stale_reason(case):
-            raise
-        try:
-            with open(store.run_dir(case.name, run.backend) / OUTPUTS_FILE, "rb") as file:
-                return tensors.read(file)[0], f"{OUTPUTS_FILE} was changed after the run"
-        except (OSError, ValueError):
-            raise error from None
+    if policy.strict and all(row["verdict"] == "skipped" for row in rows):
+        return [*rows, _row(name, "", "missing", "no backend has run it", op=case.op)]
+    return rows or [_row(name, "", "skipped", "no backend has run it", op=case.op)]
 
 
 def _table_order(backend: str) -> tuple[int, str]:
@@ -94,33 +65,46 @@ def _table_order(backend: str) -> tuple[int, str]:
 
 def _row(case: str, backend: str, verdict: str, reason: str = "", **rest: Any) -> Row:
     named = {"case": case, "backend": backend, "verdict": verdict, "reason": reason}
-    return _BLANK | named | {"ok": verdict in PASSING, "notes": [], "pairwise": {}} | rest
+    empty: Row = {"notes": [], "pairwise": {}, "blind_to": []}
+    return _BLANK | empty | named | {"ok": verdict in PASSING} | rest
 
 
 class _Comparison:
-    def __init__(self, store: Store, case: Case, inputs: Tensors) -> None:
+    def __init__(self, store: Store, case: Case, inputs: Tensors, policy: Policy) -> None:
         self._store, self._case, self._inputs, self._op = store, case, inputs, OPS[case.op]
+        self._policy = policy
         self._outputs: dict[str, Tensors] = {}
-        self._wanted: Tensors | None = None
 
     def rows(self, chosen: Sequence[str]) -> list[Row]:
         rows = {backend: self._row(backend) for backend in chosen}
         for a, b in itertools.combinations(self._outputs, 2):
             differences = _differences(self._op.outputs, self._outputs[a], self._outputs[b])
             rows[a]["pairwise"][b] = rows[b]["pairwise"][a] = differences
+        # A wrong result's time is no rival, and neither is a time from another kind of timer.
+        timed = [x for x in rows.values() if x["time_us"] and x["verdict"] != "mismatch"]
+        for row in timed:
+            rivals = [x["time_us"] for x in timed if x is not row and x["timer"] == row["timer"]]
+            row["speedup"] = min(rivals) / row["time_us"] if rivals else None
         return list(rows.values())
+
+    @functools.cached_property
+    def _wanted(self) -> Tensors:
+        return expected.load(self._store, self._case, self._inputs)
 
     def _row(self, backend: str) -> Row:
         store, case = self._store, self._case
         about: Row = {"op": case.op}
         try:
+            if store.is_pending(case.name, backend):
+                return _row(case.name, backend, "missing", UNFINISHED, **about)
             run = store.read_run(case.name, backend)
             if run is None:
                 return _row(case.name, backend, "missing", "it has not run this case", **about)
-            about |= {"device": run.device, "versions": run.versions, "op_called": run.op_called}
+            device = "" if run.device == _UNNAMED_DEVICE else run.device
+            about |= {"device": device, "versions": run.versions, "op_called": run.op_called}
             if run.status != "ok" and run.details.get(UNASKED):
                 return _row(case.name, backend, "skipped", run.reason, **about)
-            if reason := run.stale_reason(case):
+            if reason := self._policy.stale_reason(case, run):
                 return _row(case.name, backend, "stale", reason, **about)
             if run.status != "ok":
                 return _row(case.name, backend, run.status, run.reason, **about)
@@ -129,34 +113,46 @@ class _Comparison:
                 return self._row(backend)  # another process has just replaced the run
         except StoreError as error:
             return _row(case.name, backend, "error", str(error), **about)
-        if self._wanted is None:
-            self._wanted = expected.load(store, case, self._inputs)
+        terms = self._policy.terms(run)
+        verdict, outputs = judge_calls(case, self._inputs, outputs, self._wanted, **terms)
         self._outputs[backend] = outputs
-        entry = backends.BACKENDS.get(backend)
-        ordered_ties, imported = bool(entry and entry.ordered_ties), "imported" in run.details
-        verdict = judge(case, self._inputs, outputs, self._wanted, ordered_ties, imported)
-        about |= {
-            "sampled": verdict.sampled,
-            "ratio": max(verdict.ratios.values(), default=None),
-            "ratios": verdict.ratios,
-            "notes": [*verdict.notes, *run.notes],
-            **self._ascend_rule(outputs, self._wanted),
-            **self._timing(run),
-        }
-        word = "mismatch" if verdict.problems else "error" if edited else "pass"
-        reason = "; ".join(filter(None, [*verdict.problems, edited]))
-        return _row(case.name, backend, word, reason, **about)
+        about |= _figures(verdict) | self._ascend_rule(outputs) | self._timing(run)
+        about["notes"] = [*verdict.notes, *run.notes]
+        if backends.edited_files(run, self._policy.files.get(backend)) is None:
+            about["notes"].append("its file is not here, so a later edit would go unseen")
+        if isinstance(repeats := run.details.get("bits_repeat"), bool):
+            about["bits_repeat"] = repeats
+        return _row(case.name, backend, *self._word(verdict, edited), **about)
 
-    def _ascend_rule(self, outputs: Tensors, wanted: Tensors) -> Row:
-        name, dtype = self._op.outputs[0], self._op.inputs[0]
+    def _word(self, verdict: Verdict, edited: str | None) -> tuple[str, str]:
+        """The verdict of a run that has outputs, and its reason."""
+        if verdict.problems or edited:
+            reason = "; ".join(filter(None, [*verdict.problems, edited]))
+            return "mismatch" if verdict.problems else "error", reason
+        if verdict.rows and not verdict.rows_judged:
+            return "unjudged", "no row could be judged: the reference's are all NaN"
+        if self._policy.strict and verdict.blind_to:
+            return "blind", f"it agrees, but the case is blind to {', '.join(verdict.blind_to)}"
+        if self._policy.strict and verdict.sampled:
+            judged = f"{verdict.rows_judged} of {verdict.rows} rows"
+            return "sampled", f"it agrees on {judged}; `oplab run --sample-rows 0` checks all"
+        return "pass", ""
+
+    def _ascend_rule(self, outputs: Tensors) -> Row:
+        name, wanted = self._op.outputs[0], self._wanted
         if name not in outputs or outputs[name].shape != wanted[name].shape:
             return {}
-        allowance = wanted.get(f"allowance.{name}")
-        report = ascend_rule.judge(
-            outputs[name], wanted[name], self._inputs[dtype].dtype, allowance
-        )
-        figures = {k: x for k, x in dataclasses.asdict(report).items() if k in _BLANK}
-        return {"ascend_rule": "pass" if report.passed else "fail", **figures}
+        dtype, allowance = self._inputs[self._op.inputs[0]].dtype, wanted.get(f"allowance.{name}")
+        report = ascend_rule.judge(outputs[name], wanted[name], dtype, allowance)
+        return {k: x for k, x in vars(report).items() if k in _BLANK} | {
+            "ascend_rule": "pass" if report.passed else "fail",
+            "ascend_rule_too_strict": not report.passed and self._rounding_fails_ascend_rule,
+        }
+
+    @functools.cached_property
+    def _rounding_fails_ascend_rule(self) -> bool:
+        pairs = self._op.honest_rows(cases.arguments_of(self._case, self._inputs))
+        return any(not ascend_rule.judge(got, exact, got.dtype).passed for got, exact in pairs)
 
     def _timing(self, run: Run) -> Row:
         timing = run.timing
@@ -178,6 +174,17 @@ class _Comparison:
             "tflops": flops / median / 1e6 if flops and median else None,
             "gb_per_s": traffic / median / 1e3 if median else None,
         }
+
+
+def _figures(verdict: Verdict) -> Row:
+    worst = max(verdict.ratios.values(), default=None)
+    return {
+        **{key: getattr(verdict, key) for key in ("sampled", "ratios", "blind_to")},
+        **{key: getattr(verdict, key) for key in ("rows", "rows_judged")},
+        # Wrong indices, a wrong shape and a missing tensor have no such figure.
+        "ratio": worst if verdict.passed or (worst or 0) > 1 else None,
+        "flat_rule": {True: "pass", False: "fail", None: None}[verdict.flat_rule],
+    }
 
 
 def _differences(names: Sequence[str], a: Tensors, b: Tensors) -> dict[str, float]:

@@ -54,7 +54,8 @@ class Explanation:
             lines += [("Fix", cause.fix)]
         lines += [("Evidence", text) for text in self.evidence]
         for cause in self.alternatives:
-            lines += [("Or", f"on this case the same output comes if {cause.what} [{cause.name}]")]
+            alike = "the same output comes" if cause.exact else "errors of this size also come"
+            lines += [("Or", f"on this case {alike} if {cause.what} [{cause.name}]")]
         if self.problems and self.unexplained:
             what, tried = ", ".join(self.unexplained), f" ({self.tried} tried)" * bool(self.tried)
             lines += [("Unknown", f"no known mistake gives the backend's {what}{tried}")]

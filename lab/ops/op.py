@@ -54,6 +54,8 @@ class Op:
     explain: Callable[[Tensors, Arguments, Tensors, bool], Explanation] | None = None
     # (outputs, arguments, expected, whether they passed) -> where the errors lie
     error_maps: Callable[[Tensors, Arguments, Tensors, bool], list[ErrorMap]] = lambda *_: []
+    # arguments -> for each honest way to round, some rows of the first output, and the exact ones
+    honest_rows: Callable[[Arguments], list[tuple[np.ndarray, np.ndarray]]] = lambda arguments: []
     cuts: Sequence[Cut] = ()  # each yields smaller versions of a case's tensors and parameters
     # parameters -> those worth showing in a line about the case
     shown_params: Callable[[Arguments], Arguments] = dict

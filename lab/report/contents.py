@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lab import cases, compare, expected, output
-from lab.compare import Row
+from lab.compare import Policy, Row, display
+from lab.compare.judging import judge_calls
 from lab.explain import Explanation, arguments_of, explain
 from lab.ops import OPS
 from lab.report import heat
@@ -16,6 +17,7 @@ from npu_runner.store import Case, Store, StoreError
 
 # A page of thousands of maps helps nobody, and explaining takes seconds a mismatch.
 MAX_EXPLAINED, MAX_PASSING_MAPPED = 40, 200
+_DOUBTS = {"blind", "sampled", "stale", "missing", "unjudged"}
 TIMERS = {"device": "device time", "wall": "synchronised wall time"}
 
 
@@ -81,12 +83,18 @@ class Report:
         cases = f"{len(self.sections)} case{'s' * (len(self.sections) != 1)}"
         if failing:
             verb = "has" if failing == 1 else "have"
-            return f"{failing} of {cases} {verb} a mismatch or a failed run"
-        return (
-            f"Every run agrees with the reference, on {cases}"
-            if self.agrees
-            else "Nothing to compare"
-        )
+            what = (
+                "a run that does not pass"
+                if self.counts.keys() & _DOUBTS
+                else "a mismatch or a failed run"
+            )
+            return f"{failing} of {cases} {verb} {what}"
+        if not self.agrees:
+            return "Nothing to compare"
+        passes = [row for row in self.rows if row["verdict"] == "pass"]
+        limits = collections.Counter(word for row in passes for word in display.limits_of(row))
+        but = " and ".join(f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in limits.items())
+        return f"Every run agrees with the reference, on {cases}{but and f', but {but}'}"
 
     def machines(self) -> list[Row]:
         """A row for each backend on each device, with its versions and the ops that it called."""
@@ -101,22 +109,24 @@ class Report:
         return list(found.values())
 
 
-def gather(store: Store, names: Sequence[str], named: Sequence[str] | None = None) -> Report:
+def gather(
+    store: Store, names: Sequence[str], named: Sequence[str] | None, policy: Policy
+) -> Report:
     report, done = Report(store.root.resolve().name), collections.Counter[bool]()
     for name in output.track("reporting", names):
-        rows = compare.compare_case(store, name, named)
+        rows = compare.compare_case(store, name, named, policy)
         section = Section(name, "", [Result(row) for row in rows])
         # What is wrong with a damaged case is already in its rows.
         with contextlib.suppress(StoreError, ValueError, KeyError, TypeError):
             case = store.read_case(name)
             section.summary = summarize(case)
             for result in section.results:
-                if result.row["verdict"] in ("pass", "mismatch"):
-                    passed = result.row["ok"]
+                if result.row["verdict"] in ("pass", "mismatch", "blind", "sampled"):
+                    passed = result.row["verdict"] != "mismatch"
                     done[passed] += 1
                     within = done[passed] <= (MAX_PASSING_MAPPED if passed else MAX_EXPLAINED)
-                    report.omitted[result.row["verdict"]] += not within
-                    _add_details(store, case, result, within)
+                    report.omitted["pass" if passed else "mismatch"] += not within
+                    _add_details(store, case, result, policy, within)
         report.sections.append(section)
     report.sections.sort(key=lambda section: section.ok)
     return report
@@ -140,7 +150,7 @@ def options_of(case: Case | cases.Recipe) -> list[str]:
     return words + sorted(set(case.tensors) - set(op.inputs))
 
 
-def _add_details(store: Store, case: Case, result: Result, in_full: bool) -> None:
+def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_full: bool) -> None:
     run = store.read_run(case.name, result.row["backend"])
     if run is None:
         return
@@ -151,17 +161,18 @@ def _add_details(store: Store, case: Case, result: Result, in_full: bool) -> Non
         return
     inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
     arguments, wanted = arguments_of(case, inputs), expected.load(store, case, inputs)
-    op = OPS[case.op]
-    result.maps = list(map(heat.pool, op.error_maps(outputs, arguments, wanted, result.row["ok"])))
-    if op.explain and not result.row["ok"]:
-        result.explanation = explain(store, case, run.backend)
+    verdict, outputs = judge_calls(case, inputs, outputs, wanted, **policy.terms(run))
+    maps = OPS[case.op].error_maps(outputs, arguments, wanted, verdict.passed)
+    result.maps = list(map(heat.pool, maps))
+    if not verdict.passed:
+        result.explanation = explain(store, case, run.backend, policy)
 
 
 def remarks(result: Result) -> list[tuple[str, str]]:
     """Labelled lines on what went wrong in a run, and why."""
     row = result.row
     lines = result.explanation.lines() if result.explanation else [("Reason", row["reason"])]
-    lines += [("Note", note) for note in row["notes"]]
+    lines += [("Note", note) for note in display.remarks(row)]
     return [line for line in dict.fromkeys(lines) if line[1]]
 
 

@@ -41,7 +41,7 @@ def render(report: Report) -> str:
 
 
 def _verdict(result: Result) -> str:
-    return f"{display.shown(result.row)['verdict']} {cell(result.row['ratio'])}".strip()
+    return f"{display.verdict_cell(result.row)} {cell(result.row['ratio'])}".strip()
 
 
 def _section(section: Section) -> list[str]:

@@ -134,11 +134,13 @@ def test_another_tie_order_is_named_though_only_our_own_kernels_fail_by_it(tmp_p
     logits = np.array([[1, 0, 1, 0, 1, 0, 0, 0]], np.float32)
     store = store_of(tmp_path, cases.from_tensors("ties", "router", {"logits": logits}, {"k": 2}))
     outputs = honest_outputs(store, "ties") | {"indices": np.array([[4, 2]], np.int32)}
-    for backend, result in (("xla", "explained"), ("mine", "agrees")):
+    for backend in ("xla", "mine"):
         put_run(store, "ties", backend, outputs)
-        (row,) = oplab("explain", tmp_path, "--backend", backend, "--json").rows
-        assert (row["result"], row["cause"]) == (result, "tie-order")
-        assert "to the higher index" in row["causes"][0]["what"]
+    rows = oplab("explain", tmp_path, "--json").by("backend")
+    assert (rows["xla"]["result"], rows["xla"]["cause"]) == ("explained", "tie-order")
+    assert "to the higher index" in rows["xla"]["causes"][0]["what"]
+    assert (rows["mine"]["result"], rows["mine"]["causes"]) == ("agrees", [])
+    assert any("to the higher index" in note for note in rows["mine"]["notes"])
 
 
 def test_a_new_hypothesis_is_a_few_lines(monkeypatch):

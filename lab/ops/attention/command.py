@@ -28,7 +28,7 @@ def command(
         typer.Option(metavar="FILE", help="Also compare this fa_npu_out file from a real card."),
     ] = None,
     verbose: Annotated[
-        bool, typer.Option("--verbose", help="Every failing element, not the first ten.")
+        bool, typer.Option("--verbose", help="Every column, and every failing element.")
     ] = False,
     store_path: options.StoreOption = options.DEFAULT_STORE,
     flags: RunFlags,
@@ -55,7 +55,7 @@ def command(
     (rows,) = run_and_compare(store, [case.name], flags, [example_dumps.BACKEND] * bool(npu_dump))
     if not as_json:
         _print_precision(store, case, rows, verbose)
-    table = display.Display(as_json, pairs=True)
+    table = display.Display(as_json, pairs=True, details=verbose, precision=False)
     table.show([rows])
     if dump:
         _dump(store, case, rows, dump_dir, flags.named or [], shape.mask_mode)
@@ -73,7 +73,8 @@ def _print_precision(store: Store, case: Case, rows: Sequence[Row], verbose: boo
         covered = "sampled rows" if row["sampled"] else "all batches"
         output.say(f"{output.cell(row['backend'])}, Ascend's rule over {covered}:")
         output.say(f"  {display.precision_line(row)}")
-        failures: Iterable[Row] = row["first_failures"]
+        only_rounding = row["ok"] and row["ascend_rule_too_strict"]
+        failures: Iterable[Row] = () if only_rounding else row["first_failures"]
         if verbose:
             wanted, dtype = expected.load(store, case), np.dtype(case.tensors["q"]["dtype"])
             parts = ascend_rule.errors(got, wanted["out"], dtype, wanted["allowance.out"])

@@ -7,7 +7,7 @@ import numpy as np
 from lab import devices
 from lab.ops.attention import cuts, reference
 from lab.ops.attention import verdict as rule
-from lab.ops.attention.explain import places, search
+from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Arguments, CaseList, Op, Shapes, Tensors, refuse_unknown
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.options import ATTENTION
@@ -106,6 +106,7 @@ OP = Op(
     judge=lambda outputs, given, expected, _: rule.judge(outputs, expected, given["q"].dtype),
     explain=search.explain,
     error_maps=places.error_maps,
+    honest_rows=precision.honest_rows,
     cuts=cuts.CUTS,
     shown_params=_shown_params,
     implied_params=lambda outputs: {

@@ -35,6 +35,8 @@ def command(
     name: Annotated[str, typer.Option(help="The case's name.")] = "router",
     store_path: options.StoreOption = options.DEFAULT_STORE,
     flags: RunFlags,
+    unordered: options.Unordered = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> int:
     """Store one router case (logits 2 x normal, bias 0.1 x normal), run it and compare."""
@@ -57,7 +59,7 @@ def command(
         n_groups=n_groups,
         top_groups=top_groups,
     )
-    store, display = Store(store_path), Display(as_json, pairs=True)
+    store, display = Store(store_path), Display(as_json, pairs=True, details=verbose)
     store_generated(store, recipe)
-    display.show(run_and_compare(store, [name], flags))
+    display.show(run_and_compare(store, [name], flags, unordered=unordered))
     return flags.status(display)

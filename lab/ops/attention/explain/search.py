@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lab.ops.attention.explain import mask_faults, output_faults, places, precision, tensor_faults
-from lab.ops.attention.explain.trial import KNOWN_OPTIONS, Spot, Trial
+from lab.ops.attention.explain.trial import Spot, Trial, unknown_options
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import judge
 from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Arguments, Tensors
 from lab.output import cell
-from npu_runner.core.options import ATTENTION
 
 type Hypothesis = Callable[[Trial], Iterator[Trial]]
 
@@ -56,8 +55,7 @@ def explain(
     found = Explanation(judge(outputs, expected, arguments["q"].dtype).problems)
     if not found.problems:
         return found
-    known = (*KNOWN_OPTIONS, *ATTENTION.names("input", "cotangent", "layout"))
-    if unknown := [name for name in ATTENTION.in_use(arguments) if name not in known]:
+    if unknown := unknown_options(arguments):
         raise ValueError(f"explain has no hypotheses for a case with {', '.join(unknown)}")
     given = Trial.of(arguments, outputs, expected)
     with np.errstate(all="ignore"), one_blas_thread():
@@ -87,9 +85,11 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
         fits += _fits(base, _fitted(start, spots, name), spots, name, found)
     if not fits:
         found.tried += precision.SCHEME_COUNT
-        if diagnosis := precision.diagnose(base, spots[0], name):
+        if schemes := precision.diagnose(base, spots[0], name):
             _conclude(given, [base], found)
-            _add_precision(base, name, *diagnosis, found)
+            _add_precision(base, name, *schemes[0], found)
+            others = {cause.name: cause for cause, _ in reversed(schemes)}
+            found.alternatives += [x for x in others.values() if x.name != schemes[0][0].name]
             return
     keys = int(call.keys.lengths.max()) * call.head_dim
     if not fits and (

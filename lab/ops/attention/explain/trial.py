@@ -11,6 +11,7 @@ from lab.ops.attention.verdict import judge
 from lab.ops.findings import Cause
 from lab.ops.op import Arguments, Tensors
 from npu_runner.core.call import AttentionCall
+from npu_runner.core.options import ATTENTION
 
 SPOT_ROWS = 8
 # The options that `Trial.excerpt` and the hypotheses take account of.
@@ -18,6 +19,11 @@ KNOWN_OPTIONS = (
     *("causal", "window", "prefix", "q_offset", "mask", "seqused_q", "seqused_kv"),
     *("scale", "softcap", "sinks"),
 )
+
+
+def unknown_options(arguments: Arguments) -> list[str]:
+    known = (*KNOWN_OPTIONS, *ATTENTION.names("input", "cotangent", "layout"))
+    return [name for name in ATTENTION.in_use(arguments) if name not in known]
 
 
 class Spot(NamedTuple):

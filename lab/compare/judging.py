@@ -1,0 +1,117 @@
+"""From a stored run to a verdict: which outputs count, and by which rule."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lab import backends, cases
+from lab.ops import OPS
+from lab.ops.op import Tensors
+from lab.verdicts.verdict import Verdict
+from npu_runner.core import tensors
+from npu_runner.store import LAST_CALL, OUTPUTS_FILE, Case, Run, Store, StoreError
+
+WRONG_LATER = "the first call is right, and the last timed call is not"
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """What the user asked of a comparison."""
+
+    unordered: bool = False  # a choice is a set, unless its backend promises an order
+    strict: bool = False  # a blind or sampled pass fails, and so does a case that nothing judged
+    required: Sequence[str] = ()  # the backends that must have run every case
+    files: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # of users' functions
+    current: bool = True  # a run is stale once the files of its function are edited
+
+    @classmethod
+    def of(
+        cls,
+        store: Store,
+        typed: Sequence[str] | None,
+        unordered: bool = False,
+        strict: bool = False,
+    ) -> "Policy":
+        """`typed` are the backends as `--backends` gave them."""
+        paths = {name: Path(name.rpartition(":")[0]).expanduser() for name in typed or ()}
+        files = {backends.stored_name(name): x for name, x in paths.items() if x.is_file()}
+        names = store.case_names() if strict and typed is None else ()
+        required = {backend for name in names for backend in store.run_names(name)}
+        return cls(unordered, strict, sorted(required), files)
+
+    def stale_reason(self, case: Case, run: Run) -> str | None:
+        if self.current and (edited := backends.edited_files(run, self.files.get(run.backend))):
+            return f"{', '.join(edited)} changed after this run; run it again"
+        return run.stale_reason(case)
+
+    def terms(self, run: Run) -> dict[str, bool]:
+        """The keywords of `judge_calls` for this run."""
+        entry = backends.BACKENDS.get(run.backend)
+        ordered = bool(entry and entry.ordered_ties)
+        unordered, imported = self.unordered and not ordered, "imported" in run.details
+        return {"ordered_ties": ordered, "imported": imported, "unordered": unordered}
+
+
+def judge(
+    case: Case | cases.Recipe,
+    inputs: Tensors,
+    outputs: Tensors,
+    wanted: Tensors,
+    ordered_ties: bool = False,
+    imported: bool = False,
+) -> Verdict:
+    return judge_calls(case, inputs, outputs, wanted, ordered_ties, imported)[0]
+
+
+def judge_calls(
+    case: Case | cases.Recipe,
+    inputs: Tensors,
+    outputs: Tensors,
+    wanted: Tensors,
+    ordered_ties: bool = False,
+    imported: bool = False,
+    unordered: bool = False,
+) -> tuple[Verdict, Tensors]:
+    """Our rule on the first call and the last: the worse one's verdict, and its outputs.
+
+    `wanted` is from `lab.expected`. Outputs that were `imported` from elsewhere may lack all but
+    the first that the op requires.
+    """
+    op, arguments = OPS[case.op], cases.arguments_of(case, inputs)
+    rule = (unordered and op.judge_unordered) or op.judge
+    judged = {name: x for name, x in outputs.items() if not name.startswith(LAST_CALL)}
+    later = {name.removeprefix(LAST_CALL): x for name, x in outputs.items() if name not in judged}
+    verdict = rule(judged, arguments, wanted, ordered_ties)
+    if later and verdict.passed:
+        last = rule(judged | later, arguments, wanted, ordered_ties)
+        if last.problems:
+            last.problems.insert(0, WRONG_LATER)
+        if last.problems or _worst(last) > _worst(verdict):
+            verdict, judged = last, judged | later
+    required, optional = op.required_outputs(arguments)
+    if imported:
+        required, optional = required[:1], required[1:] + optional
+    if missing := [name for name in required if name not in outputs]:
+        verdict.problems.append(f"it gave no {', '.join(missing)}")
+    verdict.notes += [f"it gave no {name}" for name in optional if name not in outputs]
+    return verdict, judged
+
+
+def _worst(verdict: Verdict) -> float:
+    return max(verdict.ratios.values(), default=0.0)
+
+
+def read_outputs(store: Store, case: Case, run: Run) -> tuple[dict[str, np.ndarray], str | None]:
+    """A run's tensors, and a complaint if their file was edited after the run."""
+    try:
+        return store.read_outputs(case, run), None
+    except StoreError as error:
+        if run.stale_reason(case):
+            raise
+        try:
+            with open(store.run_dir(case.name, run.backend) / OUTPUTS_FILE, "rb") as file:
+                return tensors.read(file)[0], f"{OUTPUTS_FILE} was changed after the run"
+        except (OSError, ValueError):
+            raise error from None
