@@ -63,7 +63,10 @@ def command(
         return _nothing(as_json)
     if name is not None and (store.case_dir(name) / CASE_FILE).exists():
         raise ValueError(f"the store already has a case {name!r}; give another --name")
-    settings = RunFlags(None, runner_python, timeout, repeats=0, warmup=0, option=option).settings()
+    # A backend whose bits change may fail only on a later call.
+    stored = store.read_run(case.name, backends.stored_name(backend))
+    repeats = 2 * bool(stored and stored.details.get("bits_repeat") is False)
+    settings = RunFlags(None, runner_python, timeout, repeats, warmup=0, option=option).settings()
     entry = _runnable(store, case.name, backend, typed, settings)
     source = {"kind": "shrunk", "from": case.name, "backend": entry.name}
     recipe = cases.from_tensors(case.name, case.op, store.read_inputs(case), case.params, source)
@@ -107,14 +110,14 @@ def _first_failing(store: Store, name: str) -> str | None:
     stored = [backend for backend in store.run_names(name) if backend != backends.REFERENCE]
     if not stored:
         raise ValueError(f"case {name!r} has no runs; say which backend fails, with --backend")
-    case, stale = store.read_case(name), None
+    case, stale, as_run = store.read_case(name), None, Policy(current=False)
     for backend in sorted(stored, key=lambda each: each not in backends.BACKENDS):
         run = store.read_run(name, backend)
         if run is None or run.status in ("unsupported", "unavailable"):
             continue
-        if Policy().stale_reason(case, run):
+        if run.stale_reason(case):
             stale = stale or backend
-        elif run.status == "failed" or explain(store, case, backend).problems:
+        elif run.status == "failed" or explain(store, case, backend, as_run).problems:
             return backend
     return stale
 
