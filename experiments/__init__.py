@@ -20,6 +20,8 @@ EXPERIMENTS: dict[str, tuple[str, str]] = {
     "attention_shapes": ("attention/shapes.py", "cuda"),
     "attention_first_call": ("attention/first_call.py", "cuda"),
     "router_speed": ("router/speed.py", "cuda"),
+    "router_grouped": ("router/grouped.py", "cuda"),
+    "topk_speed": ("topk/speed.py", "cuda"),
     "doctor": ("oplab/doctor.py", "cuda"),
     "ascend_published": ("ascend/published.py", "cuda"),
     "topk_plans": ("topk/plans.py", "cpu"),

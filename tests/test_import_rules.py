@@ -21,10 +21,8 @@ NEVER = {
     "experiments": {"examples", "tests", *PYTORCH},
     "examples": {"lab", "npu_runner", "experiments", "tests", *PYTORCH},
 }
-# A backend file, which the lab hands to the runner's process and never imports.
-RUN_BY_THE_RUNNER = {
-    ("experiments.faults.torch_is_causal", name) for name in ("torch", "torch.Tensor")
-}
+# Files that are handed to the runner's Python, and never imported.
+RUN_BY_THE_RUNNER = {"experiments.faults.torch_is_causal", "experiments.pytorch_peers"}
 
 
 def imports_of(node, package="", at_load=False):
@@ -86,7 +84,7 @@ def test_a_package_imports_only_what_it_may(folder):
         f"{module} imports {name}"
         for module, source in sources(folder).items()
         for name in imports_of(*source)
-        if not is_allowed(folder, name) and (module, name) not in RUN_BY_THE_RUNNER
+        if not is_allowed(folder, name) and module not in RUN_BY_THE_RUNNER
     ]
     assert not broken
 

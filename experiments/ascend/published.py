@@ -27,7 +27,7 @@ def main() -> None:
         )
         for row in published_times.TIMES
     ]
-    measured, limits = contest.run(workloads, ["cuDNN"])
+    measured, limits = contest.run_all(workloads, ["cuDNN"])
     rows = [
         row | {key: getattr(known, key) for key in ("shape", *published_times.COLUMNS)}
         for row, known in zip(measured, published_times.TIMES, strict=True)

@@ -16,49 +16,49 @@ import numpy as np
 
 import pallas_fa
 from experiments.attention.workloads import Inputs, Workload
+from pallas_fa import _jax_compat
 
-type Results = jax.Array | tuple[jax.Array, ...]  # out; with gradients (out, dq, dk, dv)
-type Attend = Callable[..., jax.Array]  # q, k, v, and what else it needs -> out
-
-
-class CannotRun(Exception):
-    """The contender has no way to run this workload."""
+type Results = jax.Array | tuple[jax.Array, ...]  # out; with gradients (out, dq, dk, dv, [dbias])
+type Attend = Callable[..., jax.Array]  # q, k, v, and other arrays by name -> out
 
 
 class Entry(NamedTuple):
     call: Callable[..., Results]  # what is timed
-    arguments: tuple[jax.Array | Inputs, ...]
+    arguments: tuple[jax.Array | Inputs | tuple[jax.Array, ...], ...]
     restore: Callable[..., Results] = lambda results: results  # to the layout of our results
 
 
-def _entry(workload: Workload, attend: Attend, inputs: Inputs, *more: Inputs) -> Entry:
-    tensors = inputs["q"], inputs["k"], inputs["v"]
-    if not workload.grad:
-        return Entry(attend, (*tensors, *more))
+def _entry(workload: Workload, attend: Attend, inputs: Inputs, *names: str) -> Entry:
+    """`attend(q, k, v, **named inputs)`. With gradients, a bias gets one too."""
+    differentiated = tuple(inputs[name] for name in ("q", "k", "v", "bias") if name in inputs)
+    others = {name: inputs[name] for name in names if name in inputs}
 
-    def with_gradients(
-        q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array, *more: Inputs
-    ) -> Results:
-        out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, *more), q, k, v)
-        return out, *pull_back(dout)
+    def forward(tensors: tuple[jax.Array, ...], others: Inputs) -> jax.Array:
+        return attend(*tensors[:3], **dict(zip(["bias"], tensors[3:], strict=False)), **others)
 
-    return Entry(with_gradients, (*tensors, inputs["dout"], *more))
+    def with_gradients(tensors: tuple[jax.Array, ...], others: Inputs, dout: jax.Array) -> Results:
+        out, pull_back = jax.vjp(lambda tensors: forward(tensors, others), tensors)
+        return out, *pull_back(dout)[0]
+
+    if workload.grad:
+        return Entry(with_gradients, (differentiated, others, inputs["dout"]))
+    return Entry(forward, (differentiated, others))
 
 
-def ours(workload: Workload, inputs: Inputs, backend: str = "gpu") -> Entry:
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Inputs) -> jax.Array:
-        keywords = workload.keywords()
-        keywords.update(lengths)
-        return pallas_fa.flash_attention(q, k, v, backend=backend, **keywords)
+def ours(workload: Workload, inputs: Inputs, backend: str | None = None) -> Entry:
+    keywords = workload.keywords() | {"backend": backend or workload.backend}
 
-    lengths = {name: x for name, x in inputs.items() if x.dtype == jnp.int32}
-    return _entry(workload, attend, inputs, lengths)
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, **arrays: jax.Array) -> jax.Array:
+        if workload.latent:
+            return pallas_fa.latent_attention(q, arrays.pop("q_rope"), k, v, **keywords | arrays)
+        return pallas_fa.flash_attention(q, k, v, **keywords | arrays)
+
+    names = inputs.keys() - {"q", "k", "v", "bias", "dout", "documents"}
+    return _entry(workload, attend, inputs, *sorted(names))
 
 
 def _like_jax(function: Attend, workload: Workload, inputs: Inputs) -> Entry:
     """For a function with the arguments of `jax.nn.dot_product_attention`."""
-    if workload.page_size:
-        raise CannotRun("no pages")
     window = None if workload.left is None else (workload.left, 0)
     attend = functools.partial(function, is_causal=workload.causal, local_window_size=window)
     if not workload.ragged:
@@ -75,36 +75,63 @@ def _like_jax(function: Attend, workload: Workload, inputs: Inputs) -> Entry:
 
 
 def cudnn(workload: Workload, inputs: Inputs) -> Entry:
-    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    return _like_jax(attend, workload, inputs)
+    if not workload.dropout_rate:
+        attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+        return _like_jax(attend, workload, inputs)
+    fused = _jax_compat.cudnn_attention()
+    mask = fused.MaskType.CAUSAL if workload.causal else fused.MaskType.NO_MASK
+    options = {"scale": workload.scale, "mask_type": mask, "dropout_rate": workload.dropout_rate}
+    return _entry(workload, functools.partial(fused.dot_product_attention, **options), inputs)
 
 
 def xla(workload: Workload, inputs: Inputs) -> Entry:
-    if max(workload.q_lengths) > 1:
-        raise CannotRun("it would hold every score in memory")
     attend = functools.partial(jax.nn.dot_product_attention, implementation="xla")
     return _like_jax(attend, workload, inputs)
 
 
 def tokamax(workload: Workload, inputs: Inputs) -> Entry:
-    if importlib.util.find_spec("tokamax") is None:
-        raise CannotRun("not installed")
     if importlib.util.find_spec("xprof") is None:  # imported by tokamax, but not for attention
         sys.modules.setdefault("xprof.cli.tools", mock.MagicMock())
+    del sys.argv[1:]  # it would parse them as absl's flags
     function = importlib.import_module("tokamax").dot_product_attention
     return _like_jax(functools.partial(function, implementation="mosaic"), workload, inputs)
+
+
+def flash_attention_3(workload: Workload, inputs: Inputs) -> Entry:
+    window = (-1, -1) if workload.left is None else (workload.left, 0)
+    function = importlib.import_module("flash_attn3_jax").flash_mha
+    attend = functools.partial(function, is_causal=workload.causal, window_size=window)
+    return _entry(workload, attend, inputs)
 
 
 def jax_paged(workload: Workload, inputs: Inputs) -> Entry:
     from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
-    if not workload.page_size or max(workload.q_lengths) > 1:
-        raise CannotRun("only paged decode")
-    q = inputs["q"][:, 0] * workload.head_dim**-0.5
+    q = inputs["q"].reshape(workload.batch, workload.heads_q, -1) * workload.scale
     k, v = (inputs[name].transpose(2, 0, 1, 3) for name in "kv")
     table = inputs["block_table"]
     table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % 128)))  # its splits must be whole
-    return Entry(paged_attention, (q, k, v, table, inputs["seqused_kv"]), lambda out: out[:, None])
+    arguments = q, k, v, table, inputs["seqused_kv"]
+    return Entry(paged_attention, arguments, lambda out: out.reshape(inputs["q"].shape))
 
 
-PEERS = {"cuDNN": cudnn, "tokamax": tokamax, "XLA": xla, "JAX paged": jax_paged}
+class Peer(NamedTuple):
+    make: Callable[[Workload, Inputs], Entry] | str  # or a function of `pytorch_peers.py`
+    takes: str  # the `Workload.features` that it can run
+    needs: str = ""  # it is entered only for a workload with one of these
+
+    def enters(self, workload: Workload) -> bool:
+        wanted = not self.needs or workload.features & set(self.needs.split())
+        return bool(wanted) and workload.features <= set(self.takes.split())
+
+
+PEERS = {
+    "FA3": Peer("flash_attention_3", "prefill decode head_dim ragged softcap latent"),
+    "FA3 JAX": Peer(flash_attention_3, "prefill window grad", needs="window grad"),
+    "cuDNN": Peer(cudnn, "prefill decode head_dim float16 window grad ragged bias dropout"),
+    "FlashInfer": Peer("flashinfer_attention", "decode head_dim pages latent fp8", needs="pages"),
+    "FlexAttention": Peer("flex_attention", "prefill grad alibi documents", "alibi documents"),
+    "tokamax": Peer(tokamax, "prefill decode head_dim float16 window grad ragged"),
+    "XLA": Peer(xla, "decode head_dim float16"),  # it holds every score in memory
+    "JAX paged": Peer(jax_paged, "decode pages", needs="pages"),
+}

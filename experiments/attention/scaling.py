@@ -25,7 +25,7 @@ COLUMNS = {"case": "case", **contest.BESIDE_CUDNN, **contest.COSTS}
 
 def main() -> None:
     tables.require_gpu(NAME, TITLE)
-    rows, limits = contest.run([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
+    rows, limits = contest.run_all([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
     by_name = {row["case"]: row for row in rows}
     growth = [
         f"- {small.name} → {large.name.split()[-1]}: work × {large.flops / small.flops:.1f}, "

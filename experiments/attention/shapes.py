@@ -51,7 +51,7 @@ def summary(rows: list[Row], kind: str) -> str:
 def main() -> None:
     tables.require_gpu(NAME, TITLE)
     rng, kinds = np.random.default_rng(_SEED), [k for k in KINDS for _ in range(_OF_EACH_KIND)]
-    rows, limits = contest.run([draw(rng, kind) for kind in kinds], ["cuDNN"])
+    rows, limits = contest.run_all([draw(rng, kind) for kind in kinds], ["cuDNN"])
     rows = [{"kind": kind, **row} for kind, row in zip(kinds, rows, strict=True)]
     tables.write(
         NAME,

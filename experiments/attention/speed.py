@@ -1,55 +1,99 @@
-"""How fast is our attention on a Hopper GPU, beside cuDNN, tokamax and JAX's own kernels?"""
+"""How fast is our attention on a Hopper GPU, beside FlashAttention-3, cuDNN and other peers?"""
 
+import argparse
+import fnmatch
+import shlex
 import statistics
+import sys
+from collections.abc import Sequence
 
 from experiments import tables
 from experiments.attention import contenders, contest, workloads
+from experiments.attention.workloads import Workload
 from experiments.tables import Row
 from lab import output
 
 NAME, TITLE = "attention_speed", "Attention's speed on a Hopper GPU"
-COLUMNS = {
-    "case": "case",
-    "ours_us": "ours µs",
-    **{f"{peer}_us": f"{peer} µs" for peer in contenders.PEERS},
-    "ratio": "best peer ÷ ours",
-    **contest.RATES,
-    "percent_of_limit": "% of limit",
-    **contest.COSTS,
-}
+_DEFAULT_PEERS = [name for name in contenders.PEERS if name != "FlashInfer"]  # it takes minutes
+_PACKAGES = "fa3-fwd", "flash-attn3-jax", "flashinfer-python", "tokamax", "torch"
 
 
-def findings(rows: list[Row], limits: Row) -> list[str]:
-    by_name = {row["case"]: row for row in rows}
-    prefill = [by_name[workload.name]["ratio"] for workload in workloads.PREFILL]
-    lines = [
-        f"The nine prefill cases: geometric mean {statistics.geometric_mean(prefill):.3f}, "
-        f"lowest {min(prefill):.3f}."
-    ]
+def columns(rows: list[Row]) -> dict[str, str]:
+    peers = [peer for peer in contenders.PEERS if any(row.get(f"{peer}_us") for row in rows)]
+    return {
+        "case": "case",
+        **{f"{name}_us": f"{name} µs" for name in ("ours", *peers)},
+        "ratio": "best peer ÷ ours",
+        **contest.RATES,
+        "percent_of_limit": "% of limit",
+        **contest.COSTS,
+    }
+
+
+def findings(rows: list[Row]) -> list[str]:
+    """What spans rows, as far as those rows were measured."""
+    lines, row = [], {row["case"]: row for row in rows if "error" not in row}
+    prefill = [row.get(workload.name, {}).get("ratio") for workload in workloads.PREFILL]
+    if all(prefill):
+        mean = statistics.geometric_mean(prefill)
+        lines.append(
+            f"The nine prefill cases: geometric mean {mean:.3f}, lowest {min(prefill):.3f}."
+        )
+    if long := [each for each in row.values() if "sustained_us" in each]:
+        sustained = [each["sustained_us"] for each in long]
+        ratios = [
+            us[each["best_peer"]] / us["ours"] for us, each in zip(sustained, long, strict=True)
+        ]
+        lines.append(
+            f"The {len(long)} long ones among them: geometric mean "
+            f"{statistics.geometric_mean(each['ratio'] for each in long):.3f} in bursts, and "
+            f"{statistics.geometric_mean(ratios):.3f} sustained."
+        )
+        for each, us in zip(long, sustained, strict=True):
+            times = ", ".join(f"{name} {time:.0f} µs" for name, time in us.items())
+            lines.append(f"{each['case']}, sustained: {times}.")
     for contiguous, paged in zip(workloads.DECODE[1:], workloads.PAGED, strict=True):
-        share = by_name[paged.name]["ours_us"] / by_name[contiguous.name]["cuDNN_us"]
-        lines.append(f"{paged.name}: {share:.3f} of cuDNN's time on a contiguous cache.")
-    share = by_name["ragged"]["tflops"] / by_name["causal-4k"]["tflops"]
-    lines.append(f"ragged: {100 * share:.1f}% of our TFLOP/s on causal-4k.")
-    together, *apart = (row["ours_us"] for row in rows if row["case"].startswith("serving"))
-    lines.append(f"serving: {together / sum(apart):.3f} of the time of its two parts run apart.")
+        if paged.name in row and (cudnn := row.get(contiguous.name, {}).get("cuDNN_us")):
+            share = row[paged.name]["ours_us"] / cudnn
+            lines.append(f"{paged.name}: {share:.3f} of cuDNN's time on a contiguous cache.")
+    if {"ragged", "causal-4k"} <= row.keys():
+        share = row["ragged"]["tflops"] / row["causal-4k"]["tflops"]
+        lines.append(f"ragged: {100 * share:.1f}% of our TFLOP/s on causal-4k.")
+    if len(serving := [row[name]["ours_us"] for name in row if name.startswith("serving")]) == 3:
+        share = serving[0] / sum(serving[1:])
+        lines.append(f"serving: {share:.3f} of the time of its two parts run apart.")
+    lines += [f"{each['case']} failed: {each['error']}" for each in rows if "error" in each]
+    absent: dict[tuple[str, str], list[str]] = {}
+    for each in rows:
+        for peer_and_reason in each.get("absent", {}).items():
+            absent.setdefault(peer_and_reason, []).append(each["case"])
+    return lines + [f"{p} did not run {'; '.join(c)}: {why}" for (p, why), c in absent.items()]
+
+
+def notes(rows: list[Row], limits: Row) -> list[str]:
     return [
-        "\n".join(f"- {line}" for line in lines),
+        "\n".join(f"- {output.markdown(line)}" for line in findings(rows)),
         f"![Best peer's time ÷ ours]({NAME}.svg)",
         f"The limits, from the same run: a bfloat16 matmul of 8192³ at {limits['tflops']:.0f} "
         f"TFLOP/s, and a sum over 1 GiB at {limits['tb_per_s']:.2f} TB/s. A row shows its share of "
         "the nearer one. TFLOP/s counts visible pairs only. The first call includes tracing and "
         "compiling, while the other cases compile beside it. Peak memory is XLA's count of the "
-        "inputs, outputs and scratch. cuDNN and tokamax run the ragged batch padded, with its "
-        "lengths. No peer runs a paged prefill. The shapes are in "
+        f"inputs, outputs and scratch. A sustained time is wall time over {contest.SUSTAINED_S} s "
+        "of calls back to back, after as many again. The shapes are in "
         "[workloads.py](../experiments/attention/workloads.py).",
+        "FA3 is FlashAttention-3's forward-only PyTorch build. FA3 JAX has its gradients and "
+        "windows, but is a CUDA 12 build with a slower forward pass. PyTorch peers run in their "
+        "own process, timed by `torch.profiler`; FlashInfer's plan and FlexAttention's block mask "
+        "are not timed. cuDNN and tokamax run the ragged batch padded, with its lengths. No peer "
+        "is entered for a paged prefill. With dropout, or with no peer, ours was checked against "
+        "our `xla` backend.",
     ]
 
 
 def plot(rows: list[Row], device: str) -> None:
     from matplotlib.figure import Figure
 
-    rated = [row for row in reversed(rows) if row["ratio"]]
+    rated = [row for row in reversed(rows) if row.get("ratio")]
     figure = Figure(figsize=(8, 0.3 * len(rated) + 1), layout="constrained")
     axes = figure.subplots()
     ratios = [row["ratio"] for row in rated]
@@ -62,21 +106,66 @@ def plot(rows: list[Row], device: str) -> None:
     figure.savefig(tables.results_folder() / f"{NAME}.svg")
 
 
-def main() -> None:
-    tables.require_gpu(NAME, TITLE)
-    rows, limits = contest.run(workloads.STANDARD, list(contenders.PEERS))
-    tables.write(
-        NAME,
-        TITLE,
-        rows,
-        COLUMNS,
-        device=limits["device"],
-        versions={"tokamax": output.version("tokamax")},
-        method=contest.METHOD,
-        notes=findings(rows, limits),
+def select(patterns: Sequence[str]) -> list[Workload]:
+    chosen: list[Workload] = []
+    for pattern in patterns:
+        named = [w for w in workloads.ALL if fnmatch.fnmatchcase(w.name, pattern)]
+        if not (found := workloads.SETS.get(pattern, named)):
+            raise ValueError(f"no case or set is called {pattern!r}; --list shows them")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(f"python -m experiments.{NAME}", description=__doc__)
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help=f"a name, a pattern such as 'bias*', or a set: {', '.join(workloads.SETS)}. "
+        "With any, the rows are printed and the table in results/ is kept",
     )
-    plot(rows, limits["device"])
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=[*contenders.PEERS, "all"],
+        default=_DEFAULT_PEERS,
+        help="by default all but FlashInfer, which compiles for minutes",
+    )
+    parser.add_argument("--list", action="store_true", help="show the cases and their peers")
+    args = parser.parse_args(argv)
+    peers = list(contenders.PEERS) if "all" in args.peers else args.peers
+    try:
+        chosen = select(args.cases or ["*"])
+    except ValueError as error:
+        parser.error(str(error))
+    if args.list:
+        for workload in chosen:
+            entered = (name for name in peers if contenders.PEERS[name].enters(workload))
+            output.say(f"{workload.name}: {', '.join(entered)}")
+        return 0
+    tables.require_gpu(NAME, TITLE)
+    rows, limits = contest.run(chosen, peers)
+    if args.cases:
+        output.say("\n".join([output.text_table(rows, columns(rows)), *findings(rows)]))
+    else:
+        versions = {package: output.version(package) for package in _PACKAGES}
+        chose_peers = ["--peers", *args.peers] if peers != _DEFAULT_PEERS else []
+        tables.write(
+            NAME,
+            TITLE,
+            rows,
+            columns(rows),
+            device=limits["device"],
+            versions=versions,
+            command=shlex.join(["python", "-m", f"experiments.{NAME}", *chose_peers]),
+            method=contest.METHOD,
+            notes=notes(rows, limits),
+        )
+        output.say("\n".join(findings(rows)))
+        plot(rows, limits["device"])
+    return int(any("error" in row for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
