@@ -100,7 +100,15 @@ _COMBINE: dict[tuple[str, str], Callable[[Value, Value], Value]] = {
     ("min", "int32"): arith.minsi,
     ("max", "float32"): arith.maximumf,
     ("sum", "float32"): arith.addf,
+    ("sum", "int32"): arith.addi,
 }
+
+
+def shuffle_xor(x: jax.Array, masks: Sequence[int]) -> jax.Array:
+    """Register i of the result is x's one register in the thread `thread_index() ^ masks[i]`."""
+    if interpreted():
+        return x[0][broadcast(thread_index(), like=constant(masks)) ^ constant(masks)]
+    return _inline(lambda xs: [utils.shfl_bfly(xs[0], m) for m in masks], len(masks), x.dtype, x)
 
 
 def load(ref: Ref, index: Coordinates, *, vec_size: int = 1) -> jax.Array:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from pallas_fa import backends, sharding
 from pallas_fa.router import xla
 from pallas_fa.router.problem import SCORINGS, Routing, Spec
-from pallas_fa.router.stages import FLOAT_MAX
+from pallas_fa.router.stages import FLOAT_MAX, score
 
 BACKENDS = {name: f"pallas_fa.router.{name}" for name in ("gpu", "tpu", "xla")}
 DTYPES = ("float16", "bfloat16", "float32")
@@ -36,9 +36,10 @@ def route(
     renormalize: bool = True,
     n_groups: int = 1,
     top_groups: int = 1,
+    return_scores: bool = False,
     backend: str = "auto",
     interpret: bool = False,
-) -> Routing:
+) -> tuple[jax.Array, ...]:
     """Chooses k of N experts for each of T tokens, and weighs them. All arithmetic is float32.
 
     Args:
@@ -53,6 +54,7 @@ def route(
         the ratios survive when every gate underflows.
       n_groups: splits the experts into equal, contiguous groups, each scoring its top-2 sum.
       top_groups: only experts in this many best groups can be chosen.
+      return_scores: also return every routed expert's gate, for a load-balancing loss.
       backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
       interpret: runs the Pallas kernel in JAX's CPU interpreter.
 
@@ -60,7 +62,8 @@ def route(
       routed_weights [T, k], indices int32[T, k] and shared_weights [T, n_shared], with weights in
       the dtype of `logits`. Indices are in descending order of gate + bias, ties to the lower
       index, with NaN counting as -inf; they are always distinct and in range. The weights are
-      differentiable in `logits` and `global_scale`.
+      differentiable in `logits` and `global_scale`. With `return_scores`, a fourth result: the
+      differentiable float32[T, N] sigmoids or softmax, without bias, group mask or scales.
 
     Raises:
       ValueError: an argument has the wrong type, shape, dtype or value.
@@ -82,9 +85,19 @@ def route(
                 f"bias has shape {bias.shape}; it must be ({spec.experts},), one for each routed "
                 f"expert: logits has {logits.shape[1]} columns and n_shared={spec.shared}"
             )
+    if not isinstance(return_scores, bool | np.bool_):
+        raise ValueError(f"return_scores={_show(return_scores)} must be True or False")
     name = backends.choose("route", BACKENDS, backend, interpret, _beyond_kernels(spec))
     logits = backends.require_device(name, interpret, logits)
-    return _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
+    routing = _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
+    return (*routing, _gates(spec, logits)) if return_scores else routing
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gates(spec: Spec, logits: jax.Array) -> jax.Array:
+    # Left to XLA on every backend: it fuses them into the loss's reduction, and never stores them.
+    with backends.own_settings():
+        return score(logits[:, : spec.experts], scoring=spec.scoring)
 
 
 def _by_token(function: Callable[..., Routing], *arguments: jax.Array | None) -> sharding.Op:

@@ -104,6 +104,9 @@ class Block:
 
         if smem is None:
             keys, _, columns, stats = self.score(logits, bias, 0)
+            if spec.groups > 1:
+                rank = broadcast(self.group_rank(keys), keys)
+                keys = jnp.where(rank < spec.top_groups, keys, MIN_KEY)
             chosen = self.select_in_registers(keys, columns)
         else:
             stats = self.score_into_smem(smem, logits, bias)
@@ -175,10 +178,17 @@ class Block:
 
     def score_columns(self, rows: int) -> Array:
         """The experts that a thread scores, repeated for `rows` rows. Some may be out of range."""
-        lanes, vec_size = self.tiling.score_lanes, self.tiling.vec_size
-        steps = pl.cdiv(self.spec.experts, lanes * vec_size)
-        _, step, offset = np.indices((rows, steps, vec_size)).reshape(3, -1)
-        return add_offsets((self.thread & (lanes - 1)) * vec_size, step * lanes * vec_size + offset)
+        spec, group_lanes, vec_size = self.spec, self.tiling.group_lanes, self.tiling.vec_size
+        lanes = group_lanes or self.tiling.score_lanes
+        width = spec.group_size if group_lanes else spec.experts
+        shape = rows, pl.cdiv(width, lanes * vec_size), vec_size
+        _, step, offset = np.indices(shape).reshape(3, -1)
+        first = (self.thread & (lanes - 1)) * vec_size
+        columns = add_offsets(first, step * lanes * vec_size + offset)
+        if not group_lanes:
+            return columns
+        start = broadcast(_divide(self.lane, lanes) * width, columns)
+        return jnp.where(columns < width, start + columns, spec.experts)
 
     def vector_starts(self, columns: Array) -> Array:
         vec_size = self.tiling.vec_size
@@ -192,6 +202,22 @@ class Block:
             return _without(keys, columns, column), column
 
         return self.pop_k(pop, keys)
+
+    def group_rank(self, keys: Array) -> Array:
+        """How many groups beat the one whose `keys` this thread shares with its neighbours."""
+        lanes = self.tiling.group_lanes
+        lowest = threads.constant([MIN_KEY])
+        first, second = _top2(keys, 1, (lowest, lowest))
+        for mask in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            other_first, other_second = (threads.shuffle_xor(x, [mask]) for x in (first, second))
+            second = jnp.maximum(jnp.maximum(second, other_second), jnp.minimum(first, other_first))
+            first = jnp.maximum(first, other_first)
+        masks = range(lanes, self.tiling.lanes, lanes)
+        others = threads.shuffle_xor(key := _group_key(first, second), masks)
+        lane = broadcast(self.lane, others)
+        comes_first = ((lane ^ threads.constant(masks)) < lane).astype(jnp.int32)  # it wins a tie
+        beats = others + comes_first > broadcast(key, others)
+        return threads.reduce("sum", beats.astype(jnp.int32))
 
     def select_by_chunk(self, smem: Ref) -> Array:
         lanes, chunk = self.tiling.lanes, self.tiling.chunk
@@ -237,20 +263,13 @@ class Block:
             return starts + jnp.where(rotated < vectors, rotated, rotated - vectors) * vec_size
 
         def update_top2(i: Array, top2: Pair) -> Pair:
-            first, second = top2
-            keys = self.load_keys(smem, vector_start(i), vec_size)
-            for offset in range(vec_size):
-                key = take(keys, range(offset, len(keys), vec_size))
-                second = jnp.maximum(second, jnp.minimum(first, key))
-                first = jnp.maximum(first, key)
-            return first, second
+            return _top2(self.load_keys(smem, vector_start(i), vec_size), len(groups), top2)
 
         def pop(_: Array, keys: Array) -> Array:
             return _without(keys, groups, self.find(keys, self.row_max(keys), groups))
 
         lowest = threads.constant([MIN_KEY] * len(groups))
-        first, second = _loop(vectors, update_top2, (lowest, lowest))
-        keys = to_key(threads.nan_to_neg_inf(from_key(first) + from_key(second)))
+        keys = _group_key(*_loop(vectors, update_top2, (lowest, lowest)))
         lost = _loop(spec.top_groups, pop, jnp.where(in_range, keys, MIN_KEY)) != MIN_KEY
         threads.sync_warp()
         _loop(vectors, lambda i, _: self.mask_keys(smem, vector_start(i), vec_size, lost), None)
@@ -338,6 +357,20 @@ class Block:
     def striped(self, count: int) -> Array:
         """lane, lane + lanes, ... to cover `range(count)`. Some lanes' last may lie past it."""
         return add_offsets(self.lane, np.arange(0, count, self.tiling.lanes))
+
+
+def _top2(keys: Array, segments: int, top2: Pair) -> Pair:
+    """The two largest keys so far of each of `segments` equal runs of registers."""
+    (first, second), size = top2, len(keys) // segments
+    for offset in range(size):
+        key = take(keys, range(offset, len(keys), size))
+        second = jnp.maximum(second, jnp.minimum(first, key))
+        first = jnp.maximum(first, key)
+    return first, second
+
+
+def _group_key(first: Array, second: Array) -> Array:
+    return to_key(threads.nan_to_neg_inf(from_key(first) + from_key(second)))
 
 
 def _without(keys: Array, indices: Array, index: Array) -> Array:

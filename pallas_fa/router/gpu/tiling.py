@@ -19,6 +19,7 @@ class Tiling:
     score_lanes: int  # threads that load and score a row together
     vec_size: int  # adjacent logits in one load
     batch: int  # rows that those threads score at once
+    group_lanes: int = 0  # with groups and no SMEM, the threads that hold one group
 
     @property
     def score_rows(self) -> int:
@@ -44,10 +45,19 @@ def make_tiling(spec: Spec, lanes: int, chunk: int) -> Tiling:
     return Tiling(lanes, chunk, score_lanes, vec_size, batch)
 
 
+def _in_registers(spec: Spec) -> Tiling:
+    if spec.groups == 1:
+        return make_tiling(spec, WARP_THREADS, 1)
+    group_lanes = WARP_THREADS // pl.next_power_of_2(spec.groups)
+    per_lane = pl.next_power_of_2(pl.cdiv(spec.group_size, group_lanes))
+    vec_size = math.gcd(min(MAX_VEC_SIZE, per_lane), spec.group_size, spec.shared)
+    return Tiling(WARP_THREADS, 1, WARP_THREADS, vec_size, 1, group_lanes)
+
+
 def choose_tiling(spec: Spec, tokens: int) -> Tiling:
     """Few rows are latency-bound and get a warp each. Many share a warp, for fewer instructions."""
-    if spec.groups == 1 and tokens <= min(2048, 2**19 // spec.experts):
-        return make_tiling(spec, WARP_THREADS, 1)
+    if spec.groups <= WARP_THREADS and tokens <= min(2048, 2**19 // spec.experts):
+        return _in_registers(spec)
     if spec.experts > 512:
         return make_tiling(spec, 16, 16)
     if spec.experts <= 128 and tokens >= 16384:

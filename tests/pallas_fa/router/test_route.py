@@ -162,3 +162,23 @@ def test_gradient(run, normal_inputs, dtype, keywords):
     assert not dbias.any()
     terms = np.hstack(weights).astype(float) * np.hstack(cotangents).astype(float) / 2
     np.testing.assert_allclose(dscale, [terms.sum()], atol=jnp.finfo(dtype).eps * abs(terms).sum())
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("router", BACKENDS[:4])
+def test_scores_are_the_differentiable_gates_of_the_routed_experts(router, normal_inputs, scoring):
+    shared = int(scoring == "sigmoid")
+    logits, bias = normal_inputs(8, 8, shared, np.float32)
+    options = {"n_shared": shared, "scoring": scoring, "route_scale": 2.0}
+
+    def first_expert(logits):
+        *routing, scores = router(logits, bias, 2, return_scores=True, **options)
+        return scores[:, 0].sum(), (routing, scores)
+
+    gradient, (routing, scores) = jax.grad(first_expert, has_aux=True)(logits)
+    lab.check_route(routing, logits, bias, 2, **options)
+    gates = np.exp(logits[:, :8].astype(float))
+    gates /= 1 + gates if shared else gates.sum(1, keepdims=True)
+    assert scores.dtype == np.float32
+    np.testing.assert_allclose(scores, gates, rtol=1e-5)
+    np.testing.assert_allclose(gradient[:, 0], gates[:, 0] * (1 - gates[:, 0]), atol=1e-6)

@@ -47,15 +47,33 @@ def test_large_batch_tilings_in_the_interpreter(awkward_rows, spec):
     assert not jax_internals.races_found("gpu")
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Spec(256, 8, groups=8, top_groups=4),
+        Spec(66, 5, 1, groups=3),
+        Spec(64, 3, 2, groups=32, top_groups=7),
+    ],
+    ids=lambda spec: f"{spec.experts}-{spec.groups}",
+)
+def test_groups_in_registers_in_the_interpreter(awkward_rows, spec):
+    logits = awkward_rows(np.random.default_rng(3), spec.experts + spec.shared, np.float16)
+    assert choose_tiling(spec, len(logits)).group_lanes
+    outputs = route(logits, None, spec.k, backend="gpu", interpret=True, **keywords(spec))
+    lab.check_route(outputs, logits, None, spec.k, **keywords(spec))
+
+
 def test_every_shape_gets_a_tiling_that_fits():
     for experts, shared, k, groups, tokens in itertools.product(
         range(1, 1025), (0, 1), (1, 32), (1, 2), (1, 3000, 10_000, 1 << 20)
     ):
+        if experts % groups:
+            continue
         tiling = choose_tiling(Spec(experts, k, shared, groups=groups), tokens)
         assert experts % tiling.vec_size == shared % tiling.vec_size == 0
         assert tiling.lanes <= tiling.score_lanes <= 32 and experts / tiling.lanes <= 64
         if tiling.chunk == 1:
-            assert groups == 1 and tiling.score_lanes == tiling.lanes
+            assert tiling.score_lanes == tiling.lanes and (groups > 1) == bool(tiling.group_lanes)
         else:
             assert tiling.chunk % tiling.lanes == tiling.chunk % threads.MAX_VEC_SIZE == 0
             assert tiling.rows * tiling.pitch(experts) * 4 <= 48 * 1024
