@@ -83,6 +83,51 @@ def require_both_cases(recipes):
     assert (inputs["block_table"].shape, inputs["sinks"].shape) == ((2, 3), (4,))
 
 
+PLAIN = WINDOWED | {"mask_mode": 0, "win_left": -1, "softmax_scale": None}
+FORMS = pytest.mark.parametrize("form", [json_lines, flat, kit])
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("keys", "params"),
+    [
+        ({"causal": True}, {"causal": True}),
+        ({"sparse_mode": 3}, {"causal": True}),
+        ({"causal": True, "mask_mode": 4, "win_left": 3}, {"causal": True, "window": [3, None]}),
+        ({"scale": 0.3, "softcap": 30}, {"scale": 0.3, "softcap": 30}),
+        ({"causal": False, "sparse_mode": 0, "softcap": 0, "is_causal": False}, {}),
+        ({"keep_prob": 1.0, "pre_tokens": 2**31 - 1, "dropout_p": 0, "properties": "new"}, {}),
+    ],
+)
+def test_another_frameworks_key_is_used(form, keys, params, tmp_path):
+    (plain,), (recipe,) = (read(tmp_path, form(row)) for row in (PLAIN, PLAIN | keys))
+    assert recipe.params == plain.params | params
+
+
+@FORMS
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *({"sparse_mode": 2}, {"is_causal": True}, {"next_tokens": 0}, {"sliding_window": 8}),
+        *({"scale": 0}, {"sm_scale": 1}, {"keep_prob": 0.9}, {"q_offset": 0}, {"use_alibi": "yes"}),
+        *({"causal": False, "mask_mode": 3}, {"scale": 0.3, "softmax_scale": 0.5}),
+        {"attn_logit_softcapping": 50},
+    ],
+    ids=str,
+)
+def test_a_key_that_would_change_the_result_is_never_just_noted(form, keys, tmp_path):
+    with pytest.raises(ValueError, match=f"line .*{next(iter(keys))}"):
+        read(tmp_path, form(PLAIN | keys))
+
+
+def test_a_column_added_to_huaweis_csv_counts_too(tmp_path):
+    header, row = kit(PLAIN).splitlines()
+    (recipe,) = read(tmp_path, f"{header},causal,tensor_view_offsets\n{row},TRUE,4\n")
+    assert recipe.params["causal"]
+    with pytest.raises(ValueError, match="keep_prob"):
+        read(tmp_path, f"{header},keep_prob\n{row},0.5\n")
+
+
 SAVED = {
     "clean": lambda text: text,
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),

@@ -10,11 +10,10 @@ import numpy as np
 from lab import cases
 from lab.cases.values import float_dtype
 from lab.intake.records import BadRow, Cell, Record, as_typed, shorten
-from lab.ops.attention.listed_keys import FIELDS, INDEX_FIELDS, in_ascend_keys
+from lab.ops.attention.listed_keys import FIELDS, INDEX_FIELDS, INT32_MAX, in_ascend_keys
 from npu_runner.store import StoreError, check_name
 
 DEFAULT_RANGE = (-1.0, 1.0)
-INT32_MAX = 2**31 - 1
 # The field that a refusal by the library is about, by the refusal's first word.
 _BLAMED = {"q": "q_shape", "k": "k_shape", "v": "v_shape", "layout": "layout_q", "case": "q_shape"}
 
@@ -33,11 +32,13 @@ def parse_case(row: Record, file_name: str, seed: int) -> cases.Recipe:
         "layout": layout,
         "layout_kv": _word(row["layout_kv"]) or layout,
         "layout_out": _word(row["layout_out"]) or layout,
-        "scale": _number(row["softmax_scale"]) or None,  # to Ascend, 0 is 1/sqrt(D) too
+        "scale": _scale(row),
         "return_lse": _flag(row["return_softmax_lse"]),
         **_masks(row, notes),
         **{key: _integers(row[key]) for key in INDEX_FIELDS},
     }
+    if softcap := _number(row["softcap"]):
+        keywords["softcap"] = softcap
     for side in ("q", "kv"):
         if bounds := keywords[f"cu_seqlens_{side}"]:
             keywords[f"max_seqlen_{side}"] = int(np.diff(bounds).max(initial=1))
@@ -80,6 +81,30 @@ def _word(cell: Cell) -> str:
     return "" if cell.value is None else as_typed(cell.value)
 
 
+def _scale(row: Record) -> float | None:
+    ascend, ours = _number(row["softmax_scale"]), _number(row["scale"])
+    if ours == 0:
+        raise row["scale"].error("scale 0 is 1/sqrt(D) to Ascend and 0 to others; leave it out")
+    if ascend and ours and ascend != ours:
+        raise row["scale"].error(f"scale is {ours:g} and softmax_scale {ascend:g}; keep one")
+    return ours or ascend or None  # to Ascend, 0 is 1/sqrt(D) too
+
+
+def _causal(row: Record, mode: int) -> dict[str, bool]:
+    """From `mask_mode`, `sparse_mode` and `causal`, which must not contradict each other."""
+    sparse = _integer(row["sparse_mode"]) or 0
+    if sparse and not (sparse == mode == 4 or (sparse == 3 and mode in (0, 1, 3))):
+        raise row["sparse_mode"].error(
+            f"sparse_mode {sparse} cannot be used with mask_mode {mode}; a list takes sparse_mode "
+            "3 (causal, bottom-right), and a window as mask_mode 4 with win_left and win_right"
+        )
+    by_mode, stated = mode in (1, 3) or sparse == 3, row["causal"].literal().value is not None
+    causal = _flag(row["causal"])
+    if (stated and by_mode and not causal) or (causal and mode == 2):
+        raise row["causal"].error(f"causal={causal} contradicts the mask's mode; keep one")
+    return {"causal": True} if causal or by_mode else {}
+
+
 def _masks(row: Record, notes: list[str]) -> dict[str, Any]:
     mode = _integer(row["mask_mode"]) or 0
     if mode not in range(5):
@@ -94,11 +119,8 @@ def _masks(row: Record, notes: list[str]) -> dict[str, Any]:
         elif side < 0:
             raise row[key].error(f"{key} {side} must be 0 or more, or -1 for unbounded")
         sides.append(side)
-    if mode in (1, 3):
-        return {"causal": True}
-    if mode == 2:
-        return {"window": [0, None]}
-    return {"window": sides} if mode == 4 and sides != [None, None] else {}
+    window = [0, None] if mode == 2 else sides if mode == 4 and sides != [None, None] else None
+    return {**_causal(row, mode), **({"window": window} if window else {})}
 
 
 def _number(cell: Cell) -> float | None:

@@ -1,15 +1,18 @@
 """The keys of a case list's row: Ascend's argument names, or the columns of Huawei's test kit."""
 
+import contextlib
 import difflib
+import re
 from collections.abc import Iterable
 
-from lab.intake.records import Cell, Record, canonical_key, shorten
+from lab.intake.records import BadRow, Cell, Record, canonical_key, shorten
 
 INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 FIELDS = frozenset(
     {"name", "source", "dtype", "layout_q", "layout_kv", "layout_out", "q_shape", "k_shape"}
     | {"v_shape", "mask_mode", "win_left", "win_right", "softmax_scale", "return_softmax_lse"}
     | {"sinks", "block_table", "block_table_shape", "value_range", "tolerance", *INDEX_FIELDS}
+    | {"causal", "sparse_mode", "scale", "softcap"}
 )
 # The order of the tensors in a row of Huawei's CSV.
 KIT_TENSORS = ("q", "k", "v", "block_table", *INDEX_FIELDS, "sinks", "attn_mask", "metadata")
@@ -18,6 +21,17 @@ KIT_DERIVED = frozenset(
     {"batch_size", "max_seqlen_q", "max_seqlen_kv", "block_size", "head_dim", "head_dim_v"}
     | {"num_heads_q", "num_heads_kv", "deterministic", "is_grad_enabled"}
 )
+INT32_MAX = 2**31 - 1
+_UNBOUNDED = (-1, INT32_MAX, 2**63 - 1, [-1, -1], (-1, -1), [None, None], (None, None))
+# Keys that change a result, as some framework spells them (here without underscores) -> the values
+# at which they do not. The first pattern that matches counts.
+_MEANINGFUL = {
+    "keepprob|temperature": (1,),
+    "window|^win(left|right)|(pre|next)toc?kens": _UNBOUNDED,
+    "offset|scal(e|ing)": (),
+    "mask|causal|sparse|prefix|segment|layout|actualseq|seqused|cuseqlen|sink|bias|alibi|^pse"
+    "|softcap|logits?cap|^rope|rope$|rotary|quant(?!ity)|dropout|^grad$|backward": (0, [], ()),
+}
 
 
 def in_ascend_keys(row: Record, notes: list[str]) -> Record:
@@ -32,12 +46,20 @@ def in_ascend_keys(row: Record, notes: list[str]) -> Record:
 
 def _pass_over(key: str, cell: Cell, missing: Iterable[str], notes: list[str]) -> None:
     """An unknown key is only noted, unless passing over it would change the case."""
-    if cell.value in (None, 0, ""):
+    value = cell.value
+    with contextlib.suppress(BadRow):  # plain text stays as it is
+        value = cell.literal().value
+    words = key.replace("_", "")
+    harmless = next((x for pattern, x in _MEANINGFUL.items() if re.search(pattern, words)), None)
+    if value is None or value in ((0,) if harmless is None else harmless):
         return
     if close := difflib.get_close_matches(key, sorted(missing), 1, 0.85):
         raise cell.error(f"unknown key {key!r}; did you mean {close[0]!r}?")
-    if key.startswith("dropout"):
-        raise cell.error(f"{key}={shorten(cell.value)} is not supported; set it to 0")
+    if harmless is not None:
+        raise cell.error(
+            f"{key}={shorten(value)} is not supported in a list, and would change the result; "
+            "remove it, use a key of docs/add.md, or add the case as tensors"
+        )
     notes.append(f"{key} is not used")
 
 
@@ -58,6 +80,12 @@ def _from_kit(row: Record, notes: list[str]) -> Record:
     cells["value_range"] = row["input_data_ranges"]
     cells["tolerance"] = row["precision_tolerances"]
 
+    for key, cell in row.cells.items():
+        if key in FIELDS:
+            cells.setdefault(key, cell)
+        elif not key.startswith(("tensor_", "input_", "output_")):  # those steer its harness
+            _pass_over(key, cell, (), [])
+
     attributes = row["attributes"].literal()
     if not isinstance(attributes.value, dict):
         raise attributes.error(f"{shorten(attributes.value)} must be a dict")
@@ -67,6 +95,8 @@ def _from_kit(row: Record, notes: list[str]) -> Record:
     }
     for key, cell in given.items():
         if key in FIELDS:
+            if row[key].value not in (None, str(cell.value)):
+                raise cell.error(f"{key} has another value in a column of its own; keep one")
             cells[key] = cell
         elif key not in KIT_DERIVED:
             _pass_over(key, cell, FIELDS - given.keys() - cells.keys(), notes)
