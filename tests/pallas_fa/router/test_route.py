@@ -165,14 +165,13 @@ def test_gradient(run, normal_inputs, dtype, keywords):
 
 
 @pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
-@pytest.mark.parametrize("router", BACKENDS[:4])
-def test_scores_are_the_differentiable_gates_of_the_routed_experts(router, normal_inputs, scoring):
+def test_scores_are_the_differentiable_gates_of_the_routed_experts(run, normal_inputs, scoring):
     shared = int(scoring == "sigmoid")
     logits, bias = normal_inputs(8, 8, shared, np.float32)
     options = {"n_shared": shared, "scoring": scoring, "route_scale": 2.0}
 
     def first_expert(logits):
-        *routing, scores = router(logits, bias, 2, return_scores=True, **options)
+        *routing, scores = run(logits, bias, 2, return_scores=True, **options)
         return scores[:, 0].sum(), (routing, scores)
 
     gradient, (routing, scores) = jax.grad(first_expert, has_aux=True)(logits)
