@@ -13,14 +13,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa.attention import layouts
+from pallas_fa.attention import dropout, layouts
 from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Int, Operands, Sequences, Spec
+from pallas_fa.attention.scores import Block, score_mod
 
 OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
-OPTIONS |= {"block_table", "mask", "sinks"}
+OPTIONS |= {"block_table", "mask", "sinks", "bias", "bias_grad", "alibi_slopes", "tree_mask"}
+OPTIONS |= {"q_segment_ids", "kv_segment_ids", "dropout_rate", "dropout_seeds", "dropout_mask"}
+OPTIONS |= {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
 _OUT_OF_BOUNDS = 2**30
+_LARGE_LSE = 2.0**10  # from here on, its rounding to float32 would show in the gradients
 
 type Carry = tuple[jax.Array, ...]
 
@@ -55,11 +59,17 @@ class _Tile:
     heads: jax.Array
     slots: jax.Array  # place on the array's token axis, out of bounds unless valid
 
-    def read(self, array: jax.Array, layout: str) -> jax.Array:
+    def read(self, array: jax.Array, layout: str, scale: jax.Array | None = None) -> jax.Array:
         dim = layouts.logical_shape(layout, array.shape)[3]
         index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
         vectors = _gather(array, index).astype(jnp.float32)
-        return jnp.where(self.valid[:, None], vectors.reshape(*vectors.shape[:3], dim), 0)
+        vectors = vectors.reshape(*vectors.shape[:3], dim)
+        if scale is not None:
+            by_token = scale.ndim > 2
+            vectors *= (
+                self.read(scale, layouts.scale_layout(layout)) if by_token else scale[:, None]
+            )
+        return jnp.where(self.valid[:, None], vectors, 0)
 
     def add(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
         index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
@@ -75,8 +85,14 @@ def _gather(array: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def _gather_broadcast(array: jax.Array, *index: Int) -> jax.Array:
+    """Like `_gather`, without repeating along an axis of size 1."""
+    pairs = zip(index, array.shape, strict=True)
+    return _gather(array, tuple(jnp.asarray(i if n > 1 else 0) for i, n in pairs))
+
+
 @dataclasses.dataclass(frozen=True)
-class _QueryBlock:
+class _QueryTile:
     """One tile of queries, and the loop over the keys that it sees."""
 
     spec: Spec
@@ -89,38 +105,114 @@ class _QueryBlock:
         sequence = self.sequence
         return key_range(self.spec, tokens + sequence.offset, sequence.kv_len, sequence.prefix)
 
-    def over_keys(self, step: Callable[[_Tile, Carry], Carry], carry: Carry) -> Carry:
-        spec, size = self.spec, self.tiling.keys
+    def over_keys(
+        self, step: Callable[["_Block", Carry], Carry], carry: Carry, needed: Int = True
+    ) -> Carry:
+        spec, size, operands = self.spec, self.tiling.keys, self.operands
         if not spec.max_kv:
             return carry
         first, _ = self.key_bounds(self.rows.tokens[0])
         _, stop = self.key_bounds(jnp.minimum(self.rows.tokens[-1], self.sequence.q_len - 1))
         stop = jnp.maximum(first, stop)
 
-        def body(block: jax.Array, carry: Carry) -> Carry:
-            tokens = first + block * size + _iota(size)
+        def body(number: jax.Array, carry: Carry) -> Carry:
+            tokens = first + number * size + _iota(size)
             outer, slots = self.rows.outer, self.sequence.kv_start + tokens
-            if self.operands.block_table is not None and spec.page_size is not None:
-                pages = _gather(self.operands.block_table, (outer, tokens // spec.page_size))
+            if operands.block_table is not None and spec.page_size is not None:
+                pages = _gather(operands.block_table, (outer, tokens // spec.page_size))
                 outer, slots = jnp.maximum(pages, 0), tokens % spec.page_size
-            return step(_tile(tokens, stop, outer, spec.heads_kv, slots), carry)
+            block = _Block(self, _tile(tokens, stop, outer, spec.heads_kv, slots))
+            if operands.mask is None and operands.q_segment_ids is None:
+                return step(block, carry)
+            # Skips an empty block. Unlike a cond, a loop is sure to update its carry in place.
+            runs = block.visible.any().astype(jnp.int32)
+            return lax.fori_loop(0, runs, lambda _, carry: step(block, carry), carry)
 
-        return lax.fori_loop(0, (stop - first + size - 1) // size, body, carry)
+        return lax.fori_loop(
+            0, jnp.where(needed, (stop - first + size - 1) // size, 0), body, carry
+        )
 
-    def scores(self, q: jax.Array, k: jax.Array, keys: _Tile) -> tuple[jax.Array, jax.Array]:
-        """Scaled and capped scores, (sequences, Nq, queries, keys), and which are visible."""
-        spec, rows, mask = self.spec, self.rows, self.operands.mask
-        scores = _grouped_matmul(spec, "bhrd,bhkd->bhrk", q, k) * spec.scale
-        if spec.softcap is not None:
-            scores = spec.softcap * jnp.tanh(scores / spec.softcap)
-        first, stop = self.key_bounds(rows.tokens[:, None])
-        visible = rows.valid[:, None] & (first <= keys.tokens) & (keys.tokens < stop)
-        if mask is not None:
-            index = (*(i[..., None] for i in (rows.outer, rows.heads, rows.tokens)), keys.tokens)
-            broadcast = jnp.zeros((), jnp.int32)
-            index = tuple(i if n > 1 else broadcast for i, n in zip(index, mask.shape, strict=True))
-            visible &= _gather(mask, index)
-        return scores, visible
+    def read_queries(self, q: jax.Array) -> jax.Array:
+        parts = [x for x in (q, self.operands.q_rope) if x is not None]
+        return jnp.concatenate([self.rows.read(x, self.spec.layout_q) for x in parts], -1)
+
+    def softmax_start(self, queries: jax.Array) -> Carry:
+        """row_max and row_sum before any key. A sink is a first key whose value is 0."""
+        row_max, row_sum = (_full(queries, (*queries.shape[:-1], 1), x) for x in (-jnp.inf, 0))
+        if (sinks := self.operands.sinks) is None:
+            return row_max, row_sum
+        return jnp.maximum(row_max, sinks[:, None, None]), row_sum + 1
+
+
+class _Block:
+    """A tile of queries against a tile of keys. Its arrays are (sequences, Nq, queries, keys)."""
+
+    def __init__(self, tile: _QueryTile, keys: _Tile) -> None:
+        self.spec, self.operands, self.keys = tile.spec, tile.operands, keys
+        rows, operands, sequence = tile.rows, tile.operands, tile.sequence
+        self.index = (*(i[..., None] for i in (rows.outer, rows.heads, rows.tokens)), keys.tokens)
+        outer, _, query, key = self.index
+        self.position = query + sequence.offset
+        first, stop = tile.key_bounds(query)
+        self.visible = rows.valid[:, None] & (first <= key) & (key < stop)
+        if operands.mask is not None:
+            self.visible &= _gather_broadcast(operands.mask, *self.index)
+        self.bias = None
+        if operands.bias is not None:
+            self.bias = _gather_broadcast(operands.bias, *self.index).astype(jnp.float32)
+            self.visible &= self.bias != -jnp.inf
+        if operands.q_segment_ids is not None and operands.kv_segment_ids is not None:
+            ids = _gather(operands.q_segment_ids, (outer, query))
+            self.visible &= (ids >= 0) & (ids == _gather(operands.kv_segment_ids, (outer, key)))
+        if operands.tree_mask is not None:
+            draft = key - (sequence.kv_len - sequence.q_len)
+            self.visible &= (draft < 0) | _gather_broadcast(operands.tree_mask, outer, query, draft)
+        self.shape = jnp.broadcast_shapes(*(i.shape for i in self.index))
+
+    def _read(self, array: jax.Array, scale: jax.Array | None) -> jax.Array:
+        vectors, operands = self.keys.read(array, self.spec.layout_kv, scale), self.operands
+        if operands.mask is None and operands.bias is None and operands.q_segment_ids is None:
+            return vectors
+        # A prob of 0 does not cancel a NaN, so keys that no row sees are cleared.
+        seen = _pack_gqa(self.spec, jnp.broadcast_to(self.visible, self.shape)).any(2)
+        return jnp.where(seen[..., None], vectors, 0)
+
+    def read_keys(self, k: jax.Array) -> jax.Array:
+        keys, operands = self._read(k, self.operands.k_scale), self.operands
+        if operands.k_rope is None:
+            return keys
+        return jnp.concatenate([keys, self._read(operands.k_rope, operands.k_rope_scale)], -1)
+
+    def read_values(self, v: jax.Array) -> jax.Array:
+        return self._read(v, self.operands.v_scale)
+
+    def scores(self, queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The scores, with -inf where masked, and the softcap's derivative."""
+        slopes = self.operands.alibi_slopes
+        slope = None if slopes is None else _gather_broadcast(slopes, *self.index[:2])
+        qk = _grouped_matmul(self.spec, "bhrd,bhkd->bhrk", queries, keys)
+        block = Block(self.position, self.keys.tokens, self.bias, slope)
+        scores, dcap = score_mod(self.spec, qk, block)
+        return jnp.where(self.visible, scores, -jnp.inf), dcap
+
+    def drop(self, x: jax.Array) -> jax.Array:
+        rate, seeds = self.spec.dropout_rate, self.operands.dropout_seeds
+        if seeds is not None:
+            words = (_gather_broadcast(seeds, *self.index[:2], word) for word in range(2))
+            keep = dropout.keep(next(words), next(words), *self.index[2:], rate)
+        elif self.operands.dropout_mask is not None:
+            keep = _gather_broadcast(self.operands.dropout_mask, *self.index)
+        else:
+            return x
+        return jnp.where(keep, x / (1 - rate), 0)
+
+    def add_to_bias(self, dbias: jax.Array, dscores: jax.Array) -> jax.Array:
+        shared = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
+        index = tuple(
+            jnp.zeros((1,) * 4, jnp.int32) if axis in shared else i
+            for axis, i in enumerate(self.index)
+        )
+        return dbias.at[index].add(dscores.sum(shared, keepdims=True), mode="drop")
 
 
 def _iota(size: int) -> jax.Array:
@@ -134,7 +226,7 @@ def _tile(tokens: jax.Array, stop: Int, outer: jax.Array, heads: int, slots: Int
 
 
 def _over_queries(
-    spec: Spec, operands: Operands, step: Callable[[_QueryBlock, Carry], Carry], carry: Carry
+    spec: Spec, operands: Operands, step: Callable[[_QueryTile, Carry], Carry], carry: Carry
 ) -> Carry:
     if not spec.batch or not spec.max_q:
         return carry
@@ -147,7 +239,7 @@ def _over_queries(
         def body(block: jax.Array, carry: Carry) -> Carry:
             tokens = block * tiling.queries + _iota(tiling.queries)
             rows = _tile(tokens, sequence.q_len, outer, spec.heads_q, sequence.q_start + tokens)
-            return step(_QueryBlock(spec, operands, tiling, sequence, rows), carry)
+            return step(_QueryTile(spec, operands, tiling, sequence, rows), carry)
 
         blocks = (sequence.q_len + tiling.queries - 1) // tiling.queries
         return lax.fori_loop(0, blocks, body, carry)
@@ -157,7 +249,8 @@ def _over_queries(
 
 def _matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     # HIGH (TF32 on a GPU, three bfloat16 passes on a TPU) holds any 16-bit input exactly.
-    precision = lax.Precision.HIGHEST if spec.dtype == jnp.float32 else lax.Precision.HIGH
+    wide = spec.dtype == jnp.float32 or spec.kv_dtype is not None
+    precision = lax.Precision.HIGHEST if wide else lax.Precision.HIGH
     return jnp.einsum(subscripts, a, b, precision=precision)
 
 
@@ -180,6 +273,22 @@ def _full(like: jax.Array, shape: tuple[int, ...], value: float) -> jax.Array:
     return jnp.full_like(like, value, jnp.float32, shape)
 
 
+def _exp_below(x: jax.Array, bound: jax.Array) -> jax.Array:
+    """exp(x - bound) for x <= bound, and 0 for x = -inf.
+
+    XLA may fuse the multiplication that made x with this subtraction, which for a huge x then
+    leaves a huge rounding error in place of 0. So equality is found by comparing.
+    """
+    return jnp.where(x == -jnp.inf, 0, jnp.exp(jnp.where(x >= bound, 0, x - bound)))
+
+
+def _softmax_step(scores: jax.Array, row_max: jax.Array, row_sum: jax.Array) -> Carry:
+    """The new row_max and row_sum, the unnormalised probs, and the factor for earlier sums."""
+    new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+    probs, rescale = _exp_below(scores, new_max), _exp_below(row_max, new_max)
+    return new_max, rescale * row_sum + probs.sum(-1, keepdims=True), probs, rescale
+
+
 def forward(
     spec: Spec,
     q: jax.Array,
@@ -189,29 +298,23 @@ def forward(
     plan: object,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    def query_step(block: _QueryBlock, results: Carry) -> Carry:
-        queries = block.rows.read(q, spec.layout_q)
+    def query_step(tile: _QueryTile, results: Carry) -> Carry:
+        queries = tile.read_queries(q)
 
-        def key_step(keys: _Tile, state: Carry) -> Carry:
-            row_max, row_sum, acc = state
-            scores, visible = block.scores(queries, keys.read(k, spec.layout_kv), keys)
-            scores = jnp.where(visible, scores, -jnp.inf)
-            new_max = jnp.maximum(row_max, scores.max(-1))
-            shift = jnp.where(new_max == -jnp.inf, 0, new_max)
-            probs, rescale = jnp.exp(scores - shift[..., None]), jnp.exp(row_max - shift)
-            update = _grouped_matmul(spec, "bhrk,bhkd->bhrd", probs, keys.read(v, spec.layout_kv))
-            return new_max, rescale * row_sum + probs.sum(-1), rescale[..., None] * acc + update
+        def key_step(block: _Block, state: Carry) -> Carry:
+            scores, _ = block.scores(queries, block.read_keys(k))
+            row_max, row_sum, probs, rescale = _softmax_step(scores, *state[:2])
+            pv = _grouped_matmul(spec, "bhrk,bhkd->bhrd", block.drop(probs), block.read_values(v))
+            return row_max, row_sum, rescale * state[2] + pv
 
-        shape = queries.shape[:-1]
-        row_max, row_sum = _full(q, shape, -jnp.inf), _full(q, shape, 0)
-        if operands.sinks is not None:  # a sink is a first key whose value is 0
-            row_max, row_sum = jnp.maximum(row_max, operands.sinks[:, None]), row_sum + 1
-        acc = _full(q, (*shape, spec.head_dim_v), 0)
-        row_max, row_sum, acc = block.over_keys(key_step, (row_max, row_sum, acc))
-        empty = (row_max == -jnp.inf)[..., None]
+        acc = _full(q, (*queries.shape[:-1], spec.head_dim_v), 0)
+        row_max, row_sum, acc = tile.over_keys(key_step, (*tile.softmax_start(queries), acc))
+        empty = row_max == -jnp.inf
+        row_sum = jnp.where(empty, 1, row_sum)
         out, lse = results
-        out = block.rows.add(out, spec.layout_out, jnp.where(empty, 0, acc / row_sum[..., None]))
-        return out, lse.at[block.rows.row_index(lse)].set(row_max + jnp.log(row_sum), mode="drop")
+        out = tile.rows.add(out, spec.layout_out, jnp.where(empty, 0, acc / row_sum))
+        row_lse = (row_max + jnp.log(row_sum))[..., 0]
+        return out, lse.at[tile.rows.row_index(lse)].set(row_lse, mode="drop")
 
     initial = _full(q, layouts.out_shape(spec), 0), _full(q, layouts.lse_shape(spec), -jnp.inf)
     out, lse = _over_queries(spec, operands, query_step, initial)
@@ -229,32 +332,52 @@ def backward(
     dout: jax.Array,
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
-    def query_step(block: _QueryBlock, gradients: Carry) -> Carry:
-        rows = block.rows
+    def query_step(tile: _QueryTile, gradients: Carry) -> Carry:
+        rows = tile.rows
         row_lse, row_delta = (_gather(x, rows.row_index(x))[..., None] for x in (lse, delta))
-        has_keys = row_lse != -jnp.inf
-        queries = jnp.where(has_keys, rows.read(q, spec.layout_q), 0)
+        has_keys = rows.valid[:, None] & (row_lse != -jnp.inf)
+        queries = jnp.where(has_keys, tile.read_queries(q), 0)
         row_dout = jnp.where(has_keys, rows.read(dout, spec.layout_out), 0)
+        bound, factor = _normaliser(tile, queries, k, jnp.where(has_keys, row_lse, 0))
 
-        def key_step(keys: _Tile, state: Carry) -> Carry:
-            row_dq, dk, dv = state
-            key_vectors, values = keys.read(k, spec.layout_kv), keys.read(v, spec.layout_kv)
-            scores, visible = block.scores(queries, key_vectors, keys)
-            probs = jnp.where(visible, jnp.exp(scores - row_lse), 0)
-            dprobs = _grouped_matmul(spec, "bhrd,bhkd->bhrk", row_dout, values)
-            dscores = probs * (dprobs - row_delta) * spec.scale
-            if spec.softcap is not None:
-                dscores *= 1 - jnp.square(scores / spec.softcap)
-            dscores = jnp.where(visible, dscores, 0)
+        def key_step(block: _Block, state: Carry) -> Carry:
+            row_dq, dk, dv, *dbias = state
+            keys, values = block.read_keys(k), block.read_values(v)
+            scores, dcap = block.scores(queries, keys)
+            probs = jnp.where(block.visible, _exp_below(scores, bound) * factor, 0)
+            dprobs = block.drop(_grouped_matmul(spec, "bhrd,bhkd->bhrk", row_dout, values))
+            dscores = jnp.where(block.visible, probs * (dprobs - row_delta), 0)
+            dqk = spec.scale * (dscores if dcap is None else dscores * dcap)
+            dqk = jnp.where(block.visible, dqk, 0)
+            more_dv = _transposed_matmul(spec, block.drop(probs), row_dout)
             return (
-                row_dq + _grouped_matmul(spec, "bhrk,bhkd->bhrd", dscores, key_vectors),
-                keys.add(dk, spec.layout_kv, _transposed_matmul(spec, dscores, queries)),
-                keys.add(dv, spec.layout_kv, _transposed_matmul(spec, probs, row_dout)),
+                row_dq + _grouped_matmul(spec, "bhrk,bhkd->bhrd", dqk, keys),
+                block.keys.add(dk, spec.layout_kv, _transposed_matmul(spec, dqk, queries)),
+                block.keys.add(dv, spec.layout_kv, more_dv),
+                *(block.add_to_bias(x, dscores) for x in dbias),
             )
 
-        dq, dk, dv = gradients
-        row_dq, dk, dv = block.over_keys(key_step, (_full(q, queries.shape, 0), dk, dv))
-        return rows.add(dq, spec.layout_q, row_dq), dk, dv
+        row_dq, *others = tile.over_keys(key_step, (_full(q, queries.shape, 0), *gradients[1:]))
+        return rows.add(gradients[0], spec.layout_q, row_dq), *others
 
-    zeros = tuple(_full(q, x.shape, 0) for x in (q, k, v))
-    return tuple(x.astype(spec.dtype) for x in _over_queries(spec, operands, query_step, zeros))
+    biases = [operands.bias] if spec.bias_grad and operands.bias is not None else []
+    zeros = tuple(_full(q, x.shape, 0) for x in (q, k, v, *biases))
+    gradients = _over_queries(spec, operands, query_step, zeros)
+    return *(x.astype(spec.dtype) for x in gradients[:3]), *gradients[3:]
+
+
+def _normaliser(tile: _QueryTile, queries: jax.Array, k: jax.Array, lse: jax.Array) -> Carry:
+    """(bound, factor), with which a row's probs are exp(scores - bound) * factor.
+
+    That is (LSE, 1), unless the LSE is so large that rounding has lost log(row_sum) from it. Then
+    one more pass over the keys finds row_max and row_sum again.
+    """
+
+    def key_step(block: _Block, state: Carry) -> Carry:
+        return _softmax_step(block.scores(queries, block.read_keys(k))[0], *state)[:2]
+
+    large = jnp.abs(lse) > _LARGE_LSE
+    row_max, row_sum = tile.over_keys(key_step, tile.softmax_start(queries), large.any())
+    row_sum = jnp.maximum(row_sum, 1)
+    share = _exp_below(row_max + jnp.log(row_sum), lse)  # below 1 if the LSE covers more keys
+    return jnp.where(large, row_max, lse), jnp.where(large, share / row_sum, 1)

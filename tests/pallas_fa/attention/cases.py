@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-BF16, FP16 = jnp.bfloat16, np.float16
+BF16, FP16, FP8 = jnp.bfloat16, np.float16, jnp.float8_e4m3fn
 PAGED = ("PA_ND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 
 
@@ -60,6 +60,32 @@ def paginate(layout, sequences, table, pages, page_size):
     return cache.transpose(0, 2, 1, 3) if layout == "PA_BNBD" else cache
 
 
+def segments(rng, batch, length, documents):
+    """Ids that are neither sorted nor contiguous, and -1 for padding."""
+    if documents == "shuffled":
+        return rng.choice(np.int32([7, 2**31 - 1, 0, -1]), (batch, length))
+    ends = np.sort(rng.integers(0, length + 1, (batch, documents)), axis=1)
+    ends[:, -1] = length - rng.integers(0, length // 8 + 1, batch)
+    numbers = (np.arange(length)[:, None] >= ends[:, None]).sum(-1)
+    return np.append(3 * rng.permutation(documents), -1).astype(np.int32)[numbers]
+
+
+def quantise(rng, x, layout, by, dtype):
+    """The stored values, and a scale by "tensor", "head", "channel" or "token"."""
+    nz = {"PA_NZ": "BNDSD", "PA_NZ_TOKENS": "BNSDS"}
+    axes = {"TND": "SND", "PA_ND": "BSND", "PA_BNBD": "BNSD", **nz}.get(layout, layout)
+    varying = {"tensor": "", "head": "N", "channel": "ND", "token": "BSN"}[by]
+    shape = [n if axis in varying else 1 for axis, n in zip(axes, x.shape, strict=True)]
+    scale = rng.uniform(0.02, 0.06, shape).astype(np.float32)
+    stored = np.clip(x / scale, -127, 127)
+    if by == "token":
+        channels = tuple(i for i, axis in enumerate(axes) if axis == "D")
+        scale[np.isnan(x).all(channels, keepdims=True)] = np.nan
+    if dtype == np.int8:
+        stored = np.nan_to_num(stored.round(), nan=-128)
+    return stored, scale.reshape(()) if by == "tensor" else scale
+
+
 def make_case(
     q_lengths,
     kv_lengths,
@@ -74,13 +100,25 @@ def make_case(
     slack=0,
     mask_axes=None,
     with_sinks=False,
+    bias_axes=None,
+    bias_dtype=np.float32,
+    alibi_axes=None,
+    documents=None,
+    dropout_axes=None,
+    kv_dtype=None,
+    scale_by=("head", "head"),
+    with_tree=False,
+    rope_dim=None,
     grad=False,
     seed=0,
     **keywords,
 ):
     """Random normal inputs. Lengths are passed only where the layout or the padding needs them.
 
-    `mask_axes` names the axes of a dense mask that are not broadcast, from "BNQK".
+    `mask_axes` names the axes of a dense mask that are not broadcast, from "BNQK"; `bias_axes`,
+    `dropout_axes` and `alibi_axes` ("N" or "BN") do likewise. `documents` is the number of packed
+    documents a sequence, or "shuffled" for ids in no order; either has some padding. With a
+    `kv_dtype`, `scale_by` says what k's and v's scales follow. A `rope_dim` makes a latent call.
     """
     rng = np.random.default_rng(seed)
     layout_kv, layout_out = layout_kv or layout, layout_out or layout
@@ -96,20 +134,54 @@ def make_case(
             keywords[f"seqused_{side}"] = np.array(lengths, np.int32)
     q = pack(layout, draw(q_lengths, heads[0], dims[0]), slack)
     k, v = (draw(kv_lengths, heads[1], dim) for dim in dims)
+    extent_q, extent_kv = max(q_lengths) + slack, max(kv_lengths) + slack
     if layout_kv in PAGED:
         table, pages = shuffled_table(rng, kv_lengths, page_size)
-        k, v = (paginate(layout_kv, x, table, pages, page_size) for x in (k, v))
         keywords["block_table"], extent_kv = table, table.shape[1] * page_size
-    else:
-        k, v = (pack(layout_kv, x, slack) for x in (k, v))
-        extent_kv = max(kv_lengths) + slack
+
+    def store(sequences):
+        if layout_kv in PAGED:
+            return np.ascontiguousarray(paginate(layout_kv, sequences, table, pages, page_size))
+        return np.ascontiguousarray(pack(layout_kv, sequences, slack))
+
+    def shape_of(axes):
+        full = (len(q_lengths), heads[0], extent_q, extent_kv)
+        return [n if axis in axes else 1 for axis, n in zip("BNQK", full, strict=True)]
+
+    k, v = store(k), store(v)
     if mask_axes is not None:
-        full = (len(q_lengths), heads[0], max(q_lengths) + slack, extent_kv)
-        shape = [n if axis in mask_axes else 1 for axis, n in zip("BNQK", full, strict=True)]
-        keywords["mask"] = rng.random(shape) < 0.7
+        keywords["mask"] = rng.random(shape_of(mask_axes)) < 0.7
     if with_sinks:
         keywords["sinks"] = 2 * rng.standard_normal(heads[0], np.float32)
-    case = Case(*(np.ascontiguousarray(x).astype(dtype) for x in (q, k, v)), keywords)
+    if bias_axes is not None:
+        bias = 2 * rng.standard_normal(shape_of(bias_axes))
+        keywords["bias"] = np.where(rng.random(bias.shape) < 0.1, -np.inf, bias).astype(bias_dtype)
+    if alibi_axes is not None:
+        shape = (len(q_lengths), heads[0])[-len(alibi_axes) :]
+        keywords["alibi_slopes"] = (2 ** rng.uniform(-7, -1, shape)).astype(np.float32)
+    if documents is not None:
+        ids = segments(rng, len(q_lengths), max(extent_q, extent_kv), documents)
+        pair = ids[:, ids.shape[1] - extent_q :], ids[:, :extent_kv]
+        keywords["segment_ids"] = ids if extent_q == extent_kv else pair
+    if dropout_axes is not None:
+        rate = keywords.setdefault("dropout_rate", 0.25)
+        keywords["dropout_mask"] = rng.random(shape_of(dropout_axes)) >= rate
+    if with_tree:
+        size = max(q_lengths) + 1
+        keywords["tree_mask"] = rng.random((len(q_lengths), size, size)) < 0.5
+    if rope_dim is not None:
+        keywords["q_rope"] = pack(layout, draw(q_lengths, heads[0], rope_dim), slack).astype(dtype)
+        keywords["k_rope"] = store(draw(kv_lengths, 1, rope_dim)).astype(dtype)
+    if kv_dtype is not None:
+        (k, keywords["k_scale"]), (v, keywords["v_scale"]) = (
+            quantise(rng, x, layout_kv, by, kv_dtype)
+            for x, by in zip((k, v), scale_by, strict=True)
+        )
+    k, v = (x.astype(kv_dtype or dtype) for x in (k, v))
+    if rope_dim is not None:
+        v, keywords["scale"] = k, keywords.get("scale") or (dims[0] + rope_dim) ** -0.5
+        keywords.pop("v_scale", None)
+    case = Case(np.ascontiguousarray(q).astype(dtype), k, v, keywords)
     if grad:
         case.dout = pack(layout_out, draw(q_lengths, heads[0], dims[1]), slack).astype(dtype)
         dlse = pack("TND" if layout == "TND" else "BSND", draw(q_lengths, heads[0], 1), slack)

@@ -9,6 +9,9 @@ import pytest
 import lab
 import pallas_fa
 from pallas_fa import backends
+from pallas_fa.attention import dropout
+from pallas_fa.attention.arguments import check_arguments
+from pallas_fa.attention.transforms import unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,27 +32,36 @@ class Backend:
         return tiny if self.interpret else full if self.full_size else small
 
     def attend(self, q, k, v, **keywords):
-        return pallas_fa.flash_attention(
-            q, k, v, backend=self.name, interpret=self.interpret, **keywords
-        )
+        keywords |= {"backend": self.name, "interpret": self.interpret}
+        if "q_rope" in keywords:
+            return pallas_fa.latent_attention(**as_latent(q, k, keywords))
+        return pallas_fa.flash_attention(q, k, v, **keywords)
+
+    def takes(self, case):
+        """Whether the backend states every option of the case."""
+        spec, extras = check_arguments(case.q, case.k, case.v, **case.keywords)
+        bias_grad = case.dout is not None and "bias" in case.keywords
+        return not unsupported(dataclasses.replace(spec, bias_grad=bias_grad), extras, self.name)
 
     def run(self, case, **overrides):
         """Every output of a case as NumPy arrays, with gradients if it has cotangents."""
         keywords = case.keywords | overrides | {"return_lse": True}
-        sinks = keywords.pop("sinks", None)
+        sinks, bias = keywords.pop("sinks", None), keywords.pop("bias", None)
 
-        def forward(q, k, v, sinks):
-            return self.attend(q, k, v, sinks=sinks, **keywords)
+        def forward(q, k, v, sinks, bias):
+            given = {n: x for n, x in (("sinks", sinks), ("bias", bias)) if x is not None}
+            return self.attend(q, k, v, **given, **keywords)
 
         if case.dout is None:
-            results = forward(case.q, case.k, case.v, sinks)
+            results = forward(case.q, case.k, case.v, sinks, bias)
         else:
-            results, pull_back = jax.vjp(forward, case.q, case.k, case.v, sinks)
+            results, pull_back = jax.vjp(forward, case.q, case.k, case.v, sinks, bias)
             results += pull_back((case.dout, case.dlse))
-        names = ("out", "lse", "dq", "dk", "dv", "dsinks")
+        names = ("out", "lse", "dq", "dk", "dv", "dsinks", "dbias")
         outputs = {n: np.asarray(x) for n, x in zip(names, results, strict=False) if x is not None}
         for name, x in outputs.items():
-            assert x.dtype == (np.float32 if name in ("lse", "dsinks") else case.q.dtype), name
+            like = bias if name == "dbias" else case.q
+            assert x.dtype == (np.float32 if name in ("lse", "dsinks") else like.dtype), name
         return outputs
 
     def check(self, case, **overrides):
@@ -76,10 +88,26 @@ BACKENDS = (
 )
 
 
+def as_latent(q, kv, keywords):
+    renamed = {"kv_scale" if name == "k_scale" else name: x for name, x in keywords.items()}
+    return {"q": q, "kv": kv, **renamed}
+
+
+def mask_of_key(case):
+    """The weights that the case's `dropout_key` keeps, as the `dropout_mask` of a padded call."""
+    spec, extras = check_arguments(case.q, case.k, case.v, **case.keywords)
+    seeds = np.asarray(extras.arrays["dropout_seeds"])[:, :, None, None]
+    index = np.arange(spec.extent_q)[:, None], np.arange(spec.extent_kv)
+    return np.asarray(dropout.keep(seeds[..., 0], seeds[..., 1], *index, spec.dropout_rate))
+
+
 def judge(outputs, case):
-    lab.check_attention(
-        outputs, case.q, case.k, case.v, dout=case.dout, dlse=case.dlse, **case.keywords
-    )
+    keywords = dict(case.keywords)
+    if "q_rope" in keywords:
+        return lab.check_latent_attention(outputs, **as_latent(case.q, case.k, keywords))
+    if keywords.pop("dropout_key", None) is not None:
+        keywords["dropout_mask"] = mask_of_key(case)
+    lab.check_attention(outputs, case.q, case.k, case.v, dout=case.dout, dlse=case.dlse, **keywords)
 
 
 def assert_same_bits(actual, expected):

@@ -35,13 +35,13 @@ def test_a_cache_is_read_in_place(layout_kv, cache):
 
 
 def test_tiles_that_masks_and_lengths_empty_are_skipped(monkeypatch):
-    visits, scores = [], xla._QueryBlock.scores
+    visits, scores = [], xla._Block.scores
 
     def counted(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return scores(*arguments)
 
-    monkeypatch.setattr(xla._QueryBlock, "scores", counted)
+    monkeypatch.setattr(xla._Block, "scores", counted)
     monkeypatch.setattr(xla, "choose_tiling", lambda *_: xla.Tiling(1, 16, 32))
     XLA.check(make_case([160, 1, 0], [160, 99, 50], window=(16, 0), dims=(8, 8)))
     jax.effects_barrier()
