@@ -29,6 +29,7 @@ BACKENDS = MappingProxyType(
 
 CHECKPOINT_NAMES = ("pallas_fa_out", "pallas_fa_lse")
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(*CHECKPOINT_NAMES)
+_LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted to base 2
 
 type Tensors = tuple[jax.Array, ...]  # q, k, v; and for the backward pass lse, delta, dout
 type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE if the call returns it
@@ -68,14 +69,19 @@ def _describe(call: Call, extras: Extras) -> tuple[Spec, Operands]:
     operands = extras.operands(call.spec)
     if operands.bias is not None:  # vmap and sharding change its shape
         call = call.with_spec(bias_shape=operands.bias.shape)
+    if operands.sinks is not None and call.backend != "xla":
+        operands = operands._replace(sinks=jnp.minimum(operands.sinks, _LARGEST_SINK))
     return call.spec, operands
 
 
 def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
     spec, operands = _describe(call, extras)
     out, lse = call.module.forward(spec, *tensors, operands, plan, call.interpret)
-    if spec.return_lse and operands.q_segment_ids is not None and operands.sinks is not None:
-        lse = jnp.where(operands.q_segment_ids[:, None] < 0, -jnp.inf, lse)  # padding has no sink
+    if spec.return_lse and operands.sinks is not None:
+        sinks = extras.arrays["sinks"][:, None]
+        lse = jnp.where((sinks > _LARGEST_SINK) & (lse != -jnp.inf), jnp.maximum(lse, sinks), lse)
+        if operands.q_segment_ids is not None:  # padding has no sink
+            lse = jnp.where(operands.q_segment_ids[:, None] < 0, -jnp.inf, lse)
     return out, lse if spec.return_lse else None
 
 
