@@ -20,7 +20,11 @@ from jax.interpreters import ad, batching, mlir
 # An op's table: backend name -> the module that implements it, imported on first use.
 type Table = Mapping[str, str]
 
-_HARDWARE = {"gpu": "an NVIDIA Hopper GPU (H100, H200)", "tpu": "a TPU"}
+_HARDWARE = {
+    "gpu": "an NVIDIA Hopper GPU (H100, H200)",
+    "tpu": "a TPU",
+    "cudnn": "an NVIDIA GPU of compute capability 8.0 or more",
+}
 _LOWERING_PLATFORM = {"gpu": "cuda", "tpu": "tpu"}
 
 
@@ -46,9 +50,13 @@ def choose(
     if backend == "auto":
         kernels = [name for name in table if name != "xla" and (interpret or available(name))]
         device, backend = _default_device(), "xla"
-        reason = obstacle(kernels[0]) if kernels else f"it has no kernel for {device.device_kind}"
-        if reason is None:
-            return kernels[0]
+        for name in kernels[: 1 if interpret else None]:
+            if not obstacle(name):
+                return name
+        reason = obstacle(kernels[0]) if kernels else None
+        if not kernels or kernels[0] == "cudnn":
+            nor = f", and cuDNN cannot run the call: {reason}" if reason else ""
+            reason = f"it has no kernel for {device.device_kind}{nor}"
         if device.platform != "cpu":
             _warn_once(op, reason)
     if reason := obstacle(backend):
@@ -63,6 +71,8 @@ def check_choice(op: str, table: Table, backend: object, interpret: object) -> N
         raise ValueError(f"backend={backend!r} is not a backend of {op}; use one of {allowed}")
     if not isinstance(interpret, bool):
         raise ValueError(f"interpret={interpret!r} must be True or False")
+    if interpret and backend == "cudnn":
+        raise ValueError("interpret=True needs a Pallas kernel; use backend='gpu' or 'tpu'")
 
 
 def load(table: Table, name: str) -> ModuleType:
@@ -83,8 +93,10 @@ def own_settings() -> Iterator[None]:
 def available(name: str) -> bool:
     """Whether JAX's default device can run this backend without the interpreter."""
     device = _default_device()
-    if name == "gpu":
-        return device.platform == "gpu" and getattr(device, "compute_capability", "") == "9.0"
+    if name in ("gpu", "cudnn"):
+        major, dot, _ = (capability := getattr(device, "compute_capability", "")).partition(".")
+        nvidia = device.platform == "gpu" and bool(dot)  # AMD's are named like gfx90a
+        return nvidia and (capability == "9.0" if name == "gpu" else int(major) >= 8)
     return name in ("xla", device.platform)
 
 
@@ -96,7 +108,7 @@ def require_device(name: str, interpret: bool, x: jax.Array) -> jax.Array:
     """
     if interpret or available(name):
         return x
-    if name == "gpu" and _default_device().platform == "gpu":
+    if name == "cudnn" or (name == "gpu" and _default_device().platform == "gpu"):
         _refuse(name=name)
     return _require_device_p.bind(jax.numpy.asarray(x), name=name)
 
@@ -121,8 +133,9 @@ def _warn_once(op: str, reason: str) -> None:
 def _refuse(*_: object, name: str) -> NoReturn:
     raise RuntimeError(
         f"backend={name!r} needs {_HARDWARE[name]}, but JAX's device is "
-        f"{_default_device().device_kind!r}; use backend='xla', or interpret=True to run the "
-        "kernel in the CPU interpreter"
+        f"{_default_device().device_kind!r}; use backend='xla'"
+        + ", or interpret=True to run the kernel in the CPU interpreter"
+        * (name != "cudnn")
     )
 
 

@@ -105,7 +105,7 @@ def flash_attention(
         (Nq, T) for TND. It is -inf for padding, and for a row with neither key nor sink.
       deterministic: gradients have the same bits every time, as the forward pass always does, and
         a sequence's result does not depend on the rest of the batch.
-      backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
+      backend: "gpu", "tpu", "cudnn", "xla" or "auto". A named backend never falls back.
       interpret: run the Pallas kernel in JAX's CPU interpreter.
 
     Returns:
@@ -130,7 +130,7 @@ def run_attention(op: str, plan: Plan | None, backend: str, interpret: bool, **g
         plan.check(spec)
         _check_planned_lengths(plan, spec, extras.lengths)
     call, q = choose_backend(op, spec, extras, backend, interpret, q)
-    out, lse = attend(call, (q, k, v), extras, None if call.backend == "xla" else plan)
+    out, lse = attend(call, (q, k, v), extras, None if call.backend in ("xla", "cudnn") else plan)
     return (out, lse) if spec.return_lse else out
 
 
@@ -157,7 +157,9 @@ def choose_backend(
 ) -> tuple[Call, jax.Array]:
     """The call, and q tied to the error that a missing device raises."""
     obstacle = functools.partial(unsupported, spec, extras)
-    backend = backends.choose(op, BACKENDS, backend, interpret, obstacle)
+    # cuDNN has no latent attention, nor the backward pass from a given LSE that a ring needs.
+    table = {name: x for name, x in BACKENDS.items() if name != "cudnn" or op == "flash_attention"}
+    backend = backends.choose(op, table, backend, interpret, obstacle)
     q = backends.require_device(backend, interpret, q)
     if not (spec.batch and spec.max_q and spec.max_kv):
         backend = "xla"  # there is no score to compute, so no kernel to launch

@@ -23,6 +23,7 @@ BACKENDS = MappingProxyType(
     {
         "gpu": "pallas_fa.attention.gpu",
         "tpu": "pallas_fa.attention.tpu",
+        "cudnn": "pallas_fa.attention.cudnn",
         "xla": "pallas_fa.attention.xla",
     }
 )
@@ -55,14 +56,17 @@ def unsupported(spec: Spec, extras: Extras, backend: str) -> str | None:
     """Why `backend` cannot run the call, if it cannot."""
     if backend != "xla":
         if spec.dtype.name == "float32":
-            return "q has dtype float32, and the Pallas kernels take float16 and bfloat16"
+            return "q has dtype float32, and the kernels take float16 and bfloat16"
         if (widest := max(spec.head_dim, spec.head_dim_v)) > MAX_HEAD_DIM and not spec.rope_dim:
             return f"it has head dim {widest}, and the kernels take from 1 to {MAX_HEAD_DIM}"
     module = backends.load(BACKENDS, backend)
     options = dict.fromkeys((*spec.options, *extras.arrays))
     if lacking := [option for option in options if option not in module.OPTIONS]:
         return f"it does not take {', '.join(lacking)}"
-    return module.unsupported(spec) if hasattr(module, "unsupported") else None
+    reason = module.unsupported(spec) if hasattr(module, "unsupported") else None
+    if not reason and hasattr(module, "unsupported_lengths"):
+        return module.unsupported_lengths(spec, extras.lengths)
+    return reason
 
 
 def _describe(call: Call, extras: Extras) -> tuple[Spec, Operands]:

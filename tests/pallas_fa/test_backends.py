@@ -42,6 +42,17 @@ def test_choice_and_its_one_warning(on, device, backend, interpret, unsupported,
     assert [warning in str(w.message) for w in caught] == ([True] if warning else [])
 
 
+@pytest.mark.filterwarnings("ignore:.*cuDNN cannot run the call")
+@pytest.mark.parametrize(
+    ("device", "refusing", "chosen"),
+    [(H100, "", "gpu"), (H100, "gpu", "cudnn"), (A100, "", "cudnn"), (A100, "cudnn", "xla")],
+)
+def test_auto_takes_cudnn_only_where_our_kernel_cannot_run(on, device, refusing, chosen):
+    on(device)
+    table = dict.fromkeys(("gpu", "cudnn", "xla"), "")
+    assert backends.choose("op", table, "auto", False, {refusing: "no"}.get) == chosen
+
+
 def test_a_named_backend_never_falls_back(on):
     on(H100)
     with pytest.raises(ValueError, match="backend='gpu' cannot run this op call: too wide"):
