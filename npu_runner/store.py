@@ -319,9 +319,17 @@ def _dumps(value: object) -> str:
 
 
 def _manifest(record: Case | Run, named_by_folder: str) -> bytes:
-    values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
+    values = dataclasses.asdict(record)
     del values[named_by_folder]
-    return _dumps(values).encode()
+    return _dumps({"format_version": _format_version(values), **values}).encode()
+
+
+def _format_version(values: dict[str, Json]) -> int:
+    """The first whose readers honour every option here. A later one means more than we know."""
+    op = OPS.get(str(values.get("op")))
+    given = [values[key] for key in ("params", "tensors") if isinstance(values.get(key), dict)]
+    used = [row for row in op.options.values() if any(row.name in x for x in given)] if op else []
+    return max([FORMAT_VERSION, *(row.since for row in used)])
 
 
 def _read_manifest(path: Path) -> dict[str, Json]:
@@ -340,9 +348,9 @@ def _read_manifest(path: Path) -> dict[str, Json]:
     version = values.get("format_version") if isinstance(values, dict) else None
     if not isinstance(version, int):
         raise ValueError("it has no format_version, so it is not a file of a pallas-fa store")
-    if version > FORMAT_VERSION:
+    if version > (known := _format_version(values)):
         raise ValueError(
-            f"it has format version {version} and this release reads up to {FORMAT_VERSION}; "
+            f"it has format version {version} and this release reads such a file up to {known}; "
             "upgrade pallas-fa"
         )
     return values

@@ -100,7 +100,8 @@ def check_takes(case: Case, takes: Mapping[str, Collection[str]], backend: str) 
     """Refuse a case unless `takes`, from op to options, lists all that can change its result."""
     if case.op not in takes:
         raise Unsupported(f"{backend} has no {case.op}")
-    used = OPS[case.op].in_use({**case.params, **case.tensors})
+    op = OPS[case.op]
+    used = op.in_use(op.keywords({**case.params, **case.tensors}))
     if refused := sorted(set(used) - set(takes[case.op])):
         raise Unsupported(f"{backend} has no argument {', '.join(refused)}, which this case uses")
 

@@ -14,7 +14,7 @@ from pallas_fa import _jax_compat
 
 fused = _jax_compat.cudnn_attention()
 
-TAKES = {"attention": BASIC_ATTENTION}
+TAKES = {"attention": (*BASIC_ATTENTION, "segment_ids", "tree_mask")}
 MAX_MASK_ELEMENTS = 2**30
 _LAYOUTS = {"BSND": "BTNH", "BNSD": "BNTH"}
 
@@ -33,7 +33,7 @@ def prepare(case: Case, inputs: dict[str, np.ndarray]) -> Call:
     cases.check(case, inputs)
     call = AttentionCall(case.params | inputs)
     layout, layout_out = call.layout, call.layout_out
-    if call.dtype == "float32" or not (call["q"].size and call["k"].size):
+    if call["k"].itemsize != 2 or not (call["q"].size and call["k"].size):
         raise Unsupported("cuDNN takes only float16 and bfloat16 tensors that are not empty")
     arrays: dict[str, np.ndarray] = {
         name: inputs[name] for name in ("q", "k", "v", "dout") if name in inputs
@@ -76,7 +76,7 @@ def _convert(x: jax.Array, layout: str, wanted: str) -> jax.Array:
 
 def _native_mask(call: AttentionCall) -> dict[str, object] | None:
     """cuDNN's own mask arguments, if it has some for this case. Its causal mask is top-left."""
-    if "mask" in call or not (call.queries.gapless and call.keys.gapless):
+    if call.mask_tensors or not (call.queries.gapless and call.keys.gapless):
         return None
     first, end = np.stack([call.key_range(b) for b in range(call.batch)], axis=1)
     if not first.any() and (end == call.keys.extent).all():

@@ -86,7 +86,7 @@ def from_tensors(
     shapes = contract.result_shapes(op, plain, arrays)
     results = math.prod(shapes["dout"])
     if "dout" in arrays:
-        results += sum(arrays[key].size for key in OPS[op].inputs)
+        results += sum(arrays[key].size for key in arrays.keys() & OPS[op].signature.differentiable)
     room.require_memory(name, sum(tensor.nbytes for tensor in arrays.values()), results)
     made = dict(source or {})
     if drawn := {key: x.values for key, x in arrays.items() if isinstance(x, values.Random)}:
@@ -98,11 +98,8 @@ def keywords(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
     """All arguments of the library's function for a case, by name; no cotangents."""
     signature = OPS[case.op].signature
     arguments = {**dict.fromkeys(signature.positional), **case.params, **inputs}
-    return {
-        key: tuple(x) if key == "window" and x else x
-        for key, x in arguments.items()
-        if key not in signature.names("cotangent")
-    }
+    cotangents = signature.names("cotangent")
+    return {key: x for key, x in signature.keywords(arguments).items() if key not in cotangents}
 
 
 def arguments_of(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
@@ -129,7 +126,7 @@ def locate(path: str | os.PathLike[str]) -> tuple[Store, list[str]]:
 def _sorted_by_kind(op: str, given: Arguments) -> tuple[dict[str, Any], dict[str, Tensor]]:
     params: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
-    for key, value in given.items():
+    for key, value in OPS[op].signature.unpaired(given).items():
         row = OPS[op].signature.options.get(key) or Option(key, "float")
         if isinstance(value, values.Random):
             value.check(key)
@@ -153,4 +150,4 @@ def _stored_form(kind: str, array: np.ndarray) -> np.ndarray:
         return np.clip(array.astype(np.float64), _INT32.min, _INT32.max).astype(np.int32)
     if kind == "float32" and array.dtype.name.startswith(("float", "bfloat")):
         return array.astype(np.float32)
-    return array
+    return array.astype(np.float32) if kind == "float" and array.dtype == np.float64 else array

@@ -68,7 +68,20 @@ class Bernoulli:
         return rng.random(count, np.float32) < self.chance
 
 
-type Distribution = Normal | Uniform | Bernoulli
+@dataclasses.dataclass(frozen=True)
+class Quantised:
+    """`values` in units of `step`, for an 8-bit dtype that holds up to `most`."""
+
+    values: "Distribution"
+    step: float
+    most: float
+
+    def draw(self, rng: np.random.Generator, count: int, dtype: DTypeLike) -> np.ndarray:
+        steps = (self.values.draw(rng, count, dtype) / self.step).clip(-self.most, self.most)
+        return steps.round() if dtype == np.int8 else steps
+
+
+type Distribution = Normal | Uniform | Bernoulli | Quantised
 
 
 @dataclasses.dataclass(frozen=True)

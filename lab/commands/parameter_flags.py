@@ -12,7 +12,7 @@ from npu_runner.core.options import Option
 
 type Numbers = int | list[int | None]
 
-_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
+_TYPES = {"bool": bool, "int": int, "float": float, "float32": float, "str": str}
 
 
 def option(*names: str, help: str, metavar: str | None = None) -> object:

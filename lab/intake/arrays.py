@@ -81,7 +81,7 @@ def in_dtype(
     op: Op, name: str, array: np.ndarray, dtype: np.dtype | None, *, cast: bool
 ) -> np.ndarray:
     """Takes 16-bit integers as the bits of `dtype`; with `cast`, rounds floats to it."""
-    if not op.has_case_dtype(name):
+    if not op.has_case_dtype(name) or array.itemsize == 1:  # an 8-bit cache stays one
         return array
     if array.dtype.kind in "iu" and array.itemsize == 2:
         if dtype is None or dtype.itemsize != 2:

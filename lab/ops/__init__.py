@@ -1,5 +1,6 @@
 """The table of ops. docs/extending.md says how to add one."""
 
+from lab.ops.attention.op import LATENT_OP
 from lab.ops.attention.op import OP as ATTENTION
 from lab.ops.op import Op
 from lab.ops.router.op import OP as ROUTER
@@ -10,4 +11,4 @@ class _Ops(dict[str, Op]):
         raise ValueError(f"op={name!r} must be one of {', '.join(self)}")
 
 
-OPS = _Ops(attention=ATTENTION, router=ROUTER)
+OPS = _Ops(attention=ATTENTION, latent_attention=LATENT_OP, router=ROUTER)

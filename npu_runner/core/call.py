@@ -11,17 +11,41 @@ from numpy.typing import ArrayLike
 
 from npu_runner.core import layouts
 from npu_runner.core.layouts import Sequences
-from npu_runner.core.options import ATTENTION, Arguments
-from npu_runner.core.tensors import dtype_name
+from npu_runner.core.options import ATTENTION, LATENT_ATTENTION, Arguments, Option
+from npu_runner.core.tensors import as_float32, dtype_name
 
 ALL = slice(None)
+# A latent cache is both k and v.
+_LATENT = {"kv": ("k", "v"), "kv_scale": ("k_scale", "v_scale")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AttentionCall:
-    """The arguments of `flash_attention` and any cotangents. One that is absent reads as None."""
+    """The arguments of `flash_attention` and any cotangents. One that is absent reads as None.
+
+    Those of `latent_attention` are held as a call with `q_rope` and `k_rope`, whose v is its k.
+    `segment_ids` are always held as two tensors.
+    """
 
     arguments: Arguments
+
+    def __post_init__(self) -> None:
+        given = ATTENTION.unpaired(self.arguments)
+        for name in _LATENT.keys() & given.keys():
+            given |= dict.fromkeys(_LATENT[name], given.pop(name))
+        if given.get("segment_ids") is not None and given.get("segment_ids_kv") is None:
+            given["segment_ids_kv"] = given["segment_ids"]
+        object.__setattr__(self, "arguments", given)
+
+    def stored(self) -> Arguments:
+        """The arguments as a case holds them."""
+        given = dict(self.arguments)
+        if np.array_equal(self["segment_ids"], self["segment_ids_kv"]):
+            given.pop("segment_ids_kv", None)
+        for name, (key, value) in _LATENT.items():
+            if "k_rope" in self and key in self:
+                given[name], _ = given.pop(key), given.pop(value, None)
+        return given
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
@@ -40,17 +64,22 @@ class AttentionCall:
         return self.but(**dict.fromkeys([name, *needing]))
 
     def checked(self) -> AttentionCall:
-        """ValueError for what would make a kernel that trusts its arguments read out of bounds."""
+        """ValueError for what would make a kernel that trusts its arguments read out of bounds.
+
+        In the call that is returned, a freed page that no query sees is page 0.
+        """
         if missing := [name for name in ATTENTION.names("input") if name not in self]:
             raise ValueError(f"the case lacks {', '.join(missing)}")
         if self.batch != len(self.keys.lengths):
             raise ValueError(f"q has {self.batch} sequences and k has {len(self.keys.lengths)}")
-        pages = self.keys.table[self.keys.used_entries]
-        if ((pages < 0) | (pages >= self.keys.pages)).any():
-            raise ValueError(f"block_table must name blocks from 0 to {self.keys.pages - 1}")
         if self.kv_heads and self.heads % self.kv_heads:
             raise ValueError(f"q has {self.heads} heads, not a multiple of k's {self.kv_heads}")
-        return self
+        keys = self.keys
+        freed = keys.used_entries & ((keys.table < 0) | (keys.table >= keys.pages))
+        for b in np.flatnonzero(freed.any(1)).tolist():
+            if freed[b, self._seen_keys(b) // keys.page_size].any():
+                raise ValueError(f"block_table must name blocks from 0 to {keys.pages - 1}")
+        return self.but(block_table=np.where(freed, 0, keys.table)) if freed.any() else self
 
     # Sizes and layouts. These need only the shapes of q, k and v.
 
@@ -108,6 +137,11 @@ class AttentionCall:
         return layouts.logical_shape(self.layout_kv, self["v"].shape)[3]
 
     @property
+    def rope_dim(self) -> int:
+        """0 unless the cache is latent."""
+        return int(self["q_rope"].shape[-1]) if "q_rope" in self else 0
+
+    @property
     def page_size(self) -> int:
         """0 unless paged."""
         return self.keys.page_size if self.keys.paged else 0
@@ -162,14 +196,66 @@ class AttentionCall:
             end = np.minimum(end, np.maximum(position + 1, self.per_sequence("prefix")[sequence]))
         return first.clip(0, count), end.clip(0, count)
 
+    def _seen_keys(self, sequence: int) -> np.ndarray:
+        if self.mask_tensors:
+            return np.flatnonzero(self.visible(sequence).any((0, 1)))
+        first, end = self.key_range(sequence)
+        return np.arange(first[first < end].min(initial=2**31), end[first < end].max(initial=0))
+
+    @cached_property
+    def mask_tensors(self) -> tuple[str, ...]:
+        """The tensors that hide keys within `key_range`."""
+        names = [name for name in ("mask", "segment_ids", "tree_mask") if name in self]
+        hides = "bias" in self and np.isneginf(as_float32(self["bias"])).any()
+        return (*names, "bias") if hides else tuple(names)
+
+    @property
+    def has_score_tensors(self) -> bool:
+        """Whether a tensor hides, shifts or drops single scores."""
+        return bool(self.mask_tensors or self["dropout_rate"]) or self.adds_to_scores
+
+    @property
+    def adds_to_scores(self) -> bool:
+        return "bias" in self or "alibi_slopes" in self
+
     def visible(self, sequence: int, head: int | slice = ALL, rows: slice = ALL) -> np.ndarray:
         """Every mask together: bool (rows, keys) of a head, or (heads or 1, rows, keys)."""
         first, end = self.key_range(sequence)
-        key = np.arange(self.keys.lengths[sequence])
+        lq, key = len(first), np.arange(self.keys.lengths[sequence])
         visible = (key >= first[rows, None]) & (key < end[rows, None])
+        if "segment_ids" in self:
+            own = self.of_sequence("segment_ids", sequence)[:lq][rows, None]
+            visible &= (own == self.of_sequence("segment_ids_kv", sequence)[: len(key)]) & (
+                own >= 0
+            )
+        if "tree_mask" in self:
+            drafts = min(lq, len(key))
+            tree = self.of_sequence("tree_mask", sequence)[:lq, lq - drafts : lq]
+            visible[:, len(key) - drafts :] &= tree[rows]
+        visible = visible[None] if isinstance(head, slice) else visible
         if "mask" in self:
-            return visible & self.per_score("mask", sequence, head, rows)
-        return visible[None] if isinstance(head, slice) else visible
+            visible = visible & self.per_score("mask", sequence, head, rows)
+        if "bias" in self.mask_tensors:
+            visible = visible & ~np.isneginf(
+                as_float32(self.per_score("bias", sequence, head, rows))
+            )
+        return visible
+
+    def added(self, sequence: int, head: int | slice = ALL, rows: slice = ALL) -> np.ndarray:
+        """What the bias and ALiBi add to the scores, in float64; it broadcasts with `visible`."""
+        total = np.zeros(())
+        if "bias" in self:
+            total = as_float32(self.per_score("bias", sequence, head, rows)).astype(np.float64)
+        if "alibi_slopes" in self:
+            position = np.arange(self.queries.lengths[sequence]) + self.offsets[sequence]
+            distance = np.abs(position[rows, None] - np.arange(self.keys.lengths[sequence]))
+            total = total - self.of_sequence("alibi_slopes", sequence)[head, None, None] * distance
+        return total
+
+    def of_sequence(self, name: str, sequence: int) -> np.ndarray:
+        """A sequence's part of a tensor whose first axis is B, or broadcasts to it."""
+        tensor = self.full_rank(name)
+        return tensor[sequence if len(tensor) > 1 else 0]
 
     def per_score(
         self, name: str, sequence: int, head: int | slice = ALL, rows: slice = ALL
@@ -194,9 +280,18 @@ class AttentionCall:
 
     # Any tensor by its name: an argument, a result or a gradient.
 
+    @property
+    def _rows(self) -> dict[str, Option]:
+        return LATENT_ATTENTION.options | ATTENTION.options
+
+    @property
+    def tensors(self) -> list[str]:
+        """The arguments that the table gives axes."""
+        return [name for name, row in self._rows.items() if row.axes and name in self]
+
     def _stated_axes(self, name: str) -> str:
-        name = ATTENTION.results.get(name) or name
-        return ATTENTION.options[name if name in ATTENTION.options else name[1:]].axes or ""
+        name, rows = ATTENTION.results.get(name) or name, self._rows
+        return rows[name if name in rows else name[1:]].axes or ""
 
     def axes(self, name: str) -> tuple[str, ...]:
         """Named as in the table, or Tq, Tkv (packed tokens), P (page), L (slot) and D."""
@@ -218,8 +313,8 @@ class AttentionCall:
     def take(self, axis: str, kept: ArrayLike) -> dict[str, np.ndarray]:
         """Every argument that has this axis, not broadcast, with only these entries of it."""
         taken = {}
-        for name in ATTENTION.tensors:
-            if name in self and axis in (axes := self.axes(name)):
+        for name in self.tensors:
+            if axis in (axes := self.axes(name)):
                 array, at = np.asarray(self[name]), axes.index(axis) - len(axes)
                 if -at <= array.ndim and array.shape[at] != 1:
                     taken[name] = array.take(np.asarray(kept, np.int64), at)
@@ -235,3 +330,11 @@ class AttentionCall:
     def rows(self, name: str, array: np.ndarray, sequence: int, head: int | slice) -> np.ndarray:
         """A head's real rows of the tensor `name`, or of an array with one value for each row."""
         return self.place(name).head(array, sequence, head)
+
+    def real_rows(self, name: str, sequence: int, head: int) -> np.ndarray:
+        """`rows` of an argument in float64, times its scale if it has one."""
+        rows = self.rows(name, self[name], sequence, head).astype(np.float64)
+        if f"{name}_scale" not in self:
+            return rows
+        scales = np.broadcast_to(np.float32(self[f"{name}_scale"]), self[name].shape)
+        return rows * self.rows(name, scales, sequence, head)

@@ -156,7 +156,8 @@ class Sequences:
         """
         start, length = self.starts[sequence], self.lengths[sequence]
         if self.paged:
-            pages = by_token(array[self.table[sequence, self.used_entries[sequence]]], self.layout)
+            used = self.table[sequence, self.used_entries[sequence]]
+            pages = by_token(array[used.clip(0, self.pages - 1)], self.layout)  # some may be freed
             return pages.reshape(-1, *pages.shape[2:])[:length, head]
         if array.ndim < len(self.layout):
             return self.head(array[..., None], sequence, head)[..., 0]

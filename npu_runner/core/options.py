@@ -9,12 +9,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 Arguments = Mapping[str, Any]  # a case's parameters and tensors, by the library's names
 
 
 @dataclass(frozen=True)
 class Option:
-    """`kind` is a parameter's type, or a tensor's dtype, where "input" is the first input's.
+    """`kind` is a parameter's type, or a tensor's dtype, where "input" is the first input's
+    (or 8 bits, for a cache), and a "float" tensor has that or float32.
 
     `axes` is None for a parameter. For a tensor it names the axes, or else the layout that gives
     them. A tensor with fewer axes is aligned right, and an axis of size 1 is broadcast.
@@ -31,6 +34,8 @@ class Option:
     help: str = ""  # of its flag; a row without help has no flag
     scalar: bool = False  # a tensor that may also be one number, which is stored as a parameter
     alias: str = ""  # a second name for its flag
+    second_of: str = ""  # the option that the function takes as a pair, with this as its second
+    since: int = 1  # the format version of a case that uses it, which older releases then refuse
 
 
 class Signature:
@@ -57,9 +62,23 @@ class Signature:
         return {row.name: row.default for row in self.options.values() if row.default is not None}
 
     def keywords(self, arguments: Arguments) -> dict[str, Any]:
-        """Stored arguments as a function takes them. JSON turned a window into a list."""
-        pairs = [row.name for row in self.options.values() if row.kind == "window"]
-        return {name: tuple(x) if name in pairs and x else x for name, x in arguments.items()}
+        """Stored arguments as a function takes them: a window, or two tensors, as a pair."""
+        given = dict(arguments)
+        for row in self.options.values():
+            if row.kind == "window" and given.get(row.name):
+                given[row.name] = tuple(given[row.name])
+            elif row.second_of and given.get(row.name) is not None:
+                given[row.second_of] = given.get(row.second_of), given.pop(row.name)
+        return given
+
+    def unpaired(self, arguments: Arguments) -> dict[str, Any]:
+        """The inverse of `keywords` for a pair of tensors."""
+        given = dict(arguments)
+        for row in self.options.values():
+            pair = given.get(row.second_of)
+            if isinstance(pair, (tuple, list)) and len(pair) == 2 and np.ndim(pair[0]) == 2:
+                given[row.second_of], given[row.name] = pair
+        return given
 
     def in_use(self, arguments: Arguments) -> list[str]:
         """The arguments that can change the result. One that is not in the table always can."""
@@ -70,6 +89,11 @@ class Signature:
             if value is not None and name not in hints
             if not (isinstance(value, (int, float, str)) and value == defaults.get(name))
         ]
+
+
+def _scale(cache: str) -> Option:
+    text = f"Multiplies an 8-bit {cache}."
+    return Option(f"{cache}_scale", "float32", "layout_kv", help=text, scalar=True, since=2)
 
 
 _SCORES = "B Nq Sq Skv"
@@ -94,6 +118,17 @@ ATTENTION = Signature(
     ),
     Option("q_offset", "int32", "B", help="Query i sits at key i + this.", scalar=True),
     Option("sinks", "float32", "Nq", differentiable=True),
+    Option("bias", "float", _SCORES, differentiable=True, since=2),
+    Option("alibi_slopes", "float32", "B Nq", since=2),
+    Option("segment_ids", "int32", "B Sq", since=2),
+    Option(
+        "segment_ids_kv", "int32", "B Skv", needs="segment_ids", second_of="segment_ids", since=2
+    ),
+    Option("dropout_rate", "float", default=0.0, help="The share of weights dropped.", since=2),
+    Option("dropout_mask", "bool", _SCORES, needs="dropout_rate", since=2),
+    Option("tree_mask", "bool", "B M M", since=2),
+    _scale("k"),
+    _scale("v"),
     Option("softcap", "float", help="Scores become softcap * tanh(scores / softcap)."),
     Option("scale", "float", help="Default: 1/sqrt(D)."),
     Option("seqused_q", "int32", "B", help="Each sequence's queries."),
@@ -113,6 +148,19 @@ ATTENTION = Signature(
     Option("max_seqlen_kv", "int", role="hint"),
     Option("return_lse", "bool", default=False, role="hint"),
     Option("deterministic", "bool", default=False, role="hint", help="Repeat bit for bit."),
+)
+_SHARED_WITH_LATENT = (
+    *("causal", "tree_mask", "scale", "seqused_q", "seqused_kv"),
+    *ATTENTION.names("layout", "hint"),
+)
+LATENT_ATTENTION = Signature(
+    ("q", "q_rope", "kv", "k_rope"),
+    {"out": "", "lse": ""},
+    *(Option(name, "input", "layout", role="input") for name in ("q", "q_rope")),
+    *(Option(name, "input", "layout_kv", role="input") for name in ("kv", "k_rope")),
+    _scale("kv"),
+    _scale("k_rope"),
+    *(ATTENTION.options[name] for name in _SHARED_WITH_LATENT),
 )
 ROUTER = Signature(
     ("logits", "bias", "k"),
@@ -140,10 +188,22 @@ BASIC_ATTENTION = (
     *("q", "k", "v", "dout", "scale", "causal", "window", "prefix", "q_offset", "mask"),
     *("layout", "layout_kv", "layout_out", "seqused_q", "seqused_kv"),
 )
+# What the runner's two backends take besides.
+RUNNER_ATTENTION = (
+    *BASIC_ATTENTION,
+    *("dlse", "sinks", "block_table", "cu_seqlens_q", "cu_seqlens_kv", "bias", "alibi_slopes"),
+    *("segment_ids", "dropout_rate", "dropout_mask", "tree_mask", "k_scale", "v_scale"),
+    *("q_rope", "kv", "k_rope", "kv_scale", "k_rope_scale"),
+)
 BASIC_ROUTER = (
     *("logits", "k", "bias", "dout", "dshared", "n_shared", "route_scale", "global_scale"),
     *("scoring", "renormalize", "n_groups", "top_groups"),
 )
 CUSTOM_OP = "custom"  # each case names its own arguments and results; see `core.custom`
 # The ops that a store may hold.
-OPS = {"attention": ATTENTION, "router": ROUTER, CUSTOM_OP: Signature((), {})}
+OPS = {
+    "attention": ATTENTION,
+    "latent_attention": LATENT_ATTENTION,
+    "router": ROUTER,
+    CUSTOM_OP: Signature((), {}),
+}

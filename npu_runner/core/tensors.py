@@ -52,6 +52,14 @@ def dtype_name(array: np.ndarray) -> str:
     return next((n for n, dtype in ML_DTYPES.items() if array.dtype == dtype), array.dtype.name)
 
 
+def as_float32(value: ArrayLike) -> np.ndarray:
+    """For bfloat16 too, with or without ml_dtypes."""
+    array = np.asarray(value)
+    if array.dtype == BFLOAT16:
+        return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32, copy=False)
+
+
 def as_stored(name: str, value: ArrayLike) -> np.ndarray:
     """`value` as a contiguous little-endian array; ValueError if the format cannot hold it."""
     array = np.asarray(value, order="C")

@@ -61,7 +61,7 @@ class UserFunction:
 
     def _call(self, case: Case, takes: set[str], tensors: Mapping[str, Array]) -> dict[str, Array]:
         op = OPS[case.op]
-        given = op.keywords({k: x for k, x in {**case.params, **tensors}.items() if k in takes})
+        given = {k: x for k, x in op.keywords({**case.params, **tensors}).items() if k in takes}
         positional = [given.pop(name, None) for name in op.positional]
         results, names = self._function(*positional, **given), list(op.results)
         if isinstance(results, (tuple, list)):

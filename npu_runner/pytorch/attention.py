@@ -14,14 +14,14 @@ import torch.nn.functional as functional
 from npu_runner.core.call import AttentionCall
 from npu_runner.pytorch import sdpa
 from npu_runner.pytorch.convert import Tensors, to_torch
-from npu_runner.pytorch.operands import Operands
+from npu_runner.pytorch.operands import Operands, Part
 from npu_runner.worker import Unsupported
 
 KERNELS = ("auto", "flash", "cudnn", "efficient", "math")
 # A dense mask or a score matrix is built for this many elements at a time.
 BLOCK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
 MIN_BLOCK_ROWS = 16
-DIM_ALIGNMENT = 8
+DIM_ALIGNMENT, MAX_FLASH_DIM = 8, 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Block:
     rows: slice  # of the real tokens
     keys: slice
     options: dict[str, Any]  # fields of `sdpa.Call`
-    mask_part: tuple[slice, slice, slice] | None = None  # arguments of `Operands.visible`
+    mask_part: Part | None = None  # if the masks are built as a dense tensor
     empty_rows: torch.Tensor | None = None  # where a kernel's own mask leaves no key
 
 
@@ -41,7 +41,8 @@ class Attention:
     def __init__(self, call: AttentionCall, device: torch.device, kernel: str = "auto") -> None:
         self.call, self.notes = call, list[str]()
         self.operands, self.device = Operands(call, device), device
-        self.batched, self.dims = call.is_uniform, (call.head_dim, call.head_dim_v)
+        self.batched, self.sinks = call.is_uniform, self.operands.row_sinks(call.is_uniform)
+        self.dims = call.head_dim + call.rope_dim, call.head_dim_v
         self.ranges = [call.key_range(b) for b in range(1 if self.batched else call.batch)]
         self.kernel = self._choose_kernel(kernel)
         self.op_called = sdpa.OP_NAMES[self.kernel]
@@ -53,6 +54,13 @@ class Attention:
         obstacles = {
             "softcap": bool(call["softcap"]),
             "a gradient through the LSE": bool(np.any(call["dlse"])),
+            "a given dropout mask": bool(call["dropout_rate"]),
+            "the gradient of a bias": "bias" in call and "dout" in call,
+            "a float32 bias or ALiBi on a GPU": self.device.type == "cuda"
+            and (
+                "alibi_slopes" in call
+                or call.arguments.get("bias", call["q"]).dtype != call["q"].dtype
+            ),
             "a scale of 0 or less": call.scale <= 0,
             "this call before PyTorch 2.5": not sdpa.HAS_FUSED_KERNELS,
         }
@@ -88,7 +96,8 @@ class Attention:
         return bool(
             call.dtype in ("float16", "bfloat16")
             and torch.cuda.get_device_capability(self.device) >= (8, 0)
-            and "mask" not in call
+            and not call.has_score_tensors
+            and max(self.dims) <= MAX_FLASH_DIM
             and not (call["causal"] and np.any(call["prefix"]))
             and (unmasked or np.array_equal(call.offsets, bottom_right))
             # The kernel takes a window side that is as long as the keys for no bound at all.
@@ -99,7 +108,7 @@ class Attention:
     def _own_mask(self, sequence: int) -> dict[str, Any] | None:
         """The options that make a kernel mask this sequence itself; None if none do."""
         (first, end), length = self.ranges[sequence], self.call.keys.lengths[sequence]
-        if "mask" in self.call or first.any() or not end.all() or not len(end):
+        if self.call.has_score_tensors or first.any() or not end.all() or not len(end):
             return None
         if (end == length).all():
             return {}
@@ -138,19 +147,21 @@ class Attention:
                         slice(row_base + rows.start, row_base + rows.stop),
                         slice(key_base + keys.start, key_base + keys.stop),
                         options or {},
-                        (sequences, rows, keys) if options is None else None,
+                        Part(sequences, rows, keys) if options is None else None,
                     )
 
     def _block_rows(self, sequences: slice) -> int:
         call = self.call
         per_row = max(int(call.keys.lengths[sequences.start]), 1)
-        if self.kernel is sdpa.math or "mask" in call:
+        if self.kernel is sdpa.math or call.has_score_tensors:
             per_row *= (sequences.stop - sequences.start) * call.heads
         return max(BLOCK_ELEMENTS[self.device.type] // per_row, MIN_BLOCK_ROWS)
 
     def _describe_repacking(self) -> None:
         call, fused = self.call, self.kernel is not sdpa.math
         steps = {
+            "cache dequantised": call["k"].itemsize == 1,
+            "rope joined to q and k": bool(call.rope_dim),
             "pages gathered": call.keys.paged,
             "padding dropped": not call.queries.gapless
             or not (call.keys.gapless or call.keys.paged),
@@ -180,18 +191,22 @@ class Attention:
 
     def __call__(self) -> Tensors:
         tokens = self.operands.real_tokens(self.batched)
+        bias = self.operands.others.get("bias") if "dout" in tokens else None
+        dbias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         if len(self.blocks) == 1 and self._covers_all(self.blocks[0], tokens):
-            results = self._attend(self.blocks[0], tokens)
+            results = self._attend(self.blocks[0], tokens, dbias)
         else:
             results = self._blank_results(tokens)
             for block in self.blocks:
-                for name, part in self._attend(block, tokens).items():
+                for name, part in self._attend(block, tokens, dbias).items():
                     if name in ("dk", "dv"):
                         results[name][:, :, block.keys] += part
                     else:
                         results[name][:, :, block.rows] = part
-        dsinks = {"dsinks": results.pop("dsinks").sum((0, 2, 3))} if "dsinks" in results else {}
-        return {name: self.operands.as_stored(name, x) for name, x in results.items()} | dsinks
+        summed = {"dsinks": results.pop("dsinks").sum((0, 2, 3))} if "dsinks" in results else {}
+        if bias is not None and dbias is not None:
+            summed["dbias"] = dbias.to(bias.dtype).reshape(self.call["bias"].shape)
+        return {name: self.operands.as_stored(name, x) for name, x in results.items()} | summed
 
     @staticmethod
     def _covers_all(block: Block, tokens: Tensors) -> bool:
@@ -200,10 +215,10 @@ class Attention:
 
     def _blank_results(self, tokens: Tensors) -> Tensors:
         """What rows with no key give. `dsinks` is each row's term of the sum."""
-        q, sinks = tokens["q"], self.operands.sinks
+        q, sinks = tokens["q"], self.sinks
         lse = q.new_full((*q.shape[:3], 1), -torch.inf, dtype=torch.float32)
         if sinks is not None:
-            lse[:] = sinks[:, None, None]
+            lse[:] = sinks
         results = {"out": q.new_zeros((*q.shape[:3], self.call.head_dim_v)), "lse": lse}
         if "dout" in tokens:
             results |= {f"d{n}": torch.zeros_like(tokens[n], dtype=torch.float32) for n in "qkv"}
@@ -212,7 +227,8 @@ class Attention:
                 results["dsinks"] = torch.where(lse.isfinite(), dlse, 0.0)
         return results
 
-    def _attend(self, block: Block, tokens: Tensors) -> Tensors:
+    def _attend(self, block: Block, tokens: Tensors, dbias: torch.Tensor | None) -> Tensors:
+        """A block's results. Its share of the bias's gradient is added to `dbias`."""
         call, repeats = self.call, self._repeats()
 
         def fitted(name: str) -> torch.Tensor:
@@ -232,10 +248,7 @@ class Attention:
         )
         empty = block.empty_rows
         if block.mask_part:
-            visible = self.operands.visible(*block.mask_part)
-            # Kernels differ on a row with no key, so it sees them all and is blanked afterwards.
-            empty = ~visible.any(-1, keepdim=True)
-            kernel_call = dataclasses.replace(kernel_call, visible=visible | empty)
+            kernel_call, empty = self._masked(kernel_call, block.mask_part)
 
         def blanked(x: torch.Tensor, value: torch.Tensor | float = 0.0) -> torch.Tensor:
             return x if empty is None else torch.where(empty, value, x)
@@ -245,7 +258,7 @@ class Attention:
             kernel_call = dataclasses.replace(kernel_call, dlse=blanked(dlse))
         out, kernel_lse, backward = self.kernel(kernel_call)
         out, lse = blanked(out), blanked(kernel_lse, -torch.inf)
-        sinks = None if self.operands.sinks is None else self.operands.sinks[:, None, None]
+        sinks = None if self.sinks is None else self.sinks[:, :, block.rows]
         if sinks is not None:
             out = (out * blanked(torch.sigmoid(lse - sinks))).to(out.dtype)
             lse = torch.logaddexp(lse, sinks)
@@ -255,7 +268,11 @@ class Attention:
 
         # Given the output and the LSE that count the sink, a kernel's backward needs no change.
         dout = blanked(fitted("dout"))
-        for name, gradient in zip("qkv", backward(dout, out, blanked(lse, kernel_lse))):
+        gradients = backward(dout, out, blanked(lse, kernel_lse))
+        if dbias is not None and block.mask_part:
+            part = self.operands.block(dbias, block.mask_part)
+            part += gradients[3].sum_to_size(part.shape)
+        for name, gradient in zip("qkv", gradients):
             if name in "kv" and repeats > 1:
                 gradient = gradient.unflatten(1, (-1, repeats)).sum(2, dtype=torch.float32)
             results[f"d{name}"] = gradient[..., : tokens[name].shape[-1]]
@@ -265,3 +282,20 @@ class Attention:
                 sinks.isfinite(), torch.exp(sinks - lse) * dlog_sum, 0.0
             )
         return results
+
+    def _masked(self, kernel_call: sdpa.Call, part: Part) -> tuple[sdpa.Call, torch.Tensor]:
+        """The call with its dense mask, bias and dropout, and the rows that see no key."""
+        visible, added = self.operands.visible(part), self.operands.added(part)
+        empty = ~visible.any(-1, keepdim=True)
+        q, k, v = kernel_call.q, kernel_call.k, kernel_call.v
+        if self.call.mask_tensors:  # what a mask hides may be NaN, which a weight of 0 would keep
+            seen = visible.any(-2)[..., None]
+            seen = seen.unflatten(1, (min(k.shape[1], seen.shape[1]), -1)).any(2)
+            q, k, v = q.masked_fill(empty, 0), k.masked_fill(~seen, 0), v.masked_fill(~seen, 0)
+        changes = {
+            # Kernels differ on a row with no key, so it sees them all and is blanked afterwards.
+            "visible": visible | empty,
+            "added": None if added is None else torch.where(visible, added, 0.0),
+            "dropout": self.operands.dropout(part),
+        }
+        return dataclasses.replace(kernel_call, q=q, k=k, v=v, **changes), empty

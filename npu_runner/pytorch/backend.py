@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import BASIC_ATTENTION, BASIC_ROUTER
+from npu_runner.core.options import BASIC_ROUTER, RUNNER_ATTENTION
 from npu_runner.core.tensors import Arrays
 from npu_runner.pytorch.attention import KERNELS, Attention
 from npu_runner.pytorch.convert import Tensors, to_numpy
@@ -30,10 +30,7 @@ from npu_runner.worker import (
 
 Prepared = tuple[Callable[[], Tensors], str, list[str]]  # the call, the op that it runs, and notes
 TAKES = {
-    "attention": (
-        *BASIC_ATTENTION,
-        *("sinks", "softcap", "dlse", "block_table", "cu_seqlens_q", "cu_seqlens_kv"),
-    ),
+    **dict.fromkeys(("attention", "latent_attention"), (*RUNNER_ATTENTION, "softcap")),
     "router": BASIC_ROUTER,
 }
 
@@ -86,7 +83,8 @@ class TorchBackend:
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         check_takes(case, TAKES, "the PyTorch backend")
-        return {"attention": self._attention, "router": self._router}[case.op](case, inputs)
+        steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
+        return (steps | {"router": self._router})[case.op](case, inputs)
 
     def _attention(self, case: Case, inputs: Arrays) -> Prepared:
         call = AttentionCall(case.params | inputs).checked()

@@ -32,20 +32,25 @@ class Call:
     band: tuple[int, int] | None = None  # bottom-right (left, right), -1 unbounded; flash only
     # cu_seqlens and max_seqlen of q and k; flash only
     ragged: tuple[torch.Tensor, torch.Tensor, int, int] | None = None
+    added: torch.Tensor | None = None  # float32; goes with `visible`
+    dropout: torch.Tensor | None = None  # each weight's factor; math only
     softcap: float | None = None  # math only
     dlse: torch.Tensor | None = None  # math only
 
     def bias(self, dtype: torch.dtype | None = None) -> torch.Tensor | None:
         if self.visible is None:
             return None
-        *others, keys = self.visible.shape
+        *others, keys = self.visible.shape if self.added is None else self.added.shape
         room = keys + -keys % _BIAS_ALIGNMENT
         bias = self.q.new_zeros((*others, room), dtype=dtype)[..., :keys]
+        if self.added is not None:
+            bias.copy_(self.added)
         return bias.masked_fill_(~self.visible, -torch.inf).expand(*self.q.shape[:3], keys)
 
 
 def flash_cpu(call: Call) -> Forward:
-    qkv, bias, causal = (call.q, call.k, call.v), call.bias(), call.top_left_causal
+    qkv, causal = (call.q, call.k, call.v), call.top_left_causal
+    bias = call.bias(None if call.added is None else torch.float32)
     out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
         *qkv, 0.0, causal, attn_mask=bias, scale=call.scale
     )
@@ -128,7 +133,10 @@ def cudnn(call: Call) -> Forward:
 
 
 def math(call: Call) -> Forward:
-    """Matrix products and a softmax in float32, for what no fused kernel can do."""
+    """Matrix products and a softmax in float32, for what no fused kernel can do.
+
+    Its backward also returns the gradient of `added`.
+    """
     heads = call.k.shape[1]
 
     def grouped(x: torch.Tensor) -> torch.Tensor:
@@ -137,11 +145,16 @@ def math(call: Call) -> Forward:
     def ungrouped(x: torch.Tensor) -> torch.Tensor:
         return x.reshape(*call.q.shape[:3], x.shape[-1])
 
+    def dropped(x: torch.Tensor) -> torch.Tensor:
+        return x if call.dropout is None else x * call.dropout
+
     q, k, v = grouped(call.q), call.k.float(), call.v.float()
     scores, dscale = ungrouped(q @ k.mT) * call.scale, call.scale
     if call.softcap:
         tanh = torch.tanh(scores / call.softcap)
         scores, dscale = call.softcap * tanh, dscale * (1 - tanh**2)
+    if call.added is not None:
+        scores += call.added
     if call.visible is not None:
         scores.masked_fill_(~call.visible, -torch.inf)
 
@@ -149,10 +162,11 @@ def math(call: Call) -> Forward:
         p, delta = torch.exp(scores - lse), (dout.float() * out).sum(-1, keepdim=True)
         if call.dlse is not None:
             delta = delta - call.dlse
-        dscores = grouped(p * (ungrouped(grouped(dout) @ v.mT) - delta) * dscale)
-        return ungrouped(dscores @ k), dscores.mT @ q, grouped(p).mT @ grouped(dout)
+        dbias = p * (dropped(ungrouped(grouped(dout) @ v.mT)) - delta)
+        dscores = grouped(dbias * dscale)
+        return ungrouped(dscores @ k), dscores.mT @ q, grouped(dropped(p)).mT @ grouped(dout), dbias
 
-    out = ungrouped(grouped(scores.softmax(-1)) @ v)
+    out = ungrouped(grouped(dropped(scores.softmax(-1))) @ v)
     return out, scores.logsumexp(-1, keepdim=True), backward
 
 

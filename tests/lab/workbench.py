@@ -52,7 +52,7 @@ def honest_outputs(store, name):
     case = store.read_case(name)
     inputs = store.read_inputs(case)
     exact = expected.compute(case, inputs, sample_rows=0)
-    dtype = inputs["q" if case.op == "attention" else "logits"].dtype
+    dtype = inputs["q" if "q" in inputs else "logits"].dtype
     dtypes = {"lse": "float32", "dsinks": "float32", "indices": "int32"}
     return {key: x.astype(dtypes.get(key, dtype)) for key, x in exact.items() if "." not in key}
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lab.cases import contract, room
 from lab.cases.recipe import Recipe, from_tensors
 from lab.cases.values import Bernoulli, Distribution, Normal, Random, Uniform, float_dtype
+from lab.ops.attention import drawn_options
 from lab.ops.op import Arguments
 from npu_runner.core.layouts import AXES, logical_shape, resolve_kv_layout
 
@@ -116,6 +117,11 @@ def attention_of_shapes(
     `values` is one distribution, or one each for q, k and v. `sinks` is an array, a distribution
     or True. A paged case with no `block_table` gets a shuffled one, of `block_table_shape` if that
     is given. `grad` adds a cotangent of the output, and `lse_grad` one of the LSE too.
+
+    These draw an option's values: `bias="NQK"` (the axes that it has, of B, N, Q and K),
+    `alibi_slopes=True`, `segment_ids=3` (documents), `dropout_rate` with no mask, `tree_mask=True`,
+    and `kv_dtype` with `kv_scales` ("tensor", "head", "channel" or "token"). `rope_dim` makes it a
+    case of `latent_attention`, whose cache is k.
     """
     dtype = float_dtype(dtype)
     each = values if isinstance(values, Sequence) else [values] * 3
@@ -133,14 +139,18 @@ def attention_of_shapes(
     if keywords.get("block_table") is None:
         keywords["block_table"] = _shuffled_table(tensors, keywords, block_table_shape, seed)
     keywords["return_lse"] = return_lse or lse_grad
+    wanted = drawn_options.pop_wanted(keywords)
     recipe = from_tensors(name, "attention", tensors, keywords, source, seed)
+    if wanted:
+        (op, tensors), keywords = drawn_options.with_drawn(recipe, wanted), {}
+        recipe = from_tensors(name, op, tensors, keywords, source, seed)
     if not (grad or lse_grad):
         return recipe
-    shapes = contract.result_shapes("attention", recipe.params, recipe.tensors)
+    shapes = contract.result_shapes(recipe.op, recipe.params, recipe.tensors)
     tensors["dout"] = Random(shapes["dout"], dtype, Normal())
     if lse_grad:
         tensors["dlse"] = Random(shapes["dlse"], _FLOAT32, Normal())
-    return from_tensors(name, "attention", tensors, keywords, source, seed)
+    return from_tensors(name, recipe.op, tensors, keywords, source, seed)
 
 
 def _shape(argument: str, shape: Sequence[int]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lab.ops.op import Cut, portions
 from npu_runner.core.call import AttentionCall
+from npu_runner.core.layouts import by_token, in_layout
 from npu_runner.core.options import ATTENTION
 
 type Calls = Iterator[AttentionCall]
@@ -55,6 +56,9 @@ def keep_tokens(call: AttentionCall, side: str, kept: range) -> AttentionCall:
         pages = slice(kept.start // page, -(-kept.stop // page))
         columns = range(kept.start, pages.stop * page)
         call = call.but(block_table=call["block_table"][:, pages])
+    if side == "q" and "tree_mask" in call:
+        drafts = slice(kept.start, kept.stop)
+        call = call.but(tree_mask=call["tree_mask"][..., drafts, drafts])
     if (used := call[f"seqused_{side}"]) is not None:
         call = call.but(**{f"seqused_{side}": np.clip(used - kept.start, 0, len(kept))})
     return call.but(**call.take(f"S{side}", columns))
@@ -88,9 +92,13 @@ def fewer_tokens(call: AttentionCall) -> Calls:
 
 def fewer_options(call: AttentionCall) -> Calls:
     for name in ATTENTION.names("cotangent", "option", "hint"):
-        kept = name == "return_lse" or name.startswith("max_seqlen")
+        kept = name in ("return_lse", "segment_ids_kv", "dropout_mask") or name.startswith(
+            "max_seqlen"
+        )
         if call[name] is not None and call[name] is not False and not kept:
             yield call.without(name)
+    if call["k"].itemsize == 1 and not call.layout_kv.startswith("PA_NZ"):
+        yield _dequantised(call)
     if call.page_size or call.layout == "TND":
         yield _padded(call)
 
@@ -120,8 +128,17 @@ def smaller_head_dim(call: AttentionCall) -> Calls:
         return
     for dim in (MIN_HEAD_DIM, 2 * MIN_HEAD_DIM, 4 * MIN_HEAD_DIM):
         if dim < call.head_dim:
-            names = [name for name in ATTENTION.tensors if name in call and "D" in call.axes(name)]
+            names = [
+                name for name in call.tensors if "D" in call.axes(name) and np.ndim(call[name])
+            ]
             yield call.but(**{name: call[name][..., :dim] for name in names})
+
+
+def _dequantised(call: AttentionCall) -> AttentionCall:
+    for name in {"k", "v", "k_rope"} & call.arguments.keys():
+        real = call[name].astype(np.float32) * call.arguments.get(f"{name}_scale", 1)
+        call = call.but(**{name: real.astype(call["q"].dtype), f"{name}_scale": None})
+    return call
 
 
 def _padded(call: AttentionCall) -> AttentionCall:
@@ -133,9 +150,17 @@ def _padded(call: AttentionCall) -> AttentionCall:
     if call.layout == "TND":
         changes |= {"seqused_q": call.queries.lengths, "layout_out": None}
     changes |= call.take("Skv", range(max(call.keys.lengths.max(), 1)))
-    for name in ATTENTION.tensors:
-        if name in call and {"Tq", "Nkv"} & set(call.axes(name)):
-            rows = [call.rows(name, call[name], b, slice(None)) for b in range(call.batch)]
+    for name in call.tensors:
+        if {"Tq", "Nkv"} & set(call.axes(name)) and np.ndim(call[name]):
+            tensor, dims = call[name], slice(None)
+            if name.endswith("_scale"):
+                scales = by_token(call.full_rank(name), call.layout_kv)
+                if scales.shape[:2] == (1, 1):  # the same for every token
+                    changes[name] = in_layout(scales, layout)
+                    continue
+                shape, dims = call[name.removesuffix("_scale")].shape, slice(1)
+                tensor = np.broadcast_to(tensor, shape)
+            rows = [call.rows(name, tensor, b, slice(None))[..., dims] for b in range(call.batch)]
             array = np.zeros(
                 (call.batch, max(1, *map(len, rows)), *rows[0].shape[1:]), rows[0].dtype
             )
@@ -146,7 +171,7 @@ def _padded(call: AttentionCall) -> AttentionCall:
 
 
 def _on_arguments(cut: Callable[[AttentionCall], Calls]) -> Cut:
-    return lambda arguments: (smaller.arguments for smaller in cut(AttentionCall(arguments)))
+    return lambda arguments: (smaller.stored() for smaller in cut(AttentionCall(arguments)))
 
 
 _CUTS = (

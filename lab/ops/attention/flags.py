@@ -53,6 +53,19 @@ class AttentionFlags(_TableFlags):
     scale: Annotated[float, Option(help="0 is 1/sqrt(D).")] = 0.0
     dense_mask: Annotated[float | None, Option(help="A random mask that keeps this share.")] = None
     sinks: Annotated[bool, Option("--sinks", help="A random sink for each head.")] = False
+    bias: Annotated[
+        str | None, Option(metavar="AXES", help="A random bias with these of the axes BNQK.")
+    ] = None
+    alibi: Annotated[bool, Option("--alibi", help="ALiBi, with its usual slopes.")] = False
+    segments: Annotated[int | None, Option(help="Documents packed into each sequence.")] = None
+    tree: Annotated[bool, Option("--tree", help="The queries are a random draft tree.")] = False
+    kv_dtype: Annotated[str | None, Option(help="An 8-bit cache: int8 or fp8.")] = None
+    kv_scales: Annotated[
+        str | None, Option(help="Its scales: one a tensor, head, channel (default) or token.")
+    ] = None
+    rope_dim: Annotated[
+        int | None, Option(help="Latent attention, with this many rotary dims. Needs --N2 1.")
+    ] = None
     lse: Annotated[bool, Option(help="Return and compare the LSE.")] = True
     grad: Annotated[bool, Option("--grad", help="Also compare gradients, and time them.")] = False
     lse_grad: Annotated[bool, Option("--lse-grad", help="--grad, also through the LSE.")] = False
@@ -91,6 +104,13 @@ class AttentionFlags(_TableFlags):
             window=self._window(),
             dense_mask=self.dense_mask,
             sinks=self.sinks,
+            bias=self.bias,
+            alibi_slopes=self.alibi,
+            segment_ids=self.segments,
+            tree_mask=self.tree,
+            kv_dtype=self.kv_dtype,
+            kv_scales=self.kv_scales,
+            rope_dim=self.rope_dim,
             return_lse=self.lse,
             grad=self.grad,
             lse_grad=self.lse_grad,

@@ -1,5 +1,7 @@
 """Attention, as an op of the lab."""
 
+import dataclasses
+import functools
 from importlib import import_module
 
 import numpy as np
@@ -10,7 +12,7 @@ from lab.ops.attention import verdict as rule
 from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Arguments, CaseList, Op, Shapes, Tensors, refuse_unknown
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import ATTENTION
+from npu_runner.core.options import ATTENTION, LATENT_ATTENTION, Signature
 from npu_runner.store import Run
 
 # Scores over all heads. Sampling leaves dk and dv unchecked, so gradients hold out for longer.
@@ -23,18 +25,23 @@ MAX_THREADS = 8
 WITH_BACKWARD_FLOPS = 3.5
 
 
-def _check(params: Arguments, tensors: Arguments) -> Shapes:
+def _check(signature: Signature, params: Arguments, tensors: Arguments) -> Shapes:
     import jax  # only now: comparing must not load it
 
     from pallas_fa.attention import arguments, layouts
 
-    refuse_unknown("parameter of attention", params, ATTENTION.names("option", "layout", "hint"))
+    refuse_unknown("parameter of attention", params, signature.names("option", "layout", "hint"))
     arrays = {
         name: x if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape, x.dtype)
         for name, x in tensors.items()
         if name not in ATTENTION.names("cotangent")
     }
-    spec, _ = arguments.check_arguments(**params, **arrays)
+    call = AttentionCall({**params, **arrays})
+    if "k_rope" in call and "scale" not in call:
+        raise ValueError("latent attention needs scale: a model takes it from its own head dim")
+    spec, _ = arguments.check_arguments(**ATTENTION.keywords(call.arguments))
+    if spec.kv_dtype and "dout" in tensors:
+        raise ValueError(f"a cache of {spec.kv_dtype} has no gradients; leave out dout")
     if spec.paged and "dout" in tensors:
         raise ValueError(f"layout_kv={spec.layout_kv!r} has no gradients; use an unpaged layout")
     if not spec.batch:
@@ -51,7 +58,7 @@ def _reference(given: Arguments, sample_rows: int | None) -> dict[str, np.ndarra
         a_position = int(call.keys.lengths.sum()) * call.heads
         sample_rows = max(SAMPLED_SCORES // a_position, LEAST_SAMPLED_ROWS)
     return reference.attention(
-        **given,
+        **call.arguments,
         sample_rows=sample_rows or None,
         threads=min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS),
     )
@@ -63,12 +70,16 @@ def _required_outputs(given: Arguments) -> tuple[list[str], list[str]]:
 
 
 def _work(given: Arguments, grad: bool) -> tuple[float, float]:
-    """A dense mask is not discounted."""
+    """A mask that is a tensor is not discounted, nor is a bias or a scale counted."""
     call = AttentionCall(given)
     pairs, keys = call.visible_counts()
-    dims = call.head_dim + call.head_dim_v
-    vectors = int(call.queries.lengths.sum()) * call.heads + keys * call.kv_heads
-    flops, traffic = 2.0 * pairs * call.heads * dims, vectors * dims * given["q"].itemsize
+    rope = call.rope_dim
+    dims = call.head_dim + rope + call.head_dim_v
+    key_bytes = dims * call["k"].itemsize
+    if rope:  # the latent cache is read once, as both key and value
+        key_bytes = call.head_dim * call["k"].itemsize + rope * call["k_rope"].itemsize
+    flops, traffic = 2.0 * pairs * call.heads * dims, keys * call.kv_heads * key_bytes
+    traffic += int(call.queries.lengths.sum()) * call.heads * dims * call["q"].itemsize
     # The backward pass reads all four tensors again, and moves a gradient for each.
     return (flops * WITH_BACKWARD_FLOPS, 3 * traffic) if grad else (flops, traffic)
 
@@ -87,7 +98,7 @@ def _read_dump(given: Arguments, values: np.ndarray) -> tuple[Arguments, Tensors
     if call.layout == "TND" or values.ndim != 4:
         return None
     out = values.swapaxes(1, 2) if call.layout_out == "BSND" else values
-    answered = given if len(out) == call.batch else cuts.keep_sequences(call, [0]).arguments
+    answered = given if len(out) == call.batch else cuts.keep_sequences(call, [0]).stored()
     return answered, {"out": out.astype(call["q"].dtype)}
 
 
@@ -101,7 +112,7 @@ def _from_vendor(run: Run, outputs: Tensors) -> Tensors:
 OP = Op(
     function="flash_attention",
     signature=ATTENTION,
-    check=_check,
+    check=functools.partial(_check, ATTENTION),
     reference=_reference,
     judge=lambda outputs, given, expected, _: rule.judge(outputs, expected, given["q"].dtype),
     explain=search.explain,
@@ -124,10 +135,18 @@ OP = Op(
     aliases={
         **{"query": "q", "key": "k", "value": "v", "sink": "sinks", "softmax_lse": "lse"},
         **{"cu_seqlens_k": "cu_seqlens_kv", "seqused_k": "seqused_kv"},
-        **{"do": "dout", "dsink": "dsinks"},
+        **{"query_rope": "q_rope", "key_rope": "k_rope", "q_segment_ids": "segment_ids"},
+        **{"kv_segment_ids": "segment_ids_kv", "do": "dout", "dsink": "dsinks"},
         **dict.fromkeys(("o", "output", "attn_out", "attn_output"), "out"),
     },
     required_outputs=_required_outputs,
     work=_work,
     most_interpreted=2**19,
+)
+LATENT_OP = dataclasses.replace(
+    OP,
+    function="latent_attention",
+    signature=LATENT_ATTENTION,
+    check=functools.partial(_check, LATENT_ATTENTION),
+    case_list=None,
 )

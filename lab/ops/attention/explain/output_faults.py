@@ -63,7 +63,7 @@ def empty_rows(trial: Trial) -> Iterator[Trial]:
     for b, allowance in enumerate(trial.by_head("out", trial.expected["allowance.out"])):
         first, end = call.key_range(b)
         # Only a row with no key has no rounding error.
-        empty.append((end <= first)[:, None] | ((allowance == 0) & ("mask" in call)))
+        empty.append((end <= first)[:, None] | ((allowance == 0) & bool(call.mask_tensors)))
     if not any(each.any() for each in empty):
         return
     flags = {name: _marked(trial, name, empty) for name in trial.well_shaped("out", "lse", "dq")}
@@ -92,7 +92,7 @@ def _is_mean_of_v(trial: Trial, sequence: int, empty: np.ndarray) -> bool:
     row, head = np.argwhere(empty)[0].tolist()
     got = trial.call.rows("out", trial.outputs["out"], sequence, head)[row].astype(np.float64)
     for call in (trial.call, trial.call.but(seqused_kv=trial.call.keys.room)):
-        v = call.rows("v", call["v"], sequence, head // call.group).astype(np.float64)
+        v = call.real_rows("v", sequence, head // call.group)
         if len(v) and got.any() and np.abs(got - v.mean(0)).max() <= 0.02 * np.abs(got).max():
             return True
     return False

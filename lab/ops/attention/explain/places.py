@@ -23,6 +23,10 @@ def describe(trial: Trial) -> list[str]:
             heads = np.flatnonzero(trial.ratios[name] > 1)
             lines.append(f"dsinks: {among('head', heads, trial.call.heads)}")
             continue
+        if name == "dbias":
+            wrong = trial.ratios[name] > 1
+            lines.append(f"dbias: {wrong.sum()} of {wrong.size} elements")
+            continue
         rows = _Rows(trial, name)
         lines += rows.summary()
         if name == trial.wrong[0] and rows.wrong.any():
@@ -38,7 +42,7 @@ def error_maps(
     """The map of `out`, and those of the other tensors that are wrong."""
     trial, maps = Trial.of(arguments, outputs, expected), []
     for name in trial.well_shaped(*dict.fromkeys(["out", *trial.wrong])):
-        if name != "dsinks":
+        if name not in ("dsinks", "dbias"):
             sequences = trial.by_head(name, trial.ratios[name])
             starts = np.cumsum([0, *map(len, sequences)])[:-1].tolist()
             maps.append(ErrorMap(name, np.concatenate(sequences).T, "head", "row", starts))
@@ -111,7 +115,7 @@ class _Rows:
 
     def keys_seen(self) -> Iterator[str]:
         call, page = self.call, self.call.page_size
-        if self.name in ("dk", "dv") or "mask" in call:
+        if self.name in ("dk", "dv") or call.mask_tensors:
             return
         spans = np.concatenate([np.stack(call.key_range(b), 1) for b in range(call.batch)])
         starts = np.cumsum(call.queries.lengths) - call.queries.lengths
@@ -142,7 +146,7 @@ class _Rows:
         ):
             right = call.rows("out", trial.expected["out"], b, head)[row]
             error = call.rows("out", trial.outputs["out"], b, head)[row].astype(np.float64) - right
-            pulls = call.rows("v", call["v"], b, head // call.group).astype(np.float64) - right
+            pulls = call.real_rows("v", b, head // call.group) - right
             cosines = np.abs(pulls @ error) / np.linalg.norm(pulls, axis=1) / np.linalg.norm(error)
             # With two keys that matter, or equal values, several directions coincide.
             if len(close := np.flatnonzero(cosines > ONE_KEY_COSINE)) == 1:

@@ -102,7 +102,7 @@ def _emulate(call: AttentionCall, scheme: _Scheme, dtype: DTypeLike, name: str) 
     if cap := call["softcap"]:
         step = low if scheme.softcap else np.asarray
         scores = step(cap * step(np.tanh(step(scores / cap))))
-    scores = np.where(call["mask"], scores, -np.inf)
+    scores = np.where(call["mask"], scores + call.added(0, 0), -np.inf)
     sink = call["sinks"][0] if "sinks" in call else -np.inf
     row_max = np.maximum(scores.max(axis=1, keepdims=True), sink)
     p = np.exp(scores - row_max)
@@ -112,6 +112,8 @@ def _emulate(call: AttentionCall, scheme: _Scheme, dtype: DTypeLike, name: str) 
         return _as_rows(row_max + np.log(row_sum), name)
     if scheme.probs:
         p = low(p) if scheme.probs == "before" else low(p / row_sum) * row_sum
+    if rate := call["dropout_rate"]:
+        p = p * call["dropout_mask"] / (1 - rate)
     out = _stepwise(p, v, scheme.sums, dtype) / row_sum
     return np.nan_to_num(out)
 

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lab.ops.attention.explain import mask_faults, output_faults, places, precision, tensor_faults
+from lab.ops.attention.explain import (
+    mask_faults,
+    option_faults,
+    output_faults,
+    places,
+    precision,
+    tensor_faults,
+)
 from lab.ops.attention.explain.trial import Spot, Trial, unknown_options
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import judge
@@ -28,6 +35,7 @@ FAULTS: tuple[Hypothesis, ...] = (
     mask_faults.dense_mask,
     mask_faults.lengths,
     tensor_faults.sinks,
+    *option_faults.FAULTS,
     tensor_faults.scale,
     tensor_faults.softcap,
 )

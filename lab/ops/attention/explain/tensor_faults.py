@@ -84,9 +84,10 @@ def head_pairing(trial: Trial) -> Iterator[Trial]:
         # Putting the query heads in this order makes the right pairing the backend's.
         order = np.argsort(np.arange(call.heads) % call.kv_heads, kind="stable")
         outputs = {
-            name: x.take(order, call.head_axis(name))
+            name: x.take(order, call.head_axis(name) - 4 * (name == "dbias"))
             for name, x in trial.outputs.items()
             if name in trial.well_shaped(name) and "Nq" in call.axes(name)
+            if name != "dbias" or x.shape[-3:-2] == (call.heads,)
         }
         what = f"query head h uses KV head h % {call.kv_heads}"
         yield trial.suppose(Cause("gqa-pairing", what, fix), outputs, **call.take("Nq", order))

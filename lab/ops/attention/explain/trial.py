@@ -17,7 +17,9 @@ SPOT_ROWS = 8
 # The options that `Trial.excerpt` and the hypotheses take account of.
 KNOWN_OPTIONS = (
     *("causal", "window", "prefix", "q_offset", "mask", "seqused_q", "seqused_kv"),
-    *("scale", "softcap", "sinks"),
+    *("scale", "softcap", "sinks", "bias", "alibi_slopes", "segment_ids", "segment_ids_kv"),
+    *("dropout_rate", "dropout_mask", "tree_mask", "k_scale", "v_scale", "kv_scale"),
+    *("q_rope", "kv", "k_rope", "k_rope_scale"),
 )
 
 
@@ -120,13 +122,22 @@ class Trial:
     def excerpt(self, spot: Spot) -> AttentionCall:
         """A call of one head whose result is this call's at the spot."""
         call, (sequence, head, rows) = self.call, spot
-        q = call.rows("q", call["q"], sequence, head)[rows]
-        k, v = (call.rows(name, call[name], sequence, head // call.group) for name in "kv")
+        q, visible = call.rows("q", call["q"], sequence, head)[rows], call.visible(*spot)
+        k, v = (call.real_rows(name, sequence, head // call.group) for name in "kv")
+        if "k_rope" in call:
+            q = np.hstack([q, call.rows("q", call["q_rope"], sequence, head)[rows].astype(q.dtype)])
+            k = np.hstack([k, call.real_rows("k_rope", sequence, 0)])
+        k[~visible.any(0)] = v[~visible.any(0)] = 0.0
         return AttentionCall({}).but(
             q=q[None, :, None],
             k=k[None, :, None],
             v=v[None, :, None],
-            mask=call.visible(*spot),
+            # A scale of 1 keeps the allowance for scaling an 8-bit cache.
+            **{name: 1.0 for name in ("k_scale", "v_scale") if name in call},
+            mask=visible,
+            bias=call.added(*spot) if call.adds_to_scores else None,
+            dropout_rate=call["dropout_rate"],
+            dropout_mask=call.per_score("dropout_mask", *spot) if call["dropout_rate"] else None,
             scale=call.scale,
             softcap=call["softcap"],
             sinks=call["sinks"][head : head + 1] if "sinks" in call else None,

@@ -159,7 +159,7 @@ def attention(
         def rows(array: np.ndarray, place: layouts.Sequences) -> np.ndarray:
             picked = place.head(array, b, heads)[chosen]
             picked = picked.reshape(-1, array.shape[-1]).astype(np.float64)
-            return np.where(padding_rows[:, None], 0.0, picked) if place is not lses else picked
+            return np.where(padding_rows[:, None], 0.0, picked)
 
         def cache(array: ArrayLike, factor: ArrayLike | None) -> np.ndarray:
             stored = keys.head(np.asarray(array), b, kv_head).astype(np.float64)
@@ -183,7 +183,7 @@ def attention(
                 v=cache(v, v_scale),
                 first_key=first_key,
                 end_key=end_key,
-                sinks=sink_values[head_of_row],
+                sinks=np.where(padding_rows, -np.inf, sink_values[head_of_row]),
                 terms=terms,
                 scale=dim**-0.5 if scale is None else float(scale),
                 softcap=softcap,

@@ -1,0 +1,130 @@
+"""Seeded values for a bias, ALiBi, segments, dropout, a draft tree, an 8-bit or latent cache."""
+
+import dataclasses
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lab.cases.recipe import Recipe
+from lab.cases.values import Bernoulli, Distribution, Normal, Quantised, Random, Uniform
+from npu_runner.core.call import AttentionCall
+
+type Wanted = dict[str, Any]
+
+_CACHE_DTYPES = {
+    "int8": np.dtype(np.int8),
+    **dict.fromkeys(("float8_e4m3fn", "fp8"), np.dtype(ml_dtypes.float8_e4m3fn)),
+}
+# The axes along which a cache's scale varies.
+_SCALE_AXES = {
+    "tensor": (),
+    "head": ("Nkv",),
+    "channel": ("Nkv", "D"),
+    "token": ("Nkv", "B", "Skv", "Tkv", "P", "L"),
+}
+_NZ_TILE_8_BIT = 32
+
+
+def pop_wanted(keywords: dict[str, Any]) -> Wanted:
+    """Takes out the keywords that ask for values to be drawn, and those that depend on them."""
+    kinds = {"bias": str, "alibi_slopes": bool, "segment_ids": int, "tree_mask": bool}
+    names = [name for name, kind in kinds.items() if isinstance(keywords.get(name), kind)]
+    names += ["kv_dtype", "kv_scales", "rope_dim", "k_scale", "v_scale"]
+    names += ["dropout_rate"] * (keywords.get("dropout_mask") is None)
+    wanted = {name: keywords.pop(name, None) for name in names}
+    return {name: x for name, x in wanted.items() if x is not None and x is not False}
+
+
+def with_drawn(plain: Recipe, wanted: Wanted) -> tuple[str, dict[str, Any]]:
+    """The op and the arguments of the case `plain` with the `wanted` options."""
+    call = AttentionCall(plain.params | plain.tensors)
+    rng, dtype = np.random.default_rng([plain.seed, 1]), call["q"].dtype
+    scores = (call.batch, call.heads, call.queries.extent, call.keys.extent)
+    drawn = dict(wanted)
+    if (axes := wanted.get("bias")) is not None:
+        if not axes or set(axes.upper()) - set("BNQK"):
+            raise ValueError(f"bias={axes!r} must name its axes with B, N, Q and K, as in 'NQK'")
+        shape = tuple(n if a in axes.upper() else 1 for a, n in zip("BNQK", scores, strict=True))
+        drawn["bias"] = Random(shape, dtype, Normal())
+    if "alibi_slopes" in wanted:
+        drawn["alibi_slopes"] = 2.0 ** (-8 * np.arange(1, call.heads + 1) / call.heads)
+    if "segment_ids" in wanted:
+        drawn["segment_ids"] = _documents(call, wanted["segment_ids"], rng)
+    if rate := wanted.get("dropout_rate"):
+        drawn["dropout_mask"] = Random(scores, np.dtype(bool), Bernoulli(1 - rate))
+    if "tree_mask" in wanted:
+        drawn["tree_mask"] = _trees(call.batch, int(call.queries.lengths.max()), rng)
+    if (rope_dim := drawn.pop("rope_dim", None)) is not None:
+        drawn |= _rope(call, rope_dim)
+    cache_dtype, scales = drawn.pop("kv_dtype", None), drawn.pop("kv_scales", None)
+    if cache_dtype is not None:
+        for name in "kv":
+            drawn = _quantised(call, name, cache_dtype, scales or "channel", rng) | drawn
+    elif scales is not None:
+        raise ValueError(f"kv_scales={scales!r} needs kv_dtype: int8 or float8_e4m3fn")
+    return "latent_attention" if rope_dim else "attention", dict(call.but(**drawn).stored())
+
+
+def _documents(call: AttentionCall, count: int, rng: np.random.Generator) -> object:
+    """Runs of keys. A query has the id of the key at its position."""
+    if count < 1:
+        raise ValueError(f"segment_ids={count} must be a number of documents, 1 or more")
+    ends = rng.random((call.batch, 1, min(count, call.keys.extent + 1) - 1))
+    ends *= call.keys.lengths[:, None, None]
+    positions = np.arange(call.queries.extent) + call.offsets[:, None], np.arange(call.keys.extent)
+    return tuple((x[..., None] >= ends).sum(-1) for x in positions)
+
+
+def _trees(batch: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Each draft token sees itself and its ancestors."""
+    trees = np.tile(np.eye(max(size, 1), dtype=bool), (batch, 1, 1))
+    for token in range(1, size):
+        trees[:, token] |= trees[np.arange(batch), rng.integers(token, size=batch)]
+    return trees
+
+
+def _with_dim(call: AttentionCall, name: str, dim: int, tile: int = 16) -> tuple[int, ...]:
+    shape = list(call[name].shape)
+    if name != "q" and call.layout_kv == "PA_NZ":
+        shape[2], shape[4] = -(-dim // tile), tile
+    else:
+        shape[call.axes(name).index("D")] = dim
+    return tuple(shape)
+
+
+def _rope(call: AttentionCall, dim: int) -> Wanted:
+    if dim < 1 or call.head_dim_v != call.head_dim:
+        raise ValueError(f"rope_dim={dim} must be 1 or more, and v has the latent cache's head dim")
+    parts = {f"{n}_rope": dataclasses.replace(call[n], shape=_with_dim(call, n, dim)) for n in "qk"}
+    return parts | ({} if "scale" in call else {"scale": (call.head_dim + dim) ** -0.5})
+
+
+def _quantised(
+    call: AttentionCall, name: str, dtype: DTypeLike, scales: str, rng: np.random.Generator
+) -> Wanted:
+    """The cache in 8 bits, and scales that bring it back to about its distribution."""
+    stored = _CACHE_DTYPES.get(dtype.lower() if isinstance(dtype, str) else np.dtype(dtype).name)
+    if stored is None or scales not in _SCALE_AXES:
+        raise ValueError(
+            f"kv_dtype={dtype!r} must be int8 or float8_e4m3fn, and kv_scales={scales!r} one of "
+            f"{', '.join(_SCALE_AXES)}"
+        )
+    shape, dim = call[name].shape, call.head_dim if name == "k" else call.head_dim_v
+    if call.layout_kv == "PA_NZ" and not (call.head_dim | call.head_dim_v) % _NZ_TILE_8_BIT:
+        shape = _with_dim(call, name, dim, _NZ_TILE_8_BIT)
+    values: Distribution = call[name].values
+    if isinstance(values, Uniform):
+        values, largest = Uniform(values.low, values.high), max(-values.low, values.high)
+    else:
+        largest = 4 * getattr(values, "std", 1.0)
+    most = 127.0 if stored == np.int8 else 448.0
+    step = (largest or 1.0) / most
+    sizes = [
+        n if a in _SCALE_AXES[scales] else 1 for a, n in zip(call.axes(name), shape, strict=True)
+    ]
+    # Ascend's op takes most kinds of scale only in q's dtype.
+    scale = (step * rng.uniform(0.5, 1.5, sizes)).astype(call["q"].dtype).astype(np.float32)
+    cache = Random(shape, stored, Quantised(values, step, most))
+    return {name: cache, f"{name}_scale": scale.item() if scales == "tensor" else scale}
