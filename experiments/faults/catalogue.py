@@ -136,6 +136,7 @@ FAULTS = (
     Fault("no_table", "block-table-ignored", "paged paged-bnbd paged-tnd paged-bf16"),
     Fault("floor_tiles", "partial-tile-dropped", USUAL),
     Fault("unmasked_tail", "partial-tile-unmasked", "bsnd bnsd square"),
+    Fault("skipped_row_tile", "partial-tile-unwritten", "bsnd bnsd bnsd-square"),
     Fault("no_sinks", "sinks-dropped", USUAL, SINKS),
     Fault("sink_per_split", "sinks-counted-twice", USUAL, SINKS),
     Fault("log2_lse", "lse-base-2", USUAL),
@@ -166,7 +167,6 @@ FAULTS = (
     Fault("biased_weights__by_index", "indices-unsorted + bias-in-weights", ROUTERS),
     # No hypothesis covers these, so the right answer is that nothing fits.
     Fault("no_rescale", "", USUAL),
-    Fault("skipped_row_tile", "", "bsnd bnsd bnsd-square", where="last, partial tile"),
     Fault("page_start_lost", "", "paged paged-bnbd paged-tnd", where="page boundary"),
     Fault("noise", "", "bsnd bnsd loud loud-bf16 long"),
     Fault("one_row", "", "bsnd bnsd ragged loud", where="out: 1 of"),

@@ -1,6 +1,6 @@
 """What an op reports about a mismatch: its causes, and where the errors lie."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +45,11 @@ class Explanation:
         if self.unexplained:
             return "partly explained"
         return "explained" if all(cause.exact for cause in self.causes) else "likely"
+
+    def add_alternatives(self, causes: Iterable[Cause]) -> None:
+        for cause in causes:
+            if all(cause.what != other.what for other in (*self.causes, *self.alternatives)):
+                self.alternatives.append(cause)
 
     def lines(self) -> list[tuple[str, str]]:
         """The explanation as labelled sentences."""

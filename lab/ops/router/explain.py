@@ -233,10 +233,11 @@ def _explain_choice(right: Router, indices: np.ndarray, found: Explanation) -> n
         if not router.would_choose(indices, ordered=False).all():
             continue
         causes = [mistake[0]] if mistake else []
-        if not router.would_choose(indices, ordered=True).all():
+        if not (ordered := bool(router.would_choose(indices, ordered=True).all())):
             rising = (np.diff(indices, axis=1) > 0).all()
             what = f"the experts are {'listed by index' if rising else 'not in order of score'}"
             fix = "sort them by descending gate + bias (torch.topk: sorted=True)"
+            fix += ", or compare them as sets, with --unordered"
             causes.append(Cause("indices-unsorted", what, fix))
         elif not mistake:
             backwards = np.argsort(-right.scores()[0][:, ::-1], axis=1, kind="stable")
@@ -247,6 +248,11 @@ def _explain_choice(right: Router, indices: np.ndarray, found: Explanation) -> n
             )
             causes.append(Cause("tie-order", f"equal scores go {how}", fix))
         found.causes += causes
+        found.add_alternatives(
+            cause
+            for cause, changes in (choice_faults(right) if mistake else ())
+            if dataclasses.replace(right, **changes).would_choose(indices, ordered=ordered).all()
+        )
         found.evidence.append(f"with that supposed, the choice is right for all {len(best)} tokens")
         return indices
     found.unexplained.append("indices")
@@ -298,10 +304,7 @@ def _explain_weights(
         if fits:
             _, causes, ratio = min(fits, key=lambda fit: fit[0])
             found.causes += causes
-            others = {cause.name: cause for _, each, _ in fits for cause in each}
-            found.alternatives += [
-                x for name, x in others.items() if name not in {c.name for c in causes}
-            ]
+            found.add_alternatives(cause for _, each, _ in fits for cause in each)
             found.evidence.append(
                 f"with that supposed, the weights of all {len(indices)} tokens agree: the worst "
                 f"error is {ratio:.2f} of the tolerance, and was {cell(worst)} times it"

@@ -1,14 +1,17 @@
 """Faults about which keys a query sees. Each yields the calls that the backend may have made."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.findings import Cause
+from npu_runner.core.call import AttentionCall
 
 TILES = (16, 32, 64, 128, 256, 512)
 MAX_DENSE_ELEMENTS = 2**26
+_FILLS: dict[Literal["constant", "edge"], str] = {"constant": "zeros", "edge": "the last key"}
 
 
 def alignment(trial: Trial) -> Iterator[Trial]:
@@ -214,6 +217,45 @@ def lengths(trial: Trial) -> Iterator[Trial]:
             # A key of zeros has a score of 0 and adds nothing to the output, as a sink of 0 does.
             sinks = call["sinks"] if "sinks" in call else np.full(call.heads, -np.inf)
             yield trial.suppose(cause, sinks=np.logaddexp(sinks, np.log(extra[0])))
+
+
+def padded_tail(trial: Trial) -> Iterator[Trial]:
+    """k and v are padded to whole tiles, and what is added is then taken for keys."""
+    call, used = trial.call, trial.call.keys.lengths
+    by_key = any(call.axes(name)[-1] in ("Skv", "M") for name in call.tensors)
+    large = call.batch * used.max() * call.kv_heads * call.head_dim > MAX_DENSE_ELEMENTS
+    if by_key or large or "k_rope" in call or call["k"].itemsize == 1:
+        return
+    # dk and dv would have another shape.
+    outputs = {name: x for name, x in trial.outputs.items() if name not in ("dk", "dv")}
+    unpaged = {"layout_kv": "BSND", "block_table": None, "cu_seqlens_kv": None}
+    for mode, fill in _FILLS.items():
+        padded = {name: _padded(call, name, mode) for name in "kv"}
+        for size in TILES:
+            extra, extra_rows = -used % size, -call.queries.lengths % size
+            shifts = [0 * extra, extra, extra - extra_rows][: 3 if call.is_banded else 1]
+            for shift in np.unique(shifts, axis=0) if extra.any() else ():
+                cause = Cause(
+                    "partial-tile-unmasked",
+                    f"the keys are padded with {fill} to a multiple of {size}, and the padding is "
+                    f"attended to{', and moves the diagonal' * bool(shift.any())}",
+                    "give the keys j >= Lkv a score of -inf, and align the mask by the real Lkv",
+                )
+                lengths = {"seqused_kv": used + extra, "q_offset": call.offsets + shift}
+                changed = call.but(**padded, **unpaged, **lengths)
+                yield Trial(changed, outputs, trial.sample_rows, (*trial.causes, cause))
+
+
+def _padded(call: AttentionCall, name: str, mode: Literal["constant", "edge"]) -> np.ndarray:
+    """The real rows of k or v as BSND, with room for the largest tile."""
+    room = int(call.keys.lengths.max()) + TILES[-1]
+    sequences = (call.rows(name, call[name], b, slice(None)) for b in range(call.batch))
+    return np.stack(
+        [
+            np.pad(x, ((0, room - len(x)), (0, 0), (0, 0)), mode if len(x) else "constant")
+            for x in sequences
+        ]
+    )
 
 
 def block_table(trial: Trial) -> Iterator[Trial]:

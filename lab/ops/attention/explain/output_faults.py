@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
+from lab.ops.attention.explain.mask_faults import TILES
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.findings import Cause
 
@@ -53,6 +54,26 @@ def padding(trial: Trial) -> Iterator[Trial]:
         "write 0 (LSE -inf) to the rows i >= seqused_q[b]",
     )
     yield trial.suppose(cause, outputs)
+
+
+def unwritten_tail(trial: Trial) -> Iterator[Trial]:
+    if not trial.well_shaped("out"):
+        return
+    got, lengths = trial.outputs["out"], trial.call.queries.lengths
+    blank = trial.by_head("out", ~got.any(axis=-1) | np.isnan(got).all(axis=-1))
+    wrong = trial.by_head("out", trial.ratios["out"] > 1)
+    for size in (size for size in reversed(TILES) if size < lengths.max()):
+        tails = [np.arange(length)[:, None] >= length // size * size for length in lengths]
+        if all(np.where(t, b, ~(b & w)).all() for t, b, w in zip(tails, blank, wrong, strict=True)):
+            cause = Cause(
+                "partial-tile-unwritten",
+                f"the rows of the last, partial tile of {size} queries are never written",
+                f"launch ceil(Lq / {size}) tiles, and mask the last one's stores",
+            )
+            names = trial.well_shaped("out", "lse", "dq")
+            yield trial.suppose(
+                cause, {x: _corrected(trial, x, _marked(trial, x, tails)) for x in names}
+            )
 
 
 def empty_rows(trial: Trial) -> Iterator[Trial]:

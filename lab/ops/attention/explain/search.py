@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lab.ops.attention.explain import (
+    backward_faults,
     mask_faults,
     option_faults,
     output_faults,
@@ -43,6 +44,7 @@ OUTPUT_FAULTS: tuple[Hypothesis, ...] = (
     output_faults.padding,
     output_faults.empty_rows,
     output_faults.not_finite,
+    output_faults.unwritten_tail,
     output_faults.lse_convention,
     output_faults.lse_rounded,
 )
@@ -50,6 +52,7 @@ OUTPUT_FAULTS: tuple[Hypothesis, ...] = (
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
 # A fit must divide the worst error by this, or an error near the allowance could fit by luck.
 IMPROVEMENT = 2.0
+NEARER = 1.5  # times smaller a mean error tells one fit from another
 MAX_FULL_CHECKS = 24
 # Elements of q, k and v, and of one head's keys, beyond which pairs of mistakes take too long.
 MOST_FOR_PAIRS, MOST_KEYS_FOR_PAIRS = 2**23, 2**19
@@ -70,6 +73,8 @@ def explain(
         oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
         _search(given, _with_output_faults(oriented), found)
+        if not {"out", "lse"} & {*oriented.wrong}:
+            backward_faults.diagnose(oriented, _singles(Trial(given.call, {}), FAULTS), found)
     return found
 
 
@@ -89,6 +94,8 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
         _conclude(given, [_with_output_faults(base, [output_faults.constant_factor])], found)
         return
     fits = _fits(base, _singles(start, FAULTS), spots, name, found)
+    if not fits:
+        fits = _fits(base, _singles(start, [mask_faults.padded_tail]), spots, name, found)
     if all("lse" in fit.wrong for fit in fits):  # a usual scale may only be near the real one
         fits += _fits(base, _fitted(start, spots, name), spots, name, found)
     if not fits:
@@ -106,24 +113,35 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
         found.notes.append("pairs of mistakes were not tried on a case this large; shrink it first")
     elif not fits:
         fits = _fits(base, _pairs(start), spots, name, found)
-    _conclude(given, fits or [base], found)
+    _conclude(given, _closest(fits) or [base], found)
+
+
+def _closest(fits: list[Trial]) -> list[Trial]:
+    """Two mistakes may both bring every row within its allowance, and one of them far nearer."""
+    if not fits:
+        return []
+    fewest = min(map(_rank, fits))
+    fits = [fit for fit in fits if _rank(fit) == fewest]
+    left = [
+        sum(np.nanmean(x) for name, x in fit.ratios.items() if name not in fit.wrong)
+        for fit in fits
+    ]
+    return [fit for fit, each in zip(fits, left, strict=True) if not each > NEARER * min(left)]
+
+
+def _rank(fit: Trial) -> tuple[int, int]:
+    return len(fit.wrong), len(fit.causes)
 
 
 def _conclude(given: Trial, fits: list[Trial], found: Explanation) -> None:
     """The fit that leaves least unexplained with the fewest causes; its equals are alternatives."""
-
-    def rank(fit: Trial) -> tuple[int, int]:
-        return len(fit.wrong), len(fit.causes)
-
-    best = min(fits, key=rank)
+    best = min(fits, key=_rank)
     found.causes, found.unexplained = list(best.causes), best.wrong
-    found.evidence = [
-        _evidence(given, best, name) for name in given.wrong if name not in best.wrong
-    ]
-    equals = [cause for fit in fits if rank(fit) == rank(best) for cause in fit.causes]
-    for cause in equals:
-        if all(cause.name != other.name for other in (*found.causes, *found.alternatives)):
-            found.alternatives.append(cause)
+    fixed = [name for name in given.wrong if name not in best.wrong]
+    found.evidence = [_evidence(given, best, name) for name in fixed if name in best.ratios]
+    if unchecked := [name for name in fixed if name not in best.ratios]:
+        found.notes.append(f"{', '.join(unchecked)} could not be checked under this cause")
+    found.add_alternatives(x for fit in fits if _rank(fit) == _rank(best) for x in fit.causes)
 
 
 def _fits(

@@ -107,8 +107,8 @@ class Trial:
         """Around the worst, a middling and the last of the wrong rows that hold real numbers."""
         got = self.outputs[name]
         telling = np.isfinite(got)
-        if name == "out":
-            telling = telling.all(axis=-1) & (got != 0).any(axis=-1)
+        if name != "lse":
+            telling = telling.all(axis=-1) & ((got != 0).any(axis=-1) | (name != "out"))
         ratios = self.by_head(name, np.where(telling, self.ratios[name], 0.0))
         places = np.concatenate(
             [np.insert(np.argwhere(each > 1), 0, b, axis=1) for b, each in enumerate(ratios)]
