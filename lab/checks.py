@@ -1,6 +1,6 @@
 """One-line checks of a kernel against the reference, for use in tests."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -8,9 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lab import reference
+from lab.ops import OPS
 from lab.ops.attention import verdict as attention
+from lab.ops.custom.cases import Reference, from_reference
+from lab.ops.op import Arguments
 from lab.ops.router import verdict as router
 from lab.verdicts.verdict import Verdict
+from npu_runner.core import custom
+from npu_runner.core.binding import Binding
+from npu_runner.worker import Unsupported
 
 
 def check_attention(
@@ -71,6 +77,43 @@ def check_route(
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
     return _require(router.judge(arrays, **given))
+
+
+def check_op(
+    outputs: object,
+    reference: Callable[..., object],
+    /,
+    *arguments: object,
+    precision: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **keywords: object,
+) -> Verdict:
+    """Raises AssertionError, saying why, unless `outputs` agree with a NumPy `reference`.
+
+    `outputs` is an array, a tuple or a dict, or a kernel that returns one of those when called
+    with `arguments` and `keywords`, which are the reference's tensors and constants. Give tensors
+    (NumPy's, JAX's or PyTorch's) in the dtype that the kernel saw: it sets the allowance, unless
+    `precision` names the dtype that the kernel may round to, or `rtol` and `atol` replace it.
+    """
+    __tracebackhide__ = True
+    function = Reference(reference, getattr(reference, "__name__", "the reference"))
+    given = function.ordered(function.by_name(arguments, keywords))
+    # Copied, since the kernel may write into its inputs. A NumPy scalar is a constant.
+    tensors = {n: x for n, x in given.items() if hasattr(x, "shape") and not np.isscalar(x)}
+    constants = {name: value for name, value in given.items() if name not in tensors}
+    rule: Arguments = {"precision": precision, "rtol": rtol, "atol": atol}
+    case = from_reference("check", function, _on_host(tensors, copy=True), constants, **rule)
+    if callable(outputs):
+        try:
+            outputs = Binding(outputs, "the kernel", list(given), tensors)(given)
+        except Unsupported as refusal:
+            raise ValueError(str(refusal)) from None
+    names, op, stored = list(custom.outputs(case.params)), OPS[case.op], case.params | case.tensors
+    arrays = {n: np.asarray(x) for n, x in _on_host(custom.named_results(outputs, names)).items()}
+    verdict = op.judge(arrays, stored, op.reference(stored, None), False)
+    verdict.problems += [f"it gave no {name}" for name in names if name not in arrays]
+    return _require(verdict)
 
 
 def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:

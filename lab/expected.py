@@ -37,6 +37,8 @@ def compute(
 
 def load(store: Store, case: Case, inputs: Mapping[str, np.ndarray] | None = None) -> Tensors:
     """The stored reference. One that is missing, stale or damaged is computed and stored anew."""
+    if OPS[case.op].of_case:  # the case itself holds it
+        return compute(case, store.read_inputs(case) if inputs is None else inputs)
     with contextlib.suppress(StoreError, KeyError):
         run = store.read_run(case.name, BACKEND)
         if run is not None and run.op_called == OP_CALLED:

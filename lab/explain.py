@@ -75,7 +75,7 @@ def explain(store: Store, case: Case, backend: str, policy: Policy | None = None
     if run.status != "ok":
         raise ValueError(f"its run gave no outputs ({run.status}): {run.reason}")
     (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)
-    expected = references.load(store, case, inputs)
+    expected = policy.expected(store, case, inputs)
     found = explain_outputs(case, inputs, outputs, expected, **policy.terms(run))
     if edited and not found.problems:
         raise ValueError(f"{edited}; run it again")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib.util
 import pkgutil
 import sys
@@ -36,17 +38,28 @@ BACKENDS = {
 }
 
 
+def _user_function(name: str, settings: worker.Settings) -> worker.Backend:
+    place, _, function = name.rpartition(":")
+    named = {"file" if place.endswith(".py") else "module": place, "function": function}
+    settings = dataclasses.replace(settings, options={**named, **settings.options})
+    return _loaded_late("pytorch.function:TorchFunction")(settings)
+
+
 class _WithFunctions(dict):
-    """The table, and under any name FILE.py:FUNCTION a user's own function."""
+    """The table, and under FILE.py:FUNCTION or MODULE:FUNCTION any PyTorch function."""
 
     def __missing__(self, name: str) -> Callable[[worker.Settings], worker.Backend]:
-        if ".py:" not in name:
+        if ":" not in name:
             raise KeyError(name)
-        return _loaded_late("pytorch.function:TorchFunction")
+        return functools.partial(_user_function, name)
 
 
 # Each is a module with a function `main(arguments)`.
-COMMANDS = {"capture": "npu_runner.capture.cli", "doctor": "npu_runner.pytorch.doctor"}
+COMMANDS = {
+    "capture": "npu_runner.capture.cli",
+    "doctor": "npu_runner.pytorch.doctor",
+    "read-pt": "npu_runner.pytorch.pt_files",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lab import devices, runner_process
 from lab.backends import user_files
+from npu_runner.core.loading import FRAMEWORKS
 from npu_runner.core.sources import changed, source_hash
 from npu_runner.core.supervisor import Launch
 from npu_runner.store import Run, check_name
@@ -51,6 +52,7 @@ BACKENDS = {
         Entry("torch-cpu", RUNNER),
     )
 }
+_PACKAGES = FRAMEWORKS | dict.fromkeys(("numpy", "scipy"), "numpy")
 _FUNCTION_FACTORIES = {
     "jax": ("lab.backends.on_jax:jax_function", "any"),
     "numpy": ("lab.backends.on_numpy:Function", "cpu"),
@@ -74,21 +76,33 @@ def stored_name(name: str) -> str:
 
 
 def resolve(name: str, framework: str | None = None) -> Entry:
-    """The entry of a backend's name, or of FILE.py:FUNCTION."""
+    """The entry of a backend's name, of FILE.py:FUNCTION, or of MODULE:FUNCTION."""
     if name in BACKENDS:
         return BACKENDS[name]
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py") or not function.isidentifier():
+    place, _, function = name.rpartition(":")
+    source, package = None, place.partition(".")[0]
+    if place.endswith(".py") and function.isidentifier():
+        path = Path(place).expanduser().absolute()
+        framework = framework or user_files.framework_of(path, function)
+        options, source = {"file": str(path)}, source_hash(path)
+    elif all(word.isidentifier() for word in f"{place}.{function}".split(".")):
+        framework = _PACKAGES.get(package, framework)
+        if framework is None:
+            raise ValueError(
+                f"there is no backend {name!r}; name a file as {place}.py:{function}, or say which "
+                f"arrays the module {place} takes with --option framework=jax, torch or numpy"
+            )
+        options = {"module": place}
+    else:
         raise ValueError(
-            f"there is no backend {name!r}; use one of {', '.join(BACKENDS)}, or FILE.py:FUNCTION"
+            f"there is no backend {name!r}; use one of {', '.join(BACKENDS)}, FILE.py:FUNCTION or "
+            "MODULE:FUNCTION"
         )
-    path = Path(file).expanduser().absolute()
-    framework = framework or user_files.framework_of(path, function)
     if framework not in _FUNCTION_FACTORIES:
         raise ValueError(f"framework={framework} must be one of {', '.join(_FUNCTION_FACTORIES)}")
     factory, device = _FUNCTION_FACTORIES[framework]
-    options = {"file": str(path), "function": function}
-    return Entry(stored_name(name), factory, device, options=options, source=source_hash(path))
+    options |= {"function": function, "framework": framework}
+    return Entry(stored_name(name), factory, device, options=options, source=source)
 
 
 def to_run_again(run: Run) -> str | None:
@@ -99,7 +113,7 @@ def to_run_again(run: Run) -> str | None:
     if run.backend in BACKENDS:
         return run.backend
     file, _, function = run.backend.rpartition(":")
-    path = Path(str(run.versions.get("file", "")))
+    path = _file_of(run)
     if path.name == file and path.is_file() and source_hash(path) == run.versions.get("source"):
         return f"{path}:{function}"
     return None
@@ -112,10 +126,15 @@ def edited_files(run: Run, file: Path | None = None) -> list[str] | None:
     """
     if "source" not in run.versions:
         return []
-    main = file or Path(str(run.versions.get("file", "")))
+    main = file or _file_of(run)
     if not os.path.isfile(main):
         return None
     return changed(main, {main.name: run.versions["source"], **run.details.get("imports", {})})
+
+
+def _file_of(run: Run) -> Path:
+    """A run from a host ran a copy, and `origin` is the file that was copied."""
+    return Path(str(run.versions.get("origin") or run.versions.get("file", "")))
 
 
 def launch(entry: Entry, arguments: Sequence[str], runner_python: str | None = None) -> Launch:

@@ -31,6 +31,8 @@ pallas_tpu_interpret = functools.partial(_make, "tpu", "cpu", True)
 
 def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:
     op = OPS[case.op]
+    if not op.function:
+        raise Unsupported("this op is the case's own; name its kernel as FILE.py:FUNCTION")
     function = getattr(pallas_fa, op.function)
     takes = [*inspect.signature(function).parameters, *op.signature.names("cotangent")]
     check_takes(case, {case.op: takes}, f"pallas_fa.{op.function}")

@@ -10,6 +10,7 @@ import numpy as np
 
 from lab import devices, output
 from lab.backends import tpu_profile, turns
+from npu_runner.core import custom
 from npu_runner.core.options import OPS, Signature
 from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Json, Timing
@@ -19,6 +20,7 @@ from npu_runner.worker import (
     Result,
     Settings,
     Unavailable,
+    Unsupported,
     one_line,
     time_wall,
 )
@@ -126,10 +128,17 @@ class JaxBackend:
 
 def jax_function(settings: Settings) -> JaxBackend:
     """A user's own JAX function as a backend. It is called as it is, not under `jit`."""
-    function = UserFunction(settings)
+    function = UserFunction(settings, "jax")
 
     def prepare(case: Case, inputs: dict[str, np.ndarray]) -> Call:
         forward, notes = function.bind(case)
+        inputs = custom.inputs_only(inputs)
+        for name, array in inputs.items():
+            narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
+            if narrowed != array.dtype and array.dtype.kind == "f":
+                notes.append(f"JAX took {name} as {narrowed}")
+            elif narrowed != array.dtype and (array.astype(narrowed) != array).any():
+                raise Unsupported(f"{name} does not fit {narrowed}; set JAX_ENABLE_X64=1")
         return Call(forward, inputs, function.name, notes, jit=False)
 
     backend = JaxBackend(settings, prepare)

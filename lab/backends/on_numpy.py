@@ -27,7 +27,7 @@ class Reference:
 
 class Function:
     def __init__(self, settings: Settings) -> None:
-        self._function, self._settings = UserFunction(settings), settings
+        self._function, self._settings = UserFunction(settings, "numpy"), settings
         self.device = devices.cpu_name()
         self.versions = {"python": platform.python_version(), "numpy": np.__version__}
         self.versions |= self._function.versions

@@ -3,10 +3,8 @@
 import ast
 from pathlib import Path
 
-_FRAMEWORKS = {
-    **dict.fromkeys(("torch", "torch_npu", "triton", "flash_attn", "xformers"), "torch"),
-    **dict.fromkeys(("jax", "flax", "pallas_fa", "tokamax"), "jax"),
-}
+from npu_runner.core.loading import FRAMEWORKS
+
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
@@ -57,8 +55,8 @@ def _imports(tree: ast.Module, path: Path, seen: set[Path]) -> dict[str, set[str
             package = (getattr(node, "module", None) or alias.name).partition(".")[0]
             frameworks = found.setdefault(alias.asname or alias.name.partition(".")[0], set())
             sibling = path.with_name(f"{package}.py")
-            if package in _FRAMEWORKS:
-                frameworks.add(_FRAMEWORKS[package])
+            if package in FRAMEWORKS:
+                frameworks.add(FRAMEWORKS[package])
             elif sibling not in seen and sibling.is_file():
                 frameworks.update(*_imports(_parse(sibling), sibling, seen | {sibling}).values())
     return found

@@ -12,12 +12,15 @@ import typer
 from lab import cases, output
 from lab.cases import room
 from lab.cases.contract import Tensor
-from lab.cases.values import float_dtype
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
-from lab.intake import arrays, case_lists, dumps, storing
-from lab.ops import OPS
-from npu_runner.store import Case, Run, Store
+from lab.intake import arrays, assigning, case_lists, dumps, storing
+from lab.intake.formats import Formats, dtype_named
+from lab.ops import OPS, op_of
+from lab.ops.custom.cases import Reference
+from lab.ops.op import Tensors
+from npu_runner.core.options import CUSTOM_OP
+from npu_runner.store import CASE_FILE, Case, Run, Store
 
 type Row = dict[str, Any]
 
@@ -33,9 +36,35 @@ class _Target:
     replace: bool
 
 
+@dataclasses.dataclass
+class OpFlags:
+    op: Annotated[
+        str | None,
+        option(
+            help=f"Tensors: {', '.join(assigning.BUILT_IN)}; or FILE.py:FUNCTION, the NumPy "
+            "reference of your own op. Default: by the tensors' names."
+        ),
+    ] = None
+    constants: Annotated[
+        list[str] | None, option("--set", help="Tensors: a constant.", metavar="NAME=VALUE")
+    ] = None
+    precision: Annotated[
+        str | None,
+        option(help="Your own op: the dtype that kernels may round to. Default: the inputs'."),
+    ] = None
+    rtol: options.Rtol = None
+    atol: options.Atol = None
+
+    @property
+    def rule(self) -> Row:
+        precision = self.precision and dtype_named(self.precision).name
+        return {"precision": precision, "rtol": self.rtol, "atol": self.atol}
+
+
 @options.flag_groups
 def command(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", show_default=False)],
+    which: OpFlags,
     flags: ParameterFlags,
     store: options.StoreOption = options.DEFAULT_STORE,
     name: Annotated[
@@ -61,13 +90,21 @@ def command(
         list[str] | None, option(help="Tensors: read OLD as NEW.", metavar="OLD=NEW")
     ] = None,
     dtype: Annotated[
-        str | None, option(help="Tensors: round to this dtype, or read 16-bit integers as it.")
+        list[str] | None,
+        option(
+            help="Tensors: round floats to this dtype, or read raw bits as it.",
+            metavar="[NAME=]DTYPE",
+        ),
     ] = None,
+    shape: Annotated[
+        list[str] | None, option(help="Tensors: that of a .bin file.", metavar="[NAME=]N,..")
+    ] = None,
+    runner_python: options.RunnerPython = None,
     as_json: options.Json = False,
 ) -> int:
     """Store cases and outputs from your own files.
 
-    FILE is a case list (CSV, JSON Lines); tensors (safetensors, npz, npy) under the library's
+    FILE is a case list (CSV, JSON Lines); tensors (safetensors, npz, npy, pt, bin) under the op's
     argument names, with the parameters as flags; or outputs computed elsewhere (tensors, or the
     text dump of Huawei's example), which become a run of --backend on the case --name.
     """
@@ -82,14 +119,17 @@ def command(
         raise ValueError(
             f"these files are of different kinds ({', '.join(sorted(kinds))}); add each kind apart"
         )
+    of_tensors = {**params, **which.rule, "op": which.op, "set": which.constants}
+    of_tensors |= {"dtype": dtype, "shape": shape}
     if kinds == {"tensors"}:
         renames = dict(item.partition("=")[::2] for item in rename or ())
-        rows = _add_tensors(target, files, renames, params, float_dtype(dtype) if dtype else None)
+        formats = Formats.parse(dtype or (), shape or (), runner_python)
+        rows = _add_tensors(target, files, renames, params, formats, which)
     elif kinds == {"dump"}:
-        _refuse_flags({**params, "dtype": dtype}, "a dump takes the parameters of its stored case")
+        _refuse_flags(of_tensors, "a dump takes the parameters of its stored case")
         rows = [_add_dump(target, path) for path in files]
     else:
-        unfit = {**params, "dtype": dtype, "name": name, "backend": backend}
+        unfit = {**of_tensors, "name": name, "backend": backend}
         _refuse_flags(unfit, "the rows of a case list carry their own")
         rows = _add_lists(target, files, only, seed, skip_bad)
     columns = [
@@ -110,14 +150,13 @@ def _kind(path: Path) -> str:
     return "dump" if dumps.is_dump(path) else "case list"
 
 
-def _tensor_summary(op: str, tensors: Mapping[str, Tensor]) -> str:
-    main = [key for key in (*OPS[op].inputs[:2], _main_output(op)) if key in tensors]
+def _tensor_summary(case: Case | cases.Recipe, tensors: Mapping[str, Tensor]) -> str:
+    op = op_of(case.op, case.params, case.tensors)
+    main = [
+        key for key in (*op.inputs[:2], assigning.main_output(op, case.params)) if key in tensors
+    ]
     shapes = ", ".join(f"{key} {'x'.join(map(str, tensors[key].shape))}" for key in main)
     return f"{tensors[main[0]].dtype} {shapes}"
-
-
-def _main_output(op: str) -> str:
-    return OPS[op].required_outputs({})[0][0]
 
 
 def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
@@ -139,7 +178,7 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
         {
             "case": recipe.name,
             "op": recipe.op,
-            "tensors": _tensor_summary(recipe.op, recipe.tensors),
+            "tensors": _tensor_summary(recipe, recipe.tensors),
         }
         | {"size": output.size(recipe.nbytes), "bytes": recipe.nbytes, "result": result}
         for recipe, result in zip(recipes, results, strict=True)
@@ -182,44 +221,56 @@ def _add_lists(
 
 
 def _add_tensors(
-    target: _Target, files: list[Path], renames: dict[str, str], params: Row, dtype: np.dtype | None
+    target: _Target,
+    files: list[Path],
+    renames: dict[str, str],
+    params: Row,
+    formats: Formats,
+    which: OpFlags,
 ) -> list[Row]:
-    found = arrays.read_tensors(files, renames)
-    name = target.name or files[0].stem
-    op = max(OPS, key=lambda op: len(found.keys() & OPS[op].inputs))
-    if not found.keys() & OPS[op].inputs:
-        if not found.keys() & map(_main_output, OPS):
-            raise ValueError(
-                f"{files[0]} holds {', '.join(found) or 'no tensor'}, but a case needs "
-                f"{', or '.join(', '.join(each.inputs) for each in OPS.values())}, and a run needs "
-                f"{' or '.join(map(_main_output, OPS))}; --rename OLD=NEW renames a tensor"
-            )
-        _refuse_flags(params, "outputs take the parameters of their stored case")
-        case = _stored_case(target.store, name)
-        outputs = storing.checked_outputs(
-            case.op, case.params, target.store.read_inputs(case), found
+    name, constants = target.name or files[0].stem, options.parse_settings(which.constants or ())
+    source = {"kind": "tensors", "files": [path.name for path in files]}
+    if which.op is not None and ".py:" in which.op:
+        _refuse_flags(params, "give the constants of your own op as --set NAME=VALUE")
+        reference = Reference.load(which.op)
+        found = arrays.read_tensors(files, renames, formats, as_named=True)
+        recipe, results = assigning.custom_case(
+            name, reference, found, constants, formats, source, which.rule
         )
-        return [_write_run(target, case, outputs, files)]
-    results = {key: found.pop(key) for key in OPS[op].outputs if key in found}
+    else:
+        _refuse_flags(which.rule, "it is for your own op, with --op FILE.py:FUNCTION")
+        if both := params.keys() & constants.keys():
+            raise ValueError(f"{min(both)} is given both as a flag and with --set; keep one")
+        params, op = {**params, **constants}, which.op and which.op.replace("-", "_")
+        if op is not None and op not in assigning.BUILT_IN:
+            known = ", ".join(assigning.BUILT_IN)
+            raise ValueError(f"--op {which.op} must be one of {known}, or FILE.py:FUNCTION")
+        own = op is None and target.backend is not None and _has_own_op(target.store, name)
+        found = arrays.read_tensors(files, renames, formats, as_named=own)
+        if own or (op := op or assigning.guess_op(found, str(files[0]))) is None:
+            _refuse_flags(params, "outputs take the parameters of their stored case")
+            return [_add_outputs(target, _stored_case(target.store, name), found, formats, files)]
+        recipe, results = assigning.built_in_case(name, op, found, params, formats, source)
     if target.backend is not None and not results:
         raise ValueError(f"--backend names whose outputs these are, but {files[0]} has only inputs")
-    if unknown := [key for key in found if key not in (*OPS[op].tensors, "global_scale")]:
-        raise ValueError(
-            f"{files[0]} has a tensor {unknown[0]!r}; those of {op} are "
-            f"{', '.join(OPS[op].tensors)}. Use --rename {unknown[0]}=NAME, or =none to skip"
-        )
-    _refuse_flags({key: params.get(key) for key in OPS[op].inputs}, f"it is a tensor of {op}")
-    params = {**OPS[op].implied_params(results), **params}
-    inputs = {
-        key: arrays.in_dtype(OPS[op], key, array, dtype, cast=True) for key, array in found.items()
-    }
-    source = {"kind": "tensors", "files": [path.name for path in files]}
-    recipe = cases.from_tensors(name, op, inputs, params, source)
-    outputs = storing.checked_outputs(op, recipe.params, recipe.tensors, results) if results else {}
+    outputs = results and storing.checked_outputs(recipe.op, recipe.params, recipe.tensors, results)
     rows = _write_cases(target, [recipe])
     if outputs:
-        rows.append(_write_run(target, target.store.read_case(name), outputs, files))
+        rows.append(_write_run(target, target.store.read_case(name), dict(outputs), files))
     return rows
+
+
+def _has_own_op(store: Store, name: str) -> bool:
+    return (store.case_dir(name) / CASE_FILE).exists() and store.read_case(name).op == CUSTOM_OP
+
+
+def _add_outputs(
+    target: _Target, case: Case, found: Tensors, formats: Formats, files: list[Path]
+) -> Row:
+    inputs = target.store.read_inputs(case)
+    given = assigning.outputs_of(op_of(case.op, case.params, inputs), found, formats)
+    outputs = storing.checked_outputs(case.op, case.params, inputs, given)
+    return _write_run(target, case, outputs, files)
 
 
 def _stored_case(store: Store, name: str) -> Case:
@@ -248,7 +299,7 @@ def _write_run(
         "case": case.name,
         "op": case.op,
         "backend": run.backend,
-        "tensors": _tensor_summary(case.op, outputs),
+        "tensors": _tensor_summary(case, outputs),
     }
     return row | {"size": output.size(nbytes), "bytes": nbytes, "result": result}
 

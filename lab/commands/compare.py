@@ -24,6 +24,8 @@ def command(
     verbose: options.Verbose = False,
     strict: options.Strict = False,
     unordered: options.Unordered = False,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
     junit_path: Annotated[
         Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")
     ] = None,
@@ -41,7 +43,7 @@ def command(
     earlier = None if baseline is None else cases.locate(baseline)[0]
     listed = backends.split(named)
     chosen = listed and [backends.stored_name(name) for name in listed]
-    policy = Policy.of(store, listed, unordered, strict)
+    policy = Policy.of(store, listed, unordered, strict).within(rtol, atol, store, names)
     display, matched = Display(as_json, pairs, verbose), False
     with contextlib.ExitStack() as stack:
         add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None

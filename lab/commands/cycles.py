@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from lab import cycles, output
-from lab.commands.options import Json
+from lab.commands.options import Json, parse_settings
 from lab.cycles import compiler, targets
 
 COLUMNS = {
@@ -66,7 +66,7 @@ def command(
 
     A program that does not compile is a row with the compiler's reason, and exit status 1.
     """
-    keywords = targets.parse_settings(settings or [])
+    keywords = parse_settings(settings or [])
     if not programs and (arguments or keywords):
         raise ValueError("--arg and --set need a program, as in: oplab cycles top_k --set k=4")
     chosen = [targets.resolve(text, arguments or [], keywords) for text in programs or targets.OPS]

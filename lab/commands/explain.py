@@ -33,6 +33,8 @@ def command(
     runner_python: options.RunnerPython = None,
     timeout: options.Timeout = sweep.Settings.timeout_s,
     unordered: options.Unordered = False,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
     as_json: options.Json = False,
 ) -> int:
     """Say why a backend differs from the reference, and where the errors lie.
@@ -56,7 +58,8 @@ def command(
             if todo and (runnable or not stored):
                 sweep.run(store, todo, [backend], settings)
     rows = []
-    for row, found in _rows(store, names, wanted, Policy.of(store, wanted, unordered)):
+    policy = Policy.of(store, wanted, unordered).within(rtol, atol, store, names)
+    for row, found in _rows(store, names, wanted, policy):
         rows.append(row)
         if not as_json:
             output.say(_text(store, row, found.lines()))

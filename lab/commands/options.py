@@ -1,9 +1,10 @@
 """The arguments and options that several commands share."""
 
+import ast
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,12 +20,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON lis
 Sharp = Annotated[
     bool, typer.Option("--sharp", help="Draw values on which every standard fault shows.")
 ]
+Rtol = Annotated[
+    float | None,
+    typer.Option("--rtol", help="Your own op: allow atol + rtol * |reference| instead."),
+]
+Atol = Annotated[float | None, typer.Option("--atol", help="See --rtol. Each is 0 unless given.")]
 Backends = Annotated[
     list[str] | None,
     typer.Option(
         "--backends",
         metavar="A,B",
-        help="Backend names, or FILE.py:FUNCTION. Default: all that this machine has.",
+        help="Names, FILE.py:FUNCTION or MODULE:FUNCTION. Default: all that this machine has.",
     ),
 ]
 RunnerPython = Annotated[
@@ -54,6 +60,21 @@ Unordered = Annotated[
     ),
 ]
 Repeats = Annotated[int, typer.Option("--repeats", min=0, help="Timed calls; 0 for no timing.")]
+
+
+def parse_settings(settings: Sequence[str]) -> dict[str, object]:
+    """The pairs of `--set`. A value is a Python literal if it reads as one, and text otherwise."""
+    keywords: dict[str, object] = {}
+    for setting in settings:
+        name, equals, text = map(str.strip, setting.partition("="))
+        if not equals or not name.isidentifier():
+            raise ValueError(f"--set {setting!r} must be NAME=VALUE, such as k=8")
+        try:
+            literal = text.capitalize() if text in ("true", "false", "none") else text
+            keywords[name] = float(text) if text in ("inf", "-inf") else ast.literal_eval(literal)
+        except (ValueError, SyntaxError, TypeError):
+            keywords[name] = text
+    return keywords
 
 
 def flag_groups[Result](command: Callable[..., Result]) -> Callable[..., Result]:

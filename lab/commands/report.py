@@ -31,6 +31,8 @@ def command(
     ] = None,
     strict: options.Strict = False,
     unordered: options.Unordered = False,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
     as_json: options.Json = False,
 ) -> int:
     """Write the verdicts, causes, error heat maps, timings and devices of what is stored.
@@ -44,7 +46,8 @@ def command(
             raise ValueError(f"--output {file} must be a file whose name ends in .html or .md")
     wanted = backends.split(named)
     stored = wanted and list(map(backends.stored_name, wanted))
-    report = contents.gather(store, names, stored, Policy.of(store, wanted, unordered, strict))
+    policy = Policy.of(store, wanted, unordered, strict).within(rtol, atol, store, names)
+    report = contents.gather(store, names, stored, policy)
     for file in files:
         rendered = RENDERERS[file.suffix.lower()](report)
         with Replacement(file.parent) as folder, folder.open(file.name) as stream:

@@ -56,6 +56,10 @@ def command(
     if len(names) != 1:
         raise ValueError(f"{path} holds {len(names)} cases; name one, as in {path}/CASE")
     case = store.read_case(names[0])
+    if not OPS[case.op].cuts:
+        raise ValueError(
+            f"a {case.op} case cannot be shrunk; `oplab explain` says where it is wrong"
+        )
     typed = backend is not None
     backend = backend or _first_failing(store, case.name)
     if backend is None:
@@ -131,6 +135,8 @@ def _runnable(
             f"the outputs of {backend!r} were computed elsewhere, and shrinking must run the "
             "backend again; give --backend FILE.py:FUNCTION"
         )
+    if ":" in backend and ".py:" not in backend and not typed:
+        raise ValueError(f"a store cannot choose code to run; name it, with --backend {backend}")
     if ".py:" in backend and not (typed and Path(backend.rpartition(":")[0]).expanduser().exists()):
         known = run is not None and run.backend == backend and backends.to_run_again(run)
         if not known:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lab import output
 from lab.compare.rows import Row
-from lab.ops import OPS
 from lab.output import cell
 
 PAGE_ROWS = 200
@@ -39,8 +38,7 @@ TOO_STRICT = "a correctly rounded kernel fails it too"
 
 def shown(row: Row) -> Row:
     """`row` with the cells of `COLUMNS` filled in."""
-    main = OPS[row["op"]].outputs[0] if row["op"] in OPS else None
-    gaps = [gaps[main] for gaps in row["pairwise"].values() if main in gaps]
+    gaps = [next(iter(gaps.values())) for gaps in row["pairwise"].values() if gaps]
     ascend = TOO_STRICT if row["ascend_rule_too_strict"] else row["ascend_rule"]
     if row["failing"]:
         ascend += f" ({cell(100 * row['failing'] / row['elements'])}% off)"

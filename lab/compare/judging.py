@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lab import backends, cases
+from lab import backends, cases, expected
 from lab.ops import OPS
 from lab.ops.op import Tensors
 from lab.verdicts.verdict import Verdict
-from npu_runner.core import tensors
+from npu_runner.core import custom, tensors
 from npu_runner.store import LAST_CALL, OUTPUTS_FILE, Case, Run, Store, StoreError
 
 WRONG_LATER = "the first call is right, and the last timed call is not"
@@ -25,6 +25,7 @@ class Policy:
     required: Sequence[str] = ()  # the backends that must have run every case
     files: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # of users' functions
     current: bool = True  # a run is stale once the files of its function are edited
+    tolerances: Mapping[str, float] = dataclasses.field(default_factory=dict)  # op.rtol, op.atol
 
     @classmethod
     def of(
@@ -40,6 +41,24 @@ class Policy:
         names = store.case_names() if strict and typed is None else ()
         required = {backend for name in names for backend in store.run_names(name)}
         return cls(unordered, strict, sorted(required), files)
+
+    def within(
+        self, rtol: float | None, atol: float | None, store: Store, names: Sequence[str]
+    ) -> "Policy":
+        """With these in place of each allowance; ValueError if a case has a rule of its own."""
+        if rtol is None and atol is None:
+            return self
+        for case in map(store.read_case, names):
+            if not OPS[case.op].takes_tolerances:
+                raise ValueError(
+                    f"--rtol and --atol do not apply to {case.name!r}, since {case.op} has a rule "
+                    "of its own; give one case as STORE/CASE"
+                )
+        return dataclasses.replace(self, tolerances=custom.tolerances(rtol, atol))
+
+    def expected(self, store: Store, case: Case, inputs: Tensors) -> Tensors:
+        given = {key: np.array(value) for key, value in self.tolerances.items()}
+        return expected.load(store, case, inputs) | given
 
     def stale_reason(self, case: Case, run: Run) -> str | None:
         if self.current and (edited := backends.edited_files(run, self.files.get(run.backend))):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lab import backends, cases, expected
+from lab import backends, cases
 from lab.compare.judging import Policy, judge_calls, read_outputs
-from lab.ops import OPS
+from lab.ops import op_of
 from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
@@ -71,8 +71,8 @@ def _row(case: str, backend: str, verdict: str, reason: str = "", **rest: Any) -
 
 class _Comparison:
     def __init__(self, store: Store, case: Case, inputs: Tensors, policy: Policy) -> None:
-        self._store, self._case, self._inputs, self._op = store, case, inputs, OPS[case.op]
-        self._policy = policy
+        self._store, self._case, self._inputs, self._policy = store, case, inputs, policy
+        self._op = op_of(case.op, case.params, case.tensors)
         self._outputs: dict[str, Tensors] = {}
 
     def rows(self, chosen: Sequence[str]) -> list[Row]:
@@ -89,7 +89,7 @@ class _Comparison:
 
     @functools.cached_property
     def _wanted(self) -> Tensors:
-        return expected.load(self._store, self._case, self._inputs)
+        return self._policy.expected(self._store, self._case, self._inputs)
 
     def _row(self, backend: str) -> Row:
         store, case = self._store, self._case

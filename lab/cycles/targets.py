@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import importlib
 import inspect
@@ -84,21 +83,6 @@ def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, object])
         raise BadProgram(f"{file}: no such file")
     shapes = [*positional, *named.values()]
     return Target(text, path, function, shapes, dict(keywords), tuple(named))
-
-
-def parse_settings(settings: Sequence[str]) -> dict[str, object]:
-    """NAME=VALUE pairs. A value is a Python literal if it reads as one, and text otherwise."""
-    keywords: dict[str, object] = {}
-    for setting in settings:
-        name, equals, text = setting.partition("=")
-        if not equals or not name.isidentifier():
-            raise BadProgram(f"--set {setting!r} must be NAME=VALUE, such as k=8")
-        try:
-            literal = text.capitalize() if text in ("true", "false", "none") else text
-            keywords[name] = ast.literal_eval(literal)
-        except (ValueError, SyntaxError, TypeError):
-            keywords[name] = text
-    return keywords
 
 
 def _load(path: Path, name: str) -> Callable[..., object]:

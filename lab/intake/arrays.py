@@ -1,5 +1,7 @@
-"""Users' tensors from safetensors, npz and npy files, under the library's names. No pickle."""
+"""Users' tensors from safetensors, npz, npy, pt and raw files. The lab never opens a pickle."""
 
+import math
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -9,49 +11,112 @@ from typing import IO
 import numpy as np
 
 from lab.cases import room
+from lab.intake import pt_files
+from lab.intake.formats import Formats, converted
 from lab.intake.records import canonical_key
 from lab.ops import OPS, Op
 from npu_runner.core import tensors
 
-SUFFIXES = (".safetensors", ".npz", ".npy")
-PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")
+RAW_SUFFIX = ".bin"
+SUFFIXES = (".safetensors", ".npz", ".npy", RAW_SUFFIX, *pt_files.SUFFIXES)
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".ckpt")
+_UNNAMED_BYTE = np.dtype("V1")  # how NumPy saves FP8
 
 
 def holds_tensors(path: Path) -> bool:
     if path.suffix.lower() in PICKLE_SUFFIXES:
         raise ValueError(
             f"{path} is a pickle, which can run code and is never opened; save the tensors with "
-            "safetensors.torch.save_file"
+            "safetensors.torch.save_file, or with torch.save as a .pt file"
         )
     return path.suffix.lower() in SUFFIXES
 
 
-def read_tensors(paths: Sequence[Path], renames: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """The tensors of all the files together. An npy file's tensor is named after the file."""
+def is_raw(path: Path) -> bool:
+    return path.suffix.lower() == RAW_SUFFIX
+
+
+def read_tensors(
+    paths: Sequence[Path], renames: Mapping[str, str], formats: Formats, as_named: bool = False
+) -> dict[str, np.ndarray]:
+    """The tensors of all the files together, under the library's names unless `as_named`.
+
+    A file's one tensor is named after the file. A `--dtype` with a name is applied.
+    """
+    aliases = {alias: name for op in OPS.values() for alias, name in op.aliases.items()}
+
+    def name_of(key: str) -> str:
+        # np.savez(file, x, w) names them arr_0 and arr_1.
+        name = renames.get(key) or re.sub(r"^arr_(?=\d+$)", "input.", key)
+        if as_named or name.startswith(("input.", "output.")):
+            return name
+        return aliases.get(canonical_key(name), canonical_key(name))
+
+    for path in paths:
+        room.require_memory(path.stem, path.stat().st_size)
+    pickled = [path for path in paths if path.suffix.lower() in pt_files.SUFFIXES]
+    loaded = pt_files.read(pickled, formats.runner_python)
     found: dict[str, np.ndarray] = {}
     origins: dict[str, str] = {}
     unused = set(renames)
-    aliases = {alias: name for op in OPS.values() for alias, name in op.aliases.items()}
     for path in paths:
-        for key, array in _read(path).items():
+        if is_raw(path):
+            loaded[path] = {path.stem: _raw_array(path, name_of(path.stem), formats)}
+        for key, array in (loaded[path] if path in loaded else _read(path)).items():
             unused.discard(key)
-            name = canonical_key(renames.get(key, key))
-            name = aliases.get(name, name)
-            if name == "none":
+            if (name := name_of(key)) == "none":
                 continue
             if name in found:
                 raise ValueError(
                     f"{origins[name]} and {key!r} of {path} are both {name}; add one case at a time"
                 )
-            found[name], origins[name] = array, f"{key!r} of {path}"
-    if unused:
-        raise ValueError(f"--rename names {min(unused)!r}, but the tensors are {', '.join(found)}")
+            found[name], origins[name] = _typed(name, array, formats), f"{key!r} of {path}"
+    for flag, names in (("rename", unused), ("dtype", formats.dtypes.keys() - {"", *found})):
+        if names:
+            raise ValueError(
+                f"--{flag} names {min(names)!r}, but the tensors are {', '.join(found)}"
+            )
+    raw = [name_of(path.stem) for path in paths if is_raw(path)]
+    if "" in formats.dtypes and formats.common is None and not raw:
+        raise ValueError(f"--dtype {formats.dtypes['']} needs a tensor's name, as NAME=DTYPE")
+    if any(name not in raw if name else not raw for name in formats.shapes):
+        raise ValueError(
+            f"--shape is only for .bin files, which here hold: {', '.join(raw) or '-'}"
+        )
     return found
+
+
+def _typed(name: str, array: np.ndarray, formats: Formats) -> np.ndarray:
+    if array.dtype == _UNNAMED_BYTE:
+        dtype = formats.dtypes.get(name, formats.dtypes.get(""))
+        if dtype is None or dtype.itemsize != 1:
+            raise ValueError(
+                f"{name} holds bytes with no dtype, as NumPy saves FP8; say which, as in --dtype "
+                f"{name}=float8_e4m3fn"
+            )
+        return array.view(dtype)
+    return converted(name, array, formats.dtypes[name]) if name in formats.dtypes else array
+
+
+def _raw_array(path: Path, name: str, formats: Formats) -> np.ndarray:
+    """Little-endian, in row-major order."""
+    shape = formats.shapes.get(name, formats.shapes.get(""))
+    dtype = formats.dtypes.get(name, formats.dtypes.get(""))
+    if shape is None or dtype is None:
+        raise ValueError(
+            f"{path} is raw bytes, and needs a shape and a dtype, as in --shape {name}=4,128 "
+            f"--dtype {name}=float16; if torch.save wrote it, rename it to .pt"
+        )
+    if (size := path.stat().st_size) != (needed := math.prod(shape) * dtype.itemsize):
+        raise ValueError(
+            f"{path} has {size} bytes, and {dtype} {list(shape)} takes {needed}; check --shape "
+            f"{name}= and --dtype {name}="
+        )
+    return np.fromfile(path, dtype).reshape(shape)
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
-        room.require_memory(path.stem, path.stat().st_size)
         try:
             if path.suffix.lower() == ".safetensors":
                 return tensors.read(file)[0]
@@ -74,7 +139,7 @@ def _numpy_array(file: IO[bytes]) -> np.ndarray:
     # NumPy's format has no name for bfloat16, and saves it as two raw bytes.
     if array.dtype.kind == "V" and array.itemsize == 2:
         return array.view(tensors.BFLOAT16)
-    return tensors.as_stored("of this file", array)
+    return array if array.dtype == _UNNAMED_BYTE else tensors.as_stored("of this file", array)
 
 
 def in_dtype(
@@ -83,17 +148,9 @@ def in_dtype(
     """Takes 16-bit integers as the bits of `dtype`; with `cast`, rounds floats to it."""
     if not op.has_case_dtype(name) or array.itemsize == 1:  # an 8-bit cache stays one
         return array
-    if array.dtype.kind in "iu" and array.itemsize == 2:
-        if dtype is None or dtype.itemsize != 2:
-            raise ValueError(
-                f"{name} holds {array.dtype}; if those are the bits of bfloat16 values, say "
-                "--dtype bfloat16"
-            )
-        return array.view(dtype)
-    if dtype is None or not cast:
-        return array
-    with np.errstate(over="ignore"):
-        rounded = array.astype(dtype)
-    if np.isinf(rounded).sum() > np.isinf(array).sum():
-        raise ValueError(f"{name} has values too large for {dtype}; use --dtype bfloat16")
-    return rounded
+    if array.dtype.kind in "iu" and array.itemsize == 2 and (dtype is None or dtype.itemsize != 2):
+        raise ValueError(
+            f"{name} holds {array.dtype}; if those are the bits of bfloat16 values, say "
+            "--dtype bfloat16"
+        )
+    return array if dtype is None else converted(name, array, dtype, cast=cast)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.cases import Recipe, contract
 from lab.intake import arrays
-from lab.ops import OPS
+from lab.ops import OPS, op_of
 from npu_runner.core import tensors
 from npu_runner.store import CASE_FILE, Case, Run, Store, StoreError, check_name
 
@@ -35,11 +35,14 @@ def checked_outputs(
     op: str, params: Mapping[str, Any], inputs: Mapping[str, Any], given: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
-    shapes = contract.result_shapes(op, params, inputs)
-    grad = inputs.keys() & OPS[op].signature.names("cotangent")
+    its = op_of(op, params, inputs)
+    shapes = (
+        its.check(params, inputs) if its.of_case else contract.result_shapes(op, params, inputs)
+    )
+    grad = inputs.keys() & its.signature.names("cotangent")
     shapes |= {f"d{key}": inputs[key].shape for key in inputs if grad}
-    first = inputs[OPS[op].inputs[0]]
-    (main, *_), _ = OPS[op].required_outputs(params)
+    first = inputs[its.inputs[0]]
+    (main, *_), _ = its.required_outputs(params)
     if main not in given:
         raise ValueError(
             f"the outputs of {op} must include {main}, and the file holds "
@@ -47,10 +50,11 @@ def checked_outputs(
         )
     outputs = {}
     for name, array in given.items():
-        if name not in OPS[op].outputs or name not in shapes:
-            raise ValueError(
-                f"this {op} case has no output {name}; a gradient needs dout among the inputs"
-            )
+        if name not in its.outputs or name not in shapes:
+            advice = f"use --rename {name}=NAME, or =none to skip"
+            if name in its.outputs:
+                advice = "a gradient needs dout among the inputs"
+            raise ValueError(f"this {op} case has no output {name}; {advice}")
         if array.shape == (*shapes[name], 1):
             array = array[..., 0]
         # Axes in another order are kept, so that `oplab explain` can name that mistake.
@@ -59,7 +63,7 @@ def checked_outputs(
                 f"{name} has shape {array.shape}, and this case's {name} has {shapes[name]}; "
                 "check --name and the layouts"
             )
-        outputs[name] = arrays.in_dtype(OPS[op], name, array, first.dtype, cast=False)
+        outputs[name] = arrays.in_dtype(its, name, array, first.dtype, cast=False)
     return outputs
 
 

@@ -2,7 +2,8 @@
 
 from lab.ops.attention.op import LATENT_OP
 from lab.ops.attention.op import OP as ATTENTION
-from lab.ops.op import Op
+from lab.ops.custom.op import OP as CUSTOM
+from lab.ops.op import Arguments, Op
 from lab.ops.router.op import OP as ROUTER
 
 
@@ -11,4 +12,10 @@ class _Ops(dict[str, Op]):
         raise ValueError(f"op={name!r} must be one of {', '.join(self)}")
 
 
-OPS = _Ops(attention=ATTENTION, latent_attention=LATENT_OP, router=ROUTER)
+OPS = _Ops(attention=ATTENTION, latent_attention=LATENT_OP, router=ROUTER, custom=CUSTOM)
+
+
+def op_of(name: str, params: Arguments, tensors: Arguments) -> Op:
+    """The op with the names of this case's inputs and outputs, which a user's op takes from it."""
+    op = OPS[name]
+    return op.of_case(params, tensors) if op.of_case else op

@@ -65,6 +65,9 @@ class Op:
     read_dump: Callable[[Arguments, np.ndarray], tuple[Arguments, Tensors] | None] = lambda *_: None
     # (a run that was computed elsewhere, its outputs) -> those outputs in our conventions
     from_vendor: Callable[[Run, Tensors], Tensors] = lambda run, outputs: outputs
+    # (parameters, tensors) -> this op with the case's own signature, where each case has one
+    of_case: "Callable[[Arguments, Arguments], Op] | None" = None
+    takes_tolerances: bool = False  # whether `judge` honours op.rtol and op.atol in `expected`
     case_list: CaseList | None = None
     # Other names that users' files give its tensors -> ours
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)

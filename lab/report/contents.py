@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lab import cases, compare, expected, output
+from lab import cases, compare, output
 from lab.compare import Policy, Row, display
 from lab.compare.judging import judge_calls
 from lab.explain import Explanation, arguments_of, explain
-from lab.ops import OPS
+from lab.ops import OPS, op_of
 from lab.report import heat
 from npu_runner.store import Case, Store, StoreError
 
@@ -133,21 +133,21 @@ def gather(
 
 
 def summarize(case: Case) -> str:
-    main = OPS[case.op].inputs[:2]
+    main = op_of(case.op, case.params, case.tensors).inputs[:2]
     words = [f"{name} {'×'.join(map(str, case.tensors[name]['shape']))}" for name in main]
     words.append(case.tensors[main[0]]["dtype"])
     words += options_of(case)
-    return f"{case.op}: {', '.join(words)}"
+    return f"{case.source.get('reference', case.op)}: {', '.join(words)}"
 
 
 def options_of(case: Case | cases.Recipe) -> list[str]:
     """The parameters and extra tensors that make a case what it is, in a few words."""
-    op = OPS[case.op]
+    op = op_of(case.op, case.params, case.tensors)
     words = [
         key if x is True else f"{key}={x:.4g}" if isinstance(x, float) else f"{key}={x}"
         for key, x in op.shown_params(case.params).items()
     ]
-    return words + sorted(set(case.tensors) - set(op.inputs))
+    return words + sorted(case.tensors.keys() - op.inputs - set(op.signature.names("hint")))
 
 
 def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_full: bool) -> None:
@@ -160,7 +160,7 @@ def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_fu
     if not in_full:
         return
     inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
-    arguments, wanted = arguments_of(case, inputs), expected.load(store, case, inputs)
+    arguments, wanted = arguments_of(case, inputs), policy.expected(store, case, inputs)
     verdict, outputs = judge_calls(case, inputs, outputs, wanted, **policy.terms(run))
     maps = OPS[case.op].error_maps(outputs, arguments, wanted, verdict.passed)
     result.maps = list(map(heat.pool, maps))

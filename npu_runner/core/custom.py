@@ -56,7 +56,7 @@ def describe(
 
     def call(arrays: Arrays, changed: Arguments = constants) -> Arrays:
         copies = {name: x.copy() for name, x in arrays.items()}  # it may write into them
-        return _as_arrays(reference(**copies, **changed))
+        return _as_arrays(reference(**copies, **{n: _frozen(x) for n, x in changed.items()}))
 
     def evaluate(arrays: Arrays, changed: Arguments = constants) -> Arrays:
         return {n: widen(x) if _is_float(x) else x for n, x in call(arrays, changed).items()}
@@ -99,7 +99,12 @@ def tolerances(rtol: float | None, atol: float | None) -> dict[str, float]:
 def arguments(params: Arguments, tensors: Arguments) -> Arguments:
     """What a backend is given: the case's own tensors and constants, in the reference's order."""
     given = {**params, **tensors}
-    return {name: given[name] for name in params[ARGUMENTS]}
+    return {name: _frozen(given[name]) for name in params[ARGUMENTS]}
+
+
+def inputs_only(tensors: Arrays) -> Arrays:
+    """A case's tensors, without the reference's results."""
+    return {name: array for name, array in tensors.items() if "." not in name}
 
 
 def outputs(params: Arguments) -> dict[str, str]:
@@ -122,6 +127,11 @@ def named_results(results: object, names: Sequence[str] | None = None) -> Argume
     elif names and len(names) == len(results) == 1:
         results = dict(zip(names, results.values()))
     return {str(name): value for name, value in results.items() if value is not None}
+
+
+def _frozen(value: object) -> object:
+    """JSON has only lists, where an `axis` or a static argument of `jax.jit` must be a tuple."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _as_arrays(results: object) -> Arrays:

@@ -4,47 +4,52 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from npu_runner.core.options import OPS
+from npu_runner.core import custom, loading
+from npu_runner.core.binding import Binding
+from npu_runner.core.options import CUSTOM_OP, OPS
 from npu_runner.core.sources import source_hash
 from npu_runner.store import Case
-from npu_runner.worker import Settings, Unavailable, check_takes, one_line
+from npu_runner.worker import Settings, check_takes
 
 Array = TypeVar("Array")  # of the function's framework
 
 
 class UserFunction:
-    """The function that the options `file` and `function` name."""
+    """The option `function` of the option `file` or `module`. `origin` is where a copy is from."""
 
-    def __init__(self, settings: Settings) -> None:
-        path, name = Path(settings.options["file"]), settings.options["function"]
+    def __init__(self, settings: Settings, framework: str) -> None:
+        options, name = settings.options, settings.options["function"]
+        self.versions: dict[str, str] = {}
+        if "module" in options:
+            self.name = f"{options['module']}:{name}"
+            self._function = loading.from_module(options["module"], name)
+            package = options["module"].partition(".")[0]
+            if version := getattr(sys.modules[package], "__version__", None):
+                self.versions[package] = str(version)
+            return
+        path = Path(options["file"])
         self.name = f"{path.name}:{name}"
         self.versions = {"file": str(path), "source": source_hash(path)}
-        sys.dont_write_bytecode = True  # for the files that it imports; see below
-        sys.path.append(str(path.parent))
-        module_name = "oplab_user_file" if path.stem in sys.modules else path.stem
-        spec = importlib.util.spec_from_file_location(module_name, path)
-        assert spec is not None
-        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-        try:
-            # From the source: a cached .pyc misses an edit made within the same second.
-            exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
-        except Exception as error:
-            raise Unavailable(f"{path.name} could not be imported: {one_line(error)}") from error
-        if not callable(getattr(module, name, None)):
-            raise Unavailable(f"{path.name} has no function {name!r}")
-        self._function = getattr(module, name)
+        if "origin" in options:
+            self.versions["origin"] = options["origin"]
+        sys.dont_write_bytecode = True  # a cached .pyc misses an edit made within the same second
+        self._function = loading.from_file(path, name, framework)
 
     def bind(
         self, case: Case
     ) -> tuple[Callable[[Mapping[str, Array]], dict[str, Array]], list[str]]:
         """A function from the case's tensors to results under the store's names, and notes."""
+        if case.op == CUSTOM_OP:
+            binding = Binding(
+                self._function, self.name, case.params[custom.ARGUMENTS], case.tensors
+            )
+            return functools.partial(self._call_custom, case, binding), binding.notes
         op, takes = OPS[case.op], {*case.params, *case.tensors}
         with contextlib.suppress(ValueError):  # a built-in function has no signature
             parameters = inspect.signature(self._function).parameters
@@ -58,6 +63,15 @@ class UserFunction:
         if "layout" in case.params.keys() - takes:
             notes = [f"it has no layout argument, and was given {case.params['layout']} tensors"]
         return functools.partial(self._call, case, takes - cotangents), notes
+
+    def _call_custom(
+        self, case: Case, binding: Binding, tensors: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        names = list(custom.outputs(case.params))
+        results = custom.named_results(binding(custom.arguments(case.params, tensors)), names)
+        if not results or not all(hasattr(x, "shape") for x in results.values()):
+            raise ValueError(f"{self.name} must return arrays: ({', '.join(names)})")
+        return dict(results)
 
     def _call(self, case: Case, takes: set[str], tensors: Mapping[str, Array]) -> dict[str, Array]:
         op = OPS[case.op]

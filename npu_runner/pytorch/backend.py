@@ -29,6 +29,7 @@ from npu_runner.worker import (
 )
 
 Prepared = tuple[Callable[[], Tensors], str, list[str]]  # the call, the op that it runs, and notes
+Profile = tuple[list[float], list[str]]  # each call's summed kernel time in µs, and the kernels
 TAKES = {
     **dict.fromkeys(("attention", "latent_attention"), (*RUNNER_ATTENTION, "softcap")),
     "router": BASIC_ROUTER,
@@ -69,17 +70,22 @@ class TorchBackend:
         first_call_s = time.perf_counter() - start
         # A copy: on a CPU the array is the tensor, which a later call may write to.
         arrays = {name: to_numpy(tensor).copy() for name, tensor in outputs.items()}
-        timing, details, last = None, {}, None
+        details: dict[str, list[str]] = {}
+        timing = last = None
         if self.settings.repeats:
             timed = KeepLast(call_and_wait)
             samples = time_wall(timed, self.settings)
             timing = Timing("wall", samples, first_call_s, "time.perf_counter")
-            if self.target.type == "cuda":
-                device_samples, details["kernels"] = _profile(timed, len(samples))
-                if device_samples:
-                    timing = Timing("device", device_samples, first_call_s, "torch.profiler")
+            on_device, kernels = self._kernel_times(timed, len(samples))
+            details |= {"kernels": kernels} if kernels else {}
+            if on_device:
+                profiler = "torch_npu" if self.target.type == "npu" else "torch"
+                timing = Timing("device", on_device, first_call_s, f"{profiler}.profiler")
             last = {name: to_numpy(tensor) for name, tensor in timed.last.items()}
         return Result(arrays, op_called, timing, notes, details, last)
+
+    def _kernel_times(self, call: Callable[[], object], count: int) -> Profile:
+        return _profile(call, count) if self.target.type == "cuda" else ([], [])
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         check_takes(case, TAKES, "the PyTorch backend")
@@ -116,8 +122,8 @@ def _ask_for_determinism(wanted: bool) -> None:
         torch.use_deterministic_algorithms(wanted)
 
 
-def _profile(call: Callable[[], object], count: int) -> tuple[list[float], list[str]]:
-    """Each call's summed kernel time in µs (none if the trace is incomplete), and the kernels."""
+def _profile(call: Callable[[], object], count: int) -> Profile:
+    """It has no times if the trace is incomplete."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(count):
             call()

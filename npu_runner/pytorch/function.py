@@ -2,40 +2,58 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+
 import torch
 
-from npu_runner.core.options import OPS
+from npu_runner.ascend.device import TorchDevice, load_torch_npu
+from npu_runner.core import custom
+from npu_runner.core.options import CUSTOM_OP, OPS
 from npu_runner.core.tensors import Arrays
 from npu_runner.core.user_function import UserFunction
 from npu_runner.pytorch import backend
-from npu_runner.pytorch.backend import Prepared, TorchBackend
+from npu_runner.pytorch.backend import Prepared, Profile, TorchBackend
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Case
-from npu_runner.worker import Settings
+from npu_runner.worker import Settings, Unavailable
 
 
 class TorchFunction(TorchBackend):
     """Runs on the option `torch_device`, or else on an Ascend card, a GPU or the CPU."""
 
     def __init__(self, settings: Settings) -> None:
-        self.function = UserFunction(settings)
+        options = settings.options
+        if options.get("module", "").partition(".")[0] == "torch_npu":
+            load_torch_npu()  # it says what is missing
+        self.function = UserFunction(settings, "torch")
         present = [
             k for k in ("npu", "cuda") if hasattr(torch, k) and getattr(torch, k).is_available()
         ]
-        target = torch.device(settings.options.get("torch_device", [*present, "cpu"][0]))
-        if target.type != "cpu" and "device" in settings.options:
-            getattr(torch, target.type).set_device(int(settings.options["device"]))
+        target = torch.device(options.get("torch_device", [*present, "cpu"][0]))
+        index = target.index or int(options.get("device", 0))
         if target.type == "cpu":
             name = backend.on_cpu(settings).device
         else:
-            name = getattr(torch, target.type).get_device_name(target)
+            if target.type in present:
+                getattr(torch, target.type).set_device(index)
+            name = getattr(torch, target.type).get_device_name(index)
         super().__init__(settings, target, name)
+        self._card = None
+        if target.type == "npu":
+            with contextlib.suppress(Unavailable):  # on an unknown chip, the wall clock must do
+                self._card = TorchDevice(index, profile=options.get("timer") != "events")
+                self.versions |= self._card.versions
         self.versions |= self.function.versions
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         cotangents = OPS[case.op].results
         forward, notes = self.function.bind(case)
-        tensors = {name: to_torch(array, self.target) for name, array in inputs.items()}
+        tensors = {name: to_torch(array) for name, array in custom.inputs_only(inputs).items()}
+        on_card = self.target.type == "npu"
+        tensors = {n: x.npu() if on_card else x.to(self.target) for n, x in tensors.items()}  # type: ignore[attr-defined]
+        if case.op == CUSTOM_OP:
+            forward = _InPlace(forward, notes)
         leaves = [name for name in OPS[case.op].differentiable if case.grad and name in tensors]
         for name in leaves:
             tensors[name].requires_grad_()
@@ -57,6 +75,31 @@ class TorchFunction(TorchBackend):
 
         return call, self.function.name, notes
 
+    def _kernel_times(self, call: Callable[[], object], count: int) -> Profile:
+        if self._card is None:
+            return super()._kernel_times(call, count)
+        samples = self._card.time(call, count)
+        return (samples.us, samples.kernels) if samples.kernels else ([], [])
+
     def _wait(self) -> None:
         if self.target.type != "cpu":
-            getattr(torch, self.target.type).synchronize(self.target)
+            getattr(torch, self.target.type).synchronize()
+
+
+class _InPlace:
+    """Lets an op write into its inputs: each call gets copies of those that the first wrote."""
+
+    def __init__(self, forward: Callable[[Tensors], Tensors], notes: list[str]) -> None:
+        self._forward, self._notes = forward, notes
+        self._written: list[str] | None = None
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        copied = tensors if self._written is None else self._written
+        copies = {name: tensors[name].clone() for name in copied}
+        results = self._forward(tensors | copies)
+        if self._written is None:
+            self._written = [name for name, x in copies.items() if x._version]
+            self._notes += [
+                f"it writes into {n}, so its time includes a copy" for n in self._written
+            ]
+        return results

@@ -1,0 +1,124 @@
+"""From a user's tensors to a case: which op they are for, and which of them are its outputs."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lab import cases, output
+from lab.intake import arrays
+from lab.intake.formats import Formats, converted
+from lab.ops import OPS
+from lab.ops.custom.cases import Reference, from_reference
+from lab.ops.custom.op import unseen_note
+from lab.ops.op import Arguments, Op, Tensors
+from npu_runner.core import custom
+
+BUILT_IN = {name: op for name, op in OPS.items() if not op.of_case}
+
+
+def main_output(op: Op, params: Arguments) -> str:
+    return op.required_outputs(params)[0][0]
+
+
+def guess_op(found: Tensors, file: str) -> str | None:
+    """The built-in op whose inputs these are; None for outputs alone."""
+    name = max(BUILT_IN, key=lambda name: len(found.keys() & BUILT_IN[name].inputs))
+    if found.keys() & BUILT_IN[name].inputs:
+        return name
+    mains = dict.fromkeys(main_output(op, {}) for op in BUILT_IN.values())
+    if found.keys() & {*mains, "output.0"}:
+        return None
+    needs = "; ".join(f"{', '.join(op.inputs)} for {name}" for name, op in BUILT_IN.items())
+    raise ValueError(
+        f"{file} holds {', '.join(found) or 'no tensor'}, but a case needs {needs}; and a run "
+        f"needs {' or '.join(mains)}. --rename OLD=NEW renames a tensor, and --op FILE.py:FUNCTION "
+        "names the reference of any other op"
+    )
+
+
+def placed(found: Tensors, kind: str, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Gives the tensors KIND.N, in order, those of `names` that no tensor has."""
+    places = {key: key.split(".")[1:] for key in found if key.startswith(f"{kind}.")}
+    keys = [key for key, place in places.items() if all(map(str.isdecimal, place))]
+    keys.sort(key=lambda key: tuple(map(int, places[key])))
+    if kind == "output":  # a dump has a file for every result, and the user may give only some
+        pairs = {f"output.{number}": name for number, name in enumerate(names)}
+    else:  # an argument that is no tensor has a number and no file
+        pairs = dict(zip(keys, (name for name in names if name not in found), strict=False))
+    return {pairs.get(key, key): array for key, array in found.items()}
+
+
+def built_in_case(
+    name: str, op_name: str, found: Tensors, params: Arguments, formats: Formats, source: Arguments
+) -> tuple[cases.Recipe, Tensors]:
+    """The case, and the outputs that came with it."""
+    op, file = BUILT_IN[op_name], source["files"][0]
+    found = placed(placed(found, "input", op.inputs), "output", op.outputs)
+    results = {key: found.pop(key) for key in op.outputs if key in found}
+    if len(found) == len(op.inputs) and not found.keys() & op.tensors:
+        pairs = zip(found, op.inputs, strict=True)
+        output.note(f"note: {', '.join(f'{old} is taken as {new}' for old, new in pairs)}")
+        found = dict(zip(op.inputs, found.values(), strict=True))
+    if unknown := [key for key in found if key not in (*op.tensors, "global_scale")]:
+        raise ValueError(
+            f"{file} has a tensor {unknown[0]!r}; those of {op_name} are {', '.join(op.tensors)}. "
+            f"Use --rename {unknown[0]}=NAME, or =none to skip; for an op of your own, use "
+            "--op FILE.py:FUNCTION"
+        )
+    if flags := [key for key in op.inputs if params.get(key) is not None]:
+        raise ValueError(f"--{flags[0]} does not apply here: it is a tensor of {op_name}")
+    for key in found.keys() - formats.dtypes.keys():
+        found[key] = arrays.in_dtype(op, key, found[key], formats.common, cast=True)
+    params = {**op.implied_params(results), **params}
+    return cases.from_tensors(name, op_name, found, params, source), results
+
+
+def custom_case(
+    name: str,
+    reference: Reference,
+    found: Tensors,
+    constants: Mapping[str, object],
+    formats: Formats,
+    source: Arguments,
+    rule: Arguments,
+) -> tuple[cases.Recipe, Tensors]:
+    """As `built_in_case`. `rule` holds the keywords of `from_reference` that set the allowance."""
+    found = placed(found, "input", [key for key in reference.parameters if key not in constants])
+    results = {key: found.pop(key) for key in list(found) if not reference.takes(key)}
+    if missing := reference.missing([*found, *constants]):
+        held = f"holds {', '.join([*found, *results]) or 'no tensor'}"
+        raise ValueError(
+            f"{reference.label} needs {missing[0]}, and {source['files'][0]} {held}; give a "
+            f"constant as --set {missing[0]}=VALUE, or a tensor as --rename OLD={missing[0]}"
+        )
+    inputs = _in_common_dtype(found, formats, cast=True)
+    recipe = from_reference(name, reference, inputs, constants, source, **rule)
+    names = list(custom.outputs(recipe.params))
+    results = placed(results, "output", names)
+    if unknown := [key for key in results if key not in names]:
+        raise ValueError(
+            f"the tensor {unknown[0]!r} is neither an argument of {reference.label} nor one of its "
+            f"results ({', '.join(names)}); use --rename {unknown[0]}=NAME, or =none to skip"
+        )
+    for constant in recipe.params.get(custom.UNSEEN, ()):
+        output.note(f"note: {unseen_note(constant)}")
+    return recipe, _in_common_dtype(results, formats, cast=False)
+
+
+def outputs_of(op: Op, found: Tensors, formats: Formats) -> Tensors:
+    """Outputs from elsewhere, under the op's names. A user's op's only result needs no name."""
+    found = placed(found, "output", op.outputs)
+    if not op.of_case:
+        return found
+    return custom.named_results(_in_common_dtype(found, formats, cast=False), op.outputs)
+
+
+def _in_common_dtype(found: Tensors, formats: Formats, *, cast: bool) -> dict[str, np.ndarray]:
+    """`--dtype` with no name spares integers, FP8 and scalars such as a scale."""
+    changed, dtype = dict(found), formats.common
+    for name in found.keys() - formats.dtypes.keys() if dtype is not None else ():
+        array = found[name]
+        rounds = "float" in array.dtype.name and array.itemsize > 1 and array.ndim > 0
+        if array.dtype != np.int8:
+            changed[name] = converted(name, array, np.dtype(dtype), cast=cast and rounds)
+    return changed

@@ -1,0 +1,51 @@
+"""Tensors from `torch.save` and msprobe. The runner opens the files, and only for their weights."""
+
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from lab import output, runner_process
+from npu_runner.core import tensors
+from npu_runner.core.tensors import Arrays
+
+SUFFIXES = (".pt", ".pth")
+# msprobe writes one tensor a file, such as NPU.npu_rms_norm.0.forward.input.1.pt.
+_MSPROBE = re.compile(r".*\.(?:((?:input|output)(?:\.\d+)+)|(?:kwargs|parameters)\.(\w+))")
+
+
+def read(paths: Sequence[Path], runner_python: str | None) -> dict[Path, Arrays]:
+    """Each file's tensors. One that has a place and no name is `input.N` or `output.N`."""
+    if not paths:
+        return {}
+    with tempfile.TemporaryDirectory(prefix="oplab-pt-") as folder:
+        finished = subprocess.run(
+            runner_process.command(["read-pt", folder, *map(str, paths)], runner_python),
+            env=runner_process.environment(runner_python),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if finished.returncode:
+            died = f"the runner ended with status {finished.returncode} on reading {paths[0]}"
+            raise ValueError([died, *finished.stderr.splitlines()][-1])
+        found = {}
+        others = json.loads(finished.stdout.splitlines()[-1])
+        for number, path in enumerate(paths):
+            if others[number]:
+                names = ", ".join(name or "its value" for name in others[number])
+                output.note(f"note: {path.name}: no tensor, and so left out: {names}; see --set")
+            with open(Path(folder, f"{number}.safetensors"), "rb") as file:
+                found[path] = {_name(path, key): x for key, x in tensors.read(file)[0].items()}
+    return found
+
+
+def _name(path: Path, key: str) -> str:
+    if key.isdecimal():  # an item of a tuple or a list
+        return f"input.{key}"
+    if not key and (dumped := _MSPROBE.fullmatch(path.stem)):
+        return dumped[1] or dumped[2]
+    return key or path.stem
