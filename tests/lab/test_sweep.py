@@ -78,8 +78,23 @@ def test_an_interrupted_sweep_ends_its_backend_and_resumes(store, tmp_path, repo
     if stop == signal.SIGINT:
         assert process.returncode == 130 and "resume" in err and "Traceback" not in err
     wait_until(lambda: not is_alive(int(mark.read_text())))
+    cut_short = oplab("compare", store.root, "--json")
+    assert [row["verdict"] for row in cut_short.rows] == ["pass", "missing", "missing"]
+    assert cut_short.status == 1 and "2 cases (b, c)" in oplab("compare", store.root).out
     resumed = oplab(*arguments, "--json")
     assert [row["status"] for row in resumed.rows] == ["stored", "ok", "ok"]
+    assert oplab("compare", store.root).status == 0
+
+
+def test_a_second_sweep_that_is_cut_short_leaves_no_old_pass_standing(store, monkeypatch):
+    arguments = ("run", store.root, "--backends", kernel("right"), "--repeats", 0)
+    oplab(*arguments)
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep.Session, "start", lambda self: sys.exit("killed"))
+        with pytest.raises(SystemExit):
+            sweep.run(store, ["b"], [kernel("right")], sweep.Settings(again=True))
+    assert oplab("compare", store.root).status == oplab("report", store.root).status == 1
+    assert [row["status"] for row in oplab(*arguments, "--json").rows] == ["stored", "ok", "stored"]
     assert oplab("compare", store.root).status == 0
 
 
