@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tabulate
 from rich import progress
 from rich.console import Console
-from tabulate import tabulate
 
 type Row = Mapping[str, Any]
 # Row keys in order, or row key -> heading.
@@ -27,6 +27,7 @@ type Columns = Sequence[str] | Mapping[str, str] | None
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _FORMULA_STARTS = ("=", "+", "-", "@")
+tabulate.MIN_PADDING = 0  # a column is as wide as its heading, and no wider
 _TERMINAL = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
@@ -186,7 +187,7 @@ def _headings(rows: Sequence[Row], columns: Columns) -> Mapping[str, str]:
 def _table(rows: Sequence[Row], columns: Columns, style: str, escape: Callable[[str], str]) -> str:
     headings = _headings(rows, columns)
     numeric = [any(_is_number(row.get(key)) for row in rows) for key in headings]
-    table = tabulate(
+    table = tabulate.tabulate(
         [[escape(cell(row.get(key))) for key in headings] for row in rows],
         [escape(cell(heading)) for heading in headings.values()],
         tablefmt=style,

@@ -25,14 +25,13 @@ COLUMNS = {
     "time_us": "time us",
     "spread_us": "IQR",
     "timer": "timer",
-    "speed": "vs best other",
+    "speed": "speed",
     "tflops": "TFLOP/s",
     "gb_per_s": "GB/s",
     "compile_s": "compile s",
     "baseline": "baseline",
 }
 BRIEF = ("case", "backend", "verdict", "ratio", "time_us", "timer", "speed", "baseline")
-RATIO_LEGEND = "the worst error over what honest rounding allows; above 1 fails"
 TOO_STRICT = "a correctly rounded kernel fails it too"
 
 
@@ -149,6 +148,7 @@ class Display:
         self.verdicts: collections.Counter[str] = collections.Counter()
         self.failed = False
         self._passes: collections.Counter[str] = collections.Counter()  # their rows and limits
+        self._ranked = False
         self._devices: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self._repeat: dict[str, bool] = {}  # by backend, on every timed case
 
@@ -182,6 +182,7 @@ class Display:
     def _count(self, row: Row) -> None:
         self.verdicts[row["verdict"]] += 1
         self.failed |= not row["ok"]
+        self._ranked |= bool(row["speedup"])
         if row["verdict"] == "pass":
             self._passes.update(limits_of(row), rows=row["rows"], judged=row["rows_judged"])
         if row["device"] or row["ratios"] is not None:
@@ -214,11 +215,14 @@ class Display:
             if group := [name for name, repeats in self._repeat.items() if repeats == wanted]:
                 yield f"Bits {verb} from the first call to the last timed one: {', '.join(group)}"
         if self.verdicts["pass"] or self.verdicts["mismatch"]:
-            yield f"error/allowed is {RATIO_LEGEND}."
+            yield "error/allowed is the worst error over what honest rounding allows; above 1 fails."
+        if self._ranked:
+            yield "speed is against the fastest other right result with the same timer."
         if counts := ", ".join(f"{count} {word}" for word, count in self.verdicts.most_common()):
             yield f"Against the float64 reference: {counts}."
         if rows := self._passes["rows"]:
-            yield f"The passes rest on {self._passes['judged']} of their {rows} rows."
+            some = "All" if (judged := self._passes["judged"]) == rows else f"{judged} of the"
+            yield f"{some} {rows} rows of the passes were judged."
         if self._passes["blind"] or self.verdicts["blind"]:
             yield "A blind case would also pass the faults named; with --sharp values they show."
         if self.verdicts["mismatch"]:

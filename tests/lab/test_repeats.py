@@ -1,11 +1,14 @@
 """A pass holds for the last timed call too, and only for the code that ran."""
 
+import itertools
 import shutil
+import types
 
 import pytest
 
 from lab import backends
 from npu_runner import worker
+from npu_runner.ascend.launch import Launch, Samples, measure
 from tests.lab.workbench import KERNELS, honest_outputs, kernel, oplab, small, store_of
 
 
@@ -43,6 +46,15 @@ def test_it_says_whose_bits_repeat(store):
     assert "Bits change from the first call to the last timed one: stateful.py" in finished.out
     oplab("run", store.root, "--backends", kernel("right"), "--again", "--repeats", 0)
     assert verdicts(store)["with_numpy.py:right"]["bits_repeat"] is None
+
+
+def test_the_ascend_backend_keeps_its_last_timed_call():
+    calls = itertools.count()
+    card = types.SimpleNamespace(synchronize=lambda: None, peak_bytes=lambda: 0)
+    card.time = lambda call, count: Samples([call() for _ in range(count)], [])
+    launch = Launch("op", calls.__next__, lambda number: {"out": number}, {"part": calls.__next__})
+    result = measure(card, launch, worker.Settings(repeats=3))
+    assert (result.outputs, result.last) == ({"out": 0}, {"out": result.timing.samples_us[-1]})
 
 
 def test_a_last_call_that_lacks_an_output_fails(store):

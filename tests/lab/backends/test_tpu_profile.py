@@ -35,6 +35,6 @@ def test_a_call_takes_the_sum_of_its_programs_on_its_slower_core():
 def test_a_trace_with_no_tpu_in_it_leaves_wall_time_and_says_so():
     backend = JaxBackend(types.SimpleNamespace(options={}, repeats=2, warmup=0), prepare=None)
     backend.target = types.SimpleNamespace(platform="tpu")
-    timing, details = backend._time(jax.jit(abs), 1.0, 0.0)
+    timing, details = backend._time(jax.jit(abs), 1.0, [3.0, 4.0], 0.0)
     assert (timing.timer, len(timing.samples_us)) == ("wall", 2)
     assert "saw 0 programs on a TPU" in details["no_device_time"]

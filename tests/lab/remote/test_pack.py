@@ -141,6 +141,13 @@ def test_runs_merge_however_they_were_carried(store, far, oplab, carry):
     }
 
 
+def test_a_sweep_that_was_stopped_over_there_is_unfinished_here(store, far, oplab):
+    shutil.rmtree(far.run_dir("router 2", "ascend"))
+    far.mark_pending("router 2", "ascend")
+    assert oplab("merge", store.root, zipped(far))[0] == 1
+    assert [store.pending_names(f"router {n}") for n in (1, 2)] == [[], ["ascend"]]
+
+
 def flip_a_bit(store, far):
     data = bytearray((far.root / RUN / "outputs.safetensors").read_bytes())
     data[-1] ^= 1

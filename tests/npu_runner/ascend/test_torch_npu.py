@@ -164,6 +164,7 @@ def test_the_metadata_is_stored_and_timed_apart(stores):
     assert (run.timing.timer, run.timing.samples_us) == ("device", [7.0] * 3)
     assert run.timing.parts_us == {"metadata": [7.0] * 3}
     assert run.details["kernels"] == ["Attention"] and run.details["abi"] == "B"
+    assert run.details["bits_repeat"] is True
     assert run.device.startswith("CPU stand-in 1") and run.versions["torch_npu"]
     assert list(read(stores["timed"], "router")[0].timing.parts_us) == ["npu_moe_gating_top_k"]
 
