@@ -32,15 +32,16 @@ COLUMNS = {
     "baseline": "baseline",
 }
 BRIEF = ("case", "backend", "verdict", "ratio", "time_us", "timer", "speed", "baseline")
-TOO_STRICT = "a correctly rounded kernel fails it too"
 
 
 def shown(row: Row) -> Row:
     """`row` with the cells of `COLUMNS` filled in."""
     gaps = [next(iter(gaps.values())) for gaps in row["pairwise"].values() if gaps]
-    ascend = TOO_STRICT if row["ascend_rule_too_strict"] else row["ascend_rule"]
+    ascend = row["ascend_rule"]
     if row["failing"]:
-        ascend += f" ({cell(100 * row['failing'] / row['elements'])}% off)"
+        ascend += f" ({(off := _percent(row['failing'] / row['elements']))} off)"
+        if row["ascend_rule_too_strict"]:
+            ascend = f"{off} off; {_too_strict(row)}"
     speed = None
     if speedup := row["speedup"]:
         factor = cell(max(speedup, 1 / speedup))
@@ -55,6 +56,14 @@ def shown(row: Row) -> Row:
         "peer_gap": max(gaps, default=None),
         "speed": speed,
     }
+
+
+def _percent(share: float) -> str:
+    return f"{cell(100 * share)}%"
+
+
+def _too_strict(row: Row) -> str:
+    return f"a correctly rounded kernel fails it too, at {_percent(row['rounded_failing_share'])}"
 
 
 def verdict_cell(row: Row) -> str:
@@ -85,7 +94,9 @@ def used_columns(rows: Sequence[Row], keys: Iterable[str] = COLUMNS) -> dict[str
 
 def precision_line(row: Row) -> str:
     """Ascend's rule in the words of Huawei's example program."""
-    result = f"({TOO_STRICT})" if row["ascend_rule_too_strict"] else row["ascend_rule"].upper()
+    result = (
+        f"({_too_strict(row)})" if row["ascend_rule_too_strict"] else row["ascend_rule"].upper()
+    )
     return (
         f"maxAbsErr={row['max_abs_error']:.8f} meanAbsErr={row['mean_abs_error']:.8f} "
         f"maxRelErr={row['max_rel_error']:.8f} meanRelErr={row['mean_rel_error']:.8f} "
@@ -215,7 +226,7 @@ class Display:
             if group := [name for name, repeats in self._repeat.items() if repeats == wanted]:
                 yield f"Bits {verb} from the first call to the last timed one: {', '.join(group)}"
         if self.verdicts["pass"] or self.verdicts["mismatch"]:
-            yield "error/allowed is the worst error over what honest rounding allows; above 1 fails."
+            yield "error/allowed is the worst error over what honest rounding allows; over 1 fails."
         if self._ranked:
             yield "speed is against the fastest other right result with the same timer."
         if counts := ", ".join(f"{count} {word}" for word, count in self.verdicts.most_common()):

@@ -24,7 +24,7 @@ _UNNAMED_DEVICE = "not recorded"  # as the first release stored it
 _BLANK: Row = dict.fromkeys(
     (
         *("case", "backend", "verdict", "ok", "reason", "op", "sampled", "ratio", "ratios"),
-        *("blind_to", "rows", "rows_judged", "bits_repeat", "flat_rule"),
+        *("blind_to", "rows", "rows_judged", "bits_repeat", "flat_rule", "rounded_failing_share"),
         *("ascend_rule", "ascend_rule_too_strict", "elements", "failing", "max_abs_error"),
         *("mean_abs_error", "max_rel_error", "mean_rel_error", "first_failures", "pairwise"),
         *("timer", "time_us", "spread_us", "min_us", "max_us", "compile_s", "parts_us", "speedup"),
@@ -144,15 +144,19 @@ class _Comparison:
             return {}
         dtype, allowance = self._inputs[self._op.inputs[0]].dtype, wanted.get(f"allowance.{name}")
         report = ascend_rule.judge(outputs[name], wanted[name], dtype, allowance)
+        share = None if report.passed else self._rounded_failing_share
         return {k: x for k, x in vars(report).items() if k in _BLANK} | {
             "ascend_rule": "pass" if report.passed else "fail",
-            "ascend_rule_too_strict": not report.passed and self._rounding_fails_ascend_rule,
+            "ascend_rule_too_strict": (share or 0.0) > ascend_rule.FAILING_SHARE,
+            "rounded_failing_share": share,
         }
 
     @functools.cached_property
-    def _rounding_fails_ascend_rule(self) -> bool:
+    def _rounded_failing_share(self) -> float | None:
+        """Of a correctly rounded kernel's elements, under Ascend's rule."""
         pairs = self._op.honest_rows(cases.arguments_of(self._case, self._inputs))
-        return any(not ascend_rule.judge(got, exact, got.dtype).passed for got, exact in pairs)
+        reports = [ascend_rule.judge(got, exact, got.dtype) for got, exact in pairs]
+        return max((x.failing / x.elements for x in reports if x.elements), default=None)
 
     def _timing(self, run: Run) -> Row:
         timing = run.timing
