@@ -84,7 +84,8 @@ class JaxBackend:
                 with turns.take(self._settings.options):
                     samples = time_wall(timed, self._settings)
                     timing, details = self._time(function, arrays, samples, compile_s)
-                last = jax.device_get(timed.last)
+                # A profiler does not hand back its last call, so one more follows those.
+                last = jax.device_get(timed() if timing.timer == "device" else timed.last)
         except jax.errors.JaxRuntimeError as error:
             # A fault poisons a GPU's context, and an interpreter's state.
             raise DeviceLost(one_line(error)) from error

@@ -128,7 +128,8 @@ def narrow_table(rows: Sequence[Row], columns: Mapping[str, str]) -> str:
         if key is None or len(indent + rule) <= WIDTH:
             break
         lifted.append(key)
-    table, above = [indent + heading, indent + rule], []
+    table = [indent + heading, indent + rule]
+    above: list[str] = []
     for row, line in zip(rows, lines, strict=True):
         names = [cell(row[key]) for key in lifted]
         for depth, name in enumerate(names):

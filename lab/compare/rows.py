@@ -114,9 +114,9 @@ class _Comparison:
         except StoreError as error:
             return _row(case.name, backend, "error", str(error), **about)
         terms = self._policy.terms(run)
-        verdict, outputs = judge_calls(case, self._inputs, outputs, self._wanted, **terms)
-        self._outputs[backend] = outputs
-        about |= _figures(verdict) | self._ascend_rule(outputs) | self._timing(run)
+        verdict, judged = judge_calls(case, self._inputs, outputs, self._wanted, **terms)
+        self._outputs[backend] = judged
+        about |= _figures(verdict) | self._ascend_rule(judged) | self._timing(run)
         about["notes"] = [*verdict.notes, *run.notes]
         if backends.edited_files(run, self._policy.files.get(backend)) is None:
             about["notes"].append("its file is not here, so a later edit would go unseen")

@@ -161,8 +161,8 @@ def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_fu
         return
     inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
     arguments, wanted = arguments_of(case, inputs), policy.expected(store, case, inputs)
-    verdict, outputs = judge_calls(case, inputs, outputs, wanted, **policy.terms(run))
-    maps = OPS[case.op].error_maps(outputs, arguments, wanted, verdict.passed)
+    verdict, judged = judge_calls(case, inputs, outputs, wanted, **policy.terms(run))
+    maps = OPS[case.op].error_maps(judged, arguments, wanted, verdict.passed)
     result.maps = list(map(heat.pool, maps))
     if not verdict.passed:
         result.explanation = explain(store, case, run.backend, policy)
