@@ -14,6 +14,7 @@ EXPERIMENTS: dict[str, tuple[str, str]] = {
     "router_agreement": ("router/agreement.py", "cuda"),
     "case_list_agreement": ("attention/case_list.py", "cuda"),
     "planted_faults": ("faults/planted.py", "cpu"),
+    "fault_coverage": ("faults/coverage.py", "cpu"),
     "compare_scaling": ("oplab/compare_scaling.py", "cpu"),
     "attention_speed": ("attention/speed.py", "cuda"),
     "attention_scaling": ("attention/scaling.py", "cuda"),

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from lab import reference
 from lab.ops import OPS
 from lab.ops.attention import verdict as attention
+from lab.ops.attention.sizing import surveyed
 from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.op import Arguments
 from lab.ops.router import verdict as router
@@ -36,7 +37,9 @@ def check_attention(
     if callable(outputs):
         outputs = outputs(q, k, v, **{n: x for n, x in keywords.items() if n != "sample_rows"})
     arrays = _named(outputs, attention.TENSORS)
-    return _require(attention.judge(arrays, reference.attention(**given), given["q"].dtype))
+    return _require(
+        attention.judge(arrays, surveyed(reference.attention)(**given), given["q"].dtype)
+    )
 
 
 def check_latent_attention(
@@ -54,7 +57,10 @@ def check_latent_attention(
     if callable(outputs):
         keywords.pop("sample_rows", None)
         outputs = outputs(*tensors.values(), **keywords)
-    arrays, expected = _named(outputs, ("out", "lse")), reference.latent_attention(**given)
+    arrays, expected = (
+        _named(outputs, ("out", "lse")),
+        surveyed(reference.latent_attention)(**given),
+    )
     return _require(attention.judge(arrays, expected, given["q"].dtype))
 
 

@@ -17,7 +17,8 @@ from npu_runner.store import Case, Run, Store, StoreError
 type Tensors = dict[str, np.ndarray]
 
 BACKEND = "reference"
-OP_CALLED = "lab.reference (NumPy, float64)"
+# A stored reference with another name has other allowances, and is computed again.
+OP_CALLED = "lab.reference (float64, rule 2)"
 
 
 def versions() -> dict[str, str]:

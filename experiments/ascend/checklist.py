@@ -22,7 +22,7 @@ _ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     "sinks": (_PREFILL, {"sinks": True}),
     "ragged": (_RAGGED, _TND_CAUSAL | {"dtype": "float16"}),
     "ragged-paged": (_RAGGED, _TND_CAUSAL | {"layout_kv": "PA_BBND", "dtype": "bfloat16"}),
-    "ragged-sinks": (_RAGGED, _TND_CAUSAL | {"sinks": np.arange(8, dtype=np.float32)}),
+    "ragged-sinks": (_RAGGED, _TND_CAUSAL | {"sinks": True}),
     "ragged-grad": (_RAGGED, _TND_CAUSAL | {"grad": True, "sinks": True}),
     "dense-mask": (_PREFILL, {"dense_mask": 0.5}),
     "dims-192-128": ((2, 8, 2, 130, 200, 192), {"head_dim_v": 128, "grad": True}),
@@ -31,12 +31,12 @@ _ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
 
 def recipes() -> list[cases.Recipe]:
     attention = [
-        cases.attention(f"check-{name}", *sizes, **options)
+        cases.attention(f"check-{name}", *sizes, sharp=True, **options)
         for name, (sizes, options) in _ATTENTION.items()
     ]
     tied = {"logits": np.zeros((8, 64), np.float16)}
     return [
         *attention,
-        cases.router("check-router-groups", 64, 256, 8, n_groups=8, top_groups=4),
+        cases.router("check-router-groups", 64, 256, 8, n_groups=8, top_groups=4, sharp=True),
         cases.from_tensors("check-router-ties", "router", tied, {"k": 8}, {}),
     ]

@@ -41,7 +41,8 @@ def main() -> int:
         NAME,
         "Attention: agreement on the standard cases",
         [row for row in rows if row["case"] in standard.ATTENTION],
-        "The cases are in `lab/cases/standard.py`; `default` is what Huawei's example runs.",
+        "The cases are in `lab/ops/attention/standard.py`, and their values are "
+        "[sharp](../docs/verdicts.md#sharp-values); `default` is the call of Huawei's example.",
     )
     if captured:
         status |= agreement.publish(

@@ -25,7 +25,7 @@ def main() -> int:
         tables.not_run(NAME, TITLE, "no case list was given", COMMAND)
         return tables.NOT_RUN
     try:
-        recipes = read_case_list(arguments.path)
+        recipes = [recipe.sharpened() for recipe in read_case_list(arguments.path)]
     except ValueError as error:
         parser.error(str(error))
     return agreement.publish(
@@ -33,8 +33,7 @@ def main() -> int:
         TITLE,
         agreement.compare(recipes, arguments.backends, arguments.timeout),
         f"The {len(recipes)} cases take their names and parameters from a list that is not part of "
-        "this project, with seeded random values in the listed ranges. A verdict marked sampled "
-        "rests on some rows of every head; the other rows were checked for NaN and inf.",
+        "this project. Their values are [sharp](../docs/verdicts.md#sharp-values).",
         COMMAND,
     )
 

@@ -23,6 +23,7 @@ BUGS = (
     *("half_scores", "nan_rows", "finite_fill", "infinite_lse", "half_lse", "dirty_padding"),
     *("top_left__log2_lse", "unit_scale__tiled_heads"),
     *("no_rescale", "skipped_row_tile", "page_start_lost", "noise", "one_row"),
+    *("last_key_lost", "block_lost", "last_block_lost", "near_scale", "no_score_bias"),
 )
 
 
@@ -97,6 +98,7 @@ def _scores(q: np.ndarray, k: np.ndarray, o: Options, bugs: set[str]) -> np.ndar
     if "unit_scale" in bugs:
         scale = 1.0
     scale *= 1.37 if "odd_scale" in bugs else 0.6931471805599453 if "exp2_scale" in bugs else 1
+    scale *= 1.02 if "near_scale" in bugs else 1
     scores = q.astype(np.float32) @ k.astype(np.float32).T
     if "half_scores" in bugs:
         scores = scores.astype(q.dtype).astype(np.float32)
@@ -108,7 +110,7 @@ def _scores(q: np.ndarray, k: np.ndarray, o: Options, bugs: set[str]) -> np.ndar
 
 @np.errstate(all="ignore")
 def attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, bug: str = "", **o: Any
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, bug: str = "", flash: Any = _flash, **o: Any
 ) -> dict[str, np.ndarray]:
     bugs = set(bug.split("__"))
     layout = o.get("layout", "BSND")
@@ -139,8 +141,14 @@ def attention(
             keys, values = (np.pad(x, ((0, TILE), (0, 0), (0, 0))) for x in (keys, values))
             n_kv += -n_kv % TILE
         band = _keep(np.arange(n_q) + shift, np.arange(n_kv), {"prefix": 0, **o}, bugs)
-        if "page_start_lost" in bugs:
+        if "page_start_lost" in bugs and table is not None:
             band[:, page : page + 1] = False
+        if "last_key_lost" in bugs:
+            band[:, -1:] = False
+        if "last_block_lost" in bugs:
+            band[:, -16:] = False
+        if "block_lost" in bugs:
+            band[:, n_kv // 48 * 16 :][:, :16] = False
         for h in range(heads):
             g = h % kv_heads if "tiled_heads" in bugs else h // (heads // kv_heads)
             keep = band
@@ -148,9 +156,12 @@ def attention(
                 dense = o["mask"][b % len(o["mask"]), h % o["mask"].shape[1], :n_q, :n_kv]
                 keep = band & (dense != ("mask_polarity" in bugs))
             scores = _scores(queries[:n_q, h], keys[:n_kv, g], o, bugs)
+            if "bias" in o and "no_score_bias" not in bugs:
+                bias = o["bias"][b % len(o["bias"]), h % o["bias"].shape[1], :n_q, :n_kv]
+                scores += bias.astype(np.float32)
             scores = np.where(keep, scores, np.float32(-1e9 if "finite_fill" in bugs else -np.inf))
             sink = float(o["sinks"][h]) if "sinks" in o and "no_sinks" not in bugs else -np.inf
-            outs[:n_q, h], lses[:n_q, h, 0] = _flash(scores, values[:n_kv, g], sink, bugs)
+            outs[:n_q, h], lses[:n_q, h, 0] = flash(scores, values[:n_kv, g], sink, bugs)
     if "noise" in bugs:
         out += 0.05 * np.random.default_rng(0).standard_normal(out.shape)
     if "one_row" in bugs:

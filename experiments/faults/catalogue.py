@@ -53,6 +53,7 @@ EMPTY_ROWS = "tall ragged-bf16 padded-bf16"
 DENSE = "bsnd bnsd padded paged"
 ROUTERS = "r64 r128 r256"
 CAUSAL, WINDOW, SINKS = {"causal": True}, {"window": (20, 3)}, {"sinks": cases.Uniform(1, 4)}
+SMALL_WEIGHTS = {"route_scale": 1.03e-3, "global_scale": 1.0, "renormalize": False}
 GROUPS = {"n_groups": 8, "top_groups": 3}
 
 
@@ -141,9 +142,12 @@ FAULTS = (
     Fault("sink_per_split", "sinks-counted-twice", USUAL, SINKS),
     Fault("log2_lse", "lse-base-2", USUAL),
     Fault("sinkless_lse", "lse-without-sinks", USUAL, SINKS),
+    Fault("last_key_lost", "length-off-by-one", USUAL),
+    Fault("near_scale", "wrong-scale", USUAL),
+    Fault("no_score_bias", "bias-ignored", DENSE, {"bias": "NQK"}),
     Fault("no_softcap", "softcap-ignored", USUAL, {"softcap": 3.0}),
     Fault("half_sums", "low-precision-accumulation", "bsnd bnsd ragged long long-bf16 long-decode"),
-    Fault("half_scores", "low-precision-scores", "loud bsnd loud-bf16 bnsd-wide ragged"),
+    Fault("half_scores", "low-precision-scores", "loud bnsd-square loud-bf16 bnsd-wide"),
     Fault("half_lse", "lse-rounded", USUAL),
     Fault("nan_rows", "empty-rows-nan", EMPTY_ROWS, CAUSAL),
     Fault("finite_fill", "empty-rows-mean", EMPTY_ROWS, CAUSAL),
@@ -168,6 +172,9 @@ FAULTS = (
     # No hypothesis covers these, so the right answer is that nothing fits.
     Fault("no_rescale", "", USUAL),
     Fault("page_start_lost", "", "paged paged-bnbd paged-tnd", where="page boundary"),
+    Fault("block_lost", "", "bsnd ragged paged-bnbd"),
+    Fault("last_block_lost", "", "bsnd ragged paged-bnbd"),
+    Fault("small_weights_lost", "", "r256 many256 r128", SMALL_WEIGHTS),
     Fault("noise", "", "bsnd bnsd loud loud-bf16 long"),
     Fault("one_row", "", "bsnd bnsd ragged loud", where="out: 1 of"),
     Fault("second_best", "", ROUTERS),

@@ -11,7 +11,7 @@ import numpy as np
 BUGS = (
     *("biased_weights", "routed_sum", "no_route_scale", "no_global_scale", "by_index"),
     *("last_tie", "no_bias", "early_bias", "no_groups", "group_max", "softmax", "raw_gates"),
-    *("half_ranking", "biased_weights__by_index", "second_best", "jitter"),
+    *("half_ranking", "biased_weights__by_index", "second_best", "jitter", "small_weights_lost"),
 )
 
 
@@ -55,6 +55,8 @@ def route(
     result = np.array(weights)
     if "jitter" in bugs:
         result *= np.random.default_rng(0).uniform(0.9, 1.1, result.shape)
+    if "small_weights_lost" in bugs:
+        result[result < 1e-3] = 0
     result = result.astype(logits.dtype)
     return result[:, :k], np.array(indices, np.int32), result[:, k:]
 

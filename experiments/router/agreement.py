@@ -13,16 +13,27 @@ def main() -> int:
     arguments = agreement.parser(NAME, __doc__, "pallas-gpu,torch-cuda,xla").parse_args()
     recipes = [standard.router(*sizes) for sizes in (*standard.ROUTER, (4096, 256, 1, 8))]
     recipes += [
-        cases.router("groups-bf16", 512, 256, 8, dtype="bfloat16", n_groups=8, top_groups=4),
-        cases.router("softmax-float32", 512, 64, 2, dtype="float32", scoring="softmax", bias=False),
-        cases.router("gradient", 512, 128, 8, n_shared=2, grad=True),
+        cases.router(
+            "groups-bf16", 512, 256, 8, dtype="bfloat16", n_groups=8, top_groups=4, sharp=True
+        ),
+        cases.router(
+            "softmax-float32",
+            512,
+            64,
+            2,
+            dtype="float32",
+            scoring="softmax",
+            bias=False,
+            sharp=True,
+        ),
+        cases.router("gradient", 512, 128, 8, n_shared=2, grad=True, sharp=True),
     ]
     return agreement.publish(
         NAME,
         "Router: agreement on the standard cases",
         agreement.compare(recipes, arguments.backends, arguments.timeout),
-        "Logits are 2 × normal and the bias 0.1 × normal. The cases named by their sizes are "
-        "float16, with route scale 1.5 and global scale 2. Indices must be exact, apart from "
+        "The values are [sharp](../docs/verdicts.md#sharp-values). The cases named by their sizes "
+        "are float16, with route scale 1.5 and global scale 2. Indices must be exact, apart from "
         "near-ties. cuDNN has no router.",
     )
 

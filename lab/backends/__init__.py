@@ -40,7 +40,7 @@ def _ours(name: str, device: str) -> Entry:
 BACKENDS = {
     entry.name: entry
     for entry in (
-        Entry(REFERENCE, "lab.backends.on_numpy:Reference"),
+        Entry(REFERENCE, "lab.backends.on_numpy:Reference", "any"),
         _ours("pallas-gpu", "cuda"),
         _ours("pallas-tpu", "tpu"),
         _ours("pallas-gpu-interpret", "cpu"),

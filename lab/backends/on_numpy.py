@@ -17,6 +17,7 @@ class Reference:
 
     def __init__(self, settings: Settings) -> None:
         self.device, self.versions = devices.cpu_name(), expected.versions()
+        turns.OF_THIS_PROCESS.update(settings.options)
         rows = settings.options.get("sample_rows")
         self._sample_rows = None if rows is None else int(rows)
 

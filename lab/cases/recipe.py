@@ -47,7 +47,7 @@ class Recipe:
                 raise ValueError(
                     f"case {self.name!r} has given tensors, which cannot be made sharp"
                 )
-            tensors[name] = dataclasses.replace(tensor, values=values.Normal())
+            tensors[name] = dataclasses.replace(tensor, values=values.Uniform(0, 0))
         source = self.source | {"values": "sharp"}
         return dataclasses.replace(self, tensors=tensors, source=source, sharp=True)
 

@@ -11,9 +11,18 @@ __all__ = ["ATTENTION", "ROUTER", "attention", "demo", "router"]
 def demo() -> list[cases.Recipe]:
     """Small enough for the interpreters; with an accelerator, also some worth timing."""
     recipes = [
-        cases.attention("demo-causal-gqa", 1, 4, 2, 96, 160, 64, causal=True),
+        cases.attention("demo-causal-gqa", 1, 4, 2, 96, 160, 64, causal=True, sharp=True),
         cases.attention(
-            "demo-paged-decode", 2, 4, 1, 1, [200, 37], 128, layout_kv="PA_BNBD", dtype="bfloat16"
+            "demo-paged-decode",
+            2,
+            4,
+            1,
+            1,
+            [200, 37],
+            128,
+            layout_kv="PA_BNBD",
+            dtype="bfloat16",
+            sharp=True,
         ),
         router(8, 64, 1, 8, name="demo-router"),
     ]

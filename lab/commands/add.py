@@ -82,6 +82,9 @@ def command(
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="List: seeds the values.")
     ] = case_lists.DEFAULT_SEED,
+    sharp: Annotated[
+        bool, option("--sharp", help="List: values on which every standard fault shows.")
+    ] = False,
     backend: Annotated[
         str | None, option(help=f"Outputs: whose they are. Default: {DEFAULT_BACKEND}.")
     ] = None,
@@ -121,6 +124,8 @@ def command(
         )
     of_tensors = {**params, **which.rule, "op": which.op, "set": which.constants}
     of_tensors |= {"dtype": dtype, "shape": shape}
+    if kinds != {"case list"}:
+        _refuse_flags({"sharp": sharp or None}, "only a case list has its values drawn")
     if kinds == {"tensors"}:
         renames = dict(item.partition("=")[::2] for item in rename or ())
         formats = Formats.parse(dtype or (), shape or (), runner_python)
@@ -131,7 +136,7 @@ def command(
     else:
         unfit = {**of_tensors, "name": name, "backend": backend}
         _refuse_flags(unfit, "the rows of a case list carry their own")
-        rows = _add_lists(target, files, only, seed, skip_bad)
+        rows = _add_lists(target, files, only, seed, skip_bad, sharp)
     columns = [
         key for key in ("case", "op", "backend", "tensors", "size", "result") if key in rows[-1]
     ]
@@ -186,7 +191,12 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
 
 
 def _add_lists(
-    target: _Target, files: list[Path], only: list[str] | None, seed: int, skip_bad: bool
+    target: _Target,
+    files: list[Path],
+    only: list[str] | None,
+    seed: int,
+    skip_bad: bool,
+    sharp: bool,
 ) -> list[Row]:
     recipes: dict[str, cases.Recipe] = {}
     for path in files:
@@ -217,7 +227,7 @@ def _add_lists(
         note for recipe in recipes.values() for note in recipe.source["notes"]
     ):
         output.note(f"note: {note}")
-    return _write_cases(target, list(recipes.values()))
+    return _write_cases(target, [x.sharpened() if sharp else x for x in recipes.values()])
 
 
 def _add_tensors(

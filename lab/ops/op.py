@@ -48,7 +48,8 @@ class Op:
     work: Callable[[Arguments, bool], tuple[float | None, float]]
     # As `judge`, for a backend that promises no order at all among the indices that it chooses
     judge_unordered: Callable[[Tensors, Arguments, Tensors, bool], Verdict] | None = None
-    # (parameters and tensors, with normal inputs) -> tensors on which every standard fault shows
+    # (parameters and tensors) -> new tensors on which every standard fault shows. The inputs
+    # come as zeros, and may be filled in place.
     sharpen: Callable[[Arguments, np.random.Generator], Tensors] | None = None
     # As `judge`: the faults under which the reference gives these outputs
     explain: Callable[[Tensors, Arguments, Tensors, bool], Explanation] | None = None

@@ -52,20 +52,21 @@ def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     return x.transpose(order) if isinstance(x, np.ndarray) else x.permute(order)  # type: ignore[return-value]
 
 
-def _order(layout: str) -> list[int]:
+def token_order(layout: str) -> list[int]:
+    """The stored axes, in the order of the logical ones."""
     return [i for group in _LOGICAL for i, axis in enumerate(AXES[layout]) if axis in group]
 
 
 def by_token(x: Tensor, layout: str) -> Tensor:
     """The tensor in its `logical_shape`. A view, except of the NZ layouts."""
     shape = logical_shape(layout, x.shape)
-    x = _transposed(x, _order(layout))
+    x = _transposed(x, token_order(layout))
     return x[None] if x.ndim == 3 else x if x.ndim == 4 else x.reshape(shape)
 
 
 def in_layout(tokens: Tensor, layout: str) -> Tensor:
     """The inverse of `by_token`, as a view. Not for the NZ layouts."""
-    return _transposed(tokens if len(AXES[layout]) == 4 else tokens[0], _order(layout))
+    return _transposed(tokens if len(AXES[layout]) == 4 else tokens[0], token_order(layout))
 
 
 @dataclass(frozen=True)

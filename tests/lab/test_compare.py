@@ -142,8 +142,8 @@ def test_tie_order_binds_only_our_own_kernels(tmp_path):
 
 
 def test_a_large_case_is_sampled_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.ops.attention.op.MOST_SCORES", 100)
-    monkeypatch.setattr("lab.ops.attention.op.SAMPLED_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.sizing.MOST_SCORES", 100)
+    monkeypatch.setattr("lab.ops.attention.sizing.SAMPLED_SCORES", 100)
     store = store_of(tmp_path, small(q_len=200, causal=True, layout="BNSD"))
     wanted = expected.load(store, store.read_case("small"))
     stored = store.read_outputs(store.read_case("small"), store.read_run("small", "reference"))

@@ -60,8 +60,8 @@ def test_one_row_a_few_percent_off_fails(name, dtype, error):
     assert problem.startswith(f"{name} is wrong in 1 of") and f"{name}[0, 9, 0," in problem
 
 
-def test_the_lse_is_held_to_float32():
-    outputs, expected, own = judged("bfloat16")
+def test_the_lse_is_allowed_only_the_rounding_of_its_weights():
+    outputs, expected, own = judged("bfloat16", kv_len=4096)
     outputs["lse"][0, 0, 3] += 1e-3
     assert "lse is wrong in 1 of 64" in attention.judge(outputs, expected, own).problems[0]
 

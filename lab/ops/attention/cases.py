@@ -108,6 +108,7 @@ def attention_of_shapes(
     grad: bool = False,
     lse_grad: bool = False,
     return_lse: bool = True,
+    sharp: bool = False,
     seed: int = 0,
     source: Arguments | None = None,
     **keywords: Any,
@@ -117,6 +118,7 @@ def attention_of_shapes(
     `values` is one distribution, or one each for q, k and v. `sinks` is an array, a distribution
     or True. A paged case with no `block_table` gets a shuffled one, of `block_table_shape` if that
     is given. `grad` adds a cotangent of the output, and `lse_grad` one of the LSE too.
+    `sharp` replaces the values of q, k, v and the sinks by ones that show every standard fault.
 
     These draw an option's values: `bias="NQK"` (the axes that it has, of B, N, Q and K),
     `alibi_slopes=True`, `segment_ids=3` (documents), `dropout_rate` with no mask, `tree_mask=True`,
@@ -145,12 +147,13 @@ def attention_of_shapes(
         (op, tensors), keywords = drawn_options.with_drawn(recipe, wanted), {}
         recipe = from_tensors(name, op, tensors, keywords, source, seed)
     if not (grad or lse_grad):
-        return recipe
+        return recipe.sharpened() if sharp else recipe
     shapes = contract.result_shapes(recipe.op, recipe.params, recipe.tensors)
     tensors["dout"] = Random(shapes["dout"], dtype, Normal())
     if lse_grad:
         tensors["dlse"] = Random(shapes["dlse"], _FLOAT32, Normal())
-    return from_tensors(name, recipe.op, tensors, keywords, source, seed)
+    recipe = from_tensors(name, recipe.op, tensors, keywords, source, seed)
+    return recipe.sharpened() if sharp else recipe
 
 
 def _shape(argument: str, shape: Sequence[int]) -> tuple[int, ...]:

@@ -42,6 +42,8 @@ def command(
     store, recipe = Store(store_path), shape.recipe()
     if not shape.seed:
         output.note(f"The seed is {recipe.seed}.")
+    if npu_dump and shape.sharp:
+        raise ValueError("--npu-dump needs the example program's own values; leave out --sharp")
     if dump and npu_dump and npu_dump.resolve().parent == dump_dir.resolve():
         raise ValueError(f"--dump could overwrite {npu_dump}; give another --dump-dir")
     if dump:

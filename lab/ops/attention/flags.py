@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Option
 
 from lab import cases
+from lab.commands.options import Sharp
 from lab.commands.parameter_flags import TableFlags, flags_of, numbers
 from npu_runner.core import options
 from npu_runner.core.options import ATTENTION
@@ -46,6 +47,7 @@ class AttentionFlags(_TableFlags):
     normal: Annotated[bool, Option("--normal", help="Normal values, in place of the ranges.")] = (
         False
     )
+    sharp: Sharp = False
     dtype: Annotated[str, Option(help="float16, bfloat16 or float32.")] = "float16"
     head_dim_v: Annotated[int | None, Option("--Dv", help="v's head dim. Default: D.")] = None
     layout: Annotated[str, Option(help="BNSD, BSND or TND.")] = "BNSD"
@@ -73,6 +75,8 @@ class AttentionFlags(_TableFlags):
     def recipe(self) -> cases.Recipe:
         """The checked case. No tensor is drawn yet."""
         ranges = (self.q_min, self.q_max), (self.k_min, self.k_max), (self.v_min, self.v_max)
+        if self.sharp and (self.normal or set(ranges) != {(-10.0, 10.0)}):
+            raise ValueError("--sharp draws its own values; leave out --normal and the ranges")
         given: dict[str, Any] = self.given()
         q_len, kv_len = _lengths("--S1", self.q_len), _lengths("--S2", self.kv_len)
         used = {key: given.pop(key) for key in ("seqused_q", "seqused_kv") if key in given}
@@ -95,6 +99,7 @@ class AttentionFlags(_TableFlags):
             head_dim_v=self.head_dim_v,
             dtype=self.dtype,
             values=cases.Normal() if self.normal else [cases.ExampleUniform(*r) for r in ranges],
+            sharp=self.sharp,
             seed=self.seed or 1 + secrets.randbelow(2**31 - 1),
             layout=self.layout,
             block_size=self.block_size,

@@ -6,8 +6,7 @@ from importlib import import_module
 
 import numpy as np
 
-from lab import devices
-from lab.ops.attention import cuts, reference
+from lab.ops.attention import cuts, sharp, sizing
 from lab.ops.attention import verdict as rule
 from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Arguments, CaseList, Op, Shapes, Tensors, refuse_unknown
@@ -15,12 +14,6 @@ from npu_runner.core.call import AttentionCall
 from npu_runner.core.options import ATTENTION, LATENT_ATTENTION, Signature
 from npu_runner.store import Run
 
-# Scores over all heads. Sampling leaves dk and dv unchecked, so gradients hold out for longer.
-MOST_SCORES, MOST_SCORES_WITH_GRADIENTS = 2**28, 2**30
-SAMPLED_SCORES = 2**26
-LEAST_SAMPLED_ROWS = 16
-SCORES_A_THREAD = 2**20
-MAX_THREADS = 8
 # The backward pass has five matrix products to the forward's two.
 WITH_BACKWARD_FLOPS = 3.5
 
@@ -48,20 +41,6 @@ def _check(signature: Signature, params: Arguments, tensors: Arguments) -> Shape
         raise ValueError("the batch is empty; a case needs at least one sequence")
     out, lse = layouts.out_shape(spec), layouts.lse_shape(spec)
     return {"out": out, "dout": out, "lse": lse, "dlse": lse}
-
-
-def _reference(given: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
-    call = AttentionCall(given)
-    scores = call.visible_counts()[0] * call.heads
-    most = MOST_SCORES_WITH_GRADIENTS if "dout" in given else MOST_SCORES
-    if sample_rows is None and scores > most:
-        a_position = int(call.keys.lengths.sum()) * call.heads
-        sample_rows = max(SAMPLED_SCORES // a_position, LEAST_SAMPLED_ROWS)
-    return reference.attention(
-        **call.arguments,
-        sample_rows=sample_rows or None,
-        threads=min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS),
-    )
 
 
 def _required_outputs(given: Arguments) -> tuple[list[str], list[str]]:
@@ -113,7 +92,8 @@ OP = Op(
     function="flash_attention",
     signature=ATTENTION,
     check=functools.partial(_check, ATTENTION),
-    reference=_reference,
+    reference=sizing.expect,
+    sharpen=sharp.sharpen,
     judge=lambda outputs, given, expected, _: rule.judge(outputs, expected, given["q"].dtype),
     explain=search.explain,
     error_maps=places.error_maps,

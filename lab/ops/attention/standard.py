@@ -1,19 +1,18 @@
-"""The standard attention cases, which the demo and the agreement tables share."""
+"""The standard cases, with sharp values, which the demo and the agreement tables share."""
 
 from typing import Any
 
 from lab.cases.recipe import Recipe
-from lab.cases.values import ExampleUniform
 from lab.ops.attention import cases
 
 _BF16_CAUSAL = {"dtype": "bfloat16", "causal": True}
 
 # Name -> (B, Nq, Nkv, Sq, Skv, D), and the other arguments.
 ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
-    # What Huawei's example program runs with no flags.
+    # The call that Huawei's example program makes with no flags.
     "default": (
         (1, 19, 19, 640, 1024, 128),
-        {"layout": "BNSD", "values": ExampleUniform(-10, 10), "seed": 42},
+        {"layout": "BNSD", "seed": 42},
     ),
     "small-causal": ((4, 16, 4, 256, 256, 128), {"causal": True}),
     "small-decode": ((1, 8, 2, 1, 512, 128), {}),
@@ -30,4 +29,4 @@ ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
 
 def attention(which: str, name: str | None = None) -> Recipe:
     sizes, options = ATTENTION[which]
-    return cases.attention(name or which, *sizes, **options)
+    return cases.attention(name or which, *sizes, sharp=True, **options)

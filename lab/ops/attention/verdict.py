@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lab.ops.attention import blindness
 from lab.ops.op import Tensors
 from lab.verdicts.verdict import Verdict
 
@@ -20,5 +21,17 @@ def judge(outputs: Tensors, expected: Tensors, dtype: DTypeLike) -> Verdict:
             )
         elif name in outputs:
             own = np.float32 if name in FLOAT32_TENSORS else dtype
-            verdict.check(name, outputs[name], expected[name], expected[f"allowance.{name}"], own)
+            got, wanted = outputs[name], expected[name]
+            leaks = expected.get(f"leaks.{name}")
+            if leaks is not None and got.shape == leaks.shape:
+                leaks = leaks & ~np.isfinite(got) & np.isfinite(wanted)
+                wanted = np.where(leaks, np.nan, wanted)
+                if leaks.any():
+                    verdict.notes.append(
+                        f"{leaks.sum()} elements of {name} were not judged: a NaN or inf in the "
+                        "inputs leaked into them, as 0 times NaN, from a key that they do not see"
+                    )
+            verdict.check(name, got, wanted, expected[f"allowance.{name}"], own)
+    if verdict.passed:
+        verdict.blind_to = blindness.blind_to(expected, outputs)
     return verdict

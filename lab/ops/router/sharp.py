@@ -17,7 +17,7 @@ CLOSE_CALL = 2.0**-13
 def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     logits, shared = arguments["logits"], arguments.get("n_shared", 0)
     experts = logits.shape[1] - shared
-    sharp = {"logits": (1.5 * logits.astype(np.float32)).astype(logits.dtype)}
+    sharp = {"logits": rng.normal(0, 1.5, logits.shape).astype(logits.dtype)}
     if arguments.get("bias") is not None:
         # As large as the gaps between the best gates, so that both decide the choice.
         size = 0.1 / experts**0.5 if arguments.get("scoring") == "softmax" else 0.1

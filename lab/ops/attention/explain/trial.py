@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lab.ops.attention import reference
+from lab.ops.attention import reference, sizing
 from lab.ops.attention.verdict import judge
 from lab.ops.findings import Cause
 from lab.ops.op import Arguments, Tensors
@@ -72,7 +72,7 @@ class Trial:
         arguments = dict(self.call.arguments)
         if self.outputs.keys() <= {"out", "lse"}:
             arguments |= {"dout": None, "dlse": None}
-        return reference.attention(**arguments, sample_rows=self.sample_rows)
+        return sizing.expect(arguments, self.sample_rows, survey=False)
 
     @cached_property
     def ratios(self) -> dict[str, np.ndarray]:

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
-from lab.ops.attention.reference import layouts
-from lab.ops.attention.reference.head import Head, solve
+from lab.ops.attention.reference import layouts, nonfinite, rounding, sampling
+from lab.ops.attention.reference.arithmetic import Constants, Keys, Rows
+from lab.ops.attention.reference.head import Band, Head, Solver, solve
 from lab.ops.attention.reference.rounding import Precision
 from lab.ops.attention.reference.terms import BiasGradient, Terms
 
@@ -64,7 +65,9 @@ def attention(
     dout: ArrayLike | None = None,
     dlse: ArrayLike | None = None,
     sample_rows: int | None = None,
+    sample_heads: int = 0,
     threads: int = 1,
+    solver: Solver = solve,
     **ignored: object,
 ) -> dict[str, np.ndarray]:
     """What `pallas_fa.flash_attention` must return for the same arguments, in float64.
@@ -76,8 +79,13 @@ def attention(
     Dropout needs `dropout_mask`. `segment_ids_kv` is the second of a pair of `segment_ids`, and
     `q_rope`, `k_rope` and `k_rope_scale` are as in `latent_attention`.
 
-    `sample_rows` computes only that many query positions of each sequence. What is left out
-    (dk, dv, dsinks and dbias too) has an infinite allowance, and the result then holds `sampled`.
+    What a NaN or inf in the inputs reaches is NaN. `leaks.NAME` then flags the other elements
+    that a kernel's 0 times NaN may reach.
+
+    `sample_rows` computes only that many query positions of each sequence, spread over its tiles.
+    What is left out has an infinite allowance, and the result then holds `sampled`. That includes
+    dk and dv, except on `sample_heads` KV heads of the batch: those get a whole forward pass, and
+    dk and dv for `sample_rows` keys and at least one in each tile.
     """
     if ignored.pop("dropout_key", None) is not None or (dropout_rate and dropout_mask is None):
         raise ValueError("the reference draws no random numbers; give the dropout as dropout_mask")
@@ -143,25 +151,41 @@ def attention(
         tree=_by_sequence(tree_mask, np.bool_, batch, 2),
     )
     precision = Precision.of(q.dtype)
+    constants = Constants(
+        dim**-0.5 if scale is None else float(scale),
+        softcap and float(softcap),
+        precision,
+        k_rounding=precision.unit * (k_scale is not None or k_rope_scale is not None),
+        v_rounding=precision.unit * (v_scale is not None),
+    )
+    leaks = {name: np.zeros(value.shape, bool) for name, value in result.items()}
+    tasks = [(b, kv_head) for b in range(batch) for kv_head in range(kv_heads)]
+    spread_out = np.linspace(0, len(tasks) - 1, min(sample_heads, len(tasks)) * wants_gradients)
+    with_keys = {tasks[round(at)] for at in spread_out}
     sampled = sample_rows is not None and bool((queries.lengths > sample_rows).any())
 
     def fill(b: int, kv_head: int) -> None:
         heads = slice(kv_head * group, (kv_head + 1) * group)
         q_length, kv_length = int(queries.lengths[b]), int(keys.lengths[b])
-        chosen = _choose_rows(q_length, sample_rows, seed=b * kv_heads + kv_head)
+        seed = b * kv_heads + kv_head
+        chosen, sample = sampling.choose(q_length, sample_rows, seed), None
+        if sample_rows is not None and sample_rows < q_length and (b, kv_head) in with_keys:
+            some_keys = sampling.choose(
+                kv_length, max(sample_rows, sampling.tiles(kv_length)), seed
+            )
+            some_rows = np.isin(np.arange(q_length), chosen).repeat(group)
+            chosen, sample = np.arange(q_length), (some_rows, np.isin(range(kv_length), some_keys))
         position = np.repeat(chosen, group)
         member = np.tile(np.arange(group), len(chosen))
         offset = kv_length - q_length if q_offset is None else of_sequence(q_offset, b)
-        first_key, end_key = key_ranges(
-            position + offset, kv_length, causal, window, of_sequence(prefix, b)
-        )
+        band = Band(causal, (None, None) if window is None else window, of_sequence(prefix, b))
 
         def rows(array: np.ndarray, place: layouts.Sequences) -> np.ndarray:
             picked = place.head(array, b, heads)[chosen]
             picked = picked.reshape(-1, array.shape[-1]).astype(np.float64)
             return np.where(padding_rows[:, None], 0.0, picked)
 
-        def cache(array: ArrayLike, factor: ArrayLike | None) -> np.ndarray:
+        def cache(array: ArrayLike, factor: ArrayLike | None, kv_head: int) -> np.ndarray:
             stored = keys.head(np.asarray(array), b, kv_head).astype(np.float64)
             if factor is not None:
                 factors = np.broadcast_to(np.asarray(factor, np.float32), np.shape(array))
@@ -169,59 +193,73 @@ def attention(
             stored[padding_keys] = 0.0
             return stored
 
+        def keys_of(kv_head: int) -> Keys:
+            k_rows = cache(k, k_scale, kv_head)
+            if k_rope is not None:
+                k_rows = np.hstack([k_rows, cache(k_rope, k_rope_scale, kv_head)])
+            return Keys.of(k_rows, cache(v, v_scale, kv_head))
+
         head_of_row = heads.start + member
         terms = terms_of(b, head_of_row, position, position + offset, kv_length - q_length)
         padding_rows, padding_keys = terms.padding(kv_length)
         with np.errstate(all="ignore"):
-            q_rows, k_rows = rows(q, queries), cache(k, k_scale)
-            if q_rope is not None and k_rope is not None:
+            q_rows = rows(q, queries)
+            if q_rope is not None:
                 q_rows = np.hstack([q_rows, rows(np.asarray(q_rope), queries)])
-                k_rows = np.hstack([k_rows, cache(k_rope, k_rope_scale)])
-            head = Head(
-                q=q_rows,
-                k=k_rows,
-                v=cache(v, v_scale),
-                first_key=first_key,
-                end_key=end_key,
-                sinks=np.where(padding_rows, -np.inf, sink_values[head_of_row]),
-                terms=terms,
-                scale=dim**-0.5 if scale is None else float(scale),
-                softcap=softcap,
-                precision=precision,
-                dout=rows(np.asarray(dout), outs) if wants_gradients else None,
-                dlse=rows(dlse, lses)[:, 0],
-                dbias=dbias,
-                k_rounding=precision.unit * (k_scale is not None or k_rope_scale is not None),
-                v_rounding=precision.unit * (v_scale is not None),
+            dout_rows, repeats = q_rows[:, :0], q_rows[:, :0]
+            if wants_gradients:
+                dout_rows = rows(np.asarray(dout), outs)
+                repeats = rounding.repeats(q_rows, dout_rows)[:, None]
+            ranges = band.key_ranges(position + offset, kv_length)
+            own = Rows(
+                q_rows,
+                np.where(padding_rows, -np.inf, sink_values[head_of_row]),
+                *ranges,
+                dout_rows,
+                rows(dlse, lses)[:, 0],
+                repeats,
             )
-            solved = solve(head)
+            others = (lambda: keys_of((kv_head + 1) % kv_heads)) if kv_heads > 1 else None
+            unjudged, whole_dbias = np.zeros(len(q_rows), bool), None if sampled else dbias
+            head = Head(
+                constants, own, keys_of(kv_head), band, terms, others, unjudged, whole_dbias, sample
+            )
+            solved = nonfinite.solve(head, solver)
         for name, place in places.items():
             shape = (len(chosen), group, result[name].shape[-1])
             place.head(result[name], b, heads)[chosen] = solved[name].reshape(shape)
             allowance = place.head(allowances[name], b, heads)
             allowance[:] = np.inf
             allowance[chosen] = solved[f"allowance.{name}"].reshape(shape[:2])
+            if f"leaks.{name}" in solved:
+                place.head(leaks[name], b, heads)[:] = solved[f"leaks.{name}"]
         if wants_gradients:
             complete = len(chosen) == q_length
             for name in ("dk", "dv"):
                 keys.head(result[name], b, kv_head)[:] = solved[name]
                 allowance = keys.head(allowances[name], b, kv_head)
                 allowance[:] = solved[f"allowance.{name}"] if complete else np.inf
+                if f"leaks.{name}" in solved:
+                    keys.head(leaks[name], b, kv_head)[:] = solved[f"leaks.{name}"]
             dsinks[b, heads] = solved["dsinks"].reshape(-1, group).sum(0)
             variance = (solved["allowance.dsinks"] ** 2).reshape(-1, group).sum(0)
             dsinks_variance[b, heads] = variance if complete else np.inf
 
-    tasks = [(b, kv_head) for b in range(batch) for kv_head in range(kv_heads)]
     with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         list((pool.map if threads > 1 else map)(lambda task: fill(*task), tasks))
 
-    result["lse"] = result["lse"][..., 0]
+    result["lse"], leaks["lse"] = result["lse"][..., 0], leaks["lse"][..., 0]
     if ragged:
         result["lse"], allowances["lse"] = result["lse"].T.copy(), allowances["lse"].T.copy()
+        leaks["lse"] = leaks["lse"].T.copy()
     if wants_gradients and sinks is not None:
         result["dsinks"], allowances["dsinks"] = dsinks.sum(0), np.sqrt(dsinks_variance.sum(0))
     if dbias is not None:
         result["dbias"], allowances["dbias"] = dbias.finish(complete=not sampled)
+    for name in ("dsinks", "dbias"):  # sums over heads or sequences
+        if name in result and leaks["dq"].any():
+            result[name][...] = np.nan
+    result |= {f"leaks.{name}": flags for name, flags in leaks.items() if flags.any()}
     if sampled:
         result["sampled"] = np.array([sample_rows], np.int32)
     return result | {f"allowance.{name}": value for name, value in allowances.items()}
@@ -261,29 +299,3 @@ def _segments(ids: Any, ids_kv: Any, batch: int) -> tuple[np.ndarray, np.ndarray
 def of_sequence(value: ArrayLike | None, sequence: int) -> int:
     values = np.ravel(0 if value is None else value)
     return int(values[sequence if len(values) > 1 else 0])
-
-
-def key_ranges(
-    diagonal: np.ndarray,
-    kv_length: int,
-    causal: bool,
-    window: Sequence[int | None] | None,
-    prefix: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    first, end = np.zeros_like(diagonal), np.full_like(diagonal, kv_length)
-    left, right = (None, None) if window is None else window
-    if causal:
-        end = np.minimum(end, np.maximum(diagonal + 1, prefix))
-    if left is not None:
-        first = np.maximum(first, diagonal - left)
-    if right is not None:
-        end = np.minimum(end, diagonal + right + 1)
-    return first, end
-
-
-def _choose_rows(length: int, count: int | None, seed: int) -> np.ndarray:
-    """Every row, or both ends and a random choice that differs from head to head."""
-    if count is None or count >= length:
-        return np.arange(length)
-    inner = 1 + np.random.default_rng(seed).permutation(length - 2)
-    return np.sort(np.concatenate([[length - 1, 0], inner])[:count])

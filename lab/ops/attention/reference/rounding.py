@@ -19,6 +19,7 @@ TANH_ERROR = 2.0**-21
 
 @dataclass(frozen=True)
 class Precision:
+    dtype: np.dtype
     unit: float  # the largest relative error of one rounding
     flush: float  # smaller values round to zero
 
@@ -26,6 +27,7 @@ class Precision:
     def of(cls, dtype: DTypeLike) -> "Precision":
         info = ml_dtypes.finfo(dtype)
         return cls(
+            np.dtype(dtype),
             unit=max(float(info.eps) / 2, 4 * FLOAT32_ULP),
             flush=max(float(info.smallest_subnormal) / 2, 2.0**-100),
         )
@@ -34,7 +36,7 @@ class Precision:
     def fast_exp(self) -> float:
         return FAST_EXP_ERROR if self.unit > FAST_EXP_ERROR else 0.0
 
-    def coherent(self, terms: int) -> float:
+    def coherent(self, terms: np.ndarray) -> np.ndarray:
         """The relative error of a sum whose terms all err one way (tensor cores truncate)."""
         return self.unit + FLOAT32_ULP * (terms / 16 + terms**0.5)
 
@@ -45,11 +47,11 @@ def dot_error(dim: int) -> float:
 
 
 def norms(rows: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return (rows * rows).sum(axis=1) ** 0.5
 
 
 def max_abs(rows: np.ndarray) -> np.ndarray:
-    return np.abs(rows).max(axis=-1, initial=0.0)
+    return abs(rows).max(axis=-1, initial=0.0)
 
 
 def repeats(*parts: np.ndarray) -> np.ndarray:

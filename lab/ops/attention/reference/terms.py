@@ -28,6 +28,11 @@ class Terms:
     segments: tuple[np.ndarray, np.ndarray] | None  # (B, Sq) and (B, Skv)
     tree: np.ndarray | None  # (B, M, M)
 
+    @property
+    def hides(self) -> bool:
+        """Whether `shown` gives anything."""
+        return any(x is not None for x in (self.mask, self.bias, self.segments, self.tree))
+
     def _block(self, tensor: np.ndarray, rows: slice, keys: slice) -> np.ndarray:
         return tensor[self.sequence][self.head[rows], self.query[rows], keys]
 

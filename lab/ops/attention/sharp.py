@@ -1,0 +1,165 @@
+"""Attention values on which every standard fault shows in `out`, in bfloat16 too.
+
+Random values cannot do that: wide ones make the softmax one-hot, and narrow ones average a lost
+key away. These are normal values with a structure added, which docs/verdicts.md explains.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from lab.ops.attention.blindness import KEY_BLOCK
+from lab.ops.op import Arguments, Tensors
+from npu_runner.core import layouts
+from npu_runner.core.call import AttentionCall
+
+type Part = tuple[slice, slice]  # of the pages (or sequences) and the slots of a tensor
+
+SCORE_NOISE = 0.5  # the standard deviation of the scores about their level
+DEPTH = 20.0  # scores lie this far below 0
+# The heaviest key's score is this far above the others', whose weights stay normal float16 numbers.
+GAP = 7.0
+OTHER_HEAVY = 0.87  # of that gap, for all but one of a sequence's heavy keys
+HEAVY_SHARE = 0.7  # of a long row's weight
+CHUNK_ELEMENTS = 2**22
+
+
+class _KeyPlan:
+    """What each slot of the cache gets, in every head: arrays of (pages, slots)."""
+
+    def __init__(
+        self, call: AttentionCall, rng: np.random.Generator, period: int, columns: int
+    ) -> None:
+        shape = call.keys.pages, call.keys.page_size
+        self.height = np.zeros(shape, np.float32)  # of its score: 0 if light, and 1 at most
+        self.noise = np.ones(shape, np.float32)  # less where a key's weight must be dependable
+        self.spike = np.zeros(shape, np.float32)  # added to one element of v
+        self.column = np.zeros(shape, np.int32)
+        self.widest = 1  # the most keys that a row sees
+        pages, slots = call.keys.places()
+        for b, start in enumerate(call.keys.cu_seqlens[:-1]):
+            seen, edges = _seen_and_edges(call, b)
+            if not len(seen):
+                continue
+            key, size = np.arange(call.keys.lengths[b]), math.sqrt(len(seen))
+            page, slot = pages[start + key], slots[start + key]
+            self.widest = max(self.widest, len(seen))
+            # A block's first and last keys have spikes, together as large as all the noise in a
+            # column. The blocks that share a column alternate in sign, so that `out` stays small.
+            turn, column = np.divmod(key // KEY_BLOCK, columns)
+            spike = size / 2 * (1 - 2 * (turn % 2)) * ((key + 1) % KEY_BLOCK < 2)
+            column[edges] = np.resize(rng.permutation(columns), len(edges))
+            spike[edges] = size * rng.choice([-1, 1], len(edges))
+            heavy = ((key - seen[-2:][0]) % period == 0) & (len(seen) > 1)
+            self.column[page, slot], self.spike[page, slot] = column, spike
+            # One heavy key near the middle stands out, so that a running maximum must rise.
+            height = OTHER_HEAVY * heavy
+            if len(heavies := np.flatnonzero(heavy & (key >= seen[0]) & (key <= seen[-1]))):
+                height[heavies[len(heavies) // 2]] = 1.0
+            self.height[page, slot] = height
+            marked = (spike != 0) | heavy
+            self.noise[page[marked], slot[marked]] = min(1.0, 4 / size)
+
+
+def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
+    """Writes into the inputs, and returns the other tensors that change."""
+    call = AttentionCall(arguments)
+    cap, scale, latent = call["softcap"], call.scale or 1.0, "k_rope" in call
+    # Scaling an 8-bit k rounds it, and that error grows with the score.
+    gap, depth = GAP, DEPTH / 2 if call["k"].itemsize == 1 else DEPTH
+    if cap:  # deep enough for the softcap to bend the scores, but not to flatten them
+        gap = min(GAP, 1.3 * cap)
+        depth = max(min(depth, 0.4 * cap), 0.3 * cap, gap / 2)
+    light, heavy = (cap * math.atanh(x / cap) if cap else x for x in (-depth, gap - depth))
+    period = max(round(math.exp(OTHER_HEAVY * gap) * (1 - HEAVY_SHARE) / HEAVY_SHARE), 3)
+    # A latent cache is also the key, so q must look away from the columns that have spikes.
+    columns = max(call.head_dim_v // 4, 1) if latent else call.head_dim_v
+    plan = _KeyPlan(call, rng, period, columns)
+    tallest = math.sqrt(plan.widest)
+
+    # q and k lie some way along one direction, which sets the level of their score. Their noise
+    # is orthogonal to it.
+    q, k = ("q_rope", "k_rope") if latent else "qk"
+    direction = rng.choice(np.float32([-1, 1]), call[q].shape[-1])
+    dim = len(direction)
+    noise = math.sqrt(SCORE_NOISE / (abs(scale) * dim**0.5))
+    along = math.sqrt(-light / (abs(scale) * dim))
+
+    def orthogonal(x: np.ndarray) -> np.ndarray:
+        return noise * (x - (x @ direction)[..., None] * direction / dim)
+
+    def keys(x: np.ndarray, part: Part) -> np.ndarray:
+        offset = (light + (heavy - light) * plan.height[part]) / (scale * dim * along)
+        return (
+            plan.noise[part][..., None, None] * orthogonal(x) + offset[..., None, None] * direction
+        )
+
+    def values(x: np.ndarray, part: Part) -> np.ndarray:
+        chosen = plan.column[part][..., None, None] == np.arange(x.shape[3])
+        x += chosen * plan.spike[part][..., None, None]
+        x[plan.height[part] > 0] *= math.exp(-gap)
+        return x
+
+    k_gain = _fill(call, k, rng, keys, along + 4 * noise)
+    _fill(call, q, rng, lambda x, _: (orthogonal(x) + along * direction) / k_gain)
+    v_gain = _fill(call, "v", rng, values, tallest + 4)
+    if latent:
+        size = np.full(call.head_dim, SCORE_NOISE / (2 * scale * call.head_dim**0.5 * v_gain))
+        size[:columns] /= tallest
+        _fill(call, "q", rng, lambda x, _: x * size)
+    changed = {}
+    if "bias" in call:
+        changed["bias"] = (SCORE_NOISE * call["bias"]).astype(call["bias"].dtype)
+    if "sinks" in call:  # below the heaviest key if that leaves them a tenth of the widest row
+        tenth = math.log(plan.widest / (1 - HEAVY_SHARE) / 10)
+        sinks = max(gap - 0.4, tenth + 0.6) - depth - rng.uniform(0, 0.6, call.heads)
+        changed["sinks"] = sinks.astype(np.float32)
+    return changed
+
+
+def _seen_and_edges(call: AttentionCall, sequence: int) -> tuple[np.ndarray, np.ndarray]:
+    """The keys of the widest row, and those on either side of the first and last rows' ends."""
+    first, end = call.key_range(sequence)
+    if not len(live := np.flatnonzero(end > first)):
+        return live, live
+    row = len(first) - 1 - int((end - first)[::-1].argmax())
+    seen = np.flatnonzero(call.visible(sequence, 0, slice(row, row + 1))[0])
+    ends = np.concatenate([first[live[[0, -1]]], end[live[[0, -1]]], seen[:1], seen[-1:] + 1])
+    edges = np.unique([ends - 1, ends])
+    return seen, edges[(edges >= 0) & (edges < call.keys.lengths[sequence])]
+
+
+def _fill(
+    call: AttentionCall,
+    name: str,
+    rng: np.random.Generator,
+    shaped: Callable[[np.ndarray, Part], np.ndarray],
+    largest: float = 0.0,
+) -> float:
+    """Fills a tensor with `shaped` normal values, a part at a time.
+
+    An 8-bit cache keeps its scales, so the values, up to `largest`, are stretched to its range.
+    Returns that factor.
+    """
+    array, layout, gain = call[name], call.place(name).layout, 1.0
+    tokens = layouts.by_token(array, layout)
+    if quantised := array.itemsize == 1:
+        scales = np.float32(call.arguments.get(f"{name}_scale", 1.0))
+        most = 127 if array.dtype == np.int8 else 448
+        gain = most * float(np.abs(scales).min()) / largest
+        scales = layouts.by_token(np.broadcast_to(scales, array.shape), layout)
+    pages, slots, heads, dim = tokens.shape
+    some_slots = max(CHUNK_ELEMENTS // max(heads * dim, 1), 1)
+    some_pages = max(some_slots // max(slots, 1), 1)
+    for page in range(0, pages, some_pages):
+        for slot in range(0, slots, some_slots):
+            part = slice(page, page + some_pages), slice(slot, slot + some_slots)
+            x = shaped(rng.standard_normal(tokens[part].shape, np.float32), part)
+            if quantised:
+                x = (x * gain / scales[part]).clip(-most, most)
+            tokens[part] = x.round() if array.dtype == np.int8 else x
+    if not np.may_share_memory(array, tokens):  # an NZ layout has no such view
+        in_order = array.transpose(layouts.token_order(layout))
+        in_order[...] = tokens.reshape(in_order.shape)
+    return gain
