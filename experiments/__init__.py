@@ -30,6 +30,7 @@ EXPERIMENTS: dict[str, tuple[str, str]] = {
     "topk_methods": ("topk/methods.py", "cpu"),
     "router_probe": ("router/probe.py", "cpu"),
     "tpu_attention_probe": ("tpu/attention_probe.py", "cpu"),
+    "ascend_vendor": ("ascend/vendor.py", "cpu"),
     "ascend_agreement": ("ascend/agreement.py", "ascend"),
     "ascend_speed": ("ascend/speed.py", "ascend"),
 }

@@ -1,9 +1,10 @@
-"""The PyTorch peers of the speed experiments. `timing.py` runs this file in its own Python.
+"""The PyTorch peers of the experiments. `timing.py` runs this file in its own Python.
 
 A peer is a function of a case's options and tensors that returns the call to time. Whatever it does
 before it returns (a plan, a block mask, a change of layout) is not timed.
 """
 
+import importlib.metadata
 import itertools
 import json
 import os
@@ -105,6 +106,33 @@ def top_k(case: SimpleNamespace, t: Tensors) -> Call:
     return lambda: torch.topk(t["x"], case.k)
 
 
+def msprobe_attention(case: SimpleNamespace, t: Tensors) -> Call:
+    """Huawei's CPU reference: out, softmax_max, softmax_sum, and without dropout dq, dk and dv."""
+    vendor = importlib.import_module("msprobe.pytorch.bench_functions.npu_fusion_attention")
+    t = {name: x.cpu() for name, x in t.items()}
+    qkv, call = [t.pop(name) for name in "qkv"], (case.head_num, case.input_layout)
+    dout, keep, options = t.pop("dout"), t.pop("keep", None), case.keywords | t
+    if keep is not None:  # its wrapper leaves dropout out, so this is the function under it
+        arrays = *(x.double() for x in qkv), keep, t.get("atten_mask"), t.get("pse")
+        parameters = *arrays, options["scale"], options["keep_prob"]
+        return lambda: vendor.fusion_attention_forward(vendor.FaForwardParams(*parameters))
+    return lambda: [
+        *vendor.npu_fusion_attention(*qkv, *call, **options),
+        *vendor.npu_fusion_attention_grad(
+            *qkv, dout, *call, scale_value=options["scale"], **options
+        ),
+    ]
+
+
+def msprobe_router(case: SimpleNamespace, t: Tensors) -> Call:
+    vendor = importlib.import_module("msprobe.pytorch.bench_functions.moe_gating_top_k_softmax")
+    return lambda: vendor.npu_moe_gating_top_k_softmax(t["x"], t["finished"], case.k)
+
+
+def version(distribution: str) -> str:
+    return importlib.metadata.version(distribution)
+
+
 CALLS: dict[str, Call] = {}
 
 
@@ -114,7 +142,7 @@ def prepare(key: str, peer: str, options: dict[str, object], path: str) -> str:
     results = {str(i): x.detach().contiguous().cpu() for i, x in enumerate(CALLS[key]())}
     os.remove(path)
     save_file(results, path)
-    if DEVICE == "cuda":
+    if DEVICE == "cuda" and not peer.startswith("msprobe"):
         device_times(key, 1)  # the profiler's first start is slow
         torch.cuda.empty_cache()
     return torch.__version__

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental.mosaic.gpu import profiler
+from jax.typing import ArrayLike
 from safetensors.numpy import load_file, save_file
 
 from lab import runner_process
@@ -65,15 +66,19 @@ class PeerProcess:
         self.versions: dict[str, str] = {}
 
     def prepare(
-        self, key: str, peer: str, options: Mapping[str, object], tensors: Mapping[str, jax.Array]
+        self, key: str, peer: str, options: Mapping[str, object], tensors: Mapping[str, ArrayLike]
     ) -> tuple[Timer, list[np.ndarray]]:
         """Calls the function `peer` of `pytorch_peers.py` once, and returns its results too."""
         path = self._folder / "tensors.safetensors"
-        save_file({name: np.asarray(x) for name, x in tensors.items()}, path)
+        save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, path)
         self.versions["torch"] = self._ask("prepare", key, peer, options, str(path))
         results = [x for _, x in sorted(load_file(path).items())]
         path.unlink()
         return Timer(*(functools.partial(self._ask, f, key) for f in Timer._fields)), results
+
+    def version(self, distribution: str) -> str:
+        """Raises a RuntimeError if it is not installed there."""
+        return str(self._ask("version", distribution))
 
     def _ask(self, *request: object) -> Any:
         assert self._process.stdin and self._process.stdout

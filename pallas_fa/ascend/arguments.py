@@ -1,13 +1,18 @@
 """Conventions that all of Ascend's calls share, and errors that use Ascend's argument names."""
 
+import functools
+import os
+import warnings
 from collections.abc import Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from pallas_fa.attention.arguments import renamed as renamed
-from pallas_fa.attention.lengths import as_array, is_int
+from pallas_fa.attention.lengths import as_array, is_int, known
 from pallas_fa.attention.problem import Array
 
 TEMPLATE_SHAPE = (2048, 2048)  # the fixed triangle that stands for a causal or window mask
@@ -53,6 +58,31 @@ def keep_mask(name: str, hidden: object) -> Array:
             f"{name} has dtype {hidden.dtype}; it must be int8, uint8 or bool, with 1 = hidden"
         )
     return (hidden[:, None] if hidden.ndim == 3 else hidden) == 0
+
+
+def dropout_keywords(rate: float, seed: object, offset: object) -> dict[str, Any]:
+    """Dropout that Philox's `seed` and `offset` determine, though not to the card's bits."""
+    if not rate:
+        return {}
+    words: list[ArrayLike] = []
+    for name, value in ("seed", seed), ("offset", offset):
+        if (array := as_array(name, 0 if value is None else value)).size != 1 or (
+            not jnp.issubdtype(array.dtype, jnp.integer)
+        ):
+            raise ValueError(f"{name}={value!r} must be one integer")
+        # The same words whether it is a 64-bit int, or traced with 32 bits.
+        number = array.reshape(())
+        high = number >> 32 if array.dtype.itemsize == 8 else number >> 31 >> 1
+        words += [number.astype(np.uint32), high.astype(np.uint32)]
+    if all(known(word) == 0 for word in words):
+        warnings.warn(
+            "dropout with seed=0 and offset=0 drops the same weights on every call, because JAX "
+            "has no global generator; pass a new seed or offset each step",
+            stacklevel=2,
+            skip_file_prefixes=(os.path.dirname(__file__),),
+        )
+    key = functools.reduce(jax.random.fold_in, words, jax.random.key(0))
+    return {"dropout_rate": rate, "dropout_key": key}
 
 
 def ascend_lse(lse: jax.Array | None) -> jax.Array:

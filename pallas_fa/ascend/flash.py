@@ -49,6 +49,7 @@ class Metadata:
             "head_dim": spec.head_dim,
             "head_dim_v": spec.head_dim_v,
             "batch_size": spec.batch,
+            "dropout_p": spec.dropout_rate,
             "layout_q": spec.layout_q,
             "layout_kv": spec.layout_kv.removesuffix("_TOKENS"),
             "layout_out": spec.layout_out,
@@ -108,7 +109,6 @@ def flash_attn_metadata(
 
     The result is a pytree, and the lengths may be traced. Gradients need no `is_grad_enabled`.
     """
-    arguments.refuse("dropout", dropout_p=dropout_p or None)
     counts = {"num_heads_q": num_heads_q, "num_heads_kv": num_heads_kv, "head_dim": head_dim}
     for name, count in counts.items():
         if not is_int(count) or count < 1:
@@ -126,6 +126,7 @@ def flash_attn_metadata(
         "mask_mode": mask_mode,
         "win_left": win_left,
         "win_right": win_right,
+        "dropout_p": dropout_p or None,
     }
     for name, layout, allowed in (
         ("layout_q", layout_q, layouts.QUERY_LAYOUTS),
@@ -185,12 +186,12 @@ def flash_attn(
       softmax_scale: 0 means 1/sqrt(D). The default, 1.0, is Ascend's.
       mask_mode: 0 none; 1 and 3 causal; 2 upper triangle; 4 window. All align bottom-right.
       win_left, win_right: the window of mode 4; -1 is unbounded.
+      dropout_p, seed, offset: the same seed and offset drop the same weights, but not the card's.
       prefix: in mode 3, every query also sees the keys j < prefix. Ascend has no such argument.
 
     Returns:
       (out, lse). The LSE of a row with no key is +inf. Without `return_softmax_lse` it is empty.
     """
-    arguments.refuse("dropout", dropout_p=dropout_p or None)
     arguments.check_tensors(q=q, k=k, v=v)
     keywords = _mask_keywords(mask_mode, win_left, win_right)
     if prefix is not None and mask_mode != PREFIX_CAUSAL:
@@ -214,8 +215,9 @@ def flash_attn(
         "max_seqlen_kv": _bound("max_seqlen_kv", max_seqlen_kv),
         "block_table": block_table,
         "return_lse": return_softmax_lse,
+        **arguments.dropout_keywords(dropout_p, seed, offset),
     }
-    with arguments.renamed(**_NAMES, plan="metadata"):
+    with arguments.renamed(**_NAMES, plan="metadata", dropout_rate="dropout_p"):
         plan = None
         if isinstance(metadata, Metadata):
             spec, _ = check_arguments(q, k, v, **keywords)

@@ -1,6 +1,7 @@
-"""The attention calls of the Ascend 910B and A3, as `torch_npu` has them."""
+"""The training attention of the Ascend 910B and A3, as `torch_npu` has it."""
 
-import warnings
+import math
+from numbers import Real
 from typing import Any
 
 import jax
@@ -11,27 +12,12 @@ from pallas_fa.ascend import arguments, axes, sparse
 from pallas_fa.ascend.sparse import UNBOUNDED
 from pallas_fa.attention.api import flash_attention
 from pallas_fa.attention.layouts import logical_shape
-from pallas_fa.attention.lengths import known
+from pallas_fa.attention.lengths import as_array, known
 from pallas_fa.attention.problem import Ints
 
 FUSION_LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
-INFER_LAYOUTS = (
-    *("BSH", "BSND", "BNSD", "TND", "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND"),
-    *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
-)
 ROW_STATS_LANES = 8
-_QUANTISATION_PREFIXES = ("dequant_scale_", "dequant_offset_", "quant_scale_", "quant_offset_")
-_NAMES = {
-    "q": "query",
-    "k": "key",
-    "v": "value",
-    "mask": "atten_mask",
-    "layout": "input_layout",
-    "cu_seqlens_q": "(0, *actual_seq_qlen)",
-    "cu_seqlens_kv": "(0, *actual_seq_kvlen)",
-    "seqused_q": "actual_seq_qlen",
-    "seqused_kv": "actual_seq_kvlen",
-}
+_COMPRESSED_ALIBI_ROWS = 1024
 
 
 def npu_fusion_attention(
@@ -65,15 +51,17 @@ def npu_fusion_attention(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, int, int, int]:
     """torch_npu's training attention, differentiable, in sparse modes 0 to 6.
 
-    As on Ascend, no mode applies without `atten_mask`; here that gives a warning.
+    As on Ascend, no mode applies without `atten_mask`; here that gives a warning. `pse` is added
+    before the scale. Dropout follows `dropout_mask`, or else `seed` and `offset`.
 
     Returns:
-      (out, softmax_max, softmax_sum, an empty array, seed, offset, 0). The kernels keep only the
-      LSE, so softmax_max is the LSE and softmax_sum is 1: max + log(sum) is as on Ascend.
+      (out, softmax_max, softmax_sum, an empty array, seed, offset, the bits in a dropout mask).
+      The kernels keep only the LSE, so softmax_max is the LSE and softmax_sum is 1: max + log(sum)
+      is as on Ascend.
     """
-    arguments.refuse("dropout", keep_prob=None if keep_prob == 1 else keep_prob)
-    arguments.refuse("dropout", dropout_mask=dropout_mask)
-    arguments.refuse("a bias on the scores", pse=pse, padding_mask=padding_mask)
+    arguments.refuse("a second mask", padding_mask=padding_mask)
+    if isinstance(keep_prob, bool) or not isinstance(keep_prob, Real) or not 0 < keep_prob <= 1:
+        raise ValueError(f"keep_prob={keep_prob!r} must be a number above 0 and at most 1")
     arguments.check_tensors(query=query, key=key, value=value)
     layout = axes.check_layout(input_layout, FUSION_LAYOUTS)
     mode = arguments.check_choice("sparse_mode", sparse_mode, range(7))
@@ -93,13 +81,27 @@ def npu_fusion_attention(
         keywords["cu_seqlens_kv"] = sparse.running_totals("actual_seq_kvlen", actual_seq_kvlen)
     elif actual_seq_qlen is not None or actual_seq_kvlen is not None:
         raise ValueError(f"actual_seq_qlen and actual_seq_kvlen need TND, not {input_layout!r}")
+    if layout == "TND":
+        arguments.refuse("an array over the scores in TND", pse=pse, dropout_mask=dropout_mask)
+    batch, queries, heads, _ = logical_shape(keywords["layout"], q.shape)
+    scores = batch, heads, queries, sparse.extent_kv(k, keywords)
+    if pse is not None:
+        keywords["bias"] = _scaled_bias(pse, scale, queries)
+    if dropout_mask is not None and keep_prob == 1:
+        raise ValueError("dropout_mask was given with keep_prob=1; it needs a keep_prob below 1")
+    if dropout_mask is not None:
+        keywords |= {"dropout_rate": 1 - keep_prob, "dropout_mask": _unpack(dropout_mask, scores)}
+    else:
+        keywords |= arguments.dropout_keywords(1 - keep_prob, seed, offset)
     band = {"pre_tockens": pre_tockens, "next_tockens": next_tockens}
     if atten_mask is not None:
-        keywords |= sparse.mask_keywords(mode, atten_mask, band, _diagonal(q, k, keywords), prefix)
+        keywords |= sparse.mask_keywords(
+            mode, atten_mask, band, sparse.diagonal_of(q, k, keywords), prefix
+        )
     elif mode != sparse.DEFAULT or min(band.values()) < UNBOUNDED:
-        _warn_ignored(mode, band, "atten_mask is None")
+        sparse.warn_ignored(mode, band, "atten_mask is None")
     attend = _attend_padded if layout == "TND" and "mask" in keywords else flash_attention
-    with arguments.renamed(**_NAMES, sinks="sink"):
+    with arguments.renamed(**sparse.NAMES, sinks="sink", bias="pse"):
         out, lse = attend(
             q, k, v, return_lse=True, backend=backend, interpret=interpret, **keywords
         )
@@ -107,178 +109,29 @@ def npu_fusion_attention(
     if layout == "TND":
         lse = lse.T if softmax_layout else _head_major(lse, keywords["cu_seqlens_q"])
     row_max = jnp.broadcast_to(lse[..., None], (*lse.shape, ROW_STATS_LANES))
-    unused = jnp.zeros(0, out.dtype)
-    return axes.from_native(out, layout), row_max, jnp.ones_like(row_max), unused, seed, offset, 0
+    results = axes.from_native(out, layout), row_max, jnp.ones_like(row_max), jnp.zeros(0, q.dtype)
+    return *results, seed, offset, math.prod(scores) if keep_prob < 1 and layout != "TND" else 0
 
 
-def npu_fused_infer_attention_score_v2(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    *,
-    query_rope: jax.Array | None = None,
-    key_rope: jax.Array | None = None,
-    pse_shift: jax.Array | None = None,
-    atten_mask: jax.Array | None = None,
-    actual_seq_qlen: jax.Array | None = None,
-    actual_seq_kvlen: jax.Array | None = None,
-    block_table: jax.Array | None = None,
-    learnable_sink: jax.Array | None = None,
-    num_query_heads: int = 1,
-    num_key_value_heads: int = 0,
-    softmax_scale: float = 1.0,
-    pre_tokens: int = UNBOUNDED,
-    next_tokens: int = UNBOUNDED,
-    input_layout: str = "BSH",
-    sparse_mode: int = 0,
-    block_size: int = 0,
-    inner_precise: int = 0,
-    return_softmax_lse: bool = False,
-    backend: str = "auto",
-    interpret: bool = False,
-    **quantisation: Any,
-) -> tuple[jax.Array, jax.Array]:
-    """torch_npu's inference attention, in sparse modes 0 to 4. Quantisation is refused.
-
-    As on Ascend, a padded query of one token ignores the mode and the window; here that gives a
-    warning. A rope part is joined to its tensor, which copies it.
-
-    Returns:
-      (out, lse). The LSE is (B, Nq, Sq, 1) or (T, Nq, 1), and +inf for a row with no key. Without
-      `return_softmax_lse` it is empty.
-    """
-    _refuse_quantisation(quantisation)
-    arguments.refuse("a bias on the scores", pse_shift=pse_shift)
-    arguments.check_tensors(query=query, key=key, value=value)
-    layout, _, layout_out = axes.check_layout(input_layout, INFER_LAYOUTS).partition("_")
-    layout_out = layout_out or layout
-    mode = arguments.check_choice("sparse_mode", sparse_mode, range(5))
-    heads_q = ("num_query_heads", num_query_heads)
-    heads_kv = ("num_key_value_heads", num_key_value_heads or num_query_heads)
-    paged, ragged = block_table is not None, "T" in layout
-
-    def keys(name: str, x: jax.Array) -> jax.Array:
-        if paged:
-            return _cache(name, x, heads_kv, block_size)
-        return axes.to_native(name, x, layout, heads_kv)
-
-    q, k, v = (
-        axes.to_native("query", query, layout, heads_q),
-        keys("key", key),
-        keys("value", value),
-    )
-    if (query_rope is None) != (key_rope is None):
-        raise ValueError("query_rope and key_rope must be given together")
-    if query_rope is not None and key_rope is not None:
-        q = jnp.concatenate([q, axes.to_native("query_rope", query_rope, layout, heads_q)], -1)
-        k = jnp.concatenate([k, keys("key_rope", key_rope)], 2 if k.ndim == 5 else -1)
-
-    keywords: dict[str, Any] = {
-        "layout": axes.native(layout),
-        "layout_out": axes.native(layout_out),
-        "scale": softmax_scale,
-        "sinks": None if learnable_sink is None else jnp.asarray(learnable_sink, jnp.float32),
-    }
-    if paged:
-        keywords["layout_kv"] = {3: "PA_BBND", 4: "PA_BNBD", 5: "PA_NZ"}[key.ndim]
-        keywords["block_table"] = block_table
-    batch, extent_q = logical_shape(keywords["layout"], q.shape)[:2]
-    decode = not ragged and extent_q == 1
-    if ragged:
-        keywords["cu_seqlens_q"] = sparse.running_totals("actual_seq_qlen", actual_seq_qlen)
-        batch = len(keywords["cu_seqlens_q"]) - 1
-    elif not decode:
-        keywords["seqused_q"] = sparse.per_sequence("actual_seq_qlen", actual_seq_qlen, batch)
-    if ragged and not paged:
-        keywords["cu_seqlens_kv"] = sparse.running_totals("actual_seq_kvlen", actual_seq_kvlen)
-    else:
-        keywords["seqused_kv"] = sparse.per_sequence("actual_seq_kvlen", actual_seq_kvlen, batch)
-
-    band = {"pre_tokens": pre_tokens, "next_tokens": next_tokens}
-    has_band = mode in (sparse.DEFAULT, sparse.BAND) and min(band.values()) < UNBOUNDED
-    if decode:
-        if has_band or mode == sparse.TOP_LEFT:
-            _warn_ignored(mode, band, "the query has one token")
-        if atten_mask is not None and mode <= sparse.DENSE:
-            mask = arguments.keep_mask("atten_mask", atten_mask)
-            keywords["mask"] = mask[:, None, None] if mask.ndim == 2 else mask
-    elif atten_mask is not None:
-        keywords |= sparse.mask_keywords(mode, atten_mask, band, _diagonal(q, k, keywords))
-    elif mode != sparse.DEFAULT:
-        raise ValueError(f"atten_mask=None, but sparse_mode={mode} needs a mask, as on Ascend")
-    elif has_band:
-        _warn_ignored(mode, band, "atten_mask is None")
-    if "mask" in keywords and not ragged:
-        keywords["mask"] = _fit(keywords["mask"], extent_q, _extent_kv(k, keywords))
-
-    with arguments.renamed(**_NAMES, sinks="learnable_sink", scale="softmax_scale"):
-        result = flash_attention(
-            q, k, v, return_lse=return_softmax_lse, backend=backend, interpret=interpret, **keywords
+def _scaled_bias(pse: jax.Array, scale: float, queries: int) -> jax.Array:
+    arguments.check_tensors(pse=pse)
+    if pse.ndim == 4 and pse.shape[2] == _COMPRESSED_ALIBI_ROWS < queries:
+        raise arguments.UnsupportedArgument(
+            f"pse has shape {pse.shape}, which is Ascend's compressed ALiBi; pass all {queries} "
+            "rows, or give the slopes to pallas_fa.flash_attention as alibi_slopes"
         )
-    out, lse = result if return_softmax_lse else (result, None)
-    if lse is not None:
-        lse = (lse.T if ragged else lse)[..., None]
-    return axes.from_native(out, layout_out), arguments.ascend_lse(lse)
+    return pse if isinstance(scale, Real) and scale == 1 else pse.astype(jnp.float32) * scale
 
 
-def _refuse_quantisation(given: dict[str, Any]) -> None:
-    for name, value in given.items():
-        if name.endswith("_quant_mode"):
-            value = value or None
-        elif not (name.startswith(_QUANTISATION_PREFIXES) or name.endswith("_dtype")):
-            raise TypeError(
-                f"npu_fused_infer_attention_score_v2() got an unexpected keyword argument {name!r}"
-            )
-        arguments.refuse("quantisation", **{name: value})
-
-
-def _warn_ignored(mode: int, band: dict[str, int], why: str) -> None:
-    stated = ", ".join(f"{name}={side}" for name, side in band.items())
-    warnings.warn(
-        f"sparse_mode={mode}, {stated} have no effect, as on Ascend, because {why}; "
-        "pallas_fa.flash_attention applies `causal` and `window` in every case",
-        stacklevel=3,
-    )
-
-
-def _cache(name: str, x: jax.Array, heads: tuple[str, int], block_size: int) -> jax.Array:
-    """A cache of (blocks, block_size, H) or (blocks, N, block_size, D), or an NZ one."""
-    if x.ndim != 5:
-        x = axes.to_native(name, x, "BSH" if x.ndim == 3 else "BNSD", heads)
-        if block_size and block_size not in x.shape[1:3]:
-            raise ValueError(f"block_size={block_size} does not fit {name}, of shape {x.shape}")
-    return x
-
-
-def _extent_kv(k: jax.Array, keywords: dict[str, Any]) -> int:
-    tokens = logical_shape(keywords.get("layout_kv", keywords["layout"]), k.shape)[1]
-    return tokens * np.shape(keywords["block_table"])[-1] if "block_table" in keywords else tokens
-
-
-def _diagonal(q: jax.Array, k: jax.Array, keywords: dict[str, Any]) -> Any:
-    """Lkv - Lq: an int, or one for each sequence."""
-
-    def lengths(side: str, extent: int) -> Any:
-        totals, used = keywords.get(f"cu_seqlens_{side}"), keywords.get(f"seqused_{side}")
-        return totals[1:] - totals[:-1] if totals is not None else extent if used is None else used
-
-    keys = lengths("kv", _extent_kv(k, keywords))
-    queries = lengths("q", logical_shape(keywords["layout"], q.shape)[1])
-    if np.ndim(keys) and np.ndim(queries) and len(keys) != len(queries):
+def _unpack(bits: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Ascend's dropout mask has a bit for each score, lowest first, and 1 keeps."""
+    array, count = as_array("dropout_mask", bits), math.prod(shape)
+    if array.dtype != np.uint8 or array.ndim != 1 or 8 * array.size < count:
         raise ValueError(
-            f"actual_seq_kvlen has {len(keys)} lengths; it must have {len(queries)}, "
-            "like actual_seq_qlen"
+            f"dropout_mask is {array.dtype}{list(array.shape)}; it must be flat uint8, with a bit "
+            f"for each of the (B, N, Sq, Skv) = {shape} scores"
         )
-    return keys - queries
-
-
-def _fit(mask: jax.Array, rows: int, keys: int) -> jax.Array:
-    """Ascend lets a mask be larger than the scores, or stop at the last block that is used."""
-    if mask.ndim < 2:
-        return mask
-    mask = mask[..., :rows, :keys]
-    missing = keys - mask.shape[-1]
-    return jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, missing)]) if missing else mask
+    return jnp.unpackbits(array, count=count, bitorder="little").reshape(shape) == 1
 
 
 def _token_positions(totals: Ints, tokens: int) -> tuple[jax.Array, jax.Array]:

@@ -1,12 +1,13 @@
-"""Ascend's router call, as `torch_npu` has it."""
+"""Ascend's router calls, as `torch_npu` has them."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_fa.ascend import arguments
-from pallas_fa.attention.lengths import is_int
+from pallas_fa.attention.lengths import as_array, is_int
 from pallas_fa.router import stages
 from pallas_fa.router.api import route
 
@@ -33,15 +34,16 @@ def npu_moe_gating_top_k(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Chooses the k experts with the largest gate + bias, among those of the best groups.
 
-    `norm_type` 0 gates by softmax; 1 gates by sigmoid and divides the chosen gates by their sum
-    plus `eps`. A group scores its best expert (`group_select_mode` 0) or its best two (1).
+    `norm_type` 0 gates by softmax, and 1 by sigmoid. The chosen gates are divided by their sum plus
+    `eps`: always for a sigmoid, and with `renorm=1` for a softmax. A group scores its best expert
+    (`group_select_mode` 0) or its best two (1).
 
     Returns:
       y [T, k] in x's dtype, expert_idx int32[T, k], and norm_out float32[T, N], which holds every
       gate with `out_flag` and zeros without.
     """
     arguments.refuse("routing by hash", input_ids=input_ids, tid2eid=tid2eid)
-    arguments.refuse("a softmax after the choice", renorm=renorm or None)
+    arguments.check_choice("renorm", renorm, (0, 1))
     arguments.check_tensors(x=x, **({} if bias is None else {"bias": bias}))
     scoring = SCORINGS[arguments.check_choice("norm_type", norm_type, (0, 1))]
     by_best_two = arguments.check_choice("group_select_mode", group_select_mode, (0, 1))
@@ -64,10 +66,51 @@ def npu_moe_gating_top_k(
             f"group_select_mode=0 with groups has no kernel on backend={backend!r}; "
             "use group_select_mode=1, or backend='xla'"
         )
-    if scoring == "sigmoid":
+    if renorm or scoring == "sigmoid":
         gates /= gates.sum(-1, keepdims=True) + eps
     norm_out = stages.score(logits, scoring=scoring) if out_flag else jnp.zeros_like(logits)
     return (gates * routed_scaling_factor).astype(x.dtype), experts, norm_out
+
+
+def npu_moe_gating_top_k_softmax(
+    x: jax.Array,
+    finished: jax.Array | None = None,
+    k: int = 1,
+    *,
+    backend: str = "auto",
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The k largest of a softmax over the experts, not renormalised. x has two or three axes.
+
+    Returns:
+      y in x's dtype, and int32 expert_idx and row_idx, each [..., k]. A row that is `finished` gets
+      the expert N, which does not exist. row_idx[t, j] = j * T + t, with the tokens flattened.
+    """
+    arguments.check_tensors(x=x)
+    if x.ndim not in (2, 3):
+        raise ValueError(f"x has shape {x.shape}; it must be (T, N) or (B, S, N)")
+    *outer, experts = x.shape
+    tokens = math.prod(outer)
+    with arguments.renamed(logits="x"):
+        y, chosen, _ = route(
+            x.reshape(tokens, experts),
+            None,
+            k,
+            scoring="softmax",
+            renormalize=False,
+            backend=backend,
+            interpret=interpret,
+        )
+    if finished is not None:
+        done = as_array("finished", finished)
+        if done.dtype != bool or done.shape != x.shape[:-1]:
+            raise ValueError(
+                f"finished is {done.dtype}{list(done.shape)}; it must be bool{outer}, one for each "
+                "row of x"
+            )
+        chosen = jnp.where(done.reshape(tokens, 1), jnp.int32(experts), chosen)
+    rows = jnp.arange(tokens * k, dtype=jnp.int32).reshape(k, tokens).T
+    return y.reshape(*outer, k), chosen.reshape(*outer, k), rows.reshape(*outer, k)
 
 
 def _choose_by_best(scores: jax.Array, k: int, n_groups: int, top_groups: int) -> jax.Array:

@@ -1,5 +1,8 @@
 """torch_npu's `sparse_mode` and its lists of lengths, as keywords of `flash_attention`."""
 
+import math
+import os
+import warnings
 from typing import Any
 
 import jax
@@ -7,12 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_fa.ascend import arguments
+from pallas_fa.attention.layouts import logical_shape
 from pallas_fa.attention.lengths import as_ints, known
 from pallas_fa.attention.problem import Int, Ints
 
 DEFAULT, DENSE, TOP_LEFT, BOTTOM_RIGHT, BAND, PREFIX, PREFIX_TEMPLATE = range(7)
+TREE = 9
 UNBOUNDED = 2**31 - 1
 _PREFIX_TEMPLATE_SHAPE = (3072, 2048)
+# The library's names, and torch_npu's.
+NAMES = {
+    "q": "query",
+    "k": "key",
+    "v": "value",
+    "mask": "atten_mask",
+    "layout": "input_layout",
+    "cu_seqlens_q": "(0, *actual_seq_qlen)",
+    "cu_seqlens_kv": "(0, *actual_seq_kvlen)",
+    "seqused_q": "actual_seq_qlen",
+    "seqused_kv": "actual_seq_kvlen",
+}
 
 
 def running_totals(name: str, totals: Ints | None) -> Ints:
@@ -67,6 +84,26 @@ def mask_keywords(
     return keywords | {"causal": mode != DENSE, "q_offset": 0 if mode == TOP_LEFT else None}
 
 
+def tree_keywords(atten_mask: jax.Array, cu_seqlens_q: Ints | None) -> dict[str, Any]:
+    """Mode 9's mask is (B, Sq, Sq); in TND, each sequence's square, flattened and joined."""
+    keep = arguments.keep_mask("atten_mask", atten_mask)
+    if cu_seqlens_q is None:
+        return {"tree_mask": keep[:, 0] if keep.ndim == 4 and keep.shape[1] == 1 else keep}
+    lengths, size = cu_seqlens_q[1:] - cu_seqlens_q[:-1], math.isqrt(keep.size)
+    needed = keep.size
+    if (values := known(lengths)) is not None:
+        size, needed = int(values.max(initial=1)), int(np.square(values).sum())
+    if keep.ndim != 1 or keep.size < max(needed, 1):
+        raise ValueError(
+            f"atten_mask has shape {np.shape(atten_mask)}; with sparse_mode={TREE} in TND it must "
+            "be flat, and hold an Lq by Lq square for each sequence"
+        )
+    lengths = lengths[:, None, None]
+    starts = (lengths**2).cumsum(0) - lengths**2
+    index = starts + np.arange(size)[None, :, None] * lengths + np.arange(size)[None, None]
+    return {"tree_mask": jnp.take(keep, index, mode="clip"), "max_seqlen_q": size}
+
+
 def _band(band: dict[str, int], diagonal: Int, top_left: bool) -> dict[str, Any]:
     """A negative side moves the band off the diagonal; our windows move by `q_offset`."""
     left, right = band.values()
@@ -81,3 +118,35 @@ def _band(band: dict[str, int], diagonal: Int, top_left: bool) -> dict[str, Any]
     if window == (None, None):
         return {}
     return {"window": window, "q_offset": diagonal + shift if shift or top_left else None}
+
+
+def warn_ignored(mode: int, band: dict[str, int], why: str) -> None:
+    stated = ", ".join(f"{name}={side}" for name, side in band.items())
+    warnings.warn(
+        f"sparse_mode={mode}, {stated} have no effect, as on Ascend, because {why}; "
+        "pallas_fa.flash_attention applies `causal` and `window` in every case",
+        stacklevel=2,
+        skip_file_prefixes=(os.path.dirname(__file__),),
+    )
+
+
+def extent_kv(k: jax.Array, keywords: dict[str, Any]) -> int:
+    tokens = logical_shape(keywords.get("layout_kv", keywords["layout"]), k.shape)[1]
+    return tokens * np.shape(keywords["block_table"])[-1] if "block_table" in keywords else tokens
+
+
+def diagonal_of(q: jax.Array, k: jax.Array, keywords: dict[str, Any]) -> Any:
+    """Lkv - Lq: an int, or one for each sequence."""
+
+    def lengths(side: str, extent: int) -> Any:
+        totals, used = keywords.get(f"cu_seqlens_{side}"), keywords.get(f"seqused_{side}")
+        return totals[1:] - totals[:-1] if totals is not None else extent if used is None else used
+
+    keys = lengths("kv", extent_kv(k, keywords))
+    queries = lengths("q", logical_shape(keywords["layout"], q.shape)[1])
+    if np.ndim(keys) and np.ndim(queries) and len(keys) != len(queries):
+        raise ValueError(
+            f"actual_seq_kvlen has {len(keys)} lengths; it must have {len(queries)}, "
+            "like actual_seq_qlen"
+        )
+    return keys - queries

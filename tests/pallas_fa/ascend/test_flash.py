@@ -116,7 +116,7 @@ def test_lengths_changed_in_place_do_not_match_old_metadata():
         ({"mask_mode": 3, "win_left": 4}, "a window needs mask_mode=4"),
         ({"mask_mode": 4, "win_right": -2}, "win_right=-2"),
         ({"prefix": 2}, "needs mask_mode=3"),
-        ({"dropout_p": 0.1}, "dropout_p asks for dropout"),
+        ({"dropout_p": 1.5, "seed": 1}, "dropout_p=1.5"),
         ({"attn_mask": TEMPLATE}, r"attn_mask has shape \(2048, 2048\)"),
         ({"attn_mask": np.zeros((8, 8), np.float32)}, "attn_mask has dtype float32"),
         ({"layout_q": "SBH"}, "layout_q='SBH'"),

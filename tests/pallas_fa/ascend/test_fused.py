@@ -123,9 +123,10 @@ X = np.zeros((1, 8, 128), np.float16)
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"dequant_scale_key": X}, "dequant_scale_key asks for quantisation"),
-        ({"key_quant_mode": 1}, "key_quant_mode asks for quantisation"),
-        ({"pse_shift": X}, "pse_shift"),
+        ({"dequant_offset_key": X}, "dequant_offset_key asks for quantisation"),
+        ({"dequant_scale_key": X[0, 0]}, "dequant_scale_key was given with"),
+        ({"key_quant_mode": 1}, "key_quant_mode=1 needs dequant_scale_key"),
+        ({"pse_shift": np.zeros((3, 1, 8, 8), np.float16)}, "pse_shift has shape"),
         ({"sparse_mode": 3}, "needs a mask"),
         ({"sparse_mode": 3, "atten_mask": HIDDEN}, "template"),
         ({"sparse_mode": 4, "atten_mask": TEMPLATE, "pre_tokens": -1, "next_tokens": -1}, "empty"),
@@ -139,17 +140,19 @@ def test_infer_refuses_by_name(keywords, message):
         infer(X, X, X, **keywords)
 
 
-def test_dropout_integer_caches_and_misspellings_are_refused():
-    with pytest.raises(ascend.UnsupportedArgument, match="keep_prob asks for dropout"):
-        ascend.npu_fusion_attention(X, X, X, 1, "BSH", keep_prob=0.9)
-    with pytest.raises(ascend.UnsupportedArgument, match="key has dtype int8"):
+def test_unscaled_caches_int4_and_misspellings_are_refused():
+    with pytest.raises(ValueError, match="key has dtype int8; it needs dequant_scale_key"):
         infer(X, X.astype(np.int8), X)
+    with pytest.raises(ascend.UnsupportedArgument, match="key has dtype int32"):
+        infer(X, X.astype(np.int32), X)
     with pytest.raises(TypeError, match="num_heads"):
         infer(X, X, X, num_heads=1)
 
 
-@pytest.mark.parametrize(("norm_type", "group_select_mode"), [(0, 0), (1, 0), (1, 1)])
-def test_gating_follows_the_documented_formula(norm_type, group_select_mode):
+@pytest.mark.parametrize(
+    ("norm_type", "group_select_mode", "renorm"), [(0, 0, 0), (0, 1, 1), (1, 0, 1), (1, 1, 0)]
+)
+def test_gating_follows_the_documented_formula(norm_type, group_select_mode, renorm):
     rng = np.random.default_rng(0)
     x, bias = rng.normal(size=(9, 32)).astype(np.float16), rng.random(32).astype(np.float16)
     y, experts, norm_out = ascend.npu_moe_gating_top_k(
@@ -160,6 +163,7 @@ def test_gating_follows_the_documented_formula(norm_type, group_select_mode):
         group_count=4,
         group_select_mode=group_select_mode,
         norm_type=norm_type,
+        renorm=renorm,
         out_flag=True,
         routed_scaling_factor=2.5,
         eps=0.25,
@@ -171,7 +175,7 @@ def test_gating_follows_the_documented_formula(norm_type, group_select_mode):
     scores[group_scores < np.sort(group_scores)[:, -2:-1]] = -np.inf
     best = np.argsort(-scores.reshape(9, 32))[:, :5]
     chosen = np.take_along_axis(gates, best, 1)
-    if norm_type:
+    if norm_type or renorm:
         chosen /= chosen.sum(1, keepdims=True) + 0.25
     assert (y.dtype, experts.dtype) == (np.float16, np.int32)
     np.testing.assert_array_equal(experts, best)
@@ -181,8 +185,17 @@ def test_gating_follows_the_documented_formula(norm_type, group_select_mode):
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
-    [({"renorm": 1}, "renorm"), ({"tid2eid": X}, "tid2eid"), ({"group_count": 3}, "group_count=3")],
+    [({"renorm": 2}, "renorm"), ({"tid2eid": X}, "tid2eid"), ({"group_count": 3}, "group_count=3")],
 )
 def test_gating_refuses_by_name(keywords, message):
     with pytest.raises(ValueError, match=message):
         ascend.npu_moe_gating_top_k(X[0], 2, **keywords)
+
+
+def test_gating_softmax_marks_finished_rows_and_numbers_rows_by_choice():
+    x = np.log(np.float32([[[1, 4, 3], [5, 2, 1]]]))
+    y, experts, rows = ascend.npu_moe_gating_top_k_softmax(x, np.array([[False, True]]), 2)
+    np.testing.assert_allclose(y, np.float32([[[4, 3], [5, 2]]]) / 8, rtol=1e-6)
+    assert experts.tolist() == [[[1, 2], [3, 3]]] and rows.tolist() == [[[0, 2], [1, 3]]]
+    with pytest.raises(ValueError, match=r"finished is bool\[2\]"):
+        ascend.npu_moe_gating_top_k_softmax(x, np.zeros(2, bool), 2)
