@@ -73,6 +73,19 @@ def external_effects(effects: Iterable[Effect]) -> set[Effect]:
     return {effect for effect in effects if not isinstance(effect, InternalMutableArrayEffect)}
 
 
+@functools.cache
+def allow_remat_of_callbacks() -> None:
+    """Lets `jax.checkpoint` differentiate an interpreted kernel.
+
+    The interpreters run on ordered I/O callbacks, which it refuses because repeating them could
+    be seen. Repeating a kernel cannot. JAX keeps one list of such effects for the whole process.
+    """
+    from jax._src import callback, effects
+
+    effects.remat_allowed_effects.add_type(callback.OrderedIOEffect)
+    effects.remat_allowed_effects.add_type(callback.IOEffect)
+
+
 def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
     """Expands high-level ("hijax") primitives, which jax 0.12 uses for some of its own functions.
 

@@ -4,6 +4,7 @@ An op calls `choose`, passes one input through `require_device`, and calls the m
 """
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import os
@@ -26,6 +27,8 @@ _HARDWARE = {
     "cudnn": "an NVIDIA GPU of compute capability 8.0 or more",
 }
 _LOWERING_PLATFORM = {"gpu": "cuda", "tpu": "tpu"}
+# The platform that a launch is being traced again for, if it is not the default device's.
+_target: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
 
 
 def choose(
@@ -48,21 +51,52 @@ def choose(
 
     check_choice(op, table, backend, interpret)
     if backend == "auto":
+        device, target, backend = _default_device(), _target.get(), "xla"
         kernels = [name for name in table if name != "xla" and (interpret or available(name))]
-        device, backend = _default_device(), "xla"
+        if target:
+            kernels = [name for name in table if _LOWERING_PLATFORM.get(name) == target]
         for name in kernels[: 1 if interpret else None]:
             if not obstacle(name):
                 return name
         reason = obstacle(kernels[0]) if kernels else None
         if not kernels or kernels[0] == "cudnn":
             nor = f", and cuDNN cannot run the call: {reason}" if reason else ""
-            reason = f"it has no kernel for {device.device_kind}{nor}"
-        if device.platform != "cpu":
+            reason = f"it has no kernel for {target or device.device_kind}{nor}"
+        if (target or device.platform) != "cpu":
             _warn_once(op, reason)
     if reason := obstacle(backend):
         advice = "" if obstacle("xla") else "; use backend='xla'"
         raise ValueError(f"backend={backend!r} cannot run this {op} call: {reason}{advice}")
     return backend
+
+
+def deferred(name: str, backend: str, interpret: bool) -> str:
+    """`name`, or "auto" for a launch that chooses again once its platform is known."""
+    return "auto" if backend == "auto" and not interpret else name
+
+
+def default_platform() -> str:
+    """The default device's, as lowering names it."""
+    platform = _default_device().platform
+    return _LOWERING_PLATFORM.get(platform, platform)
+
+
+@contextlib.contextmanager
+def targeting(platform: str) -> Iterator[None]:
+    """Makes "auto" choose for `platform`. Without the device to ask, "cuda" means Hopper."""
+    token = _target.set(None if platform == default_platform() else platform)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def refuse_symbolic(name: str, shape: tuple[int, ...]) -> None:
+    if any(jax.export.is_symbolic_dim(size) for size in shape):
+        raise ValueError(
+            f"{name} has the symbolic shape {shape}; tiles are chosen from the sizes, so export "
+            "one function for each shape"
+        )
 
 
 def check_choice(op: str, table: Table, backend: object, interpret: object) -> None:

@@ -14,7 +14,7 @@ from pallas_fa import backends, sharding
 from pallas_fa.attention.arguments import Extras, check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
 from pallas_fa.attention.problem import Sequences, Spec
-from pallas_fa.attention.transforms import BACKENDS, Call, attend, unsupported
+from pallas_fa.attention.transforms import BACKENDS, Call, attend, backends_of, unsupported
 from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
@@ -153,17 +153,16 @@ def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
 
 
 def choose_backend(
-    op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: ArrayLike
+    op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: Any
 ) -> tuple[Call, jax.Array]:
     """The call, and q tied to the error that a missing device raises."""
     obstacle = functools.partial(unsupported, spec, extras)
-    # cuDNN has no latent attention, nor the backward pass from a given LSE that a ring needs.
-    table = {name: x for name, x in BACKENDS.items() if name != "cudnn" or op == "flash_attention"}
-    backend = backends.choose(op, table, backend, interpret, obstacle)
-    q = backends.require_device(backend, interpret, q)
+    name = backends.choose(op, backends_of(op), backend, interpret, obstacle)
+    tied = backends.require_device(name, interpret, q)
+    name = backends.deferred(name, backend, interpret)
     if not (spec.batch and spec.max_q and spec.max_kv):
-        backend = "xla"  # there is no score to compute, so no kernel to launch
-    return Call(spec, backend, interpret and backend != "xla"), q
+        name = "xla"  # there is no score to compute, so no kernel to launch
+    return Call(spec, name, interpret and name != "xla", op), tied
 
 
 def plan_attention(

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_fa import backends
 from pallas_fa.attention import layouts, operands
 from pallas_fa.attention.lengths import (
     FullLengths,
@@ -75,6 +76,7 @@ def check_arguments(
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
     tree_mask: ArrayLike | None = None,
+    broadcast_dropout: bool = False,  # Flax's: all sequences and heads drop alike
     q_rope: Any = None,
     k_rope: Any = None,
     k_rope_scale: ArrayLike | None = None,
@@ -137,7 +139,7 @@ def check_arguments(
         softcap=_softcap(softcap),
         return_lse=flag("return_lse", return_lse),
         deterministic=flag("deterministic", deterministic),
-        dropout_rate=_dropout_rate(dropout_rate, dropout_key, dropout_mask),
+        dropout_rate=check_dropout(dropout_rate, dropout_key, dropout_mask),
         kv_dtype=None if k.dtype == q.dtype else np.dtype(k.dtype),
     )
     if prefix is not None and not spec.causal:
@@ -152,12 +154,14 @@ def check_arguments(
         ("sinks", operands.sinks, sinks),
         ("bias", operands.bias, bias),
         ("alibi_slopes", operands.alibi_slopes, alibi_slopes),
-        ("dropout_seeds", operands.dropout_seeds, dropout_key if spec.dropout_rate else None),
         ("dropout_mask", operands.dropout_mask, dropout_mask),
         ("tree_mask", operands.tree_mask, tree_mask),
     ):
         if value is not None:
             arrays[name] = check(spec, value)
+    if spec.dropout_rate and dropout_key is not None:
+        drawn = (1, 1) if broadcast_dropout else (batch, heads_q)
+        arrays["dropout_seeds"] = operands.dropout_seeds(*drawn, dropout_key)
     if segment_ids is not None:
         arrays["q_segment_ids"], arrays["kv_segment_ids"] = operands.segment_ids(spec, segment_ids)
     if q_rope is not None or k_rope is not None or k_rope_scale is not None:
@@ -214,7 +218,7 @@ def _rope_dim(spec: Spec, q: Shaped, k: Shaped, q_rope: Shaped, k_rope: Shaped) 
     return rope[3]
 
 
-def _dropout_rate(rate: object, key: object, mask: object) -> float:
+def check_dropout(rate: object, key: object, mask: object) -> float:
     rate = _static("dropout_rate", rate)
     if not (is_int(rate) or isinstance(rate, float)) or not 0 <= rate < 1:
         raise ValueError(f"dropout_rate={rate!r} must be a number from 0 to below 1")
@@ -261,11 +265,7 @@ def _check_tensor(
             else f"{dtypes[0]}, like {'q' if name[0] == 'q' else 'k'}"
         )
         raise ValueError(f"{name} has dtype {tensor.dtype}; it must be {allowed}")
-    if any(jax.export.is_symbolic_dim(size) for size in tensor.shape):
-        raise ValueError(
-            f"{name} has the symbolic shape {tensor.shape}; tiles are chosen from the sizes, so "
-            "export one function for each shape, and vary the lengths with seqused_q and seqused_kv"
-        )
+    backends.refuse_symbolic(name, tensor.shape)
 
 
 def _key_shape(

@@ -2,18 +2,22 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_fa.attention import arguments
-from pallas_fa.attention.api import flash_attention
+from pallas_fa import backends
+from pallas_fa.attention import arguments, dropout, operands
+from pallas_fa.attention.api import run_attention
 from pallas_fa.attention.lengths import as_array, as_ints, is_int
 from pallas_fa.attention.problem import Array
+from pallas_fa.attention.transforms import BACKENDS
 
+_DTYPES = (*arguments.DTYPES, "float64")
 # JAX gives a masked key this score instead of -inf, which shows in the rows that see no key.
 _MASKED_SCORE = np.float32(-0.7 * np.finfo(np.float32).max)
 
@@ -40,7 +44,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = True,
-    module: object = None,
+    module: Any = None,
     qk_attn_weights_einsum: object = None,
     attn_weights_value_einsum: object = None,
 ) -> Any:
@@ -52,7 +56,7 @@ def dot_product_attention(
     Args:
       query: (..., T, N, H), with any number of batch axes.
       key, value: (..., S, K, H), where K divides N. value's H may differ.
-      bias: refused unless None.
+      bias: added to the scaled scores, broadcast to (..., N, T, S). It has a gradient.
       mask: bool, True = attend, broadcast to (..., N, T, S).
       scale: None is 1/sqrt(H). A traced one multiplies the query, which rounds it once more.
       is_causal: query i sees the keys j <= i.
@@ -65,23 +69,26 @@ def dot_product_attention(
         query, key and value are promoted to one dtype, and a mask may be 0/1 in any dtype.
       dtype: casts query, key and value.
       precision: unused, since multiplications are exact and sums are float32.
-      dropout_rate, dropout_rng, broadcast_dropout: dropout is refused unless it is switched off.
-      module, qk_attn_weights_einsum, attn_weights_value_einsum: refused unless None.
+      dropout_rate, dropout_rng, broadcast_dropout: as in Flax, though other weights are dropped.
+      module: a Flax module, in which the weights are sown. That, like float64, runs on "xla" and
+        holds the whole (T, S) matrix.
+      qk_attn_weights_einsum, attn_weights_value_einsum: refused unless None.
 
     Raises:
       ValueError: for a bad argument, or one that the kernels cannot honour.
     """
-    _refuse_weights(
-        bias=bias,
-        module=module,
-        qk_attn_weights_einsum=qk_attn_weights_einsum,
-        attn_weights_value_einsum=attn_weights_value_einsum,
-    )
-    if dropout_rate and not deterministic:
-        raise ValueError(
-            f"dropout_rate={dropout_rate} is not supported: the kernels have no dropout; "
-            "use dropout_rate=0, or deterministic=True"
-        )
+    for name, einsum in (
+        ("qk_attn_weights_einsum", qk_attn_weights_einsum),
+        ("attn_weights_value_einsum", attn_weights_value_einsum),
+    ):
+        if einsum is not None:
+            raise ValueError(
+                f"{name} is not supported: the kernels do their own matmuls; leave it as None, or "
+                "use Flax's function"
+            )
+    rate = 0.0 if deterministic else arguments.check_dropout(dropout_rate, True, None)
+    if rate and dropout_rng is None:
+        raise ValueError(f"dropout_rate={rate} needs dropout_rng, or deterministic=True")
     from_flax = deterministic is not None
     query, key, value = map(as_array, ("query", "key", "value"), (query, key, value))
     if dtype is not None or from_flax:
@@ -91,39 +98,70 @@ def dot_product_attention(
     if mask is not None:
         mask = as_array("mask", mask)
         mask = mask.astype(bool) if from_flax else mask
+    if bias is not None:
+        bias = as_array("bias", bias)
+        if bias.dtype == np.bool_ or not jnp.issubdtype(bias.dtype, jnp.number):
+            raise ValueError(f"bias has dtype {bias.dtype}; it must be a float. Give bools as mask")
     lengths = (
         _lengths("query_seq_lengths", query_seq_lengths, batch),
         _lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
     )
     if isinstance(scale, jax.core.Tracer) and not scale.shape:
-        query, scale = (query.astype(jnp.float32) * scale).astype(query.dtype), 1.0
-    out, residual = _attend(
-        query,
-        key,
-        value,
-        mask,
-        *lengths,
+        query, scale = (query.astype(_accumulator(query)) * scale).astype(query.dtype), 1.0
+    backend, attend = _backend(implementation, backend), _attend
+    if module is not None or _accumulator(query) == np.float64:
+        need = "module (sown weights) needs" if module is not None else "float64 needs"
+        reason = f"{need} the whole matrix of scores, which the kernels never hold"
+        backends.choose("dot_product_attention", BACKENDS, backend, interpret, reason)
+        attend = _attend_dense
+    options = _Options(
         scale=None if scale is None else arguments.finite("scale", scale),
         causal=arguments.flag("is_causal", is_causal),
         window=_window(local_window_size),
-        return_residual=arguments.flag("return_residual", return_residual),
-        backend=_backend(implementation, backend),
+        return_lse=arguments.flag("return_residual", return_residual),
+        dropout_rate=rate,
+        broadcast_dropout=arguments.flag("broadcast_dropout", broadcast_dropout),
+        backend=backend,
         interpret=interpret,
     )
+    arrays = _Arrays(query, key, value, bias, mask, *lengths, dropout_rng if rate else None)
+    with arguments.renamed(dropout_key="dropout_rng"):
+        out, residual, weights = _on_flat_batch(attend, options, arrays)
+    if module is not None:
+        module.sow("intermediates", "attention_weights", weights)
     return (out, residual) if return_residual else out
 
 
-def _refuse_weights(**given: object) -> None:
-    advice = {
-        "bias": "give a 0/-inf bias as a bool `mask`",
-        "module": "call the layer with sow_weights=False",
-    }
-    for name, value in given.items():
-        if value is not None:
-            raise ValueError(
-                f"{name} is not supported: the kernels never hold the (T, S) matrix of scores; "
-                f"{advice.get(name, 'leave it as None')}, or use the function of JAX or Flax"
-            )
+class _Options(NamedTuple):
+    """The static arguments, by `flash_attention`'s names."""
+
+    scale: float | None
+    causal: bool
+    window: tuple[int, int] | None
+    return_lse: bool
+    dropout_rate: float
+    broadcast_dropout: bool
+    backend: str
+    interpret: bool
+
+
+class _Arrays(NamedTuple):
+    """The others, likewise. Any but q, k and v may be None."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    mask: Any
+    seqused_q: Any
+    seqused_kv: Any
+    dropout_key: Any
+
+
+def _accumulator(x: Array) -> np.dtype:
+    return np.dtype(
+        np.float64 if jax.dtypes.canonicalize_dtype(x.dtype) == np.float64 else np.float32
+    )
 
 
 def _backend(implementation: object, backend: str) -> str:
@@ -148,10 +186,10 @@ def _split_batch(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ..
 def _check_tensors(query: Array, key: Array, value: Array) -> tuple[int, ...]:
     """The batch axes, once the three are known to fit together."""
     dtypes = [jax.dtypes.canonicalize_dtype(x.dtype).name for x in (query, key, value)]
-    if len(set(dtypes)) > 1 or dtypes[0] not in arguments.DTYPES:
+    if len(set(dtypes)) > 1 or dtypes[0] not in _DTYPES:
         raise ValueError(
             f"query, key and value have dtypes {', '.join(dtypes)}; they must share one of "
-            f"{', '.join(arguments.DTYPES)}"
+            f"{', '.join(_DTYPES)}"
         )
     batch, (_, heads, head_dim) = _split_batch(query.shape)
     key_batch, (_, key_heads, key_dim) = _split_batch(key.shape)
@@ -166,11 +204,9 @@ def _check_tensors(query: Array, key: Array, value: Array) -> tuple[int, ...]:
             "the last"
         )
     for name, x in (("query", query), ("value", value)):
-        if not x.ndim or not 1 <= x.shape[-1] <= arguments.MAX_HEAD_DIM:
-            raise ValueError(
-                f"{name} has shape {x.shape}; its last axis must be from 1 to "
-                f"{arguments.MAX_HEAD_DIM}"
-            )
+        backends.refuse_symbolic(name, x.shape)
+        if not x.ndim or not x.shape[-1]:
+            raise ValueError(f"{name} has shape {x.shape}; its last axis must be 1 or more")
     return batch
 
 
@@ -200,57 +236,84 @@ def _one_batch_axis(x: jax.Array) -> jax.Array:
     return x.reshape(math.prod(batch), *rest)
 
 
-def _flat_mask(mask: jax.Array, batch: tuple[int, ...]) -> jax.Array:
-    own, rest = _split_batch(mask.shape)
+def _flat_like_scores(name: str, x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    own, rest = _split_batch(x.shape)
     if len(batch) == 1 and len(own) == 1:
-        return mask
+        return x
     own = (1,) * (len(batch) - len(own)) + own
     if len(own) > len(batch) or any(n not in (1, m) for n, m in zip(own, batch, strict=True)):
-        raise ValueError(f"mask has shape {mask.shape}; its batch axes must broadcast to {batch}")
-    return _one_batch_axis(mask if math.prod(own) == 1 else jnp.broadcast_to(mask, batch + rest))
+        raise ValueError(f"{name} has shape {x.shape}; its batch axes must broadcast to {batch}")
+    return _one_batch_axis(x if math.prod(own) == 1 else jnp.broadcast_to(x, batch + rest))
 
 
-@functools.partial(
-    jax.jit,
-    static_argnames=("scale", "causal", "window", "return_residual", "backend", "interpret"),
-)
-def _attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    q_lengths: jax.Array | None,
-    kv_lengths: jax.Array | None,
-    *,
-    window: tuple[int, int] | None,
-    return_residual: bool,
-    **keywords: Any,
-) -> tuple[jax.Array, jax.Array | None]:
-    q, k, v = map(_one_batch_axis, (query, key, value))
-    q_lengths, kv_lengths = (None if x is None else x.ravel() for x in (q_lengths, kv_lengths))
-    past_window = window is not None and q.shape[1] > k.shape[1] + window[0]
-    may_be_empty = mask is not None or kv_lengths is not None or past_window
-    need_lse = may_be_empty or return_residual
-    results = flash_attention(
-        q,
-        k,
-        v,
-        q_offset=0,
-        window=window,
-        mask=None if mask is None else _flat_mask(mask, _split_batch(query.shape)[0]),
-        seqused_q=q_lengths,
-        seqused_kv=kv_lengths,
-        return_lse=need_lse,
-        **keywords,
+type _Results = tuple[jax.Array, jax.Array | None, jax.Array | None]  # out, LSE, weights
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_flat_batch(
+    attend: Callable[[_Options, _Arrays], _Results], options: _Options, given: _Arrays
+) -> _Results:
+    shape, batch = given.q.shape[:-1], _split_batch(given.q.shape)[0]
+    q, k, v = map(_one_batch_axis, given[:3])
+    bias, mask = (
+        None if x is None else _flat_like_scores(name, x, batch)
+        for name, x in (("bias", given.bias), ("mask", given.mask))
     )
-    out, residual = results, None
-    if need_lse:
-        out, lse = results[0], jax.lax.stop_gradient(results[1]).swapaxes(1, 2)
-        if may_be_empty and v.shape[1]:
-            out = _fill_empty_rows(out, lse, v, q_lengths)
-        if return_residual:
-            residual = jnp.maximum(lse, _MASKED_SCORE).astype(out.dtype).reshape(query.shape[:-1])
-    return out.reshape(*query.shape[:-1], out.shape[-1]), residual
+    if bias is not None and bias.dtype != q.dtype:
+        bias = bias.astype(_accumulator(q))
+    lengths = [None if x is None else x.ravel() for x in (given.seqused_q, given.seqused_kv)]
+    out, lse, weights = attend(options, _Arrays._make((q, k, v, bias, mask, *lengths, given[-1])))
+    if lse is not None:
+        lse = jax.lax.stop_gradient(lse).swapaxes(1, 2)
+        lse = jnp.maximum(lse, _MASKED_SCORE.astype(lse.dtype)).astype(out.dtype).reshape(shape)
+    if weights is not None:
+        weights = weights.reshape(*shape[:-2], *weights.shape[1:])
+    return out.reshape(*shape, out.shape[-1]), lse, weights
+
+
+def _attend(options: _Options, x: _Arrays) -> _Results:
+    past_window = options.window is not None and x.q.shape[1] > x.k.shape[1] + options.window[0]
+    may_be_empty = past_window or any(each is not None for each in (x.mask, x.bias, x.seqused_kv))
+    keywords = options._asdict() | {"return_lse": may_be_empty or options.return_lse}
+    results = run_attention("dot_product_attention", None, q_offset=0, **x._asdict(), **keywords)
+    out, lse = results if keywords["return_lse"] else (results, None)
+    if may_be_empty and x.v.shape[1]:
+        out = _fill_empty_rows(out, lse.swapaxes(1, 2), x.v, x.seqused_q)
+    return out, lse if options.return_lse else None, None
+
+
+def _attend_dense(options: _Options, x: _Arrays) -> _Results:
+    """The same in quadratic memory, for the calls that need the weights or float64."""
+    batch, queries, heads, dim = x.q.shape
+    full, wide = (batch, heads, queries, x.k.shape[1]), _accumulator(x.q)
+    for name, array in (("bias", x.bias), ("mask", x.mask)):
+        if array is not None:
+            operands.broadcastable(name, array, full, "(B, N, T, S)")
+    if x.mask is not None and x.mask.dtype != np.bool_:
+        raise ValueError(f"mask has dtype {x.mask.dtype}; it must be bool, with True = attend")
+    k, v = (jnp.repeat(each, heads // each.shape[2], 2).astype(wide) for each in (x.k, x.v))
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        scale = dim**-0.5 if options.scale is None else options.scale
+        scores = jnp.einsum("btnh,bsnh->bnts", x.q.astype(wide), k) * scale
+        scores += 0 if x.bias is None else x.bias.astype(wide)
+        query, key = jnp.ogrid[: full[2], : full[3]]
+        real = True if x.seqused_q is None else query < x.seqused_q[:, None, None, None]
+        visible = real & (True if x.mask is None else x.mask)
+        visible &= True if x.seqused_kv is None else key < x.seqused_kv[:, None, None, None]
+        visible &= key <= query if options.causal else True
+        if options.window is not None:
+            left, right = (min(side, arguments.MAX_WINDOW_SIDE) for side in options.window)
+            visible &= (key >= query - left) & (key <= query + right)
+        scores = jnp.where(visible & (scores != -jnp.inf), scores, float(_MASKED_SCORE))
+        weights = kept = jax.nn.softmax(scores)
+        if rate := options.dropout_rate:
+            drawn = (1, 1) if options.broadcast_dropout else (batch, heads)
+            seeds = jnp.asarray(operands.dropout_seeds(*drawn, x.dropout_key))[:, :, None, None]
+            keep = dropout.keep(seeds[..., 0], seeds[..., 1], query, key, rate)
+            kept = jnp.where(keep, weights / (1 - rate), 0)
+        out = jnp.einsum("bnts,bsnh->btnh", jnp.where(real, kept, 0), v).astype(x.q.dtype)
+    lse = jax.nn.logsumexp(scores, -1) if options.return_lse else None
+    return out, lse, weights.astype(x.q.dtype)
 
 
 def _fill_empty_rows(

@@ -23,7 +23,7 @@ def _apply(function: Callable[[Any], Array], x: Shaped) -> Shaped:
     return jax.eval_shape(function, x) if isinstance(x, jax.ShapeDtypeStruct) else function(x)
 
 
-def _broadcastable(name: str, x: Shaped, full: tuple[int, ...], axes: str) -> Shaped:
+def broadcastable(name: str, x: Shaped, full: tuple[int, ...], axes: str) -> Shaped:
     """`x` with as many axes as `full`, each of size 1 or of the size there."""
     shape = (1,) * (len(full) - len(x.shape)) + tuple(x.shape)
     if len(shape) > len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
@@ -51,7 +51,7 @@ def _need_padded(name: str, spec: Spec) -> None:
 def _like_scores(name: str, x: Array, spec: Spec) -> Shaped:
     _need_padded(name, spec)
     full = spec.batch, spec.heads_q, spec.extent_q, spec.extent_kv
-    return _broadcastable(name, x, full, "(B, Nq, Sq, Skv)")
+    return broadcastable(name, x, full, "(B, Nq, Sq, Skv)")
 
 
 def mask(spec: Spec, value: object) -> Shaped:
@@ -67,7 +67,7 @@ def dropout_mask(spec: Spec, value: object) -> Shaped:
     return _like_scores("dropout_mask", keep, spec)
 
 
-def dropout_seeds(spec: Spec, key: object) -> Shaped:
+def dropout_seeds(batch: int, heads: int, key: object) -> Shaped:
     key = as_array("dropout_key", key)
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()
     if not typed and (key.dtype != np.uint32 or key.shape not in ((2,), (4,))):
@@ -76,7 +76,7 @@ def dropout_seeds(spec: Spec, key: object) -> Shaped:
             "jax.random.key(0)"
         )
     with backends.own_settings():
-        return _apply(lambda key: _seeds(key, spec.batch, spec.heads_q), key)
+        return _apply(lambda key: _seeds(key, batch, heads), key)
 
 
 def sinks(spec: Spec, value: object) -> Array:
@@ -137,7 +137,7 @@ def scale(name: str, value: object, stored: Shaped, layout: str) -> Shaped:
             "float8_e4m3fn"
         )
     axes = layouts.axis_roles(layout)
-    x = _broadcastable(name, _typed(name, value, np.float32), stored.shape, f"{tensor}'s shape")
+    x = broadcastable(name, _typed(name, value, np.float32), stored.shape, f"{tensor}'s shape")
     varying = {axis for axis, n in zip(axes, x.shape, strict=True) if n != 1} - {"N"}
     if "D" in varying and len(varying) > 1:
         raise ValueError(

@@ -41,15 +41,18 @@ class Call(NamedTuple):
     """All that is fixed at compile time."""
 
     spec: Spec
-    backend: str
+    backend: str  # "auto" is resolved at each launch, for the platform that it is lowered for
     interpret: bool
-
-    @property
-    def module(self) -> ModuleType:
-        return backends.load(BACKENDS, self.backend)
+    op: str  # the public function, for messages
 
     def with_spec(self, **changes: Any) -> Call:
         return self._replace(spec=dataclasses.replace(self.spec, **changes))
+
+
+def backends_of(op: str) -> backends.Table:
+    """cuDNN has no latent attention, nor the backward pass from a given LSE that a ring needs."""
+    has_cudnn = op in ("flash_attention", "dot_product_attention")
+    return {name: module for name, module in BACKENDS.items() if name != "cudnn" or has_cudnn}
 
 
 def unsupported(spec: Spec, extras: Extras, backend: str) -> str | None:
@@ -69,18 +72,33 @@ def unsupported(spec: Spec, extras: Extras, backend: str) -> str | None:
     return reason
 
 
-def _describe(call: Call, extras: Extras) -> tuple[Spec, Operands]:
-    operands = extras.operands(call.spec)
+def _no_gradient(spec: Spec, extras: Extras, backend: str) -> str | None:
+    """Why `backend` cannot run the call's backward pass, if it cannot."""
+    if backend != "xla" and spec.paged:
+        return f"no gradient for layout_kv={spec.layout_kv!r}, only for BSND, BNSD and TND keys"
+    if backend != "xla" and "tree_mask" in extras.arrays:
+        return "no gradient for tree_mask, only for a dense mask"
+    return unsupported(spec, extras, backend)
+
+
+def _prepare(
+    call: Call, extras: Extras, obstacle: Callable[..., str | None]
+) -> tuple[ModuleType, Spec, Operands]:
+    """The backend of one launch, and what it sees."""
+    spec, operands, name = call.spec, extras.operands(call.spec), call.backend
+    if name == "auto":
+        why = functools.partial(obstacle, spec, extras)
+        name = backends.choose(call.op, backends_of(call.op), name, call.interpret, why)
     if operands.bias is not None:  # vmap and sharding change its shape
-        call = call.with_spec(bias_shape=operands.bias.shape)
-    if operands.sinks is not None and call.backend != "xla":
+        spec = dataclasses.replace(spec, bias_shape=operands.bias.shape)
+    if operands.sinks is not None and name != "xla":
         operands = operands._replace(sinks=jnp.minimum(operands.sinks, _LARGEST_SINK))
-    return call.spec, operands
+    return backends.load(BACKENDS, name), spec, operands
 
 
 def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
-    spec, operands = _describe(call, extras)
-    out, lse = call.module.forward(spec, *tensors, operands, plan, call.interpret)
+    module, spec, operands = _prepare(call, extras, unsupported)
+    out, lse = module.forward(spec, *tensors, operands, plan, call.interpret)
     if spec.return_lse and operands.sinks is not None:
         sinks = extras.arrays["sinks"][:, None]
         lse = jnp.where((sinks > _LARGEST_SINK) & (lse != -jnp.inf), jnp.maximum(lse, sinks), lse)
@@ -90,8 +108,8 @@ def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Resu
 
 
 def _backward(call: Call, tensors: Tensors, extras: Extras, plan: None) -> Tensors:
-    spec, operands = _describe(call, extras)
-    gradients = call.module.backward(spec, *tensors[:3], operands, *tensors[3:], call.interpret)
+    module, spec, operands = _prepare(call, extras, _no_gradient)
+    gradients = module.backward(spec, *tensors[:3], operands, *tensors[3:], call.interpret)
     return tuple(gradients[: 3 + spec.bias_grad])
 
 
@@ -104,7 +122,7 @@ def _as_op(function: Step, call: Call, *arguments: Any) -> sharding.Op:
 
 def _on_devices(step: Step, call: Call, *arguments: Any) -> Any:
     op = _as_op(functools.partial(_launch, step), call, *arguments)
-    return sharding.over_auto_axes(op, *arguments)
+    return sharding.over_auto_axes(op, *arguments, by_platform=call.backend == "auto")
 
 
 def _launch(step: Step, call: Call, *arguments: Any) -> Any:
@@ -177,15 +195,9 @@ def check_gradient(call: Call, extras: Extras) -> None:
     if spec.rope_dim or spec.kv_dtype is not None:
         what = "latent_attention has" if spec.rope_dim else f"k and v of {spec.kv_dtype} have"
         raise NotImplementedError(f"{what} no gradient; train with 16-bit flash_attention")
-    if call.backend != "xla" and (spec.paged or "tree_mask" in extras.arrays):
-        what = f"layout_kv={spec.layout_kv!r}" if spec.paged else "tree_mask"
-        advice = "BSND, BNSD or TND keys" if spec.paged else "a dense mask"
+    if call.backend != "auto" and (reason := _no_gradient(spec, extras, call.backend)):
         raise NotImplementedError(
-            f"backend={call.backend!r} has no gradient for {what}; use {advice}, or backend='xla'"
-        )
-    if reason := unsupported(spec, extras, call.backend):
-        raise NotImplementedError(
-            f"backend={call.backend!r} has no gradient for this call: {reason}; use backend='xla'"
+            f"backend={call.backend!r} cannot differentiate this call: {reason}; use backend='xla'"
         )
 
 
@@ -201,9 +213,17 @@ def instantiate(cotangents: Results) -> Results:
     return jax.tree.map(dense, cotangents)
 
 
-def name_results(out: jax.Array, lse: jax.Array) -> Tensors:
-    """So that `checkpoint_policy` saves them."""
-    return tuple(map(checkpoint_name, (out, lse), CHECKPOINT_NAMES))
+def name_results(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The residuals, named so that `checkpoint_policy` saves them.
+
+    The LSE is kept as its bits, or `jax_debug_infs` would stop at the -inf of a padding row.
+    """
+    bits = jax.lax.bitcast_convert_type(lse, jnp.int32)
+    return checkpoint_name(out, CHECKPOINT_NAMES[0]), checkpoint_name(bits, CHECKPOINT_NAMES[1])
+
+
+def from_bits(lse: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(lse, jnp.float32)
 
 
 def _attend_fwd(call: Call, *primals: Any) -> Any:
@@ -211,13 +231,14 @@ def _attend_fwd(call: Call, *primals: Any) -> Any:
     bias_grad = wants_bias_grad(primals[1].arrays)
     check_gradient(call.with_spec(bias_grad=bool(bias_grad)), extras)
     results = _on_devices(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
-    out, lse = name_results(*results)
-    return (out, lse if call.spec.return_lse else None), (tensors, extras, out, lse, bias_grad)
+    out, bits = name_results(*results)
+    lse = from_bits(bits) if call.spec.return_lse else None
+    return (out, lse), (tensors, extras, out, bits, bias_grad)
 
 
 def _attend_bwd(call: Call, residuals: Any, cotangents: Results) -> Any:
-    tensors, extras, out, lse, bias_grad = residuals
-    dout, dlse = instantiate(cotangents)
+    tensors, extras, out, bits, bias_grad = residuals
+    lse, (dout, dlse) = from_bits(bits), instantiate(cotangents)
     delta = row_deltas(call.spec.layout_out, out, lse, dout, dlse)
     call = call.with_spec(bias_grad=bool(bias_grad))
     gradients = tensor_gradients(call, (*tensors, lse, delta, dout), extras)

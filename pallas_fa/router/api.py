@@ -74,6 +74,7 @@ def route(
             f"logits has shape {logits.shape}; it must be (tokens, experts + n_shared), "
             "so merge any batch axes into the first, or use jax.vmap"
         )
+    backends.refuse_symbolic("logits", logits.shape)
     constant, scale = split_scales(route_scale, global_scale)
     spec = describe(
         logits.shape[1], k, n_shared, constant, scoring, renormalize, n_groups, top_groups
@@ -89,6 +90,7 @@ def route(
         raise ValueError(f"return_scores={_show(return_scores)} must be True or False")
     name = backends.choose("route", BACKENDS, backend, interpret, _beyond_kernels(spec))
     logits = backends.require_device(name, interpret, logits)
+    name = backends.deferred(name, backend, interpret)
     routing = _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
     return (*routing, _gates(spec, logits)) if return_scores else routing
 
@@ -108,9 +110,11 @@ def _by_token(function: Callable[..., Routing], *arguments: jax.Array | None) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _run(spec: Spec, name: str, interpret: bool, *inputs: *Inputs) -> Routing:
-    forward = backends.load(BACKENDS, name).forward
-    op = _by_token(lambda *own: forward(spec, *own, interpret), *inputs)
-    return sharding.over_auto_axes(op, *inputs)
+    def launch(*own: *Inputs) -> Routing:
+        chosen = backends.choose("route", BACKENDS, name, interpret, _beyond_kernels(spec))
+        return backends.load(BACKENDS, chosen).forward(spec, *own, interpret)
+
+    return sharding.over_auto_axes(_by_token(launch, *inputs), *inputs, by_platform=name == "auto")
 
 
 @_run.defjvp

@@ -14,17 +14,18 @@ from jax.extend.core import ClosedJaxpr, Effect, Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
-from pallas_fa import _jax_compat
+from pallas_fa import _jax_compat, backends
 from pallas_fa.backends import own_settings
 from pallas_fa.sharding import inference, partitioner, splits
 from pallas_fa.sharding.explicit import over_explicit_axes, varying_axes
 from pallas_fa.sharding.splits import Op, PyTree, Split
 
 
-def over_auto_axes(op: Op, *arguments: PyTree) -> PyTree:
+def over_auto_axes(op: Op, *arguments: PyTree, by_platform: bool = False) -> PyTree:
     """Runs `op` on each shard of the automatic axes. It supports `vmap`, but has no derivative.
 
     Under a caller's `shard_map`, the results vary over every axis that an argument varies over.
+    With `by_platform`, it is traced again when lowered for another platform than the default.
     """
     arrays, tree = jax.tree.flatten(arguments)
 
@@ -33,7 +34,7 @@ def over_auto_axes(op: Op, *arguments: PyTree) -> PyTree:
             return jax.tree.leaves(op.function(split, *jax.tree.unflatten(tree, arrays)))
 
     outputs, result_tree = jax.tree.flatten(op.outputs)
-    results = _bind(Op(flat, (*jax.tree.leaves(op.inputs),), outputs), arrays)
+    results = _bind(Op(flat, (*jax.tree.leaves(op.inputs),), outputs, by_platform), arrays)
     return jax.tree.unflatten(result_tree, results)
 
 
@@ -42,6 +43,8 @@ def _bind(op: Op, arrays: list[jax.Array]) -> list[jax.Array]:
     # Pallas reads the TPU's generation from the mesh.
     with _jax_compat.without_vma_checks(), jax.sharding.use_abstract_mesh(splits.mesh_of(arrays)):
         jaxpr = jax.make_jaxpr(functools.partial(op.function, {}))(*shapes)
+    if _jax_compat.external_effects(jaxpr.effects):
+        _jax_compat.allow_remat_of_callbacks()
     return _per_shard_p.bind(*arrays, jaxpr=_jax_compat.without_hijax(jaxpr), op=op)
 
 
@@ -73,7 +76,7 @@ def _batch(
         x if axis is None else jax.numpy.moveaxis(x, axis, 0)
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    batched = Op(mapped, tuple(inputs), [label + own for own in op.outputs])
+    batched = Op(mapped, tuple(inputs), [label + own for own in op.outputs], op.by_platform)
     # Inside vmap, types did not show an explicit mesh axis that shards the mapped axis.
     outer = dataclasses.replace(batched, function=lambda _, *own: _bind(batched, list(own)))
     results = over_explicit_axes(outer, *arrays)
@@ -104,13 +107,33 @@ def _shard_program(op: Op, split: Split) -> partitioner.ShardProgram:
     return on_shard, tuple(map(spec, op.inputs)), tuple(map(spec, op.outputs))
 
 
+def _for_platforms(op: Op, platforms: Sequence[str], *arrays: jax.Array) -> list[jax.Array]:
+    def launch(platform: str, *arrays: jax.Array) -> list[jax.Array]:
+        def function(split: Split, *own: jax.Array) -> PyTree:
+            with backends.targeting(platform):
+                return op.function(split, *own)
+
+        return _bind(Op(function, op.inputs, op.outputs, platform=platform), list(arrays))
+
+    branches = {platform: functools.partial(launch, platform) for platform in platforms}
+    if len(platforms) == 1:
+        return launch(platforms[0], *arrays)
+    return jax.lax.platform_dependent(*arrays, **branches)  # type: ignore[arg-type]
+
+
 def _lower(
     context: mlir.LoweringRuleContext, *values: ir.Value, jaxpr: ClosedJaxpr, op: Op
 ) -> Sequence[ir.Value]:
     module, mesh = context.module_context, splits.mesh_of(context.avals_in)
     devices = getattr(module.axis_context, "num_devices", 1)  # 1 within a shard_map
     function, inner = jaxpr_as_fun(jaxpr), context.replace(avals_in=jaxpr.in_avals)
-    if devices > 1 or (mesh.manual_axes and not mesh.are_all_axes_manual):
+    if op.platform:  # Mosaic GPU refuses to lower in a module for several platforms
+        module = module.replace(platforms=(op.platform,))
+        inner = inner.replace(module_context=module)
+    platforms = tuple(context.platforms or module.platforms)
+    if op.by_platform and platforms != (backends.default_platform(),):
+        function, inner = functools.partial(_for_platforms, op, platforms), context.replace()
+    elif devices > 1 or (mesh.manual_axes and not mesh.are_all_axes_manual):
         annotated = inference.read_annotations(module.module)
         mesh = inference.mesh(annotated, devices) if mesh.empty else mesh
         program = functools.partial(_shard_program, op)

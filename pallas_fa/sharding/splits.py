@@ -32,6 +32,8 @@ class Op:
     function: Callable[..., PyTree] = dataclasses.field(repr=False)  # (split, *a shard's arrays)
     inputs: tuple[PyTree, ...]
     outputs: PyTree
+    by_platform: bool = False  # whether `function` chooses a backend for the lowering platform
+    platform: str | None = None  # the one that it has chosen for
 
 
 def whole(tree: PyTree) -> PyTree:

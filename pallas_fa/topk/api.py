@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
 from pallas_fa.topk import keys
@@ -66,12 +66,17 @@ def top_k(
         raise ValueError(f"k={k} must be from 0 to {x.shape[-1]}, the length of x's last axis")
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method={method!r} must be one of {', '.join(map(repr, METHODS))}")
-    name = backends.choose("top_k", BACKENDS, backend, interpret, _beyond_kernels(x.dtype, k))
+    name = backends.choose("top_k", BACKENDS, backend, interpret, _beyond_kernels(x, k))
     x = backends.require_device(name, interpret, x)
-    return _compiled(int(k), method, name if k and np.size(x) else "xla", interpret, x)
+    if x.dtype.itemsize <= 4:  # a launch has no 64-bit numbers, and no kernel takes them
+        name = backends.deferred(name, backend, interpret)
+    return _compiled(int(k), method, name if k and 0 not in x.shape else "xla", interpret, x)
 
 
-def _beyond_kernels(dtype: DTypeLike, k: int) -> str | None:
+def _beyond_kernels(x: jax.Array, k: int) -> str | None:
+    dtype = x.dtype
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        return f"x has the symbolic shape {x.shape}, and the kernel's tiles need the sizes"
     if jax.dtypes.canonicalize_dtype(dtype).name not in (*KERNEL_DTYPES, *_WIDENED):
         return f"x has dtype {dtype}, and the kernel takes {', '.join(KERNEL_DTYPES + _WIDENED)}"
     return f"k is {k}, and the kernel takes at most {KERNEL_MAX_K}" if k > KERNEL_MAX_K else None
@@ -91,12 +96,20 @@ def _compiled(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
-    if name == "xla":
-        values, indices = jax.lax.top_k(x, k)
-        return values, indices
-    forward = backends.load(BACKENDS, name).forward
-    select = functools.partial(forward, k=k, method=method, interpret=interpret)
+    def launch(x: jax.Array) -> Pair:
+        chosen = backends.choose("top_k", BACKENDS, name, interpret, _beyond_kernels(x, k))
+        if chosen == "xla":
+            values, indices = jax.lax.top_k(x, k)
+            return values, indices
+        forward = backends.load(BACKENDS, chosen).forward
+        return _on_kernel(functools.partial(forward, k=k, method=method, interpret=interpret), k, x)
 
+    if name == "xla":
+        return launch(x)
+    return sharding.over_auto_axes(_by_row(launch, x), x, by_platform=name == "auto")
+
+
+def _on_kernel(select: Callable[[jax.Array], Pair], k: int, x: jax.Array) -> Pair:
     @jax.custom_batching.custom_vmap
     def on_shard(x: jax.Array) -> Pair:
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
@@ -105,7 +118,7 @@ def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
 
     # A mapped axis is just more rows. Left to Pallas, each slice would get blocks of its own.
     on_shard.def_vmap(lambda _size, _mapped, x: (on_shard(x), (True, True)))
-    return sharding.over_auto_axes(_by_row(on_shard, x), x)
+    return on_shard(x)
 
 
 @_run.defjvp

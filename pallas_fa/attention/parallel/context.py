@@ -6,6 +6,7 @@ stacked on a new first axis, and each pair of them is an ordinary call with a ru
 which skips whatever the masks hide.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
-from pallas_fa.attention import layouts, transforms
+from pallas_fa.attention import dropout, layouts, transforms
 from pallas_fa.attention.api import choose_backend
 from pallas_fa.attention.arguments import Extras, check_arguments
 from pallas_fa.attention.lengths import GivenLengths, is_int
@@ -30,6 +32,10 @@ from pallas_fa.sharding.splits import mesh_of
 
 ORDERS = ("contiguous", "zigzag")
 _NOT_OPTIONS = ("q", "k", "v", "axis_name", "order", "backend", "interpret")
+_BY_SCORE = ("mask", "bias", "dropout_mask", "dropout_key", "dropout_rate")
+_BY_TOKEN = ("segment_ids", "k_scale", "v_scale")
+
+type Arrays = dict[str, jax.Array]  # operands by name
 
 
 def context_parallel_attention(
@@ -46,6 +52,15 @@ def context_parallel_attention(
     prefix: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    dropout_mask: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
     layout: str = "BSND",
     seqused_q: ArrayLike | None = None,
     seqused_kv: ArrayLike | None = None,
@@ -65,6 +80,8 @@ def context_parallel_attention(
       order: how the tokens lie, in the arguments and the results. "contiguous" is their natural
         order. "zigzag" is that of `zigzag_order`, and saves reordering them at every call.
       layout: "BSND" or "BNSD".
+      mask, bias, dropout_mask: inside a `shard_map`, a device's own queries against all keys.
+      segment_ids, k_scale, v_scale: sharded like the tokens that they belong to.
       The rest are `flash_attention`'s. Lengths and positions count in the whole sequence.
     """
     keywords = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS}
@@ -85,7 +102,13 @@ def context_parallel_attention(
         shape[layout.index("S")] *= devices if inside else 1
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
+    by_score, by_token = ({n: keywords.pop(n) for n in names} for names in (_BY_SCORE, _BY_TOKEN))
     spec, extras = check_arguments(*map(whole, (q, k, v)), **keywords)
+    scores, more = check_arguments(q, whole(k), whole(v), layout=layout, **by_score)
+    spec = dataclasses.replace(spec, dropout_rate=scores.dropout_rate, bias_dtype=scores.bias_dtype)
+    extras.arrays.update(
+        more.arrays | check_arguments(q, k, v, layout=layout, **by_token)[1].arrays
+    )
     uneven = spec.causal or spec.left is not None or spec.right is not None
     ring = Ring(axis_name, devices, 2 if uneven or order == "zigzag" else 1, order)
     for name, tokens in (("q", spec.extent_q), ("k", spec.extent_kv)):
@@ -135,6 +158,12 @@ class Ring(NamedTuple):
         origin = (lax.axis_index(self.axis) - step) % self.devices
         return jnp.asarray(self.chunk_ids(), jnp.int32)[origin]
 
+    def place(self, chunk: jax.Array) -> jax.Array:
+        """Where a chunk lies in the caller's order."""
+        if self.order == "contiguous":
+            return chunk
+        return jnp.asarray(np.argsort(self.chunk_ids().ravel()), jnp.int32)[chunk]
+
     def rotate[T](self, tree: T) -> T:
         moves = [(d, (d + 1) % self.devices) for d in range(self.devices)]
         return lax.ppermute(tree, self.axis, moves)
@@ -168,11 +197,20 @@ def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Ex
         pair = call._replace(spec=spec).with_spec(
             extent_q=sizes[0], max_q=sizes[0], extent_kv=sizes[1], max_kv=sizes[1], return_lse=True
         )
+        with_q, with_kv, shared = {"q": q}, {"k": k, "v": v}, {}
+        for name, x in extras.arrays.items():
+            roles = layouts.operand_roles(spec, name, x.ndim)
+            if "q" in roles:
+                axis = roles.index("q")
+                stack = jnp.stack([x] * ring.chunks) if x.shape[axis] == 1 else None
+                with_q[name] = ring.to_zigzag(x, axis) if stack is None else stack
+            elif "k" in roles:
+                with_kv[name] = ring.to_zigzag(x, roles.index("k"))
+            else:
+                shared[name] = x
         # Each device's share of the result differs, even if it was given the same arrays.
-        arguments = vary_alike(((q, k, v), extras.arrays.get("sinks"), sequences, ring.current()))[
-            :3
-        ]
-        out, lse = _attend(pair, ring, *arguments)
+        arguments = vary_alike((with_q, with_kv, shared, sequences, ring.current()))
+        out, lse = _attend(pair, ring, *arguments[:-1])
         return ring.from_zigzag(out, tokens), ring.from_zigzag(lse, 2) if spec.return_lse else None
 
     with backends.own_settings():
@@ -181,16 +219,31 @@ def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Ex
         return sharding.over_explicit_axes(op, tensors, extras, None, also=also)
 
 
-def _pair_extras(spec: Spec, whole: Sequences, q_chunk: jax.Array, kv_chunk: jax.Array) -> Extras:
-    """The lengths and positions of one chunk of queries against one chunk of keys."""
-    first_q, first_key = q_chunk * spec.extent_q, kv_chunk * spec.extent_kv
+def _key_slice(spec: Spec, ring: Ring, x: jax.Array, kv_chunk: jax.Array) -> tuple[jax.Array, int]:
+    """The start and size of a chunk of keys on the last axis of an array shaped like the scores."""
+    size = min(x.shape[-1], spec.extent_kv)
+    return ring.place(kv_chunk) * spec.extent_kv * (x.shape[-1] > 1), size
+
+
+def _pair(
+    spec: Spec, ring: Ring, shared: Arrays, whole: Sequences, queries: Arrays, keys: Arrays
+) -> tuple[Tensors, Extras]:
+    """The call of one chunk of queries against one chunk of keys. Each has its "chunk" number."""
+    first_q, first_key = queries["chunk"] * spec.extent_q, keys["chunk"] * spec.extent_kv
     lengths = GivenLengths(
         seqused_q=whole.q_len - first_q,  # all are clamped to the chunk later
         seqused_kv=whole.kv_len - first_key,
         q_offset=whole.offset + first_q - first_key,
         prefix=whole.prefix - first_key,
     )
-    return Extras(lengths, {})
+    arrays = {n: x for n, x in (shared | queries | keys).items() if n not in ("chunk", "sinks")}
+    for name in arrays.keys() & _BY_SCORE:
+        where = _key_slice(spec, ring, arrays[name], keys["chunk"])
+        arrays[name] = lax.dynamic_slice_in_dim(arrays[name], *where, axis=3)
+    if "dropout_seeds" in arrays:
+        arrays["dropout_seeds"] = dropout.shift(arrays["dropout_seeds"], first_q, first_key)
+    names = ("q", "k", "v", "lse", "delta", "dout")
+    return tuple(arrays.pop(name) for name in names if name in arrays), Extras(lengths, arrays)
 
 
 def _swap[T](tree: T, swapped: int) -> T:
@@ -198,18 +251,16 @@ def _swap[T](tree: T, swapped: int) -> T:
     return jax.tree.map(lambda x: x[::-1], tree) if swapped else tree
 
 
-def _ring_loop[T](
-    ring: Ring, accumulate: Callable[[T, Tensors, jax.Array], T], keys: Tensors, state: T
-) -> T:
-    """`state = accumulate(state, keys, their chunk numbers)` for every device's keys in turn."""
+def _ring_loop[T](ring: Ring, accumulate: Callable[[T, Arrays], T], keys: Arrays, state: T) -> T:
+    """`state = accumulate(state, keys)` for every device's keys in turn."""
 
-    def step(number: jax.Array, carry: tuple[Tensors, T]) -> tuple[Tensors, T]:
+    def step(number: jax.Array, carry: tuple[Arrays, T]) -> tuple[Arrays, T]:
         keys, state = carry
         # The transfer does not wait for the attention, so XLA can overlap them.
-        return ring.rotate(keys), accumulate(state, keys, ring.current(number))
+        return ring.rotate(keys), accumulate(state, keys | {"chunk": ring.current(number)})
 
     keys, state = lax.fori_loop(0, ring.devices - 1, step, (keys, state))
-    return accumulate(state, keys, ring.current(ring.devices - 1))
+    return accumulate(state, keys | {"chunk": ring.current(ring.devices - 1)})
 
 
 def _merged(spec: Spec, *parts: Tensors) -> Tensors:
@@ -220,60 +271,72 @@ def _merged(spec: Spec, *parts: Tensors) -> Tensors:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
-    call: Call, ring: Ring, tensors: Tensors, sinks: jax.Array | None, whole: Sequences
+    call: Call, ring: Ring, with_q: Arrays, with_kv: Arrays, shared: Arrays, whole: Sequences
 ) -> Tensors:
-    spec, (q, k, v) = call.spec, tensors
-    queries = [_swap((q, ring.current()), swapped) for swapped in range(ring.chunks)]
+    """`with_q` and `with_kv` are stacks of chunks. The first stays, and the second goes round."""
+    spec, q = call.spec, with_q["q"]
+    turns = [_swap(with_q | {"chunk": ring.current()}, swapped) for swapped in range(ring.chunks)]
 
-    def pair(local: Any, keys: Tensors, kv_chunk: jax.Array) -> Any:
-        q, q_chunk = local
-        extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
-        return transforms.attend(call, (q, *keys), extras, None)
+    def attend(queries: Arrays, keys: Arrays) -> Any:
+        return transforms.attend(call, *_pair(spec, ring, shared, whole, queries, keys), None)
 
-    def accumulate(so_far: Tensors, keys: Tensors, kv_chunks: jax.Array) -> Tensors:
-        parts = (jax.vmap(pair)(local, keys, kv_chunks) for local in queries)
+    def accumulate(so_far: Tensors, keys: Arrays) -> Tensors:
+        parts = (jax.vmap(attend)(queries, keys) for queries in turns)
         return _merged(spec, so_far, *(_swap(part, swapped) for swapped, part in enumerate(parts)))
 
     out = jnp.zeros_like(q, jnp.float32, (ring.chunks, *layouts.out_shape(spec)))
-    lse = jnp.full_like(q, -jnp.inf, jnp.float32, (ring.chunks, *layouts.lse_shape(spec)))
-    if sinks is not None:  # a first part, whose output is 0
+    lse = start = jnp.full_like(q, -jnp.inf, jnp.float32, (ring.chunks, *layouts.lse_shape(spec)))
+    if "sinks" in shared:  # a first part, whose output is 0
         tokens = ring.current()[:, None] * spec.extent_q + jnp.arange(spec.extent_q)
         real = tokens[:, None, None] < whole.q_len[:, None, None]
-        lse = jnp.where(real, sinks[:, None], lse)
-    out, lse = _ring_loop(ring, accumulate, (k, v), (out, lse))
-    return out.astype(spec.dtype), lse
+        if "q_segment_ids" in with_q:
+            real &= with_q["q_segment_ids"][:, :, None] >= 0
+        start = jnp.where(real, shared["sinks"][:, None], lse)
+        lse = jnp.minimum(start, jnp.finfo(jnp.float32).max)  # a merge reads +inf as "no keys"
+    out, lse = _ring_loop(ring, accumulate, with_kv, (out, lse))
+    return out.astype(spec.dtype), jnp.maximum(lse, start)
 
 
-def _attend_fwd(call: Call, ring: Ring, *arguments: Any) -> Any:
-    results = _attend(call, ring, *arguments)
-    return results, (*arguments, *results)
+def _attend_fwd(call: Call, ring: Ring, *primals: Any) -> Any:
+    arguments = custom_vjp_primal_tree_values(primals)
+    bias_grad = transforms.wants_bias_grad(primals[0])
+    transforms.check_gradient(call.with_spec(bias_grad=bool(bias_grad)), Extras(GivenLengths(), {}))
+    out, bits = transforms.name_results(*_attend(call, ring, *arguments))
+    return (out, transforms.from_bits(bits)), (*arguments, out, bits, bias_grad)
 
 
-def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Tensors) -> Any:
+def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Any) -> Any:
     """A second ring, in which dk and dv travel with their keys, and end on their own device."""
-    spec, ((q, k, v), sinks, whole, out, lse), (dout, dlse) = call.spec, residuals, cotangents
+    with_q, with_kv, shared, whole, out, bits, bias_grad = residuals
+    call, lse = call.with_spec(bias_grad=bool(bias_grad)), transforms.from_bits(bits)
+    spec, (dout, dlse) = call.spec, transforms.instantiate(cotangents)
     delta = transforms.row_deltas(spec.layout_out, out, lse, dout, dlse)
-    queries = [
-        _swap((q, (lse, delta, dout), ring.current()), swapped) for swapped in range(ring.chunks)
-    ]
+    rows = with_q | {"lse": lse, "delta": delta, "dout": dout, "chunk": ring.current()}
+    turns = [_swap(rows, swapped) for swapped in range(ring.chunks)]
 
-    def pair(local: Any, keys: Tensors, kv_chunk: jax.Array) -> Any:
-        q, rows, q_chunk = local
-        extras = _pair_extras(spec, whole, q_chunk, kv_chunk)
-        return transforms.tensor_gradients(call, (q, *keys, *rows), extras)
+    def add_pair(sums: Tensors, queries: Arrays, keys: Arrays) -> Tensors:
+        terms = transforms.tensor_gradients(call, *_pair(spec, ring, shared, whole, queries, keys))
+        added = [x + term.astype(jnp.float32) for x, term in zip(sums[:3], terms, strict=False)]
+        for dbias in sums[3:]:
+            start, size = _key_slice(spec, ring, dbias, keys["chunk"])
+            term = lax.dynamic_slice_in_dim(dbias, start, size, 3) + terms[3].astype(jnp.float32)
+            added.append(lax.dynamic_update_slice_in_dim(dbias, term, start, 3))
+        return tuple(added)
 
-    def accumulate(sums: Tensors, keys: Tensors, kv_chunks: jax.Array) -> Tensors:
-        dq, dk, dv = sums
-        for swapped, local in enumerate(queries):
-            parts = jax.vmap(pair)(local, keys, kv_chunks)
-            more_q, more_k, more_v = (x.astype(jnp.float32) for x in parts)
-            dq, dk, dv = dq + _swap(more_q, swapped), dk + more_k, dv + more_v
-        return dq, *ring.rotate((dk, dv))
+    def accumulate(sums: Tensors, keys: Arrays) -> Tensors:
+        dq, dk, dv, *dbias = sums
+        for swapped, queries in enumerate(turns):
+            dq, dbias = _swap((dq, dbias), swapped)
+            dq, dk, dv, *dbias = jax.vmap(add_pair)((dq, dk, dv, *dbias), queries, keys)
+            dq, dbias = _swap((dq, dbias), swapped)
+        return dq, *ring.rotate((dk, dv)), *dbias
 
-    zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
-    gradients = tuple(x.astype(spec.dtype) for x in _ring_loop(ring, accumulate, (k, v), zeros))
-    arrays = {} if sinks is None else {"sinks": sinks}
-    return gradients, transforms.operand_gradients(arrays, (), lse, delta).get("sinks"), None
+    primals = with_q["q"], with_kv["k"], with_kv["v"], *(with_q["bias"] for _ in bias_grad)
+    zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in primals)
+    sums = _ring_loop(ring, accumulate, with_kv, zeros)
+    gradients = transforms.operand_gradients(with_q | with_kv | shared, sums[3:], lse, delta)
+    gradients |= {name: x.astype(spec.dtype) for name, x in zip("qkv", sums, strict=False)}
+    return *({name: gradients[name] for name in side} for side in (with_q, with_kv, shared)), None
 
 
-_attend.defvjp(_attend_fwd, _attend_bwd)
+_attend.defvjp(_attend_fwd, _attend_bwd, symbolic_zeros=True)

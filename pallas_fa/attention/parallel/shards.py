@@ -44,10 +44,9 @@ def as_op(
     def operand_labels(name: str, shape: tuple[int, ...]) -> str:
         roles = layouts.operand_roles(spec, name, len(shape))
         roles = "".join(role if n != 1 else WHOLE for role, n in zip(roles, shape, strict=True))
-        # With both token axes, a device has its own queries against all keys.
-        return (
-            roles.replace("k", WHOLE) if len(roles) == 4 and name in _SCORE_SHAPED else roles
-        ).translate(shared)
+        if name in _SCORE_SHAPED:  # a device has its own queries against all keys
+            roles = roles.replace("k", WHOLE)
+        return roles.translate(shared)
 
     labels = {name: operand_labels(name, x.shape) for name, x in extras.arrays.items()}
     extra_labels = Extras(jax.tree.map(lambda x: batch * x.ndim, extras.lengths), labels)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -57,10 +58,12 @@ OPTIONS = {
             "return_residual": True,
         },
     ),
+    "a bias": ({}, {"bias": normal(4, 9, 13), "is_causal": True, "return_residual": True}),
     "everything": (
         {"heads": (4, 4)},
         {
             "mask": HOLES[:, :1],
+            "bias": normal(2, 1, 1, 13),
             "is_causal": True,
             "local_window_size": (3, 1),
             "query_seq_lengths": np.int32([9, 6]),
@@ -101,6 +104,44 @@ def test_random_options_give_the_results_of_jax(seed):
     test_results_and_gradients_are_those_of_jax(shapes, chosen)
 
 
+def test_a_learned_bias():
+    ours, theirs = (
+        with_gradients(lambda bias, f=f: f(*tensors(), bias, HOLES), normal(1, 4, 9, 13))
+        for f in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["everything", "no batch axis", "rows past the window"])
+def test_float64(name):
+    shapes, options = OPTIONS[name]
+    with jax.enable_x64(True):
+        test_results_and_gradients_are_those_of_jax(shapes | {"dtype": np.float64}, options)
+
+
+def test_float64_keeps_its_precision():
+    q, k, v = tensors(batch=(), heads=(1, 1), dtype=np.float64)
+    weights = np.exp(q[:, 0] @ k[:, 0].T / 8**0.5)
+    with jax.enable_x64(True):
+        out = dot_product_attention(q, k, v)[:, 0]
+    np.testing.assert_allclose(out, weights @ v[:, 0] / weights.sum(1)[:, None], rtol=1e-11)
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_dropout_is_shared_as_flax_asks_and_the_same_when_weights_are_sown(broadcast):
+    q, v = np.zeros((2, 64, 3, 64), "f4"), np.tile(np.eye(64, dtype="f4")[:, None], (2, 1, 3, 1))
+    options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
+    attend = functools.partial(
+        dot_product_attention, q, q, v, broadcast_dropout=broadcast, **options
+    )
+    weights = np.asarray(attend()) * 64 * 0.75
+    np.testing.assert_allclose(weights, weights > 0.5, atol=1e-6)
+    assert abs(weights.mean() - 0.75) < 0.02
+    assert np.allclose(weights, weights[:1, :, :1]) == broadcast
+    assert_same(attend(module=SimpleNamespace(sow=lambda *_: None)), attend())
+    np.testing.assert_allclose(attend(deterministic=True), 1 / 64, rtol=1e-6)
+
+
 def test_a_learned_scale():
     ours, theirs = (
         with_gradients(lambda scale, f=f: f(*tensors(), scale=scale), np.float32(0.4))
@@ -127,11 +168,13 @@ def test_every_backend_aligns_top_left(backend):
 
 
 REFUSALS = [
-    ({"bias": normal(9, 13)}, "bias is not supported"),
+    ({"bias": HOLES}, "bias has dtype bool"),
+    ({"bias": normal(9, 12)}, "bias has shape (9, 12); it must broadcast"),
     ({"implementation": "cudnn"}, "implementation='cudnn' is not supported"),
     ({"implementation": "xla", "backend": "gpu"}, "contradicts backend='gpu'"),
-    ({"dropout_rate": 0.1}, "dropout_rate=0.1 is not supported"),
-    ({"module": object()}, "sow_weights=False"),
+    ({"dropout_rate": 0.1}, "dropout_rate=0.1 needs dropout_rng"),
+    ({"dropout_rate": 0.1, "dropout_rng": 3}, "dropout_rng is int32[]; it must be one JAX key"),
+    ({"module": object(), "backend": "gpu"}, "module (sown weights) needs the whole matrix"),
     ({"qk_attn_weights_einsum": jnp.einsum}, "qk_attn_weights_einsum is not supported"),
     ({"mask": normal(9, 13)}, "mask has dtype float32; it must be bool"),
     ({"mask": HOLES[None, None, :1].repeat(3, 0)}, "its batch axes must broadcast to (2,)"),
@@ -142,7 +185,7 @@ REFUSALS = [
     ({"query": normal(2, 9, 3, 8)}, "with N a multiple of K"),
     ({"query": normal(2, 9, 4, 8, dtype=BF16)}, "dtypes bfloat16, float32, float32"),
     ({"value": normal(2, 12, 2, 8)}, "value has shape (2, 12, 2, 8)"),
-    ({"value": normal(2, 13, 2, 300)}, "its last axis must be from 1 to 256"),
+    ({"value": normal(2, 13, 2, 0)}, "its last axis must be 1 or more"),
 ]
 
 
@@ -154,7 +197,8 @@ def test_refusal(change, message):
     assert message in str(refusal.value)
 
 
-def test_as_the_attention_fn_of_linen():
+@pytest.mark.parametrize("sowing", [{}, {"sow_weights": True, "mutable": "intermediates"}])
+def test_as_the_attention_fn_of_linen(sowing):
     linen = pytest.importorskip("flax.linen")
     x = normal(2, 3, 7, 16)
     real = np.arange(7) < np.array([7, 4, 1])[:, None]
@@ -163,13 +207,14 @@ def test_as_the_attention_fn_of_linen():
     shapes = jax.eval_shape(layer().init, jax.random.key(0), x)
     weights = jax.tree.map(lambda w: normal(*w.shape) / 4, shapes)
     ours, theirs = (
-        with_gradients(functools.partial(each.apply, mask=mask), weights, x)
+        with_gradients(functools.partial(each.apply, mask=mask, **sowing), weights, x)
         for each in (layer(attention_fn=dot_product_attention), layer())
     )
     assert_same(ours, theirs)
 
 
-def test_as_the_attention_fn_of_nnx():
+@pytest.mark.parametrize("sow", [False, True])
+def test_as_the_attention_fn_of_nnx(sow):
     nnx = pytest.importorskip("flax.nnx")
 
     def run(x, **options):
@@ -179,9 +224,10 @@ def test_as_the_attention_fn_of_nnx():
         layer = nnx.MultiHeadAttention(
             4, 16, num_kv_heads=2, decode=False, kernel_init=initial, rngs=nnx.Rngs(0), **options
         )
-        return layer(x, is_causal=True)
+        out = layer(x, is_causal=True, sow_weights=sow)
+        return out, jax.tree.leaves(nnx.pop(layer, nnx.Intermediate))
 
     x = normal(2, 7, 16)
     ours = functools.partial(run, attention_fn=dot_product_attention)
     assert_same(with_gradients(ours, x), with_gradients(run, x))
-    assert jax.eval_shape(functools.partial(ours, dtype=BF16), x).dtype == BF16
+    assert jax.eval_shape(functools.partial(ours, dtype=BF16), x)[0].dtype == BF16

@@ -29,7 +29,7 @@ OPTIONS = {
         TRAIN
         | DROPOUT
         | {"bias_axes": "NQK", "alibi_axes": "BN", "documents": 2, "mask_axes": "BK"}
-        | {"window": (90, 9), "softcap": 5.0, "heads": (4, 2)},
+        | {"window": (90, 9), "softcap": 5.0, "with_sinks": True, "heads": (4, 2)},
     ),
     "int8-channel": (
         [1, 1],

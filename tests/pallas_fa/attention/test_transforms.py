@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_fa import checkpoint_policy
 from pallas_fa.attention import xla
 from pallas_fa.attention.transforms import attend
 from tests import jax_internals
-from tests.pallas_fa.attention.cases import Case, make_case
+from tests.pallas_fa.attention.cases import BF16, Case, make_case
 from tests.pallas_fa.attention.harness import Backend, judge
 
 
@@ -108,6 +109,60 @@ def test_remat_in_a_scan_under_strict_rank_promotion():
         layers = case.keywords["sinks"][None]
         dq, dsinks = jax.vjp(lambda *x: jax.lax.scan(layer, *x)[0], case.q, layers)[1](case.dout)
     judge({"dq": dq, "dsinks": dsinks[0]}, case)
+
+
+@pytest.mark.parametrize("in_axis", [0, None])
+@pytest.mark.parametrize("bias_axes", ["BNK", "QK"])
+def test_vmap_of_the_gradient_of_a_bias(in_axis, bias_axes):
+    options = {"dropout_rate": 0.2, "dropout_key": np.uint32([0, 1])}
+    cases = training_cases(bias_axes=bias_axes, dims=(8, 8), **options)
+    *arguments, bias = stacked(cases, "q", "k", "v", "dout", "seqused_kv", "bias")
+    if in_axis is None:
+        bias = cases[1].keywords["bias"] = bias[0]
+
+    def one(q, k, v, dout, seqused_kv, bias):
+        keywords = options | {"causal": True, "seqused_kv": seqused_kv}
+        return jax.vjp(lambda x: Backend("xla").attend(q, k, v, bias=x, **keywords), bias)[1](dout)
+
+    judge_each(cases, dbias=jax.vmap(one, (0, 0, 0, 0, 0, in_axis))(*arguments, bias)[0])
+
+
+def test_a_constant_bias_costs_no_gradient(monkeypatch):
+    asked, backward = [], xla.backward
+    monkeypatch.setattr(xla, "backward", lambda *x: asked.append(x[0].bias_grad) or backward(*x))
+    q, bias = np.zeros((1, 11, 1, 8), np.float32), np.zeros((11, 11), np.float32)
+    for argnums in (0, 1):
+        loss = jax.jit(lambda q, bias: Backend("xla").attend(q, q, q, bias=bias).sum())
+        jax.eval_shape(jax.grad(loss, argnums), q, bias)
+    assert asked == [False, True]
+
+
+@pytest.mark.parametrize("policy", [None, checkpoint_policy], ids=["recompute", "save"])
+def test_remat_in_a_scan(backend, policy):
+    case = make_case([9], [12], grad=True)
+    case.dlse = None
+    layer = jax.checkpoint(lambda q, _: (backend.attend(q, case.k, case.v), None), policy=policy)
+    (dq,) = jax.vjp(lambda q: jax.lax.scan(layer, q, length=1)[0], case.q)[1](case.dout)
+    judge({"dq": dq}, case)
+
+
+def test_the_checkpoint_policy_saves_a_forward_kernel():
+    def launches(policy):
+        layer = jax.checkpoint(lambda q: Backend("tpu").attend(q, q, q) ** 2, policy=policy)
+        step = jax.jit(jax.value_and_grad(lambda q: layer(q).sum()))
+        lowered = step.trace(np.zeros((1, 9, 1, 64), BF16)).lower(lowering_platforms=("tpu",))
+        return lowered.as_text().count("@tpu_custom_call")
+
+    both = jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_saveable, checkpoint_policy
+    )
+    assert [launches(policy) for policy in (None, checkpoint_policy, both)] == [3, 2, 2]
+
+
+@pytest.mark.parametrize("options", [{"kv_dtype": np.int8}, {"rope_dim": 8}], ids=str)
+def test_a_serving_call_has_no_gradient(options):
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        Backend("xla").run(make_case([1], [20], grad=True, **options))
 
 
 def test_pallas_backends_refuse_a_paged_gradient():

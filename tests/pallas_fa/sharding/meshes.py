@@ -37,7 +37,7 @@ def training_step(attend, static):
 
     def step(arrays):
         others = {n: x for n, x in arrays.items() if n not in ("dout", "dlse")}
-        primals = {n: others.pop(n) for n in ("q", "k", "v", "sinks") if n in others}
+        primals = {n: others.pop(n) for n in ("q", "k", "v", "sinks", "bias") if n in others}
 
         def forward(primals):
             return attend(**primals, **others, **static, return_lse=True)

@@ -48,6 +48,42 @@ def test_every_option_on_whole_arrays():
     assert used == {"collective-permute", "all-reduce"}  # the second for the sinks
 
 
+@pytest.mark.parametrize(("order", "bias_axes"), [("contiguous", "BK"), ("zigzag", "NQK")])
+def test_the_options_of_training(order, bias_axes):
+    options = {"bias_axes": bias_axes, "alibi_axes": "N", "documents": 3, "mask_axes": "QK"}
+    options |= {"dropout_rate": 0.3, "dropout_key": np.uint32([5, 6]), "with_sinks": True}
+    case = make_case([16, 16], [16, 16], dims=(8, 8), causal=True, grad=True, **options)
+    arrays, step = ring_step(case)
+    step, mesh = step(functools.partial(ring_attention, order=order)), make_mesh(EXPLICIT)
+    specs = specs_of(arrays) | dict.fromkeys(("bias", "mask", "alibi_slopes", "dropout_key"), P())
+    specs["segment_ids"] = TOKENS
+    places = zigzag_order(16, 4) if order == "zigzag" else np.arange(16)
+    if order == "zigzag":  # and inside a shard_map, whose batch stays whole as the key's must
+        mesh, by_rows = make_mesh(shape=(1, 4)), P(None, None, "model")
+        specs |= {"bias": by_rows, "mask": by_rows}
+        outputs = specs_of(("out", "lse", "dq", "dk", "dv", "dsinks")) | {"dbias": by_rows}
+        step = jax.shard_map(step, mesh=mesh, in_specs=(specs,), out_specs=outputs)
+
+    def reordered(arrays, places):
+        def along_tokens(x):
+            for axis in np.flatnonzero(np.array(x.shape) == 16):
+                x = np.take(x, places, axis)
+            return x
+
+        return {name: along_tokens(np.asarray(x)) for name, x in arrays.items()}
+
+    outputs, _ = run(step, place(mesh, reordered(arrays, places), specs))
+    judge(reordered(outputs, np.argsort(places)), case)
+
+
+def test_an_8_bit_cache_goes_round_with_its_scales():
+    options = {"kv_dtype": np.int8, "scale_by": ("token", "head")}
+    case = make_case([8, 8], [16, 16], dims=(8, 8), causal=True, **options)
+    arrays, step = ring_step(case)
+    specs = specs_of(arrays) | {"k_scale": TOKENS, "v_scale": P()}
+    judge(run(step(ring_attention), place(make_mesh(AUTO), arrays, specs))[0], case)
+
+
 def test_zigzag_shards_inside_shard_map_on_eight_devices():
     case = make_case([32], [32], dims=(8, 8), layout="BNSD", causal=True, grad=True)
     arrays, step = ring_step(case)

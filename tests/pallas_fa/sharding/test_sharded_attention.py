@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 
 from pallas_fa import dot_product_attention, flash_attention, plan_attention
 from tests.pallas_fa.attention.cases import Case, make_case
-from tests.pallas_fa.attention.harness import judge
+from tests.pallas_fa.attention.harness import Backend, judge
 from tests.pallas_fa.sharding.meshes import (
     AUTO,
     BATCH,
@@ -54,6 +54,32 @@ def test_only_the_sinks_gradient_crosses_devices(kinds):
     assert used == {"all-reduce"}
     for name, x in outputs.items():
         assert x.sharding.is_equivalent_to(NamedSharding(mesh, OUT_SPECS[name]), x.ndim), name
+
+
+@AXIS_TYPES
+def test_the_options_of_training_are_sharded_and_drop_the_same_weights(kind):
+    options = {"bias_axes": "NQK", "alibi_axes": "BN", "documents": 2, "dropout_rate": 0.4}
+    options |= {"heads": (8, 4), "dims": (8, 8), "dropout_key": np.uint32([3, 4])}
+    case = make_case([9] * 4, [9] * 4, grad=True, **options)
+    specs = SPECS | {"bias": P(None, "model"), "alibi_slopes": ROWS, "segment_ids": BATCH}
+    assert check(make_mesh(kind), case, specs)[1] == {"all-reduce"}  # the shared bias's gradient
+
+
+@pytest.mark.parametrize(("kind", "heads"), [(AUTO, (8, 4)), (EXPLICIT, (12, 3))], ids=str)
+def test_scales_follow_their_kv_heads(kind, heads):
+    options = {"kv_dtype": np.int8, "scale_by": ("token", "channel"), "with_tree": True}
+    case = make_case(
+        [2] * 4, [20, 3, 2, 33], heads=heads, dims=(8, 8), layout_kv="PA_ND", **options
+    )
+    cache = dict.fromkeys(("k", "v", "k_scale", "v_scale"), HEADS if kind == AUTO else P())
+    assert not check(make_mesh(kind), case, SPECS | cache | {"tree_mask": BATCH})[1]
+
+
+@AXIS_TYPES
+def test_latent_attention_shares_its_one_head(kind):
+    case = make_case([1] * 4, [9, 3, 2, 5], heads=(8, 1), dims=(16, 16), rope_dim=8)
+    specs = SPECS | {"q_rope": BOTH} | dict.fromkeys(("k", "v", "k_rope"), BATCH)
+    assert not check(make_mesh(kind), case, specs, Backend("xla").attend)[1]
 
 
 def test_under_shard_map_with_its_checks_on():
