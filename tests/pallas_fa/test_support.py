@@ -2,33 +2,35 @@
 
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_fa import dot_product_attention, flash_attention, plan_attention, route, top_k
-from tests.pallas_fa.attention.cases import BF16, FP16, PAGED, make_case
+from pallas_fa import dot_product_attention, plan_attention, route, top_k
+from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, make_case
+from tests.pallas_fa.attention.harness import Backend
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "xla": "cpu"}
 
 
 def attention(transform=lambda function: function, planned=False, **options):
-    def call(**kernel):
+    def call(backend):
         case = make_case([8, 8], [16, 16], **options)
         keywords = {
             name: jnp.asarray(x) if isinstance(x, np.ndarray) else x
             for name, x in case.keywords.items()
         }
-        sinks = keywords.pop("sinks", None)
+        learned = {name: keywords.pop(name) for name in ("sinks", "bias") if name in keywords}
 
-        def attend(q, k, v, sinks):
+        def attend(q, k, v, learned):
             plan = plan_attention(q, k, v, cores=2, **keywords) if planned else None
-            return flash_attention(q, k, v, sinks=sinks, plan=plan, **keywords, **kernel)
+            return Backend(backend).attend(q, k, v, plan=plan, **learned, **keywords)
 
-        return transform(attend)(case.q, case.k, case.v, sinks)
+        return transform(attend)(case.q, case.k, case.v, learned)
 
     return call
 
@@ -66,6 +68,8 @@ def mapped(function):
 
 
 EVERY_MASK = {"causal": True, "window": (5, 0), "q_offset": 2, "prefix": 3, "mask_axes": "QK"}
+DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.uint32([0, 1])}
+LATENT = {"dims": (512, 512), "rope_dim": 64, "layout_kv": "PA_ND"}
 CALLS = {
     "flash_attention": {
         "float16, bfloat16": [attention(dtype=FP16)],  # every other row is bfloat16
@@ -84,13 +88,31 @@ CALLS = {
         "grad of q, k, v and sinks; vmap; deterministic": [
             attention(lambda f: mapped(reverse(f)), with_sinks=True, deterministic=True)
         ],
+        "bias, alibi_slopes, segment_ids, dropout; grad with them, and of bias": [
+            attention(reverse, bias_axes="NQK", alibi_axes="N", documents=2, **DROPOUT),
+            attention(dropout_axes="QK"),
+        ],
+        "int8 and float8_e4m3fn keys and values": [
+            attention(kv_dtype=FP8, layout_kv="PA_ND", scale_by=("token", "tensor")),
+            attention(kv_dtype=np.int8, scale_by=("channel", "head")),
+        ],
+        "grad with 8-bit keys": [attention(reverse, kv_dtype=FP8)],
+        "tree_mask": [attention(with_tree=True, layout_kv="PA_ND")],
+        "grad with tree_mask": [attention(reverse, with_tree=True)],
         "grad with paged keys": [attention(reverse, layout_kv="PA_ND")],
         "forward mode": [attention(forward, dtype=FP16)],
         "second derivatives": [attention(lambda f: reverse(reverse(f)), dtype=FP16)],
     },
+    "latent_attention": {
+        "512 latent and 64 rotary dims": [attention(causal=True, **LATENT)],
+        "an 8-bit cache; tree_mask": [attention(kv_dtype=FP8, with_tree=True, **LATENT)],
+        "grad": [attention(reverse, **LATENT)],
+    },
     "dot_product_attention": {
-        "an additive bias": [drop_in(bias=np.zeros((8, 8), BF16))],
-        "dropout": [drop_in(dropout_rate=0.1)],
+        "bias, dropout": [
+            drop_in(bias=np.zeros((8, 8), BF16), dropout_rate=0.1, dropout_rng=np.uint32([0, 1]))
+        ],
+        "sown weights": [drop_in(module=SimpleNamespace(sow=lambda *_: None))],
     },
     "route": {
         "float16, bfloat16, float32": [router(dtype=dtype) for dtype in (FP16, BF16, np.float32)],
