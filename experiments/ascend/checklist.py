@@ -9,6 +9,8 @@ from lab import cases
 _RAGGED = (None, 8, 2, [70, 1, 130], [200, 90, 130], 128)
 _PREFILL = (2, 8, 2, 130, 200, 128)
 _TND_CAUSAL = {"layout": "TND", "causal": True}
+_LATENT = {"rope_dim": 64, "layout_kv": "PA_BNBD"}
+_INT8 = {"kv_dtype": "int8", "dtype": "bfloat16", "layout": "BNSD"}
 
 # Name -> (B, Nq, Nkv, Sq, Skv, D), and the other arguments.
 _ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
@@ -26,6 +28,22 @@ _ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     "ragged-grad": (_RAGGED, _TND_CAUSAL | {"grad": True, "sinks": True}),
     "dense-mask": (_PREFILL, {"dense_mask": 0.5}),
     "dims-192-128": ((2, 8, 2, 130, 200, 192), {"head_dim_v": 128, "grad": True}),
+    "dense-mask-grad": (_PREFILL, {"dense_mask": 0.5, "grad": True}),
+    "ragged-decode-window": ((2, 8, 2, 1, [300, 77], 64), {"window": (50, 0), "layout": "TND"}),
+    "ragged-256": ((*_RAGGED[:-1], 256), _TND_CAUSAL),
+    "bias": (_PREFILL, {"bias": "NQK"}),
+    "alibi": ((2, 8, 2, 130, 130, 128), {"alibi_slopes": True, "q_offset": 5, "grad": True}),
+    "dropout": (_PREFILL, {"dropout_rate": 0.25, "bias": "BNQK"}),
+    "latent": ((2, 16, 1, 1, [300, 77], 512), _LATENT | {"layout": "BNSD"}),
+    "latent-tree": (
+        (2, 16, 1, [4, 3], [300, 77], 512),
+        _LATENT | {"layout": "TND", "tree_mask": True},
+    ),
+    "int8-nz": ((2, 8, 2, 1, [300, 77], 128), _INT8 | {"layout_kv": "PA_NZ"}),
+    "int8-tokens": (
+        (2, 8, 2, 1, [300, 77], 128),
+        _INT8 | {"layout_kv": "PA_BNBD", "kv_scales": "token"},
+    ),
 }
 
 

@@ -17,7 +17,7 @@ from npu_runner.ascend.errors import cann_text, is_refusal
 from npu_runner.ascend.launch import measure
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import BASIC_ATTENTION, BASIC_ROUTER, Arguments
+from npu_runner.core.options import BASIC_ROUTER, RUNNER_ATTENTION, Arguments
 from npu_runner.core.tensors import Arrays
 from npu_runner.store import Case
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, check_takes
@@ -28,17 +28,14 @@ OPS = {
     "fusion": "npu_fusion_attention",
 }
 # The first of a chip's ops that takes a case runs it.
-OPS_BY_FAMILY = {"950": ("flash", "fusion"), "910B": ("infer", "fusion"), "A3": ("infer", "fusion")}
+OPS_BY_FAMILY = {
+    "950": ("flash", "infer", "fusion"),
+    "910B": ("infer", "fusion"),
+    "A3": ("infer", "fusion"),
+}
 CHOICES = {"op": ("auto", *OPS), "abi": c_ops.ABIS, "timer": ("profiler", "events")}
 TAKES = {
-    "attention": (
-        *BASIC_ATTENTION,
-        "sinks",
-        "block_table",
-        "cu_seqlens_q",
-        "cu_seqlens_kv",
-        "dlse",
-    ),
+    **dict.fromkeys(("attention", "latent_attention"), RUNNER_ATTENTION),
     "router": BASIC_ROUTER,
 }
 
@@ -83,7 +80,8 @@ class AscendBackend:
         check_takes(case, TAKES, "the ascend backend")
         try:
             self._card.reset_peak()
-            return {"attention": self._attention, "router": self._router}[case.op](case, inputs)
+            steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
+            return (steps | {"router": self._router})[case.op](case, inputs)
         except RuntimeError as error:
             self._check_alive(error)
             raise RuntimeError(cann_text(error)) from error

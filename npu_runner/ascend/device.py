@@ -16,7 +16,7 @@ from types import ModuleType
 
 import numpy as np
 
-from npu_runner.ascend.errors import cann_text
+from npu_runner.ascend.errors import ERROR_SETTINGS, cann_text
 from npu_runner.ascend.launch import Samples
 from npu_runner.worker import Unavailable, one_line
 
@@ -88,6 +88,7 @@ def cann_version() -> str:
 
 class TorchDevice:
     def __init__(self, index: int, profile: bool) -> None:
+        os.environ.update(ERROR_SETTINGS)
         self.torch_npu = load_torch_npu()
         self.npu, self._profile, self._deterministic = self.torch_npu.npu, profile, False
         check_index(index, self.npu.device_count())

@@ -9,6 +9,7 @@ from npu_runner.ascend.repack import Repacking, require, template
 from npu_runner.core.layouts import Sequences
 
 HEAD_DIMS = ((64, 64), (72, 72), (128, 128), (192, 128), (256, 256))
+FIRST_HEAD_DIMS = ((64, 64), (128, 128), (256, 256))  # of ABI A, which has no `head_dim_v`
 NO_MASK, CAUSAL, WINDOW = 0, 3, 4
 MAX_BATCH = 65535
 _MAX_SIDE = 2**30  # the op adds lengths to a side in 32 bits
@@ -71,7 +72,7 @@ def _repack(work: Repacking, has_head_dim_v: bool) -> None:
     if "dout" in call or layout != "BNSD":
         work.match_layout_out()
     d, dv = work.dims
-    allowed = [dims for dims in HEAD_DIMS if has_head_dim_v or dims[0] == dims[1]]
+    allowed = HEAD_DIMS if has_head_dim_v else FIRST_HEAD_DIMS
     work.pad_dims(next(dims for dims in allowed if dims[0] >= d and dims[1] >= dv))
 
 
@@ -80,6 +81,8 @@ def _check(work: Repacking) -> None:
     require(
         call.dtype in ("float16", "bfloat16"), f"it takes float16 and bfloat16, not {call.dtype}"
     )
+    work.require_only()
+    require(call["k"].itemsize > 1, "it takes no 8-bit cache")
     require("mask" not in call, "it has no dense mask")
     require("prefix" not in call, "it has no prefix mask")
     require(call.scale != 0, "a scale of 0 may be read as 1/sqrt(D)")

@@ -1,9 +1,10 @@
-"""The arguments of `npu_fusion_attention`: the 910B's op with gradients and the fewest limits."""
+"""The arguments of `npu_fusion_attention`: the training op, with the fewest limits."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from npu_runner.ascend import scores
 from npu_runner.ascend.launch import Keywords
 from npu_runner.ascend.masks import Window, all_have_keys
 from npu_runner.ascend.repack import Repacking, require, template
@@ -25,15 +26,22 @@ def window_keywords(window: Window, *names: str) -> Keywords:
     return keywords
 
 
-def arguments(work: Repacking) -> Keywords:
+def arguments(work: Repacking, is_950: bool = False) -> Keywords:
+    """With `pse_type` among them, they are those of `npu_fusion_attention_v2`."""
+    _check(work, is_950)
+    if work.call.rope_dim:
+        work.join_rope()
     call = work.call
     require(call.heads <= MAX_HEADS, f"it takes at most {MAX_HEADS} query heads, not {call.heads}")
     require(max(work.dims) <= MAX_HEAD_DIM, f"it takes head dims up to {MAX_HEAD_DIM}")
     work.fill_keyless_rows()
     work.align_bottom_right()
     window = work.window
+    sides = (
+        ("pre_tokens", "next_tokens") if call.adds_to_scores else ("pre_tockens", "next_tockens")
+    )
     if window is not None and _arrange_for_window(work):
-        masks = window_keywords(window, "pre_tockens", "next_tockens")
+        masks = window_keywords(window, *sides)
     else:
         _arrange(work, "BSND" if call.layout == "TND" else call.layout)
         masks = {"atten_mask": work.dense_mask(), "sparse_mode": DENSE}
@@ -58,7 +66,26 @@ def arguments(work: Repacking) -> Keywords:
             keywords["softmax_layout"] = "TND"
     if "sinks" in call:
         keywords["sink"] = call["sinks"]
+    if call.adds_to_scores:
+        keywords |= scores.pse_keywords(work)
+    if call["dropout_rate"]:
+        keywords |= scores.dropout_keywords(call)
     return keywords
+
+
+def _check(work: Repacking, is_950: bool) -> None:
+    call = work.call
+    require(call["k"].itemsize > 1, "it takes no 8-bit cache")
+    work.require_only(
+        *("segment_ids", "tree_mask", "bias", "alibi_slopes"),
+        *("dropout_rate", "dropout_mask", "q_rope", "k_rope"),
+    )
+    require(not call.rope_dim or call["k_rope"].itemsize > 1, "it takes no 8-bit cache")
+    require(not (is_950 and "sinks" in call), "on a 950, torch_npu drops its sink")
+    require("bias" not in call or "dout" not in call, "it computes no gradient of a bias")
+    if call["dropout_rate"]:
+        require(not is_950, "on a 950 it draws its own dropout mask, from a seed")
+        require("dout" not in call, "its backward draws the dropout mask again, from a seed")
 
 
 def aclnn_name(call: AttentionCall, is_950: bool) -> str:
@@ -66,7 +93,9 @@ def aclnn_name(call: AttentionCall, is_950: bool) -> str:
     if is_950:
         return "aclnnFlashAttentionScoreV4"
     if call.layout != "TND":
-        return "aclnnFlashAttentionScore" + ("" if "sinks" not in call else "V3")
+        return "aclnnFlashAttentionScore" + (
+            "V3" if "sinks" in call else "V2" * call.adds_to_scores
+        )
     version = "V5" if "sinks" in call else "V4" if call["return_lse"] else ""
     return f"aclnnFlashAttentionVarLenScore{version}"
 
@@ -76,10 +105,11 @@ def _arrange_for_window(work: Repacking) -> bool:
     call = work.call
     complete = all_have_keys(call) and call.keys.lengths.all()
     even = not (np.ptp(call.queries.lengths) or np.ptp(call.keys.lengths))
-    if complete and even and (call.layout != "TND" or call.batch > MAX_SEQUENCES):
+    padded_only = call.batch > MAX_SEQUENCES or call.has_score_tensors
+    if complete and even and (call.layout != "TND" or padded_only):
         _arrange(work, call.layout.replace("TND", "BSND"))
         return True
-    if call.batch > MAX_SEQUENCES:
+    if padded_only:
         return False
     if not complete:
         work.pack_rows_with_keys()

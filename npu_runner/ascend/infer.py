@@ -1,93 +1,95 @@
-"""The arguments of `npu_fused_infer_attention_score_v2`: the 910B's op for serving."""
+"""The arguments of `npu_fused_infer_attention_score_v2`: the op that serving engines call."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from npu_runner.ascend import scores
 from npu_runner.ascend.fusion import MAX_HEADS, window_keywords
 from npu_runner.ascend.launch import Keywords
-from npu_runner.ascend.masks import all_have_keys
+from npu_runner.ascend.masks import all_have_keys, bottom_right_window, mask_axes
 from npu_runner.ascend.repack import Repacking, require
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.tensors import BFLOAT16
+from npu_runner.core.tensors import BFLOAT16, dtype_name
 
 MAX_GROUP, MAX_HEAD_DIM, MAX_BATCH, MAX_RAGGED_BATCH = 64, 512, 65536, 4096
 MAX_DECODE_KEYS, MAX_CACHE_ROW = 262144, 65535
 PREFILL_BLOCK_SIZES = (128, 256, 384, 512)
-FIX_EMPTY_ROWS = 2  # an `inner_precise`
+HIGH_PERFORMANCE, FIX_EMPTY_ROWS = 1, 2  # `inner_precise`
+TREE = 9  # a `sparse_mode`
+LATENT_DIM, ROPE_DIM, LATENT_HEADS = 512, 64, (1, 2, 4, 8, 16, 32, 64, 128)
+INT8_TILE, MAX_INT8_QUERIES, INT8_NZ_BLOCK_SIZES = 32, 16, (128, 512)
 
 
 def arguments(work: Repacking) -> Keywords:
     call = work.call
     require("dout" not in call, "it has no gradient")
+    work.require_only(
+        *("segment_ids", "tree_mask", "bias", "alibi_slopes"),
+        *("k_scale", "v_scale", "q_rope", "k_rope"),
+    )
     require(
         call.dtype in ("float16", "bfloat16"), f"it takes float16 and bfloat16, not {call.dtype}"
     )
     require(call.heads <= MAX_HEADS, f"it takes at most {MAX_HEADS} query heads, not {call.heads}")
     require(
-        call.heads <= MAX_GROUP * call.kv_heads, f"at most {MAX_GROUP} heads may share a KV head"
+        call.rope_dim or call.group <= MAX_GROUP, f"at most {MAX_GROUP} heads may share a KV head"
     )
     work.fill_keyless_rows()
     work.align_bottom_right()
-    keywords = _ragged(work) if call.layout == "TND" else _padded(work)
+    if call.rope_dim:
+        keywords = _latent(work)
+    elif call["k"].itemsize == 1:
+        keywords = _int8(work)
+    else:
+        keywords = _ragged(work) if call.layout == "TND" else _padded(work)
     call = work.call
-    k, v = call["k"], call["v"]
+    caches = {"key": call["k"], "value": call["v"]}
+    if call.rope_dim:
+        keywords["query_rope"], caches["key_rope"] = call["q_rope"], call["k_rope"]
     if call.keys.paged:
         require(call.keys.used_entries.sum() <= call.keys.pages, "sequences may not share blocks")
-        require(k.size < 2**31, "its cache must have fewer than 2^31 elements")
+        require(call["k"].size < 2**31, "its cache must have fewer than 2^31 elements")
         keywords.update(block_table=work.block_table(), block_size=call.keys.page_size)
         if call.layout_kv == "PA_BBND":
-            require(k[0, 0].size <= MAX_CACHE_ROW, f"a cache row holds at most {MAX_CACHE_ROW}")
-            k, v = (x.reshape(*x.shape[:2], -1) for x in (k, v))
-    layouts = dict.fromkeys((call.layout, call.layout_out))
+            fits = call["k"][0, 0].size <= MAX_CACHE_ROW
+            require(fits, f"a cache row holds at most {MAX_CACHE_ROW}")
+            caches = {name: x.reshape(*x.shape[:2], -1) for name, x in caches.items()}
     return {
         "query": call["q"],
-        "key": k,
-        "value": v,
+        **caches,
         "num_query_heads": call.heads,
         "num_key_value_heads": call.kv_heads,
         "softmax_scale": call.scale,
-        "input_layout": "_".join(layouts),
+        "input_layout": "_".join(dict.fromkeys((call.layout, call.layout_out))),
         "return_softmax_lse": bool(call["return_lse"]),
         **keywords,
+        **_lengths(work),
     }
 
 
-def _decode_window_hides(call: AttentionCall, left: int | None) -> bool:
-    """With one query a sequence, the op ignores `sparse_mode` and the window."""
-    return left is not None and bool((call.keys.lengths > left + 1).any())
-
-
-def _padded(work: Repacking) -> Keywords:
+def _padded(work: Repacking, alignment: int = 16) -> Keywords:
     call = work.call
     layout, decode = call.layout, call.queries.extent == 1
     require("sinks" not in call, "it takes sinks only in TND")
-    require(
-        "mask" not in call or call.full_rank("mask").shape[1] == 1,
-        "it takes no mask that differs by head",
-    )
+    require(mask_axes(call)[1] == 1, "it takes no mask that differs by head")
     require(max(work.dims) <= MAX_HEAD_DIM, f"it takes head dims up to {MAX_HEAD_DIM}")
     require(call.batch <= MAX_BATCH, f"it takes at most {MAX_BATCH} sequences")
     too_long = decode and call.keys.extent > MAX_DECODE_KEYS
     require(not too_long, f"it decodes at most {MAX_DECODE_KEYS} keys")
-    if call.keys.paged:
-        fits = decode or call.keys.page_size in PREFILL_BLOCK_SIZES
-        require(fits, f"a prefill needs a block size in {PREFILL_BLOCK_SIZES}")
-        _convert_cache(work, heads_first=layout == "BNSD")
-    elif call.layout_kv != layout:
-        work.move("kv", layout)
+    fits = decode or call.page_size in (0, *PREFILL_BLOCK_SIZES)
+    require(fits, f"a prefill needs a block size in {PREFILL_BLOCK_SIZES}")
+    _arrange(work, heads_first=layout == "BNSD")
     if decode or layout != "BNSD":
         work.match_layout_out()
-    width = -(-max(work.dims) // 16) * 16  # k and v must have one shape
+    width = -(-max(work.dims) // alignment) * alignment  # k and v must have one shape
     work.pad_dims((width, width))
 
-    keywords: Keywords = {}
     call, window = work.call, work.window
-    if not call.keys.gapless:
-        keywords["actual_seq_kvlen"] = call.keys.lengths.tolist()
-    if not decode and not call.queries.gapless:
-        keywords["actual_seq_qlen"] = call.queries.lengths.tolist()
-    if window is None or (decode and _decode_window_hides(call, window[0])):
+    keywords: Keywords = {"pse_shift": scores.dense_pse(work)} if call.adds_to_scores else {}
+    # With one query a sequence, the op ignores `sparse_mode` and the window.
+    if window is None or (
+        decode and window[0] is not None and call.keys.lengths.max() > window[0] + 1
+    ):
         mask = work.dense_mask()
         keywords["atten_mask"] = (
             np.broadcast_to(mask, (call.batch, *mask.shape[1:])) if decode else mask
@@ -100,37 +102,110 @@ def _padded(work: Repacking) -> Keywords:
 
 
 def _ragged(work: Repacking) -> Keywords:
+    """What vllm-ascend sends, which is more than is documented. CANN refuses what it lacks."""
     call, window = work.call, work.window
-    is_mha = call.heads == call.kv_heads
-    dims = [(128, 128), *[(64, 64)] * is_mha, *[(192, 128)] * (not call.keys.paged)]
+    dims = [(64, 64), (128, 128), (256, 256), *[(192, 128)] * (not call.keys.paged)]
     require(work.dims in dims, f"here TND takes the head dims {dims}, not {work.dims}")
-    require(call.batch <= MAX_RAGGED_BATCH, f"TND takes at most {MAX_RAGGED_BATCH} sequences")
+    require(not call.adds_to_scores, "TND takes no bias")
     require(window is not None, "TND takes no dense mask, which these masks need")
     assert window is not None
-    complete = all_have_keys(call)
-    require(complete and call.queries.lengths.all(), "TND needs a query and a key in every row")
-    ignored = call.queries.lengths.max() == 1 and _decode_window_hides(call, window[0])
-    require(not ignored, "it ignores a window when every sequence has one query")
+    require(all_have_keys(call), "TND needs a key in every row")
     keywords = window_keywords(window, "pre_tokens", "next_tokens")
     if "sinks" in call:
-        bits = call["sinks"].view(np.uint32)
-        require(
-            not (bits & 0xFFFF).any(), "it takes sinks only in bfloat16, which would round them"
-        )
-        keywords["learnable_sink"] = (bits >> 16).astype(np.uint16).view(BFLOAT16)
-    if not call.queries.gapless:
-        work.move("q", "TND")
-    if call.keys.paged:
-        _convert_cache(work, heads_first=not is_mha)
-    elif not call.keys.gapless:
-        work.move("kv", "TND")
-    keys = call.keys.lengths if call.keys.paged else np.cumsum(call.keys.lengths)
-    keywords["actual_seq_qlen"] = np.cumsum(call.queries.lengths).tolist()
-    keywords["actual_seq_kvlen"] = keys.tolist()
+        keywords["learnable_sink"] = sinks = scores.exactly(call["sinks"], BFLOAT16)
+        require(sinks is not None, "it takes sinks only in bfloat16, which would round them")
+    _arrange(work, heads_first=call.group > 1)
     return keywords
 
 
-def _convert_cache(work: Repacking, heads_first: bool) -> None:
-    """PA_BBND always serves. `heads_first` says that PA_BNBD does too."""
-    if work.call.layout_kv != "PA_BBND":
-        work.convert_cache("PA_BNBD" if heads_first else "PA_BBND")
+def _latent(work: Repacking) -> Keywords:
+    call = work.call
+    require(
+        call["k"].itemsize == call["k_rope"].itemsize == 2, "an 8-bit latent cache needs an int8 q"
+    )
+    require(
+        call.heads in LATENT_HEADS, f"with rope it takes {LATENT_HEADS} heads, not {call.heads}"
+    )
+    fits = call.head_dim <= LATENT_DIM and call.rope_dim <= ROPE_DIM
+    require(fits, f"it takes up to {LATENT_DIM} latent and {ROPE_DIM} rotary dims")
+    keywords = _draft_masks(work)
+    require(keywords is not None, "with rope it needs a key in every row, and a square tree")
+    work.pad_dims((LATENT_DIM, LATENT_DIM), ROPE_DIM)
+    if work.call.layout_kv != "PA_NZ":
+        _arrange(work, heads_first=call.layout != "BSND")
+    elif call.layout == "TND" and not call.queries.gapless:
+        work.move("q", "TND")
+    work.match_layout_out()
+    return keywords or {}
+
+
+def _int8(work: Repacking) -> Keywords:
+    call = work.call
+    require(call["k"].dtype == np.int8, f"it takes no cache of {dtype_name(call['k'])}")
+    require(not call.adds_to_scores, "it takes no bias with an int8 cache")
+    require("sinks" not in call, "it takes no sinks with an int8 cache")
+    scales = scores.CacheScales(call)
+    work.call = call.but(k_scale=None, v_scale=None)
+    if call.layout == "TND":
+        work.move("q", "BNSD")
+    call, decode = work.call, work.call.queries.extent == 1
+    short = call.queries.extent <= MAX_INT8_QUERIES and call.dtype == "bfloat16"
+    by_head = scales.mode == scores.PER_TOKEN_AND_HEAD
+    require(decode or short, f"a prefill on int8 needs up to {MAX_INT8_QUERIES} bfloat16 queries")
+    require(decode or not by_head, "a prefill on int8 takes no float32 scale for each head")
+    is_native = (call.layout_kv, call["k"].shape[-1], work.dims) == (
+        "PA_NZ",
+        INT8_TILE,
+        (128, 128),
+    ) and call.page_size in INT8_NZ_BLOCK_SIZES
+    masks = _draft_masks(work) if is_native and short and not by_head else None
+    if masks is not None and decode == (not masks):
+        work.match_layout_out()
+        masks["inner_precise"] = HIGH_PERFORMANCE
+        return masks | scales.keywords(work, (), (1,) * (call.layout == "BNSD"))
+    if call.keys.paged and (call.page_size % INT8_TILE or not decode):
+        work.move("kv", call.layout)
+    return _padded(work, INT8_TILE) | scales.keywords(work, (1,) * decode, ())
+
+
+def _draft_masks(work: Repacking) -> Keywords | None:
+    """No mask, a causal one or a tree: all that goes with rope, or with an int8 NZ cache."""
+    call = work.call
+    window = bottom_right_window(call.without("tree_mask"))
+    if window not in ((None, None), (None, 0)) or not all_have_keys(call):
+        return None
+    assert window is not None
+    if "tree_mask" not in call:
+        decode = call.queries.lengths.max() == 1
+        return {} if decode else window_keywords(window, "pre_tokens", "next_tokens")
+    is_square = call.layout == "TND" or call.queries.gapless
+    if not is_square or (call.queries.lengths > call.keys.lengths).any():
+        return None
+    hidden = scores.tree_squares(call)
+    return {"atten_mask": hidden, "sparse_mode": TREE} if hidden.any() else {}
+
+
+def _arrange(work: Repacking, heads_first: bool) -> None:
+    """Unpaged keys in q's layout, TND with no gap, and pages as PA_BBND or `heads_first`."""
+    call, ragged = work.call, work.call.layout == "TND"
+    if ragged and not call.queries.gapless:
+        work.move("q", "TND")
+    if call.keys.paged:
+        if call.layout_kv != "PA_BBND":
+            work.convert_cache("PA_BNBD" if heads_first else "PA_BBND")
+    elif call.layout_kv != call.layout or (ragged and not call.keys.gapless):
+        work.move("kv", call.layout)
+
+
+def _lengths(work: Repacking) -> Keywords:
+    """Running totals on a TND side; elsewhere each sequence's length, if one is short."""
+    call, keywords = work.call, {}
+    if call.layout == "TND":
+        require(call.batch <= MAX_RAGGED_BATCH, f"TND takes at most {MAX_RAGGED_BATCH} sequences")
+        require(call.queries.lengths.all(), "TND needs a query in every sequence")
+    for name, side in (("actual_seq_qlen", call.queries), ("actual_seq_kvlen", call.keys)):
+        if side.layout == "TND":
+            keywords[name] = side.cu_seqlens[1:].tolist()
+        elif not side.gapless and (side is call.keys or side.extent > 1):
+            keywords[name] = side.lengths.tolist()
+    return keywords

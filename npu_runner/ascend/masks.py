@@ -23,9 +23,16 @@ def causal_as_window(call: AttentionCall) -> AttentionCall:
 
 def has_key(call: AttentionCall, sequence: int) -> np.ndarray:
     """Which rows see a key: bool (Lq, Nq or 1)."""
-    if "mask" in call:
+    if call.mask_tensors:
         return call.visible(sequence).any(-1).T
     return np.less(*call.key_range(sequence))[:, None]
+
+
+def mask_axes(call: AttentionCall) -> tuple[int, int]:
+    """How many sequences and heads the tensors that hide keys tell apart."""
+    shapes = {name: call.full_rank(name).shape for name in call.mask_tensors}
+    heads = [shape[1] for name, shape in shapes.items() if "Nq" in call.axes(name)]
+    return max((shape[0] for shape in shapes.values()), default=1), max(heads, default=1)
 
 
 def all_have_keys(call: AttentionCall) -> bool:
@@ -34,7 +41,7 @@ def all_have_keys(call: AttentionCall) -> bool:
 
 def bottom_right_window(call: AttentionCall) -> Window | None:
     """The masks of a call from `causal_as_window`, if they are a window with no negative side."""
-    if "mask" in call or "prefix" in call:
+    if call.mask_tensors or "prefix" in call:
         return None
     lq, lkv = call.queries.lengths, call.keys.lengths
     live = (lq > 0) & (lkv > 0)

@@ -9,15 +9,25 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npu_runner.ascend.masks import Window, bottom_right_window, causal_as_window, has_key
+from npu_runner.ascend.masks import (
+    Window,
+    bottom_right_window,
+    causal_as_window,
+    has_key,
+    mask_axes,
+)
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.layouts import Sequences, by_token, in_layout
-from npu_runner.core.options import Arguments
+from npu_runner.core.options import ATTENTION, BASIC_ATTENTION, Arguments
 from npu_runner.core.tensors import Arrays
 from npu_runner.worker import Unsupported
 
 MAX_MASK_BYTES = 2**31
-_TENSORS = {"q": ("q", "dout", "out", "lse", "dq"), "kv": ("k", "v", "dk", "dv")}
+_ALWAYS = {*BASIC_ATTENTION, *ATTENTION.names("layout"), "sinks", "segment_ids_kv"}
+_TENSORS = {
+    "q": ("q", "q_rope", "dout", "out", "lse", "dq"),
+    "kv": ("k", "v", "k_rope", "dk", "dv"),
+}
 
 
 @functools.cache
@@ -50,6 +60,11 @@ class Repacking:
     @property
     def dims(self) -> tuple[int, int]:
         return self.call.head_dim, self.call.head_dim_v
+
+    def require_only(self, *names: str) -> None:
+        """Refuse any option but these and those that every op here takes in some form."""
+        others = [x for x in ATTENTION.in_use(self.call.arguments) if x not in {*_ALWAYS, *names}]
+        require(not others, f"it does not take {', '.join(others)}")
 
     def _change(self, note: str, **changes: object) -> None:
         self.call = self.call.but(**changes)
@@ -87,7 +102,11 @@ class Repacking:
         if old.layout_kv != layout:
             self._change(
                 f"the cache converted on the host from {old.layout_kv} to {layout}",
-                **{name: _converted(old[name], old.layout_kv, layout) for name in "kv"},
+                **{
+                    name: _converted(old[name], old.layout_kv, layout)
+                    for name in _TENSORS["kv"]
+                    if name in old
+                },
                 layout_kv=layout,
             )
 
@@ -101,21 +120,31 @@ class Repacking:
         self._change(note, layout_out=layout, dout=dout)
         self._undo.append(lambda got: {"out": _converted(got["out"], layout, old.layout_out)})
 
-    def pad_dims(self, dims: tuple[int, int]) -> None:
+    def pad_dims(self, dims: tuple[int, int], rope_dim: int = 0) -> None:
         """Zeros added to the head dims change no score and no output."""
-        if dims == (was := self.dims):
+        if dims == (was := self.dims) and rope_dim == self.call.rope_dim:
             return
         if self.call.layout_kv.startswith("PA_NZ"):
             self.convert_cache("PA_BNBD")
         old, wide = self.call, {"q": dims[0], "k": dims[0], "v": dims[1], "dout": dims[1]}
+        wide |= {"q_rope": rope_dim, "k_rope": rope_dim}
         self._change(
-            f"head dims {was} padded with zeros to {dims}",
+            f"head dims {was} padded with zeros to {dims}"
+            + f", rope to {rope_dim}" * bool(rope_dim),
             **{name: _widened(old[name], width) for name, width in wide.items() if name in old},
         )
         widths = {"dq": was[0], "dk": was[0], "dv": was[1], "out": was[1]}
         self._undo.append(
             lambda outputs: {n: x[..., : widths[n]] for n, x in outputs.items() if n in widths}
         )
+
+    def join_rope(self) -> None:
+        """A latent call is attention on q and k with their rotary dims appended."""
+        if self.call.layout_kv.startswith("PA_NZ"):
+            self.convert_cache("PA_BNBD")
+        old = self.call
+        joined = {name: np.concatenate([old[name], old[f"{name}_rope"]], -1) for name in "qk"}
+        self._change("rope joined to q and k on the host", **joined, q_rope=None, k_rope=None)
 
     def align_bottom_right(self) -> None:
         """If a `q_offset` leaves the last keys unseen, shorter lengths may say the same."""
@@ -155,10 +184,11 @@ class Repacking:
     def dense_mask(self) -> np.ndarray:
         """Every mask and length as one bool (B or 1, Nq or 1, Sq, Skv), True = hidden.
 
-        A row with no key is shown key 0 and gets a zero `dout`, so that it disturbs nothing.
+        A row with no key is shown key 0. It is zeroed, as is an unpaged key that no row sees, so
+        that it disturbs nothing even if it held NaN.
         """
         call = self.call
-        batch, heads = call.full_rank("mask").shape[:2] if "mask" in call else (1, 1)
+        batch, heads = mask_axes(call)
         # A mask for each head must be one for each sequence too.
         if heads > 1 or not call.is_uniform:
             batch = call.batch
@@ -167,14 +197,19 @@ class Repacking:
         hidden = np.ones(shape, bool)
         for b in range(batch):
             hidden[b, :, : call.queries.lengths[b], : call.keys.lengths[b]] = ~call.visible(b)
-        keyless = hidden.all(-1)
+        keyless, unseen = hidden.all(-1), hidden.all((1, 2))[:, None]
         hidden[..., 0] &= ~keyless
-        dout = call["dout"]
-        if dout is not None:
-            dout = dout.copy()
-            rows = by_token(dout, call.layout_out)
-            rows[np.broadcast_to(keyless.swapaxes(1, 2), rows.shape[:3])] = np.zeros((), rows.dtype)
-        self._change(f"masks and lengths given as one dense mask {shape}", dout=dout)
+        blank = {"q": keyless, "dout": keyless} | (
+            {} if call.keys.paged else {"k": unseen, "v": unseen}
+        )
+        zeroed = {}
+        for name in blank.keys() & call.arguments.keys():
+            zeroed[name] = call[name].copy()
+            rows = by_token(zeroed[name], call.place(name).layout)
+            rows[np.broadcast_to(blank[name].swapaxes(1, 2), rows.shape[:3])] = np.zeros(
+                (), rows.dtype
+            )
+        self._change(f"masks and lengths given as one dense mask {shape}", **zeroed)
         return hidden
 
     def block_table(self) -> np.ndarray:
@@ -201,6 +236,8 @@ class Repacking:
             lse = by_token(outputs["lse"][..., None], call.layout_lse)[..., 0]
             marked = keyless & (self._fills_keyless_rows | np.isposinf(lse[places]))
             lse[places] = np.where(marked, call.arguments.get("sinks", -np.inf), lse[places])
+            if "segment_ids" in call:
+                lse[call["segment_ids"] < 0] = -np.inf
         return outputs
 
 

@@ -99,6 +99,8 @@ def launch_flash(device: TorchDevice, work: Repacking) -> Launch:
 def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
     op = _op(device, "npu_fused_infer_attention_score_v2")
     keywords = _upload(infer.arguments(work))
+    if "key_rope" in keywords:  # one latent cache is both
+        keywords["value"] = keywords["key"]
     qkv = [keywords.pop(name) for name in ("query", "key", "value")]
 
     def fetch(results: Results) -> Arrays:
@@ -114,8 +116,9 @@ def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
 
 
 def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
-    op = _op(device, "npu_fusion_attention")
-    keywords = _upload(fusion.arguments(work))
+    keywords = _upload(fusion.arguments(work, device.family == "950"))
+    name = "npu_fusion_attention" + "_v2" * ("pse_type" in keywords)
+    op = _op(device, name)
     call = work.call
     if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
         raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
@@ -140,7 +143,7 @@ def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
 
     aclnn = fusion.aclnn_name(call, device.family == "950")
     backward = "" if dout is None else " and its backward"
-    return Launch(f"npu_fusion_attention ({aclnn}){backward}", run, fetch)
+    return Launch(f"{name} ({aclnn}){backward}", run, fetch)
 
 
 def launch_router(device: TorchDevice, case: Case, inputs: Arrays) -> Launch:

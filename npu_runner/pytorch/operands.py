@@ -9,6 +9,7 @@ import torch
 
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.layouts import Sequences, by_token, in_layout
+from npu_runner.core.tensors import as_float32
 from npu_runner.pytorch.convert import Tensors, to_torch
 
 _TOKENS = {
@@ -70,7 +71,7 @@ class Operands:
             ]
             padding = np.concatenate(ids) < 0
         padding = padding.reshape(call.batch if batched else 1, 1, -1, 1)
-        sinks = np.where(padding, np.float32(-np.inf), np.float32(call["sinks"])[:, None, None])
+        sinks = np.where(padding, np.float32(-np.inf), as_float32(call["sinks"])[:, None, None])
         return to_torch(sinks, self.device)
 
     def block(self, tensor: torch.Tensor, part: Part) -> torch.Tensor:

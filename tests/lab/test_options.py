@@ -15,12 +15,15 @@ from tests.lab import option_cases
 from tests.lab.workbench import oplab, small, store_of
 
 
-def test_pytorch_agrees_with_the_reference_on_random_options(tmp_path, runner_python):
+@pytest.mark.parametrize(
+    "backend", ["torch-cpu", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
+)
+def test_pytorch_agrees_with_the_reference_on_random_options(backend, tmp_path, runner_python):
     recipes = [*map(option_cases.random_recipe, range(72))]
     store_of(
         tmp_path, *recipes, option_cases.with_padding_of_nan(), option_cases.with_a_freed_page()
     )
-    oplab("run", tmp_path, "--backends", "torch-cpu", "--repeats", 0)
+    oplab("run", tmp_path, "--backends", backend, "--repeats", 0)
     rows = oplab("compare", tmp_path, "--json").rows
     assert [(row["case"], row["reason"]) for row in rows if row["verdict"] != "pass"] == []
     assert len(rows) == 74 and any("dbias" in row["ratios"] for row in rows)
@@ -110,3 +113,20 @@ def test_cuts_give_valid_cases_and_unpacking_keeps_the_result(seed):
                     wanted = expected.compute(recipe, recipe.inputs())
                     assert got["out"].sum() == pytest.approx(wanted["out"].sum())
     assert valid > 3
+
+
+def test_a_users_function_gets_a_pair_of_ids_and_its_fault_survives_shrinking(tmp_path):
+    store = store_of(tmp_path / "store", small(segment_ids=3, bias="NQK", dropout_rate=0.25))
+    (tmp_path / "mine.py").write_text(
+        "from lab import reference\n"
+        "def f(q, k, v, segment_ids=None, dropout_rate=0, dropout_mask=None, bias=None):\n"
+        "    given = dict(locals(), bias=None if bias is None else bias / 4, scale=0.25)\n"
+        "    return reference.attention(**given)['out'].astype(q.dtype)\n"
+    )
+    backend = f"{tmp_path}/mine.py:f"
+    oplab("run", store.root, "--backends", backend, "--repeats", 0)
+    assert oplab("explain", store.root / "small", "--json").rows[0]["cause"] == "bias-scaled"
+    oplab("shrink", store.root / "small", "--backend", backend)
+    (name,) = set(store.case_names()) - {"small"}
+    tensors = store.read_case(name).tensors
+    assert set(tensors) == {"q", "k", "v", "bias"} and np.prod(tensors["bias"]["shape"]) < 40

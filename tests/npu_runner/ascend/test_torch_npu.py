@@ -71,7 +71,8 @@ def stores(on_standins, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("chip", ["910B", "950"])
 def test_every_case_agrees_or_is_refused_with_a_reason(stores, chip, name):
-    workloads.check_or_refused(stores[chip], name, ["no argument softcap", "no query sees a key"])
+    reasons = ["no argument softcap", "no query sees a key", *["drops its sink"] * (chip == "950")]
+    workloads.check_or_refused(stores[chip], name, reasons)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +84,11 @@ def test_every_case_agrees_or_is_refused_with_a_reason(stores, chip, name):
         ("950", "no-keys", "aclnnFlashAttn", []),
         ("950", "decode-window", "aclnnFlashAttn", ["unused block_table"]),
         ("950", "top-left", "aclnnFlashAttn", ["shorter key lengths"]),
-        ("950", "dense", "ScoreV4", ["not aclnnFlashAttn: it has no dense mask", "dense mask"]),
+        ("950", "dense", "ScoreV4", ["it has no dense mask", "no gradient", "dense mask"]),
         ("910B", "plain", "aclnnFusedInferAttentionScoreV4", []),
         ("910B", "serving", "npu_fused_infer", ["unused block_table"]),
         ("910B", "decode-window", "npu_fused_infer", ["PA_NZ to PA_BBND", "dense", "unused"]),
-        ("910B", "ragged-decode-window", "VarLenScoreV4", ["ignores a window"]),
+        ("910B", "ragged-decode-window", "npu_fused_infer", []),
         ("910B", "causal-grad", "aclnnFlashAttentionScoreV3", ["has no gradient"]),
     ],
 )
@@ -133,12 +134,18 @@ def test_the_checklist_passes_on_the_ops_that_it_is_about(stores, repository):
     page = (repository / "docs" / "ascend.md").read_text()
     names = stores["checks-A3"].case_names()
     assert set(re.findall(r"`(check-[\w-]+)`", page)) == set(names)
+    training = {"dense-mask-grad", "alibi", "dropout"}
     for chip, op, others in (
-        ("A3", "infer", {"sinks", "no-key-sinks", "ragged-grad", "dims-192-128"}),
-        ("950", "aclnnFlashAttnMetadata", {"dense-mask"}),
+        ("A3", "infer", {"sinks", "no-key-sinks", "ragged-grad", "dims-192-128", *training}),
+        (
+            "950",
+            "aclnnFlashAttnMetadata",
+            {"dense-mask", "bias", "int8-nz", "int8-tokens", *training},
+        ),
     ):
         rows = [compare_case(stores[f"checks-{chip}"], name, ["ascend"])[0] for name in names]
-        assert [row["reason"] for row in rows if row["verdict"] != "pass"] == []
+        not_passed = [row["case"] for row in rows if row["verdict"] != "pass"]
+        assert not_passed == ["check-dropout"] * (chip == "950")
         elsewhere = [r for r in rows if r["op"] == "attention" and op not in r["op_called"]]
         assert {row["case"].removeprefix("check-") for row in elsewhere} == others
 
@@ -237,9 +244,9 @@ def test_the_library_has_the_wheels_argument_names_order_and_defaults(stores):
 
 @pytest.mark.slow
 def test_the_first_build_of_the_950_entry(on_standins, tmp_path):
-    store = attention_store(tmp_path, ["mla", "causal-grad"])
+    store = attention_store(tmp_path, ["mla", "top-left"])
     on_standins([{"soc": SOCS["950"], "argv": argv(store)}], STANDIN_BUILD="first")
-    for name, note in (("mla", "to (256, 256)"), ("causal-grad", "has no gradient")):
+    for name, note in (("mla", "to (256, 256)"), ("top-left", "has no gradient")):
         workloads.check_or_refused(store, name, [])
         assert note in read(store, name)[0].notes[0]
 

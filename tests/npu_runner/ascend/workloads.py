@@ -23,6 +23,7 @@ NAMED = {
     "top-left": ([9, 4], [30, 17], {"causal": True, "q_offset": 0, "grad": True}),
     "dense": ([9], [30], {"mask_axes": "NQK", "grad": True}),
     "mla": ([9], [30], {"dims": (192, 128), "causal": True}),
+    "dim-72": ([9], [30], {"dims": (70, 70)}),
     "softcap": ([9], [30], {"softcap": 2.0}),
     "no-keys": ([3], [0], {"slack": 2}),
 }

@@ -135,6 +135,7 @@ int aclnnFlashAttnMetadataGetWorkspaceSize(
     T metadata, uint64_t *workspace, Executor **executor) {
 #if ABI == A
   i64 dv = -1;
+  CHECK(d != 72);
 #elif ABI >= B
   CHECK(!is_grad_enabled);
 #endif

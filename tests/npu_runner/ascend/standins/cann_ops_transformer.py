@@ -1,6 +1,6 @@
 """The Ascend 950's Python entry on the CPU, with the schemas and limits that its docs give.
 
-STANDIN_BUILD=first is a build with no `head_dim_v` and no gradient.
+STANDIN_BUILD=first is a build with no `head_dim_v`, no head dim 72 and no gradient.
 """
 
 import itertools
@@ -37,6 +37,8 @@ def _fingerprint(a, *sizes):
 def _metadata(a):
     LAUNCHES.append("FlashAttnMetadata")
     check(a.mask_mode is not None and a.batch_size, "pass mask_mode and batch_size")
+    if "STANDIN_OLD_CANN" in os.environ or (IS_FIRST_BUILD and a.head_dim == 72):
+        raise RuntimeError("call aclnnFlashAttnMetadata failed, detail:EZ9999: headDim")
     dim_v = getattr(a, "head_dim_v", None) or a.head_dim
     words = 16 * (1 + 108 * a.batch_size * a.num_heads_kv)
     metadata = torch.zeros(-(-words // 4096) * 4096, dtype=torch.int32)

@@ -78,7 +78,9 @@ def main():
     for job in json.loads(Path(sys.argv[1]).read_text()):
         with (
             card(job["soc"]) if job["soc"] else contextlib.nullcontext(),
-            mock.patch.dict(os.environ, job.get("environment", {})),
+            mock.patch.dict(
+                os.environ, job.get("environment", {}), STANDIN_SOC=str(job["soc"] or 0)
+            ),
         ):
             if "script" in job:
                 runpy.run_path(job["script"], run_name="__main__")

@@ -13,6 +13,11 @@ LAUNCHES = []
 def check(condition, rule):
     """Fails in the form of torch_npu's errors."""
     if not condition:
+        settings = [
+            os.environ.get(x) for x in ("TASK_QUEUE_ENABLE", "TORCH_NPU_COMPACT_ERROR_OUTPUT")
+        ]
+        if settings[0] == "2" or settings[1] == "1":
+            raise RuntimeError(f"an op failed: {rule}")
         stamp = "2026-01-02-03:04:05"
         raise RuntimeError(
             f"op:{'folder/' * 30}op.cpp:415 NPU function error: call the stand-in failed, error "
@@ -20,6 +25,10 @@ def check(condition, rule):
             f"[ERROR] {stamp} (PID:1, Device:0, RankID:-1) ERR00100 PTA call acl api failed.\n"
             f"EZ1001: [PID: 1] {stamp}.678.901 {rule}[FUNC:Check][FILE:tiling.cpp][LINE:7]\n"
         )
+
+
+def is_950():
+    return int(os.environ.get("STANDIN_SOC", 0)) >= 260
 
 
 def check_template(mask, dtypes):
@@ -53,7 +62,7 @@ def paged_sequences(cache, table, lengths):
     ]
 
 
-def attend(qs, ks, vs, scale, hidden, sinks, outs, lses):
+def attend(qs, ks, vs, scale, hidden, sinks, outs, lses, added=None, dropout=None):
     """Fills the views `outs` and `lses`; a row with no key gets 0 and +inf. Differentiable."""
     LAUNCHES.append("Attention")
     if sum(q.shape[0] * q.shape[1] * k.shape[1] for q, k in zip(qs, ks, strict=True)) > MOST_SCORES:
@@ -61,6 +70,8 @@ def attend(qs, ks, vs, scale, hidden, sinks, outs, lses):
     for b, (q, k, v) in enumerate(zip(qs, ks, vs, strict=True)):
         q = q.double().unflatten(0, (len(k), -1))
         scores = scale * torch.einsum("hgqd,hkd->hgqk", q, k.double()).flatten(0, 1)
+        if added is not None:
+            scores = scores + added(b, *scores.shape[1:])
         mask = hidden(b, *scores.shape[1:])
         if mask is None:
             mask = torch.zeros(scores.shape[1:], dtype=torch.bool)
@@ -69,6 +80,8 @@ def attend(qs, ks, vs, scale, hidden, sinks, outs, lses):
         extra = torch.where(empty, 0.0, sink).expand(*scores.shape[:2], 1)
         lse = torch.cat([scores.masked_fill(mask, -torch.inf), extra], -1).logsumexp(-1, True)
         weights = (scores.masked_fill(mask, -torch.inf) - lse).exp().unflatten(0, q.shape[:2])
+        if dropout is not None:
+            weights = weights * dropout[b].view_as(weights)
         outs(b).copy_(torch.einsum("hgqk,hkd->hgqd", weights, v.double()).flatten(0, 1))
         lses(b).copy_(lse.masked_fill(empty, torch.inf))
 
