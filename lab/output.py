@@ -4,6 +4,7 @@ Tables and JSON go to standard output; notes and progress go to standard error.
 """
 
 import csv
+import functools
 import io
 import json
 import math
@@ -123,6 +124,7 @@ def size(count: float) -> str:
     return f"{count:.3g} PiB"
 
 
+@functools.cache
 def version(distribution: str) -> str:
     """An installed distribution's version. Ours is known in a plain checkout too."""
     try:

@@ -10,8 +10,8 @@ from lab.report import contents, heat
 from lab.report.contents import Report, Result, Section
 
 COLUMNS = (
-    *("backend", "verdict", "ratio", "judged", "ascend", "flat", "max_abs_error", "bits_repeat"),
-    *("time_us", "speed", "tflops", "gb_per_s", "compile_s"),
+    *("backend", "verdict", "ratio", "judged", "max_abs_error", "bits_repeat", "time_us", "speed"),
+    *("flat", "ascend"),
 )
 
 
