@@ -230,8 +230,11 @@ class Display:
             yield "error/allowed is the worst error over what honest rounding allows; over 1 fails."
         if self._ranked:
             yield "speed is against the fastest other right result with the same timer."
-        if counts := ", ".join(f"{count} {word}" for word, count in self.verdicts.most_common()):
-            yield f"Against the float64 reference: {counts}."
+        counts = {word: f"{count} {word}" for word, count in self.verdicts.most_common()}
+        if limited := [f"{self._passes[x]} {x}" for x in ("blind", "sampled") if self._passes[x]]:
+            counts["pass"] += f" ({', '.join(limited)})"
+        if counts:
+            yield f"Against the float64 reference: {', '.join(counts.values())}."
         if rows := self._passes["rows"]:
             some = "All" if (judged := self._passes["judged"]) == rows else f"{judged} of the"
             yield f"{some} {rows} rows of the passes were judged."
@@ -252,7 +255,9 @@ def _grouped_remarks(page: Sequence[Row]) -> Iterator[str]:
         for case, backends in by_case.items():
             by_backends[", ".join(backends)].append(case)
         for names, cases in by_backends.items():
-            if len(cases) == 1:
+            if len(cases) == 1 and len(by_case[cases[0]]) > 1:
+                yield f"{names} on {cases[0]}: {text}"
+            elif len(cases) == 1:
                 yield f"{', '.join(filter(None, [*cases, names]))}: {text}"
             else:
                 listed = ", ".join(cases[:MAX_CASES_NAMED]) + ", ..." * (

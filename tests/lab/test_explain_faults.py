@@ -158,6 +158,18 @@ def test_a_padded_tail_of_keys_is_named(mode, causal, lengths):
     assert "of 64" in said and "of 128" in said and "of 32" not in said
 
 
+@pytest.mark.parametrize(("keys", "lost"), [(1024, 128), (256, 16)])
+def test_a_whole_last_tile_that_is_lost_is_named(keys, lost):
+    recipe = cases.attention("p", 1, 4, 1, 1, keys, 64)
+    inputs = recipe.inputs()
+    short = inputs | {name: inputs[name][:, :-lost] for name in "kv"}
+    found = explain_outputs(
+        recipe, inputs, right_outputs(cases.from_tensors("s", "attention", short, {}))
+    )
+    assert (found.result, names(found.causes)) == ("explained", ["last-tile-dropped"])
+    assert f"of {lost} keys" in found.causes[0].what
+
+
 @pytest.mark.parametrize("fill", [0.0, np.nan])
 def test_an_unwritten_tail_of_queries_is_named(fill):
     recipe = cases.attention("p", 1, 2, 1, 100, 50, 32)

@@ -74,7 +74,7 @@ def test_a_blind_pass_says_so_in_every_format_and_fails_when_strict(store, limit
     files = ("--csv", tmp_path / "r.csv", "--junit", tmp_path / "r.xml")
     finished = oplab("compare", store.root, *files)
     assert finished.status == 0 and "pass (blind)" in finished.out
-    assert oplab("report", store.root).status == 0
+    assert "1 pass (1 blind)" in finished.out and oplab("report", store.root).status == 0
     pages = [(store.root / f"report.{kind}").read_text("utf-8") for kind in ("html", "md")]
     for text in (finished.out, *pages):
         assert "blind to sinks, last-key" in text and "40 of 48 rows were judged" in text

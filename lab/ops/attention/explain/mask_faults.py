@@ -205,6 +205,11 @@ def lengths(trial: Trial) -> Iterator[Trial]:
             )
             if (used % size).any():
                 yield trial.suppose(cause, seqused_kv=used // size * size, q_offset=call.offsets)
+            if (used % size == 0).any():
+                what = f"the last {unit} of {size} keys is left out, even where it is whole"
+                cause = Cause("last-tile-dropped", what, cause.fix)
+                kept = np.maximum(used - 1, 0) // size * size
+                yield trial.suppose(cause, seqused_kv=kept, q_offset=call.offsets)
         cause = Cause(
             "partial-tile-unmasked",
             f"the last {unit} of {size} keys is attended to past the length",
