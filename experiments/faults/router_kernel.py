@@ -15,6 +15,12 @@ BUGS = (
 )
 
 
+def _gate(row: np.ndarray, softmax: bool) -> np.ndarray:
+    if softmax:
+        return np.exp(row - row.max()) / np.exp(row - row.max()).sum()
+    return 1 / (1 + np.exp(-row))
+
+
 def _choose(score: np.ndarray, k: int, o: dict[str, Any], bugs: set[str]) -> list[int]:
     experts = list(range(len(score)))
     if o.get("n_groups", 1) > 1 and "no_groups" not in bugs:
@@ -36,14 +42,13 @@ def route(
     bias = np.zeros(n, np.float32) if bias is None else bias
     factor = 1.0 if "no_route_scale" in bugs else o.get("route_scale", 1.0)
     factor *= 1.0 if "no_global_scale" in bugs else o.get("global_scale", 1.0)
+    softmax = "softmax" in bugs or o.get("scoring") == "softmax"
     indices, weights = [], []
     for row in logits.astype(np.float32):
-        gate = 1 / (1 + np.exp(-row))
-        if "softmax" in bugs or o.get("scoring") == "softmax":
-            gate = np.exp(row - row.max()) / np.exp(row - row.max()).sum()
+        gate = _gate(row, softmax)
         score = gate[:n] + (0 if "no_bias" in bugs else bias)
         if "early_bias" in bugs:
-            score = 1 / (1 + np.exp(-row[:n] - bias))
+            score = _gate(row[:n] + bias, softmax)
         if "half_ranking" in bugs:
             score = score.astype(logits.dtype).astype(np.float32)
         chosen = _choose(score, k, o, bugs)

@@ -119,6 +119,10 @@ def _faults(head: Head) -> Iterator[Fault]:
         lambda x: _with(x, end_key=x.rows.end_key.clip(None, n_keys - 1)),
         live & (rows.end_key == n_keys),
     )
+    if (page := head.page_size) and live.any():  # a fault at every boundary is at this one too
+        key = max(-(-int(rows.first_key[live].min()) // page), 1) * page
+        plant = functools.partial(_key_lost, key=key)
+        yield Fault("page-edge", plant, (rows.first_key <= key) & (key < rows.end_key))
     for form, (left, right) in enumerate(((0, -1), (0, 1), (-1, 0), (1, 0))):
         if (
             head.band.window[0] is not None
@@ -143,6 +147,13 @@ def _moved_edge(head: Head, left: int, right: int) -> Head:
     band = head.band._replace(window=(None if before is None else before + left + right, after))
     first, end = band.key_ranges(head.terms.position + right, len(head.keys.k))
     return _with(head, first_key=first, end_key=end)
+
+
+def _key_lost(head: Head, key: int) -> Head:
+    sizes = head.terms.query.max() + 1, len(head.keys.k)
+    own, of_keys = head.terms.segments or (np.zeros((head.terms.sequence + 1, n)) for n in sizes)
+    hidden = np.where(np.arange(of_keys.shape[1]) == key, -1, of_keys)
+    return replace(head, terms=replace(head.terms, segments=(own, hidden)))
 
 
 def _padded_tail(head: Head, extra: int) -> Head:

@@ -22,6 +22,7 @@ DEPTH = 20.0  # scores lie this far below 0
 GAP = 7.0
 OTHER_HEAVY = 0.87  # of that gap, for all but one of a sequence's heavy keys
 HEAVY_SHARE = 0.7  # of a long row's weight
+LONG_ROW = 256  # keys for each column of v
 CHUNK_ELEMENTS = 2**22
 
 
@@ -36,6 +37,9 @@ class _KeyPlan:
         self.noise = np.ones(shape, np.float32)  # less where a key's weight must be dependable
         self.spike = np.zeros(shape, np.float32)  # added to one element of v
         self.column = np.zeros(shape, np.int32)
+        # Added to v's first column, so that `out` is large enough to show a common factor
+        self.shift = np.zeros(shape, np.float32)
+        self.tallest = 1.0  # spike
         self.widest = 1  # the most keys that a row sees
         pages, slots = call.keys.places()
         for b, start in enumerate(call.keys.cu_seqlens[:-1]):
@@ -48,9 +52,17 @@ class _KeyPlan:
             # A block's first and last keys have spikes, together as large as all the noise in a
             # column. The blocks that share a column alternate in sign, so that `out` stays small.
             turn, column = np.divmod(key // KEY_BLOCK, columns)
-            spike = size / 2 * (1 - 2 * (turn % 2)) * ((key + 1) % KEY_BLOCK < 2)
-            column[edges] = np.resize(rng.permutation(columns), len(edges))
-            spike[edges] = size * rng.choice([-1, 1], len(edges))
+            spike = size / 2 * (1 - 2 * (turn % 2))
+            calm = (key + 1) % KEY_BLOCK < 2
+            if len(seen) > LONG_ROW * columns:  # shared by all its keys, they round less
+                spike, calm = spike / 4, np.zeros_like(calm)
+            else:
+                spike *= calm
+            scatter = math.sqrt(len(seen) + (spike[seen] ** 2).sum() / columns)
+            self.shift[page, slot] = scatter / len(seen)
+            column[edges], calm[edges] = np.resize(rng.permutation(columns), len(edges)), True
+            spike[edges] = max(size, scatter / 2) * rng.choice([-1, 1], len(edges))
+            self.tallest = max(self.tallest, float(np.abs(spike).max()))
             heavy = ((key - seen[-2:][0]) % period == 0) & (len(seen) > 1)
             self.column[page, slot], self.spike[page, slot] = column, spike
             # One heavy key near the middle stands out, so that a running maximum must rise.
@@ -58,7 +70,7 @@ class _KeyPlan:
             if len(heavies := np.flatnonzero(heavy & (key >= seen[0]) & (key <= seen[-1]))):
                 height[heavies[len(heavies) // 2]] = 1.0
             self.height[page, slot] = height
-            marked = (spike != 0) | heavy
+            marked = calm | heavy
             self.noise[page[marked], slot[marked]] = min(1.0, 4 / size)
 
 
@@ -76,7 +88,6 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     # A latent cache is also the key, so q must look away from the columns that have spikes.
     columns = max(call.head_dim_v // 4, 1) if latent else call.head_dim_v
     plan = _KeyPlan(call, rng, period, columns)
-    tallest = math.sqrt(plan.widest)
 
     # q and k lie some way along one direction, which sets the level of their score. Their noise
     # is orthogonal to it.
@@ -98,15 +109,16 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     def values(x: np.ndarray, part: Part) -> np.ndarray:
         chosen = plan.column[part][..., None, None] == np.arange(x.shape[3])
         x += chosen * plan.spike[part][..., None, None]
+        x[..., 0] += plan.shift[part][..., None]
         x[plan.height[part] > 0] *= math.exp(-gap)
         return x
 
     k_gain = _fill(call, k, rng, keys, along + 4 * noise)
     _fill(call, q, rng, lambda x, _: (orthogonal(x) + along * direction) / k_gain)
-    v_gain = _fill(call, "v", rng, values, tallest + 4)
+    v_gain = _fill(call, "v", rng, values, plan.tallest + 4)
     if latent:
         size = np.full(call.head_dim, SCORE_NOISE / (2 * scale * call.head_dim**0.5 * v_gain))
-        size[:columns] /= tallest
+        size[:columns] /= plan.tallest
         _fill(call, "q", rng, lambda x, _: x * size)
     changed = {}
     if "bias" in call:
@@ -119,13 +131,15 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
 
 
 def _seen_and_edges(call: AttentionCall, sequence: int) -> tuple[np.ndarray, np.ndarray]:
-    """The keys of the widest row, and those on either side of the first and last rows' ends."""
+    """The keys of the widest row; those around the outer rows' ends and the first page's."""
     first, end = call.key_range(sequence)
     if not len(live := np.flatnonzero(end > first)):
         return live, live
     row = len(first) - 1 - int((end - first)[::-1].argmax())
     seen = np.flatnonzero(call.visible(sequence, 0, slice(row, row + 1))[0])
     ends = np.concatenate([first[live[[0, -1]]], end[live[[0, -1]]], seen[:1], seen[-1:] + 1])
+    if page := call.page_size:
+        ends = np.append(ends, max(-(-first[live[0]] // page), 1) * page)
     edges = np.unique([ends - 1, ends])
     return seen, edges[(edges >= 0) & (edges < call.keys.lengths[sequence])]
 

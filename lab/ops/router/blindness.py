@@ -67,7 +67,9 @@ class Probe:
         gates = reference.selection_scores(self.logits, None, self.scoring)[0]
         routed, shared = np.take_along_axis(gates, self.best, 1), gates[:, self.experts :]
 
-        def weights(routed: np.ndarray, summed: int | None = None) -> np.ndarray:
+        def weights(
+            routed: np.ndarray, shared: np.ndarray = shared, summed: int | None = None
+        ) -> np.ndarray:
             both = np.concatenate([routed, shared], axis=1)
             total = both[:, :summed].sum(axis=1, keepdims=True) if self.renormalize else 1.0
             return self.scale * both / total
@@ -79,5 +81,11 @@ class Probe:
         alone = self.renormalize and self.k + shared.shape[1] == 1  # its weight is always 1
         if self.bias is not None and not alone:
             yield "bias", shows(weights(routed + np.asarray(self.bias)[self.best]))
+        if not alone or self.bias is not None or self.groups[1] < self.groups[0] < self.experts:
+            other = "softmax" if self.scoring == "sigmoid" else "sigmoid"
+            chosen = self.choice(reference.selection_scores(self.routed, self.bias, other)[0])
+            gates = reference.selection_scores(self.logits, None, other)[0]
+            got = weights(np.take_along_axis(gates, self.best, 1), gates[:, self.experts :])
+            yield "scoring", shows(got) | self.shows_choice(chosen)
         if shared.shape[1] and self.renormalize:
             yield "shared-experts", shows(weights(routed, summed=self.k))

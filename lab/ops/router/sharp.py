@@ -6,7 +6,6 @@ Many tokens of several kinds are drawn, and those that together show the most ar
 import numpy as np
 
 from lab.ops.op import Arguments, Tensors
-from lab.ops.router import reference
 from lab.ops.router.blindness import Probe
 
 CANDIDATES = 768
@@ -27,15 +26,9 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     pool = np.hstack([routed, rng.normal(0.5, 1, (CANDIDATES, shared))]).astype(logits.dtype)
     probe = Probe({**arguments, **sharp, "logits": pool})
     standard = [tokens for _, tokens in probe.standard_faults()]
-    other_gate = "softmax" if probe.scoring == "sigmoid" else "sigmoid"
-    others = [
-        probe.shows_choice(probe.choice(scores.astype(np.float64)))
-        for scores in (
-            probe.scores.astype(logits.dtype),
-            reference.selection_scores(probe.routed, probe.bias, other_gate)[0],
-        )
-    ]
-    others.append((np.diff(probe.best, axis=1) < 0).any(axis=1))  # not listed by index
+    rounded = probe.scores.astype(logits.dtype).astype(np.float64)
+    # Faults that `blind_to` does not list: ranking in the logits' dtype, and listing by index.
+    others = [probe.shows_choice(probe.choice(rounded)), (np.diff(probe.best) < 0).any(axis=1)]
     shows = np.array([*standard, *others])
     worth = np.array([len(others) + 1] * len(standard) + [1] * len(others))
     for token in range(min(len(logits), len(shows))):

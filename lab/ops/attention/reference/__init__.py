@@ -219,10 +219,17 @@ def attention(
                 rows(dlse, lses)[:, 0],
                 repeats,
             )
-            others = (lambda: keys_of((kv_head + 1) % kv_heads)) if kv_heads > 1 else None
-            unjudged, whole_dbias = np.zeros(len(q_rows), bool), None if sampled else dbias
             head = Head(
-                constants, own, keys_of(kv_head), band, terms, others, unjudged, whole_dbias, sample
+                constants,
+                own,
+                keys_of(kv_head),
+                band,
+                terms,
+                next_keys=(lambda: keys_of((kv_head + 1) % kv_heads)) if kv_heads > 1 else None,
+                unjudged=np.zeros(len(q_rows), bool),
+                page_size=0 if keys.table is None else layouts.page_size(k, kv_layout),
+                dbias=None if sampled else dbias,
+                sample=sample,
             )
             solved = nonfinite.solve(head, solver)
         for name, place in places.items():

@@ -49,6 +49,7 @@ class Head:
     terms: Terms
     next_keys: Callable[[], Keys] | None  # those of another KV head, if there is one
     unjudged: np.ndarray  # flags of the rows that a NaN or inf in the inputs reaches
+    page_size: int = 0
     dbias: BiasGradient | None = None
     # If given, flags of the only rows whose dq, and the only keys whose dk and dv, are wanted.
     sample: tuple[np.ndarray, np.ndarray] | None = None
@@ -62,7 +63,7 @@ class Head:
         rows, terms = take(self.rows._replace(dout=self.rows.dout[:, :0]), chosen), self.terms
         per_row = {name: getattr(terms, name)[chosen] for name in ("head", "query", "position")}
         terms, unjudged = replace(terms, **per_row), self.unjudged[chosen]
-        return Head(self.constants, rows, self.keys, self.band, terms, self.next_keys, unjudged)
+        return replace(self, rows=rows, terms=terms, unjudged=unjudged, dbias=None, sample=None)
 
     def blocks(self, most_rows: int = 0, most_elements: int = 0) -> Iterator[tuple[slice, slice]]:
         """Rows and their keys. Rows far apart under a window go to different blocks."""
