@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from experiments import tables, timing
@@ -75,7 +76,8 @@ def attention(pytorch: timing.PeerProcess, case: Case) -> Row:
     rng, keywords, meaning = np.random.default_rng(0), keywords | {"scale": SCALE}, dict(meaning)
     shapes = [(BATCH, HEADS, queries, DIM), (BATCH, heads_kv, keys, DIM)]
     q, dout, k, v = (rng.standard_normal(shapes[i // 2], np.float32) for i in range(4))
-    arrays, scores = {}, (BATCH, HEADS, queries, keys)
+    arrays: dict[str, np.ndarray] = {}
+    scores = (BATCH, HEADS, queries, keys)
     if keywords.pop("atten_mask", None):
         arrays["atten_mask"] = rng.random((queries, keys)) < 0.3
         meaning["mask"] = ~arrays["atten_mask"]
@@ -95,9 +97,11 @@ def attention(pytorch: timing.PeerProcess, case: Case) -> Row:
         named = dict(zip(("dq", "dk", "dv"), gradients, strict=False))
         return {"out": out, "lse": (row_max + np.log(row_sum))[..., 0], **named}
 
-    def library(*qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        given = keywords | arrays | ours_only
-        out, *statistics = ascend.npu_fusion_attention(*qkv, HEADS, layout, **given)[:3]
+    def library(
+        q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        given: dict[str, Any] = keywords | arrays | ours_only
+        out, *statistics = ascend.npu_fusion_attention(q, k, v, HEADS, layout, **given)[:3]
         return out, tuple(statistics)
 
     options = {"head_num": HEADS, "input_layout": layout, "keywords": keywords}
@@ -117,12 +121,13 @@ def router(pytorch: timing.PeerProcess, k: int = 6) -> Row:
     rng, names = np.random.default_rng(0), ("y", "expert_idx", "row_idx")
     x, finished = rng.standard_normal((33, 64), np.float32), rng.random(33) < 0.2
     _, theirs = pytorch.prepare("", "msprobe_router", {"k": k}, {"x": x, "finished": finished})
+    ours = ascend.npu_moe_gating_top_k_softmax(jnp.asarray(x), jnp.asarray(finished), k)
     exact = reference.route(x, None, k, scoring="softmax", renormalize=False)
     experts = np.where(finished[:, None], x.shape[1], exact["indices"])
     return _row(
         dict(zip(names, theirs, strict=True)),
         reference={"y": exact["routed_weights"], "expert_idx": experts},
-        library=dict(zip(names, ascend.npu_moe_gating_top_k_softmax(x, finished, k), strict=True)),
+        library=dict(zip(names, ours, strict=True)),
     )
 
 

@@ -46,12 +46,12 @@ def _entry(workload: Workload, attend: Attend, inputs: Inputs, *names: str) -> E
 
 
 def ours(workload: Workload, inputs: Inputs, backend: str | None = None) -> Entry:
-    keywords = workload.keywords() | {"backend": backend or workload.backend}
-
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, **arrays: jax.Array) -> jax.Array:
+        keywords = workload.keywords()
+        keywords.update(arrays, backend=backend or workload.backend)
         if workload.latent:
-            return pallas_fa.latent_attention(q, arrays.pop("q_rope"), k, v, **keywords | arrays)
-        return pallas_fa.flash_attention(q, k, v, **keywords | arrays)
+            return pallas_fa.latent_attention(q, keywords.pop("q_rope"), k, v, **keywords)
+        return pallas_fa.flash_attention(q, k, v, **keywords)
 
     names = inputs.keys() - {"q", "k", "v", "bias", "dout", "documents"}
     return _entry(workload, attend, inputs, *sorted(names))

@@ -28,7 +28,7 @@ from lab import output
 # A job yields what it has learnt: after compiling, and after each of its two turns on the GPU.
 type Job = Callable[[], Iterator[Row]]
 
-SUSTAINED_S = 0.5  # of calls before the clock starts, and again while it runs
+SUSTAINED_S = 0.5  # of calls that heat the card, and again for each contender
 METHOD = (
     f"{timing.METHOD} Lengths and block tables are traced, so our time includes making the plan. "
     "Every contender's outputs were checked against ours."
@@ -117,12 +117,14 @@ def _contest(peers: Sequence[str], workload: Workload) -> Iterator[Row]:
             "tflops": workload.flops / ours / 1e6,
             "tb_per_s": workload.bytes / ours / 1e6,
         }
-        sustained = {}
-        for name in ("ours", best) if workload.sustained and best else ():
-            count = round(SUSTAINED_S * 1e6 / times[name])
-            timers[name].wall_time(count)
-            sustained[name] = timers[name].wall_time(count) / count * 1e6
-        yield {"sustained_us": sustained} if sustained else {}
+        if not (workload.sustained and best):
+            yield {}
+            return
+        count, sustained = round(SUSTAINED_S * 1e6 / ours / 2), {"ours": 0.0, best: 0.0}
+        timers["ours"].wall_time(2 * count)
+        for name in "ours", best, best, "ours":  # the card goes on heating, which this evens out
+            sustained[name] += timers[name].wall_time(count) / (2 * count) * 1e6
+        yield {"sustained_us": sustained}
 
 
 def _limits() -> Iterator[Row]:

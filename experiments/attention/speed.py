@@ -33,7 +33,7 @@ def columns(rows: list[Row]) -> dict[str, str]:
 def findings(rows: list[Row]) -> list[str]:
     """What spans rows, as far as those rows were measured."""
     lines, row = [], {row["case"]: row for row in rows if "error" not in row}
-    prefill = [row.get(workload.name, {}).get("ratio") for workload in workloads.PREFILL]
+    prefill = [row.get(workload.name, {}).get("ratio") or 0 for workload in workloads.PREFILL]
     if all(prefill):
         mean = statistics.geometric_mean(prefill)
         lines.append(
@@ -79,7 +79,7 @@ def notes(rows: list[Row], limits: Row) -> list[str]:
         "the nearer one. TFLOP/s counts visible pairs only. The first call includes tracing and "
         "compiling, while the other cases compile beside it. Peak memory is XLA's count of the "
         f"inputs, outputs and scratch. A sustained time is wall time over {contest.SUSTAINED_S} s "
-        "of calls back to back, after as many again. The shapes are in "
+        "of calls back to back, on a card that as many calls have heated. The shapes are in "
         "[workloads.py](../experiments/attention/workloads.py).",
         "FA3 is FlashAttention-3's forward-only PyTorch build. FA3 JAX has its gradients and "
         "windows, but is a CUDA 12 build with a slower forward pass. PyTorch peers run in their "

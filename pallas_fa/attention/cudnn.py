@@ -13,6 +13,8 @@ from pallas_fa.attention.lengths import Lengths, known
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
 OPTIONS = {"scale", "causal", "left", "right"}
+type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE for a backward pass
+
 _LAYOUTS = {"BSND": "BTNH", "BNSD": "BNTH"}
 
 
@@ -52,7 +54,7 @@ def _masked(spec: Spec) -> bool:
     return spec.left is not None or (_causal(spec) and spec.extent_q > 1)
 
 
-def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array) -> Results:
     def convert(x: jax.Array, layout: str) -> jax.Array:
         return x if layout == spec.layout_q else x.swapaxes(1, 2)
 
@@ -72,9 +74,7 @@ def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.A
     return convert(out, spec.layout_out), lse
 
 
-def forward(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, *_: object
-) -> tuple[jax.Array, jax.Array | None]:
+def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, *_: object) -> Results:
     return _attend(spec, q, k, v)
 
 
