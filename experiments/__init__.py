@@ -16,6 +16,7 @@ EXPERIMENTS: dict[str, tuple[str, str]] = {
     "planted_faults": ("faults/planted.py", "cpu"),
     "fault_coverage": ("faults/coverage.py", "cpu"),
     "compare_scaling": ("oplab/compare_scaling.py", "cpu"),
+    "model_capture": ("oplab/model_capture.py", "cpu"),
     "attention_speed": ("attention/speed.py", "cuda"),
     "attention_scaling": ("attention/scaling.py", "cuda"),
     "attention_shapes": ("attention/shapes.py", "cuda"),

@@ -8,8 +8,10 @@ import numpy as np
 
 import pallas_fa
 from lab import cases
+from lab.backends import aten
 from lab.backends.on_jax import Arrays, Call, JaxBackend
 from lab.ops import OPS
+from npu_runner.core.options import ATEN_OP
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable, Unsupported, check_takes
 from pallas_fa import backends
@@ -31,6 +33,8 @@ pallas_tpu_interpret = functools.partial(_make, "tpu", "cpu", True)
 
 def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:
     op = OPS[case.op]
+    if ATEN_OP in case.params and backend == "xla":
+        return aten.call(case, inputs)
     if not op.function:
         raise Unsupported("this op is the case's own; name its kernel as FILE.py:FUNCTION")
     function = getattr(pallas_fa, op.function)

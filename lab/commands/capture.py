@@ -1,50 +1,84 @@
-"""`oplab capture`: the runner stores a model's activations, and this lists the new cases."""
+"""`oplab capture`: the runner stores a model's calls, and this lists or compares the new cases."""
 
+import dataclasses
 import json
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lab import output, runner_process
 from lab.commands import options
+from lab.commands.run_flags import RunFlags, run_and_compare
+from lab.compare import Row, skipped_calls
+from lab.compare.display import Display, wrapped
 from lab.intake.text import read_text
+from npu_runner.core import custom
+from npu_runner.core.options import ATEN_OP, CUSTOM_OP
 from npu_runner.store import Case, Store
 
-_COLUMNS = ("case", "tokens", "heads", "kv_heads", "head_dim", "dtype", "features")
+_COLUMNS = ("case", "module", "tokens", "heads", "kv_heads", "head_dim", "dtype", "features")
 
 
+@dataclasses.dataclass
+class CaptureFlags:
+    """Those that the runner takes as they are."""
+
+    layers: Annotated[str, typer.Option(help="Such as 0,7,20-29.")] = "all"
+    max_tokens: Annotated[int, typer.Option(min=1, help="The text is cut to this length.")] = 512
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16"
+    name: Annotated[
+        str | None, typer.Option(help="Cases are called NAME-layerNN. Default: the model's name.")
+    ] = None
+    decode: Annotated[
+        int, typer.Option(min=0, help="Feed this many last tokens one by one, through the cache.")
+    ] = 0
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The model's arguments as safetensors, not a text."),
+    ] = None
+
+
+@options.flag_groups
 def command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A Hugging Face model, or a checkpoint's folder.")
     ],
+    *,
     store: options.StoreOption = options.DEFAULT_STORE,
     text: Annotated[
         str | None, typer.Option(help="What the model reads. Default: a built-in passage.")
     ] = None,
     text_file: Annotated[Path | None, typer.Option(help="A file that holds the text.")] = None,
-    layers: Annotated[str, typer.Option(help="Such as 0,7,20-29.")] = "all",
-    max_tokens: Annotated[int, typer.Option(min=1, help="The text is cut to this length.")] = 512,
-    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
-    name: Annotated[
-        str | None, typer.Option(help="Cases are called NAME-layerNN. Default: the model's name.")
+    ops: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Other ATen ops to store, such as rms_norm,silu."),
     ] = None,
-    runner_python: options.RunnerPython = None,
+    capture: CaptureFlags,
+    flags: RunFlags,
     as_json: options.Json = False,
 ) -> int:
-    """Store the q, k and v that each attention layer of a Hugging Face model sees on a text."""
+    """Store a Hugging Face model's attention and router calls, each with the model's own output.
+
+    With --backends, also run those on every call, and say at which layer each first departs.
+    """
     if text_file is not None:
         if text is not None:
             raise ValueError("give --text or --text-file, not both")
         text = read_text(text_file).rstrip()
-    given = {"store": store, "layers": layers, "max-tokens": max_tokens, "dtype": dtype}
-    given |= {"name": name, "text": None if text is None else "-"}
-    flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+    if flags.listed is not None:
+        flags.check()
+    elif flags != RunFlags(runner_python=flags.runner_python):
+        raise ValueError("the flags of a run, such as --repeats and --option, need --backends")
+    given = {"store": store, "ops": ",".join(ops or ()), "text": None if text is None else "-"}
+    given |= {flag.replace("_", "-"): value for flag, value in vars(capture).items()}
+    arguments = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
     output.note(f"Loading {model} and running it once.")
     finished = subprocess.run(
-        runner_process.command(["capture", *flags, "--", model], runner_python),
-        env=runner_process.environment(runner_python),
+        runner_process.command(["capture", *arguments, "--", model], flags.runner_python),
+        env=runner_process.environment(flags.runner_python),
         input=(text or "").encode(errors="replace"),
         stdout=subprocess.PIPE,
     )
@@ -52,16 +86,44 @@ def command(
         output.note(f"oplab: the runner died of signal {-finished.returncode}; is memory short?")
     if finished.returncode:
         return 2 if finished.returncode == 2 else 1
-    cases = map(Store(store).read_case, json.loads(finished.stdout)["cases"])
+    made, opened = json.loads(finished.stdout), Store(store)
+    skipped = skipped_calls(opened, recording=made["recording"])
+    if made["cases"] and flags.listed is not None:
+        return _compare(opened, made["cases"], flags, skipped, as_json)
+    cases = map(opened.read_case, made["cases"])
     output.print_rows(map(_row, cases), _COLUMNS, as_json=as_json)
-    return 0
+    for row in skipped:
+        output.note(wrapped(row["reason"]))
+    if not made["cases"]:
+        output.note(f"oplab: no call of {model} was stored")
+    return int(not made["cases"])
 
 
-def _row(case: Case) -> dict[str, Any]:
-    _, tokens, heads, head_dim = case.tensors["q"]["shape"]
-    features = ["causal"] if case.params.get("causal") else []
-    features += [f"{key} {case.params[key]}" for key in ("window", "softcap") if key in case.params]
-    features += [key for key in ("mask", "sinks") if key in case.tensors]
-    kv_heads, dtype = case.tensors["k"]["shape"][2], case.tensors["q"]["dtype"]
-    values = (case.name, tokens, heads, kv_heads, head_dim, dtype, features)
-    return dict(zip(_COLUMNS, values, strict=True))
+def _compare(
+    store: Store, names: Sequence[str], flags: RunFlags, skipped: list[Row], as_json: bool
+) -> int:
+    own = [name for name in store.run_names(names[0]) if name.startswith("recorded-")]
+    compared = run_and_compare(store, names, flags, own)
+    display = Display(as_json, by_layer=True)
+    display.show([*compared, skipped])
+    return display.status
+
+
+def _row(case: Case) -> Row:
+    row = dict.fromkeys(_COLUMNS) | {"case": case.name, "module": case.source["module"]}
+    params, tensors = case.params, case.tensors
+    if case.op == CUSTOM_OP:
+        first = next(tensors[name] for name in params[custom.ARGUMENTS] if name in tensors)
+        shape = "×".join(map(str, first["shape"]))
+        return row | {"dtype": first["dtype"], "features": [params[ATEN_OP], shape]}
+    shown = ("window", "softcap", "k", "scoring", "n_groups")
+    features = ["causal"] * bool(params.get("causal"))
+    features += [f"{key} {params[key]}" for key in shown if key in params]
+    features += [key for key in ("mask", "bias", "sinks") if key in tensors]
+    if "logits" in tensors:
+        tokens, experts = tensors["logits"]["shape"]
+        about = {"dtype": tensors["logits"]["dtype"], "features": [f"{experts} experts", *features]}
+        return row | {"tokens": tokens, **about}
+    _, tokens, heads, head_dim = tensors["q"]["shape"]
+    values = (tokens, heads, tensors["k"]["shape"][2], head_dim, tensors["q"]["dtype"], features)
+    return row | dict(zip(_COLUMNS[2:], values, strict=True))

@@ -9,7 +9,7 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
-from lab.compare import Policy, Row, compare_case, junit, spreadsheet
+from lab.compare import Policy, Row, compare_case, junit, skipped_calls, spreadsheet
 from lab.compare import baseline as regressions
 from lab.compare.display import Display
 
@@ -62,6 +62,11 @@ def command(
                     add_row(row)
                 progress.advance(name)
                 yield rows
+            skipped = skipped_calls(store, strict) if store.root == store_path else []
+            for row in skipped:
+                add_test(row)
+                add_row(row)
+            yield skipped
 
         display.show(compared())
         whole = None if display.verdicts["pass"] or display.failed else "nothing to compare"

@@ -7,7 +7,7 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
-from lab.compare import Policy
+from lab.compare import Policy, skipped_calls
 from lab.report import contents, page, text
 from npu_runner.core.files import Replacement
 
@@ -48,6 +48,7 @@ def command(
     stored = wanted and list(map(backends.stored_name, wanted))
     policy = Policy.of(store, wanted, unordered, strict).within(rtol, atol, store, names)
     report = contents.gather(store, names, stored, policy)
+    report.skipped = skipped_calls(store, strict) if store.root == path else []
     for file in files:
         rendered = RENDERERS[file.suffix.lower()](report)
         with Replacement(file.parent) as folder, folder.open(file.name) as stream:
@@ -56,6 +57,8 @@ def command(
         output.print_json({"file": file, "ok": report.agrees} for file in files)
     else:
         output.say(f"{report.headline}.")
+        for line in report.layers.departures():
+            output.say(output.printable(line))
         for file in files:
             output.say(f"Wrote {output.printable(str(file))}")
     return int(not report.agrees)

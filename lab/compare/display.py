@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lab import output
-from lab.compare.rows import Row
+from lab.compare.layers import Layers
+from lab.compare.rows import Row, calls
 from lab.output import cell
 
 PAGE_ROWS = 200
@@ -13,6 +14,7 @@ WIDTH = 100
 MAX_CASES_NAMED = 6
 COLUMNS = {
     "case": "case",
+    "module": "module",
     "backend": "backend",
     "verdict": "verdict",
     "ratio": "error/allowed",
@@ -64,6 +66,11 @@ def _percent(share: float) -> str:
 
 def _too_strict(row: Row) -> str:
     return f"a correctly rounded kernel fails it too, at {_percent(row['rounded_failing_share'])}"
+
+
+def labelled(row: Row) -> str:
+    """A recorded case goes with the module that made the call."""
+    return f"{row['case']} ({row['module']})" if row["module"] else row["case"]
 
 
 def verdict_cell(row: Row) -> str:
@@ -149,6 +156,7 @@ class Display:
         pairs: bool = False,
         details: bool = False,
         precision: bool = True,
+        by_layer: bool = False,
     ) -> None:
         """`details` shows every column and, with `precision`, Ascend's report of each run."""
         self._as_json, self._pairs, self._details, self._precision = (
@@ -157,6 +165,8 @@ class Display:
             details,
             precision,
         )
+        self._by_layer, self._layers = by_layer, Layers()
+        self._skipped: list[Row] = []  # calls that a recording left out
         self.verdicts: collections.Counter[str] = collections.Counter()
         self.failed = False
         self._passes: collections.Counter[str] = collections.Counter()  # their rows and limits
@@ -174,6 +184,8 @@ class Display:
         else:
             for page in self._pages(cases):
                 self._print(page)
+            if self._by_layer and (layers := self._layers.table())[0]:
+                output.say(output.text_table(*layers) + "\n")
             for line in self._summary():
                 output.say(wrapped(line))
         if not self.failed and self.status:
@@ -184,7 +196,7 @@ class Display:
         for rows in cases:
             for row in rows:
                 self._count(row)
-            page += rows
+            page += [row for row in rows if self._as_json or not row["skipped_calls"]]
             if len(page) >= PAGE_ROWS:
                 yield page
                 page = []
@@ -192,9 +204,13 @@ class Display:
             yield page
 
     def _count(self, row: Row) -> None:
-        self.verdicts[row["verdict"]] += 1
         self.failed |= not row["ok"]
         self._ranked |= bool(row["speedup"])
+        if row["skipped_calls"]:
+            self._skipped.append(row)
+            return
+        self.verdicts[row["verdict"]] += 1
+        self._layers.add(row)
         if row["verdict"] == "pass":
             self._passes.update(limits_of(row), rows=row["rows"], judged=row["rows_judged"])
         if row["device"] or row["ratios"] is not None:
@@ -213,6 +229,7 @@ class Display:
         else:
             # The word would widen the column, and an empty time says as much.
             table = [row | {"timer": row["time_us"] and row["timer"]} for row in table]
+            table = [row | {"case": labelled(row)} for row in table]
             parts = [narrow_table(table, used_columns(table, BRIEF))]
         if self._pairs and (pairs := _pair_rows(page)):
             columns = {key: key for row in pairs for key in row}
@@ -240,6 +257,10 @@ class Display:
             yield f"{some} {rows} rows of the passes were judged."
         if self._passes["blind"] or self.verdicts["blind"]:
             yield "A blind case would also pass the faults named; with --sharp values they show."
+        yield from self._layers.departures()
+        yield from (row["reason"] for row in self._skipped)
+        if count := sum(row["skipped_calls"] for row in self._skipped):
+            yield f"No verdict covers the {calls(count)} that the recording skipped."
         if self.verdicts["mismatch"]:
             yield "`oplab explain STORE/CASE` looks for the cause of a mismatch."
 

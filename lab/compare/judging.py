@@ -11,7 +11,7 @@ from lab.ops import OPS
 from lab.ops.op import Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core import custom, tensors
-from npu_runner.store import LAST_CALL, OUTPUTS_FILE, Case, Run, Store, StoreError
+from npu_runner.store import LAST_CALL, OUTPUTS_FILE, UNORDERED, Case, Run, Store, StoreError
 
 WRONG_LATER = "the first call is right, and the last timed call is not"
 
@@ -69,7 +69,8 @@ class Policy:
         """The keywords of `judge_calls` for this run."""
         entry = backends.BACKENDS.get(run.backend)
         ordered = bool(entry and entry.ordered_ties)
-        unordered, imported = self.unordered and not ordered, "imported" in run.details
+        unordered = (self.unordered or run.details.get(UNORDERED) is True) and not ordered
+        imported = "imported" in run.details
         return {"ordered_ties": ordered, "imported": imported, "unordered": unordered}
 
 

@@ -1,5 +1,6 @@
 """One row for each backend's run of a case."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from lab.ops import op_of
 from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
+from npu_runner.core import skipped
 from npu_runner.store import Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
@@ -20,6 +22,7 @@ type Tensors = Mapping[str, np.ndarray]
 
 PASSING = ("pass", "skipped")
 UNFINISHED = "a sweep set out to run it and has not; `oplab run` with the same backends resumes"
+_MOST_MODULES_NAMED = 4
 _UNNAMED_DEVICE = "not recorded"  # as the first release stored it
 _BLANK: Row = dict.fromkeys(
     (
@@ -29,6 +32,7 @@ _BLANK: Row = dict.fromkeys(
         *("mean_abs_error", "max_rel_error", "mean_rel_error", "first_failures", "pairwise"),
         *("timer", "time_us", "spread_us", "min_us", "max_us", "compile_s", "parts_us", "speedup"),
         *("tflops", "gb_per_s", "device", "versions", "op_called", "notes"),
+        *("module", "layer", "recording", "order", "skipped_calls"),
     )
 )
 
@@ -54,8 +58,48 @@ def compare_case(
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         return [_row(name, "", "error", f"its files do not describe a case or a run: {error!r}")]
     if policy.strict and all(row["verdict"] == "skipped" for row in rows):
-        return [*rows, _row(name, "", "missing", "no backend has run it", op=case.op)]
-    return rows or [_row(name, "", "skipped", "no backend has run it", op=case.op)]
+        rows.append(_row(name, "", "missing", "no backend has run it", op=case.op))
+    rows = rows or [_row(name, "", "skipped", "no backend has run it", op=case.op)]
+    return [row | _place_in_model(case) for row in rows]
+
+
+def skipped_calls(store: Store, strict: bool = False, recording: str | None = None) -> list[Row]:
+    """A row with no case for each reason why a recording left calls out. They fail if `strict`."""
+    try:
+        listed = skipped.read(store, recording)
+    except StoreError as error:
+        return [_row(skipped.SUFFIX, "", "error", str(error))]
+    grouped = collections.defaultdict(list)
+    for entry in listed:
+        grouped[entry.call, entry.reason].append(entry)
+    rows = []
+    for (call, reason), entries in grouped.items():
+        count = sum(entry.count for entry in entries)
+        modules = list(dict.fromkeys(entry.module for entry in entries if entry.module))
+        where = ", ".join(
+            modules[:_MOST_MODULES_NAMED] + ["..."] * (len(modules) > _MOST_MODULES_NAMED)
+        )
+        text = (
+            f"Skipped when recording: {calls(count)} of {call}{where and f' in {where}'}: {reason}"
+        )
+        about = {"skipped_calls": count, "op_called": call, "module": ", ".join(modules) or None}
+        rows.append(_row("", "", "missing" if strict else "skipped", text, **about))
+    return rows
+
+
+def calls(count: int) -> str:
+    return f"{count} call{'s' * (count != 1)}"
+
+
+def _place_in_model(case: Case) -> Row:
+    source = case.source
+    if not isinstance(source.get("order"), int):
+        return {}
+    layer = ".".join(
+        str(x) for key in ("stack", "layer") if (x := source.get(key)) not in ("", None)
+    )
+    texts = {key: str(source.get(key) or "") or None for key in ("module", "recording")}
+    return texts | {"layer": layer or None, "order": source["order"]}
 
 
 def _table_order(backend: str) -> tuple[int, str]:

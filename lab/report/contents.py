@@ -10,6 +10,8 @@ import numpy as np
 from lab import cases, compare, output
 from lab.compare import Policy, Row, display
 from lab.compare.judging import judge_calls
+from lab.compare.layers import Layers
+from lab.compare.rows import calls
 from lab.explain import Explanation, arguments_of, explain
 from lab.ops import OPS, op_of
 from lab.report import heat
@@ -38,6 +40,10 @@ class Section:
     results: list[Result]
 
     @property
+    def module(self) -> str | None:
+        return self.results[0].row["module"]
+
+    @property
     def ok(self) -> bool:
         return all(result.row["ok"] for result in self.results)
 
@@ -60,6 +66,8 @@ class Report:
     title: str
     sections: list[Section] = dataclasses.field(default_factory=list)
     omitted: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    skipped: list[Row] = dataclasses.field(default_factory=list)  # calls that were not recorded
+    layers: Layers = dataclasses.field(default_factory=Layers)
 
     @property
     def rows(self) -> list[Row]:
@@ -75,10 +83,17 @@ class Report:
 
     @property
     def agrees(self) -> bool:
-        return all(section.ok for section in self.sections) and self.counts["pass"] > 0
+        return all(row["ok"] for row in [*self.rows, *self.skipped]) and self.counts["pass"] > 0
 
     @property
     def headline(self) -> str:
+        if not self.skipped:
+            return self._on_the_runs()
+        count = sum(row["skipped_calls"] or 0 for row in self.skipped)
+        left_out = f"The recording skipped {calls(count) if count else 'some calls'}"
+        return f"{left_out}. {self._on_the_runs().replace('Every run', 'Every stored run')}"
+
+    def _on_the_runs(self) -> str:
         failing = sum(not section.ok for section in self.sections)
         cases = f"{len(self.sections)} case{'s' * (len(self.sections) != 1)}"
         if failing:
@@ -89,7 +104,7 @@ class Report:
                 else "a mismatch or a failed run"
             )
             return f"{failing} of {cases} {verb} {what}"
-        if not self.agrees:
+        if not self.counts["pass"]:
             return "Nothing to compare"
         passes = [row for row in self.rows if row["verdict"] == "pass"]
         limits = collections.Counter(word for row in passes for word in display.limits_of(row))
@@ -115,6 +130,8 @@ def gather(
     report, done = Report(store.root.resolve().name), collections.Counter[bool]()
     for name in output.track("reporting", names):
         rows = compare.compare_case(store, name, named, policy)
+        for row in rows:
+            report.layers.add(row)
         section = Section(name, "", [Result(row) for row in rows])
         # What is wrong with a damaged case is already in its rows.
         with contextlib.suppress(StoreError, ValueError, KeyError, TypeError):

@@ -15,7 +15,7 @@ def render(report: Report) -> str:
     matrix = [
         {f":{x.row['backend']}": _verdict(x) for x in section.results}
         | {
-            "": section.name
+            "": display.labelled(section.results[0].row)
             + "".join(f" ({x.row['verdict']})" for x in section.results if not x.row["backend"])
         }
         for section in report.sections
@@ -24,6 +24,7 @@ def render(report: Report) -> str:
     parts = [
         f"# oplab report: {markdown(report.title)}",
         f"**{report.headline}.** Runs: {totals or 'none'}.",
+        *_model(report),
         "## Verdicts",
         "Against the float64 reference. The figure is the worst error over what honest rounding "
         "allows: above 1 fails.",
@@ -38,6 +39,17 @@ def render(report: Report) -> str:
         parts += _section(section)
     parts += ["## Devices and versions", markdown_table(report.machines())]
     return "\n\n".join(filter(None, parts)) + f"\n\nMade by oplab {output.version('pallas-fa')}.\n"
+
+
+def _model(report: Report) -> list[str]:
+    parts, (lines, columns) = [], report.layers.table()
+    if report.skipped:
+        parts += [
+            "## Skipped calls",
+            "\n".join(f"- {markdown(x['reason'])}" for x in report.skipped),
+        ]
+    parts += ["## Layers"] * bool(lines) + [*map(markdown, report.layers.departures())]
+    return [*parts, markdown_table(lines, columns)] if lines else parts
 
 
 def _verdict(result: Result) -> str:

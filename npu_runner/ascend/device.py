@@ -56,6 +56,12 @@ def _import_problem(cause: str) -> str:
     return f"torch_npu fails on import: {cause}; its version must match torch's and CANN's"
 
 
+def current_family() -> str:
+    """The chip that torch_npu is using; empty if it is not loaded, or on any other."""
+    soc = sys.modules["torch_npu"].npu.get_soc_version() if "torch_npu" in sys.modules else None
+    return next((name for name, socs in _FAMILIES.items() if soc in socs), "")
+
+
 def no_card() -> str:
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     hint = "" if visible is None else f" with ASCEND_RT_VISIBLE_DEVICES={visible!r}"
@@ -100,7 +106,7 @@ class TorchDevice:
             raise Unavailable(
                 f"Ascend device {index} does not start: {cann_text(error)}"
             ) from error
-        self.family = next((name for name, socs in _FAMILIES.items() if soc in socs), "")
+        self.family = current_family()
         if not self.family:
             raise Unavailable(f"{self.name} (SoC version {soc}) is not a 910B, an A3 or a 950")
         self.versions = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import pkgutil
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 
 from npu_runner import worker
@@ -35,7 +35,7 @@ def parse_layers(text: str) -> set[int] | None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m npu_runner capture",
-        description="Store each attention layer's q, k and v. Prints the cases' names as JSON.",
+        description="Store a model's attention and router calls. Prints the cases' names as JSON.",
     )
     add = parser.add_argument
     add("model", help="a Hugging Face model's name, or a checkpoint's folder")
@@ -45,23 +45,29 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-tokens", type=int, default=MAX_TOKENS, help="the text is cut to this length")
     add("--dtype", choices=DTYPES, default=DTYPES[0], help="what the model runs in")
     add("--name", help="cases are called NAME-layerNN; default: the model's name")
+    add("--ops", default="", help="other ATen ops to store, such as rms_norm,silu")
+    add("--decode", type=int, default=0, help="the last tokens that are fed one by one")
+    add("--inputs", help="a safetensors file of the model's arguments, in place of a text")
     return parser
 
 
-def _capture(args: argparse.Namespace) -> list[str]:
+def _capture(args: argparse.Namespace) -> worker.Event:
     layers = parse_layers(args.layers)
     if args.max_tokens < 1:
         raise ValueError(f"--max-tokens is {args.max_tokens}; use 1 or more")
+    if args.decode < 0:
+        raise ValueError(f"--decode is {args.decode}; use 0 or more")
+    if args.inputs and args.text is not None:
+        raise ValueError("give a text or --inputs, not both")
     prefix = args.name or os.path.basename(os.path.abspath(args.model)).lstrip(".")
-    check_name(f"{prefix}-layer00")
+    check_name(f"{prefix}-decoder-layer00-router-step{args.decode}")
     if os.path.exists(args.store) and not os.path.isdir(args.store):
         raise ValueError(f"--store {args.store} is a file; name a folder")
     text = sys.stdin.buffer.read().decode("utf-8-sig") if args.text == "-" else args.text
-    if text is None:
-        text = (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
-    if not text.strip():
+    if text is not None and not text.strip():
         raise ValueError("the text is empty; give some, or none for the built-in passage")
     try:
+        ops = importlib.import_module("npu_runner.capture.other_ops").checked_names(args.ops)
         module = importlib.import_module("npu_runner.capture.model")
     except ImportError as error:
         raise ValueError(
@@ -69,15 +75,17 @@ def _capture(args: argparse.Namespace) -> list[str]:
             "there (in a clone, `make setup` does), or name another Python with --runner-python"
         ) from error
     options = {"prefix": prefix, "layers": layers, "max_tokens": args.max_tokens}
-    cases = module.capture(args.model, Store(args.store), text, dtype=args.dtype, **options)
-    return [case.name for case in cases]
+    options |= {"ops": ops, "decode": args.decode, "inputs_file": args.inputs}
+    recorder = module.capture(args.model, Store(args.store), text, dtype=args.dtype, **options)
+    return {"cases": recorder.cases, "recording": prefix}
 
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    with worker.event_stream() as emit:
+    with worker.event_stream() as emit, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         try:
-            emit({"cases": _capture(args)})
+            emit(_capture(args))
         except KeyboardInterrupt:
             return 130
         except Exception as error:

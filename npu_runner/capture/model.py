@@ -1,162 +1,167 @@
-"""Stores the q, k and v that each attention layer of a Hugging Face model sees on a text."""
+"""Runs a Hugging Face model under the recorder, and names each case by its layer."""
 
 from __future__ import annotations
 
-import hashlib
+import collections
+import os
+import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
-from torch import Tensor
-from torch.nn import Module
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from npu_runner.core.options import Arguments
-from npu_runner.pytorch.convert import to_numpy
-from npu_runner.store import Case, Json, Store
+from npu_runner.capture import dense, fused, inputs
+from npu_runner.capture.calls import Recorded, Values
+from npu_runner.capture.inputs import Model
+from npu_runner.capture.modules import layer_of
+from npu_runner.capture.recorder import Recorder, Site
+from npu_runner.pytorch.convert import Tensors
+from npu_runner.store import Json, Store
 
-_IMPLEMENTATION = "oplab_capture"
+_CROSS = re.compile(r"cross|encdec|encoder_att", re.IGNORECASE)
+_CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+
+
+class Capture(Recorder):
+    """Its cases are PREFIX[-encoder|-decoder]-layerNN[-cross|-router|-OP][-COUNT][-stepN]."""
+
+    def __init__(
+        self,
+        store: Store,
+        prefix: str,
+        ops: Sequence[str],
+        model: Model,
+        layers: Collection[int] | None,
+        source: dict[str, Json],
+    ) -> None:
+        super().__init__(store, prefix, None, ops, model)
+        self._recording, self._source, self._layers = prefix, source, layers
+        self._has_two_stacks = model.config.is_encoder_decoder
+        self.begin_step(0)
+
+    def begin_step(self, step: int) -> None:
+        """0 is the prefill."""
+        self._step = step
+        self._last_layers: dict[tuple[str, str], int] = {}
+        self._places: dict[int, tuple[str, int | None]] = {}
+        self._taken: collections.Counter[str] = collections.Counter()
+
+    def _wants(self, site: Site) -> bool:
+        part = site.module.partition(".")[0] if self._has_two_stacks else ""
+        kind, layer = site.kind, layer_of(site.module)[1]
+        if kind == "attention":
+            kind = "cross" if self._has_two_stacks and _CROSS.search(site.module) else ""
+        if site.kind in ("attention", "router"):
+            # Layers that share their module, or that lie in several stages, are counted instead.
+            layer = max(layer or 0, self._last_layers.get((part, kind), -1) + 1)
+            self._last_layers[part, kind] = layer
+        words = self._prefix, part, "" if layer is None else f"layer{layer:02d}", kind
+        self._places[site.order] = "-".join(filter(None, words)), layer
+        return self._layers is None or layer in self._layers
+
+    def _claim(self, site: Site, call: Recorded) -> tuple[str, dict[str, Json], Recorded]:
+        name, layer = self._places[site.order]
+        self._taken[name] += 1
+        name += f"-{self._taken[name]}" if self._taken[name] > 1 else ""
+        name += f"-step{self._step}" if self._step else ""
+        if call.arguments.get("layout") == "BNSD":
+            call = _by_token(dense.simplified(call) if site.call == fused.SDPA else call)
+        place = {"recording": self._prefix, "layer": layer, "step": self._step}
+        return name, self._source | place, call
 
 
 def capture(
     model_name: str,
     store: Store,
-    text: str,
+    text: str | None,
     *,
     prefix: str,
     layers: Collection[int] | None,
     max_tokens: int,
     dtype: str,
-) -> list[Case]:
-    """Run the model once, and store the chosen layers (None for all) as cases PREFIX-layerNN."""
-    cases: list[Case] = []
-    layer = -1
-
-    def attend(
-        module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **keywords: object
-    ) -> tuple[Tensor, Tensor | None]:
-        nonlocal layer
-        layer += 1
-        if layers is None or layer in layers:
-            params, inputs = _describe(module, q, k, v, mask, keywords)
-            name = f"{prefix}-layer{layer:02d}"
-            made = {**source, "layer": layer}
-            cases.append(store.write_case(name, "attention", params, inputs, made))
-        return _as_the_model_does(module, q, k, v, mask, keywords)
-
-    transformers.AttentionInterface.register(_IMPLEMENTATION, attend)
-    transformers.AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
-    tokenizer, model = _load(model_name, dtype)
+    ops: Sequence[str] = (),
+    decode: int = 0,
+    inputs_file: str | None = None,
+) -> Capture:
+    """Runs the model on its input, the last `decode` tokens of it one by one through the cache."""
+    from_file = inputs.from_file(inputs_file) if inputs_file else None
+    model = _load(model_name, dtype)
     config = model.config.get_text_config()
-    depth = getattr(config, "num_hidden_layers", None)
+    depth = max(getattr(config, name, None) or 0 for name in _DEPTHS)
     if layers and depth and max(layers) >= depth:
         raise ValueError(f"{model_name} has no layer {max(layers)}; it has 0 to {depth - 1}")
-    limit = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
-    limit = min(limit, tokenizer.model_max_length)
-    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=limit)["input_ids"]
-    if not tokens.numel():
-        raise ValueError(f"the tokenizer of {model_name} makes no token of this text")
-    source = {
-        "kind": "capture",
-        "model": model_name,
-        "tokens": tokens.shape[1],
-        "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
-        "versions": {"torch": str(torch.__version__), "transformers": transformers.__version__},
+    given, source = from_file or inputs.made_for(model, text, max_tokens)
+    versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    source = {"kind": "capture", "model": model_name, **source, "versions": versions}
+    given = {
+        name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype)
+        for name, x in given.items()
     }
-    with torch.inference_mode():
-        model(input_ids=tokens.to(model.device))
-    if not cases:
-        raise ValueError(_advice(model_name, "does not call transformers' attention interface"))
-    return cases
+    steps = list(_steps(model, given, decode))
+    with torch.no_grad(), Capture(store, prefix, ops, model, layers, source) as recorder:
+        carried: Values = {}
+        for step, arguments in enumerate(steps):
+            recorder.begin_step(step)
+            output = model(**arguments, **carried)
+            if step < decode:
+                carried = _carried(output)
+                # Otherwise a masked decode step passes each KV head's queries as one head's rows.
+                os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
+    os.environ.pop("TRANSFORMERS_SDPA_FORCE_GQA", None)
+    return recorder
 
 
-def _advice(model_name: str, problem: str) -> str:
-    return f"{model_name} {problem}; run it yourself inside `with npu_runner.record(store):`"
-
-
-def _load(model_name: str, dtype: str) -> tuple[transformers.PreTrainedTokenizerBase, Module]:
+def _load(model_name: str, dtype: str) -> Model:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     if Path(model_name).is_dir() and not (Path(model_name) / "config.json").is_file():
         raise ValueError(f"the folder {model_name} has no config.json; name a saved checkpoint")
     try:
-        config = transformers.AutoConfig.from_pretrained(model_name, trust_remote_code=False)
-        if config.is_encoder_decoder:
-            raise NotImplementedError(_advice(model_name, "is an encoder-decoder model"))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model_name, trust_remote_code=False)
         model = transformers.AutoModel.from_pretrained(
-            model_name,
-            dtype=getattr(torch, dtype),
-            attn_implementation=_IMPLEMENTATION,
-            trust_remote_code=False,
+            model_name, dtype=getattr(torch, dtype), trust_remote_code=False
         )
-    except KeyError as error:
-        if _IMPLEMENTATION not in str(error):
-            raise
-        raise ValueError(_advice(model_name, "has attention code of its own")) from error
     except (OSError, ValueError) as error:
         raise ValueError(
             f"cannot load {model_name}; name a Hugging Face model or a checkpoint's folder: {error}"
         ) from error
-    return tokenizer, model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
-def _is_causal(module: Module, keywords: Arguments) -> bool:
-    given = keywords.get("is_causal")
-    return bool(getattr(module, "is_causal", True) if given is None else given)
+def _steps(model: Model, given: Tensors, decode: int) -> Iterator[Values]:
+    """The arguments of the prefill, and of each decode step."""
+    if not decode:
+        yield given
+        return
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    count = given[name].shape[1] if name in given else 0
+    if count <= decode:
+        raise ValueError(f"--decode is {decode}; it must be less than the input's {count} tokens")
+    mask, start = name.replace("input_ids", "attention_mask"), 0
+    for stop in range(count - decode, count + 1):
+        step = {**given, name: given[name][:, start:stop], "use_cache": True}
+        yield step | ({mask: given[mask][:, :stop]} if mask in given else {})
+        start = stop
 
 
-def _describe(
-    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Arguments
-) -> tuple[dict[str, Json], dict[str, np.ndarray]]:
-    """One call of the attention interface as the library's parameters and tensors."""
-    biased = mask is not None and mask.dtype != torch.bool
-    if biased or keywords.get("position_bias") is not None:
-        raise ValueError(
-            "this model adds a bias to its scores, which flash_attention does not take"
-        )
-    params: dict[str, Json] = {"layout": "BSND"}
-    inputs = {name: to_numpy(x.transpose(1, 2)) for name, x in zip("qkv", (q, k, v))}
-    for ours, theirs in (("scale", "scaling"), ("softcap", "softcap")):
-        if keywords.get(theirs) is not None:
-            params[ours] = float(keywords[theirs])
-    if keywords.get("s_aux") is not None:
-        inputs["sinks"] = to_numpy(keywords["s_aux"].float())
-    if mask is None:
-        params["causal"] = _is_causal(module, keywords)
-    elif (band := _as_band(to_numpy(mask))) is not None:
-        params |= band
-    else:
-        inputs["mask"] = to_numpy(mask)
-    return params, inputs
+def _carried(output: Values) -> Values:
+    """What the next decode step takes over."""
+    name = next((name for name in _CACHES if name in output), None)
+    if name is None:
+        raise ValueError("this model keeps no cache, so it has no decode step; leave out --decode")
+    carried = {name: output[name]}
+    if "encoder_last_hidden_state" in output:
+        encoded = transformers.modeling_outputs.BaseModelOutput(output["encoder_last_hidden_state"])
+        carried["encoder_outputs"] = encoded
+    return carried
 
 
-def _as_band(mask: np.ndarray) -> dict[str, Json] | None:
-    """The `causal` and `window` that say the same as a dense mask, if any do."""
-    rows, keys = mask.shape[-2:]
-    ahead = np.arange(keys, dtype=np.int32) - np.arange(keys - rows, keys, dtype=np.int32)[:, None]
-    seen = ahead[mask[0, 0]]
-    left, right = -int(seen.min(initial=0)), int(seen.max(initial=0))
-    if (mask != ((ahead >= -left) & (ahead <= right))).any():
-        return None
-    window = [left if left < keys - 1 else None, right if 0 < right < rows - 1 else None]
-    return {"causal": right == 0} | ({} if window == [None, None] else {"window": window})
-
-
-def _as_the_model_does(
-    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Arguments
-) -> tuple[Tensor, Tensor | None]:
-    if keywords.get("softcap") is None and keywords.get("s_aux") is None:
-        return sdpa_attention_forward(module, q, k, v, mask, **keywords)
-    # Only a model's own eager function has these, and it takes an additive mask.
-    if mask is None:
-        mask = q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool)
-        mask = mask.tril() if _is_causal(module, keywords) else mask
-    bias = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    return eager(module, q, k, v, bias, **keywords)
+def _by_token(call: Recorded) -> Recorded:
+    """In BSND, the library's default layout."""
+    moved = {name: call.arguments[name].swapaxes(1, 2) for name in "qkv"}
+    arguments = call.arguments | moved | {"layout": "BSND"}
+    arguments.pop("return_lse", None)
+    return call._replace(arguments=arguments, outputs={"out": call.outputs["out"].swapaxes(1, 2)})

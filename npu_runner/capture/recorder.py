@@ -2,49 +2,66 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import os
 import re
 import sys
+import types
+import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import functional
+from torch import Tensor
+from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
 
 from npu_runner.ascend import device
-from npu_runner.ascend.backend import attention_call
-from npu_runner.ascend.repack import Repacking, require
-from npu_runner.capture import calls
-from npu_runner.core.call import AttentionCall
-from npu_runner.pytorch.convert import to_numpy
-from npu_runner.store import Run, Store, StoreError, check_name
+from npu_runner.ascend.repack import require
+from npu_runner.capture import eager_attention, eager_router, fused, other_ops
+from npu_runner.capture.calls import Recorded, Values
+from npu_runner.capture.dataflow import PRODUCTS, Dataflow, Step, op_name, tensors_in
+from npu_runner.capture.eager_router import EagerRouter
+from npu_runner.capture.modules import Frame, ModuleStack, layer_of
+from npu_runner.core import skipped
+from npu_runner.core.options import ATEN_OP, CUSTOM_OP, OPS
+from npu_runner.core.tensors import dtype_name
+from npu_runner.pytorch.aten import Overload
+from npu_runner.store import UNORDERED, Json, Run, Store, StoreError, check_name
 from npu_runner.worker import one_line
 
-SDPA = "scaled_dot_product_attention"
-READERS: dict[str, Callable[..., calls.Recorded]] = {
-    SDPA: calls.sdpa,
-    "flash_attn": calls.flash_attn,
-    "npu_fusion_attention": calls.fusion,
-    "npu_fused_infer_attention_score": calls.infer_v1,
-    "npu_fused_infer_attention_score_v2": calls.infer,
-    "npu_moe_gating_top_k": calls.gating,
-}
-_OTHER_OPS = re.compile(r"npu_\w*(attention|moe_gating)\w*")
-_BUFFERS = ("out", "workspace")  # of an op's `.out` form
-_SDPA_ORDER = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+Function = Callable[..., object]
 _DTYPES = ("float16", "bfloat16", "float32")
-_MAX_HEAD_DIM = 256
+# A module with such a name is reported if it runs with no call of that kind recognised.
+_EXPECTED_IN = {
+    "attention": re.compile(r"(Attention|Attn)$"),
+    "router": re.compile(r"(Router|Top[kK]Gat(e|ing)|Mo[eE]\w*Gate)$"),
+}
+
+
+class Site(NamedTuple):
+    """Where and when a call was made."""
+
+    kind: str  # "attention", "router", or the name of another op
+    call: str
+    module: str
+    order: int
 
 
 class Recorder(TorchFunctionMode):
     """`cases` names what was stored. `skipped` holds (op, reason) for each call that was not."""
 
     def __init__(
-        self, store: Store | str | os.PathLike[str], prefix: str, limit: int | None
+        self,
+        store: Store | str | os.PathLike[str],
+        prefix: str,
+        limit: int | None,
+        ops: str | Iterable[str] = (),
+        model: Module | None = None,
     ) -> None:
         super().__init__()
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
@@ -52,7 +69,15 @@ class Recorder(TorchFunctionMode):
         self.store = store if isinstance(store, Store) else Store(store)
         self.cases: list[str] = []
         self.skipped: list[tuple[str, str]] = []
-        self._prefix, self._limit, self._number = check_name(prefix), limit, 0
+        self._prefix, self._limit, self._numbers = check_name(prefix), limit, itertools.count()
+        self._ops = [name for name in other_ops.checked_names(ops) if name not in fused.READERS]
+        self._recording = f"{prefix}-{uuid.uuid4().hex[:8]}"
+        self._skips: collections.Counter[tuple[str, str, str]] = collections.Counter()
+        self._seen: set[str] = set()
+        self._orders, self._busy = itertools.count(), False
+        self._flow, self._modules = Dataflow(), ModuleStack(self._leave_module, model)
+        self._router: tuple[EagerRouter, Site] | None = None
+        self._groups: Step | None = None
         try:
             self.store.root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -60,106 +85,236 @@ class Recorder(TorchFunctionMode):
                 f"cannot make the store {self.store.root}: {error.strerror}"
             ) from error
 
+    def __enter__(self) -> Recorder:
+        self._modules.start()
+        return super().__enter__()
+
+    def __exit__(self, error_type: type[BaseException] | None, *rest: object) -> None:
+        super().__exit__(error_type, *rest)
+        self._modules.stop()
+        self._finish_router()
+        self._flow, self._groups = Dataflow(), None
+        if error_type is None and not self._is_full:
+            for name in self._ops:
+                if name not in self._seen:
+                    warnings.warn(f"the model made no call of {name}", stacklevel=2)
+            if not self._seen and not self.skipped:
+                warnings.warn(
+                    "no call of attention or of a router was seen, so nothing was recorded; the "
+                    "model must run eagerly, in this thread",
+                    stacklevel=2,
+                )
+        self._save_skips()
+
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: calls.Values | None = None,
+        self, func: Function, _: object, args: Sequence[object] = (), kwargs: Values | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if func is functional.multi_head_attention_forward:
-            with self._watching_sdpa():
-                return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        op = getattr(func, "__name__", "").partition(".")[0]
-        is_wanted = op in READERS or _OTHER_OPS.fullmatch(op)
-        if is_wanted and (self._limit is None or len(self.cases) < self._limit):
+        if self._busy or self._is_full:
+            return func(*args, **kwargs)
+        if inner := _transparent(func):
+            super().__enter__()
             try:
-                require(op in READERS, f"only {', '.join(READERS)} can be")
-                self._record(op, _named(op, func, args, kwargs), result)
-            except Exception as error:  # the model must go on, whatever became of the record
-                self._skip(op, one_line(error))
-        return result
+                return inner(*args, **kwargs)
+            finally:
+                super().__exit__(None, None, None)
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if op_name(name) not in self._ops and (kind := fused.kind_of(name)):
+            result = func(*args, **kwargs)
+            self._finish_router()
+            with self._attempt(site := self._site(kind, name)):
+                if self._wants(site):
+                    self._store(site, *fused.read(name, func, args, kwargs, result))
+            return result
+        return self._follow(name, func, args, kwargs)
 
-    @contextlib.contextmanager
-    def _watching_sdpa(self) -> Iterator[None]:
-        """A mode sees nothing of what happens inside a function that it was handed."""
-        original = functional.scaled_dot_product_attention
-        functional.scaled_dot_product_attention = lambda *args, **kwargs: self.__torch_function__(
-            original, (), args, kwargs
-        )
-        try:
-            yield
-        finally:
-            functional.scaled_dot_product_attention = original
+    # What a capture does differently.
 
-    def _skip(self, op: str, reason: str) -> None:
-        if (op, reason) not in self.skipped:
-            warnings.warn(f"a call of {op} was not recorded: {reason}", stacklevel=3)
-        self.skipped.append((op, reason))
+    def _wants(self, site: Site) -> bool:
+        return True
 
-    def _record(self, op: str, arguments: calls.Values, result: Any) -> None:
-        out = result if op == SDPA else result[0]
-        if op == SDPA:  # under autocast, it casts its inputs first
-            arguments.update({name: arguments[name].to(out.dtype) for name in _SDPA_ORDER[:3]})
-        given = {name: _on_host(value) for name, value in arguments.items() if value is not None}
-        results = to_numpy(out) if op == SDPA else [_on_host(value) for value in result]
-        case, outputs = (
-            {name: value for name, value in values.items() if value is not None}
-            for values in READERS[op](given, results)
-        )
-        kind = "router" if "logits" in case else "attention"
-        if kind == "attention":
-            case, outputs = _as_attention_case(case, outputs)
-        tensors = {name: x for name, x in case.items() if isinstance(x, np.ndarray)}
-        params = {name: x for name, x in case.items() if name not in tensors}
-        source = {"kind": "recorded", "call": op}
-        stored = self.store.write_case(self._claim_name(), kind, params, tensors, source)
-        self.store.write_run(stored, _run(op, out.device), outputs)
-        self.cases.append(stored.name)
-
-    def _claim_name(self) -> str:
-        """Making the folder keeps earlier recordings, and those of other ranks, from being lost."""
+    def _claim(self, site: Site, call: Recorded) -> tuple[str, dict[str, Json], Recorded]:
+        """The case's name, what its source says beside the site, and the call as it is stored."""
         while True:
-            name = f"{self._prefix}-{self._number:04}"
-            self._number += 1
+            name = f"{self._prefix}-{next(self._numbers):04}"
+            # Making the folder keeps earlier recordings, and those of other ranks, from being lost.
             with contextlib.suppress(FileExistsError):
                 self.store.case_dir(name).mkdir()
-                return name
+                return name, {"kind": "recorded", "recording": self._recording}, call
+
+    # Calls that are written out in plain PyTorch.
+
+    def _follow(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
+        call, weights = None, []
+        with self._attempt(name):
+            if op_name(name) in PRODUCTS:
+                factors = list(tensors_in([*args, *kwargs.values()]))[-2:]
+                weights = [self._flow.last_step(factor) for factor in factors]
+            call = self._flow.before(name, args, kwargs)
+        result = self._run(op_name(name), func, args, kwargs)
+        with self._attempt(name):
+            if call is not None and (made := self._flow.after(call, result)):
+                self._see(*made, weights)
+        return result
+
+    def _see(self, step: Step, value: Tensor, factors: Sequence[Step | None]) -> None:
+        for place, weights in enumerate(factors):
+            if weights is not None and eager_attention.is_weights(weights):
+                self._flow.forget(value)
+                self._finish_router()
+                with self._attempt(site := self._site("attention", eager_attention.NAME)):
+                    if self._wants(site):
+                        call = eager_attention.read(weights, step, place == 0, value)
+                        self._store(site, call, value.device)
+                return
+        if step.name == "topk":
+            self._start_router(step, value)
+        elif self._router:
+            self._router[0].see(step, value)
+        if self._router and self._router[0].is_router and self._router[1].module == self._path:
+            self._modules.note("router")
+
+    def _start_router(self, topk: Step, values: Tensor) -> None:
+        if self._router and self._router[0].topk in topk.before:
+            self._router = None  # that one scored the groups
+        self._finish_router()
+        if eager_router.chooses_groups(topk):
+            self._groups = topk
+        else:
+            site = Site("router", eager_router.NAME, self._path, next(self._orders))
+            self._router, self._groups = (EagerRouter(topk, values, self._groups), site), None
+
+    def _finish_router(self) -> None:
+        """Nothing marks a router's last op, so it is stored once the model has moved on."""
+        pending, self._router = self._router, None
+        if pending and pending[0].is_router:
+            router, site = pending
+            self._seen.add(site.kind)
+            with self._attempt(site):
+                if self._wants(site):
+                    self._store(site, router.read(), router.topk.device)
+
+    def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
+        if self._busy or self._is_full or result is None:  # None: it raised
+            return
+        name = type(frame.module).__name__
+        if "rms_norm" in set(self._ops) - frame.seen and other_ops.is_rms_norm(frame.module):
+            with self._attempt(site := self._site("rms_norm", name)):
+                if self._wants(site):
+                    call = other_ops.as_rms_norm(frame.module, args)
+                    self._store(site, call.read(result), call.device)
+        for kind, pattern in _EXPECTED_IN.items():
+            if kind not in frame.seen and pattern.search(name):
+                with self._attempt(site := self._site(kind, name)):
+                    require(not self._wants(site), f"no {kind} that a case can express ran in it")
+        if len(self._modules.frames) == 1:
+            self._finish_router()
+
+    # The ops that the user named.
+
+    def _run(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
+        if not self._ops:
+            return func(*args, **kwargs)
+        found = None
+        if name in self._ops:
+            with self._attempt(name):
+                found = other_ops.resolved(name, func, args, kwargs)
+        if found:
+            return self._run_op(*found, lambda: func(*args, **kwargs))
+        with other_ops.Watcher(lambda op, a, k: self._run_op(op, a, k, lambda: op(*a, **k))):
+            return func(*args, **kwargs)
+
+    def _run_op(
+        self, op: Overload, args: Sequence[object], kwargs: Values, run: Callable[[], object]
+    ) -> object:
+        if (name := other_ops.name_of(op)) not in self._ops:
+            return run()
+        call = None
+        with self._attempt(site := self._site(name, str(op))):
+            call = other_ops.OpCall(op, args, kwargs) if self._wants(site) else None
+        result = run()
+        if call is not None:
+            with self._attempt(site):
+                self._store(site, call.read(result), call.device)
+        return result
+
+    # The store.
+
+    @property
+    def _path(self) -> str:
+        return self._modules.path
+
+    @property
+    def _is_full(self) -> bool:
+        return self._limit is not None and len(self.cases) >= self._limit
+
+    def _site(self, kind: str, call: str) -> Site:
+        self._seen.add(kind)
+        self._modules.note(kind)
+        return Site(kind, call, self._path, next(self._orders))
+
+    @contextlib.contextmanager
+    def _attempt(self, site: Site | str) -> Iterator[None]:
+        """The model must go on, whatever becomes of the record."""
+        was, self._busy = self._busy, True
+        try:
+            yield
+        except Exception as error:
+            op, module = (site, self._path) if isinstance(site, str) else (site.call, site.module)
+            reason = one_line(error)
+            is_new = (op, reason) not in self.skipped
+            self.skipped.append((op, reason))
+            self._skips[op, module, reason] += 1
+            if self._skips[op, module, reason] == 1:
+                self._save_skips()  # now, in case the model is killed
+            if is_new:
+                warnings.warn(f"a call of {op} was not recorded: {reason}", stacklevel=3)
+        finally:
+            self._busy = was
+
+    def _save_skips(self) -> None:
+        calls = [skipped.Skipped(*key, count) for key, count in self._skips.items()]
+        try:
+            skipped.write(self.store, self._recording, calls)
+        except StoreError as error:
+            warnings.warn(str(error), stacklevel=2)
+
+    def _store(self, site: Site, call: Recorded, where: torch.device) -> None:
+        if self._is_full:
+            return
+        for main in OPS[call.op].positional[:1]:
+            dtype = dtype_name(call.arguments[main])
+            require(dtype in _DTYPES, f"its {main} is {dtype}")
+        name, source, call = self._claim(site, call)
+        stack, layer = layer_of(site.module)
+        place = {"module": site.module, "stack": stack, "layer": layer, "order": site.order}
+        given = {key: x for key, x in call.arguments.items() if x is not None}
+        tensors = {key: x for key, x in given.items() if isinstance(x, np.ndarray)}
+        params = {key: x for key, x in given.items() if key not in tensors}
+        if call.op == CUSTOM_OP:
+            source["reference"] = params[ATEN_OP]
+        source = {"call": site.call, **place, **source}
+        case = self.store.write_case(name, call.op, params, tensors, source)
+        self.store.write_run(case, _run(site.call, where, call), call.outputs)
+        self.cases.append(name)
 
 
-def _named(op: str, func: Any, args: Sequence[object], kwargs: calls.Values) -> calls.Values:
-    if op == SDPA:
-        return {**dict(zip(_SDPA_ORDER, args)), **kwargs}
-    schema = getattr(func, "default", func)._schema
-    given = {**{argument.name: x for argument, x in zip(schema.arguments, args)}, **kwargs}
-    return {name: x for name, x in given.items() if name not in _BUFFERS}
+def _transparent(func: Function) -> Function | None:
+    """A mode sees nothing inside a function that it was handed. These twins do not ask it again."""
+    if func is functional.multi_head_attention_forward:
+        scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
+        return types.FunctionType(func.__code__, scope, argdefs=func.__defaults__)
+    if getattr(func, "__module__", None) == "torch._ops.vllm":  # its layers are custom ops
+        handle = getattr(func, "default", func)._handle
+        return lambda *args, **kwargs: torch._C._dispatch_call_boxed(handle, *args, **kwargs)
+    return None
 
 
-def _on_host(value: object) -> object:
-    return to_numpy(value) if isinstance(value, torch.Tensor) else value
-
-
-def _as_attention_case(case: calls.Values, outputs: calls.Values) -> calls.Recorded:
-    """Checks the case, drops the cache's unused blocks, and gives the outputs our conventions."""
-    case["return_lse"] = "lse" in outputs
-    call = AttentionCall(case)
-    require(call.heads % call.kv_heads == 0, "it broadcasts the query over the heads")
-    work, keys, k = Repacking(attention_call(case)), call.keys, call["k"]
-    require(call.dtype in _DTYPES and k.dtype == call["q"].dtype, f"its keys are {k.dtype}")
-    require(max(work.dims) <= _MAX_HEAD_DIM, f"its head dims, {work.dims}, exceed {_MAX_HEAD_DIM}")
-    if keys.paged and keys.used_entries.any():
-        used = np.unique(keys.table[keys.used_entries])
-        table = np.where(keys.used_entries, np.searchsorted(used, keys.table), 0)
-        case = {**case, **call.take("P", used), "block_table": table.astype(np.int32)}
-    return case, work.restore(outputs)
-
-
-def _run(op: str, where: torch.device) -> Run:
+def _run(op: str, where: torch.device, call: Recorded) -> Run:
     versions, name = {"torch": str(torch.__version__)}, where.type.upper()
     if where.type in ("npu", "cuda"):
         name = getattr(torch, where.type).get_device_name(where)
     if where.type == "npu":
         versions.update(torch_npu=sys.modules["torch_npu"].__version__, cann=device.cann_version())
-    return Run(f"recorded-{where.type}", "ok", device=name, versions=versions, op_called=op)
+    details = {UNORDERED: True} if call.unordered else {}
+    return Run(f"recorded-{where.type}", "ok", "", name, versions, op, None, [*call.notes], details)

@@ -200,6 +200,7 @@ BASIC_ROUTER = (
     *("scoring", "renormalize", "n_groups", "top_groups"),
 )
 CUSTOM_OP = "custom"  # each case names its own arguments and results; see `core.custom`
+ATEN_OP = "op.aten"  # the parameter that names the op of a recorded custom case
 # The ops that a store may hold.
 OPS = {
     "attention": ATTENTION,

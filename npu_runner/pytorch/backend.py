@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import BASIC_ROUTER, RUNNER_ATTENTION
+from npu_runner.core.options import ATEN_OP, BASIC_ROUTER, RUNNER_ATTENTION
 from npu_runner.core.tensors import Arrays
+from npu_runner.pytorch import aten
 from npu_runner.pytorch.attention import KERNELS, Attention
 from npu_runner.pytorch.convert import Tensors, to_numpy
 from npu_runner.pytorch.router import RouterCase
@@ -88,6 +89,8 @@ class TorchBackend:
         return _profile(call, count) if self.target.type == "cuda" else ([], [])
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
+        if ATEN_OP in case.params:
+            return aten.prepared(case, inputs, self.target)
         check_takes(case, TAKES, "the PyTorch backend")
         steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
         return (steps | {"router": self._router})[case.op](case, inputs)

@@ -52,6 +52,9 @@ def test_oplab_capture_stores_the_chosen_layers_of_a_text_file(folder, tmp_path,
         (["--text-file", "missing.txt"], "missing.txt"),
         (["--name", "../up"], "slash"),
         (["--dtype", "int8"], "bfloat16"),
+        (["--backends", "nosuch"], "nosuch"),
+        (["--repeats", "3"], "--backends"),
+        (["--text", "a", "--inputs", "x.safetensors"], "not both"),
     ],
 )
 def test_bad_input_is_refused_before_a_model_is_loaded(tmp_path, capfd, flags, named):

@@ -1,0 +1,124 @@
+"""Does `oplab capture` store every attention and router call of a model, and do they agree?"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from experiments import agreement, tables
+from lab import backends, devices, runner_process, sweep
+from lab.compare import Row, compare_case, skipped_calls
+from npu_runner.store import Store
+
+NAME = "model_capture"
+FAMILIES = {
+    "deepseek_v3": "DeepSeek-V3",
+    "qwen3_moe": "Qwen3-MoE",
+    "gpt_oss": "gpt-oss",
+    "gemma3_text": "Gemma 3",
+    "qwen3_next": "Qwen3-Next",
+    "t5": "T5",
+    "bloom": "Bloom",
+    "bert": "BERT",
+    "whisper": "Whisper",
+    "llama": "Llama",
+    "gemma2": "Gemma 2",
+    "mixtral": "Mixtral",
+    "olmoe": "OLMoE",
+    "glm4_moe": "GLM-4-MoE",
+    "granitemoe": "Granite MoE",
+    "llama4_text": "Llama 4",
+    "falcon": "Falcon",
+    "mpt": "MPT",
+    "gpt2": "GPT-2",
+    "gptj": "GPT-J",
+    "vit": "ViT",
+    "bart": "BART",
+}
+DTYPES = ("bfloat16", "float32")
+OWN = "recorded-cpu"
+METHOD = (
+    "Measured. Each model is a tiny random-weight checkpoint of its family, built by "
+    "`experiments/oplab/tiny_models.py` and captured with `--max-tokens 24 --decode 2` (BERT and "
+    "ViT have no decode step). `attention calls` and `router calls` are counted apart from the "
+    "recorder, by forward hooks on the model's own modules in plain passes. `same modules` says "
+    "that the stored cases name exactly those modules, as often. The verdicts are against the "
+    "float64 reference, with the worst error over the allowance in brackets; above 1 fails."
+)
+
+
+def capture(folder: Path, dtype: str, families: Sequence[str]) -> None:
+    command = [runner_process.find_python(), "-m", "experiments.oplab.tiny_models"]
+    subprocess.run(
+        [*command, folder, dtype, *families],
+        cwd=Path(__file__).parents[2],
+        env=runner_process.environment() | {"CUDA_VISIBLE_DEVICES": ""},
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
+
+
+def counts(folder: Path, family: str, dtype: str) -> Row:
+    """The calls that the model made, beside those that its capture holds."""
+    made, store = json.loads((folder / family / "calls.json").read_text()), Store(folder / family / dtype)
+    stored = [(x.op, x.source["module"]) for x in map(store.read_case, store.case_names())]
+    return {
+        **{f"{kind} calls": len(paths) for kind, paths in made.items()},
+        "stored": len(stored),
+        "skipped": sum(row["skipped_calls"] for row in skipped_calls(store)),
+        "same modules": Counter(stored) == Counter((k, x) for k in made for x in made[k]),
+    }
+
+
+def _tally(rows: Sequence[Row]) -> str:
+    words = Counter(row["verdict"] for row in rows).most_common()
+    worst = max(row["ratio"] or 0 for row in rows)
+    return f"{', '.join(f'{count} {word}' for word, count in words)} ({worst:.2g})"
+
+
+def main() -> int:
+    arguments = agreement.parser(NAME, __doc__, "xla,torch-cpu").parse_args()
+    named = backends.split([arguments.backends]) or []
+    table, remarks, failed = [], [], False
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        # In one store, so that each backend starts once.
+        store, names = Store(folder / "all"), {}
+        store.root.mkdir()
+        for dtype in DTYPES:
+            capture(folder, dtype, list(FAMILIES))
+            for family, title in FAMILIES.items():
+                table.append({"model": title, "dtype": dtype, **counts(folder, family, dtype)})
+                own = Store(folder / family / dtype)
+                names[title, dtype] = [
+                    own.case_dir(name).rename(store.case_dir(f"{name}-{dtype}")).name
+                    for name in own.case_names()
+                ]
+        sweep.run(store, store.case_names(), named, sweep.Settings(0, 0, arguments.timeout))
+        for line in table:
+            rows = [x for n in names[line["model"], line["dtype"]] for x in compare_case(store, n)]
+            for backend in (OWN, *map(backends.stored_name, named)):
+                heading = "the model's own output" if backend == OWN else backend
+                line[heading] = _tally([row for row in rows if row["backend"] == backend])
+            wrong = [row for row in rows if not row["ok"]]
+            remarks += [f"{x['case']}, {x['backend']}: {x['reason']}" for x in wrong[:1]]
+            failed |= not line["same modules"] or any(row["backend"] != OWN for row in wrong)
+        versions = store.read_case(store.case_names()[0]).source["versions"]
+    notes = ["The first run of each line that does not pass:", agreement.bullets(remarks)]
+    tables.write(
+        NAME,
+        "Whole models: calls made, stored and skipped",
+        table,
+        device=devices.cpu_name(),
+        method=METHOD,
+        versions=versions,
+        notes=notes if remarks else [],
+    )
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

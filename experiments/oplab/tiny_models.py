@@ -1,0 +1,113 @@
+"""Tiny random-weight checkpoints of real families, captured. Runs in the runner's Python.
+
+    python -m experiments.oplab.tiny_models FOLDER DTYPE FAMILY...
+
+Writes FOLDER/FAMILY/checkpoint, the store FOLDER/FAMILY/DTYPE, and FOLDER/FAMILY/calls.json: the
+attention and router modules that ran in as many plain forward passes, with no recorder.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+from npu_runner import cli
+
+TOKENS, DECODE_STEPS = 24, 2
+_TINY = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TINY |= {"intermediate_size": 64, "initializer_range": 0.1}
+_TINY |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+_GQA = {"num_key_value_heads": 2, "head_dim": 32}
+_MOE = {"num_experts_per_tok": 4, "moe_intermediate_size": 16}
+_GROUPED = _MOE | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
+_GROUPED |= {"num_hidden_layers": 3, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
+_WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_TWO_STACKS = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_start_token_id": 0}
+_TWO_STACKS |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.1}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
+_LINEAR |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
+FAMILIES: dict[str, dict] = {
+    "deepseek_v3": _GROUPED | _LATENT,
+    "qwen3_moe": _GQA | _MOE | {"num_experts": 16, "norm_topk_prob": True},
+    "gpt_oss": _GQA | _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "gemma3_text": _GQA | _WINDOW,
+    "qwen3_next": _GQA | _MOE | _LINEAR | {"num_experts": 16, "num_hidden_layers": 8},
+    "t5": {"d_kv": 32, "d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    "bloom": {},
+    "bert": {},
+    "whisper": _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 20},
+    "llama": _GQA,
+    "gemma2": _GQA | _WINDOW | {"attn_logit_softcapping": 2.0},
+    "mixtral": _GQA | {"num_local_experts": 8},
+    "olmoe": {"num_experts": 16, "num_experts_per_tok": 4},
+    "glm4_moe": _GQA | _GROUPED,
+    "granitemoe": {"num_local_experts": 8},
+    "llama4_text": _GQA | {"num_local_experts": 8, "intermediate_size_mlp": 64},
+    "falcon": {},
+    "mpt": {},
+    "gpt2": {},
+    "gptj": {"rotary_dim": 16},
+    "vit": {"image_size": 32, "patch_size": 8},
+    "bart": _TWO_STACKS,
+}
+ENCODERS = ("bert", "vit")
+
+
+def save(family: str, folder: Path) -> transformers.PreTrainedModel:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family)
+    names = config.attribute_map
+    given = {names.get(name, name): x for name, x in (_TINY | FAMILIES[family]).items()}
+    model = transformers.AutoModel.from_config(type(config)(**given)).eval()
+    for name, weight in model.state_dict().items():
+        # These begin as constants, which would hide a fault in reading them.
+        if name.endswith(("sinks", "e_score_correction_bias", "norm.weight")):
+            weight += torch.randn_like(weight) / 8
+        elif name.endswith(("gate.weight", "router.weight")):
+            weight.normal_(std=0.1)
+    model.save_pretrained(folder)
+    return model
+
+
+def modules_called(model: transformers.PreTrainedModel, steps: int) -> dict[str, list[str]]:
+    """By PyTorch's hooks alone. Of nested attention modules, the innermost counts."""
+    called: dict[str, list[str]] = {"attention": [], "router": []}
+    for path, module in model.named_modules():
+        for kind, paths in called.items():
+            inside = [m for m in module.modules() if type(m).__name__.lower().endswith(kind)]
+            if inside == [module]:
+                module.register_forward_hook(lambda *_, to=paths, path=path: to.append(path))
+    tokens, config = torch.ones(1, TOKENS, dtype=torch.long), model.config
+    given = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
+    shapes = {"pixel_values": (1, 3, 32, 32), "input_features": (1, 8, 40)}
+    main = model.main_input_name
+    given[main] = torch.ones(shapes[main]) if main in shapes else tokens
+    with torch.no_grad():
+        first = model(**given)
+        if config.is_encoder_decoder:  # its encoder runs once
+            given["encoder_outputs"] = (first.encoder_last_hidden_state,)
+        for _ in range(steps):
+            model(**given)
+    return called
+
+
+def main(folder: str, dtype: str, *families: str) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for family in families:
+        home, steps = Path(folder, family), 0 if family in ENCODERS else DECODE_STEPS
+        model = save(family, home / "checkpoint")
+        (home / "calls.json").write_text(json.dumps(modules_called(model, steps)))
+        flags = {"store": home / dtype, "dtype": dtype, "name": family}
+        flags |= {"max-tokens": TOKENS, "decode": steps}
+        arguments = [f"--{flag}={value}" for flag, value in flags.items()]
+        if cli.main(["capture", str(home / "checkpoint"), *arguments]):
+            sys.exit(f"{family} could not be captured")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

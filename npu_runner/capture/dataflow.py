@@ -1,0 +1,189 @@
+"""Remembers how a tensor was made, back to the matmul, softmax, sigmoid or top-k that began it.
+
+Attention and routers that are written out in plain PyTorch are recognised from these histories.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+Argument = Any  # of a torch function
+PRODUCTS = ("matmul", "bmm", "mm", "baddbmm", "einsum")
+GATES = ("softmax", "sigmoid")
+CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "detach")
+RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+SELF = object()  # among a step's arguments, the result of the step before
+_ENDS = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm", "rms_norm")
+_ALIASES = {
+    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("rmul", "multiply"), "mul"),
+    **dict.fromkeys(("clip", "clamp_min"), "clamp"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **{"radd": "add", "subtract": "sub", "special_expit": "sigmoid", "take_along_dim": "gather"},
+}
+_LONGEST = 32  # steps; this bounds the memory that a history keeps alive
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A step's other tensor. `derived` holds its steps, if it was computed from the first."""
+
+    value: Tensor
+    derived: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    name: str
+    args: Sequence[Argument]
+    kwargs: Mapping[str, Argument]
+    shape: torch.Size  # of its result, as are the next two
+    dtype: torch.dtype
+    device: torch.device
+    before: tuple[Step, ...]
+    input: Tensor | None = None  # kept by gates and topk
+    choice: Tensor | None = None  # topk's indices, or what dropout kept
+
+    @property
+    def history(self) -> tuple[Step, ...]:
+        return (*self.before, self)
+
+    def argument(self, position: int, *names: str, default: Argument = None) -> Argument:
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+
+    def other(self) -> Argument:
+        """The second operand of a binary op, whichever side it stood on."""
+        second = self.argument(1, "other")
+        return self.argument(0, "input") if second is SELF else second
+
+    def is_along_last_axis(self, position: int) -> bool:
+        return self.argument(position, "dim", "axis") in (None, -1, len(self.shape) - 1)
+
+
+def scalar(argument: Argument) -> float | None:
+    """The number that an argument is, if it is one."""
+    if isinstance(argument, Operand) and argument.value.numel() == 1 and not argument.derived:
+        argument = argument.value.item()
+    return float(argument) if isinstance(argument, (int, float)) else None
+
+
+def op_name(function_name: str) -> str:
+    """One name for an op's function, method, operator and in-place forms."""
+    name = function_name.strip("_")
+    return _ALIASES.get(name, name)
+
+
+class Dataflow:
+    def __init__(self) -> None:
+        self._steps = WeakIdKeyDictionary()  # tensor -> its last step, and its version then
+
+    def last_step(self, tensor: object) -> Step | None:
+        if not isinstance(tensor, Tensor) or tensor not in self._steps:
+            return None
+        step, version = self._steps[tensor]
+        if version != _version(tensor):
+            return Step("a write through a view", (), {}, *_like(tensor), step.history)
+        return step
+
+    def before(
+        self, function_name: str, args: Sequence[Argument], kwargs: Mapping[str, Argument]
+    ) -> Call | None:
+        """What `after` needs of a call that begins or extends a history. It may write in place."""
+        name = op_name(function_name)
+        if name in _ENDS or name.endswith("_like") or name.startswith("new_"):
+            return None
+        tensors = list(tensors_in([*args, *kwargs.values()]))
+        if name in CASTS or name in RESHAPES:
+            tensors = tensors[:1]
+        steps = [self.last_step(tensor) for tensor in tensors]
+        if not tensors or not (any(steps) or name in (*PRODUCTS, *GATES, "topk")):
+            return None
+        writes = name == "setitem" or (function_name.endswith("_") and function_name[0] != "_")
+        followed = [] if name in PRODUCTS else [i for i, step in enumerate(steps) if step]
+        at = min(followed, key=lambda i: _rank(tensors[i], steps[i]), default=0)
+        main, previous = (None, None) if name in PRODUCTS else (tensors[at], steps[at])
+
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor.detach().clone() if writes and tensor is tensors[0] else tensor.detach()
+
+        def described(value: Argument) -> Argument:
+            if isinstance(value, (list, tuple)) and any(True for _ in tensors_in(value)):
+                return [described(item) for item in value]
+            if not isinstance(value, Tensor):
+                return value
+            if value is main:
+                return SELF
+            steps = step.history if (step := self.last_step(value)) else ()
+            derived = steps[steps.index(previous) + 1 :] if previous in steps else ()
+            return Operand(kept(value), derived)
+
+        return Call(
+            name,
+            [described(value) for value in args],
+            {key: described(value) for key, value in kwargs.items()},
+            previous.history if previous and len(previous.before) < _LONGEST else (),
+            kept(tensors[at]) if name in (*GATES, "topk") else None,
+            tensors[0] if name == "setitem" else None,
+        )
+
+    def after(self, call: Call, result: object) -> tuple[Step, Tensor] | None:
+        """Notes the call as its result's last step."""
+        results = result if isinstance(result, tuple) and result else (result,)
+        value = results[0] if call.target is None else call.target
+        if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_nested:
+            return None
+        if not call.before and call.name not in (*PRODUCTS, *GATES, "topk"):
+            self.forget(value)
+            return None
+        choice = results[1] if call.name == "topk" else None
+        if call.name == "dropout" and call.kwargs.get("training", call.args[-1]):
+            choice = value != 0
+        made = call.name, call.args, call.kwargs
+        step = Step(*made, *_like(value), call.before, call.input, choice)
+        self._steps[value] = step, _version(value)
+        return step, value
+
+    def forget(self, tensor: Tensor) -> None:
+        self._steps.pop(tensor, None)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A step that has not run yet."""
+
+    name: str
+    args: Sequence[Argument]
+    kwargs: Mapping[str, Argument]
+    before: tuple[Step, ...]
+    input: Tensor | None
+    target: Tensor | None  # of `x[index] = value`, which returns nothing
+
+
+def _rank(tensor: Tensor, step: Step | None) -> tuple[int, bool, int]:
+    """Which operand's history goes on: that of scores, not of the bias that is added to them."""
+    steps = step.history if step else ()
+    return -tensor.numel(), steps[0].name not in PRODUCTS, len(steps)
+
+
+def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def _like(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

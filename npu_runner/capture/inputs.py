@@ -1,0 +1,91 @@
+"""What a captured model is fed: a text's tokens, the user's tensors, or seeded noise."""
+
+from __future__ import annotations
+
+import hashlib
+import pkgutil
+import sys
+
+import torch
+import transformers
+from torch import Tensor
+
+from npu_runner.core import tensors
+from npu_runner.pytorch.convert import Tensors, to_torch
+from npu_runner.store import Json
+
+Model = transformers.PreTrainedModel
+_SAMPLES = 16_000  # of audio: a second, at the usual rate
+
+
+def from_file(path: str) -> tuple[Tensors, dict[str, Json]]:
+    """The keyword arguments of the model's `forward`, and what a case's source says of them."""
+    try:
+        with open(path, "rb") as file:
+            arrays, digest = tensors.read(file)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read --inputs {path}: {error}") from error
+    return {name: to_torch(array) for name, array in arrays.items()}, {"inputs_sha256": digest}
+
+
+def made_for(model: Model, text: str | None, max_tokens: int) -> tuple[Tensors, dict[str, Json]]:
+    """As `from_file`. Without `text`, the built-in passage."""
+    main, generator = model.main_input_name, torch.Generator().manual_seed(0)
+    inputs: Tensors = {}
+    source: dict[str, Json] = {}
+    if main != "input_ids":
+        inputs[main] = torch.randn(_shape(model), generator=generator)
+        source["noise"] = [main]
+    names = [main] * (main == "input_ids") + ["decoder_input_ids"] * model.config.is_encoder_decoder
+    if names:
+        tokens, about = _tokens(model, text, max_tokens)
+        inputs |= dict.fromkeys(names, tokens)
+        source |= about or {"noise": list(inputs)}
+        source["tokens"] = tokens.shape[1]
+    elif text is not None:
+        raise ValueError(f"this model reads {main}, not a text; give its tensors with --inputs")
+    if "noise" in source:
+        made_up = " and ".join(source["noise"])
+        print(f"Feeding seeded noise as {made_up}; --inputs gives real values.", file=sys.stderr)
+    return inputs, source
+
+
+def _shape(model: Model) -> tuple[int, ...]:
+    config, main = model.config, model.main_input_name
+    if main == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        sizes = (size, size) if isinstance(size, int) else size
+        return 1, getattr(config, "num_channels", 3), *sizes
+    if main == "input_features" and hasattr(config, "num_mel_bins"):
+        return 1, config.num_mel_bins, 2 * config.max_source_positions
+    if main == "input_values":
+        return 1, _SAMPLES
+    raise ValueError(f"this model reads {main}; give its tensors with --inputs FILE.safetensors")
+
+
+def _tokens(model: Model, text: str | None, max_tokens: int) -> tuple[Tensor, dict[str, Json]]:
+    """With no tokenizer and no text, seeded tokens, of which the source says nothing."""
+    config = model.config.get_text_config()
+    limits = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    limit = min([max_tokens, *(n for x in limits if (n := getattr(config, x, None) or 0) > 0)])
+    tokenizer = _tokenizer(model.name_or_path)
+    if tokenizer is None:
+        if text is not None:
+            raise ValueError(f"{model.name_or_path} has no tokenizer; give tokens with --inputs")
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(config.vocab_size, (1, limit), generator=generator), {}
+    text = text or (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
+    limit = min(limit, tokenizer.model_max_length)
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=limit)["input_ids"]
+    if not tokens.numel():
+        raise ValueError(f"the tokenizer of {model.name_or_path} makes no token of this text")
+    return tokens, {"text_sha256": hashlib.sha256(text.encode()).hexdigest()}
+
+
+def _tokenizer(name: str) -> transformers.PreTrainedTokenizerBase | None:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError):
+        return None
+    # For a checkpoint that has none, transformers makes one of little but special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

@@ -1,0 +1,201 @@
+"""Small PyTorch programs, each recorded into FOLDER/NAME. Runs in the runner's Python."""
+
+import json
+import math
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import npu_runner
+
+torch.manual_seed(0)
+q, k, v = (torch.randn(2, 4, length, 16) for length in (6, 9, 9))
+bias, logits, offsets = torch.randn(4, 6, 9), torch.randn(7, 16), torch.rand(16)
+hidden = torch.ones(6, 9, dtype=torch.bool).triu(4)
+PROGRAMS = {}
+
+
+def program(**options):
+    return lambda function: PROGRAMS.setdefault(function.__name__, (function, options))[0]
+
+
+def plain():
+    return (q @ k.transpose(-1, -2) / 4).softmax(-1) @ v
+
+
+@program()
+def bias_before_the_scale():
+    scores = (q @ k.mT + bias) / math.sqrt(16)
+    F.softmax(scores.masked_fill(hidden, -1e9), dim=-1) @ v
+
+
+@program()
+def in_place():
+    scores = torch.matmul(q, k.transpose(2, 3))
+    scores *= 0.3
+    scores += bias
+    scores[..., hidden] = -torch.inf
+    torch.softmax(scores, 3) @ v
+
+
+@program()
+def capped():
+    scores = 1.5 * torch.tanh(0.25 * (q @ k.mT) / 1.5)
+    torch.where(~hidden, scores, -torch.inf).softmax(-1) @ v
+
+
+@program()
+def einsum_by_token():
+    q_, k_, v_ = (x.transpose(1, 2) for x in (q, k, v))
+    torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q_, k_).softmax(-1), v_)
+
+
+@program()
+def einsum_decode():
+    weights = torch.einsum("bhkd,bhd->bhk", k, q[:, :, 0]).softmax(-1)
+    torch.einsum("bhkd,bhk->bhd", v, weights)
+
+
+@program()
+def grouped_heads():
+    (q.view(2, 2, 2, 6, 16) @ k[:, :2, None].mT).softmax(-1) @ v[:, :2, None]
+
+
+@program()
+def one_head():
+    torch.mm(torch.mm(q[0, 0], k[0, 0].T).softmax(1), v[0, 0])
+
+
+@program()
+def dropout():
+    F.dropout((q @ k.mT).softmax(-1), 0.25) @ v
+
+
+@program()
+def left_padded():
+    padding = torch.zeros(2, 1, 6, 9).masked_fill(hidden, torch.finfo(torch.float32).min)
+    padding[0, ..., :5] = torch.finfo(torch.float32).min
+    (q @ k.mT + padding).softmax(-1) @ v
+    F.scaled_dot_product_attention(q, k, v, padding)
+
+
+@program()
+def torch_modules():
+    x = torch.randn(5, 2, 32)
+    nn.MultiheadAttention(32, 4)(x, x, x, need_weights=True)[0].sum().backward()
+    with torch.inference_mode():
+        nn.TransformerEncoderLayer(32, 4, 16, batch_first=True).eval()(x)
+
+
+@program()
+def topk_then_softmax():
+    logits.topk(3).values.softmax(-1) * 2
+
+
+@program()
+def scattered_softmax():
+    values, indices = logits.topk(2)
+    torch.full_like(logits, -torch.inf).scatter(-1, indices, values).softmax(-1)
+
+
+@program()
+def biased_and_rounded():
+    gates = logits.sigmoid()
+    weights = gates.gather(1, (gates + offsets).topk(4, sorted=False).indices)
+    (weights / weights.sum(-1, keepdim=True).clamp(min=1e-12) * 2.5).bfloat16().float()
+
+
+@program()
+def sampling():
+    logits.topk(5).values[..., -1, None]
+    logits.log_softmax(-1).topk(4)
+    torch.randn(1, 10_000).softmax(-1).topk(5)
+
+
+class LinearAttention(nn.Module):
+    def forward(self):
+        return q @ (k.mT @ v)
+
+
+class HashRouter(nn.Module):
+    def forward(self):
+        return logits.argmax(-1)
+
+
+@program()
+def inexpressible():
+    (q @ k.mT).relu().softmax(-1) @ v
+    ((q @ k.mT).softmax(-1) * bias) @ v
+    scores = q @ k.mT
+    scores[0].zero_()
+    scores.softmax(-1) @ v
+    F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+    F.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    gates = logits.softmax(-1)
+    groups = gates.view(7, 4, 4).max(-1).values.topk(2).indices
+    kept = torch.zeros(7, 4).scatter(1, groups, 1).repeat_interleave(4, 1)
+    gates.masked_fill(kept == 0, 0).topk(2)
+    for module in (LinearAttention(), LinearAttention(), HashRouter()):
+        module()
+    plain()
+
+
+@program()
+def another_thread():
+    thread = threading.Thread(target=plain)
+    thread.start()
+    thread.join()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.act = nn.RMSNorm(16), nn.Linear(16, 16), nn.SiLU(inplace=True)
+
+    def forward(self, x):
+        return self.act(self.up(self.norm(x))) + plain()
+
+
+@program(ops=["rms_norm", "aten.silu", "addmm", "gelu"])
+def other_ops():
+    nn.Sequential(Block(), Block())(q).sum().backward()
+
+
+@program(ops="linear,max", limit=2)
+def limited():
+    F.linear(q.bfloat16(), k[0, 0].bfloat16()).max(-1)
+    plain()
+
+
+@torch.library.custom_op("vllm::unified_attention", mutates_args=())
+def unified_attention(query: torch.Tensor) -> torch.Tensor:
+    return F.scaled_dot_product_attention(query, k, v)
+
+
+@program()
+def inside_a_custom_op():
+    torch.ops.vllm.unified_attention(q)
+
+
+def main(folder):
+    report = {}
+    for name, (function, options) in PROGRAMS.items():
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            with npu_runner.record(folder / name, **options) as recorder:
+                function()
+        report[name] = {"skipped": recorder.skipped, "warned": [str(x.message) for x in warned]}
+    try:
+        npu_runner.record(folder / "refused", ops=["rmsnorm"])
+    except ValueError as error:
+        report["refused"] = str(error)
+    (folder / "report.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

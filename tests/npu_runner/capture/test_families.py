@@ -1,0 +1,62 @@
+import pytest
+
+from experiments.oplab import model_capture
+from lab import cli
+from npu_runner.store import Store
+from tests.npu_runner.capture.test_record import agreeing_cases
+
+FAMILIES = list(model_capture.FAMILIES)
+QUICK = [*FAMILIES[:9], "llama4_text", "vit"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, runner_python):
+    folder = tmp_path_factory.mktemp("families")
+    model_capture.capture(folder, "float32", QUICK)
+    return folder
+
+
+def check_whole(folder, family):
+    counts = model_capture.counts(folder, family, "float32")
+    assert counts["same modules"] and counts["attention calls"] and not counts["skipped"]
+    assert len(agreeing_cases(folder / family / "float32")) == counts["stored"]
+
+
+@pytest.mark.parametrize("family", QUICK)
+def test_every_call_of_a_model_is_stored_and_agrees_with_its_own_output(folder, family):
+    check_whole(folder, family)
+
+
+@pytest.mark.slow
+def test_further_families(tmp_path, runner_python):
+    others = [family for family in FAMILIES if family not in QUICK]
+    model_capture.capture(tmp_path, "float32", others)
+    for family in others:
+        check_whole(tmp_path, family)
+
+
+def test_cases_are_named_by_their_real_layers(folder):
+    def case(name):
+        return Store(folder / name.partition("-")[0] / "float32").read_case(name)
+
+    hybrid = Store(folder / "qwen3_next" / "float32").case_names()
+    assert [name for name in hybrid if name[-2:].isdigit()] == [
+        "qwen3_next-layer03",
+        "qwen3_next-layer07",
+    ]
+    cross = case("t5-decoder-layer01-cross-step2")
+    assert cross.source["module"] == "decoder.block.1.layer.1.EncDecAttention"
+    step = case("gemma3_text-layer01-step2")
+    assert [step.tensors[name]["shape"] for name in "qk"] == [[1, 1, 4, 32], [1, 24, 2, 32]]
+    router = case("deepseek_v3-layer02-router")
+    assert {"n_groups": 4, "top_groups": 2, "route_scale": 2.5}.items() <= router.params.items()
+
+
+def test_one_command_captures_runs_and_compares(folder, tmp_path, capfd):
+    flags = "--name m --layers 1 --max-tokens 8 --ops rms_norm --backends xla --repeats 0".split()
+    model = str(folder / "gemma3_text" / "checkpoint")  # its RMSNorm scales by 1 + weight
+    assert cli.main(["capture", model, "--store", str(tmp_path), *flags]) == 0
+    text = capfd.readouterr().out
+    (line,) = (line.split() for line in text.splitlines() if line.startswith("layers.1 "))
+    assert line[1:3] == ["7", "pass"] and line[4] == "pass"
+    assert "m-layer01 (layers.1.self_attn)" in text and "No recorded call departs" in text

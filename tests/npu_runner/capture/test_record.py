@@ -1,0 +1,137 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from lab import cases, cli, runner_process
+from lab.compare import compare_case
+from npu_runner.store import Run, Store
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, runner_python, repository):
+    folder = tmp_path_factory.mktemp("programs")
+    command = [runner_python, "-m", "tests.npu_runner.capture.programs", folder]
+    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def report(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def agreeing_cases(path):
+    """The store's cases, once the model's own output has passed on each."""
+    store = Store(path)
+    found = [store.read_case(name) for name in store.case_names()]
+    for case in found:
+        cases.recipe.check(case, store.read_inputs(case))
+        (row,) = compare_case(store, case.name)
+        assert (row["backend"], row["verdict"]) == ("recorded-cpu", "pass"), row["reason"]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("program", "count", "params", "shapes"),
+    [
+        ("bias_before_the_scale", 1, {"scale": 0.25, "causal": True}, {"bias": [1, 4, 6, 9]}),
+        ("in_place", 1, {"scale": 0.3, "causal": True}, {"bias": [1, 4, 6, 9]}),
+        ("capped", 1, {"scale": 0.25, "softcap": 1.5, "causal": True}, {}),
+        ("einsum_by_token", 1, {"scale": 1.0}, {"q": [2, 4, 6, 16]}),
+        ("einsum_decode", 1, {}, {"q": [2, 4, 1, 16], "k": [2, 4, 9, 16]}),
+        ("grouped_heads", 1, {}, {"q": [2, 4, 6, 16], "k": [2, 2, 9, 16]}),
+        ("one_head", 1, {}, {"q": [1, 1, 6, 16]}),
+        ("dropout", 1, {"dropout_rate": 0.25}, {"dropout_mask": [2, 4, 6, 9]}),
+        ("left_padded", 2, {}, {"mask": [2, 1, 6, 9]}),
+        ("torch_modules", 2, {}, {}),
+        ("inside_a_custom_op", 1, {}, {}),
+        ("topk_then_softmax", 1, {"scoring": "softmax", "renormalize": True, "route_scale": 2}, {}),
+        ("scattered_softmax", 1, {"scoring": "softmax", "renormalize": True, "k": 2}, {}),
+        ("biased_and_rounded", 1, {"scoring": "sigmoid", "route_scale": 2.5}, {"bias": [16]}),
+    ],
+)
+def test_calls_that_are_written_out_become_cases(folder, report, program, count, params, shapes):
+    assert report[program] == {"skipped": [], "warned": []}
+    found = agreeing_cases(folder / program)
+    assert len(found) == count
+    for case in found:
+        assert params.items() <= case.params.items()
+        assert {name: case.tensors[name]["shape"] for name in shapes} == shapes
+
+
+@pytest.mark.parametrize("program", ["sampling", "another_thread"])
+def test_seeing_no_call_is_a_warning(folder, report, program):
+    (warning,) = report[program]["warned"]
+    assert "no call of attention or of a router was seen" in warning
+    assert not list((folder / program).iterdir())
+
+
+def test_skipped_calls_are_stored_and_shown(folder, report, tmp_path, capsys):
+    store = shutil.copytree(folder / "inexpressible", tmp_path / "store")
+    reasons = ["through relu", "through mul", "through a view", "dropout", "float64", "best one"]
+    reasons += ["no attention", "no attention", "no router"]
+    skipped = report["inexpressible"]["skipped"]
+    assert sorted(next(x for x in reasons if x in why) for _, why in skipped) == sorted(reasons)
+    assert len(report["inexpressible"]["warned"]) == 8 and len(agreeing_cases(store)) == 1
+
+    assert cli.main(["compare", str(store)]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "the 9 calls that the recording skipped" in text and all(x in text for x in reasons)
+    assert cli.main(["compare", str(store), "--strict", "--json"]) == 1
+    rows = json.loads(capsys.readouterr().out)
+    assert sum(row["skipped_calls"] or 0 for row in rows if not row["ok"]) == 9
+    assert cli.main(["report", str(store)]) == 0
+    for page in ("report.md", "report.html"):
+        text = (store / page).read_text()
+        assert "skipped 9 calls" in text and "Every run agrees" not in text
+        assert "2 calls of LinearAttention" in text
+
+    next(store.glob("*.skipped.json")).write_text("[")
+    assert cli.main(["compare", str(store)]) == 1
+    assert "no list of skipped calls" in " ".join(capsys.readouterr().out.split())
+
+
+def test_named_ops_are_stored_with_their_modules(folder, report):
+    found = [(x.source["module"], x.source["call"]) for x in agreeing_cases(folder / "other_ops")]
+    block = [(".norm", "aten.rms_norm.default"), (".up", "aten.addmm.default")]
+    block += [(".act", "aten.silu_.default"), ("", "matmul, softmax, matmul")]
+    assert found == [(f"{layer}{path}", op) for layer in (0, 1) for path, op in block]
+    assert report["other_ops"]["warned"] == ["the model made no call of gelu"]
+    assert [x.params["op.aten"] for x in agreeing_cases(folder / "limited")] == [
+        "aten.linear.default",
+        "aten.max.dim",
+    ]
+    assert "rms_norm" in report["refused"] and not (folder / "refused").exists()
+
+
+def test_backends_run_recorded_aten_ops_and_no_other_op_that_a_store_names(folder, tmp_path):
+    store = Store(shutil.copytree(folder / "limited", tmp_path / "store"))
+    case = store.read_case("call-0000")
+    params = case.params | {"op.aten": "aten.add_.Tensor"}
+    store.write_case("impure", case.op, params, store.read_inputs(case))
+    cli.main(["run", str(store.root), "--backends", "xla,torch-cpu", "--repeats", "0"])
+    verdicts = [
+        [row["verdict"] for row in compare_case(store, name, ["xla", "torch-cpu"])]
+        for name in store.case_names()
+    ]
+    assert verdicts == [["pass", "pass"], ["unsupported", "pass"], ["unsupported"] * 2]
+
+
+def test_the_report_has_a_line_a_layer_and_names_the_first_that_departs(folder, tmp_path, capsys):
+    store = Store(shutil.copytree(folder / "other_ops", tmp_path / "store"))
+    for name in store.case_names():
+        case = store.read_case(name)
+        out = store.read_outputs(case, store.read_run(name, "recorded-cpu"))["out"]
+        store.write_run(case, Run("port", "ok"), {"out": out * (1.1 if name > "call-0004" else 1)})
+    (store.root / "call-0005").rename(store.root / "z")  # the model's order counts, not the names'
+    assert cli.main(["report", str(store.root)]) == 1
+    assert "port first departs at 1.up (z)." in capsys.readouterr().out
+    section = (store.root / "report.md").read_text().split("## Layers")[1].split("##")[0]
+    cells = [line.replace("|", " ").split() for line in section.splitlines() if "|" in line]
+    assert cells[0] == ["layer", "calls", "port", "recorded-cpu"]
+    assert [row[:3] for row in cells[2:]] == [["0", "4", "pass"], ["1", "4", "MISMATCH"]]
+    assert cli.main(["compare", str(store.root)]) == 1
+    text = capsys.readouterr().out
+    assert "port first departs at 1.up (z)." in text and "call-0000 (0.norm)" in text
