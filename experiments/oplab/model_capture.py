@@ -63,7 +63,10 @@ def capture(folder: Path, dtype: str, families: Sequence[str]) -> None:
 
 def counts(folder: Path, family: str, dtype: str) -> Row:
     """The calls that the model made, beside those that its capture holds."""
-    made, store = json.loads((folder / family / "calls.json").read_text()), Store(folder / family / dtype)
+    made, store = (
+        json.loads((folder / family / "calls.json").read_text()),
+        Store(folder / family / dtype),
+    )
     stored = [(x.op, x.source["module"]) for x in map(store.read_case, store.case_names())]
     return {
         **{f"{kind} calls": len(paths) for kind, paths in made.items()},

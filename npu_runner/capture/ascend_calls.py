@@ -15,7 +15,7 @@ from npu_runner.ascend.fusion import UNBOUNDED
 from npu_runner.ascend.repack import require
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.layouts import in_layout
+from npu_runner.core.layouts import Sequences, in_layout
 from npu_runner.core.options import LATENT_ATTENTION
 from npu_runner.core.tensors import as_float32
 
@@ -60,9 +60,13 @@ def flash_attn(given: Values, results: list[np.ndarray]) -> Recorded:
 
 
 def fusion(given: Values, results: list[np.ndarray]) -> Recorded:
-    _refuse_others(given, (*_TENSORS, "sink", "pse", "dropout_mask"))
     drops_sink = "sink" in given and device.current_family() == "950"
     require(not drops_sink, "on a 950 it ignores its sink, so its output answers another question")
+    return fusion_v2(given, results)
+
+
+def fusion_v2(given: Values, results: list[np.ndarray]) -> Recorded:
+    _refuse_others(given, (*_TENSORS, "sink", "pse", "dropout_mask"))
     layout = given["input_layout"].upper()
     q = _native(given["query"], layout, given["head_num"])
     heads_kv = given["key"].shape[-1] // q.shape[-1]  # needed only where heads are merged
@@ -264,20 +268,33 @@ def _dropout(case: Values, given: Values) -> Values:
 def _cache_scale(case: Values, name: str, scale: np.ndarray, mode: int) -> np.ndarray:
     """A quantisation mode's scales, shaped to broadcast with the stored cache."""
     call = AttentionCall(case)
-    heads, pages, paged = call.kv_heads, len(case[name]), case["block_table"] is not None
+    heads, keys = call.kv_heads, call.keys
     if scale.size == 1:
         return scale.reshape((1,) * case[name].ndim)
-    fits = mode in ((0, 2, 4, 5) if paged else (0, 2) if case["layout"] == "TND" else (0, 1, 2, 3))
-    require(fits, f"its scales, of mode {mode}, do not follow the tokens of its cache")
+    known = range(6 if keys.paged else 4) if call.layout_kv != "TND" else (0, 2)
+    require(mode in known, f"its scales are of mode {mode}, in {call.layout_kv}")
     if mode in (0, 2):
         scale = scale.reshape(1, 1, heads, -1)
     else:
-        scale = scale.reshape(pages, heads if mode in (3, 5) else 1, -1, 1).swapaxes(1, 2)
-        scale = scale[:, : case[name].shape[call.axes(name).index("L" if paged else "Skv")]]
+        by_sequence = mode in (1, 3)
+        shape = call.batch if by_sequence else keys.pages, heads if mode in (3, 5) else 1, -1, 1
+        scale = scale.reshape(shape).swapaxes(1, 2)
+        scale = _in_pages(scale, keys) if by_sequence and keys.paged else scale[:, : keys.page_size]
     if call.layout_kv != "PA_NZ":
         return in_layout(scale, call.layout_kv)
     tile = min(scale.shape[3], case[name].shape[4])
     return scale.reshape(*scale.shape[:3], -1, tile).transpose(0, 2, 3, 1, 4)
+
+
+def _in_pages(by_sequence: np.ndarray, keys: Sequences) -> np.ndarray:
+    """(B, Skv, ...) as (pages, page size, ...)."""
+    real = np.concatenate([x[:length] for x, length in zip(by_sequence, keys.lengths)])
+    page, slot = keys.places()
+    held = (page >= 0) & (page < keys.pages)
+    places, paged = (page[held], slot[held]), np.ones((keys.pages, keys.page_size, *real.shape[1:]))
+    paged[places] = real[held]
+    require((paged[places] == real[held]).all(), "sequences that share a page scale it differently")
+    return paged.astype(np.float32)
 
 
 def _is_latent(case: Values) -> bool:

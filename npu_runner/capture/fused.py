@@ -23,7 +23,8 @@ SDPA = "scaled_dot_product_attention"
 READERS: dict[str, Reader] = {
     SDPA: dense.sdpa,
     "flash_attn": ascend_calls.flash_attn,
-    **{f"npu_fusion_attention{v}": ascend_calls.fusion for v in ("", "_v2", "_v3")},
+    **{f"npu_fusion_attention{v}": ascend_calls.fusion for v in ("", "_v3")},
+    "npu_fusion_attention_v2": ascend_calls.fusion_v2,
     "npu_fused_infer_attention_score": ascend_calls.infer_v1,
     "npu_fused_infer_attention_score_v2": ascend_calls.infer,
     "_npu_paged_attention": ascend_calls.paged_attention,

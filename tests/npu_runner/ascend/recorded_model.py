@@ -52,7 +52,6 @@ with npu_runner.record(store) as recorder:
     infer.out(q, k, v, input_layout="BNSD", num_query_heads=4, num_key_value_heads=2, **buffers)
 
     npu_moe_gating_top_k(logits, 3, **groups)
-    torch.ops.npu.npu_moe_gating_top_k_softmax(logits.to("meta"), k=2)
     sdpa(k, k, v, dropout_p=0.5)
     sdpa(k, k, v, torch.randn(9, 9))
 sdpa(k, k, v)

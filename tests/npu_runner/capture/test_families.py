@@ -53,7 +53,8 @@ def test_cases_are_named_by_their_real_layers(folder):
 
 
 def test_one_command_captures_runs_and_compares(folder, tmp_path, capfd):
-    flags = "--name m --layers 1 --max-tokens 8 --ops rms_norm --backends xla --repeats 0".split()
+    flags = ["--name=m", "--layers=1", "--max-tokens=8", "--ops=rms_norm"]
+    flags += ["--backends=xla", "--repeats=0"]
     model = str(folder / "gemma3_text" / "checkpoint")  # its RMSNorm scales by 1 + weight
     assert cli.main(["capture", model, "--store", str(tmp_path), *flags]) == 0
     text = capfd.readouterr().out

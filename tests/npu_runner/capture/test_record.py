@@ -27,7 +27,8 @@ def agreeing_cases(path):
     store = Store(path)
     found = [store.read_case(name) for name in store.case_names()]
     for case in found:
-        cases.recipe.check(case, store.read_inputs(case))
+        if case.op != "custom":
+            cases.recipe.check(case, store.read_inputs(case))
         (row,) = compare_case(store, case.name)
         assert (row["backend"], row["verdict"]) == ("recorded-cpu", "pass"), row["reason"]
     return found

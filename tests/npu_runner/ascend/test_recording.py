@@ -1,0 +1,46 @@
+"""`npu_runner.record` on the calls of a served model, and on every option of Ascend's ops."""
+
+from pathlib import Path
+
+import pytest
+
+from lab.compare import skipped_calls
+from npu_runner.store import Store
+from tests.npu_runner.ascend.test_options import NAMED, named
+from tests.npu_runner.ascend.workloads import SOCS
+from tests.npu_runner.capture.test_record import agreeing_cases
+
+RUNNABLE = sorted(name for name, (*_, notes) in NAMED.items() if notes is not None)
+
+
+@pytest.fixture(scope="module")
+def folder(on_standins, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recording")
+    for name in RUNNABLE:
+        named(name).write(Store(folder / "given"))
+    script = Path(__file__).with_name("recorded_serving.py")
+    on_standins(
+        [{"soc": SOCS["910B"], "script": script, "environment": {"RECORDED_FOLDER": folder}}]
+    )
+    return folder
+
+
+def test_vllm_ascends_calls_are_stored_or_listed(folder):
+    paged, infer, router, softmax, norm = agreeing_cases(folder / "serving")
+    assert paged.tensors["k"]["shape"] == infer.tensors["k"]["shape"] == [3, 16, 2, 128]
+    assert router.params["renormalize"] and "bias" in router.tensors
+    assert not softmax.params["renormalize"]
+    assert norm.params["op.aten"] == "npu.npu_rms_norm.default"
+    unread, sink = (row["reason"] for row in skipped_calls(Store(folder / "serving")))
+    assert "npu_ring_mla" in unread and "on a 950 it ignores its sink" in sink
+
+
+def test_each_option_that_the_runner_passes_is_read_back(folder):
+    assert not skipped_calls(Store(folder / "options"))
+    found = dict(zip(RUNNABLE, agreeing_cases(folder / "options"), strict=True))
+    for name, tensor in {
+        **{"bias": "bias", "alibi": "alibi_slopes", "dropout": "dropout_mask"},
+        **{"latent-decode": "k_rope", "latent-tree": "tree_mask", "latent-nz": "kv"},
+        **{"int8-nz": "k_scale", "int8-nz-tree": "tree_mask", "int8-scalar": "v_scale"},
+    }.items():
+        assert tensor in found[name].tensors, name
