@@ -22,7 +22,11 @@ NEVER = {
     "examples": {"lab", "npu_runner", "experiments", "tests", *PYTORCH},
 }
 # Files that are handed to the runner's Python, and never imported.
-RUN_BY_THE_RUNNER = {"experiments.faults.torch_is_causal", "experiments.pytorch_peers"}
+RUN_BY_THE_RUNNER = {
+    "experiments.faults.torch_is_causal",
+    "experiments.oplab.tiny_models",
+    "experiments.pytorch_peers",
+}
 
 
 def imports_of(node, package="", at_load=False):

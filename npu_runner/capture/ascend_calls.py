@@ -124,13 +124,6 @@ def infer(given: Values, results: list[np.ndarray]) -> Recorded:
     case.update(k=cache(given["key"]), v=cache(given["value"]))
     if paged:
         case["layout_kv"] = {3: "PA_BBND", 4: "PA_BNBD", 5: "PA_NZ"}[given["key"].ndim]
-    for name, theirs in (("k", "key"), ("v", "value")):
-        offset = given.get(f"dequant_offset_{theirs}")
-        require(offset is None or not as_float32(offset).any(), "its cache has a zero point")
-        if f"dequant_scale_{theirs}" in given:
-            require(case[name].itemsize == 1, "its scaled cache is not of 8 bits")
-            scale, mode = given[f"dequant_scale_{theirs}"], given.get(f"{theirs}_quant_mode", 0)
-            case[f"{name}_scale"] = _cache_scale(case, name, as_float32(scale), mode)
     if "pse_shift" in given:  # unlike the training op's, it is added after the scale
         case["bias"] = _per_score(case, as_float32(given["pse_shift"]))
     if "learnable_sink" in given:
@@ -143,6 +136,13 @@ def infer(given: Values, results: list[np.ndarray]) -> Recorded:
             case[f"cu_seqlens_{side}"] = _totals(given[f"actual_seq_{side}len"])
         elif lengths is not None and not (decode and side == "q"):
             case[f"seqused_{side}"] = np.resize(np.array(lengths, np.int32), batch)
+    for name, theirs in (("k", "key"), ("v", "value")):
+        offset = given.get(f"dequant_offset_{theirs}")
+        require(offset is None or not as_float32(offset).any(), "its cache has a zero point")
+        if f"dequant_scale_{theirs}" in given:
+            require(case[name].itemsize == 1, "its scaled cache is not of 8 bits")
+            scale, mode = given[f"dequant_scale_{theirs}"], given.get(f"{theirs}_quant_mode", 0)
+            case[f"{name}_scale"] = _cache_scale(case, name, as_float32(scale), mode)
     if not decode or "query_rope" in given:
         case.update(_sparse(case, given))
     elif "atten_mask" in given and given.get("sparse_mode", 0) < 2:  # it ignores the other modes
