@@ -23,7 +23,9 @@ OPTIONS |= {"block_table", "mask", "sinks", "bias", "bias_grad", "alibi_slopes",
 OPTIONS |= {"q_segment_ids", "kv_segment_ids", "dropout_rate", "dropout_seeds", "dropout_mask"}
 OPTIONS |= {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
+_SCORES_PER_GPU_TILE = 2**26  # a GPU waits for the host at each step of a loop
 _OUT_OF_BOUNDS = 2**30
+_UNSHIFTED_RANGE = -10.0, 50.0  # of a row's maximum, for which exp(score) needs no shift
 _LARGE_LSE = 2.0**10  # from here on, its rounding to float32 would show in the gradients
 
 type Carry = tuple[jax.Array, ...]
@@ -35,17 +37,28 @@ class Tiling(NamedTuple):
     keys: int
 
 
-def choose_tiling(spec: Spec, sequences: Sequences) -> Tiling:
+def _on_gpu() -> bool:
+    """It selects between forms that are right on every device."""
+    return jax.default_backend() == "gpu"
+
+
+def choose_tiling(spec: Spec, sequences: Sequences, backward: bool) -> Tiling:
     if spec.deterministic:
         # The order of every sum must not follow the batch's shape.
         return Tiling(1, 64, 512)
     together = spec.batch if sequences.static else 1  # static sequences are all alike
-    budget = _SCORES_PER_TILE // (together * spec.heads_q)
-    queries = min(spec.max_q, 512 if budget >= 512 * 512 else 128)
+    budget = _SCORES_PER_TILE
+    if _on_gpu() and spec.max_q > 16:
+        budget = _SCORES_PER_GPU_TILE // (4 if backward else 1)  # which holds four such arrays
+    budget //= together * spec.heads_q
+    # A large tile on the edge of a mask is half empty, so it needs long rows.
+    long = _on_gpu() and min(spec.max_kv, spec.max_kv if spec.left is None else spec.left) >= 4096
+    side = 1024 if long and budget >= 1024 * 1024 else 512
+    queries = min(spec.max_q, side if budget >= side * side else 128)
     if spec.layout_q == "TND":
         # A batch of mostly decodes must not pay for a prefill's tile on each of them.
         queries = min(queries, max(16, 2 * spec.extent_q // spec.batch))
-    keys = min(max(spec.max_kv, 1), max(budget // queries, 128), 512 if queries > 16 else 1024)
+    keys = min(max(spec.max_kv, 1), max(budget // queries, 128), side if queries > 16 else 1024)
     return Tiling(together, queries, keys)
 
 
@@ -70,6 +83,10 @@ class _Tile:
                 self.read(scale, layouts.scale_layout(layout)) if by_token else scale[:, None]
             )
         return jnp.where(self.valid[:, None], vectors, 0)
+
+    def write(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
+        index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
+        return array.at[index].set(vectors.astype(array.dtype), mode="drop")
 
     def add(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
         index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
@@ -226,11 +243,15 @@ def _tile(tokens: jax.Array, stop: Int, outer: jax.Array, heads: int, slots: Int
 
 
 def _over_queries(
-    spec: Spec, operands: Operands, step: Callable[[_QueryTile, Carry], Carry], carry: Carry
+    spec: Spec,
+    operands: Operands,
+    step: Callable[[_QueryTile, Carry], Carry],
+    carry: Carry,
+    backward: bool = False,
 ) -> Carry:
     if not spec.batch or not spec.max_q:
         return carry
-    tiling = choose_tiling(spec, operands.sequences)
+    tiling = choose_tiling(spec, operands.sequences, backward)
 
     def one_sequence(number: jax.Array, carry: Carry) -> Carry:
         sequence = Sequences(*(jnp.asarray(field)[number] for field in operands.sequences))
@@ -248,6 +269,8 @@ def _over_queries(
 
 
 def _matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.dtype.itemsize == 2:
+        return jnp.einsum(subscripts, a, b.astype(a.dtype), preferred_element_type=jnp.float32)
     # HIGH (TF32 on a GPU, three bfloat16 passes on a TPU) holds any 16-bit input exactly.
     wide = spec.dtype == jnp.float32 or spec.kv_dtype is not None
     precision = lax.Precision.HIGHEST if wide else lax.Precision.HIGH
@@ -289,6 +312,62 @@ def _softmax_step(scores: jax.Array, row_max: jax.Array, row_sum: jax.Array) -> 
     return new_max, rescale * row_sum + probs.sum(-1, keepdims=True), probs, rescale
 
 
+def _online_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
+    """row_max, the LSE's shift and sum, the output's sum, and the unnormalised output."""
+    spec = tile.spec
+
+    def key_step(block: _Block, state: Carry) -> Carry:
+        scores, _ = block.scores(queries, block.read_keys(k))
+        row_max, row_sum, probs, rescale = _softmax_step(scores, *state[:2])
+        pv = _grouped_matmul(spec, "bhrk,bhkd->bhrd", block.drop(probs), block.read_values(v))
+        return row_max, row_sum, rescale * state[2] + pv
+
+    acc = _full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
+    row_max, row_sum, acc = tile.over_keys(key_step, (*tile.softmax_start(queries), acc))
+    return row_max, row_max, row_sum, row_sum, acc
+
+
+def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
+    """`_online_softmax` with fewer passes over the scores, which on a GPU lie in global memory.
+
+    It takes exp(score) as it is, and finds the maximum on the way. If a row's turns out to be out
+    of range, the tile runs once more with that row shifted by it. Matmuls take 16-bit operands.
+    """
+    spec, (lowest, highest) = tile.spec, _UNSHIFTED_RANGE
+    narrow_queries, mantissa = queries.astype(spec.dtype), jnp.finfo(spec.dtype).nmant
+    probs_dtype = jnp.bfloat16 if spec.dtype == jnp.bfloat16 else jnp.float32  # for its range
+    first_max, first_sum = tile.softmax_start(queries)
+    zeros = _full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
+
+    def attempt(state: Carry) -> Carry:
+        count, shifted, row_max, *_ = state
+        shift, limit = jnp.where(shifted, row_max, 0), jnp.where(shifted, 0, highest)
+
+        def exp(x: jax.Array) -> jax.Array:  # see _exp_below
+            return jnp.exp(jnp.where(x >= shift + limit, limit, x - shift))
+
+        def key_step(block: _Block, sums: Carry) -> Carry:
+            scores, _ = block.scores(narrow_queries, block.read_keys(k))
+            probs = exp(scores)
+            # Dividing by the sum of what the matmul gets keeps a lone key's value exact.
+            rounded = lax.reduce_precision(probs, 8, mantissa)
+            dropped = block.drop(rounded).astype(probs_dtype)
+            return (
+                jnp.maximum(sums[0], scores.max(-1, keepdims=True)),
+                sums[1] + probs.sum(-1, keepdims=True),
+                sums[2] + rounded.sum(-1, keepdims=True),
+                sums[3] + _grouped_matmul(spec, "bhrk,bhkd->bhrd", dropped, block.read_values(v)),
+            )
+
+        sink = first_sum * exp(first_max)
+        row_max, *sums, acc = tile.over_keys(key_step, (first_max, sink, sink, zeros))
+        fine = (lowest <= row_max) & (row_max <= highest) & jnp.isfinite(acc).all(-1, keepdims=True)
+        return count + 1, ~fine & (row_max != -jnp.inf), row_max, shift, *sums, acc
+
+    start = jnp.int32(0), first_sum < 0, first_max, *[first_sum] * 3, zeros
+    return lax.while_loop(lambda s: (s[0] == 0) | ((s[0] == 1) & s[1].any()), attempt, start)[2:]
+
+
 def forward(
     spec: Spec,
     q: jax.Array,
@@ -298,26 +377,23 @@ def forward(
     plan: object,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
+    narrow = _on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
+    unshifted = narrow and spec.max_q > 16 and not spec.deterministic
+
     def query_step(tile: _QueryTile, results: Carry) -> Carry:
-        queries = tile.read_queries(q)
-
-        def key_step(block: _Block, state: Carry) -> Carry:
-            scores, _ = block.scores(queries, block.read_keys(k))
-            row_max, row_sum, probs, rescale = _softmax_step(scores, *state[:2])
-            pv = _grouped_matmul(spec, "bhrk,bhkd->bhrd", block.drop(probs), block.read_values(v))
-            return row_max, row_sum, rescale * state[2] + pv
-
-        acc = _full(q, (*queries.shape[:-1], spec.head_dim_v), 0)
-        row_max, row_sum, acc = tile.over_keys(key_step, (*tile.softmax_start(queries), acc))
+        softmax = _unshifted_softmax if unshifted else _online_softmax
+        row_max, shift, *sums, acc = softmax(tile, tile.read_queries(q), k, v)
         empty = row_max == -jnp.inf
-        row_sum = jnp.where(empty, 1, row_sum)
+        lse_sum, out_sum = (jnp.where(empty, 1, x) for x in sums)
         out, lse = results
-        out = tile.rows.add(out, spec.layout_out, jnp.where(empty, 0, acc / row_sum))
-        row_lse = (row_max + jnp.log(row_sum))[..., 0]
+        out = tile.rows.write(out, spec.layout_out, jnp.where(empty, 0, acc / out_sum))
+        row_lse = jnp.where(empty, -jnp.inf, shift + jnp.log(lse_sum))[..., 0]
         return out, lse.at[tile.rows.row_index(lse)].set(row_lse, mode="drop")
 
-    initial = _full(q, layouts.out_shape(spec), 0), _full(q, layouts.lse_shape(spec), -jnp.inf)
-    out, lse = _over_queries(spec, operands, query_step, initial)
+    # A CPU would widen all of a 16-bit output to write each tile.
+    out = _full(q, layouts.out_shape(spec), 0).astype(spec.dtype if narrow else jnp.float32)
+    lse = _full(q, layouts.lse_shape(spec), -jnp.inf)
+    out, lse = _over_queries(spec, operands, query_step, (out, lse))
     return out.astype(spec.dtype), lse
 
 
@@ -362,7 +438,7 @@ def backward(
 
     biases = [operands.bias] if spec.bias_grad and operands.bias is not None else []
     zeros = tuple(_full(q, x.shape, 0) for x in (q, k, v, *biases))
-    gradients = _over_queries(spec, operands, query_step, zeros)
+    gradients = _over_queries(spec, operands, query_step, zeros, backward=True)
     return *(x.astype(spec.dtype) for x in gradients[:3]), *gradients[3:]
 
 

@@ -20,6 +20,24 @@ def test_float32_keeps_its_precision():
     XLA.check(make_case([600, 600], [600, 600], dtype=np.float32, causal=True, grad=True))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True, "with_sinks": True, "dtype": np.float16},
+        {"window": (0, 0), "slack": 3},
+        {"scale": 30.0, "mask_axes": "QK"},
+        {"scale": 1e30, "causal": True, "q_offset": -5},
+    ],
+    ids=["sinks", "one-key", "sharp", "huge"],
+)
+def test_the_form_for_a_gpu_on_any_device(monkeypatch, options):
+    monkeypatch.setattr(xla, "_on_gpu", lambda: True)
+    monkeypatch.setattr(xla, "_online_softmax", None)
+    outputs = XLA.check(case := make_case([43, 43], [43, 43], **options))
+    if "window" in options:
+        np.testing.assert_array_equal(outputs["out"][:, :43, :1], case.v[:, :43])
+
+
 def test_memory_is_linear_with_gradients():
     gradients = jax.grad(lambda *x: XLA.attend(*x).astype(np.float32).sum(), (0, 1, 2))
     assert scratch_bytes(gradients, *[(1, 32768, 1, 128)] * 3) < 2**28
