@@ -17,7 +17,7 @@ from lab.ops.op import Tensors
 from lab.verdicts.verdict import Verdict
 
 NAME = "fault_coverage"
-CASES = 300
+CASES = 200
 KERNELS: dict[str, Any] = {"attention": attention_kernel, "router": router_kernel}
 VALUES = ("default", "normal", "sharp")
 OUTCOMES = ("caught", "blind", "missed")

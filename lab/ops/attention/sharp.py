@@ -7,6 +7,7 @@ key away. These are normal values with a structure added, which docs/verdicts.md
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.blindness import KEY_BLOCK
@@ -126,7 +127,8 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     if "sinks" in call:  # below the heaviest key if that leaves them a tenth of the widest row
         tenth = math.log(plan.widest / (1 - HEAVY_SHARE) / 10)
         sinks = max(gap - 0.4, tenth + 0.6) - depth - rng.uniform(0, 0.6, call.heads)
-        changed["sinks"] = sinks.astype(np.float32)
+        # Exact in 16 bits, the only form that Ascend's infer op takes.
+        changed["sinks"] = sinks.astype(ml_dtypes.bfloat16).astype(np.float32)
     return changed
 
 

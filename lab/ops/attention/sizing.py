@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
 from lab import devices, output
 from lab.ops.attention import reference
 from lab.ops.attention.blindness import Survey
@@ -55,7 +57,7 @@ def expect(given: Arguments, sample_rows: int | None, survey: bool = True) -> Ar
 
         try:
             if gpu := on_gpu.device():
-                return run(functools.partial(on_gpu.solve, gpu=gpu))
+                return run(functools.partial(on_gpu.solve, gpu=gpu)) | {"on_gpu": np.ones(1, bool)}
         except on_gpu.Error as error:
             output.note(f"The reference could not use the GPU: {str(error).splitlines()[0]}")
     if large and sample_rows is None:
