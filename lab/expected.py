@@ -45,10 +45,14 @@ def load(store: Store, case: Case, inputs: Mapping[str, np.ndarray] | None = Non
         if run is not None and run.op_called == OP_CALLED:
             return _unpacked(store.read_outputs(case, run))
     result = compute(case, store.read_inputs(case) if inputs is None else inputs)
-    run = Run(BACKEND, "ok", "", devices.cpu_name(), versions(), OP_CALLED)
+    run = Run(BACKEND, "ok", "", devices.cpu_name(), versions(), OP_CALLED, notes=notes(result))
     with contextlib.suppress(StoreError):  # a store that is read-only or full can still be judged
         store.write_run(case, run, packed(result))
     return result
+
+
+def notes(result: Tensors) -> list[str]:
+    return ["computed on this machine's GPU"] * ("on_gpu" in result)
 
 
 def packed(result: Tensors) -> Tensors:

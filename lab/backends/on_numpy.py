@@ -23,7 +23,7 @@ class Reference:
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         result = expected.compute(case, inputs, self._sample_rows)
-        return Result(expected.packed(result), expected.OP_CALLED)
+        return Result(expected.packed(result), expected.OP_CALLED, notes=expected.notes(result))
 
 
 class Function:
