@@ -6,6 +6,7 @@ from pathlib import Path
 from experiments import agreement
 from lab import cases
 from lab.cases import standard
+from lab.compare import Row, compare_case
 
 NAME = "attention_agreement"
 
@@ -16,6 +17,13 @@ def _captured(path: Path) -> list[cases.Recipe]:
         cases.from_tensors(case.name, case.op, store.read_inputs(case), case.params, case.source)
         for case in map(store.read_case, names)
     ]
+
+
+def _own_rows(path: Path) -> list[Row]:
+    """The verdicts on the outputs that the model itself computed."""
+    store, names = cases.locate(path)
+    own = {name: [x for x in store.run_names(name) if x.startswith("recorded-")] for name in names}
+    return [row for name in names if own[name] for row in compare_case(store, name, own[name])]
 
 
 def _described(recipe: cases.Recipe) -> str:
@@ -45,12 +53,19 @@ def main() -> int:
         "[sharp](../docs/verdicts.md#sharp-values); `default` is the call of Huawei's example.",
     )
     if captured:
+        own = _own_rows(arguments.captured)
+        rows = [row for row in [*rows, *own] if row["case"] not in standard.ATTENTION]
+        ran = (
+            f" The model ran on {own[0]['device']}; `{own[0]['backend']}` is its own output."
+            if own
+            else ""
+        )
         status |= agreement.publish(
             "captured_agreement",
             "Attention: agreement on a real model's activations",
-            [row for row in rows if row["case"] not in standard.ATTENTION],
+            sorted(rows, key=lambda row: row["case"]),
             "Each case is the q, k and v that one layer saw, stored by "
-            f"`oplab capture`. The first has `{_described(captured[0])}`.",
+            f"`oplab capture`. The first has `{_described(captured[0])}`.{ran}",
             f"python -m experiments.{NAME} --captured STORE",
         )
     return status
