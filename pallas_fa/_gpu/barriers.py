@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ _FIRST_NAMED_BARRIER = 8  # Mosaic uses the named barriers from 0 to the number 
 ONE_LANE = ".reg .pred lane; elect.sync _|lane, 0xffffffff;"
 WAIT = """.reg .pred done;
 AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN;"""
+_PUBLISH = "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;"
 _ARRIVE = ONE_LANE + "@lane mbarrier.arrive.shared::cta.b64 _, [$0];"
 
 
@@ -36,6 +37,14 @@ class PipelineShape(NamedTuple):
     producers: int = 1
     producer_warps: int = 1  # in each producer
     consumer_warps: int = 0  # single warps, besides the warpgroups
+    edited: bool = False  # whether the producer may pass an `Edit` to `producer_tma`
+
+
+class Edit(NamedTuple):
+    """Stores that a producer makes into a stage after its TMA loads have landed."""
+
+    needed: jax.Array
+    store: Callable[[], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +74,37 @@ class Pipeline:
             run_ptx(WAIT, empty, self._phase(count) ^ 1)
 
     @contextlib.contextmanager
-    def producer_tma(self, count: jax.Array, size: int) -> Iterator[Barrier]:
+    def producer_tma(
+        self, count: jax.Array, size: int, edit: Edit | None = None
+    ) -> Iterator[Barrier]:
         """Waits for a free stage and yields the barrier for copies of `size` bytes in all."""
         self._acquire(count)
         full = self._barrier(self.full, count)
-        if not interpreted():
-            run_ptx(
-                ONE_LANE + f"@lane mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", full
-            )
-        yield full
         if interpreted():
+            yield full
+            if edit:
+                pl.when(edit.needed)(edit.store)
             plgpu.barrier_arrive(full)
+            return
+        expect = ONE_LANE + f"@lane mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};"
+        if edit is None:
+            run_ptx(expect, full)
+            yield full
+            return
+        # Copies to be edited land on the producer's own barrier. Either way each of the two
+        # barriers gets one arrival, so that `count` gives both their phases.
+        own = self.full - _BARRIER_BYTES
+        first, second = jnp.where(edit.needed, own, full), jnp.where(edit.needed, full, own)
+        run_ptx(expect, first)
+        yield first
+
+        @pl.when(edit.needed)
+        def _() -> None:
+            run_ptx(WAIT, own, count & 1)
+            edit.store()
+            run_ptx(_PUBLISH)
+
+        run_ptx(_ARRIVE, second)
 
     @contextlib.contextmanager
     def producer_store(self, count: jax.Array) -> Iterator[None]:
@@ -86,7 +115,7 @@ class Pipeline:
         if interpreted():
             plgpu.barrier_arrive(full)
         else:
-            run_ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;" + _ARRIVE, full)
+            run_ptx(_PUBLISH + _ARRIVE, full)
 
     def wait(self, count: jax.Array) -> None:
         full = self._barrier(self.full, count)
@@ -160,7 +189,9 @@ class PingPong:
 def barrier_scratch(shapes: Sequence[PipelineShape], num_consumers: int, interpret: bool) -> object:
     """The scratch type that `init_barriers` takes."""
     if not interpret:  # a spare word follows the last pipeline's barriers
-        return plgpu.SMEM((2 * sum(shape.stages for shape in shapes) + 1, 2), jnp.int32)
+        return plgpu.SMEM(
+            (sum(2 * shape.stages + shape.edited for shape in shapes) + 1, 2), jnp.int32
+        )
     pipelines = [
         [plgpu.Barrier(num_arrivals=n, num_barriers=s.stages) for n in (s.producers, s.consumers)]
         for s in shapes
@@ -181,6 +212,7 @@ def init_barriers(
     base = shared_address(scratch)
     pipelines, arrivals = [], list[int]()
     for shape in shapes:
+        arrivals += [1] * shape.edited
         full = base + len(arrivals) * _BARRIER_BYTES
         pipelines.append(Pipeline(shape.stages, full, full + shape.stages * _BARRIER_BYTES))
         # One lane of each warp arrives.

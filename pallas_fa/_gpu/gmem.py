@@ -146,6 +146,23 @@ def gather(ref: Ref, rows: jax.Array, column: Index = 0) -> jax.Array:
     return inline(emit, rows, column, refs=[ref], returns=[result])[0]
 
 
+def repeat_row(ref: Ref, row: Index, column: Index, columns: int) -> jax.Array:
+    """int32 `ref[row, column:][:columns]`, repeated down a matrix. `column` and widths are even."""
+    if interpreted():
+        return jnp.broadcast_to(ref[row, pl.ds(column, columns)], (ROWS, columns))
+
+    def emit(tensor: Value, index: Value, start: Value) -> list[Registers]:
+        pointer = row_pointer(tensor, index, arith.addi(start, first_column()))
+        text = "ld.global.nc.v2.b32 {{$0, $1}}, [$2 + {}];"
+        pairs = [
+            ptx(text.format(4 * at), pointer, results=[i32()] * 2) for at in range(0, columns, 8)
+        ]
+        return [[register for pair in pairs for register in 2 * pair]]
+
+    result = jax.ShapeDtypeStruct((ROWS, columns), jnp.int32)
+    return inline(emit, row, column, refs=[ref], returns=[result])[0]
+
+
 def store(region: Slice, values: jax.Array, column: Index = 0) -> None:
     """Stores float32 registers, rounded to the tensor's dtype: a matrix, or one value a row."""
     if interpreted():
@@ -168,6 +185,39 @@ def atomic_add(region: Slice, values: jax.Array) -> None:
         return
     emit = functools.partial(_store_float32, operation="red.global.add")
     inline(emit, *region.row_addresses(), 0, values, refs=[region.ref], write=True)
+
+
+def atomic_add_block(
+    ref: Ref, start: tuple[Index, ...], values: jax.Array, transposed: bool
+) -> None:
+    """Adds a matrix, or its transpose, at `start` of a float32 4-D tensor. It must lie inside.
+
+    If the tensor's third axis has size 1, all rows are added to that one.
+    """
+    _, heads, height, width = ref.shape
+    if interpreted():
+        values = values.T if transposed else values
+        values = values if height > 1 else values.sum(axis=0, keepdims=True)
+        view = ref.at[*start[:2], *map(pl.ds, start[2:], values.shape)]
+        view[...] += values
+        return
+
+    def emit(tensor: Value, row: Value, column: Value, own: Registers, matrix: Registers) -> None:
+        step = mgpu.c(int(height > 1), i32())
+        for index, half in zip(own, split_rows(matrix), strict=True):
+            down, along = (first_column(), index) if transposed else (index, first_column())
+            at = row_pointer(
+                tensor, arith.addi(row, arith.muli(down, step)), arith.addi(column, along)
+            )
+            if not transposed:
+                for n in range(0, len(half), 2):
+                    ptx(f"red.global.add.v2.f32 [$0 + {16 * n}], {{$1, $2}};", at, *half[n : n + 2])
+                continue
+            for n, value in enumerate(half if height > 1 else [functools.reduce(arith.addf, half)]):
+                ptx(f"red.global.add.f32 [$0 + {(n // 2 * 8 + n % 2) * width * 4}], $1;", at, value)
+
+    row = (start[0] * heads + start[1]) * height + start[2]
+    inline(emit, row, start[3], row_index(), values, refs=[ref], write=True)
 
 
 def store_interpreted(region: Slice, matrix: jax.Array, column: Index) -> None:

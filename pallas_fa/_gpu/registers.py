@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -54,6 +56,33 @@ def broadcast_rows(per_row: jax.Array, like: jax.Array) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, (0,)), MATRIX)
 
 
+def per_row(value: jax.Array) -> jax.Array:
+    """A scalar repeated for each row; a value for each row as it is."""
+    return with_layout(jnp.broadcast_to(value, (ROWS,)))
+
+
+def ramp(start: jax.Array, step: float, columns: int) -> jax.Array:
+    """start + step * column, in float32 or uint32. `start` is a scalar, or one for each row."""
+    start, is_float = per_row(start), start.dtype == jnp.float32
+    if interpreted():
+        return start[:, None] + jnp.arange(columns, dtype=start.dtype) * start.dtype.type(step)
+
+    def emit(starts: Registers) -> list[Registers]:
+        def steps(count: int) -> Value:
+            return (
+                mgpu.c(step * count, f32())
+                if is_float
+                else mgpu.c(int(np.int64(step * count).astype(np.int32)), i32())
+            )
+
+        add, multiply = (arith.addf, arith.mulf) if is_float else (arith.addi, arith.muli)
+        lane = arith.sitofp(f32(), first_column()) if is_float else first_column()
+        starts = [add(row, multiply(lane, steps(1))) for row in starts]
+        return [[add(starts[i // 2 % 2], steps(_column(i))) for i in range(columns // 2)]]
+
+    return inline(emit, start, returns=[jax.ShapeDtypeStruct((ROWS, columns), start.dtype)])[0]
+
+
 def split_rows(registers: Registers) -> list[Registers]:
     """A float32 matrix's registers as this thread's two rows."""
     return [[r for i, r in enumerate(registers) if i // 2 % 2 == half] for half in range(2)]
@@ -91,8 +120,10 @@ def _maximum(a: Value, b: Value) -> Value:
     return ptx("max.f32 $0, $1, $2;", a, b, results=[f32()], pure=True)[0]
 
 
-def _fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
-    chains = [functools.reduce(combine, values[start::_CHAINS]) for start in range(_CHAINS)]
+def _fold(
+    combine: Callable[[Value, Value], Value], values: Sequence[Value], count: int = _CHAINS
+) -> Value:
+    chains = [functools.reduce(combine, values[start::count]) for start in range(count)]
     return functools.reduce(combine, chains)
 
 
@@ -110,6 +141,21 @@ def row_max(matrix: jax.Array) -> jax.Array:
         return [[_over_quad(_maximum, _fold(_maximum, row)) for row in split_rows(registers)]]
 
     return inline(emit, matrix, returns=[_ROW_VALUES])[0]
+
+
+def any_in_warp_above(matrix: jax.Array, bound: float) -> jax.Array:
+    """Whether any of a warp's rows exceeds `bound`: a condition on which warps may differ."""
+    if interpreted():
+        return (matrix > bound).any()
+    text = """.reg .pred p; setp.gt.f32 p, $1, $2; vote.sync.any.pred p, p, 0xffffffff;
+    selp.b32 $0, 1, 0, p;"""
+
+    def emit(registers: Registers) -> Registers:
+        return ptx(
+            text, _fold(_maximum, registers, 2 * _CHAINS), mgpu.c(bound, f32()), results=[i32()]
+        )
+
+    return inline(emit, matrix, returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0] != 0
 
 
 def partial_row_sum(matrix: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Matrices in shared memory (SMEM), and moving them to and from registers.
 
 A tile buffer has the shape (stages, rows, columns). On the device each stage is stored as panels
-of 64 columns with the 128-byte swizzle, which only the operations of this package know.
+128 bytes wide, with a swizzle that only the operations of this package know.
 """
 
 from __future__ import annotations
@@ -11,21 +11,27 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu.gmem import Slice, row_pointer
 from pallas_fa._gpu.launch import (
     ROWS,
+    WARP_THREADS,
     WARPGROUP_THREADS,
+    divide,
     f32,
     i32,
     inline,
     interpreted,
     ptx,
     round_up,
+    run_ptx,
     shared_address,
 )
+from pallas_fa._gpu.registers import first_column, row_index
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
 
 SWIZZLE_COLUMNS = 64
@@ -79,9 +85,10 @@ class Tile:
     def address(self, unit: int = 1) -> jax.Array:
         """Where the tile starts, in units of `unit` bytes."""
         _, rows, columns = self.ref.shape
-        within = self.column & (SWIZZLE_COLUMNS - 1)
-        elements = (self.stage * columns + self.column - within) * (rows * 2 // unit)
-        elements += within * 2 >> (unit.bit_length() - 1)
+        size = self.dtype.itemsize
+        within = self.column & (SWIZZLE_BYTES // size - 1)
+        elements = (self.stage * columns + self.column - within) * (rows * size // unit)
+        elements += within * size >> (unit.bit_length() - 1)
         base = shared_address(self.ref) >> (unit.bit_length() - 1)
         return base + elements + self.row * (SWIZZLE_BYTES // unit)
 
@@ -122,6 +129,84 @@ def load_tile(tile: Tile) -> jax.Array:
     return inline(
         lambda at: [ptx(text, at, results=[i32()] * count)], tile.address(), returns=[matrix]
     )[0]
+
+
+def _swizzled(tile: Value, row: Value, byte: Value) -> Value:
+    """The address of a byte of a row, in the panel that starts at `tile`."""
+    text = """.reg .b32 t; and.b32 t, $2, 7; shl.b32 t, t, 4; xor.b32 t, t, $3;
+    mad.lo.s32 $0, $2, 128, $1; add.s32 $0, $0, t;"""
+    return ptx(text, tile, row, byte, results=[i32()], pure=True)[0]
+
+
+def gather_rows(tile: Tile, rows: jax.Array) -> jax.Array:
+    """A float32 matrix whose row r is the tile's row `rows[r]`."""
+    if interpreted():
+        return tile.view[...].astype(jnp.float32)[rows]
+    size = tile.dtype.itemsize
+    text = "ld.shared.v2.f32 {$0, $1}, [at + OFFSET];"
+    if tile.dtype == jnp.bfloat16:
+        text = "ld.shared.b32 at, [at + OFFSET]; shl.b32 $0, at, 16; and.b32 $1, at, 0xffff0000;"
+    elif size == 2:
+        text = """.reg .b16 x, y; ld.shared.b32 at, [at + OFFSET]; mov.b32 {x, y}, at;
+        cvt.f32.f16 $0, x; cvt.f32.f16 $1, y;"""
+
+    def emit(address: Value, own: Registers) -> list[Registers]:
+        lane = arith.muli(first_column(), mgpu.c(size, i32()))
+        starts, registers = [_swizzled(address, row, lane) for row in own], []
+        for column in range(0, tile.columns, 8):
+            panel, byte = divmod(column * size, SWIZZLE_BYTES)
+            load = text.replace("OFFSET", str(panel * tile.panel_bytes))
+            for start in starts:
+                step = f".reg .b32 at; xor.b32 at, $2, {byte}; {load}"
+                registers += ptx(step, start, results=[f32()] * 2)
+        return [registers]
+
+    matrix = jax.ShapeDtypeStruct((ROWS, tile.columns), jnp.float32)
+    return inline(emit, tile.address(), rows, returns=[matrix])[0]
+
+
+def load_transposed(tile: Tile) -> jax.Array:
+    """The float32 transpose of a tile of 64 columns and 64 rows, or of one row repeated."""
+    if interpreted():
+        return jnp.broadcast_to(tile.view[...].astype(jnp.float32).T, (ROWS, ROWS))
+    text = "ld.shared.f32 $0, [$1 + {}];"
+    if tile.dtype == jnp.bfloat16:
+        text = ".reg .b32 x; ld.shared.u16 x, [$1 + {}]; shl.b32 $0, x, 16;"
+    elif tile.dtype == jnp.float16:
+        text = ".reg .b16 x; ld.shared.b16 x, [$1 + {}]; cvt.f32.f16 $0, x;"
+    step = int(tile.rows > 1)
+
+    def emit(panels: Registers, bytes_: Registers) -> list[Registers]:
+        pair = [arith.addi(first_column(), mgpu.c(n, i32())) for n in range(2)]
+        rows = [arith.muli(row, mgpu.c(step, i32())) for row in pair]
+        starts = [_swizzled(p, row, b) for p, b in zip(panels, bytes_, strict=True) for row in rows]
+        offsets = [row * step * SWIZZLE_BYTES for row in range(0, ROWS, 8)]
+        return [[ptx(text.format(n), at, results=[f32()])[0] for n in offsets for at in starts]]
+
+    panel, byte = divide(row_index() * tile.dtype.itemsize, SWIZZLE_BYTES)
+    matrix = jax.ShapeDtypeStruct((ROWS, ROWS), jnp.float32)
+    return inline(emit, tile.address() + panel * tile.panel_bytes, byte, returns=[matrix])[0]
+
+
+def zero_rows(tile: Tile, words: list[jax.Array]) -> None:
+    """Zeroes row r of a 16-bit tile where bit r % 32 of `words[r // 32]` is set. For one warp."""
+    if interpreted():
+        whole, row = dataclasses.replace(tile, columns=tile.ref.shape[2]), jnp.arange(tile.rows)
+        chosen = jnp.stack(words)[row // WARP_THREADS] >> row % WARP_THREADS & 1
+        whole.view[...] = jnp.where(chosen[:, None], 0, whole.view[...])
+        return
+    # A lane takes a row. Each starts at another 16 bytes of it, so that their banks differ.
+    text = """.reg .pred p; .reg .b32 lane, row, at; mov.b32 lane, %laneid; and.b32 at, lane, 7;
+    mad.lo.s32 row, lane, 128, $0; mad.lo.s32 row, at, 16, row;"""
+    for word in range(len(words)):
+        text += f"shr.u32 at, ${word + 1}, lane; and.b32 at, at, 1; setp.ne.b32 p, at, 0;"
+        for panel in range(tile.ref.shape[2] // SWIZZLE_COLUMNS):
+            offset = panel * tile.panel_bytes + word * WARP_THREADS * SWIZZLE_BYTES
+            for byte in range(0, SWIZZLE_BYTES, 16):
+                text += (
+                    f"xor.b32 at, row, {byte}; @p st.shared.v4.b32 [at + {offset}], {{0, 0, 0, 0}};"
+                )
+    run_ptx(text, tile.address(), *words)
 
 
 def vector_buffer(slots: int) -> Scratch:

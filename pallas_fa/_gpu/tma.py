@@ -77,30 +77,32 @@ def _coordinates(region: Slice) -> tuple[Index, ...]:
     return region.head, _FAR - count, end, _FAR
 
 
-def load(region: Slice, tile: Tile, barrier: Barrier, once: bool = False) -> None:
-    """Starts a TMA copy of the slice into the tile. One warp calls it.
+def load(
+    region: Slice, tile: Tile, barrier: Barrier, once: bool = False, column: Index = 0
+) -> None:
+    """Starts a TMA copy of the slice's columns from `column` into the tile.
 
-    What is read only `once` leaves the L2 cache first.
+    One warp calls it. What is read only `once` leaves the L2 cache first.
     """
     if interpreted():
         whole = dataclasses.replace(tile, columns=tile.ref.shape[2])
-        whole.view[...] = region.read(whole.rows, whole.columns)
+        whole.view[...] = region.read(whole.rows, whole.columns, column)
         return
     policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
-    text = ONE_LANE + policy * once
-    for column in range(0, region.width, SWIZZLE_COLUMNS):
+    text = ".reg .b32 column;" + ONE_LANE + policy * once
+    for panel, start in enumerate(range(0, tile.columns, SWIZZLE_BYTES // tile.dtype.itemsize)):
         text += (
+            f"add.s32 column, $7, {start};"
             "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f"{'.L2::cache_hint' * once} [$1 + {column // SWIZZLE_COLUMNS * tile.panel_bytes}],"
-            f" [$0, {{{column}, $3, $4, $5, $6}}], [$2]{', once' * once};"
+            f"{'.L2::cache_hint' * once} [$1 + {panel * tile.panel_bytes}],"
+            f" [$0, {{column, $3, $4, $5, $6}}], [$2]{', once' * once};"
         )
 
     def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
         ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
 
-    inline(
-        emit, tile.address(), barrier, *_coordinates(region), refs=[region.ref], with_context=True
-    )
+    scalars = tile.address(), barrier, *_coordinates(region), column
+    inline(emit, *scalars, refs=[region.ref], with_context=True)
 
 
 def staging(warpgroups: int, panels: int) -> Scratch:

@@ -20,17 +20,20 @@ from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
 from pallas_fa.attention.gpu import softmax, tensors
+from pallas_fa.attention.gpu.bias import BiasPipeline, add_to_gradient
+from pallas_fa.attention.gpu.block import TransposedBlock
 from pallas_fa.attention.gpu.bwd_producer import Buffers, Pipelines, statistic_slots
 from pallas_fa.attention.gpu.bwd_work import TileLoop, Work
-from pallas_fa.attention.gpu.mask import apply_mask_transposed
 from pallas_fa.attention.gpu.scheduler.backward import (
     BLOCK_QUERIES,
     NUM_CONSUMERS,
     is_wide,
     tile_keys,
 )
+from pallas_fa.attention.gpu.score_operands import ListEntry
 from pallas_fa.attention.problem import Spec
 
+type _Queries = tuple[tensors.Rows, ListEntry]
 type _Totals = tuple[jax.Array, ...]  # dK and dV
 
 
@@ -38,6 +41,7 @@ class Gradients(NamedTuple):
     dq_sum: Ref  # float32; None if another kernel computes dQ
     dk: Ref  # these two are float32 accumulators if tiles are split
     dv: Ref
+    dbias: Ref | None  # from `bias.new_gradient`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +51,7 @@ class _Consumer:
     buffers: Buffers
     pipelines: Pipelines[Pipeline]
     ping_pong: PingPong
-    mask: Ref | None
+    bias: BiasPipeline | None
     gradients: Gradients
     consumer: jax.Array
 
@@ -55,6 +59,11 @@ class _Consumer:
     def _row(self) -> Index:
         """The first of this consumer's keys in the tile."""
         return 0 if is_wide(self.spec) else self.consumer * ROWS
+
+    @property
+    def _undrop(self) -> float:
+        """Dropout's scale. Every gradient is summed without it, and delta is divided by it."""
+        return 1 / (1 - self.spec.dropout_rate)
 
     def _start_qk(self, count: jax.Array) -> Pending:
         return self._start_transposed(self.buffers.k, self.buffers.q, self.spec.head_dim, count)
@@ -73,10 +82,15 @@ class _Consumer:
         slots = statistic_slots(self.pipelines.q_dout.stage(count))
         return smem.load_vector(self.buffers.statistics, slots[which])
 
-    def _probs(self, queries: tensors.Rows, scores: jax.Array, lse: jax.Array) -> jax.Array:
-        key = queries.item.token + self._row
-        visible = apply_mask_transposed(self.spec, self.mask, queries, key, scores)
-        return jnp.exp2(visible * softmax.scale_log2(self.spec) - lse)
+    def _block(self, queries: _Queries) -> TransposedBlock:
+        key = queries[0].item.token + self._row
+        return TransposedBlock(self.spec, self.loop.operands, *queries, key)
+
+    def _probs(
+        self, block: TransposedBlock, capped: jax.Array, lse: jax.Array, count: jax.Array
+    ) -> jax.Array:
+        added = self.bias.take_transposed(count, self._row) if self.bias else None
+        return softmax.recompute_probs(self.spec, block.scores(capped, added), lse)
 
     def _accumulate(self, left: jax.Array, b: Ref, total: jax.Array, count: jax.Array) -> Pending:
         right = Tile(b, self.pipelines.q_dout.stage(count), BLOCK_QUERIES, total.shape[1])
@@ -110,7 +124,7 @@ class NarrowConsumer(_Consumer):
 
     def _run_tile(self, work: Work) -> None:
         steps, step = work.steps, functools.partial(self._step, work)
-        zeros = tuple(registers.full(0.0, ref.shape[3]) for ref in self.gradients[1:])
+        zeros = tuple(registers.full(0.0, ref.shape[3]) for ref in self.gradients[1:3])
 
         def with_dq_a_step_behind() -> _Totals:
             totals = step(jnp.int32(0), zeros)
@@ -125,8 +139,8 @@ class NarrowConsumer(_Consumer):
         else:
             dk, dv = lax.fori_loop(0, steps, step, zeros)
         self.pipelines.kv.release(work.number)
-        self._store(work, self.gradients.dk, dk * self.spec.scale)
-        self._store(work, self.gradients.dv, dv)
+        self._store(work, self.gradients.dk, dk * (self.spec.scale * self._undrop))
+        self._store(work, self.gradients.dv, dv * self._undrop if self.spec.dropout_rate else dv)
 
     def _step(self, work: Work, index: jax.Array, totals: _Totals, behind: bool = False) -> _Totals:
         """Adds a block of queries to dK and dV; if `behind`, also the block before it to dQ.
@@ -151,18 +165,25 @@ class NarrowConsumer(_Consumer):
         self.pipelines.q_dout.release(count)
         return totals
 
-    def _probs_and_dscores(self, queries: tensors.Rows, count: jax.Array) -> tuple[jax.Array, ...]:
+    def _probs_and_dscores(self, queries: _Queries, count: jax.Array) -> tuple[jax.Array, ...]:
+        """The probs after dropout, and the gradient for q k^T."""
         spec, pipeline = self.spec, self.pipelines.q_dout
         pipeline.wait(count)
         with self.ping_pong.turn(self.consumer):
-            qk, dprobs = self._start_qk(count), self._start_dprobs(count)
-        lse = self._statistic(0, count)
-        scores = softmax.modify_scores(spec, wgmma_wait(qk, pending=1))
-        probs = self._probs(queries, scores, lse)
+            qk, pending = self._start_qk(count), self._start_dprobs(count)
+        block, lse = self._block(queries), self._statistic(0, count)
+        capped = softmax.softcap(spec, wgmma_wait(qk, pending=1))
+        probs = self._probs(block, capped, lse, count)
         pipeline.scheduling_fence(count)  # or the wait for `dprobs` would precede the probs
-        delta = self._statistic(1, count)
-        dscores = softmax.dscores_factor(spec, scores, probs) * (wgmma_wait(dprobs) - delta)
-        return registers.downcast(probs, spec.dtype), registers.downcast(dscores, spec.dtype)
+        delta, drop = self._statistic(1, count), block.dropout()
+        if self.gradients.dbias is None:
+            factor = softmax.through_softcap(spec, capped, probs)
+            dscores = factor * (drop(wgmma_wait(pending)) - delta)
+        else:
+            dscores = probs * (drop(wgmma_wait(pending)) - delta)
+            add_to_gradient(spec, self.gradients.dbias, block.queries, block.key, dscores, True)
+            dscores = softmax.through_softcap(spec, capped, dscores)
+        return registers.downcast(drop(probs), spec.dtype), registers.downcast(dscores, spec.dtype)
 
     def _start_dq(self, count: jax.Array) -> Pending:
         """This consumer's half of the columns, over all of the tile's keys."""
@@ -174,7 +195,7 @@ class NarrowConsumer(_Consumer):
 
     def _add_to_dq(self, work: Work, index: jax.Array, dq: jax.Array) -> None:
         self.pipelines.exchange.release(work.first_count + index)
-        region = work.queries(index).of_queries(self.gradients.dq_sum, self.spec.layout_q)
+        region = work.queries(index)[0].of_queries(self.gradients.dq_sum, self.spec.layout_q)
         tma.reduce_add(region, dq, self.consumer * dq.shape[1], self.buffers.dq)
 
 
@@ -184,11 +205,11 @@ class WideConsumer(_Consumer):
     def run(self) -> None:
         def for_values() -> None:
             self.pipelines.exchange.producer_tail(
-                self._run(self._value_step, self.gradients.dv, 1.0)
+                self._run(self._value_step, self.gradients.dv, self._undrop)
             )
 
         def for_keys() -> None:
-            self._run(self._key_step, self.gradients.dk, self.spec.scale)
+            self._run(self._key_step, self.gradients.dk, self.spec.scale * self._undrop)
 
         lax.cond(self.consumer == 0, for_values, for_keys)
 
@@ -211,22 +232,23 @@ class WideConsumer(_Consumer):
 
         return self.loop.run(run_tile)[1]
 
-    def _value_step(self, queries: tensors.Rows, count: jax.Array, dv: jax.Array) -> jax.Array:
+    def _value_step(self, queries: _Queries, count: jax.Array, dv: jax.Array) -> jax.Array:
         spec, buffers, pipeline = self.spec, self.buffers, self.pipelines.exchange
-        qk, lse = self._start_qk(count), self._statistic(0, count)
-        scores = softmax.modify_scores(spec, wgmma_wait(qk))
-        probs = self._probs(queries, scores, lse)
-        pending = self._accumulate(registers.downcast(probs, spec.dtype), buffers.dout, dv, count)
+        qk, block, lse = self._start_qk(count), self._block(queries), self._statistic(0, count)
+        capped = softmax.softcap(spec, wgmma_wait(qk))
+        probs = self._probs(block, capped, lse, count)
+        kept = registers.downcast(block.dropout()(probs), spec.dtype)
+        pending = self._accumulate(kept, buffers.dout, dv, count)
         with pipeline.producer_store(count):
-            smem.store_accumulator(
-                buffers.exchange, pipeline.stage(count), softmax.dscores_factor(spec, scores, probs)
-            )
+            stage = pipeline.stage(count)
+            factor = softmax.through_softcap(spec, capped, probs)
+            smem.store_accumulator(buffers.exchange, stage, factor)
         return wgmma_wait(pending)
 
-    def _key_step(self, _: tensors.Rows, count: jax.Array, dk: jax.Array) -> jax.Array:
+    def _key_step(self, queries: _Queries, count: jax.Array, dk: jax.Array) -> jax.Array:
         buffers, pipeline = self.buffers, self.pipelines.exchange
         dprobs, delta = self._start_dprobs(count), self._statistic(1, count)
-        difference = wgmma_wait(dprobs) - delta
+        difference = self._block(queries).dropout()(wgmma_wait(dprobs)) - delta
         pipeline.wait(count)
         factor = smem.load_accumulator(buffers.exchange, pipeline.stage(count))
         dscores = registers.downcast(factor * difference, self.spec.dtype)

@@ -9,17 +9,21 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_fa._gpu import launch, smem, tma
-from pallas_fa._gpu.barriers import Pipeline, PipelineShape
+from pallas_fa._gpu.barriers import Edit, Pipeline, PipelineShape
+from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Ref, Scratch
-from pallas_fa.attention.gpu import softmax, tensors
+from pallas_fa.attention.gpu import bias, softmax, tensors
+from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.bwd_work import TileLoop, Work
+from pallas_fa.attention.gpu.producer import zero_padding
 from pallas_fa.attention.gpu.scheduler.backward import (
     BLOCK_QUERIES,
     NUM_CONSUMERS,
     is_wide,
     tile_keys,
 )
+from pallas_fa.attention.gpu.score_operands import ScoreOperands, block_words
 from pallas_fa.attention.problem import Spec
 
 _STAGES = 2
@@ -30,7 +34,7 @@ class Buffers(NamedTuple):
     v: Ref
     q: Ref
     dout: Ref
-    exchange: Ref  # between the consumers: dscores, or with wide heads `softmax.dscores_factor`
+    exchange: Ref  # between the consumers: dscores, or with wide heads the probs
     dq: Ref  # staging for TMA's atomic adds; None with wide heads
     statistics: Ref  # the LSE and delta
 
@@ -47,14 +51,24 @@ def statistic_slots(stage: Index) -> tuple[Index, Index]:
     return 2 * stage, 2 * stage + 1
 
 
-def pipeline_shapes(spec: Spec) -> Pipelines[PipelineShape]:
+def pipeline_shapes(spec: Spec, operands: ScoreOperands[jax.Array]) -> list[PipelineShape]:
+    """That of the bias if there is one, and then those of `Pipelines`."""
     sharers = 1 if is_wide(spec) else NUM_CONSUMERS
-    return Pipelines(
-        PipelineShape(1, consumers=NUM_CONSUMERS),
-        PipelineShape(_q_stages(spec), consumers=NUM_CONSUMERS, producers=2),
+    padded_keys, padded_queries = (
+        x is not None for x in (operands.padded_keys, operands.padded_queries)
+    )
+    return [
+        *[PipelineShape(_bias_stages(spec), sharers)] * (operands.bias is not None),
+        PipelineShape(1, NUM_CONSUMERS, edited=padded_keys),
+        PipelineShape(_q_stages(spec), NUM_CONSUMERS, producers=2, edited=padded_queries),
         PipelineShape(_STAGES, sharers, producers=sharers, producer_warps=launch.WARPGROUP_WARPS),
         PipelineShape(1, consumers=NUM_CONSUMERS, consumer_warps=2),
-    )
+    ]
+
+
+def _bias_stages(spec: Spec) -> int:
+    """The bias gets 32 KiB, which is what head dims of 128 leave."""
+    return 1 if is_wide(spec) or spec.bias_dtype == jnp.float32 else 2
 
 
 def _q_stages(spec: Spec) -> int:
@@ -62,13 +76,13 @@ def _q_stages(spec: Spec) -> int:
         return _STAGES
     pair = sum(tma.load_bytes(BLOCK_QUERIES, width) for width in (spec.head_dim, spec.head_dim_v))
     room = tensors.SMEM_BYTES - _STAGES * smem.ACCUMULATOR_BYTES - pair
+    room -= bias.stage_bytes(spec, BLOCK_QUERIES, tile_keys(spec))
     return min(room // (pair + 2 * smem.VECTOR_BYTES), 3)
 
 
 def scratch(spec: Spec) -> list[Scratch | None]:
-    """The types of `Buffers`."""
-    keys, shapes = tile_keys(spec), pipeline_shapes(spec)
-    widths, stages = (spec.head_dim, spec.head_dim_v), shapes.q_dout.stages
+    """The type of the bias's buffer if there is one, and then those of `Buffers`."""
+    keys, widths, stages = tile_keys(spec), (spec.head_dim, spec.head_dim_v), _q_stages(spec)
     k, v = (smem.tile_buffer(1, keys, width, spec.dtype) for width in widths)
     q, dout = (smem.tile_buffer(stages, BLOCK_QUERIES, width, spec.dtype) for width in widths)
     if is_wide(spec):
@@ -76,7 +90,8 @@ def scratch(spec: Spec) -> list[Scratch | None]:
     else:
         exchange = smem.tile_buffer(_STAGES, keys, BLOCK_QUERIES, spec.dtype)
         dq = tma.staging(NUM_CONSUMERS, panels=2)
-    return [k, v, q, dout, exchange, dq, smem.vector_buffer(2 * stages)]
+    biases = bias.buffer(spec, _bias_stages(spec), BLOCK_QUERIES, keys)
+    return [*biases, k, v, q, dout, exchange, dq, smem.vector_buffer(2 * stages)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +103,7 @@ class Producer:
     saved: tensors.Saved[Ref]
     buffers: Buffers
     pipelines: Pipelines[Pipeline]
+    bias: BiasPipeline | None
 
     def load_kv(self) -> None:
         spec, pipeline, keys = self.spec, self.pipelines.kv, tile_keys(self.spec)
@@ -97,7 +113,9 @@ class Producer:
         def load(work: Work) -> None:
             item = work.item
             rows = tensors.Rows(item, item.token, item.kv_len, item.head, keys)
-            with pipeline.producer_tma(work.number, size) as barrier:
+            buffers = [buffer for _, buffer in pairs]
+            edit = _zero_padding(self.loop.operands.padded_keys, rows, buffers, 0)
+            with pipeline.producer_tma(work.number, size, edit) as barrier:
                 for tensor, buffer in pairs:
                     source = rows.of_keys(tensor, spec.layout_kv)
                     tma.load(source, Tile(buffer, 0, keys, source.width), barrier)
@@ -113,18 +131,27 @@ class Producer:
         size = sum(tma.load_bytes(BLOCK_QUERIES, tensor.shape[3]) for tensor, _, _ in triples)
 
         def load(queries: tensors.Rows, count: jax.Array) -> None:
-            with pipeline.producer_tma(count, size) as barrier:
+            buffers, padding = [buffer for *_, buffer in triples], self.loop.operands.padded_queries
+            edit = _zero_padding(padding, queries, buffers, pipeline.stage(count))
+            with pipeline.producer_tma(count, size, edit) as barrier:
                 for tensor, layout, buffer in triples:
                     source = queries.of_queries(tensor, layout)
                     tile = Tile(buffer, pipeline.stage(count), BLOCK_QUERIES, source.width)
                     tma.load(source, tile, barrier)
+            if self.bias:
+                self.bias.load(count, [queries], queries.item.token)
 
-        self._stream(load, fetches=True)
+        count = self._stream(load, fetches=True)
+        if self.bias:
+            self.bias.pipeline.producer_tail(count)
 
     def load_statistics(self) -> None:
         pipeline = self.pipelines.q_dout
         # An LSE of +inf gives a row that is absent or has no key the weight 0.
-        recipes = [(self.saved.lse, softmax.LOG2_E, jnp.inf), (self.saved.delta, 1.0, 0.0)]
+        recipes = [
+            (self.saved.lse, softmax.lse_factor(self.spec), jnp.inf),
+            (self.saved.delta, 1 - self.spec.dropout_rate, 0.0),
+        ]
 
         def load(queries: tensors.Rows, count: jax.Array) -> None:
             slots = statistic_slots(pipeline.stage(count))
@@ -137,8 +164,24 @@ class Producer:
 
     def _stream(
         self, load: Callable[[tensors.Rows, jax.Array], None], fetches: bool = False
-    ) -> None:
-        def load_steps(work: Work) -> None:
-            pl.loop(0, work.steps)(lambda step: load(work.queries(step), work.first_count + step))
+    ) -> jax.Array:
+        """Returns the number of steps."""
 
-        self.pipelines.q_dout.producer_tail(self.loop.run(load_steps, fetches)[1])
+        def load_steps(work: Work) -> None:
+            @pl.loop(0, work.steps)
+            def _(step: jax.Array) -> None:
+                load(work.queries(step)[0], work.first_count + step)
+
+        _, count = self.loop.run(load_steps, fetches)
+        self.pipelines.q_dout.producer_tail(count)
+        return count
+
+
+def _zero_padding(
+    padding: Ref | None, rows: tensors.Rows, buffers: list[Ref], stage: Index
+) -> Edit | None:
+    if padding is None:
+        return None
+    block = divide(rows.token, rows.tokens)[0]
+    words = block_words(padding, rows.item.sequence, rows.head, block, rows.tokens)
+    return zero_padding([Tile(x, stage, rows.tokens, x.shape[2]) for x in buffers], words)

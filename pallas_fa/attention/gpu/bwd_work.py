@@ -11,8 +11,9 @@ from jax import lax
 from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.tile_counter import TileCounter
 from pallas_fa._gpu.types import Ref
-from pallas_fa.attention.gpu.scheduler.backward import BLOCK_QUERIES
+from pallas_fa.attention.gpu.scheduler.backward import BLOCK_QUERIES, tile_keys
 from pallas_fa.attention.gpu.scheduler.work import BackwardItem, read_item
+from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
 from pallas_fa.attention.gpu.tensors import Rows
 from pallas_fa.attention.problem import Spec
 
@@ -24,20 +25,25 @@ class Work(NamedTuple):
     spec: Spec
     number: jax.Array  # of the tiles that this thread block has run before
     first_count: jax.Array  # and of their steps
+    operands: ScoreOperands[Ref] | None = None
 
     @property
     def steps(self) -> jax.Array:
         return self.item.stop - self.item.first
 
-    def queries(self, step: jax.Array) -> Rows:
+    def queries(self, step: jax.Array) -> tuple[Rows, ListEntry]:
         item, group = self.item, self.spec.group
         number = jnp.where(item.ascending == 1, item.first + step, item.stop - 1 - step)
         if self.spec.left is not None:
             number += item.rotation
             number = jnp.where(number < item.stop, number, number - self.steps)
-        block, head = divide(number, group)
+        position, head = divide(number, group)
+        entry = ListEntry(position, None)
+        if self.operands is not None:
+            tile = item.sequence, item.head, divide(item.token, tile_keys(self.spec))[0]
+            entry = self.operands.block_at(tile, position)
         head += item.head * group
-        return Rows(item, block * BLOCK_QUERIES, item.q_len, head, BLOCK_QUERIES)
+        return Rows(item, entry.block * BLOCK_QUERIES, item.q_len, head, BLOCK_QUERIES), entry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,7 @@ class TileLoop:
     spec: Spec
     table: Ref
     counter: TileCounter
+    operands: ScoreOperands[Ref]
 
     def run(self, body: Callable[[Work], None], fetches: bool = False) -> tuple[jax.Array, ...]:
         """Returns the number of tiles and of steps. Of a thread block's warps, one `fetches`."""
@@ -54,7 +61,8 @@ class TileLoop:
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, number, count = carry
-            own = Work(read_item(BackwardItem, self.table, row), self.spec, number, count)
+            item = read_item(BackwardItem, self.table, row)
+            own = Work(item, self.spec, number, count, self.operands)
             body(own)
             taken = (self.counter.fetch if fetches else self.counter.read)(number)
             return num_sms + taken, number + 1, count + own.steps

@@ -13,7 +13,7 @@ from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu.epilogue import Results, partial_slice, store_final
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.work import Item, read_item
-from pallas_fa.attention.gpu.softmax import LOWEST
+from pallas_fa.attention.gpu.softmax import lowest
 from pallas_fa.attention.problem import Spec
 
 _BLOCKS = 2  # thread blocks an SM; more take longer to start than they save
@@ -67,7 +67,7 @@ def combine_splits(
         @pl.when(item.num_splits > 0)
         def _() -> None:
             start = (
-                registers.full(LOWEST),
+                registers.full(lowest(spec)),
                 registers.full(0.0),
                 registers.full(0.0, columns),
             )

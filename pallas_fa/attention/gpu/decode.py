@@ -36,7 +36,8 @@ def choose_splits(spec: Spec, operands: Operands, interpret: bool) -> ClusterCom
     """How this kernel would split a head's keys, or None if `flash_fwd` is the faster."""
     rows = spec.extent_q * spec.group
     widths = spec.head_dim, spec.head_dim_v
-    if spec.deterministic or operands.mask is not None or spec.layout_q not in PADDED_LAYOUTS:
+    others = operands._replace(sequences=None, block_table=None, sinks=None)  # type: ignore[arg-type]
+    if spec.deterministic or jax.tree.leaves(others) or spec.layout_q not in PADDED_LAYOUTS:
         return None
     if rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
         return None
@@ -131,7 +132,7 @@ class _Head:
         num_splits: int,
     ) -> tuple[jax.Array, jax.Array]:
         """The output and LSE over every `num_splits`-th run of 16 keys."""
-        spec, own, scale_log2 = self.spec, self.own, softmax.scale_log2(self.spec)
+        spec, own = self.spec, self.own
         token, head = self._query(row)
         real = token < own.q_len
         q = mma.load(qkv[0], _row(qkv[0], spec.layout_q, self.sequence, token, head), real)
@@ -146,14 +147,14 @@ class _Head:
             place = (spec.layout_kv, *self._page(qkv[1], key), self.kv_head)
             seen = (key >= first_key) & (key < stop_key)
             k, v = (mma.load(ref, _row(ref, *place), seen) for ref in qkv[1:])
-            scores = softmax.modify_scores(spec, mma.mma_transposed(q, k))
+            scores = softmax.softcap(spec, mma.mma_transposed(q, k))
             left_edge = None if spec.left is None else first - run
             scores = registers.mask_columns(scores, left_edge, stop - run, -jnp.inf)
-            step = softmax.begin(state, scores, scale_log2)
+            step = softmax.begin(spec, state, scores)
             probs, out = step.probs(scores), out * broadcast_rows(step.rescale, out)
             return step.end(probs), mma.mma(registers.downcast(probs, spec.dtype), v, out)
 
-        carry = softmax.initial_state(), registers.full(0.0, spec.head_dim_v)
+        carry = softmax.initial_state(spec), registers.full(0.0, spec.head_dim_v)
         if spec.max_kv <= stride:
             state, out = add_keys(jnp.int32(0), carry)
         else:
@@ -162,7 +163,7 @@ class _Head:
         sink = None
         if sinks is not None:
             sink = jnp.where(split == 0, gmem.gather(sinks, head), -jnp.inf)
-        factor, lse = softmax.normalise(state, scale_log2, sink)
+        factor, lse = softmax.normalise(spec, state, sink)
         out *= broadcast_rows(jnp.where(real, factor, 0.0), out)
         return out, jnp.where(real, lse, -jnp.inf)
 

@@ -14,84 +14,109 @@ from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
-from pallas_fa.attention.gpu import softmax, tensors
-from pallas_fa.attention.gpu.mask import apply_mask, pack_mask
-from pallas_fa.attention.gpu.producer import Producer, for_each_item, stop_block
+from pallas_fa.attention.gpu import bias, score_operands, softmax, tensors
+from pallas_fa.attention.gpu.bias import BiasPipeline
+from pallas_fa.attention.gpu.block import Block
+from pallas_fa.attention.gpu.producer import (
+    Producer,
+    block_at,
+    for_each_item,
+    query_rows,
+    stop_block,
+)
+from pallas_fa.attention.gpu.scheduler.backward import is_wide
 from pallas_fa.attention.gpu.scheduler.plan import make_plan
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.scheduler.work import Item, default_num_sms
+from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.problem import Operands, Spec
 
 type _Pair = tuple[jax.Array, jax.Array]
 
 
-def _shape(spec: Spec, num_sms: int) -> tuple[Tiling, list[int]]:
-    """The tiling, and the stages of K and of V that fit beside a tile's Q and dO."""
+def _shape(spec: Spec, num_sms: int, alone: bool) -> tuple[Tiling, list[int]]:
+    """The tiling, and the stages of K and of V that fit beside a tile's Q, dO and bias."""
     widths = spec.head_dim, spec.head_dim_v
     block = sum(tma.load_bytes(ROWS, width) for width in widths)
-    num_consumers = 1 if spec.batch * spec.heads_q * -(-spec.max_q // ROWS) <= num_sms else 2
-    stages = min(tensors.SMEM_BYTES // block - num_consumers, 4)
+    few_tiles = spec.batch * spec.heads_q * -(-spec.max_q // ROWS) <= num_sms
+    num_consumers = 1 if alone or few_tiles or (spec.bias_shape and is_wide(spec)) else 2
+    room = tensors.SMEM_BYTES - bias.stage_bytes(spec, num_consumers * ROWS, ROWS)
+    stages = min(room // block - num_consumers, 4)
     return Tiling(num_consumers, heads=1, keys=ROWS), [max(stages, 2), stages]
 
 
 def query_gradient(
-    spec: Spec, saved: tensors.Saved[jax.Array], operands: Operands, interpret: bool
+    spec: Spec,
+    saved: tensors.Saved[jax.Array],
+    operands: Operands,
+    dbias: Ref | None,
+    interpret: bool,
 ) -> jax.Array:
-    num_sms = default_num_sms(interpret)
-    tiling, streamed_stages = _shape(spec, num_sms)
-    plan = make_plan(spec, operands.sequences, num_sms, tiling, split_kv=False)
-    # In the order q, dout, k, v.
+    """It adds to `dbias` too."""
+    alone = interpret and dbias is not None  # the interpreter has no atomics
+    num_sms = 1 if alone else default_num_sms(interpret)
+    tiling, streamed_stages = _shape(spec, num_sms, alone)
+    scores, lists = score_operands.prepare(spec, operands, tiling.block_shape)
+    plan = make_plan(spec, operands.sequences, num_sms, tiling, split_kv=False, lists=lists)
+    # In the order q, dout, k, v, and then the bias if there is one.
     stages = [1, 1, *streamed_stages]
     rows = [tiling.num_consumers * ROWS] * 2 + [tiling.keys] * 2
     widths = [spec.head_dim, spec.head_dim_v] * 2
-    shapes = [PipelineShape(count, consumers=tiling.num_consumers) for count in stages]
+    buffers = list(map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 4))
+    buffers += bias.buffer(spec, 1, rows[0], tiling.keys)
+    shapes = [PipelineShape(buffer.shape[0], tiling.num_consumers) for buffer in buffers]
+    shapes[2] = shapes[2]._replace(edited=scores.padded_keys is not None)
 
     def roles(
         items: Ref,
         saved: tensors.Saved[Ref],
-        mask: Ref | None,
+        scores: ScoreOperands[Ref],
+        dbias: Ref | None,
         dq: Ref,
         buffers: list[Ref],
         pipelines: list[Pipeline],
         _: PingPong,
     ) -> Roles:
-        producer = Producer(spec, tiling, items, lax.axis_index("sm"))
-        return functools.partial(_consume, producer, saved, mask, dq, buffers, pipelines), [
+        producer, biases = Producer(spec, tiling, items, lax.axis_index("sm"), scores), None
+        if scores.bias is not None:
+            biases = BiasPipeline(spec, scores.bias, buffers[4], pipelines[4])
+        shared = producer, saved, biases, dq, dbias, buffers[:4], pipelines[:4]
+        return functools.partial(_consume, *shared), [
             lambda: producer.load_q(saved.q, spec.layout_q, buffers[0], pipelines[0]),
             lambda: producer.load_q(saved.dout, spec.layout_out, buffers[1], pipelines[1]),
-            lambda: producer.load_kv(saved.k, buffers[2], pipelines[2]),
+            lambda: producer.load_kv(saved.k, buffers[2], pipelines[2], scores.padded_keys, biases),
             lambda: producer.load_kv(saved.v, buffers[3], pipelines[3]),
         ]
 
-    buffers = list(map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 4))
     name, dq = "flash_attention_backward_queries", jax.ShapeDtypeStruct(saved.q.shape, spec.dtype)
-    inputs = jnp.asarray(plan.items), saved, pack_mask(operands.mask, spec.extent_kv, tiling.keys)
     kernel = Kernel(name, plan.cores, tiling.num_consumers, buffers, shapes)
-    return kernel.launch(roles, interpret, [dq], *inputs)[0]
+    return kernel.launch(roles, interpret, [dq], plan.items_in(lists), saved, scores, dbias)[0]
 
 
 def _consume(
     producer: Producer,
     saved: tensors.Saved[Ref],
-    mask: Ref | None,
+    biases: BiasPipeline | None,
     dq_ref: Ref,
+    dbias: Ref | None,
     buffers: list[Ref],
     pipelines: list[Pipeline],
     consumer: jax.Array,
 ) -> None:
-    spec, width, keys = producer.spec, dq_ref.shape[3], producer.tiling.keys
+    spec, tiling, operands = producer.spec, producer.tiling, producer.operands
+    width, keys, kept = dq_ref.shape[3], tiling.keys, 1 - spec.dropout_rate
     q_buffer, dout_buffer, k_buffer, v_buffer = buffers
     tile_pipelines, (k_pipeline, v_pipeline) = pipelines[:2], pipelines[2:]
 
     def run_tile(item: Item, counters: _Pair) -> _Pair:
         tile, first_count = counters
-        token = item.token + consumer * ROWS
-        rows = tensors.Rows(item, token, item.q_len, item.head, ROWS)
+        rows = query_rows(tiling, item, consumer)
         lse, delta = (gmem.load(rows.of_statistic(x, spec.layout_q)) for x in saved[-2:])
-        live = (lse != -jnp.inf) & (token + registers.row_index() < item.q_len)
-        lse = jnp.where(live, lse * softmax.LOG2_E, jnp.inf)
+        live = (lse != -jnp.inf) & (rows.token + registers.row_index() < item.q_len)
+        lse = jnp.where(live, lse * softmax.lse_factor(spec), jnp.inf)
+        delta = delta * kept if spec.dropout_rate else delta
 
-        def step(block: jax.Array, carry: _Pair) -> _Pair:
+        def step(index: jax.Array, carry: _Pair) -> _Pair:
             count, dq = carry
 
             def against(resident: Ref, streamed: Ref, pipeline: Pipeline, size: int) -> Pending:
@@ -100,18 +125,25 @@ def _consume(
                 right = Tile(streamed, pipeline.stage(count), keys, depth)
                 return wgmma(Tile(resident, 0, ROWS, depth, consumer * ROWS), right.T)
 
+            def without_padding(x: jax.Array) -> jax.Array:
+                """Only K's padding was zeroed, so that of Q, dO and V has left NaN in `x`."""
+                return x if operands.padded_keys is None else jnp.where(probs == 0.0, 0.0, x)
+
             qk = against(q_buffer, k_buffer, k_pipeline, spec.head_dim)
             pending = against(dout_buffer, v_buffer, v_pipeline, spec.head_dim_v)
-            scores = softmax.modify_scores(spec, wgmma_wait(qk, pending=1))
-            visible = apply_mask(spec, producer.tiling, mask, item, consumer, block, scores)
-            probs = jnp.exp2(visible * softmax.scale_log2(spec) - broadcast_rows(lse, scores))
+            block = Block(spec, operands, rows, block_at(operands, tiling, item, index), keys)
+            capped = softmax.softcap(spec, wgmma_wait(qk, pending=1))
+            scores = block.scores(capped, biases.take(count, consumer, rows) if biases else None)
+            probs = softmax.recompute_probs(spec, scores, broadcast_rows(lse, scores))
             dprobs = wgmma_wait(pending)
             v_pipeline.release(count)
-            dscores = softmax.dscores_factor(spec, scores, probs) * (
-                dprobs - broadcast_rows(delta, scores)
-            )
+            difference = block.dropout()(dprobs) - broadcast_rows(delta, scores)
+            if dbias is not None:
+                dscores = without_padding(probs * difference)
+                bias.add_to_gradient(spec, dbias, rows, block.entry.block * keys, dscores, False)
+            dqk = without_padding(softmax.through_softcap(spec, capped, probs) * difference)
             k = Tile(k_buffer, k_pipeline.stage(count), keys, width)
-            dq = wgmma_wait(wgmma(registers.downcast(dscores, spec.dtype), k, dq))
+            dq = wgmma_wait(wgmma(registers.downcast(dqk, spec.dtype), k, dq))
             k_pipeline.release(count)
             return count + 1, dq
 
@@ -121,9 +153,8 @@ def _consume(
         count, dq = lax.fori_loop(item.first, stop_block(item), step, start)
         for pipeline in tile_pipelines:
             pipeline.release(tile)
-        gmem.store(
-            rows._replace(stop=item.q_span).of_queries(dq_ref, spec.layout_q), dq * spec.scale
-        )
+        region = rows._replace(stop=item.q_span).of_queries(dq_ref, spec.layout_q)
+        gmem.store(region, dq * (spec.scale / kept))
         return tile + 1, count
 
     for_each_item(producer.items, producer.sm, run_tile, (jnp.int32(0), jnp.int32(0)))

@@ -21,15 +21,17 @@ from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
-from pallas_fa.attention.gpu import softmax, tensors
+from pallas_fa.attention.gpu import bias, score_operands, softmax, tensors
+from pallas_fa.attention.gpu.bias import BiasPipeline
+from pallas_fa.attention.gpu.block import Block
 from pallas_fa.attention.gpu.combine import combine_splits
 from pallas_fa.attention.gpu.epilogue import Results, result_types, store_result
-from pallas_fa.attention.gpu.mask import apply_mask, pack_mask
-from pallas_fa.attention.gpu.producer import Producer
+from pallas_fa.attention.gpu.producer import Producer, block_at, query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
-from pallas_fa.attention.gpu.scheduler.plan import Plan
-from pallas_fa.attention.gpu.scheduler.tiling import SHORT_ROW, Tiling
-from pallas_fa.attention.gpu.scheduler.work import Item, read_item
+from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
+from pallas_fa.attention.gpu.scheduler.tiling import SHORT_ROW, Tiling, choose_tiling
+from pallas_fa.attention.gpu.scheduler.work import Item, default_num_sms, read_item
+from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.gpu.softmax import RowState
 from pallas_fa.attention.problem import Operands, Spec
 
@@ -43,7 +45,7 @@ class Inputs[T](NamedTuple):
     k: T
     v: T
     block_table: T | None  # int32 (B, max_blocks)
-    mask: T | None  # from `pack_mask`
+    scores: ScoreOperands[T]
     sinks: T | None  # float32 (Nq, 1)
 
 
@@ -54,40 +56,43 @@ class PerOperand[T](NamedTuple):
 
 
 def run_plan(
-    spec: Spec, plan: Plan, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
+    spec: Spec, plan: Plan | None, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    tiling = plan.tiling
-    mask, sinks = operands.mask, operands.sinks
-    inputs = Inputs(
-        items=jnp.asarray(plan.items),
-        q=qkv[0],
-        k=qkv[1],
-        v=qkv[2],
-        block_table=operands.block_table,
-        mask=pack_mask(mask, spec.extent_kv, tiling.keys),
-        sinks=None if sinks is None else sinks[:, None],
-    )
+    num_sms = default_num_sms(interpret)
+    tiling = plan.tiling if plan else choose_tiling(spec, num_sms)
+    scores, lists = score_operands.prepare(spec, operands, tiling.block_shape)
+    plan = plan or make_plan(spec, operands.sequences, num_sms, tiling, lists=lists)
+    sinks = None if operands.sinks is None else operands.sinks[:, None]
+    inputs = Inputs(plan.items_in(lists), *qkv, operands.block_table, scores, sinks)
     rows = PerOperand(tiling.num_consumers * ROWS, tiling.keys, tiling.keys)
     widths = PerOperand(spec.head_dim, spec.head_dim, spec.head_dim_v)
-    stages = _stages(spec, PerOperand(*map(tma.load_bytes, rows, widths)))
-    shapes = [PipelineShape(count, consumers=tiling.num_consumers) for count in stages]
+    sizes = PerOperand(*map(tma.load_bytes, rows, widths))
+    stages, bias_stages = _stages(spec, sizes, bias.stage_bytes(spec, rows.q, tiling.keys))
+    shapes = [PipelineShape(n, tiling.num_consumers) for n in (*stages, bias_stages) if n]
+    shapes[2] = shapes[2]._replace(edited=scores.padded_keys is not None)
 
     def roles(
         inputs: Inputs[Ref],
         results: Results[Ref],
-        buffers: PerOperand[Ref],
-        pipelines: list[Pipeline],
+        scratch: list[Ref],
+        all_pipelines: list[Pipeline],
         ping_pong: PingPong,
     ) -> Roles:
-        block = _Block(spec, tiling, inputs, results, buffers, PerOperand(*pipelines), ping_pong)
-        producer = Producer(spec, tiling, inputs.items, lax.axis_index("sm"), inputs.block_table)
-        return lambda index: _Consumer(block, index).run(), [
-            lambda: producer.load_kv(inputs.k, buffers.k, block.pipelines.k),
-            lambda: producer.load_q(inputs.q, spec.layout_q, buffers.q, block.pipelines.q),
-            lambda: producer.load_kv(inputs.v, buffers.v, block.pipelines.v),
+        buffers, pipelines = PerOperand(*scratch[:3]), PerOperand(*all_pipelines[:3])
+        scores, biases = inputs.scores, None
+        if scores.bias is not None:
+            biases = BiasPipeline(spec, scores.bias, scratch[3], all_pipelines[3])
+        shared = _Shared(spec, tiling, inputs, results, buffers, pipelines, biases, ping_pong)
+        sm = lax.axis_index("sm")
+        producer = Producer(spec, tiling, inputs.items, sm, scores, inputs.block_table)
+        return lambda index: _Consumer(shared, index).run(), [
+            lambda: producer.load_kv(inputs.k, buffers.k, pipelines.k, bias=biases),
+            lambda: producer.load_q(inputs.q, spec.layout_q, buffers.q, pipelines.q),
+            lambda: producer.load_kv(inputs.v, buffers.v, pipelines.v, scores.padded_keys),
         ]
 
-    buffers = PerOperand(*map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 3))
+    buffers = list(map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 3))
+    buffers += bias.buffer(spec, bias_stages, rows.q, tiling.keys)
     kernel = Kernel("flash_attention_forward", plan.cores, tiling.num_consumers, buffers, shapes)
     (results,) = kernel.launch(roles, interpret, [result_types(spec, plan)], inputs)
     if plan.merges is not None:
@@ -95,16 +100,19 @@ def run_plan(
     return results.out, results.lse
 
 
-def _stages(spec: Spec, sizes: PerOperand[int]) -> PerOperand[int]:
-    """Q gets a second stage if it fits. In short rows, Q and the output are half of the traffic."""
+def _stages(spec: Spec, sizes: PerOperand[int], bias_size: int) -> tuple[PerOperand[int], int]:
+    """Those of Q, K and V, and those of the bias. Q gets a second stage if it fits."""
+    # In short rows, Q and the output are half of the traffic.
     kv_bytes = _KV_BUFFER_BYTES // 2 if spec.max_kv <= SHORT_ROW else _KV_BUFFER_BYTES
-    stages = max(kv_bytes // (sizes.k + sizes.v), 2)
-    fits = 2 * sizes.q + stages * (sizes.k + sizes.v) <= tensors.SMEM_BYTES
-    return PerOperand(2 if fits else 1, stages, stages)
+    kv_size, room = sizes.k + sizes.v, tensors.SMEM_BYTES - sizes.q
+    bias_stages = bias_size and min((room - 2 * kv_size) // bias_size, 2)
+    room -= bias_stages * bias_size
+    stages = max(min(kv_bytes, room) // kv_size, 2)
+    return PerOperand(2 if sizes.q + stages * kv_size <= room else 1, stages, stages), bias_stages
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class _Shared:
     """What the consumers of one thread block share."""
 
     spec: Spec
@@ -113,6 +121,7 @@ class _Block:
     results: Results[Ref]
     buffers: PerOperand[Ref]
     pipelines: PerOperand[Pipeline]
+    bias: BiasPipeline | None
     ping_pong: PingPong
 
 
@@ -131,22 +140,22 @@ type _Position = tuple[jax.Array, jax.Array, _Carry]  # the item's row, and the 
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
-    block: _Block
+    shared: _Shared
     consumer: jax.Array
 
     def run(self) -> None:
-        block, zero = self.block, jnp.int32(0)
+        shared, zero = self.shared, jnp.int32(0)
         sm = lax.axis_index("sm")
-        block.ping_pong.start(self.consumer)
-        first = read_item(Item, block.inputs.items, sm)
+        shared.ping_pong.start(self.consumer)
+        first = read_item(Item, shared.inputs.items, sm)
         last, _ = self._step(first, zero, first.first, zero, None)
         lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (sm, zero, last))
-        block.ping_pong.finish(self.consumer)
+        shared.ping_pong.finish(self.consumer)
 
     def _run_tile(self, carry: _Position) -> _Position:
         """From after this tile's first softmax to after the next tile's first softmax."""
         row, tile, last = carry
-        items = self.block.inputs.items
+        items = self.shared.inputs.items
         item = read_item(Item, items, row)
 
         def within_tile(index: jax.Array, carry: _Sums) -> _Sums:
@@ -161,9 +170,9 @@ class _Consumer:
             return self._step(following, tile + 1, following.first, last.kv_count + 1, (last, out))
 
         def drain() -> _Sums:
-            self.block.pipelines.v.wait(last.kv_count)
+            self.shared.pipelines.v.wait(last.kv_count)
             total = wgmma_wait(self._start_pv(last, out))
-            self.block.pipelines.v.release(last.kv_count)
+            self.shared.pipelines.v.release(last.kv_count)
             return last, total
 
         next_last, out = lax.cond(item.next != NONE, onto_next_tile, drain)
@@ -183,30 +192,31 @@ class _Consumer:
 
         `state` is given if both belong to one tile; the output is then rescaled to the new row_max.
         """
-        block, spec, pipelines = self.block, self.block.spec, self.block.pipelines
+        shared, spec, pipelines = self.shared, self.shared.spec, self.shared.pipelines
         depth, held = round_up(spec.head_dim, WGMMA_K), earlier and earlier[0].q
-        q = Tile(block.buffers.q, pipelines.q.stage(tile), ROWS, depth, self.consumer * ROWS)
+        q = Tile(shared.buffers.q, pipelines.q.stage(tile), ROWS, depth, self.consumer * ROWS)
         if state is None:
             pipelines.q.wait(tile)
             held = smem.load_tile(q) if self._holds_q else None
         pipelines.k.wait(count)
-        with block.ping_pong.turn(self.consumer):
-            k = Tile(block.buffers.k, pipelines.k.stage(count), block.tiling.keys, depth)
+        with shared.ping_pong.turn(self.consumer):
+            k = Tile(shared.buffers.k, pipelines.k.stage(count), shared.tiling.keys, depth)
             qk = wgmma(q if held is None else held, k.T)
             if earlier:
                 pipelines.v.wait(earlier[0].kv_count)
                 pv = self._start_pv(*earlier)
+        queries = query_rows(shared.tiling, item, self.consumer)
+        entry = block_at(shared.inputs.scores, shared.tiling, item, index)
+        block = Block(spec, shared.inputs.scores, queries, entry, shared.tiling.keys)
         scores = wgmma_wait(qk, pending=1 if earlier else 0)
         pipelines.k.release(count)
         if held is None:
             pipelines.q.release(tile, when=index + 1 >= item.stop)
         elif state is None:
             pipelines.q.release(tile)
-        scores = softmax.modify_scores(spec, scores)
-        scores = apply_mask(
-            spec, block.tiling, block.inputs.mask, item, self.consumer, index, scores
-        )
-        step = softmax.begin(state or softmax.initial_state(), scores, softmax.scale_log2(spec))
+        added = shared.bias.take(count, self.consumer, queries) if shared.bias else None
+        scores = block.scores(softmax.softcap(spec, scores), added)
+        step = softmax.begin(spec, state or softmax.initial_state(spec), scores)
         if earlier:
             probs = self._probs_beside_pv(step, scores, earlier[0].kv_count)
             out = wgmma_wait(pv)
@@ -214,7 +224,10 @@ class _Consumer:
             out = out if state is None else out * broadcast_rows(step.rescale, out)
         else:
             probs, out = step.probs(scores), scores  # no output yet, and none is read
-        return _Carry(count, step.end(probs), registers.downcast(probs, spec.dtype), held), out
+        state = step.end(probs)
+        return _Carry(
+            count, state, registers.downcast(block.dropout()(probs), spec.dtype), held
+        ), out
 
     def _probs_beside_pv(
         self, step: softmax.Step, scores: jax.Array, count: jax.Array
@@ -223,41 +236,41 @@ class _Consumer:
 
         ptxas would put the wait first. What follows it is interleaved with rescaling the output.
         """
-        if self.block.tiling.num_consumers > 2:
-            self.block.pipelines.v.scheduling_fence(count)
+        if self.shared.tiling.num_consumers > 2:
+            self.shared.pipelines.v.scheduling_fence(count)
             return step.probs(scores)
         early, late = registers.split_columns(scores, _EARLY_COLUMNS)
         early = step.probs(early)
-        self.block.pipelines.v.scheduling_fence(count)
+        self.shared.pipelines.v.scheduling_fence(count)
         return registers.join_columns(early, step.probs(late))
 
     @property
     def _holds_q(self) -> bool:
         """Whether Q fits in registers, from where wgmma reads it with less power than from SMEM."""
-        spec = self.block.spec
-        return self.block.tiling.num_consumers <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
+        spec = self.shared.spec
+        return self.shared.tiling.num_consumers <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
 
     @property
     def _out_width(self) -> int:
-        return int(self.block.inputs.v.shape[3])
+        return int(self.shared.inputs.v.shape[3])
 
     def _start_pv(self, last: _Carry, out: jax.Array) -> Pending:
-        stage = self.block.pipelines.v.stage(last.kv_count)
-        v = Tile(self.block.buffers.v, stage, self.block.tiling.keys, self._out_width)
+        stage = self.shared.pipelines.v.stage(last.kv_count)
+        v = Tile(self.shared.buffers.v, stage, self.shared.tiling.keys, self._out_width)
         return wgmma(last.probs, v, out)
 
     def _epilogue(self, item: Item, state: RowState, out: jax.Array) -> None:
-        block, spec = self.block, self.block.spec
-        token = item.token + self.consumer * block.tiling.consumer_tokens
-        row_token, row_head = gmem.row_token_and_head(block.tiling.heads)
+        shared, spec = self.shared, self.shared.spec
+        token = item.token + self.consumer * shared.tiling.consumer_tokens
+        row_token, row_head = gmem.row_token_and_head(shared.tiling.heads)
         sink = None
-        if block.inputs.sinks is not None:
+        if shared.inputs.sinks is not None:
             # With split-KV only the first split counts the sink. It alone has a high slot.
             first_split = (item.slot == NONE) | (item.slot >= lax.axis_size("sm"))
-            sink = gmem.gather(block.inputs.sinks, item.head + row_head)
+            sink = gmem.gather(shared.inputs.sinks, item.head + row_head)
             sink = sink + jnp.where(first_split, 0.0, -jnp.inf)
-        factor, lse = softmax.normalise(state, softmax.scale_log2(spec), sink)
+        factor, lse = softmax.normalise(spec, state, sink)
         real = token + row_token < item.q_len
         out = out * broadcast_rows(jnp.where(real, factor, 0.0), out)
         lse = jnp.where(real, lse, -jnp.inf)
-        store_result(spec, block.tiling, block.results, item, self.consumer, out, lse)
+        store_result(spec, shared.tiling, shared.results, item, self.consumer, out, lse)

@@ -2,17 +2,18 @@
 
 import jax
 
-from pallas_fa.attention.gpu import decode, tensors
-from pallas_fa.attention.gpu.flash_bwd import key_major_gradients
+from pallas_fa.attention import xla
+from pallas_fa.attention.gpu import bias, decode, tensors
+from pallas_fa.attention.gpu.flash_bwd import computes_dq, key_major_gradients
 from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
 from pallas_fa.attention.gpu.flash_fwd import run_plan
-from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
-from pallas_fa.attention.gpu.scheduler.work import default_num_sms
+from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import Operands, Spec
 
 OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
-OPTIONS |= {"block_table", "mask", "sinks"}
+OPTIONS |= {"block_table", "mask", "sinks", "tree_mask", "q_segment_ids", "kv_segment_ids"}
+OPTIONS |= {"bias", "bias_grad", "alibi_slopes", "dropout_rate", "dropout_seeds", "dropout_mask"}
 
 
 def _for_kernel(spec: Spec, *qkv: jax.Array) -> tuple[jax.Array, ...]:
@@ -32,7 +33,6 @@ def forward(
     if plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
         out, lse = decode.decode(spec, splits, qkv, operands, interpret)
     else:
-        plan = plan or make_plan(spec, operands.sequences, default_num_sms(interpret))
         out, lse = run_plan(spec, plan, qkv, operands, interpret)
     lse = None if lse is None else lse.reshape(lse_shape(spec))
     return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
@@ -48,16 +48,24 @@ def backward(
     delta: jax.Array,
     dout: jax.Array,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     """One kernel of five matmuls, or two kernels for wide heads or when the bits must repeat."""
-    q, k, v = _for_kernel(spec, q, k, v)
-    lse, delta = map(tensors.statistic_for_kernel, (lse, delta))
-    saved = tensors.Saved(q, k, v, tensors.for_kernel(dout, spec.layout_out), lse, delta)
-    dq, dk, dv = key_major_gradients(spec, saved, operands, interpret)
+    statistics = map(tensors.statistic_for_kernel, (lse, delta))
+    saved = tensors.Saved(
+        *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out), *statistics
+    )
+    # The kernels sum a broadcast bias's gradient with atomics, whose order varies.
+    by_xla = spec.bias_grad and spec.deterministic and bias.is_broadcast(spec)
+    dbias = bias.new_gradient(spec) if spec.bias_grad and not by_xla else None
+    own = dbias if computes_dq(spec) else None
+    dq, dk, dv = key_major_gradients(spec, saved, operands, own, interpret)
     if dq is None:
-        dq = query_gradient(spec, saved, operands, interpret)
-    return (
+        dq = query_gradient(spec, saved, operands, dbias, interpret)
+    gradients = (
         tensors.from_kernel(dq, spec.layout_q, spec.head_dim),
         tensors.from_kernel(dk, spec.layout_kv, spec.head_dim),
         tensors.from_kernel(dv, spec.layout_kv, spec.head_dim_v),
     )
+    if by_xla:
+        return *gradients, xla.backward(spec, q, k, v, operands, lse, delta, dout, False)[3]
+    return gradients if dbias is None else (*gradients, bias.finish_gradient(spec, dbias))

@@ -28,7 +28,9 @@ def schedules(spec, plan):
     table = np.asarray(plan)
     table = table[: BackwardItem(*table[0]).num_items]
     items = BackwardItem(*table.T[..., None])
-    queries = Work(items, spec, 0, 0).queries(np.arange((items.stop - items.first).max(initial=0)))
+    queries, _ = Work(items, spec, 0, 0).queries(
+        np.arange((items.stop - items.first).max(initial=0))
+    )
     pairs = np.stack([queries.head, queries.token], axis=-1).tolist()
     for item, steps in zip(map(BackwardItem._make, table.tolist()), pairs, strict=True):
         yield item, [tuple(step) for step in steps[: item.stop - item.first]]

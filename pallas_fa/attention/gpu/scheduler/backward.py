@@ -45,7 +45,7 @@ def make_backward_table(spec: Spec, sequences: Sequences, num_sms: int, num_spli
         first, steps = (first[tile] + start)[order], (stop - start)[order]
     else:
         if sequences.alike and spec.layout_kv != "TND":
-            order, ends_together = work.head_major_order(coords, steps, coords.head, num_sms)
+            order, ends_together = work.head_major_order(spec, coords, steps, coords.head, num_sms)
         else:  # the longest sequence first, and one head at a time
             band = xp.asarray(sequences.q_len)[coords.sequence] // BLOCK_QUERIES
             order = work.banded_order(coords, band, spec.heads_kv, spec.batch)

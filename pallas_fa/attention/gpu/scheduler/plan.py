@@ -5,11 +5,13 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_fa.attention import scans
 from pallas_fa.attention.gpu.scheduler import balance, work
 from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, NONE, Chunks, Merges, Tiles
+from pallas_fa.attention.gpu.scheduler.block_lists import BlockLists, restrict
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling, choose_tiling
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Ints, Sequences, Spec
@@ -22,7 +24,9 @@ _LEAST_SPEEDUP = 1.04  # idle SMs leave bandwidth and power to the rest, so less
 _READERS = 8  # tiles on one KV head at a time: fewer load HBM, and more make waves uneven
 # Mean lengths up to which sorting and splitting traced tiles gain less than their launches cost.
 _UNSORTED_LENGTH, _UNSPLIT_LENGTH = 512, 4096
-_IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype")
+# From this many waves on, tiles are sorted by their block lists' lengths, unless all are short.
+_SPARSE_WAVES, _SHORT_LIST = 2, 4
+_IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype", "dropout_rate")
 
 
 @functools.partial(
@@ -55,6 +59,12 @@ class Plan:
                     f"{field.name}={given}; give plan_attention the same shapes and keywords"
                 )
 
+    def items_in(self, lists: BlockLists | None) -> jax.Array:
+        """The items for a kernel, with their blocks counted in the lists if there are any."""
+        if lists is None:
+            return jnp.asarray(self.items)
+        return restrict(work.Item, self.items, lists, self.tiling.tokens, self.tiling.heads)
+
     def core_items(self) -> list[list[work.Item]]:
         """Each SM's items in the order it runs them, as plain ints. Not under `jit`."""
         table = np.asarray(self.items)
@@ -78,13 +88,20 @@ def make_plan(
     num_sms: int | None = None,
     tiling: Tiling | None = None,
     split_kv: bool = True,
+    lists: BlockLists | None = None,
 ) -> Plan:
-    """Plans in NumPy when the lengths are known, and otherwise as part of the traced program."""
+    """Plans in NumPy when the lengths are known, and otherwise as part of the traced program.
+
+    `lists` only guide the balance: a plan is right for any mask and segments.
+    """
     num_sms = num_sms or work.default_num_sms()
     tiling = tiling or choose_tiling(spec, num_sms)
     split_kv = split_kv and not spec.deterministic  # splits would tie a row's bits to the batch
     if spec.batch == 0:
         sequences = Sequences(*[np.zeros(1, np.int32)] * len(sequences))
+    num_tiles = spec.batch * -(-spec.extent_q // tiling.tokens) * spec.heads_q // tiling.heads
+    if lists and lists.entries.shape[3] > _SHORT_LIST and num_tiles >= _SPARSE_WAVES * num_sms:
+        return _traced_plan(spec, sequences, num_sms, tiling, False, lists)
     if sequences.static:
         return _plan(
             spec, Sequences(*(f.astype(np.int64) for f in sequences)), num_sms, tiling, split_kv
@@ -92,7 +109,14 @@ def make_plan(
     return _traced_plan(spec, sequences, num_sms, tiling, split_kv)
 
 
-def _plan(spec: Spec, sequences: Sequences, num_sms: int, tiling: Tiling, split_kv: bool) -> Plan:
+def _plan(
+    spec: Spec,
+    sequences: Sequences,
+    num_sms: int,
+    tiling: Tiling,
+    split_kv: bool,
+    lists: BlockLists | None = None,
+) -> Plan:
     xp = scans.array_module(*sequences)
     heads = range(0, spec.heads_q, tiling.heads)
     coords = work.enumerate_tiles(
@@ -110,7 +134,14 @@ def _plan(spec: Spec, sequences: Sequences, num_sms: int, tiling: Tiling, split_
     first, tiles = measure(coords)
     ordered = tiling.shares_keys(spec) or not split_kv
     length = _mean_length(spec) if ordered and not sequences.static else math.inf
-    if ordered and length > _UNSORTED_LENGTH:
+    if lists:
+        tile = coords.sequence, coords.head // tiling.heads, coords.token // tiling.tokens
+        listed = lists.position(*tile, first + tiles.blocks) - lists.position(*tile, first)
+        coords = coords.reordered(
+            work.paired_order(coords, listed, spec.batch, len(heads), num_sms)
+        )
+        first, tiles = measure(coords)
+    elif ordered and length > _UNSORTED_LENGTH:
         coords = coords.reordered(_order(spec, sequences, coords, tiles, num_sms, tiling))
         first, tiles = measure(coords)
 
@@ -154,7 +185,8 @@ def _order(
     tiling: Tiling,
 ) -> Ints:
     if sequences.alike and spec.layout_q != "TND":
-        return work.head_major_order(coords, tiles.costs(np), coords.head // spec.group, num_sms)[0]
+        kv_head = coords.head // spec.group
+        return work.head_major_order(spec, coords, tiles.costs(np), kv_head, num_sms)[0]
     # Under a causal mask, this many blocks lie between the first and last of a band's readers.
     width = max(_READERS * tiling.tokens * tiling.heads // (tiling.keys * spec.group), 1)
     band = -(-tiles.blocks // width)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape
 from pallas_fa.attention.problem import Spec
 
 CONSUMER_ROWS = 64  # one warpgroup's rows
@@ -25,6 +26,10 @@ class Tiling:
     def tokens(self) -> int:
         return self.num_consumers * self.consumer_tokens
 
+    @property
+    def block_shape(self) -> BlockShape:
+        return BlockShape(self.tokens, self.heads, self.keys)
+
     def shares_keys(self, spec: Spec) -> bool:
         """Whether two tiles can read the same keys. In a pure decode they cannot."""
         return spec.max_q > self.tokens or spec.group > self.heads
@@ -36,6 +41,8 @@ def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
     # Short rows mostly fill and drain the pipeline, which small blocks do sooner. But the block
     # size changes a row's bits, and `max_kv` depends on the batch.
     if spec.max_kv <= SHORT_ROW and not spec.deterministic:
+        keys = 64
+    if spec.bias_shape and max(spec.head_dim, spec.head_dim_v) > 128:  # leaves SMEM for the bias
         keys = 64
     max_consumers = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
     typical, ragged = spec.max_q, spec.layout_q == "TND"

@@ -18,6 +18,7 @@ from pallas_fa.attention.scans import (
 
 H100_SMS = 132
 L2_BYTES = 50 << 20
+_COST_LIMIT = 1 << 14  # blocks; it keeps a sort key within int32
 _PAIRED_READERS = 24  # of one KV head; fewer, spread over two waves, share too little
 
 
@@ -137,7 +138,7 @@ def banded_order(coords: TileCoords, band: Ints, heads: int, batch: int) -> Ints
 
 
 def head_major_order(
-    coords: TileCoords, cost: Ints, kv_head: Ints, num_sms: int
+    spec: Spec, coords: TileCoords, cost: Ints, kv_head: Ints, num_sms: int
 ) -> tuple[Ints, Ints]:
     """For known, equal lengths: one KV head after another, so that its tiles run together.
 
@@ -147,17 +148,37 @@ def head_major_order(
     index, token = np.arange(len(cost)), np.asarray(coords.token)
     real = index < coords.num_real
     readers = (real & (coords.sequence == 0) & (kv_head == 0)).sum()
+    head_and_sequence = kv_head, coords.sequence
+    if spec.bias_shape and spec.bias_shape[0] == 1 and min(spec.bias_shape[2:]) > 1:
+        head_and_sequence = coords.sequence, kv_head  # the batch reads a head's bias together
     if readers < _PAIRED_READERS:  # the last wave alone evens out the SMs, longest first
-        rank = np.lexsort((-cost, kv_head, coords.sequence, ~real)).argsort()
+        rank = np.lexsort((-cost, *head_and_sequence, ~real)).argsort()
         late = rank >= coords.num_real - num_sms
         order = np.lexsort((rank, -cost * late, late, ~real))
         return order, index >= max(coords.num_real - num_sms, num_sms)
     # A KV head's first tile goes with its last, and so on inward, which evens out a causal mask in
     # each pair of waves. A pair reads little enough to stay in the L2 cache.
     from_end = np.minimum(token, token.max() - token)
-    rank = np.lexsort((token, from_end, kv_head, coords.sequence, ~real)).argsort()
+    rank = np.lexsort((token, from_end, *head_and_sequence, ~real)).argsort()
     pair = np.minimum(rank // (2 * num_sms), max(coords.num_real // (2 * num_sms) - 1, 0))
     return np.lexsort((rank, -cost, pair, ~real)), index // num_sms % 2 == 1
+
+
+def paired_order(coords: TileCoords, cost: Ints, batch: int, heads: int, num_sms: int) -> Ints:
+    """For a padded batch whose costs are traced: one head after another, in pairs of waves.
+
+    A pair reads little enough to stay in the L2 cache. It is sorted, so that an SM gets one long
+    tile and one short one, and rotated, so that the longest do not always go to the same SMs.
+    """
+    index, count = np.arange(len(cost)), int(coords.num_real)
+    per_head, last = count // (batch * heads), max(count // (2 * num_sms) - 1, 0)
+    run, head = np.divmod(index, heads)
+    rank = (run // per_head * heads + head) * per_head + run % per_head
+    pair = np.where(index < count, np.minimum(rank // (2 * num_sms), last), last + 1)
+    order = sorted_order(pair * _COST_LIMIT - array_module(cost).minimum(cost, _COST_LIMIT - 1))
+    wave, seat = np.divmod(index, num_sms)
+    shift = np.maximum(last - wave // 2, 0) * num_sms // (last + 1)
+    return order[wave * num_sms + (seat + np.where(wave % 2, -shift, shift)) % num_sms]
 
 
 def tabulate(

@@ -1,0 +1,212 @@
+"""One block of scores in a consumer's registers, and all that depends on where it lies.
+
+Masks cost nothing in a block where every row sees every column.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_fa._gpu import gmem, registers
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.types import Index, Ref
+from pallas_fa.attention import dropout
+from pallas_fa.attention.gpu import softmax
+from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS
+from pallas_fa.attention.gpu.score_operands import WIDEST_BLOCK, ListEntry, ScoreOperands, element
+from pallas_fa.attention.gpu.tensors import Rows
+from pallas_fa.attention.masks import key_range, query_range
+from pallas_fa.attention.problem import Spec
+
+type _Bounds = tuple[jax.Array | None, jax.Array | None]  # each row's columns [first, stop)
+
+
+class _Block:
+    """Make it before waiting for the QK matmul, which then hides the loads that start here."""
+
+    columns: int
+    # Provided by subclasses, and computed on use so that unused ones cost nothing:
+    _row_token: Index  # each row's index in its sequence
+    _head: Index  # each row's query head
+    _first_distance: jax.Array  # each row's p - j in column 0, or its negative
+
+    def __init__(
+        self, spec: Spec, operands: ScoreOperands[Ref], queries: Rows, entry: ListEntry
+    ) -> None:
+        self.spec, self.operands, self.queries, self.entry = spec, operands, queries, entry
+        slopes, seeds = operands.slopes, operands.seeds
+        self._slope = None if slopes is None else self._of_head(slopes, 0)
+        self._seeds = None if seeds is None else [self._of_head(seeds, n) for n in range(2)]
+
+    def scores(self, capped: jax.Array, bias: jax.Array | None) -> jax.Array:
+        """Adds the bias and ALiBi to the result of `softmax.softcap`, and applies the masks."""
+        alibi = None
+        if self._slope is not None:
+            distance = registers.ramp(self._first_distance.astype(jnp.float32), -1.0, self.columns)
+            alibi = registers.broadcast_rows(registers.per_row(self._slope), capped), distance
+        scores = self._apply_structured_masks(softmax.add_biases(self.spec, capped, bias, alibi))
+        if self.entry.partial is None:
+            return scores
+        return lax.cond(self.entry.partial, self._apply_dense_masks, lambda x: x, scores)
+
+    def dropout(self) -> Callable[[jax.Array], jax.Array]:
+        """A function that zeroes the dropped elements of a matrix shaped like the scores."""
+        if self.operands.dropout_mask is not None:
+            words = self._words(self.operands.dropout_mask)
+            return lambda x: registers.mask_bits(x, words, 0.0)
+        if self._seeds is None:
+            return lambda x: x
+        (row_seed, row_step), (column_seed, column_step) = self._by_side(
+            *zip(self._seeds, (dropout.QUERY_STEP, dropout.KEY_STEP), strict=True)
+        )
+        first = dropout.counter(column_seed, self.entry.block * self.columns, column_step)
+        by_column = registers.ramp(first, column_step, self.columns)
+        by_row = dropout.counter(row_seed, self._row_token, row_step)
+        by_row = registers.broadcast_rows(by_row, by_column)
+        keep = dropout.keep_by_counters(by_row, by_column, self.spec.dropout_rate)
+        return lambda x: jnp.where(keep, x, 0.0)
+
+    def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
+        """That of the rows, and that of the columns."""
+        raise NotImplementedError
+
+    def _apply_structured_masks(self, scores: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _apply_dense_masks(self, scores: jax.Array) -> jax.Array:
+        operands, sequence = self.operands, self.queries.item.sequence
+        if operands.mask is not None:
+            scores = registers.mask_bits(scores, self._words(operands.mask), -jnp.inf)
+        if operands.row_ids is not None and operands.column_ids is not None:
+            own = gmem.gather(operands.row_ids, _row(operands.row_ids, sequence, self._row_token))
+            start = _row(operands.column_ids, sequence), self.entry.block * self.columns
+            others = gmem.repeat_row(operands.column_ids, *start, self.columns)
+            scores = jnp.where(registers.broadcast_rows(own, scores) == others, scores, -jnp.inf)
+        return scores
+
+    def _words(self, bits: Ref) -> list[jax.Array]:
+        """Each row's words of this block, in an array from `pack_bits`."""
+        row = _row(bits, self.queries.item.sequence, self._head, self._row_token)
+        words = -(-self.columns // WORD_BITS)
+        first = jnp.minimum(self.entry.block * words, bits.shape[3] - words)
+        return [gmem.gather(bits, row, first + word) for word in range(words)]
+
+    def _of_head(self, ref: Ref, column: int) -> jax.Array:
+        sequence = self.queries.item.sequence
+        if self.queries.heads == 1:
+            return element(ref, sequence, self.queries.head, column)
+        return gmem.gather(ref, _row(ref, sequence, self._head), column)
+
+
+class Block(_Block):
+    """Rows are one consumer's queries, and columns are the keys of a block."""
+
+    def __init__(
+        self, spec: Spec, operands: ScoreOperands[Ref], queries: Rows, entry: ListEntry, keys: int
+    ) -> None:
+        self.columns = keys
+        super().__init__(spec, operands, queries, entry)
+
+    @property
+    def _row_token(self) -> Index:  # type: ignore[override]
+        return self.queries.token + gmem.row_token_and_head(self.queries.heads)[0]
+
+    @property
+    def _head(self) -> Index:  # type: ignore[override]
+        return self.queries.head + gmem.row_token_and_head(self.queries.heads)[1]
+
+    @property
+    def _first_distance(self) -> jax.Array:  # type: ignore[override]
+        return self._row_token + self.queries.item.offset - self.entry.block * self.columns
+
+    def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
+        return of_queries, of_keys
+
+    def _apply_structured_masks(self, scores: jax.Array) -> jax.Array:
+        spec, item, token = self.spec, self.queries.item, self.queries.token
+        key = self.entry.block * self.columns
+        row_token, _ = gmem.row_token_and_head(self.queries.heads)
+        kv_len = jnp.where(item.stop > item.first, item.kv_len, 0)
+
+        def bounds(rows: Index) -> tuple[jax.Array, jax.Array]:
+            first, stop = key_range(spec, token + item.offset + rows, kv_len, item.prefix)
+            return first - key, stop - key
+
+        scores = _mask_if(bounds(0)[1] < self.columns, scores, lambda: (None, bounds(row_token)[1]))
+        if spec.left is not None:
+            edge = bounds(self.queries.tokens - 1)[0] > 0
+            scores = _mask_if(edge, scores, lambda: (bounds(row_token)[0], None))
+        if (tree := self.operands.tree) is None:
+            return scores
+        in_tree = key - (item.kv_len - item.q_len)  # the block's first key, from the tree's first
+        apply = functools.partial(self._apply_tree, scores, tree, in_tree + WIDEST_BLOCK)
+        return lax.cond(in_tree > -self.columns, apply, lambda: scores)
+
+    def _apply_tree(self, scores: jax.Array, tree: Ref, first_bit: jax.Array) -> jax.Array:
+        row = _row(tree, self.queries.item.sequence, self._row_token)
+        first, shift = first_bit >> 5, first_bit & (WORD_BITS - 1)
+        words = [
+            gmem.gather(tree, row, jnp.minimum(first + n, tree.shape[2] - 1))
+            for n in range(-(-self.columns // WORD_BITS) + 1)
+        ]
+        shift = registers.per_row(shift)
+        aligned = [  # in two steps, since a shift by 32 is undefined
+            lax.shift_right_logical(low, shift) | (high << 1 << (WORD_BITS - 1 - shift))
+            for low, high in itertools.pairwise(words)
+        ]
+        return registers.mask_bits(scores, aligned, -jnp.inf)
+
+
+class TransposedBlock(_Block):
+    """Rows are the 64 keys from `key`, and columns are a block of one head's queries."""
+
+    def __init__(
+        self, spec: Spec, operands: ScoreOperands[Ref], queries: Rows, entry: ListEntry, key: Index
+    ) -> None:
+        self.columns, self.key, self._head = queries.tokens, key, queries.head
+        super().__init__(spec, operands, queries, entry)
+
+    @property
+    def _row_token(self) -> Index:  # type: ignore[override]
+        return self.key + registers.row_index()
+
+    @property
+    def _first_distance(self) -> jax.Array:  # type: ignore[override]
+        return self._row_token - self.queries.item.offset - self.queries.token
+
+    def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
+        return of_keys, of_queries
+
+    def _apply_structured_masks(self, scores: jax.Array) -> jax.Array:
+        spec, item, query, key = self.spec, self.queries.item, self.queries.token, self.key
+        row = registers.row_index()
+
+        def first(rows: Index) -> jax.Array:
+            seen_from = query_range(spec, item, key + rows)[0] - query
+            return jnp.where(key + rows < item.kv_len, seen_from, self.columns)
+
+        def stop(rows: Index) -> jax.Array:
+            return query_range(spec, item, key + rows)[1] - query
+
+        scores = _mask_if(first(ROWS - 1) > 0, scores, lambda: (first(row), None))
+        if spec.left is not None:
+            scores = _mask_if(stop(0) < self.columns, scores, lambda: (None, stop(row)))
+        return scores
+
+
+def _mask_if(edge: jax.Array, scores: jax.Array, bounds: Callable[[], _Bounds]) -> jax.Array:
+    return lax.cond(
+        edge, lambda: registers.mask_columns(scores, *bounds(), -jnp.inf), lambda: scores
+    )
+
+
+def _row(ref: Ref, *indices: Index) -> jax.Array:
+    """A row of `ref` with its leading axes flattened. Clamping broadcasts an axis of size 1."""
+    row = jnp.int32(0)
+    for index, size in zip(indices, ref.shape[:-1], strict=True):
+        row = row * size + jnp.minimum(index, size - 1)
+    return row
