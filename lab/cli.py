@@ -21,6 +21,8 @@ OP_COMMANDS = {
     "attention": "lab.ops.attention.command",
     "plan": "lab.ops.attention.plans.command",
     "router": "lab.ops.router.command",
+    "top_k": "lab.ops.topk.command",
+    "matmul": "lab.ops.matmul.command",
 }
 COMMANDS: dict[str, str] = {
     "add": "Store case lists, tensors, or outputs computed elsewhere.",
@@ -29,6 +31,8 @@ COMMANDS: dict[str, str] = {
     "demo": "Run built-in cases on every backend that this machine has.",
     "attention": "Store, run and compare one attention case.",
     "router": "Store, run and compare one router case.",
+    "top_k": "Store, run and compare one top_k case.",
+    "matmul": "Store, run and compare one matrix product.",
     "run": "Run backends on stored cases.",
     "compare": "Judge the stored runs, and show their times.",
     "report": "Write an HTML page and Markdown of a store's results.",
@@ -89,7 +93,7 @@ def _oplab(
         ),
     ] = False,
 ) -> None:
-    """Run attention and router backends on identical stored inputs, and compare them.
+    """Run backends of attention, a router or any op on identical stored inputs, and compare them.
 
     Exit status: 0 all agree, 1 a mismatch or a failed run, 2 bad input or usage.
     """

@@ -74,15 +74,17 @@ class Session(Supervisor):
         return outcome
 
 
-def entries_of(named: Sequence[str] | None, settings: Settings) -> list[Entry]:
-    """The named backends, or the whole table. ValueError for one that cannot be launched."""
-    if named is None:
-        entries = list(backends.BACKENDS.values())
-    else:
-        entries = [backends.resolve(name, settings.options.get("framework")) for name in named]
+def resolve_all(named: Sequence[str], settings: Settings) -> list[Entry]:
+    entries = [backends.resolve(name, settings.options.get("framework")) for name in named]
     for name, count in collections.Counter(entry.name for entry in entries).items():
         if count > 1:
             raise ValueError(f"{count} backends would be stored as {name!r}; rename one's file")
+    return entries
+
+
+def entries_of(named: Sequence[str] | None, settings: Settings) -> list[Entry]:
+    """The named backends, or the whole table. ValueError for one that cannot be launched."""
+    entries = resolve_all(list(backends.BACKENDS) if named is None else named, settings)
     for entry in entries:
         backends.launch(entry, [], settings.runner_python)
     return entries

@@ -23,6 +23,7 @@ NEVER = {
 }
 # Files that are handed to the runner's Python, and never imported.
 RUN_BY_THE_RUNNER = {
+    "examples.port.kernels",
     "experiments.faults.torch_is_causal",
     "experiments.oplab.tiny_models",
     "experiments.pytorch_peers",

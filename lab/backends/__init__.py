@@ -54,7 +54,7 @@ BACKENDS = {
 }
 _PACKAGES = FRAMEWORKS | dict.fromkeys(("numpy", "scipy"), "numpy")
 _FUNCTION_FACTORIES = {
-    "jax": ("lab.backends.on_jax:jax_function", "any"),
+    "jax": ("lab.backends.on_jax:Function", "any"),
     "numpy": ("lab.backends.on_numpy:Function", "cpu"),
     "torch": (RUNNER, "any"),
 }

@@ -3,10 +3,10 @@
 import functools
 import inspect
 import json
+import pkgutil
 
 import numpy as np
 
-import pallas_fa
 from lab import cases
 from lab.backends import aten
 from lab.backends.on_jax import Arrays, Call, JaxBackend
@@ -37,9 +37,10 @@ def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarra
         return aten.call(case, inputs)
     if not op.function:
         raise Unsupported("this op is the case's own; name its kernel as FILE.py:FUNCTION")
-    function = getattr(pallas_fa, op.function)
+    name = op.function if ":" in op.function else f"pallas_fa.{op.function}"
+    function = pkgutil.resolve_name(name)
     takes = [*inspect.signature(function).parameters, *op.signature.names("cotangent")]
-    check_takes(case, {case.op: takes}, f"pallas_fa.{op.function}")
+    check_takes(case, {case.op: takes}, name)
     cases.check(case, inputs)  # once traced, bad lengths would be clamped instead of refused
 
     def forward(arrays: Arrays) -> Arrays:
@@ -52,6 +53,6 @@ def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarra
         results = results if isinstance(results, tuple) else (results,)
         return dict(zip(op.outputs, results, strict=False))
 
-    called = f"pallas_fa.{op.function}(backend={backend!r}{', interpret=True' * interpret})"
+    called = f"{name}(backend={backend!r}{', interpret=True' * interpret})"
     key = json.dumps([case.op, case.params, case.tensors], sort_keys=True)
     return Call(forward, inputs, called, key=key)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import platform
+import re
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -127,24 +129,40 @@ class JaxBackend:
         return Timing("wall", samples, compile_s, "time.perf_counter"), details
 
 
-def jax_function(settings: Settings) -> JaxBackend:
+class Function(JaxBackend):
     """A user's own JAX function as a backend. It is called as it is, not under `jit`."""
-    function = UserFunction(settings, "jax")
 
-    def prepare(case: Case, inputs: dict[str, np.ndarray]) -> Call:
-        forward, notes = function.bind(case)
-        inputs = custom.inputs_only(inputs)
+    def __init__(self, settings: Settings) -> None:
+        self._function = UserFunction(settings, "jax")
+        super().__init__(settings, self._bind)
+        self.versions |= self._function.versions
+
+    def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
+        result = super().run(case, inputs)
+        if result.timing and self._interprets(self._bind(case, inputs)):
+            return dataclasses.replace(result, timing=Timing("interpreter", []))
+        return result
+
+    def _bind(self, case: Case, inputs: dict[str, np.ndarray]) -> Call:
+        (forward, notes), inputs = self._function.bind(case), custom.inputs_only(inputs)
         for name, array in inputs.items():
             narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
             if narrowed != array.dtype and array.dtype.kind == "f":
                 notes.append(f"JAX took {name} as {narrowed}")
             elif narrowed != array.dtype and (array.astype(narrowed) != array).any():
                 raise Unsupported(f"{name} does not fit {narrowed}; set JAX_ENABLE_X64=1")
-        return Call(forward, inputs, function.name, notes, jit=False)
+        return Call(forward, inputs, self._function.name, notes, jit=False)
 
-    backend = JaxBackend(settings, prepare)
-    backend.versions |= function.versions
-    return backend
+    def _interprets(self, call: Call) -> bool:
+        """Whether its Pallas kernels ran in an interpreter, whose time is no kernel's."""
+        if "jax.experimental.pallas" not in sys.modules:
+            return False
+        try:
+            program = str(jax.make_jaxpr(call.forward)(dict(call.arrays)))
+        except Exception:  # it need not be traceable
+            return False
+        modes = {word not in ("False", "None") for word in re.findall(r"interpret=(\w+)", program)}
+        return modes == {True} or (True in modes and self.target.platform == "cpu")
 
 
 def _open_device(needs: str, index: int) -> jax.Device:

@@ -1,6 +1,7 @@
-"""Telling which framework a user's function is written in, without running its file."""
+"""Which framework a user's function is written in and which files it needs, without running it."""
 
 import ast
+from collections.abc import Iterator
 from pathlib import Path
 
 from npu_runner.core.loading import FRAMEWORKS
@@ -36,6 +37,24 @@ def framework_of(path: Path, function: str) -> str:
     return used.pop() if used else "numpy"
 
 
+def local_sources(main: Path) -> list[Path]:
+    """`main`, then the modules and whole packages beside it that it imports, however indirectly."""
+    found = [main]
+    for path in found:
+        for node in ast.walk(_parse(path)):
+            for _, package in _imported(node):
+                beside = [main.with_name(f"{package}.py"), *main.with_name(package).rglob("*.py")]
+                found += sorted(file for file in beside if file.is_file() and file not in found)
+    return found
+
+
+def _imported(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """Each name that an import statement binds, and the top-level package that it is from."""
+    for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+        package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+        yield alias.asname or alias.name.partition(".")[0], package
+
+
 def _parse(path: Path) -> ast.Module:
     try:
         return ast.parse(path.read_bytes(), str(path))
@@ -49,11 +68,8 @@ def _imports(tree: ast.Module, path: Path, seen: set[Path]) -> dict[str, set[str
     """Each imported name -> its frameworks, following modules that lie beside the file."""
     found: dict[str, set[str]] = {}
     for node in ast.walk(tree):
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        for alias in node.names:
-            package = (getattr(node, "module", None) or alias.name).partition(".")[0]
-            frameworks = found.setdefault(alias.asname or alias.name.partition(".")[0], set())
+        for name, package in _imported(node):
+            frameworks = found.setdefault(name, set())
             sibling = path.with_name(f"{package}.py")
             if package in FRAMEWORKS:
                 frameworks.add(FRAMEWORKS[package])

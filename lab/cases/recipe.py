@@ -84,7 +84,7 @@ def from_tensors(
             given[key] = value
     plain, arrays = _sorted_by_kind(op, given)
     shapes = contract.result_shapes(op, plain, arrays)
-    results = math.prod(shapes["dout"])
+    results = math.prod(shapes[OPS[op].outputs[0]])
     if "dout" in arrays:
         results += sum(arrays[key].size for key in arrays.keys() & OPS[op].signature.differentiable)
     room.require_memory(name, sum(tensor.nbytes for tensor in arrays.values()), results)

@@ -59,7 +59,8 @@ def built_in_case(
         pairs = zip(found, op.inputs, strict=True)
         output.note(f"note: {', '.join(f'{old} is taken as {new}' for old, new in pairs)}")
         found = dict(zip(op.inputs, found.values(), strict=True))
-    if unknown := [key for key in found if key not in (*op.tensors, "global_scale")]:
+    numbers = [key for key, x in found.items() if x.size == 1 and key in op.signature.options]
+    if unknown := [key for key in found if key not in (*op.tensors, *numbers)]:
         raise ValueError(
             f"{file} has a tensor {unknown[0]!r}; those of {op_name} are {', '.join(op.tensors)}. "
             f"Use --rename {unknown[0]}=NAME, or =none to skip; for an op of your own, use "

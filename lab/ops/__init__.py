@@ -3,8 +3,10 @@
 from lab.ops.attention.op import LATENT_OP
 from lab.ops.attention.op import OP as ATTENTION
 from lab.ops.custom.op import OP as CUSTOM
+from lab.ops.matmul.op import OP as MATMUL
 from lab.ops.op import Arguments, Op
 from lab.ops.router.op import OP as ROUTER
+from lab.ops.topk.op import OP as TOP_K
 
 
 class _Ops(dict[str, Op]):
@@ -12,7 +14,14 @@ class _Ops(dict[str, Op]):
         raise ValueError(f"op={name!r} must be one of {', '.join(self)}")
 
 
-OPS = _Ops(attention=ATTENTION, latent_attention=LATENT_OP, router=ROUTER, custom=CUSTOM)
+OPS = _Ops(
+    attention=ATTENTION,
+    latent_attention=LATENT_OP,
+    router=ROUTER,
+    top_k=TOP_K,
+    matmul=MATMUL,
+    custom=CUSTOM,
+)
 
 
 def op_of(name: str, params: Arguments, tensors: Arguments) -> Op:

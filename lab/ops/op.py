@@ -33,7 +33,7 @@ class CaseList:
 class Op:
     """`arguments` below are the reference's, cotangents included; `expected` is its result."""
 
-    function: str  # of pallas_fa
+    function: str  # of pallas_fa, or MODULE:FUNCTION of one that is called like those
     signature: Signature  # its arguments and results
     # (parameters, tensors) -> the shapes of the outputs and cotangents; ValueError if the library
     # would refuse the call. A tensor may not be drawn yet, and then has only a shape and a dtype.

@@ -8,5 +8,8 @@ import sys
 
 from lab import backends
 
-launch = backends.launch(backends.resolve(sys.argv[1]), sys.argv[2:])
+_FRAMEWORK = "--option=framework="
+
+said = [word.removeprefix(_FRAMEWORK) for word in sys.argv if word.startswith(_FRAMEWORK)]
+launch = backends.launch(backends.resolve(sys.argv[1], said[-1] if said else None), sys.argv[2:])
 os.execve(launch.argv[0], list(launch.argv), launch.env or os.environ)

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from lab import backends, output, sweep
 from lab.backends import Entry
-from lab.remote import merge
+from lab.remote import merge, programs
 from lab.remote.ssh import Access, Connection
 from npu_runner.core import supervisor
+from npu_runner.core.remote.programs import NEEDS_LAB
 from npu_runner.core.remote.wire import Disconnected, Wire
 from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store, StoreError
 
@@ -34,9 +35,7 @@ def run(
         access.ssh_command(host)
     if not named:
         raise ValueError("--host needs --backends, such as --backends ascend")
-    entries = [backends.resolve(name) for name in named]
-    if own := [entry.name for entry in entries if entry.source]:
-        raise ValueError(f"{own[0]} is a file of this machine; --host runs only built-in backends")
+    entries = sweep.resolve_all(named, settings)
     board = _Board(store, settings, entries, names)
     runners = [_Host(host, access, board) for host in dict.fromkeys(hosts)]
     with board.progress, ThreadPoolExecutor(len(runners)) as pool:
@@ -61,6 +60,7 @@ class _Board:
         self, store: Store, settings: sweep.Settings, entries: Sequence[Entry], names: Sequence[str]
     ) -> None:
         self.store, self.settings, self.entries = store, settings, entries
+        self.programs = {entry.name: programs.describe(entry) for entry in entries}
         self.rows: dict[tuple[str, str], Row] = {}
         self.waiting = {entry.name: collections.deque[str]() for entry in entries}
         self.begun: set[tuple[str, str]] = set()
@@ -147,16 +147,16 @@ class _Host:
     def _run_backend(self, wire: Wire, entry: Entry) -> None:
         board, in_lab = self._board, entry.factory != backends.RUNNER
         start = {
-            "backend": entry.name,
+            "program": board.programs[entry.name],
             "arguments": sweep.worker_arguments("", entry, board.settings),  # it adds its store
             "timeout_s": board.settings.timeout_s,
-            "lab_python": in_lab and self._access.lab_python,
+            "lab_python": self._access.lab_python,
         }
         wire.send(start)
         if refusal := wire.receive()["refusal"]:
             status, reason = refusal
             if in_lab and status == "failed":
-                reason += "; --host-python must name a Python there that has pallas-fa"
+                reason += f"; --host-python {NEEDS_LAB}"
             return self._refuse(entry, status, reason)
         waiting = board.waiting[entry.name]
         while self._can_take(entry):

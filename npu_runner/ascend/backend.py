@@ -17,7 +17,7 @@ from npu_runner.ascend.errors import cann_text, is_refusal
 from npu_runner.ascend.launch import measure
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import BASIC_ROUTER, RUNNER_ATTENTION, Arguments
+from npu_runner.core.options import BASIC_ROUTER, PLAIN_OPS, RUNNER_ATTENTION, Arguments
 from npu_runner.core.tensors import Arrays
 from npu_runner.store import Case
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, check_takes
@@ -37,6 +37,7 @@ CHOICES = {"op": ("auto", *OPS), "abi": c_ops.ABIS, "timer": ("profiler", "event
 TAKES = {
     **dict.fromkeys(("attention", "latent_attention"), RUNNER_ATTENTION),
     "router": BASIC_ROUTER,
+    **PLAIN_OPS,
 }
 
 
@@ -81,6 +82,7 @@ class AscendBackend:
         try:
             self._card.reset_peak()
             steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
+            steps |= dict.fromkeys(PLAIN_OPS, self._plain)
             return (steps | {"router": self._router})[case.op](case, inputs)
         except RuntimeError as error:
             self._check_alive(error)
@@ -119,6 +121,12 @@ class AscendBackend:
             else:
                 return dataclasses.replace(result, notes=[*refusals, *work.notes])
         raise failure("; ".join(refusals))
+
+    def _plain(self, case: Case, inputs: Arrays) -> Result:
+        if self._abi:
+            raise Unsupported(f"{case.op} needs torch_npu; run it without abi=")
+        self._card.set_deterministic(False)
+        return measure(self._card, self._torch_ops.launch_plain(case, inputs), self.settings)
 
     def _router(self, case: Case, inputs: Arrays) -> Result:
         if self._abi:

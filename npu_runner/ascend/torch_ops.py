@@ -15,6 +15,7 @@ from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Keywords, Launch
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core.tensors import Arrays
+from npu_runner.pytorch import plain
 from npu_runner.pytorch.convert import to_numpy, to_torch
 from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case
@@ -144,6 +145,11 @@ def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
     aclnn = fusion.aclnn_name(call, device.family == "950")
     backward = "" if dout is None else " and its backward"
     return Launch(f"{name} ({aclnn}){backward}", run, fetch)
+
+
+def launch_plain(case: Case, inputs: Arrays) -> Launch:
+    call, op_called = plain.prepare(case.op, {**case.params, **_upload(inputs)})
+    return Launch(op_called, call, _download)
 
 
 def launch_router(device: TorchDevice, case: Case, inputs: Arrays) -> Launch:

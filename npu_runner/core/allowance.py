@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from unittest import mock
 
@@ -31,33 +32,42 @@ def derive(
     `precisions` gives each float input's key of EPS. An integer result is allowed nothing, except
     where rounding decides it.
     """
-    terms = _longest_sum(inputs, expected)
-    steps = {name: _step(precision, terms) for name, precision in precisions.items()}
-    coarsest = max(steps.values(), default=_step("float32", terms))
+    coarsest = max(precisions.values(), key=EPS.__getitem__, default="float32")
+    step, fine_step = EPS[coarsest], min(EPS[coarsest], EPS["float32"])
+    # Adding values in turn errs by about this much, and by twice that if one dominates.
+    summing = fine_step * max(8.0, math.sqrt(_longest_sum(inputs, expected)) / 3)
     # Whole numbers are masks, counts or positions, which a reference may compare or index with.
-    steps = {name: step for name, step in steps.items() if not _is_whole(inputs[name])}
+    steps = {n: max(EPS[x], summing) for n, x in precisions.items() if not _is_whole(inputs[n])}
     floats = {name: x for name, x in expected.items() if x.dtype.kind == "f"}
     integers = {name: x for name, x in expected.items() if name not in floats}
     # An integer either changes or does not, so its trials must reach past every honest rounding.
     allowances = _reach(evaluate, inputs, integers, {n: 2 * x for n, x in steps.items()}, 0.0)
-    angle_step = 2 * min(EPS["float32"], coarsest)
-    for name, reach in _reach(evaluate, inputs, floats, steps, angle_step).items():
-        size = np.nan_to_num(np.abs(floats[name]), nan=0.0, posinf=0.0)
-        own = np.maximum(reach, coarsest * size)
-        allowances[name] = own + _typical_of_row(own)
+    for name, x in integers.items():
+        if x.itemsize == 1 and allowances[name].any():  # quantised, by a scale that was rounded too
+            allowances[name] = np.maximum(allowances[name], np.floor(2 * step * _size(x)))
+    input_size = min((np.median(_size(inputs[name])) for name in steps), default=0.0)
+    for name, reach in _reach(evaluate, inputs, floats, steps, 2 * fine_step).items():
+        size = _size(floats[name])
+        own = np.maximum(reach, step * size)
+        # A formula may cancel where its function does not, as 1 + erf(x) does. So an element also
+        # gets its row's usual error, to which a constant such as a mask's -1e9 adds nothing.
+        shared = _typical_of_row(np.minimum(own, 4 * reach))
+        least = np.maximum(2 * summing * size, 8 * fine_step * min(input_size, size.max(initial=0)))
+        allowances[name] = np.maximum(own + shared, least)
     return allowances
 
 
-def _step(precision: str, terms: int) -> float:
-    """One ulp, or the error of adding `terms` values in turn in float32 if that is more."""
-    accumulator = min(EPS[precision], EPS["float32"])
-    return max(EPS[precision], accumulator * max(4.0, math.sqrt(terms) / 3))
+def _size(array: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(array.astype(np.float64)), nan=0.0, posinf=0.0)
 
 
 def _longest_sum(inputs: Arrays, expected: Arrays) -> int:
-    """The most terms that an element plausibly sums: an input's axis, or all that reduce to it."""
-    fewest = max(1, min(x.size for x in expected.values()))
-    return max(max((*x.shape, x.size // fewest)) for x in inputs.values())
+    """The most terms that an element plausibly sums: an axis, or the axes that a result lacks."""
+    smallest = min(expected.values(), key=np.size)
+    others = [x for x in inputs.values() if x.size != smallest.size]
+    lacked = [math.prod((Counter(x.shape) - Counter(smallest.shape)).elements()) for x in others]
+    longest_axis = max(max(x.shape, default=1) for x in inputs.values())
+    return max(longest_axis, min((count for count in lacked if count > 1), default=1))
 
 
 def _is_whole(array: np.ndarray) -> bool:
@@ -109,7 +119,7 @@ def _rounded_angles(move: _Mover, step: float) -> Iterator[None]:
 
 
 def _typical_of_row(allowance: np.ndarray) -> np.ndarray:
-    """Covers cancellation inside a formula, as in 1 + erf(x). A few huge values do not raise it."""
+    """The mean over the last axis, unless a few huge values make that."""
     if not allowance.ndim or not allowance.size:
         return np.zeros(())
     upper_quartile = np.quantile(allowance, 0.75, axis=-1, keepdims=True)

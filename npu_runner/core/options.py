@@ -166,7 +166,7 @@ ROUTER = Signature(
     ("logits", "bias", "k"),
     {"routed_weights": "dout", "indices": "", "shared_weights": "dshared"},
     Option("logits", "input", "T E+shared", differentiable=True, role="input"),
-    Option("k", "int", role="input", help="Router: experts a token.", alias="--top-k"),
+    Option("k", "int", role="input", help="Router and top_k: how many to keep.", alias="--top-k"),
     Option("bias", "float32", "E"),
     Option("dout", "input", "T k", role="cotangent"),
     Option("dshared", "input", "T shared", role="cotangent", needs="dout"),
@@ -182,6 +182,18 @@ ROUTER = Signature(
     ),
     Option("n_groups", "int", default=1, help="Router: groups of experts."),
     Option("top_groups", "int", default=1, help="Router: groups to choose from."),
+)
+TOP_K = Signature(
+    ("x", "k"),
+    {"values": "", "indices": ""},
+    Option("x", "input", "... N", role="input"),
+    Option("k", "int", role="input"),
+)
+MATMUL = Signature(
+    ("a", "b"),
+    {"out": ""},
+    Option("a", "input", "... M K", role="input"),
+    Option("b", "input", "... K N", role="input"),
 )
 # What every built-in backend takes. Spelled out, so that a new row joins neither.
 BASIC_ATTENTION = (
@@ -199,6 +211,7 @@ BASIC_ROUTER = (
     *("logits", "k", "bias", "dout", "dshared", "n_shared", "route_scale", "global_scale"),
     *("scoring", "renormalize", "n_groups", "top_groups"),
 )
+PLAIN_OPS = {"top_k": ("x", "k"), "matmul": ("a", "b")}  # one call in any framework
 CUSTOM_OP = "custom"  # each case names its own arguments and results; see `core.custom`
 ATEN_OP = "op.aten"  # the parameter that names the op of a recorded custom case
 # The ops that a store may hold.
@@ -206,5 +219,7 @@ OPS = {
     "attention": ATTENTION,
     "latent_attention": LATENT_ATTENTION,
     "router": ROUTER,
+    "top_k": TOP_K,
+    "matmul": MATMUL,
     CUSTOM_OP: Signature((), {}),
 }

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import ATEN_OP, BASIC_ROUTER, RUNNER_ATTENTION
+from npu_runner.core.options import ATEN_OP, BASIC_ROUTER, PLAIN_OPS, RUNNER_ATTENTION
 from npu_runner.core.tensors import Arrays
-from npu_runner.pytorch import aten
+from npu_runner.pytorch import aten, plain
 from npu_runner.pytorch.attention import KERNELS, Attention
-from npu_runner.pytorch.convert import Tensors, to_numpy
+from npu_runner.pytorch.convert import Tensors, to_numpy, to_torch
 from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case, Timing
 from npu_runner.worker import (
@@ -34,6 +34,7 @@ Profile = tuple[list[float], list[str]]  # each call's summed kernel time in µs
 TAKES = {
     **dict.fromkeys(("attention", "latent_attention"), (*RUNNER_ATTENTION, "softcap")),
     "router": BASIC_ROUTER,
+    **PLAIN_OPS,
 }
 
 
@@ -92,6 +93,9 @@ class TorchBackend:
         if ATEN_OP in case.params:
             return aten.prepared(case, inputs, self.target)
         check_takes(case, TAKES, "the PyTorch backend")
+        if case.op in PLAIN_OPS:
+            tensors = {name: to_torch(array, self.target) for name, array in inputs.items()}
+            return *plain.prepare(case.op, case.params | tensors), []
         steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
         return (steps | {"router": self._router})[case.op](case, inputs)
 

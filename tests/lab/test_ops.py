@@ -29,7 +29,7 @@ def judge(outputs, given, wanted, ordered_ties):
 LAB = Path(ops.__file__).parents[1]
 GENERIC = ["sweep.py", "expected.py", "explain.py", "shrink.py", "compare", "report"]
 GENERIC += ["commands", "intake"]
-TOP_K = ops.Op(
+LARGEST = ops.Op(
     function="top_k",
     signature=Signature(
         ("x", "k"),
@@ -37,7 +37,7 @@ TOP_K = ops.Op(
         Option("x", "input", "T N", role="input"),
         Option("k", "int", role="input"),
     ),
-    check=lambda params, tensors: {"dout": (tensors["x"].shape[0], params["k"])},
+    check=lambda params, tensors: {"values": (tensors["x"].shape[0], params["k"])},
     reference=expect,
     judge=judge,
     required_outputs=lambda given: (["values", "indices"], []),
@@ -52,24 +52,24 @@ def test_the_store_and_the_lab_know_the_same_ops():
 
 
 def test_a_new_op_needs_only_its_entry(tmp_path, monkeypatch):
-    monkeypatch.setitem(ops.OPS, "top_k", TOP_K)
-    monkeypatch.setitem(store_format.OPS, "top_k", TOP_K.signature)
+    monkeypatch.setitem(ops.OPS, "largest", LARGEST)
+    monkeypatch.setitem(store_format.OPS, "largest", LARGEST.signature)
     x = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
-    store = store_of(tmp_path, cases.from_tensors("top", "top_k", {"x": x}, {"k": 3}))
+    store = store_of(tmp_path, cases.from_tensors("top", "largest", {"x": x}, {"k": 3}))
     assert worker.serve(store, "xla", lambda: library.xla(worker.Settings()), ["top"], print)
     put_run(store, "top", "first-three", {"values": x[:, :3]})
     rows = oplab("compare", tmp_path, "--json").by("backend")
     assert rows["xla"]["verdict"] == "pass" and rows["xla"]["gb_per_s"] > 0
     assert rows["first-three"]["reason"] == "values differ; it gave no indices"
     assert oplab("report", tmp_path).status == 1
-    assert "top_k: x 8×16" in (tmp_path / "report.html").read_text("utf-8")
+    assert "largest: x 8×16" in (tmp_path / "report.html").read_text("utf-8")
     explained = oplab("explain", tmp_path, "--json").by("backend")
     assert (explained["xla"]["result"], explained["first-three"]["result"]) == (
         "agrees",
         "nothing fits",
     )
     failure = shrink.Failure("it always crashes")
-    state = shrink.Shrunk(cases.from_tensors("top", "top_k", {"x": x}, {"k": 3}), failure)
+    state = shrink.Shrunk(cases.from_tensors("top", "largest", {"x": x}, {"k": 3}), failure)
     list(shrink.shrink(state, lambda recipe: failure, 60))
     assert state.recipe.tensors["x"].shape == (1, 16)
 

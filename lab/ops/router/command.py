@@ -6,9 +6,7 @@ import typer
 
 from lab import cases
 from lab.commands import options
-from lab.commands.run_flags import RunFlags, run_and_compare, store_generated
-from lab.compare.display import Display
-from npu_runner.store import Store
+from lab.commands.run_flags import RunFlags, run_generated
 
 
 @options.flag_groups
@@ -40,7 +38,6 @@ def command(
     as_json: options.Json = False,
 ) -> int:
     """Store one router case (logits 2 x normal, bias 0.1 x normal), run it and compare."""
-    flags.check()
     recipe = cases.router(
         name,
         tokens,
@@ -59,7 +56,4 @@ def command(
         n_groups=n_groups,
         top_groups=top_groups,
     )
-    store, display = Store(store_path), Display(as_json, pairs=True, details=verbose)
-    store_generated(store, recipe)
-    display.show(run_and_compare(store, [name], flags, unordered=unordered))
-    return flags.status(display)
+    return run_generated(store_path, recipe, flags, as_json, verbose, unordered)

@@ -1,12 +1,13 @@
 """The host's end of `oplab run --host`. It answers two requests, over `wire`:
 
-    start   backend, arguments, ...  ->  why that backend cannot run here, or nothing
+    start   program, arguments, ...  ->  why that backend cannot run here, or nothing
     run     a case's manifest        ->  whether its inputs are missing
             the inputs, if they are  ->  the run's files
             an acknowledgement
 
-Inputs stay in FOLDER/inputs under their SHA-256. A run stays in FOLDER/store until it has been
-acknowledged, so one that finishes while the connection is down is handed over on the next.
+Inputs stay in FOLDER/inputs, and a user's files in FOLDER/sources, under their SHA-256. A run stays
+in FOLDER/store until it has been acknowledged, so one that finishes while the connection is down is
+handed over on the next.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from npu_runner.core import supervisor
 from npu_runner.core.files import Replacement, locked
+from npu_runner.core.remote import programs
 from npu_runner.core.remote.wire import GREETING, Disconnected, Wire
 from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store, StoreError
 
@@ -45,20 +47,22 @@ class Agent:
                     self._run(worker, started, request)
 
     def _launch(self, start: dict[str, Json]) -> supervisor.Launch:
-        program = [sys.executable, self._bundle]
-        if start["lab_python"]:
-            python = os.path.expanduser(start["lab_python"])
-            python = shutil.which(os.path.join(python, "bin", "python")) or python
-            program = [python, "-P", "-m", "lab.remote", start["backend"]]
         self._store.root.mkdir(exist_ok=True)
-        return supervisor.Launch([*program, *start["arguments"], f"--store={self._store.root}"])
+        program, arguments = start["program"], [*start["arguments"], f"--store={self._store.root}"]
+        file, runner = (
+            programs.place(program, self._folder / "sources"),
+            [sys.executable, self._bundle],
+        )
+        return supervisor.Launch(
+            programs.command(program, file, arguments, runner, start["lab_python"])
+        )
 
     def _run(
         self, worker: supervisor.Supervisor, start: dict[str, Json], request: dict[str, Json]
     ) -> None:
         # Named for all that decides the result, so that a waiting run answers only its question.
         question = json.dumps([self._bundle, start, request["manifest"]]).encode()
-        name, backend = hashlib.sha256(question).hexdigest()[:32], start["backend"]
+        name, backend = hashlib.sha256(question).hexdigest()[:32], start["program"]["name"]
         inputs = self._folder / "inputs" / json.loads(request["manifest"])["inputs_sha256"]
         self._wire.send({"send_inputs": not self._place(name, request["manifest"], inputs)})
         self._wire.receive(inputs, [INPUTS_FILE])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import shlex
 import shutil
@@ -18,6 +17,7 @@ from typing import Any
 from npu_runner import cli
 from npu_runner.core import supervisor
 from npu_runner.core.files import Replacement
+from npu_runner.core.remote import programs
 from npu_runner.store import (
     CASE_FILE,
     INPUTS_FILE,
@@ -51,7 +51,7 @@ def main(path: str, argv: Sequence[str]) -> int:
             store = Store(args.work)
             names = _unpack(members, store)
         try:
-            return int(not _run(archive, store, names, args))
+            return int(not _run(archive, store, names, args, settings["programs"]))
         finally:
             _collect(store, names, args.out)
     except KeyboardInterrupt:
@@ -70,20 +70,21 @@ def _parse(archive: Path, settings: dict[str, Json], argv: Sequence[str]) -> arg
         description="Run the packed cases, and write their runs to one file for `oplab merge`.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    add = parser.add_argument
-    add("--backends", default=",".join(settings["backends"]), help=", ".join(cli.BACKENDS))
+    add, known = parser.add_argument, [*{**cli.BACKENDS, **settings["programs"]}]
+    add("--backends", default=",".join(settings["backends"]), help=", ".join(known))
     add("--option", action="append", default=settings["options"], help="KEY=VALUE for a backend")
     add("--device", help="the card's number; short for --option device=N")
     add("--repeats", type=int, default=settings["repeats"], help="timed calls; 0 for no timing")
     add("--timeout", type=float, default=settings["timeout_s"], help="seconds for one case")
+    add("--lab-python", default=sys.executable, help="has pallas-fa, for JAX or NumPy functions")
     add("--again", action="store_true", help="also run what has already succeeded")
     add("--work", type=Path, default=f"{archive.stem}.store", help="where to unpack the cases")
     add("--out", type=Path, default=f"{archive.stem}.runs.zip", help="the file to carry back")
     args = parser.parse_args(argv)
-    args.backends = [name.strip() for name in args.backends.lower().split(",")]
+    args.backends = [x.strip() if ":" in x else x.strip().lower() for x in args.backends.split(",")]
     args.option += [f"device={args.device}"] if args.device else []
-    if unknown := [name for name in args.backends if name not in cli.BACKENDS]:
-        parser.error(f"there is no backend {unknown[0]!r} here; use {', '.join(cli.BACKENDS)}")
+    if unknown := [name for name in args.backends if name not in known]:
+        parser.error(f"there is no backend {unknown[0]!r} here; use {', '.join(known)}")
     if bad := [option for option in args.option if "=" not in option]:
         parser.error(f"--option {bad[0]!r} is not KEY=VALUE")
     if args.repeats < 0 or not args.timeout > 0:
@@ -105,15 +106,27 @@ def _unpack(members: dict[str, Any], store: Store) -> list[str]:
     return names
 
 
-def _run(archive: Path, store: Store, names: Sequence[str], args: argparse.Namespace) -> bool:
-    all_ok = True
-    for backend, name in itertools.product(args.backends, names):
-        if args.again or not has_good_run(store, store.read_case(name), backend):
-            store.mark_pending(name, backend)
+def _run(
+    archive: Path,
+    store: Store,
+    names: Sequence[str],
+    args: argparse.Namespace,
+    packed: dict[str, Json],
+) -> bool:
+    """`packed` describes the backends that `oplab pack` was given."""
+    all_ok, commands = True, {}
     for backend in args.backends:
-        command = [sys.executable, str(archive), _AS_RUNNER, f"--store={store.root.absolute()}"]
-        command += [f"--backend={backend}", f"--repeats={args.repeats}", "--cases-from=-"]
-        command += [f"--option={option}" for option in args.option]
+        plain = {"name": backend, "in_lab": False, "options": {}, "sources": {}}
+        program = packed.get(backend, plain)
+        file = programs.place(program, store.root / ".sources")
+        arguments = [f"--store={store.root.absolute()}", f"--backend={backend}", "--cases-from=-"]
+        arguments += [f"--repeats={args.repeats}", *(f"--option={x}" for x in args.option)]
+        runner = [sys.executable, str(archive), _AS_RUNNER]
+        commands[backend] = programs.command(program, file, arguments, runner, args.lab_python)
+        for name in names:
+            if args.again or not _is_done(store, name, backend, file):
+                store.mark_pending(name, backend)
+    for backend, command in commands.items():
         with supervisor.Supervisor(supervisor.Launch(command), args.timeout) as worker:
             for number, name in enumerate(names, start=1):
                 result = "already done"
@@ -124,8 +137,24 @@ def _run(archive: Path, store: Store, names: Sequence[str], args: argparse.Names
                     supervisor.record(store, backend, outcome)
                     all_ok &= outcome.status == "ok"
                     result = f"{outcome.status} {outcome.reason}".strip()
+                    if (
+                        not outcome.started
+                        and outcome.status == "failed"
+                        and "lab.remote" in command
+                    ):
+                        result += f"; --lab-python {programs.NEEDS_LAB}"
                 _say(f"[{number}/{len(names)}] {backend} on {name}: {result}")
     return all_ok
+
+
+def _is_done(store: Store, name: str, backend: str, file: Path | None) -> bool:
+    """The folder of a user's `file` is named for its contents, so an edit shows in its path."""
+    run = (
+        store.read_run(name, backend)
+        if has_good_run(store, store.read_case(name), backend)
+        else None
+    )
+    return run is not None and (file is None or run.versions.get("file") == str(file))
 
 
 def _collect(store: Store, names: Sequence[str], out: Path) -> None:

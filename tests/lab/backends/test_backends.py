@@ -24,7 +24,7 @@ def test_users_functions_run_in_their_own_framework(tmp_path, runner_python):
     ("source", "factory"),
     [
         ("import numpy\ndef f(q, k, v): ...", "on_numpy"),
-        ("from pallas_fa import flash_attention as f", "jax_function"),
+        ("from pallas_fa import flash_attention as f", "on_jax:Function"),
         ("from helper import f", "npu_runner"),
         ("import jax, torch as t\ndef g(): t.ones\ndef f(): g()", "npu_runner"),
     ],

@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 
 from lab import cases, cli
+from lab.ops.custom.cases import Reference, from_reference
 from npu_runner.store import Store
 
 AWKWARD = """it's a "test" $HOME; `x` 数"""
@@ -38,3 +40,19 @@ def oplab(capsys):
         return status, json.loads(printed.out or "null"), printed.err
 
     return run
+
+
+@pytest.fixture
+def own_op(awkward):
+    """A store with a user's op, and a file of its kernels that imports a package beside it."""
+    (package := awkward / "code" / "parts").mkdir(parents=True)
+    (package / "__init__.py").write_text("from .scale import SCALE")
+    (package / "scale.py").write_text("SCALE = 2")
+    (file := package.with_name("mine.py")).write_text(
+        "import jax\nimport torch\nfrom parts import SCALE\n"
+        "def on_torch(x): return torch.tanh(x) * SCALE\n"
+        "def on_jax(x): return jax.numpy.tanh(x) * SCALE\n"
+    )
+    store, x = Store(awkward / "own"), np.linspace(-2, 2, 16, dtype=np.float32)
+    from_reference("c", Reference(lambda x: 2 * np.tanh(x), "r"), {"x": x}, {}).write(store)
+    return store, file, [f"--backends={file}:{name}" for name in ("on_jax", "on_torch")]

@@ -145,6 +145,26 @@ def test_the_ascend_backend_finds_cann_through_the_set_up_script(relay, awkward,
     workloads.check_or_refused(store, "serving", [])
 
 
+def test_a_users_functions_are_sent_with_their_imports(
+    relay, own_op, awkward, repository, runner_python, oplab
+):
+    store, file, named = own_op
+    (awkward / "setup").write_text(f"export PYTHONPATH={shlex.quote(str(repository))}")
+    flags = ["--host=direct", "--runner-python", runner_python, "--host-python", sys.executable]
+    flags += ["--host-setup", awkward / "setup", "--repeats=1", *named]
+
+    def outcomes(command, *flags):
+        return [
+            row.get("status") or row["verdict"] for row in oplab(command, store.root, *flags)[1]
+        ]
+
+    assert outcomes("run", *flags) == ["ok", "ok"]
+    assert "/sources/" in store.read_run("c", "mine.py:on_jax").versions["file"]
+    assert (outcomes("compare"), outcomes("run", *flags)) == (["pass"] * 2, ["stored"] * 2)
+    (file.parent / "parts" / "scale.py").write_text("SCALE = 3")
+    assert outcomes("compare") == ["stale", "stale"]
+
+
 def test_the_labs_own_backends_run_where_it_is_installed(relay, awkward, repository, oplab):
     store = Store(awkward / "store")
     case = cases.router("a", 3, 16, 2).write(store)

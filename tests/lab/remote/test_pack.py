@@ -57,6 +57,23 @@ def test_there_and_back_with_no_jax(store, archive, runner_python, oplab):
     assert [row["verdict"] for row in rows if row["backend"] == "torch-cpu"] == ["pass"] * 3
 
 
+def test_a_users_functions_travel_in_the_archive(own_op, awkward, runner_python, repository, oplab):
+    store, file, named = own_op
+    archive, python = awkward / "far away" / "own.pyz", awkward / "lab python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{repository}" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    for scale, verdicts in ((2, ["pass"] * 2), (3, ["stale", "mismatch"])):
+        (file.parent / "parts" / "scale.py").write_text(f"SCALE = {scale}")
+        assert cli.main(["pack", str(store.root), f"--out={archive}", "--repeats=1", *named]) == 0
+        file.parent.rename(awkward / "not there")
+        ended = run_archive(runner_python, archive, f"--lab-python={python}")
+        (awkward / "not there").rename(file.parent)
+        assert ended.returncode == 0, ended.stderr
+        assert oplab("merge", store.root, archive.with_suffix(".runs.zip"))[0] == 0
+        assert [row["verdict"] for row in oplab("compare", store.root)[1]] == verdicts
+        named = named[1:]
+
+
 def test_a_host_with_no_card_sends_back_the_reason(store, archive, oplab):
     assert run_archive(sys.executable, archive).returncode == 1
     status, rows, _ = oplab("merge", store.root, archive.with_suffix(".runs.zip"))

@@ -1,0 +1,1 @@
+"""The matrix product, accumulated in float32."""

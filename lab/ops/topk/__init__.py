@@ -1,0 +1,1 @@
+"""top_k along the last axis."""

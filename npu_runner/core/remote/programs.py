@@ -1,0 +1,49 @@
+"""How a backend is started on a host, from what `lab.remote.programs.describe` says of it."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from npu_runner.core.files import Replacement
+from npu_runner.store import Json
+
+NEEDS_LAB = "must name a Python there that has pallas-fa"
+
+
+def place(program: Mapping[str, Json], folder: Path) -> Path | None:
+    """Writes a user's files below `folder`, and returns the one that holds the function."""
+    if not (sources := program["sources"]):
+        return None
+    root = folder.absolute() / hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
+    for name, content in sources.items():
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts:
+            raise ValueError(f"the source file {name!r} lies outside its folder")
+        with Replacement((root / name).parent) as files, files.open(relative.name) as file:
+            file.write(base64.b64decode(content))
+    return root / next(iter(sources))
+
+
+def command(
+    program: Mapping[str, Json],
+    file: Path | None,
+    arguments: Sequence[str],
+    runner: Sequence[str],
+    lab_python: str,
+) -> list[str]:
+    """`file` is from `place`, `arguments` are the worker's, and `runner` starts the runner."""
+    name, options = program["name"], dict(program["options"])
+    if file:
+        options |= {"origin": options["file"], "file": str(file)}
+    arguments = [*arguments, *(f"--option={key}={value}" for key, value in options.items())]
+    if not program["in_lab"]:
+        return [*runner, *arguments]
+    python = os.path.expanduser(lab_python)
+    python = shutil.which(os.path.join(python, "bin", "python")) or python
+    return [python, "-P", "-m", "lab.remote", str(file.parent / name) if file else name, *arguments]
