@@ -59,7 +59,9 @@ def random_case(seed: int) -> cases.Recipe:
         n_groups, top_groups = pick((1, 1), (4, 2), (8, 4), (4, 3))
         return cases.router(
             "random",
-            *(pick(1, 2, 8, 40), experts, int(random.integers(1, 9))),
+            pick(1, 2, 8, 40),
+            experts,
+            int(random.integers(1, 9)),
             n_shared=pick(0, 1, 2) * (scoring == "sigmoid"),
             dtype=pick("float16", "bfloat16", "float32"),
             bias=pick(True, True, False),
@@ -189,13 +191,19 @@ def _rows(found: Tally, bugs: Iterable[str], outcomes: dict[str, str]) -> list[t
     ]
 
 
+def _counted(seeds: range) -> Iterator[int]:
+    with output.Progress("cases", len(seeds)) as progress:
+        for seed in seeds:
+            yield seed
+            progress.advance(f"seed {seed}")
+
+
 def main() -> int:
-    with output.Progress("cases", CASES) as progress:
-        found = tally(seed for seed in range(CASES) if not progress.advance(str(seed)))
+    found = tally(_counted(range(CASES)))
     bugs = [bug for kernel in KERNELS.values() for bug in kernel.BUGS if bug not in IMPRECISE]
     rows = _rows(found, bugs, {outcome: outcome for outcome in OUTCOMES})
     total = {key: sum(row[key] for row in rows) for key in rows[0] if key != "fault"}
-    honest = [
+    honest: list[tables.Row] = [
         {"kernel": name, "runs": len(verdicts), "false alarms": sum(not x.passed for x in verdicts)}
         | {"largest error/allowed": max(max(x.ratios.values()) for x in verdicts)}
         for name, verdicts in found.honest.items()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from experiments.faults import attention_kernel, catalogue, planted, router_kernel
+from experiments.faults import attention_kernel, catalogue, coverage, planted, router_kernel
 from lab import cases, compare, expected
 from lab.explain import explain_outputs
 from npu_runner.core.options import ROUTER
@@ -50,3 +50,14 @@ def test_every_bug_is_listed_and_shares_no_code_with_the_lab(op):
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {node.names[0].name for node in nodes if isinstance(node, ast.Import)}
     assert imported == {"functools", "numpy", "typing"}
+
+
+def test_on_random_shapes_no_fault_is_missed_and_no_honest_kernel_accused():
+    found = coverage.tally(range(4, 8))
+    wrong = {
+        key for key, seeds in found.faults.items() if seeds and key[0] not in coverage.IMPRECISE
+    }
+    assert {outcome for _, values, outcome in wrong if values == "sharp"} == {"caught"}
+    assert {outcome for _, _, outcome in wrong} == {"caught", "blind"}
+    assert len(found.honest) > 8 and not found.sharp_but_blind
+    assert all(verdict.passed for verdicts in found.honest.values() for verdict in verdicts)

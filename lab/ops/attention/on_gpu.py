@@ -48,9 +48,8 @@ def solve(head: Head, gpu: jax.Device) -> Arrays:
         for at, of_keys in blocks:
             start = min(of_keys.start, room - width)
             rows = Rows(*(_padded(x, height) for x in take(head.rows, at)))
-            terms = ScoreTerms(
-                *(f(at, of_keys) for f in (head.terms.shown, head.terms.added, head.terms.dropout))
-            )  # type: ignore[arg-type]
+            of, block = head.terms, (at, of_keys)
+            terms = ScoreTerms(of.shown(*block), of.added(*block), of.dropout(*block))
             placed = functools.partial(_padded, size=height, columns=(of_keys.start - start, width))
             of_rows, sums = _block(
                 head.constants, width, start, rows, keys, jax.tree.map(placed, terms), sums

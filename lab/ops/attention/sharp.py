@@ -93,7 +93,7 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     # q and k lie some way along one direction, which sets the level of their score. Their noise
     # is orthogonal to it.
     q, k = ("q_rope", "k_rope") if latent else "qk"
-    direction = rng.choice(np.float32([-1, 1]), call[q].shape[-1])
+    direction = rng.choice(np.array([-1, 1], np.float32), call[q].shape[-1])
     dim = len(direction)
     noise = math.sqrt(SCORE_NOISE / (abs(scale) * dim**0.5))
     along = math.sqrt(-light / (abs(scale) * dim))
@@ -161,7 +161,7 @@ def _fill(
     array, layout, gain = call[name], call.place(name).layout, 1.0
     tokens = layouts.by_token(array, layout)
     if quantised := array.itemsize == 1:
-        scales = np.float32(call.arguments.get(f"{name}_scale", 1.0))
+        scales = np.asarray(call.arguments.get(f"{name}_scale", 1.0), np.float32)
         most = 127 if array.dtype == np.int8 else 448
         gain = most * float(np.abs(scales).min()) / largest
         scales = layouts.by_token(np.broadcast_to(scales, array.shape), layout)

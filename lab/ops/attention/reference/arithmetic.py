@@ -79,6 +79,10 @@ class Softmax(NamedTuple):
     def dropped(self, x: np.ndarray) -> np.ndarray:
         return x if self.dropout is None else x * self.dropout
 
+    def of_keys(self, columns: np.ndarray) -> "Softmax":
+        per_score = {name: getattr(self, name) for name in self._fields[:4]}
+        return self._replace(**{n: x[:, columns] for n, x in per_score.items() if x is not None})
+
 
 class Output(NamedTuple):
     out: np.ndarray
@@ -89,7 +93,7 @@ class Output(NamedTuple):
 
 def take[T: tuple](arrays: T, index: slice | np.ndarray) -> T:
     """Some rows of every array."""
-    return type(arrays)(*(None if x is None else x[index] for x in arrays))
+    return type(arrays)(*(None if x is None else x[index] for x in arrays))  # type: ignore[arg-type]
 
 
 def lse_rounding(xp: ModuleType, lse: np.ndarray, n_keys: np.ndarray) -> np.ndarray:

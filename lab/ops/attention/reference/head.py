@@ -125,8 +125,7 @@ def solve(head: Head) -> Arrays:
             narrow = softmax
             if head.sample is not None:
                 columns = np.flatnonzero(head.sample[1][of_keys])
-                per_score = (None if x is None else x[:, columns] for x in softmax[:4])
-                narrow = arithmetic.Softmax(*per_score, *softmax[4:])  # type: ignore[arg-type]
+                narrow = softmax.of_keys(columns)
             with_dbias = head.dbias is not None
             grads = arithmetic.backward(
                 np, c, rows, take(keys, columns), narrow, output, with_dbias

@@ -42,7 +42,7 @@ def solve(head: Head, solver: Solver) -> Arrays:
     # A kernel multiplies whole tiles, but need not read a key that lies outside every row's range.
     live = rows.n_keys > 0
     read = slice(rows.first_key[live].min(initial=len(k)), rows.end_key[live].max(initial=0))
-    result["leaks.lse"] = bad_k[read].any()
+    result["leaks.lse"] = np.array(bad_k[read].any())
     result["leaks.out"] = bad_elements[read].any(axis=0) | result["leaks.lse"]
-    leaks = result["leaks.out"].any() | no_gradient.any()
+    leaks = np.array(result["leaks.out"].any() or no_gradient.any())
     return result | dict.fromkeys(("leaks.dq", "leaks.dk", "leaks.dv"), leaks)
