@@ -121,6 +121,16 @@ def test_an_8_bit_cache_may_be_scaled_into_qs_dtype(stored, shape):
             lab.check_attention(exact["out"], q, k, v, **scales | {name: 1.1 * scales[name]})
 
 
+def test_scaling_into_qs_dtype_keeps_its_margin_where_two_opposite_values_compete():
+    rng, rows = np.random.default_rng(0), 20000
+    q = rng.uniform(-10, 10, (1, rows, 1, D)).astype(np.float16)
+    k, v = rng.integers(-127, 128, (2, 1, 64, 1, D)).astype(np.int8)
+    scales = {name: np.float32(rng.uniform(0.05, 0.1, D)) for name in ("k_scale", "v_scale")}
+    real = (np.float16(x * scale) for x, scale in zip((k, v), scales.values(), strict=True))
+    out = reference.attention(q, *real)["out"].astype(np.float16)
+    assert 0.2 < lab.check_attention(out, q, k, v, **scales).ratios["out"] < 0.6
+
+
 def test_latent_attention_is_attention_on_the_joined_dims():
     _, tensors = drawn(2, BF16)
     q, k = tensors["q"], tensors["k"][:, :, :1]

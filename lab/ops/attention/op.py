@@ -1,5 +1,6 @@
 """Attention, as an op of the lab."""
 
+import contextlib
 import dataclasses
 import functools
 from importlib import import_module
@@ -32,7 +33,9 @@ def _check(signature: Signature, params: Arguments, tensors: Arguments) -> Shape
     call = AttentionCall({**params, **arrays})
     if "k_rope" in call and "scale" not in call:
         raise ValueError("latent attention needs scale: a model takes it from its own head dim")
-    spec, _ = arguments.check_arguments(**ATTENTION.keywords(call.arguments))
+    latent = arguments.renamed(k="kv", v="kv", k_scale="kv_scale")
+    with latent if "k_rope" in call else contextlib.nullcontext():
+        spec, _ = arguments.check_arguments(**ATTENTION.keywords(call.arguments))
     if spec.kv_dtype and "dout" in tensors:
         raise ValueError(f"a cache of {spec.kv_dtype} has no gradients; leave out dout")
     if spec.paged and "dout" in tensors:

@@ -56,6 +56,7 @@ CUDNN_CASES = [
     ({"q_len": 40, "causal": True, "prefix": 5}, True),
     ({"q_len": 50, "causal": True, "layout_kv": "BNSD", "layout_out": "BNSD"}, True),
     ({"seqused_q": [9], "seqused_kv": [30], "dense_mask": 0.5}, True),
+    ({"segment_ids": 3, "tree_mask": True}, True),
 ]
 
 
@@ -73,7 +74,10 @@ def test_cudnn_is_given_the_mask_that_the_case_means(options, dense, tmp_path, m
     assert ("mask" in call.arrays) == dense
 
 
-@pytest.mark.parametrize("options", [{"sinks": True}, {"softcap": 3}, {"layout": "TND"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"sinks": True}, {"softcap": 3}, {"layout": "TND"}, {"bias": "K"}, {"kv_dtype": "int8"}],
+)
 def test_cudnn_refuses_what_it_would_ignore(options, tmp_path):
     recipe = small(**options)
     with pytest.raises(Unsupported):

@@ -108,9 +108,10 @@ def softmax(xp: ModuleType, c: Constants, rows: Rows, keys: Keys, terms: ScoreTe
     lse_extra = dsoftcap = None
     if c.k_rounding:
         rounded = c.k_rounding * xp.sqrt(q**2 @ (keys.k**2).T)
-        score_error += rounded
+        # Where two keys compete, each one's error acts on the difference of their values.
+        score_error += 2**0.5 * rounded
         # That is a root-sum-square and not a bound, and the LSE's allowance has no margin.
-        lse_extra = (MARGIN - 1) * rounded + c.k_rounding * abs(scores)
+        lse_extra = (MARGIN - 2**0.5) * rounded + c.k_rounding * abs(scores)
     if c.softcap:
         squashed = xp.tanh(scores / c.softcap)
         scores, dsoftcap = c.softcap * squashed, 1 - squashed**2
