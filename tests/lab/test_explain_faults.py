@@ -170,6 +170,18 @@ def test_a_whole_last_tile_that_is_lost_is_named(keys, lost):
     assert f"of {lost} keys" in found.causes[0].what
 
 
+def test_an_output_that_underflows_to_zero_is_explained_by_its_lse():
+    inputs = cases.attention("p", 1, 2, 1, 20, 100, 32).inputs()
+    inputs["q"][..., 0], inputs["k"][..., 0] = 16, -16  # a key of zeros then takes all the weight
+    padded = inputs | {
+        name: np.pad(inputs[name], ((0, 0), (0, 28), (0, 0), (0, 0))) for name in "kv"
+    }
+    recipe, faulty = (cases.from_tensors("p", "attention", x, {}) for x in (inputs, padded))
+    outputs = right_outputs(faulty)
+    assert not outputs["out"].any()
+    assert names(explain_outputs(recipe, inputs, outputs).causes) == ["partial-tile-unmasked"]
+
+
 @pytest.mark.parametrize("fill", [0.0, np.nan])
 def test_an_unwritten_tail_of_queries_is_named(fill):
     recipe = cases.attention("p", 1, 2, 1, 100, 50, 32)

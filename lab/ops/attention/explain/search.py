@@ -88,8 +88,10 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
         fits = _fits(start, _singles(start, FAULTS), start.spots(name), name, found)
         _conclude(given, [*fits, base], found)
         return
-    name = next((name for name in base.wrong if name in ("out", "lse")), "")
-    spots = base.spots(name) if base.well_shaped(name) else []
+    # Where `out` is only 0 or NaN, the LSE may still tell what happened.
+    telling = (x for x in base.well_shaped("out", "lse") if x in base.wrong and base.spots(x))
+    name = next(telling, "")
+    spots = base.spots(name) if name else []
     if not spots:
         _conclude(given, [_with_output_faults(base, [output_faults.constant_factor])], found)
         return
