@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 Argument = Any  # of a torch function
 PRODUCTS = ("matmul", "bmm", "mm", "baddbmm", "einsum")
-GATES = ("softmax", "sigmoid")
+GATES = ("softmax", "sigmoid", "log_sigmoid")
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "detach")
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 SELF = object()  # among a step's arguments, the result of the step before

@@ -23,8 +23,11 @@ _HIDING_FILL = -1e3  # a score that is set this low has no weight, in any dtype
 
 def is_weights(step: Step | None) -> bool:
     """Whether a matmul of this step's result would complete an attention."""
-    names = [past.name for past in step.history] if step else [""]
-    return names[0] in PRODUCTS and "softmax" in names and "topk" not in names
+    if step is None or step.history[0].name not in PRODUCTS:
+        return False
+    names = {past.name for past in step.history}
+    same_size = step.shape.numel() == step.history[0].shape.numel()
+    return same_size and "softmax" in names and names.isdisjoint(("topk", "gather"))
 
 
 def read(weights: Step, product: Step, first: bool, out: Tensor) -> Recorded:

@@ -28,7 +28,7 @@ _PLAIN = (*CASTS, *RESHAPES)
 class _Weights(NamedTuple):
     """What a tensor that follows from the choice holds."""
 
-    scoring: str  # empty for the chosen logits
+    scoring: str  # the gate that they have passed; empty for the chosen logits
     renormalize: bool = False
     route_scale: float = 1.0
     scattered: bool = False  # it has a column for every expert
@@ -47,6 +47,7 @@ class EagerRouter:
         logits = gates[-1].input if gates else topk.input
         assert logits is not None
         self._logits = logits.clone() if logits.shape[-1:] <= (_MOST_EXPERTS,) else None
+        self._chosen = self._chosen_logits()
         self._states: dict[Step, _Weights] = {}
         self._last: tuple[_Weights, Tensor] | None = None
         self._left_out = ""
@@ -59,45 +60,64 @@ class EagerRouter:
         return self._logits is not None and bool(self._gate or self._last)
 
     def see(self, step: Step, value: Tensor) -> None:
-        if self._logits is None or not step.before:
+        if self._chosen is None:
             return
-        if step.name == "gather" and self._gathers_the_choice(step):
-            assert self._gate is not None
-            self._hold(step, _Weights(self._gate.name), value)
-        elif state := self._states.get(step.before[-1]):
+        state = self._states.get(step.before[-1]) if step.before else None
+        if step.name == "gather" and (gate := self._gathered_gate(step)):
+            self._hold(step, _Weights(gate.name), value)
+        elif step.name in GATES and not state and _same(step.input, self._chosen):
+            state = _Weights("")
+        if state:
             if after := self._after(state, step):
                 self._hold(step, after, value)
             elif step.name in ("mul", "div") and step.shape == step.before[-1].shape:
                 self._left_out = f"the model's last {step.name} of the weights is not in the case"
 
     def read(self) -> Recorded:
-        assert self._logits is not None and self.topk.input is not None
-        experts, k = self._logits.shape[-1], self._indices.shape[-1]
-        along_experts = self.topk.is_along_last_axis(2) and self.topk.input.shape[-1] == experts
-        require(along_experts, "its top-k is not along the experts' axis")
+        if self._logits is None or self._chosen is None:
+            raise Unsupported(f"its top-k is not along an axis of up to {_MOST_EXPERTS} experts")
+        columns, k = self._logits.shape[-1], self._indices.shape[-1]
         require(self.topk.argument(3, "largest", default=True), "it takes the lowest scores")
         if self._gate and self._gate.name == "softmax":
             require(self._gate.is_along_last_axis(1), "its softmax is not over the experts")
-        case: Values = {"logits": to_numpy(self._logits.reshape(-1, experts)), "k": k}
+        case: Values = {"logits": to_numpy(self._logits.reshape(-1, columns)), "k": k}
+        case["n_shared"] = self._chosen.shape[-1] - k or None
         for step in self._selection:
             case |= self._option(step, case)
         if self._last is None:
             raise Unsupported("its weights are not the gates of the experts that it chose")
         state, weights = self._last
+        if case.keys() & {"bias", "n_groups"} and self._gate:
+            require(state.scoring == self._gate.name, "it chooses and weighs by different gates")
+        weights = to_numpy(weights.reshape(len(case["logits"]), -1))
+        if weights.shape[1] == k and case["n_shared"]:  # its last columns take no part
+            require(state.scoring == "sigmoid", "its softmax covers experts that it never chooses")
+            case.update(logits=case["logits"][:, : -case["n_shared"]], n_shared=None)
+        require(state.scoring == "sigmoid" or not case["n_shared"], "it has shared softmax experts")
         case.update(
             scoring=state.scoring, renormalize=state.renormalize, route_scale=state.route_scale
         )
-        routed = to_numpy(weights.reshape(-1, k))
         indices = to_numpy(self._indices.reshape(-1, k)).astype(np.int32)
-        outputs = {"routed_weights": routed, "indices": indices, "shared_weights": routed[:, :0]}
+        outputs = {"routed_weights": weights[:, :k], "shared_weights": weights[:, k:]}
         notes = (self._left_out,) if self._left_out else ()
         unordered = not self.topk.argument(4, "sorted", default=True)
-        return Recorded(case, outputs, notes, "router", unordered)
+        return Recorded(case, outputs | {"indices": indices}, notes, "router", unordered)
+
+    def _chosen_logits(self) -> Tensor | None:
+        """Those of each token's experts, then of the last columns, which the top-k did not see."""
+        scores, logits = self.topk.input, self._logits
+        if scores is None or logits is None or not scores.ndim * logits.ndim:
+            return None
+        experts, logits = scores.shape[-1], logits.reshape(-1, logits.shape[-1])
+        if not self.topk.is_along_last_axis(2) or scores.numel() != len(logits) * experts:
+            return None
+        routed = logits.gather(1, self._indices.reshape(-1, self._indices.shape[-1]))
+        return torch.cat([routed, logits[:, experts:]], 1)
 
     def _option(self, step: Step, case: Values) -> Values:
         """What a step between the gate and the top-k adds to the case."""
-        experts, other = case["logits"].shape[1], step.other()
-        if step.name in _PLAIN:
+        experts, other = step.shape[-1], step.other()
+        if step.name in _PLAIN or _takes_first_columns(step):
             return {}
         if step.name == "add" and isinstance(other, Operand) and "bias" not in case:
             require(other.value.numel() == experts, "its bias is not one number for each expert")
@@ -107,43 +127,49 @@ class EagerRouter:
         raise Unsupported(f"its scores pass through {step.name}, which no case can express")
 
     def _group_options(self, groups: Step) -> Values:
-        assert groups.input is not None and groups.choice is not None and self._logits is not None
+        assert (
+            groups.input is not None and groups.choice is not None and self.topk.input is not None
+        )
         count, chosen = groups.input.shape[-1], groups.choice.reshape(-1, groups.shape[-1])
         if chosen.shape[1] == count:
             return {}
         best = [step.shape[-1] for step in groups.before if step.name == "topk"]
         require(best == [2], "its groups score their best one, not two")
-        used = self._indices.reshape(len(chosen), -1, 1) // (self._logits.shape[-1] // count)
+        used = self._indices.reshape(len(chosen), -1, 1) // (self.topk.input.shape[-1] // count)
         inside = (used == chosen[:, None]).any(-1).all()
         require(inside, "it gives barred experts a score of 0, and chose one of them")
         return {"n_groups": count, "top_groups": chosen.shape[1]}
 
-    def _gathers_the_choice(self, step: Step) -> bool:
-        if self._gate not in step.before:
-            return False
-        since = step.before[step.before.index(self._gate) + 1 :]
-        index = _operands(step)[0].value
-        return all(past.name in _PLAIN for past in since) and self._is_the_choice(index)
-
-    def _is_the_choice(self, index: Tensor) -> bool:
-        same_size = index.numel() == self._indices.numel()
-        return same_size and torch.equal(index.flatten().long(), self._indices.flatten())
+    def _gathered_gate(self, step: Step) -> Step | None:
+        """The gate of all the logits, if this `gather` takes the chosen experts' values of it."""
+        made = [past for past in step.before if past.name not in _PLAIN]
+        gate = made[-1] if made and made[-1].name in GATES else None
+        if gate is None or not (gate.name != "softmax" or gate.is_along_last_axis(1)):
+            return None
+        takes_the_choice = _same(_operands(step)[0].value, self._indices)
+        return gate if takes_the_choice and _same(gate.input, self._logits) else None
 
     def _after(self, state: _Weights, step: Step) -> _Weights | None:
         name, other = step.name, step.other()
-        is_left, k = step.argument(0, "input") is SELF, self._indices.shape[-1]
+        is_left = step.argument(0, "input") is SELF
         if name in CASTS or (name in RESHAPES and not state.scattered):
             return state
         if not state.scoring:
             if name == "scatter" and not is_left:
                 target, index = (operand.value for operand in _operands(step))
-                hides = self._is_the_choice(index) and bool(target.isneginf().all())
+                hides = _same(index, self._indices) and bool(target.isneginf().all())
                 return state._replace(scattered=True) if hides else None
-            whole = state.scattered or step.shape[-1:] == (k,)
-            if name == "sigmoid" or (name == "softmax" and whole and step.is_along_last_axis(1)):
+            whole = state.scattered or step.shape[-1:] == self._indices.shape[-1:]
+            if name in GATES and (name != "softmax" or (whole and step.is_along_last_axis(1))):
                 return state._replace(scoring=name, renormalize=name == "softmax")
             return None
-        if name == "div" and is_left and isinstance(other, Operand) and _is_total(other, step):
+        if state.scoring == "log_sigmoid":
+            if name == "sub" and is_left and _is_total(other, step, "logsumexp"):
+                return state._replace(renormalize=True)
+            if name == "softmax" and step.is_along_last_axis(1):
+                return state._replace(scoring="sigmoid", renormalize=True)
+            return state._replace(scoring="sigmoid") if name == "exp" else None
+        if name == "div" and is_left and _is_total(other, step, "sum"):
             return state._replace(renormalize=True, route_scale=1.0)
         if (name == "mul" or (name == "div" and is_left)) and (factor := scalar(other)):
             scale = state.route_scale * (factor if name == "mul" else 1 / factor)
@@ -155,7 +181,7 @@ class EagerRouter:
             return
         narrowed = torch.finfo(value.dtype).eps > torch.finfo(self._logits.dtype).eps
         state = self._states[step] = state._replace(rounded=state.rounded or narrowed)
-        if not state.scoring:
+        if state.scoring in ("", "log_sigmoid"):
             return
         if state.rounded and self._last:
             if state.route_scale != self._last[0].route_scale:
@@ -176,10 +202,26 @@ def _operands(step: Step) -> Sequence[Operand]:
     return [x for x in (*step.args, *step.kwargs.values()) if isinstance(x, Operand)]
 
 
-def _is_total(divisor: Operand, step: Step) -> bool:
-    """Whether it is each token's sum of weights, with at most a tiny guard against zero."""
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    """In their values, whatever their shapes and dtypes."""
+    if a is None or b is None or a.numel() != b.numel():
+        return False
+    return bool((a.flatten() == b.flatten()).all())
+
+
+def _takes_first_columns(step: Step) -> bool:
+    index = step.args[1] if step.name == "getitem" else None
+    last = index[-1] if isinstance(index, tuple) else None
+    same_rows = step.shape[:-1] == step.before[-1].shape[:-1]
+    return same_rows and isinstance(last, slice) and not last.start and last.step is None
+
+
+def _is_total(divisor: object, step: Step, reduction: str) -> bool:
+    """Whether it is each token's total of the weights, with at most a tiny guard against zero."""
+    if not isinstance(divisor, Operand):
+        return False
     steps = [past for past in divisor.derived if past.name not in (*_PLAIN, "getitem")]
-    if not steps or steps[0].name != "sum" or divisor.value.shape != (*step.shape[:-1], 1):
+    if not steps or steps[0].name != reduction or divisor.value.shape != (*step.shape[:-1], 1):
         return False
     guards = [
         scalar(past.argument(1, "other", "min")) if past.name in ("add", "clamp") else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import os
 import re
 import sys
@@ -21,6 +22,7 @@ from npu_runner.pytorch.convert import Tensors
 from npu_runner.store import Json, Store
 
 _CROSS = re.compile(r"cross|encdec|encoder_att", re.IGNORECASE)
+_TOWER = re.compile(r"vision|visual|audio")  # beside a language model
 _CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
@@ -50,11 +52,11 @@ class Capture(Recorder):
         self._taken: collections.Counter[str] = collections.Counter()
 
     def _wants(self, site: Site) -> bool:
-        part = site.module.partition(".")[0] if self._has_two_stacks else ""
-        kind, layer = site.kind, layer_of(site.module)[1]
+        part, kind, layer = site.module.partition(".")[0], site.kind, layer_of(site.module)[1]
+        if not (self._has_two_stacks or _TOWER.search(part)):
+            part = ""
         if kind == "attention":
             kind = "cross" if self._has_two_stacks and _CROSS.search(site.module) else ""
-        if site.kind in ("attention", "router"):
             # Layers that share their module, or that lie in several stages, are counted instead.
             layer = max(layer or 0, self._last_layers.get((part, kind), -1) + 1)
             self._last_layers[part, kind] = layer
@@ -93,6 +95,9 @@ def capture(
     depth = max(getattr(config, name, None) or 0 for name in _DEPTHS)
     if layers and depth and max(layers) >= depth:
         raise ValueError(f"{model_name} has no layer {max(layers)}; it has 0 to {depth - 1}")
+    takes = inspect.signature(model.forward).parameters
+    if unknown := [name for name in (from_file[0] if from_file else ()) if name not in takes]:
+        raise ValueError(f"--inputs holds {unknown[0]!r}, but the model takes {', '.join(takes)}")
     given, source = from_file or inputs.made_for(model, text, max_tokens)
     versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
     source = {"kind": "capture", "model": model_name, **source, "versions": versions}

@@ -39,7 +39,7 @@ _DTYPES = ("float16", "bfloat16", "float32")
 # A module with such a name is reported if it runs with no call of that kind recognised.
 _EXPECTED_IN = {
     "attention": re.compile(r"(Attention|Attn)$"),
-    "router": re.compile(r"(Router|Top[kK]Gat(e|ing)|Mo[eE]\w*Gate)$"),
+    "router": re.compile(r"(Router|Top[kK]Gat(e|ing)|MoE|Mo[eE](\w*Gate|Block))$"),
 }
 
 
@@ -50,6 +50,12 @@ class Site(NamedTuple):
     call: str
     module: str
     order: int
+
+
+class _Pending(NamedTuple):
+    router: EagerRouter
+    site: Site
+    expected: bool  # its module is named as a router is
 
 
 class Recorder(TorchFunctionMode):
@@ -76,7 +82,7 @@ class Recorder(TorchFunctionMode):
         self._seen: set[str] = set()
         self._orders, self._busy = itertools.count(), False
         self._flow, self._modules = Dataflow(), ModuleStack(self._leave_module, model)
-        self._router: tuple[EagerRouter, Site] | None = None
+        self._router: _Pending | None = None
         self._groups: Step | None = None
         try:
             self.store.root.mkdir(parents=True, exist_ok=True)
@@ -170,25 +176,27 @@ class Recorder(TorchFunctionMode):
         if step.name == "topk":
             self._start_router(step, value)
         elif self._router:
-            self._router[0].see(step, value)
-        if self._router and self._router[0].is_router and self._router[1].module == self._path:
-            self._modules.note("router")
+            self._router.router.see(step, value)
 
     def _start_router(self, topk: Step, values: Tensor) -> None:
-        if self._router and self._router[0].topk in topk.before:
+        if self._router and self._router.router.topk in topk.before:
             self._router = None  # that one scored the groups
         self._finish_router()
         if eager_router.chooses_groups(topk):
             self._groups = topk
         else:
             site = Site("router", eager_router.NAME, self._path, next(self._orders))
-            self._router, self._groups = (EagerRouter(topk, values, self._groups), site), None
+            names = (type(frame.module).__name__ for frame in self._modules.frames[-2:])
+            expected = any(map(_EXPECTED_IN["router"].search, names))
+            self._router = _Pending(EagerRouter(topk, values, self._groups), site, expected)
+            self._groups = None
+            self._modules.note("router")
 
     def _finish_router(self) -> None:
         """Nothing marks a router's last op, so it is stored once the model has moved on."""
         pending, self._router = self._router, None
-        if pending and pending[0].is_router:
-            router, site = pending
+        if pending and (pending.expected or pending.router.is_router):
+            router, site, _ = pending
             self._seen.add(site.kind)
             with self._attempt(site):
                 if self._wants(site):

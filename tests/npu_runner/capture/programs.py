@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import sys
 import threading
 import warnings
@@ -93,6 +94,29 @@ def torch_modules():
 
 
 @program()
+def random_orders():
+    steps = [
+        lambda s: s * 0.7,
+        lambda s: 1.3 * s,
+        lambda s: s / torch.tensor(3.0),
+        lambda s: s + bias,
+        lambda s: bias[0, 0] + s,
+        lambda s: torch.sub(s, bias[:, :1], alpha=2),
+        lambda s: s + torch.zeros(6, 9).masked_fill(hidden, -torch.inf),
+        lambda s: s.masked_fill(torch.arange(9) == 2, -torch.inf),
+        lambda s: s.where(bias.clamp(max=torch.arange(9.0)) < 1, -1e9),
+        lambda s: s - s.amax(-1, keepdim=True),
+        lambda s: s.flatten(0, 1).contiguous().view(2, 4, 6, 9),
+        lambda s: s.double().float(),
+    ]
+    for seed in range(30):
+        scores = q @ k.mT / 4
+        for step in random.Random(seed).choices(steps, k=5):
+            scores = step(scores)
+        scores.softmax(-1) @ v
+
+
+@program()
 def topk_then_softmax():
     logits.topk(3).values.softmax(-1) * 2
 
@@ -108,6 +132,29 @@ def biased_and_rounded():
     gates = logits.sigmoid()
     weights = gates.gather(1, (gates + offsets).topk(4, sorted=False).indices)
     (weights / weights.sum(-1, keepdim=True).clamp(min=1e-12) * 2.5).bfloat16().float()
+
+
+@program()
+def gate_of_gathered_logits():
+    logits.gather(-1, logits.topk(3).indices).softmax(-1)
+
+
+@program()
+def gathered_gates():
+    logits.softmax(-1).gather(-1, logits.topk(3).indices)
+
+
+@program()
+def shared_experts():
+    indices = (logits.sigmoid()[:, :-2] + offsets[:-2]).topk(3).indices
+    gates = F.logsigmoid(torch.cat([logits.gather(-1, indices), logits[:, -2:]], -1))
+    (gates - gates.logsumexp(-1, keepdim=True)).exp() * 8
+
+
+@program()
+def mixing_experts_with_matmuls():
+    gates = (logits @ torch.eye(16)).softmax(-1)
+    gates.gather(1, (gates + offsets).topk(4).indices)[:, None] @ torch.randn(7, 4, 5)
 
 
 @program()
