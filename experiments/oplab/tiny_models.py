@@ -15,22 +15,36 @@ import transformers
 
 from npu_runner import cli
 
+Config = dict[str, object]
 TOKENS, DECODE_STEPS = 24, 2
-_TINY = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TINY: Config = {
+    "vocab_size": 96,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 _TINY |= {"intermediate_size": 64, "initializer_range": 0.1}
 _TINY |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
-_GQA = {"num_key_value_heads": 2, "head_dim": 32}
-_MOE = {"num_experts_per_tok": 4, "moe_intermediate_size": 16}
-_GROUPED = _MOE | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
+_GQA: Config = {"num_key_value_heads": 2, "head_dim": 32}
+_MOE: Config = {"num_experts_per_tok": 4, "moe_intermediate_size": 16}
+_GROUPED: Config = _MOE | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
 _GROUPED |= {"num_hidden_layers": 3, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
-_WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-_TWO_STACKS = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_start_token_id": 0}
+_WINDOW: Config = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_TWO_STACKS: Config = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_start_token_id": 0,
+}
 _TWO_STACKS |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.1}
-_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
+_LATENT: Config = {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
 _LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
-_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
+_LINEAR: Config = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+}
 _LINEAR |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
-FAMILIES: dict[str, dict] = {
+FAMILIES: dict[str, Config] = {
     "deepseek_v3": _GROUPED | _LATENT,
     "qwen3_moe": _GQA | _MOE | {"num_experts": 16, "norm_topk_prob": True},
     "gpt_oss": _GQA | _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2},

@@ -16,7 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 Argument = Any  # of a torch function
 PRODUCTS = ("matmul", "bmm", "mm", "baddbmm", "einsum")
 GATES = ("softmax", "sigmoid", "log_sigmoid")
-CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "detach")
+_COPIES = ("contiguous", "clone", "detach")
+CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16", *_COPIES)
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 SELF = object()  # among a step's arguments, the result of the step before
 _ENDS = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm", "rms_norm")

@@ -56,7 +56,7 @@ def read(
         # Under autocast, it casts its inputs first.
         given.update({name: given[name].to(result.dtype) for name in _SDPA_ORDER[:3]})
     else:
-        schema = getattr(func, "default", func)._schema
+        schema = (func.default if hasattr(func, "default") else func)._schema
         given = {**{argument.name: x for argument, x in zip(schema.arguments, args)}, **kwargs}
         out, _ = given.pop("out", None), given.pop("workspace", None)
         results = [out] if isinstance(out, Tensor) else list(result)

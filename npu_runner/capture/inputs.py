@@ -9,12 +9,12 @@ import sys
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from npu_runner.core import tensors
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Json
 
-Model = transformers.PreTrainedModel
 _SAMPLES = 16_000  # of audio: a second, at the usual rate
 
 
@@ -28,7 +28,9 @@ def from_file(path: str) -> tuple[Tensors, dict[str, Json]]:
     return {name: to_torch(array) for name, array in arrays.items()}, {"inputs_sha256": digest}
 
 
-def made_for(model: Model, text: str | None, max_tokens: int) -> tuple[Tensors, dict[str, Json]]:
+def made_for(
+    model: PreTrainedModel, text: str | None, max_tokens: int
+) -> tuple[Tensors, dict[str, Json]]:
     """As `from_file`. Without `text`, the built-in passage."""
     main, generator = model.main_input_name, torch.Generator().manual_seed(0)
     inputs: Tensors = {}
@@ -50,7 +52,7 @@ def made_for(model: Model, text: str | None, max_tokens: int) -> tuple[Tensors, 
     return inputs, source
 
 
-def _shape(model: Model) -> tuple[int, ...]:
+def _shape(model: PreTrainedModel) -> tuple[int, ...]:
     config, main = model.config, model.main_input_name
     if main == "pixel_values":
         size = getattr(config, "image_size", 224)
@@ -63,7 +65,9 @@ def _shape(model: Model) -> tuple[int, ...]:
     raise ValueError(f"this model reads {main}; give its tensors with --inputs FILE.safetensors")
 
 
-def _tokens(model: Model, text: str | None, max_tokens: int) -> tuple[Tensor, dict[str, Json]]:
+def _tokens(
+    model: PreTrainedModel, text: str | None, max_tokens: int
+) -> tuple[Tensor, dict[str, Json]]:
     """With no tokenizer and no text, seeded tokens, of which the source says nothing."""
     config = model.config.get_text_config()
     limits = ("max_position_embeddings", "max_target_positions", "max_seq_len")

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from npu_runner.capture import dense, fused, inputs
 from npu_runner.capture.calls import Recorded, Values
-from npu_runner.capture.inputs import Model
 from npu_runner.capture.modules import layer_of
 from npu_runner.capture.recorder import Recorder, Site
 from npu_runner.pytorch.convert import Tensors
@@ -35,7 +35,7 @@ class Capture(Recorder):
         store: Store,
         prefix: str,
         ops: Sequence[str],
-        model: Model,
+        model: PreTrainedModel,
         layers: Collection[int] | None,
         source: dict[str, Json],
     ) -> None:
@@ -119,7 +119,7 @@ def capture(
     return recorder
 
 
-def _load(model_name: str, dtype: str) -> Model:
+def _load(model_name: str, dtype: str) -> PreTrainedModel:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -136,7 +136,7 @@ def _load(model_name: str, dtype: str) -> Model:
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
-def _steps(model: Model, given: Tensors, decode: int) -> Iterator[Values]:
+def _steps(model: PreTrainedModel, given: Tensors, decode: int) -> Iterator[Values]:
     """The arguments of the prefill, and of each decode step."""
     if not decode:
         yield given

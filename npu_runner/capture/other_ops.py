@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,7 +19,6 @@ from npu_runner.capture.calls import Recorded, Values
 from npu_runner.core import custom
 from npu_runner.core.options import ATEN_OP, CUSTOM_OP
 from npu_runner.pytorch import aten
-from npu_runner.pytorch.aten import Overload
 from npu_runner.pytorch.convert import to_numpy, to_torch
 
 _PLACEMENT = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -41,19 +41,23 @@ def checked_names(names: str | Iterable[str]) -> list[str]:
     return found
 
 
-def name_of(op: Overload) -> str:
+def name_of(op: OpOverload) -> str:
     return str(op.overloadpacket.__name__).rstrip("_")
 
 
 class Watcher(TorchDispatchMode):
     """Hands each op that a torch function dispatches to `handle`, which must run it."""
 
-    def __init__(self, handle: Callable[[Overload, Sequence[object], Values], object]) -> None:
+    def __init__(self, handle: Callable[[OpOverload, Sequence[object], Values], object]) -> None:
         super().__init__()
         self._handle = handle
 
     def __torch_dispatch__(
-        self, op: Overload, types: object, args: Sequence[object] = (), kwargs: Values | None = None
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Values | None = None,
     ) -> object:
         return self._handle(op, args, kwargs or {})
 
@@ -64,14 +68,14 @@ class _Stop(Exception):
 
 def resolved(
     name: str, function: Callable[..., object], args: Sequence[object], kwargs: Values
-) -> tuple[Overload, Sequence[object], Values] | None:
+) -> tuple[OpOverload, Sequence[object], Values] | None:
     """The call of the op `name` that this function would make. Nothing is written.
 
     Only in inference mode does an op such as `linear` reach a dispatch mode before it decomposes.
     """
     found = []
 
-    def handle(op: Overload, args: Sequence[object], kwargs: Values) -> object:
+    def handle(op: OpOverload, args: Sequence[object], kwargs: Values) -> object:
         if name_of(op) == name:
             found.append((op, args, kwargs))
         if found or op._schema.is_mutable:
@@ -86,7 +90,7 @@ def resolved(
 class OpCall:
     """Copies the arguments at once, since the op may write into them."""
 
-    def __init__(self, op: Overload, args: Sequence[object], kwargs: Values) -> None:
+    def __init__(self, op: OpOverload, args: Sequence[object], kwargs: Values) -> None:
         if op.overloadpacket.__name__.endswith("_"):
             op = getattr(getattr(getattr(torch.ops, op.namespace), name_of(op)), op._overloadname)
         require(not op._schema.is_mutable, "it writes its results into its arguments")

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
 
@@ -24,13 +25,12 @@ from npu_runner.ascend import device
 from npu_runner.ascend.repack import require
 from npu_runner.capture import eager_attention, eager_router, fused, other_ops
 from npu_runner.capture.calls import Recorded, Values
-from npu_runner.capture.dataflow import PRODUCTS, Dataflow, Step, op_name, tensors_in
+from npu_runner.capture.dataflow import PRODUCTS, Argument, Dataflow, Step, op_name, tensors_in
 from npu_runner.capture.eager_router import EagerRouter
 from npu_runner.capture.modules import Frame, ModuleStack, layer_of
 from npu_runner.core import skipped
 from npu_runner.core.options import ATEN_OP, CUSTOM_OP, OPS
 from npu_runner.core.tensors import dtype_name
-from npu_runner.pytorch.aten import Overload
 from npu_runner.store import UNORDERED, Json, Run, Store, StoreError, check_name
 from npu_runner.worker import one_line
 
@@ -233,7 +233,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _run_op(
-        self, op: Overload, args: Sequence[object], kwargs: Values, run: Callable[[], object]
+        self, op: OpOverload, args: Sequence[object], kwargs: Values, run: Callable[[], object]
     ) -> object:
         if (name := other_ops.name_of(op)) not in self._ops:
             return run()
@@ -307,7 +307,7 @@ class Recorder(TorchFunctionMode):
         self.cases.append(name)
 
 
-def _transparent(func: Function) -> Function | None:
+def _transparent(func: Argument) -> Function | None:
     """A mode sees nothing inside a function that it was handed. These twins do not ask it again."""
     if func is functional.multi_head_attention_forward:
         scope = func.__globals__ | {"has_torch_function": lambda tensors: False}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+from torch._ops import OpOverload
 
 from npu_runner.core import custom
 from npu_runner.core.options import ATEN_OP, Arguments
@@ -13,16 +14,14 @@ from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Case
 from npu_runner.worker import Unsupported
 
-Overload = torch._ops.OpOverload
 
-
-def argument_names(op: Overload) -> list[str]:
+def argument_names(op: OpOverload) -> list[str]:
     """As in the schema, but with `input` for `self`, as torch's own functions have it."""
     names = [argument.name for argument in op._schema.arguments]
     return ["input" if name == "self" and "input" not in names else name for name in names]
 
 
-def call(op: Overload, given: Arguments) -> object:
+def call(op: OpOverload, given: Arguments) -> object:
     args, kwargs = [], {}
     for name, argument in zip(argument_names(op), op._schema.arguments):
         if not argument.kwarg_only:
@@ -39,14 +38,14 @@ def prepared(
     name = str(case.params[ATEN_OP])
     space, packet, overload = [*name.split("."), "", ""][:3]
     op = getattr(getattr(torch.ops.aten, packet, None), overload, None) if space == "aten" else None
-    if not isinstance(op, Overload) or not _is_pure(op):
+    if not isinstance(op, OpOverload) or not _is_pure(op):
         raise Unsupported(f"{name} is no pure ATen op of this PyTorch; name it as MODULE:FUNCTION")
     tensors = {key: to_torch(x, target) for key, x in custom.inputs_only(inputs).items()}
     given, names = custom.arguments(case.params, tensors), list(custom.outputs(case.params))
     return lambda: dict(custom.named_results(call(op, given), names)), name, []
 
 
-def _is_pure(op: Overload) -> bool:
+def _is_pure(op: OpOverload) -> bool:
     schema = op._schema
     sides = (schema.arguments, schema.returns)
     return not schema.is_mutable and all(
