@@ -17,7 +17,14 @@ from npu_runner.ascend.errors import cann_text, is_refusal
 from npu_runner.ascend.launch import measure
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import BASIC_ROUTER, PLAIN_OPS, RUNNER_ATTENTION, Arguments
+from npu_runner.core.options import (
+    ATEN_OP,
+    BASIC_ROUTER,
+    CUSTOM_OP,
+    PLAIN_OPS,
+    RUNNER_ATTENTION,
+    Arguments,
+)
 from npu_runner.core.tensors import Arrays
 from npu_runner.store import Case
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, check_takes
@@ -78,11 +85,12 @@ class AscendBackend:
         self.device, self.versions = self._card.name, self._card.versions
 
     def run(self, case: Case, inputs: Arrays) -> Result:
-        check_takes(case, TAKES, "the ascend backend")
+        if ATEN_OP not in case.params:
+            check_takes(case, TAKES, "the ascend backend")
         try:
             self._card.reset_peak()
             steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
-            steps |= dict.fromkeys(PLAIN_OPS, self._plain)
+            steps |= dict.fromkeys((*PLAIN_OPS, CUSTOM_OP), self._plain)
             return (steps | {"router": self._router})[case.op](case, inputs)
         except RuntimeError as error:
             self._check_alive(error)

@@ -14,8 +14,10 @@ from npu_runner.ascend import c_ops, flash, fusion, infer
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Keywords, Launch
 from npu_runner.ascend.repack import Repacking, require
+from npu_runner.core import custom
+from npu_runner.core.options import ATEN_OP
 from npu_runner.core.tensors import Arrays
-from npu_runner.pytorch import plain
+from npu_runner.pytorch import aten, plain
 from npu_runner.pytorch.convert import to_numpy, to_torch
 from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case
@@ -148,7 +150,10 @@ def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
 
 
 def launch_plain(case: Case, inputs: Arrays) -> Launch:
-    call, op_called = plain.prepare(case.op, {**case.params, **_upload(inputs)})
+    if ATEN_OP in case.params:
+        call, op_called = aten.prepare(case.params, dict(_upload(custom.inputs_only(inputs))))
+    else:
+        call, op_called = plain.prepare(case.op, {**case.params, **_upload(inputs)})
     return Launch(op_called, call, _download)
 
 

@@ -72,24 +72,22 @@ def _tokens(
     config = model.config.get_text_config()
     limits = ("max_position_embeddings", "max_target_positions", "max_seq_len")
     limit = min([max_tokens, *(n for x in limits if (n := getattr(config, x, None) or 0) > 0)])
-    tokenizer = _tokenizer(model.name_or_path)
-    if tokenizer is None:
+    name = model.name_or_path
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # For a checkpoint that has none, transformers makes one of little but special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("it has no vocabulary")
+    except (OSError, ValueError, TypeError) as error:
         if text is not None:
-            raise ValueError(f"{model.name_or_path} has no tokenizer; give tokens with --inputs")
+            raise ValueError(f"give --inputs, since {name} has no tokenizer: {error}") from error
         generator = torch.Generator().manual_seed(0)
         return torch.randint(config.vocab_size, (1, limit), generator=generator), {}
     text = text or (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
     limit = min(limit, tokenizer.model_max_length)
     tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=limit)["input_ids"]
     if not tokens.numel():
-        raise ValueError(f"the tokenizer of {model.name_or_path} makes no token of this text")
+        raise ValueError(f"the tokenizer of {name} makes no token of this text")
+    if tokens.max() >= config.vocab_size:
+        raise ValueError(f"the tokenizer of {name} has tokens past its {config.vocab_size} words")
     return tokens, {"text_sha256": hashlib.sha256(text.encode()).hexdigest()}
-
-
-def _tokenizer(name: str) -> transformers.PreTrainedTokenizerBase | None:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
-        return None
-    # For a checkpoint that has none, transformers makes one of little but special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

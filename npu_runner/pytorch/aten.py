@@ -9,9 +9,7 @@ from torch._ops import OpOverload
 
 from npu_runner.core import custom
 from npu_runner.core.options import ATEN_OP, Arguments
-from npu_runner.core.tensors import Arrays
-from npu_runner.pytorch.convert import Tensors, to_torch
-from npu_runner.store import Case
+from npu_runner.pytorch.convert import Tensors
 from npu_runner.worker import Unsupported
 
 
@@ -31,18 +29,15 @@ def call(op: OpOverload, given: Arguments) -> object:
     return op(*args, **kwargs)
 
 
-def prepared(
-    case: Case, inputs: Arrays, target: torch.device
-) -> tuple[Callable[[], Tensors], str, list[str]]:
+def prepare(params: Arguments, tensors: Tensors) -> tuple[Callable[[], Tensors], str]:
     """A recorded ATen call. The store names the op, so it must be a pure function of tensors."""
-    name = str(case.params[ATEN_OP])
+    name = str(params[ATEN_OP])
     space, packet, overload = [*name.split("."), "", ""][:3]
     op = getattr(getattr(torch.ops.aten, packet, None), overload, None) if space == "aten" else None
     if not isinstance(op, OpOverload) or not _is_pure(op):
         raise Unsupported(f"{name} is no pure ATen op of this PyTorch; name it as MODULE:FUNCTION")
-    tensors = {key: to_torch(x, target) for key, x in custom.inputs_only(inputs).items()}
-    given, names = custom.arguments(case.params, tensors), list(custom.outputs(case.params))
-    return lambda: dict(custom.named_results(call(op, given), names)), name, []
+    given, names = custom.arguments(params, tensors), list(custom.outputs(params))
+    return lambda: dict(custom.named_results(call(op, given), names)), name
 
 
 def _is_pure(op: OpOverload) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from npu_runner.core import custom
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.options import ATEN_OP, BASIC_ROUTER, PLAIN_OPS, RUNNER_ATTENTION
 from npu_runner.core.tensors import Arrays
@@ -91,7 +92,8 @@ class TorchBackend:
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         if ATEN_OP in case.params:
-            return aten.prepared(case, inputs, self.target)
+            tensors = {n: to_torch(x, self.target) for n, x in custom.inputs_only(inputs).items()}
+            return *aten.prepare(case.params, tensors), []
         check_takes(case, TAKES, "the PyTorch backend")
         if case.op in PLAIN_OPS:
             tensors = {name: to_torch(array, self.target) for name, array in inputs.items()}

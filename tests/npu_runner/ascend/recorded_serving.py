@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 import torch_npu
+from scores import register
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import npu_runner
@@ -24,6 +25,15 @@ def paged_attention(query, key_cache, value_cache, kv_heads, heads, scale, table
             x[table[b]].flatten(0, 1)[:length].transpose(0, 1) for x in (key_cache, value_cache)
         )
         out[b] = sdpa(query[b, :, None], k, v, scale=scale, enable_gqa=True)[:, 0]
+
+
+def infer_v1(a):
+    renamed = {"num_query_heads": a.num_heads, "softmax_scale": a.scale}
+    renamed |= {"actual_seq_kvlen": a.actual_seq_lengths_kv}
+    renamed |= {f"dequant_scale_{x}": getattr(a, f"{x}_antiquant_scale") for x in ("key", "value")}
+    same = ("block_table", "block_size", "input_layout", "num_key_value_heads", "inner_precise")
+    renamed |= {name: getattr(a, name) for name in same}
+    return torch_npu.npu_fused_infer_attention_score_v2(a.query, a.key, a.value, **renamed)
 
 
 def gating(x, k, k_group, groups, select_mode, renorm, norm_type, flag, scale, eps, bias_opt):
@@ -58,6 +68,7 @@ vendor.define(
 )
 vendor.impl("moe_gating_top_k", gating, "CPU")
 npu.impl("npu_moe_gating_top_k_softmax", gating_softmax, "CPU")
+register(npu, torch.ops.npu.npu_fused_infer_attention_score, infer_v1)
 npu.impl("npu_rms_norm", rms_norm, "AutogradCPU")
 
 q, logits = torch.randn(2, 4, 128).bfloat16(), torch.randn(7, 32)
@@ -79,6 +90,19 @@ with to_host as copied, npu_runner.record(folder / "serving", ops=["npu_rms_norm
     with mock.patch.object(torch_npu.npu, "get_soc_version", lambda: 260):
         torch_npu.npu_fusion_attention(*[q[None]] * 3, 2, "BNSD", sink=torch.ones(2))
 assert max(call.args[0].numel() for call in copied.call_args_list) <= cache[0, :3].numel()
+
+nz = torch.randint(-127, 128, (2, 10, 2, 4, 128, 32), dtype=torch.int8)
+scales = (torch.rand(2, 2, 1, 128) / 64).bfloat16()
+with npu_runner.record(folder / "v1", ops="silu"):
+    torch_npu.npu_fused_infer_attention_score(
+        *(q[:, :, None], *nz),
+        **{"block_table": table % 10, "block_size": 128, "input_layout": "BNSD", "scale": 0.1},
+        **{"key_antiquant_scale": scales[0], "value_antiquant_scale": scales[1]},
+        **{"num_heads": 4, "num_key_value_heads": 2, "inner_precise": 1},
+        actual_seq_lengths_kv=lengths * 10,
+    )
+    torch.nn.functional.silu(q)
+cli.main(["--store", str(folder / "v1"), "--backend", "ascend", "--repeats", "0"])
 
 with npu_runner.record(folder / "options"):
     cli.main(["--store", str(folder / "given"), "--backend", "ascend", "--repeats", "0"])

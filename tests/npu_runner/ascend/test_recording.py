@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.compare import skipped_calls
+from lab.compare import compare_case, skipped_calls
 from npu_runner.store import Store
 from tests.npu_runner.ascend.test_options import NAMED, named
 from tests.npu_runner.ascend.workloads import SOCS
@@ -33,6 +33,15 @@ def test_vllm_ascends_calls_are_stored_or_listed(folder):
     assert norm.params["op.aten"] == "npu.npu_rms_norm.default"
     unread, sink = (row["reason"] for row in skipped_calls(Store(folder / "serving")))
     assert "npu_ring_mla" in unread and "on a 950 it ignores its sink" in sink
+
+
+def test_an_int8_decode_with_lengths_in_a_tensor_and_an_aten_op_run_again_on_the_card(folder):
+    store = Store(folder / "v1")
+    rows = [row for name in store.case_names() for row in compare_case(store, name)]
+    assert [row["verdict"] for row in rows] == ["pass"] * 4
+    case = store.read_case("call-0000")
+    assert store.read_inputs(case)["seqused_kv"].tolist() == [200, 80]
+    assert case.tensors["k_scale"]["shape"] == [1, 2, 4, 1, 32]
 
 
 def test_each_option_that_the_runner_passes_is_read_back(folder):
