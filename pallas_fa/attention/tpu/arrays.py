@@ -1,6 +1,7 @@
 """The arrays as the kernels take them. XLA makes these, and folds them into their neighbours."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def pack_rows(x: jax.Array, tiling: Tiling) -> jax.Array:
     """From (outer, heads, tokens, ...) to (outer, heads / packed, tokens * packed, ...)."""
     outer, heads, tokens, *rest = x.shape
     x = x.reshape(outer, -1, tiling.packed, tokens, *rest).swapaxes(2, 3)
-    return _pad(x.reshape(outer, heads // tiling.packed, -1, *rest), 2, tiling.rows)
+    return pad_to(x.reshape(outer, heads // tiling.packed, -1, *rest), 2, tiling.rows)
 
 
 def unpack_rows(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
@@ -60,7 +61,7 @@ def row_stats_shape(spec: Spec, tiling: Tiling) -> tuple[int, ...]:
 
 def pack_row_stats(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     x = pack_rows(x.reshape(-1, spec.heads_q, spec.extent_q), tiling)
-    return _pad(x, 2, count_tiles(spec, tiling) * tiling.rows).reshape(
+    return pad_to(x, 2, count_tiles(spec, tiling) * tiling.rows).reshape(
         row_stats_shape(spec, tiling)
     )
 
@@ -77,21 +78,25 @@ def key_source(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     else:
         x, axis = to_heads(x, spec.layout_kv), 2
     if not spec.paged and spec.extent_kv % LANES:
-        x = _pad(x, axis, pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys)
+        x = pad_to(x, axis, pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys)
     return as_bits(x)
 
 
 def mask_bits(mask: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     """int32 (B or 1, heads or 1, registers, rows, lanes): bit b of lane l is key 128 b + l."""
     outer, heads, tokens, _ = mask.shape
-    registers = pl.cdiv(spec.extent_kv, MASK_KEYS)
-    depth = min(pl.cdiv(spec.extent_kv, LANES), MASK_KEYS // LANES)
-    mask = jnp.broadcast_to(mask, (outer, heads, tokens, spec.extent_kv))
-    mask = _pad(mask, 3, registers * depth * LANES)
-    bits = mask.reshape(outer, heads, tokens, registers, depth, LANES).astype(jnp.int32)
-    words = (bits << jnp.arange(depth, dtype=jnp.int32)[:, None]).sum(axis=4, dtype=jnp.int32)
-    shape = (outer, max(heads, tiling.packed), spec.extent_q, registers, LANES)
+    words = to_bits(jnp.broadcast_to(mask, (outer, heads, tokens, spec.extent_kv)))
+    shape = (outer, max(heads, tiling.packed), spec.extent_q, *words.shape[3:])
     return pack_rows(jnp.broadcast_to(words, shape), tiling).swapaxes(2, 3)
+
+
+def to_bits(mask: jax.Array) -> jax.Array:
+    """From (outer, heads, tokens, keys) to (outer, heads, tokens, registers, lanes)."""
+    registers = pl.cdiv(mask.shape[3], MASK_KEYS)
+    depth = min(pl.cdiv(mask.shape[3], LANES), MASK_KEYS // LANES)
+    mask = pad_to(mask, 3, registers * depth * LANES)
+    bits = mask.reshape(*mask.shape[:3], registers, depth, LANES).astype(jnp.int32)
+    return (bits << jnp.arange(depth, dtype=jnp.int32)[:, None]).sum(axis=4, dtype=jnp.int32)
 
 
 def sink_rows(sinks: jax.Array, tiling: Tiling) -> jax.Array:
@@ -102,7 +107,7 @@ def sink_rows(sinks: jax.Array, tiling: Tiling) -> jax.Array:
     return jnp.broadcast_to(rows, (*rows.shape[:3], LANES))
 
 
-def _pad(x: jax.Array, axis: int, least: int) -> jax.Array:
+def pad_to(x: jax.Array, axis: int, least: int) -> jax.Array:
     widths = [(0, max(least - size, 0) if i == axis else 0) for i, size in enumerate(x.shape)]
     return jnp.pad(x, widths) if x.shape[axis] < least else x
 
@@ -135,6 +140,17 @@ class Alignment(NamedTuple):
         return jnp.take(x, source, axis, mode="fill", fill_value=fill)
 
 
+def alignment(
+    spec: Spec, layout: str, extent: int, starts: Ints, lengths: Ints, unit: int
+) -> Alignment:
+    if not spec.deterministic or layout != "TND":
+        return Alignment(extent, extent, None, starts, lengths)
+    size = (extent // unit + spec.batch) * unit
+    room = (lengths + unit - 1) // unit * unit
+    aligned = jnp.clip(running_total(room) - room, 0, size)
+    return Alignment(extent, size, starts, aligned, jnp.minimum(lengths, size - aligned))
+
+
 def align_sequences(
     spec: Spec, sequences: Sequences, tiling: Tiling
 ) -> tuple[Spec, Sequences, Alignment, Alignment]:
@@ -142,15 +158,7 @@ def align_sequences(
 
     Where a sequence lies in a ragged batch would otherwise decide how its sums are grouped.
     """
-
-    def side(layout: str, extent: int, starts: Ints, lengths: Ints, unit: int) -> Alignment:
-        if not spec.deterministic or layout != "TND":
-            return Alignment(extent, extent, None, starts, lengths)
-        size = (extent // unit + spec.batch) * unit
-        room = (lengths + unit - 1) // unit * unit
-        aligned = jnp.clip(running_total(room) - room, 0, size)
-        return Alignment(extent, size, starts, aligned, jnp.minimum(lengths, size - aligned))
-
+    side = functools.partial(alignment, spec)
     tokens = tiling.rows // math.gcd(tiling.rows, tiling.packed)
     q = side(spec.layout_q, spec.extent_q, sequences.q_start, sequences.q_len, tokens)
     kv = side(spec.layout_kv, spec.extent_kv, sequences.kv_start, sequences.kv_len, tiling.keys)

@@ -2,7 +2,7 @@
 
 dq stays in VMEM with its tile. dk and dv are float32 in HBM, transposed so that no block of scores
 has to be, and each step adds to one block of them. Only one core touches a block, in a fixed order,
-so the bits always repeat.
+so the bits always repeat. dbias is summed in the same way, in the bias's own shape.
 """
 
 import dataclasses
@@ -17,9 +17,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu import arrays, mask, matmul, softmax
-from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
+from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
+from pallas_fa.attention.tpu.launch import CORES, IN_HBM, Grid, Step
+from pallas_fa.attention.tpu.operands import Optional, prepare
 from pallas_fa.attention.tpu.producer import Buffers, Producer
-from pallas_fa.attention.tpu.schedule import Item, block_range
+from pallas_fa.attention.tpu.schedule import EMPTY, FULL, Item, block_range
 from pallas_fa.attention.tpu.softmax import ScoreScale, tile_lanes
 from pallas_fa.attention.tpu.tiling import LANES, Tiling, backward_tiling
 from pallas_fa.attention.tpu.types import Index, Ref, aligned, vmem
@@ -36,25 +38,27 @@ class Inputs[T](NamedTuple):
     dout: T  # (1, rows, Dv)
     lse: T  # (1, 1, rows)
     delta: T
-    mask: T | None  # see `arrays.mask_bits`
-    zeros: tuple[T, ...]  # become dk and dv
+    optional: Optional[T]
+    zeros: tuple[T, ...]  # become dk, dv and dbias
 
 
 class Results[T](NamedTuple):
     dq: T
     dk: T  # (B, Nkv, D, Skv), in HBM
     dv: T
+    dbias: T | None = None  # (cores or 1, B or 1, Nq or 1, rows or 1, keys), in HBM
 
 
 class Scratch(NamedTuple):
     producer: Buffers
     ranges: mask.RowRanges
     staged: tuple[tuple[Ref, ...], ...]  # hi and lo of q, dout and their transposes
-    lse: Ref  # to base 2; inf in inactive rows: padding, other sequences' and those with no key
+    lse: Ref  # see `_lse_unit`; inf in inactive rows: padding, others' and those with no key
     delta: Ref  # (rows, 128), like the LSE
     dq: Ref
-    dkv: tuple[Ref, ...]  # (stages, D, keys): blocks of dk and of dv, from HBM and back
+    dkv: tuple[Ref, ...]  # (stages, D or rows, keys): blocks of dk, dv and dbias
     transfers: Any  # a semaphore a stage
+    columns: dict[str, Ref]
 
 
 def backward(
@@ -68,11 +72,10 @@ def backward(
     dout: jax.Array,
     interpret: bool,
     tiling: Tiling | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    dense = operands.mask
-    tiling = tiling or backward_tiling(spec, dense is not None)
+) -> tuple[jax.Array, ...]:
+    tiling = tiling or backward_tiling(spec, operands.mask is not None, operands)
     spec, sequences, queries, keys = arrays.align_sequences(spec, operands.sequences, tiling)
-    grid = Grid.of(spec, sequences, tiling, writes_keys=True)
+    grid, optional, optional_blocks, columns = prepare(spec, operands, sequences, tiling, True)
     q, dout = (
         arrays.as_bits(arrays.pack_rows(arrays.to_heads(queries.align(x), layout), tiling))
         for x, layout in ((q, spec.layout_q), (dout, spec.layout_out))
@@ -83,29 +86,32 @@ def backward(
     zeros = tuple(
         jnp.zeros_like(delta, shape=(*x.shape[:2], x.shape[3], whole_blocks)) for x in (k, v)
     )
-    bits = None if dense is None else arrays.mask_bits(dense, spec, tiling)
-    inputs = Inputs(q, k, v, dout, lse, delta, bits, zeros)
+    if spec.bias_grad:
+        zeros += (jnp.zeros_like(delta, shape=_dbias_shape(grid, optional.streams["bias"].shape)),)
+    inputs = Inputs(q, k, v, dout, lse, delta, optional, zeros)
     tiles = [grid.blocks(x, "shr.") for x in (q, dout)]
-    row_stats, hbm = grid.blocks(lse, "sht.."), (IN_HBM, IN_HBM)
-    mask_blocks = grid.blocks(bits, "sh.r.")
-    input_blocks = Inputs(tiles[0], *hbm, tiles[1], row_stats, row_stats, mask_blocks, hbm)
+    row_stats, hbm = grid.blocks(lse, "sht.."), (IN_HBM,) * len(zeros)
+    input_blocks: Inputs = Inputs(
+        tiles[0], IN_HBM, IN_HBM, tiles[1], row_stats, row_stats, optional_blocks, hbm
+    )
     results = Results(jax.ShapeDtypeStruct(q.shape, arrays.result_dtype(spec)), *zeros)
 
     def body(step: Step, inputs: Inputs[Ref], results: Results[Ref], scratch: Scratch) -> None:
-        blocks = Producer(spec, tiling, step, (inputs.k, inputs.v), scratch.producer, (True, True))
-        head = blocks.kv_head(step.group)
-        consumer = _Consumer(spec, tiling, step.item, head, inputs, results, scratch)
+        kv, streams = (inputs.k, inputs.v), inputs.optional.streams
+        blocks = Producer(spec, tiling, step, kv, streams, scratch.producer, (True, True))
+        head, scaling = blocks.kv_head(step.group), ScoreScale.of(spec, operands)
+        consumer = _Consumer(spec, tiling, step, head, scaling, inputs, results, scratch)
         consumer.prologue()
         blocks.mainloop(consumer.step)
         consumer.epilogue()
 
-    dq, dk, dv = grid.launch(
+    dq, dk, dv, dbias = grid.launch(
         body,
         "flash_attention_backward",
         None,
         (inputs, input_blocks),
         (results, Results(input_blocks.q, *hbm)),
-        _scratch(spec, tiling, inputs, grid.items),
+        _scratch(spec, tiling, inputs, grid.items, columns),
         interpret,
         in_place=len(zeros),
     )
@@ -116,22 +122,38 @@ def backward(
         )
         for x in (dk * spec.scale, dv)
     )
-    return queries.unalign(dq.astype(spec.dtype)), dk, dv
+    gradients = queries.unalign(dq.astype(spec.dtype)), dk, dv
+    if dbias is None or spec.bias_shape is None:
+        return gradients
+    rows, width = spec.bias_shape[2:]
+    dbias = dbias.sum(0)[:, :, :rows]
+    return *gradients, dbias.sum(3, keepdims=True) if width == 1 else dbias[..., :width]
 
 
-def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, items: Item) -> Scratch:
+def _dbias_shape(grid: Grid, bias: tuple[int, ...]) -> tuple[int, ...]:
+    """Two cores that add to the same elements each get a copy, and so does each stage in flight."""
+    shared = bias[1] == 1 if grid.shares_heads else bias[0] == 1 and grid.split is not None
+    one_key = grid.spec.bias_shape is not None and grid.spec.bias_shape[3] == 1
+    return CORES if shared else 1, *bias[:3], _NUM_STAGES * bias[3] if one_key else bias[3]
+
+
+def _scratch(
+    spec: Spec, tiling: Tiling, inputs: Inputs, items: Item, columns: dict[str, Ref]
+) -> Scratch:
     floats = functools.partial(vmem, jnp.float32)
     widths, terms = (spec.head_dim, spec.head_dim_v), 2 if spec.dtype == jnp.float16 else 1
     shapes = [(tiling.rows, width) for width in widths] + [(width, tiling.rows) for width in widths]
+    heights = *widths, *(min(dbias.shape[3], tiling.rows) for dbias in inputs.zeros[2:])
     return Scratch(
-        producer=Buffers.scratch(tiling, inputs.k, inputs.v),
+        producer=Buffers.scratch(tiling, (inputs.k, inputs.v), inputs.optional.streams),
         ranges=mask.RowRanges.scratch(spec, tiling, items),
         staged=tuple((vmem(jnp.bfloat16, *shape),) * terms for shape in shapes),
         lse=floats(tiling.rows, LANES),
         delta=floats(tiling.rows, LANES),
         dq=floats(tiling.rows, spec.head_dim),
-        dkv=tuple(floats(_NUM_STAGES, width, tiling.keys) for width in widths),
+        dkv=tuple(floats(_NUM_STAGES, height, tiling.keys) for height in heights),
         transfers=pltpu.SemaphoreType.DMA((_NUM_STAGES,)),
+        columns=columns,
     )
 
 
@@ -139,11 +161,21 @@ def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, items: Item) -> Scratch
 class _Consumer:
     spec: Spec
     tiling: Tiling
-    item: Item
+    place: Step
     head: Index  # the KV head
+    scaling: ScoreScale
     inputs: Inputs[Ref]
     results: Results[Ref]
     scratch: Scratch
+
+    @property
+    def item(self) -> Item:
+        return self.place.item
+
+    @property
+    def _lse_unit(self) -> float:
+        """The LSE is kept to base 2, unless a bias could make that overflow."""
+        return 1.0 if self.scaling.modified else softmax.LOG2_E
 
     @property
     def _rows(self) -> pl.Slice:
@@ -154,10 +186,11 @@ class _Consumer:
         first, stop = block_range(self.item, self.tiling.keys)
         pl.when(stop > first)(lambda: self._fetch(stop - 1))
         scratch.ranges.fill(self.spec, self.tiling, self.item, self._rows)
+        load_columns(inputs.optional, scratch.columns, self._rows)
         lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
         lse = inputs.lse[0]
         active = mask.owned(self.item, lane) & (lse != -jnp.inf)
-        lse = softmax.lanes_to_rows(jnp.where(active, lse * softmax.LOG2_E, jnp.inf))
+        lse = softmax.lanes_to_rows(jnp.where(active, lse * self._lse_unit, jnp.inf))
         scratch.lse[...] = lse
         scratch.delta[...] = softmax.lanes_to_rows(jnp.where(active, inputs.delta[0], 0))
         q, dout, q_t, dout_t = scratch.staged
@@ -170,7 +203,7 @@ class _Consumer:
                 buffer[...], buffer_t[...] = half, half.T
         scratch.dq[...] = jnp.zeros(scratch.dq.shape, jnp.float32)
 
-    def step(self, block: Index, k: Ref, v: Ref) -> None:
+    def step(self, block: Index, k: Ref, v: Ref, streams: dict[str, Ref]) -> None:
         keys = self.tiling.keys
         first, stop = block_range(self.item, keys)
 
@@ -181,15 +214,21 @@ class _Consumer:
             self._fetch(block - 1)
 
         self._wait(block)
-        if self.inputs.mask is None and self.scratch.ranges.stop is None:
-            self._add(block, k, v, masked=False)
-        elif self.inputs.mask is None and self.spec.max_kv > keys:
-            is_full = mask.is_full(self.item, block * keys, keys)
-            lax.cond(
-                is_full, *(functools.partial(self._add, block, k, v, x) for x in (False, True))
-            )
+        if "real" in streams:
+            zero_padding((k, v), streams["real"])
+        add = functools.partial(self._add, block, k, v, streams)
+        if self.place.kind is not None:
+            kind = self.place.kind(block)
+            full = mask.is_full(self.item, block * keys, keys) & (kind == FULL)
+            pl.when(full)(lambda: add(masked=False))
+            pl.when(jnp.logical_not(full) & (kind != EMPTY))(lambda: add(masked=True))
+        elif self.scratch.ranges.stop is None:
+            add(masked=False)
+        elif self.spec.max_kv > keys:
+            full = mask.is_full(self.item, block * keys, keys)
+            lax.cond(full, lambda: add(masked=False), lambda: add(masked=True))
         else:
-            self._add(block, k, v, masked=True)
+            add(masked=True)
         for hbm, buffer, semaphore in self._transfers(block):
             pltpu.make_async_copy(buffer, hbm, semaphore).start()
 
@@ -206,13 +245,21 @@ class _Consumer:
         pl.loop(first, jnp.minimum(first + _NUM_STAGES, stop))(self._wait)
 
     def _transfers(self, block: Index) -> list[tuple[Ref, Ref, Ref]]:
-        """A block of dk and of dv: each one's place in HBM and in VMEM, and its semaphore."""
+        """A block of dk, dv and dbias: each one's place in HBM and in VMEM, and its semaphore."""
         keys, stage = self.tiling.keys, lax.rem(block, _NUM_STAGES)
         outer = 0 if self.spec.layout_kv == "TND" else self.item.sequence
         index = outer, self.head, slice(None), pl.ds(aligned(block * keys, keys), keys)
+        places = [self.results.dk.at[index], self.results.dv.at[index]]
+        if (dbias := self.results.dbias) is not None and self.spec.bias_shape is not None:
+            owners = self.place.core, self.item.sequence, self.place.group
+            leading = (i if n > 1 else 0 for i, n in zip(owners, dbias.shape, strict=False))
+            size, column = self.tiling.rows, stage if self.spec.bias_shape[3] == 1 else block
+            rows = pl.ds(aligned(self.item.tile * size, size), size)
+            part = rows if dbias.shape[3] > 1 else slice(None)
+            places.append(dbias.at[*leading, part, pl.ds(aligned(column * keys, keys), keys)])
         return [
-            (hbm.at[index], buffer.at[stage], self.scratch.transfers.at[stage])
-            for hbm, buffer in zip(self.results[1:], self.scratch.dkv, strict=True)
+            (hbm, buffer.at[stage], self.scratch.transfers.at[stage])
+            for hbm, buffer in zip(places, self.scratch.dkv, strict=True)
         ]
 
     def _fetch(self, block: Index) -> None:
@@ -224,24 +271,38 @@ class _Consumer:
         for transfer in self._transfers(block):
             pltpu.make_async_copy(*transfer).wait()
 
-    def _add(self, block: Index, k_ref: Ref, v_ref: Ref, masked: bool) -> None:
+    def _add(
+        self, block: Index, k_ref: Ref, v_ref: Ref, streams: dict[str, Ref], masked: bool
+    ) -> None:
         """One block's gradients."""
-        scratch, scaling, rows = self.scratch, ScoreScale.of(self.spec), self._rows
+        scratch, scaling, rows = self.scratch, self.scaling, self._rows
         key = block * self.tiling.keys
         q, dout, q_t, dout_t = (tuple(half[...] for half in x) for x in scratch.staged)
         k, v = matmul.hi_lo(k_ref[0]), matmul.hi_lo(v_ref[0])
-        scores = capped = scaling.apply(matmul.dot_nt(q, k))
+        operands = self.inputs.optional, scratch.columns, streams
+        options = Block(self.spec, *operands, 0, rows, pl.ds(0, self.tiling.keys), key)
+        scores, dcap = options.scores(matmul.dot_nt(q, k), scaling)
         if masked:
-            bits = mask.read_bits(self.inputs.mask, 0, rows, key)
-            scores = scratch.ranges.apply_mask(scores, rows, key, bits)
-        probs = jnp.exp2(scores * scaling.scale_log2 - tile_lanes(scratch.lse[...], scores))
-        dscores = probs * (matmul.dot_nt(dout, v) - tile_lanes(scratch.delta[...], scores))
-        if scaling.capped:
-            dscores *= 1 - capped * capped
+            scores = scratch.ranges.apply_mask(scores, rows, key, options.visible(scores))
+        lse = tile_lanes(scratch.lse[...], scores)
+        if scaling.modified:  # inactive rows may lie past the end of the array, and hold anything
+            probs = jnp.where(lse == jnp.inf, 0, jnp.exp2((scores - lse) * softmax.LOG2_E))
+        else:
+            probs = jnp.exp2(scores * scaling.scale_log2 - lse)
+        dprobs, kept = matmul.dot_nt(dout, v), probs
+        if (keep := options.keep(probs)) is not None:
+            factor = jnp.where(keep, 1 / (1 - self.spec.dropout_rate), 0.0)
+            dprobs, kept = dprobs * factor, probs * factor
+        dscores = probs * (dprobs - tile_lanes(scratch.delta[...], scores))
+        transfers = self._transfers(block)
+        for _, dbias, _ in transfers[2:]:
+            dbias[...] += dscores if dbias.shape[0] > 1 else dscores.sum(0, keepdims=True)
+        if dcap is not None:
+            dscores *= dcap
         hi_lo = matmul.split(dscores, len(k))
         scratch.dq[...] += matmul.dot(hi_lo, k)
-        terms = matmul.dot(q_t, hi_lo), matmul.dot(dout_t, matmul.split(probs, len(k)))
-        for (_, buffer, _), term in zip(self._transfers(block), terms, strict=True):
+        terms = matmul.dot(q_t, hi_lo), matmul.dot(dout_t, matmul.split(kept, len(k)))
+        for (_, buffer, _), term in zip(transfers[:2], terms, strict=True):
             if masked:  # a NaN in this sequence must not reach keys that it cannot see
                 own = key + lax.broadcasted_iota(jnp.int32, term.shape, 1)
                 seen = (own >= self.item.first_key) & (own < self.item.stop_key)

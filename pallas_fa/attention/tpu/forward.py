@@ -12,9 +12,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu import arrays, mask, matmul, softmax
-from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
+from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
+from pallas_fa.attention.tpu.launch import IN_HBM, Step
+from pallas_fa.attention.tpu.operands import Optional, by_query_head, fold_channel_scale, prepare
 from pallas_fa.attention.tpu.producer import Buffers, Producer
-from pallas_fa.attention.tpu.schedule import Item, block_range
+from pallas_fa.attention.tpu.schedule import EMPTY, FULL, Item, block_range
 from pallas_fa.attention.tpu.softmax import ScoreScale, tile_lanes
 from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, forward_tiling
 from pallas_fa.attention.tpu.types import Flag, Heads, Index, Ref, vmem
@@ -29,9 +31,10 @@ class Inputs[T](NamedTuple):
 
     q: T  # (heads, rows, D)
     k: T  # all of it, in HBM
-    v: T
-    mask: T | None  # see `arrays.mask_bits`
+    v: T  # in latent attention, k_rope
+    optional: Optional[T]
     sinks: T | None  # (heads, rows, 128)
+    q_rope: T | None
 
 
 class Results[T](NamedTuple):
@@ -52,6 +55,7 @@ class Scratch(NamedTuple):
     acc: Accumulators[Ref]
     saved_acc: Accumulators[Ref] | None  # one head's, from before a step that may be undone
     backoff: Any  # in SMEM: the blocks of `_BACKOFF` that are left
+    columns: dict[str, Ref]
 
 
 def forward(
@@ -65,31 +69,46 @@ def forward(
     tiling: Tiling | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     del plan  # it is for a GPU's SMs; the TPU has its own scheduler
-    dense, sinks = operands.mask, operands.sinks
-    tiling = tiling or forward_tiling(spec, dense is not None)
+    sinks, latent = operands.sinks, operands.k_rope is not None
+    tiling = tiling or forward_tiling(spec, operands.mask is not None, operands)
     spec, sequences, queries, keys = arrays.align_sequences(spec, operands.sequences, tiling)
-    grid = Grid.of(spec, sequences, tiling, writes_keys=False)
-    q = arrays.pack_rows(arrays.to_heads(queries.align(q), spec.layout_q), tiling)
+    grid, optional, optional_blocks, columns = prepare(spec, operands, sequences, tiling, False)
+
+    def as_tiles(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        x = fold_channel_scale(arrays.to_heads(queries.align(x), spec.layout_q), scale, spec)
+        return arrays.as_bits(arrays.pack_rows(x, tiling))
+
+    q, q_rope = as_tiles(q, operands.k_scale), operands.q_rope
     inputs = Inputs(
-        q=arrays.as_bits(q),
+        q=q,
         k=arrays.key_source(keys.align(k), spec, tiling),
-        v=arrays.key_source(keys.align(v), spec, tiling),
-        mask=None if dense is None else arrays.mask_bits(dense, spec, tiling),
+        v=arrays.key_source(
+            keys.align(v if operands.k_rope is None else operands.k_rope), spec, tiling
+        ),
+        optional=optional,
         sinks=None if sinks is None else arrays.sink_rows(sinks, tiling),
+        q_rope=None if q_rope is None else as_tiles(q_rope, operands.k_rope_scale),
     )
-    optional = grid.blocks(inputs.mask, "sh.r."), grid.blocks(inputs.sinks, "ht..")
-    input_blocks = Inputs(grid.blocks(q, "shr."), IN_HBM, IN_HBM, *optional)
+    q_blocks, rope_blocks = (grid.blocks(x, "shr.") for x in (q, inputs.q_rope))
+    sink_blocks = grid.blocks(inputs.sinks, "ht..")
+    input_blocks: Inputs = Inputs(
+        q_blocks, IN_HBM, IN_HBM, optional_blocks, sink_blocks, rope_blocks
+    )
+    # A scale of V that does not vary by token is applied to the output, before it is rounded.
+    out_scale = None if operands.v_scale is None or operands.v_scale.ndim > 2 else operands.v_scale
+    out_dtype = arrays.result_dtype(spec) if out_scale is None else jnp.float32
     row_stats = jax.ShapeDtypeStruct(arrays.row_stats_shape(spec, tiling), jnp.float32)
     results = Results(
-        out=jax.ShapeDtypeStruct((*q.shape[:3], spec.head_dim_v), arrays.result_dtype(spec)),
+        out=jax.ShapeDtypeStruct((*q.shape[:3], spec.head_dim_v), out_dtype),
         lse=row_stats if spec.return_lse else None,
     )
     result_blocks = Results(grid.blocks(results.out, "shr."), grid.blocks(results.lse, "sht.."))
 
     def body(step: Step, inputs: Inputs[Ref], results: Results[Ref], scratch: Scratch) -> None:
-        consumer = _Consumer(spec, tiling, step.item, inputs, results, scratch)
-        kv = inputs.k, inputs.v
-        blocks = Producer(spec, tiling, step, kv, scratch.producer, zeroed=(False, True))
+        scaling, kv = ScoreScale.of(spec, operands), (inputs.k, inputs.v)
+        consumer = _Consumer(spec, tiling, step.item, step.kind, scaling, inputs, results, scratch)
+        streams, zeroed = inputs.optional.streams, (latent, not latent)
+        blocks = Producer(spec, tiling, step, kv, streams, scratch.producer, zeroed)
         consumer.prologue(step.first)
         blocks.mainloop(consumer.step)
         consumer.epilogue()
@@ -100,30 +119,36 @@ def forward(
         operands.block_table,
         (inputs, input_blocks),
         (results, result_blocks),
-        _scratch(spec, tiling, inputs, grid.items),
+        _scratch(spec, tiling, inputs, grid.items, columns),
         interpret,
     )
-    out = arrays.from_heads(arrays.unpack_rows(out, spec, tiling), spec.layout_out)
+    out = arrays.unpack_rows(out, spec, tiling)
+    if out_scale is not None:
+        out *= by_query_head(out_scale, spec)[:, None]
+    out = arrays.from_heads(out, spec.layout_out)
     if lse is not None:
         lse = queries.unalign(arrays.unpack_row_stats(lse, spec, tiling), 1, -jnp.inf)
     return queries.unalign(out.astype(spec.dtype)), lse
 
 
-def _scratch(spec: Spec, tiling: Tiling, inputs: Inputs, items: Item) -> Scratch:
+def _scratch(
+    spec: Spec, tiling: Tiling, inputs: Inputs, items: Item, columns: dict[str, Ref]
+) -> Scratch:
     def acc(*heads: int) -> Accumulators:
         widths = (LANES, spec.head_dim_v)
         return Accumulators(*(vmem(jnp.float32, *heads, tiling.rows, n) for n in widths))
 
     q_half = vmem(jnp.bfloat16, tiling.heads, tiling.rows, spec.head_dim)
-    has_full_blocks = tiling.rows > FEW_ROWS and inputs.mask is None and spec.max_kv > tiling.keys
+    has_full_blocks = tiling.rows > FEW_ROWS and spec.max_kv > tiling.keys
     return Scratch(
-        producer=Buffers.scratch(tiling, inputs.k, inputs.v),
+        producer=Buffers.scratch(tiling, (inputs.k, inputs.v), inputs.optional.streams),
         ranges=mask.RowRanges.scratch(spec, tiling, items),
         q=(q_half, q_half) if spec.dtype == jnp.float16 else None,
         row_max=acc(tiling.heads).row_sum,
         acc=acc(tiling.heads),
         saved_acc=acc() if has_full_blocks else None,
         backoff=pltpu.SMEM((1,), jnp.int32),
+        columns=columns,
     )
 
 
@@ -134,6 +159,8 @@ class _Consumer:
     spec: Spec
     tiling: Tiling
     item: Item
+    kind: Callable[[Index], jax.Array] | None
+    scaling: ScoreScale
     inputs: Inputs[Ref]
     results: Results[Ref]
     scratch: Scratch
@@ -147,19 +174,32 @@ class _Consumer:
             pl.when(self.item.first_in_tile == 1)(self._clear_tile)
         self._with_rows(self._prologue)
 
-    def step(self, block: Index, k: Ref, v: Ref) -> None:
+    def step(self, block: Index, k: Ref, v: Ref, streams: dict[str, Ref]) -> None:
+        if self.kind is None:
+            return self._step(block, k, v, streams, None)
+        kind = self.kind(block)
+        pl.when(kind != EMPTY)(lambda: self._step(block, k, v, streams, kind == FULL))
+
+    def _step(
+        self, block: Index, k: Ref, v: Ref, streams: dict[str, Ref], unmasked: Flag | None
+    ) -> None:
         key, may_try = block * self.tiling.keys, None
+        if "real" in streams:
+            zero_padding((k, v), streams["real"])
         if self.scratch.saved_acc is not None:
             backoff = self.scratch.backoff[0]
             self.scratch.backoff[0] = jnp.maximum(backoff - 1, 0)
             has_max = block < block_range(self.item, self.tiling.keys)[1] - 1
             may_try = has_max & mask.is_full(self.item, key, self.tiling.keys) & (backoff == 0)
+            may_try = may_try if unmasked is None else may_try & unmasked
 
         def advance(heads: Heads, rows: pl.Slice) -> None:
+            operands = self.inputs.optional, self.scratch.columns, streams
+            whole = Block(self.spec, *operands, heads, rows, pl.ds(0, self.tiling.keys), key)
             done: Index = False
             if may_try is not None and rows.size > FEW_ROWS:
-                done = lax.cond(may_try, lambda: self._try_full_step(heads, rows, k, v), lambda: 0)
-            pl.when(done == 0)(lambda: self._masked_step(heads, rows, key, k, v))
+                done = lax.cond(may_try, lambda: self._try_full_step(whole, k, v), lambda: 0)
+            pl.when(done == 0)(lambda: self._masked_step(whole, k, v))
 
         self._with_rows(lambda rows: self._over_heads(advance, rows))
 
@@ -199,10 +239,13 @@ class _Consumer:
 
     def _prologue(self, rows: pl.Slice) -> None:
         self.scratch.ranges.fill(self.spec, self.tiling, self.item, rows)
+        load_columns(self.inputs.optional, self.scratch.columns, rows)
         if self.scratch.q is not None:
             self._over_heads(self._split_queries, rows)
         # Under an infinite row_max, whatever the other rows hold cannot look like an overflow.
-        row_max = jnp.where(mask.owned(self.item, mask.row_numbers(rows)), softmax.LOWEST, jnp.inf)
+        row_max = jnp.where(
+            mask.owned(self.item, mask.row_numbers(rows)), self.scaling.lowest, jnp.inf
+        )
         shape = self.tiling.heads, rows.size
         self.scratch.row_max[:, rows] = jnp.broadcast_to(row_max, (*shape, LANES))
         for buffer in self.scratch.acc:
@@ -213,41 +256,52 @@ class _Consumer:
         for buffer, half in zip(self.scratch.q or (), hi_lo, strict=True):
             buffer[heads, rows] = half
 
-    def _scores(self, heads: Heads, rows: pl.Slice, k: jax.Array) -> jax.Array:
-        q = tuple(half[heads, rows] for half in self.scratch.q or (self.inputs.q,))
-        return ScoreScale.of(self.spec).apply(matmul.dot_nt(q, matmul.hi_lo(k)))
+    def _scores(self, block: Block, k: jax.Array, v: jax.Array) -> jax.Array:
+        rows = block.heads, block.rows
+        q = tuple(half[rows] for half in self.scratch.q or (self.inputs.q,))
+        qk = block.dequantise("k_scale", matmul.dot_nt(q, matmul.hi_lo(k)))
+        if self.inputs.q_rope is not None:
+            rope = matmul.dot_nt(matmul.hi_lo(self.inputs.q_rope[rows]), matmul.hi_lo(v))
+            qk += block.dequantise("k_rope_scale", rope)
+        return block.scores(qk, self.scaling)[0]
 
-    def _masked_step(self, heads: Heads, rows: pl.Slice, key: Index, k: Ref, v: Ref) -> None:
+    def _softmax_pv(
+        self, block: Block, scores: jax.Array, row_max: jax.Array, k: jax.Array, v: jax.Array
+    ) -> Accumulators:
+        probs, row_sum = softmax.exponentiate(scores, row_max, self.scaling.scale_log2)
+        values = matmul.hi_lo(v if self.inputs.q_rope is None else k)
+        terms = matmul.split(block.for_values(probs), 1 if self.scratch.q is None else 2)
+        return Accumulators(row_sum, matmul.dot(terms, values))
+
+    def _masked_step(self, whole: Block, k: Ref, v: Ref) -> None:
         """The usual online softmax. A long block is split, so that MXU and VPU work overlap."""
         keys = self.tiling.keys
-        size = keys if rows.size <= FEW_ROWS else min(keys, _MASKED_KEYS)
+        size = keys if whole.rows.size <= FEW_ROWS else min(keys, _MASKED_KEYS)
         for start in range(0, keys, size):
-            part = heads, pl.ds(start, size)
-            self._add_masked(heads, rows, key + start, k[part], v[part])
+            block = dataclasses.replace(whole, part=pl.ds(start, size), key=whole.key + start)
+            self._add_masked(block, k[block.heads, block.part], v[block.heads, block.part])
 
-    def _add_masked(
-        self, heads: Heads, rows: pl.Slice, key: Index, k: jax.Array, v: jax.Array
-    ) -> None:
-        scratch, scale_log2 = self.scratch, ScoreScale.of(self.spec).scale_log2
-        bits = mask.read_bits(self.inputs.mask, heads, rows, key)
-        scores = scratch.ranges.apply_mask(self._scores(heads, rows, k), rows, key, bits)
+    def _add_masked(self, block: Block, k: jax.Array, v: jax.Array) -> None:
+        scratch, scale_log2 = self.scratch, self.scaling.scale_log2
+        heads, rows, scores = block.heads, block.rows, self._scores(block, k, v)
+        scores = scratch.ranges.apply_mask(scores, rows, block.key, block.visible(scores))
         row_max, rescale = softmax.update_max(scores, scratch.row_max[heads, rows], scale_log2)
         scratch.row_max[heads, rows] = row_max
-        terms = _softmax_pv(scores, row_max, scale_log2, v)
+        terms = self._softmax_pv(block, scores, row_max, k, v)
         for buffer, term in zip(scratch.acc, terms, strict=True):
             buffer[heads, rows] = buffer[heads, rows] * tile_lanes(rescale, term) + term
 
-    def _try_full_step(self, head: Heads, rows: pl.Slice, k: Ref, v: Ref) -> jax.Array:
+    def _try_full_step(self, block: Block, k_ref: Ref, v_ref: Ref) -> jax.Array:
         """Adds a full block under the stale row_max. Returns 1 if it did.
 
         That saves the max and the rescale, and a score can be exponentiated as soon as it exists.
         If one was too far above row_max, the accumulators are restored.
         """
-        scratch, scale_log2 = self.scratch, ScoreScale.of(self.spec).scale_log2
+        scratch, head = self.scratch, block.heads
         assert scratch.saved_acc is not None
         buffers = list(zip(scratch.acc, scratch.saved_acc, strict=True))
-        scores = self._scores(head, rows, k[head])
-        terms = _softmax_pv(scores, scratch.row_max[head], scale_log2, v[head])
+        k, v = k_ref[head], v_ref[head]
+        terms = self._softmax_pv(block, self._scores(block, k, v), scratch.row_max[head], k, v)
         for (buffer, saved), term in zip(buffers, terms, strict=True):
             saved[...] = before = buffer[head]
             buffer[head] = before + term
@@ -265,8 +319,10 @@ class _Consumer:
         scratch, (out, lse), item = self.scratch, self.results, self.item
         sink = None if self.inputs.sinks is None else self.inputs.sinks[heads, rows]
         row_sum, values = (buffer[heads, rows] for buffer in scratch.acc)
-        scale_log2 = ScoreScale.of(self.spec).scale_log2
+        scale_log2 = self.scaling.scale_log2
         factor, row_lse = softmax.finalize(scratch.row_max[heads, rows], row_sum, scale_log2, sink)
+        if self.spec.dropout_rate:
+            factor *= 1 / (1 - self.spec.dropout_rate)
         others = out[heads, rows].astype(jnp.float32) if self._shares_tile else 0.0
         own = mask.owned(item, mask.row_numbers(rows, values.shape[-1]))
         values = values * tile_lanes(factor, values)
@@ -277,14 +333,6 @@ class _Consumer:
             lse[heads] = jnp.where(
                 mask.owned(item, lane), _rows_to_lanes(row_lse, rows, lane), others
             )
-
-
-def _softmax_pv(
-    scores: jax.Array, row_max: jax.Array, scale_log2: float, v: jax.Array
-) -> Accumulators:
-    probs, row_sum = softmax.exponentiate(scores, row_max, scale_log2)
-    values = matmul.hi_lo(v)
-    return Accumulators(row_sum, matmul.dot(matmul.split(probs, len(values)), values))
 
 
 def _rows_to_lanes(values: jax.Array, rows: pl.Slice, lane: jax.Array) -> jax.Array:

@@ -34,9 +34,11 @@ class Step(NamedTuple):
     group: Index  # of heads
     first: Flag  # whether it is its core's first
     last: Flag
-    next_item: Item  # only its sequence and its range of keys
+    next_item: Item  # only its sequence, its tile and its range of keys
     next_group: Index
     block_table: TableReader | None  # with a row an entry
+    core: Index
+    kind: Callable[[Index], jax.Array] | None  # of a block; see `sparsity.block_kinds`
 
 
 class _IndexScalars(NamedTuple):
@@ -58,10 +60,19 @@ class Grid:
     items: Item
     shares_heads: bool
     split: Ints | None  # the second core's first item
+    kinds: jax.Array | None
 
     @classmethod
-    def of(cls, spec: Spec, sequences: Sequences, tiling: Tiling, writes_keys: bool) -> Grid:
-        items, ragged = list_items(spec, sequences, tiling), spec.layout_q == "TND"
+    def of(
+        cls,
+        spec: Spec,
+        sequences: Sequences,
+        tiling: Tiling,
+        writes_keys: bool,
+        kinds: jax.Array | None = None,
+        has_tree: bool = False,
+    ) -> Grid:
+        items, ragged = list_items(spec, sequences, tiling, kinds, has_tree), spec.layout_q == "TND"
         shares_heads = spec.heads_kv // tiling.heads % CORES == 0
         if writes_keys:
             divisible, allowed = not ragged and spec.batch > 1, items.tile == 0
@@ -72,7 +83,7 @@ class Grid:
         split = (
             balance_cores(items, tiling.keys, allowed) if divisible and not shares_heads else None
         )
-        return cls(spec, tiling, items, shares_heads, split)
+        return cls(spec, tiling, items, shares_heads, split, kinds)
 
     def blocks(self, array: Shaped | None, axes: str) -> pl.BlockSpec | None:
         """An item's part of `array`. An axis of size 1 is shared by all.
@@ -126,6 +137,8 @@ class Grid:
         if block_table is not None:
             tables.append(block_table.reshape(-1, 1))
         placed = [Table.of(jnp.asarray(table, jnp.int32)) for table in tables]
+        if self.kinds is not None:
+            placed.append(Table.of(self.kinds.reshape(-1, 1), share=4))
         scalars = _IndexScalars(
             None if self.split is None else jnp.asarray(self.split, jnp.int32).reshape(1),
             jnp.asarray(self.items.tile, jnp.int32) if self.spec.layout_q == "TND" else None,
@@ -135,7 +148,8 @@ class Grid:
             *buffers, chunks = buffers  # type: ignore[assignment]
             widths = [each.width for each in placed]
             readers = list(map(TableReader, widths, prefetched, in_hbm, chunks))
-            self._run_step(lambda step: body(step, *buffers), scalars, *readers)
+            kinds = None if self.kinds is None else readers.pop()
+            self._run_step(lambda step: body(step, *buffers), scalars, kinds, *readers)
 
         in_hbm = [each.in_hbm for each in placed]
         arguments = scalars, [each.prefetched for each in placed], in_hbm, inputs[0]
@@ -165,6 +179,7 @@ class Grid:
         self,
         body: Callable[[Step], None],
         scalars: _IndexScalars,
+        kinds: TableReader | None,
         items: TableReader,
         block_table: TableReader | None = None,
     ) -> None:
@@ -186,9 +201,13 @@ class Grid:
                 sequence=sequence, tile=tile, **dict(zip(names, values, strict=True))
             )
 
+        def kind(block: Index) -> jax.Array:
+            assert kinds is not None and self.kinds is not None
+            return kinds.read(index * self.kinds.shape[2] + block, [0])[0]
+
         @pl.when(self.split is None or index < stop)  # idle steps pad the shorter share
         def _() -> None:
-            for reader in filter(None, (items, block_table)):
+            for reader in filter(None, (items, block_table, kinds)):
                 reader.reset(when=first)
             item = read(index, Item._fields)
             upcoming = read(jnp.where(wraps, start, index + 1), ("first_key", "stop_key"))
@@ -196,7 +215,19 @@ class Grid:
                 wraps & (head_step == self._head_steps - 1),
                 jnp.where(wraps, group + 1, group),
             )
-            body(Step(item, group, first, last, upcoming, next_group, block_table))
+            body(
+                Step(
+                    item,
+                    group,
+                    first,
+                    last,
+                    upcoming,
+                    next_group,
+                    block_table,
+                    core,
+                    kind if kinds else None,
+                )
+            )
 
     @property
     def _stored(self) -> list[str]:

@@ -44,27 +44,30 @@ class RowRanges(NamedTuple):
                 buffer[rows] = lanes_to_rows(key) if wide else key
 
     def apply_mask(
-        self, scores: jax.Array, rows: pl.Slice, key: Index, bits: jax.Array | None
+        self, scores: jax.Array, rows: pl.Slice, key: Index, others: list[jax.Array]
     ) -> jax.Array:
-        """Scores of keys from `key` on, with -inf where masked. `bits` come from `read_bits`."""
+        """Scores of keys from `key` on, with -inf outside the ranges or where `others` say so."""
         column = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
         visible = []
         if self.stop is not None:
             visible.append(column + key < tile_lanes(self.stop[rows], scores))
         if self.first is not None:
             visible.append(column + key >= tile_lanes(self.first[rows], scores))
-        if bits is not None:
-            bit = divide((column + key) & (MASK_KEYS - 1), LANES)
-            visible.append(tile_lanes(bits, scores) & (1 << bit) != 0)
+        visible += others
         if not visible:
             return scores
         return jnp.where(functools.reduce(jnp.logical_and, visible), scores, -jnp.inf)
 
 
-def read_bits(mask: Ref | None, heads: Heads, rows: pl.Slice, key: Index) -> jax.Array | None:
-    if mask is None:
-        return None
-    return mask[heads if mask.shape[0] > 1 else 0, divide(key, MASK_KEYS), rows]
+def read_bits(
+    bits: Ref, heads: Heads, rows: pl.Slice, key: Index, like: jax.Array, period: int = 0
+) -> jax.Array:
+    """Whether the keys from `key` on are set in `arrays.to_bits`, which may repeat by `period`."""
+    key = key & (period - 1) if period else key
+    words = bits[heads if bits.shape[0] > 1 else 0, divide(key, MASK_KEYS), rows]
+    column = lax.broadcasted_iota(jnp.int32, like.shape[-2:], 1)
+    bit = divide((column + key) & (min(period or MASK_KEYS, MASK_KEYS) - 1), LANES)
+    return tile_lanes(words, like) & (1 << bit) != 0
 
 
 def row_numbers(rows: pl.Slice, width: int = LANES) -> jax.Array:

@@ -39,6 +39,8 @@ def hi_lo(stored: jax.Array) -> HiLo:
 
 def dot_nt(a: HiLo, b: HiLo) -> jax.Array:
     """a b^T with all four cross terms, since the softmax magnifies the QK matmul's error."""
+    if len(a) > len(b):  # b was 8-bit
+        return _dot(jnp.concatenate(a, -1), jnp.concatenate(b + b, -1), 1)
     if len(a) == 2:  # one long contraction, which wastes no lanes on a head dim of 64
         return _dot(jnp.concatenate(a + a, -1), jnp.concatenate(b + b[::-1], -1), 1)
     return _dot(a[0], b[0], 1)
@@ -46,7 +48,7 @@ def dot_nt(a: HiLo, b: HiLo) -> jax.Array:
 
 def dot(a: HiLo, b: HiLo) -> jax.Array:
     """a b, leaving out lo times lo."""
-    pairs = [(a[0], b[0])] if len(a) == 1 else [(a[1], b[0]), (a[0], b[1]), (a[0], b[0])]
+    pairs = [*((x, b[0]) for x in a[1:]), *((a[0], y) for y in b[1:]), (a[0], b[0])]
     first, *others = (_dot(x, y, 0) for x, y in pairs)
     return sum(others, first)
 

@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_fa.attention.tpu.mask import divide
 from pallas_fa.attention.tpu.types import Flag, Index
 
-PREFETCHED_WORDS = 96 << 10  # a core has 256 Ki words of scalar memory, and there are two tables
+PREFETCHED_WORDS = 96 << 10  # a core has 256 Ki words of scalar memory, for up to three tables
 CHUNK_ROWS = 512
 
 
@@ -27,9 +27,9 @@ class Table:
     scratch: Any = None  # in SMEM: a chunk, and its number
 
     @classmethod
-    def of(cls, table: jax.Array) -> Table:
+    def of(cls, table: jax.Array, share: int = 1) -> Table:
         rows, width = table.shape
-        if table.size <= PREFETCHED_WORDS:
+        if table.size <= PREFETCHED_WORDS // share:
             return cls(width, prefetched=table.reshape(-1))
         table = jnp.pad(table, ((0, -rows % CHUNK_ROWS), (0, 0)))
         chunk = 1, CHUNK_ROWS * width

@@ -29,20 +29,33 @@ NUM_STAGES = 2
 
 class Buffers(NamedTuple):
     copies: tuple[Ref, ...]  # of K and of V: (stages, heads, keys, D), or token-major
-    transposed: tuple[Ref, ...] | None  # the current block head-major, if it did not arrive so
+    # The current block head-major and in 16 bits. None for an array that arrives so.
+    converted: tuple[Ref | None, ...]
     semaphores: Any  # one a stage
     stage: Any  # in SMEM: the stage of the latest DMA
+    streams: dict[str, Ref]  # (stages, heads or 1, rows or 1, keys)
 
     @classmethod
-    def scratch(cls, tiling: Tiling, *sources: jax.Array) -> Buffers:
-        def buffers(*shape: int) -> tuple[Ref, ...]:
-            return tuple(vmem(x.dtype, *shape, x.shape[-1]) for x in sources)
+    def scratch(
+        cls, tiling: Tiling, sources: tuple[jax.Array, ...], streams: dict[str, jax.Array]
+    ) -> Buffers:
+        def converted(x: jax.Array) -> Ref | None:
+            dtype = jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype
+            needed = tiling.token_major or dtype != x.dtype
+            return vmem(dtype, tiling.heads, tiling.keys, x.shape[-1]) if needed else None
 
-        rest = pltpu.SemaphoreType.DMA((NUM_STAGES,)), pltpu.SMEM((1,), jnp.int32)
-        if not tiling.token_major:
-            return cls(buffers(NUM_STAGES, tiling.heads, tiling.keys), None, *rest)
-        arriving = buffers(NUM_STAGES, tiling.keys, tiling.heads)
-        return cls(arriving, buffers(tiling.heads, tiling.keys), *rest)
+        def stream(x: jax.Array) -> Ref:
+            heads, rows = map(min, x.shape[1:3], (tiling.heads, tiling.rows))
+            return vmem(x.dtype, NUM_STAGES, heads, rows, tiling.keys)
+
+        shape = (tiling.heads, tiling.keys)[:: -1 if tiling.token_major else 1]
+        return cls(
+            tuple(vmem(x.dtype, NUM_STAGES, *shape, x.shape[-1]) for x in sources),
+            tuple(map(converted, sources)),
+            pltpu.SemaphoreType.DMA((NUM_STAGES,)),
+            pltpu.SMEM((1,), jnp.int32),
+            {name: stream(x) for name, x in streams.items()},
+        )
 
 
 class _KeyRange(NamedTuple):
@@ -53,6 +66,7 @@ class _KeyRange(NamedTuple):
     first_key: Index
     stop_key: Index
     block: Index
+    tile: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +74,22 @@ class Producer:
     spec: Spec
     tiling: Tiling
     step: Step
-    sources: tuple[Ref, Ref]
+    sources: tuple[Ref, Ref]  # K and V; in latent attention, kv and k_rope
+    streams: dict[str, Ref]
     buffers: Buffers
     zeroed: tuple[bool, bool]  # whether K and V are zeroed outside the item's keys
 
-    def mainloop(self, action: Callable[[Index, Ref, Ref], None]) -> None:
-        """Calls `action(block, k, v)` for each block of the item, on buffers (heads, keys, D)."""
+    def mainloop(self, action: Callable[[Index, Ref, Ref, dict[str, Ref]], None]) -> None:
+        """Calls `action(block, k, v, streams)` for each block. k and v are (heads, keys, D)."""
         step, keys = self.step, self.tiling.keys
         item, after = step.item, step.next_item
         first, stop = block_range(item, keys)
-        own = _KeyRange(item.sequence, step.group, item.first_key, item.stop_key, 0)
+        own = _KeyRange(item.sequence, step.group, item.first_key, item.stop_key, 0, item.tile)
         stop_key = jnp.where(step.last, 0, after.stop_key)
         top = divide(jnp.maximum(stop_key - 1, 0), keys)
-        upcoming = _KeyRange(after.sequence, step.next_group, after.first_key, stop_key, top)
+        upcoming = _KeyRange(
+            after.sequence, step.next_group, after.first_key, stop_key, top, after.tile
+        )
 
         def iteration(count: Index, stage: Index) -> Index:
             block = stop - count
@@ -81,7 +98,8 @@ class Producer:
 
             @pl.when(count > 0)
             def _() -> None:
-                action(block, *self._receive(own._replace(block=block), stage))
+                k, v = self._receive(own._replace(block=block), stage)
+                action(block, k, v, {n: x.at[stage] for n, x in self.buffers.streams.items()})
 
             return 1 - stage
 
@@ -131,6 +149,22 @@ class Producer:
             for source, buffer in zip(self.sources, self.buffers.copies, strict=True)
         ]
 
+    def _stream_copies(self, span: _KeyRange, stage: Index) -> list[Any]:
+        copies = []
+        for name, source in self.streams.items():
+            buffer = self.buffers.streams[name]
+            numbers = span.group, span.tile, span.block
+            index = [
+                slice(None) if whole == size else pl.ds(aligned(number * size, size), size)
+                for number, whole, size in zip(
+                    numbers, source.shape[1:], buffer.shape[1:], strict=True
+                )
+            ]
+            part = source.at[span.sequence if source.shape[0] > 1 else 0, *index]
+            semaphore = self.buffers.semaphores.at[stage]
+            copies.append(pltpu.make_async_copy(part, buffer.at[stage], semaphore))
+        return copies
+
     def _start(self, span: _KeyRange, stage: Index) -> None:
         spec, keys, size = self.spec, self.tiling.keys, self._dma_keys
         head = self.kv_head(span.group)
@@ -148,6 +182,12 @@ class Producer:
                 copy.start()
 
         self._for_dmas(span, start)
+        if self.streams:
+
+            @pl.when(span.stop_key > span.first_key)
+            def _() -> None:
+                for copy in self._stream_copies(span, stage):
+                    copy.start()
 
     def _receive(self, span: _KeyRange, stage: Index) -> list[Ref]:
         def wait(_: Index) -> None:
@@ -155,12 +195,17 @@ class Producer:
                 copy.wait()
 
         self._for_dmas(span, wait)
-        blocks = [buffer.at[stage] for buffer in self.buffers.copies]
-        if self.buffers.transposed is not None:
-            for target, buffer in zip(self.buffers.transposed, self.buffers.copies, strict=True):
+        for copy in self._stream_copies(span, stage):
+            copy.wait()
+        blocks = []
+        for target, buffer in zip(self.buffers.converted, self.buffers.copies, strict=True):
+            blocks.append(buffer.at[stage] if target is None else target)
+            if target is not None:
+                x = buffer[pl.ds(stage, 1)]
+                if x.dtype != target.dtype:  # bfloat16 holds every 8-bit value exactly
+                    x = x.astype(jnp.float32).astype(target.dtype)
                 # Only the transpose of a bare load becomes strided loads, three times as fast.
-                target[...] = jnp.swapaxes(buffer[pl.ds(stage, 1)], 1, 2)[0]
-            blocks = list(self.buffers.transposed)
+                target[...] = (jnp.swapaxes(x, 1, 2) if self.tiling.token_major else x)[0]
         keys = self.tiling.keys
         first, stop = (key - span.block * keys for key in (span.first_key, span.stop_key))
 

@@ -6,6 +6,7 @@ Blocks of keys likewise count from the start of k's token axis. Every head follo
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,8 @@ from pallas_fa.attention.masks import Position, key_range
 from pallas_fa.attention.problem import Int, Ints, Sequences, Spec
 from pallas_fa.attention.scans import array_module, count_up_to, running_total
 from pallas_fa.attention.tpu.tiling import Tiling
+
+EMPTY, PARTIAL, FULL = range(3)  # what a dense mask or segment ids leave of a block
 
 
 class Item(NamedTuple):
@@ -39,9 +42,18 @@ def count_tiles(spec: Spec, tiling: Tiling) -> int:
     return int(pl.cdiv(spec.extent_q * tiling.packed, tiling.rows))
 
 
-def list_items(spec: Spec, sequences: Sequences, tiling: Tiling) -> Item:
-    """Columns of one entry an item, in order of tile. One that cannot vary is a plain int."""
-    xp, tiles = array_module(*sequences), count_tiles(spec, tiling)
+def list_items(
+    spec: Spec,
+    sequences: Sequences,
+    tiling: Tiling,
+    kinds: jax.Array | None = None,
+    has_tree: bool = False,
+) -> Item:
+    """Columns of one entry an item, in order of tile. One that cannot vary is a plain int.
+
+    With `kinds` (B, tiles, blocks), an item leaves out the empty blocks at both its ends.
+    """
+    xp, tiles = array_module(*sequences, kinds), count_tiles(spec, tiling)
     first_in_tile: Int = 1
     if spec.layout_q == "TND":
         # Each item moves on to the next tile or to the next sequence.
@@ -65,6 +77,14 @@ def list_items(spec: Spec, sequences: Sequences, tiling: Tiling) -> Item:
         )
         for row in (first_row, stop_row - 1)
     )
+    if has_tree:
+        stop_full = xp.minimum(stop_full, own.kv_len - own.q_len)
+    if kinds is not None:
+        edges = jnp.arange(kinds.shape[2]) * tiling.keys
+        in_range = (edges + tiling.keys > first_key[:, None]) & (edges < stop_key[:, None])
+        used = in_range & (kinds.reshape(-1, len(edges)) != EMPTY)
+        first_key = jnp.maximum(first_key, jnp.where(used, edges, spec.extent_kv).min(1))
+        stop_key = jnp.minimum(stop_key, jnp.where(used, edges + tiling.keys, 0).max(1))
     busy = (stop_row > first_row) & (stop_key > first_key)
     bounds = first_key, stop_key, first_full, stop_full
     keys = [xp.where(busy, own.kv_start + key, 0) for key in bounds]
@@ -72,7 +92,7 @@ def list_items(spec: Spec, sequences: Sequences, tiling: Tiling) -> Item:
     kv_start = own.kv_start if spec.layout_kv == "TND" else 0
     items = Item._make((*rows, *keys, shift, kv_start, own.kv_len, own.prefix))
     fixed = {"first_row": 0} if spec.layout_q != "TND" else {}
-    if spec.left is None and spec.layout_kv != "TND":
+    if spec.left is None and spec.layout_kv != "TND" and kinds is None:
         fixed |= {"first_key": 0, "first_full": 0}
     return items._replace(**fixed, **({} if spec.causal else {"prefix": 0}))
 

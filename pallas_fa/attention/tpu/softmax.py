@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Operands, Spec
 from pallas_fa.attention.tpu.tiling import LANES
 
 LOG2_E = math.log2(math.e)
@@ -30,9 +30,17 @@ class ScoreScale(NamedTuple):
     factor: float
     capped: bool
     scale_log2: float
+    modified: bool = False  # a bias or ALiBi is added, so `score_mod` takes the place of `apply`
+
+    @property
+    def lowest(self) -> float:
+        """row_max before the first key. A bias may hold the lowest float32 for a whole row."""
+        return float(jnp.finfo(jnp.float32).min) if self.modified else LOWEST
 
     @classmethod
-    def of(cls, spec: Spec) -> ScoreScale:
+    def of(cls, spec: Spec, operands: Operands) -> ScoreScale:
+        if operands.bias is not None or operands.alibi_slopes is not None:
+            return cls(1.0, False, LOG2_E, modified=True)
         if spec.softcap is not None:
             return cls(spec.scale / spec.softcap, True, spec.softcap * LOG2_E)
         if spec.scale > 1e-20:

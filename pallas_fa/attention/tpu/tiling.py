@@ -4,11 +4,12 @@ The sizes are the best in results/tpu_attention_probe.md.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from jax.experimental import pallas as pl
 
-from pallas_fa.attention.problem import PADDED_LAYOUTS, Spec
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
 LANES = 128
 ROW_STEP = 16  # rows of 16-bit values in a vector register
@@ -28,23 +29,36 @@ class Tiling:
     narrow: int = 0  # rows that are computed for a sequence with few in the tile; 0 for all
 
 
-def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
-    packed = _packed(spec)
+def unsupported(spec: Spec) -> str | None:
+    if spec.rope_dim and (spec.head_dim > 512 or spec.rope_dim > 128):
+        return "the kernel takes up to 512 latent and 128 rotary dims"
+    return None
+
+
+def tree_period(spec: Spec) -> int:
+    """A tree's bits are stored for the keys modulo this, in which its own keys all differ."""
+    return _power_of_two(spec.max_q, LANES)
+
+
+def forward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = None) -> Tiling:
+    packed = _packed(spec, operands)
+    measure = functools.partial(_with_operands, _forward_bytes, operands)
     rows, keys = _largest(spec, packed)
     decode = rows <= FEW_ROWS
     token_major = _lies_token_major(spec) and (spec.paged or decode)
+    token_major &= packed == spec.group
     heads = 1
     if token_major:
         heads = min(spec.heads_kv, 8)
-    elif spec.paged or decode:  # one copy then brings a page of several heads
+    elif (
+        spec.paged or decode
+    ) and packed == spec.group:  # one copy then brings a page of several heads
         heads = max(n for n in range(1, 9) if spec.heads_kv % n == 0)
     if decode and not spec.deterministic:
         keys = min(_power_of_two(spec.max_kv, LANES), max(2048 // _power_of_two(heads, 1), 256))
-    tiling = _shrink(
-        spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, _forward_bytes
-    )
+    tiling = _shrink(spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, measure)
     longer = dataclasses.replace(tiling, keys=2 * tiling.keys)
-    if _is_long(spec, tiling) and not dense_mask and _forward_bytes(spec, longer) <= _VMEM_BYTES:
+    if _is_long(spec, tiling) and not dense_mask and measure(spec, longer) <= _VMEM_BYTES:
         tiling = longer
     narrow = pl.cdiv(packed, ROW_STEP) * ROW_STEP
     if ROW_STEP % packed and packed % ROW_STEP:
@@ -55,10 +69,11 @@ def forward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
     return tiling
 
 
-def backward_tiling(spec: Spec, dense_mask: bool) -> Tiling:
-    packed = _packed(spec)
+def backward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = None) -> Tiling:
+    packed = 1 if spec.bias_grad else _packed(spec, operands)
+    measure = functools.partial(_with_operands, _backward_bytes, operands)
     rows, keys = _largest(spec, packed)
-    return _shrink(spec, Tiling(max(rows, LANES), keys, packed), dense_mask, _backward_bytes)
+    return _shrink(spec, Tiling(max(rows, LANES), keys, packed), dense_mask, measure)
 
 
 def _lies_token_major(spec: Spec) -> bool:
@@ -68,8 +83,11 @@ def _lies_token_major(spec: Spec) -> bool:
     return spec.layout_kv in ("BSND", "TND", "PA_BBND") and heads_fit and dims_fit
 
 
-def _packed(spec: Spec) -> int:
+def _packed(spec: Spec, operands: Operands | None) -> int:
     """Packing reads K and V once for the group, but costs a copy of a q that is head-major."""
+    for x in (operands.bias, operands.dropout_mask) if operands else ():
+        if x is not None and x.shape[1:3] not in ((1, 1), (spec.heads_q, spec.extent_q)):
+            return 1  # packing would expand it
     long = spec.layout_q == "BNSD" and spec.max_q >= 512
     return 1 if long and not (spec.paged or spec.deterministic) else spec.group
 
@@ -117,6 +135,7 @@ def _shrink(
 def _widths(spec: Spec) -> tuple[int, int, int]:
     """The lanes that a key and a value take, and the bfloat16 terms of each number."""
     key, value = (pl.cdiv(dim, LANES) * LANES for dim in (spec.head_dim, spec.head_dim_v))
+    key += pl.cdiv(spec.rope_dim or 0, LANES) * LANES
     return key, value, 2 if spec.dtype.name == "float16" else 1
 
 
@@ -137,6 +156,23 @@ def _backward_bytes(spec: Spec, tiling: Tiling) -> int:
     row = (key + value) * (4 + 6 * terms) + 4 * key * (1 + terms) + 16 * LANES
     spills = (8 + 4 * terms) * tiling.rows * tiling.keys
     return tiling.rows * row + tiling.keys * (key + value) * (20 + 4 * terms) + spills
+
+
+def _with_operands(
+    measure: Callable[[Spec, Tiling], int], operands: Operands | None, spec: Spec, tiling: Tiling
+) -> int:
+    """`measure`, and what the optional operands add to it."""
+    if operands is None:
+        return measure(spec, tiling)
+    slopes, seeds, tree = operands.alibi_slopes, operands.dropout_seeds, operands.tree_mask
+    by_row = slopes, slopes, seeds, seeds, tree, operands.q_segment_ids
+    columns = sum(x is not None for x in (*by_row, operands.k_scale, operands.k_rope_scale))
+    row = 4 * LANES * (columns + 2 * (columns > 0)) * tiling.heads
+    row += 0 if tree is None else 8 * LANES * pl.cdiv(tree_period(spec), MASK_KEYS)
+    streams = sum(x is not None for x in (operands.bias, operands.dropout_mask))
+    spills = 8 * (spec.dropout_rate > 0) + 4 * (columns + streams > 0)
+    score = 8 * streams * tiling.heads + 12 * spec.bias_grad + spills
+    return measure(spec, tiling) + tiling.rows * (row + tiling.keys * score)
 
 
 def _mask_bytes(spec: Spec, tiling: Tiling) -> int:

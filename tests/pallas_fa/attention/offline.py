@@ -6,10 +6,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-import pallas_fa
 from lab.cycles.child import offline_devices
 from lab.cycles.compiler import environment
 from tests.pallas_fa.attention.cases import make_case
+from tests.pallas_fa.attention.harness import Backend
 
 
 def set_up():
@@ -26,13 +26,15 @@ def compiled_hlo(chip, options, keys_as_bits=False):
     traced = {name: x for name, x in case.keywords.items() if isinstance(x, np.ndarray)}
 
     def program(tensors, traced, cotangents):
-        def attend(q, k, v):
-            k, v, keywords = k.view(q.dtype), v.view(q.dtype), case.keywords | traced
-            return pallas_fa.flash_attention(q, k, v, backend="tpu", return_lse=True, **keywords)
+        def attend(q, k, v, bias):
+            if keys_as_bits:
+                k, v = k.view(q.dtype), v.view(q.dtype)
+            return Backend("tpu").attend(q, k, v, return_lse=True, **case.keywords | traced | bias)
 
+        bias = {name: x for name, x in traced.items() if name == "bias"}
         if case.dout is None:
-            return attend(*tensors)
-        results, pull_back = jax.vjp(attend, *tensors)
+            return attend(*tensors, bias)
+        results, pull_back = jax.vjp(attend, *tensors, bias)
         return results, pull_back(cotangents)
 
     device = offline_devices(chip)[0]

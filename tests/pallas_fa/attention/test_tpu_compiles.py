@@ -11,6 +11,7 @@ import pytest
 from lab import cycles
 from tests.pallas_fa.attention import offline
 from tests.pallas_fa.attention.cases import BF16, FP16, PAGED, random_options
+from tests.pallas_fa.attention.test_options import OPTIONS, QUICK
 
 pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
 
@@ -75,6 +76,20 @@ def every_combination():
 
 @pytest.mark.parametrize(("chip", "options"), [*covering(), *every_combination()])
 def test_layouts_and_head_dims(compile_for, chip, options):
+    compile_for(chip, options)
+
+
+def options_on_chips():
+    for shift, chip in enumerate(cycles.CHIPS):
+        for name, (q_lengths, kv_lengths, options) in OPTIONS.items():
+            quick = name in QUICK and QUICK.index(name) % len(cycles.CHIPS) == shift
+            options = options | {"q_lengths": q_lengths, "kv_lengths": kv_lengths}
+            marks = () if quick else pytest.mark.slow
+            yield pytest.param(chip, options, id=f"{chip}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("chip", "options"), list(options_on_chips()))
+def test_options_of_training_and_serving(compile_for, chip, options):
     compile_for(chip, options)
 
 
