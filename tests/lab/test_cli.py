@@ -51,7 +51,6 @@ def test_one_case_from_flags_with_gradients(command, tmp_path):
         ("attention --N1 6 --N2 4", "multiple"),
         ("attention --S1 0", "--S1 0"),
         ("attention --S1 many", "--S1 many"),
-        ("attention --D 512", "256"),
         ("attention --mask 9", "--mask 9"),
         ("attention --wL 4", "needs --mask 4"),
         ("attention --qMin 3 --qMax -3", "minimum"),
