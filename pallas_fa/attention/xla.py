@@ -85,8 +85,10 @@ class _Tile:
         return jnp.where(self.valid[:, None], vectors, 0)
 
     def write(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
-        index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
-        return array.at[index].set(vectors.astype(array.dtype), mode="drop")
+        # Indices that are known to be distinct spare a GPU its atomics.
+        slots = jnp.where(self.valid, self.slots, _OUT_OF_BOUNDS + _iota(len(self.tokens)))
+        index = layouts.locate(layout, array.shape, self.outer, self.heads, slots)
+        return array.at[index].set(vectors.astype(array.dtype), mode="drop", unique_indices=True)
 
     def add(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
         index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
@@ -390,11 +392,10 @@ def forward(
         row_lse = jnp.where(empty, -jnp.inf, shift + jnp.log(lse_sum))[..., 0]
         return out, lse.at[tile.rows.row_index(lse)].set(row_lse, mode="drop")
 
-    # A CPU would widen all of a 16-bit output to write each tile.
-    out = _full(q, layouts.out_shape(spec), 0).astype(spec.dtype if narrow else jnp.float32)
+    out = _full(q, layouts.out_shape(spec), 0).astype(spec.dtype)
     lse = _full(q, layouts.lse_shape(spec), -jnp.inf)
     out, lse = _over_queries(spec, operands, query_step, (out, lse))
-    return out.astype(spec.dtype), lse
+    return out, lse
 
 
 def backward(
