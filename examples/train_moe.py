@@ -1,4 +1,4 @@
-"""Trains a small mixture-of-experts transformer twice: on our kernels, and in plain JAX."""
+"""Trains a small mixture of experts on packed documents twice: on our kernels, and in plain JAX."""
 
 import argparse
 import dataclasses
@@ -17,16 +17,17 @@ import pallas_fa
 VOCABULARY, WIDTH, LAYERS = 32, 64, 2
 HEADS, KV_HEADS, HEAD_DIM = 2, 1, 64
 EXPERTS, SHARED, CHOSEN, EXPERT_WIDTH = 8, 1, 2, 32
-BATCH, LENGTH = 4, 64
+BATCH, LENGTH, DOCUMENTS = 4, 64, 3
 LEARNING_RATE = 3e-3
 type Weights = dict[str, Any]  # a pytree of arrays
+type Batch = dict[str, np.ndarray]  # tokens, targets, positions and segment_ids: (BATCH, LENGTH)
 
 
 @dataclasses.dataclass(frozen=True)
 class Ops:
     """All that differs between the two runs."""
 
-    attend: Callable[..., jax.Array]  # q, k, v -> out
+    attend: Callable[..., jax.Array]  # q, k, v, segment_ids -> out
     route: Callable[..., tuple[jax.Array, ...]]  # logits, bias -> routed, indices, shared
 
 
@@ -37,6 +38,11 @@ def our_ops(**kernel: Any) -> Ops:
     )
 
 
+def _plain_attend(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    same_document = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+    return jax.nn.dot_product_attention(q, k, v, mask=same_document, is_causal=True)
+
+
 def _plain_route(logits: jax.Array, bias: jax.Array) -> tuple[jax.Array, ...]:
     gates = jax.nn.sigmoid(logits)
     _, indices = jax.lax.top_k(gates[:, :EXPERTS] + bias, CHOSEN)
@@ -45,7 +51,7 @@ def _plain_route(logits: jax.Array, bias: jax.Array) -> tuple[jax.Array, ...]:
     return routed / total, indices, shared / total
 
 
-PLAIN_OPS = Ops(functools.partial(jax.nn.dot_product_attention, is_causal=True), _plain_route)
+PLAIN_OPS = Ops(_plain_attend, _plain_route)
 
 
 def initial_weights() -> Weights:
@@ -71,21 +77,33 @@ def initial_weights() -> Weights:
     }
 
 
-def batches() -> Iterator[np.ndarray]:
-    """Each sequence counts in a stride of its own, which only attention can find out."""
-    rng = np.random.default_rng(1)
+def batches() -> Iterator[Batch]:
+    """Each document counts in a stride of its own, which only attention can find out."""
+    rng, index = np.random.default_rng(1), np.arange(LENGTH)
     while True:
-        start, stride = rng.integers(VOCABULARY, size=(BATCH, 1)), rng.integers(1, 4, (BATCH, 1))
-        yield (start + stride * np.arange(LENGTH + 1)) % VOCABULARY
+        firsts = np.sort(rng.integers(LENGTH, size=(BATCH, DOCUMENTS)))
+        firsts[:, 0] = 0
+        segment_ids = (firsts[:, None] <= index[:, None]).sum(-1, dtype=np.int32) - 1
+        drawn = rng.integers(VOCABULARY, size=firsts.shape), rng.integers(1, 4, firsts.shape)
+        first, start, stride = (np.take_along_axis(x, segment_ids, 1) for x in (firsts, *drawn))
+        tokens = start + stride * (index - first)
+        yield {
+            "tokens": tokens % VOCABULARY,
+            "targets": (tokens + stride) % VOCABULARY,
+            "positions": index - first,
+            "segment_ids": segment_ids,
+        }
 
 
-def loss(weights: Weights, tokens: jax.Array, ops: Ops, dtype: DTypeLike) -> jax.Array:
+def loss(weights: Weights, batch: Batch, ops: Ops, dtype: DTypeLike) -> jax.Array:
     """The mean cross-entropy of the next token. Only attention runs in `dtype`."""
 
+    # The backward pass recomputes a layer, all but attention's output and LSE.
+    @functools.partial(jax.checkpoint, policy=pallas_fa.checkpoint_policy)
     def layer(x: jax.Array, w: Weights) -> tuple[jax.Array, None]:
         h = jax.nn.standardize(x)
         q, k, v = ((h @ w[n]).reshape(BATCH, LENGTH, -1, HEAD_DIM).astype(dtype) for n in "qkv")
-        x += ops.attend(q, k, v).reshape(len(x), -1) @ w["out"]
+        x += ops.attend(q, k, v, segment_ids=batch["segment_ids"]).reshape(len(x), -1) @ w["out"]
         h = jax.nn.standardize(x)
         routed, indices, shared = ops.route(h @ w["router"], w["bias"])
         # At this size every expert may see every token. A large model would dispatch them.
@@ -94,10 +112,10 @@ def loss(weights: Weights, tokens: jax.Array, ops: Ops, dtype: DTypeLike) -> jax
         hidden *= jnp.concatenate([routed, shared], 1)[..., None]
         return x + jnp.einsum("tef,efd->td", hidden, w["down"]), None
 
-    x = weights["tokens"][tokens[:, :-1]] + weights["positions"]
+    x = weights["tokens"][batch["tokens"]] + weights["positions"][batch["positions"]]
     x, _ = jax.lax.scan(layer, x.reshape(-1, WIDTH), weights["layers"])
     log_p = jax.nn.log_softmax(jax.nn.standardize(x) @ weights["head"])
-    return -jnp.take_along_axis(log_p, tokens[:, 1:].reshape(-1, 1), 1).mean()
+    return -jnp.take_along_axis(log_p, batch["targets"].reshape(-1, 1), 1).mean()
 
 
 def train(ops: Ops, steps: int, dtype: DTypeLike) -> Iterator[float]:
@@ -105,15 +123,13 @@ def train(ops: Ops, steps: int, dtype: DTypeLike) -> Iterator[float]:
     start, update, weights_of = adam(LEARNING_RATE)
 
     @jax.jit
-    def step(
-        number: int, state: OptimizerState, tokens: jax.Array
-    ) -> tuple[jax.Array, OptimizerState]:
-        value, gradients = jax.value_and_grad(loss)(weights_of(state), tokens, ops, dtype)
+    def step(number: int, state: OptimizerState, batch: Batch) -> tuple[jax.Array, OptimizerState]:
+        value, gradients = jax.value_and_grad(loss)(weights_of(state), batch, ops, dtype)
         return value, update(number, gradients, state)
 
     state = start(initial_weights())
-    for number, tokens in zip(range(steps), batches(), strict=False):
-        value, state = step(number, state, tokens)
+    for number, batch in zip(range(steps), batches(), strict=False):
+        value, state = step(number, state, batch)
         yield float(value)
 
 
