@@ -17,7 +17,8 @@ import pallas_fa
 
 PAGE_SIZE = 16
 type Weights = dict[str, Any]  # a pytree of arrays
-type State = tuple[jax.Array, list[jax.Array]]  # hidden states (tokens, width), and the KV cache
+type Cache = tuple[jax.Array, jax.Array]  # keys and values: every layer's pages
+type State = tuple[jax.Array, Cache]  # with the hidden states, (tokens, width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,12 @@ class Batch:
     """Sequences that grow together. Each takes a page from a shared pool when it needs one."""
 
     def __init__(
-        self, config: Config, weights: Weights, longest: Sequence[int], **kernel: str | bool
+        self,
+        config: Config,
+        weights: Weights,
+        longest: Sequence[int],
+        fp8_cache: bool = False,
+        **kernel: Any,
     ) -> None:
         """`longest` bounds each sequence's length; `kernel` is `backend` and `interpret`."""
         pages = [-(-length // PAGE_SIZE) for length in longest]
@@ -85,7 +91,9 @@ class Batch:
         self._table = np.full((len(pages), max(pages)), -1, np.int32)
         self._lengths = np.zeros(len(pages), np.int32)
         shape = (config.layers * sum(pages), PAGE_SIZE, config.kv_heads, config.head_dim)
-        self._cache = [jnp.zeros(shape, weights["norm"].dtype) for _ in "kv"]
+        # FP8 needs no scale here: these keys and values lie well within its range of 448.
+        dtype = jnp.float8_e4m3fn if fp8_cache else weights["norm"].dtype
+        self._cache = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
         self._weights = weights
         step = functools.partial(_step, config, kernel)
         self._step = jax.jit(step, donate_argnums=1, static_argnames="max_seqlen_q")
@@ -106,7 +114,6 @@ class Batch:
             self._cache,
             tokens=np.concatenate(new_tokens),
             positions=positions,
-            pages=self._table[sequence, positions // PAGE_SIZE],
             table=self._table.copy(),
             cu_seqlens_q=np.cumsum([0, *counts], dtype=np.int32),
             seqused_kv=self._lengths,
@@ -119,20 +126,18 @@ def _step(
     config: Config,
     kernel: dict[str, str | bool],
     weights: Weights,
-    cache: list[jax.Array],
+    cache: Cache,
     *,
     tokens: jax.Array,
     positions: jax.Array,
-    pages: jax.Array,
     table: jax.Array,
     **lengths: Any,
-) -> tuple[jax.Array, list[jax.Array]]:
+) -> tuple[jax.Array, Cache]:
     """Prefill and decode alike. The lengths are traced, so every decode step shares a program."""
     x = weights["embedding"][tokens]
-    call: dict[str, Any] = {"layout": "TND", "layout_kv": "PA_ND", "causal": True}
-    call |= lengths | kernel
+    call: dict[str, Any] = {"layout": "TND", "layout_kv": "PA_ND", **lengths, **kernel}
     q_shape = jax.ShapeDtypeStruct((len(tokens), config.heads, config.head_dim), x.dtype)
-    plan = pallas_fa.plan_attention(q_shape, *cache, block_table=table, **call)
+    plan = pallas_fa.plan_attention(q_shape, *cache, block_table=table, causal=True, **call)
 
     def layer(state: State, numbered: tuple[jax.Array, Weights]) -> tuple[State, None]:
         (x, cache), (number, w) = state, numbered
@@ -140,10 +145,10 @@ def _step(
         h = _norm(config, x, w["input_layernorm"])
         q, k, v = (_linear(h, w[f"{n}_proj"]).reshape(len(x), -1, config.head_dim) for n in "qkv")
         q, k = _rope(config, q, positions), _rope(config, k, positions)
-        places = (first_page + pages, positions % PAGE_SIZE)
-        cache = [cache[0].at[places].set(k), cache[1].at[places].set(v)]
+        pages = first_page + table
+        cache = pallas_fa.append_kv(*cache, k, v, block_table=pages, **call)
         out = pallas_fa.flash_attention(
-            q, *cache, block_table=first_page + table, plan=plan, **call
+            q, *cache, block_table=pages, causal=True, plan=plan, **call
         )
         x += _linear(out.reshape(len(x), -1), w["o_proj"])
         h = _norm(config, x, w["post_attention_layernorm"])

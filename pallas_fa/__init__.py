@@ -2,6 +2,7 @@
 
 from pallas_fa import ascend
 from pallas_fa.attention.api import flash_attention, plan_attention
+from pallas_fa.attention.append import append_kv
 from pallas_fa.attention.drop_in import dot_product_attention
 from pallas_fa.attention.latent import latent_attention
 from pallas_fa.attention.merge import merge_attention
@@ -11,6 +12,7 @@ from pallas_fa.router.api import route
 from pallas_fa.topk.api import top_k
 
 __all__ = [
+    "append_kv",
     "ascend",
     "checkpoint_policy",
     "context_parallel_attention",

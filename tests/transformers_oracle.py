@@ -1,6 +1,7 @@
 """What transformers itself computes, for tests to compare with. Runs in the runner's Python.
 
 generate FOLDER [MODEL PROMPT...]   greedy tokens and logits; a tiny random Llama by default
+deepseek FOLDER                     a tiny DeepSeek-V3's weights, greedy tokens and logits
 capture FOLDER                      tiny models of several kinds, captured into FOLDER/store
 """
 
@@ -30,6 +31,21 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": None,
     "pad_token_id": None,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 0,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.5,
 }
 KINDS = {
     "llama": {"tie_word_embeddings": True, "rope_theta": 100000.0},
@@ -79,6 +95,25 @@ def generate(folder, name=None, *texts):
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
+def deepseek(folder):
+    torch.manual_seed(0)
+    sizes = {name: x for name, x in TINY.items() if name != "head_dim"} | DEEPSEEK
+    model = transformers.AutoModelForCausalLM.from_config(transformers.DeepseekV3Config(**sizes))
+    weights = model.eval().state_dict()
+    for name, weight in weights.items():
+        if "norm" in name or "correction_bias" in name:
+            weight += torch.randn_like(weight) / 8
+    prompts = [[WORDS.index(word) for word in TEXT.split()[:length]] for length in (3, 15)]
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    made = [model.generate(torch.tensor([p]), do_sample=False, **options) for p in prompts]
+    np.savez(folder / "weights.npz", **{name: x.numpy() for name, x in weights.items()})
+    np.save(folder / "logits.npy", np.stack([torch.cat(each.logits).numpy() for each in made], 1))
+    answers = [each.sequences[0, len(p) :].tolist() for each, p in zip(made, prompts, strict=True)]
+    (folder / "expected.json").write_text(
+        json.dumps({"prompts": prompts, "answers": answers, **sizes})
+    )
+
+
 def capture(folder):
     """Also saves what each attention layer of the untouched model handed to its output matrix."""
     for kind in KINDS:
@@ -97,4 +132,4 @@ def capture(folder):
 
 
 if __name__ == "__main__":
-    {"generate": generate, "capture": capture}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

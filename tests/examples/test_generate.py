@@ -59,6 +59,13 @@ def test_pallas_logits_agree_within_bfloat16_rounding(model, backend):
     assert found.max() <= 2 * rounding.max()
 
 
+def test_an_fp8_cache_changes_the_logits_by_its_rounding_only(model):
+    ours, exact = logits_along(model, 4, jnp.float32, backend="xla", fp8_cache=True)
+    error = (np.sqrt(np.mean((ours - exact) ** 2, -1)) / exact.std(-1)).max()
+    print(f"largest relative error with an FP8 cache: {error:.4f}")
+    assert 0.001 < error < 0.25  # FP8 rounds by up to 1/16, and a misplaced token gives about 1
+
+
 def test_another_architecture_is_refused_by_name(tmp_path, capsys):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(SystemExit, match="2"):
