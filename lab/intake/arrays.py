@@ -20,6 +20,10 @@ from npu_runner.core import tensors
 RAW_SUFFIX = ".bin"
 SUFFIXES = (".safetensors", ".npz", ".npy", RAW_SUFFIX, *pt_files.SUFFIXES)
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".ckpt")
+# msprobe writes one tensor a file, such as NPU.npu_rms_norm.0.forward.input.1.pt.
+_MSPROBE = re.compile(
+    r".*\.(?:for|back)ward[.\d]*\.(?:(input|output)((?:\.\d+)*)|(?:kwargs|parameters)\.(\w+))"
+)
 _UNNAMED_BYTE = np.dtype("V1")  # how NumPy saves FP8
 
 
@@ -46,8 +50,7 @@ def read_tensors(
     aliases = {alias: name for op in OPS.values() for alias, name in op.aliases.items()}
 
     def name_of(key: str) -> str:
-        # np.savez(file, x, w) names them arr_0 and arr_1.
-        name = renames.get(key) or re.sub(r"^arr_(?=\d+$)", "input.", key)
+        name = renames.get(key) or renames.get(_short(key)) or _short(key)
         if as_named or name.startswith(("input.", "output.")):
             return name
         return aliases.get(canonical_key(name), canonical_key(name))
@@ -63,7 +66,7 @@ def read_tensors(
         if is_raw(path):
             loaded[path] = {path.stem: _raw_array(path, name_of(path.stem), formats)}
         for key, array in (loaded[path] if path in loaded else _read(path)).items():
-            unused.discard(key)
+            unused -= {key, _short(key)}
             if (name := name_of(key)) == "none":
                 continue
             if name in found:
@@ -84,6 +87,13 @@ def read_tensors(
             f"--shape is only for .bin files, which here hold: {', '.join(raw) or '-'}"
         )
     return found
+
+
+def _short(key: str) -> str:
+    """`input.N` or `output.N` for a tensor that has a place and no name."""
+    if not (dumped := _MSPROBE.fullmatch(key)):
+        return re.sub(r"^arr_(?=\d+$)", "input.", key)  # from np.savez(file, x, w)
+    return dumped[3] or dumped[1] + (dumped[2] or ".0")
 
 
 def _typed(name: str, array: np.ndarray, formats: Formats) -> np.ndarray:

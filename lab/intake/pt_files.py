@@ -1,7 +1,6 @@
 """Tensors from `torch.save` and msprobe. The runner opens the files, and only for their weights."""
 
 import json
-import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,12 +11,10 @@ from npu_runner.core import tensors
 from npu_runner.core.tensors import Arrays
 
 SUFFIXES = (".pt", ".pth")
-# msprobe writes one tensor a file, such as NPU.npu_rms_norm.0.forward.input.1.pt.
-_MSPROBE = re.compile(r".*\.(?:((?:input|output)(?:\.\d+)+)|(?:kwargs|parameters)\.(\w+))")
 
 
 def read(paths: Sequence[Path], runner_python: str | None) -> dict[Path, Arrays]:
-    """Each file's tensors. One that has a place and no name is `input.N` or `output.N`."""
+    """Each file's tensors. The items of a tuple or a list are `input.N`."""
     if not paths:
         return {}
     with tempfile.TemporaryDirectory(prefix="oplab-pt-") as folder:
@@ -44,8 +41,4 @@ def read(paths: Sequence[Path], runner_python: str | None) -> dict[Path, Arrays]
 
 
 def _name(path: Path, key: str) -> str:
-    if key.isdecimal():  # an item of a tuple or a list
-        return f"input.{key}"
-    if not key and (dumped := _MSPROBE.fullmatch(path.stem)):
-        return dumped[1] or dumped[2]
-    return key or path.stem
+    return f"input.{key}" if key.isdecimal() else key or path.stem

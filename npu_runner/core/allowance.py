@@ -2,7 +2,7 @@
 
 Rounding an intermediate value moves a result about as far as rounding the inputs does. So the
 float64 reference is called again on inputs that are moved at random by up to one ulp, and each
-element is allowed the farthest that it went. docs/verdicts.md has the rule and what it misses.
+element is allowed the farthest that it went. docs/any_op.md has the rule and what it misses.
 """
 
 from __future__ import annotations
