@@ -1,7 +1,9 @@
 """`oplab add`: store the cases and outputs in a user's files."""
 
+import contextlib
 import dataclasses
 import fnmatch
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -242,11 +244,12 @@ def _add_tensors(
     source = {"kind": "tensors", "files": [path.name for path in files]}
     if which.op is not None and ".py:" in which.op:
         _refuse_flags(params, "give the constants of your own op as --set NAME=VALUE")
-        reference = Reference.load(which.op)
-        found = arrays.read_tensors(files, renames, formats, as_named=True)
-        recipe, results = assigning.custom_case(
-            name, reference, found, constants, formats, source, which.rule
-        )
+        with contextlib.redirect_stdout(sys.stderr):  # what it prints must not spoil --json
+            reference = Reference.load(which.op)
+            found = arrays.read_tensors(files, renames, formats, as_named=True)
+            recipe, results = assigning.custom_case(
+                name, reference, found, constants, formats, source, which.rule
+            )
     else:
         _refuse_flags(which.rule, "it is for your own op, with --op FILE.py:FUNCTION")
         if both := params.keys() & constants.keys():

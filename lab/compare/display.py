@@ -256,7 +256,7 @@ class Display:
             some = "All" if (judged := self._passes["judged"]) == rows else f"{judged} of the"
             yield f"{some} {rows} rows of the passes were judged."
         if self._passes["blind"] or self.verdicts["blind"]:
-            yield "A blind case would also pass the faults named; with --sharp values they show."
+            yield "A blind case would also pass the faults named; other values (--sharp) show them."
         yield from self._layers.departures()
         yield from (row["reason"] for row in self._skipped)
         if count := sum(row["skipped_calls"] for row in self._skipped):

@@ -1,5 +1,6 @@
 """From a stored run to a verdict: which outputs count, and by which rule."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from lab.ops import OPS
 from lab.ops.op import Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core import custom, tensors
+from npu_runner.core.options import ATEN_OP, CUSTOM_OP
 from npu_runner.store import LAST_CALL, OUTPUTS_FILE, UNORDERED, Case, Run, Store, StoreError
 
 WRONG_LATER = "the first call is right, and the last timed call is not"
@@ -22,7 +24,8 @@ class Policy:
 
     unordered: bool = False  # a choice is a set, unless its backend promises an order
     strict: bool = False  # a blind or sampled pass fails, and so does a case that nothing judged
-    required: Sequence[str] = ()  # the backends that must have run every case
+    # For each `_family`, the backends that must have run all its cases
+    required: Mapping[str, set[str]] = dataclasses.field(default_factory=dict)
     files: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # of users' functions
     current: bool = True  # a run is stale once the files of its function are edited
     tolerances: Mapping[str, float] = dataclasses.field(default_factory=dict)  # op.rtol, op.atol
@@ -38,9 +41,15 @@ class Policy:
         """`typed` are the backends as `--backends` gave them."""
         paths = {name: Path(name.rpartition(":")[0]).expanduser() for name in typed or ()}
         files = {backends.stored_name(name): x for name, x in paths.items() if x.is_file()}
-        names = store.case_names() if strict and typed is None else ()
-        required = {backend for name in names for backend in store.run_names(name)}
-        return cls(unordered, strict, sorted(required), files)
+        required: dict[str, set[str]] = {}
+        for name in store.case_names() if strict and typed is None else ():
+            with contextlib.suppress(StoreError):  # a damaged case gets a row of its own
+                family = _family(store.read_case(name))
+                required.setdefault(family, set()).update(store.run_names(name))
+        return cls(unordered, strict, required, files)
+
+    def required_of(self, case: Case) -> set[str]:
+        return self.required.get(_family(case), set())
 
     def within(
         self, rtol: float | None, atol: float | None, store: Store, names: Sequence[str]
@@ -72,6 +81,12 @@ class Policy:
         unordered = (self.unordered or run.details.get(UNORDERED) is True) and not ordered
         imported = "imported" in run.details
         return {"ordered_ties": ordered, "imported": imported, "unordered": unordered}
+
+
+def _family(case: Case) -> str:
+    """A user's op has backends of its own, so its cases are apart from all others."""
+    is_users = case.op == CUSTOM_OP and ATEN_OP not in case.params
+    return str(case.source.get("reference")) if is_users else ""
 
 
 def judge(

@@ -50,7 +50,7 @@ def compare_case(
     try:
         case = store.read_case(name)
         if named is None:
-            named = [*store.run_names(name), *store.pending_names(name), *policy.required]
+            named = [*store.run_names(name), *store.pending_names(name), *policy.required_of(case)]
         chosen = sorted(set(named) - {backends.REFERENCE}, key=_table_order)
         rows = _Comparison(store, case, store.read_inputs(case), policy).rows(chosen)
     except (StoreError, ValueError, MemoryError) as error:

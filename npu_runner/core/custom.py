@@ -73,13 +73,19 @@ def describe(
     stored = tensors | {EXPECTED + name: x for name, x in expected.items()}
     if rtol is not None or atol is not None:
         return params | tolerances(rtol, atol), stored
-    allowed = allowance.derive(evaluate, inputs, expected, precisions)
+    try:
+        allowed = allowance.derive(evaluate, inputs, expected, precisions)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}, on inputs that were moved by one rounding to derive the allowance; let it "
+            "take those, or give rtol or atol"
+        ) from error
     params[UNSEEN] = [
         name
         for name, value in constants.items()
         if isinstance(value, float) and value
         if _hardly_matters(
-            lambda x: evaluate(inputs, constants | x), name, value, expected, allowed
+            lambda x: evaluate(inputs, {**constants, **x}), name, value, expected, allowed
         )
     ]
     most = np.finfo(np.float32).max
@@ -138,6 +144,8 @@ def _as_arrays(results: object) -> Arrays:
     arrays = {name: np.asarray(value) for name, value in named_results(results).items()}
     if not arrays:
         raise ValueError("the reference returned nothing; return an array, a tuple or a dict")
+    if odd := [name for name in arrays if "." in name or not name]:
+        raise ValueError(f"{odd[0]!r} cannot name a result; use a name with no dot")
     return {name: as_stored(name, array) for name, array in arrays.items()}
 
 

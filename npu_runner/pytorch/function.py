@@ -48,10 +48,11 @@ class TorchFunction(TorchBackend):
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
         cotangents = OPS[case.op].results
+        forward: Callable[[Tensors], Tensors]
         forward, notes = self.function.bind(case)
         tensors = {name: to_torch(array) for name, array in custom.inputs_only(inputs).items()}
         on_card = self.target.type == "npu"
-        tensors = {n: x.npu() if on_card else x.to(self.target) for n, x in tensors.items()}  # type: ignore[attr-defined]
+        tensors = {n: x.npu() if on_card else x.to(self.target) for n, x in tensors.items()}
         if case.op == CUSTOM_OP:
             forward = _InPlace(forward, notes)
         leaves = [name for name in OPS[case.op].differentiable if case.grad and name in tensors]

@@ -1,5 +1,6 @@
 """top_k, as an op of the lab. It only moves values, so nothing is allowed for rounding."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -141,7 +142,7 @@ OP = Op(
     check=_check,
     reference=_reference,
     judge=_judge,
-    judge_unordered=lambda *run: _judge(*run, as_set=True),
+    judge_unordered=functools.partial(_judge, as_set=True),
     explain=_explain,
     error_maps=_error_maps,
     cuts=[_smaller],

@@ -49,6 +49,11 @@ def random(x, w):
 def nothing(x, w):
     pass
 
+def picky(x, w):
+    print("checking")
+    assert (x == x.astype("float16")).all()
+    return x
+
 def undefined(x, w):
     return x * np.nan
 """
@@ -189,6 +194,17 @@ def test_outputs_from_elsewhere_are_runs(x):
     assert (rows["npu"]["verdict"], rows["imported"]["verdict"]) == ("pass", "mismatch")
 
 
+def test_strict_expects_a_backend_only_on_the_cases_of_its_op(x):
+    oplab(*NORM)
+    assert oplab(*ADD, "--op=ops.py:picky", "--atol=0", "--name=copy", "--json").rows
+    put_run(Store("S"), "x", "norm-kernel", {"out": wanted()})
+    put_run(Store("S"), "copy", "copy-kernel", {"out": x})
+    assert oplab("compare", "S", "--strict").status == 0
+    oplab(*NORM, "--name=second")
+    rows = oplab("compare", "S", "--strict", "--json").rows
+    assert [(r["case"], r["backend"]) for r in rows if not r["ok"]] == [("second", "norm-kernel")]
+
+
 def test_a_reference_of_nan_is_never_a_pass(x):
     oplab(*ADD, "--op=ops.py:undefined")
     put_run(Store("S"), "x", "mine", {"out": x})
@@ -220,6 +236,7 @@ def test_a_damaged_case_is_an_error_row(x, key, tmp_path):
         (["--op=ops.py:norm", "--set=eps=1", "--set=w=1", "--rename=w=y"], "'y' is neither an"),
         (["--op=ops.py:raises"], "ops.py:raises, line 26, failed: ValueError"),
         (["--op=ops.py:random"], "changes from call to call"),
+        (["--op=ops.py:picky"], "failed: AssertionError, on inputs that were moved by one"),
         (["--op=ops.py:nothing"], "returned nothing"),
         (["--op=ops.py:absent"], "ops.py has no function 'absent'"),
         (["--op=absent.py:norm"], "there is no file absent.py"),
