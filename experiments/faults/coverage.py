@@ -26,7 +26,7 @@ _KEYS, _EDGES = "key-block last-key", "mask-edge window-edge"
 # A pass counts as blind only if it names one of these standard faults.
 DECLARED_BY = {
     **dict.fromkeys(("last_key_lost", "last_block_lost", "floor_tiles"), _KEYS),
-    **dict.fromkeys(("block_lost", "no_rescale", "no_table"), "key-block"),
+    **dict.fromkeys(("block_lost", "no_table", "reshape_layout"), "key-block"),
     **dict.fromkeys(("no_lengths", "no_boundaries"), f"{_KEYS} padded-tail"),
     **dict.fromkeys(
         ("top_left", "no_causal", "strict_causal", "padded_diagonal"), f"{_EDGES} last-key"
@@ -38,7 +38,12 @@ DECLARED_BY = {
     **dict.fromkeys(("no_groups", "group_max"), "groups"),
     **{"no_mask": "mask", "no_softcap": "softcap", "unmasked_tail": "padded-tail"},
     **{"tiled_heads": "head-pairing", "routed_sum": "shared-experts"},
-    **{"page_start_lost": "page-edge", "softmax": "scoring"},
+    **{
+        "page_start_lost": "page-edge",
+        "no_rescale": "rescale key-block",
+        "softmax": "scoring",
+        "by_index": "order",
+    },
 }
 # These compute the right thing less precisely, which on some inputs costs no more than honest
 # rounding does. No value is then wrong, and a pass is the right verdict.

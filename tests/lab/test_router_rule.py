@@ -50,7 +50,7 @@ def test_a_pass_names_what_its_values_hide():
     arguments = {"logits": logits, "bias": np.full(8, 1e-5, np.float32), "k": 2, "n_shared": 1}
     arguments |= {"n_groups": 2, "top_groups": 1}
     found = verdict.judge(reference.route(**arguments), **arguments)
-    assert found.passed and found.blind_to == ["bias", "groups", "shared-experts"]
+    assert found.passed and found.blind_to == ["order", "bias", "groups", "shared-experts"]
 
 
 def test_nothing_judged_is_no_pass():

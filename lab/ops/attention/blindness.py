@@ -19,6 +19,7 @@ from lab.verdicts.verdict import SURE_TO_SHOW, error_ratios
 PREFIX = "blind."
 SCALE_ERROR = 0.02
 KEY_BLOCK = 16  # the smallest tile or page in use; a larger one that is lost takes one with it
+LARGE_TILE = 128  # a maximum that rises from one of these to the next does so in smaller ones too
 FIRST_ROWS = 16  # most faults show on these, and the search ends
 # Scores of one head on which a fault is tried: a share of them all, within these bounds.
 SHARE, LEAST_SCORES, MOST_SCORES = 1 / 16, 2**18, 2**22
@@ -31,6 +32,7 @@ class Fault(NamedTuple):
     rows: np.ndarray  # flags of the rows that it may change
     least_keys: int | None = None  # that such a row must see; None if it changes what a row sees
     form: int = 0  # each form of a fault must be seen
+    solver: Solver = solve
 
 
 def blind_to(expected: Tensors, outputs: Tensors) -> list[str]:
@@ -84,7 +86,7 @@ class Survey:
                     counts + np.isfinite(right.rows.sinks) >= fault.least_keys
                 )
             if applies.any():
-                seen, got = self._seen.setdefault(key, np.zeros(2, bool)), solve(faulty)
+                seen, got = self._seen.setdefault(key, np.zeros(2, bool)), fault.solver(faulty)
                 seen[_shows(head, solved, chosen, got["out"], got["lse"]).any(axis=1)] = True
                 if seen[0]:
                     return
@@ -105,7 +107,9 @@ def _faults(head: Head) -> Iterator[Fault]:
     if c.softcap:
         yield Fault("softcap", constant(softcap=None), live, 2)
     if (has_sink := np.isfinite(rows.sinks)).any():
-        yield Fault("sinks", lambda x: _with(x, sinks=x.rows.sinks - np.inf), live & has_sink, 1)
+        for form, shift in enumerate((-np.inf, np.log(2))):  # ignored, or counted twice
+            plant = functools.partial(_shifted_sinks, shift=shift)
+            yield Fault("sinks", plant, live & has_sink, 1, form)
     for name, term in (("bias", "bias"), ("alibi", "slopes")):
         if getattr(terms, term) is not None:
             yield Fault(name, without(term), live, 2)
@@ -119,6 +123,8 @@ def _faults(head: Head) -> Iterator[Fault]:
         lambda x: _with(x, end_key=x.rows.end_key.clip(None, n_keys - 1)),
         live & (rows.end_key == n_keys),
     )
+    long = rows.n_keys >= LARGE_TILE + KEY_BLOCK
+    yield Fault("rescale", lambda x: x, long, LARGE_TILE + KEY_BLOCK, solver=_not_rescaled)
     if (page := head.page_size) and live.any():  # a fault at every boundary is at this one too
         key = max(-(-int(rows.first_key[live].min()) // page), 1) * page
         plant = functools.partial(_key_lost, key=key)
@@ -141,6 +147,10 @@ def _with(head: Head, **per_row: np.ndarray) -> Head:
     return replace(head, rows=head.rows._replace(**per_row))
 
 
+def _shifted_sinks(head: Head, shift: float) -> Head:
+    return _with(head, sinks=head.rows.sinks + shift)
+
+
 def _moved_edge(head: Head, left: int, right: int) -> Head:
     """With each row's range widened by these numbers of keys."""
     before, after = head.band.window
@@ -154,6 +164,18 @@ def _key_lost(head: Head, key: int) -> Head:
     own, of_keys = head.terms.segments or (np.zeros((head.terms.sequence + 1, n)) for n in sizes)
     hidden = np.where(np.arange(of_keys.shape[1]) == key, -1, of_keys)
     return replace(head, terms=replace(head.terms, segments=(own, hidden)))
+
+
+def _not_rescaled(head: Head) -> Arrays:
+    """From an online softmax that does not rescale its output when the running maximum rises."""
+    result = head.without_keys()
+    for rows, keys in head.blocks():
+        softmax, tile = head.softmax(rows, keys), np.arange(keys.start, keys.stop) // LARGE_TILE
+        tile_max = np.maximum.reduceat(softmax.p, np.unique(tile, return_index=True)[1], axis=1)
+        running = np.maximum.accumulate(tile_max, axis=1).clip(1e-300)
+        weights = softmax.dropped(softmax.p) / running[:, tile - tile[0]] * running[:, -1:]
+        result["out"][rows], result["lse"][rows] = weights @ head.keys.v[keys], softmax.lse
+    return result
 
 
 def _padded_tail(head: Head, extra: int) -> Head:

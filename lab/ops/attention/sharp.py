@@ -64,7 +64,12 @@ class _KeyPlan:
             column[edges], calm[edges] = np.resize(rng.permutation(columns), len(edges)), True
             spike[edges] = max(size, scatter / 2) * rng.choice([-1, 1], len(edges))
             self.tallest = max(self.tallest, float(np.abs(spike).max()))
-            heavy = ((key - seen[-2:][0]) % period == 0) & (len(seen) > 1)
+            # Every row as wide as the widest gets a heavy key, and that one in its last block.
+            anchor = seen[-2:][0]
+            if len(seen) < period and seen[-1] % KEY_BLOCK == 0:
+                anchor = seen[-1]
+            every = min(period, seen[-1] + 1 - seen[0])
+            heavy = ((key - anchor) % every == 0) & (len(seen) > 1)
             self.column[page, slot], self.spike[page, slot] = column, spike
             # One heavy key near the middle stands out, so that a running maximum must rise.
             height = OTHER_HEAVY * heavy

@@ -50,6 +50,8 @@ class Probe:
         (n_groups, top_groups), tokens = self.groups, len(self.scores)
         if self.experts == 1 or (self.k == self.experts and not self.ordered):
             return
+        if self.k > 1 and self.ordered:
+            yield "order", self.shows_choice(np.sort(self.best, axis=1))  # listed by index
         if self.bias is not None:
             for logits in (self.routed, self.routed + self.bias):  # ignored, or added too early
                 gates = reference.selection_scores(logits, None, self.scoring)[0]

@@ -27,8 +27,7 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     probe = Probe({**arguments, **sharp, "logits": pool})
     standard = [tokens for _, tokens in probe.standard_faults()]
     rounded = probe.scores.astype(logits.dtype).astype(np.float64)
-    # Faults that `blind_to` does not list: ranking in the logits' dtype, and listing by index.
-    others = [probe.shows_choice(probe.choice(rounded)), (np.diff(probe.best) < 0).any(axis=1)]
+    others = [probe.shows_choice(probe.choice(rounded))]  # a fault that `blind_to` leaves out
     shows = np.array([*standard, *others])
     worth = np.array([len(others) + 1] * len(standard) + [1] * len(others))
     for token in range(min(len(logits), len(shows))):
