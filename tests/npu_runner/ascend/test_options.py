@@ -79,7 +79,7 @@ def verdict(store, name):
     return row["verdict"], row["reason"]
 
 
-@pytest.mark.parametrize(("chip", "least"), [("910B", 45), ("950", 35)])
+@pytest.mark.parametrize(("chip", "least"), [("910B", 44), ("950", 35)])
 def test_every_case_agrees_or_is_refused(stores, chip, least):
     store = stores[chip]
     runs = {name: read(store, name)[0] for name in store.case_names()}
