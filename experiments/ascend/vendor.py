@@ -84,7 +84,7 @@ def attention(pytorch: timing.PeerProcess, case: Case) -> Row:
     elif "sparse_mode" in keywords:
         arrays["atten_mask"] = _TEMPLATE
     if shape := keywords.pop("pse", None):
-        arrays["pse"] = 8 * rng.standard_normal(shape, np.float32)
+        arrays["pse"] = np.asarray(8 * rng.standard_normal(shape, np.float32))
         meaning["bias"] = SCALE * arrays["pse"]
     theirs_only, ours_only = {}, {}
     if "keep_prob" in keywords:

@@ -176,43 +176,74 @@ def npu_fused_infer_attention_score(
     key: jax.Array,
     value: jax.Array,
     *,
+    pse_shift: jax.Array | None = None,
+    atten_mask: jax.Array | None = None,
+    actual_seq_lengths: jax.Array | None = None,
+    actual_seq_lengths_kv: jax.Array | None = None,
+    dequant_scale1: jax.Array | None = None,
+    quant_scale1: jax.Array | None = None,
+    dequant_scale2: jax.Array | None = None,
+    quant_scale2: jax.Array | None = None,
+    quant_offset2: jax.Array | None = None,
     antiquant_scale: jax.Array | None = None,
+    antiquant_offset: jax.Array | None = None,
+    block_table: jax.Array | None = None,
+    query_padding_size: jax.Array | None = None,
+    kv_padding_size: jax.Array | None = None,
+    key_antiquant_scale: jax.Array | None = None,
+    key_antiquant_offset: jax.Array | None = None,
+    value_antiquant_scale: jax.Array | None = None,
+    value_antiquant_offset: jax.Array | None = None,
+    key_shared_prefix: jax.Array | None = None,
+    value_shared_prefix: jax.Array | None = None,
+    actual_shared_prefix_len: jax.Array | None = None,
+    query_rope: jax.Array | None = None,
+    key_rope: jax.Array | None = None,
+    key_rope_antiquant_scale: jax.Array | None = None,
+    num_heads: int = 1,
+    scale: float = 1.0,
+    pre_tokens: int = UNBOUNDED,
+    next_tokens: int = UNBOUNDED,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    sparse_mode: int = 0,
+    inner_precise: int = 0,
+    block_size: int = 0,
     antiquant_mode: int = 0,
-    **keywords: Any,
+    softmax_lse_flag: bool = False,
+    key_antiquant_mode: int = 0,
+    value_antiquant_mode: int = 0,
+    backend: str = "auto",
+    interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The first version of `npu_fused_infer_attention_score_v2`, which vllm-ascend calls most.
 
-    It has no sink, and its own names: actual_seq_lengths, actual_seq_lengths_kv, num_heads, scale,
-    softmax_lse_flag, and key_antiquant_scale and key_antiquant_mode with their like for value.
-    `antiquant_scale` is both scales, stacked. Without `softmax_lse_flag` the LSE is one zero.
+    It has no sink, and other names. `antiquant_scale` is the key's and the value's, stacked.
+    Without `softmax_lse_flag` the LSE is one zero.
     """
+    keywords, v1_names = dict(locals()), dict(_V1_NAMES)
     for feature, names in _V1_REFUSED.items():
-        arguments.refuse(feature, **{name: keywords.pop(name, None) for name in names.split()})
-    shared = inspect.signature(npu_fused_infer_attention_score_v2).parameters.keys()
-    for name in keywords.keys() - (shared - {*_V1_NAMES, "learnable_sink"} | {*_V1_NAMES.values()}):
-        raise TypeError(
-            f"npu_fused_infer_attention_score() got an unexpected keyword argument {name!r}"
-        )
-    v1_names = dict(_V1_NAMES)
-    keywords |= {new: keywords.pop(old) for new, old in v1_names.items() if old in keywords}
+        arguments.refuse(feature, **{name: keywords.pop(name) for name in names.split()})
+    keywords |= {new: keywords.pop(old) for new, old in v1_names.items()}
+    del keywords["antiquant_scale"], keywords["antiquant_mode"]
     arguments.check_choice("antiquant_mode", antiquant_mode, (0, 1))
     if antiquant_scale is not None:
         arguments.check_tensors(antiquant_scale=antiquant_scale)
-        if antiquant_scale.shape[:1] != (2,) or keywords.get("dequant_scale_key") is not None:
+        if antiquant_scale.shape[:1] != (2,) or key_antiquant_scale is not None:
             raise ValueError(
                 f"antiquant_scale has shape {antiquant_scale.shape}; it must stack the key's scale "
                 "and the value's, in place of key_antiquant_scale and value_antiquant_scale"
             )
-        for name, scale in ("key", antiquant_scale[:1]), ("value", antiquant_scale[1:]):
-            keywords |= {f"dequant_scale_{name}": scale, f"{name}_quant_mode": antiquant_mode}
+        for name, own in ("key", antiquant_scale[:1]), ("value", antiquant_scale[1:]):
+            keywords |= {f"dequant_scale_{name}": own, f"{name}_quant_mode": antiquant_mode}
             v1_names[f"dequant_scale_{name}"] = "antiquant_scale"
             v1_names[f"{name}_quant_mode"] = "antiquant_mode"
     try:
-        out, lse = npu_fused_infer_attention_score_v2(query, key, value, **keywords)
+        out, lse = npu_fused_infer_attention_score_v2(**keywords)
     except ValueError as error:
         error.args = (re.sub(r"\w+", lambda word: v1_names.get(word[0], word[0]), str(error)),)
         raise
-    return out, lse if keywords.get("return_softmax_lse") else jnp.zeros(1, jnp.float32)
+    return out, lse if softmax_lse_flag else jnp.zeros(1, jnp.float32)
 
 
 def _mask_keywords(

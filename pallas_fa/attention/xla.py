@@ -218,7 +218,7 @@ class _Block:
         rate, seeds = self.spec.dropout_rate, self.operands.dropout_seeds
         if seeds is not None:
             words = (_gather_broadcast(seeds, *self.index[:2], word) for word in range(2))
-            keep = dropout.keep(next(words), next(words), *self.index[2:], rate)
+            keep = dropout.keep(next(words), next(words), self.index[2], self.index[3], rate)
         elif self.operands.dropout_mask is not None:
             keep = _gather_broadcast(self.operands.dropout_mask, *self.index)
         else:

@@ -89,7 +89,7 @@ def route(
     if not isinstance(return_scores, bool | np.bool_):
         raise ValueError(f"return_scores={_show(return_scores)} must be True or False")
     name = backends.choose("route", BACKENDS, backend, interpret, _beyond_kernels(spec))
-    logits = backends.require_device(name, interpret, logits)
+    logits = backends.require_device(name, interpret, cast(jax.Array, logits))
     name = backends.deferred(name, backend, interpret)
     routing = _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
     return (*routing, _gates(spec, logits)) if return_scores else routing

@@ -204,3 +204,14 @@ def test_the_first_version_refuses_in_its_own_names(keywords, message):
 def test_fusion_refuses_by_name(keywords, message):
     with pytest.raises(ValueError, match=message):
         fusion(**keywords)
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["one-cache", "a-copy-as-value"])
+def test_the_latent_decode_of_vllm_ascend(shared):
+    q, kv = normal(0, 2, 4, 1, 576), normal(1, 2, 1, 20, 576)
+    latent = pages(kv[..., :512])
+    keywords = HEADS | {"num_key_value_heads": 1, "scale": 0.05, "input_layout": "BNSD_NBSD"}
+    keywords |= {"query_rope": q[..., 512:], "key_rope": pages(kv[..., 512:])}
+    keywords |= {"block_table": TABLE, "block_size": 16, "actual_seq_lengths_kv": LENGTHS}
+    out, _ = v1(q[..., :512], latent, latent if shared else latent.copy(), **keywords)
+    close(out.swapaxes(0, 1), expected(q, kv, kv[..., :512], 0.05, visible=WITHIN))
