@@ -17,6 +17,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
 
 # An op's table: backend name -> the module that implements it, imported on first use.
 type Table = Mapping[str, str]
@@ -134,14 +135,14 @@ def available(name: str) -> bool:
     return name in ("xla", device.platform)
 
 
-def require_device(name: str, interpret: bool, x: jax.Array) -> jax.Array:
+def require_device(name: str, interpret: bool, x: ArrayLike) -> jax.Array:
     """`x`, tied to an error that is raised when the call would run without the backend's device.
 
     The error waits for execution or lowering, so that a machine with no accelerator can still
     lower the call for one.
     """
     if interpret or available(name):
-        return x
+        return x  # type: ignore[return-value]  # a jit converts it
     if name == "cudnn" or (name == "gpu" and _default_device().platform == "gpu"):
         _refuse(name=name)
     return _require_device_p.bind(jax.numpy.asarray(x), name=name)

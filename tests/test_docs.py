@@ -12,7 +12,13 @@ from lab import cli
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The pages whose Python blocks, in order, make a program that needs only the library.
-PROGRAMS = ["README.md", *(f"docs/{n}.md" for n in ("attention", "router", "drop_in", "sharding"))]
+PROGRAMS = [
+    "README.md",
+    *(
+        f"docs/{n}.md"
+        for n in ("attention", "training", "serving", "router", "drop_in", "sharding")
+    ),
+]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -153,7 +153,7 @@ def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
 
 
 def choose_backend(
-    op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: Any
+    op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: ArrayLike
 ) -> tuple[Call, jax.Array]:
     """The call, and q tied to the error that a missing device raises."""
     obstacle = functools.partial(unsupported, spec, extras)

@@ -161,7 +161,7 @@ def check_arguments(
             arrays[name] = check(spec, value)
     if spec.dropout_rate and dropout_key is not None:
         drawn = (1, 1) if broadcast_dropout else (batch, heads_q)
-        arrays["dropout_seeds"] = operands.dropout_seeds(*drawn, dropout_key)
+        arrays["dropout_seeds"] = operands.dropout_seeds(drawn, dropout_key)
     if segment_ids is not None:
         arrays["q_segment_ids"], arrays["kv_segment_ids"] = operands.segment_ids(spec, segment_ids)
     if q_rope is not None or k_rope is not None or k_rope_scale is not None:
@@ -181,7 +181,7 @@ def check_arguments(
         )
     if tree_mask is not None:
         spec = dataclasses.replace(spec, max_q=min(spec.max_q, arrays["tree_mask"].shape[-1]))
-        check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q, "tree_mask has size M")
+        check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q, "tree_mask's M")
     check_block_table(spec, block_table, outer_kv, given, _key_masks(arrays))
 
     lengths: Lengths = given

@@ -204,7 +204,6 @@ def _check_tensors(query: Array, key: Array, value: Array) -> tuple[int, ...]:
             "the last"
         )
     for name, x in (("query", query), ("value", value)):
-        backends.refuse_symbolic(name, x.shape)
         if not x.ndim or not x.shape[-1]:
             raise ValueError(f"{name} has shape {x.shape}; its last axis must be 1 or more")
     return batch
@@ -274,10 +273,12 @@ def _on_flat_batch(
 def _attend(options: _Options, x: _Arrays) -> _Results:
     past_window = options.window is not None and x.q.shape[1] > x.k.shape[1] + options.window[0]
     may_be_empty = past_window or any(each is not None for each in (x.mask, x.bias, x.seqused_kv))
-    keywords = options._asdict() | {"return_lse": may_be_empty or options.return_lse}
+    keywords: dict[str, Any] = options._asdict() | {
+        "return_lse": may_be_empty or options.return_lse
+    }
     results = run_attention("dot_product_attention", None, q_offset=0, **x._asdict(), **keywords)
     out, lse = results if keywords["return_lse"] else (results, None)
-    if may_be_empty and x.v.shape[1]:
+    if may_be_empty and lse is not None and x.v.shape[1]:
         out = _fill_empty_rows(out, lse.swapaxes(1, 2), x.v, x.seqused_q)
     return out, lse if options.return_lse else None, None
 
@@ -308,7 +309,7 @@ def _attend_dense(options: _Options, x: _Arrays) -> _Results:
         weights = kept = jax.nn.softmax(scores)
         if rate := options.dropout_rate:
             drawn = (1, 1) if options.broadcast_dropout else (batch, heads)
-            seeds = jnp.asarray(operands.dropout_seeds(*drawn, x.dropout_key))[:, :, None, None]
+            seeds = jnp.asarray(operands.dropout_seeds(drawn, x.dropout_key))[:, :, None, None]
             keep = dropout.keep(seeds[..., 0], seeds[..., 1], query, key, rate)
             kept = jnp.where(keep, weights / (1 - rate), 0)
         out = jnp.einsum("bnts,bsnh->btnh", jnp.where(real, kept, 0), v).astype(x.q.dtype)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_fa import backends
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Array, Int, Ints, Sequences, Spec
 
@@ -73,6 +74,7 @@ def is_int(value: object) -> TypeGuard[int]:
 def as_array(argument: str, value: Any) -> Array:
     """`value` itself if it has a shape and a dtype; numbers and lists become arrays."""
     if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        backends.refuse_symbolic(argument, value.shape)
         return value  # type: ignore[return-value]
     try:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))

@@ -67,7 +67,8 @@ def dropout_mask(spec: Spec, value: object) -> Shaped:
     return _like_scores("dropout_mask", keep, spec)
 
 
-def dropout_seeds(batch: int, heads: int, key: object) -> Shaped:
+def dropout_seeds(shape: tuple[int, int], key: object) -> Shaped:
+    """For `shape`: (B, Nq), or (1, 1) to drop alike in all."""
     key = as_array("dropout_key", key)
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()
     if not typed and (key.dtype != np.uint32 or key.shape not in ((2,), (4,))):
@@ -76,7 +77,7 @@ def dropout_seeds(batch: int, heads: int, key: object) -> Shaped:
             "jax.random.key(0)"
         )
     with backends.own_settings():
-        return _apply(lambda key: _seeds(key, batch, heads), key)
+        return _apply(lambda key: _seeds(key, *shape), key)
 
 
 def sinks(spec: Spec, value: object) -> Array:
@@ -133,7 +134,7 @@ def scale(name: str, value: object, stored: Shaped, layout: str) -> Shaped:
     tensor = name.removesuffix("_scale")
     if stored.dtype.itemsize > 1:
         raise ValueError(
-            f"{name} was given with {tensor} of dtype {stored.dtype}; it is only for int8 and "
+            f"{name} was given, but {tensor} has dtype {stored.dtype}; it is only for int8 and "
             "float8_e4m3fn"
         )
     axes = layouts.axis_roles(layout)

@@ -30,6 +30,7 @@ BACKENDS = MappingProxyType(
 
 CHECKPOINT_NAMES = ("pallas_fa_out", "pallas_fa_lse")
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(*CHECKPOINT_NAMES)
+_BATCH_MAY_BE_1 = ("mask", "bias", "alibi_slopes", "dropout_seeds", "dropout_mask", "tree_mask")
 _LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted to base 2
 
 type Tensors = tuple[jax.Array, ...]  # q, k, v; and for the backward pass lse, delta, dout
@@ -165,9 +166,8 @@ def _fold_into_batch(
 
     lengths, arrays = jax.tree.map(fold, extras.lengths, mapped.lengths), dict(extras.arrays)
     for name, x in arrays.items():
-        if mapped.arrays[name] or (
-            operand_roles(call.spec, name, x.ndim)[0] == "b" and x.shape[0] != 1
-        ):
+        shared = x.shape[0] == 1 and name in _BATCH_MAY_BE_1
+        if mapped.arrays[name] or (operand_roles(call.spec, name, x.ndim)[0] == "b" and not shared):
             arrays[name] = fold(x, mapped.arrays[name])
     folded = call.with_spec(batch=size * batch)
     results = _launch(step, folded, tuple(map(fold, tensors)), Extras(lengths, arrays), None)

@@ -41,7 +41,7 @@ def whole(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: WHOLE * x.ndim, tree)
 
 
-def mesh_of(arrays: Iterable[jax.Array | jax.core.AbstractValue]) -> AbstractMesh:
+def mesh_of(arrays: Iterable[object]) -> AbstractMesh:
     """The context's mesh, or failing that the one in the arrays' types. It may be empty."""
     types = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in arrays)
     context = jax.sharding.get_abstract_mesh()

@@ -189,7 +189,7 @@ class Ring(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Extras) -> Any:
-    def on_shard(spec: Spec, tensors: Tensors, extras: Extras, _: None) -> Any:
+    def on_shard(spec: Spec, tensors: Tensors, extras: Extras, _: object) -> Any:
         tokens = spec.layout_q.index("S")
         sequences = jax.tree.map(jnp.asarray, extras.lengths.sequences(spec))
         q, k, v = (ring.to_zigzag(x, tokens) for x in tensors)
@@ -293,7 +293,8 @@ def _attend(
             real &= with_q["q_segment_ids"][:, :, None] >= 0
         start = jnp.where(real, shared["sinks"][:, None], lse)
         lse = jnp.minimum(start, jnp.finfo(jnp.float32).max)  # a merge reads +inf as "no keys"
-    out, lse = _ring_loop(ring, accumulate, with_kv, (out, lse))
+    empty: Tensors = out, lse
+    out, lse = _ring_loop(ring, accumulate, with_kv, empty)
     return out.astype(spec.dtype), jnp.maximum(lse, start)
 
 

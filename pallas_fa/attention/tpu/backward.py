@@ -219,9 +219,9 @@ class _Consumer:
         add = functools.partial(self._add, block, k, v, streams)
         if self.place.kind is not None:
             kind = self.place.kind(block)
-            full = mask.is_full(self.item, block * keys, keys) & (kind == FULL)
-            pl.when(full)(lambda: add(masked=False))
-            pl.when(jnp.logical_not(full) & (kind != EMPTY))(lambda: add(masked=True))
+            whole = (kind == FULL) & mask.is_full(self.item, block * keys, keys)
+            pl.when(whole)(lambda: add(masked=False))
+            pl.when(~whole & (kind != EMPTY))(lambda: add(masked=True))
         elif self.scratch.ranges.stop is None:
             add(masked=False)
         elif self.spec.max_kv > keys:

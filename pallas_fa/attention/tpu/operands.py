@@ -54,7 +54,8 @@ def prepare(
         name: _stream(x, spec, tiling) for name, x in _streams(spec, operands, tiling).items()
     }
     blocks = Optional(
-        *(grid.blocks(x, "sh.r.") for x in (bits, tree)),
+        grid.blocks(bits, "sh.r."),
+        grid.blocks(tree, "sh.r."),
         grid.blocks(by_row, "shr."),
         dict.fromkeys(streams, IN_HBM),
     )

@@ -244,3 +244,25 @@ def random_options(rng, longest, most_sequences):
     if not uniform and pick(True, False):
         options |= {"max_seqlen_q": max(q_lengths), "max_seqlen_kv": max(kv_lengths) + pick(0, 9)}
     return {"q_lengths": q_lengths, "kv_lengths": kv_lengths, **options}
+
+
+def more_random_options(rng, options):
+    """Adds the options of training or of serving to those of `random_options`."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def axes():
+        return "".join(axis for axis in "BNQK" if rng.random() < 0.6)
+
+    more = {"alibi_axes": pick(None, "N", "BN")}
+    if options["layout"] != "TND":
+        more |= {"bias_axes": pick(None, axes()), "documents": pick(None, 3, "shuffled")}
+        more |= {"bias_dtype": pick(np.float32, options["dtype"])}
+        key = {"dropout_rate": 0.2, "dropout_key": rng.integers(2**32, size=2, dtype=np.uint32)}
+        more |= pick({}, key, {"dropout_axes": axes()})
+    if not options["grad"]:
+        kinds = "tensor", "head", "channel", "token"
+        more |= {"kv_dtype": pick(None, np.int8, FP8), "scale_by": (pick(*kinds), pick(*kinds))}
+        more |= {"with_tree": pick(True, False)}
+    return options | more

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_fa import flash_attention, plan_attention
+from pallas_fa import flash_attention, latent_attention, plan_attention
 from pallas_fa.attention import api
 from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.problem import Spec
@@ -26,6 +26,7 @@ RAGGED = {"q": zeros(5, 4, 32), **keys(7, 2, 32), "layout": "TND"}
 RAGGED |= {"cu_seqlens_q": [0, 2, 5], "cu_seqlens_kv": [0, 3, 7]}
 PAGED = PADDED | keys(3, 16, 2, 32) | {"layout_kv": "PA_ND"}
 PAGED |= {"block_table": [[0, 1], [2, -1]], "seqused_kv": [17, 16]}
+INT8 = PADDED | {name: PADDED[name].astype(np.int8) for name in "kv"}
 
 REFUSALS = [
     (PADDED, {"q": [1.0]}, "q is a list"),
@@ -85,6 +86,26 @@ REFUSALS = [
     (PAGED, {"block_table": [[0, 1], [2]]}, "block_table=[[0, 1], [2]] must be an array"),
     (PAGED, keys(3, 24, 2, 32), "k has block size 24"),
     (PAGED, keys(3, 2, 3, 16, 16) | {"layout_kv": "PA_NZ"}, "(blocks, N, D/16, block_size, 16) or"),
+    (PAGED, {"block_table": [[2**32, 1], [2, 0]]}, "block_table[0, 0]=4294967296 must be"),
+    (PAGED, {"block_table": [[-1, 1], [2, 0]], "window": (5, 0)}, "block_table[0, 0]=-1 must be"),
+    (RAGGED, {"cu_seqlens_q": [0, 2, 2**32 + 5]}, "cu_seqlens_q[2]=4294967301 must be at most"),
+    (PADDED, {"bias": zeros(5, 7, dtype="i4")}, "bias has dtype int32; it must be float32 or"),
+    (PADDED, {"bias": zeros(5, 6)}, "bias has shape (5, 6); it must broadcast to (B, Nq, Sq, Skv)"),
+    (RAGGED, {"bias": zeros(5, 7)}, "bias was given with layout='TND'"),
+    (PADDED, {"alibi_slopes": [1.0]}, "alibi_slopes has shape (1,); it must be (Nq,) = (4,)"),
+    (PADDED, {"segment_ids": zeros(2, 5, dtype="i4")}, "it must be a pair of (B, Sq) = (2, 5)"),
+    (PADDED, {"segment_ids": zeros(2, 5)}, "segment_ids has dtype float16; it must be int32"),
+    (PADDED, {"segment_ids": np.full((2, 5), 2**40)}, "=1099511627776 must fit in int32"),
+    (PADDED, {"dropout_rate": 1}, "dropout_rate=1 must be a number from 0 to below 1"),
+    (PADDED, {"dropout_rate": 0.1}, "needs exactly one of dropout_key and dropout_mask"),
+    (PADDED, {"dropout_mask": True}, "dropout_mask was given with dropout_rate=0"),
+    (PADDED, {"dropout_rate": 0.1, "dropout_key": 7}, "it must be one JAX key"),
+    (PADDED, {"k_scale": 1.0}, "k_scale was given, but k has dtype float16"),
+    (INT8, {"v": PADDED["v"]}, "v has dtype float16; it must be int8, like k"),
+    (INT8, {"v_scale": [1.0, 2.0]}, "v_scale has shape (2,); it must broadcast to v's shape"),
+    (INT8, {"k_scale": np.ones((7, 1, 32))}, "which varies by token and by channel"),
+    (PADDED, {"tree_mask": zeros(2, 5, 4, dtype=bool)}, "it must be (2, M, M) or (M, M)"),
+    (PADDED, {"tree_mask": zeros(4, 4, dtype=bool)}, "tree_mask's M=4 must be at least 5"),
     (PADDED, {"plan": zeros(8)}, "plan is a ndarray; it must come from plan_attention"),
     (PADDED, {"backend": "cuda"}, "backend='cuda' is not a backend of flash_attention"),
     ({n: x.astype("f4") for n, x in PADDED.items()}, {"backend": "gpu"}, "q has dtype float32"),
@@ -111,6 +132,41 @@ def test_every_backend_refuses_a_made_up_option(monkeypatch, backend, option):
     monkeypatch.setattr(api, "check_arguments", lambda **_: (spec, extras))
     with pytest.raises(ValueError, match=f"does not take {option}$"):
         flash_attention(**PADDED, backend=backend)
+
+
+LATENT = {"q": PADDED["q"], "q_rope": zeros(2, 5, 4, 8), "kv": zeros(2, 7, 1, 32), "scale": 1.0}
+LATENT |= {"k_rope": zeros(2, 7, 1, 8)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kv": zeros(2, 7, 2, 32)}, "kv has 2 heads"),
+        ({"kv": zeros(2, 7, 1, 40)}, "kv has head dim 40"),
+        ({"q_rope": zeros(2, 5, 2, 8)}, "q_rope has shape (2, 5, 2, 8); it must match q's"),
+        ({"k_rope": zeros(2, 6, 1, 8)}, "k_rope has shape (2, 6, 1, 8)"),
+        ({"kv_scale": 2.0}, "kv_scale was given, but kv has dtype float16"),
+        ({"scale": None}, "scale=None, but latent_attention needs it"),
+    ],
+)
+def test_refusal_of_a_latent_call(change, message):
+    with pytest.raises(ValueError) as refusal:
+        latent_attention(**LATENT | change)
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "unseen",
+    [
+        {"seqused_q": [0, 5]},
+        {"q_offset": [16, 0], "window": (0, 0)},
+        {"mask": np.arange(32) >= [[[[16]]], [[[0]]]]},
+        {"segment_ids": (zeros(2, 5, dtype="i4"), np.int32([[-1] * 16 + [0] * 16, [0] * 32]))},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_a_page_that_no_query_sees_is_not_checked(unseen):
+    describe(**PAGED | {"block_table": [[-1, 1], [2, -1]]} | unseen)
 
 
 def test_a_traced_scale_is_refused():

@@ -12,7 +12,7 @@ import pytest
 import pallas_fa
 from pallas_fa import backends
 from tests.pallas_fa.attention.cases import BF16, FP16, Case, make_case
-from tests.pallas_fa.attention.harness import assert_same_bits
+from tests.pallas_fa.attention.harness import Backend, assert_same_bits
 
 D = 64
 
@@ -158,3 +158,64 @@ def test_sink_gradient(backend):
     # Rounding the terms to bfloat16 would miss this by a factor of a hundred.
     slack = 1e-6 * np.abs(terms).sum((0, 2)).max()
     np.testing.assert_allclose(outputs["dsinks"], terms.sum((0, 2)), rtol=0, atol=slack)
+
+
+def with_cotangent(case):
+    case.dout = np.ones_like(case.q)
+    case.dlse = np.zeros((1, *case.q.shape[2:0:-1]), np.float32)
+    return case
+
+
+def test_one_huge_score_takes_all_the_weight(backend):
+    q, k, v = (np.tile(filled(x), 2) for x in ([30000], [0, 41100, 0, 0], [1, 2, 3, 4]))
+    assert_rows(backend.run(Case(q, k, v, {}))["out"], [2])
+
+
+@pytest.mark.parametrize("size", [2000, 3e9, -7e17])
+@pytest.mark.parametrize("ties", [1, 4])
+def test_gradients_of_huge_scores_on_xla(size, ties):
+    q, k, v = (np.tile(filled(x), 2) for x in ([size], [abs(size)] * ties, [1] * ties))
+    outputs = Backend("xla").run(with_cotangent(Case(q, k, v, {})))
+    assert_rows(outputs["out"], [1])
+    assert_rows(outputs["dv"], [1 / ties] * ties)
+    assert_rows(outputs["dq"], [0])
+
+
+REAL_KEYS = np.arange(16) < 8
+PADDING = {
+    "mask": {"mask": REAL_KEYS},
+    "ids": {"segment_ids": (np.int32([[5, 5, -1]]), np.where(REAL_KEYS, 5, -1)[None])},
+}
+
+
+@pytest.mark.parametrize("keywords", PADDING.values(), ids=PADDING)
+def test_nan_behind_padding_that_is_no_length(backend, keywords):
+    case = with_cotangent(uniform(3, range(16), **keywords))
+    case.k[0, 12] = case.v[0, 13] = np.nan
+    real = 3 if "mask" in keywords else 2
+    case.q[0, real:] = case.dout[0, real:] = np.nan
+    outputs = backend.run(case)
+    assert_rows(outputs["out"], [3.5] * real + [0] * (3 - real))
+    assert_rows(outputs["dq"], [0] * 3)
+    assert_rows(outputs["dk"], [0] * 16)
+    assert_rows(outputs["dv"], REAL_KEYS * real / 8)
+
+
+def test_an_infinite_sink(backend):
+    case = with_cotangent(uniform(2, range(4), sinks=np.float32([np.inf])))
+    outputs = backend.run(case)
+    assert (outputs.pop("lse") == np.inf).all()
+    assert not any(x.astype(np.float32).any() for x in outputs.values())
+
+
+def test_a_row_of_the_lowest_bias_is_uniform_and_one_of_minus_infinity_is_empty(backend):
+    bias = np.float32([[np.finfo(np.float32).min], [-np.inf]]).repeat(4, 1)
+    assert_rows(backend.run(uniform(2, range(4), bias=bias))["out"], [1.5, 0])
+
+
+def test_pages_that_a_window_has_passed_may_be_freed(backend):
+    k, v = np.full((2, 2, 16, 1, D), np.nan, BF16)
+    k[1, 2:8], v[1, 2:8] = 0, filled(range(6))[0]
+    table = [[-1, 10**9, 1, -7]]
+    keywords = {"layout_kv": "PA_ND", "block_table": table, "seqused_kv": [40], "window": (5, 0)}
+    assert_rows(backend.run(Case(filled([0]), k, v, keywords))["out"], [2.5])

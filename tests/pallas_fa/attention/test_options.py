@@ -1,10 +1,18 @@
 """The options of training and of serving, on every backend."""
 
+import jax
 import numpy as np
 import pytest
 
-from tests.pallas_fa.attention.cases import BF16, FP8, FP16, make_case
-from tests.pallas_fa.attention.harness import BACKENDS
+from tests.pallas_fa.attention.cases import (
+    BF16,
+    FP8,
+    FP16,
+    make_case,
+    more_random_options,
+    random_options,
+)
+from tests.pallas_fa.attention.harness import BACKENDS, Backend, judge
 
 DROPOUT = {"dropout_rate": 0.3, "dropout_key": np.uint32([1, 2])}
 TRAIN = {"grad": True}
@@ -78,3 +86,38 @@ def test_option_agrees_with_the_reference(backend, q_lengths, kv_lengths, option
     growth = backend.size(1, 1, 9)
     lengths = ([n if n <= 8 else n * growth for n in side] for side in (q_lengths, kv_lengths))
     backend.check(make_case(*lengths, **options))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(40)]
+)
+def test_random_options_on_compiled_backends(compiled, seed):
+    rng = np.random.default_rng(seed)
+    options = random_options(rng, compiled.size(None, 300, 1500), 3)
+    compiled.check(make_case(seed=seed, **more_random_options(rng, options)))
+
+
+def test_a_key_drops_the_same_weights_in_a_ragged_batch(backend):
+    padded = make_case([20, 7], [30, 140], **DROPOUT)
+    ragged = make_case([20, 7], [30, 140], layout="TND", **DROPOUT)
+    out, unpacked = backend.run(ragged)["out"], np.zeros_like(padded.q)
+    unpacked[0], unpacked[1, :7] = out[:20], out[20:]
+    judge({"out": unpacked}, padded)
+
+
+def test_keys_of_every_kind_drop_their_share_and_differ():
+    q, v = np.zeros((2, 64, 2, 64), "f4"), np.tile(np.eye(64, dtype="f4")[:, None], (2, 1, 2, 1))
+    keys = (
+        jax.random.key(1),
+        jax.random.PRNGKey(1),
+        jax.random.key(2),
+        jax.random.key(1, impl="rbg"),
+    )
+    typed, legacy, other, rbg = (
+        np.asarray(Backend("xla").attend(q, q, v, dropout_rate=0.25, dropout_key=key)) > 0
+        for key in keys
+    )
+    assert (typed == legacy).all()
+    independent = 0.75**2 + 0.25**2
+    for a, b in ((typed, other), (typed, rbg), typed, typed.transpose(2, 0, 1, 3)):
+        assert abs(a.mean() - 0.75) < 0.02 and abs((a == b).mean() - independent) < 0.02

@@ -11,8 +11,15 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_fa import _jax_compat
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.tpu import matmul, prefetch, tiling
+from pallas_fa.attention.tpu.operands import prepare
 from pallas_fa.attention.tpu.schedule import Item, list_items
-from tests.pallas_fa.attention.cases import FP16, Case, make_case, random_options
+from tests.pallas_fa.attention.cases import (
+    FP16,
+    Case,
+    make_case,
+    more_random_options,
+    random_options,
+)
 from tests.pallas_fa.attention.harness import BACKENDS, assert_same_bits
 
 on_tpu = pytest.mark.parametrize("backend", [b.param() for b in BACKENDS if b.name == "tpu"])
@@ -82,6 +89,40 @@ def test_random_options_over_many_tiles(backend, small_tiles, seed):
     heads_q, heads_kv = options["heads"]
     options["heads"] = min(heads_q // heads_kv, 3) * min(heads_kv, 2), min(heads_kv, 2)
     backend.check(make_case(seed=seed, **options))
+
+
+@on_tpu
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2000, 2030))
+def test_random_options_of_training_and_serving(backend, small_tiles, seed):
+    rng = np.random.default_rng(seed)
+    options = more_random_options(rng, random_options(rng, 300, 2))
+    heads_q, heads_kv = options["heads"]
+    options["heads"] = min(heads_q // heads_kv, 3) * min(heads_kv, 2), min(heads_kv, 2)
+    backend.check(make_case(seed=seed, **options))
+
+
+@on_tpu
+@pytest.mark.parametrize(
+    "bias_axes", ["QK", *(pytest.param(x, marks=pytest.mark.slow) for x in ("NQ", "K"))]
+)
+def test_two_cores_add_to_a_shared_bias_across_documents(backend, small_tiles, bias_axes):
+    ids = np.repeat(np.int32([[4, 1, 4]]), [128, 128, 140], 1)
+    options = {"segment_ids": (ids[:, :140], ids), "bias_axes": bias_axes}
+    backend.check(make_case([140], [396], heads=(2, 2), grad=True, **options))
+
+
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_blocks_that_documents_leave_empty_or_full_are_known(as_mask):
+    ids = np.repeat(np.int32([[9, 0, 5, 9, -1]]), [256, 200, 56, 128, 128], 1)
+    sees = (ids == ids.T) & (ids >= 0)
+    x, tiles = jax.ShapeDtypeStruct((1, 768, 1, 64), jnp.bfloat16), tiling.Tiling(128, 128)
+    spec, operands = describe(x, x, x, **({"mask": sees} if as_mask else {"segment_ids": ids}))
+    grid = prepare(spec, operands, operands.sequences, tiles, False).grid
+    blocks = sees.reshape(6, 128, 6, 128)
+    np.testing.assert_array_equal(grid.kinds[0], 1 * blocks.any((1, 3)) + blocks.all((1, 3)))
+    assert grid.items.first_key.tolist() == [0, 0, 256, 256, 0, 0]
+    assert grid.items.stop_key.tolist() == [640, 640, 512, 512, 640, 0]
 
 
 def test_every_float16_is_widened_exactly_and_is_the_sum_of_two_bfloat16():

@@ -10,7 +10,7 @@ import pytest
 
 from lab import cycles
 from tests.pallas_fa.attention import offline
-from tests.pallas_fa.attention.cases import BF16, FP16, PAGED, random_options
+from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, random_options
 from tests.pallas_fa.attention.test_options import OPTIONS, QUICK
 
 pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
@@ -102,6 +102,31 @@ def test_a_cache_of_bfloat16_or_of_bits_is_read_in_place(compile_for, chip, layo
     hlo = compile_for(chip, options, keys_as_bits=dtype == FP16)
     pages = 2100 // 16 + 4
     assert set(re.findall(rf"= \w+\[{pages},\S+ ([\w-]+)\(", hlo)) == {"parameter"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["v4", "v6e"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kv_dtype": np.int8, "layout_kv": "PA_BNBD", "heads": (32, 8), "dims": (128, 128)},
+        {"kv_dtype": FP8, "layout_kv": "PA_ND", "heads": (32, 8), "dims": (128, 128)},
+        {"rope_dim": 64, "layout_kv": "PA_ND", "heads": (128, 1), "dims": (512, 512)},
+    ],
+    ids=["int8", "fp8", "latent"],
+)
+def test_an_8_bit_or_latent_cache_is_read_in_place(compile_for, chip, options):
+    hlo = compile_for(chip, options | {"q_lengths": [1, 1], "kv_lengths": [2100, 1]})
+    cache = rf"= \w+\[{2100 // 16 + 4},[\d,]+,{options['dims'][0]}\]\S* ([\w-]+)\("
+    assert set(re.findall(cache, hlo)) - {"bitcast"} == {"parameter"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["v4", "v6e"])
+@pytest.mark.parametrize("name", ["all-of-training", "documents", "fp8-token", "latent-mixed"])
+def test_the_largest_tiles_of_the_options_fit_in_vmem(compile_for, chip, name):
+    lengths = {"q_lengths": [2048], "kv_lengths": [4096]}
+    compile_for(chip, OPTIONS[name][2] | lengths | {"window": None})
 
 
 @pytest.mark.slow

@@ -127,6 +127,20 @@ def test_vmap_of_the_gradient_of_a_bias(in_axis, bias_axes):
     judge_each(cases, dbias=jax.vmap(one, (0, 0, 0, 0, 0, in_axis))(*arguments, bias)[0])
 
 
+def test_vmap_gives_a_backend_the_ids_of_every_sequence(monkeypatch):
+    shapes, forward = [], xla.forward
+
+    def spy(spec, q, k, v, operands, *rest):
+        shapes.append((spec.batch, len(operands.q_segment_ids), len(operands.bias)))
+        return forward(spec, q, k, v, operands, *rest)
+
+    monkeypatch.setattr(xla, "forward", spy)
+    options = {"segment_ids": np.zeros((1, 7), np.int32), "bias": np.zeros((7, 7), np.float32)}
+    attend = jax.vmap(lambda q: Backend("xla").attend(q, q, q, **options))
+    jax.eval_shape(attend, np.zeros((3, 1, 7, 1, 8), np.float32))
+    assert shapes[-1] == (3, 3, 1)
+
+
 def test_a_constant_bias_costs_no_gradient(monkeypatch):
     asked, backward = [], xla.backward
     monkeypatch.setattr(xla, "backward", lambda *x: asked.append(x[0].bias_grad) or backward(*x))

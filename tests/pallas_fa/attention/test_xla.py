@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pallas_fa.attention import layouts, xla
-from tests.pallas_fa.attention.cases import BF16, make_case, paginate
+from tests.pallas_fa.attention.cases import BF16, FP8, make_case, paginate
 from tests.pallas_fa.attention.harness import Backend, judge
 
 XLA = Backend("xla")
@@ -50,6 +50,23 @@ def test_a_cache_is_read_in_place(layout_kv, cache):
     keywords = {"layout_kv": layout_kv, "block_table": np.zeros((1, 512), int), "seqused_kv": [99]}
     scratch = scratch_bytes(lambda *x: XLA.attend(*x, **keywords), (1, 1, 8, 128), cache, cache)
     assert scratch < np.prod(cache) / 4
+
+
+@pytest.mark.parametrize("dtype", [np.int8, FP8])
+def test_an_8_bit_cache_is_not_dequantised(dtype):
+    cache, scale = jax.ShapeDtypeStruct((8192, 8, 16, 128), dtype), np.ones((8, 1, 128), "f4")
+    keywords = {"layout_kv": "PA_BNBD", "block_table": np.zeros((1, 512), int), "seqused_kv": [99]}
+    attend = jax.jit(lambda *x: XLA.attend(*x, k_scale=scale, v_scale=scale, **keywords))
+    compiled = attend.lower(np.zeros((1, 1, 8, 128), BF16), cache, cache).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.size / 4
+
+
+def test_a_broadcast_bias_and_dropout_keep_memory_linear():
+    def loss(q, bias):
+        options = {"dropout_rate": 0.1, "dropout_key": np.uint32([0, 1])}
+        return XLA.attend(q, q, q, bias=bias, **options).astype(np.float32).sum()
+
+    assert scratch_bytes(jax.grad(loss, (0, 1)), (1, 32768, 1, 128), (32768,)) < 2**28
 
 
 def test_tiles_that_masks_and_lengths_empty_are_skipped(monkeypatch):
