@@ -45,6 +45,7 @@ class Call(NamedTuple):
     backend: str  # "auto" is resolved at each launch, for the platform that it is lowered for
     interpret: bool
     op: str  # the public function, for messages
+    lse_is_residual: bool = False  # `spec.return_lse` is set only for the backward pass
 
     def with_spec(self, **changes: Any) -> Call:
         return self._replace(spec=dataclasses.replace(self.spec, **changes))
@@ -88,7 +89,8 @@ def _prepare(
     """The backend of one launch, and what it sees."""
     spec, operands, name = call.spec, extras.operands(call.spec), call.backend
     if name == "auto":
-        why = functools.partial(obstacle, spec, extras)
+        asked = dataclasses.replace(spec, return_lse=False) if call.lse_is_residual else spec
+        why = functools.partial(obstacle, asked, extras)
         name = backends.choose(call.op, backends_of(call.op), name, call.interpret, why)
     if operands.bias is not None:  # vmap and sharding change its shape
         spec = dataclasses.replace(spec, bias_shape=operands.bias.shape)
@@ -230,7 +232,8 @@ def _attend_fwd(call: Call, *primals: Any) -> Any:
     tensors, extras, plan = custom_vjp_primal_tree_values(primals)
     bias_grad = wants_bias_grad(primals[1].arrays)
     check_gradient(call.with_spec(bias_grad=bool(bias_grad)), extras)
-    results = _on_devices(_forward, call.with_spec(return_lse=True), tensors, extras, plan)
+    saving = call.with_spec(return_lse=True)._replace(lse_is_residual=not call.spec.return_lse)
+    results = _on_devices(_forward, saving, tensors, extras, plan)
     out, bits = name_results(*results)
     lse = from_bits(bits) if call.spec.return_lse else None
     return (out, lse), (tensors, extras, out, bits, bias_grad)

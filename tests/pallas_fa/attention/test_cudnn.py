@@ -1,10 +1,12 @@
 """The cudnn backend agrees with the reference, or refuses by name."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
-from pallas_fa import backends, flash_attention
+from pallas_fa import _jax_compat, backends, flash_attention
 from tests.pallas_fa.attention.cases import FP16, make_case, random_options
 from tests.pallas_fa.attention.harness import judge
 
@@ -83,6 +85,24 @@ def test_the_shared_random_cases_agree_or_are_refused():
 def test_refuses_by_name(queries, options, reason):
     with pytest.raises(ValueError, match=f"backend='cudnn' cannot run .*{reason}"):
         attend(make_case([queries], [8], **options))
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_auto_trains_on_cudnn_on_an_a100_unless_the_lse_is_wanted(monkeypatch, return_lse):
+    a100 = SimpleNamespace(platform="gpu", device_kind="A100", compute_capability="8.0")
+    monkeypatch.setattr(backends, "_default_device", lambda: a100)
+    monkeypatch.setattr(backends, "_warn_once", lambda *_: None)
+    monkeypatch.setattr(_jax_compat.cudnn_attention(), "check_cudnn_version", lambda: 91900)
+
+    def loss(x):
+        results = flash_attention(x, x, x, causal=True, return_lse=return_lse)
+        return sum(each.sum() for each in jax.tree.leaves(results))
+
+    x = jax.ShapeDtypeStruct((1, 22, 2, 24), "bfloat16")
+    traced = jax.jit(jax.value_and_grad(loss)).trace(x)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("__cudnn$fmhaSoftmaxBackward" in text) != return_lse
+    assert ("stablehlo.while" in text) == return_lse  # the xla backend's loops
 
 
 @pytest.mark.skipif(backends.available("cudnn"), reason="there is an NVIDIA GPU")
