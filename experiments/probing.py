@@ -35,8 +35,9 @@ def write(
     *,
     method: str,
     notes: Sequence[str] = (),
+    chips: str = "v4",
 ) -> None:
-    device = "none: compiled offline for TPU v4"
+    device = f"none: compiled offline for TPU {chips}"
     versions = {"libtpu": output.version("libtpu")}
     tables.write(
         name, title, rows, columns, device=device, method=method, versions=versions, notes=notes

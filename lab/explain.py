@@ -72,6 +72,8 @@ def explain(store: Store, case: Case, backend: str, policy: Policy | None = None
         raise ValueError(f"case {case.name!r} has no run of {backend!r}")
     if reason := policy.stale_reason(case, run):
         raise ValueError(f"its run is stale: {reason}")
+    if run.is_estimate:
+        raise ValueError("its run is an estimate of time, and has no outputs")
     if run.status != "ok":
         raise ValueError(f"its run gave no outputs ({run.status}): {run.reason}")
     (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)

@@ -100,7 +100,8 @@ def is_done(store: Store, case: Case, entry: Entry, settings: Settings) -> bool:
             return False
         if entry.source and backends.edited_files(run, Path(entry.options["file"])):
             return False
-        store.read_outputs(case, run)
+        if not run.is_estimate:
+            store.read_outputs(case, run)
     except StoreError:
         return False
     return run.timing is not None or not (entry.timed and settings.repeats)

@@ -33,6 +33,7 @@ from npu_runner.core.options import OPS
 Json = Any  # what `json.loads` gives
 _Record = TypeVar("_Record", "Case", "Run", "Timing")
 FORMAT_VERSION = 1
+ESTIMATE = "estimate"  # the timer of a run that has only an estimated time, and no outputs
 STATUSES = ("ok", "unsupported", "unavailable", "failed")
 CASE_FILE, INPUTS_FILE = "case.json", "inputs.safetensors"
 RUN_FILE, OUTPUTS_FILE = "run.json", "outputs.safetensors"
@@ -80,7 +81,7 @@ class Case:
 class Timing:
     """Times of single calls after warm-up. A case with gradients times forward plus backward."""
 
-    timer: str  # "device", "wall" (synchronised) or "interpreter" (never a kernel's time)
+    timer: str  # "device", "wall" (synchronised), "interpreter" (never a kernel's time), ESTIMATE
     samples_us: list[float]
     compile_s: float | None = None  # compilation or the first call; in no sample
     method: str = ""  # such as "torch.profiler"
@@ -103,6 +104,10 @@ class Run:
     inputs_sha256: str = ""
     case_sha256: str = ""
     outputs_sha256: str = ""
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.timing is not None and self.timing.timer == ESTIMATE
 
     def stale_reason(self, case: Case) -> str | None:
         """Why this run must not be compared as a run of `case`; None if it may."""

@@ -64,8 +64,8 @@ def main() -> int:
         "kernel in the TPU interpreter) on four inputs, against a stable argsort.",
         notes=[
             f"Pallas: {accuracy('pallas')}.",
-            f"XLA: {accuracy('xla')}. Where XLA runs several ops, it copies between them by DMA, "
-            "which the measurement includes and the estimate leaves out.",
+            f"XLA: {accuracy('xla')}. Where XLA runs several ops, it passes arrays between them "
+            "through CMEM, and both sides count those DMAs.",
             "The three Pallas candidates that we wrote follow the author's description, not the "
             "author's code, and the compilers' versions differ. Our `lifted` was rewritten once "
             "after its estimate was seen; its first form was off by at most 3.6%. Published "

@@ -13,11 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lab import cycles
-from lab.cycles import listing, machine
+from lab.cycles import chips, listing, machine
+from lab.cycles.blocks import Code
 from lab.cycles.listing import Instruction, Listing
-from lab.cycles.replay import replay
+from lab.cycles.replay import replay_alone
 
 _TRIPS = 3
+_CHIP = chips.TABLE["v4"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,7 @@ def read_steps(code: Listing) -> Steps:
         for each in bundle
         if each.opcode.startswith("sbr")
     ]
-    after = 1 + machine.BRANCH_DELAY_SLOTS
+    after = 1 + _CHIP.delay_slots
     loops = [range(target, at + after) for at, target in jumps if target <= at]
     inner, *outer = sorted(filter(has_matmul, loops), key=len)
     regions = {at: range(at + after, target) for at, target in jumps if at in inner and target > at}
@@ -74,8 +76,8 @@ def _iteration(code: Listing, skipped: set[int], loop: range, trips: int = _TRIP
     bundles = list(code.bundles)
     for at in loop:
         bundles[at] = tuple(_forced(code, at, each, skipped, loop) for each in bundles[at])
-    counts = replay(Listing(bundles, code.regions), trips).loops
-    (iterations,) = (each.iterations for each in counts if each.first == loop.start)
+    counts = replay_alone(Code(dataclasses.replace(code, bundles=bundles), _CHIP), trips).loops
+    (iterations,) = (each.iterations for span, each in counts.items() if span.first == loop.start)
     return statistics.median_high(iterations)
 
 
@@ -85,10 +87,10 @@ def _forced(
     if not each.opcode.startswith("sbr") or each.guard is None:
         return each
     if at in skipped:
-        return dataclasses.replace(each, guard=None)
+        return each._replace(guard=None)
     target = code.target(each)
     if at < target < loop.stop and not _leaves_a_loop(code, at, target):
-        return dataclasses.replace(each, opcode="snop", operands="", guard=None)
+        return each._replace(opcode="snop", operands="", guard=None)
     return each
 
 

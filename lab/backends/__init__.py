@@ -52,6 +52,14 @@ BACKENDS = {
         Entry("torch-cpu", RUNNER),
     )
 }
+# These run only when they are named.
+ESTIMATES = {
+    name: Entry(name, "lab.backends.tpu_estimate:Estimate", options={"chip": chip})
+    for name, chip in (
+        ("pallas-tpu-estimate", "v6e"),
+        *((f"pallas-tpu-estimate-{chip}", chip) for chip in ("v4", "v5e", "v5p", "v6e", "v7x")),
+    )
+}
 _PACKAGES = FRAMEWORKS | dict.fromkeys(("numpy", "scipy"), "numpy")
 _FUNCTION_FACTORIES = {
     "jax": ("lab.backends.on_jax:Function", "any"),
@@ -77,8 +85,8 @@ def stored_name(name: str) -> str:
 
 def resolve(name: str, framework: str | None = None) -> Entry:
     """The entry of a backend's name, of FILE.py:FUNCTION, or of MODULE:FUNCTION."""
-    if name in BACKENDS:
-        return BACKENDS[name]
+    if entry := BACKENDS.get(name) or ESTIMATES.get(name.lower()):
+        return entry
     place, _, function = name.rpartition(":")
     source, package = None, place.partition(".")[0]
     if place.endswith(".py") and function.isidentifier():
@@ -95,8 +103,8 @@ def resolve(name: str, framework: str | None = None) -> Entry:
         options = {"module": place}
     else:
         raise ValueError(
-            f"there is no backend {name!r}; use one of {', '.join(BACKENDS)}, FILE.py:FUNCTION or "
-            "MODULE:FUNCTION"
+            f"there is no backend {name!r}; use one of {', '.join(BACKENDS)}, "
+            "pallas-tpu-estimate[-CHIP], FILE.py:FUNCTION or MODULE:FUNCTION"
         )
     if framework not in _FUNCTION_FACTORIES:
         raise ValueError(f"framework={framework} must be one of {', '.join(_FUNCTION_FACTORIES)}")

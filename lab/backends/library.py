@@ -18,7 +18,7 @@ from pallas_fa import backends
 
 
 def _make(backend: str, needs: str, interpret: bool, settings: Settings) -> JaxBackend:
-    made = JaxBackend(settings, functools.partial(_call, backend, interpret), needs, interpret)
+    made = JaxBackend(settings, functools.partial(prepare, backend, interpret), needs, interpret)
     if needs == "cuda" and not backends.available("gpu"):
         raise Unavailable(f"the kernels need a Hopper GPU (H100, H200), not {made.device}")
     return made
@@ -31,7 +31,7 @@ pallas_gpu_interpret = functools.partial(_make, "gpu", "cpu", True)
 pallas_tpu_interpret = functools.partial(_make, "tpu", "cpu", True)
 
 
-def _call(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:
+def prepare(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndarray]) -> Call:
     op = OPS[case.op]
     if ATEN_OP in case.params and backend == "xla":
         return aten.call(case, inputs)

@@ -69,7 +69,7 @@ class JaxBackend:
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         call = self._prepare(case, inputs)
-        function = _with_gradients(call.forward, OPS[case.op]) if case.grad else call.forward
+        function = with_gradients(call.forward, OPS[case.op]) if case.grad else call.forward
         compile_s = 0.0
         if call.jit:
             function, compile_s = self._compile(function, call)
@@ -189,7 +189,7 @@ def _profile(function: Program, arrays: Arrays, count: int) -> list[list[tuple[s
     return [launches] if launches and count == 1 else launches  # type: ignore[list-item]
 
 
-def _with_gradients(forward: Program, op: Signature) -> Program:
+def with_gradients(forward: Program, op: Signature) -> Program:
     def both(arrays: Arrays) -> Arrays:
         def with_cotangents(leaves: Arrays) -> tuple[Arrays, Arrays]:
             results = forward(arrays | leaves)

@@ -13,6 +13,8 @@ COLUMNS = {
     "name": "program",
     "chip": "chip",
     "status": "status",
+    "microseconds": "estimated µs",
+    "bound": "bound by",
     "cycles": "estimated cycles",
     "bundles": "bundles",
     "xlu_ops": "XLU ops",
@@ -36,8 +38,9 @@ def command(
         list[str] | None,
         typer.Option(
             "--arg",
-            metavar="[NAME=]TYPE",
-            help="An array argument, such as 'f32[8,128]'. Repeat it for each, in order.",
+            metavar="[NAME=]TYPE[:VALUES]",
+            help="An array argument, such as 'f32[8,128]'. Repeat it for each, in order. "
+            "Integers may have values: 'seqused_kv=s32[2]:900,70'.",
         ),
     ] = None,
     settings: Annotated[
@@ -46,7 +49,7 @@ def command(
     ] = None,
     chips: Annotated[
         list[str] | None,
-        typer.Option("--chip", metavar="A,B", help="v4 (default), v5e, v6e or all."),
+        typer.Option("--chip", metavar="A,B", help="v4 (default), v5e, v5p, v6e, v7x or all."),
     ] = None,
     vmem: Annotated[
         bool, typer.Option("--vmem", help="Wrap a pure function in a kernel on data in VMEM.")
@@ -62,7 +65,7 @@ def command(
     ] = compiler.TIMEOUT,
     as_json: Json = False,
 ) -> int:
-    """Compile for a TPU without one; report the compiler's counts and, on v4, estimated cycles.
+    """Compile for a TPU without one; report the estimated time and the compiler's counts.
 
     A program that does not compile is a row with the compiler's reason, and exit status 1.
     """
@@ -119,6 +122,7 @@ def _details(row: cycles.Row) -> list[tuple[str, str | None]]:
         return ", ".join(f"{unit} {share:.0%}" for unit, share in of.items() if share)
 
     longest = sorted(row.loops, key=lambda loop: -loop.cycles)[:LOOPS_SHOWN]
+    slowest = sorted(row.op_microseconds.items(), key=lambda pair: -pair[1])[:LOOPS_SHOWN]
     loops = [
         f"{loop.op} at bundle {loop.first_bundle:#x}: {loop.iterations} iteration(s)"
         f"{'' if loop.length_known else ' assumed'}, {loop.cycles_per_iteration} cycles each"
@@ -126,6 +130,9 @@ def _details(row: cycles.Row) -> list[tuple[str, str | None]]:
     ]
     return [
         ("reason", row.reason),
+        ("model", row.error_text),
+        ("utilization", shares(row.utilization)),
+        ("µs by op", ", ".join(f"{op} {time:g}" for op, time in slowest)),
         ("cycles go to", ", ".join(f"{cause} {count}" for cause, count in row.stalls.items())),
         ("units busy", shares(row.busy)),
         ("slots filled", shares(row.units)),

@@ -117,7 +117,7 @@ def _first_failing(store: Store, name: str) -> str | None:
     case, stale, as_run = store.read_case(name), None, Policy(current=False)
     for backend in sorted(stored, key=lambda each: each not in backends.BACKENDS):
         run = store.read_run(name, backend)
-        if run is None or run.status in ("unsupported", "unavailable"):
+        if run is None or run.is_estimate or run.status in ("unsupported", "unavailable"):
             continue
         if run.stale_reason(case):
             stale = stale or backend

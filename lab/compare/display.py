@@ -176,7 +176,7 @@ class Display:
 
     @property
     def status(self) -> int:
-        return int(self.failed or not self.verdicts["pass"])
+        return int(self.failed or not (self.verdicts["pass"] or self.verdicts["estimate"]))
 
     def show(self, cases: Iterable[Sequence[Row]]) -> None:
         if self._as_json:
@@ -261,6 +261,8 @@ class Display:
         yield from (row["reason"] for row in self._skipped)
         if count := sum(row["skipped_calls"] for row in self._skipped):
             yield f"No verdict covers the {calls(count)} that the recording skipped."
+        if self.verdicts["estimate"]:
+            yield "An estimate comes from `oplab cycles`: nothing ran, and nothing was judged."
         if self.verdicts["mismatch"]:
             yield "`oplab explain STORE/CASE` looks for the cause of a mismatch."
 

@@ -12,7 +12,7 @@ from lab.compare.rows import Row
 from lab.output import cell, printable
 from npu_runner.core.files import Replacement
 
-_ELEMENTS = {"skipped": "skipped", "pass": None}
+_ELEMENTS = {"skipped": "skipped", "estimate": "skipped", "pass": None}
 _ELEMENTS |= dict.fromkeys(("mismatch", "regression", "blind", "sampled"), "failure")
 FIGURES = (
     *("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled"),

@@ -15,12 +15,13 @@ from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
 from npu_runner.core import skipped
-from npu_runner.store import Case, Run, Store, StoreError
+from npu_runner.store import ESTIMATE, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
 type Tensors = Mapping[str, np.ndarray]
 
-PASSING = ("pass", "skipped")
+UNJUDGED_OK = ("skipped", ESTIMATE)
+PASSING = ("pass", *UNJUDGED_OK)
 UNFINISHED = "a sweep set out to run it and has not; `oplab run` with the same backends resumes"
 _MOST_MODULES_NAMED = 4
 _UNNAMED_DEVICE = "not recorded"  # as the first release stored it
@@ -43,8 +44,9 @@ def compare_case(
     """A row for each of the `named` backends, or for each that has a run; never an exception.
 
     The verdict is "pass", "mismatch", a run's status ("failed", "unsupported", "unavailable"),
-    "stale", "missing", "unjudged", "error" for a damaged file, or "skipped" for what nobody asked
-    for. A strict policy turns some passes into "blind" or "sampled".
+    "stale", "missing", "unjudged", "error" for a damaged file,
+    "estimate" for a time with no outputs, or "skipped" for what nobody asked for.
+    A strict policy turns some passes into "blind" or "sampled".
     """
     policy = policy or Policy()
     try:
@@ -57,7 +59,7 @@ def compare_case(
         return [_row(name, "", "error", str(error))]
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         return [_row(name, "", "error", f"its files do not describe a case or a run: {error!r}")]
-    if policy.strict and all(row["verdict"] == "skipped" for row in rows):
+    if policy.strict and all(row["verdict"] in UNJUDGED_OK for row in rows):
         rows.append(_row(name, "", "missing", "no backend has run it", op=case.op))
     rows = rows or [_row(name, "", "skipped", "no backend has run it", op=case.op)]
     return [row | _place_in_model(case) for row in rows]
@@ -152,6 +154,9 @@ class _Comparison:
                 return _row(case.name, backend, "stale", reason, **about)
             if run.status != "ok":
                 return _row(case.name, backend, run.status, run.reason, **about)
+            if run.is_estimate:
+                about |= self._timing(run) | {"notes": run.notes}
+                return _row(case.name, backend, ESTIMATE, **about)
             outputs, edited = read_outputs(store, case, run)
             if edited and store.read_run(case.name, backend) != run:
                 return self._row(backend)  # another process has just replaced the run

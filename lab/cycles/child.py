@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 
-from lab.cycles import dump
-from lab.cycles.programs import BadProgram, Lower
+from lab.cycles import chips, dump
+from lab.cycles.programs import BadProgram, Lower, OnOneDevice
 from lab.cycles.row import Row
 
 if TYPE_CHECKING:
     import jax
 
-TOPOLOGIES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 REASON_LENGTH = 600
 
 
@@ -54,14 +53,16 @@ def _unpickle(pickled: bytes) -> Job:
         raise BadProgram(f"the compiler's process cannot import the function: {error}") from None
 
 
-def offline_devices(chip: str) -> list[jax.Device]:
+def offline_devices(chip: str, megacore: bool = True) -> list[jax.Device]:
     """The devices of a 2x2 slice, to compile for. The process needs `compiler.environment`."""
     from jax.experimental import topologies
 
     from pallas_fa import _jax_compat
 
     _jax_compat.target_installed_libtpu()
-    return topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
+    # A rented v4 runs both cores as one device. A v5p's topology does so by default.
+    options = {"chip_config_name": "megacore"} if chip == "v4" and megacore else {}
+    return topologies.get_topology_desc(chips.TABLE[chip].topology, "tpu", **options).devices
 
 
 def _compile(job: Job, folder: Path) -> Row:
@@ -70,10 +71,14 @@ def _compile(job: Job, folder: Path) -> Row:
     for number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS):
         signal.signal(number, signal.SIG_DFL)
     try:
+        own = job.lower if isinstance(job.lower, OnOneDevice) else None
+        if own and job.chip == "v4" and not own.can_use_two_cores(devices):
+            devices = offline_devices(job.chip, megacore=False)  # as the published counts were
         lowered = job.lower(devices)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         hlo = lowered.compile().as_text() or ""
+        dump.complete(folder, hlo, own.launches(devices) if own else [])
     except BadProgram:
         raise
     except Exception as error:
@@ -81,7 +86,7 @@ def _compile(job: Job, folder: Path) -> Row:
     if job.keep:
         shutil.copytree(folder, job.keep, dirs_exist_ok=True)
     try:
-        return dump.read(folder, hlo, job.name, job.chip, job.trips)
+        return dump.Dump(folder, chips.TABLE[job.chip]).row(job.name, job.trips)
     except (LookupError, ValueError) as error:
         reason = f"it compiles, but its listings cannot be read: {_reason(error)}"
         return Row(job.name, job.chip, "failed", reason)

@@ -18,12 +18,12 @@ from typing import Any
 
 import cloudpickle
 
-from lab.cycles import dump
-from lab.cycles.child import REASON_LENGTH, TOPOLOGIES, Job
-from lab.cycles.programs import BadProgram, Lower, on_one_device
+from lab.cycles import chips, dump
+from lab.cycles.child import REASON_LENGTH, Job
+from lab.cycles.programs import BadProgram, Lower, OnOneDevice
 from lab.cycles.row import Row
 
-CHIPS = tuple(TOPOLOGIES)
+CHIPS = tuple(chips.TABLE)
 TIMEOUT = 600.0
 
 
@@ -43,8 +43,9 @@ def estimate(
 
     Args:
       function: anything that `jax.jit` takes; closures and lambdas too.
-      arguments: arrays, `ShapeDtypeStruct`s or types such as "f32[8,128]". Values are not used.
-      chip: "v4", "v5e" or "v6e". Only v4 gets cycles.
+      arguments: arrays, `ShapeDtypeStruct`s or types such as "f32[8,128]". Values are used
+        only if they are integers, such as lengths and block tables.
+      chip: "v4", "v5e", "v5p", "v6e" or "v7x".
       vmem: wraps a pure function in a Pallas kernel whose inputs and results lie in VMEM.
       name: the row's name.
       options: `trips`, `timeout` and `keep`, as for `estimate_lowered`.
@@ -53,7 +54,7 @@ def estimate(
       A row. If the function does not compile, `row.ok` is false and `row.reason` says why.
     """
     name = name or getattr(getattr(function, "func", function), "__name__", "function")
-    lower = on_one_device(function, arguments, vmem)
+    lower = OnOneDevice(function, arguments, vmem)
     return estimate_lowered(lower, chip=chip, name=str(name), **options)
 
 

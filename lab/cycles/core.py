@@ -7,7 +7,7 @@ scalar side runs a little ahead of a vector stall, and the vector side never pas
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from lab.cycles import machine
 from lab.cycles.machine import Needs
@@ -15,10 +15,14 @@ from lab.cycles.machine import Needs
 ISSUE = "issue"
 
 type Tally = collections.Counter[str]
+# The vector side's cycle, and when each name, result and queue entry is ready.
+type State = tuple[
+    int, frozenset[tuple[str, int]], frozenset[tuple[str, tuple[int, ...]]], tuple[int, ...]
+]
 
 
 class Core:
-    def __init__(self) -> None:
+    def __init__(self, state: State | None = None) -> None:
         self.scalar = 0  # the cycle in which the scalar side issued its last bundle
         self.vector = -machine.QUEUE_RELEASE  # and the vector side
         self._ready: dict[str, int] = {}  # registers, VMEM rows and units
@@ -26,7 +30,12 @@ class Core:
             collections.deque
         )
         self._queue: collections.deque[int] = collections.deque(maxlen=machine.QUEUE_ENTRIES)
-        self._seen: dict[Hashable, tuple[int, tuple, Tally]] = {}
+        if state:
+            self.vector, ready, results, queue = state
+            self._ready.update(ready)
+            for name, waiting in results:
+                self._results[name].extend(waiting)
+            self._queue.extend(queue)
 
     @property
     def now(self) -> int:
@@ -42,18 +51,6 @@ class Core:
                 spent[ISSUE] += 1
                 if passed > 1:
                     spent[cause] += passed - 1
-        return spent
-
-    def issue_again(self, key: Hashable, bundles: Iterable[Sequence[Needs]]) -> Tally:
-        """`issue`, remembered by `key` and the state of the core: loops soon repeat both."""
-        start = self.scalar
-        key = key, self._state(start)
-        if key in self._seen:
-            passed, state, spent = self._seen[key]
-            self._restore(start + passed, state)
-            return spent
-        spent = self.issue(bundles)
-        self._seen[key] = self.scalar - start, self._state(self.scalar), spent
         return spent
 
     def _issue_one(self, bundle: Sequence[Needs]) -> str:
@@ -97,8 +94,9 @@ class Core:
             ready = max(cycle + each.latency, self._ready.get(each.result_after or "", 0))
             self._results[each.pushes].extend([ready] * each.results)
 
-    def _state(self, origin: int) -> tuple:
-        """All that can still delay something, in cycles after `origin`."""
+    def state(self) -> State:
+        """All that can still delay something, in cycles after the scalar side's."""
+        origin = self.scalar
         self._ready = {name: at for name, at in self._ready.items() if at > origin}
         return (
             max(self.vector - origin, -machine.QUEUE_RELEASE),
@@ -110,16 +108,6 @@ class Core:
             ),
             tuple(at - origin for at in self._queue if at > origin),
         )
-
-    def _restore(self, origin: int, state: tuple) -> None:
-        vector, ready, results, queue = state
-        self.scalar, self.vector = origin, origin + vector
-        self._ready = {name: origin + at for name, at in ready}
-        self._results.clear()
-        for name, waiting in results:
-            self._results[name].extend(origin + at for at in waiting)
-        self._queue.clear()
-        self._queue.extend(origin + at for at in queue)
 
 
 def _cause(name: str) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
+
+from lab.cycles import prefetch
 
 if TYPE_CHECKING:
     import jax
@@ -33,40 +35,110 @@ DTYPES = {
 type Lower = Callable[[Sequence[jax.Device]], jax.stages.Lowered]  # for the devices of a TPU slice
 type PyTree = Any
 type Function = Callable[..., PyTree]
+SMALL_BYTES = 1 << 20
 
 
 class BadProgram(ValueError):
     """The program cannot be found or described, as opposed to failing to compile."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Shape:
     shape: tuple[int, ...]
     dtype: np.dtype
+    values: np.ndarray | None = None  # kept for integers, which may steer a kernel's loops
 
 
 def parse_shape(text: str) -> Shape:
-    """Reads an array type as HLO writes it, such as f32[8,128]."""
-    match = re.fullmatch(r"\s*(\w+)\s*\[\s*((?:[0-9]+\s*,\s*)*[0-9]*)\s*\]\s*", text)
+    """Reads an array type as HLO writes it, such as f32[8,128], and any values after a colon."""
+    match = re.fullmatch(r"\s*(\w+)\s*\[\s*((?:[0-9]+\s*,\s*)*[0-9]*)\s*\]\s*(?::(.*))?", text)
     if not match:
         raise BadProgram(f"{text!r} is not an array type; write it as f32[8,128], or s32[]")
     name = match[1].lower()
     if DTYPES.get(name, name) not in DTYPES.values():
         raise BadProgram(f"{text!r} has an unknown dtype; use one of {', '.join(DTYPES)}")
-    shape = tuple(map(int, re.findall(r"\d+", match[2])))
-    return Shape(shape, np.dtype(DTYPES.get(name, name)))
+    shape, dtype = tuple(map(int, re.findall(r"\d+", match[2]))), np.dtype(DTYPES.get(name, name))
+    if match[3] is None:
+        return Shape(shape, dtype)
+    if not prefetch.is_table(shape, dtype):
+        most = prefetch.MOST_ELEMENTS
+        raise BadProgram(f"{text!r}: only an array of up to {most} integers takes values")
+    try:
+        values = np.array([int(each) for each in match[3].split(",")], dtype)
+        return Shape(
+            shape, dtype, np.full(shape, values[0]) if len(values) == 1 else values.reshape(shape)
+        )
+    except (ValueError, OverflowError):
+        raise BadProgram(
+            f"{text!r} needs one {dtype} after the colon, or one for each element, as in s32[2]:7,9"
+        ) from None
 
 
-def on_one_device(function: Function, arguments: Sequence[PyTree], vmem: bool) -> Lower:
-    """Only the arguments' shapes and dtypes are kept. Pytrees of arrays are allowed."""
-    return functools.partial(_lower, function, _shapes(tuple(arguments)), vmem)
+class OnOneDevice:
+    """A function to lower. Its arguments may be pytrees, and lose any values but integers."""
+
+    def __init__(self, function: Function, arguments: Sequence[PyTree], vmem: bool) -> None:
+        self.function, self.shapes, self.vmem = function, _shapes(tuple(arguments)), vmem
+        self._traces: dict[int, jax.stages.Traced] = {}  # by the device's number of cores
+
+    def __call__(self, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
+        with _mesh_of(devices):
+            return self._trace(devices).lower()
+
+    def launches(self, devices: Sequence[jax.Device]) -> list[prefetch.Launch]:
+        import jax
+
+        with _mesh_of(devices):
+            jaxpr = self._trace(devices).jaxpr
+        return prefetch.launches(jaxpr, [each.values for each in jax.tree.leaves(self.shapes)])
+
+    def can_use_two_cores(self, devices: Sequence[jax.Device]) -> bool:
+        """Whether it has a parallel grid axis, or is large enough for XLA to split its ops."""
+        if self.vmem:
+            return False
+        with _mesh_of(devices):
+            jaxpr = self._trace(devices).jaxpr
+        size = sum(x.size * x.dtype.itemsize for x in (*jaxpr.in_avals, *jaxpr.out_avals))
+        return size >= SMALL_BYTES or "parallel" in str(jaxpr).lower()
+
+    def program(self, *arrays: PyTree) -> PyTree:
+        return in_vmem(self.function)(*arrays) if self.vmem else self.function(*arrays)
+
+    def _trace(self, devices: Sequence[jax.Device]) -> jax.stages.Traced:
+        import jax
+        from jax.experimental.layout import Format, Layout
+
+        sharding = jax.sharding.SingleDeviceSharding(devices[0])
+
+        def placed(x: Shape) -> Format | jax.sharding.Sharding:
+            if len(x.shape) > 2 and not self.vmem:
+                return sharding  # in the layout that XLA gives any such array
+            # Left alone, XLA stores a narrow matrix by column, and the counts would include copies.
+            return Format(Layout(major_to_minor=tuple(range(len(x.shape)))), sharding)
+
+        if (cores := devices[0].num_cores) not in self._traces:
+            arguments = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed(x)), self.shapes
+            )
+            program = self.program
+            results = jax.tree.map(placed, jax.jit(program).trace(*arguments).out_info)
+            self._traces[cores] = jax.jit(program, out_shardings=results).trace(*arguments)
+        return self._traces[cores]
+
+
+def _mesh_of(devices: Sequence[jax.Device]) -> contextlib.AbstractContextManager[object]:
+    """Pallas reads the chip's generation from the mesh."""
+    import jax
+
+    return jax.sharding.use_abstract_mesh(jax.sharding.Mesh(devices[:1], ("chip",)).abstract_mesh)
 
 
 def _shapes(tree: PyTree) -> PyTree:
     if isinstance(tree, str):
         return parse_shape(tree)
     if hasattr(tree, "shape") and hasattr(tree, "dtype"):
-        return Shape(tuple(tree.shape), np.dtype(tree.dtype))
+        known = hasattr(tree, "__array__") and prefetch.is_table(tree.shape, tree.dtype)
+        return Shape(tuple(tree.shape), np.dtype(tree.dtype), np.asarray(tree) if known else None)
     if tree is None:
         return None
     if type(tree) in (tuple, list):
@@ -79,30 +151,6 @@ def _shapes(tree: PyTree) -> PyTree:
             "'f32[8,128]'; bind constants with functools.partial"
         )
     return jax.tree.map(_shapes, tree)
-
-
-def _lower(
-    function: Function, shapes: tuple, vmem: bool, devices: Sequence[jax.Device]
-) -> jax.stages.Lowered:
-    import jax
-    from jax.experimental.layout import Format, Layout
-
-    def row_major(x: Shape) -> Format:
-        # Left alone, XLA stores narrow arrays by column, and every count would include the copies.
-        layout = Layout(major_to_minor=tuple(range(len(x.shape))))
-        return Format(layout, jax.sharding.SingleDeviceSharding(devices[0]))
-
-    arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=row_major(x)), shapes
-    )
-
-    def program(*arrays: PyTree) -> PyTree:
-        return in_vmem(function)(*arrays) if vmem else function(*arrays)
-
-    # Pallas reads the chip's generation from the mesh.
-    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(devices[:1], ("chip",)).abstract_mesh):
-        results = jax.jit(program).trace(*arguments).out_info
-        return jax.jit(program, out_shardings=jax.tree.map(row_major, results)).lower(*arguments)
 
 
 def in_vmem(function: Function, interpret: bool = False) -> Function:

@@ -48,7 +48,8 @@ def adopt(
         raise StoreError(f"no {RUN_FILE} came back")
     if reason := run.stale_reason(case):
         raise StoreError(reason)
-    outputs = source.read_outputs(case, run) if run.status == "ok" or run.outputs_sha256 else None
+    has_outputs = run.outputs_sha256 or (run.status == "ok" and not run.is_estimate)
+    outputs = source.read_outputs(case, run) if has_outputs else None
     if run.status == "unavailable" and has_good_run(store, case, backend):
         store.clear_pending(case.name, backend)
         return run, False

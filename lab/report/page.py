@@ -40,7 +40,9 @@ def render(report: Report) -> str:
 
 def _tone(verdict: str) -> str:
     """A verdict's CSS class."""
-    return {"pass": "good", "mismatch": "bad", "skipped": "idle"}.get(verdict, "warn")
+    return {"pass": "good", "mismatch": "bad", "skipped": "idle", "estimate": "idle"}.get(
+        verdict, "warn"
+    )
 
 
 def _runs(section: Section) -> tuple[list[Row], dict[str, str]]:

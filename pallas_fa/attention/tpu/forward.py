@@ -11,14 +11,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.tpu import arrays, mask, matmul, softmax
+from pallas_fa.attention.tpu import arrays, mask, matmul, prefill, softmax
 from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
 from pallas_fa.attention.tpu.launch import IN_HBM, Step
 from pallas_fa.attention.tpu.operands import Optional, by_query_head, fold_channel_scale, prepare
 from pallas_fa.attention.tpu.producer import Buffers, Producer
 from pallas_fa.attention.tpu.schedule import EMPTY, FULL, Item, block_range
 from pallas_fa.attention.tpu.softmax import ScoreScale, tile_lanes
-from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, ROW_STEP, Tiling, forward_tiling
+from pallas_fa.attention.tpu.tiling import (
+    FEW_ROWS,
+    LANES,
+    ROW_STEP,
+    Tiling,
+    forward_tiling,
+    prefill_tiling,
+)
 from pallas_fa.attention.tpu.types import Flag, Heads, Index, Ref, vmem
 
 _ALL = slice(None)
@@ -69,6 +76,8 @@ def forward(
     tiling: Tiling | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     del plan  # it is for a GPU's SMs; the TPU has its own scheduler
+    if tiling is None and prefill.takes(spec, operands) and (own := prefill_tiling(spec)):
+        return prefill.forward(spec, (q, k, v), operands, interpret, own)
     sinks, latent = operands.sinks, operands.k_rope is not None
     tiling = tiling or forward_tiling(spec, operands.mask is not None, operands)
     spec, sequences, queries, keys = arrays.align_sequences(spec, operands.sequences, tiling)

@@ -39,6 +39,7 @@ class Step(NamedTuple):
     block_table: TableReader | None  # with a row an entry
     core: Index
     kind: Callable[[Index], jax.Array] | None  # of a block; see `sparsity.block_kinds`
+    interpret: bool = False
 
 
 class _IndexScalars(NamedTuple):
@@ -85,14 +86,15 @@ class Grid:
         )
         return cls(spec, tiling, items, shares_heads, split, kinds)
 
-    def blocks(self, array: Shaped | None, axes: str) -> pl.BlockSpec | None:
+    def blocks(self, array: Shaped | None, axes: str, **sizes: int | None) -> pl.BlockSpec | None:
         """An item's part of `array`. An axis of size 1 is shared by all.
 
         `axes` has a letter an axis: s(equence), h(eads), r(ows), t(ile, cyclic), or "." for whole.
+        `sizes` replaces a letter's size in a block. None drops the axis.
         """
         if array is None:
             return None
-        sizes = {"s": None, "h": self.tiling.heads, "r": self.tiling.rows, "t": None}
+        sizes = {"s": None, "h": self.tiling.heads, "r": self.tiling.rows, "t": None} | sizes
         pairs = list(zip(axes, array.shape, strict=True))
         shape = [n if axis == "." or (axis, n) == ("h", 1) else sizes[axis] for axis, n in pairs]
 
@@ -149,7 +151,12 @@ class Grid:
             widths = [each.width for each in placed]
             readers = list(map(TableReader, widths, prefetched, in_hbm, chunks))
             kinds = None if self.kinds is None else readers.pop()
-            self._run_step(lambda step: body(step, *buffers), scalars, kinds, *readers)
+            self._run_step(
+                lambda step: body(step._replace(interpret=interpret), *buffers),
+                scalars,
+                kinds,
+                *readers,
+            )
 
         in_hbm = [each.in_hbm for each in placed]
         arguments = scalars, [each.prefetched for each in placed], in_hbm, inputs[0]
@@ -167,6 +174,7 @@ class Grid:
             input_output_aliases={len(leaves) - i: outputs - i for i in range(1, in_place + 1)},
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=("parallel", "arbitrary", "arbitrary"),
+                vmem_limit_bytes=self.tiling.vmem_limit,
                 disable_bounds_checks=True,  # every index is clamped, as the interpreter checks
             ),
             interpret=interpret and pltpu.InterpretParams(detect_races=True),

@@ -27,7 +27,7 @@ class RowRanges(NamedTuple):
 
     @classmethod
     def scratch(cls, spec: Spec, tiling: Tiling, items: Item) -> RowRanges:
-        if _all_full(items, tiling.keys):
+        if all_full(items, tiling.keys):
             return cls(None, None)
         buffer = vmem(jnp.int32, tiling.rows, LANES)
         return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)
@@ -86,7 +86,7 @@ def is_full(item: Item, key: Index, keys: Index) -> Flag:
     return (key >= item.first_full) & (key + keys <= item.stop_full)
 
 
-def _all_full(items: Item, keys: int) -> bool:
+def all_full(items: Item, keys: int) -> bool:
     """Whether it is known while tracing that no block of any item needs a mask."""
     if isinstance(items.stop_key, jax.Array):
         return False

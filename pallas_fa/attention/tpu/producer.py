@@ -7,6 +7,7 @@ last to the first, so that a causal row meets its one masked block first.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.tpu import token_major
 from pallas_fa.attention.tpu.launch import Step
 from pallas_fa.attention.tpu.mask import divide
 from pallas_fa.attention.tpu.schedule import block_range
@@ -58,7 +60,7 @@ class Buffers(NamedTuple):
         )
 
 
-class _KeyRange(NamedTuple):
+class KeyRange(NamedTuple):
     """The keys [first_key, stop_key) of a sequence, as far as they lie in one block."""
 
     sequence: Index
@@ -84,17 +86,17 @@ class Producer:
         step, keys = self.step, self.tiling.keys
         item, after = step.item, step.next_item
         first, stop = block_range(item, keys)
-        own = _KeyRange(item.sequence, step.group, item.first_key, item.stop_key, 0, item.tile)
+        own = KeyRange(item.sequence, step.group, item.first_key, item.stop_key, 0, item.tile)
         stop_key = jnp.where(step.last, 0, after.stop_key)
         top = divide(jnp.maximum(stop_key - 1, 0), keys)
-        upcoming = _KeyRange(
+        upcoming = KeyRange(
             after.sequence, step.next_group, after.first_key, stop_key, top, after.tile
         )
 
         def iteration(count: Index, stage: Index) -> Index:
             block = stop - count
             pairs = zip(own._replace(block=block - 1), upcoming, strict=True)
-            self._start(_KeyRange(*(jnp.where(block > first, *pair) for pair in pairs)), 1 - stage)
+            self._start(KeyRange(*(jnp.where(block > first, *pair) for pair in pairs)), 1 - stage)
 
             @pl.when(count > 0)
             def _() -> None:
@@ -119,7 +121,7 @@ class Producer:
         tiling = self.tiling
         return math.gcd(self.sources[0].shape[1 if tiling.token_major else 2], tiling.keys)
 
-    def _for_dmas(self, span: _KeyRange, action: Callable[[Index], None]) -> None:
+    def _for_dmas(self, span: KeyRange, action: Callable[[Index], None]) -> None:
         keys, size = self.tiling.keys, self._dma_keys
         first = jnp.maximum(span.first_key, span.block * keys)
         stop = jnp.minimum(span.stop_key, (span.block + 1) * keys)
@@ -149,7 +151,7 @@ class Producer:
             for source, buffer in zip(self.sources, self.buffers.copies, strict=True)
         ]
 
-    def _stream_copies(self, span: _KeyRange, stage: Index) -> list[Any]:
+    def _stream_copies(self, span: KeyRange, stage: Index) -> list[Any]:
         copies = []
         for name, source in self.streams.items():
             buffer = self.buffers.streams[name]
@@ -165,7 +167,7 @@ class Producer:
             copies.append(pltpu.make_async_copy(part, buffer.at[stage], semaphore))
         return copies
 
-    def _start(self, span: _KeyRange, stage: Index) -> None:
+    def _start(self, span: KeyRange, stage: Index) -> None:
         spec, keys, size = self.spec, self.tiling.keys, self._dma_keys
         head = self.kv_head(span.group)
 
@@ -189,7 +191,7 @@ class Producer:
                 for copy in self._stream_copies(span, stage):
                     copy.start()
 
-    def _receive(self, span: _KeyRange, stage: Index) -> list[Ref]:
+    def _wait(self, span: KeyRange, stage: Index) -> None:
         def wait(_: Index) -> None:
             for copy in self._copies(stage, 0, 0, 0, 0):  # a wait needs only the size
                 copy.wait()
@@ -197,23 +199,36 @@ class Producer:
         self._for_dmas(span, wait)
         for copy in self._stream_copies(span, stage):
             copy.wait()
-        blocks = []
-        for target, buffer in zip(self.buffers.converted, self.buffers.copies, strict=True):
-            blocks.append(buffer.at[stage] if target is None else target)
-            if target is not None:
-                x = buffer[pl.ds(stage, 1)]
-                if x.dtype != target.dtype:  # bfloat16 holds every 8-bit value exactly
-                    x = x.astype(jnp.float32).astype(target.dtype)
-                # Only the transpose of a bare load becomes strided loads, three times as fast.
-                target[...] = (jnp.swapaxes(x, 1, 2) if self.tiling.token_major else x)[0]
-        keys = self.tiling.keys
-        first, stop = (key - span.block * keys for key in (span.first_key, span.stop_key))
 
-        @pl.when((first > 0) | (stop < keys))
+    def _receive(self, span: KeyRange, stage: Index) -> list[Ref]:
+        self._wait(span, stage)
+        keys, copies = self.tiling.keys, self.buffers.copies
+        first, stop = (key - span.block * keys for key in (span.first_key, span.stop_key))
+        if_partial = pl.when((first > 0) | (stop < keys))
+        if self.tiling.token_major and all(map(token_major.fits, copies)):
+            # With no branch after them, the loads can overlap the step's matmuls.
+            @if_partial
+            def _() -> None:
+                for buffer in itertools.compress(copies, self.zeroed):
+                    token_major.zero_outside(buffer, stage, first, stop)
+
+            targets = [each for each in self.buffers.converted if each is not None]
+            for target, buffer in zip(targets, copies, strict=True):
+                target[...] = jnp.stack(token_major.load_heads(buffer, stage, self.step.interpret))
+            return targets
+        blocks = []
+        for converted, buffer in zip(self.buffers.converted, copies, strict=True):
+            blocks.append(buffer.at[stage] if converted is None else converted)
+            if converted is not None:
+                x = buffer[pl.ds(stage, 1)]
+                if x.dtype != converted.dtype:  # bfloat16 holds every 8-bit value exactly
+                    x = x.astype(jnp.float32).astype(converted.dtype)
+                converted[...] = (jnp.swapaxes(x, 1, 2) if self.tiling.token_major else x)[0]
+
+        @if_partial
         def _() -> None:
-            for block, zeroed in zip(blocks, self.zeroed, strict=True):
-                if zeroed:
-                    block[...] = _zero_outside(block[...], first, stop)
+            for block in itertools.compress(blocks, self.zeroed):
+                block[...] = _zero_outside(block[...], first, stop)
 
         return blocks
 

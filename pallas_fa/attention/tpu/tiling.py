@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
@@ -17,6 +18,9 @@ FEW_ROWS = 64  # up to here a step is bound by latency, so it takes all its head
 MASK_KEYS = 32 * LANES  # keys of a dense mask in one register of bits
 # v4 has 16 MiB of VMEM a core, and later chips give a kernel at least that by default.
 _VMEM_BYTES = 14 << 20
+_PREFILL_TILE = 512  # rows of a KV head, and keys
+_DECODE_BYTES = 4 << 20  # of K and V in a block
+_STEP_SCORES = 2 << 20  # a step of a prefill is straight-line code, and more takes long to compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Tiling:
     heads: int = 1  # KV heads that a tile takes together
     token_major: bool = False  # K and V are read as (tokens, heads, D), and transposed in VMEM
     narrow: int = 0  # rows that are computed for a sequence with few in the tile; 0 for all
+    vmem_limit: int | None = None  # in bytes, if the compiler's default is too low
 
 
 def unsupported(spec: Spec) -> str | None:
@@ -50,12 +55,14 @@ def forward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = Non
     heads = 1
     if token_major:
         heads = min(spec.heads_kv, 8)
-    elif (
-        spec.paged or decode
-    ) and packed == spec.group:  # one copy then brings a page of several heads
+    elif (spec.paged or decode) and packed == spec.group:  # one DMA brings several heads
         heads = max(n for n in range(1, 9) if spec.heads_kv % n == 0)
     if decode and not spec.deterministic:
         keys = min(_power_of_two(spec.max_kv, LANES), max(2048 // _power_of_two(heads, 1), 256))
+        if not dense_mask and (
+            larger := _long_decode(spec, Tiling(rows, keys, packed, heads, token_major), measure)
+        ):
+            return larger
     tiling = _shrink(spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, measure)
     longer = dataclasses.replace(tiling, keys=2 * tiling.keys)
     if _is_long(spec, tiling) and not dense_mask and measure(spec, longer) <= _VMEM_BYTES:
@@ -69,6 +76,73 @@ def forward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = Non
     return tiling
 
 
+def _long_decode(
+    spec: Spec, tiling: Tiling, measure: Callable[[Spec, Tiling], int]
+) -> Tiling | None:
+    """Larger blocks where VMEM has room, so that a DMA's fixed cost matters less."""
+    room = vmem_bytes()
+    for factor in (4, 2):
+        larger = dataclasses.replace(tiling, keys=factor * tiling.keys, vmem_limit=room)
+        block_bytes = 2 * larger.heads * larger.keys * sum(_widths(spec)[:2])
+        is_long = spec.max_kv >= 2 * larger.keys and larger.keys <= MASK_KEYS
+        if is_long and block_bytes <= _DECODE_BYTES and measure(spec, larger) <= room * 7 // 8:
+            return larger
+    return None
+
+
+def prefill_tiling(spec: Spec) -> Tiling | None:
+    """For the kernel of `prefill.py`. None where the general one is faster, or it does not fit."""
+    dims = spec.head_dim, spec.head_dim_v
+    usual_length = spec.extent_q // spec.batch if spec.layout_q == "TND" else spec.max_q
+    if spec.paged or usual_length < LANES or any(dim % ROW_STEP for dim in dims):
+        return None
+    sides = (
+        (spec.layout_q, spec.heads_q),
+        (spec.layout_kv, spec.heads_kv),
+        (spec.layout_out, spec.heads_q),
+    )
+    token_major = any(stored_order(*side, dim) == "SND" for side in sides for dim in dims)
+    heads = max(n for n in range(1, 9) if spec.heads_kv % n == 0)
+    if token_major and heads not in (8, spec.heads_kv):
+        return None
+    room = vmem_bytes()
+    tokens = min(
+        _power_of_two(_PREFILL_TILE // spec.group, LANES), _power_of_two(spec.max_q, LANES)
+    )
+    keys = min(_PREFILL_TILE, _power_of_two(spec.max_kv, LANES))
+    while heads * tokens * spec.group * keys > _STEP_SCORES and keys > 256:
+        keys //= 2
+    while True:
+        tiling = Tiling(tokens * spec.group, keys, spec.group, heads, vmem_limit=room)
+        if _prefill_bytes(spec, tiling) <= room and heads * tiling.rows * keys <= 2 * _STEP_SCORES:
+            return tiling
+        if keys <= 256:
+            return None
+        keys //= 2
+
+
+def stored_order(layout: str, heads: int, dim: int) -> str:
+    """The order in which XLA stores a tensor's axes after the batch. It avoids padding."""
+    if dim % LANES:
+        return "NDS"
+    return "SND" if layout != "BNSD" and (heads in (2, 4) or heads % 8 == 0) else "NSD"
+
+
+def vmem_bytes() -> int:
+    """What a kernel may ask for on the chip that is being compiled for."""
+    try:
+        return max(pltpu.get_tpu_info().vmem_capacity_bytes * 3 // 4, _VMEM_BYTES + (2 << 20))
+    except ValueError:  # no chip is named, so any must do
+        return _VMEM_BYTES + (2 << 20)
+
+
+def _prefill_bytes(spec: Spec, tiling: Tiling) -> int:
+    column = 6 * spec.head_dim + 12 * spec.head_dim_v + 128  # q, out and two states
+    key = 6 * (spec.head_dim + spec.head_dim_v)
+    spills = 12 * tiling.rows * tiling.keys + tiling.heads * tiling.rows * 2 * spec.head_dim_v
+    return tiling.heads * (tiling.rows * column + tiling.keys * key) + spills
+
+
 def backward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = None) -> Tiling:
     packed = 1 if spec.bias_grad else _packed(spec, operands)
     measure = functools.partial(_with_operands, _backward_bytes, operands)
@@ -77,10 +151,13 @@ def backward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = No
 
 
 def _lies_token_major(spec: Spec) -> bool:
-    """XLA stores K and V of any other shape with their axes in another order, to avoid padding."""
+    """Left alone, XLA stores other shapes with their axes in another order, to avoid padding.
+
+    Pages cannot be read in that order, so a paged cache is taken to be pinned row-major.
+    """
     heads_fit = spec.heads_kv in (2, 4) or spec.heads_kv % 8 == 0
     dims_fit = spec.head_dim % LANES == spec.head_dim_v % LANES == 0
-    return spec.layout_kv in ("BSND", "TND", "PA_BBND") and heads_fit and dims_fit
+    return spec.layout_kv in ("BSND", "TND", "PA_BBND") and heads_fit and (dims_fit or spec.paged)
 
 
 def _packed(spec: Spec, operands: Operands | None) -> int:

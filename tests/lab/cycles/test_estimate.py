@@ -5,7 +5,6 @@ import time
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
@@ -83,13 +82,6 @@ def test_a_kernel_that_loads_nothing_is_timed():
     assert row.stalls["issue"] >= 512 // 8
 
 
-@pytest.mark.parametrize("chip", ["v5e", "v6e"])
-def test_other_chips_get_counts_and_no_cycles(chip):
-    row = cycles.estimate(jnp.exp, np.zeros((8, 128), np.float32), vmem=True, chip=chip)
-    assert row.ok and row.cycles is None and row.bundles > 0 and row.units["EUP"] > 0
-    assert row.notes == [f"no latencies are published for {chip}"]
-
-
 def test_a_refusal_is_a_row_with_the_compilers_reason():
     row = cycles.estimate(lambda x: x + x, "f16[16,128]", vmem=True)
     assert not row.ok and "Mosaic failed to compile" in row.reason and row.bundles is None
@@ -110,7 +102,7 @@ def test_the_compiler_never_asks_a_metadata_server(monkeypatch, tmp_path):
     ("argument", "keywords", "message"),
     [
         (3, {}, "bind constants with functools.partial"),
-        (TILE, {"chip": "v9"}, "must be one of v4, v5e, v6e"),
+        (TILE, {"chip": "v9"}, "must be one of v4, v5e, v5p, v6e, v7x"),
         (TILE, {"trips": 0}, "at least 1"),
         (TILE, {"timeout": float("nan")}, "positive number"),
     ],

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from lab.cycles import listing, machine
+from lab.cycles import chips, listing, machine
+from lab.cycles.blocks import Code
 from lab.cycles.core import Core
-from lab.cycles.replay import replay
+from lab.cycles.replay import replay_alone
 
 
 def parse(*bundles):
@@ -80,32 +81,35 @@ def test_scalar_work_runs_ahead_of_a_vector_wait_until_the_queue_is_full():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_remembered_loop_bodies_time_as_fresh_ones(seed):
+def test_a_core_resumes_from_its_state(seed):
     rng = np.random.default_rng(seed)
     pool = [USE, REDUCE, POP, EXP, "%v0_v0 = vpop.eup %1", STORE, "%v0_v0 = vmul.f32 %v1_v1, 2.0"]
     pool += ["%1 = vpush %v0_v0", "%s1_s1 = spop %1", "%s1_s1 = sld [smem:[#allocation1]]"]
     body = needs(*rng.choice(pool, rng.integers(3, 40)))
-    fresh, remembering = Core(), Core()
-    total = 0
+    fresh, state, total = Core(), None, 0
     for _ in range(12):
         spent = fresh.issue(body)
-        assert remembering.issue_again("body", body) == spent
+        resumed = Core(state)
+        assert resumed.issue(body) == spent
+        state = resumed.state()
         total += spent.total()
-    assert fresh.now == remembering.now == total
+    assert fresh.now == total
 
 
 def loop(bound):
-    return parse(
+    code = parse(
         f"%s0_s0 = smov 0  ;;  %s1_s1 = {bound}",
         f"{REDUCE}  ;;  %s2_s0 = sadd.s32 1, %s0_s0 @1",
         f"{POP}  ;;  %p3_p0 = scmp.ge.s32.totalorder %s2_s0, %s1_s1",
         "%4 = sbr.rel (!%p3_p0) target bundleno = 1 (0x1), region = 1 $region1",
         USE,
     )
+    (found,) = replay_alone(Code(code, chips.TABLE["v4"]), trips=3).loops.values()
+    return found
 
 
 def test_a_loop_runs_as_often_as_its_scalars_say():
-    (found,) = replay(loop("smov 7"), trips=3).loops
+    found = loop("smov 7")
     assert found.known and found.iterations[1:] == [81] * 6
 
 
@@ -113,5 +117,5 @@ def test_a_loop_runs_as_often_as_its_scalars_say():
     "bound", ["sld [smem:[#allocation1]]", "smov 6.1035156e-05", "smov 1e+09", "smov -inf"]
 )
 def test_a_loop_bounded_by_an_input_or_a_float_runs_the_assumed_trips(bound):
-    (found,) = replay(loop(bound), trips=3).loops
+    found = loop(bound)
     assert not found.known and len(found.iterations) == 3

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa import _jax_compat
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.tpu import matmul, prefetch, tiling
+from pallas_fa.attention.tpu import matmul, prefetch, prefill, tiling
 from pallas_fa.attention.tpu.operands import prepare
 from pallas_fa.attention.tpu.schedule import Item, list_items
 from tests.pallas_fa.attention.cases import (
@@ -23,6 +23,12 @@ from tests.pallas_fa.attention.cases import (
 from tests.pallas_fa.attention.harness import BACKENDS, assert_same_bits
 
 on_tpu = pytest.mark.parametrize("backend", [b.param() for b in BACKENDS if b.name == "tpu"])
+
+
+@pytest.fixture(autouse=True)
+def general_kernel(monkeypatch):
+    """test_tpu_prefill.py has the other one."""
+    monkeypatch.setattr(prefill, "takes", lambda *_: False)
 
 
 @pytest.fixture

@@ -58,13 +58,13 @@ def param(chip, layout, dims, dtype, turn, marks=()):
 
 
 def covering():
-    """On each chip, both kernels meet each of their layouts, each head dim and both dtypes."""
-    for shift, chip in enumerate(cycles.CHIPS):
+    """On each family of chips, both kernels meet each of their layouts, head dims and dtypes."""
+    for shift, chips in enumerate([("v4",), ("v5e", "v5p"), ("v6e", "v7x")]):
         for turn, dims in enumerate(DIMS, shift):
-            yield param(chip, UNPAGED[turn % 3], dims, DTYPES[turn % 2], turn)
+            yield param(chips[turn % len(chips)], UNPAGED[turn % 3], dims, DTYPES[turn % 2], turn)
         for turn, layout in enumerate(PAGED, shift):
             dims = DIMS[2 if layout == "PA_NZ" else (turn + 2) % 5]
-            yield param(chip, layout, dims, DTYPES[turn // 2 % 2], turn + 8)
+            yield param(chips[turn % len(chips)], layout, dims, DTYPES[turn // 2 % 2], turn + 8)
 
 
 def every_combination():
@@ -91,6 +91,23 @@ def options_on_chips():
 @pytest.mark.parametrize(("chip", "options"), list(options_on_chips()))
 def test_options_of_training_and_serving(compile_for, chip, options):
     compile_for(chip, options)
+
+
+@pytest.mark.parametrize(
+    ("chip", "layout", "heads", "dims", "features"),
+    [
+        ("v4", "TND", (2, 2), (128, 128), FEATURES[0]),
+        ("v5e", "BNSD", (2, 1), (128, 128), FEATURES[2]),
+        ("v5p", "BSND", (4, 2), (192, 128), FEATURES[1]),
+        ("v6e", "TND", (2, 1), (64, 64), {}),
+        ("v7x", "BSND", (2, 2), (256, 256), {}),
+    ],
+)
+def test_a_prefill_copies_no_tensor(compile_for, chip, layout, heads, dims, features):
+    options = {"q_lengths": [128, 128], "kv_lengths": [128, 128], "heads": heads, "dims": dims}
+    hlo = compile_for(chip, options | features | {"layout": layout})
+    ops = set(re.findall(r"= bf16\[\S+ ([\w-]+)\(", hlo))
+    assert "flash_attention_prefill" in hlo and not ops & {"copy", "fusion", "transpose", "pad"}
 
 
 @pytest.mark.parametrize(
@@ -151,4 +168,4 @@ def test_the_largest_tiles_fit_in_vmem(compile_for, chip, dtype, dims, options):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_options(compile_for, seed):
     options = random_options(np.random.default_rng(seed), 700, 3)
-    compile_for(cycles.CHIPS[seed % 3], options)
+    compile_for(cycles.CHIPS[seed % 5], options)

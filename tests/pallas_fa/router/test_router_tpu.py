@@ -45,9 +45,10 @@ def test_every_plan_in_the_interpreter(awkward_rows, name, spec):
 
 @needs_compiler
 @pytest.mark.parametrize("name", plans.NAMES)
-@pytest.mark.parametrize("chip", cycles.CHIPS)
 @pytest.mark.parametrize(
-    ("dtype", "tokens", "spec"), [("f16", 1, SHARED), ("bf16", 20, GROUPED)], ids=["f16", "bf16"]
+    ("chip", "dtype", "tokens", "spec"),
+    [(chip, "f16", 1, SHARED) for chip in ("v4", "v5e", "v7x")]
+    + [(chip, "bf16", 20, GROUPED) for chip in ("v4", "v5p", "v6e")],
 )
 def test_every_plan_compiles(name, chip, dtype, tokens, spec):
     call = with_plan(name, tokens, spec, False)

@@ -55,15 +55,21 @@ def test_random_shapes_are_exact_and_compile(name, seed):
     rows, width, k, dtype = random_case(seed)
     check(name, rows, width, k, dtype)
     call = with_plan(name, rows, width, k, False)
-    row = cycles.estimate(call, f"{dtype}[{rows},{width}]", chip=cycles.CHIPS[seed % 3])
+    row = cycles.estimate(call, f"{dtype}[{rows},{width}]", chip=cycles.CHIPS[seed % 5])
     assert row.ok, row.reason
 
 
 @needs_compiler
 @every_plan
-@pytest.mark.parametrize("chip", cycles.CHIPS)
 @pytest.mark.parametrize(
-    ("dtype", "rows", "width"), [("f16", 140, 20), ("bf16", 3, 130), ("f32", 1, 60)]
+    ("chip", "dtype", "rows", "width"),
+    [
+        (chip, *shape)
+        for chips in (["v4"] * 3, ["v5e", "v5p", "v5e"], ["v7x", "v6e", "v7x"])
+        for chip, shape in zip(
+            chips, [("f16", 140, 20), ("bf16", 3, 130), ("f32", 1, 60)], strict=True
+        )
+    ],
 )
 def test_compiles(name, chip, dtype, rows, width):
     call = with_plan(name, rows, width, 3, False)
