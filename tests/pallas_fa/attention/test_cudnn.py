@@ -69,7 +69,7 @@ def test_the_shared_random_cases_agree_or_are_refused():
     [
         (8, {"return_lse": True}, "return_lse"),
         (8, {"softcap": 5.0}, "softcap"),
-        (8, {"slack": 1}, "seqused_q"),
+        (8, {"slack": 2}, "seqused_q"),
         (8, {"causal": True, "q_offset": 1}, "q_offset"),
         (8, {"causal": True, "prefix": 3}, "prefix"),
         (4, {"causal": True}, "as many queries as keys"),
