@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from lab.cycles.programs import BadProgram, parse_shape
+from npu_runner.core import loading
 
 # Our op -> its function in pallas_fa, and its default arguments and keywords.
 OPS: dict[str, tuple[str, list[str], dict[str, object]]] = {
@@ -93,7 +94,7 @@ def _load(path: Path, name: str) -> Callable[..., object]:
     sys.path.insert(0, str(path.parent))  # as when it is run as a script
     try:
         with jax.core.eval_context():  # its constants are values, not part of the program
-            exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+            loading.execute(path, module, name, "jax")
     except (Exception, SystemExit) as error:
         raise BadProgram(f"{path} cannot be imported: {type(error).__name__}: {error}") from None
     function = getattr(module, name, None)

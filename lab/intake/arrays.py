@@ -141,7 +141,10 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         except (zipfile.BadZipFile, zlib.error, EOFError):
             raise ValueError(f"cannot read {path}: it is truncated, or not an npz file") from None
         except ValueError as error:
-            raise ValueError(f"cannot read {path}: {error}") from None
+            advice = "; NumPy cannot store float8_e5m2, so save x.view(np.uint8) and give --dtype"
+            raise ValueError(
+                f"cannot read {path}: {error}{advice * ('<f1' in str(error))}"
+            ) from None
 
 
 def _numpy_array(file: IO[bytes]) -> np.ndarray:

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from npu_runner.worker import Unavailable, one_line
 
@@ -33,37 +34,41 @@ def from_module(module: str, name: str) -> Callable[..., object]:
 
 
 def from_file(path: Path, name: str, framework: str | None = None) -> Callable[..., object]:
-    """One file may hold a function for each framework, although no Python here has them all.
-
-    So a statement is left out if it imports a missing framework that is not `framework`, or if it
-    needs a name from such a statement.
-    """
     sys.path.append(str(path.parent))
     module_name = "oplab_user_file" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    left_out: dict[str, Exception] = {}
     try:
-        # From the source: a cached .pyc misses an edit made within the same second.
-        source = path.read_bytes()
-        flags = compile(source, str(path), "exec", dont_inherit=True).co_flags
-        flags &= __future__.annotations.compiler_flag
-        for statement in ast.parse(source).body:
-            code = compile(ast.Module([statement], []), str(path), "exec", flags, dont_inherit=True)
-            try:
-                exec(code, vars(module))
-            except (ModuleNotFoundError, NameError) as error:
-                if (cause := _excuse(error, framework, left_out)) is None:
-                    raise
-                left_out |= dict.fromkeys(_names_bound(statement), cause)
-        if name in left_out:
-            raise left_out[name]
+        execute(path, module, name, framework)
     except (Exception, SystemExit) as error:
         raise Unavailable(f"{path.name} could not be imported: {one_line(error)}") from error
     if not callable(function := getattr(module, name, None)):
         raise Unavailable(f"{path.name} has no function {name!r}")
     return function
+
+
+def execute(path: Path, module: ModuleType, name: str, framework: str | None) -> None:
+    """Runs a file in `module`, for its function `name`.
+
+    One file may hold a function for each framework, although no Python here has them all. So a
+    statement is left out if it imports a missing framework that is not `framework`, or if it needs
+    a name from such a statement.
+    """
+    left_out: dict[str, Exception] = {}
+    source = path.read_bytes()  # a cached .pyc misses an edit made within the same second
+    flags = compile(source, str(path), "exec", dont_inherit=True).co_flags
+    flags &= __future__.annotations.compiler_flag
+    for statement in ast.parse(source).body:
+        code = compile(ast.Module([statement], []), str(path), "exec", flags, dont_inherit=True)
+        try:
+            exec(code, vars(module))
+        except (ModuleNotFoundError, NameError) as error:
+            if (cause := _excuse(error, framework, left_out)) is None:
+                raise
+            left_out |= dict.fromkeys(_names_bound(statement), cause)
+    if name in left_out:
+        raise left_out[name]
 
 
 def _excuse(
