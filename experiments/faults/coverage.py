@@ -26,7 +26,7 @@ _KEYS, _EDGES = "key-block last-key", "mask-edge window-edge"
 # A pass counts as blind only if it names one of these standard faults.
 DECLARED_BY = {
     **dict.fromkeys(("last_key_lost", "last_block_lost", "floor_tiles"), _KEYS),
-    **dict.fromkeys(("block_lost", "no_table", "reshape_layout"), "key-block"),
+    **dict.fromkeys(("block_lost", "no_table"), "key-block"),
     **dict.fromkeys(("no_lengths", "no_boundaries"), f"{_KEYS} padded-tail"),
     **dict.fromkeys(
         ("top_left", "no_causal", "strict_causal", "padded_diagonal"), f"{_EDGES} last-key"
@@ -36,6 +36,7 @@ DECLARED_BY = {
     **dict.fromkeys(("no_sinks", "sink_per_split", "sinkless_lse"), "sinks"),
     **dict.fromkeys(("no_score_bias", "no_bias", "early_bias", "biased_weights"), "bias"),
     **dict.fromkeys(("no_groups", "group_max"), "groups"),
+    "reshape_layout": f"key-block {_EDGES}",  # with one KV head it only moves the queries
     **{"no_mask": "mask", "no_softcap": "softcap", "unmasked_tail": "padded-tail"},
     **{"tiled_heads": "head-pairing", "routed_sum": "shared-experts"},
     **{

@@ -22,6 +22,7 @@ DEPTH = 20.0  # scores lie this far below 0
 # The heaviest key's score is this far above the others', whose weights stay normal float16 numbers.
 GAP = 7.0
 OTHER_HEAVY = 0.87  # of that gap, for all but one of a sequence's heavy keys
+MOST_HEIGHT = 1.2  # of that gap, for the heaviest key of a long row with sinks
 HEAVY_SHARE = 0.7  # of a long row's weight
 LONG_ROW = 256  # keys for each column of v
 CHUNK_ELEMENTS = 2**22
@@ -34,7 +35,7 @@ class _KeyPlan:
         self, call: AttentionCall, rng: np.random.Generator, period: int, columns: int
     ) -> None:
         shape = call.keys.pages, call.keys.page_size
-        self.height = np.zeros(shape, np.float32)  # of its score: 0 if light, and 1 at most
+        self.height = np.zeros(shape, np.float32)  # of its score: 0 if light, and 1 at the gap
         self.noise = np.ones(shape, np.float32)  # less where a key's weight must be dependable
         self.spike = np.zeros(shape, np.float32)  # added to one element of v
         self.column = np.zeros(shape, np.int32)
@@ -74,7 +75,9 @@ class _KeyPlan:
             # One heavy key near the middle stands out, so that a running maximum must rise.
             height = OTHER_HEAVY * heavy
             if len(heavies := np.flatnonzero(heavy & (key >= seen[0]) & (key <= seen[-1]))):
-                height[heavies[len(heavies) // 2]] = 1.0
+                # It must also top the sinks, where some kernels start that maximum.
+                over_sinks = (_tenth(len(seen)) + 1) / GAP * ("sinks" in call)
+                height[heavies[len(heavies) // 2]] = np.clip(over_sinks, 1.0, MOST_HEIGHT)
             self.height[page, slot] = height
             marked = calm | heavy
             self.noise[page[marked], slot[marked]] = min(1.0, 4 / size)
@@ -130,11 +133,15 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     if "bias" in call:
         changed["bias"] = (SCORE_NOISE * call["bias"]).astype(call["bias"].dtype)
     if "sinks" in call:  # below the heaviest key if that leaves them a tenth of the widest row
-        tenth = math.log(plan.widest / (1 - HEAVY_SHARE) / 10)
-        sinks = max(gap - 0.4, tenth + 0.6) - depth - rng.uniform(0, 0.6, call.heads)
+        sinks = max(gap - 0.4, _tenth(plan.widest) + 0.6) - depth - rng.uniform(0, 0.6, call.heads)
         # Exact in 16 bits, the only form that Ascend's infer op takes.
         changed["sinks"] = sinks.astype(ml_dtypes.bfloat16).astype(np.float32)
     return changed
+
+
+def _tenth(n_keys: int) -> float:
+    """The score, above a light key's, that weighs a tenth as much as a long row."""
+    return math.log(n_keys / (1 - HEAVY_SHARE) / 10)
 
 
 def _seen_and_edges(call: AttentionCall, sequence: int) -> tuple[np.ndarray, np.ndarray]:
