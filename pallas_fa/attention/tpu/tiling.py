@@ -1,10 +1,11 @@
 """The shape of a tile of work. It affects speed, and never which keys a query sees.
 
-The sizes are the best in results/tpu_attention_probe.md.
+The general kernels' sizes are the best in results/tpu_attention_probe.md.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 from jax.experimental import pallas as pl
@@ -105,20 +106,20 @@ def prefill_tiling(spec: Spec) -> Tiling | None:
     heads = max(n for n in range(1, 9) if spec.heads_kv % n == 0)
     if token_major and heads not in (8, spec.heads_kv):
         return None
+    if heads * spec.group == 1 and not any(dim % LANES for dim in dims):
+        return None  # a step would have no second head to overlap with, and nothing is copied
     room = vmem_bytes()
-    tokens = min(
-        _power_of_two(_PREFILL_TILE // spec.group, LANES), _power_of_two(spec.max_q, LANES)
-    )
-    keys = min(_PREFILL_TILE, _power_of_two(spec.max_kv, LANES))
-    while heads * tokens * spec.group * keys > _STEP_SCORES and keys > 256:
-        keys //= 2
-    while True:
+    sizes = _PREFILL_TILE, _PREFILL_TILE // 2
+    # With half the columns, which is all that a v4 has room for, long rows are better off copied.
+    for columns, keys in itertools.product(sizes if spec.max_kv <= 2048 else sizes[:1], sizes):
+        tokens = min(_power_of_two(n, LANES) for n in (columns // spec.group, spec.max_q))
+        keys = min(max(keys, LANES), _power_of_two(spec.max_kv, LANES))
         tiling = Tiling(tokens * spec.group, keys, spec.group, heads, vmem_limit=room)
-        if _prefill_bytes(spec, tiling) <= room and heads * tiling.rows * keys <= 2 * _STEP_SCORES:
+        most_scores = _STEP_SCORES * (1 if keys > _PREFILL_TILE // 2 else 2)
+        # The compiler has taken up to a tenth more than this count.
+        if 1.2 * _prefill_bytes(spec, tiling) <= room and heads * tiling.rows * keys <= most_scores:
             return tiling
-        if keys <= 256:
-            return None
-        keys //= 2
+    return None
 
 
 def stored_order(layout: str, heads: int, dim: int) -> str:
