@@ -107,15 +107,19 @@ class Pipeline:
         run_ptx(_ARRIVE, second)
 
     @contextlib.contextmanager
-    def producer_store(self, count: jax.Array) -> Iterator[None]:
-        """Waits for a free stage, and publishes the stores made inside the block."""
+    def producer_store(self, count: jax.Array, publish: bool = True) -> Iterator[None]:
+        """Waits for a free stage for the stores made inside the block, and publishes them."""
         self._acquire(count)
         yield
         full = self._barrier(self.full, count)
-        if interpreted():
+        if not interpreted():
+            run_ptx(_PUBLISH + _ARRIVE * publish, full)
+        elif publish:
             plgpu.barrier_arrive(full)
-        else:
-            run_ptx(_PUBLISH + _ARRIVE, full)
+
+    def publish(self, count: jax.Array, when: jax.Array | None = None) -> None:
+        """Ends a `producer_store` that did not publish."""
+        _arrive(self._barrier(self.full, count), when)
 
     def wait(self, count: jax.Array) -> None:
         full = self._barrier(self.full, count)
@@ -130,23 +134,26 @@ class Pipeline:
             self.wait(count)
 
     def release(self, count: jax.Array, when: jax.Array | None = None) -> None:
-        empty = self._barrier(self.empty, count)
-        if interpreted():
-            plgpu.barrier_arrive(empty, predicate=when)
-        elif when is None:
-            run_ptx(_ARRIVE, empty)
-        else:
-            run_ptx(_ARRIVE.replace("@lane", "and.pred lane, lane, $1; @lane"), empty, when)
+        _arrive(self._barrier(self.empty, count), when)
 
     @property
     def spare_word(self) -> jax.Array:
         """For the last pipeline, on the device: the address of a word that it may guard."""
         return self.empty + self.stages * _BARRIER_BYTES
 
-    def producer_tail(self, count: jax.Array) -> None:
+    def producer_tail(self, count: jax.Array, step: int = 1) -> None:
         """A producer's last call: the interpreter wants every release to have been seen."""
         if interpreted():
-            pl.loop(count, count + self.stages)(self._acquire)
+            pl.loop(count, count + self.stages, step=step)(self._acquire)
+
+
+def _arrive(barrier: Barrier, when: jax.Array | None) -> None:
+    if interpreted():
+        plgpu.barrier_arrive(barrier, predicate=when)
+    elif when is None:
+        run_ptx(_ARRIVE, barrier)
+    else:
+        run_ptx(_ARRIVE.replace("@lane", "and.pred lane, lane, $1; @lane"), barrier, when)
 
 
 @dataclasses.dataclass(frozen=True)

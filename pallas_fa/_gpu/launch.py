@@ -192,6 +192,21 @@ def run_ptx(text: str, *scalars: Index) -> None:
     inline(lambda *operands: ptx(text, *operands), *scalars)
 
 
+def thread_index() -> jax.Array:
+    """Within the warpgroup, on the device. Scalars made from it differ between threads."""
+    text, scalar = "mov.b32 $0, %tid.x;", jax.ShapeDtypeStruct((), jnp.int32)
+    (thread,) = inline(lambda: ptx(text, results=[i32()], pure=True), returns=[scalar])
+    return thread & (WARPGROUP_THREADS - 1)
+
+
+def on_first_warp(function: Callable[[], None]) -> None:
+    """Within a warpgroup. The interpreter has one thread for it, which counts as the first warp."""
+    if interpreted():
+        function()
+    else:
+        lax.cond(thread_index() < WARP_THREADS, function, lambda: None)
+
+
 def shared_address(ref: Ref) -> jax.Array:
     """The byte address of a shared-memory buffer."""
 

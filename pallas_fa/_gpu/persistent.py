@@ -1,8 +1,9 @@
-"""Launching a persistent, warp-specialised kernel: consumer warpgroups, and producer warps."""
+"""Launching a persistent, warp-specialised kernel, whose warpgroups have different roles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -12,33 +13,57 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_fa._gpu import barriers, launch
 from pallas_fa._gpu.types import Ref, Scratch
 
-# What a consumer runs, given its index; and what each producer warp runs.
-type Roles = tuple[Callable[[jax.Array], None], Sequence[Callable[[], None]]]
+type Role = Callable[[jax.Array], None]  # what some warpgroups run, each given its index among them
+
+
+class Warpgroups(NamedTuple):
+    """Those with one role. All warpgroups of a kernel share 512 registers a thread."""
+
+    size: int
+    registers: int | None  # for setmaxnreg; None in a kernel of two warpgroups, which has enough
+
+
+def consumers_and_producer(num_consumers: int, producer_registers: int = 40) -> list[Warpgroups]:
+    few = producer_registers
+    budget = {2: ((504 - few) // 2, few), 3: (160, 32)}.get(num_consumers, (None, None))
+    return list(map(Warpgroups, (num_consumers, 1), budget))
+
+
+def on_warps(*producers: Callable[[], None]) -> Role:
+    """The role of a warpgroup in which each warp runs one function."""
+
+    def role(_: jax.Array) -> None:
+        @plgpu.warp_map
+        def _run(warp: jax.Array) -> None:
+            for index, producer in enumerate(producers):
+                pl.when(warp == index)(producer)
+
+    return role
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
     num_sms: int
-    num_consumers: int
+    warpgroups: Sequence[Warpgroups]  # for each role. The first are the consumers of `PingPong`.
     buffers: Sequence[Scratch | None]
     pipelines: Sequence[barriers.PipelineShape]
-    producer_registers: int = 40
 
     def launch(
         self,
-        roles: Callable[..., Roles],
+        roles: Callable[..., list[Role]],
         interpret: bool,
         out_type: Sequence[object],
         *args: object,
     ) -> Any:
         """Runs `roles(*args, *outputs, buffers, pipelines, ping_pong)`, with Refs for arrays."""
+        num_consumers = self.warpgroups[0].size
 
         def body(*refs: Ref) -> None:
-            shared = barriers.init_barriers(refs[-1], self.pipelines, self.num_consumers)
-            self._specialize(*roles(*refs[:-1], *shared))
+            shared = barriers.init_barriers(refs[-1], self.pipelines, num_consumers)
+            self._specialize(roles(*refs[:-1], *shared))
 
-        mbarriers = barriers.barrier_scratch(self.pipelines, self.num_consumers, interpret)
+        mbarriers = barriers.barrier_scratch(self.pipelines, num_consumers, interpret)
         return launch.kernel(
             body,
             self.name,
@@ -47,29 +72,24 @@ class Kernel:
             scratch_types=(self.buffers, mbarriers),
             grid=(self.num_sms,),
             grid_names=("sm",),
-            num_threads=self.num_consumers + 1,
+            num_threads=sum(group.size for group in self.warpgroups),
             thread_name="warpgroup",
         )(*args)
 
-    def _specialize(
-        self, consume: Callable[[jax.Array], None], producers: Sequence[Callable[[], None]]
-    ) -> None:
-        warpgroup, few = lax.axis_index("warpgroup"), self.producer_registers
-        # setmaxnreg moves registers from producers to consumers: all warpgroups share 512 a thread.
-        budget = {2: ((504 - few) // 2, few), 3: (160, 32)}.get(self.num_consumers)
+    def _specialize(self, roles: list[Role]) -> None:
+        index, first = lax.axis_index("warpgroup"), 0
+        at_launch = 512 // sum(group.size for group in self.warpgroups) // 8 * 8
 
-        @pl.when(warpgroup < self.num_consumers)
-        def _() -> None:
-            if budget:
-                plgpu.set_max_registers(budget[0], action="increase")
-            consume(warpgroup)
+        def run(role: Role, first: int, registers: int | None) -> None:
+            if registers:
+                action = "increase" if registers > at_launch else "decrease"
+                plgpu.set_max_registers(registers, action=action)
+            role(index - first if first else index)
 
-        @pl.when(warpgroup == self.num_consumers)
-        def _() -> None:
-            if budget:
-                plgpu.set_max_registers(budget[1], action="decrease")
-
-            @plgpu.warp_map
-            def _(warp: jax.Array) -> None:
-                for index, producer in enumerate(producers):
-                    pl.when(warp == index)(producer)
+        for role, (size, registers) in zip(roles, self.warpgroups, strict=True):
+            if first == 0:
+                chosen = index < size
+            else:
+                chosen = index == first if size == 1 else (index >= first) & (index < first + size)
+            pl.when(chosen)(functools.partial(run, role, first, registers))
+            first += size

@@ -210,7 +210,7 @@ def zero_rows(tile: Tile, words: list[jax.Array]) -> None:
 
 
 def vector_buffer(slots: int) -> Scratch:
-    """Each slot holds one float32 value for each of a matrix's 64 columns."""
+    """Each slot holds one float32 value for each of a matrix's 64 columns, or of its rows."""
     return plgpu.SMEM((slots, VECTOR_LENGTH), jnp.float32)
 
 
@@ -259,6 +259,25 @@ def load_vector(ref: Ref, slot: Index) -> jax.Array:
 
     matrix = jax.ShapeDtypeStruct((ROWS, VECTOR_LENGTH), jnp.float32)
     return inline(emit, shared_address(ref) + slot * VECTOR_BYTES, returns=[matrix])[0]
+
+
+def store_rows(ref: Ref, slot: Index, values: jax.Array) -> None:
+    """Puts one float32 value for each row in a slot of a vector buffer."""
+    if interpreted():
+        ref[slot] = values
+        return
+    text = "st.shared.f32 [$0], $1; st.shared.f32 [$0 + 32], $2;"
+    address = shared_address(ref) + slot * VECTOR_BYTES + 4 * row_index()
+    inline(lambda at, pair: ptx(text, at[0], *pair), address, values)
+
+
+def load_rows(ref: Ref, slot: Index) -> jax.Array:
+    if interpreted():
+        return ref[slot]
+    text = "ld.shared.f32 $0, [$2]; ld.shared.f32 $1, [$2 + 32];"
+    address = shared_address(ref) + slot * VECTOR_BYTES + 4 * row_index()
+    values = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
+    return inline(lambda at: [ptx(text, at[0], results=[f32()] * 2)], address, returns=[values])[0]
 
 
 def accumulator_buffer(stages: int) -> Scratch:

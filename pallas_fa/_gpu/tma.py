@@ -85,7 +85,7 @@ def load(
     One warp calls it. What is read only `once` leaves the L2 cache first.
     """
     if interpreted():
-        whole = dataclasses.replace(tile, columns=tile.ref.shape[2])
+        whole = dataclasses.replace(tile, columns=launch.round_up(tile.columns, SWIZZLE_COLUMNS))
         whole.view[...] = region.read(whole.rows, whole.columns, column)
         return
     policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"

@@ -21,7 +21,7 @@ _DESCRIPTOR_HIGH = (_SWIZZLE_ROWS * SWIZZLE_BYTES >> 4) | 1 << 30
 type Pending = jax.Array | Callable[[], jax.Array]
 
 
-def wgmma(a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None) -> Pending:
+def wgmma(a: Tile | jax.Array, b: Tile, acc: Pending | None = None) -> Pending:
     """Starts `acc + a @ b` in float32. `a` is (64, k); in registers it is from `downcast`."""
     if interpreted():
 
@@ -30,9 +30,11 @@ def wgmma(a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None) -> Pending
             return value.astype(jnp.float32)
 
         return lambda: (
-            jnp.dot(read(a), read(b), precision="highest") + (0.0 if acc is None else acc)
+            jnp.dot(read(a), read(b), precision="highest")
+            + (0.0 if acc is None else wgmma_wait(acc))
         )
 
+    assert not callable(acc)
     depth, width = b.shape
     count = width // 2
     accumulator = ", ".join(f"${index}" for index in range(count))
@@ -96,6 +98,8 @@ def wgmma_wait(matmul: Pending, pending: int = 0) -> jax.Array:
     """Waits for a matmul; the `pending` ones that were started after it may still run."""
     if callable(matmul):
         return matmul()
+    if interpreted():
+        return matmul
     text = f"wgmma.wait_group.sync.aligned {pending};"
 
     def emit(registers: Registers) -> list[Registers]:

@@ -35,9 +35,11 @@ def count_up_to(ascending: Ints, values: Ints) -> Ints:
 
 
 def sorted_order(keys: Ints) -> Ints:
-    """A stable argsort."""
-    if isinstance(keys, np.ndarray) or len(keys) ** 2 > 2 * _DENSE_LIMIT:
+    """A stable argsort along the last axis."""
+    if isinstance(keys, np.ndarray) or keys.shape[-1] ** 2 > 2 * _DENSE_LIMIT:
         return array_module(keys).argsort(keys, stable=True)
+    if keys.ndim > 1:
+        return jax.vmap(sorted_order)(keys)
     keys, index = jax.lax.optimization_barrier(keys), jnp.arange(len(keys))
     rank = (keys - (index < index[:, None]) < keys[:, None]).sum(axis=1, dtype=jnp.int32)
     return jnp.zeros_like(index).at[rank].set(index, unique_indices=True, mode="promise_in_bounds")

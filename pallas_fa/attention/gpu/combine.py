@@ -28,7 +28,7 @@ def _block_shape(spec: Spec, plan: Plan, merges: int, width: int) -> tuple[int, 
     likely_splits = plan.max_splits or -(-plan.cores // tiles) + 2
     blocks = _BLOCKS * plan.cores // (merges * tiling.num_consumers)  # for one consumer's rows
     columns = next((n for n in (8, 16, 32, 64) if n * blocks >= width), 128)
-    columns = min(columns, width, 32 if likely_splits > 3 else width)
+    columns = min(columns, width, 32 if likely_splits > 3 * -(-width // 256) else width)
     return columns, min(likely_splits, _REGISTERS // (columns // 2 + 2))
 
 

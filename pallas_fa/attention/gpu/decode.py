@@ -20,6 +20,7 @@ from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.epilogue import final_types
+from pallas_fa.attention.gpu.scheduler.tiling import converts_cache
 from pallas_fa.attention.gpu.scheduler.work import default_num_sms
 from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
@@ -39,7 +40,7 @@ def choose_splits(spec: Spec, operands: Operands, interpret: bool) -> ClusterCom
     others = operands._replace(sequences=None, block_table=None, sinks=None)  # type: ignore[arg-type]
     if spec.deterministic or jax.tree.leaves(others) or spec.layout_q not in PADDED_LAYOUTS:
         return None
-    if rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
+    if converts_cache(spec) or rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
         return None
     heads = spec.batch * spec.heads_kv
     room = _RESIDENT * default_num_sms() // heads  # warpgroups a head, if all are to run at once

@@ -72,16 +72,20 @@ def store_result(
     tiling: Tiling,
     results: Results[Ref],
     item: Item,
-    consumer: jax.Array,
+    consumer: Index,
     out: jax.Array,
     lse: jax.Array,
+    column: Index = 0,
 ) -> None:
     """Stores one consumer's rows: in the output, or in the item's slot with split-KV."""
-    final = functools.partial(store_final, spec, tiling, results, item, consumer, out, lse)
+    final = functools.partial(store_final, spec, tiling, results, item, consumer, out, lse, column)
 
     def partial() -> None:
-        for ref, values in zip(results.partials or (), (out, lse), strict=True):
-            gmem.store(partial_slice(ref, tiling, item, consumer, item.slot), values)
+        outs, lses = (
+            partial_slice(x, tiling, item, consumer, item.slot) for x in results.partials or ()
+        )
+        gmem.store(outs, out, column)
+        pl.when(column == 0)(lambda: gmem.store(lses, lse))
 
     if results.partials is None:
         final()

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from pallas_fa._gpu import tile_counter, tma
 from pallas_fa._gpu.barriers import PingPong, Pipeline
 from pallas_fa._gpu.launch import round_up
-from pallas_fa._gpu.persistent import Kernel, Roles
+from pallas_fa._gpu.persistent import Kernel, Role, consumers_and_producer, on_warps
 from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu import bwd_producer, score_operands, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
@@ -62,7 +62,7 @@ def key_major_gradients(
         scratch: list[Ref],
         stages: list[Pipeline],
         ping_pong: PingPong,
-    ) -> Roles:
+    ) -> list[Role]:
         biases = None
         if scores.bias is not None:
             biases = BiasPipeline(spec, scores.bias, scratch[0], stages[0])
@@ -71,8 +71,8 @@ def key_major_gradients(
         loop = TileLoop(spec, table, tile_counter.TileCounter(counter, pipelines.next_tile), scores)
         producer = bwd_producer.Producer(spec, loop, saved, buffers, pipelines, biases)
         shared = spec, loop, buffers, pipelines, ping_pong, biases, Gradients(dq_sum, dk, dv, dbias)
-        producers = [producer.load_kv, producer.load_q_dout, producer.load_statistics]
-        return lambda index: consumer(*shared, index).run(), producers
+        producers = on_warps(producer.load_kv, producer.load_q_dout, producer.load_statistics)
+        return [lambda index: consumer(*shared, index).run(), producers]
 
     inputs = jnp.asarray(table), tile_counter.new_counter(), saved, scores, dbias
     dq_shape = (*saved.q.shape[:3], round_up(spec.head_dim, tma.REDUCE_COLUMNS))
@@ -80,9 +80,8 @@ def key_major_gradients(
     key_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)]
     key_sums = [_zeros(x.shape) for x in key_types] if num_splits > 1 else []
     scratch = bwd_producer.scratch(spec), bwd_producer.pipeline_shapes(spec, scores)
-    kernel = Kernel(
-        "flash_attention_backward", num_sms, NUM_CONSUMERS, *scratch, producer_registers=24
-    )
+    warpgroups = consumers_and_producer(NUM_CONSUMERS, producer_registers=24)
+    kernel = Kernel("flash_attention_backward", num_sms, warpgroups, *scratch)
     out_types = [] if key_sums else key_types
     stored = kernel.launch(roles, interpret, out_types, *inputs, dq_sum, *key_sums)
     dk, dv = stored or (jax.freeze(total).astype(spec.dtype) for total in key_sums)

@@ -9,7 +9,7 @@ from jax import lax
 from pallas_fa._gpu import gmem, registers, smem, tma
 from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
 from pallas_fa._gpu.launch import ROWS, round_up
-from pallas_fa._gpu.persistent import Kernel, Roles
+from pallas_fa._gpu.persistent import Kernel, Role, consumers_and_producer, on_warps
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
@@ -76,20 +76,21 @@ def query_gradient(
         buffers: list[Ref],
         pipelines: list[Pipeline],
         _: PingPong,
-    ) -> Roles:
+    ) -> list[Role]:
         producer, biases = Producer(spec, tiling, items, lax.axis_index("sm"), scores), None
         if scores.bias is not None:
             biases = BiasPipeline(spec, scores.bias, buffers[4], pipelines[4])
         shared = producer, saved, biases, dq, dbias, buffers[:4], pipelines[:4]
-        return functools.partial(_consume, *shared), [
+        producers = on_warps(
             lambda: producer.load_q(saved.q, spec.layout_q, buffers[0], pipelines[0]),
             lambda: producer.load_q(saved.dout, spec.layout_out, buffers[1], pipelines[1]),
             lambda: producer.load_kv(saved.k, buffers[2], pipelines[2], scores.padded_keys, biases),
             lambda: producer.load_kv(saved.v, buffers[3], pipelines[3]),
-        ]
+        )
+        return [functools.partial(_consume, *shared), producers]
 
     name, dq = "flash_attention_backward_queries", jax.ShapeDtypeStruct(saved.q.shape, spec.dtype)
-    kernel = Kernel(name, plan.cores, tiling.num_consumers, buffers, shapes)
+    kernel = Kernel(name, plan.cores, consumers_and_producer(tiling.num_consumers), buffers, shapes)
     return kernel.launch(roles, interpret, [dq], plan.items_in(lists), saved, scores, dbias)[0]
 
 

@@ -7,6 +7,7 @@ tile's last PV matmul runs beside the next tile's first QK matmul.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -15,21 +16,27 @@ from jax import lax
 
 from pallas_fa._gpu import gmem, registers, smem, tma
 from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
-from pallas_fa._gpu.launch import ROWS, round_up
-from pallas_fa._gpu.persistent import Kernel, Roles
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS, round_up
+from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, consumers_and_producer, on_warps
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
-from pallas_fa.attention.gpu import bias, score_operands, softmax, tensors
+from pallas_fa.attention.gpu import bias, cache, score_operands, softmax, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.block import Block
+from pallas_fa.attention.gpu.cache import Cache
 from pallas_fa.attention.gpu.combine import combine_splits
 from pallas_fa.attention.gpu.epilogue import Results, result_types, store_result
-from pallas_fa.attention.gpu.producer import Producer, block_at, query_rows
+from pallas_fa.attention.gpu.producer import Producer, Stream, block_at, query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
-from pallas_fa.attention.gpu.scheduler.tiling import SHORT_ROW, Tiling, choose_tiling
+from pallas_fa.attention.gpu.scheduler.tiling import (
+    SHORT_ROW,
+    Tiling,
+    choose_tiling,
+    converts_cache,
+)
 from pallas_fa.attention.gpu.scheduler.work import Item, default_num_sms, read_item
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.gpu.softmax import RowState
@@ -37,13 +44,19 @@ from pallas_fa.attention.problem import Operands, Spec
 
 _KV_BUFFER_BYTES = 128 << 10  # bytes of K and V; with more, device memory delivers less
 _EARLY_COLUMNS = 16  # of probs, which with the row maxima take about as long as the PV matmul
+# With `converts_cache`: the warpgroups, and how many registers a producer fills with loads.
+# A decode waits for HBM, so it has a producer for K and one for V. Where 8-bit values need widening
+# it has two for each, so that one loads while the other converts.
+_ONE_CONVERTER = [Warpgroups(2, 216), Warpgroups(1, 72)], 32
+_TWO_CONVERTERS = [Warpgroups(1, 232), *[Warpgroups(1, 136)] * 2], 64
+_FOUR_CONVERTERS = [Warpgroups(1, 224), *[Warpgroups(2, 64)] * 2], 32
 
 
 class Inputs[T](NamedTuple):
     items: T  # int32 (items, fields of `Item`)
     q: T
-    k: T
-    v: T
+    k: Cache[T]
+    v: Cache[T]
     block_table: T | None  # int32 (B, max_blocks)
     scores: ScoreOperands[T]
     sinks: T | None  # float32 (Nq, 1)
@@ -63,13 +76,20 @@ def run_plan(
     scores, lists = score_operands.prepare(spec, operands, tiling.block_shape)
     plan = plan or make_plan(spec, operands.sequences, num_sms, tiling, lists=lists)
     sinks = None if operands.sinks is None else operands.sinks[:, None]
-    inputs = Inputs(plan.items_in(lists), *qkv, operands.block_table, scores, sinks)
+    q, converts = tensors.for_kernel(qkv[0], spec.layout_q), converts_cache(spec)
+    k, v = map(cache.with_scale, (spec, spec), qkv[1:], (operands.k_scale, operands.v_scale))
+    inputs = Inputs(plan.items_in(lists), q, k, v, operands.block_table, scores, sinks)
     rows = PerOperand(tiling.num_consumers * ROWS, tiling.keys, tiling.keys)
     widths = PerOperand(spec.head_dim, spec.head_dim, spec.head_dim_v)
     sizes = PerOperand(*map(tma.load_bytes, rows, widths))
     stages, bias_stages = _stages(spec, sizes, bias.stage_bytes(spec, rows.q, tiling.keys))
     shapes = [PipelineShape(n, tiling.num_consumers) for n in (*stages, bias_stages) if n]
-    shapes[2] = shapes[2]._replace(edited=scores.padded_keys is not None)
+    warpgroups = consumers_and_producer(tiling.num_consumers)
+    if converts:
+        shapes[1:3] = [shapes[1]._replace(producer_warps=WARPGROUP_WARPS)] * 2
+        warpgroups, load_registers = _converters(spec, tiling, stages.k)
+    else:
+        shapes[2] = shapes[2]._replace(edited=scores.padded_keys is not None)
 
     def roles(
         inputs: Inputs[Ref],
@@ -77,7 +97,7 @@ def run_plan(
         scratch: list[Ref],
         all_pipelines: list[Pipeline],
         ping_pong: PingPong,
-    ) -> Roles:
+    ) -> list[Role]:
         buffers, pipelines = PerOperand(*scratch[:3]), PerOperand(*all_pipelines[:3])
         scores, biases = inputs.scores, None
         if scores.bias is not None:
@@ -85,19 +105,48 @@ def run_plan(
         shared = _Shared(spec, tiling, inputs, results, buffers, pipelines, biases, ping_pong)
         sm = lax.axis_index("sm")
         producer = Producer(spec, tiling, inputs.items, sm, scores, inputs.block_table)
-        return lambda index: _Consumer(shared, index).run(), [
-            lambda: producer.load_kv(inputs.k, buffers.k, pipelines.k, bias=biases),
-            lambda: producer.load_q(inputs.q, spec.layout_q, buffers.q, pipelines.q),
-            lambda: producer.load_kv(inputs.v, buffers.v, pipelines.v, scores.padded_keys),
-        ]
+
+        def consume(index: jax.Array) -> None:
+            _Consumer(shared, index).run()
+
+        if not converts:
+            return [
+                consume,
+                on_warps(
+                    lambda: producer.load_kv(inputs.k.values, buffers.k, pipelines.k, bias=biases),
+                    lambda: producer.load_q(inputs.q, spec.layout_q, buffers.q, pipelines.q),
+                    lambda: producer.load_kv(
+                        inputs.v.values, buffers.v, pipelines.v, scores.padded_keys
+                    ),
+                ),
+            ]
+        k, v = Stream(inputs.k, buffers.k, pipelines.k), Stream(inputs.v, buffers.v, pipelines.v)
+        load_q = functools.partial(
+            producer.load_q_tile, inputs.q, spec.layout_q, buffers.q, pipelines.q
+        )
+
+        def converter(*streams: Stream) -> Role:
+            by_tma = ((load_q, pipelines.q), biases) if streams[0] is k else (None, None)
+            convert = functools.partial(producer.convert_kv, streams, load_registers, *by_tma)
+            return convert if warpgroups[1].size > 1 else lambda _: convert()
+
+        return [consume, *([converter(k, v)] if len(warpgroups) == 2 else map(converter, (k, v)))]
 
     buffers = list(map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 3))
     buffers += bias.buffer(spec, bias_stages, rows.q, tiling.keys)
-    kernel = Kernel("flash_attention_forward", plan.cores, tiling.num_consumers, buffers, shapes)
+    kernel = Kernel("flash_attention_forward", plan.cores, warpgroups, buffers, shapes)
     (results,) = kernel.launch(roles, interpret, [result_types(spec, plan)], inputs)
     if plan.merges is not None:
         results = combine_splits(spec, plan, results, interpret)
     return results.out, results.lse
+
+
+def _converters(spec: Spec, tiling: Tiling, stages: int) -> tuple[list[Warpgroups], int]:
+    if tiling.num_consumers > 1:
+        return _ONE_CONVERTER
+    # Five warpgroups start with too few registers for a wider wgmma, or for a bias.
+    fits = spec.head_dim_v <= 128 and not spec.bias_shape and stages % 2 == 0
+    return _FOUR_CONVERTERS if spec.kv_dtype is not None and fits else _TWO_CONVERTERS
 
 
 def _stages(spec: Spec, sizes: PerOperand[int], bias_size: int) -> tuple[PerOperand[int], int]:
@@ -247,12 +296,12 @@ class _Consumer:
     @property
     def _holds_q(self) -> bool:
         """Whether Q fits in registers, from where wgmma reads it with less power than from SMEM."""
-        spec = self.shared.spec
-        return self.shared.tiling.num_consumers <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
+        spec, consumers = self.shared.spec, self.shared.tiling.num_consumers
+        return consumers + converts_cache(spec) <= 2 and max(spec.head_dim, spec.head_dim_v) <= 128
 
     @property
     def _out_width(self) -> int:
-        return int(self.shared.inputs.v.shape[3])
+        return round_up(self.shared.spec.head_dim_v, tensors.ALIGNMENT)
 
     def _start_pv(self, last: _Carry, out: jax.Array) -> Pending:
         stage = self.shared.pipelines.v.stage(last.kv_count)

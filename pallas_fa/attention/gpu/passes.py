@@ -3,17 +3,26 @@
 import jax
 
 from pallas_fa.attention import xla
-from pallas_fa.attention.gpu import bias, decode, tensors
+from pallas_fa.attention.gpu import bias, decode, latent, tensors
 from pallas_fa.attention.gpu.flash_bwd import computes_dq, key_major_gradients
 from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
 from pallas_fa.attention.gpu.flash_fwd import run_plan
-from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
+from pallas_fa.attention.gpu.scheduler.work import default_num_sms
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import Operands, Spec
 
 OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
 OPTIONS |= {"block_table", "mask", "sinks", "tree_mask", "q_segment_ids", "kv_segment_ids"}
 OPTIONS |= {"bias", "bias_grad", "alibi_slopes", "dropout_rate", "dropout_seeds", "dropout_mask"}
+OPTIONS |= {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
+
+
+def unsupported(spec: Spec) -> str | None:
+    dims, taken = (spec.head_dim, spec.rope_dim), (latent.LATENT_DIM, latent.ROPE_DIM)
+    if spec.rope_dim and dims != taken:
+        return f"it has latent and rotary dims {dims}, and the kernel takes {taken}"
+    return None
 
 
 def _for_kernel(spec: Spec, *qkv: jax.Array) -> tuple[jax.Array, ...]:
@@ -29,11 +38,13 @@ def forward(
     plan: Plan | None,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    qkv = _for_kernel(spec, q, k, v)
-    if plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
-        out, lse = decode.decode(spec, splits, qkv, operands, interpret)
+    if spec.rope_dim:
+        plan = plan or make_plan(spec, operands.sequences, default_num_sms(interpret))
+        out, lse = latent.run_latent(spec, plan, q, k, operands, interpret)
+    elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
+        out, lse = decode.decode(spec, splits, _for_kernel(spec, q, k, v), operands, interpret)
     else:
-        out, lse = run_plan(spec, plan, qkv, operands, interpret)
+        out, lse = run_plan(spec, plan, (q, k, v), operands, interpret)
     lse = None if lse is None else lse.reshape(lse_shape(spec))
     return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
 

@@ -1,16 +1,18 @@
-"""The TMA producers of the forward and dQ kernels. Each public method is one warp's whole work."""
+"""The producers of the kernels whose tiles are queries: they fill the pipelines of Q, K and V."""
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import smem, tma
+from pallas_fa._gpu import convert, launch, smem, tma
 from pallas_fa._gpu.barriers import Edit, Pipeline
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide
@@ -18,11 +20,11 @@ from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
+from pallas_fa.attention.gpu.cache import Cache, KeyReader
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.scheduler.work import L2_BYTES, Item, read_item
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands, block_words
-from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
 
 
@@ -64,6 +66,13 @@ def zero_padding(tiles: list[Tile], words: list[jax.Array]) -> Edit:
     return Edit(functools.reduce(operator.or_, words) != 0, store)
 
 
+class Stream(NamedTuple):
+    cache: Cache[Ref]
+    buffer: Ref
+    pipeline: Pipeline
+    parts: int = 1  # stages that a block takes
+
+
 @dataclasses.dataclass(frozen=True)
 class Producer:
     spec: Spec
@@ -73,17 +82,40 @@ class Producer:
     operands: ScoreOperands[Ref]
     block_table: Ref | None = None
 
-    def load_q(self, tensor: Ref, layout: str, buffer: Ref, pipeline: Pipeline) -> None:
-        """Loads each item's tile of Q, or of a tensor shaped like it."""
+    def reader(self, item: Item) -> KeyReader:
+        return KeyReader(self.spec, item, self.tiling.tokens, self.block_table)
+
+    def _read_once(self, tensor: Ref) -> bool:
+        """Whether K and V overflow the L2 cache, and no other tile will want their lines."""
+        large = 2 * math.prod(tensor.shape) * tensor.dtype.itemsize > L2_BYTES
+        # A row that is not whole cache lines shares its ends with the next head's reader.
+        own_lines = (
+            tensors.heads_first(self.spec.layout_kv) or tensor.shape[3] % SWIZZLE_COLUMNS == 0
+        )
+        return large and own_lines and not self.tiling.shares_keys(self.spec)
+
+    def load_q_tile(
+        self,
+        tensor: Ref,
+        layout: str,
+        buffer: Ref,
+        pipeline: Pipeline,
+        item: Item,
+        count: jax.Array,
+    ) -> None:
         tiling, width = self.tiling, tensor.shape[3]
         size = tma.load_bytes(tiling.tokens * tiling.heads, width)
+        with pipeline.producer_tma(count, size) as barrier:
+            for consumer in range(tiling.num_consumers):
+                rows = query_rows(tiling, item, consumer)
+                tile = Tile(buffer, pipeline.stage(count), ROWS, width, consumer * ROWS)
+                tma.load(rows.of_queries(tensor, layout), tile, barrier)
+
+    def load_q(self, tensor: Ref, layout: str, buffer: Ref, pipeline: Pipeline) -> None:
+        """A warp's work: each item's tile of Q, or of a tensor shaped like it."""
 
         def load(item: Item, count: jax.Array) -> jax.Array:
-            with pipeline.producer_tma(count, size) as barrier:
-                for consumer in range(tiling.num_consumers):
-                    rows = query_rows(tiling, item, consumer)
-                    tile = Tile(buffer, pipeline.stage(count), ROWS, width, consumer * ROWS)
-                    tma.load(rows.of_queries(tensor, layout), tile, barrier)
+            self.load_q_tile(tensor, layout, buffer, pipeline, item, count)
             return count + 1
 
         pipeline.producer_tail(for_each_item(self.items, self.sm, load, jnp.int32(0)))
@@ -96,40 +128,22 @@ class Producer:
         padding: Ref | None = None,
         bias: BiasPipeline | None = None,
     ) -> None:
-        """Streams K or V, and with it the `bias`.
-
-        Keys that no row of the tile sees are not read, but arrive as zeros. So does `padding`.
-        """
-        spec, tiling, keys, width = self.spec, self.tiling, self.tiling.keys, tensor.shape[3]
-        chunk = math.gcd(keys, spec.page_size or keys)
-        once = self._read_once(tensor)
+        """A warp's work: K or V by TMA, with its `padding` zeroed; and with it the `bias`."""
+        keys = self.tiling.keys
 
         def load(item: Item, first_count: jax.Array) -> jax.Array:
-            first_key, stop_key = visible_keys(spec, item, item.token, tiling.tokens)
-            stop_key = jnp.where(item.stop > item.first, stop_key, 0)
-            head = lax.div(item.head, spec.group)
-
-            def source(key: jax.Array) -> Slice:
-                stop = stop_key
-                if spec.left is not None:  # pages before a window may have been freed
-                    stop = jnp.where(key + chunk > first_key, stop, 0)
-                region = tensors.Rows(item, key, stop, head, chunk).of_keys(tensor, spec.layout_kv)
-                return self._in_page(region, spec.page_size) if spec.page_size else region
+            reader = self.reader(item)
 
             def load_block(index: jax.Array, count: jax.Array) -> jax.Array:
-                block, edit = block_at(self.operands, tiling, item, index).block, None
-                sources = [source(block * keys + row) for row in range(0, keys, chunk)]
+                block, edit = block_at(self.operands, self.tiling, item, index).block, None
+                pages = self.pages(reader, tensor, block)
+                tile = Tile(buffer, pipeline.stage(count), keys, tensor.shape[3])
                 if padding is not None:
-                    words = block_words(padding, item.sequence, head, block, keys)
-                    edit = zero_padding([Tile(buffer, pipeline.stage(count), keys, width)], words)
-                with pipeline.producer_tma(count, tma.load_bytes(keys, width), edit) as barrier:
-                    for index_in_block, region in enumerate(sources):
-                        row = index_in_block * chunk
-                        tile = Tile(buffer, pipeline.stage(count), chunk, width, row)
-                        tma.load(region, tile, barrier, once)
+                    words = block_words(padding, item.sequence, reader.head, block, keys)
+                    edit = zero_padding([tile], words)
+                self.load_pages(pages, tile, pipeline, count, edit)
                 if bias:
-                    queries = [query_rows(tiling, item, n) for n in range(tiling.num_consumers)]
-                    bias.load(count, queries, block * keys)
+                    self._load_bias(bias, item, block, count)
                 return count + 1
 
             return lax.fori_loop(item.first, stop_block(item), load_block, first_count)
@@ -139,18 +153,79 @@ class Producer:
         if bias:
             bias.pipeline.producer_tail(count)
 
-    def _read_once(self, tensor: Ref) -> bool:
-        """Whether K and V overflow the L2 cache, and no other tile will want their lines."""
-        large = 2 * math.prod(tensor.shape) * tensor.dtype.itemsize > L2_BYTES
-        # A row that is not whole cache lines shares its ends with the next head's reader.
-        own_lines = (
-            tensors.heads_first(self.spec.layout_kv) or tensor.shape[3] % SWIZZLE_COLUMNS == 0
-        )
-        return large and own_lines and not self.tiling.shares_keys(self.spec)
+    def pages(self, reader: KeyReader, tensor: Ref, block: jax.Array) -> list[Slice]:
+        """A block of keys, in runs that each lie in one page."""
+        keys = self.tiling.keys
+        run = math.gcd(keys, self.spec.page_size or keys)
+        return [reader.slice(tensor, block * keys + row, run) for row in range(0, keys, run)]
 
-    def _in_page(self, region: Slice, page_size: int) -> Slice:
-        assert self.block_table is not None
-        table, (entry, token) = self.block_table, divide(region.token, page_size)
-        entry = jnp.minimum(entry, table.shape[1] - 1)
-        page = jnp.minimum(jnp.maximum(table[region.batch, entry], 0), region.ref.shape[0] - 1)
-        return dataclasses.replace(region, batch=page, token=token)
+    def load_pages(
+        self,
+        pages: list[Slice],
+        tile: Tile,
+        pipeline: Pipeline,
+        count: jax.Array,
+        edit: Edit | None = None,
+        column: int = 0,
+    ) -> None:
+        with pipeline.producer_tma(count, tma.load_bytes(tile.rows, tile.columns), edit) as barrier:
+            for index, page in enumerate(pages):
+                target = dataclasses.replace(tile, rows=page.tokens, row=index * page.tokens)
+                tma.load(page, target, barrier, self._read_once(page.ref), column)
+
+    def convert_kv(
+        self,
+        streams: Sequence[Stream],
+        registers: int,
+        q: tuple[Callable[[Item, jax.Array], None], Pipeline] | None = None,
+        bias: BiasPipeline | None = None,
+        parity: jax.Array | None = None,
+    ) -> None:
+        """A warpgroup's work: the `streams` through so many `registers`, and the rest by TMA.
+
+        With a `parity` it takes every other block, and the pipelines have an even number of stages.
+        """
+        keys, padding = self.tiling.keys, self.operands.padded_keys
+        stride, leads = (1, True) if parity is None else (2, parity == 0)
+
+        def own_from(count: jax.Array) -> jax.Array:
+            return count if parity is None else count + (count + parity & 1)
+
+        def load(item: Item, counts: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            reader, (tiles, first_count) = self.reader(item), counts
+            if q:
+                pl.when(leads)(lambda: launch.on_first_warp(lambda: q[0](item, tiles)))
+
+            def load_block(count: jax.Array) -> None:
+                index, words = count - first_count + item.first, None
+                block = block_at(self.operands, self.tiling, item, index).block
+                if padding is not None:
+                    words = block_words(padding, item.sequence, reader.head, block, keys)
+                if bias:
+                    launch.on_first_warp(lambda: self._load_bias(bias, item, block, count))
+                for cache, buffer, pipeline, parts in streams:
+                    jobs = []
+                    for part in range(parts):
+                        step, width = count * parts + part, buffer.shape[2]
+                        tile = Tile(buffer, pipeline.stage(step), keys, width)
+                        groups = reader.groups(cache, block * keys, tile, part * width, words)
+                        jobs.append(convert.Job(groups, pipeline.producer_store(step)))
+                    convert.copy(jobs, registers)
+
+            stop = first_count + stop_block(item) - item.first
+            pl.loop(own_from(first_count), stop, step=stride)(load_block)
+            return tiles + 1, stop
+
+        tiles, count = for_each_item(self.items, self.sm, load, (jnp.int32(0), jnp.int32(0)))
+        for stream in streams:
+            stream.pipeline.producer_tail(own_from(count) * stream.parts, stride)
+        if bias:
+            bias.pipeline.producer_tail(count)
+        if q:
+            pl.when(leads)(lambda: q[1].producer_tail(tiles))
+
+    def _load_bias(
+        self, bias: BiasPipeline, item: Item, block: jax.Array, count: jax.Array
+    ) -> None:
+        queries = [query_rows(self.tiling, item, n) for n in range(self.tiling.num_consumers)]
+        bias.load(count, queries, block * self.tiling.keys)

@@ -18,8 +18,8 @@ from pallas_fa.attention.problem import Spec
 LOG2_E = math.log2(math.e)
 _FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 _LARGE_EXPONENT = 2.0**25  # beyond it, rounding the shift could more than double the probs
-# Of x, x^3, ... in a minimax fit of tanh over +-_TANH_RANGE. Its relative error is under 8e-8.
-_TANH_TERMS, _TANH_RANGE = (1.0, -0.33332622, 0.13313520, -0.052231099, 0.015640471), 0.6
+# Of x, x^3, ... in a minimax fit of tanh over +-_TANH_RANGE. Its relative error is 1.1e-7.
+_TANH_TERMS, _TANH_RANGE = (1.0, -0.33331901, 0.13278022, -0.047811847), 0.4
 
 
 class RowState(NamedTuple):

@@ -13,7 +13,6 @@ from pallas_fa.attention.layouts import nz_to_bnbd
 
 ALIGNMENT = 8  # elements: TMA needs rows that are multiples of 16 bytes
 SMEM_BYTES = 225 << 10  # of a block's 227 KiB; alignment and the barriers take one each
-_NZ_LAYOUTS = ("PA_NZ", "PA_NZ_TOKENS")
 
 
 class Saved[T](NamedTuple):
@@ -28,12 +27,14 @@ class Saved[T](NamedTuple):
 
 
 def heads_first(layout: str) -> bool:
-    return layout in ("BNSD", "PA_BNBD", *_NZ_LAYOUTS)
+    return layout in ("BNSD", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 
 
 def for_kernel(x: jax.Array, layout: str) -> jax.Array:
-    """A view of `x`. Only the NZ layouts and head dims that are no multiple of 8 are copied."""
-    if layout in _NZ_LAYOUTS:
+    """A view of `x`. Only PA_NZ_TOKENS and head dims that are no multiple of 8 are copied."""
+    if layout == "PA_NZ":  # the pieces of a head's channels count as heads
+        return x.reshape(x.shape[0], -1, *x.shape[3:])
+    if layout == "PA_NZ_TOKENS":
         x = nz_to_bnbd(layout, x)
     if layout == "TND":
         x = x[None]

@@ -133,3 +133,23 @@ def test_readers_of_a_cache_too_long_for_l2_are_cut_at_the_same_blocks(queries, 
     assert len(set(visited)) == len(visited) == queries // 4 * blocks
     pieces = [item for item in itertools.chain(*plan.core_items()) if item.stop - item.first > 32]
     assert len({round(item.first / blocks, 1) for item in pieces}) == starts
+
+
+@pytest.mark.parametrize(("group", "cores"), [(128, 132), (192, 6), (128, 2)])
+def test_a_traced_decode_reads_a_block_on_all_of_its_head_tiles_at_the_same_step(group, cores):
+    family = Family(1)  # a paged decode
+    q, keys, _ = family.tensors
+    family.heads, family.cores = group * keys.shape[2], cores
+    family.tensors = shaped(q.shape[0], family.heads, q.shape[2]), keys, keys
+    family.static |= {"deterministic": False, "max_seqlen_q": 1}
+    for _ in range(3):
+        plan = jax.jit(family.traced_plan)(lengths := family.lengths())
+        check(family, lengths, plan)
+        readers = collections.Counter()
+        for items in plan.core_items():
+            blocks = [
+                (i.sequence, i.head // group, n) for i in items for n in range(i.first, i.stop)
+            ]
+            readers.update(enumerate(blocks))
+        assert set(readers.values()) <= {group // plan.tiling.heads}
+        assert plan.tiling.heads < group

@@ -19,6 +19,7 @@ NONE = -1
 BLOCK_COST = 4  # costs are in quarters of one block's time
 TILE_COST = 2  # storing a tile's result
 _LEAST_CHUNK = 2  # blocks; a shorter chunk saves less than its merge costs
+_EVEN = 0.9  # of the mean load over the longest; above it, splitting gains less than it costs
 _LEAST_BUSY = 0.625  # of the SMs; with fewer, idling costs more than the L2 cache saves
 
 
@@ -89,8 +90,17 @@ def split_evenly(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
     xp = array_module(*tiles)
     blocks = tiles.blocks[: tiles.num_real if isinstance(tiles.num_real, int) else None : run]
     lengths = xp.where(xp.arange(len(blocks)) * run < tiles.num_real, xp.maximum(blocks, 1), 0)
+    least_span: int | Ints = _LEAST_CHUNK * num_sms
+    if isinstance(tiles.num_real, int) and _EVEN * num_sms <= tiles.num_real <= num_sms:
+        # About one tile an SM. If they are nearly even, none is split: all count as the longest.
+        longest = xp.maximum(lengths.max(), _LEAST_CHUNK)
+        even = _EVEN * num_sms * longest <= lengths.sum() * run
+        lengths, least_span = (
+            xp.where(even, longest, lengths),
+            xp.where(even, longest * num_sms, least_span),
+        )
     ends = running_total(lengths * run)
-    span = xp.maximum(ends[-1], _LEAST_CHUNK * num_sms)
+    span = xp.maximum(ends[-1], least_span)
 
     def sm_at(position: Ints) -> Ints:
         return ((position + 1) * num_sms - 1) // span
@@ -130,6 +140,34 @@ def split_evenly(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
     splits = sm_at(end - 1) - sm + 1
     opens = (splits > 1) & (by_tile or (cut != NONE) & (sm == xp.arange(num_sms)))
     return chunks, Merges(xp.where(opens, cut, NONE), sm, xp.where(opens, splits, 0))
+
+
+def split_in_lockstep(tiles: Tiles, num_sms: int, readers: int, run: int) -> tuple[Chunks, Merges]:
+    """`split_evenly` for tiles of which each `readers` in a row read the same blocks.
+
+    Each of those goes to its own team of num_sms / readers SMs. All teams are split alike, so that
+    a block leaves HBM once.
+    """
+    xp, team = array_module(*tiles), num_sms // readers
+    firsts = Tiles(tiles.blocks[::readers], tiles.block_cost, tiles.num_real // readers)
+    chunks, merges = split_evenly(firsts, team, run)
+    # The teams' first entries come first, as SM c starts at entry c; then the others of each team.
+    others, index = len(chunks.tile) - team, np.arange(len(chunks.tile) * readers)
+    late = index >= num_sms
+    reader, entry = np.divmod(index - late * num_sms, np.where(late, others, team))
+    own = Chunks(*(field[entry + late * team] for field in chunks))
+
+    def moved(values: Ints, to: Ints) -> Ints:
+        return xp.where(values == NONE, NONE, to)
+
+    all_chunks = own._replace(
+        tile=moved(own.tile, own.tile * readers + reader),
+        slot=moved(own.slot, own.slot + reader * team + (own.slot >= team) * (num_sms - team)),
+        next=moved(own.next, own.next - team + num_sms + reader * others),
+    )
+    reader, entry = np.divmod(np.arange(len(merges.tile) * readers), len(merges.tile))
+    tile, sm, num_splits = (field[entry] for field in merges)
+    return all_chunks, Merges(moved(tile, tile * readers + reader), sm + reader * team, num_splits)
 
 
 def assign_and_split(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Chunks, Merges]:

@@ -132,7 +132,10 @@ def _plan(
         return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, coords.num_real)
 
     first, tiles = measure(coords)
-    ordered = tiling.shares_keys(spec) or not split_kv
+    # A traced plan for tiles that share keys takes three times the launches of a decode's.
+    readers = spec.group // tiling.heads
+    lockstep = xp is not np and spec.max_q <= tiling.tokens and num_sms % readers == 0
+    ordered = (tiling.shares_keys(spec) and not lockstep) or not split_kv
     length = _mean_length(spec) if ordered and not sequences.static else math.inf
     if lists:
         tile = coords.sequence, coords.head // tiling.heads, coords.token // tiling.tokens
@@ -205,6 +208,9 @@ def _balance(
     def split_up() -> tuple[Chunks, Merges]:
         if ordered:
             return balance.assign_and_split(tiles, num_sms, _cached_cost(spec, num_sms, tiling))
+        neighbours = _neighbours(spec, num_sms // (spec.group // tiling.heads))
+        if (readers := spec.group // tiling.heads * neighbours) > 1:
+            return balance.split_in_lockstep(tiles, num_sms, readers, spec.heads_kv // neighbours)
         return balance.split_evenly(tiles, num_sms, run=spec.heads_kv)
 
     if not isinstance(tiles.blocks, np.ndarray):
@@ -218,6 +224,14 @@ def _balance(
     if merges.num_splits.any() and split_time < balance.longest_load(tiles, whole, num_sms):
         return cut, Merges(*(field[merges.num_splits > 0] for field in merges))
     return whole, None
+
+
+def _neighbours(spec: Spec, num_sms: int) -> int:
+    """How many adjacent KV heads a decode reads together, so that HBM sees longer runs."""
+    row = min(spec.head_dim, spec.head_dim_v) * (spec.kv_dtype or spec.dtype).itemsize
+    if spec.layout_kv not in ("BSND", "TND", "PA_BBND") or row % 256 == 0:
+        return 1
+    return math.gcd(spec.heads_kv, num_sms)
 
 
 def _cached_cost(spec: Spec, num_sms: int, tiling: Tiling) -> int | None:

@@ -35,6 +35,11 @@ class Tiling:
         return spec.max_q > self.tokens or spec.group > self.heads
 
 
+def converts_cache(spec: Spec) -> bool:
+    """Whether K and V reach SMEM through a producer's registers, since TMA cannot bring them."""
+    return spec.kv_dtype is not None or spec.layout_kv == "PA_NZ"
+
+
 def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
     """The tiling whose tiles, in waves over the SMs, take the least time."""
     keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
@@ -42,9 +47,10 @@ def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
     # size changes a row's bits, and `max_kv` depends on the batch.
     if spec.max_kv <= SHORT_ROW and not spec.deterministic:
         keys = 64
-    if spec.bias_shape and max(spec.head_dim, spec.head_dim_v) > 128:  # leaves SMEM for the bias
-        keys = 64
-    max_consumers = 3 if max(spec.head_dim, spec.head_dim_v) <= 64 else 2
+    widest = max(spec.head_dim, spec.head_dim_v)
+    if widest > 128 and (spec.rope_dim or spec.bias_shape or converts_cache(spec)):
+        keys = 64  # these need the SMEM or the registers
+    max_consumers = 1 if spec.rope_dim else 2 if widest > 64 or converts_cache(spec) else 3
     typical, ragged = spec.max_q, spec.layout_q == "TND"
     if ragged:
         typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))

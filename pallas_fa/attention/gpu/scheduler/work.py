@@ -18,7 +18,6 @@ from pallas_fa.attention.scans import (
 
 H100_SMS = 132
 L2_BYTES = 50 << 20
-_COST_LIMIT = 1 << 14  # blocks; it keeps a sort key within int32
 _PAIRED_READERS = 24  # of one KV head; fewer, spread over two waves, share too little
 
 
@@ -174,8 +173,13 @@ def paired_order(coords: TileCoords, cost: Ints, batch: int, heads: int, num_sms
     per_head, last = count // (batch * heads), max(count // (2 * num_sms) - 1, 0)
     run, head = np.divmod(index, heads)
     rank = (run // per_head * heads + head) * per_head + run % per_head
-    pair = np.where(index < count, np.minimum(rank // (2 * num_sms), last), last + 1)
-    order = sorted_order(pair * _COST_LIMIT - array_module(cost).minimum(cost, _COST_LIMIT - 1))
+    # A row for each pair, the last of which also takes the tiles that are left over.
+    by_rank = np.where(index < count, rank, index).argsort()
+    pair, column = np.arange(last + 1)[:, None], np.arange(len(index) - last * 2 * num_sms)
+    used, tiles = (column < 2 * num_sms) | (pair == last), by_rank[pair * 2 * num_sms + column]
+    xp = array_module(cost)
+    keys = xp.where(used & (tiles < count), -cost[tiles], 1)
+    order = xp.take_along_axis(tiles, sorted_order(keys), axis=1)[np.nonzero(used)]
     wave, seat = np.divmod(index, num_sms)
     shift = np.maximum(last - wave // 2, 0) * num_sms // (last + 1)
     return order[wave * num_sms + (seat + np.where(wave % 2, -shift, shift)) % num_sms]

@@ -1,0 +1,186 @@
+"""Copying rows from global memory into a 16-bit SMEM tile through a warpgroup's registers.
+
+It serves what TMA cannot: widening and scaling 8-bit values, and gathering a row from pieces.
+A thread moves 8 adjacent values at a time, so the warpgroup moves 16 rows of one panel.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_fa._gpu.gmem import Slice, row_pointer
+from pallas_fa._gpu.launch import (
+    divide,
+    i32,
+    inline,
+    interpreted,
+    ptx,
+    ptx_type,
+    round_up,
+    run_ptx,
+    thread_index,
+)
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
+
+GROUP_ROWS = 16
+_RUN = 8  # values
+
+
+class Group(NamedTuple):
+    """16 rows. Each is the `source.heads` pieces of one token, side by side."""
+
+    source: Slice
+    target: Tile
+    column: int = 0  # the first of the row's that the target gets
+    hidden: Index = 0  # row r becomes zeros if bit r is set
+    by_token: Slice | None = None  # float32 scales, of width 1
+    by_channel: tuple[Ref, Index] | None = None  # a row of float32 scales: 1, or whole panels
+
+    @property
+    def width(self) -> int:
+        return self.source.heads * self.source.width
+
+    @property
+    def panels(self) -> range:
+        """Their first columns in the row."""
+        return range(
+            self.column, min(self.column + self.target.columns, self.width), SWIZZLE_COLUMNS
+        )
+
+
+class Job(NamedTuple):
+    groups: Sequence[Group]
+    stage: contextlib.AbstractContextManager[None]  # inside which they are stored
+
+
+def copy(jobs: Sequence[Job], registers: int) -> None:
+    """Loads go in batches that fill so many `registers`, and start before a stage is entered."""
+    if interpreted():
+        for job in jobs:
+            with job.stage:
+                for group in job.groups:
+                    _copy_interpreted(group)
+        return
+    runs = [(group, column) for job in jobs for group in job.groups for column in group.panels]
+    words = max(group.source.ref.dtype.itemsize for group, _ in runs) * _RUN // 4
+
+    def loads() -> Iterator[tuple[list[jax.Array], list[jax.Array]]]:
+        for batch in itertools.batched(runs, registers // words):
+            groups = {id(group): group for group, _ in batch}
+            scales = {key: _token_scale(group) for key, group in groups.items()}
+            yield from [(_load(group, column), scales[id(group)]) for group, column in batch]
+
+    loaded = loads()
+    for job in jobs:
+        own = [(group, column) for group in job.groups for column in group.panels]
+        first = next(loaded)
+        with job.stage:
+            for (group, column), (values, scale) in zip(
+                own, itertools.chain([first], loaded), strict=False
+            ):
+                _store(group, column, values, scale or _channel_scale(group, column))
+
+
+def _copy_interpreted(group: Group) -> None:
+    source, columns = group.source, round_up(group.width, SWIZZLE_COLUMNS)
+    values = source.read(GROUP_ROWS * source.heads, source.width).astype(jnp.float32)
+    values = jnp.pad(values.reshape(GROUP_ROWS, -1), [(0, 0), (0, columns - group.width)])
+    if group.by_token:
+        values *= group.by_token.read(GROUP_ROWS, 1)
+    if group.by_channel:
+        values *= group.by_channel[0][pl.ds(group.by_channel[1], 1)]
+    values = jnp.where(group.hidden >> jnp.arange(GROUP_ROWS)[:, None] & 1, 0, values)
+    values = values[:, group.column :][:, : len(group.panels) * SWIZZLE_COLUMNS]
+    target = dataclasses.replace(group.target, columns=values.shape[1])
+    target.view[...] = values.astype(target.dtype)
+
+
+def _place(group: Group) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """This thread's row, its column in a panel, and whether the row is read."""
+    row, run = divide(thread_index(), SWIZZLE_COLUMNS // _RUN)
+    return row, run * _RUN, (row < group.source.count) & (group.hidden >> row & 1 == 0)
+
+
+def _load_words(
+    ref: Ref, row: Index, column: Index, exists: Index, count: int, offset: int = 0, hint: str = ""
+) -> list[jax.Array]:
+    """`count` int32 from `offset` bytes after an element; zeros unless it `exists`."""
+    registers = ", ".join(f"${n}" for n in range(count))
+    text = "".join(f"mov.b32 ${n}, 0;" for n in range(count))
+    text += f""".reg .pred p; setp.ne.b32 p, ${count + 1}, 0;
+    @p ld.global.nc{hint}{f".v{count}" * (count > 1)}.b32 {{{registers}}}, [${count} + {offset}];"""
+
+    def emit(tensor: Value, row: Value, column: Value, exists: Value) -> Registers:
+        return ptx(text, row_pointer(tensor, row, column), exists, results=[i32()] * count)
+
+    word = jax.ShapeDtypeStruct((), jnp.int32)
+    return inline(emit, row, column, jnp.int32(exists), refs=[ref], returns=[word] * count)
+
+
+def _load(group: Group, panel_column: int) -> list[jax.Array]:
+    source, (row, column, exists) = group.source, _place(group)
+    size, (_, token_stride, piece_stride) = source.ref.dtype.itemsize, source.row_strides
+    if panel_column + SWIZZLE_COLUMNS > group.width:
+        exists &= column < group.width - panel_column
+    first, offset = source.first_row() + row * token_stride, panel_column * size
+    if source.heads > 1:  # a piece divides a panel
+        piece, column = divide(column, source.width)
+        first, offset = first + piece * piece_stride, offset * piece_stride
+    hint = ".L1::no_allocate.L2::128B"
+    return _load_words(source.ref, first, column, exists, size * _RUN // 4, offset, hint)
+
+
+def _token_scale(group: Group) -> list[jax.Array]:
+    if (scales := group.by_token) is None:
+        return []
+    row, _, exists = _place(group)
+    return _load_words(scales.ref, scales.first_row() + row * scales.row_strides[1], 0, exists, 1)
+
+
+def _channel_scale(group: Group, panel_column: int) -> list[jax.Array]:
+    if group.by_channel is None:
+        return []
+    ref, row = group.by_channel
+    if ref.shape[1] == 1:
+        return [jax.lax.bitcast_convert_type(ref[row, 0], jnp.int32)]
+    place = ref, row, _place(group)[1], 1, 4
+    return [x for start in (0, 4) for x in _load_words(*place, 4 * (panel_column + start))]
+
+
+def _widen(dtype: jnp.dtype) -> str:
+    """PTX that sets x0 to x7 from the bytes of $1 and $2."""
+    if dtype == jnp.int8:  # an unsigned byte is put in the low bits of 2**23
+        return "".join(
+            f"""xor.b32 t, ${1 + n // 4}, 0x80808080; prmt.b32 x{n}, t, 0x4b000000, 0x765{n % 4};
+            sub.f32 x{n}, x{n}, {2**23 + 128}.0;"""
+            for n in range(_RUN)
+        )
+    return "".join(
+        f"""mov.b32 {{h0, h1}}, ${1 + n // 2}; cvt.rn.f16x2.e4m3x2 t, h{n % 2};
+        mov.b32 {{h0, h1}}, t; cvt.f32.f16 x{2 * n}, h0; cvt.f32.f16 x{2 * n + 1}, h1;"""
+        for n in range(_RUN // 2)
+    )
+
+
+def _store(
+    group: Group, panel_column: int, words: list[jax.Array], scales: list[jax.Array]
+) -> None:
+    target, (row, column, _) = group.target, _place(group)
+    address = target.address() + row * SWIZZLE_BYTES + (2 * column ^ (row & 7) << 4)
+    store = f"st.shared.v4.b32 [$0 + {group.panels.index(panel_column) * target.panel_bytes}],"
+    if group.source.ref.dtype == target.dtype:
+        run_ptx(store + "{$1, $2, $3, $4};", address, *words)
+        return
+    text = ".reg .b32 t, x<8>, y<4>; .reg .b16 h<2>;" + _widen(group.source.ref.dtype)
+    for n in range(_RUN if scales else 0):
+        text += f"mov.b32 t, ${3 + n % len(scales)}; mul.f32 x{n}, x{n}, t;"
+    for n in range(_RUN // 2):
+        text += f"cvt.rn.{ptx_type(target.dtype)}x2.f32 y{n}, x{2 * n + 1}, x{2 * n};"
+    run_ptx(text + store + "{y0, y1, y2, y3};", address, *words, *scales)

@@ -1,0 +1,326 @@
+"""The forward kernel of multi-head latent attention (MLA), whose cache is both K and V.
+
+A (64, 512) float32 output fills two warpgroups' registers, so the work is split by kind. One
+warpgroup does the QK matmul and the softmax, and passes the probs through SMEM to two others, which
+each do half of the PV matmul's columns. The first holds most of Q in its registers: a wgmma of
+64 columns is nearly twice as fast from there as from SMEM.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_fa._gpu import gmem, registers, smem, tma
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS
+from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, on_warps
+from pallas_fa._gpu.registers import broadcast_rows
+from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
+from pallas_fa.attention.gpu import cache, score_operands, softmax, tensors
+from pallas_fa.attention.gpu.block import Block
+from pallas_fa.attention.gpu.cache import Cache
+from pallas_fa.attention.gpu.combine import combine_splits
+from pallas_fa.attention.gpu.epilogue import Results, result_types, store_result
+from pallas_fa.attention.gpu.producer import (
+    Producer,
+    Stream,
+    for_each_item,
+    query_rows,
+    stop_block,
+)
+from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.tiling import converts_cache
+from pallas_fa.attention.gpu.scheduler.work import Item, read_item
+from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
+from pallas_fa.attention.problem import Operands, Spec
+
+LATENT_DIM, ROPE_DIM = 512, 64
+_KEYS = 64  # in a block; a narrower wgmma takes as long
+# A block passes through the pipeline in parts, so that SMEM holds nearly three. A part is also the
+# widest wgmma that ptxas accepts in a kernel of four warpgroups.
+_PART_COLUMNS = 128
+_PARTS, _PV_WARPGROUPS, _ROPE_STAGES = LATENT_DIM // _PART_COLUMNS, 2, 2
+_RESCALE_SLOT, _FACTOR_SLOT, _LSE_SLOT = range(3)
+_LOAD_REGISTERS = 64
+_PV_AFTER_PART = 1
+
+
+class _Budget(NamedTuple):
+    registers: tuple[int, int, int]  # of the QK warpgroup, a PV warpgroup and the producer
+    # So many parts of Q go to registers, through the pipeline. The others stay in SMEM, followed
+    # by the rotary part.
+    held_parts: int
+    stages: int
+
+
+_BY_TMA, _CONVERTING = _Budget((168, 160, 24), 3, 11), _Budget((80, 160, 112), 0, 8)
+
+
+class _Inputs[T](NamedTuple):
+    items: T
+    q: T
+    q_rope: T
+    kv: Cache[T]
+    k_rope: Cache[T]
+    block_table: T | None
+    scores: ScoreOperands[T]
+
+
+class _Pipelines[T](NamedTuple):
+    kv: T  # the QK warpgroup waits for a part, and the PV warpgroup that reads it releases it
+    k_rope: T
+    q: T
+    probs: T
+    tile_end: T  # the output's factor and the LSE
+
+
+def run_latent(
+    spec: Spec, plan: Plan, q: jax.Array, kv: jax.Array, operands: Operands, interpret: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    assert operands.q_rope is not None and operands.k_rope is not None
+    inputs = _Inputs(
+        jnp.asarray(plan.items),
+        *(tensors.for_kernel(x, spec.layout_q) for x in (q, operands.q_rope)),
+        cache.with_scale(spec, kv, operands.k_scale),
+        cache.with_scale(spec, operands.k_rope, operands.k_rope_scale),
+        operands.block_table,
+        score_operands.prepare(spec, operands, plan.tiling.block_shape)[0],
+    )
+    converts = converts_cache(spec) or operands.k_rope.dtype != spec.dtype
+    budget = _CONVERTING if converts else _BY_TMA
+    held_columns = budget.held_parts * _PART_COLUMNS
+    loading_warps = WARPGROUP_WARPS if converts else 1
+    shapes = _Pipelines(
+        PipelineShape(budget.stages, consumers=1, producer_warps=loading_warps),
+        PipelineShape(_ROPE_STAGES, consumers=1, producer_warps=loading_warps),
+        PipelineShape(1, consumers=1),
+        PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
+        PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
+    )
+    buffers = [
+        smem.tile_buffer(budget.stages, _KEYS, _PART_COLUMNS, spec.dtype),
+        smem.tile_buffer(_ROPE_STAGES, _KEYS, ROPE_DIM, spec.dtype),
+        smem.tile_buffer(1, ROWS, LATENT_DIM - held_columns + ROPE_DIM, spec.dtype),
+        smem.tile_buffer(1, ROWS, _KEYS, spec.dtype),
+        smem.vector_buffer(_LSE_SLOT + 1),
+    ]
+
+    def roles(
+        inputs: _Inputs[Ref],
+        results: Results[Ref],
+        buffers: list[Ref],
+        pipelines: list[Pipeline],
+        _: PingPong,
+    ) -> list[Role]:
+        sm, table = lax.axis_index("sm"), inputs.block_table
+        producer = Producer(spec, plan.tiling, inputs.items, sm, inputs.scores, table)
+        own = _ThreadBlock(
+            producer, inputs, results, budget.held_parts, _Pipelines(*pipelines), *buffers
+        )
+        if converts:
+            return [own.run_qk, own.run_pv, own.convert]
+        rope = functools.partial(
+            producer.load_kv, inputs.k_rope.values, own.k_rope, own.pipelines.k_rope
+        )
+        return [own.run_qk, own.run_pv, on_warps(own.load_latent, rope, own.load_q)]
+
+    warpgroups = list(map(Warpgroups, (1, _PV_WARPGROUPS, 1), budget.registers))
+    kernel = Kernel("latent_attention", plan.cores, warpgroups, buffers, shapes)
+    (results,) = kernel.launch(roles, interpret, [result_types(spec, plan)], inputs)
+    if plan.merges is not None:
+        results = combine_splits(spec, plan, results, interpret)
+    return results.out, results.lse
+
+
+type _Counts = tuple[jax.Array, jax.Array]  # of the tiles and of the blocks so far
+
+
+@dataclasses.dataclass(frozen=True)
+class _ThreadBlock:
+    producer: Producer
+    inputs: _Inputs[Ref]
+    results: Results[Ref]
+    held_parts: int
+    pipelines: _Pipelines[Pipeline]
+    kv: Ref
+    k_rope: Ref
+    q: Ref
+    probs: Ref
+    vectors: Ref
+
+    def _part(self, position: jax.Array) -> Tile:
+        return Tile(self.kv, self.pipelines.kv.stage(position), _KEYS, _PART_COLUMNS)
+
+    def _position(self, tiles: Index, blocks: jax.Array) -> jax.Array:
+        """In the pipeline of parts, after so many tiles of Q and blocks of the cache."""
+        return tiles * self.held_parts + blocks * _PARTS
+
+    @property
+    def _probs(self) -> Tile:
+        return Tile(self.probs, 0, ROWS, _KEYS)
+
+    def _for_each_item(self, visit: Callable[[Item, jax.Array, jax.Array], None]) -> _Counts:
+        """Runs `visit(item, tiles before it, blocks before it)`."""
+
+        def step(item: Item, counts: _Counts) -> _Counts:
+            visit(item, *counts)
+            return counts[0] + 1, counts[1] + stop_block(item) - item.first
+
+        return for_each_item(self.inputs.items, self.producer.sm, step, (jnp.int32(0),) * 2)
+
+    def _load_q_tile(self, item: Item, tiles: jax.Array) -> None:
+        rows, layout = query_rows(self.producer.tiling, item, 0), self.producer.spec.layout_q
+        size, rest = (
+            tma.load_bytes(rows.tokens * rows.heads, self.q.shape[2]),
+            LATENT_DIM - (self.held_parts * _PART_COLUMNS),
+        )
+        with self.pipelines.q.producer_tma(tiles, size) as barrier:
+            latent, rope = Tile(self.q, 0, ROWS, rest), Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest)
+            tma.load(
+                rows.of_queries(self.inputs.q, layout),
+                latent,
+                barrier,
+                column=(self.held_parts * _PART_COLUMNS),
+            )
+            tma.load(rows.of_queries(self.inputs.q_rope, layout), rope, barrier)
+
+    def load_q(self) -> None:
+        tiles, _ = self._for_each_item(lambda item, tiles, _: self._load_q_tile(item, tiles))
+        self.pipelines.q.producer_tail(tiles)
+
+    def load_latent(self) -> None:
+        """The producer warp of a 16-bit cache."""
+        producer, pipeline = self.producer, self.pipelines.kv
+
+        def load_tile(item: Item, tiles: jax.Array, blocks: jax.Array) -> None:
+            q = query_rows(producer.tiling, item, 0).of_queries(
+                self.inputs.q, producer.spec.layout_q
+            )
+            size, reader = tma.load_bytes(q.tokens * q.heads, _PART_COLUMNS), producer.reader(item)
+            for part in range(self.held_parts):
+                at = self._position(tiles, blocks) + part
+                with pipeline.producer_tma(at, size) as barrier:
+                    tma.load(q, self._part(at), barrier, column=part * _PART_COLUMNS)
+
+            @pl.loop(item.first, stop_block(item))
+            def _(block: jax.Array) -> None:
+                pages = producer.pages(reader, self.inputs.kv.values, block)
+                for part in range(_PARTS):
+                    at = self._position(tiles + 1, blocks + block - item.first) + part
+                    producer.load_pages(
+                        pages, self._part(at), pipeline, at, column=part * _PART_COLUMNS
+                    )
+
+        pipeline.producer_tail(self._position(*self._for_each_item(load_tile)))
+
+    def convert(self, _: jax.Array) -> None:
+        """The producer warpgroup of an 8-bit or NZ cache."""
+        streams = [
+            Stream(self.inputs.kv, self.kv, self.pipelines.kv, _PARTS),
+            Stream(self.inputs.k_rope, self.k_rope, self.pipelines.k_rope),
+        ]
+        self.producer.convert_kv(streams, _LOAD_REGISTERS, (self._load_q_tile, self.pipelines.q))
+
+    def run_qk(self, _: jax.Array) -> None:
+        spec, tiling, pipelines = self.producer.spec, self.producer.tiling, self.pipelines
+        rest = self.q.shape[2] - ROPE_DIM
+
+        def hold(position: jax.Array) -> jax.Array:
+            pipelines.kv.wait(position)
+            part = smem.load_tile(self._part(position))
+            pipelines.kv.release(position)
+            return part
+
+        def run_tile(item: Item, tiles: jax.Array, blocks: jax.Array) -> None:
+            queries, to_count = query_rows(tiling, item, 0), blocks - item.first
+            q: list[Tile | jax.Array] = [
+                *(hold(self._position(tiles, blocks) + part) for part in range(self.held_parts)),
+                *(
+                    Tile(self.q, 0, ROWS, _PART_COLUMNS, 0, n)
+                    for n in range(0, rest, _PART_COLUMNS)
+                ),
+            ]
+
+            def step(index: jax.Array, state: softmax.RowState) -> softmax.RowState:
+                count, partial = index + to_count, None
+                for part in range(_PARTS):
+                    at = self._position(tiles + 1, count) + part
+                    pipelines.kv.wait(at)
+                    partial = wgmma(q[part], self._part(at).T, partial)
+                    # The last block's PV matmul is held back so that it runs under this softmax.
+                    if part == _PV_AFTER_PART:
+                        pipelines.probs.publish(count - 1, when=index > item.first)
+                pipelines.k_rope.wait(count)
+                k_rope = Tile(self.k_rope, pipelines.k_rope.stage(count), _KEYS, ROPE_DIM)
+                qk = wgmma_wait(wgmma(Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest), k_rope.T, partial))
+                pipelines.k_rope.release(count)
+                block = Block(spec, self.inputs.scores, queries, ListEntry(index, None), _KEYS)
+                scores = block.scores(softmax.softcap(spec, qk), None)
+                step = softmax.begin(spec, state, scores)
+                probs = step.probs(scores)
+                with pipelines.probs.producer_store(count, publish=False):
+                    smem.store_tile(self._probs, registers.downcast(probs, spec.dtype))
+                    smem.store_rows(self.vectors, _RESCALE_SLOT, step.rescale)
+                return step.end(probs)
+
+            pipelines.q.wait(tiles)
+            state = lax.fori_loop(item.first, stop_block(item), step, softmax.initial_state(spec))
+            pipelines.probs.publish(stop_block(item) - 1 + to_count)
+            pipelines.q.release(tiles)
+            factor, lse = softmax.normalise(spec, state, None)
+            real = queries.token + gmem.row_token_and_head(tiling.heads)[0] < item.q_len
+            with pipelines.tile_end.producer_store(tiles):
+                smem.store_rows(self.vectors, _FACTOR_SLOT, jnp.where(real, factor, 0.0))
+                smem.store_rows(self.vectors, _LSE_SLOT, jnp.where(real, lse, -jnp.inf))
+
+        tiles, blocks = self._for_each_item(run_tile)
+        pipelines.probs.producer_tail(blocks)
+        pipelines.tile_end.producer_tail(tiles)
+
+    def run_pv(self, half: jax.Array) -> None:
+        spec, tiling, pipelines = self.producer.spec, self.producer.tiling, self.pipelines
+        parts = [first + half for first in range(0, _PARTS, _PV_WARPGROUPS)]
+
+        def step(tiles: jax.Array, count: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
+            pipelines.probs.wait(count)
+            rescale = smem.load_rows(self.vectors, _RESCALE_SLOT)
+            outs = [out * broadcast_rows(rescale, out) for out in outs]
+            positions = [self._position(tiles + 1, count) + part for part in parts]
+            values = map(self._part, positions)
+            pending = [wgmma(self._probs, *pair) for pair in zip(values, outs, strict=True)]
+            outs = list(map(wgmma_wait, pending))
+            pipelines.probs.release(count)
+            for position in positions:
+                pipelines.kv.release(position)
+            return outs
+
+        def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            row, tiles, blocks = carry
+            item = read_item(Item, self.inputs.items, row)
+            stop = blocks + stop_block(item) - item.first
+            outs = lax.fori_loop(
+                blocks,
+                stop,
+                functools.partial(step, tiles),
+                [registers.full(0.0, _PART_COLUMNS)] * len(parts),
+            )
+            item = read_item(Item, self.inputs.items, row)  # again, to spare the loop's registers
+            pipelines.tile_end.wait(tiles)
+            factor, lse = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, _LSE_SLOT))
+            pipelines.tile_end.release(tiles)
+            for part, out in zip(parts, outs, strict=True):
+                out *= broadcast_rows(factor, out)
+                store_result(spec, tiling, self.results, item, 0, out, lse, part * _PART_COLUMNS)
+            return item.next, tiles + 1, stop
+
+        start: tuple[jax.Array, ...] = self.producer.sm, jnp.int32(0), jnp.int32(0)
+        lax.while_loop(lambda carry: carry[0] != NONE, run_tile, start)
