@@ -36,7 +36,7 @@ METHOD = (
 RATES = {"tflops": "TFLOP/s", "tb_per_s": "TB/s"}
 COSTS = {"first_call_s": "first call s", "peak_mib": "peak MiB"}
 BESIDE_CUDNN = {"ours_us": "ours µs", "cuDNN_us": "cuDNN µs", "ratio": "cuDNN ÷ ours", **RATES}
-_MOST_AT_ONCE = 26  # processes; each holds a CUDA context and its workload's tensors
+_MOST_AT_ONCE = 27  # processes; each holds a CUDA context and its workload's tensors
 _MOST_DIFFERENCE = 0.01  # of the norm: a few roundings to bfloat16
 
 
