@@ -143,6 +143,8 @@ def _steps(model: PreTrainedModel, given: Tensors, decode: int) -> Iterator[Valu
         return
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     count = given[name].shape[1] if name in given else 0
+    if not count:
+        raise ValueError("this model reads no tokens, so it has no decode step; leave out --decode")
     if count <= decode:
         raise ValueError(f"--decode is {decode}; it must be less than the input's {count} tokens")
     mask, start = name.replace("input_ids", "attention_mask"), 0

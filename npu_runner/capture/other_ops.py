@@ -95,11 +95,7 @@ class OpCall:
             op = getattr(getattr(getattr(torch.ops, op.namespace), name_of(op)), op._overloadname)
         require(not op._schema.is_mutable, "it writes its results into its arguments")
         self.op, self._given = op, {}
-        for name, value in {**dict(zip(aten.argument_names(op), args)), **kwargs}.items():
-            listed = value if isinstance(value, (list, tuple)) else ()
-            require(
-                not any(isinstance(x, Tensor) for x in listed), f"its {name} is a list of tensors"
-            )
+        for name, value in aten.named(op, args, kwargs).items():
             if isinstance(value, Tensor):
                 self._given[name], self.device = to_numpy(value).copy(), value.device
             elif value is not None and not isinstance(value, _PLACEMENT):
@@ -147,6 +143,8 @@ def as_rms_norm(module: Module, args: Sequence[object]) -> OpCall:
         with torch.no_grad():
             gain = module.forward(x.new_ones(*[1] * (x.ndim - 1), width))
             weight = min((weight, 1 + weight.float()), key=lambda w: (gain - w).abs().max())
+            is_plain = torch.allclose(gain.float(), weight.float(), rtol=0.02, atol=1e-3)
+        require(is_plain, "its module scales by neither its weight nor 1 + its weight")
     return OpCall(torch.ops.aten.rms_norm.default, (x, [width], weight, eps), {})
 
 

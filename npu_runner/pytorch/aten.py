@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 
 import torch
 from torch._ops import OpOverload
@@ -13,15 +14,31 @@ from npu_runner.pytorch.convert import Tensors
 from npu_runner.worker import Unsupported
 
 
-def argument_names(op: OpOverload) -> list[str]:
+def _argument_names(op: OpOverload) -> list[str]:
     """As in the schema, but with `input` for `self`, as torch's own functions have it."""
     names = [argument.name for argument in op._schema.arguments]
     return ["input" if name == "self" and "input" not in names else name for name in names]
 
 
+def named(op: OpOverload, args: Sequence[object], kwargs: Arguments) -> Arguments:
+    """A call's arguments by name. A list of tensors NAME becomes NAME_0, NAME_1 and so on."""
+    found = {}
+    for name, value in {**dict(zip(_argument_names(op), args)), **kwargs}.items():
+        if isinstance(value, (list, tuple)) and any(isinstance(x, torch.Tensor) for x in value):
+            if any(x is None for x in value):
+                raise Unsupported(f"its {name} mix tensors and None")
+            found.update({f"{name}_{place}": x for place, x in enumerate(value)})
+        else:
+            found[name] = value
+    return found
+
+
 def call(op: OpOverload, given: Arguments) -> object:
-    args, kwargs = [], {}
-    for name, argument in zip(argument_names(op), op._schema.arguments):
+    """The inverse of `named`."""
+    args, kwargs, given = [], {}, dict(given)
+    for name, argument in zip(_argument_names(op), op._schema.arguments):
+        if listed := [x for key, x in given.items() if re.fullmatch(rf"{name}_\d+", key)]:
+            given[name] = listed
         if not argument.kwarg_only:
             args.append(given.get(name, argument.default_value))
         elif name in given:

@@ -219,6 +219,11 @@ def limited():
     plain()
 
 
+@program(ops="cat")
+def list_of_tensors():
+    torch.cat([q, k], 2)
+
+
 @torch.library.custom_op("vllm::unified_attention", mutates_args=())
 def unified_attention(query: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(query, k, v)

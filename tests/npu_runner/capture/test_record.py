@@ -48,6 +48,7 @@ def agreeing_cases(path):
         ("left_padded", 2, {}, {"mask": [2, 1, 6, 9]}),
         ("random_orders", 30, {}, {}),
         ("torch_modules", 2, {}, {}),
+        ("list_of_tensors", 1, {"dim": 2}, {"tensors_1": [2, 4, 9, 16]}),
         ("inside_a_custom_op", 1, {}, {}),
         ("topk_then_softmax", 1, {"scoring": "softmax", "renormalize": True, "route_scale": 2}, {}),
         ("scattered_softmax", 1, {"scoring": "softmax", "renormalize": True, "k": 2}, {}),
