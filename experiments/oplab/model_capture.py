@@ -56,7 +56,6 @@ def capture(folder: Path, dtype: str, families: Sequence[str]) -> None:
         [*command, folder, dtype, *families],
         cwd=Path(__file__).parents[2],
         env=runner_process.environment() | {"CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.DEVNULL,
         check=True,
     )
 

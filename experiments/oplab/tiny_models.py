@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from npu_runner import cli
+from npu_runner.capture.model import capture
+from npu_runner.store import Store
 
 Config = dict[str, object]
 TOKENS, DECODE_STEPS = 24, 2
@@ -116,11 +117,8 @@ def main(folder: str, dtype: str, *families: str) -> None:
         home, steps = Path(folder, family), 0 if family in ENCODERS else DECODE_STEPS
         model = save(family, home / "checkpoint")
         (home / "calls.json").write_text(json.dumps(modules_called(model, steps)))
-        flags = {"store": home / dtype, "dtype": dtype, "name": family}
-        flags |= {"max-tokens": TOKENS, "decode": steps}
-        arguments = [f"--{flag}={value}" for flag, value in flags.items()]
-        if cli.main(["capture", str(home / "checkpoint"), *arguments]):
-            sys.exit(f"{family} could not be captured")
+        given = str(home / "checkpoint"), Store(home / dtype), None
+        capture(*given, prefix=family, layers=None, max_tokens=TOKENS, dtype=dtype, decode=steps)
 
 
 if __name__ == "__main__":
