@@ -5,6 +5,7 @@ Attention and routers that are written out in plain PyTorch are recognised from 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ _ALIASES = {
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     **{"radd": "add", "subtract": "sub", "special_expit": "sigmoid", "take_along_dim": "gather"},
 }
+_LARGEST_EPS = 1e-6  # of a normaliser; well inside the verdict's tolerance
 _LONGEST = 32  # steps; this bounds the memory that a history keeps alive
 
 
@@ -74,6 +76,20 @@ def scalar(argument: Argument) -> float | None:
     if isinstance(argument, Operand) and argument.value.numel() == 1 and not argument.derived:
         argument = argument.value.item()
     return float(argument) if isinstance(argument, (int, float)) else None
+
+
+def is_total(divisor: object, step: Step, reduction: str) -> bool:
+    """Whether it is each row's total of the step's input, with at most a tiny eps."""
+    if not isinstance(divisor, Operand):
+        return False
+    steps = [past for past in divisor.derived if past.name not in (*CASTS, *RESHAPES, "getitem")]
+    if not steps or steps[0].name != reduction or divisor.value.shape != (*step.shape[:-1], 1):
+        return False
+    guards = [
+        scalar(past.argument(1, "other", "min")) if past.name in ("add", "clamp") else None
+        for past in steps[1:]
+    ]
+    return all((math.inf if guard is None else guard) <= _LARGEST_EPS for guard in guards)
 
 
 def op_name(function_name: str) -> str:

@@ -13,7 +13,16 @@ from torch import Tensor
 from npu_runner.ascend.repack import require
 from npu_runner.capture import dense
 from npu_runner.capture.calls import Recorded
-from npu_runner.capture.dataflow import CASTS, PRODUCTS, RESHAPES, SELF, Operand, Step, scalar
+from npu_runner.capture.dataflow import (
+    CASTS,
+    PRODUCTS,
+    RESHAPES,
+    SELF,
+    Operand,
+    Step,
+    is_total,
+    scalar,
+)
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.worker import Unsupported
 
@@ -27,7 +36,8 @@ def is_weights(step: Step | None) -> bool:
         return False
     names = {past.name for past in step.history}
     same_size = step.shape.numel() == step.history[0].shape.numel()
-    return same_size and "softmax" in names and names.isdisjoint(("topk", "gather"))
+    is_normalised = "softmax" in names or {"exp", "div"} <= names
+    return same_size and is_normalised and names.isdisjoint(("topk", "gather"))
 
 
 def read(weights: Step, product: Step, first: bool, out: Tensor) -> Recorded:
@@ -73,6 +83,7 @@ class _Scores:
         self.visible: Tensor | None = None
         self.sinks: Tensor | None = None
         self.kept: Tensor | None = None
+        self._exponentiated = False  # by a softmax that is itself written out
         self._dropout_rate, self._shape, self._normalised = 0.0, start.shape, False
         if start.name == "baddbmm":
             self.scale = float(start.kwargs.get("alpha", 1))
@@ -100,6 +111,12 @@ class _Scores:
     def _on_scores(self, step: Step) -> bool:
         name, other = step.name, step.other()
         is_left = step.argument(0, "input") is SELF
+        if self._exponentiated:
+            self._normalised = name == "div" and is_left and is_total(other, step, "sum")
+            return self._normalised
+        if name == "exp":
+            self._exponentiated = True
+            return True
         if name == "softmax":
             self._normalised = step.is_along_last_axis(1)
             return self._normalised

@@ -5,7 +5,6 @@ Each option is read from the ops that ran, and none is fitted to the outputs.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,13 +14,21 @@ from torch import Tensor
 
 from npu_runner.ascend.repack import require
 from npu_runner.capture.calls import Recorded, Values
-from npu_runner.capture.dataflow import CASTS, GATES, RESHAPES, SELF, Operand, Step, scalar
+from npu_runner.capture.dataflow import (
+    CASTS,
+    GATES,
+    RESHAPES,
+    SELF,
+    Operand,
+    Step,
+    is_total,
+    scalar,
+)
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.worker import Unsupported
 
 NAME = "topk"
 _MOST_EXPERTS = 8192  # a wider top-k samples a vocabulary
-_LARGEST_EPS = 1e-6  # of a normaliser; well inside the verdict's tolerance
 _PLAIN = (*CASTS, *RESHAPES)
 
 
@@ -164,12 +171,12 @@ class EagerRouter:
                 return state._replace(scoring=name, renormalize=name == "softmax")
             return None
         if state.scoring == "log_sigmoid":
-            if name == "sub" and is_left and _is_total(other, step, "logsumexp"):
+            if name == "sub" and is_left and is_total(other, step, "logsumexp"):
                 return state._replace(renormalize=True)
             if name == "softmax" and step.is_along_last_axis(1):
                 return state._replace(scoring="sigmoid", renormalize=True)
             return state._replace(scoring="sigmoid") if name == "exp" else None
-        if name == "div" and is_left and _is_total(other, step, "sum"):
+        if name == "div" and is_left and is_total(other, step, "sum"):
             return state._replace(renormalize=True, route_scale=1.0)
         if (name == "mul" or (name == "div" and is_left)) and (factor := scalar(other)):
             scale = state.route_scale * (factor if name == "mul" else 1 / factor)
@@ -214,17 +221,3 @@ def _takes_first_columns(step: Step) -> bool:
     last = index[-1] if isinstance(index, tuple) else None
     same_rows = step.shape[:-1] == step.before[-1].shape[:-1]
     return same_rows and isinstance(last, slice) and not last.start and last.step is None
-
-
-def _is_total(divisor: object, step: Step, reduction: str) -> bool:
-    """Whether it is each token's total of the weights, with at most a tiny guard against zero."""
-    if not isinstance(divisor, Operand):
-        return False
-    steps = [past for past in divisor.derived if past.name not in (*_PLAIN, "getitem")]
-    if not steps or steps[0].name != reduction or divisor.value.shape != (*step.shape[:-1], 1):
-        return False
-    guards = [
-        scalar(past.argument(1, "other", "min")) if past.name in ("add", "clamp") else None
-        for past in steps[1:]
-    ]
-    return all((math.inf if guard is None else guard) <= _LARGEST_EPS for guard in guards)

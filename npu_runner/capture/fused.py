@@ -50,7 +50,7 @@ def kind_of(op: str) -> str | None:
 def read(
     op: str, func: Argument, args: Sequence[object], kwargs: Values, result: Argument
 ) -> tuple[Recorded, torch.device]:
-    require(op in READERS, "the recorder has no reader for this op; ops= stores any op as it is")
+    require(op in READERS, "the recorder has no reader for this op")
     if op == SDPA:
         given, results = {**dict(zip(_SDPA_ORDER, args)), **kwargs}, [result]
         # Under autocast, it casts its inputs first.

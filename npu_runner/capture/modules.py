@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -64,7 +65,7 @@ class ModuleStack:
         if threading.get_ident() != self._thread:
             return
         if not self.frames and module not in self._paths:
-            self._learn(module)
+            self._learn(_owner(module))
         self.frames.append(Frame(module, self._paths.get(module, self.path)))
 
     def _exit(self, module: Module, args: Sequence[object], result: object) -> None:
@@ -74,3 +75,12 @@ class ModuleStack:
                 self._on_exit(self.frames[-1], args, result)
             finally:
                 self.frames.pop()
+
+
+def _owner(module: Module) -> Module:
+    """No hook sees a method such as `generate`, which calls the model's parts. The stack does."""
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Module) and module in caller.modules():
+            module = caller
+    return module

@@ -92,11 +92,15 @@ class Recorder(TorchFunctionMode):
             ) from error
 
     def __enter__(self) -> Recorder:
+        self._undo = contextlib.ExitStack()
+        if hasattr(torch.compiler, "set_stance"):  # a compiled graph would hide its calls
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         self._modules.start()
         return super().__enter__()
 
     def __exit__(self, error_type: type[BaseException] | None, *rest: object) -> None:
         super().__exit__(error_type, *rest)
+        self._undo.close()
         self._modules.stop()
         self._finish_router()
         self._flow, self._groups = Dataflow(), None

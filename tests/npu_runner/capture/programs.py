@@ -51,6 +51,13 @@ def capped():
 
 
 @program()
+def softmax_written_out():
+    scores = q @ k.mT / 4
+    terms = (scores - scores.max(-1, keepdim=True).values).exp()
+    terms / terms.sum(-1, keepdim=True) @ v
+
+
+@program()
 def einsum_by_token():
     q_, k_, v_ = (x.transpose(1, 2) for x in (q, k, v))
     torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q_, k_).softmax(-1), v_)
@@ -208,15 +215,25 @@ class Block(nn.Module):
         return self.act(self.up(self.norm(x))) + plain()
 
 
+class Model(nn.Sequential):
+    def generate(self, x):
+        return self[1](self[0](x))
+
+
 @program(ops=["rms_norm", "aten.silu", "addmm", "gelu"])
 def other_ops():
-    nn.Sequential(Block(), Block())(q).sum().backward()
+    Model(Block(), Block()).generate(q).sum().backward()
 
 
 @program(ops="linear,max", limit=2)
 def limited():
     F.linear(q.bfloat16(), k[0, 0].bfloat16()).max(-1)
     plain()
+
+
+@program()
+def compiled():
+    torch.compile(plain, backend="eager", fullgraph=True)()
 
 
 @program(ops="cat")
