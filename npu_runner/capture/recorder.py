@@ -317,7 +317,7 @@ def _transparent(func: Argument) -> Function | None:
         scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
         return types.FunctionType(func.__code__, scope, argdefs=func.__defaults__)
     if getattr(func, "__module__", None) == "torch._ops.vllm":  # its layers are custom ops
-        handle = getattr(func, "default", func)._handle
+        handle = (func.default if hasattr(func, "default") else func)._handle
         return lambda *args, **kwargs: torch._C._dispatch_call_boxed(handle, *args, **kwargs)
     return None
 
