@@ -25,7 +25,7 @@ NEVER = {
 RUN_BY_THE_RUNNER = {
     "examples.port.kernels",
     "experiments.faults.torch_is_causal",
-    "experiments.oplab.tiny_models",
+    "experiments.tiny_models",
     "experiments.pytorch_peers",
 }
 

@@ -42,7 +42,7 @@ DTYPES = ("bfloat16", "float32")
 OWN = "recorded-cpu"
 METHOD = (
     "Measured. Each model is a tiny random-weight checkpoint of its family, built by "
-    "`experiments/oplab/tiny_models.py` and captured with `--max-tokens 24 --decode 2` (BERT and "
+    "`experiments/tiny_models.py` and captured with `--max-tokens 24 --decode 2` (BERT and "
     "ViT have no decode step). `attention calls` and `router calls` are counted apart from the "
     "recorder, by forward hooks on the model's own modules in plain passes. `same modules` says "
     "that the stored cases name exactly those modules, as often. The verdicts are against the "
@@ -51,7 +51,7 @@ METHOD = (
 
 
 def capture(folder: Path, dtype: str, families: Sequence[str]) -> None:
-    command = [runner_process.find_python(), "-m", "experiments.oplab.tiny_models"]
+    command = [runner_process.find_python(), "-m", "experiments.tiny_models"]
     subprocess.run(
         [*command, folder, dtype, *families],
         cwd=Path(__file__).parents[2],
