@@ -6,6 +6,10 @@ from tests.pallas_fa.attention.harness import BACKENDS
 
 # The GPU interpreter takes seconds a launch. CI leaves out what only varies another test's path.
 SLOW = {
+    "test_a_key_drops_the_same_weights_in_a_ragged_batch[gpu-interpret]",
+    "test_one_huge_score_takes_all_the_weight[gpu-interpret]",
+    "test_remat_in_a_scan[gpu-interpret-save]",
+    "test_remat_in_a_scan[tpu-interpret-save]",
     "test_batch_invariance[gpu-interpret-PA_ND]",
     "test_feature_agrees_with_the_reference[gpu-interpret-dims-odd]",
     "test_feature_agrees_with_the_reference[gpu-interpret-paged-nz-tokens]",

@@ -68,7 +68,7 @@ OPTIONS = {
     "latent-int8-nz": ([1], [40], MLA | {"kv_dtype": np.int8, "layout_kv": "PA_NZ"}),
 }
 # The interpreters take seconds a case. CI runs those that together reach every option.
-QUICK = ("all-of-training", "documents", "fp8-token", "latent-mixed")
+QUICK = ("all-of-training", "fp8-token", "latent-mixed")
 
 
 def rows():

@@ -134,16 +134,25 @@ def test_a_cache_of_bfloat16_or_of_bits_is_read_in_place(compile_for, chip, layo
 )
 def test_an_8_bit_or_latent_cache_is_read_in_place(compile_for, chip, options):
     hlo = compile_for(chip, options | {"q_lengths": [1, 1], "kv_lengths": [2100, 1]})
-    cache = rf"= \w+\[{2100 // 16 + 4},[\d,]+,{options['dims'][0]}\]\S* ([\w-]+)\("
+    # XLA may prefetch so small a cache into another memory space, S(n). That is no copy in HBM.
+    cache = rf"= \w+\[{2100 // 16 + 4},[\d,]+,{options['dims'][0]}\][^S ]* ([\w-]+)\("
     assert set(re.findall(cache, hlo)) - {"bitcast"} == {"parameter"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["v4", "v6e"])
-@pytest.mark.parametrize("name", ["all-of-training", "documents", "fp8-token", "latent-mixed"])
-def test_the_largest_tiles_of_the_options_fit_in_vmem(compile_for, chip, name):
-    lengths = {"q_lengths": [2048], "kv_lengths": [4096]}
-    compile_for(chip, OPTIONS[name][2] | lengths | {"window": None})
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("all-of-training", {"window": None, "dims": (128, 128)}),
+        ("all-of-training", {"window": None, "dims": (256, 256), "dtype": FP16}),
+        ("documents", {"dims": (128, 128)}),
+        ("fp8-token", {"heads": (32, 8), "with_tree": True, "alibi_axes": "N"}),
+        ("latent-mixed", {}),
+    ],
+)
+def test_the_largest_tiles_of_the_options_fit_in_vmem(compile_for, chip, name, change):
+    compile_for(chip, OPTIONS[name][2] | {"q_lengths": [2048], "kv_lengths": [4096]} | change)
 
 
 @pytest.mark.slow
