@@ -27,6 +27,7 @@ EXPERIMENTS: dict[str, tuple[str, str]] = {
     "doctor": ("oplab/doctor.py", "cuda"),
     "ascend_published": ("ascend/published.py", "cuda"),
     "topk_plans": ("topk/plans.py", "cpu"),
+    "topk_chips": ("topk/chips.py", "cpu"),
     "topk_probe": ("topk/probe.py", "cpu"),
     "topk_methods": ("topk/methods.py", "cpu"),
     "router_probe": ("router/probe.py", "cpu"),

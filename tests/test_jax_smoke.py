@@ -61,8 +61,12 @@ def test_a_call_over_automatic_mesh_axes_stays_sharded():
 
 
 def test_attention_compiles_for_a_tpu():
-    done = oplab("cycles", "attention", *["--arg", "bf16[1,256,2,128]"] * 3, "--chip", "v6e")
+    done = oplab(
+        "cycles", "attention", *["--arg", "bf16[1,256,2,128]"] * 3, "--chip", "v6e", "--json"
+    )
     assert done.status == 0, done.out
+    (row,) = done.rows
+    assert 1 < row["microseconds"] < 20 and all(loop["length_known"] for loop in row["loops"]), row
 
 
 def test_oplab_cycles_reads_the_compilers_listings():

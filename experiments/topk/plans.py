@@ -18,20 +18,22 @@ RANK_MOST_WIDTH = 512
 TRANSPOSED_MOST_WORK = 32 * 1024  # width times k
 
 
-def plan_cycles(name: str, rows: int, width: int, k: int) -> int | None:
+def plan_cycles(name: str, rows: int, width: int, k: int, *, chip: str = "v4") -> int | None:
     k = min(k, width)
     if name == "rank" and width > RANK_MOST_WIDTH:
         return None
     if name == plans.TRANSPOSED and width * k > TRANSPOSED_MOST_WORK:
         return None
     block = min(plans.make(name, rows, width, k).rows, rows)
-    return _block_cycles(name, block, width, k) * (rows // block)
+    return _block_cycles(name, block, width, k, chip) * (rows // block)
 
 
 @functools.cache
-def _block_cycles(name: str, rows: int, width: int, k: int) -> int:
+def _block_cycles(name: str, rows: int, width: int, k: int, chip: str) -> int:
     plan = plans.Plan(name, rows)
-    row = cycles.estimate(lambda x: forward(x, k, "auto", False, plan), f"f32[{rows},{width}]")
+    row = cycles.estimate(
+        lambda x: forward(x, k, "auto", False, plan), f"f32[{rows},{width}]", chip=chip
+    )
     if row.cycles is None:
         raise SystemExit(f"{name} at [{rows},{width}], k = {k} has no estimate: {row.reason}")
     return row.cycles

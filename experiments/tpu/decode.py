@@ -36,8 +36,9 @@ its own interleaved cache."""
 
 
 def ours(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: jax.Array) -> object:
-    pages = {"block_table": table, "seqused_kv": lengths}
-    return pallas_fa.flash_attention(q, k, v, layout_kv="PA_ND", backend="tpu", **pages)  # type: ignore[call-overload]
+    return pallas_fa.flash_attention(
+        q, k, v, layout_kv="PA_ND", block_table=table, seqused_kv=lengths, backend="tpu"
+    )
 
 
 def compare(chip: chips.Chip) -> Row:
@@ -45,7 +46,7 @@ def compare(chip: chips.Chip) -> Row:
     lengths, cache = np.full(BATCH, KEYS, np.int32), f"bf16[{PAGES},{PAGE},{KV_HEADS},{DIM}]"
     own = f"bf16[{BATCH},1,{HEADS},{DIM}]", cache, cache, table, lengths
     theirs = f"bf16[{BATCH},{HEADS},{DIM}]", f"bf16[{PAGES},{PAGE},{2 * KV_HEADS},{DIM}]", lengths
-    batch = np.arange(BATCH + 1, dtype=np.int32), np.int32([BATCH])
+    batch = np.arange(BATCH + 1, dtype=np.int32), np.array([BATCH], np.int32)
     bundled = functools.partial(ragged_paged_attention, **THEIR_BLOCK)
     estimates = {
         "ours": cycles.estimate(ours, *own, chip=chip.name),

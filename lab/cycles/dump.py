@@ -196,7 +196,8 @@ def _slots(paths: list[Path]) -> tuple[collections.Counter[str], dict[str, int],
     widths, bundles = {}, 0
     for path, copies in collections.Counter(paths).items():
         _, header, capacities, _, *lines = path.read_text().splitlines()
-        widths = dict(zip(header.split(", "), map(int, capacities.split()), strict=True))
+        units = header.replace("MATMUL", "MXU").split(", ")  # its name in later libtpus
+        widths = dict(zip(units, map(int, capacities.split()), strict=True))
         for line, count in collections.Counter(filter(str.strip, lines)).items():
             bundles += count * copies
             for unit, slots in zip(widths, line.split(), strict=True):

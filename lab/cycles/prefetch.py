@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 def is_table(shape: Sequence[int], dtype: np.dtype) -> bool:
-    return np.dtype(dtype).kind in "iub" and math.prod(shape) <= MOST_ELEMENTS
+    return isinstance(dtype, np.dtype) and dtype.kind in "iub" and math.prod(shape) <= MOST_ELEMENTS
 
 
 def launches(jaxpr: Jaxpr, arguments: Sequence[np.ndarray | None]) -> list[Launch]:
@@ -88,7 +88,10 @@ def _apply(equation: JaxprEqn, inputs: list[Known], found: list[Launch]) -> Sequ
         _evaluate(body, _invariant_inputs(equation, body, inputs), found)
     if len(found) > before or equation.effects or any(x is None for x in inputs):
         return ()
-    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    try:
+        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    except Exception:  # it needs its mesh or its TPU. The row's notes then say what is unknown.
+        return ()
     return results if primitive.multiple_results else [results]
 
 

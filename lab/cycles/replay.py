@@ -187,14 +187,13 @@ class Replay:
 
 
 def run_together(replays: Sequence[Replay], engine: Engine) -> None:
-    """Runs cores that share the DMA engine to their ends. None of them may call another op."""
-    courses = {each: each.course() for each in replays}
+    """Runs cores that share the DMA engine to their ends."""
+    courses = {each: (x for x in each.course() if isinstance(x, tuple)) for each in replays}
     waits = {each: next(course, None) for each, course in courses.items()}
-    while waits := {each: wait for each, wait in waits.items() if isinstance(wait, tuple)}:
+    while any(waits.values()):
         stuck = not engine.finish_next()  # then the signal comes from outside the model
         for each, wait in waits.items():
-            assert isinstance(wait, tuple)
-            if stuck or engine.semaphores[wait[0]] >= wait[1]:
+            if wait and (stuck or engine.semaphores[wait[0]] >= wait[1]):
                 each.clock = max(each.clock, engine.now)
                 waits[each] = next(courses[each], None)
 

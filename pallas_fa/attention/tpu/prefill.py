@@ -80,8 +80,8 @@ def forward(
         _arrange(x, spec.layout_kv, own, keys) for x, own in zip(qkv[1:], orders[1:3], strict=True)
     )
     sizes = {"S": q.shape[1 + orders.q.index("S")], "N": spec.heads_q, "D": spec.head_dim_v}
-    out = jax.ShapeDtypeStruct((len(q), *map(sizes.__getitem__, orders.out)), spec.dtype)
-    lse = jax.ShapeDtypeStruct((len(q), spec.heads_q // heads, heads, sizes["S"]), jnp.float32)
+    out_type = jax.ShapeDtypeStruct((len(q), *map(sizes.__getitem__, orders.out)), spec.dtype)
+    lse_type = jax.ShapeDtypeStruct((len(q), spec.heads_q // heads, heads, sizes["S"]), jnp.float32)
     sinks = operands.sinks
     if sinks is not None:
         sinks = jnp.repeat(sinks, tokens).reshape(spec.heads_kv, 1, tiling.rows)
@@ -104,8 +104,11 @@ def forward(
 
     inputs = Inputs(q, k, v, sinks)
     input_blocks = Inputs(blocks(q, orders.q), IN_HBM, IN_HBM, grid.blocks(sinks, "h.."))
-    results = out, lse if spec.return_lse else None
-    result_blocks = blocks(out, orders.out), grid.blocks(results[1], "sh.r", s=1, h=1, r=tokens)
+    results = out_type, lse_type if spec.return_lse else None
+    result_blocks = (
+        blocks(out_type, orders.out),
+        grid.blocks(results[1], "sh.r", s=1, h=1, r=tokens),
+    )
     out, lse = grid.launch(
         body,
         "flash_attention_prefill",
@@ -242,11 +245,11 @@ class _Producer(Producer):
         @pl.when(any(self.zeroed) and (first > 0) | (stop < keys))
         def _() -> None:  # neither a prob of 0 nor an added -inf cancels a NaN
             for buffer, stages, order, _ in blocks:
-                key = lax.broadcasted_iota(jnp.int32, buffer.shape[1:], order.index("S"))
                 for at in stages:
                     if order == "SND":
                         token_major.zero_outside(buffer, at, first, stop)
                     else:
+                        key = lax.broadcasted_iota(jnp.int32, buffer.shape[1:], order.index("S"))
                         buffer[at] = _select((key >= first) & (key < stop), buffer[at], 0.0)
 
         return blocks
@@ -381,7 +384,7 @@ class _Consumer:
     def epilogue(self, out: Ref, lse: Ref | None, sinks: Ref | None) -> None:
         scratch, order, shared = self.scratch, self.orders.out, self.spec.layout_q == "TND"
         scale_log2, own = self.scale.scale_log2, self._owns(self._token())
-        outs, lses = [], []
+        outs, lses = list[jax.Array](), list[jax.Array]()
         for head in range(self.tiling.heads):
             row_sum = scratch.state.row_sum[head].sum(axis=0, keepdims=True)
             row_lse = scratch.row_max[head] * (scale_log2 / softmax.LOG2_E) + jnp.log(row_sum)

@@ -23,7 +23,8 @@ def load_heads(buffer: Ref, index: Index, interpret: bool) -> list[jax.Array]:
     if interpret:  # the TPU interpreter cannot bitcast a Ref
         return list(buffer[index].swapaxes(0, 1))
     count, tokens, heads, lanes = buffer.shape
-    words = buffer.bitcast(jnp.uint32).reshape(count, tokens * heads // 2, lanes)
+    pairs = buffer.bitcast(jnp.uint32)  # type: ignore[attr-defined]
+    words = pairs.reshape(count, tokens * heads // 2, lanes)
     found = []
     for pair in range(heads // 2):
         even, odd = (

@@ -55,11 +55,11 @@ def forward(
     return weights[0], indices, weights[1] if shared else jnp.zeros((tokens, 0), logits.dtype)
 
 
-def choose_plan(spec: Spec, tokens: int) -> plans.Plan:
+def choose_plan(spec: Spec, tokens: int, chip: str | None = None) -> plans.Plan:
     transposed = spec.groups <= _MAX_GROUPS_TRANSPOSED
     if transposed and tokens >= tiles.LANES and spec.experts <= _MAX_EXPERTS_ALWAYS_TRANSPOSED:
         return plans.make(plans.TRANSPOSED, tokens, spec.experts, spec.k)
-    return plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed)
+    return plans.choose("auto", tokens, spec.experts, spec.k, transposed=transposed, chip=chip)
 
 
 def route_block(

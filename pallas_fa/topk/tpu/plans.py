@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.topk.keys import Pair
 from pallas_fa.topk.tpu import methods
@@ -18,6 +19,8 @@ from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, iota
 
 # Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments.topk_plans`.
 ESTIMATES = "estimates.json"
+# Later chips' cycles over v4's, on a coarser grid; `python -m experiments.topk_chips`.
+FACTORS = "factors.json"
 TRANSPOSED = "masked-transposed"
 NAMES = ("masked", TRANSPOSED, "lifted", "rank")
 # More rows hide the latency of cross-lane reductions, but multiply the code and the spills. So a
@@ -63,26 +66,49 @@ def make(name: str, rows: int, width: int, k: int) -> Plan:
     return Plan(name, pl.cdiv(rows, pl.cdiv(rows, most) * step) * step)
 
 
-def choose(method: str, rows: int, width: int, k: int, *, transposed: bool = True) -> Plan:
-    """The cheapest plan of `method`, or of all under "auto"."""
+def choose(
+    method: str, rows: int, width: int, k: int, *, transposed: bool = True, chip: str | None = None
+) -> Plan:
+    """The cheapest plan of `method`, or of all under "auto". `chip` defaults to the target's."""
     names = [name for name in NAMES if method == "auto" or name.startswith(method)]
     names = [name for name in names if transposed or name != TRANSPOSED]
-    return make(min(names, key=lambda name: estimated_cycles(name, rows, width, k)), rows, width, k)
+    chip = chip or _target_chip()
+    best = min(names, key=lambda name: estimated_cycles(name, rows, width, k, chip))
+    return make(best, rows, width, k)
 
 
-def estimated_cycles(name: str, rows: int, width: int, k: int) -> float:
-    """Interpolated in the table of estimates, linearly in the logarithms."""
-    table = _table()
+def estimated_cycles(name: str, rows: int, width: int, k: int, chip: str = "v4") -> float:
     # A partly filled vreg costs as much as a full one.
     width = pl.cdiv(width, LANES) * LANES if width > LANES and name != TRANSPOSED else width
-    point = {"rows": pl.cdiv(rows, SUBLANES) * SUBLANES, "width": width, "k": k}
+    point = {"rows": pl.cdiv(rows, SUBLANES) * SUBLANES, "width": width}
+    estimates = _table(ESTIMATES)
+    on_v4 = _interpolate(estimates, estimates["cycles"][name], point | {"k": k})
+    if chip == "v4":
+        return on_v4
+    factors = _table(FACTORS)
+    return on_v4 * _interpolate(factors, factors["factors"][chip][name], point)
+
+
+def _target_chip() -> str:
+    """The nearest of the chips that have estimates; v4 where JAX names none."""
+    try:
+        info = pltpu.get_tpu_info()
+    except ValueError:
+        return "v4"
+    if info.generation == 5:
+        return info.chip_version.value
+    return "v4" if info.generation < 5 else "v6e" if info.generation == 6 else "v7x"
+
+
+def _interpolate(grid: dict[str, list[int]], values: list, point: dict[str, int]) -> float:
+    """Linearly in the logarithms. An empty cell was too slow to be worth estimating."""
     total = 0.0
-    for corner in itertools.product(*(_neighbours(table[axis], at) for axis, at in point.items())):
-        (row, a), (column, b), (depth, c) = corner
-        cycles = table["cycles"][name][row][column][depth]
-        if cycles is None:  # too slow to be worth estimating
+    for corner in itertools.product(*(_neighbours(grid[axis], at) for axis, at in point.items())):
+        indices, weights = zip(*corner, strict=True)
+        value = np.array(values, float)[indices]
+        if np.isnan(value):
             return math.inf
-        total += a * b * c * math.log(cycles)
+        total += math.prod(weights) * math.log(value)
     return math.exp(total)
 
 
@@ -94,5 +120,5 @@ def _neighbours(grid: list[int], at: int) -> list[tuple[int, float]]:
 
 
 @functools.cache
-def _table() -> dict:
-    return json.loads(importlib.resources.files(__package__).joinpath(ESTIMATES).read_text())
+def _table(file: str) -> dict:
+    return json.loads(importlib.resources.files(__package__).joinpath(file).read_text())

@@ -122,3 +122,14 @@ def test_each_chips_stated_error_is_that_of_its_table(repository):
         found = np.median(errors), max(errors), len(errors)
         assert chips.TABLE[name].accuracy == pytest.approx(found, abs=0.001)
         assert found[0] <= 0.1 and found[1] <= 0.25
+
+
+@needs_compiler
+def test_a_kernel_under_shard_map_whose_table_needs_the_mesh():
+    def sharded(x):
+        def on_shard(x):
+            return reductions(lax.axis_index("chip")[None], x)
+
+        return jax.shard_map(on_shard, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(x)
+
+    assert not inner_loop(cycles.estimate(sharded, "f32[8,128]", chip="v6e")).length_known

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from lab.cycles.child import offline_devices
 from lab.cycles.compiler import environment
@@ -18,7 +19,7 @@ def set_up():
     os.environ.update(variables)
 
 
-def compiled_hlo(chip, options, keys_as_bits=False):
+def compiled_hlo(chip, options, keys_as_bits=False, row_major=False):
     """Of `make_case(**options)`, with every array traced and in the layout that XLA gives it."""
     case = make_case(**options)
     if keys_as_bits:
@@ -43,6 +44,13 @@ def compiled_hlo(chip, options, keys_as_bits=False):
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         ((case.q, case.k, case.v), traced, (case.dout, case.dlse)),
     )
+    if row_major:
+        pinned = Format(Layout((0, 1, 2, 3)), sharding)
+        q, *cache = arguments[0]
+        arguments = (
+            (q, *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=pinned) for x in cache)),
+            *arguments[1:],
+        )
     try:
         return jax.jit(program).lower(*arguments).compile().as_text()
     except Exception as error:  # the compiler's own errors do not pickle

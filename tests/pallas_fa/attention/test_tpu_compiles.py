@@ -111,12 +111,13 @@ def test_a_prefill_copies_no_tensor(compile_for, chip, layout, heads, dims, feat
 
 
 @pytest.mark.parametrize(
-    ("chip", "layout", "dtype"), [("v4", "PA_ND", BF16), ("v6e", "PA_BNBD", FP16)]
+    ("chip", "layout", "dtype", "dim"),
+    [("v4", "PA_ND", BF16, 128), ("v6e", "PA_BNBD", FP16, 128), ("v5p", "PA_ND", BF16, 64)],
 )
-def test_a_cache_of_bfloat16_or_of_bits_is_read_in_place(compile_for, chip, layout, dtype):
-    options = {"q_lengths": [1, 1], "kv_lengths": [2100, 1], "heads": (32, 8), "dims": (128, 128)}
+def test_a_cache_of_bfloat16_or_of_bits_is_read_in_place(compile_for, chip, layout, dtype, dim):
+    options = {"q_lengths": [1, 1], "kv_lengths": [2100, 1], "heads": (32, 8), "dims": (dim, dim)}
     options |= {"layout_kv": layout, "dtype": dtype}
-    hlo = compile_for(chip, options, keys_as_bits=dtype == FP16)
+    hlo = compile_for(chip, options, keys_as_bits=dtype == FP16, row_major=dim == 64)
     pages = 2100 // 16 + 4
     assert set(re.findall(rf"= \w+\[{pages},\S+ ([\w-]+)\(", hlo)) == {"parameter"}
 

@@ -117,3 +117,11 @@ def test_every_shape_gets_a_plan_of_its_method():
             assert plans.choose(method, rows, width, k).name.startswith(method)
         plan = plans.choose("auto", rows, width, k)
         assert plan.rows % 8 == 0 and plans.estimated_cycles(plan.name, rows, width, k) < np.inf
+
+
+@needs_compiler
+@pytest.mark.parametrize("chip", cycles.CHIPS[1:])
+def test_a_later_chips_factors_are_current(chip):
+    fresh = topk_plans.plan_cycles("lifted", 8, 64, 8, chip=chip)
+    stale = "run: python -m experiments.topk_chips"
+    assert plans.estimated_cycles("lifted", 8, 64, 8, chip) == pytest.approx(fresh, rel=0.05), stale
