@@ -227,6 +227,7 @@ def main() -> int:
         versions={"numpy": np.__version__},
         method=f"Measured, on {CASES} random cases. {counts} Honest kernels gave {alarms} false "
         f"alarms. {len(found.sharp_but_blind)} of the sharp cases are blind to a standard fault."
+        " Faults that only lose precision are counted apart, below; some of those pass."
         "\n\nShapes, layouts, masks, options and dtypes are drawn without regard to any fault; "
         "half of the attention cases return no LSE, and every fourth case is the router's. "
         "`default` values are those of `oplab attention` (uniform within ±10) and `oplab router`. "
