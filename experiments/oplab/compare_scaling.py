@@ -12,7 +12,7 @@ from experiments import tables
 from lab import cases, devices, expected
 from npu_runner.store import Run, Store, Timing
 
-COUNTS = (100, 1000, 4000)
+COUNTS = (100, 1000)
 # A child's peak memory starts at its parent's, so a small process stands between.
 _MEASURED = (
     "import resource, subprocess, sys\n"
