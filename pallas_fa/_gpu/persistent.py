@@ -82,8 +82,8 @@ class Kernel:
 
         def run(role: Role, first: int, registers: int | None) -> None:
             if registers:
-                action = "increase" if registers > at_launch else "decrease"
-                plgpu.set_max_registers(registers, action=action)
+                more = registers > at_launch
+                plgpu.set_max_registers(registers, action="increase" if more else "decrease")
             role(index - first if first else index)
 
         for role, (size, registers) in zip(roles, self.warpgroups, strict=True):

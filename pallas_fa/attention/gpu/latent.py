@@ -89,7 +89,8 @@ def run_latent(
     assert operands.q_rope is not None and operands.k_rope is not None
     inputs = _Inputs(
         jnp.asarray(plan.items),
-        *(tensors.for_kernel(x, spec.layout_q) for x in (q, operands.q_rope)),
+        tensors.for_kernel(q, spec.layout_q),
+        tensors.for_kernel(operands.q_rope, spec.layout_q),
         cache.with_scale(spec, kv, operands.k_scale),
         cache.with_scale(spec, operands.k_rope, operands.k_rope_scale),
         operands.block_table,

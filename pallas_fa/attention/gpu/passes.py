@@ -61,10 +61,8 @@ def backward(
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
     """One kernel of five matmuls, or two kernels for wide heads or when the bits must repeat."""
-    statistics = map(tensors.statistic_for_kernel, (lse, delta))
-    saved = tensors.Saved(
-        *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out), *statistics
-    )
+    matrices = *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out)
+    saved = tensors.Saved(*matrices, *map(tensors.statistic_for_kernel, (lse, delta)))
     # The kernels sum a broadcast bias's gradient with atomics, whose order varies.
     by_xla = spec.bias_grad and spec.deterministic and bias.is_broadcast(spec)
     dbias = bias.new_gradient(spec) if spec.bias_grad and not by_xla else None

@@ -3,7 +3,6 @@
 Scores are float32 (64, keys), and a value for each row is float32 (64,).
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -84,9 +83,12 @@ def _scaled_tanh(qk: jax.Array, factor: float) -> jax.Array:
         return _tanh(qk * factor)
 
     def polynomial() -> jax.Array:
+        *terms, last = (c * factor ** (2 * n + 1) for n, c in enumerate(_TANH_TERMS))
         square = qk * qk
-        last, *others = [c * factor ** (2 * n + 1) for n, c in enumerate(_TANH_TERMS)][::-1]
-        return qk * functools.reduce(lambda total, c: total * square + c, others, last)
+        total = square * last + terms.pop()
+        for term in reversed(terms):
+            total = total * square + term
+        return qk * total
 
     large = registers.any_in_warp_above(jnp.abs(qk), _TANH_RANGE / abs(factor))
     return lax.cond(large, lambda: _tanh(qk * factor), polynomial)

@@ -87,10 +87,10 @@ def of_segments(row_ids: jax.Array, column_ids: jax.Array, shape: BlockShape) ->
 
 class BlockLists(NamedTuple):
     entries: jax.Array  # int32, shaped like an `Occupancy`: 2 * block, plus 1 unless it is full
-    ranks: jax.Array  # one longer: how many of the list's blocks come before each block
+    ranks: Ints  # one longer: how many of the list's blocks come before each block
 
     def position(self, sequence: Ints, head_group: Ints, tile: Ints, block: Ints) -> jax.Array:
-        return self.ranks.at[sequence, head_group, tile, block].get(mode="clip")
+        return jnp.asarray(self.ranks).at[sequence, head_group, tile, block].get(mode="clip")
 
 
 def make_lists(occupancies: list[Occupancy]) -> BlockLists:
