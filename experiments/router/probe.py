@@ -98,13 +98,12 @@ def main() -> int:
         rows,
         columns | probing.COUNTS | {"reason": "failure"},
         method="Cycles on float32 logits with a bias are **estimated** for TPU v4 by `oplab "
-        "cycles`, without DMA time. Each candidate also ran on the CPU (a kernel in the TPU "
+        "cycles`, without waits for HBM. Each candidate also ran on the CPU (a kernel in the TPU "
         "interpreter) on four inputs, against the float64 reference.",
         notes=[
             f'"{XLA}" is `route(backend="xla")`, which keeps the whole contract. "{TUNED_XLA}" is '
             "plain JAX with k rounds of argmax in place of the sort, and no gather.",
-            "The model's error on XLA programs is in [topk_probe.md](topk_probe.md): it "
-            "underestimates every one of them.",
+            "The model's error on XLA programs is in [topk_probe.md](topk_probe.md).",
         ],
     )
     return int(not all(row["correct"] and row["cycles"] for row in rows))

@@ -45,7 +45,7 @@ def compare(case: Measurement, estimates: list[Row], folder: Path) -> Row:
     about = {"chip": case.chip, **dataclasses.asdict(case.shape)}
     theirs = next((x["microseconds"] for x in estimates if about.items() <= x.items()), None)
     row = published.compiled(ours(case), case, folder).row(case.name)
-    assert row.microseconds, row.notes
+    assert row.microseconds and all(loop.length_known for loop in row.loops), row.notes
     return about | {
         "ours": round(row.microseconds),
         "bound": row.bound,

@@ -173,6 +173,7 @@ class Code:
     def _steps(self, block: Block, deciders: dict[str | None, int]) -> Iterable[Step]:
         for at in range(block.start, block.end):
             step: Step = []
+            arguments: Step = []  # they are in their registers before the bundle runs
             for each in self.listing.bundles[at]:
                 key = each.guard, each.negated
                 if self.chip.has_issue_model and _is_tested(each) and key not in block.predicates:
@@ -183,9 +184,9 @@ class Code:
                 elif each.opcode.startswith(("dma", "vsyncadd")) or CALL in each.operands:
                     step += self._event(block, at, each)
                 elif statement := self.translator.statement(each):
-                    step.append(self._settled(each, statement, deciders.get(each.name)))
-            if step:
-                yield step
+                    own = arguments if each.opcode.startswith("inlined_call_operand") else step
+                    own.append(self._settled(each, statement, deciders.get(each.name)))
+            yield from filter(None, (arguments, step))
         names = "".join(f"g{number}, " for number in block.predicates.values())
         yield [Statement(None, f"guards = ({names})")]
 

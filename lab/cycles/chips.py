@@ -94,7 +94,7 @@ class Chip:
 TABLE = {
     chip.name: chip
     for chip in (
-        Chip("v4", "v4:2x2x1", 2, 1050, 1230, 16, 8, accuracy=Accuracy(0.01, 0.05, 36)),
+        Chip("v4", "v4:2x2x1", 2, 1050, 1230, 16, 8, accuracy=Accuracy(0.013, 0.047, 36)),
         Chip("v5e", "v5e:2x2", 1, 1500, 820, 16, 8, 0.81, 720, 1.01),
         Chip("v5p", "v5p:2x2x1", 2, 1750, 2460, 16, 8, 0.95, 280, 1.01, Accuracy(0.016, 0.038, 24)),
         Chip("v6e", "v6e:2x2", 1, 1750, 1640, 8, 4, 0.81, 720, 1.01, Accuracy(0.011, 0.121, 21)),

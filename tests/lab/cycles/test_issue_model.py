@@ -6,7 +6,8 @@ import pytest
 from lab.cycles import chips, listing, machine
 from lab.cycles.blocks import Code
 from lab.cycles.core import Core
-from lab.cycles.replay import replay_alone
+from lab.cycles.dma import Engine
+from lab.cycles.replay import Replay, replay_alone, run_together
 
 
 def parse(*bundles):
@@ -119,3 +120,20 @@ def test_a_loop_runs_as_often_as_its_scalars_say():
 def test_a_loop_bounded_by_an_input_or_a_float_runs_the_assumed_trips(bound):
     found = loop(bound)
     assert not found.known and len(found.iterations) == 3
+
+
+def test_the_first_bundle_may_read_an_operand_and_reuse_its_register():
+    operand = (
+        "%s0_s0 = inlined_call_operand.<no memory space> [shape: s32[], index: 0, kind: input]"
+    )
+    code = parse(
+        f"%s1_s0 = smov 0  ;;  %s2_s1 = smov %s0_s0  ;;  {operand}",
+        "%s3_s0 = sadd.s32 1, %s1_s0 @1",
+        "%p4_p0 = scmp.ge.s32.totalorder %s3_s0, %s2_s1",
+        "%5 = sbr.rel (!%p4_p0) target = $region1",
+        USE,
+    )
+    chip = chips.TABLE["v4"]
+    replay = Replay(Code(code, chip), Engine(chip), tables={0: [9]})
+    run_together([replay], replay.engine)
+    assert [len(loop.iterations) for loop in replay.loops.values()] == [9]

@@ -179,3 +179,23 @@ def test_the_largest_tiles_fit_in_vmem(compile_for, chip, dtype, dims, options):
 def test_random_options(compile_for, seed):
     options = random_options(np.random.default_rng(seed), 700, 3)
     compile_for(cycles.CHIPS[seed % 5], options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chip", "layout", "heads", "dims"),
+    [
+        ("v4", "BSND", (4, 4), (80, 80)),
+        ("v4", "TND", (8, 4), (128, 128)),
+        ("v5e", "TND", (3, 3), (16, 48)),
+        ("v5p", "BNSD", (2, 1), (96, 256)),
+        ("v6e", "BSND", (8, 1), (128, 128)),
+        ("v6e", "TND", (4, 4), (144, 240)),
+        ("v7x", "TND", (6, 2), (256, 32)),
+    ],
+)
+def test_prefills_of_odd_shapes(compile_for, chip, layout, heads, dims):
+    options = {"q_lengths": [150, 120], "kv_lengths": [100, 37], "heads": heads, "dims": dims}
+    assert "flash_attention_prefill" in compile_for(
+        chip, options | FEATURES[1] | {"layout": layout}
+    )

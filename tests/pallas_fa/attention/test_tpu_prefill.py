@@ -62,3 +62,20 @@ def test_the_strided_loads_that_the_tpu_interpreter_cannot_run(heads):
     x = np.random.default_rng(0).integers(-(2**15), 2**15, (2, 32, heads, 128), np.int16)
     expected = x[1].swapaxes(0, 1)
     np.testing.assert_array_equal(pl.pallas_call(kernel, expected, interpret=True)(x), expected)
+
+
+@on_tpu
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_random_calls(backend, small_tiles, seed):
+    rng = np.random.default_rng(seed)
+    q_lengths = [int(rng.integers(260, 400)), int(rng.integers(0, 200))]
+    options = {
+        "layout": ("BSND", "TND", "BNSD")[seed % 3],
+        "heads": [(2, 2), (4, 2), (3, 1), (4, 4)][rng.integers(4)],
+        "dims": [(128, 128), (64, 64), (192, 128), (80, 80)][rng.integers(4)],
+        "with_sinks": bool(rng.integers(2)),
+        "scale": [None, 1.0, -0.2, 0.0][rng.integers(4)],
+        **[{}, {"causal": True}, {"causal": True, "prefix": 150}, {"window": (40, 0)}][seed % 4],
+    }
+    backend.check(make_case(q_lengths, list(map(int, rng.integers(0, 400, 2))), **options))
