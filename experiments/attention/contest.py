@@ -84,8 +84,14 @@ def prepare(
     if not differences:
         _, plain, _ = first_call(contenders.ours(workload, inputs, backend="xla"))
         differences["xla"] = float(_difference(results, plain))
-    if not all(difference <= _MOST_DIFFERENCE for difference in differences.values()):
+    wrong = [name for name, difference in differences.items() if not difference <= _MOST_DIFFERENCE]
+    if 2 * len(wrong) >= len(differences):
         raise RuntimeError(f"the outputs differ by {differences} of their norm")
+    for name in wrong:  # outvoted by the other peers
+        absent[name] = (
+            f"its outputs differ from the others' by {differences.pop(name):.2g} of the norm"
+        )
+        del timers[name]
     assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return timers, {
