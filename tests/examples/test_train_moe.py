@@ -1,6 +1,9 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.example_libraries.optimizers import adam
+from jax.flatten_util import ravel_pytree
 
 from examples import train_moe
 from pallas_fa import backends
@@ -18,18 +21,45 @@ def test_float32_loss_on_xla_follows_plain_jax():
     assert ours[-1] < ours[0] / 3
 
 
+def differences(steps, **kernel):
+    """Trains on our kernels, and evaluates plain JAX at the same weights at each step.
+
+    Two runs of their own would drift apart by rounding alone, since it changes the experts chosen.
+    """
+    start, update, weights_of = adam(train_moe.LEARNING_RATE)
+
+    @jax.jit
+    def step(number, state, batch):
+        (loss, gradients), (plain_loss, plain_gradients) = (
+            jax.value_and_grad(train_moe.loss)(weights_of(state), batch, ops, "bfloat16")
+            for ops in (train_moe.our_ops(**kernel), train_moe.PLAIN_OPS)
+        )
+        ours, plain = (ravel_pytree(x)[0] for x in (gradients, plain_gradients))
+        error = jnp.linalg.norm(ours - plain) / jnp.linalg.norm(plain)
+        return update(number, gradients, state), (loss, plain_loss, error)
+
+    state, rows = start(train_moe.initial_weights()), []
+    for number, batch in zip(range(steps), train_moe.batches(), strict=False):
+        state, row = step(number, state, batch)
+        rows.append(row)
+    return np.array(rows).T
+
+
 # Compiling the interpreted backward kernels takes most of a minute.
 @pytest.mark.parametrize(
     ("backend", "interpret"),
     [
         pytest.param("gpu", False, marks=pytest.mark.gpu),
+        pytest.param("xla", False, marks=pytest.mark.slow),
         pytest.param("gpu", True, marks=pytest.mark.slow),
         pytest.param("tpu", True, marks=pytest.mark.slow),
     ],
 )
-def test_bfloat16_loss_on_the_pallas_kernels_follows_plain_jax(backend, interpret):
-    if not (interpret or backends.available(backend)):
+def test_bfloat16_loss_and_gradients_follow_plain_jax(backend, interpret):
+    if backend == "gpu" and not (interpret or backends.available(backend)):
         pytest.skip("the GPU is not a Hopper")
-    ours, plain = losses(4 if interpret else 25, "bfloat16", backend=backend, interpret=interpret)
-    print(f"largest relative difference: {np.abs(np.divide(ours, plain) - 1).max():.4f}")
-    np.testing.assert_allclose(ours, plain, rtol=2e-2)
+    ours, plain, errors = differences(4 if interpret else 25, backend=backend, interpret=interpret)
+    print(f"loss {np.abs(ours / plain - 1).max():.4f}, gradients {np.sort(errors).round(4)}")
+    np.testing.assert_allclose(ours, plain, rtol=1e-2)
+    assert np.quantile(errors, 0.25) < 1e-2  # in about half the steps a near-tie swaps an expert
+    assert ours[-1] < ours[0] / (1 if interpret else 3)
