@@ -31,7 +31,8 @@ class Failure:
             return mine is theirs and _gist(self.reason) == _gist(original.reason)
         if theirs.causes:
             names = [{cause.name for cause in each.causes} for each in (mine, theirs)]
-            as_clear = len(mine.alternatives) <= len(theirs.alternatives)
+            rivals = [{c.name for c in each.alternatives} - names[1] for each in (mine, theirs)]
+            as_clear = len(rivals[0]) <= len(rivals[1])
             return names[0] == names[1] and mine.unexplained == theirs.unexplained and as_clear
         return bool({_tensor(problem) for problem in mine.problems} & {_tensor(theirs.problems[0])})
 

@@ -6,8 +6,6 @@ import sys
 import tempfile
 import time
 
-import numpy as np
-
 from experiments import tables
 from lab import cases, devices, expected
 from npu_runner.store import Run, Store, Timing
@@ -26,7 +24,7 @@ def _add_case(store: Store, seed: int) -> None:
     """Two runs that hold the rounded reference. The reference itself is left to `compare`."""
     recipe = cases.attention(f"case{seed}", 1, 2, 1, 32, 64, 64, causal=True, seed=seed)
     case, exact = recipe.write(store), expected.compute(recipe, recipe.inputs())
-    outputs = {"out": exact["out"].astype(np.float16), "lse": exact["lse"].astype(np.float32)}
+    outputs = {name: exact[name].astype(dtype) for name, dtype in (("out", "f2"), ("lse", "f4"))}
     for backend in ("first", "second"):
         store.write_run(case, Run(backend, "ok", timing=Timing("wall", [1.0] * 15)), outputs)
 

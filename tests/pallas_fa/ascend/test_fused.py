@@ -124,7 +124,7 @@ X = np.zeros((1, 8, 128), np.float16)
     ("keywords", "message"),
     [
         ({"dequant_offset_key": X}, "dequant_offset_key asks for quantisation"),
-        ({"dequant_scale_key": X[0, 0]}, "dequant_scale_key was given with"),
+        ({"dequant_scale_key": X[0, 0]}, "dequant_scale_key was given, but key"),
         ({"key_quant_mode": 1}, "key_quant_mode=1 needs dequant_scale_key"),
         ({"pse_shift": np.zeros((3, 1, 8, 8), np.float16)}, "pse_shift has shape"),
         ({"sparse_mode": 3}, "needs a mask"),

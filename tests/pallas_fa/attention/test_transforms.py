@@ -85,9 +85,9 @@ def test_new_lengths_and_tables_cause_no_recompile(compiled):
 def test_a_plain_call_reaches_the_backend_with_static_sequences(monkeypatch):
     seen, choose_tiling = [], xla.choose_tiling
 
-    def spy(spec, sequences):
+    def spy(spec, sequences, *rest):
         seen.append(sequences.static)
-        return choose_tiling(spec, sequences)
+        return choose_tiling(spec, sequences, *rest)
 
     def loss(q):
         return Backend("xla").attend(q, q, q, causal=True, q_offset=1, prefix=2).sum()
