@@ -1,5 +1,6 @@
 """The Hopper kernels' device code, which the interpreter replaces, lowers for CUDA on any host."""
 
+import functools
 import re
 
 import jax
@@ -62,3 +63,35 @@ def test_gradients_with_every_mask(dims, deterministic, expected):
     keywords = {"causal": True, "window": (99, None), "prefix": 7, "softcap": 30.0}
     program = lowered(q, k, v, traced, True, layout="BNSD", deterministic=deterministic, **keywords)
     assert launches(program) == expected
+
+
+def test_gradients_with_every_option_of_training():
+    q, kv = shaped(2, 600, 4, 64), shaped(2, 600, 2, 64)
+    traced = {
+        "bias": shaped(4, 600, 600),
+        "alibi_slopes": shaped(4, dtype=jnp.float32),
+        "segment_ids": shaped(2, 600, dtype=jnp.int32),
+        "dropout_key": shaped(2, dtype=jnp.uint32),
+    }
+    program = lowered(q, kv, kv, traced, grad=True, dropout_rate=0.1)
+    assert launches(program) == 2
+    assert "2x4x600x600" not in program.as_text()  # neither the bias nor a mask is expanded
+
+
+def test_an_8_bit_nz_cache_is_read_in_place():
+    cache = shaped(4099, 2, 4, 16, 32, dtype=jnp.int8)
+    traced = {
+        "block_table": shaped(3, 99, dtype=jnp.int32),
+        "seqused_kv": shaped(3, dtype=jnp.int32),
+        "k_scale": shaped(2, 4, 1, 32, dtype=jnp.float32),
+        "tree_mask": shaped(3, 4, 4, dtype=bool),
+    }
+    program = lowered(shaped(3, 4, 8, 128), cache, cache, traced, layout_kv="PA_NZ")
+    on_cache = [line for line in program.as_text().splitlines() if "4099x" in line]
+    assert set(re.findall(r"stablehlo\.(\w+)", "".join(on_cache))) == {"reshape", "custom_call"}
+
+
+def test_a_latent_decode_that_fills_the_gpu_is_one_launch():
+    attend = functools.partial(pallas_fa.latent_attention, scale=0.07, backend="gpu")
+    tensors = (shaped(64, *rows, dim) for rows in ((1, 128), (4096, 1)) for dim in (512, 64))
+    assert launches(jax.jit(attend).trace(*tensors).lower(lowering_platforms=("cuda",))) == 1
