@@ -2,8 +2,8 @@
 
 A (64, 512) float32 output fills two warpgroups' registers, so the work is split by kind. One
 warpgroup does the QK matmul and the softmax, and passes the probs through SMEM to two others, which
-each do half of the PV matmul's columns. The first holds most of Q in its registers: a wgmma of
-64 columns is nearly twice as fast from there as from SMEM.
+each do half of the PV matmul's columns. The first holds most of Q in its registers, which leaves
+SMEM to the cache.
 """
 
 import dataclasses
@@ -44,14 +44,14 @@ from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
 from pallas_fa.attention.problem import Operands, Spec
 
 LATENT_DIM, ROPE_DIM = 512, 64
-_KEYS = 64  # in a block; a narrower wgmma takes as long
+_KEYS = 64  # in a block; with 32, the QK matmul is slower for each key
 # A block passes through the pipeline in parts, so that SMEM holds nearly three. A part is also the
 # widest wgmma that ptxas accepts in a kernel of four warpgroups.
 _PART_COLUMNS = 128
 _PARTS, _PV_WARPGROUPS, _ROPE_STAGES = LATENT_DIM // _PART_COLUMNS, 2, 2
 _RESCALE_SLOT, _FACTOR_SLOT, _LSE_SLOT = range(3)
-_LOAD_REGISTERS = 64
-_PV_AFTER_PART = 1
+_LOAD_REGISTERS = 64  # that a converting producer fills with loads
+_PV_AFTER_PART = 1  # of the next block's QK matmul
 
 
 class _Budget(NamedTuple):
