@@ -61,11 +61,7 @@ def cuda_extra() -> str | None:
 
 
 def lab_extras(everything: bool, cuda: str | None) -> list[str]:
-    extras = [cuda] if cuda else []
-    has_libtpu = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-    if has_libtpu and (everything or not device_is_absent("tpu")):
-        extras.append("tpu")
-    return extras + (["dev", "examples"] if everything else [])
+    return ([cuda] if cuda else []) + (["dev", "examples"] if everything else [])
 
 
 def runner_requirements(everything: bool, cuda: str | None) -> list[str]:
@@ -144,11 +140,29 @@ def stamped(*names: str) -> list[str]:
     return [f"{state} {name}" for name in names]
 
 
+def add_libtpu(environment: Environment, names: Sequence[str], flags: Sequence[str] = ()) -> None:
+    """It has few platforms, and some mirrors of PyPI lack it. Only a TPU host cannot do without."""
+    # With jax left free, pip would try ever older releases in search of a libtpu.
+    ask = "from importlib.metadata import version; print(version('jax'))"
+    requirement = f"jax[tpu]=={output_of(environment.python, '-c', ask)}"
+    try:
+        environment.install(names, [*flags, requirement])
+    except SetupError:
+        offered = output_of(environment.python, "-m", "pip", "index", "versions", "libtpu")
+        if offered is not None or not device_is_absent("tpu"):
+            raise
+        say(
+            "set-up: going on without libtpu, since pip finds none for this machine. "
+            "`oplab cycles` will not run, and the tests that compile for a TPU will be skipped"
+        )
+
+
 def set_up_newest() -> Path:
     """With no constraints. It looks for newer releases once a day."""
     newest = Environment(NEWEST, sys.executable)
-    today = stamped(datetime.date.today().isoformat())
-    newest.install(today, ["--upgrade", "jax", "pytest", "-e", ".[tpu]"])
+    today = datetime.date.today().isoformat()
+    newest.install(stamped(today), ["--upgrade", "jax", "pytest", "-e", "."])
+    add_libtpu(newest, stamped(f"{today} tpu"))
     return newest.python
 
 
@@ -162,6 +176,8 @@ def set_up_lab(everything: bool, cuda: str | None) -> Path:
         ["-c", CONSTRAINTS, "-e", f".[{','.join(extras)}]" if extras else "."],
         imports="lab.cli, pallas_fa, jax.experimental.pallas.mosaic_gpu",
     )
+    if everything or not device_is_absent("tpu"):
+        add_libtpu(lab, stamped("tpu"), ["-c", CONSTRAINTS])
     return lab.python
 
 

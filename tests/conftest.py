@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -42,10 +43,21 @@ def pytest_collection_modifyitems(config, items):
         skips["slow"] = "slow; run with --slow"
     if devices.absent("cuda"):
         skips["gpu"] = "no NVIDIA GPU"
+    if importlib.util.find_spec("libtpu") is None:
+        skips["libtpu"] = "libtpu is not installed"
     for item in items:
         for marker, reason in skips.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("libtpu is not installed" in str(report.longrepr) for report in skipped):
+        warning = (
+            f"libtpu is not installed, so {count} tests that need it did not run"
+        )
+        terminalreporter.write_line(warning, yellow=True)
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ def test_an_nvidia_gpu_gets_the_cuda_builds(tmp_path, monkeypatch, nvidia_smi, e
     program(tmp_path, "nvidia-smi", nvidia_smi)
     monkeypatch.setenv("PATH", str(tmp_path))
     cuda = bootstrap.cuda_extra()
-    assert [extra for extra in bootstrap.lab_extras(False, cuda) if extra != "tpu"] == extras
+    assert bootstrap.lab_extras(False, cuda) == extras
     assert torch in bootstrap.runner_requirements(False, cuda)
 
 
@@ -67,6 +67,24 @@ def test_only_a_finished_install_is_skipped_later(tmp_path):
         install("a")
     broken.unlink()
     assert [install("a"), install("a"), install("a", "b"), install("b")] == [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(("offered", "tpu_host"), [(False, False), (True, False), (False, True)])
+def test_set_up_goes_on_without_libtpu_only_if_pip_has_none_and_no_tpu_needs_it(
+    tmp_path, monkeypatch, capsys, offered, tpu_host
+):
+    (tmp_path / "bin").mkdir()
+    answers = f"install) echo conflict; exit 1;; index) exit {int(not offered)};; *) echo 0.11.2;;"
+    program(tmp_path / "bin", "python", f'case "$3" in {answers} esac')
+    monkeypatch.setattr(bootstrap, "device_is_absent", lambda _: None if tpu_host else "no TPU")
+    environment = bootstrap.Environment(tmp_path, sys.executable)
+    if offered or tpu_host:
+        with pytest.raises(bootstrap.SetupError, match=r"(?s)jax\[tpu\]==0\.11\.2.*conflict"):
+            bootstrap.add_libtpu(environment, ["tpu"])
+    else:
+        bootstrap.add_libtpu(environment, ["tpu"])
+        assert "going on without libtpu" in capsys.readouterr().err
+    assert not (tmp_path / "installed.txt").exists()  # so the next set-up tries again
 
 
 def test_a_folder_that_is_no_environment_is_left_alone(tmp_path):

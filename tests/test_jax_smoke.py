@@ -60,6 +60,7 @@ def test_a_call_over_automatic_mesh_axes_stays_sharded():
     lab.check_attention({"out": np.asarray(out)}, x, x, x)
 
 
+@pytest.mark.libtpu
 def test_attention_compiles_for_a_tpu():
     done = oplab(
         "cycles", "attention", *["--arg", "bf16[1,256,2,128]"] * 3, "--chip", "v6e", "--json"
@@ -69,6 +70,7 @@ def test_attention_compiles_for_a_tpu():
     assert 1 < row["microseconds"] < 20 and all(loop["length_known"] for loop in row["loops"]), row
 
 
+@pytest.mark.libtpu
 def test_oplab_cycles_reads_the_compilers_listings():
     (row,) = oplab("cycles", "top_k", "--set", "method=lifted", "--json").rows
     assert row["status"] == "ok" and row["xlu_ops"] >= 16 and row["cycles"] > 8 * 79, row

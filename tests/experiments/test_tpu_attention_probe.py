@@ -7,10 +7,9 @@ from experiments.tpu import calls, contenders
 from experiments.tpu.attention_probe import LENGTHS
 from experiments.tpu.contenders import Setting
 from experiments.tpu.steps import Steps, price
-from lab import cycles
 
 
-@pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+@pytest.mark.libtpu
 def test_a_masked_step_takes_fewer_estimated_cycles_than_splash_with_no_mask():
     shapes = ["bf16[1,2,1024,128]"] * 3
     _, (ours,) = price(contenders.ours(Setting(256, 256, "causal")), *shapes)

@@ -6,7 +6,7 @@ from lab import backends, cases, cycles
 from npu_runner.store import Store
 from tests.lab.workbench import oplab, put_run, store_of
 
-pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+pytestmark = pytest.mark.libtpu
 TILE = ("--arg", "f32[8,128]")
 SOURCE = """\
 import jax.numpy as jnp

@@ -13,7 +13,7 @@ from experiments.topk import probe as topk_probe
 from experiments.topk import published
 from lab import cycles
 
-pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+pytestmark = pytest.mark.libtpu
 TILE = "f32[8,128]"
 
 

@@ -18,8 +18,6 @@ from lab import cycles
 from lab.cycles import chips, prefetch
 from lab.cycles.dma import Engine
 
-needs_compiler = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
-
 
 def test_dmas_overlap_their_fixed_costs_and_share_their_bus():
     engine, ends = Engine(chips.TABLE["v4"]), []
@@ -36,20 +34,20 @@ def test_a_table_is_laid_out_in_tiles():
     assert prefetch.in_memory(np.int8([[1], [2]]), "{1,0:T(4,1)(4,1)}") == [0x0201]
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize(("pipeline", "measured"), dma_probe.PUBLISHED.items())
 def test_the_published_dma_pipelines(pipeline, measured):
     assert dma_probe.estimate(*pipeline) == pytest.approx(measured, rel=0.1)
 
 
-@needs_compiler
+@pytest.mark.libtpu
 def test_the_published_xla_measurements():
     cases = [x for x in published.measurements() if x.variant == "xla_unstable" and x.cycles]
     pairs = [(case.cycles, topk_probe.estimate(case).cycles) for case in cases if case.k <= 8]
     assert len(pairs) == 5 and published.accuracy(pairs).worst <= 0.05
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", cycles.CHIPS)
 def test_a_large_elementwise_op_is_bound_by_memory(chip):
     row = cycles.estimate(lambda x: x + 1, "f32[65536,1024]", chip=chip)
@@ -77,7 +75,7 @@ def inner_loop(row):
     return max(row.loops, key=lambda loop: loop.depth)
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", ["v4", "v7x"])
 def test_loops_follow_a_table_whose_values_are_known(chip):
     counts, x = np.int32([5, 0, 70, 25]), "f32[32,128]"
@@ -86,7 +84,7 @@ def test_loops_follow_a_table_whose_values_are_known(chip):
     assert not inner_loop(cycles.estimate(reductions, "s32[4]", x, chip=chip)).length_known
 
 
-@needs_compiler
+@pytest.mark.libtpu
 def test_a_table_reaches_a_kernel_inside_a_scan():
     def layers(counts, x):
         return lax.scan(lambda y, _: (reductions(counts, y), None), x, length=30)[0]
@@ -95,7 +93,7 @@ def test_a_table_reaches_a_kernel_inside_a_scan():
     assert many.microseconds == pytest.approx(30 * one.microseconds, rel=0.05)
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize(("chip", "speedup"), [("v4", 2), ("v5p", 2), ("v6e", 1)])
 def test_two_cores_share_a_parallel_axis(chip, speedup):
     serial, parallel = (
@@ -107,7 +105,7 @@ def test_two_cores_share_a_parallel_axis(chip, speedup):
     assert serial.microseconds / parallel.microseconds == pytest.approx(speedup, rel=0.05)
 
 
-@needs_compiler
+@pytest.mark.libtpu
 def test_a_large_matmul_is_bound_by_the_mxu():
     dot = functools.partial(jax.lax.dot, preferred_element_type=jnp.bfloat16)
     row = cycles.estimate(lambda a, b: dot(a, b), "bf16[2048,2048]", "bf16[2048,2048]", chip="v5e")
@@ -124,7 +122,7 @@ def test_each_chips_stated_error_is_that_of_its_table(repository):
         assert found[0] <= 0.1 and found[1] <= 0.25
 
 
-@needs_compiler
+@pytest.mark.libtpu
 def test_a_kernel_under_shard_map_whose_table_needs_the_mesh():
     def sharded(x):
         def on_shard(x):

@@ -13,7 +13,7 @@ from tests.pallas_fa.attention import offline
 from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, random_options
 from tests.pallas_fa.attention.test_options import OPTIONS, QUICK
 
-pytestmark = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+pytestmark = pytest.mark.libtpu
 
 UNPAGED = ("BSND", "BNSD", "TND")
 DIMS = ((64, 64), (72, 72), (128, 128), (192, 128), (256, 256))

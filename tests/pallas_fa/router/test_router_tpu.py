@@ -17,7 +17,6 @@ from tests import jax_internals
 from tests.pallas_fa.router.test_router_kernel import keywords
 
 slow = pytest.mark.slow
-needs_compiler = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
 SHARED = Spec(20, 3, shared=2)
 GROUPED = Spec(132, 2, scoring="softmax", groups=3, top_groups=2)
 
@@ -43,7 +42,7 @@ def test_every_plan_in_the_interpreter(awkward_rows, name, spec):
     assert not jax_internals.races_found("tpu")
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize("name", plans.NAMES)
 @pytest.mark.parametrize(
     ("chip", "dtype", "tokens", "spec"),
@@ -57,7 +56,7 @@ def test_every_plan_compiles(name, chip, dtype, tokens, spec):
 
 
 @slow
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize("tokens", [3, 1000])
 @pytest.mark.parametrize("chip", cycles.CHIPS)
 def test_random_options_compile(random_case, tokens, chip):
@@ -67,7 +66,7 @@ def test_random_options_compile(random_case, tokens, chip):
     assert row.ok, row.reason
 
 
-@needs_compiler
+@pytest.mark.libtpu
 def test_three_times_faster_than_xla_in_estimated_cycles():
     spec = Spec(256, 8)
     fused, tuned = (

@@ -14,7 +14,7 @@ NONE, NEIGHBOURS = set(), {"collective-permute"}
 slow = pytest.mark.slow
 
 
-@pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("program", "mode", "expected"),
     [

@@ -16,7 +16,6 @@ from tests import jax_internals
 from tests.pallas_fa.topk.rows import assert_top_k, awkward_rows
 
 slow = pytest.mark.slow
-needs_compiler = pytest.mark.skipif(not cycles.available(), reason="libtpu is not installed")
 every_plan = pytest.mark.parametrize("name", plans.NAMES)
 DTYPES = ("float32", "bfloat16", "float16", "int32", "uint32")
 
@@ -59,7 +58,7 @@ def test_random_shapes_are_exact_and_compile(name, seed):
     assert row.ok, row.reason
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @every_plan
 @pytest.mark.parametrize(
     ("chip", "dtype", "rows", "width"),
@@ -77,7 +76,7 @@ def test_compiles(name, chip, dtype, rows, width):
     assert row.ok, row.reason
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("shape", "k"),
     [
@@ -92,7 +91,7 @@ def test_the_front_door_compiles(shape, k):
     assert row.ok, row.reason
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize(("case", "best"), published.BEST.items(), ids=str)
 def test_auto_is_estimated_below_the_best_published_cycles(case, best):
     rows, width, k = case
@@ -100,7 +99,7 @@ def test_auto_is_estimated_below_the_best_published_cycles(case, best):
     assert row.cycles <= best
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @every_plan
 def test_the_table_that_auto_reads_is_current(name):
     fresh = topk_plans.plan_cycles(name, 32, 64, 8)
@@ -119,7 +118,7 @@ def test_every_shape_gets_a_plan_of_its_method():
         assert plan.rows % 8 == 0 and plans.estimated_cycles(plan.name, rows, width, k) < np.inf
 
 
-@needs_compiler
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", cycles.CHIPS[1:])
 def test_a_later_chips_factors_are_current(chip):
     fresh = topk_plans.plan_cycles("lifted", 8, 64, 8, chip=chip)
