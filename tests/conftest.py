@@ -54,9 +54,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     if count := sum("libtpu is not installed" in str(report.longrepr) for report in skipped):
-        warning = (
-            f"libtpu is not installed, so {count} tests that need it did not run"
-        )
+        warning = f"libtpu is not installed, so {count} tests that need it did not run"
         terminalreporter.write_line(warning, yellow=True)
 
 
