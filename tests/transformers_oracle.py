@@ -5,6 +5,9 @@ deepseek FOLDER                     a tiny DeepSeek-V3's weights, greedy tokens 
 capture FOLDER                      tiny models of several kinds, captured into FOLDER/store
 """
 
+import contextlib
+import copy
+import io
 import json
 import sys
 from pathlib import Path
@@ -13,6 +16,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from npu_runner import cli
 
@@ -129,6 +133,41 @@ def capture(folder):
                 module.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(x[0].detach()))
         model(torch.tensor([[WORDS.index(word) for word in TEXT.split()]]))
         np.save(folder / f"{kind}.npy", torch.stack(seen).numpy())
+    capture_unusual(folder)
+
+
+def capture_unusual(folder):
+    """Writes each capture's exit status and what it printed to FOLDER/unusual.json."""
+    text = {"vocab_size": 96, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    text |= {"intermediate_size": 16, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+    towers = {"text_config": text, "vision_config": text | {"image_size": 8, "patch_size": 4}}
+    switch = {"vocab_size": 96, "d_model": 32, "d_ff": 16, "num_heads": 2, "num_experts": 2}
+    switch |= {"num_layers": 1, "num_decoder_layers": 1}
+    switch |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    kinds = {"clip": towers, "llava": towers, "switch_transformers": switch}
+    for kind, given in (
+        kinds | {"biogpt": text, "mistral": text | {"num_key_value_heads": 2}}
+    ).items():
+        config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(given))
+        transformers.AutoModel.from_config(config).save_pretrained(folder / kind)
+    path = folder / "mistral" / "config.json"
+    named = {"attn_implementation": "flex_attention"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | named))
+    save_file({"input_ids": torch.ones(1, 4, dtype=torch.long)}, folder / "text.safetensors")
+    runs = {
+        "dual_encoder": ["clip"],
+        "vision_tower": ["llava"],
+        "expert_encoder": ["switch_transformers", "--decode=1"],
+        "tokenizer_needs_a_library": ["biogpt"],
+        "names_its_attention": ["mistral"],
+        "lacks_an_input": ["clip", f"--inputs={folder / 'text.safetensors'}"],
+    }
+    report = {}
+    for name, (kind, *flags) in runs.items():
+        flags += [f"--store={folder / name}", "--name=m", "--max-tokens=6", "--dtype=float32"]
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            report[name] = cli.main(["capture", str(folder / kind), *flags]), said.getvalue()
+    (folder / "unusual.json").write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -92,6 +92,7 @@ class EagerRouter:
         for step in self._selection:
             case |= self._option(step, case)
         if self._last is None:
+            require(self._gate, "it ranks by something other than a softmax or sigmoid gate")
             raise Unsupported("its weights are not the gates of the experts that it chose")
         state, weights = self._last
         if case.keys() & {"bias", "n_groups"} and self._gate:

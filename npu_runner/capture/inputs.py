@@ -35,9 +35,11 @@ def made_for(
     main, generator = model.main_input_name, torch.Generator().manual_seed(0)
     inputs: Tensors = {}
     source: dict[str, Json] = {}
-    if main != "input_ids":
-        inputs[main] = torch.randn(_shape(model), generator=generator)
-        source["noise"] = [main]
+    # A dual encoder, such as CLIP, needs an image beside its text.
+    is_dual = all(hasattr(model, f"get_{kind}_features") for kind in ("text", "image"))
+    if (other := "pixel_values" if is_dual and main == "input_ids" else main) != "input_ids":
+        inputs[other] = torch.randn(_shape(model, other), generator=generator)
+        source["noise"] = [other]
     names = [main] * (main == "input_ids") + ["decoder_input_ids"] * model.config.is_encoder_decoder
     if names:
         tokens, about = _tokens(model, text, max_tokens)
@@ -52,9 +54,10 @@ def made_for(
     return inputs, source
 
 
-def _shape(model: PreTrainedModel) -> tuple[int, ...]:
-    config, main = model.config, model.main_input_name
+def _shape(model: PreTrainedModel, main: str) -> tuple[int, ...]:
+    config = model.config
     if main == "pixel_values":
+        config = getattr(config, "vision_config", config)
         size = getattr(config, "image_size", 224)
         sizes = (size, size) if isinstance(size, int) else size
         return 1, getattr(config, "num_channels", 3), *sizes
@@ -78,9 +81,10 @@ def _tokens(
         # For a checkpoint that has none, transformers makes one of little but special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, ImportError) as error:
         if text is not None:
-            raise ValueError(f"give --inputs, since {name} has no tokenizer: {error}") from error
+            reason = f"no tokenizer of {name} loads: {error}"
+            raise ValueError(f"give --inputs, since {reason}") from error
         generator = torch.Generator().manual_seed(0)
         return torch.randint(config.vocab_size, (1, limit), generator=generator), {}
     text = text or (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()

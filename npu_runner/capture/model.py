@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from transformers import PreTrainedModel
 
 from npu_runner.capture import dense, fused, inputs
 from npu_runner.capture.calls import Recorded, Values
-from npu_runner.capture.modules import layer_of
-from npu_runner.capture.recorder import Recorder, Site
+from npu_runner.capture.modules import Frame, layer_of
+from npu_runner.capture.recorder import EXPECTED_IN, Recorder, Site
 from npu_runner.pytorch.convert import Tensors
 from npu_runner.store import Json, Store
+from npu_runner.worker import one_line
 
 _CROSS = re.compile(r"cross|encdec|encoder_att", re.IGNORECASE)
 _TOWER = re.compile(r"vision|visual|audio")  # beside a language model
@@ -42,6 +44,7 @@ class Capture(Recorder):
         super().__init__(store, prefix, None, ops, model)
         self._recording, self._source, self._layers = prefix, source, layers
         self._has_two_stacks = model.config.is_encoder_decoder
+        self._ran: set[torch.nn.Module] = set()
         self.begin_step(0)
 
     def begin_step(self, step: int) -> None:
@@ -50,6 +53,16 @@ class Capture(Recorder):
         self._last_layers: dict[tuple[str, str], int] = {}
         self._places: dict[int, tuple[str, int | None]] = {}
         self._taken: collections.Counter[str] = collections.Counter()
+
+    def idle_stacks(self, model: PreTrainedModel) -> list[str]:
+        """Those with attention or routers that never ran, as a vision tower's do not on a text."""
+        idle = ((p, type(x).__name__) for p, x in model.named_modules() if x not in self._ran)
+        patterns = EXPECTED_IN.values()
+        return sorted({layer_of(p)[0] for p, kind in idle if any(x.search(kind) for x in patterns)})
+
+    def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
+        self._ran.add(frame.module)
+        super()._leave_module(frame, args, result)
 
     def _wants(self, site: Site) -> bool:
         part, kind, layer = site.module.partition(".")[0], site.kind, layer_of(site.module)[1]
@@ -108,15 +121,37 @@ def capture(
     steps = list(_steps(model, given, decode))
     with torch.no_grad(), Capture(store, prefix, ops, model, layers, source) as recorder:
         carried: Values = {}
+        if decode and model.config.is_encoder_decoder:  # as in `generate`, it runs once
+            encoder = model.get_encoder()
+            own = {name: x for name, x in given.items() if not name.startswith("decoder_")}
+            carried["encoder_outputs"] = _forward(encoder, own)
         for step, arguments in enumerate(steps):
-            recorder.begin_step(step)
-            output = model(**arguments, **carried)
+            if step:
+                recorder.begin_step(step)
+            output = _forward(model, arguments | carried)
             if step < decode:
-                carried = _carried(output)
+                carried |= _cache(output)
                 # Otherwise a masked decode step passes each KV head's queries as one head's rows.
                 os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
     os.environ.pop("TRANSFORMERS_SDPA_FORCE_GQA", None)
+    if idle := recorder.idle_stacks(model):
+        warnings.warn(
+            f"attention or routers in {', '.join(idle)} did not run on this input, so no case "
+            "covers them; give tensors that reach them with --inputs",
+            stacklevel=2,
+        )
     return recorder
+
+
+def _forward(model: torch.nn.Module, arguments: Values) -> Values:
+    try:
+        return model(**arguments)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        given = ", ".join(name for name, x in arguments.items() if isinstance(x, torch.Tensor))
+        raise ValueError(
+            f"the model does not run on {given} as given; pass the tensors that it needs with "
+            f"--inputs. It raised {one_line(error)}"
+        ) from error
 
 
 def _load(model_name: str, dtype: str) -> PreTrainedModel:
@@ -126,8 +161,14 @@ def _load(model_name: str, dtype: str) -> PreTrainedModel:
     if Path(model_name).is_dir() and not (Path(model_name) / "config.json").is_file():
         raise ValueError(f"the folder {model_name} has no config.json; name a saved checkpoint")
     try:
+        config = transformers.AutoConfig.from_pretrained(model_name, trust_remote_code=False)
+        # For any other that a checkpoint names, transformers may download a kernel and run it.
+        attention = "eager" if config._attn_implementation == "eager" else None
         model = transformers.AutoModel.from_pretrained(
-            model_name, dtype=getattr(torch, dtype), trust_remote_code=False
+            model_name,
+            dtype=getattr(torch, dtype),
+            attn_implementation=attention,
+            trust_remote_code=False,
         )
     except (OSError, ValueError) as error:
         raise ValueError(
@@ -154,16 +195,12 @@ def _steps(model: PreTrainedModel, given: Tensors, decode: int) -> Iterator[Valu
         start = stop
 
 
-def _carried(output: Values) -> Values:
+def _cache(output: Values) -> Values:
     """What the next decode step takes over."""
     name = next((name for name in _CACHES if name in output), None)
     if name is None:
         raise ValueError("this model keeps no cache, so it has no decode step; leave out --decode")
-    carried = {name: output[name]}
-    if "encoder_last_hidden_state" in output:
-        encoded = transformers.modeling_outputs.BaseModelOutput(output["encoder_last_hidden_state"])
-        carried["encoder_outputs"] = encoded
-    return carried
+    return {name: output[name]}
 
 
 def _by_token(call: Recorded) -> Recorded:

@@ -37,7 +37,7 @@ from npu_runner.worker import one_line
 Function = Callable[..., object]
 _DTYPES = ("float16", "bfloat16", "float32")
 # A module with such a name is reported if it runs with no call of that kind recognised.
-_EXPECTED_IN = {
+EXPECTED_IN = {
     "attention": re.compile(r"(Attention|Attn)$"),
     "router": re.compile(r"(Router|Top[kK]Gat(e|ing)|MoE|Mo[eE](\w*Gate|Block))$"),
 }
@@ -191,7 +191,7 @@ class Recorder(TorchFunctionMode):
         else:
             site = Site("router", eager_router.NAME, self._path, next(self._orders))
             names = (type(frame.module).__name__ for frame in self._modules.frames[-2:])
-            expected = any(map(_EXPECTED_IN["router"].search, names))
+            expected = any(map(EXPECTED_IN["router"].search, names))
             self._router = _Pending(EagerRouter(topk, values, self._groups), site, expected)
             self._groups = None
             self._modules.note("router")
@@ -215,7 +215,7 @@ class Recorder(TorchFunctionMode):
                 if self._wants(site):
                     call = other_ops.as_rms_norm(frame.module, args)
                     self._store(site, call.read(result), call.device)
-        for kind, pattern in _EXPECTED_IN.items():
+        for kind, pattern in EXPECTED_IN.items():
             if kind not in frame.seen and pattern.search(name):
                 with self._attempt(site := self._site(kind, name)):
                     require(not self._wants(site), f"no {kind} that a case can express ran in it")

@@ -6,6 +6,7 @@ import pytest
 from lab import cli, reference
 from npu_runner.capture.cli import parse_layers
 from npu_runner.store import Store
+from tests.npu_runner.capture.test_record import agreeing_cases
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,33 @@ def test_a_captured_case_gives_what_the_models_own_attention_gave(folder, kind, 
         out = reference.attention(**store.read_inputs(case), **case.params)["out"]
         np.testing.assert_allclose(out.reshape(expected.shape), expected, atol=1e-4)
     assert layer == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "cases", "says"),
+    [
+        ("dual_encoder", ["layer00", "vision_model-layer00"], "pixel_values"),
+        ("vision_tower", ["layer00"], "in vision_tower.encoder.layers did not run"),
+        ("tokenizer_needs_a_library", ["layer00"], "noise as input_ids"),
+        ("names_its_attention", ["layer00"], "noise as input_ids"),
+        (
+            "expert_encoder",
+            ["encoder-layer00"]
+            + [f"decoder-layer00{x}" for x in ("", "-cross", "-step1", "-cross-step1")],
+            "SwitchTransformersTop1Router was not recorded",
+        ),
+    ],
+)
+def test_unusual_models_are_captured_and_what_is_left_out_is_said(folder, name, cases, says):
+    status, said = json.loads((folder / "unusual.json").read_text())[name]
+    assert status == 0 and says in said, said
+    assert ("did not run" in said) == (name == "vision_tower")
+    assert {case.name for case in agreeing_cases(folder / name)} == {f"m-{x}" for x in cases}
+
+
+def test_a_model_that_lacks_an_input_is_refused_with_the_fix(folder):
+    status, said = json.loads((folder / "unusual.json").read_text())["lacks_an_input"]
+    assert status == 2 and "does not run on input_ids" in said and "--inputs" in said
 
 
 def test_oplab_capture_stores_the_chosen_layers_of_a_text_file(folder, tmp_path, capfd):
