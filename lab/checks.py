@@ -148,6 +148,6 @@ def _require(verdict: Verdict) -> Verdict:
     __tracebackhide__ = True
     if not verdict.passed:
         raise AssertionError("; ".join(verdict.problems))
-    if verdict.rows and not verdict.rows_judged:
-        raise AssertionError("no row could be judged: a NaN or inf in the inputs reaches them all")
+    if verdict.unjudged:
+        raise AssertionError(verdict.unjudged)
     return verdict

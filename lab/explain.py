@@ -40,6 +40,7 @@ def explain_outputs(
         found = Explanation(unexplained=[name for name, x in verdict.ratios.items() if x > 1])
     if verdict.passed:
         notes = verdict.notes + [f"{cause.what}, which is allowed here" for cause in found.causes]
+        notes += filter(None, [verdict.unjudged])
         if verdict.blind_to:
             notes.append(f"the case is blind to {', '.join(verdict.blind_to)}")
         return Explanation(notes=notes)

@@ -13,6 +13,7 @@ import numpy as np
 type Options = dict[str, Any]  # the keywords of `flash_attention`
 
 TILE = 32
+NOISE = 0.05
 HEADS_FIRST = ("BNSD", "PA_BNBD")
 BUGS = (
     *("top_left", "no_causal", "strict_causal", "upper_triangle", "padded_diagonal"),
@@ -163,7 +164,7 @@ def attention(
             sink = float(o["sinks"][h]) if "sinks" in o and "no_sinks" not in bugs else -np.inf
             outs[:n_q, h], lses[:n_q, h, 0] = flash(scores, values[:n_kv, g], sink, bugs)
     if "noise" in bugs:
-        out += 0.05 * np.random.default_rng(0).standard_normal(out.shape)
+        out += NOISE * np.random.default_rng(0).standard_normal(out.shape)
     if "one_row" in bugs:
         out.reshape(-1, out.shape[-1])[5] += 0.5
     if layout_out == "BNSD":

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from experiments import tables
@@ -28,27 +30,30 @@ DECLARED_BY = {
     **dict.fromkeys(("last_key_lost", "last_block_lost", "floor_tiles"), _KEYS),
     **dict.fromkeys(("block_lost", "no_table"), "key-block"),
     **dict.fromkeys(("no_lengths", "no_boundaries"), f"{_KEYS} padded-tail"),
-    **dict.fromkeys(
-        ("top_left", "no_causal", "strict_causal", "padded_diagonal"), f"{_EDGES} last-key"
-    ),
-    **dict.fromkeys(("no_window", "short_window", "open_window", "swapped_window"), _EDGES),
+    **dict.fromkeys(("no_causal", "strict_causal"), "mask-edge"),
+    **dict.fromkeys(("no_window", "short_window", "swapped_window"), "window-edge"),
+    **dict.fromkeys(("top_left", "padded_diagonal", "open_window"), _EDGES),
+    # With one KV head these only give a query another row's position, sink, bias and mask.
+    **dict.fromkeys(("reshape_layout", "swapped_axes"), f"{_EDGES} sinks bias mask"),
     **dict.fromkeys(("unit_scale", "exp2_scale", "odd_scale", "near_scale"), "scale"),
     **dict.fromkeys(("no_sinks", "sink_per_split", "sinkless_lse"), "sinks"),
     **dict.fromkeys(("no_score_bias", "no_bias", "early_bias", "biased_weights"), "bias"),
     **dict.fromkeys(("no_groups", "group_max"), "groups"),
-    "reshape_layout": f"key-block {_EDGES}",  # with one KV head it only moves the queries
     **{"no_mask": "mask", "no_softcap": "softcap", "unmasked_tail": "padded-tail"},
     **{"tiled_heads": "head-pairing", "routed_sum": "shared-experts"},
     **{
         "page_start_lost": "page-edge",
-        "no_rescale": "rescale key-block",
+        "no_rescale": "rescale",
         "softmax": "scoring",
         "by_index": "order",
     },
+    # In `blind_to_16_bit`
+    **{"half_sums": "sums", "half_scores": "scores", "half_ranking": "scores"},
 }
-# These compute the right thing less precisely, which on some inputs costs no more than honest
-# rounding does. No value is then wrong, and a pass is the right verdict.
+# These compute the right thing less precisely, which on some inputs costs little more than honest
+# rounding does.
 IMPRECISE = ("half_sums", "half_scores", "half_lse", "half_ranking", "noise")
+NEAR_HONEST = 2.0  # times the rms error of the worst honest kernel
 # Their output is wrong only on inputs of a special kind, such as exact ties.
 CONDITIONAL = ("last_tie", "small_weights_lost")
 
@@ -112,7 +117,10 @@ class Trial:
 
     def __init__(self, recipe: cases.Recipe) -> None:
         self.recipe, self.inputs = recipe, recipe.inputs()
-        self._expected: Tensors | None = None
+
+    @functools.cached_property
+    def expected(self) -> Tensors:
+        return expected.compute(self.recipe, self.inputs)
 
     def run(self, bug: str = "", kernel: Any = None) -> Tensors:
         op, arguments = self.recipe.op, cases.keywords(self.recipe, self.inputs)
@@ -125,8 +133,26 @@ class Trial:
         return results if arguments["return_lse"] else {"out": results["out"]}
 
     def judge(self, outputs: Tensors) -> Verdict:
-        self._expected = self._expected or expected.compute(self.recipe, self.inputs)
-        return compare.judge(self.recipe, self.inputs, outputs, self._expected, ordered_ties=True)
+        return compare.judge(self.recipe, self.inputs, outputs, self.expected, ordered_ties=True)
+
+    def rms_error(self, outputs: Tensors) -> float:
+        """Of attention's `out`, with each row in units of its allowance."""
+        errors = outputs["out"].astype(np.float64) - self.expected["out"]
+        allowance = self.expected["allowance.out"][..., None]
+        return float(np.sqrt(np.mean((errors / np.where(allowance, allowance, np.inf)) ** 2)))
+
+
+def outcome(bug: str, verdict: Verdict) -> str:
+    if not verdict.passed:
+        return "caught"
+    names = {x for part in bug.split("__") for x in DECLARED_BY.get(part, "").split()}
+    return "blind" if names & {*verdict.blind_to, *verdict.blind_to_16_bit} else "missed"
+
+
+def _is_under_an_ulp(size: float, out: np.ndarray) -> bool:
+    """Of the largest element."""
+    largest = max(float(np.abs(out).max()), size)
+    return size < 2 ** np.floor(np.log2(largest)) * float(ml_dtypes.finfo(out.dtype).eps)
 
 
 def _differ(a: Tensors, b: Tensors, rtol: float = 0.0) -> bool:
@@ -158,10 +184,16 @@ class Tally:
     faults: dict[tuple[str, str, str], list[int]]
     honest: dict[str, list[Verdict]]
     sharp_but_blind: dict[int, list[str]]
+    near_honest: collections.Counter[tuple[str, str]]  # (fault, values) -> such blind passes
+
+    def count(self, bugs: Iterable[str], values: str, result: str) -> int:
+        return sum(len(self.faults.get((bug, values, result), ())) for bug in bugs)
 
 
 def tally(seeds: Iterable[int]) -> Tally:
-    found = Tally(collections.defaultdict(list), collections.defaultdict(list), {})
+    found = Tally(
+        collections.defaultdict(list), collections.defaultdict(list), {}, collections.Counter()
+    )
     for seed in seeds:
         recipe = random_case(seed)
         bugs = list(_bugs_that_apply(recipe))
@@ -172,28 +204,55 @@ def tally(seeds: Iterable[int]) -> Tally:
             found.honest[f"{recipe.op} without its faults"].append(verdict)
             if values == "sharp" and verdict.blind_to:
                 found.sharp_but_blind[seed] = verdict.blind_to
+            honest = [right]
             for name, kernel in honest_kernels.KERNELS.items() if recipe.op == "attention" else ():
-                found.honest[name].append(trial.judge(trial.run(kernel=kernel)))
+                honest.append(trial.run(kernel=kernel))
+                found.honest[name].append(trial.judge(honest[-1]))
             for bug in bugs:
                 outputs = trial.run(bug)
                 if bug in (*IMPRECISE, *CONDITIONAL) and not _differ(outputs, right):
                     continue
-                verdict = trial.judge(outputs)
-                names = {x for part in bug.split("__") for x in DECLARED_BY.get(part, "").split()}
-                outcome = "blind" if names & set(verdict.blind_to) else "missed"
-                found.faults[bug, values, outcome if verdict.passed else "caught"].append(seed)
+                result = outcome(bug, trial.judge(outputs))
+                if bug == "noise" and _is_under_an_ulp(attention_kernel.NOISE, right["out"]):
+                    result = f"left out, {'caught' if result == 'caught' else 'passed'}"
+                found.faults[bug, values, result].append(seed)
+                if bug in IMPRECISE and result == "blind" and recipe.op == "attention":
+                    most = NEAR_HONEST * max(map(trial.rms_error, honest))
+                    found.near_honest[bug, values] += trial.rms_error(outputs) <= most
     return found
 
 
-def _rows(found: Tally, bugs: Iterable[str], outcomes: dict[str, str]) -> list[tables.Row]:
+def _rows(found: Tally) -> list[tables.Row]:
     return [
         {"fault": bug}
-        | {
-            f"{values}: {heading}": len(found.faults[bug, values, outcome])
-            for values in VALUES
-            for outcome, heading in outcomes.items()
-        }
-        for bug in bugs
+        | {f"{values}: {x}": found.count([bug], values, x) for values in VALUES for x in OUTCOMES}
+        for kernel in KERNELS.values()
+        for bug in kernel.BUGS
+    ]
+
+
+def _lost_precision(found: Tally) -> list[str]:
+    caught, passed = (
+        sum(found.count(["noise"], values, f"left out, {x}") for values in VALUES)
+        for x in ("caught", "passed")
+    )
+    rows = [
+        {"fault": bug, "values": values, "blind": blind, "near honest": near}
+        for (bug, values), near in sorted(found.near_honest.items())
+        if (blind := found.count([bug], values, "blind"))
+    ]
+    return [
+        "## Lost precision",
+        "The `half_` faults keep sums (after each tile of 32 keys), scores, the LSE or the "
+        "router's ranking in 16 bits. They count where that changes a bit of an output, and are "
+        "`blind` where the pass names them in `blind_to_16_bit`. Of those passes, `near honest` "
+        f"counts the ones whose rms error in `out` is at most {NEAR_HONEST:g} times that of the "
+        "worst honest kernel on the same case. The others have a larger rms error, but no element "
+        "beyond what honest rounding could cause.",
+        output.markdown_table(rows),
+        f"`noise` adds {attention_kernel.NOISE} × normal to `out`. It is left out where that is "
+        f"under one ulp of the largest element of `out`, whatever the verdict: {caught + passed} "
+        f"runs, of which {caught} were caught and {passed} passed with no mark.",
     ]
 
 
@@ -206,8 +265,7 @@ def _counted(seeds: range) -> Iterator[int]:
 
 def main() -> int:
     found = tally(_counted(range(CASES)))
-    bugs = [bug for kernel in KERNELS.values() for bug in kernel.BUGS if bug not in IMPRECISE]
-    rows = _rows(found, bugs, {outcome: outcome for outcome in OUTCOMES})
+    rows = _rows(found)
     total = {key: sum(row[key] for row in rows) for key in rows[0] if key != "fault"}
     honest: list[tables.Row] = [
         {"kernel": name, "runs": len(verdicts), "false alarms": sum(not x.passed for x in verdicts)}
@@ -215,6 +273,7 @@ def main() -> int:
         for name, verdicts in found.honest.items()
     ]
     alarms = sum(row["false alarms"] for row in honest)
+    imprecise = found.count(IMPRECISE, "sharp", "blind")
     counts = " ".join(
         f"With {values} values, {', '.join(f'{total[f"{values}: {x}"]} {x}' for x in OUTCOMES)}."
         for values in VALUES
@@ -227,30 +286,25 @@ def main() -> int:
         versions={"numpy": np.__version__},
         method=f"Measured, on {CASES} random cases. {counts} Honest kernels gave {alarms} false "
         f"alarms. {len(found.sharp_but_blind)} of the sharp cases are blind to a standard fault."
-        " Faults that only lose precision are counted apart, below; some of those pass."
+        f" Of the {total['sharp: blind']} blind passes with sharp values, {imprecise} only "
+        "[lose precision](#lost-precision)."
         "\n\nShapes, layouts, masks, options and dtypes are drawn without regard to any fault; "
         "half of the attention cases return no LSE, and every fourth case is the router's. "
         "`default` values are those of `oplab attention` (uniform within ±10) and `oplab router`. "
         "A fault runs on every case whose result it changes for float32 normal values. `last_tie` "
         "and `small_weights_lost` need special values, and count where they change an output. "
-        "`blind` is a pass whose `blind_to` names that kind of fault (`DECLARED_BY` in "
+        "`blind` is a pass that names that kind of fault (`DECLARED_BY` in "
         "`experiments/faults/coverage.py`); any other pass is `missed`.",
         notes=[
-            "## Lost precision",
-            "These keep sums, scores, the LSE or the router's ranking in 16 bits, or add noise of "
-            "0.05 to `out`, and count where that changes a bit of an output. A pass means that "
-            "every element is still within what honest rounding allows, as when a row has only a "
-            "few tiles of keys. `blind_to` does not cover them.",
-            output.markdown_table(
-                _rows(found, IMPRECISE, {"caught": "caught", "missed": "passed"})
-            ),
+            *_lost_precision(found),
             "## Honest kernels",
             "Each ran on every case of its op, with all three kinds of values.",
             output.markdown_table(honest),
         ],
     )
     output.print_rows(honest)
-    return int(bool(alarms or total["sharp: blind"] or any(total[f"{x}: missed"] for x in VALUES)))
+    missed = sum(total[f"{values}: missed"] for values in VALUES)
+    return int(bool(alarms or missed or total["sharp: blind"] > imprecise))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lab import output
 from lab.compare.layers import Layers
-from lab.compare.rows import Row, calls
+from lab.compare.rows import Row, calls, limits_of, verdict_cell
 from lab.output import cell
 
 PAGE_ROWS = 200
@@ -73,23 +73,14 @@ def labelled(row: Row) -> str:
     return f"{row['case']} ({row['module']})" if row["module"] else row["case"]
 
 
-def verdict_cell(row: Row) -> str:
-    if row["verdict"] == "pass" and (limits := limits_of(row)):
-        return f"pass ({', '.join(limits)})"
-    return row["verdict"] if row["ok"] else row["verdict"].upper()
-
-
-def limits_of(row: Row) -> list[str]:
-    """What keeps a pass from being a proof."""
-    return ["blind"] * bool(row["blind_to"]) + ["sampled"] * bool(row["sampled"])
-
-
-def remarks(row: Row) -> list[str]:
+def remarks(row: Row, details: bool = True) -> list[str]:
     """What a reader must know about a row, beside its reason."""
     said = list(row["notes"])
     if row["verdict"] == "pass":
         if row["blind_to"]:
             said.append(f"blind to {', '.join(row['blind_to'])}")
+        if details and (kept := row["blind_to_16_bit"]):
+            said.append(f"16-bit {' or '.join(kept)} could pass too")
         if row["rows_judged"] < row["rows"]:
             said.append(f"{row['rows_judged']} of {row['rows']} rows were judged")
     return said
@@ -213,6 +204,7 @@ class Display:
         self._layers.add(row)
         if row["verdict"] == "pass":
             self._passes.update(limits_of(row), rows=row["rows"], judged=row["rows_judged"])
+            self._passes.update(row["blind_to_16_bit"])
         if row["device"] or row["ratios"] is not None:
             self._devices[row["device"]][row["backend"]] = None
         if row["bits_repeat"] is not None:
@@ -220,7 +212,8 @@ class Display:
             self._repeat[row["backend"]] = so_far and row["bits_repeat"]
 
     def _print(self, page: Sequence[Row]) -> None:
-        table, lines = [shown(row) for row in page], list(map(wrapped, _grouped_remarks(page)))
+        table = [shown(row) for row in page]
+        lines = list(map(wrapped, _grouped_remarks(page, self._details)))
         if self._details:
             parts = [output.text_table(table, used_columns(table))]
             for row in (row for row in page if row["ascend_rule"] and self._precision):
@@ -257,6 +250,8 @@ class Display:
             yield f"{some} {rows} rows of the passes were judged."
         if self._passes["blind"] or self.verdicts["blind"]:
             yield "A blind case would also pass the faults named; other values (--sharp) show them."
+        if kept := [f"16-bit {x} in {n}" for x in ("scores", "sums") if (n := self._passes[x])]:
+            yield f"Lost precision could hide in the passes: {', '.join(kept)}."
         yield from self._layers.departures()
         yield from (row["reason"] for row in self._skipped)
         if count := sum(row["skipped_calls"] for row in self._skipped):
@@ -267,11 +262,11 @@ class Display:
             yield "`oplab explain STORE/CASE` looks for the cause of a mismatch."
 
 
-def _grouped_remarks(page: Sequence[Row]) -> Iterator[str]:
+def _grouped_remarks(page: Sequence[Row], details: bool) -> Iterator[str]:
     """Each reason or remark once, with all the cases and backends that it is about."""
     found: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
     for row in page:
-        for text in filter(None, [row["reason"], *remarks(row)]):
+        for text in filter(None, [row["reason"], *remarks(row, details)]):
             found[text].setdefault(row["case"], []).append(row["backend"])
     for text, by_case in found.items():
         by_backends = collections.defaultdict(list)

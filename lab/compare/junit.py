@@ -17,7 +17,7 @@ _ELEMENTS |= dict.fromkeys(("mismatch", "regression", "blind", "sampled"), "fail
 FIGURES = (
     *("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled"),
     *("blind_to", "rows", "rows_judged", "bits_repeat", "ascend_rule_too_strict", "speedup"),
-    "module",
+    *("module", "blind_to_16_bit"),
 )
 
 

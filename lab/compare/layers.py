@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lab.compare.rows import Row
+from lab.compare.rows import Row, verdict_cell
 from lab.output import cell
 
 
@@ -15,7 +15,7 @@ class Layers:
     def add(self, row: Row) -> None:
         if row["recording"] and row["backend"] and row["verdict"] != "skipped":
             keys = ("recording", "order", "layer", "module", "case", "backend", "verdict", "ok")
-            self._rows.append({key: row[key] for key in (*keys, "ratio")})
+            self._rows.append({key: row[key] for key in (*keys, "ratio", "blind_to", "sampled")})
 
     def table(self) -> tuple[list[Row], dict[str, str]]:
         """A line for each layer, as the model ran them, with each backend's worst verdict."""
@@ -53,4 +53,5 @@ def _worst(rows: list[Row]) -> str | None:
     if not rows:
         return None
     row = max(rows, key=lambda x: (x["verdict"] == "mismatch", not x["ok"], x["ratio"] or 0))
-    return f"{row['verdict'] if row['ok'] else row['verdict'].upper()} {cell(row['ratio'])}".strip()
+    limits = {key: any(x[key] for x in rows) for key in ("blind_to", "sampled")}  # of any call
+    return f"{verdict_cell(row | limits)} {cell(row['ratio'])}".strip()

@@ -33,7 +33,7 @@ _BLANK: Row = dict.fromkeys(
         *("mean_abs_error", "max_rel_error", "mean_rel_error", "first_failures", "pairwise"),
         *("timer", "time_us", "spread_us", "min_us", "max_us", "compile_s", "parts_us", "speedup"),
         *("tflops", "gb_per_s", "device", "versions", "op_called", "notes"),
-        *("module", "layer", "recording", "order", "skipped_calls"),
+        *("module", "layer", "recording", "order", "skipped_calls", "blind_to_16_bit"),
     )
 )
 
@@ -104,6 +104,17 @@ def _place_in_model(case: Case) -> Row:
     return texts | {"layer": layer or None, "order": source["order"]}
 
 
+def verdict_cell(row: Row) -> str:
+    if row["verdict"] == "pass" and (limits := limits_of(row)):
+        return f"pass ({', '.join(limits)})"
+    return row["verdict"] if row["ok"] else row["verdict"].upper()
+
+
+def limits_of(row: Row) -> list[str]:
+    """What keeps a pass from being a proof."""
+    return ["blind"] * bool(row["blind_to"]) + ["sampled"] * bool(row["sampled"])
+
+
 def _table_order(backend: str) -> tuple[int, str]:
     known = list(backends.BACKENDS)
     return known.index(backend) if backend in known else len(known), backend
@@ -111,7 +122,7 @@ def _table_order(backend: str) -> tuple[int, str]:
 
 def _row(case: str, backend: str, verdict: str, reason: str = "", **rest: Any) -> Row:
     named = {"case": case, "backend": backend, "verdict": verdict, "reason": reason}
-    empty: Row = {"notes": [], "pairwise": {}, "blind_to": []}
+    empty: Row = {"notes": [], "pairwise": {}, "blind_to": [], "blind_to_16_bit": []}
     return _BLANK | empty | named | {"ok": verdict in PASSING} | rest
 
 
@@ -178,8 +189,8 @@ class _Comparison:
         if verdict.problems or edited:
             reason = "; ".join(filter(None, [*verdict.problems, edited]))
             return "mismatch" if verdict.problems else "error", reason
-        if verdict.rows and not verdict.rows_judged:
-            return "unjudged", "no row could be judged: the reference's are all NaN"
+        if verdict.unjudged:
+            return "unjudged", verdict.unjudged
         if self._policy.strict and verdict.blind_to:
             return "blind", f"it agrees, but the case is blind to {', '.join(verdict.blind_to)}"
         if self._policy.strict and verdict.sampled:
@@ -233,7 +244,7 @@ def _figures(verdict: Verdict) -> Row:
     worst = max(verdict.ratios.values(), default=None)
     return {
         **{key: getattr(verdict, key) for key in ("sampled", "ratios", "blind_to")},
-        **{key: getattr(verdict, key) for key in ("rows", "rows_judged")},
+        **{key: getattr(verdict, key) for key in ("rows", "rows_judged", "blind_to_16_bit")},
         # Wrong indices, a wrong shape and a missing tensor have no such figure.
         "ratio": worst if verdict.passed or (worst or 0) > 1 else None,
         "flat_rule": {True: "pass", False: "fail", None: None}[verdict.flat_rule],

@@ -46,6 +46,14 @@ class _Output:
     def passes(self, got: np.ndarray, margin: float = 1.0) -> bool:
         return not (self.ratios(got)[0] > margin).any()
 
+    def wide_rows(self) -> np.ndarray:
+        """Flags of those that would pass as zeros, and allow more than an ordinary element."""
+        size = np.abs(self.wanted)
+        wide = (self._limit >= size).all(axis=1) & self.is_float & self.derived
+        if not wide.any() or not len(nonzero := size[np.isfinite(size) & (size > 0)]):
+            return np.zeros_like(wide)
+        return wide & (np.median(self._limit, axis=1) > np.median(nonzero))
+
     def place(self, at: int) -> str:
         index = ", ".join(map(str, np.unravel_index(at, self.shape)))
         return f"{self.name}[{index}]" if self.shape else self.name
@@ -66,9 +74,10 @@ def judge(outputs: Tensors, expected: Tensors, dtypes: Dtypes) -> Verdict:
             verdict.has_shape(name, outputs[name], expected[name])
     for output, got in _comparable(outputs, expected, dtypes):
         _check(verdict, output, got)
-        judged = int((~np.isnan(output.wanted)).any(axis=1).sum())
-        if not verdict.rows or not judged:  # the first output's, unless another is all NaN
-            verdict.rows, verdict.rows_judged = len(output.wanted), judged
+        specified, wide = ~np.isnan(output.wanted).all(axis=1), output.wide_rows()
+        if not verdict.rows or not specified.any():  # the first output's, unless another is all NaN
+            verdict.rows, verdict.rows_judged = len(wide), int((specified & ~wide).sum())
+        verdict.note_wide(output.name, wide)
         verdict.blind_to += _blind_to(output)
     if not any(expected[name].size for name in dtypes):
         verdict.blind_to.append("any fault: the results are empty")

@@ -11,7 +11,7 @@ from lab import cases, compare, output
 from lab.compare import Policy, Row, display
 from lab.compare.judging import judge_calls
 from lab.compare.layers import Layers
-from lab.compare.rows import calls
+from lab.compare.rows import calls, limits_of
 from lab.explain import Explanation, arguments_of, explain
 from lab.ops import OPS, op_of
 from lab.report import heat
@@ -107,7 +107,7 @@ class Report:
         if not self.counts["pass"]:
             return "Nothing to compare"
         passes = [row for row in self.rows if row["verdict"] == "pass"]
-        limits = collections.Counter(word for row in passes for word in display.limits_of(row))
+        limits = collections.Counter(word for row in passes for word in limits_of(row))
         but = " and ".join(f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in limits.items())
         return f"Every run agrees with the reference, on {cases}{but and f', but {but}'}"
 

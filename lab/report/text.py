@@ -2,6 +2,7 @@
 
 from lab import output
 from lab.compare import display
+from lab.compare.rows import verdict_cell
 from lab.output import cell, markdown, markdown_table
 from lab.report import contents, heat
 from lab.report.contents import Report, Result, Section
@@ -53,7 +54,7 @@ def _model(report: Report) -> list[str]:
 
 
 def _verdict(result: Result) -> str:
-    return f"{display.verdict_cell(result.row)} {cell(result.row['ratio'])}".strip()
+    return f"{verdict_cell(result.row)} {cell(result.row['ratio'])}".strip()
 
 
 def _section(section: Section) -> list[str]:

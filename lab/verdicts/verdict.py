@@ -24,7 +24,9 @@ class Verdict:
     # The same for each row, in its allowance's shape; NaN where a row was not sampled
     row_ratios: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
     blind_to: list[str] = field(default_factory=list)  # the standard faults that could pass too
-    # Of the main output. A row that was not sampled, or that a NaN input reaches, is not judged.
+    blind_to_16_bit: list[str] = field(default_factory=list)  # what could be kept in 16 bits too
+    # Of the main output. A row is not judged if it was not sampled, a NaN input reaches it, or its
+    # allowance is so wide that any plausible value passes.
     rows: int = 0
     rows_judged: int = 0
     flat_rule: bool | None = None  # the router's weights under a flat 1e-3; it decides nothing
@@ -32,6 +34,20 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return not self.problems
+
+    @property
+    def unjudged(self) -> str | None:
+        """Why this is no pass even if there is no problem."""
+        if self.rows and not self.rows_judged:
+            return "no row could be judged: the reference's are NaN, or allow any plausible value"
+        return None
+
+    def note_wide(self, name: str, wide: np.ndarray) -> None:
+        if wide.any():
+            self.notes.append(
+                f"{wide.sum()} of {wide.size} rows of {name} were not judged: rounding may change "
+                "them so much that any plausible value passes"
+            )
 
     def has_shape(self, name: str, got: np.ndarray, expected: np.ndarray) -> bool:
         if got.shape != expected.shape:
@@ -46,11 +62,13 @@ class Verdict:
         allowance: np.ndarray,
         dtype: DTypeLike,
         rtol: float | np.ndarray | None = None,
+        wide: np.ndarray | None = None,
     ) -> None:
         """Allows each element its row's `allowance`, plus `rtol` or else one ulp of `dtype`.
 
         The first tensor to be checked is the main output, whose rows are counted.
-        A row with an infinite allowance was not sampled, and need only be finite.
+        A row with an infinite allowance was not sampled, and need only be finite. A `wide` row
+        is held to its allowance, but does not count as judged.
         """
         if not self.has_shape(name, got, expected):
             self.row_ratios[name] = np.full(allowance.shape, np.inf)
@@ -63,7 +81,8 @@ class Verdict:
         got, expected = got.reshape(-1, width), expected.reshape(-1, width)
         limits, by_row = allowance.reshape(-1, 1), self.row_ratios[name].reshape(-1)
         sampled = ~np.isposinf(limits[:, 0])
-        wrong_rows = non_finite = judged = 0
+        judged = sampled.copy() if wide is None else sampled & ~wide.reshape(-1)
+        wrong_rows = non_finite = 0
         worst = first_non_finite = ""
 
         def place(rows: slice, at: int) -> str:
@@ -75,7 +94,7 @@ class Verdict:
             relative = rtol[rows] if isinstance(rtol, np.ndarray) else rtol
             ratio, allowed = error_ratios(actual, wanted, limits[rows], dtype, relative)
             by_row[rows] = ratio.max(axis=1)
-            judged += int((sampled[rows] & ~unspecified(wanted, allowed).all(axis=1)).sum())
+            judged[rows] &= ~unspecified(wanted, allowed).all(axis=1)
             stray = (ratio > 1) & ~np.isfinite(actual)
             if stray.any() and not non_finite:
                 at = int(stray.argmax())
@@ -92,7 +111,11 @@ class Verdict:
                 )
         by_row[~sampled & (by_row == 0)] = np.nan
         if is_main:
-            self.rows, self.rows_judged = len(got), judged
+            # Padding and rows with no key have no allowance, and cannot stand in for the others.
+            only_empty = (sampled & ~judged).any() and not limits[judged].any()
+            self.rows, self.rows_judged = len(got), 0 if only_empty else int(judged.sum())
+        if wide is not None:
+            self.note_wide(name, wide)
         if not sampled.any():
             self.notes.append(f"{name} was checked only for NaN and inf: it needs every row")
         if non_finite:

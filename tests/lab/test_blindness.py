@@ -1,5 +1,7 @@
 """A pass says what it could not see, and sharp values see everything."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -53,7 +55,7 @@ def test_the_lse_shows_what_out_does_not():
     [
         ("head-pairing", lambda x: {n: x[n][:, :, :1].repeat(2, 2) for n in "kv"}),
         ("softcap", lambda x: {"softcap": 1e4}),
-        ("scale", lambda x: {"q": 0 * x["q"]}),
+        ("rescale scale", lambda x: {"q": 0 * x["q"]}),  # equal scores: no maximum rises
         ("bias", lambda x: {"bias": np.full((4, 24, 64), 1e-6, np.float32)}),
         ("sinks", lambda x: {"sinks": np.full(4, -30, np.float32)}),
     ],
@@ -62,7 +64,57 @@ def test_one_hidden_fault_is_named_alone(fault, changes):
     inputs = cases.attention("x", 1, 4, 2, 24, 64, 32).inputs()
     assert lab.check_attention(attention_kernel.attention, **inputs).blind_to == []
     inputs |= changes(inputs)
-    assert lab.check_attention(reference.attention(**inputs)["out"], **inputs).blind_to == [fault]
+    found = lab.check_attention(reference.attention(**inputs)["out"], **inputs)
+    assert found.blind_to == fault.split()
+
+
+@pytest.mark.parametrize("layout", ["BSND", "PA_BBND"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_padding_that_weighs_nothing_hides_an_ignored_length(layout, causal):
+    inputs = cases.attention("x", 1, 1, 1, 1, 64, 32).inputs()
+    inputs["q"][..., 0], inputs["k"][:, 60:, :, 0] = 8, -60
+    options = {"seqused_kv": [60], "causal": causal, "layout_kv": layout}
+    options |= {"block_table": np.array([[0]])} if "PA" in layout else {}
+    faulty = functools.partial(attention_kernel.attention, bug="no_lengths")
+    assert "padded-tail" in lab.check_attention(faulty, **inputs, **options).blind_to
+    inputs["k"][:, 60:, :, 0] = 4
+    with pytest.raises(AssertionError, match="out is wrong"):
+        lab.check_attention(faulty, **inputs, **options)
+
+
+def test_sharp_values_show_one_slot_of_padding_after_a_long_row():
+    recipe = cases.attention("x", 1, 1, 1, 1, 32767, 128, dtype="bf16", layout_kv="PA_BBND")
+    assert verdict_of(recipe.sharpened()).blind_to == []
+    assert not verdict_of(recipe.sharpened(), seqused_kv=[32768]).passed
+
+
+def test_a_row_that_lost_its_scores_to_a_huge_bias_is_not_judged():
+    inputs = cases.attention("x", 1, 1, 1, 8, 64, 32).inputs()
+    bias = np.zeros((1, 1, 8, 64), np.float32)
+    bias[..., :3, :] = -1e9
+    found = lab.check_attention(attention_kernel.attention, **inputs, bias=bias)
+    assert (found.rows, found.rows_judged) == (8, 5) and "3 of 8 rows of out" in found.notes[0]
+    with pytest.raises(AssertionError, match="no row could be judged"):
+        lab.check_attention(np.zeros_like(inputs["q"]), **inputs, bias=bias - 1e9)
+
+
+def test_a_pass_names_the_lost_precision_that_it_would_allow():
+    recipe = cases.attention("x", 1, 2, 2, 16, 100, 64, dtype="bf16")
+    inputs = recipe.inputs()
+    for bug in ("scores", "sums"):
+        out = attention_kernel.attention(**inputs, bug=f"half_{bug}")["out"]
+        assert bug in lab.check_attention(out, **inputs).blind_to_16_bit
+    assert verdict_of(recipe.sharpened()).blind_to_16_bit == ["sums"]
+    assert verdict_of(cases.attention("x", 1, 2, 2, 16, 100, 64, dtype="f32")).blind_to_16_bit == []
+
+
+def test_an_lse_in_16_bits_fails_however_well_it_rounds():
+    inputs = cases.attention("x", 1, 1, 1, 4, 1, 32).inputs()
+    inputs["q"][:] = 0  # the LSE is 0
+    right = attention_kernel.attention(**inputs)
+    assert lab.check_attention(right, **inputs).passed
+    with pytest.raises(AssertionError, match="lse has 16 bits"):
+        lab.check_attention(right | {"lse": right["lse"].astype(np.float16)}, **inputs)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

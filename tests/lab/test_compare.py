@@ -156,7 +156,7 @@ def test_a_large_case_is_sampled_and_says_so(tmp_path, monkeypatch):
         outputs["out"][at] = value
         put_run(store, "small", backend, outputs)
     rows = compare(store).by("backend")
-    assert rows["good"]["ok"] and "pass (sampled)" in oplab("compare", tmp_path).out
+    assert rows["good"]["ok"] and "pass (blind, sampled)" in oplab("compare", tmp_path).out
     assert "out[0, 1, 199, 3] is 9" in rows["wrong"]["reason"]
     assert rows["wrong"]["first_failures"][0]["index"] == 399 * 16 + 3
     assert f"out[0, 0, {unsampled}, 0] is nan" in rows["nan"]["reason"]

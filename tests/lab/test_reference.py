@@ -88,7 +88,9 @@ def test_a_batch_in_blocks_equals_its_sequences_alone(lengths, layout, masks):
 
     def alone(arrays, name, b):
         each = np.array(kv_len if name[-1] in "kv" else q_len)
-        rows = Sequences(layout, each, np.cumsum(each) - each).head(arrays[name], b, slice(None))
+        rows = Sequences(layout, each, each, np.cumsum(each) - each).head(
+            arrays[name], b, slice(None)
+        )
         return rows[None]
 
     for b in range(len(q_len)):

@@ -75,3 +75,19 @@ def test_sharp_values_see_everything(tokens, experts, k, options, dtype, renorma
         cases.router("x", tokens, experts, k, dtype=dtype, sharp=True, **options)
     )
     assert lab.check_route(outputs, **arguments).blind_to == []
+
+
+@pytest.mark.parametrize(("saturated", "blind"), [(1, False), (4, True)])
+def test_a_pass_says_where_any_experts_would_do(saturated, blind):
+    logits = np.random.default_rng(0).normal(size=(4, 16)).astype(np.float32)
+    logits[:saturated] += 40  # every sigmoid is 1
+    found = verdict.judge(reference.route(logits, None, 2), logits, None, 2, ordered_ties=False)
+    assert found.passed and f"only the weights of {saturated} of 4 rows" in found.notes[-1]
+    assert ("any choice of experts" in found.blind_to) == blind
+
+
+def test_a_pass_says_if_it_would_allow_ranking_in_16_bits():
+    recipe = cases.router("x", 1, 16, 2, dtype="bfloat16")
+    for each, hidden in ((recipe, ["scores"]), (recipe.sharpened(), [])):
+        outputs, arguments = right(each)
+        assert verdict.judge(outputs, **arguments).blind_to_16_bit == hidden

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from lab import cases
+from lab.compare.layers import Layers
 from lab.ops import OPS
 from npu_runner.store import Run, Timing
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
@@ -90,6 +91,24 @@ def test_a_blind_pass_says_so_in_every_format_and_fails_when_strict(store, limit
         "BLIND" in strict.out
         and ElementTree.parse(tmp_path / "r.xml").find(".//failure") is not None
     )
+
+
+def test_lost_precision_takes_one_line_and_does_not_fail_strict(store, limit):
+    limit(blind_to=[], blind_to_16_bit=["sums"])
+    brief = oplab("compare", store.root, "--strict")
+    assert brief.status == 0 and brief.out.count("16-bit") == 1 and "16-bit sums in 1." in brief.out
+    assert "good: 16-bit sums could pass" in oplab("compare", store.root, "--verbose").out
+    assert oplab("compare", store.root, "--json").rows[0]["blind_to_16_bit"] == ["sums"]
+
+
+def test_a_layer_is_blind_if_any_of_its_calls_is():
+    layers = Layers()
+    call = {"recording": "m", "layer": "0", "module": "", "backend": "b", "sampled": False}
+    call |= {"verdict": "pass", "ok": True}
+    layers.add(call | {"order": 0, "case": "x", "ratio": 0.5, "blind_to": []})
+    assert layers.table()[0][0][":b"] == "pass 0.5"
+    layers.add(call | {"order": 1, "case": "y", "ratio": 0.1, "blind_to": ["sinks"]})
+    assert layers.table()[0][0][":b"] == "pass (blind) 0.5"
 
 
 @pytest.mark.parametrize(

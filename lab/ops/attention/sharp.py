@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.blindness import KEY_BLOCK
+from lab.ops.attention.faults import TILES
 from lab.ops.op import Arguments, Tensors
 from npu_runner.core import layouts
 from npu_runner.core.call import AttentionCall
@@ -35,7 +36,9 @@ class _KeyPlan:
         self, call: AttentionCall, rng: np.random.Generator, period: int, columns: int
     ) -> None:
         shape = call.keys.pages, call.keys.page_size
-        self.height = np.zeros(shape, np.float32)  # of its score: 0 if light, and 1 at the gap
+        # Of its score: 0 if light, and 1 at the gap. Padding is heavy, so that one slot shows.
+        self.height = np.ones(shape, np.float32)
+        self.quiet = np.zeros(shape, bool)  # its v is as small as its weight is large
         self.noise = np.ones(shape, np.float32)  # less where a key's weight must be dependable
         self.spike = np.zeros(shape, np.float32)  # added to one element of v
         self.column = np.zeros(shape, np.int32)
@@ -55,7 +58,7 @@ class _KeyPlan:
             # column. The blocks that share a column alternate in sign, so that `out` stays small.
             turn, column = np.divmod(key // KEY_BLOCK, columns)
             spike = size / 2 * (1 - 2 * (turn % 2))
-            calm = (key + 1) % KEY_BLOCK < 2
+            calm = _block_ends(key, seen)
             if len(seen) > LONG_ROW * columns:  # shared by all its keys, they round less
                 spike, calm = spike / 4, np.zeros_like(calm)
             else:
@@ -67,18 +70,19 @@ class _KeyPlan:
             self.tallest = max(self.tallest, float(np.abs(spike).max()))
             # Every row as wide as the widest gets a heavy key, and that one in its last block.
             anchor = seen[-2:][0]
-            if len(seen) < period and seen[-1] % KEY_BLOCK == 0:
+            if len(seen) < period and seen[-1] // KEY_BLOCK != anchor // KEY_BLOCK:
                 anchor = seen[-1]
             every = min(period, seen[-1] + 1 - seen[0])
             heavy = ((key - anchor) % every == 0) & (len(seen) > 1)
             self.column[page, slot], self.spike[page, slot] = column, spike
             # One heavy key near the middle stands out, so that a running maximum must rise.
             height = OTHER_HEAVY * heavy
-            if len(heavies := np.flatnonzero(heavy & (key >= seen[0]) & (key <= seen[-1]))):
+            if len(heavies := seen[heavy[seen]]):
                 # It must also top the sinks, where some kernels start that maximum.
                 over_sinks = (_tenth(len(seen)) + 1) / GAP * ("sinks" in call)
-                height[heavies[len(heavies) // 2]] = np.clip(over_sinks, 1.0, MOST_HEIGHT)
-            self.height[page, slot] = height
+                tops = _tops(call, b, heavies[len(heavies) // 2])
+                height[tops], heavy[tops] = np.clip(over_sinks, 1.0, MOST_HEIGHT), True
+            self.height[page, slot], self.quiet[page, slot] = height, heavy
             marked = calm | heavy
             self.noise[page[marked], slot[marked]] = min(1.0, 4 / size)
 
@@ -119,7 +123,7 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
         chosen = plan.column[part][..., None, None] == np.arange(x.shape[3])
         x += chosen * plan.spike[part][..., None, None]
         x[..., 0] += plan.shift[part][..., None]
-        x[plan.height[part] > 0] *= math.exp(-gap)
+        x[plan.quiet[part]] *= math.exp(-gap)
         return x
 
     k_gain = _fill(call, k, rng, keys, along + 4 * noise)
@@ -142,6 +146,26 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
 def _tenth(n_keys: int) -> float:
     """The score, above a light key's, that weighs a tenth as much as a long row."""
     return math.log(n_keys / (1 - HEAVY_SHARE) / 10)
+
+
+def _tops(call: AttentionCall, sequence: int, top: int) -> list[int]:
+    """`top`, and a second key if no row meets that one after a boundary of the largest tiles."""
+    first, end = call.key_range(sequence)
+    for tile in reversed(TILES):
+        if len(crossing := np.flatnonzero(first // tile < (end - 1) // tile)):
+            if ((first // tile < top // tile) & (top < end)).any():
+                break
+            return [top, (end[crossing[0]] - 1) // tile * tile]
+    return [top]
+
+
+def _block_ends(key: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Flags of each block's first and last key; where a mask hides one, the next that is seen."""
+    flags, inside = (key + 1) % KEY_BLOCK < 2, (key >= seen[0]) & (key <= seen[-1])
+    firsts, lasts = (key[inside & (key % KEY_BLOCK == at)] for at in (0, KEY_BLOCK - 1))
+    flags[seen[np.searchsorted(seen, firsts)]] = True
+    flags[seen[np.searchsorted(seen, lasts, "right") - 1]] = True
+    return flags
 
 
 def _seen_and_edges(call: AttentionCall, sequence: int) -> tuple[np.ndarray, np.ndarray]:

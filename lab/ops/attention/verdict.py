@@ -5,10 +5,11 @@ from numpy.typing import DTypeLike
 
 from lab.ops.attention import blindness
 from lab.ops.op import Tensors
-from lab.verdicts.verdict import Verdict
+from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 
 TENSORS = ("out", "lse", "dq", "dk", "dv", "dsinks", "dbias")
 FLOAT32_TENSORS = ("lse", "dsinks")
+NARROW_LSE = "lse has 16 bits; it must be float32"
 
 
 def judge(outputs: Tensors, expected: Tensors, dtype: DTypeLike) -> Verdict:
@@ -31,7 +32,21 @@ def judge(outputs: Tensors, expected: Tensors, dtype: DTypeLike) -> Verdict:
                         f"{leaks.sum()} elements of {name} were not judged: a NaN or inf in the "
                         "inputs leaked into them, as 0 times NaN, from a key that they do not see"
                     )
-            verdict.check(name, got, wanted, expected[f"allowance.{name}"], own)
+            allowance, wide = expected[f"allowance.{name}"], expected.get(f"wide.{name}")
+            verdict.check(name, got, wanted, allowance, own, wide=wide)
+    # Its type tells, even where the rounding happens to be small.
+    if verdict.passed and "lse" in outputs and outputs["lse"].itemsize < 4:
+        verdict.problems.append(NARROW_LSE)
     if verdict.passed:
         verdict.blind_to = blindness.blind_to(expected, outputs)
+        verdict.blind_to += [f"an all-zero {x}" for x in outputs if _passes_zeros(x, expected)]
+        verdict.blind_to_16_bit = blindness.blind_to(expected, outputs, blindness.PRECISION)
     return verdict
+
+
+def _passes_zeros(name: str, expected: Tensors) -> bool:
+    """Through an allowance that is too wide, and not because 0 is right."""
+    if f"wide.{name}" not in expected:
+        return False
+    limit = expected[f"allowance.{name}"].reshape(-1, 1)
+    return not (np.abs(expected[name]).reshape(len(limit), -1) > SURE_TO_SHOW * limit).any()

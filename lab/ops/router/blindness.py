@@ -10,10 +10,13 @@ from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.core.options import ROUTER
 
 
-def blind_to(arguments: Arguments, ordered: bool = True) -> list[str]:
-    """The standard faults of which some form would show on no token."""
-    shown = Probe(arguments, ordered).standard_faults()
-    return list(dict.fromkeys(name for name, tokens in shown if not tokens.any()))
+def blind_to(arguments: Arguments, ordered: bool = True) -> tuple[list[str], list[str]]:
+    """The standard faults of which some form would show on no token, and the 16-bit ones."""
+    probe = Probe(arguments, ordered)
+    standard = [name for name, tokens in probe.standard_faults() if not tokens.any()]
+    may_round = probe.logits.itemsize == 2 and probe.has_choice
+    hidden = may_round and not probe.shows_rounded_scores().any()
+    return list(dict.fromkeys(standard)), ["scores"] * hidden
 
 
 class Probe:
@@ -29,6 +32,7 @@ class Probe:
         self.routed = self.logits[:, : self.experts].astype(np.float64)
         self.scores, self.ulps = reference.selection_scores(self.routed, self.bias, self.scoring)
         self.best = self.choice(self.scores)
+        self.has_choice = self.experts > 1 and (self.k < self.experts or ordered)
 
     def choice(self, scores: np.ndarray) -> np.ndarray:
         return reference.choose(scores, self.k, *self.groups)
@@ -41,6 +45,12 @@ class Probe:
         slack = SURE_TO_SHOW * tolerance.NEAR_TIE_ULPS * self.ulps.max(axis=1, keepdims=True)
         return (np.abs(got - wanted) > slack).any(axis=1)
 
+    @np.errstate(all="ignore")
+    def shows_rounded_scores(self) -> np.ndarray:
+        """For each token, whether ranking by scores in the logits' dtype changes its choice."""
+        rounded = self.scores.astype(self.logits.dtype).astype(np.float64)
+        return self.shows_choice(self.choice(rounded))
+
     def standard_faults(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each form of each fault that this call's options allow, and the tokens that show it."""
         with np.errstate(all="ignore"):
@@ -48,7 +58,7 @@ class Probe:
 
     def _of_choice(self) -> Iterator[tuple[str, np.ndarray]]:
         (n_groups, top_groups), tokens = self.groups, len(self.scores)
-        if self.experts == 1 or (self.k == self.experts and not self.ordered):
+        if not self.has_choice:
             return
         if self.k > 1 and self.ordered:
             yield "order", self.shows_choice(np.sort(self.best, axis=1))  # listed by index

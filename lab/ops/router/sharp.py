@@ -26,8 +26,7 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     pool = np.hstack([routed, rng.normal(0.5, 1, (CANDIDATES, shared))]).astype(logits.dtype)
     probe = Probe({**arguments, **sharp, "logits": pool})
     standard = [tokens for _, tokens in probe.standard_faults()]
-    rounded = probe.scores.astype(logits.dtype).astype(np.float64)
-    others = [probe.shows_choice(probe.choice(rounded))]  # a fault that `blind_to` leaves out
+    others = [probe.shows_rounded_scores()]  # a fault that `blind_to` leaves out
     shows = np.array([*standard, *others])
     worth = np.array([len(others) + 1] * len(standard) + [1] * len(others))
     for token in range(min(len(logits), len(shows))):

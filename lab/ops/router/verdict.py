@@ -102,8 +102,26 @@ def judge(
         verdict.rows, verdict.rows_judged = len(best), int((~unspecified).sum())
     if verdict.passed:
         given = {"logits": logits, "bias": bias, "k": k, **keywords}
-        verdict.blind_to = blindness.blind_to(given, ordered)
+        verdict.blind_to, verdict.blind_to_16_bit = blindness.blind_to(given, ordered)
+        if ordered or k < n_routed:
+            _note_free_choices(verdict, logits[:, :n_routed], scores, ulps, ordered_ties)
     return verdict
+
+
+def _note_free_choices(
+    verdict: Verdict, logits: np.ndarray, scores: np.ndarray, ulps: np.ndarray, ordered_ties: bool
+) -> None:
+    """Tokens whose scores are all one near-tie, as with a huge bias or saturated gates."""
+    with np.errstate(invalid="ignore"):
+        spread = np.ptp(scores, axis=1)
+    free = (spread <= NEAR_TIE_ULPS * ulps.min(axis=1)) & (logits != logits[:, :1]).any(axis=1)
+    free &= (spread > 0) | (not ordered_ties)
+    if free.any():
+        verdict.notes.append(
+            f"only the weights of {free.sum()} of {len(free)} rows were judged: float32 cannot "
+            "tell their scores apart, so any experts pass"
+        )
+        verdict.blind_to += ["any choice of experts"] * bool(free.all())
 
 
 def _eligible_sets(

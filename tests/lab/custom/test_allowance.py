@@ -285,3 +285,10 @@ def test_a_narrower_result_needs_the_users_word():
     with pytest.raises(AssertionError):
         lab.check_op(softmax(x), softmax, x, atol=1e-12)
     assert lab.check_op(x * 0, softmax, x, atol=1).blind_to == ["an all-zero out"]
+
+
+def test_a_row_that_is_all_cancellation_is_not_counted_as_judged():
+    a, b = np.random.default_rng(0).normal(size=(2, 8, 64)).astype(BF16)
+    a[0] = b[0] = 4096
+    found = lab.check_op(a - b, lambda a, b: a - b, a, b)
+    assert (found.rows, found.rows_judged) == (8, 7) and "1 of 8 rows of out" in found.notes[0]

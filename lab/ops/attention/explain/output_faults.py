@@ -191,8 +191,11 @@ def lse_rounded(trial: Trial) -> Iterator[Trial]:
         slack = 2 * float(ml_dtypes.finfo(dtype).eps) * np.maximum(np.abs(wanted), 1)
         near = np.isfinite(wanted) & (np.abs(got - wanted) <= slack)
         if (got.astype(dtype) == got).all() and near[trial.ratios["lse"] > 1].all():
-            cause = Cause("lse-rounded", f"the LSE is rounded to {dtype}", "keep it in float32")
-            yield trial.suppose(cause, {"lse": np.where(near, wanted, got)})
+            yield trial.suppose(rounded_lse(dtype), {"lse": np.where(near, wanted, got)})
+
+
+def rounded_lse(dtype: np.dtype) -> Cause:
+    return Cause("lse-rounded", f"the LSE is rounded to {dtype}", "keep it in float32")
 
 
 def constant_factor(trial: Trial) -> Iterator[Trial]:

@@ -17,7 +17,7 @@ from lab.ops.attention.explain import (
 )
 from lab.ops.attention.explain.trial import Spot, Trial, unknown_options
 from lab.ops.attention.reference import one_blas_thread
-from lab.ops.attention.verdict import judge
+from lab.ops.attention.verdict import NARROW_LSE, judge
 from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Arguments, Tensors
 from lab.output import cell
@@ -65,6 +65,9 @@ def explain(
 ) -> Explanation:
     found = Explanation(judge(outputs, expected, arguments["q"].dtype).problems)
     if not found.problems:
+        return found
+    if found.problems == [NARROW_LSE]:
+        found.causes = [output_faults.rounded_lse(outputs["lse"].dtype)]
         return found
     if unknown := unknown_options(arguments):
         raise ValueError(f"explain has no hypotheses for a case with {', '.join(unknown)}")

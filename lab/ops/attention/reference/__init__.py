@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
-from lab.ops.attention.reference import layouts, nonfinite, rounding, sampling
+from lab.ops.attention.reference import layouts, nonfinite, rounding, sampling, width
 from lab.ops.attention.reference.arithmetic import Constants, Keys, Rows
 from lab.ops.attention.reference.head import Band, Head, Solver, solve
 from lab.ops.attention.reference.rounding import Precision
@@ -80,7 +80,8 @@ def attention(
     `q_rope`, `k_rope` and `k_rope_scale` are as in `latent_attention`.
 
     What a NaN or inf in the inputs reaches is NaN. `leaks.NAME` then flags the other elements
-    that a kernel's 0 times NaN may reach.
+    that a kernel's 0 times NaN may reach. `wide.NAME`, if there are any, flags the rows whose
+    allowance is so wide that any plausible value passes.
 
     `sample_rows` computes only that many query positions of each sequence, spread over its tiles.
     What is left out has an infinite allowance, and the result then holds `sampled`. That includes
@@ -136,8 +137,8 @@ def attention(
     def per_score(tensor: ArrayLike | None) -> np.ndarray | None:
         if tensor is None:
             return None
-        width = np.shape(tensor)[-1] if np.shape(tensor)[-1:] > (1,) else keys.lengths.max()
-        return np.broadcast_to(np.asarray(tensor), (batch, q_heads, length, width))
+        n_keys = np.shape(tensor)[-1] if np.shape(tensor)[-1:] > (1,) else keys.lengths.max()
+        return np.broadcast_to(np.asarray(tensor), (batch, q_heads, length, n_keys))
 
     terms_of = functools.partial(
         Terms,
@@ -159,6 +160,7 @@ def attention(
         v_rounding=precision.unit * (v_scale is not None),
     )
     leaks = {name: np.zeros(value.shape, bool) for name, value in result.items()}
+    wide = {name: np.zeros(x.shape, bool) for name, x in allowances.items()}
     tasks = [(b, kv_head) for b in range(batch) for kv_head in range(kv_heads)]
     spread_out = np.linspace(0, len(tasks) - 1, min(sample_heads, len(tasks)) * wants_gradients)
     with_keys = {tasks[round(at)] for at in spread_out}
@@ -185,19 +187,21 @@ def attention(
             picked = picked.reshape(-1, array.shape[-1]).astype(np.float64)
             return np.where(padding_rows[:, None], 0.0, picked)
 
-        def cache(array: ArrayLike, factor: ArrayLike | None, kv_head: int) -> np.ndarray:
-            stored = keys.head(np.asarray(array), b, kv_head).astype(np.float64)
-            if factor is not None:
-                factors = np.broadcast_to(np.asarray(factor, np.float32), np.shape(array))
-                stored *= keys.head(factors, b, kv_head)
-            stored[padding_keys] = 0.0
-            return stored
+        def keys_of(kv_head: int, n_keys: int = kv_length) -> Keys:
+            place = replace(keys, lengths=np.full_like(keys.lengths, n_keys))
 
-        def keys_of(kv_head: int) -> Keys:
-            k_rows = cache(k, k_scale, kv_head)
+            def cache(array: ArrayLike, factor: ArrayLike | None) -> np.ndarray:
+                stored = place.head(np.asarray(array), b, kv_head).astype(np.float64)
+                if factor is not None:
+                    factors = np.broadcast_to(np.asarray(factor, np.float32), np.shape(array))
+                    stored *= place.head(factors, b, kv_head)
+                stored[:kv_length][padding_keys] = 0.0
+                return stored
+
+            k_rows = cache(k, k_scale)
             if k_rope is not None:
-                k_rows = np.hstack([k_rows, cache(k_rope, k_rope_scale, kv_head)])
-            return Keys.of(k_rows, cache(v, v_scale, kv_head))
+                k_rows = np.hstack([k_rows, cache(k_rope, k_rope_scale)])
+            return Keys.of(k_rows, cache(v, v_scale))
 
         head_of_row = heads.start + member
         terms = terms_of(b, head_of_row, position, position + offset, kv_length - q_length)
@@ -226,18 +230,24 @@ def attention(
                 band,
                 terms,
                 next_keys=(lambda: keys_of((kv_head + 1) % kv_heads)) if kv_heads > 1 else None,
+                stored_keys=functools.partial(keys_of, kv_head),
+                n_stored=terms.covered(int(keys.padded_lengths[b])),
                 unjudged=np.zeros(len(q_rows), bool),
                 page_size=0 if keys.table is None else layouts.page_size(k, kv_layout),
+                padded_offset=int(keys.padded_lengths[b] - queries.padded_lengths[b]),
                 dbias=None if sampled else dbias,
                 sample=sample,
             )
             solved = nonfinite.solve(head, solver)
+            solved |= width.wide_rows(head, solved)
         for name, place in places.items():
             shape = (len(chosen), group, result[name].shape[-1])
             place.head(result[name], b, heads)[chosen] = solved[name].reshape(shape)
             allowance = place.head(allowances[name], b, heads)
             allowance[:] = np.inf
             allowance[chosen] = solved[f"allowance.{name}"].reshape(shape[:2])
+            if f"wide.{name}" in solved:
+                place.head(wide[name], b, heads)[chosen] = solved[f"wide.{name}"].reshape(shape[:2])
             if f"leaks.{name}" in solved:
                 place.head(leaks[name], b, heads)[:] = solved[f"leaks.{name}"]
         if wants_gradients:
@@ -246,6 +256,7 @@ def attention(
                 keys.head(result[name], b, kv_head)[:] = solved[name]
                 allowance = keys.head(allowances[name], b, kv_head)
                 allowance[:] = solved[f"allowance.{name}"] if complete else np.inf
+                keys.head(wide[name], b, kv_head)[:] = solved[f"wide.{name}"] & complete
                 if f"leaks.{name}" in solved:
                     keys.head(leaks[name], b, kv_head)[:] = solved[f"leaks.{name}"]
             dsinks[b, heads] = solved["dsinks"].reshape(-1, group).sum(0)
@@ -266,6 +277,10 @@ def attention(
     for name in ("dsinks", "dbias"):  # sums over heads or sequences
         if name in result and leaks["dq"].any():
             result[name][...] = np.nan
+        elif name in result and wide["dq"].any():
+            size = np.abs(result[name])
+            wide[name] = width.too_wide(size, allowances[name], float(size.mean()))
+    result |= {f"wide.{name}": flags for name, flags in wide.items() if flags.any()}
     result |= {f"leaks.{name}": flags for name, flags in leaks.items() if flags.any()}
     if sampled:
         result["sampled"] = np.array([sample_rows], np.int32)

@@ -48,8 +48,11 @@ class Head:
     band: Band
     terms: Terms
     next_keys: Callable[[], Keys] | None  # those of another KV head, if there is one
+    stored_keys: Callable[[int], Keys]  # that many, up to `n_stored`: the keys, then the padding
+    n_stored: int
     unjudged: np.ndarray  # flags of the rows that a NaN or inf in the inputs reaches
     page_size: int = 0
+    padded_offset: int = 0  # the first query's position, if the padded lengths decided it
     dbias: BiasGradient | None = None
     # If given, flags of the only rows whose dq, and the only keys whose dk and dv, are wanted.
     sample: tuple[np.ndarray, np.ndarray] | None = None

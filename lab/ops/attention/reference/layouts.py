@@ -15,6 +15,7 @@ class Sequences:
 
     layout: str
     lengths: np.ndarray
+    padded_lengths: np.ndarray
     starts: np.ndarray
     table: np.ndarray | None = None
 
@@ -100,4 +101,4 @@ def locate(
     lengths = room if seqused is None else np.asarray(seqused, np.int64)
     if lengths.shape != room.shape or (lengths < 0).any() or (lengths > room).any():
         raise ValueError(f"seqused_{side}={lengths} must lie between 0 and {room}")
-    return Sequences(layout, lengths, starts, pages)
+    return Sequences(layout, lengths, room, starts, pages)

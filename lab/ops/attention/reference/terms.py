@@ -33,6 +33,14 @@ class Terms:
         """Whether `shown` gives anything."""
         return any(x is not None for x in (self.mask, self.bias, self.segments, self.tree))
 
+    def covered(self, n_keys: int) -> int:
+        """How many of that many keys have all their terms; padding need not have any."""
+        of_keys = (self.mask, self.bias, self.dropout_mask, self.segments and self.segments[1])
+        widths = [x.shape[-1] for x in of_keys if x is not None]
+        if self.tree is not None:
+            widths.append(self.first_draft + self.tree.shape[-1])
+        return min([n_keys, *widths])
+
     def _block(self, tensor: np.ndarray, rows: slice, keys: slice) -> np.ndarray:
         return tensor[self.sequence][self.head[rows], self.query[rows], keys]
 
