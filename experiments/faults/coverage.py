@@ -40,7 +40,7 @@ DECLARED_BY = {
     **dict.fromkeys(("no_score_bias", "no_bias", "early_bias", "biased_weights"), "bias"),
     **dict.fromkeys(("no_groups", "group_max"), "groups"),
     **{"no_mask": "mask", "no_softcap": "softcap", "unmasked_tail": "padded-tail"},
-    **{"tiled_heads": "head-pairing", "routed_sum": "shared-experts"},
+    **{"tiled_heads": "head-pairing", "routed_sum": "shared-experts", "raw_gates": "renormalize"},
     **{
         "page_start_lost": "page-edge",
         "no_rescale": "rescale",
@@ -252,7 +252,8 @@ def _lost_precision(found: Tally) -> list[str]:
         output.markdown_table(rows),
         f"`noise` adds {attention_kernel.NOISE} × normal to `out`. It is left out where that is "
         f"under one ulp of the largest element of `out`, whatever the verdict: {caught + passed} "
-        f"runs, of which {caught} were caught and {passed} passed with no mark.",
+        f"runs, of which {caught} were caught and {passed} passed with no mark. Just above that it "
+        "may still lie within the allowance. No mark names such an error, so the pass is `missed`.",
     ]
 
 
@@ -274,6 +275,8 @@ def main() -> int:
     ]
     alarms = sum(row["false alarms"] for row in honest)
     imprecise = found.count(IMPRECISE, "sharp", "blind")
+    missed = sum(total[f"{values}: missed"] for values in VALUES)
+    faint = found.count(["noise"], "default", "missed")
     counts = " ".join(
         f"With {values} values, {', '.join(f'{total[f"{values}: {x}"]} {x}' for x in OUTCOMES)}."
         for values in VALUES
@@ -287,7 +290,7 @@ def main() -> int:
         method=f"Measured, on {CASES} random cases. {counts} Honest kernels gave {alarms} false "
         f"alarms. {len(found.sharp_but_blind)} of the sharp cases are blind to a standard fault."
         f" Of the {total['sharp: blind']} blind passes with sharp values, {imprecise} only "
-        "[lose precision](#lost-precision)."
+        f"[lose precision](#lost-precision). Of the {missed} misses, {faint} are faint `noise`."
         "\n\nShapes, layouts, masks, options and dtypes are drawn without regard to any fault; "
         "half of the attention cases return no LSE, and every fourth case is the router's. "
         "`default` values are those of `oplab attention` (uniform within ±10) and `oplab router`. "
@@ -303,8 +306,7 @@ def main() -> int:
         ],
     )
     output.print_rows(honest)
-    missed = sum(total[f"{values}: missed"] for values in VALUES)
-    return int(bool(alarms or missed or total["sharp: blind"] > imprecise))
+    return int(bool(alarms or missed > faint or total["sharp: blind"] > imprecise))
 
 
 if __name__ == "__main__":

@@ -53,8 +53,9 @@ def test_every_bug_is_listed_and_shares_no_code_with_the_lab(op):
 
 
 def test_on_random_shapes_no_fault_is_missed_and_no_honest_kernel_accused():
-    # The later seeds hide a fault behind a rare coincidence of shape and values.
-    found = coverage.tally([*range(4, 8), 1000, 1013, 1054, 2052, 2057, 3018, 3064, 3076])
+    # These seeds hide a fault behind a rare coincidence of shape and values.
+    rare = [1000, 1013, 1054, 2052, 2057, 3018, 3064, 3076, 5250, 6287, 6381]
+    found = coverage.tally([*range(4, 8), *rare])
     assert not [key for key in found.faults if key[2] == "missed"]
     wrong = {
         key for key, seeds in found.faults.items() if seeds and key[0] not in coverage.IMPRECISE

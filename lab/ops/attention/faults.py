@@ -63,7 +63,8 @@ def standard_faults(head: Head) -> Iterator[Fault]:
     if (page := head.page_size) and live.any():  # a fault at every boundary is at this one too
         key = max(-(-int(rows.first_key[live].min()) // page), 1) * page
         plant = functools.partial(_key_lost, key=key)
-        yield Fault("page-edge", plant, (rows.first_key <= key) & (key < rows.end_key))
+        sees_it = (rows.first_key <= key) & (key < rows.end_key)
+        yield Fault("page-edge", plant, sees_it, form=key == page)  # it may be at the first alone
     yield from _edge_faults(head)
     yield from _padding_faults(head)
 
@@ -71,11 +72,12 @@ def standard_faults(head: Head) -> Iterator[Fault]:
 def _padding_faults(head: Head) -> Iterator[Fault]:
     """What follows the last key is attended to: zeros, or whatever is stored there."""
     rows, n_keys = head.rows, len(head.keys.k)
-    if tail := next((-n_keys % tile for tile in TILES if n_keys % tile), 0):
+    tails = {tile: -n_keys % tile for tile in TILES if n_keys % tile}
+    for tile, tail in tails.items():
         plant = functools.partial(_padded_tail, extra=tail)
         changed = (rows.n_keys > 0) & (plant(head).rows.sinks != rows.sinks)
-        yield Fault("padded-tail", plant, changed, 1)
-    spare = min(head.n_stored - n_keys, TILES[-1])
+        yield Fault("padded-tail", plant, changed, 1, tile)
+    tail, spare = min(tails.values(), default=0), min(head.n_stored - n_keys, TILES[-1])
     for form, extra, step in (("last tile", min(tail, spare), 0), ("length ignored", spare, spare)):
         if extra > 0:
             _, end = head.band.key_ranges(head.terms.position + step, n_keys + extra)

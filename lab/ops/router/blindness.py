@@ -101,3 +101,7 @@ class Probe:
             yield "scoring", shows(got) | self.shows_choice(chosen)
         if shared.shape[1] and self.renormalize:
             yield "shared-experts", shows(weights(routed, summed=self.k))
+        if self.scoring == "sigmoid" or self.k < self.experts:  # a whole softmax sums to 1 anyway
+            both = np.concatenate([routed, shared], axis=1)
+            total = 1.0 if self.renormalize else both.sum(axis=1, keepdims=True)
+            yield "renormalize", shows(self.scale * both / total)
