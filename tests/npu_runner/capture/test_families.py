@@ -59,5 +59,5 @@ def test_one_command_captures_runs_and_compares(folder, tmp_path, capfd):
     assert cli.main(["capture", model, "--store", str(tmp_path), *flags]) == 0
     text = capfd.readouterr().out
     (line,) = (line.split() for line in text.splitlines() if line.startswith("layers.1 "))
-    assert line[1:3] == ["7", "pass"] and line[4] == "pass"
+    assert line[1] == "7" and line[2::3] == ["pass"] * 2 and line[3::3] == ["(blind)"] * 2
     assert "m-layer01 (layers.1.self_attn)" in text and "No recorded call departs" in text
