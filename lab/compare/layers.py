@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from lab.compare.rows import Row, verdict_cell
-from lab.output import cell
+from lab.compare.rows import Row, verdict_and_ratio
 
 
 class Layers:
@@ -54,4 +53,4 @@ def _worst(rows: list[Row]) -> str | None:
         return None
     row = max(rows, key=lambda x: (x["verdict"] == "mismatch", not x["ok"], x["ratio"] or 0))
     limits = {key: any(x[key] for x in rows) for key in ("blind_to", "sampled")}  # of any call
-    return f"{verdict_cell(row | limits)} {cell(row['ratio'])}".strip()
+    return verdict_and_ratio(row | limits)

@@ -11,6 +11,7 @@ import numpy as np
 from lab import backends, cases
 from lab.compare.judging import Policy, judge_calls, read_outputs
 from lab.ops import op_of
+from lab.output import cell
 from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.verdict import Verdict, chunks
@@ -108,6 +109,10 @@ def verdict_cell(row: Row) -> str:
     if row["verdict"] == "pass" and (limits := limits_of(row)):
         return f"pass ({', '.join(limits)})"
     return row["verdict"] if row["ok"] else row["verdict"].upper()
+
+
+def verdict_and_ratio(row: Row) -> str:
+    return f"{verdict_cell(row)} {cell(row['ratio'])}".strip()
 
 
 def limits_of(row: Row) -> list[str]:

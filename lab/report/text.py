@@ -2,10 +2,10 @@
 
 from lab import output
 from lab.compare import display
-from lab.compare.rows import verdict_cell
+from lab.compare.rows import verdict_and_ratio
 from lab.output import cell, markdown, markdown_table
 from lab.report import contents, heat
-from lab.report.contents import Report, Result, Section
+from lab.report.contents import Report, Section
 
 BAR_WIDTH = 24
 
@@ -14,7 +14,7 @@ def render(report: Report) -> str:
     totals = ", ".join(f"{count} {verdict}" for verdict, count in report.counts.most_common())
     columns = {"": "case"} | {f":{backend}": backend for backend in report.backends}
     matrix = [
-        {f":{x.row['backend']}": _verdict(x) for x in section.results}
+        {f":{x.row['backend']}": verdict_and_ratio(x.row) for x in section.results}
         | {
             "": display.labelled(section.results[0].row)
             + "".join(f" ({x.row['verdict']})" for x in section.results if not x.row["backend"])
@@ -51,10 +51,6 @@ def _model(report: Report) -> list[str]:
         ]
     parts += ["## Layers"] * bool(lines) + [*map(markdown, report.layers.departures())]
     return [*parts, markdown_table(lines, columns)] if lines else parts
-
-
-def _verdict(result: Result) -> str:
-    return f"{verdict_cell(result.row)} {cell(result.row['ratio'])}".strip()
 
 
 def _section(section: Section) -> list[str]:

@@ -80,10 +80,13 @@ class Probe:
         routed, shared = np.take_along_axis(gates, self.best, 1), gates[:, self.experts :]
 
         def weights(
-            routed: np.ndarray, shared: np.ndarray = shared, summed: int | None = None
+            routed: np.ndarray,
+            shared: np.ndarray = shared,
+            summed: int | None = None,
+            renormalize: bool = self.renormalize,
         ) -> np.ndarray:
             both = np.concatenate([routed, shared], axis=1)
-            total = both[:, :summed].sum(axis=1, keepdims=True) if self.renormalize else 1.0
+            total = both[:, :summed].sum(axis=1, keepdims=True) if renormalize else 1.0
             return self.scale * both / total
 
         def shows(got: np.ndarray) -> np.ndarray:
@@ -102,6 +105,4 @@ class Probe:
         if shared.shape[1] and self.renormalize:
             yield "shared-experts", shows(weights(routed, summed=self.k))
         if self.scoring == "sigmoid" or self.k < self.experts:  # a whole softmax sums to 1 anyway
-            both = np.concatenate([routed, shared], axis=1)
-            total = 1.0 if self.renormalize else both.sum(axis=1, keepdims=True)
-            yield "renormalize", shows(self.scale * both / total)
+            yield "renormalize", shows(weights(routed, renormalize=not self.renormalize))
