@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -18,6 +19,7 @@ from pallas_fa._gpu.launch import (
     run_ptx,
     shared_address,
 )
+from pallas_fa._gpu.types import Index
 
 _BARRIER_BYTES = 8
 _FIRST_NAMED_BARRIER = 8  # Mosaic uses the named barriers from 0 to the number of warpgroups
@@ -26,7 +28,10 @@ WAIT = """.reg .pred done;
 AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN;"""
 _PUBLISH = "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;"
 _ARRIVE = ONE_LANE + "@lane mbarrier.arrive.shared::cta.b64 _, [$0];"
-
+_ARRIVE_IN_CLUSTER = """.reg .pred lane; .reg .b32 at; mov.b32 at, %laneid;
+setp.lt.u32 lane, at, {}; and.b32 at, at, 1; mapa.shared::cluster.u32 at, $0, at;
+@lane mbarrier.arrive.shared::cluster.b64 _, [at];"""
+_SYNC_CLUSTER = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
 
 type Barrier = Any  # its address in SMEM (an int32 array); in the interpreter, a Ref
 
@@ -38,6 +43,7 @@ class PipelineShape(NamedTuple):
     producer_warps: int = 1  # in each producer
     consumer_warps: int = 0  # single warps, besides the warpgroups
     edited: bool = False  # whether the producer may pass an `Edit` to `producer_tma`
+    multicast: int = 1  # thread blocks of a cluster, each of which loads a share for all
 
 
 class Edit(NamedTuple):
@@ -54,6 +60,12 @@ class Pipeline:
     stages: int
     full: Barrier  # the first of `stages`
     empty: Barrier
+    multicast: int = 1  # in the interpreter always 1: each thread block loads all for itself
+
+    def share(self, rows: int) -> tuple[int, Index]:
+        """How many of a stage's rows this thread block loads, and the first of them."""
+        rows //= self.multicast
+        return rows, 0 if self.multicast == 1 else lax.axis_index("rank") * rows
 
     def stage(self, count: jax.Array) -> jax.Array:
         return divide(count, self.stages)[1]
@@ -107,19 +119,16 @@ class Pipeline:
         run_ptx(_ARRIVE, second)
 
     @contextlib.contextmanager
-    def producer_store(self, count: jax.Array, publish: bool = True) -> Iterator[None]:
+    def producer_store(self, count: jax.Array) -> Iterator[None]:
         """Waits for a free stage for the stores made inside the block, and publishes them."""
         self._acquire(count)
         yield
-        full = self._barrier(self.full, count)
         if not interpreted():
-            run_ptx(_PUBLISH + _ARRIVE * publish, full)
-        elif publish:
-            plgpu.barrier_arrive(full)
+            run_ptx(_PUBLISH)
+        self.publish(count)
 
-    def publish(self, count: jax.Array, when: jax.Array | None = None) -> None:
-        """Ends a `producer_store` that did not publish."""
-        _arrive(self._barrier(self.full, count), when)
+    def publish(self, count: jax.Array) -> None:
+        _arrive(self._barrier(self.full, count), None)
 
     def wait(self, count: jax.Array) -> None:
         full = self._barrier(self.full, count)
@@ -134,7 +143,7 @@ class Pipeline:
             self.wait(count)
 
     def release(self, count: jax.Array, when: jax.Array | None = None) -> None:
-        _arrive(self._barrier(self.empty, count), when)
+        _arrive(self._barrier(self.empty, count), when, self.multicast)
 
     @property
     def spare_word(self) -> jax.Array:
@@ -142,18 +151,23 @@ class Pipeline:
         return self.empty + self.stages * _BARRIER_BYTES
 
     def producer_tail(self, count: jax.Array, step: int = 1) -> None:
-        """A producer's last call: the interpreter wants every release to have been seen."""
-        if interpreted():
+        """A producer's last call, which waits for every release.
+
+        The interpreter demands it, and a thread block must outlive the arrivals from its cluster.
+        """
+        if interpreted() or self.multicast > 1:
             pl.loop(count, count + self.stages, step=step)(self._acquire)
 
 
-def _arrive(barrier: Barrier, when: jax.Array | None) -> None:
+def _arrive(barrier: Barrier, when: jax.Array | None, blocks: int = 1) -> None:
+    """At this barrier in each of the cluster's first `blocks`."""
+    text = _ARRIVE if blocks == 1 else _ARRIVE_IN_CLUSTER.format(blocks)
     if interpreted():
         plgpu.barrier_arrive(barrier, predicate=when)
     elif when is None:
-        run_ptx(_ARRIVE, barrier)
+        run_ptx(text, barrier)
     else:
-        run_ptx(_ARRIVE.replace("@lane", "and.pred lane, lane, $1; @lane"), barrier, when)
+        run_ptx(text.replace("@lane", "and.pred lane, lane, $1; @lane"), barrier, when)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,17 +235,20 @@ def init_barriers(
     for shape in shapes:
         arrivals += [1] * shape.edited
         full = base + len(arrivals) * _BARRIER_BYTES
-        pipelines.append(Pipeline(shape.stages, full, full + shape.stages * _BARRIER_BYTES))
+        empty = full + shape.stages * _BARRIER_BYTES
+        pipelines.append(Pipeline(shape.stages, full, empty, shape.multicast))
         # One lane of each warp arrives.
         arrivals += [shape.producers * shape.producer_warps] * shape.stages
-        arrivals += [shape.consumers * WARPGROUP_WARPS + shape.consumer_warps] * shape.stages
+        warps = shape.consumers * WARPGROUP_WARPS + shape.consumer_warps
+        arrivals += [warps * shape.multicast] * shape.stages
     initialise = "".join(
         f"mbarrier.init.shared::cta.b64 [$0 + {index * _BARRIER_BYTES}], {count};"
         for index, count in enumerate(arrivals)
     )
-    run_ptx(
-        ".reg .pred first; .reg .b32 t; mov.b32 t, %tid.x; setp.eq.b32 first, t, 0;"
-        f"@!first bra DONE; {initialise} fence.mbarrier_init.release.cluster; DONE: bar.sync 0;",
+    sync = "bar.sync 0;" + _SYNC_CLUSTER * any(shape.multicast > 1 for shape in shapes)
+    run_ptx(  # by the second warp, since the first may be busy with a kernel's prologue
+        ".reg .pred first; .reg .b32 t; mov.b32 t, %tid.x; setp.eq.b32 first, t, 32;"
+        f"@!first bra DONE; {initialise} fence.mbarrier_init.release.cluster; DONE: {sync}",
         base,
     )
     return pipelines, PingPong(num_consumers, None)

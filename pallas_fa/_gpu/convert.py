@@ -1,7 +1,8 @@
 """Copying rows from global memory into a 16-bit SMEM tile through a warpgroup's registers.
 
 It serves what TMA cannot: widening and scaling 8-bit values, and gathering a row from pieces.
-A thread moves 8 adjacent values at a time, so the warpgroup moves 16 rows of one panel.
+A thread stores runs of 8 values, and the warpgroup loads 16 rows at a time: one panel of them, or
+two if that makes a thread's load 16 bytes.
 """
 
 import contextlib
@@ -48,11 +49,16 @@ class Group(NamedTuple):
         return self.source.heads * self.source.width
 
     @property
+    def runs(self) -> int:
+        """Of 8 values, in one load of a thread."""
+        whole = (self.width | self.target.columns) % (2 * SWIZZLE_COLUMNS) == 0
+        return 2 if whole and self.source.ref.dtype.itemsize == 1 else 1
+
+    @property
     def panels(self) -> range:
-        """Their first columns in the row."""
-        return range(
-            self.column, min(self.column + self.target.columns, self.width), SWIZZLE_COLUMNS
-        )
+        """The first column in the row of every `runs` panels."""
+        stop = min(self.column + self.target.columns, self.width)
+        return range(self.column, stop, self.runs * SWIZZLE_COLUMNS)
 
 
 class Job(NamedTuple):
@@ -69,7 +75,7 @@ def copy(jobs: Sequence[Job], registers: int) -> None:
                     _copy_interpreted(group)
         return
     runs = [(group, column) for job in jobs for group in job.groups for column in group.panels]
-    words = max(group.source.ref.dtype.itemsize for group, _ in runs) * _RUN // 4
+    words = max(group.source.ref.dtype.itemsize * group.runs for group, _ in runs) * _RUN // 4
 
     def loads() -> Iterator[tuple[list[jax.Array], list[jax.Array]]]:
         for batch in itertools.batched(runs, registers // words):
@@ -85,7 +91,9 @@ def copy(jobs: Sequence[Job], registers: int) -> None:
             for (group, column), (values, scale) in zip(
                 own, itertools.chain([first], loaded), strict=False
             ):
-                _store(group, column, values, scale or _channel_scale(group, column))
+                for within, run in _runs(group, values):
+                    scales = scale or _channel_scale(group, column, within)
+                    _store(group, column - group.column, within, run, scales)
 
 
 def _copy_interpreted(group: Group) -> None:
@@ -97,15 +105,19 @@ def _copy_interpreted(group: Group) -> None:
     if group.by_channel:
         values *= group.by_channel[0][pl.ds(group.by_channel[1], 1)]
     values = jnp.where(group.hidden >> jnp.arange(GROUP_ROWS)[:, None] & 1, 0, values)
-    values = values[:, group.column :][:, : len(group.panels) * SWIZZLE_COLUMNS]
+    values = values[:, group.column :][:, : len(group.panels) * group.panels.step]
     target = dataclasses.replace(group.target, columns=values.shape[1])
     target.view[...] = values.astype(target.dtype)
 
 
 def _place(group: Group) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """This thread's row, its column in a panel, and whether the row is read."""
+    """This thread's row, its column among the panels of one load, and whether the row is read."""
     row, run = divide(thread_index(), SWIZZLE_COLUMNS // _RUN)
-    return row, run * _RUN, (row < group.source.count) & (group.hidden >> row & 1 == 0)
+    return (
+        row,
+        run * (_RUN * group.runs),
+        (row < group.source.count) & (group.hidden >> row & 1 == 0),
+    )
 
 
 def _load_words(
@@ -133,8 +145,20 @@ def _load(group: Group, panel_column: int) -> list[jax.Array]:
     if source.heads > 1:  # a piece divides a panel
         piece, column = divide(column, source.width)
         first, offset = first + piece * piece_stride, offset * piece_stride
-    hint = ".L1::no_allocate.L2::128B"
-    return _load_words(source.ref, first, column, exists, size * _RUN // 4, offset, hint)
+    words, hint = size * group.runs * _RUN // 4, ".L1::no_allocate.L2::128B"
+    return _load_words(source.ref, first, column, exists, words, offset, hint)
+
+
+def _runs(group: Group, words: list[jax.Array]) -> list[tuple[jax.Array, list[jax.Array]]]:
+    """A load's runs, with their columns in the order to store them."""
+    column = _place(group)[1]
+    if group.runs == 1:
+        return [(column, words)]
+    # Threads of the second panel store their second run first, so that all hit different banks.
+    swap = column >= SWIZZLE_COLUMNS
+    words = [jnp.where(swap, words[n ^ 2], words[n]) for n in range(4)]
+    column += jnp.where(swap, _RUN, 0)
+    return [(column, words[:2]), (column ^ _RUN, words[2:])]
 
 
 def _token_scale(group: Group) -> list[jax.Array]:
@@ -144,13 +168,13 @@ def _token_scale(group: Group) -> list[jax.Array]:
     return _load_words(scales.ref, scales.first_row() + row * scales.row_strides[1], 0, exists, 1)
 
 
-def _channel_scale(group: Group, panel_column: int) -> list[jax.Array]:
+def _channel_scale(group: Group, panel_column: int, column: jax.Array) -> list[jax.Array]:
     if group.by_channel is None:
         return []
     ref, row = group.by_channel
     if ref.shape[1] == 1:
         return [jax.lax.bitcast_convert_type(ref[row, 0], jnp.int32)]
-    place = ref, row, _place(group)[1], 1, 4
+    place = ref, row, column, 1, 4
     return [x for start in (0, 4) for x in _load_words(*place, 4 * (panel_column + start))]
 
 
@@ -170,11 +194,16 @@ def _widen(dtype: jnp.dtype) -> str:
 
 
 def _store(
-    group: Group, panel_column: int, words: list[jax.Array], scales: list[jax.Array]
+    group: Group,
+    panel_column: int,
+    column: jax.Array,
+    words: list[jax.Array],
+    scales: list[jax.Array],
 ) -> None:
-    target, (row, column, _) = group.target, _place(group)
-    address = target.address() + row * SWIZZLE_BYTES + (2 * column ^ (row & 7) << 4)
-    store = f"st.shared.v4.b32 [$0 + {group.panels.index(panel_column) * target.panel_bytes}],"
+    target, row, (panel, column) = group.target, _place(group)[0], divide(column, SWIZZLE_COLUMNS)
+    address = target.address() + panel * target.panel_bytes + row * SWIZZLE_BYTES
+    address += 2 * column ^ (row & 7) << 4
+    store = f"st.shared.v4.b32 [$0 + {panel_column // SWIZZLE_COLUMNS * target.panel_bytes}],"
     if group.source.ref.dtype == target.dtype:
         run_ptx(store + "{$1, $2, $3, $4};", address, *words)
         return

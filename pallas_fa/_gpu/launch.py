@@ -147,7 +147,7 @@ def _from_registers(
     return _jax_compat.fragmented_array(flat.reshape(layout.registers_shape(shape)), layout, signed)
 
 
-def divide(x: Index, by: int) -> tuple[jax.Array, jax.Array]:
+def divide(x: Index, by: Index) -> tuple[jax.Array, jax.Array]:
     """Quotient and remainder of a value that is not negative. Unsigned, they take fewer steps."""
     x, divisor = jnp.asarray(x).astype(jnp.uint32), jnp.uint32(by)
     return lax.div(x, divisor).astype(jnp.int32), lax.rem(x, divisor).astype(jnp.int32)

@@ -41,6 +41,19 @@ def on_warps(*producers: Callable[[], None]) -> Role:
     return role
 
 
+def _run_first(prologue: Callable[[], None], written: barriers.Barrier) -> None:
+    """On the device, `init_barriers` makes the other warps wait."""
+
+    @pl.when(lax.axis_index("warpgroup") == 0)
+    def _() -> None:
+        launch.on_first_warp(prologue)
+        if written is not None:
+            plgpu.barrier_arrive(written)
+
+    if written is not None:
+        plgpu.barrier_wait(written)
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
@@ -48,6 +61,7 @@ class Kernel:
     warpgroups: Sequence[Warpgroups]  # for each role. The first are the consumers of `PingPong`.
     buffers: Sequence[Scratch | None]
     pipelines: Sequence[barriers.PipelineShape]
+    cluster: int = 1  # thread blocks on the axis "rank"; then `num_sms` counts clusters
 
     def launch(
         self,
@@ -55,25 +69,38 @@ class Kernel:
         interpret: bool,
         out_type: Sequence[object],
         *args: object,
+        prologue: Callable[..., None] | None = None,
     ) -> Any:
-        """Runs `roles(*args, *outputs, buffers, pipelines, ping_pong)`, with Refs for arrays."""
+        """Runs `roles(*args, *outputs, buffers, pipelines, ping_pong)`, with Refs for arrays.
+
+        Before that, one warp runs `prologue(*args, *outputs)`, whose stores every role then sees.
+        """
         num_consumers = self.warpgroups[0].size
 
         def body(*refs: Ref) -> None:
-            shared = barriers.init_barriers(refs[-1], self.pipelines, num_consumers)
-            self._specialize(roles(*refs[:-1], *shared))
+            *tensors, buffers, mbarriers, written = refs
+            if prologue:
+                _run_first(lambda: prologue(*tensors), written)
+            shared = barriers.init_barriers(mbarriers, self.pipelines, num_consumers)
+            self._specialize(roles(*tensors, buffers, *shared))
 
         mbarriers = barriers.barrier_scratch(self.pipelines, num_consumers, interpret)
+        grid: dict[str, Any] = {"grid": (self.num_sms,), "grid_names": ("sm",)}
+        if self.cluster > 1:
+            grid |= {"cluster": (self.cluster,), "cluster_names": ("rank",)}
         return launch.kernel(
             body,
             self.name,
             interpret,
             out_type=out_type,
-            scratch_types=(self.buffers, mbarriers),
-            grid=(self.num_sms,),
-            grid_names=("sm",),
+            scratch_types=(
+                self.buffers,
+                mbarriers,
+                plgpu.Barrier() if prologue and interpret else None,
+            ),
             num_threads=sum(group.size for group in self.warpgroups),
             thread_name="warpgroup",
+            **grid,
         )(*args)
 
     def _specialize(self, roles: list[Role]) -> None:

@@ -4,6 +4,7 @@ Four neighbouring lanes (a quad) share each row. A value for each row has the sh
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -31,6 +32,11 @@ from pallas_fa._gpu.types import Registers, Value
 
 WORD_BITS = 32
 _ROW_VALUES = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
+_FLAG = jax.ShapeDtypeStruct((), jnp.int32)
+_ANY_IN_WARP = "vote.sync.any.pred p, p, 0xffffffff; selp.b32 $0, 1, 0, p;"
+# A bit for each of a lane's columns, set from column $1 on. The lane's first column is $2.
+_BITS_BEYOND = """.reg .b32 b, n; max.s32 b, $1, $2; sub.s32 b, b, $2; and.b32 n, b, 7;
+min.s32 n, n, 2; shr.u32 b, b, 3; mad.lo.s32 n, b, 2, n; shl.b32 $0, -1, n;"""
 _CHAINS = 2  # independent chains in a row's reduction, to cover the latency of each step
 
 
@@ -133,29 +139,69 @@ def _over_quad(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     return value
 
 
-def row_max(matrix: jax.Array) -> jax.Array:
+def _maximum_of_bits(*values: Value) -> Value:
+    return arith.bitcast(
+        f32(), functools.reduce(arith.maxsi, [arith.bitcast(i32(), x) for x in values])
+    )
+
+
+def running_max(old: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Each row's maximum, or its `old` value if that is larger.
+
+    Once that is positive, comparing the bits as integers gives the same result in half the
+    instructions, since Hopper's integer max takes three operands.
+    """
     if interpreted():
-        return matrix.max(axis=1)
+        return jnp.maximum(old, matrix.max(axis=1))
 
-    def emit(registers: Registers) -> list[Registers]:
-        return [[_over_quad(_maximum, _fold(_maximum, row)) for row in split_rows(registers)]]
+    def as_floats(olds: Registers, registers: Registers) -> list[Registers]:
+        rows = zip(olds, split_rows(registers), strict=True)
+        return [[_over_quad(_maximum, _fold(_maximum, [top, *row])) for top, row in rows]]
 
-    return inline(emit, matrix, returns=[_ROW_VALUES])[0]
+    def as_bits(olds: Registers, registers: Registers) -> list[Registers]:
+        def reduce(values: Registers) -> Value:
+            while len(values) > 1:
+                values = [_maximum_of_bits(*three) for three in itertools.batched(values, 3)]
+            return _over_quad(_maximum_of_bits, values[0])
+
+        return [[reduce([top, *row]) for top, row in zip(olds, split_rows(registers), strict=True)]]
+
+    def any_negative(olds: Registers) -> Registers:
+        signs = arith.ori(*(arith.bitcast(i32(), top) for top in olds))
+        return ptx(".reg .pred p; setp.lt.s32 p, $1, 0;" + _ANY_IN_WARP, signs, results=[i32()])
+
+    def by(emit: Callable[..., list[Registers]]) -> Callable[[], jax.Array]:
+        return lambda: inline(emit, old, matrix, returns=[_ROW_VALUES])[0]
+
+    (negative,) = inline(any_negative, old, returns=[_FLAG])
+    return lax.cond(negative != 0, by(as_floats), by(as_bits))
+
+
+def scale_rows(matrix: jax.Array, factor: jax.Array) -> jax.Array:
+    """For factors that are mostly 1. Those rows are predicated off, which saves power."""
+    if interpreted():
+        return matrix * broadcast_rows(factor, matrix)
+    text = ".reg .pred p; setp.neu.f32 p, $2, 1.0; mov.b32 $0, $1; @p mul.f32 $0, $0, $2;"
+
+    def emit(registers: Registers, factors: Registers) -> list[Registers]:
+        pairs = ((register, factors[i // 2 % 2]) for i, register in enumerate(registers))
+        return [[ptx(text, *pair, results=[f32()], pure=True)[0] for pair in pairs]]
+
+    return inline(emit, matrix, factor, returns=[matrix])[0]
 
 
 def any_in_warp_above(matrix: jax.Array, bound: float) -> jax.Array:
     """Whether any of a warp's rows exceeds `bound`: a condition on which warps may differ."""
     if interpreted():
         return (matrix > bound).any()
-    text = """.reg .pred p; setp.gt.f32 p, $1, $2; vote.sync.any.pred p, p, 0xffffffff;
-    selp.b32 $0, 1, 0, p;"""
+    text = ".reg .pred p; setp.gt.f32 p, $1, $2;" + _ANY_IN_WARP
 
     def emit(registers: Registers) -> Registers:
         return ptx(
             text, _fold(_maximum, registers, 2 * _CHAINS), mgpu.c(bound, f32()), results=[i32()]
         )
 
-    return inline(emit, matrix, returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0] != 0
+    return inline(emit, matrix, returns=[_FLAG])[0] != 0
 
 
 def partial_row_sum(matrix: jax.Array) -> jax.Array:
@@ -195,25 +241,30 @@ def mask_columns(
     matrix: jax.Array, first: jax.Array | None, stop: jax.Array | None, fill: float
 ) -> jax.Array:
     """Keeps each row's columns [first, stop) and fills the rest."""
-    for bound, comparison, keeps in ((first, "le", jnp.less_equal), (stop, "gt", jnp.greater)):
+    for bound, keeps_beyond in ((first, True), (stop, False)):
         if bound is None:
             continue
         if interpreted():
-            matrix = jnp.where(keeps(bound[:, None], jnp.arange(matrix.shape[1])), matrix, fill)
+            beyond = jnp.arange(matrix.shape[1]) >= bound[:, None]
+            matrix = jnp.where(beyond == keeps_beyond, matrix, fill)
             continue
 
         def emit(
-            registers: Registers, bounds: Registers, other: Value, test: str = comparison
+            registers: Registers, bounds: Registers, other: Value, keep: bool = keeps_beyond
         ) -> list[Registers]:
-            # Moving the lane's offset into the bound leaves a comparison with a constant.
-            bounds = [arith.subi(row, first_column()) for row in bounds]
+            # Tests of one word's bits become R2P, which sets seven predicates in one instruction.
+            words = [
+                ptx(_BITS_BEYOND, row, first_column(), results=[i32()], pure=True)[0]
+                for row in bounds
+            ]
             return [
                 [
-                    _select(f"setp.{test}.s32 p, $3, {_column(i)};", r, other, bounds[i // 2 % 2])
+                    _select(r, other, words[i // 2 % 2], i // 4 * 2 + i % 2, keep)
                     for i, r in enumerate(registers)
                 ]
             ]
 
+        assert matrix.shape[1] <= 4 * WORD_BITS
         matrix = inline(emit, matrix, bound, jnp.float32(fill), returns=[matrix])[0]
     return matrix
 
@@ -230,16 +281,16 @@ def mask_bits(matrix: jax.Array, words: Sequence[jax.Array], fill: float) -> jax
         kept = []
         for index, register in enumerate(registers):
             word, bit = divmod(_column(index), WORD_BITS)
-            test = f".reg .b32 t; and.b32 t, $3, {1 << bit}; setp.ne.b32 p, t, 0;"
-            kept.append(_select(test, register, other, shifted[word][index // 2 % 2]))
+            kept.append(_select(register, other, shifted[word][index // 2 % 2], bit))
         return [kept]
 
     return inline(emit, matrix, jnp.float32(fill), *words, returns=[matrix])[0]
 
 
-def _select(test: str, value: Value, other: Value, operand: Value) -> Value:
-    text = f".reg .pred p; {test} selp.f32 $0, $1, $2, p;"
-    return ptx(text, value, other, operand, results=[f32()], pure=True)[0]
+def _select(value: Value, other: Value, word: Value, bit: int, if_set: bool = True) -> Value:
+    text = f""".reg .pred p; .reg .b32 t; and.b32 t, $3, {1 << bit};
+    setp.{"ne" if if_set else "eq"}.b32 p, t, 0; selp.f32 $0, $1, $2, p;"""
+    return ptx(text, value, other, word, results=[f32()], pure=True)[0]
 
 
 def downcast(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -89,7 +89,9 @@ class Tile:
         within = self.column & (SWIZZLE_BYTES // size - 1)
         elements = (self.stage * columns + self.column - within) * (rows * size // unit)
         elements += within * size >> (unit.bit_length() - 1)
-        base = shared_address(self.ref) >> (unit.bit_length() - 1)
+        base = shared_address(self.ref)
+        if unit > 1:  # for a matrix descriptor, which has no room for the block's rank in a cluster
+            base = (base & 0x3FFFF) >> (unit.bit_length() - 1)
         return base + elements + self.row * (SWIZZLE_BYTES // unit)
 
 

@@ -78,11 +78,17 @@ def _coordinates(region: Slice) -> tuple[Index, ...]:
 
 
 def load(
-    region: Slice, tile: Tile, barrier: Barrier, once: bool = False, column: Index = 0
+    region: Slice,
+    tile: Tile,
+    barrier: Barrier,
+    once: bool = False,
+    column: Index = 0,
+    multicast: int = 1,
 ) -> None:
     """Starts a TMA copy of the slice's columns from `column` into the tile.
 
-    One warp calls it. What is read only `once` leaves the L2 cache first.
+    One warp calls it. What is read only `once` leaves the L2 cache first. With `multicast`, the
+    copy lands in each of that many thread blocks of the cluster.
     """
     if interpreted():
         whole = dataclasses.replace(tile, columns=launch.round_up(tile.columns, SWIZZLE_COLUMNS))
@@ -90,12 +96,14 @@ def load(
         return
     policy = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
     text = ".reg .b32 column;" + ONE_LANE + policy * once
+    options = ".multicast::cluster" * (multicast > 1) + ".L2::cache_hint" * once
+    operands = f", {(1 << multicast) - 1}" * (multicast > 1) + ", once" * once
     for panel, start in enumerate(range(0, tile.columns, SWIZZLE_BYTES // tile.dtype.itemsize)):
         text += (
             f"add.s32 column, $7, {start};"
             "@lane cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f"{'.L2::cache_hint' * once} [$1 + {panel * tile.panel_bytes}],"
-            f" [$0, {{column, $3, $4, $5, $6}}], [$2]{', once' * once};"
+            f"{options} [$1 + {panel * tile.panel_bytes}],"
+            f" [$0, {{column, $3, $4, $5, $6}}], [$2]{operands};"
         )
 
     def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
@@ -103,6 +111,21 @@ def load(
 
     scalars = tile.address(), barrier, *_coordinates(region), column
     inline(emit, *scalars, refs=[region.ref], with_context=True)
+
+
+def prefetch(region: Slice, first: int) -> None:
+    """Starts bringing a slice's columns from `first` on into the L2 cache. One warp calls it."""
+    if interpreted():
+        return
+    text = ONE_LANE + "".join(
+        f"@lane cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {{{column}, $1, $2, $3, $4}}];"
+        for column in range(first, region.width, SWIZZLE_BYTES // region.ref.dtype.itemsize)
+    )
+
+    def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
+        ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
+
+    inline(emit, *_coordinates(region), refs=[region.ref], with_context=True)
 
 
 def staging(warpgroups: int, panels: int) -> Scratch:

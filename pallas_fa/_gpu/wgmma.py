@@ -21,8 +21,13 @@ _DESCRIPTOR_HIGH = (_SWIZZLE_ROWS * SWIZZLE_BYTES >> 4) | 1 << 30
 type Pending = jax.Array | Callable[[], jax.Array]
 
 
-def wgmma(a: Tile | jax.Array, b: Tile, acc: Pending | None = None) -> Pending:
-    """Starts `acc + a @ b` in float32. `a` is (64, k); in registers it is from `downcast`."""
+def wgmma(
+    a: Tile | jax.Array, b: Tile, acc: Pending | None = None, accumulate: jax.Array | None = None
+) -> Pending:
+    """Starts `acc + a @ b` in float32. `a` is (64, k); in registers it is from `downcast`.
+
+    If the int32 `accumulate` is 0, `acc` only lends its registers, and need not be cleared.
+    """
     if interpreted():
 
         def read(x: Tile | jax.Array) -> jax.Array:
@@ -31,7 +36,11 @@ def wgmma(a: Tile | jax.Array, b: Tile, acc: Pending | None = None) -> Pending:
 
         return lambda: (
             jnp.dot(read(a), read(b), precision="highest")
-            + (0.0 if acc is None else wgmma_wait(acc))
+            + (
+                0.0
+                if acc is None
+                else jnp.where(accumulate is None or accumulate, wgmma_wait(acc), 0)
+            )
         )
 
     assert not callable(acc)
@@ -41,6 +50,11 @@ def wgmma(a: Tile | jax.Array, b: Tile, acc: Pending | None = None) -> Pending:
     first_input = count if acc is None else 2 * count
     kind = ptx_type(b.dtype)
     lines = [".reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
+    add = str(int(acc is not None))
+    if accumulate is not None:
+        last_input = first_input + 1 + (1 if isinstance(a, Tile) else depth // 4)
+        lines.append(f".reg .pred add; setp.ne.b32 add, ${last_input}, 0;")
+        add = "add"
     for step in range(depth // WGMMA_K):
         lines.append(_descriptor("b", first_input, b, step, k_is_rows=not b.transposed))
         if isinstance(a, Tile):
@@ -51,19 +65,21 @@ def wgmma(a: Tile | jax.Array, b: Tile, acc: Pending | None = None) -> Pending:
             left, flags = f"{{{registers}}}", f"{int(not b.transposed)}"
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{accumulator}}},"
-            f" {left}, b, {int(step > 0 or acc is not None)}, 1, 1, {flags};"
+            f" {left}, b, {1 if step else add}, 1, 1, {flags};"
         )
     lines.append("wgmma.commit_group.sync.aligned;")
 
     def emit(
-        b_address: Value, left: Value | Registers, initial: Sequence[Value] = ()
+        b_address: Value, left: Value | Registers, initial: Sequence[Value] = (), *flag: Value
     ) -> list[Registers]:
-        inputs = [b_address, *([left] if isinstance(left, ir.Value) else left)]
+        inputs = [b_address, *([left] if isinstance(left, ir.Value) else left), *flag]
         return [_update_registers("\n".join(lines), count, initial, inputs)]
 
     values = [b.address(16), a.address(16) if isinstance(a, Tile) else a]
     result = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
-    return inline(emit, *values, *([] if acc is None else [acc]), returns=[result])[0]
+    return inline(
+        emit, *values, *(x for x in (acc, accumulate) if x is not None), returns=[result]
+    )[0]
 
 
 def _descriptor(name: str, operand: int, tile: Tile, step: int, k_is_rows: bool) -> str:

@@ -41,7 +41,7 @@ class Extras(NamedTuple):
     arrays: dict[str, Any]  # the other operands that were given, by name
 
     def operands(self, spec: Spec) -> Operands:
-        return Operands(self.lengths.sequences(spec), **self.arrays)
+        return Operands(self.lengths.sequences(spec), self.lengths, **self.arrays)
 
 
 def describe(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Spec, Operands]:

@@ -1,7 +1,7 @@
 """The arguments that say where sequences lie: checked when concrete, clamped when traced."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from pallas_fa import backends
 from pallas_fa.attention.masks import visible_keys
-from pallas_fa.attention.problem import Array, Int, Ints, Sequences, Spec
+from pallas_fa.attention.problem import Array, Ints, Sequences, Spec
 
 MAX_OFFSET = 2**29
 _INT32 = np.iinfo(np.int32)
@@ -43,25 +43,37 @@ class GivenLengths(NamedTuple):
     prefix: Ints | None = None
 
     def sequences(self, spec: Spec, xp: ModuleType = jnp) -> Sequences:
-        def clamp(values: Int, low: Int, high: Int) -> Ints:
-            return xp.clip(xp.asarray(values).astype(np.int32), low, high)
+        def read(values: Ints, ahead: int) -> Ints:
+            values = xp.asarray(values).astype(np.int32)
+            return values[ahead : ahead + spec.batch] if values.ndim else values
 
+        fields = self._clamped(spec, read, xp)
+        return Sequences(*(xp.broadcast_to(field, (spec.batch,)) for field in fields))
+
+    def sequence(self, spec: Spec, index: jax.Array) -> Sequences:
+        """One sequence's scalars, inside a kernel. Here the arrays are Refs with one axis."""
+
+        def read(ref: Ints, ahead: int) -> Ints:
+            return ref[jnp.minimum(index + ahead, ref.shape[0] - 1)]
+
+        return self._clamped(spec, read, jnp)
+
+    def _clamped(self, spec: Spec, read: Callable[[Ints, int], Ints], xp: ModuleType) -> Sequences:
         def spans(
             extent: int, longest: int, cu_seqlens: Ints | None, seqused: Ints | None
         ) -> tuple[Ints, Ints]:
-            if cu_seqlens is None:
-                start, length = (xp.full(spec.batch, n, np.int32) for n in (0, longest))
-            else:
-                bounds = clamp(cu_seqlens, 0, extent)
-                start, length = bounds[:-1], clamp(bounds[1:] - bounds[:-1], 0, longest)
-            return start, length if seqused is None else clamp(seqused, 0, length)
+            start, length = xp.int32(0), xp.int32(longest)
+            if cu_seqlens is not None:
+                start, stop = (xp.clip(read(cu_seqlens, ahead), 0, extent) for ahead in (0, 1))
+                length = xp.clip(stop - start, 0, longest)
+            return start, length if seqused is None else xp.clip(read(seqused, 0), 0, length)
 
         q_start, q_len = spans(spec.extent_q, spec.max_q, self.cu_seqlens_q, self.seqused_q)
         kv_start, kv_len = spans(spec.extent_kv, spec.max_kv, self.cu_seqlens_kv, self.seqused_kv)
-        offset = kv_len - q_len if self.q_offset is None else self.q_offset
-        prefix = 0 if self.prefix is None else self.prefix
-        offset = xp.broadcast_to(clamp(offset, -MAX_OFFSET, MAX_OFFSET), (spec.batch,))
-        return Sequences(q_start, q_len, kv_start, kv_len, offset, clamp(prefix, 0, kv_len))
+        offset = kv_len - q_len if self.q_offset is None else read(self.q_offset, 0)
+        offset = xp.clip(offset, -MAX_OFFSET, MAX_OFFSET)
+        prefix = xp.int32(0) if self.prefix is None else xp.clip(read(self.prefix, 0), 0, kv_len)
+        return Sequences(q_start, q_len, kv_start, kv_len, offset, prefix)
 
 
 type Lengths = FullLengths | GivenLengths

@@ -30,7 +30,7 @@ def key_range(
 
 
 def visible_keys(
-    spec: Spec, sequence: Sequence, token: Position, tokens: int, xp: ModuleType = jnp
+    spec: Spec, sequence: Sequence, token: Position, tokens: Int, xp: ModuleType = jnp
 ) -> tuple[Position, Position]:
     """The keys [first, stop) that some query in [token, token + tokens) of a sequence sees."""
     last = xp.minimum(token + tokens, sequence.q_len) - 1

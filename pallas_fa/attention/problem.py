@@ -13,7 +13,7 @@ is returned if `spec.bias_grad`, in the bias's shape and any float dtype. A back
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -113,6 +113,7 @@ class Operands(NamedTuple):
     """The array arguments besides q, k and v. Each that may be None is an option."""
 
     sequences: Sequences
+    lengths: Any  # the `Lengths` that they come from, for a kernel that clamps them itself
     block_table: jax.Array | None = None  # int32 (B, max_blocks), as given: backends clamp it
     mask: jax.Array | None = None  # bool (B or 1, Nq or 1, Sq or 1, Skv or 1)
     sinks: jax.Array | None = None  # float32 (Nq,)
@@ -131,3 +132,8 @@ class Operands(NamedTuple):
     k_scale: jax.Array | None = None
     v_scale: jax.Array | None = None  # in latent attention, the same as k_scale
     k_rope_scale: jax.Array | None = None
+
+    @property
+    def options(self) -> set[str]:
+        """Those in use."""
+        return {name for name in self._fields[2:] if getattr(self, name) is not None}

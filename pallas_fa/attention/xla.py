@@ -125,8 +125,13 @@ class _QueryTile:
         return key_range(self.spec, tokens + sequence.offset, sequence.kv_len, sequence.prefix)
 
     def over_keys(
-        self, step: Callable[["_Block", Carry], Carry], carry: Carry, needed: Int = True
+        self,
+        step: Callable[["_Block", Carry], Carry],
+        carry: Carry,
+        needed: Int = True,
+        peel: bool = False,
     ) -> Carry:
+        """With `peel` the first step precedes the loop, so a `carry` of zeros is never stored."""
         spec, size, operands = self.spec, self.tiling.keys, self.operands
         if not spec.max_kv:
             return carry
@@ -147,9 +152,8 @@ class _QueryTile:
             runs = block.visible.any().astype(jnp.int32)
             return lax.fori_loop(0, runs, lambda _, carry: step(block, carry), carry)
 
-        return lax.fori_loop(
-            0, jnp.where(needed, (stop - first + size - 1) // size, 0), body, carry
-        )
+        steps = jnp.where(needed, (stop - first + size - 1) // size, 0)
+        return lax.fori_loop(int(peel), steps, body, body(jnp.int32(0), carry) if peel else carry)
 
     def read_queries(self, q: jax.Array) -> jax.Array:
         parts = [x for x in (q, self.operands.q_rope) if x is not None]
@@ -314,8 +318,16 @@ def _softmax_step(scores: jax.Array, row_max: jax.Array, row_sum: jax.Array) -> 
     return new_max, rescale * row_sum + probs.sum(-1, keepdims=True), probs, rescale
 
 
+def _normalise(spec: Spec, row_max: jax.Array, shift: jax.Array, *sums: jax.Array) -> Carry:
+    """The output and the LSE, from the LSE's sum, the output's sum and the weighted values."""
+    empty = row_max == -jnp.inf
+    lse_sum, out_sum = (jnp.where(empty, 1, x) for x in sums[:2])
+    out = jnp.where(empty, 0, sums[2] / out_sum).astype(spec.dtype)
+    return out, jnp.where(empty, -jnp.inf, shift + jnp.log(lse_sum))
+
+
 def _online_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
-    """row_max, the LSE's shift and sum, the output's sum, and the unnormalised output."""
+    """A tile's output and LSE."""
     spec = tile.spec
 
     def key_step(block: _Block, state: Carry) -> Carry:
@@ -326,7 +338,7 @@ def _online_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: jax.A
 
     acc = _full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
     row_max, row_sum, acc = tile.over_keys(key_step, (*tile.softmax_start(queries), acc))
-    return row_max, row_max, row_sum, row_sum, acc
+    return _normalise(spec, row_max, row_max, row_sum, row_sum, acc)
 
 
 def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
@@ -339,12 +351,8 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
     narrow_queries, mantissa = queries.astype(spec.dtype), jnp.finfo(spec.dtype).nmant
     probs_dtype = jnp.bfloat16 if spec.dtype == jnp.bfloat16 else jnp.float32  # for its range
     first_max, first_sum = tile.softmax_start(queries)
-    zeros = _full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
 
-    def attempt(state: Carry) -> Carry:
-        count, shifted, row_max, *_ = state
-        shift, limit = jnp.where(shifted, row_max, 0), jnp.where(shifted, 0, highest)
-
+    def attempt(shift: jax.Array, limit: jax.Array, peel: bool) -> Carry:
         def exp(x: jax.Array) -> jax.Array:  # see _exp_below
             return jnp.exp(jnp.where(x >= shift + limit, limit, x - shift))
 
@@ -362,12 +370,18 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
             )
 
         sink = first_sum * exp(first_max)
-        row_max, *sums, acc = tile.over_keys(key_step, (first_max, sink, sink, zeros))
-        fine = (lowest <= row_max) & (row_max <= highest) & jnp.isfinite(acc).all(-1, keepdims=True)
-        return count + 1, ~fine & (row_max != -jnp.inf), row_max, shift, *sums, acc
+        zeros = _full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
+        row_max, *sums = tile.over_keys(key_step, (first_max, sink, sink, zeros), peel=peel)
+        return row_max, *_normalise(spec, row_max, shift, *sums)
 
-    start = jnp.int32(0), first_sum < 0, first_max, *[first_sum] * 3, zeros
-    return lax.while_loop(lambda s: (s[0] == 0) | ((s[0] == 1) & s[1].any()), attempt, start)[2:]
+    row_max, out, lse = attempt(jnp.float32(0), jnp.float32(highest), peel=True)
+    fine = (lowest <= row_max) & (row_max <= highest) & jnp.isfinite(out).all(-1, keepdims=True)
+    shifted = ~fine & (row_max != -jnp.inf)
+
+    def again(*_: object) -> Carry:
+        return attempt(jnp.where(shifted, row_max, 0), jnp.where(shifted, 0, highest), False)[1:]
+
+    return lax.fori_loop(0, shifted.any().astype(jnp.int32), again, (out, lse))
 
 
 def forward(
@@ -384,13 +398,9 @@ def forward(
 
     def query_step(tile: _QueryTile, results: Carry) -> Carry:
         softmax = _unshifted_softmax if unshifted else _online_softmax
-        row_max, shift, *sums, acc = softmax(tile, tile.read_queries(q), k, v)
-        empty = row_max == -jnp.inf
-        lse_sum, out_sum = (jnp.where(empty, 1, x) for x in sums)
-        out, lse = results
-        out = tile.rows.write(out, spec.layout_out, jnp.where(empty, 0, acc / out_sum))
-        row_lse = jnp.where(empty, -jnp.inf, shift + jnp.log(lse_sum))[..., 0]
-        return out, lse.at[tile.rows.row_index(lse)].set(row_lse, mode="drop")
+        (out, lse), (rows, row_lse) = results, softmax(tile, tile.read_queries(q), k, v)
+        lse = lse.at[tile.rows.row_index(lse)].set(row_lse[..., 0], mode="drop")
+        return tile.rows.write(out, spec.layout_out, rows), lse
 
     out = _full(q, layouts.out_shape(spec), 0).astype(spec.dtype)
     lse = _full(q, layouts.lse_shape(spec), -jnp.inf)

@@ -1,7 +1,7 @@
 """Where a block of keys lies in a cache of any layout, and what scales it."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS, pad_to_multiple
 from pallas_fa.attention.gpu.scheduler.work import Item
+from pallas_fa.attention.gpu.score_operands import element
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
 
@@ -23,6 +24,17 @@ class Cache[T](NamedTuple):
 
     values: T  # from `tensors.for_kernel`
     scale: T | None = None  # (Nkv or 1, whole panels or 1); or like `values`, with one column
+    outer_scale: T | None = None  # (Nkv or 1, 1): it multiplies a matmul's result, not the values
+
+    def with_outer_scale(self) -> "Cache[T]":
+        """Values that are only widened stay exact, and cost the producer a third less."""
+        scale: Any = self.scale
+        by_head = scale is not None and scale.shape[1:] == (1,)
+        return Cache(self.values, None, scale) if by_head else self
+
+    def scaled(self, spec: Spec, item: Item, x: jax.Array) -> jax.Array:
+        scale: Any = self.outer_scale
+        return x if scale is None else x * element(scale, divide(item.head, spec.group)[0], 0)
 
 
 def with_scale(spec: Spec, values: jax.Array, scale: jax.Array | None) -> Cache[jax.Array]:

@@ -1,88 +1,119 @@
-"""The kernel that combines the partial results of split-KV."""
+"""The kernel that combines the partial results of split-KV.
+
+A thread takes 8 columns of one row. Where a tile has many splits, adjacent lanes share them, so
+that all of a row's loads are in flight at once.
+"""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import gmem, launch, registers
-from pallas_fa._gpu.registers import broadcast_rows
+from pallas_fa._gpu import launch, threads
+from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS, divide
 from pallas_fa._gpu.types import Ref
-from pallas_fa.attention.gpu.epilogue import Results, partial_slice, store_final
-from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.epilogue import AnyPlan, Results, final_types
 from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.softmax import lowest
+from pallas_fa.attention.gpu.tensors import ALIGNMENT, Rows
 from pallas_fa.attention.problem import Spec
 
-_BLOCKS = 2  # thread blocks an SM; more take longer to start than they save
-_REGISTERS = 192  # that a thread may fill with loads in flight
+_BLOCKS = 4  # thread blocks an SM; more take longer to start than they save
+_AT_ONCE = 12  # splits that a thread loads together
+
+type _Sums = tuple[jax.Array, jax.Array, jax.Array]  # row_max, row_sum and the output
 
 
-def _block_shape(spec: Spec, plan: Plan, merges: int, width: int) -> tuple[int, int]:
-    """A thread block's columns, and how many splits it loads at once to hide their latency."""
-    tiling = plan.tiling
+def _block_shape(plan: AnyPlan, merges: int, width: int) -> tuple[int, int, int]:
+    """The lanes that share a row's splits, the splits each loads at once, and a tile's blocks."""
+    spec, tiling = plan.spec, plan.tiling
     tokens = spec.extent_q * (1 if spec.layout_q == "TND" else spec.batch)
     tiles = max(spec.batch, tokens // tiling.tokens) * spec.heads_q // tiling.heads
-    likely_splits = plan.max_splits or -(-plan.cores // tiles) + 2
-    blocks = _BLOCKS * plan.cores // (merges * tiling.num_consumers)  # for one consumer's rows
-    columns = next((n for n in (8, 16, 32, 64) if n * blocks >= width), 128)
-    columns = min(columns, width, 32 if likely_splits > 3 * -(-width // 256) else width)
-    return columns, min(likely_splits, _REGISTERS // (columns // 2 + 2))
+    splits = plan.max_splits or -(-plan.cores // tiles) + 1
+    places = min(tiling.tokens, -(-tokens // spec.batch)) * tiling.heads * width // ALIGNMENT
+    room = plan.cores * WARPGROUP_THREADS // (merges * places)  # threads for each, at a block an SM
+    lanes = min(pl.next_power_of_2(room + 1) // 2 or 1, pl.next_power_of_2(splits), WARP_THREADS)
+    blocks = min(-(-places * lanes // WARPGROUP_THREADS), max(_BLOCKS * plan.cores // merges, 1))
+    return lanes, min(-(-splits // lanes), _AT_ONCE), blocks
 
 
 def combine_splits(
-    spec: Spec, plan: Plan, results: Results[jax.Array], interpret: bool
-) -> Results[jax.Array]:
+    spec: Spec, plan: AnyPlan, merges: jax.Array, results: Results[jax.Array], interpret: bool
+) -> tuple[jax.Array, jax.Array | None]:
     """Weights each split by its LSE, and writes their sum into the output in place."""
-    tiling, width = plan.tiling, results.out.shape[3]
-    merges = jnp.asarray(plan.merges)
-    columns, at_once = (width, 2) if interpret else _block_shape(spec, plan, len(merges), width)
-    final = jax.tree.map(jax.new_ref, results._replace(partials=None))
+    assert results.partials is not None
+    tiling, (_, slot_tokens, _, width) = plan.tiling, results.partials[0].shape
+    lanes, at_once, blocks = _block_shape(plan, len(merges), width)
+    # The interpreter's stores rewrite the whole output, so it has one thread block.
+    grid = (1, 1) if interpret else (len(merges), blocks)
+    per_turn, per_row = WARPGROUP_THREADS // lanes, width // ALIGNMENT
 
-    def body(merges: Ref, partials: tuple[Ref, Ref], final: Results[Ref]) -> None:
-        consumer, column = lax.axis_index("consumer"), lax.axis_index("columns") * columns
-        item = read_item(Item, merges, lax.axis_index("merge"))
+    types: tuple[Any, Any] = final_types(spec)  # for the rows' addresses
+    out_type, lse_type = types
 
-        def load(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-            exists = index < item.num_splits
-            slot = jnp.where(exists & (index > 0), item.slot - plan.cores + index, item.slot)
-            rows = item._replace(q_span=jnp.where(exists, item.q_span, 0))
-            out, lse = (partial_slice(ref, tiling, rows, consumer, slot) for ref in partials)
-            absent = jnp.where(exists, 0.0, -jnp.inf)
-            return gmem.load(out, columns, column), gmem.load(lse) + absent
+    def combine(item: Item, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
+        tokens = jnp.minimum(item.q_span - item.token, tiling.tokens)
+        count = jnp.where(item.num_splits > 0, tokens * tiling.heads * per_row, 0)
 
-        def add_splits(batch: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            old_max, row_sum, out = carry
-            loaded = [load(batch * at_once + index) for index in range(at_once)]
-            row_max = functools.reduce(jnp.maximum, [lse for _, lse in loaded], old_max)
-            rescale = jnp.exp(old_max - row_max)
-            row_sum, out = row_sum * rescale, out * broadcast_rows(rescale, out)
-            for values, lse in loaded:
-                weight = jnp.exp(lse - row_max)
-                row_sum, out = row_sum + weight, out + values * broadcast_rows(weight, out)
-            return row_max, row_sum, out
+        @pl.loop(lax.axis_index("block") * per_turn, count, step=grid[1] * per_turn)
+        def _(first: jax.Array) -> None:
+            place, lane = divide(threads.thread_index(), lanes)
+            row, column = divide(jnp.minimum(first + place, count - 1), per_row)
+            column *= ALIGNMENT
 
-        @pl.when(item.num_splits > 0)
-        def _() -> None:
-            start = (
-                registers.full(lowest(spec)),
-                registers.full(0.0),
-                registers.full(0.0, columns),
-            )
-            batches = lax.div(item.num_splits + at_once - 1, at_once)
-            row_max, row_sum, out = lax.fori_loop(0, batches, add_splits, start)
-            out = out * broadcast_rows(jnp.where(row_sum == 0.0, 0.0, 1.0 / row_sum), out)
-            store_final(
-                spec, tiling, final, item, consumer, out, row_max + jnp.log(row_sum), column
-            )
+            def load(split: jax.Array) -> tuple[jax.Array, jax.Array]:
+                exists = split < item.num_splits
+                slot = item.slot + jnp.where(exists & (split > 0), split - plan.cores, 0)
+                at = slot * (slot_tokens * tiling.heads) + row
+                lse = jnp.where(exists, threads.load(partials[1], (at, 0 * at)), -jnp.inf)
+                return threads.load(partials[0], (at, column), vec_size=ALIGNMENT), lse
 
-    launch.kernel(
-        body,
-        "flash_attention_merge",
-        interpret,
-        grid=(len(merges), tiling.num_consumers, -(-width // columns)),
-        grid_names=("merge", "consumer", "columns"),
-    )(merges, results.partials, final)
-    return jax.tree.map(jax.freeze, final)
+            def add_splits(batch: jax.Array, sums: _Sums) -> _Sums:
+                loaded = [load((batch * at_once + n) * lanes + lane) for n in range(at_once)]
+                top = functools.reduce(jnp.maximum, [lse for _, lse in loaded], sums[0])
+                top = threads.reduce("max", top, lanes=lanes)
+                rescale = threads.exp(sums[0] - top)
+                row_sum, out = sums[1] * rescale, sums[2] * threads.broadcast(rescale, sums[2])
+                for values, lse in loaded:
+                    weight = threads.exp(lse - top)
+                    row_sum, out = row_sum + weight, out + values * threads.broadcast(weight, out)
+                return top, row_sum, out
+
+            zeros = threads.constant([0] * ALIGNMENT).astype(jnp.float32)
+            zero = threads.take(zeros, [0])
+            batches = divide(item.num_splits + at_once * lanes - 1, at_once * lanes)[0]
+            top, *sums = lax.fori_loop(0, batches, add_splits, (zero + lowest(spec), zero, zeros))
+            row_sum, out = (threads.reduce("sum", x, lanes=lanes, segments=len(x)) for x in sums)
+            out *= threads.broadcast(jnp.where(row_sum == 0.0, 0.0, 1.0 / row_sum), out)
+
+            token, head = divide(row, tiling.heads)
+            rows = Rows(item, item.token + token, item.q_span, item.head + head, 1)
+            stores = (lane == 0) & (first + place < count)
+            at: Any = rows.of_queries(out_type, spec.layout_out).first_row()
+            _store(final[0], at, column, out.astype(spec.dtype), stores)
+            if lse_type is not None:
+                at = rows.of_statistic(lse_type, spec.layout_q).first_row()
+                _store(final[1], at, 0 * at, top + jnp.log(row_sum), stores & (column == 0))
+
+    def body(merges: Ref, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
+        def merge(row: jax.Array) -> None:
+            combine(read_item(Item, merges, row), partials, final)
+
+        pl.loop(0, len(merges))(merge) if interpret else merge(lax.axis_index("merge"))
+
+    partials, final = jax.tree.map(
+        lambda x: x.reshape(-1, x.shape[3]), (results.partials, results[:2])
+    )
+    final = jax.tree.map(jax.new_ref, final)
+    names = "merge", "block"
+    launch.kernel(body, "flash_attention_merge", interpret, grid=grid, grid_names=names)(
+        merges, partials, final
+    )
+    return jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), final, results[:2])
+
+
+def _store(ref: Ref, row: jax.Array, column: jax.Array, x: jax.Array, where: jax.Array) -> None:
+    threads.store(ref, (row, column), x, block_rows=ref.shape[0], vec_size=len(x), where=where)

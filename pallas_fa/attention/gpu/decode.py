@@ -22,6 +22,7 @@ from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.epilogue import final_types
 from pallas_fa.attention.gpu.scheduler.tiling import converts_cache
 from pallas_fa.attention.gpu.scheduler.work import default_num_sms
+from pallas_fa.attention.lengths import GivenLengths
 from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
 
@@ -37,8 +38,8 @@ def choose_splits(spec: Spec, operands: Operands, interpret: bool) -> ClusterCom
     """How this kernel would split a head's keys, or None if `flash_fwd` is the faster."""
     rows = spec.extent_q * spec.group
     widths = spec.head_dim, spec.head_dim_v
-    others = operands._replace(sequences=None, block_table=None, sinks=None)  # type: ignore[arg-type]
-    if spec.deterministic or jax.tree.leaves(others) or spec.layout_q not in PADDED_LAYOUTS:
+    others = operands.options - {"block_table", "sinks"}
+    if spec.deterministic or others or spec.layout_q not in PADDED_LAYOUTS:
         return None
     if converts_cache(spec) or rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
         return None
@@ -65,11 +66,10 @@ def decode(
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     sequences = operands.sequences
-    alike = sequences.alike
 
     def body(
         qkv: tuple[Ref, ...],
-        lengths: Ref,
+        lengths: GivenLengths,
         table: Ref,
         sinks: Ref | None,
         results: tuple[Ref, Ref | None],
@@ -78,9 +78,10 @@ def decode(
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
         splits.init(scratch, block)
         sequence, kv_head = divide(lax.axis_index("head"), spec.heads_kv)
-        own = Sequences(
-            *(jnp.int32(f[0]) if alike else lengths[i, sequence] for i, f in enumerate(sequences))
-        )
+        if sequences.static:  # and so all alike
+            own = Sequences(*(jnp.int32(field[0]) for field in sequences))
+        else:
+            own = lengths.sequence(spec, sequence)
         out, lse = results
         head = _Head(spec, sequence, kv_head, own, table)
         warp, row = divide(registers.row_index(), WARP_ROWS)
@@ -108,7 +109,7 @@ def decode(
         thread_name="warpgroup",
     )(
         qkv,
-        None if alike else jnp.stack(sequences),
+        jax.tree.map(jnp.atleast_1d, operands.lengths),
         *(x if x is None else x.reshape(-1, 1) for x in (operands.block_table, operands.sinks)),
     )
     return results

@@ -1,6 +1,5 @@
 """The forward epilogue's stores: to the output, or with split-KV to a partial result."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -13,12 +12,16 @@ from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import round_up
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu import tensors
+from pallas_fa.attention.gpu.decode_plan import DecodePlan
+from pallas_fa.attention.gpu.producer import query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.layouts import lse_shape, out_shape
 from pallas_fa.attention.problem import Spec
+
+type AnyPlan = Plan | DecodePlan
 
 
 class Results[T](NamedTuple):
@@ -36,35 +39,11 @@ def final_types(spec: Spec) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct 
     return out, lse if spec.return_lse else None
 
 
-def result_types(spec: Spec, plan: Plan) -> Results[jax.ShapeDtypeStruct]:
+def result_types(spec: Spec, plan: AnyPlan) -> Results[jax.ShapeDtypeStruct]:
     out, lse = final_types(spec)
     rows = (2 * plan.cores, min(plan.tiling.tokens, spec.extent_q), plan.tiling.heads)
     outs, lses = (jax.ShapeDtypeStruct((*rows, n), jnp.float32) for n in (out.shape[3], 1))
-    return Results(out, lse, None if plan.merges is None else (outs, lses))
-
-
-def partial_slice(ref: Ref, tiling: Tiling, item: Item, consumer: Index, slot: Index) -> Slice:
-    token = consumer * tiling.consumer_tokens
-    count = item.q_span - item.token - token
-    return Slice(ref, False, slot, token, 0, count, tiling.consumer_tokens, tiling.heads)
-
-
-def store_final(
-    spec: Spec,
-    tiling: Tiling,
-    results: Results[Ref],
-    item: Item,
-    consumer: Index,
-    out: jax.Array,
-    lse: jax.Array,
-    column: Index = 0,
-) -> None:
-    token = item.token + consumer * tiling.consumer_tokens
-    rows = tensors.Rows(item, token, item.q_span, item.head, tiling.consumer_tokens, tiling.heads)
-    gmem.store(rows.of_queries(results.out, spec.layout_out), out, column)
-    if results.lse is not None:
-        region = rows.of_statistic(results.lse, spec.layout_q)
-        pl.when(column == 0)(lambda: gmem.store(region, lse))
+    return Results(out, lse, (outs, lses) if plan.splits else None)
 
 
 def store_result(
@@ -78,14 +57,21 @@ def store_result(
     column: Index = 0,
 ) -> None:
     """Stores one consumer's rows: in the output, or in the item's slot with split-KV."""
-    final = functools.partial(store_final, spec, tiling, results, item, consumer, out, lse, column)
+    rows = query_rows(tiling, item, consumer)._replace(stop=item.q_span)
+
+    def store(outs: Slice, lses: Slice | None) -> None:
+        gmem.store(outs, out, column)
+        if lses is not None:
+            pl.when(column == 0)(lambda: gmem.store(lses, lse))
+
+    def final() -> None:
+        lses = None if results.lse is None else rows.of_statistic(results.lse, spec.layout_q)
+        store(rows.of_queries(results.out, spec.layout_out), lses)
 
     def partial() -> None:
-        outs, lses = (
-            partial_slice(x, tiling, item, consumer, item.slot) for x in results.partials or ()
-        )
-        gmem.store(outs, out, column)
-        pl.when(column == 0)(lambda: gmem.store(lses, lse))
+        start = item.slot, rows.token - item.token, rows.head - item.head
+        size = rows.stop - rows.token, rows.tokens, rows.heads
+        store(*(Slice(ref, False, *start, *size) for ref in results.partials or ()))
 
     if results.partials is None:
         final()

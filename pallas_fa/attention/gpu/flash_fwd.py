@@ -22,22 +22,21 @@ from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
-from pallas_fa.attention.gpu import bias, cache, score_operands, softmax, tensors
+from pallas_fa.attention.gpu import bias, cache, softmax, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.block import Block
 from pallas_fa.attention.gpu.cache import Cache
-from pallas_fa.attention.gpu.combine import combine_splits
-from pallas_fa.attention.gpu.epilogue import Results, result_types, store_result
+from pallas_fa.attention.gpu.epilogue import Results, store_result
+from pallas_fa.attention.gpu.planned import Planned
 from pallas_fa.attention.gpu.producer import Producer, Stream, block_at, query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
-from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
+from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import (
     SHORT_ROW,
     Tiling,
-    choose_tiling,
     converts_cache,
 )
-from pallas_fa.attention.gpu.scheduler.work import Item, default_num_sms, read_item
+from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.gpu.softmax import RowState
 from pallas_fa.attention.problem import Operands, Spec
@@ -53,7 +52,6 @@ _FOUR_CONVERTERS = [Warpgroups(1, 224), *[Warpgroups(2, 64)] * 2], 32
 
 
 class Inputs[T](NamedTuple):
-    items: T  # int32 (items, fields of `Item`)
     q: T
     k: Cache[T]
     v: Cache[T]
@@ -71,18 +69,17 @@ class PerOperand[T](NamedTuple):
 def run_plan(
     spec: Spec, plan: Plan | None, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    num_sms = default_num_sms(interpret)
-    tiling = plan.tiling if plan else choose_tiling(spec, num_sms)
-    scores, lists = score_operands.prepare(spec, operands, tiling.block_shape)
-    plan = plan or make_plan(spec, operands.sequences, num_sms, tiling, lists=lists)
+    planned = Planned.of(spec, plan, operands, interpret)
+    tiling, scores = planned.plan.tiling, planned.scores
     sinks = None if operands.sinks is None else operands.sinks[:, None]
     q, converts = tensors.for_kernel(qkv[0], spec.layout_q), converts_cache(spec)
     k, v = map(cache.with_scale, (spec, spec), qkv[1:], (operands.k_scale, operands.v_scale))
-    inputs = Inputs(plan.items_in(lists), q, k, v, operands.block_table, scores, sinks)
+    k, v = k.with_outer_scale(), v.with_outer_scale()
+    inputs = Inputs(q, k, v, operands.block_table, scores, sinks)
     rows = PerOperand(tiling.num_consumers * ROWS, tiling.keys, tiling.keys)
     widths = PerOperand(spec.head_dim, spec.head_dim, spec.head_dim_v)
     sizes = PerOperand(*map(tma.load_bytes, rows, widths))
-    stages, bias_stages = _stages(spec, sizes, bias.stage_bytes(spec, rows.q, tiling.keys))
+    stages, bias_stages = _stages(spec, tiling, sizes, bias.stage_bytes(spec, rows.q, tiling.keys))
     shapes = [PipelineShape(n, tiling.num_consumers) for n in (*stages, bias_stages) if n]
     warpgroups = consumers_and_producer(tiling.num_consumers)
     if converts:
@@ -92,6 +89,7 @@ def run_plan(
         shapes[2] = shapes[2]._replace(edited=scores.padded_keys is not None)
 
     def roles(
+        items: Ref,
         inputs: Inputs[Ref],
         results: Results[Ref],
         scratch: list[Ref],
@@ -102,9 +100,11 @@ def run_plan(
         scores, biases = inputs.scores, None
         if scores.bias is not None:
             biases = BiasPipeline(spec, scores.bias, scratch[3], all_pipelines[3])
-        shared = _Shared(spec, tiling, inputs, results, buffers, pipelines, biases, ping_pong)
+        shared = _Shared(
+            spec, tiling, items, inputs, results, buffers, pipelines, biases, ping_pong
+        )
         sm = lax.axis_index("sm")
-        producer = Producer(spec, tiling, inputs.items, sm, scores, inputs.block_table)
+        producer = Producer(spec, tiling, items, sm, scores, inputs.block_table)
 
         def consume(index: jax.Array) -> None:
             _Consumer(shared, index).run()
@@ -134,11 +134,8 @@ def run_plan(
 
     buffers = list(map(smem.tile_buffer, stages, rows, widths, [spec.dtype] * 3))
     buffers += bias.buffer(spec, bias_stages, rows.q, tiling.keys)
-    kernel = Kernel("flash_attention_forward", plan.cores, warpgroups, buffers, shapes)
-    (results,) = kernel.launch(roles, interpret, [result_types(spec, plan)], inputs)
-    if plan.merges is not None:
-        results = combine_splits(spec, plan, results, interpret)
-    return results.out, results.lse
+    kernel = Kernel("flash_attention_forward", planned.plan.cores, warpgroups, buffers, shapes)
+    return planned.launch(kernel, roles, inputs)
 
 
 def _converters(spec: Spec, tiling: Tiling, stages: int) -> tuple[list[Warpgroups], int]:
@@ -149,10 +146,13 @@ def _converters(spec: Spec, tiling: Tiling, stages: int) -> tuple[list[Warpgroup
     return _FOUR_CONVERTERS if spec.kv_dtype is not None and fits else _TWO_CONVERTERS
 
 
-def _stages(spec: Spec, sizes: PerOperand[int], bias_size: int) -> tuple[PerOperand[int], int]:
+def _stages(
+    spec: Spec, tiling: Tiling, sizes: PerOperand[int], bias_size: int
+) -> tuple[PerOperand[int], int]:
     """Those of Q, K and V, and those of the bias. Q gets a second stage if it fits."""
-    # In short rows, Q and the output are half of the traffic.
-    kv_bytes = _KV_BUFFER_BYTES // 2 if spec.max_kv <= SHORT_ROW else _KV_BUFFER_BYTES
+    # In short rows Q and the output are half of the traffic, and a decode reads only from HBM.
+    few = spec.max_kv <= SHORT_ROW or tiling.streams_keys(spec)
+    kv_bytes = _KV_BUFFER_BYTES // 2 if few else _KV_BUFFER_BYTES
     kv_size, room = sizes.k + sizes.v, tensors.SMEM_BYTES - sizes.q
     bias_stages = bias_size and min((room - 2 * kv_size) // bias_size, 2)
     room -= bias_stages * bias_size
@@ -166,6 +166,7 @@ class _Shared:
 
     spec: Spec
     tiling: Tiling
+    items: Ref  # int32 (items, fields of `Item`)
     inputs: Inputs[Ref]
     results: Results[Ref]
     buffers: PerOperand[Ref]
@@ -181,10 +182,11 @@ class _Carry(NamedTuple):
     state: RowState
     probs: jax.Array
     q: jax.Array | None  # if it is held in registers
+    accumulate: jax.Array  # 0 if that block is its tile's first, which then replaces the output
 
 
 type _Sums = tuple[_Carry, jax.Array]  # with the output accumulator, float32 (64, Dv)
-type _Position = tuple[jax.Array, jax.Array, _Carry]  # the item's row, and the tiles before it
+type _Position = tuple[jax.Array, jax.Array, Item, _Sums]  # whether it exists, and the tiles before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,39 +196,35 @@ class _Consumer:
 
     def run(self) -> None:
         shared, zero = self.shared, jnp.int32(0)
-        sm = lax.axis_index("sm")
         shared.ping_pong.start(self.consumer)
-        first = read_item(Item, shared.inputs.items, sm)
+        first = read_item(Item, shared.items, lax.axis_index("sm"))
         last, _ = self._step(first, zero, first.first, zero, None)
-        lax.while_loop(lambda carry: carry[0] != NONE, self._run_tile, (sm, zero, last))
+        start = jnp.bool_(True), zero, first, (last, registers.full(0.0, self._out_width))
+        lax.while_loop(lambda position: position[0], self._run_tile, start)
         shared.ping_pong.finish(self.consumer)
 
-    def _run_tile(self, carry: _Position) -> _Position:
+    def _run_tile(self, position: _Position) -> _Position:
         """From after this tile's first softmax to after the next tile's first softmax."""
-        row, tile, last = carry
-        items = self.shared.inputs.items
-        item = read_item(Item, items, row)
+        _, tile, item, sums = position
 
-        def within_tile(index: jax.Array, carry: _Sums) -> _Sums:
-            last, out = carry
-            return self._step(item, tile, index, last.kv_count + 1, (last, out), last.state)
+        def within_tile(index: jax.Array, sums: _Sums) -> _Sums:
+            return self._step(item, tile, index, sums[0].kv_count + 1, sums, sums[0].state)
 
-        out = registers.full(0.0, self._out_width)
-        last, out = lax.fori_loop(item.first + 1, item.stop, within_tile, (last, out))
+        last, out = lax.fori_loop(item.first + 1, item.stop, within_tile, sums)
 
-        def onto_next_tile() -> _Sums:
-            following = read_item(Item, items, item.next)
-            return self._step(following, tile + 1, following.first, last.kv_count + 1, (last, out))
+        def onto_next_tile() -> tuple[Item, _Sums]:
+            following, count = read_item(Item, self.shared.items, item.next), last.kv_count + 1
+            return following, self._step(following, tile + 1, following.first, count, (last, out))
 
-        def drain() -> _Sums:
+        def drain() -> tuple[Item, _Sums]:
             self.shared.pipelines.v.wait(last.kv_count)
             total = wgmma_wait(self._start_pv(last, out))
             self.shared.pipelines.v.release(last.kv_count)
-            return last, total
+            return item, (last, total)
 
-        next_last, out = lax.cond(item.next != NONE, onto_next_tile, drain)
-        self._epilogue(read_item(Item, items, row), last.state, out)
-        return item.next, tile + 1, next_last
+        following, (next_last, out) = lax.cond(item.next != NONE, onto_next_tile, drain)
+        out = self._epilogue(item, last.state, out)
+        return item.next != NONE, tile + 1, following, (next_last, out)
 
     def _step(
         self,
@@ -264,19 +262,19 @@ class _Consumer:
         elif state is None:
             pipelines.q.release(tile)
         added = shared.bias.take(count, self.consumer, queries) if shared.bias else None
+        scores = shared.inputs.k.scaled(spec, item, scores)
         scores = block.scores(softmax.softcap(spec, scores), added)
         step = softmax.begin(spec, state or softmax.initial_state(spec), scores)
         if earlier:
             probs = self._probs_beside_pv(step, scores, earlier[0].kv_count)
             out = wgmma_wait(pv)
             pipelines.v.release(earlier[0].kv_count)
-            out = out if state is None else out * broadcast_rows(step.rescale, out)
+            out = out if state is None else registers.scale_rows(out, step.rescale)
         else:
             probs, out = step.probs(scores), scores  # no output yet, and none is read
-        state = step.end(probs)
-        return _Carry(
-            count, state, registers.downcast(block.dropout()(probs), spec.dtype), held
-        ), out
+        state, accumulate = step.end(probs), jnp.int32(state is not None)
+        probs = registers.downcast(block.dropout()(probs), spec.dtype)
+        return _Carry(count, state, probs, held, accumulate), out
 
     def _probs_beside_pv(
         self, step: softmax.Step, scores: jax.Array, count: jax.Array
@@ -306,20 +304,23 @@ class _Consumer:
     def _start_pv(self, last: _Carry, out: jax.Array) -> Pending:
         stage = self.shared.pipelines.v.stage(last.kv_count)
         v = Tile(self.shared.buffers.v, stage, self.shared.tiling.keys, self._out_width)
-        return wgmma(last.probs, v, out)
+        return wgmma(last.probs, v, out, last.accumulate)
 
-    def _epilogue(self, item: Item, state: RowState, out: jax.Array) -> None:
+    def _epilogue(self, item: Item, state: RowState, out: jax.Array) -> jax.Array:
+        """Returns what it stored, whose registers the next tile takes over."""
         shared, spec = self.shared, self.shared.spec
-        token = item.token + self.consumer * shared.tiling.consumer_tokens
-        row_token, row_head = gmem.row_token_and_head(shared.tiling.heads)
+        rows = query_rows(shared.tiling, item, self.consumer)
+        row_token, row_head = gmem.row_token_and_head(rows.heads)
         sink = None
         if shared.inputs.sinks is not None:
             # With split-KV only the first split counts the sink. It alone has a high slot.
             first_split = (item.slot == NONE) | (item.slot >= lax.axis_size("sm"))
-            sink = gmem.gather(shared.inputs.sinks, item.head + row_head)
+            sink = gmem.gather(shared.inputs.sinks, rows.head + row_head)
             sink = sink + jnp.where(first_split, 0.0, -jnp.inf)
         factor, lse = softmax.normalise(spec, state, sink)
-        real = token + row_token < item.q_len
+        factor = shared.inputs.v.scaled(spec, item, factor)
+        real = rows.token + row_token < item.q_len
         out = out * broadcast_rows(jnp.where(real, factor, 0.0), out)
         lse = jnp.where(real, lse, -jnp.inf)
         store_result(spec, shared.tiling, shared.results, item, self.consumer, out, lse)
+        return out

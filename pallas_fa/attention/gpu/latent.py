@@ -3,7 +3,8 @@
 A (64, 512) float32 output fills two warpgroups' registers, so the work is split by kind. One
 warpgroup does the QK matmul and the softmax, and passes the probs through SMEM to two others, which
 each do half of the PV matmul's columns. The first holds most of Q in its registers, which leaves
-SMEM to the cache.
+SMEM to the cache. Where a tile has 128 rows, two thread blocks take 64 each and share the cache by
+multicast.
 """
 
 import dataclasses
@@ -24,11 +25,11 @@ from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
-from pallas_fa.attention.gpu import cache, score_operands, softmax, tensors
+from pallas_fa.attention.gpu import cache, softmax, tensors
 from pallas_fa.attention.gpu.block import Block
 from pallas_fa.attention.gpu.cache import Cache
-from pallas_fa.attention.gpu.combine import combine_splits
-from pallas_fa.attention.gpu.epilogue import Results, result_types, store_result
+from pallas_fa.attention.gpu.epilogue import Results, store_result
+from pallas_fa.attention.gpu.planned import Planned
 from pallas_fa.attention.gpu.producer import (
     Producer,
     Stream,
@@ -51,7 +52,7 @@ _PART_COLUMNS = 128
 _PARTS, _PV_WARPGROUPS, _ROPE_STAGES = LATENT_DIM // _PART_COLUMNS, 2, 2
 _RESCALE_SLOT, _FACTOR_SLOT, _LSE_SLOT = range(3)
 _LOAD_REGISTERS = 64  # that a converting producer fills with loads
-_PV_AFTER_PART = 1  # of the next block's QK matmul
+_PROBS_AFTER_PART = 1  # of the next block's QK matmul
 
 
 class _Budget(NamedTuple):
@@ -66,7 +67,6 @@ _BY_TMA, _CONVERTING = _Budget((168, 160, 24), 3, 11), _Budget((80, 160, 112), 0
 
 
 class _Inputs[T](NamedTuple):
-    items: T
     q: T
     q_rope: T
     kv: Cache[T]
@@ -81,29 +81,34 @@ class _Pipelines[T](NamedTuple):
     q: T
     probs: T
     tile_end: T  # the output's factor and the LSE
+    turn: T  # only ever published: the PV matmul may start
 
 
 def run_latent(
-    spec: Spec, plan: Plan, q: jax.Array, kv: jax.Array, operands: Operands, interpret: bool
+    spec: Spec, plan: Plan | None, q: jax.Array, kv: jax.Array, operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     assert operands.q_rope is not None and operands.k_rope is not None
+    planned = Planned.of(spec, plan, operands, interpret)
+    tiling = planned.plan.tiling
     inputs = _Inputs(
-        jnp.asarray(plan.items),
         tensors.for_kernel(q, spec.layout_q),
         tensors.for_kernel(operands.q_rope, spec.layout_q),
         cache.with_scale(spec, kv, operands.k_scale),
         cache.with_scale(spec, operands.k_rope, operands.k_rope_scale),
         operands.block_table,
-        score_operands.prepare(spec, operands, plan.tiling.block_shape)[0],
+        planned.scores,
     )
     converts = converts_cache(spec) or operands.k_rope.dtype != spec.dtype
     budget = _CONVERTING if converts else _BY_TMA
     held_columns = budget.held_parts * _PART_COLUMNS
-    loading_warps = WARPGROUP_WARPS if converts else 1
+    loads = PipelineShape(budget.stages, consumers=1, multicast=tiling.cluster)
+    if converts:
+        loads = PipelineShape(budget.stages, consumers=1, producer_warps=WARPGROUP_WARPS)
     shapes = _Pipelines(
-        PipelineShape(budget.stages, consumers=1, producer_warps=loading_warps),
-        PipelineShape(_ROPE_STAGES, consumers=1, producer_warps=loading_warps),
+        loads,
+        loads._replace(stages=_ROPE_STAGES),
         PipelineShape(1, consumers=1),
+        PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
         PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
         PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
     )
@@ -116,6 +121,7 @@ def run_latent(
     ]
 
     def roles(
+        items: Ref,
         inputs: _Inputs[Ref],
         results: Results[Ref],
         buffers: list[Ref],
@@ -123,7 +129,7 @@ def run_latent(
         _: PingPong,
     ) -> list[Role]:
         sm, table = lax.axis_index("sm"), inputs.block_table
-        producer = Producer(spec, plan.tiling, inputs.items, sm, inputs.scores, table)
+        producer = Producer(spec, tiling, items, sm, inputs.scores, table)
         own = _ThreadBlock(
             producer, inputs, results, budget.held_parts, _Pipelines(*pipelines), *buffers
         )
@@ -135,13 +141,18 @@ def run_latent(
         return [own.run_qk, own.run_pv, on_warps(own.load_latent, rope, own.load_q)]
 
     warpgroups = list(map(Warpgroups, (1, _PV_WARPGROUPS, 1), budget.registers))
-    kernel = Kernel("latent_attention", plan.cores, warpgroups, buffers, shapes)
-    (results,) = kernel.launch(roles, interpret, [result_types(spec, plan)], inputs)
-    if plan.merges is not None:
-        results = combine_splits(spec, plan, results, interpret)
-    return results.out, results.lse
+    kernel = Kernel(
+        "latent_attention", planned.plan.cores, warpgroups, buffers, shapes, tiling.cluster
+    )
+    return planned.launch(kernel, roles, inputs)
 
 
+class _Probs(NamedTuple):
+    values: jax.Array
+    rescale: jax.Array
+
+
+type _Carry = tuple[softmax.RowState, _Probs | None]  # with the last block's
 type _Counts = tuple[jax.Array, jax.Array]  # of the tiles and of the blocks so far
 
 
@@ -176,7 +187,7 @@ class _ThreadBlock:
             visit(item, *counts)
             return counts[0] + 1, counts[1] + stop_block(item) - item.first
 
-        return for_each_item(self.inputs.items, self.producer.sm, step, (jnp.int32(0),) * 2)
+        return for_each_item(self.producer.items, self.producer.sm, step, (jnp.int32(0),) * 2)
 
     def _load_q_tile(self, item: Item, tiles: jax.Array) -> None:
         rows, layout = query_rows(self.producer.tiling, item, 0), self.producer.spec.layout_q
@@ -214,8 +225,12 @@ class _ThreadBlock:
 
             @pl.loop(item.first, stop_block(item))
             def _(block: jax.Array) -> None:
-                pages = producer.pages(reader, self.inputs.kv.values, block)
+                pages = producer.pages(reader, self.inputs.kv.values, block, pipeline)
                 for part in range(_PARTS):
+                    # Its stage is freed too late for a trip to HBM, unless HBM is the limit anyway.
+                    if part == _PARTS - 1 and producer.tiling.cluster > 1:
+                        for page in pages:
+                            tma.prefetch(page, part * _PART_COLUMNS)
                     at = self._position(tiles + 1, blocks + block - item.first) + part
                     producer.load_pages(
                         pages, self._part(at), pipeline, at, column=part * _PART_COLUMNS
@@ -226,10 +241,41 @@ class _ThreadBlock:
     def convert(self, _: jax.Array) -> None:
         """The producer warpgroup of an 8-bit or NZ cache."""
         streams = [
-            Stream(self.inputs.kv, self.kv, self.pipelines.kv, _PARTS),
             Stream(self.inputs.k_rope, self.k_rope, self.pipelines.k_rope),
+            Stream(self.inputs.kv, self.kv, self.pipelines.kv, _PARTS),
         ]
         self.producer.convert_kv(streams, _LOAD_REGISTERS, (self._load_q_tile, self.pipelines.q))
+
+    def _qk(
+        self, q: list[Tile | jax.Array], tiles: jax.Array, count: jax.Array, last: _Probs | None
+    ) -> jax.Array:
+        """Meanwhile it passes on the `last` block's probs, whose PV matmul is to follow at once.
+
+        That then runs under this block's softmax. The rotary part goes before the last part, which
+        is the one that waits for a free stage.
+        """
+        pipelines, partial = self.pipelines, None
+        for part in range(_PARTS):
+            if part == _PARTS - 1:
+                pipelines.k_rope.wait(count)
+                k_rope = Tile(self.k_rope, pipelines.k_rope.stage(count), _KEYS, ROPE_DIM)
+                partial = wgmma(q[_PARTS], k_rope.T, partial)
+            at = self._position(tiles + 1, count) + part
+            pipelines.kv.wait(at)
+            partial = wgmma(q[part], self._part(at).T, partial)
+            if last and part == _PROBS_AFTER_PART:
+                self._store_probs(count - 1, last)
+        if last:
+            pipelines.turn.publish(count - 1)
+        assert partial is not None
+        qk = wgmma_wait(partial)
+        pipelines.k_rope.release(count)
+        return qk
+
+    def _store_probs(self, count: jax.Array, probs: _Probs) -> None:
+        with self.pipelines.probs.producer_store(count):
+            smem.store_tile(self._probs, probs.values)
+            smem.store_rows(self.vectors, _RESCALE_SLOT, probs.rescale)
 
     def run_qk(self, _: jax.Array) -> None:
         spec, tiling, pipelines = self.producer.spec, self.producer.tiling, self.pipelines
@@ -249,36 +295,25 @@ class _ThreadBlock:
                     Tile(self.q, 0, ROWS, _PART_COLUMNS, 0, n)
                     for n in range(0, rest, _PART_COLUMNS)
                 ),
+                Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest),
             ]
 
-            def step(index: jax.Array, state: softmax.RowState) -> softmax.RowState:
-                count, partial = index + to_count, None
-                for part in range(_PARTS):
-                    at = self._position(tiles + 1, count) + part
-                    pipelines.kv.wait(at)
-                    partial = wgmma(q[part], self._part(at).T, partial)
-                    # The last block's PV matmul is held back so that it runs under this softmax.
-                    if part == _PV_AFTER_PART:
-                        pipelines.probs.publish(count - 1, when=index > item.first)
-                pipelines.k_rope.wait(count)
-                k_rope = Tile(self.k_rope, pipelines.k_rope.stage(count), _KEYS, ROPE_DIM)
-                qk = wgmma_wait(wgmma(Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest), k_rope.T, partial))
-                pipelines.k_rope.release(count)
+            def step(index: jax.Array, carry: _Carry) -> _Carry:
+                qk = self._qk(q, tiles, index + to_count, carry[1])
                 block = Block(spec, self.inputs.scores, queries, ListEntry(index, None), _KEYS)
                 scores = block.scores(softmax.softcap(spec, qk), None)
-                step = softmax.begin(spec, state, scores)
+                step = softmax.begin(spec, carry[0], scores)
                 probs = step.probs(scores)
-                with pipelines.probs.producer_store(count, publish=False):
-                    smem.store_tile(self._probs, registers.downcast(probs, spec.dtype))
-                    smem.store_rows(self.vectors, _RESCALE_SLOT, step.rescale)
-                return step.end(probs)
+                return step.end(probs), _Probs(registers.downcast(probs, spec.dtype), step.rescale)
 
             pipelines.q.wait(tiles)
-            state = lax.fori_loop(item.first, stop_block(item), step, softmax.initial_state(spec))
-            pipelines.probs.publish(stop_block(item) - 1 + to_count)
+            first = step(item.first, (softmax.initial_state(spec), None))
+            state, last = lax.fori_loop(item.first + 1, item.stop, step, first)
+            self._store_probs(stop_block(item) - 1 + to_count, last)
+            pipelines.turn.publish(stop_block(item) - 1 + to_count)
             pipelines.q.release(tiles)
             factor, lse = softmax.normalise(spec, state, None)
-            real = queries.token + gmem.row_token_and_head(tiling.heads)[0] < item.q_len
+            real = queries.token + gmem.row_token_and_head(queries.heads)[0] < item.q_len
             with pipelines.tile_end.producer_store(tiles):
                 smem.store_rows(self.vectors, _FACTOR_SLOT, jnp.where(real, factor, 0.0))
                 smem.store_rows(self.vectors, _LSE_SLOT, jnp.where(real, lse, -jnp.inf))
@@ -295,18 +330,19 @@ class _ThreadBlock:
             pipelines.probs.wait(count)
             rescale = smem.load_rows(self.vectors, _RESCALE_SLOT)
             outs = [out * broadcast_rows(rescale, out) for out in outs]
+            pipelines.turn.wait(count)
             positions = [self._position(tiles + 1, count) + part for part in parts]
             values = map(self._part, positions)
             pending = [wgmma(self._probs, *pair) for pair in zip(values, outs, strict=True)]
-            outs = list(map(wgmma_wait, pending))
-            pipelines.probs.release(count)
-            for position in positions:
+            for n, position in enumerate(positions):
+                outs[n] = wgmma_wait(pending[n], pending=len(parts) - 1 - n)
                 pipelines.kv.release(position)
+            pipelines.probs.release(count)
             return outs
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, tiles, blocks = carry
-            item = read_item(Item, self.inputs.items, row)
+            item = read_item(Item, self.producer.items, row)
             stop = blocks + stop_block(item) - item.first
             outs = lax.fori_loop(
                 blocks,
@@ -314,7 +350,7 @@ class _ThreadBlock:
                 functools.partial(step, tiles),
                 [registers.full(0.0, _PART_COLUMNS)] * len(parts),
             )
-            item = read_item(Item, self.inputs.items, row)  # again, to spare the loop's registers
+            item = read_item(Item, self.producer.items, row)  # again, to spare the loop's registers
             pipelines.tile_end.wait(tiles)
             factor, lse = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, _LSE_SLOT))
             pipelines.tile_end.release(tiles)

@@ -7,8 +7,7 @@ from pallas_fa.attention.gpu import bias, decode, latent, tensors
 from pallas_fa.attention.gpu.flash_bwd import computes_dq, key_major_gradients
 from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
 from pallas_fa.attention.gpu.flash_fwd import run_plan
-from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan
-from pallas_fa.attention.gpu.scheduler.work import default_num_sms
+from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import Operands, Spec
 
@@ -39,7 +38,6 @@ def forward(
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     if spec.rope_dim:
-        plan = plan or make_plan(spec, operands.sequences, default_num_sms(interpret))
         out, lse = latent.run_latent(spec, plan, q, k, operands, interpret)
     elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
         out, lse = decode.decode(spec, splits, _for_kernel(spec, q, k, v), operands, interpret)

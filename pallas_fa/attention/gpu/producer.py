@@ -44,8 +44,14 @@ def stop_block(item: Item) -> jax.Array:
 
 
 def query_rows(tiling: Tiling, item: Item, consumer: Index) -> tensors.Rows:
-    token = item.token + consumer * tiling.consumer_tokens
-    return tensors.Rows(item, token, item.q_len, item.head, tiling.consumer_tokens, tiling.heads)
+    """Those of one of this thread block's consumers."""
+    head, tokens, heads = item.head, tiling.consumer_tokens, tiling.consumer_heads
+    if tiling.cluster > 1:
+        consumer += lax.axis_index("rank") * tiling.num_consumers
+    if tiling.heads > heads:
+        consumer, part = divide(consumer, tiling.heads // heads)
+        head += part * heads
+    return tensors.Rows(item, item.token + consumer * tokens, item.q_len, head, tokens, heads)
 
 
 def block_at(
@@ -136,7 +142,7 @@ class Producer:
 
             def load_block(index: jax.Array, count: jax.Array) -> jax.Array:
                 block, edit = block_at(self.operands, self.tiling, item, index).block, None
-                pages = self.pages(reader, tensor, block)
+                pages = self.pages(reader, tensor, block, pipeline)
                 tile = Tile(buffer, pipeline.stage(count), keys, tensor.shape[3])
                 if padding is not None:
                     words = block_words(padding, item.sequence, reader.head, block, keys)
@@ -153,11 +159,13 @@ class Producer:
         if bias:
             bias.pipeline.producer_tail(count)
 
-    def pages(self, reader: KeyReader, tensor: Ref, block: jax.Array) -> list[Slice]:
-        """A block of keys, in runs that each lie in one page."""
-        keys = self.tiling.keys
-        run = math.gcd(keys, self.spec.page_size or keys)
-        return [reader.slice(tensor, block * keys + row, run) for row in range(0, keys, run)]
+    def pages(
+        self, reader: KeyReader, tensor: Ref, block: jax.Array, pipeline: Pipeline
+    ) -> list[Slice]:
+        """This thread block's share of a block of keys, in runs that each lie in one page."""
+        keys, row = pipeline.share(self.tiling.keys)
+        first, run = block * self.tiling.keys + row, math.gcd(keys, self.spec.page_size or keys)
+        return [reader.slice(tensor, first + n, run) for n in range(0, keys, run)]
 
     def load_pages(
         self,
@@ -170,8 +178,10 @@ class Producer:
     ) -> None:
         with pipeline.producer_tma(count, tma.load_bytes(tile.rows, tile.columns), edit) as barrier:
             for index, page in enumerate(pages):
-                target = dataclasses.replace(tile, rows=page.tokens, row=index * page.tokens)
-                tma.load(page, target, barrier, self._read_once(page.ref), column)
+                row = pipeline.share(tile.rows)[1] + index * page.tokens
+                target = dataclasses.replace(tile, rows=page.tokens, row=row)
+                once = self._read_once(page.ref)
+                tma.load(page, target, barrier, once, column, pipeline.multicast)
 
     def convert_kv(
         self,

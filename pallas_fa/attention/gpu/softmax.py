@@ -133,7 +133,7 @@ class Step(NamedTuple):
 
 
 def begin(spec: Spec, state: RowState, scores: jax.Array) -> Step:
-    row_max = jnp.maximum(state.row_max, registers.row_max(scores))
+    row_max = registers.running_max(state.row_max, scores)
     if is_biased(spec):
         return Step(row_max, None, jnp.exp2((state.row_max - row_max) * LOG2_E), state.row_sum)
     factor, shift = _exponent(row_max, scale_log2(spec))

@@ -59,8 +59,7 @@ class Scratch(NamedTuple):
 
 
 def takes(spec: Spec, operands: Operands) -> bool:
-    others = operands._replace(sequences=None, sinks=None)  # type: ignore[arg-type]
-    plain = set(spec.options) <= _OPTIONS and all(each is None for each in others)
+    plain = set(spec.options) <= _OPTIONS and operands.options <= {"sinks"}
     return plain and spec.dtype == jnp.bfloat16
 
 

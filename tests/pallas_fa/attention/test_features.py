@@ -31,6 +31,12 @@ FEATURES = {
         [100, 150],
         {"layout": "TND", "layout_kv": "PA_BNBD", "page_size": 48, "causal": True},
     ),
+    "padded-decode": (
+        [1, 2, 0],
+        [700, 9, 5],
+        {"layout": "TND", "layout_kv": "PA_ND", "dims": (128, 128), "with_sinks": True},
+    ),
+    "short-first-tile": ([256], [256], {"heads": (3, 3), "causal": True}),
     "paged-nz": ([3], [50], {"layout_kv": "PA_NZ", "page_size": 32, "mask_axes": "K"}),
     "paged-nz-tokens": ([1], [50], {"layout_kv": "PA_NZ_TOKENS", "dims": (72, 72)}),
     "dims-192-128": ([20], [70], {"dims": (192, 128), "causal": True}),
@@ -66,7 +72,7 @@ ON_HARDWARE |= {
         [keys, *range(batch - 1)],
         {"heads": (12, 4), "dims": (128, 128), "layout_kv": "PA_ND", "with_sinks": True},
     )
-    for batch, keys in ((2, 900), (7, 300), (15, 200), (40, 100))
+    for batch, keys in ((2, 900), (7, 300), (15, 200), (40, 100), (300, 150))
 }
 ROWS = [
     backend.param(*feature, id=name)

@@ -54,6 +54,19 @@ def test_a_paged_decode_reads_the_cache_in_place():
     assert set(re.findall(r"stablehlo\.(\w+)", "".join(on_cache))) == {"custom_call"}
 
 
+@pytest.mark.parametrize("batch", [1, 64])
+def test_a_traced_ragged_decode_launches_nothing_for_its_plan(batch):
+    q, cache = shaped(batch, 32, 128), shaped(4099, 16, 8, 128)
+    shapes = {"block_table": (batch, 999), "seqused_kv": (batch,), "cu_seqlens_q": (batch + 1,)}
+    traced = {name: shaped(*shape, dtype=jnp.int32) for name, shape in shapes.items()}
+    program = lowered(q, cache, cache, traced, layout="TND", layout_kv="PA_ND")
+    assert launches(program) == 2
+    operations = set(re.findall(r"stablehlo\.(\w+)", program.as_text()))
+    unused_clamps = {"slice", "convert", "subtract", "minimum", "maximum"}  # XLA removes them
+    free = {"constant", "custom_call", "output_operand_alias", "reshape", "broadcast_in_dim"}
+    assert operations <= free | unused_clamps
+
+
 @pytest.mark.parametrize(
     ("dims", "deterministic", "expected"), [((72, 72), False, 2), ((192, 128), True, 3)]
 )

@@ -56,6 +56,16 @@ OPTIONS = {
         [70],
         {"kv_dtype": np.int8, "scale_by": ("token", "channel"), "layout": "BNSD", "dtype": FP16},
     ),
+    "fp8-head-wide": (
+        [2],
+        [140],
+        {"kv_dtype": FP8, "scale_by": ("head", "tensor"), "dims": (128, 256)},
+    ),
+    "int8-channel-wide": (
+        [1],
+        [140],
+        {"kv_dtype": np.int8, "scale_by": ("channel",) * 2, "dims": (128, 128)},
+    ),
     "tree": ([5, 3], [130, 2], {"with_tree": True, "layout_kv": "PA_ND", "heads": (4, 2)}),
     "tree-ragged": ([40, 1, 6], [150, 9, 6], {"with_tree": True, "layout": "TND", "causal": True}),
     "latent-decode": ([1, 1], [150, 17], MLA | {"layout_kv": "PA_ND"}),
@@ -64,11 +74,14 @@ OPTIONS = {
         [70, 140, 3],
         MLA | {"layout": "TND", "layout_kv": "PA_BNBD", "with_tree": True, "heads": (5, 1)},
     ),
+    "latent-128-heads": ([1, 1], [530, 17], MLA | {"layout_kv": "PA_ND", "heads": (128, 1)}),
+    "latent-drafts": ([3], [200], MLA | {"heads": (32, 1), "causal": True}),
+    "latent-drafts-ragged": ([2, 0, 1], [70, 5, 140], MLA | {"heads": (128, 1), "layout": "TND"}),
     "latent-fp8": ([2], [140], MLA | {"kv_dtype": FP8, "scale_by": ("token",) * 2}),
     "latent-int8-nz": ([1], [40], MLA | {"kv_dtype": np.int8, "layout_kv": "PA_NZ"}),
 }
 # The interpreters take seconds a case. CI runs those that together reach every option.
-QUICK = ("all-of-training", "fp8-token", "latent-mixed")
+QUICK = ("all-of-training", "fp8-token", "latent-mixed", "latent-128-heads")
 
 
 def rows():

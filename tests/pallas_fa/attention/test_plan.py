@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from pallas_fa import plan_attention
+from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.plan import make_plan
 from tests.pallas_fa.attention.families import Family
 
 
@@ -58,6 +60,23 @@ def test_traced_plans_do_the_same_work_and_compile_once(seed):
         check(family, lengths, plan)
         assert visited_blocks(plan) == visited_blocks(family.static_plan(lengths))
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("queries", [1000, 2048, 4096, 4100])
+def test_a_calls_own_plan_may_shorten_the_first_tile_but_stores_each_row_once(queries):
+    q = shaped(2, queries, 8, 64)
+    spec, operands = describe(q, q, q, causal=True)
+    regular, own = (make_plan(spec, operands.sequences, 7, regular=x) for x in (True, False))
+    seen = np.zeros((2, 8, queries), int)
+    for item in itertools.chain(*own.core_items()):
+        rows = np.arange(item.token, min(item.token + own.tiling.tokens, item.q_span))
+        first, stop = (block * own.tiling.keys for block in (item.first, item.stop))
+        seen[item.sequence, item.head, rows] += np.clip(rows + 1, first, stop) - first
+    assert (seen == np.arange(queries) + 1).all()
+    assert (
+        blocks_per_core(own).sum()
+        <= (0.95 if queries == 4096 else 1) * blocks_per_core(regular).sum()
+    )
 
 
 def blocks_per_core(plan):

@@ -17,7 +17,8 @@ BLOCK_QUERIES = 64
 _MOST_WAVES = 8  # of splits over the SMs; with more tiles than that, whole ones even out
 # In steps: starting and storing a tile or a split; and clearing and rounding the float32 sums.
 _TILE_STEPS, _SPLIT_STEPS = 1, 2
-_SUM_STEPS, _SUM_STEPS_A_TILE = 2, 0.07
+_SUM_STEPS, _SUM_STEPS_A_TILE = 2, 0.03
+_ATOMIC_STEPS = 0.04  # for each split on any SM, since their atomics share the L2 cache
 _LEAST_SPEEDUP = 1.25  # a step is slower when every SM is busy, so less is no gain
 
 
@@ -81,11 +82,12 @@ def choose_splits(spec: Spec, sequences: Sequences, num_sms: int) -> int:
         load = (
             balance.longest_load(tiles, balance.assign_whole(tiles, num_sms), num_sms) / BLOCK_COST
         )
-        sums = _SUM_STEPS + _SUM_STEPS_A_TILE * int(coords.num_real)
+        sums = _SUM_STEPS + _SUM_STEPS_A_TILE * int(coords.num_real) + _ATOMIC_STEPS * count
         return load if num_splits == 1 else _LEAST_SPEEDUP * (load + sums)
 
     filling = [waves * num_sms // coords.num_real for waves in range(1, _MOST_WAVES + 1)]
-    return min(sorted({1, *(int(n) for n in filling if 1 < n <= steps.max())}), key=time)
+    options = {1, *(int(n) for n in (*range(2, _MOST_WAVES), *filling) if n <= steps.max())}
+    return min(sorted(options - {0}), key=time)
 
 
 def _even_lengths(spec: Spec) -> Sequences:

@@ -18,8 +18,8 @@ from pallas_fa.attention.scans import array_module, count_up_to, running_total
 NONE = -1
 BLOCK_COST = 4  # costs are in quarters of one block's time
 TILE_COST = 2  # storing a tile's result
-_LEAST_CHUNK = 2  # blocks; a shorter chunk saves less than its merge costs
-_EVEN = 0.9  # of the mean load over the longest; above it, splitting gains less than it costs
+LEAST_CHUNK = 2  # blocks; a shorter chunk saves less than its merge costs
+EVEN = 0.9  # of the mean load over the longest; above it, splitting gains less than it costs
 _LEAST_BUSY = 0.625  # of the SMs; with fewer, idling costs more than the L2 cache saves
 
 
@@ -90,11 +90,11 @@ def split_evenly(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
     xp = array_module(*tiles)
     blocks = tiles.blocks[: tiles.num_real if isinstance(tiles.num_real, int) else None : run]
     lengths = xp.where(xp.arange(len(blocks)) * run < tiles.num_real, xp.maximum(blocks, 1), 0)
-    least_span: int | Ints = _LEAST_CHUNK * num_sms
-    if isinstance(tiles.num_real, int) and _EVEN * num_sms <= tiles.num_real <= num_sms:
+    least_span: int | Ints = LEAST_CHUNK * num_sms
+    if isinstance(tiles.num_real, int) and EVEN * num_sms <= tiles.num_real <= num_sms:
         # About one tile an SM. If they are nearly even, none is split: all count as the longest.
-        longest = xp.maximum(lengths.max(), _LEAST_CHUNK)
-        even = _EVEN * num_sms * longest <= lengths.sum() * run
+        longest = xp.maximum(lengths.max(), LEAST_CHUNK)
+        even = EVEN * num_sms * longest <= lengths.sum() * run
         lengths, least_span = (
             xp.where(even, longest, lengths),
             xp.where(even, longest * num_sms, least_span),
@@ -188,7 +188,7 @@ def assign_and_split(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Ch
     loads = running_total(xp.where(xp.arange(len(grid)) % 2, grid.T[::-1], grid.T))
     share = -(-totals[-1] // num_sms)
     waves = xp.minimum((loads.max(axis=0) <= share).sum(), tiles.num_real // num_sms)
-    least = _LEAST_CHUNK * tiles.block_cost
+    least = LEAST_CHUNK * tiles.block_cost
     room = xp.where(waves > 0, share - loads[:, waves - 1], xp.maximum(share, least))
     dealt = xp.where(waves > 0, totals[waves - 1], 0)
     position = running_total(room) - room
@@ -238,7 +238,7 @@ def _split_points(tiles: Tiles, costs: Ints, ends: Ints, position: Ints) -> tupl
     inside = xp.minimum(tile, len(costs) - 1)
     blocks, block_cost = tiles.blocks[inside], tiles.block_cost
     block = (position - (ends - costs)[inside] + block_cost // 2) // block_cost
-    whole = (xp.minimum(block, blocks - block) < _LEAST_CHUNK) | (tile >= tiles.num_real)
+    whole = (xp.minimum(block, blocks - block) < LEAST_CHUNK) | (tile >= tiles.num_real)
     tile = xp.minimum(tile + (whole & (2 * block > blocks)), tiles.num_real)
     return tile, xp.where(whole, 0, block)
 

@@ -21,6 +21,7 @@ _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
 # What the merge launch costs, with nothing to merge and for each 64 rows of a tile.
 _MERGE_COST, _MERGE_ROWS_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
 _LEAST_SPEEDUP = 1.04  # idle SMs leave bandwidth and power to the rest, so less is no gain
+_MOST_TEAMS = 8  # that are worth idling SMs for
 _READERS = 8  # tiles on one KV head at a time: fewer load HBM, and more make waves uneven
 # Mean lengths up to which sorting and splitting traced tiles gain less than their launches cost.
 _UNSORTED_LENGTH, _UNSPLIT_LENGTH = 512, 4096
@@ -49,6 +50,10 @@ class Plan:
     tiling: Tiling
     cores: int  # SMs
     max_splits: int | None  # of any merge; None if the lengths are traced
+
+    @property
+    def splits(self) -> bool:
+        return self.merges is not None
 
     def check(self, spec: Spec) -> None:
         for field in dataclasses.fields(spec):
@@ -89,13 +94,16 @@ def make_plan(
     tiling: Tiling | None = None,
     split_kv: bool = True,
     lists: BlockLists | None = None,
+    regular: bool = True,
 ) -> Plan:
     """Plans in NumPy when the lengths are known, and otherwise as part of the traced program.
 
-    `lists` only guide the balance: a plan is right for any mask and segments.
+    `lists` only guide the balance: a plan is right for any mask and segments, as long as its
+    tiles are `regular`, which means that each starts at a multiple of `tiling.tokens`.
     """
     num_sms = num_sms or work.default_num_sms()
     tiling = tiling or choose_tiling(spec, num_sms)
+    num_sms = tiling.cores(num_sms)
     split_kv = split_kv and not spec.deterministic  # splits would tie a row's bits to the batch
     if spec.batch == 0:
         sequences = Sequences(*[np.zeros(1, np.int32)] * len(sequences))
@@ -103,10 +111,32 @@ def make_plan(
     if lists and lists.entries.shape[3] > _SHORT_LIST and num_tiles >= _SPARSE_WAVES * num_sms:
         return _traced_plan(spec, sequences, num_sms, tiling, False, lists)
     if sequences.static:
-        return _plan(
-            spec, Sequences(*(f.astype(np.int64) for f in sequences)), num_sms, tiling, split_kv
-        )
+        sequences = Sequences(*(field.astype(np.int64) for field in sequences))
+        shift = 0 if regular else _shift(spec, sequences, tiling)
+        return _plan(spec, sequences, num_sms, tiling, split_kv, shift=shift)
     return _traced_plan(spec, sequences, num_sms, tiling, split_kv)
+
+
+def _blocks(
+    spec: Spec, own: Sequences, tiling: Tiling, token: Ints, shift: int
+) -> tuple[Ints, Ints]:
+    """The first block and the number of blocks that each tile sees."""
+    xp = scans.array_module(token, *own)
+    tokens = tiling.tokens - (shift * (token == 0) if shift else 0)
+    first_key, stop_key = visible_keys(spec, own, token, tokens, xp)
+    first, seen = first_key // tiling.keys, stop_key > first_key
+    return xp.where(seen, first, 0), xp.where(seen, -(-stop_key // tiling.keys) - first, 0)
+
+
+def _shift(spec: Spec, sequences: Sequences, tiling: Tiling) -> int:
+    """Tokens to take off each first tile: under a causal mask, it is the cheapest to underfill."""
+    starts = np.arange(0, spec.extent_q, tiling.tokens)
+    own = Sequences(*(field[:1] for field in sequences))
+
+    def cost(shift: int) -> int:
+        return int(_blocks(spec, own, tiling, np.maximum(starts - shift, 0), shift)[1].sum())
+
+    return min((0, -spec.extent_q % tiling.tokens), key=cost)
 
 
 def _plan(
@@ -116,25 +146,26 @@ def _plan(
     tiling: Tiling,
     split_kv: bool,
     lists: BlockLists | None = None,
+    shift: int = 0,
 ) -> Plan:
     xp = scans.array_module(*sequences)
     heads = range(0, spec.heads_q, tiling.heads)
     coords = work.enumerate_tiles(
         sequences.q_start, spec.layout_q, spec.extent_q, tiling.tokens, heads, num_sms
     )
+    if shift:
+        coords = coords._replace(token=np.maximum(coords.token - shift, 0))
     block_cost = BLOCK_COST if tiling.shares_keys(spec) else _UNSHARED_BLOCK_COST
 
     def measure(coords: work.TileCoords) -> tuple[Ints, Tiles]:
         own = Sequences(*(field[coords.sequence] for field in sequences))
-        first_key, stop_key = visible_keys(spec, own, coords.token, tiling.tokens, xp)
-        first = first_key // tiling.keys
-        blocks = xp.where(stop_key > first_key, -(-stop_key // tiling.keys) - first, 0)
-        return xp.where(blocks > 0, first, 0), Tiles(blocks, block_cost, coords.num_real)
+        first, blocks = _blocks(spec, own, tiling, coords.token, shift)
+        return first, Tiles(blocks, block_cost, coords.num_real)
 
     first, tiles = measure(coords)
     # A traced plan for tiles that share keys takes three times the launches of a decode's.
     readers = spec.group // tiling.heads
-    lockstep = xp is not np and spec.max_q <= tiling.tokens and num_sms % readers == 0
+    lockstep = xp is not np and tiling.is_decode(spec) and num_sms % readers == 0
     ordered = (tiling.shares_keys(spec) and not lockstep) or not split_kv
     length = _mean_length(spec) if ordered and not sequences.static else math.inf
     if lists:
@@ -156,6 +187,9 @@ def _plan(
     def tabulate(chunks: Chunks, num_splits: int | Ints = 0) -> Ints:
         start = first[xp.clip(chunks.tile, 0, len(first) - 1)]
         own = chunks._replace(first=start + chunks.first, stop=start + chunks.stop)._asdict()
+        if shift:  # a first tile stores only the rows before the second
+            is_first = coords.token[np.clip(chunks.tile, 0, len(first) - 1)] == 0
+            own["q_span"] = np.where(is_first, tiling.tokens - shift, spec.extent_q)
         return work.tabulate(work.Item, spec, sequences, coords, **own, num_splits=num_splits)
 
     items = tabulate(chunks)
@@ -200,17 +234,16 @@ def _balance(
     spec: Spec, tiles: Tiles, num_sms: int, tiling: Tiling, ordered: bool
 ) -> tuple[Chunks, Merges | None]:
     """Splits rows among the SMs unless that cannot pay."""
-    most_blocks = -(-spec.max_kv // tiling.keys)
-    merge_cost = _MERGE_COST + _MERGE_ROWS_COST * min(spec.max_q, tiling.tokens) * tiling.heads / 64
-    if most_blocks * BLOCK_COST <= 2 * merge_cost:
+    most_blocks, merge_cost = -(-spec.max_kv // tiling.keys), _merge_cost(spec, tiling)
+    if not can_split(spec, tiling):
         return balance.assign_whole(tiles, num_sms), None
 
     def split_up() -> tuple[Chunks, Merges]:
         if ordered:
             return balance.assign_and_split(tiles, num_sms, _cached_cost(spec, num_sms, tiling))
-        neighbours = _neighbours(spec, num_sms // (spec.group // tiling.heads))
-        if (readers := spec.group // tiling.heads * neighbours) > 1:
-            return balance.split_in_lockstep(tiles, num_sms, readers, spec.heads_kv // neighbours)
+        if (teams := num_teams(spec, tiling, num_sms)) > 1:
+            run = spec.heads_q // tiling.heads // teams
+            return balance.split_in_lockstep(tiles, num_sms, teams, run)
         return balance.split_evenly(tiles, num_sms, run=spec.heads_kv)
 
     if not isinstance(tiles.blocks, np.ndarray):
@@ -226,12 +259,33 @@ def _balance(
     return whole, None
 
 
-def _neighbours(spec: Spec, num_sms: int) -> int:
-    """How many adjacent KV heads a decode reads together, so that HBM sees longer runs."""
-    row = min(spec.head_dim, spec.head_dim_v) * (spec.kv_dtype or spec.dtype).itemsize
-    if spec.layout_kv not in ("BSND", "TND", "PA_BBND") or row % 256 == 0:
-        return 1
-    return math.gcd(spec.heads_kv, num_sms)
+def _merge_cost(spec: Spec, tiling: Tiling) -> float:
+    rows = min(spec.max_q, tiling.tokens) * tiling.heads / tiling.cluster
+    return _MERGE_COST + _MERGE_ROWS_COST * rows / 64
+
+
+def can_split(spec: Spec, tiling: Tiling) -> bool:
+    """Whether a row can be long enough to pay for a merge."""
+    return -(-spec.max_kv // tiling.keys) * BLOCK_COST > 2 * _merge_cost(spec, tiling)
+
+
+def num_teams(spec: Spec, tiling: Tiling, num_sms: int) -> int:
+    """How many of a decode's tiles run in lockstep, each on its own team of SMs.
+
+    Those of one KV head do. So do heads that are adjacent in memory, so that HBM sees longer runs.
+    """
+    readers = spec.group // tiling.heads
+    return readers * math.gcd(_adjacent_heads(spec), num_sms // readers)
+
+
+def useful_sms(spec: Spec, tiling: Tiling, num_sms: int) -> int:
+    """A decode that waits for HBM gains more from whole teams than from its last few SMs."""
+    spare = num_sms % math.gcd(_adjacent_heads(spec), _MOST_TEAMS)
+    return num_sms - spare if tiling.streams_keys(spec) and spare * 32 <= num_sms else num_sms
+
+
+def _adjacent_heads(spec: Spec) -> int:
+    return spec.heads_kv if spec.layout_kv in ("BSND", "TND", "PA_BBND") else 1
 
 
 def _cached_cost(spec: Spec, num_sms: int, tiling: Tiling) -> int | None:

@@ -8,31 +8,52 @@ from pallas_fa.attention.problem import Spec
 
 CONSUMER_ROWS = 64  # one warpgroup's rows
 SHORT_ROW = 256  # keys
+_DECODE_TOKENS = 2  # the mean length up to which a ragged batch is a decode, whatever its `max_q`
 # A step's time by the number of warpgroups, in matmuls: a lone one cannot hide its softmax.
 _STEP_TIME = {1: 1.45, 2: 2.0, 3: 2.7}
+_CLUSTER_STEP_TIME = 1.3  # of latent attention, when two thread blocks share each load
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    num_consumers: int  # warpgroups, each with its own tokens
+    num_consumers: int  # warpgroups in a thread block, each with its own 64 rows
     heads: int  # query heads of one KV head, packed into the rows of a tile (GQA packing)
     keys: int  # in a block
+    cluster: int = 1  # thread blocks that run a tile together, and share its K and V by multicast
+
+    @property
+    def consumer_heads(self) -> int:
+        return min(self.heads, CONSUMER_ROWS)
 
     @property
     def consumer_tokens(self) -> int:
-        return CONSUMER_ROWS // self.heads
+        return CONSUMER_ROWS // self.consumer_heads
 
     @property
     def tokens(self) -> int:
-        return self.num_consumers * self.consumer_tokens
+        rows = self.cluster * self.num_consumers * self.consumer_tokens * self.consumer_heads
+        return rows // self.heads
+
+    def cores(self, num_sms: int) -> int:
+        """What a plan shares the tiles among: SMs, or clusters of them."""
+        return max(num_sms // self.cluster, 1)
 
     @property
     def block_shape(self) -> BlockShape:
         return BlockShape(self.tokens, self.heads, self.keys)
 
+    def is_decode(self, spec: Spec) -> bool:
+        """Whether a sequence's queries fit in one tile, with few exceptions or none."""
+        few = spec.layout_q == "TND" and spec.extent_q <= _DECODE_TOKENS * spec.batch
+        return few or spec.max_q <= self.tokens
+
     def shares_keys(self, spec: Spec) -> bool:
-        """Whether two tiles can read the same keys. In a pure decode they cannot."""
-        return spec.max_q > self.tokens or spec.group > self.heads
+        """Whether tiles read the same keys, as a rule."""
+        return not self.is_decode(spec) or spec.group > self.heads
+
+    def streams_keys(self, spec: Spec) -> bool:
+        """Whether the kernel just waits for TMA to bring each key once."""
+        return self.num_consumers == 1 and not (self.shares_keys(spec) or converts_cache(spec))
 
 
 def converts_cache(spec: Spec) -> bool:
@@ -63,10 +84,18 @@ def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
         if ragged and spec.max_q > tiling.tokens:
             per_sequence = max(typical / tiling.tokens + 0.5, 1)
         waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / num_sms
+        waves *= tiling.cluster
         if spec.max_kv <= 16 * keys:  # longer rows are split to fill the last wave
             waves = max(math.ceil(waves) * mean_share, 1)
-        return waves * _STEP_TIME[tiling.num_consumers], -tiling.heads
+        step = _STEP_TIME[tiling.num_consumers] if tiling.cluster == 1 else _CLUSTER_STEP_TIME
+        return waves * step, -tiling.heads
 
     packs = [heads for heads in range(1, CONSUMER_ROWS + 1) if spec.group % heads == 0]
     options = [Tiling(n, heads, keys) for n in range(1, max_consumers + 1) for heads in packs]
-    return min(options, key=time)
+    if spec.rope_dim and not converts_cache(spec):
+        packs += [2 * CONSUMER_ROWS] * (spec.group % (2 * CONSUMER_ROWS) == 0)
+        options += [Tiling(1, heads, keys, cluster=2) for heads in packs]
+    best = min(options, key=time)
+    if best.streams_keys(spec) and widest > 64 and not spec.deterministic:
+        best = dataclasses.replace(best, keys=64)  # HBM delivers more with less in flight
+    return best

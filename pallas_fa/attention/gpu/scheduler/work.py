@@ -93,6 +93,13 @@ def spans(starts: Ints, layout: str, extent: int) -> Ints:
     return xp.maximum(xp.append(starts[1:], extent) - starts, 0)
 
 
+def most_runs(layout: str, batch: int, extent: int, tokens: int) -> int:
+    """How many runs of `tokens` it can take to cover every sequence."""
+    if layout == "TND":
+        return min(extent, (extent + batch * (tokens - 1)) // tokens)
+    return batch * -(-extent // tokens)
+
+
 def enumerate_tiles(
     starts: Ints, layout: str, extent: int, tokens: int, heads: range, num_sms: int
 ) -> TileCoords:
@@ -102,10 +109,10 @@ def enumerate_tiles(
     if layout == "TND":
         counts = -(-spans(starts, layout, extent) // tokens)
         ends = running_total(counts)
-        most = int(ends[-1]) if xp is np else min(extent, (extent + batch * (tokens - 1)) // tokens)
+        most = int(ends[-1]) if xp is np else most_runs(layout, batch, extent, tokens)
         count = xp.minimum(ends[-1], most)
     else:
-        count = most = batch * -(-extent // tokens)
+        count = most = most_runs(layout, batch, extent, tokens)
     index = xp.arange(max(-(-most * len(heads) // num_sms), 1) * num_sms)
     run = index // len(heads)
     if layout == "TND":
@@ -203,7 +210,7 @@ def tabulate(
         "q_span": spans(sequences.q_start, spec.layout_q, spec.extent_q),
         "kv_span": spans(sequences.kv_start, spec.layout_kv, spec.extent_kv),
     }
-    fields |= {name: xp.asarray(values)[sequence] for name, values in of_sequence.items()}
+    fields = {name: xp.asarray(values)[sequence] for name, values in of_sequence.items()} | fields
     fields |= {"sequence": sequence, "head": coords.head[tile], "token": coords.token[tile]}
     # Selecting compiles to one small kernel, where stacking would repeat the work for each column.
     table, column = 0, xp.arange(len(kind._fields))

@@ -1,0 +1,57 @@
+"""Scalar code that each lane of one warp runs on its own values. The interpreter has one lane."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_fa._gpu import launch
+from pallas_fa._gpu.gmem import row_pointer
+from pallas_fa._gpu.launch import WARP_THREADS, i32, inline, interpreted, ptx
+from pallas_fa._gpu.types import Index, Ref, Value
+
+_SCALAR = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def share(count: int) -> tuple[jax.Array, jax.Array]:
+    """This lane's run [first, stop) of range(count). For a warpgroup's first warp."""
+    if interpreted():
+        return jnp.int32(0), jnp.int32(count)
+    length = -(-count // WARP_THREADS)
+    first = launch.thread_index() * length
+    return first, jnp.minimum(first + length, count)
+
+
+def prefix_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sum over the lanes before this one, and over all."""
+    if interpreted():
+        return 0 * x, x
+    text = ".reg .pred p; .reg .b32 sum, other; mov.b32 sum, $2;"
+    for bit in range(WARP_THREADS.bit_length() - 1):
+        text += f"shfl.sync.up.b32 other|p, sum, {1 << bit}, 0, -1; @p add.s32 sum, sum, other;"
+    text += "sub.s32 $0, sum, $2; shfl.sync.idx.b32 $1, sum, 31, 31, -1;"
+    before, total = inline(lambda x: ptx(text, x, results=[i32()] * 2), x, returns=[_SCALAR] * 2)
+    return before, total
+
+
+def maximum(x: jax.Array) -> jax.Array:
+    if interpreted():
+        return x
+    text = "redux.sync.max.s32 $0, $1, -1;"
+    return inline(lambda x: ptx(text, x, results=[i32()]), x, returns=[_SCALAR])[0]
+
+
+def store_row(table: Ref, row: Index, values: Sequence[Index]) -> None:
+    """Into an int32 matrix in global memory, whose width is a multiple of 4."""
+    if interpreted():
+        table[row] = jnp.stack(list(map(jnp.int32, values)))
+        return
+    text = "".join(
+        f"st.global.v4.b32 [$0 + {4 * n}], {{${n + 1}, ${n + 2}, ${n + 3}, ${n + 4}}};"
+        for n in range(0, len(values), 4)
+    )
+
+    def emit(tensor: Value, row: Value, zero: Value, *words: Value) -> None:
+        ptx(text, row_pointer(tensor, row, zero), *words)
+
+    inline(emit, row, 0, *values, refs=[table], write=True)
