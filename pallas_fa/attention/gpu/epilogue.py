@@ -12,7 +12,7 @@ from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import round_up
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu import tensors
-from pallas_fa.attention.gpu.decode_plan import DecodePlan
+from pallas_fa.attention.gpu.kernel_plan import KernelPlan
 from pallas_fa.attention.gpu.producer import query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
@@ -21,7 +21,7 @@ from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.layouts import lse_shape, out_shape
 from pallas_fa.attention.problem import Spec
 
-type AnyPlan = Plan | DecodePlan
+type AnyPlan = Plan | KernelPlan
 
 
 class Results[T](NamedTuple):

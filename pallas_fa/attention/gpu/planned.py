@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from pallas_fa._gpu.persistent import Kernel, Role
 from pallas_fa.attention.gpu.combine import combine_splits
-from pallas_fa.attention.gpu.decode_plan import DecodePlan, Tables
 from pallas_fa.attention.gpu.epilogue import AnyPlan, result_types
+from pallas_fa.attention.gpu.kernel_plan import KernelPlan, Tables
 from pallas_fa.attention.gpu.scheduler.plan import Plan, make_plan, useful_sms
 from pallas_fa.attention.gpu.scheduler.tiling import choose_tiling
 from pallas_fa.attention.gpu.scheduler.work import default_num_sms
@@ -34,7 +34,7 @@ class Planned:
         tiling = given.tiling if given else choose_tiling(spec, num_sms)
         num_sms = useful_sms(spec, tiling, num_sms)
         scores, lists = prepare(spec, operands, tiling.block_shape)
-        if not given and (own := DecodePlan.of(spec, operands, tiling, num_sms)):
+        if not given and (own := KernelPlan.of(spec, operands, tiling, num_sms)):
             return cls(spec, own, jax.tree.map(jnp.atleast_1d, operands.lengths), scores, interpret)
         plan = given or make_plan(
             spec, operands.sequences, num_sms, tiling, lists=lists, regular=bool(lists)

@@ -1,4 +1,4 @@
-"""The plan that a decode's kernel writes for itself is held to the rules of every other plan."""
+"""The plan that the kernel writes for itself is held to the rules of every other plan."""
 
 import functools
 
@@ -8,7 +8,8 @@ import pytest
 
 from pallas_fa._gpu import launch
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.gpu.decode_plan import DecodePlan
+from pallas_fa.attention.gpu import kernel_plan
+from pallas_fa.attention.gpu.kernel_plan import KernelPlan
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import choose_tiling
 from tests.pallas_fa.attention.families import Family
@@ -31,7 +32,7 @@ def written_plan(backend, tensors, cores, **keywords):
     spec, operands = describe(*tensors, **keywords)
     tiling = choose_tiling(spec, cores)
     cores += -cores % (spec.group // tiling.heads)  # only whole teams plan for themselves
-    plan = DecodePlan.of(spec, operands, tiling, cores)
+    plan = KernelPlan.of(spec, operands, tiling, cores)
     items, merges = write_tables(plan, backend.interpret, operands.lengths)
     return Plan(items[0], merges, spec, plan.tiling, plan.cores, max_splits=None)
 
@@ -70,6 +71,30 @@ def test_every_visible_block_is_visited_once_and_no_other(backend, seed):
             lengths["cu_seqlens_q"], lengths["seqused_q"] = np.cumsum([0, *tokens]), tokens
         plan = written_plan(backend, family.tensors, family.cores, **family.static, **lengths)
         check(family, lengths, plan)
+
+
+@pytest.mark.parametrize(
+    ("backend", "seed"), [b.param(n, id=f"seed{n}") for b in GPUS for n in range(b.size(12, 0, 24))]
+)
+def test_so_is_every_block_of_a_prefill(backend, seed, monkeypatch):
+    monkeypatch.setattr(kernel_plan, "_MOST_WAVES", (10**6, 10**6))
+    family = Family(seed // 2 * 3 + seed % 2 * 2)
+    family.static["deterministic"], family.cores = False, backend.size(6, 0, family.cores)
+    for _ in range(backend.size(2, 0, 8)):
+        lengths = family.lengths()
+        plan = written_plan(backend, family.tensors, family.cores, **family.static, **lengths)
+        check(family, lengths, plan)
+
+
+@pytest.mark.parametrize("backend", [b.param() for b in GPUS])
+@pytest.mark.parametrize("cached", [0, 3000])
+def test_a_causal_prefill_is_shared_evenly(backend, cached):
+    q, k = shaped(2, 2500, 4, 128), shaped(2, 6000, 4, 128)
+    queries = np.array([2500, 700])
+    lengths = {"seqused_q": queries, "seqused_kv": queries + cached}
+    plan = written_plan(backend, (q, k, k), 12, causal=True, **lengths)
+    costs = np.array([sum(max(i.stop - i.first, 0) + 1 for i in sm) for sm in plan.core_items()])
+    assert costs.max() <= 1.06 * costs.mean()
 
 
 @pytest.mark.parametrize("backend", [b.param() for b in GPUS])

@@ -1,10 +1,12 @@
-"""A decode's plan for traced lengths, which the attention kernel writes before it starts.
+"""The plan for traced lengths that the attention kernel writes before it starts.
 
 It is the stream-K of `balance.split_in_lockstep`, at no launch of its own. One warp of each thread
 block adds up the sequences' blocks, and writes the items that fall in that block's share.
 """
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -23,10 +25,15 @@ from pallas_fa.attention.lengths import GivenLengths
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Operands, Sequences, Spec
 
+# Of a prefill, without and with split-KV. With more, sorting the tiles in XLA pays for itself.
+_MOST_WAVES = 1, 32
 _IDLE = Item(*[0] * len(Item._fields))._replace(slot=NONE, next=NONE)  # type: ignore[arg-type]
 
 type Tables = tuple[Ref, Ref | None]  # the items and the merges
 type _Scalars = tuple[jax.Array, ...]
+type _Visit = Callable[
+    [jax.Array, Item, jax.Array, jax.Array], None
+]  # and the tile's start and end
 
 
 class _Sequence(NamedTuple):
@@ -36,8 +43,8 @@ class _Sequence(NamedTuple):
     q_span: jax.Array
     tiles: jax.Array
     real_tiles: jax.Array
-    first: jax.Array  # of the blocks that any of its queries sees
-    blocks: jax.Array  # what each real tile counts as: at least 1
+    longest: jax.Array  # no tile has more blocks
+    blocks: jax.Array  # what a real tile counts as, on average: at least 1
 
     def start_of(self, tile: jax.Array) -> jax.Array:
         return tile + jnp.minimum(tile, self.real_tiles) * (self.blocks - 1)
@@ -58,7 +65,7 @@ class _Share(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class DecodePlan:
+class KernelPlan:
     """What is known of it at trace time. Its tables are those of `Plan`."""
 
     spec: Spec
@@ -67,15 +74,17 @@ class DecodePlan:
     max_splits = None
 
     @classmethod
-    def of(cls, spec: Spec, operands: Operands, tiling: Tiling, sms: int) -> "DecodePlan | None":
-        """None unless the call is a decode with traced lengths and no block lists."""
+    def of(cls, spec: Spec, operands: Operands, tiling: Tiling, sms: int) -> "KernelPlan | None":
+        """None where `make_plan` is faster, or needed."""
         planned = cls(spec, tiling, tiling.cores(sms))
-        decodes = tiling.is_decode(spec) and not spec.deterministic
         listed = operands.mask is not None or operands.q_segment_ids is not None
-        if not decodes or listed or operands.sequences.static or planned.cores % planned._teams:
+        if spec.deterministic or listed or operands.sequences.static:
+            return None
+        few = planned._most_tiles <= _MOST_WAVES[planned.splits] * planned._team
+        if not (planned.cores % planned._teams == 0 if planned._decodes else few):
             return None
         # Sums must fit in int32, and that of the tiles even if every sequence claims all tokens.
-        blocks = planned._most_tiles * -(-spec.max_kv // tiling.keys)
+        blocks = planned._most_tiles * (spec.max_kv // tiling.keys + 2)
         tiles = spec.batch * -(-spec.extent_q // tiling.tokens) * planned._head_tiles
         return planned if max(blocks, tiles) < 1 << 30 else None
 
@@ -84,8 +93,14 @@ class DecodePlan:
         return plan.can_split(self.spec, self.tiling)
 
     @property
+    def _decodes(self) -> bool:
+        return self.tiling.is_decode(self.spec)
+
+    @property
     def _teams(self) -> int:
-        return plan.num_teams(self.spec, self.tiling, self.cores)
+        if self._decodes:
+            return plan.num_teams(self.spec, self.tiling, self.cores)
+        return math.gcd(self.spec.heads_q // self.tiling.heads, self.cores)
 
     @property
     def _team(self) -> int:
@@ -131,8 +146,13 @@ class DecodePlan:
             span = jnp.maximum(jnp.where(index + 1 < spec.batch, following, span) - own.q_start, 0)
         first, stop = self._visible_blocks(own, 0, spec.max_q)
         tiles = _ceil_div(span, self.tiling.tokens) * self._head_tiles
-        real = _ceil_div(jnp.asarray(own.q_len), self.tiling.tokens) * self._head_tiles
-        return _Sequence(own, span, tiles, real, first, jnp.maximum(stop - first, 1))
+        runs = _ceil_div(jnp.asarray(own.q_len), self.tiling.tokens)
+        longest = blocks = jnp.maximum(stop - first, 1)
+        if not self._decodes:
+            middle = jnp.maximum(runs - 1, 0) * self.tiling.tokens >> 1
+            longest = _cost(first, stop)
+            blocks = _cost(*self._visible_blocks(own, middle, self.tiling.tokens))
+        return _Sequence(own, span, tiles, runs * self._head_tiles, longest, blocks)
 
     def _visible_blocks(self, own: Sequences, token: Index, tokens: int) -> _Scalars:
         first, stop = visible_keys(self.spec, own, token, tokens)
@@ -148,7 +168,7 @@ class DecodePlan:
         def add(index: jax.Array, sums: _Scalars) -> _Scalars:
             each = self._measure(lengths, index)
             blocks = each.start_of(each.tiles)
-            return sums[0] + each.tiles, sums[1] + blocks, jnp.maximum(sums[2], each.blocks)
+            return sums[0] + each.tiles, sums[1] + blocks, jnp.maximum(sums[2], each.longest)
 
         sums = lax.fori_loop(*own_sequences, add, (jnp.int32(0),) * 3)
         (tile, num_tiles), (position, total) = map(lanes.prefix_sum, sums[:2])
@@ -175,22 +195,57 @@ class DecodePlan:
             end = position + each.start_of(each.tiles)
             low, high = jnp.maximum(share.low, position), jnp.minimum(share.high, end)
 
+            def write_tile(n: jax.Array, item: Item, start: jax.Array, stop: jax.Array) -> None:
+                item, start, stop = item._replace(sequence=index), position + start, position + stop
+
+                @pl.when(self._decodes or (start < high) & (stop > low))
+                def _() -> None:
+                    self._write_chunk(tables, share, item, tile + n, start, stop)
+
             @pl.when(low < high)
             def _() -> None:
-                @pl.loop(each.tile_at(low - position), each.tile_at(high - 1 - position) + 1)
-                def _(n: jax.Array) -> None:
-                    span = position + each.start_of(n), position + each.start_of(n + 1)
-                    item = self._tile(each, n, team)._replace(sequence=index)
-                    self._write_chunk(tables, share, item, tile + n, each.first, *span)
+                self._tiles_within(each, low - position, high - position, team, write_tile)
 
             return tile + each.tiles, end
 
         lax.fori_loop(*own_sequences, write_sequence, (tile, position))
         threads.sync_warp()
 
-    def _tile(self, sequence: _Sequence, n: jax.Array, team: jax.Array) -> Item:
-        run, head = divide(n, self._head_tiles)
-        head, token = (head * self._teams + team) * self.tiling.heads, run * self.tiling.tokens
+    def _tiles_within(
+        self, sequence: _Sequence, low: jax.Array, high: jax.Array, team: jax.Array, visit: _Visit
+    ) -> None:
+        """Visits the tiles that have any of the sequence's blocks [low, high), and maybe others."""
+        first, last = sequence.tile_at(low), sequence.tile_at(high - 1)
+        if self._decodes:
+
+            @pl.loop(first, last + 1)
+            def _(n: jax.Array) -> None:
+                tile = self._tile(sequence, n * self._teams + team)
+                visit(n, tile, sequence.start_of(n), sequence.start_of(n + 1))
+
+            return
+
+        # A tile is paired with its mirror image. Under a causal mask, all pairs then cost the same.
+        @pl.loop(first & ~1, jnp.minimum((last | 1) + 1, sequence.tiles))
+        def _(n: jax.Array) -> None:
+            odd, real = n & 1 == 1, sequence.real_tiles
+            number = (n >> 1) * self._teams + team
+            leader = self._tile(sequence, number)
+            skew = jnp.clip(_cost(leader.first, leader.stop), 1, 2 * sequence.blocks - 1)
+            skew = jnp.where(n | 1 < real, skew - sequence.blocks, 0)
+            number = jnp.where(odd, real * self._teams - 1 - number, number)
+            tile = self._tile(sequence, jnp.where(n < real, number, n * self._teams + team))
+            start, end = sequence.start_of(n), sequence.start_of(n + 1)
+            visit(n, tile, start + jnp.where(odd, skew, 0), end + jnp.where(odd, 0, skew))
+
+    def _tile(self, sequence: _Sequence, number: jax.Array) -> Item:
+        """A prefill's go by head, so that the teams read the same keys together."""
+        run, head = divide(number, self._head_tiles * self._teams)
+        if not self._decodes:
+            runs = divide(sequence.real_tiles, self._head_tiles)[0]
+            by_head = divide(number, jnp.maximum(runs, 1))
+            head, run = (jnp.where(run < runs, *x) for x in zip(by_head, (head, run), strict=True))
+        head, token = head * self.tiling.heads, run * self.tiling.tokens
         first, stop = self._visible_blocks(sequence.own, token, self.tiling.tokens)
         fields = sequence.own._asdict() | {"q_span": sequence.q_span}
         return _IDLE._replace(head=head, token=token, first=first, stop=stop, **fields)
@@ -201,16 +256,15 @@ class DecodePlan:
         share: _Share,
         whole: Item,
         tile: jax.Array,
-        first_block: jax.Array,
         start: jax.Array,
         end: jax.Array,
     ) -> None:
-        """The share's part of a `tile`, whose blocks from `first_block` lie at [start, end)."""
+        """The share's part of a `tile` that counts as the blocks [start, end)."""
         (sm, team, low, high, size), merges = share, tables[1]
         number, opens, closes = tile * self._teams + team, start >= low, end <= high
         item = whole._replace(
-            first=jnp.maximum(whole.first, first_block + low - start),
-            stop=jnp.where(closes, whole.stop, jnp.minimum(whole.stop, first_block + high - start)),
+            first=whole.first + jnp.maximum(low - start, 0),
+            stop=jnp.where(closes, whole.stop, jnp.minimum(whole.stop, whole.first + high - start)),
             slot=jnp.where(opens, jnp.where(closes, NONE, self.cores + sm), sm),
             next=jnp.where(end < high, self.cores + number + self._teams, NONE),
         )
@@ -223,6 +277,11 @@ class DecodePlan:
         def _() -> None:
             merge = item._replace(num_splits=jnp.where(closes, 0, _ceil_div(end - low, size)))
             lanes.store_row(merges, number if self._merges_by_tile else sm, merge)
+
+
+def _cost(first: jax.Array, stop: jax.Array) -> jax.Array:
+    """A prefill's tile takes about one block's time to start and to store its result."""
+    return jnp.maximum(stop - first, 0) + 1
 
 
 def _ceil_div(x: Index, by: Index) -> jax.Array:
