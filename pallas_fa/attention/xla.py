@@ -24,11 +24,13 @@ OPTIONS |= {"q_segment_ids", "kv_segment_ids", "dropout_rate", "dropout_seeds", 
 OPTIONS |= {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
 _SCORES_PER_GPU_TILE = 2**26  # a GPU waits for the host at each step of a loop
+_HALVED_QUERIES = 1024  # in a smaller tile, one more step costs more than a masked quarter
 _OUT_OF_BOUNDS = 2**30
 _UNSHIFTED_RANGE = -10.0, 50.0  # of a row's maximum, for which exp(score) needs no shift
 _LARGE_LSE = 2.0**10  # from here on, its rounding to float32 would show in the gradients
 
 type Carry = tuple[jax.Array, ...]
+type _Step = Callable[[_Block, Carry], Carry]
 
 
 class Tiling(NamedTuple):
@@ -95,6 +97,11 @@ class _Tile:
         shape = jnp.broadcast_shapes(*(i.shape for i in index)) + array.shape[len(index) :]
         return array.at[index].add(vectors.reshape(shape), mode="drop")
 
+    def after(self, count: int) -> "_Tile":
+        """Of a tile of queries, all but the first `count`."""
+        rest = {name: getattr(self, name)[count:] for name in ("tokens", "valid", "slots")}
+        return dataclasses.replace(self, **rest)
+
     def row_index(self, rows: jax.Array) -> tuple[jax.Array, ...]:
         """This tile in an array shaped like the LSE."""
         return (self.outer, self.heads, self.slots)[-rows.ndim :]
@@ -124,36 +131,61 @@ class _QueryTile:
         sequence = self.sequence
         return key_range(self.spec, tokens + sequence.offset, sequence.kv_len, sequence.prefix)
 
-    def over_keys(
-        self,
-        step: Callable[["_Block", Carry], Carry],
-        carry: Carry,
-        needed: Int = True,
-        peel: bool = False,
-    ) -> Carry:
-        """With `peel` the first step precedes the loop, so a `carry` of zeros is never stored."""
-        spec, size, operands = self.spec, self.tiling.keys, self.operands
-        if not spec.max_kv:
-            return carry
+    def _visible_keys(self) -> tuple[jax.Array, jax.Array]:
         first, _ = self.key_bounds(self.rows.tokens[0])
         _, stop = self.key_bounds(jnp.minimum(self.rows.tokens[-1], self.sequence.q_len - 1))
-        stop = jnp.maximum(first, stop)
+        return first, jnp.maximum(first, stop)
+
+    def _visit(self, step: _Step, carry: Carry, first: Int, stop: Int, size: int) -> Carry:
+        """One step, on the `size` keys from `first`, as far as they lie before `stop`."""
+        spec, operands, tokens = self.spec, self.operands, _iota(size) + first
+        outer, slots = self.rows.outer, self.sequence.kv_start + tokens
+        if operands.block_table is not None and spec.page_size is not None:
+            pages = _gather(operands.block_table, (outer, tokens // spec.page_size))
+            outer, slots = jnp.maximum(pages, 0), tokens % spec.page_size
+        block = _Block(self, _tile(tokens, stop, outer, spec.heads_kv, slots))
+        if operands.mask is None and operands.q_segment_ids is None:
+            return step(block, carry)
+        # Skips an empty block. Unlike a cond, a loop is sure to update its carry in place.
+        runs = block.visible.any().astype(jnp.int32)
+        return lax.fori_loop(0, runs, lambda _, carry: step(block, carry), carry)
+
+    def _loop(self, step: _Step, carry: Carry, first: Int, stop: Int) -> Carry:
+        size = self.tiling.keys
 
         def body(number: jax.Array, carry: Carry) -> Carry:
-            tokens = first + number * size + _iota(size)
-            outer, slots = self.rows.outer, self.sequence.kv_start + tokens
-            if operands.block_table is not None and spec.page_size is not None:
-                pages = _gather(operands.block_table, (outer, tokens // spec.page_size))
-                outer, slots = jnp.maximum(pages, 0), tokens % spec.page_size
-            block = _Block(self, _tile(tokens, stop, outer, spec.heads_kv, slots))
-            if operands.mask is None and operands.q_segment_ids is None:
-                return step(block, carry)
-            # Skips an empty block. Unlike a cond, a loop is sure to update its carry in place.
-            runs = block.visible.any().astype(jnp.int32)
-            return lax.fori_loop(0, runs, lambda _, carry: step(block, carry), carry)
+            return self._visit(step, carry, first + number * size, stop, size)
 
-        steps = jnp.where(needed, (stop - first + size - 1) // size, 0)
-        return lax.fori_loop(int(peel), steps, body, body(jnp.int32(0), carry) if peel else carry)
+        return lax.fori_loop(0, (stop - first + size - 1) // size, body, carry)
+
+    def over_keys(self, step: _Step, carry: Carry, needed: Int = True) -> Carry:
+        if not self.spec.max_kv:
+            return carry
+        first, stop = self._visible_keys()
+        return self._loop(step, carry, first, jnp.where(needed, stop, first))
+
+    def over_keys_peeled(self, step: _Step, carry: Carry) -> Carry:
+        """`over_keys` with less memory traffic, for a `carry` that has a value for each row.
+
+        The first step precedes the loop, so that a carry of zeros is never stored. Under a causal
+        mask, the last step of a large tile takes only the later half of its rows.
+        """
+        if not self.spec.max_kv:
+            return carry
+        (first, stop), size, half = self._visible_keys(), self.tiling.keys, self.tiling.queries // 2
+        halved = self.spec.causal and self.tiling.queries >= _HALVED_QUERIES
+        middle = stop
+        if halved:
+            size = min(size, self.tiling.queries - half)
+            middle = jnp.maximum(first, stop - size)
+            middle = jnp.clip(self.key_bounds(self.rows.tokens[half - 1])[1], middle, stop)
+        carry = self._visit(step, carry, first, middle, size)
+        carry = self._loop(step, carry, first + size, middle)
+        if not halved:
+            return carry
+        later = dataclasses.replace(self, rows=self.rows.after(half))
+        ends = later._visit(step, tuple(x[:, :, half:] for x in carry), middle, stop, size)
+        return tuple(x.at[:, :, half:].set(end) for x, end in zip(carry, ends, strict=True))
 
     def read_queries(self, q: jax.Array) -> jax.Array:
         parts = [x for x in (q, self.operands.q_rope) if x is not None]
@@ -177,7 +209,7 @@ class _Block:
         outer, _, query, key = self.index
         self.position = query + sequence.offset
         first, stop = tile.key_bounds(query)
-        self.visible = rows.valid[:, None] & (first <= key) & (key < stop)
+        self.visible = rows.valid[:, None] & keys.valid & (first <= key) & (key < stop)
         if operands.mask is not None:
             self.visible &= _gather_broadcast(operands.mask, *self.index)
         self.bias = None
@@ -352,12 +384,12 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
     probs_dtype = jnp.bfloat16 if spec.dtype == jnp.bfloat16 else jnp.float32  # for its range
     first_max, first_sum = tile.softmax_start(queries)
 
-    def attempt(shift: jax.Array, limit: jax.Array, peel: bool) -> Carry:
+    def attempt(shift: jax.Array, limit: jax.Array, over_keys: Callable[..., Carry]) -> Carry:
         def exp(x: jax.Array) -> jax.Array:  # see _exp_below
             return jnp.exp(jnp.where(x >= shift + limit, limit, x - shift))
 
         def key_step(block: _Block, sums: Carry) -> Carry:
-            scores, _ = block.scores(narrow_queries, block.read_keys(k))
+            scores, _ = block.scores(narrow_queries[:, :, -block.shape[2] :], block.read_keys(k))
             probs = exp(scores)
             # Dividing by the sum of what the matmul gets keeps a lone key's value exact.
             rounded = lax.reduce_precision(probs, 8, mantissa)
@@ -371,15 +403,16 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
 
         sink = first_sum * exp(first_max)
         zeros = _full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
-        row_max, *sums = tile.over_keys(key_step, (first_max, sink, sink, zeros), peel=peel)
+        row_max, *sums = over_keys(key_step, (first_max, sink, sink, zeros))
         return row_max, *_normalise(spec, row_max, shift, *sums)
 
-    row_max, out, lse = attempt(jnp.float32(0), jnp.float32(highest), peel=True)
+    row_max, out, lse = attempt(jnp.float32(0), jnp.float32(highest), tile.over_keys_peeled)
     fine = (lowest <= row_max) & (row_max <= highest) & jnp.isfinite(out).all(-1, keepdims=True)
     shifted = ~fine & (row_max != -jnp.inf)
 
     def again(*_: object) -> Carry:
-        return attempt(jnp.where(shifted, row_max, 0), jnp.where(shifted, 0, highest), False)[1:]
+        shift, limit = jnp.where(shifted, row_max, 0), jnp.where(shifted, 0, highest)
+        return attempt(shift, limit, tile.over_keys)[1:]
 
     return lax.fori_loop(0, shifted.any().astype(jnp.int32), again, (out, lse))
 

@@ -26,7 +26,8 @@ from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Operands, Sequences, Spec
 
 # Of a prefill, without and with split-KV. With more, sorting the tiles in XLA pays for itself.
-_MOST_WAVES = 1, 32
+_MOST_WAVES = 2, 32
+_MERGE_BLOCKS = 5  # about what storing and merging a prefill's splits takes
 _IDLE = Item(*[0] * len(Item._fields))._replace(slot=NONE, next=NONE)  # type: ignore[arg-type]
 
 type Tables = tuple[Ref, Ref | None]  # the items and the merges
@@ -90,7 +91,9 @@ class KernelPlan:
 
     @property
     def splits(self) -> bool:
-        return plan.can_split(self.spec, self.tiling)
+        if self._decodes:
+            return plan.can_split(self.spec, self.tiling)
+        return not plan.short_rows(self.spec)
 
     @property
     def _decodes(self) -> bool:
@@ -173,7 +176,12 @@ class KernelPlan:
         sums = lax.fori_loop(*own_sequences, add, (jnp.int32(0),) * 3)
         (tile, num_tiles), (position, total) = map(lanes.prefix_sum, sums[:2])
         longest = lanes.maximum(sums[2]).astype(jnp.float32)
-        even = (num_tiles <= self._team) & (EVEN * self._team * longest <= total)
+        if self._decodes:
+            even = (num_tiles <= self._team) & (EVEN * self._team * longest <= total)
+        else:
+            even = (
+                _ceil_div(num_tiles, self._team) * longest - _MERGE_BLOCKS
+            ) * self._team <= total
         # Only offsets that fall and rise again give too many tiles, whose total may overflow.
         whole = even | (num_tiles > self._most_tiles) | (not self.splits)
         num_tiles = jnp.minimum(num_tiles, self._most_tiles)

@@ -63,7 +63,8 @@ class _Budget(NamedTuple):
     stages: int
 
 
-_BY_TMA, _CONVERTING = _Budget((168, 160, 24), 3, 11), _Budget((80, 160, 112), 0, 8)
+_BY_TMA, _CONVERTING = _Budget((168, 160, 24), 3, 10), _Budget((80, 160, 112), 0, 8)
+_IN_CLUSTER = _BY_TMA._replace(stages=11)  # alone, HBM delivers more with less in flight
 
 
 class _Inputs[T](NamedTuple):
@@ -99,7 +100,7 @@ def run_latent(
         planned.scores,
     )
     converts = converts_cache(spec) or operands.k_rope.dtype != spec.dtype
-    budget = _CONVERTING if converts else _BY_TMA
+    budget = _CONVERTING if converts else _IN_CLUSTER if tiling.cluster > 1 else _BY_TMA
     held_columns = budget.held_parts * _PART_COLUMNS
     loads = PipelineShape(budget.stages, consumers=1, multicast=tiling.cluster)
     if converts:

@@ -38,6 +38,16 @@ def test_the_form_for_a_gpu_on_any_device(monkeypatch, options):
         np.testing.assert_array_equal(outputs["out"][:, :43, :1], case.v[:, :43])
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"q_offset": -9}, {"window": (7, None)}, {"prefix": 30, "scale": 30.0}]
+)
+def test_the_diagonal_of_a_large_tile_is_halved(monkeypatch, options):
+    monkeypatch.setattr(xla, "_on_gpu", lambda: True)
+    monkeypatch.setattr(xla, "_HALVED_QUERIES", 19)
+    monkeypatch.setattr(xla, "choose_tiling", lambda *_: xla.Tiling(1, 19, 16))
+    XLA.check(make_case([61, 44, 5], [61, 90, 0], causal=True, **options))
+
+
 def test_memory_is_linear_with_gradients():
     gradients = jax.grad(lambda *x: XLA.attend(*x).astype(np.float32).sum(), (0, 1, 2))
     assert scratch_bytes(gradients, *[(1, 32768, 1, 128)] * 3) < 2**28

@@ -213,6 +213,11 @@ def _mean_length(spec: Spec) -> float:
     return spec.extent_kv / max(spec.batch, 1) if spec.layout_kv == "TND" else spec.max_kv
 
 
+def short_rows(spec: Spec) -> bool:
+    """Whether a traced prefill's tiles are too short to be worth sorting or splitting."""
+    return _mean_length(spec) <= _UNSORTED_LENGTH
+
+
 def _order(
     spec: Spec,
     sequences: Sequences,
@@ -279,8 +284,11 @@ def num_teams(spec: Spec, tiling: Tiling, num_sms: int) -> int:
 
 
 def useful_sms(spec: Spec, tiling: Tiling, num_sms: int) -> int:
-    """A decode that waits for HBM gains more from whole teams than from its last few SMs."""
+    """A decode that waits for HBM gains more from even splits than from its last few SMs."""
+    tiles = spec.batch * spec.heads_q // tiling.heads if tiling.cluster == 1 else 1
     spare = num_sms % math.gcd(_adjacent_heads(spec), _MOST_TEAMS)
+    if tiles and num_sms % tiles * 32 <= num_sms:
+        spare = num_sms % tiles
     return num_sms - spare if tiling.streams_keys(spec) and spare * 32 <= num_sms else num_sms
 
 

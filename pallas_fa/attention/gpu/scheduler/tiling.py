@@ -8,7 +8,7 @@ from pallas_fa.attention.problem import Spec
 
 CONSUMER_ROWS = 64  # one warpgroup's rows
 SHORT_ROW = 256  # keys
-_DECODE_TOKENS = 2  # the mean length up to which a ragged batch is a decode, whatever its `max_q`
+_DECODE_TOKENS = 8  # the mean length up to which a ragged batch is a decode, whatever its `max_q`
 # A step's time by the number of warpgroups, in matmuls: a lone one cannot hide its softmax.
 _STEP_TIME = {1: 1.45, 2: 2.0, 3: 2.7}
 _CLUSTER_STEP_TIME = 1.3  # of latent attention, when two thread blocks share each load
