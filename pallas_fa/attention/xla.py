@@ -136,7 +136,7 @@ class _QueryTile:
         _, stop = self.key_bounds(jnp.minimum(self.rows.tokens[-1], self.sequence.q_len - 1))
         return first, jnp.maximum(first, stop)
 
-    def _visit(self, step: _Step, carry: Carry, first: Int, stop: Int, size: int) -> Carry:
+    def visit(self, step: _Step, carry: Carry, first: Int, stop: Int, size: int) -> Carry:
         """One step, on the `size` keys from `first`, as far as they lie before `stop`."""
         spec, operands, tokens = self.spec, self.operands, _iota(size) + first
         outer, slots = self.rows.outer, self.sequence.kv_start + tokens
@@ -154,7 +154,7 @@ class _QueryTile:
         size = self.tiling.keys
 
         def body(number: jax.Array, carry: Carry) -> Carry:
-            return self._visit(step, carry, first + number * size, stop, size)
+            return self.visit(step, carry, first + number * size, stop, size)
 
         return lax.fori_loop(0, (stop - first + size - 1) // size, body, carry)
 
@@ -179,12 +179,12 @@ class _QueryTile:
             size = min(size, self.tiling.queries - half)
             middle = jnp.maximum(first, stop - size)
             middle = jnp.clip(self.key_bounds(self.rows.tokens[half - 1])[1], middle, stop)
-        carry = self._visit(step, carry, first, middle, size)
+        carry = self.visit(step, carry, first, middle, size)
         carry = self._loop(step, carry, first + size, middle)
         if not halved:
             return carry
         later = dataclasses.replace(self, rows=self.rows.after(half))
-        ends = later._visit(step, tuple(x[:, :, half:] for x in carry), middle, stop, size)
+        ends = later.visit(step, tuple(x[:, :, half:] for x in carry), middle, stop, size)
         return tuple(x.at[:, :, half:].set(end) for x, end in zip(carry, ends, strict=True))
 
     def read_queries(self, q: jax.Array) -> jax.Array:

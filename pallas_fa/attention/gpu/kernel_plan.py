@@ -74,20 +74,18 @@ class KernelPlan:
     cores: int
     max_splits = None
 
-    @classmethod
-    def of(cls, spec: Spec, operands: Operands, tiling: Tiling, sms: int) -> "KernelPlan | None":
-        """None where `make_plan` is faster, or needed."""
-        planned = cls(spec, tiling, tiling.cores(sms))
+    def suits(self, operands: Operands) -> bool:
+        """False where `make_plan` is faster, or needed."""
+        spec, tiling = self.spec, self.tiling
         listed = operands.mask is not None or operands.q_segment_ids is not None
-        if spec.deterministic or listed or operands.sequences.static:
-            return None
-        few = planned._most_tiles <= _MOST_WAVES[planned.splits] * planned._team
-        if not (planned.cores % planned._teams == 0 if planned._decodes else few):
-            return None
+        if spec.deterministic or listed or operands.sequences.static or self.cores % self._teams:
+            return False
+        if not self._decodes and self._most_tiles > _MOST_WAVES[self.splits] * self._team:
+            return False
         # Sums must fit in int32, and that of the tiles even if every sequence claims all tokens.
-        blocks = planned._most_tiles * (spec.max_kv // tiling.keys + 2)
-        tiles = spec.batch * -(-spec.extent_q // tiling.tokens) * planned._head_tiles
-        return planned if max(blocks, tiles) < 1 << 30 else None
+        blocks = self._most_tiles * (spec.max_kv // tiling.keys + 2)
+        tiles = spec.batch * -(-spec.extent_q // tiling.tokens) * self._head_tiles
+        return max(blocks, tiles) < 1 << 30
 
     @property
     def splits(self) -> bool:

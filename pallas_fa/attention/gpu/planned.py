@@ -34,7 +34,8 @@ class Planned:
         tiling = given.tiling if given else choose_tiling(spec, num_sms)
         num_sms = useful_sms(spec, tiling, num_sms)
         scores, lists = prepare(spec, operands, tiling.block_shape)
-        if not given and (own := KernelPlan.of(spec, operands, tiling, num_sms)):
+        own = KernelPlan(spec, tiling, tiling.cores(num_sms))
+        if not given and own.suits(operands):
             return cls(spec, own, jax.tree.map(jnp.atleast_1d, operands.lengths), scores, interpret)
         plan = given or make_plan(
             spec, operands.sequences, num_sms, tiling, lists=lists, regular=bool(lists)

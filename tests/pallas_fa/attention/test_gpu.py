@@ -54,9 +54,9 @@ def test_a_paged_decode_reads_the_cache_in_place():
     assert set(re.findall(r"stablehlo\.(\w+)", "".join(on_cache))) == {"custom_call"}
 
 
-@pytest.mark.parametrize("batch", [1, 64])
-def test_a_traced_ragged_decode_launches_nothing_for_its_plan(batch):
-    q, cache = shaped(batch, 32, 128), shaped(4099, 16, 8, 128)
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (64, 64), (64, 2111)])
+def test_a_traced_serving_batch_launches_nothing_for_its_plan(batch, tokens):
+    q, cache = shaped(tokens, 32, 128), shaped(4099, 16, 8, 128)
     shapes = {"block_table": (batch, 999), "seqused_kv": (batch,), "cu_seqlens_q": (batch + 1,)}
     traced = {name: shaped(*shape, dtype=jnp.int32) for name, shape in shapes.items()}
     program = lowered(q, cache, cache, traced, layout="TND", layout_kv="PA_ND")

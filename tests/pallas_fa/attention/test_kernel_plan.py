@@ -8,7 +8,6 @@ import pytest
 
 from pallas_fa._gpu import launch
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.gpu import kernel_plan
 from pallas_fa.attention.gpu.kernel_plan import KernelPlan
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import choose_tiling
@@ -32,7 +31,7 @@ def written_plan(backend, tensors, cores, **keywords):
     spec, operands = describe(*tensors, **keywords)
     tiling = choose_tiling(spec, cores)
     cores += -cores % (spec.group // tiling.heads)  # only whole teams plan for themselves
-    plan = KernelPlan.of(spec, operands, tiling, cores)
+    plan = KernelPlan(spec, tiling, cores)
     items, merges = write_tables(plan, backend.interpret, operands.lengths)
     return Plan(items[0], merges, spec, plan.tiling, plan.cores, max_splits=None)
 
@@ -76,8 +75,7 @@ def test_every_visible_block_is_visited_once_and_no_other(backend, seed):
 @pytest.mark.parametrize(
     ("backend", "seed"), [b.param(n, id=f"seed{n}") for b in GPUS for n in range(b.size(12, 0, 24))]
 )
-def test_so_is_every_block_of_a_prefill(backend, seed, monkeypatch):
-    monkeypatch.setattr(kernel_plan, "_MOST_WAVES", (10**6, 10**6))
+def test_so_is_every_block_of_a_prefill(backend, seed):
     family = Family(seed // 2 * 3 + seed % 2 * 2)
     family.static["deterministic"], family.cores = False, backend.size(6, 0, family.cores)
     for _ in range(backend.size(2, 0, 8)):
