@@ -57,7 +57,7 @@ def ours(setting: Setting, interpret: bool = False) -> Program:
         out, lse = tpu.forward(spec, q, k, v, operands, None, interpret, tiling)
         if lse is None or dout is None:
             return {"out": out}
-        delta = row_deltas(spec.layout_out, out, lse, dout, None)
+        delta = row_deltas(spec, out, lse, dout, None)
         dq, dk, dv = tpu.backward(spec, q, k, v, operands, lse, delta, dout, interpret, tiling)
         return {"dq": dq, "dk": dk, "dv": dv}
 

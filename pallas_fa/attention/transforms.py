@@ -242,7 +242,7 @@ def _attend_fwd(call: Call, *primals: Any) -> Any:
 def _attend_bwd(call: Call, residuals: Any, cotangents: Results) -> Any:
     tensors, extras, out, bits, bias_grad = residuals
     lse, (dout, dlse) = from_bits(bits), instantiate(cotangents)
-    delta = row_deltas(call.spec.layout_out, out, lse, dout, dlse)
+    delta = row_deltas(call.spec, out, lse, dout, dlse)
     call = call.with_spec(bias_grad=bool(bias_grad))
     gradients = tensor_gradients(call, (*tensors, lse, delta, dout), extras)
     darrays = operand_gradients(extras.arrays, gradients[3:], lse, delta)
@@ -253,13 +253,22 @@ _attend.defvjp(_attend_fwd, _attend_bwd, symbolic_zeros=True)
 
 
 def row_deltas(
-    layout_out: str, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array | None
+    spec: Spec, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array | None
 ) -> jax.Array:
     """rowsum(out * dout) - dlse, shaped like the LSE: FlashAttention's D."""
     terms = out.astype(jnp.float32) * dout.astype(jnp.float32)
-    delta = swap_lse_order(layout_out, terms.sum(-1))
+    sums = _pairwise_sum(terms) if spec.deterministic else terms.sum(-1)
+    delta = swap_lse_order(spec.layout_out, sums)
     # Padding and empty rows are dropped by selection: their cotangents may be NaN.
     return jnp.where(lse != -jnp.inf, delta if dlse is None else delta - dlse, 0)
+
+
+def _pairwise_sum(x: jax.Array) -> jax.Array:
+    """Over the last axis, in a fixed order. XLA's follows the shape and its autotuner."""
+    if (width := x.shape[-1]) == 1:
+        return x[..., 0]
+    pairs = x[..., : width // 2] + x[..., -(width // 2) :]
+    return _pairwise_sum(pairs) + x[..., width // 2] if width % 2 else _pairwise_sum(pairs)
 
 
 def tensor_gradients(call: Call, tensors: Tensors, extras: Extras) -> Tensors:

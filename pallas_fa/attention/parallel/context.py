@@ -311,7 +311,7 @@ def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Any) -> Any:
     with_q, with_kv, shared, whole, out, bits, bias_grad = residuals
     call, lse = call.with_spec(bias_grad=bool(bias_grad)), transforms.from_bits(bits)
     spec, (dout, dlse) = call.spec, transforms.instantiate(cotangents)
-    delta = transforms.row_deltas(spec.layout_out, out, lse, dout, dlse)
+    delta = transforms.row_deltas(spec, out, lse, dout, dlse)
     rows = with_q | {"lse": lse, "delta": delta, "dout": dout, "chunk": ring.current()}
     turns = [_swap(rows, swapped) for swapped in range(ring.chunks)]
 

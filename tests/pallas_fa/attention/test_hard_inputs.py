@@ -5,12 +5,15 @@ Unless stated, q = k = 0, so that visible keys weigh the same, and every element
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_fa
 from pallas_fa import backends
+from pallas_fa.attention.arguments import describe
+from pallas_fa.attention.transforms import row_deltas
 from tests.pallas_fa.attention.cases import BF16, FP16, Case, make_case
 from tests.pallas_fa.attention.harness import Backend, assert_same_bits
 
@@ -145,6 +148,21 @@ def test_batch_invariance_of_gradients(compiled, window):
     last = {name: getattr(crowd, name)[-1:] for name in ("q", "k", "v", "dout", "dlse")}
     beside_others = {name: x[-1:] for name, x in compiled.run(crowd).items()}
     assert_same_bits(compiled.check(dataclasses.replace(crowd, **last)), beside_others)
+
+
+@pytest.mark.parametrize("dim", [1, 7, 64, 72])
+def test_a_deterministic_gradient_sums_its_rows_in_one_order(dim):
+    def pairwise(x):
+        half, odd = divmod(len(x), 2)
+        return pairwise(x[:half] + x[half + odd :]) + (x[half] if odd else 0) if half else x[0]
+
+    rng = np.random.default_rng(dim)
+    out, dout = (rng.normal(size=(3, 50, 2, dim)).astype(np.float16) for _ in range(2))
+    spec, _ = describe(out, out, out, deterministic=True)
+    delta = jax.jit(row_deltas, static_argnums=0)(spec, out, np.zeros((3, 2, 50)), dout, None)
+    terms = out.astype(np.float32) * dout
+    np.testing.assert_array_equal(delta, pairwise(terms.transpose(3, 0, 2, 1)))
+    np.testing.assert_allclose(delta, terms.sum(-1).swapaxes(1, 2), atol=1e-5)
 
 
 def test_sink_gradient(backend):
