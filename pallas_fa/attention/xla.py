@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_fa.attention import dropout, layouts
-from pallas_fa.attention.masks import key_range
+from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import Int, Operands, Sequences, Spec
 from pallas_fa.attention.scores import Block, score_mod
 
@@ -132,8 +132,8 @@ class _QueryTile:
         return key_range(self.spec, tokens + sequence.offset, sequence.kv_len, sequence.prefix)
 
     def _visible_keys(self) -> tuple[jax.Array, jax.Array]:
-        first, _ = self.key_bounds(self.rows.tokens[0])
-        _, stop = self.key_bounds(jnp.minimum(self.rows.tokens[-1], self.sequence.q_len - 1))
+        tokens = self.rows.tokens
+        first, stop = visible_keys(self.spec, self.sequence, tokens[0], len(tokens))
         return first, jnp.maximum(first, stop)
 
     def visit(self, step: _Step, carry: Carry, first: Int, stop: Int, size: int) -> Carry:
@@ -350,11 +350,18 @@ def _softmax_step(scores: jax.Array, row_max: jax.Array, row_sum: jax.Array) -> 
     return new_max, rescale * row_sum + probs.sum(-1, keepdims=True), probs, rescale
 
 
-def _normalise(spec: Spec, row_max: jax.Array, shift: jax.Array, *sums: jax.Array) -> Carry:
-    """The output and the LSE, from the LSE's sum, the output's sum and the weighted values."""
+def _normalise(
+    spec: Spec,
+    row_max: jax.Array,
+    shift: jax.Array,
+    lse_sum: jax.Array,
+    out_sum: jax.Array,
+    acc: jax.Array,
+) -> Carry:
+    """The output and the LSE."""
     empty = row_max == -jnp.inf
-    lse_sum, out_sum = (jnp.where(empty, 1, x) for x in sums[:2])
-    out = jnp.where(empty, 0, sums[2] / out_sum).astype(spec.dtype)
+    lse_sum, out_sum = (jnp.where(empty, 1, x) for x in (lse_sum, out_sum))
+    out = jnp.where(empty, 0, acc / out_sum).astype(spec.dtype)
     return out, jnp.where(empty, -jnp.inf, shift + jnp.log(lse_sum))
 
 

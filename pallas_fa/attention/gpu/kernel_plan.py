@@ -6,7 +6,6 @@ block adds up the sequences' blocks, and writes the items that fall in that bloc
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -32,9 +31,6 @@ _IDLE = Item(*[0] * len(Item._fields))._replace(slot=NONE, next=NONE)  # type: i
 
 type Tables = tuple[Ref, Ref | None]  # the items and the merges
 type _Scalars = tuple[jax.Array, ...]
-type _Visit = Callable[
-    [jax.Array, Item, jax.Array, jax.Array], None
-]  # and the tile's start and end
 
 
 class _Sequence(NamedTuple):
@@ -177,9 +173,8 @@ class KernelPlan:
         if self._decodes:
             even = (num_tiles <= self._team) & (EVEN * self._team * longest <= total)
         else:
-            even = (
-                _ceil_div(num_tiles, self._team) * longest - _MERGE_BLOCKS
-            ) * self._team <= total
+            waves = _ceil_div(num_tiles, self._team)
+            even = (waves * longest - _MERGE_BLOCKS) * self._team <= total
         # Only offsets that fall and rise again give too many tiles, whose total may overflow.
         whole = even | (num_tiles > self._most_tiles) | (not self.splits)
         num_tiles = jnp.minimum(num_tiles, self._most_tiles)
@@ -201,7 +196,8 @@ class KernelPlan:
             end = position + each.start_of(each.tiles)
             low, high = jnp.maximum(share.low, position), jnp.minimum(share.high, end)
 
-            def write_tile(n: jax.Array, item: Item, start: jax.Array, stop: jax.Array) -> None:
+            def write_tile(n: jax.Array) -> None:
+                item, start, stop = self._place(each, n, team)
                 item, start, stop = item._replace(sequence=index), position + start, position + stop
 
                 @pl.when(self._decodes or (start < high) & (stop > low))
@@ -210,7 +206,7 @@ class KernelPlan:
 
             @pl.when(low < high)
             def _() -> None:
-                self._tiles_within(each, low - position, high - position, team, write_tile)
+                pl.loop(*self._tiles_within(each, low - position, high - position))(write_tile)
 
             return tile + each.tiles, end
 
@@ -218,31 +214,31 @@ class KernelPlan:
         threads.sync_warp()
 
     def _tiles_within(
-        self, sequence: _Sequence, low: jax.Array, high: jax.Array, team: jax.Array, visit: _Visit
-    ) -> None:
-        """Visits the tiles that have any of the sequence's blocks [low, high), and maybe others."""
+        self, sequence: _Sequence, low: jax.Array, high: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The range of tiles that have the blocks [low, high). In a prefill, of whole pairs."""
         first, last = sequence.tile_at(low), sequence.tile_at(high - 1)
         if self._decodes:
+            return first, last + 1
+        return first & ~1, jnp.minimum((last | 1) + 1, sequence.tiles)
 
-            @pl.loop(first, last + 1)
-            def _(n: jax.Array) -> None:
-                tile = self._tile(sequence, n * self._teams + team)
-                visit(n, tile, sequence.start_of(n), sequence.start_of(n + 1))
-
-            return
-
+    def _place(
+        self, sequence: _Sequence, n: jax.Array, team: jax.Array
+    ) -> tuple[Item, jax.Array, jax.Array]:
+        """A team's tile `n` of the sequence, and the blocks [start, end) that it counts as."""
+        if self._decodes:
+            tile = self._tile(sequence, n * self._teams + team)
+            return tile, sequence.start_of(n), sequence.start_of(n + 1)
         # A tile is paired with its mirror image. Under a causal mask, all pairs then cost the same.
-        @pl.loop(first & ~1, jnp.minimum((last | 1) + 1, sequence.tiles))
-        def _(n: jax.Array) -> None:
-            odd, real = n & 1 == 1, sequence.real_tiles
-            number = (n >> 1) * self._teams + team
-            leader = self._tile(sequence, number)
-            skew = jnp.clip(_cost(leader.first, leader.stop), 1, 2 * sequence.blocks - 1)
-            skew = jnp.where(n | 1 < real, skew - sequence.blocks, 0)
-            number = jnp.where(odd, real * self._teams - 1 - number, number)
-            tile = self._tile(sequence, jnp.where(n < real, number, n * self._teams + team))
-            start, end = sequence.start_of(n), sequence.start_of(n + 1)
-            visit(n, tile, start + jnp.where(odd, skew, 0), end + jnp.where(odd, 0, skew))
+        odd, real = n & 1 == 1, sequence.real_tiles
+        number = (n >> 1) * self._teams + team
+        leader = self._tile(sequence, number)
+        skew = jnp.clip(_cost(leader.first, leader.stop), 1, 2 * sequence.blocks - 1)
+        skew = jnp.where(n | 1 < real, skew - sequence.blocks, 0)
+        number = jnp.where(odd, real * self._teams - 1 - number, number)
+        tile = self._tile(sequence, jnp.where(n < real, number, n * self._teams + team))
+        start, end = sequence.start_of(n), sequence.start_of(n + 1)
+        return tile, start + jnp.where(odd, skew, 0), end + jnp.where(odd, 0, skew)
 
     def _tile(self, sequence: _Sequence, number: jax.Array) -> Item:
         """A prefill's go by head, so that the teams read the same keys together."""

@@ -21,7 +21,7 @@ _UNSHARED_BLOCK_COST = 2 * BLOCK_COST
 # What the merge launch costs, with nothing to merge and for each 64 rows of a tile.
 _MERGE_COST, _MERGE_ROWS_COST = 2 * BLOCK_COST, 2 * BLOCK_COST
 _LEAST_SPEEDUP = 1.04  # idle SMs leave bandwidth and power to the rest, so less is no gain
-_MOST_TEAMS = 8  # that are worth idling SMs for
+_MOST_TEAMS, _MOST_IDLE = 8, 1 / 32  # that are worth idling SMs for, and the share of those
 _READERS = 8  # tiles on one KV head at a time: fewer load HBM, and more make waves uneven
 # Mean lengths up to which sorting and splitting traced tiles gain less than their launches cost.
 _UNSORTED_LENGTH, _UNSPLIT_LENGTH = 512, 4096
@@ -285,11 +285,13 @@ def num_teams(spec: Spec, tiling: Tiling, num_sms: int) -> int:
 
 def useful_sms(spec: Spec, tiling: Tiling, num_sms: int) -> int:
     """A decode that waits for HBM gains more from even splits than from its last few SMs."""
-    tiles = spec.batch * spec.heads_q // tiling.heads if tiling.cluster == 1 else 1
-    spare = num_sms % math.gcd(_adjacent_heads(spec), _MOST_TEAMS)
-    if tiles and num_sms % tiles * 32 <= num_sms:
-        spare = num_sms % tiles
-    return num_sms - spare if tiling.streams_keys(spec) and spare * 32 <= num_sms else num_sms
+    if tiling.cluster > 1 or not tiling.streams_keys(spec):
+        return num_sms
+    tiles = spec.batch * spec.heads_q // tiling.heads
+    for parts in tiles, math.gcd(_adjacent_heads(spec), _MOST_TEAMS):
+        if parts and num_sms % parts <= _MOST_IDLE * num_sms:
+            return num_sms - num_sms % parts
+    return num_sms
 
 
 def _adjacent_heads(spec: Spec) -> int:
