@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
@@ -257,7 +258,10 @@ def row_deltas(
 ) -> jax.Array:
     """rowsum(out * dout) - dlse, shaped like the LSE: FlashAttention's D."""
     terms = out.astype(jnp.float32) * dout.astype(jnp.float32)
-    sums = _pairwise_sum(terms) if spec.deterministic else terms.sum(-1)
+    if spec.deterministic:
+        sums = jax.lax.platform_dependent(terms, cuda=_coalesced_sum, default=_pairwise_sum)
+    else:
+        sums = terms.sum(-1)
     delta = swap_lse_order(spec.layout_out, sums)
     # Padding and empty rows are dropped by selection: their cotangents may be NaN.
     return jnp.where(lse != -jnp.inf, delta if dlse is None else delta - dlse, 0)
@@ -269,6 +273,13 @@ def _pairwise_sum(x: jax.Array) -> jax.Array:
         return x[..., 0]
     pairs = x[..., : width // 2] + x[..., -(width // 2) :]
     return _pairwise_sum(pairs) + x[..., width // 2] if width % 2 else _pairwise_sum(pairs)
+
+
+def _coalesced_sum(x: jax.Array) -> jax.Array:
+    """In a fixed order too. As one fusion, each thread would read a whole row, 6 times slower."""
+    vector = math.gcd(x.shape[-1], 8)  # 16 bytes of a 16-bit tensor
+    vectors = x.reshape(*x.shape[:-1], x.shape[-1] // vector, vector)
+    return _pairwise_sum(jax.lax.optimization_barrier(_pairwise_sum(vectors)))
 
 
 def tensor_gradients(call: Call, tensors: Tensors, extras: Extras) -> Tensors:

@@ -150,8 +150,12 @@ def test_batch_invariance_of_gradients(compiled, window):
     assert_same_bits(compiled.check(dataclasses.replace(crowd, **last)), beside_others)
 
 
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dim", [1, 7, 64, 72])
-def test_a_deterministic_gradient_sums_its_rows_in_one_order(dim):
+def test_a_deterministic_gradient_sums_its_rows_in_one_order(dim, platform):
+    if platform not in ("cpu", jax.default_backend()):
+        pytest.skip("no GPU")
+
     def pairwise(x):
         half, odd = divmod(len(x), 2)
         return pairwise(x[:half] + x[half + odd :]) + (x[half] if odd else 0) if half else x[0]
@@ -159,9 +163,11 @@ def test_a_deterministic_gradient_sums_its_rows_in_one_order(dim):
     rng = np.random.default_rng(dim)
     out, dout = (rng.normal(size=(3, 50, 2, dim)).astype(np.float16) for _ in range(2))
     spec, _ = describe(out, out, out, deterministic=True)
-    delta = jax.jit(row_deltas, static_argnums=0)(spec, out, np.zeros((3, 2, 50)), dout, None)
+    with jax.default_device(jax.devices(platform)[0]):
+        delta = jax.jit(row_deltas, static_argnums=0)(spec, out, np.zeros((3, 2, 50)), dout, None)
     terms = out.astype(np.float32) * dout
-    np.testing.assert_array_equal(delta, pairwise(terms.transpose(3, 0, 2, 1)))
+    vectors = terms.reshape(3, 50, 2, -1, np.gcd(dim, 8) if platform == "gpu" else 1)
+    np.testing.assert_array_equal(delta, pairwise(pairwise(vectors.transpose(4, 3, 0, 2, 1))))
     np.testing.assert_allclose(delta, terms.sum(-1).swapaxes(1, 2), atol=1e-5)
 
 
