@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 
 from pallas_fa._gpu.gmem import Slice, row_pointer
 from pallas_fa._gpu.launch import (
+    INT32_SCALAR,
     divide,
     i32,
     inline,
@@ -132,8 +133,7 @@ def _load_words(
     def emit(tensor: Value, row: Value, column: Value, exists: Value) -> Registers:
         return ptx(text, row_pointer(tensor, row, column), exists, results=[i32()] * count)
 
-    word = jax.ShapeDtypeStruct((), jnp.int32)
-    return inline(emit, row, column, jnp.int32(exists), refs=[ref], returns=[word] * count)
+    return inline(emit, row, column, jnp.int32(exists), refs=[ref], returns=[INT32_SCALAR] * count)
 
 
 def _load(group: Group, panel_column: int) -> list[jax.Array]:

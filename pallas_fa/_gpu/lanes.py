@@ -7,10 +7,8 @@ import jax.numpy as jnp
 
 from pallas_fa._gpu import launch
 from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import WARP_THREADS, i32, inline, interpreted, ptx
+from pallas_fa._gpu.launch import INT32_SCALAR, WARP_THREADS, i32, inline, interpreted, ptx
 from pallas_fa._gpu.types import Index, Ref, Value
-
-_SCALAR = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 def share(count: int) -> tuple[jax.Array, jax.Array]:
@@ -30,7 +28,9 @@ def prefix_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     for bit in range(WARP_THREADS.bit_length() - 1):
         text += f"shfl.sync.up.b32 other|p, sum, {1 << bit}, 0, -1; @p add.s32 sum, sum, other;"
     text += "sub.s32 $0, sum, $2; shfl.sync.idx.b32 $1, sum, 31, 31, -1;"
-    before, total = inline(lambda x: ptx(text, x, results=[i32()] * 2), x, returns=[_SCALAR] * 2)
+    before, total = inline(
+        lambda x: ptx(text, x, results=[i32()] * 2), x, returns=[INT32_SCALAR] * 2
+    )
     return before, total
 
 
@@ -38,7 +38,7 @@ def maximum(x: jax.Array) -> jax.Array:
     if interpreted():
         return x
     text = "redux.sync.max.s32 $0, $1, -1;"
-    return inline(lambda x: ptx(text, x, results=[i32()]), x, returns=[_SCALAR])[0]
+    return inline(lambda x: ptx(text, x, results=[i32()]), x, returns=[INT32_SCALAR])[0]
 
 
 def store_row(table: Ref, row: Index, values: Sequence[Index]) -> None:

@@ -1,6 +1,8 @@
 """Launching a kernel, and calling PTX from inside one."""
 
 import contextvars
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -23,6 +25,7 @@ WARP_THREADS = 32
 WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = WARP_THREADS * WARPGROUP_WARPS
 WARP_ROWS = ROWS // WARPGROUP_WARPS
+INT32_SCALAR = jax.ShapeDtypeStruct((), jnp.int32)
 
 # wgmma's accumulator layout with unpaired registers: ptxas serialises wgmmas on paired ones.
 # A thread holds rows r and r + 8, and columns 2q and 2q + 1 of every 8, where q is its lane mod 4.
@@ -153,6 +156,13 @@ def divide(x: Index, by: Index) -> tuple[jax.Array, jax.Array]:
     return lax.div(x, divisor).astype(jnp.int32), lax.rem(x, divisor).astype(jnp.int32)
 
 
+def reduce_in_threes(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """A tree whose nodes are one instruction: Hopper's integer min and max take three operands."""
+    while len(values) > 1:
+        values = [functools.reduce(combine, three) for three in itertools.batched(values, 3)]
+    return values[0]
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
@@ -194,8 +204,8 @@ def run_ptx(text: str, *scalars: Index) -> None:
 
 def thread_index() -> jax.Array:
     """Within the warpgroup, on the device. Scalars made from it differ between threads."""
-    text, scalar = "mov.b32 $0, %tid.x;", jax.ShapeDtypeStruct((), jnp.int32)
-    (thread,) = inline(lambda: ptx(text, results=[i32()], pure=True), returns=[scalar])
+    text = "mov.b32 $0, %tid.x;"
+    (thread,) = inline(lambda: ptx(text, results=[i32()], pure=True), returns=[INT32_SCALAR])
     return thread & (WARPGROUP_THREADS - 1)
 
 
@@ -213,4 +223,4 @@ def shared_address(ref: Ref) -> jax.Array:
     def emit(buffer: Value) -> Registers:
         return [llvm.ptrtoint(i32(), mgpu_utils.memref_ptr(buffer))]
 
-    return inline(emit, refs=[ref], write=True, returns=[jax.ShapeDtypeStruct((), jnp.int32)])[0]
+    return inline(emit, refs=[ref], write=True, returns=[INT32_SCALAR])[0]

@@ -4,7 +4,6 @@ Four neighbouring lanes (a quad) share each row. A value for each row has the sh
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -18,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu.launch import (
+    INT32_SCALAR,
     MATRIX,
     ROWS,
     f32,
@@ -26,13 +26,13 @@ from pallas_fa._gpu.launch import (
     interpreted,
     ptx,
     ptx_type,
+    reduce_in_threes,
     with_layout,
 )
 from pallas_fa._gpu.types import Registers, Value
 
 WORD_BITS = 32
 _ROW_VALUES = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
-_FLAG = jax.ShapeDtypeStruct((), jnp.int32)
 _ANY_IN_WARP = "vote.sync.any.pred p, p, 0xffffffff; selp.b32 $0, 1, 0, p;"
 # A bit for each of a lane's columns, set from column $1 on. The lane's first column is $2.
 _BITS_BEYOND = """.reg .b32 b, n; max.s32 b, $1, $2; sub.s32 b, b, $2; and.b32 n, b, 7;
@@ -139,10 +139,8 @@ def _over_quad(combine: Callable[[Value, Value], Value], value: Value) -> Value:
     return value
 
 
-def _maximum_of_bits(*values: Value) -> Value:
-    return arith.bitcast(
-        f32(), functools.reduce(arith.maxsi, [arith.bitcast(i32(), x) for x in values])
-    )
+def _maximum_of_bits(a: Value, b: Value) -> Value:
+    return arith.bitcast(f32(), arith.maxsi(arith.bitcast(i32(), a), arith.bitcast(i32(), b)))
 
 
 def running_max(old: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -159,12 +157,9 @@ def running_max(old: jax.Array, matrix: jax.Array) -> jax.Array:
         return [[_over_quad(_maximum, _fold(_maximum, [top, *row])) for top, row in rows]]
 
     def as_bits(olds: Registers, registers: Registers) -> list[Registers]:
-        def reduce(values: Registers) -> Value:
-            while len(values) > 1:
-                values = [_maximum_of_bits(*three) for three in itertools.batched(values, 3)]
-            return _over_quad(_maximum_of_bits, values[0])
-
-        return [[reduce([top, *row]) for top, row in zip(olds, split_rows(registers), strict=True)]]
+        rows = zip(olds, split_rows(registers), strict=True)
+        tops = (reduce_in_threes(_maximum_of_bits, [top, *row]) for top, row in rows)
+        return [[_over_quad(_maximum_of_bits, top) for top in tops]]
 
     def any_negative(olds: Registers) -> Registers:
         signs = arith.ori(*(arith.bitcast(i32(), top) for top in olds))
@@ -173,7 +168,7 @@ def running_max(old: jax.Array, matrix: jax.Array) -> jax.Array:
     def by(emit: Callable[..., list[Registers]]) -> Callable[[], jax.Array]:
         return lambda: inline(emit, old, matrix, returns=[_ROW_VALUES])[0]
 
-    (negative,) = inline(any_negative, old, returns=[_FLAG])
+    (negative,) = inline(any_negative, old, returns=[INT32_SCALAR])
     return lax.cond(negative != 0, by(as_floats), by(as_bits))
 
 
@@ -201,7 +196,7 @@ def any_in_warp_above(matrix: jax.Array, bound: float) -> jax.Array:
             text, _fold(_maximum, registers, 2 * _CHAINS), mgpu.c(bound, f32()), results=[i32()]
         )
 
-    return inline(emit, matrix, returns=[_FLAG])[0] != 0
+    return inline(emit, matrix, returns=[INT32_SCALAR])[0] != 0
 
 
 def partial_row_sum(matrix: jax.Array) -> jax.Array:

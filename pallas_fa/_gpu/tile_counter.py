@@ -7,10 +7,9 @@ import jax.numpy as jnp
 
 from pallas_fa._gpu.barriers import Pipeline
 from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import i32, inline, interpreted, ptx
+from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx
 from pallas_fa._gpu.types import Ref, Registers, Value
 
-_NUMBER = jax.ShapeDtypeStruct((), jnp.int32)
 _FROM_FIRST_LANE = "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff;"
 
 
@@ -39,7 +38,7 @@ class TileCounter:
 
         with self.pipeline.producer_store(count):
             word = self.pipeline.spare_word
-            return inline(emit, 0, word, refs=[self.counter], write=True, returns=[_NUMBER])[0]
+            return inline(emit, 0, word, refs=[self.counter], write=True, returns=[INT32_SCALAR])[0]
 
     def read(self, count: jax.Array) -> jax.Array:
         if interpreted():
@@ -49,7 +48,7 @@ class TileCounter:
         (number,) = inline(
             lambda address: ptx(text, address, results=[i32()]),
             self.pipeline.spare_word,
-            returns=[_NUMBER],
+            returns=[INT32_SCALAR],
         )
         self.pipeline.release(count)
         return number

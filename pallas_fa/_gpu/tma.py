@@ -14,7 +14,15 @@ from pallas_fa import _jax_compat
 from pallas_fa._gpu import gmem, launch
 from pallas_fa._gpu.barriers import ONE_LANE, Barrier
 from pallas_fa._gpu.gmem import Slice
-from pallas_fa._gpu.launch import ROWS, WARP_ROWS, WARPGROUP_WARPS, inline, interpreted, ptx
+from pallas_fa._gpu.launch import (
+    INT32_SCALAR,
+    ROWS,
+    WARP_ROWS,
+    WARPGROUP_WARPS,
+    inline,
+    interpreted,
+    ptx,
+)
 from pallas_fa._gpu.registers import split_rows
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
@@ -149,8 +157,7 @@ def reduce_add(region: Slice, values: jax.Array, column: Index, buffer: Ref) -> 
         total = region.read(ROWS, values.shape[1], column) + lane_order(values)
         gmem.store_interpreted(region, total, column)
         return
-    index = jax.ShapeDtypeStruct((), jnp.int32)
-    (warp,) = inline(lambda: [mgpu_utils.warp_idx(sync=True)], returns=[index])
+    (warp,) = inline(lambda: [mgpu_utils.warp_idx(sync=True)], returns=[INT32_SCALAR])
     first, room = (warp & (WARPGROUP_WARPS - 1)) * WARP_ROWS, buffer.shape[1]
     own = dataclasses.replace(
         region, token=region.token + first, count=region.count - first, tokens=WARP_ROWS

@@ -86,8 +86,8 @@ def choose_splits(spec: Spec, sequences: Sequences, num_sms: int) -> int:
         return load if num_splits == 1 else _LEAST_SPEEDUP * (load + sums)
 
     filling = [waves * num_sms // coords.num_real for waves in range(1, _MOST_WAVES + 1)]
-    options = {1, *(int(n) for n in (*range(2, _MOST_WAVES), *filling) if n <= steps.max())}
-    return min(sorted(options - {0}), key=time)
+    options = {1, *(int(n) for n in (*range(2, _MOST_WAVES), *filling) if 1 < n <= steps.max())}
+    return min(sorted(options), key=time)
 
 
 def _even_lengths(spec: Spec) -> Sequences:
