@@ -21,6 +21,8 @@ CASES = [  # rows, width, k, dtype
     (4096, 1024, 256, "float32"),
     (1, 131072, 50, "float32"),
     (64, 131072, 50, "float32"),
+    (256, 151936, 50, "bfloat16"),
+    (1, 50257, 256, "float32"),
 ]
 COLUMNS = {
     "case": "rows, width, k, dtype",

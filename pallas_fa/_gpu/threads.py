@@ -80,11 +80,10 @@ def reduce(op: str, x: jax.Array, *, lanes: int = 1, segments: int = 1) -> jax.A
     combine = _COMBINE[op, x.dtype.name]
 
     def reduce_segment(xs: Sequence[Value]) -> Value:
-        while len(xs) > 1:  # in threes, because Hopper's integer min and max take three operands
-            xs = [functools.reduce(combine, three) for three in itertools.batched(xs, 3)]
-        value = xs[0]
+        value = launch.reduce_in_threes(combine, xs)
         if lanes == WARP_THREADS and x.dtype == jnp.int32:
-            return utils.redux(value, utils.c(-1, i32()), getattr(nvvm.ReductionKind, op.upper()))
+            kind = getattr(nvvm.ReductionKind, "ADD" if op == "sum" else op.upper())
+            return utils.redux(value, utils.c(-1, i32()), kind)
         for step in range(lanes.bit_length() - 1):
             value = combine(value, utils.shfl_bfly(value, 1 << step))
         return value
@@ -104,11 +103,46 @@ _COMBINE: dict[tuple[str, str], Callable[[Value, Value], Value]] = {
 }
 
 
-def shuffle_xor(x: jax.Array, masks: Sequence[int]) -> jax.Array:
-    """Register i of the result is x's one register in the thread `thread_index() ^ masks[i]`."""
+def count_at_least(x: jax.Array, bound: jax.Array) -> jax.Array:
+    """How many of a thread's int32 registers are at least `bound`."""
     if interpreted():
-        return x[0][broadcast(thread_index(), like=constant(masks)) ^ constant(masks)]
-    return _inline(lambda xs: [utils.shfl_bfly(xs[0], m) for m in masks], len(masks), x.dtype, x)
+        return (x >= bound).sum(0, jnp.int32, keepdims=True)
+
+    def emit(xs: Registers, bounds: Registers) -> Registers:
+        # Float adds leave the integer pipe to the compares, and LLVM keeps their chains apart.
+        text = ".reg .pred p; setp.ge.s32 p, $2, $3; mov.f32 $0, $1; @p add.f32 $0, $0, 1.0;"
+        counts = [utils.c(0, f32())] * min(4, len(xs))
+        for each in xs:
+            counts += launch.ptx(text, counts.pop(0), each, *bounds, results=[f32()], pure=True)
+        return [arith.fptosi(i32(), functools.reduce(arith.addf, counts))]
+
+    return _inline(emit, 1, jnp.int32, x, bound)
+
+
+def shuffle_xor(x: jax.Array, masks: Sequence[int]) -> jax.Array:
+    """Each register of x as the thread `thread_index() ^ mask` has it, for each of `masks`."""
+    if interpreted():
+        partners = broadcast(thread_index(), like=constant(masks)) ^ constant(masks)
+        return x[:, partners].reshape(-1, THREADS)
+
+    def emit(xs: Registers) -> Registers:
+        return [utils.shfl_bfly(each, mask) for each in xs for mask in masks]
+
+    return _inline(emit, len(x) * len(masks), x.dtype, x)
+
+
+def exclusive_sum(x: jax.Array, *, lanes: int) -> jax.Array:
+    """The sum of a thread's earlier registers, and of all in its subwarp's earlier threads."""
+
+    def emit(xs: Registers) -> Registers:
+        return list(itertools.accumulate(xs[:-1], arith.addi, initial=utils.c(0, i32())))
+
+    thread, total, earlier = thread_index(), reduce("sum", x), constant([0])
+    for step in range(lanes.bit_length() - 1):
+        other = shuffle_xor(total, [1 << step])
+        total, earlier = total + other, earlier + other * (thread >> step & 1)
+    own = jnp.cumsum(x, 0, x.dtype) - x if interpreted() else _inline(emit, len(x), x.dtype, x)
+    return own + broadcast(earlier, x)
 
 
 def load(ref: Ref, index: Coordinates, *, vec_size: int = 1) -> jax.Array:

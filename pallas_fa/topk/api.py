@@ -1,7 +1,7 @@
 """The front door of `top_k`: it checks a call and hands its rows to a backend.
 
-A kernel is a module with `forward(x, k, method, interpret) -> values, indices`. It gets a matrix
-with at least one row, k of 1 or more, and at most KERNEL_MAX_WIDTH columns.
+A kernel is a module with `top_k(x, k, method, interpret) -> values, indices`. It gets a matrix
+with at least one row, and k of 1 or more.
 """
 
 import functools
@@ -14,15 +14,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
-from pallas_fa.topk import keys
 from pallas_fa.topk.keys import Pair
 
 BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu")} | {"xla": "jax.lax"}
 METHODS = ("auto", "masked", "lifted", "rank")
 KERNEL_DTYPES = ("float32", "bfloat16", "float16", "int32", "uint32")
 _WIDENED = ("int16", "uint16", "int8", "uint8", "bool")
-# The kernels keep a row on chip and unroll over it. A wider one is split into chunks.
-KERNEL_MAX_WIDTH = 1024
 KERNEL_MAX_K = 256
 
 type Inputs = tuple[jax.Array]
@@ -41,7 +38,7 @@ def top_k(
         to 32 bits and bool.
       k: from 0 to the length of the last axis; on the kernels at most 256.
       method: how the TPU kernel selects: "masked", "lifted", "rank", or "auto" for the one with the
-        fewest estimated cycles on this shape. The other backends have one method each.
+        fewest estimated cycles on this shape. The other backends choose for themselves.
       backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
       interpret: runs the Pallas kernel in JAX's CPU interpreter.
 
@@ -101,8 +98,8 @@ def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
         if chosen == "xla":
             values, indices = jax.lax.top_k(x, k)
             return values, indices
-        forward = backends.load(BACKENDS, chosen).forward
-        return _on_kernel(functools.partial(forward, k=k, method=method, interpret=interpret), k, x)
+        kernel = backends.load(BACKENDS, chosen).top_k
+        return _on_kernel(functools.partial(kernel, k=k, method=method, interpret=interpret), k, x)
 
     if name == "xla":
         return launch(x)
@@ -113,7 +110,7 @@ def _on_kernel(select: Callable[[jax.Array], Pair], k: int, x: jax.Array) -> Pai
     @jax.custom_batching.custom_vmap
     def on_shard(x: jax.Array) -> Pair:
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
-        values, indices = _select_in_chunks(select, rows)
+        values, indices = select(rows)
         return values.astype(x.dtype).reshape(*x.shape[:-1], k), indices.reshape(*x.shape[:-1], k)
 
     # A mapped axis is just more rows. Left to Pallas, each slice would get blocks of its own.
@@ -130,17 +127,3 @@ def _run_jvp(
     is_float = jnp.issubdtype(values.dtype, jnp.floating)
     tangent = jnp.take_along_axis(tangents[0], indices, -1) if is_float else zero(values)
     return (values, indices), (tangent, zero(indices))
-
-
-def _select_in_chunks(select: Callable[[jax.Array], Pair], x: jax.Array) -> Pair:
-    """The top k of each chunk of a wide row, then the top k of those. Ties stay in order."""
-    rows, width = x.shape
-    if width <= KERNEL_MAX_WIDTH:
-        return select(x)
-    # As integers throughout, because XLA may quieten a NaN that it only moves.
-    padding = (0, 0), (0, -width % KERNEL_MAX_WIDTH)
-    padded = jnp.pad(keys.encode(x, x.dtype), padding, constant_values=keys.MIN_KEY)
-    candidates, columns = select(padded.reshape(-1, KERNEL_MAX_WIDTH))
-    best, slots = _select_in_chunks(select, candidates.reshape(rows, -1))
-    columns = jnp.take_along_axis(columns.reshape(rows, -1), slots, 1)
-    return keys.decode(best, x.dtype, x.dtype), slots // best.shape[1] * KERNEL_MAX_WIDTH + columns

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 MIN_KEY = np.int32(np.iinfo(np.int32).min)  # below the key of -inf: padding, and masked entries
 NO_INDEX = np.int32(np.iinfo(np.int32).max)  # an index that loses every tie
+MAX_WIDTH = 1024  # of a row that a kernel keeps on chip and unrolls over
 
 type Pair = tuple[jax.Array, jax.Array]  # values or keys, and their int32 indices
 

@@ -10,8 +10,22 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from pallas_fa.topk import keys
-from pallas_fa.topk.keys import Pair
+from pallas_fa.topk.keys import MAX_WIDTH, Pair
 from pallas_fa.topk.tpu import plans
+
+
+def top_k(x: jax.Array, k: int, method: str, interpret: bool) -> Pair:
+    """Of a wide row, the top k of each chunk and then the top k of those. Ties stay in order."""
+    rows, width = x.shape
+    if width <= MAX_WIDTH:
+        return forward(x, k, method, interpret)
+    # As integers throughout, because XLA may quieten a NaN that it only moves.
+    padding = (0, 0), (0, -width % MAX_WIDTH)
+    padded = jnp.pad(keys.encode(x, x.dtype), padding, constant_values=keys.MIN_KEY)
+    candidates, columns = forward(padded.reshape(-1, MAX_WIDTH), k, method, interpret)
+    best, slots = top_k(candidates.reshape(rows, -1), k, method, interpret)
+    columns = jnp.take_along_axis(columns.reshape(rows, -1), slots, 1)
+    return keys.decode(best, x.dtype, x.dtype), slots // best.shape[1] * MAX_WIDTH + columns
 
 
 def forward(

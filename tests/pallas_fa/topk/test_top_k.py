@@ -49,6 +49,16 @@ def test_narrow_whole_and_wide_rows(run, width, k):
 
 
 @every_backend
+@pytest.mark.parametrize(
+    ("dtype", "width", "k"),
+    [("float32", 70, 40), ("bfloat16", 12, 9), ("uint32", 64, 64), ("float16", 1027, 17)],
+)
+def test_a_large_k(run, dtype, width, k):
+    x = awkward_rows(k, 12, width, dtype)
+    assert_top_k(run(x, k), x, k)
+
+
+@every_backend
 def test_floats_sort_in_total_order(run):
     x = np.float32([-0.0, np.inf, -np.nan, 0.0, np.nan, -np.inf, 0.0, 1e-45])
     assert run(x, 8)[1].tolist() == [4, 1, 7, 3, 6, 0, 5, 2]
@@ -90,7 +100,7 @@ def test_the_callers_settings_do_not_matter(run):
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=on_gpu) for seed in range(40)])
 def test_random_shapes_on_the_gpu(seed):
     rng = np.random.default_rng(seed)
-    rows, width = int(2 ** rng.uniform(0, 12)), int(2 ** rng.uniform(0, 12))
+    rows, width = int(2 ** rng.uniform(0, 12)), int(2 ** rng.uniform(0, 14))
     k = int(2 ** rng.uniform(0, np.log2(min(width, 256) + 1)))
     x = awkward_rows(seed, rows, width, DTYPES[seed % 5])
     assert_top_k(native_gpu(x, k), x, k)
@@ -98,10 +108,14 @@ def test_random_shapes_on_the_gpu(seed):
 
 @pytest.mark.parametrize(
     ("rows", "width", "k"),
-    [pytest.param(*case, marks=on_gpu) for case in [(9, 1024, 256), (4, 151_936, 50)]],
+    [
+        pytest.param(12, *case, marks=on_gpu)
+        for case in [(1024, 256), (1025, 256), (151_936, 50), (50_257, 256), (262_145, 1)]
+    ],
 )
-def test_the_largest_k_and_a_vocabulary_on_the_gpu(rows, width, k):
-    x = awkward_rows(3, rows, width, "bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_largest_k_and_a_vocabulary_on_the_gpu(rows, width, k, dtype):
+    x = awkward_rows(3, rows, width, dtype)
     assert_top_k(native_gpu(x, k), x, k)
 
 

@@ -8,7 +8,14 @@ from pallas_fa import top_k
 
 @pytest.mark.parametrize(
     ("dtype", "width", "k"),
-    [("float32", 257, 4), ("bfloat16", 128, 40), ("uint32", 1, 1), ("int8", 20, 3), ("bool", 5, 5)],
+    [
+        ("float32", 257, 4),
+        ("bfloat16", 128, 40),
+        ("uint32", 1, 1),
+        ("int8", 20, 3),
+        ("int8", 20, 20),
+        ("bool", 5, 5),
+    ],
 )
 def test_lowers_for_cuda(dtype, width, k):
     x = jax.ShapeDtypeStruct((13, width), dtype)

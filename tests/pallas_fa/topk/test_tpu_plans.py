@@ -10,7 +10,8 @@ from experiments.topk import plans as topk_plans
 from experiments.topk import published
 from lab import cycles
 from pallas_fa import top_k
-from pallas_fa.topk.api import KERNEL_MAX_K, KERNEL_MAX_WIDTH
+from pallas_fa.topk.api import KERNEL_MAX_K
+from pallas_fa.topk.keys import MAX_WIDTH
 from pallas_fa.topk.tpu import forward, plans
 from tests import jax_internals
 from tests.pallas_fa.topk.rows import assert_top_k, awkward_rows
@@ -83,7 +84,7 @@ def test_compiles(name, chip, dtype, rows, width):
         ("u8[2,3,50]", 4),
         ("f16[2,3000]", 2),
         pytest.param("bf16[4,151936]", 50, marks=slow),
-        pytest.param(f"f32[8,{KERNEL_MAX_WIDTH}]", KERNEL_MAX_K, marks=slow),
+        pytest.param(f"f32[8,{MAX_WIDTH}]", KERNEL_MAX_K, marks=slow),
     ],
 )
 def test_the_front_door_compiles(shape, k):
