@@ -104,33 +104,18 @@ def _row_starts(
     ]
 
 
-def load(region: Slice, columns: int | None = None, column: Index = 0) -> jax.Array:
-    """Loads float32 columns into registers; with no `columns`, the only one as a value a row."""
+def load(region: Slice) -> jax.Array:
+    """Loads a float32 slice of one column into registers, as a value a row."""
     if interpreted():
-        matrix = region.read(ROWS, columns or 1, column)
-        return matrix if columns else matrix[:, 0]
+        return region.read(ROWS, 1)[:, 0]
+    text = _guard(2, 0) + "mov.b32 $0, 0; @p ld.global.f32 $0, [$1 + 0];"
 
-    def emit(tensor: Value, rows: Registers, exists: Registers, start: Value) -> list[Registers]:
-        if columns:
-            start = arith.addi(start, first_column())
-            text = "mov.b32 $0, 0; mov.b32 $1, 0; @p ld.global.v2.f32 {{$0, $1}}, [$2 + {}];"
-        else:
-            text = "mov.b32 $0, 0; @p ld.global.f32 $0, [$1 + {}];"
-        results = [f32()] * (2 if columns else 1)
-        starts = _row_starts(tensor, rows, exists, start)
-        return [
-            [
-                value
-                for at in range(0, columns or 1, 8)
-                for row in starts
-                for value in ptx(
-                    _guard(len(results) + 1, at) + text.format(at * 4), *row, results=results
-                )
-            ]
-        ]
+    def emit(tensor: Value, rows: Registers, exists: Registers, column: Value) -> list[Registers]:
+        starts = _row_starts(tensor, rows, exists, column)
+        return [[ptx(text, *row, results=[f32()])[0] for row in starts]]
 
-    result = jax.ShapeDtypeStruct((ROWS, columns) if columns else (ROWS,), jnp.float32)
-    return inline(emit, *region.row_addresses(), column, refs=[region.ref], returns=[result])[0]
+    result = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
+    return inline(emit, *region.row_addresses(), 0, refs=[region.ref], returns=[result])[0]
 
 
 def gather(ref: Ref, rows: jax.Array, column: Index = 0) -> jax.Array:

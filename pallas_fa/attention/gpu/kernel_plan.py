@@ -18,11 +18,12 @@ from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu.scheduler import plan, work
 from pallas_fa.attention.gpu.scheduler.balance import EVEN, LEAST_CHUNK, NONE
+from pallas_fa.attention.gpu.scheduler.block_lists import BlockLists
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.lengths import GivenLengths
 from pallas_fa.attention.masks import visible_keys
-from pallas_fa.attention.problem import Operands, Sequences, Spec
+from pallas_fa.attention.problem import Sequences, Spec
 
 # Of a prefill, without and with split-KV. With more, sorting the tiles in XLA pays for itself.
 _MOST_WAVES = 2, 32
@@ -70,11 +71,10 @@ class KernelPlan:
     cores: int
     max_splits = None
 
-    def suits(self, operands: Operands) -> bool:
+    def suits(self, sequences: Sequences, lists: BlockLists | None) -> bool:
         """False where `make_plan` is faster, or needed."""
         spec, tiling = self.spec, self.tiling
-        listed = operands.mask is not None or operands.q_segment_ids is not None
-        if spec.deterministic or listed or operands.sequences.static or self.cores % self._teams:
+        if spec.deterministic or lists or sequences.static or self.cores % self._teams:
             return False
         if not self._decodes and self._most_tiles > _MOST_WAVES[self.splits] * self._team:
             return False

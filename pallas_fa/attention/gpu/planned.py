@@ -35,7 +35,7 @@ class Planned:
         num_sms = useful_sms(spec, tiling, num_sms)
         scores, lists = prepare(spec, operands, tiling.block_shape)
         own = KernelPlan(spec, tiling, tiling.cores(num_sms))
-        if not given and own.suits(operands):
+        if not given and own.suits(operands.sequences, lists):
             return cls(spec, own, jax.tree.map(jnp.atleast_1d, operands.lengths), scores, interpret)
         plan = given or make_plan(
             spec, operands.sequences, num_sms, tiling, lists=lists, regular=bool(lists)
