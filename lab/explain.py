@@ -7,8 +7,8 @@ from lab import expected as references
 from lab.cases import arguments_of
 from lab.compare.judging import WRONG_LATER, Policy, judge_calls
 from lab.ops import OPS
-from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Tensors
+from lab.verdicts.findings import Cause, Explanation
 from npu_runner.store import Case, Store
 
 __all__ = ["Cause", "Explanation", "arguments_of", "explain", "explain_outputs"]

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from lab.ops.findings import Cause, ErrorMap, Explanation, among
 from lab.ops.op import Tensors
+from lab.verdicts.findings import Cause, ErrorMap, Explanation, among
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict, error_ratios
 from npu_runner.core.custom import ATOL, RTOL
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lab.ops.findings import ErrorMap, Explanation
+from lab.verdicts.findings import ErrorMap, Explanation
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.options import Arguments, Signature
 from npu_runner.store import Run

@@ -7,7 +7,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from lab.ops.findings import ErrorMap
+from lab.verdicts.findings import ErrorMap
 
 MAX_COLUMNS, MAX_LINES = 256, 32
 # A level's upper bound, colour, character in Markdown, and legend.

@@ -8,8 +8,8 @@ import pytest
 
 from lab import cases, ops, shrink
 from lab.backends import library
-from lab.ops.findings import Explanation
 from lab.ops.op import portions
+from lab.verdicts.findings import Explanation
 from lab.verdicts.verdict import Verdict
 from npu_runner import store as store_format
 from npu_runner import worker

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from matplotlib import colors, image
 
 from lab.cases import standard
-from lab.ops.findings import ErrorMap
 from lab.report import contents, heat
+from lab.verdicts.findings import ErrorMap
 from npu_runner.store import Run, Timing
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from lab.ops import elementwise
-from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Arguments, Op, Shapes, Tensors, portions
+from lab.verdicts.findings import Cause, Explanation
 from npu_runner.core.options import MATMUL
 
 DTYPES = ("float16", "bfloat16", "float32")

@@ -10,12 +10,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lab.ops.findings import Cause, ErrorMap, Explanation, among
 from lab.ops.op import Arguments, Tensors
 from lab.ops.router import reference as router_op
 from lab.ops.router import tolerance
 from lab.ops.router import verdict as rule
 from lab.output import cell
+from lab.verdicts.findings import Cause, ErrorMap, Explanation, among
 from lab.verdicts.verdict import Verdict
 
 WEIGHTS = ("routed_weights", "shared_weights")

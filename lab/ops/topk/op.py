@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lab.ops.findings import Cause, ErrorMap, Explanation, among
 from lab.ops.op import Arguments, Op, Shapes, Tensors, portions, refuse_unknown
+from lab.verdicts.findings import Cause, ErrorMap, Explanation, among
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.options import TOP_K
 

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.explain.trial import Spot, Trial
-from lab.ops.findings import Cause, Explanation
+from lab.verdicts.findings import Cause, Explanation
 from lab.verdicts.verdict import chunks
 from npu_runner.core.call import AttentionCall
 

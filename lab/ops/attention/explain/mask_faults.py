@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
-from lab.ops.findings import Cause
+from lab.verdicts.findings import Cause
 from npu_runner.core.call import AttentionCall
 
 TILES = (16, 32, 64, 128, 256, 512)

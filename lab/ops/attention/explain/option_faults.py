@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.ops.attention.explain.mask_faults import MAX_DENSE_ELEMENTS
 from lab.ops.attention.explain.trial import Trial
-from lab.ops.findings import Cause
+from lab.verdicts.findings import Cause
 
 
 def bias(trial: Trial) -> Iterator[Trial]:

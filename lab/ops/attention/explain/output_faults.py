@@ -11,7 +11,7 @@ import numpy as np
 
 from lab.ops.attention.explain.mask_faults import TILES
 from lab.ops.attention.explain.trial import Trial
-from lab.ops.findings import Cause
+from lab.verdicts.findings import Cause
 
 MIN_VALUES_TO_FIT = 16
 LEAST_LSE_FACTOR = 0.05  # LSEs are much alike, so a factor nearer to 1 would fit any offset

@@ -18,9 +18,9 @@ from lab.ops.attention.explain import (
 from lab.ops.attention.explain.trial import Spot, Trial, unknown_options
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import NARROW_LSE, judge
-from lab.ops.findings import Cause, Explanation
 from lab.ops.op import Arguments, Tensors
 from lab.output import cell
+from lab.verdicts.findings import Cause, Explanation
 
 type Hypothesis = Callable[[Trial], Iterator[Trial]]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
-from lab.ops.findings import Cause
+from lab.verdicts.findings import Cause
 
 # Each layout with its token and head axes exchanged.
 _SWAPPED = {"BSND": "BNSD", "BNSD": "BSND", "TND": "NTD"}

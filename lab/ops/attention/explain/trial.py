@@ -8,8 +8,8 @@ import numpy as np
 
 from lab.ops.attention import reference, sizing
 from lab.ops.attention.verdict import judge
-from lab.ops.findings import Cause
 from lab.ops.op import Arguments, Tensors
+from lab.verdicts.findings import Cause
 from npu_runner.core.call import AttentionCall
 from npu_runner.core.options import ATTENTION
 

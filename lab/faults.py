@@ -1,0 +1,115 @@
+"""An op's one list of faults gives both what a pass is blind to and the cause of a mismatch.
+
+Each fault is planted in the op's reference. docs/extending.md shows how to write one.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lab.output import cell
+from lab.verdicts.findings import Cause, Explanation
+
+type Arguments = Mapping[str, Any]
+
+# A fit must divide the worst error by this, or an error near the allowance could fit by luck.
+IMPROVEMENT = 2.0
+# What the reference raises for a fault that makes no sense in this case, such as a page too far.
+INAPPLICABLE = (ValueError, IndexError)
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """One way to get an op wrong. `name`, `what` and `fix` are its `Cause`."""
+
+    name: str = ""  # without one, `explain` does not try it
+    what: str = ""
+    fix: str = ""
+    # The reference's arguments that differ. A function of the arguments puts off a costly copy.
+    changes: Arguments | Callable[[Any], Arguments] = field(default_factory=dict)
+    blind_to: str = ""  # what a pass calls it; without one, it is not tried on a pass
+    edit: Callable[[Any], Any] | None = None  # the reference's results -> the faulty ones
+
+    @property
+    def cause(self) -> Cause:
+        return Cause(self.name, self.what, self.fix)
+
+    def changed(self, arguments: Any) -> Arguments:
+        return self.changes(arguments) if callable(self.changes) else self.changes
+
+
+def planted[T](
+    faults: Sequence[Fault], reference: Callable[[Arguments], T], arguments: Arguments
+) -> T:
+    """The reference's results with all these faults in it."""
+    with np.errstate(all="ignore"):
+        for fault in faults:
+            arguments = {**arguments, **fault.changed(arguments)}
+        results = reference(arguments)
+        for fault in faults:
+            results = fault.edit(results) if fault.edit else results
+    return results
+
+
+def blind_to[T](
+    faults: Iterable[Fault],
+    reference: Callable[[Arguments], T],
+    arguments: Arguments,
+    shows: Callable[[T], bool],
+) -> list[str]:
+    """The faults that could pass. `shows` says whether faulty results are sure to fail.
+
+    Faults that share a `blind_to` are forms of one, which is listed if any form could pass.
+    """
+    blind: list[str] = []
+    for fault in faults:
+        is_open = fault.blind_to and fault.blind_to not in blind
+        if is_open and not shows(planted([fault], reference, arguments)):
+            blind.append(fault.blind_to)
+    return blind
+
+
+def explain[T](
+    faults: Iterable[Fault],
+    reference: Callable[[Arguments], T],
+    arguments: Arguments,
+    errors: Callable[[T], Mapping[str, float]],
+    found: Explanation,
+    most: int = 2,
+) -> None:
+    """Adds to `found` the fewest faults, up to `most`, under which the backend is right.
+
+    `errors` gives each of its outputs' worst error against some results, over the allowance.
+    Of two faults that fit equally, the earlier is the cause.
+    """
+    before = errors(planted([], reference, arguments))
+    if not (wrong := [name for name, error in before.items() if error > 1]):
+        return
+    named, worst = [fault for fault in faults if fault.name], max(before.values())
+    for count in range(1, most + 1):
+        fits = []
+        for chosen in itertools.combinations(named, count):
+            found.tried += 1
+            with contextlib.suppress(*INAPPLICABLE):
+                left = max(errors(planted(chosen, reference, arguments)).values())
+                if left <= min(1.0, worst / IMPROVEMENT):
+                    fits.append((left, [fault.cause for fault in chosen]))
+        if fits:
+            left, causes = min(fits, key=lambda fit: round(fit[0], 1))
+            found.causes += causes
+            found.add_alternatives(cause for _, each in fits for cause in each)
+            found.evidence.append(evidence(f"rows of {', '.join(wrong)}", worst, left))
+            return
+    found.unexplained += wrong
+
+
+def evidence(rows: str, before: float, after: float) -> str:
+    was = f"{cell(before)} times" if before < np.inf else "infinitely above"
+    return (
+        f"with that supposed, all {rows} agree: the worst error is {after:.2f} of the allowance, "
+        f"and was {was} it"
+    )
