@@ -28,7 +28,7 @@ from numpy.typing import ArrayLike
 
 from npu_runner.core import tensors
 from npu_runner.core.files import Replacement, locked
-from npu_runner.core.options import OPS
+from npu_runner.ops import OPS
 
 Json = Any  # what `json.loads` gives
 _Record = TypeVar("_Record", "Case", "Run", "Timing")
@@ -56,7 +56,7 @@ class Case:
 
     `params` are the library's non-array keyword arguments, as JSON (a window is a list). The
     tensors carry the library's argument names. A case with gradients also has `dout`, the
-    cotangent of the op's first result. `core.options` lists each op's arguments.
+    cotangent of the op's first result. `ops` lists each op's arguments.
     """
 
     name: str

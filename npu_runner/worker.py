@@ -47,8 +47,8 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_runner.core.options import OPS
 from npu_runner.core.sources import Imports
+from npu_runner.ops import OPS
 from npu_runner.store import LAST_CALL, Case, Json, Run, Store, StoreError, Timing, check_name
 
 Event = dict[str, Json]

@@ -10,7 +10,7 @@ from jax import Array
 
 from lab.backends.on_jax import Arrays, Call
 from npu_runner.core import custom
-from npu_runner.core.options import ATEN_OP
+from npu_runner.ops.custom import ATEN_OP
 from npu_runner.store import Case
 from npu_runner.worker import Unsupported
 

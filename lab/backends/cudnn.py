@@ -6,8 +6,8 @@ import numpy as np
 
 from lab import cases
 from lab.backends.on_jax import Arrays, Call, JaxBackend
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import BASIC_ATTENTION
+from npu_runner.ops.attention import BASIC_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable, Unsupported, check_takes
 from pallas_fa import _jax_compat

@@ -11,7 +11,7 @@ from lab import cases
 from lab.backends import aten
 from lab.backends.on_jax import Arrays, Call, JaxBackend
 from lab.ops import OPS
-from npu_runner.core.options import ATEN_OP
+from npu_runner.ops.custom import ATEN_OP
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable, Unsupported, check_takes
 from pallas_fa import backends

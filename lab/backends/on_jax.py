@@ -13,8 +13,9 @@ import numpy as np
 from lab import devices, output
 from lab.backends import tpu_profile, turns
 from npu_runner.core import custom
-from npu_runner.core.options import OPS, Signature
+from npu_runner.core.signature import Signature
 from npu_runner.core.user_function import UserFunction
+from npu_runner.ops import OPS
 from npu_runner.store import Case, Json, Timing
 from npu_runner.worker import (
     DeviceLost,
@@ -193,12 +194,12 @@ def with_gradients(forward: Program, op: Signature) -> Program:
     def both(arrays: Arrays) -> Arrays:
         def with_cotangents(leaves: Arrays) -> tuple[Arrays, Arrays]:
             results = forward(arrays | leaves)
-            return {n: x for n, x in results.items() if op.results.get(n) in arrays}, results
+            return {n: x for n, x in results.items() if op.cotangents.get(n) in arrays}, results
 
         leaves = {name: arrays[name] for name in op.differentiable if name in arrays}
         chosen, pull_back, results = jax.vjp(with_cotangents, leaves, has_aux=True)
         (gradients,) = pull_back(
-            {n: arrays[op.results[n]].astype(x.dtype) for n, x in chosen.items()}
+            {n: arrays[op.cotangents[n]].astype(x.dtype) for n, x in chosen.items()}
         )
         return results | {f"d{name}": value for name, value in gradients.items()}
 

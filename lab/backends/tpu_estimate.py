@@ -5,7 +5,7 @@ import numpy as np
 
 from lab import cycles, output
 from lab.backends import library, on_jax
-from npu_runner.core.options import OPS
+from npu_runner.ops import OPS
 from npu_runner.store import ESTIMATE, Case, Timing
 from npu_runner.worker import Result, Settings, Unavailable
 

@@ -12,7 +12,7 @@ import numpy as np
 from lab.cases import contract, room, values
 from lab.cases.contract import Tensor
 from lab.ops import OPS
-from npu_runner.core.options import Arguments, Option
+from npu_runner.core.signature import Arguments, Option
 from npu_runner.store import CASE_FILE, Case, Store, StoreError, check_name
 
 _INT32 = np.iinfo(np.int32)

@@ -21,7 +21,7 @@ from lab.intake.formats import Formats, dtype_named
 from lab.ops import OPS, op_of
 from lab.ops.custom.cases import Reference
 from lab.ops.op import Tensors
-from npu_runner.core.options import CUSTOM_OP
+from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import CASE_FILE, Case, Run, Store
 
 type Row = dict[str, Any]

@@ -16,7 +16,7 @@ from lab.compare import Row, skipped_calls
 from lab.compare.display import Display, wrapped
 from lab.intake.text import read_text
 from npu_runner.core import custom
-from npu_runner.core.options import ATEN_OP, CUSTOM_OP
+from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
 from npu_runner.store import Case, Store
 
 _COLUMNS = ("case", "module", "tokens", "heads", "kv_heads", "head_dim", "dtype", "features")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lab.ops import OPS
-from npu_runner.core.options import Option
+from npu_runner.core.signature import Option
 
 type Numbers = int | list[int | None]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.verdicts.findings import ErrorMap, Explanation
 from lab.verdicts.verdict import Verdict
-from npu_runner.core.options import Arguments, Signature
+from npu_runner.core.signature import Arguments, Signature
 from npu_runner.store import Run
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Op:
     def has_case_dtype(self, name: str) -> bool:
         """Whether this input or output has the first input's dtype."""
         rows = self.signature.options
-        like = self.signature.results.get(name) or name  # a result has its cotangent's dtype
+        like = self.signature.cotangents.get(name) or name  # a result has its cotangent's dtype
         row = rows.get(like) or rows.get(like.removeprefix("d"))
         return row is not None and row.kind == "input"
 

@@ -16,19 +16,16 @@ from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.errors import cann_text, is_refusal
 from npu_runner.ascend.launch import measure
 from npu_runner.ascend.repack import Repacking, require
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import (
-    ATEN_OP,
-    BASIC_ROUTER,
-    CUSTOM_OP,
-    PLAIN_OPS,
-    RUNNER_ATTENTION,
-    Arguments,
-)
+from npu_runner.core.signature import Arguments
 from npu_runner.core.tensors import Arrays
+from npu_runner.ops.attention import RUNNER_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
+from npu_runner.ops.router import BASIC_ROUTER
 from npu_runner.store import Case
 from npu_runner.worker import DeviceLost, Result, Settings, Unavailable, Unsupported, check_takes
 
+PLAIN_OPS = {"top_k": ("x", "k"), "matmul": ("a", "b")}
 OPS = {
     "flash": "aclnnFlashAttn",
     "infer": "npu_fused_infer_attention_score_v2",

@@ -8,7 +8,7 @@ from npu_runner.ascend import scores
 from npu_runner.ascend.launch import Keywords
 from npu_runner.ascend.masks import Window, all_have_keys
 from npu_runner.ascend.repack import Repacking, require, template
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 UNBOUNDED = 2**31 - 1  # not -1, which would move the band
 DENSE, CAUSAL, BAND = 1, 3, 4

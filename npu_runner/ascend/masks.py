@@ -6,7 +6,7 @@ from typing import Optional
 
 import numpy as np
 
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 Window = tuple[Optional[int], Optional[int]]
 _FAR = 2**40  # beyond any key

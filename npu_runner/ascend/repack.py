@@ -16,10 +16,11 @@ from npu_runner.ascend.masks import (
     has_key,
     mask_axes,
 )
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.layouts import Sequences, by_token, in_layout
-from npu_runner.core.options import ATTENTION, BASIC_ATTENTION, Arguments
+from npu_runner.core.signature import Arguments
 from npu_runner.core.tensors import Arrays
+from npu_runner.ops.attention import ATTENTION, BASIC_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.layouts import Sequences, by_token, in_layout
 from npu_runner.worker import Unsupported
 
 MAX_MASK_BYTES = 2**31

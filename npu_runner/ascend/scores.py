@@ -6,9 +6,9 @@ import numpy as np
 
 from npu_runner.ascend.launch import Keywords
 from npu_runner.ascend.repack import MAX_MASK_BYTES, Repacking, require
-from npu_runner.core.call import ALL, AttentionCall
-from npu_runner.core.layouts import by_token
 from npu_runner.core.tensors import BFLOAT16, as_float32
+from npu_runner.ops.attention.call import ALL, AttentionCall
+from npu_runner.ops.attention.layouts import by_token
 
 # `pse_type`. The default, 1, adds pse before the scale, and bias / scale would be rounded.
 UNSCALED_PSE, ALIBI_PSE = 0, 2

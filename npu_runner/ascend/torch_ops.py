@@ -15,8 +15,8 @@ from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Keywords, Launch
 from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core import custom
-from npu_runner.core.options import ATEN_OP
 from npu_runner.core.tensors import Arrays
+from npu_runner.ops.custom import ATEN_OP
 from npu_runner.pytorch import aten, plain
 from npu_runner.pytorch.convert import to_numpy, to_torch
 from npu_runner.pytorch.router import RouterCase

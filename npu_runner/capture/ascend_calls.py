@@ -14,10 +14,10 @@ from npu_runner.ascend import device
 from npu_runner.ascend.fusion import UNBOUNDED
 from npu_runner.ascend.repack import require
 from npu_runner.capture.calls import Recorded, Values
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.layouts import Sequences, in_layout
-from npu_runner.core.options import LATENT_ATTENTION
 from npu_runner.core.tensors import as_float32
+from npu_runner.ops.attention import LATENT_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.layouts import Sequences, in_layout
 
 _TREE_MODE = 9
 _LAYOUTS = ("BSND", "BNSD", "TND")

@@ -15,7 +15,7 @@ from npu_runner.ascend.repack import Repacking, require
 from npu_runner.capture import ascend_calls, dense
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.dataflow import Argument
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.pytorch.convert import to_numpy
 
 Reader = Callable[[Values, list[np.ndarray]], Recorded]

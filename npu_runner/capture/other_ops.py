@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from npu_runner.ascend.repack import require
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.core import custom
-from npu_runner.core.options import ATEN_OP, CUSTOM_OP
+from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
 from npu_runner.pytorch import aten
 from npu_runner.pytorch.convert import to_numpy, to_torch
 

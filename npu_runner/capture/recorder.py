@@ -29,8 +29,9 @@ from npu_runner.capture.dataflow import PRODUCTS, Argument, Dataflow, Step, op_n
 from npu_runner.capture.eager_router import EagerRouter
 from npu_runner.capture.modules import Frame, ModuleStack, layer_of
 from npu_runner.core import skipped
-from npu_runner.core.options import ATEN_OP, CUSTOM_OP, OPS
 from npu_runner.core.tensors import dtype_name
+from npu_runner.ops import OPS
+from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
 from npu_runner.store import UNORDERED, Json, Run, Store, StoreError, check_name
 from npu_runner.worker import one_line
 

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from inspect import Parameter
 
-from npu_runner.core.options import Arguments
+from npu_runner.core.signature import Arguments
 from npu_runner.worker import Unsupported, one_line
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

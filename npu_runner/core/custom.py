@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from npu_runner.core import allowance
-from npu_runner.core.options import Arguments
+from npu_runner.core.signature import Arguments
 from npu_runner.core.tensors import Arrays, as_stored, dtype_name
 from npu_runner.store import Json
 

@@ -12,8 +12,9 @@ from typing import TypeVar
 
 from npu_runner.core import custom, loading
 from npu_runner.core.binding import Binding
-from npu_runner.core.options import CUSTOM_OP, OPS
 from npu_runner.core.sources import source_hash
+from npu_runner.ops import OPS
+from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import Case
 from npu_runner.worker import Settings, check_takes
 

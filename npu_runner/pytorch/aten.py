@@ -9,7 +9,8 @@ import torch
 from torch._ops import OpOverload
 
 from npu_runner.core import custom
-from npu_runner.core.options import ATEN_OP, Arguments
+from npu_runner.core.signature import Arguments
+from npu_runner.ops.custom import ATEN_OP
 from npu_runner.pytorch.convert import Tensors
 from npu_runner.worker import Unsupported
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.pytorch import sdpa
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.pytorch.operands import Operands, Part

@@ -11,12 +11,15 @@ import numpy as np
 import torch
 
 from npu_runner.core import custom
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import ATEN_OP, BASIC_ROUTER, PLAIN_OPS, RUNNER_ATTENTION
 from npu_runner.core.tensors import Arrays
+from npu_runner.ops.attention import RUNNER_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.custom import ATEN_OP
+from npu_runner.ops.router import BASIC_ROUTER
 from npu_runner.pytorch import aten, plain
 from npu_runner.pytorch.attention import KERNELS, Attention
 from npu_runner.pytorch.convert import Tensors, to_numpy, to_torch
+from npu_runner.pytorch.plain import PLAIN_OPS
 from npu_runner.pytorch.router import RouterCase
 from npu_runner.store import Case, Timing
 from npu_runner.worker import (

@@ -9,9 +9,10 @@ import torch
 
 from npu_runner.ascend.device import TorchDevice, load_torch_npu
 from npu_runner.core import custom
-from npu_runner.core.options import CUSTOM_OP, OPS
 from npu_runner.core.tensors import Arrays
 from npu_runner.core.user_function import UserFunction
+from npu_runner.ops import OPS
+from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.pytorch import backend
 from npu_runner.pytorch.backend import Prepared, Profile, TorchBackend
 from npu_runner.pytorch.convert import Tensors, to_torch
@@ -47,7 +48,7 @@ class TorchFunction(TorchBackend):
         self.versions |= self.function.versions
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
-        cotangents = OPS[case.op].results
+        cotangents = OPS[case.op].cotangents
         forward: Callable[[Tensors], Tensors]
         forward, notes = self.function.bind(case)
         tensors = {name: to_torch(array) for name, array in custom.inputs_only(inputs).items()}

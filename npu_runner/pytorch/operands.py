@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.layouts import Sequences, by_token, in_layout
 from npu_runner.core.tensors import as_float32
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.layouts import Sequences, by_token, in_layout
 from npu_runner.pytorch.convert import Tensors, to_torch
 
 _TOKENS = {

@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import torch
 
-from npu_runner.core.options import Arguments
+from npu_runner.core.signature import Arguments
 from npu_runner.pytorch.convert import Tensors
 from npu_runner.worker import Unsupported
+
+PLAIN_OPS = {"top_k": ("x", "k"), "matmul": ("a", "b")}
 
 
 def prepare(op: str, given: Arguments) -> tuple[Callable[[], Tensors], str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from npu_runner.core.options import ROUTER
 from npu_runner.core.tensors import Arrays
+from npu_runner.ops.router import ROUTER
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Case
 

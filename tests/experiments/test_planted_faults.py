@@ -6,7 +6,7 @@ import pytest
 from experiments.faults import attention_kernel, catalogue, coverage, planted, router_kernel
 from lab import cases, compare, expected
 from lab.explain import explain_outputs
-from npu_runner.core.options import ROUTER
+from npu_runner.ops.router import ROUTER
 from npu_runner.store import Store
 
 KERNELS = {"attention": attention_kernel, "router": router_kernel}

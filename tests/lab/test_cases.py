@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lab import cases, expected
 from npu_runner.core import tensors
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 from tests.lab.workbench import oplab, put_run, small, store_of
 
 LAYOUTS = [(q, kv) for q in ("BSND", "BNSD") for kv in ("BSND", "BNSD")] + [("TND", "TND")]

@@ -13,7 +13,7 @@ from lab.verdicts.findings import Explanation
 from lab.verdicts.verdict import Verdict
 from npu_runner import store as store_format
 from npu_runner import worker
-from npu_runner.core.options import Option, Signature
+from npu_runner.core.signature import Option, Signature
 from tests.lab.workbench import oplab, put_run, store_of
 
 
@@ -32,10 +32,9 @@ GENERIC += ["commands", "intake"]
 LARGEST = ops.Op(
     function="top_k",
     signature=Signature(
-        ("x", "k"),
-        {"values": "dout", "indices": ""},
-        Option("x", "input", "T N", role="input"),
-        Option("k", "int", role="input"),
+        "largest",
+        inputs=[Option("x", "input", "T N"), Option("k", "int")],
+        results=[Option("values", "input", "T k"), Option("indices", "int32", "T k")],
     ),
     check=lambda params, tensors: {"values": (tensors["x"].shape[0], params["k"])},
     reference=expect,

@@ -9,7 +9,7 @@ import pytest
 from lab import cases, expected, reference
 from lab.explain import explain_outputs
 from lab.ops import OPS
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.store import Store, StoreError
 from tests.lab import option_cases
 from tests.lab.workbench import oplab, small, store_of

@@ -9,7 +9,7 @@ from experiments.faults import catalogue
 from lab import cases, reference
 from lab.commands import shrink as command
 from lab.ops.attention import cuts
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 from tests.lab.workbench import KERNELS, kernel, oplab, put_run, small, store_of
 
 FAULTS = {fault.bug: fault for fault in catalogue.FAULTS}

@@ -12,7 +12,7 @@ from lab.cases.recipe import Recipe, from_tensors
 from lab.cases.values import Bernoulli, Distribution, Normal, Random, Uniform, float_dtype
 from lab.ops.attention import drawn_options
 from lab.ops.op import Arguments
-from npu_runner.core.layouts import AXES, logical_shape, resolve_kv_layout
+from npu_runner.ops.attention.layouts import AXES, logical_shape, resolve_kv_layout
 
 type Lengths = int | Sequence[int]
 

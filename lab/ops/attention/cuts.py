@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lab.ops.op import Cut, portions
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.layouts import by_token, in_layout
-from npu_runner.core.options import ATTENTION
+from npu_runner.ops.attention import ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.layouts import by_token, in_layout
 
 type Calls = Iterator[AttentionCall]
 

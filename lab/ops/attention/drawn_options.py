@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from lab.cases.recipe import Recipe
 from lab.cases.values import Bernoulli, Distribution, Normal, Quantised, Random, Uniform
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 type Wanted = dict[str, Any]
 

@@ -9,11 +9,11 @@ from typer import Option
 from lab import cases
 from lab.commands.options import Sharp
 from lab.commands.parameter_flags import TableFlags, flags_of, numbers
-from npu_runner.core import options
-from npu_runner.core.options import ATTENTION
+from npu_runner.core.signature import tensor
+from npu_runner.ops.attention import ATTENTION
 
 _LENGTHS = "or one for each sequence: 5,9,2"
-_LENGTH = options.Option("length", "int32", "B", scalar=True)
+_LENGTH = tensor("length", "B", "int32", scalar=True)
 # Rows whose flag has a default or a meaning of the example program's, or follows from the sizes.
 _OURS = ("window", "layout", "scale", "cu_seqlens_q", "cu_seqlens_kv")
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from lab.ops.attention import cuts, sharp, sizing
 from lab.ops.attention import verdict as rule
 from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Arguments, CaseList, Op, Shapes, Tensors, refuse_unknown
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import ATTENTION, LATENT_ATTENTION, Signature
+from npu_runner.core.signature import Signature
+from npu_runner.ops.attention import ATTENTION, LATENT_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.store import Run
 
 # The backward pass has five matrix products to the forward's two.

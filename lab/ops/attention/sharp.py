@@ -13,8 +13,8 @@ import numpy as np
 from lab.ops.attention.blindness import KEY_BLOCK
 from lab.ops.attention.faults import TILES
 from lab.ops.op import Arguments, Tensors
-from npu_runner.core import layouts
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention import layouts
+from npu_runner.ops.attention.call import AttentionCall
 
 type Part = tuple[slice, slice]  # of the pages (or sequences) and the slots of a tensor
 

@@ -11,7 +11,7 @@ from lab.ops.attention.blindness import Survey
 from lab.ops.attention.reference import head, sampling
 from lab.ops.attention.reference.arithmetic import Arrays
 from lab.ops.op import Arguments
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 # Visible scores over all heads, above which a case goes to a GPU, or is sampled without one.
 MOST_SCORES, MOST_SCORES_WITH_GRADIENTS = 2**28, 2**29

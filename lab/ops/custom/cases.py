@@ -13,7 +13,7 @@ from lab.cases import room
 from lab.cases.recipe import Recipe
 from lab.ops.op import Arguments, Tensors
 from npu_runner.core import custom, loading
-from npu_runner.core.options import CUSTOM_OP
+from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import Json, check_name
 from npu_runner.worker import Unavailable, one_line
 

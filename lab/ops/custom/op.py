@@ -8,7 +8,8 @@ from lab.ops import elementwise
 from lab.ops.op import Arguments, Op, Shapes, Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core import custom
-from npu_runner.core.options import Option, Signature
+from npu_runner.core.signature import Option, Signature
+from npu_runner.ops.custom import CUSTOM
 
 
 def _check(params: Arguments, tensors: Arguments) -> Shapes:
@@ -70,13 +71,15 @@ def _of_case(params: Arguments, tensors: Arguments) -> Op:
     own = [name for name in params[custom.ARGUMENTS] if name in tensors]
     rows = [Option(name, "float", "", role="input") for name in own]
     rows += [Option(name, "float", "", role="hint") for name in tensors if name not in own]
-    signature = Signature((), dict.fromkeys(custom.outputs(params), ""), *rows)
+    signature = Signature(
+        CUSTOM.name, (), rows, [Option(name, "float", "") for name in custom.outputs(params)]
+    )
     return dataclasses.replace(OP, signature=signature)
 
 
 OP = Op(
     function="",
-    signature=Signature((), {}),
+    signature=CUSTOM,
     of_case=_of_case,
     check=_check,
     reference=_reference,

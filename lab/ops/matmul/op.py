@@ -8,7 +8,7 @@ import numpy as np
 from lab.ops import elementwise
 from lab.ops.op import Arguments, Op, Shapes, Tensors, portions
 from lab.verdicts.findings import Cause, Explanation
-from npu_runner.core.options import MATMUL
+from npu_runner.ops.matmul import MATMUL
 
 DTYPES = ("float16", "bfloat16", "float32")
 

@@ -7,7 +7,7 @@ import numpy as np
 from lab.ops.op import Arguments
 from lab.ops.router import reference, tolerance
 from lab.verdicts.verdict import SURE_TO_SHOW
-from npu_runner.core.options import ROUTER
+from npu_runner.ops.router import ROUTER
 
 
 def blind_to(arguments: Arguments, ordered: bool = True) -> tuple[list[str], list[str]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lab.ops.op import Arguments, portions
-from npu_runner.core.options import ROUTER
+from npu_runner.ops.router import ROUTER
 
 
 def _without(call: Arguments, *names: str) -> dict[str, Any]:

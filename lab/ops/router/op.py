@@ -8,7 +8,7 @@ from lab.ops.op import Arguments, Op, Shapes, Tensors, refuse_unknown
 from lab.ops.router import cuts, explain, reference, sharp
 from lab.ops.router import verdict as rule
 from lab.verdicts.verdict import Verdict
-from npu_runner.core.options import ROUTER
+from npu_runner.ops.router import ROUTER
 
 
 def _check(params: Arguments, tensors: Arguments) -> Shapes:

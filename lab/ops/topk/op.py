@@ -8,7 +8,7 @@ import numpy as np
 from lab.ops.op import Arguments, Op, Shapes, Tensors, portions, refuse_unknown
 from lab.verdicts.findings import Cause, ErrorMap, Explanation, among
 from lab.verdicts.verdict import Verdict
-from npu_runner.core.options import TOP_K
+from npu_runner.ops.topk import TOP_K
 
 DTYPES = ("float16", "bfloat16", "float32", "int32", "uint32", "int16", "uint16", "int8", "uint8")
 

@@ -13,14 +13,16 @@ from lab import backends
 from lab.backends import cudnn, on_jax
 from npu_runner import worker
 from npu_runner.ascend import backend as ascend
-from npu_runner.core.options import OPS, Option
+from npu_runner.core.signature import Option
+from npu_runner.ops import OPS
 from npu_runner.store import Store
 from tests.lab.workbench import kernel
 
 ADD_ROW = """
 import sys
 from npu_runner import cli
-from npu_runner.core.options import OPS, Option
+from npu_runner.ops import OPS
+from npu_runner.core.signature import Option
 for op in OPS.values():
     op.options["made_up"] = Option("made_up", "float", default=1.0)
 cli.main(sys.argv[1:])

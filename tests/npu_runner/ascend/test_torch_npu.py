@@ -16,7 +16,7 @@ from experiments.ascend import speed as ascend_speed
 from lab import cases, devices, runner_process
 from lab.compare import compare_case
 from lab.intake.case_lists import read_case_list
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.store import Store
 from pallas_fa import ascend
 from tests.npu_runner.ascend import workloads

@@ -15,7 +15,7 @@ import numpy as np
 from lab.ops.attention.explain.trial import Spot, Trial
 from lab.verdicts.findings import Cause, Explanation
 from lab.verdicts.verdict import chunks
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 GRADIENTS = ("dq", "dk", "dv")
 MOST_SCORES = 2**25  # of one KV head, all of which dk and dv need

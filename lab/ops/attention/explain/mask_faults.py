@@ -7,7 +7,7 @@ import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
 from lab.verdicts.findings import Cause
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 TILES = (16, 32, 64, 128, 256, 512)
 MAX_DENSE_ELEMENTS = 2**26

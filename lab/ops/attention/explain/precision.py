@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from lab.ops.attention.explain.trial import Spot, Trial, unknown_options
 from lab.ops.op import Arguments
 from lab.verdicts.findings import Cause
-from npu_runner.core.call import AttentionCall
+from npu_runner.ops.attention.call import AttentionCall
 
 ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4
 HONEST_ROWS = 128

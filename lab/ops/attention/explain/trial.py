@@ -10,8 +10,8 @@ from lab.ops.attention import reference, sizing
 from lab.ops.attention.verdict import judge
 from lab.ops.op import Arguments, Tensors
 from lab.verdicts.findings import Cause
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import ATTENTION
+from npu_runner.ops.attention import ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
 
 SPOT_ROWS = 8
 # The options that `Trial.excerpt` and the hypotheses take account of.

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_runner.core import layouts
-from npu_runner.core.layouts import Sequences
-from npu_runner.core.options import ATTENTION, LATENT_ATTENTION, Arguments, Option
+from npu_runner.core.signature import Arguments, Option
 from npu_runner.core.tensors import as_float32, dtype_name
+from npu_runner.ops.attention import ATTENTION, LATENT_ATTENTION, layouts
+from npu_runner.ops.attention.layouts import Sequences
 
 ALL = slice(None)
 # A latent cache is both k and v.
@@ -290,7 +290,7 @@ class AttentionCall:
         return [name for name, row in self._rows.items() if row.axes and name in self]
 
     def _stated_axes(self, name: str) -> str:
-        name, rows = ATTENTION.results.get(name) or name, self._rows
+        name, rows = ATTENTION.cotangents.get(name) or name, self._rows
         return rows[name if name in rows else name[1:]].axes or ""
 
     def axes(self, name: str) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lab import reference
-from npu_runner.core.call import AttentionCall
-from npu_runner.core.options import ATTENTION
+from npu_runner.ops.attention import ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
 from tests.pallas_fa.attention.cases import make_case, random_options
 
 

@@ -1,0 +1,30 @@
+"""The ops that a store may hold. docs/extending.md says how to add one.
+
+An op's folder has its `Signature` in `__init__.py`, which needs only NumPy. It may also have
+`pytorch`, `ascend` and `recording`, which are imported only by the process that needs them.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from types import ModuleType
+
+from npu_runner.core.signature import Signature
+
+FOLDERS = ("attention", "router", "topk", "matmul", "custom")
+
+_FOUND = [
+    (value, folder)
+    for folder in FOLDERS
+    for value in vars(importlib.import_module(f"{__name__}.{folder}")).values()
+    if isinstance(value, Signature)
+]
+OPS = {signature.name: signature for signature, _ in _FOUND}
+_FOLDER_OF = {signature.name: folder for signature, folder in _FOUND}
+
+
+def part(op: str, name: str) -> ModuleType | None:
+    """The module `name` of the op's folder, if it has one."""
+    path = f"{__name__}.{_FOLDER_OF[op]}.{name}"
+    return importlib.import_module(path) if importlib.util.find_spec(path) else None

@@ -1,0 +1,7 @@
+"""A user's own op. Each case names its own arguments and results."""
+
+from npu_runner.core.signature import Signature
+
+CUSTOM_OP = "custom"
+ATEN_OP = "op.aten"  # the parameter that names the op of a recorded case
+CUSTOM = Signature(CUSTOM_OP)
