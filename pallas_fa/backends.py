@@ -1,12 +1,10 @@
-"""Which backend runs an op. A named one never falls back; "auto" takes the best that can run.
-
-An op calls `choose`, passes one input through `require_device`, and calls the module from `load`.
-"""
+"""Which backend runs an op. A named one never falls back; "auto" takes the best that can run."""
 
 import contextlib
 import contextvars
 import functools
 import importlib
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -45,7 +43,7 @@ def choose(
     it says so of the backend that it is asked about.
     """
 
-    def obstacle(name: str) -> str | None:
+    def reason_against(name: str) -> str | None:
         return (
             unsupported(name) if callable(unsupported) else None if name == "xla" else unsupported
         )
@@ -57,23 +55,42 @@ def choose(
         if target:
             kernels = [name for name in table if _LOWERING_PLATFORM.get(name) == target]
         for name in kernels[: 1 if interpret else None]:
-            if not obstacle(name):
+            if not reason_against(name):
                 return name
-        reason = obstacle(kernels[0]) if kernels else None
+        reason = reason_against(kernels[0]) if kernels else None
         if not kernels or kernels[0] == "cudnn":
             nor = f", and cuDNN cannot run the call: {reason}" if reason else ""
             reason = f"it has no kernel for {target or device.device_kind}{nor}"
         if (target or device.platform) != "cpu":
             _warn_once(op, reason)
-    if reason := obstacle(backend):
-        advice = "" if obstacle("xla") else "; use backend='xla'"
+    if reason := reason_against(backend):
+        advice = "" if reason_against("xla") else "; use backend='xla'"
         raise ValueError(f"backend={backend!r} cannot run this {op} call: {reason}{advice}")
     return backend
 
 
-def deferred(name: str, backend: str, interpret: bool) -> str:
-    """`name`, or "auto" for a launch that chooses again once its platform is known."""
-    return "auto" if backend == "auto" and not interpret else name
+def beside(x: object) -> contextlib.AbstractContextManager[object]:
+    """Makes the device that `x` is committed to the default one, if it is of another kind."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
+        for device in itertools.islice(x.sharding.addressable_devices, 1):
+            if device.device_kind != _default_device().device_kind:
+                return jax.default_device(device)
+    return contextlib.nullcontext()
+
+
+def num_sms() -> int | None:
+    """Of the GPU that runs the call being traced: its mesh's, or else the default device's."""
+    if on_mesh := jax.sharding.get_abstract_mesh().abstract_device:
+        return on_mesh.num_cores if on_mesh.platform == "gpu" else None
+    device = _default_device()
+    return int(device.core_count) if device.platform == "gpu" else None
+
+
+def compute_capability() -> tuple[int, ...]:
+    """Of the default device. Empty unless that is an NVIDIA GPU."""
+    device = _default_device()
+    parts = getattr(device, "compute_capability", "").split(".")  # AMD's are named like gfx90a
+    return tuple(map(int, parts)) if device.platform == "gpu" and parts[1:] else ()
 
 
 def default_platform() -> str:
@@ -127,12 +144,9 @@ def own_settings() -> Iterator[None]:
 
 def available(name: str) -> bool:
     """Whether JAX's default device can run this backend without the interpreter."""
-    device = _default_device()
     if name in ("gpu", "cudnn"):
-        major, dot, _ = (capability := getattr(device, "compute_capability", "")).partition(".")
-        nvidia = device.platform == "gpu" and bool(dot)  # AMD's are named like gfx90a
-        return nvidia and (capability == "9.0" if name == "gpu" else int(major) >= 8)
-    return name in ("xla", device.platform)
+        return compute_capability() == (9, 0) if name == "gpu" else compute_capability() >= (8,)
+    return name in ("xla", _default_device().platform)
 
 
 def require_device(name: str, interpret: bool, x: ArrayLike) -> jax.Array:

@@ -11,10 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
-from pallas_fa.attention.arguments import Extras, check_arguments, describe
+from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
 from pallas_fa.attention.problem import Sequences, Spec
-from pallas_fa.attention.transforms import BACKENDS, Call, attend, backends_of, unsupported
+from pallas_fa.attention.transforms import BACKENDS, attention
 from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
@@ -129,8 +129,9 @@ def run_attention(op: str, plan: Plan | None, backend: str, interpret: bool, **g
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
         _check_planned_lengths(plan, spec, extras.lengths)
-    call, q = choose_backend(op, spec, extras, backend, interpret, q)
-    out, lse = attend(call, (q, k, v), extras, None if call.backend in ("xla", "cudnn") else plan)
+    empty = not (spec.batch and spec.max_q and spec.max_kv)
+    arrays = (q, k, v), extras, None if backend in ("xla", "cudnn") else plan
+    out, lse = attention(op)(spec, *arrays, backend=backend, interpret=interpret, trivial=empty)
     return (out, lse) if spec.return_lse else out
 
 
@@ -150,19 +151,6 @@ def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
                 f"plan was made for {name}={planned[row]} in sequence {items.sequence[row]}, but "
                 f"this call has {given[row]}; make a new plan whenever a length changes"
             )
-
-
-def choose_backend(
-    op: str, spec: Spec, extras: Extras, backend: str, interpret: bool, q: ArrayLike
-) -> tuple[Call, jax.Array]:
-    """The call, and q tied to the error that a missing device raises."""
-    obstacle = functools.partial(unsupported, spec, extras)
-    name = backends.choose(op, backends_of(op), backend, interpret, obstacle)
-    tied = backends.require_device(name, interpret, q)
-    name = backends.deferred(name, backend, interpret)
-    if not (spec.batch and spec.max_q and spec.max_kv):
-        name = "xla"  # there is no score to compute, so no kernel to launch
-    return Call(spec, name, interpret and name != "xla", op), tied
 
 
 def plan_attention(
@@ -190,7 +178,7 @@ def plan_attention(
     if interpret and cores is None:
         cores = default_num_sms(interpret)
     spec, operands = describe(q, k, v, **keywords)
-    with backends.own_settings():
+    with backends.own_settings(), backends.beside(q):
         return _plan_on_every_device(spec, operands.sequences, cores)
 
 

@@ -16,10 +16,14 @@ OPTIONS = {"scale", "causal", "left", "right"}
 type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE for a backward pass
 
 _LAYOUTS = {"BSND": "BTNH", "BNSD": "BNTH"}
+# From each compute capability on, the first cuDNN with attention kernels for it.
+_OLDEST_CUDNN = {(8, 0): (9, 0), (10, 0): (9, 7), (10, 3): (9, 11), (12, 0): (9, 7)}
 
 
 def unsupported(spec: Spec) -> str | None:
     widest = 256 if backends.available("gpu") else 128  # only on Hopper has 256 a backward pass
+    if backends.available("cudnn") and (reason := _too_old()):
+        return reason
     if spec.layout_kv not in PADDED_LAYOUTS:
         return f"it does not take layout_kv={spec.layout_kv!r}"
     if spec.head_dim != spec.head_dim_v or spec.head_dim % 8 or spec.head_dim > widest:
@@ -33,6 +37,20 @@ def unsupported(spec: Spec) -> str | None:
     if _masked(spec) and spec.extent_q != spec.extent_kv:
         return "it takes a causal mask or a window only with as many queries as keys"
     return None
+
+
+def _too_old() -> str | None:
+    capability = backends.compute_capability()
+    needed = _OLDEST_CUDNN[max(first for first in _OLDEST_CUDNN if first <= capability)]
+    try:
+        version = _jax_compat.cudnn_attention().check_cudnn_version()
+    except RuntimeError:
+        return "cuDNN is not installed"
+    if (installed := divmod(version // 100, 100)) >= needed:
+        return None
+    return "compute capability {}.{} needs cuDNN {}.{}, and {}.{} is installed".format(
+        *capability, *needed, *installed
+    )
 
 
 def unsupported_lengths(spec: Spec, lengths: Lengths) -> str | None:

@@ -1,20 +1,20 @@
-"""jit, grad, vmap and sharding, written once for every backend."""
+"""Attention as an `Op`: its passes, its vmap rule and its gradient, for every backend."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from types import MappingProxyType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from pallas_fa import backends, sharding
+from pallas_fa import _op, backends
+from pallas_fa._op import Call, Launch
 from pallas_fa.attention.arguments import MAX_HEAD_DIM, Extras
 from pallas_fa.attention.layouts import operand_roles, swap_lse_order
 from pallas_fa.attention.parallel import shards
@@ -36,29 +36,20 @@ _LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted t
 
 type Tensors = tuple[jax.Array, ...]  # q, k, v; and for the backward pass lse, delta, dout
 type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE if the call returns it
-type Step = Callable[..., Any]  # (call, tensors, extras, plan) -> a tuple of arrays
 
 
-class Call(NamedTuple):
-    """All that is fixed at compile time."""
-
-    spec: Spec
-    backend: str  # "auto" is resolved at each launch, for the platform that it is lowered for
-    interpret: bool
-    op: str  # the public function, for messages
-    lse_is_residual: bool = False  # `spec.return_lse` is set only for the backward pass
-
-    def with_spec(self, **changes: Any) -> Call:
-        return self._replace(spec=dataclasses.replace(self.spec, **changes))
+@functools.cache
+def attention(name: str) -> _op.Op:
+    """The op of a public function. Its arrays are (tensors, extras, plan)."""
+    # cuDNN has no latent attention, nor the backward pass from a given LSE that a ring needs.
+    has_cudnn = name in ("flash_attention", "dot_product_attention")
+    table = {key: module for key, module in BACKENDS.items() if key != "cudnn" or has_cudnn}
+    return _op.Op(name, table, _FORWARD, vjp=(_attend_fwd, _attend_bwd))
 
 
-def backends_of(op: str) -> backends.Table:
-    """cuDNN has no latent attention, nor the backward pass from a given LSE that a ring needs."""
-    has_cudnn = op in ("flash_attention", "dot_product_attention")
-    return {name: module for name, module in BACKENDS.items() if name != "cudnn" or has_cudnn}
-
-
-def unsupported(spec: Spec, extras: Extras, backend: str) -> str | None:
+def unsupported(
+    backend: str, spec: Spec, tensors: object, extras: Extras, *_: object
+) -> str | None:
     """Why `backend` cannot run the call, if it cannot."""
     if backend != "xla":
         if spec.dtype.name == "float32":
@@ -75,34 +66,37 @@ def unsupported(spec: Spec, extras: Extras, backend: str) -> str | None:
     return reason
 
 
-def _no_gradient(spec: Spec, extras: Extras, backend: str) -> str | None:
+def _no_gradient(
+    backend: str, spec: Spec, tensors: object, extras: Extras, *_: object
+) -> str | None:
     """Why `backend` cannot run the call's backward pass, if it cannot."""
     if backend != "xla" and spec.paged:
         return f"no gradient for layout_kv={spec.layout_kv!r}, only for BSND, BNSD and TND keys"
     if backend != "xla" and "tree_mask" in extras.arrays:
         return "no gradient for tree_mask, only for a dense mask"
-    return unsupported(spec, extras, backend)
+    return unsupported(backend, spec, tensors, extras)
 
 
-def _prepare(
-    call: Call, extras: Extras, obstacle: Callable[..., str | None]
-) -> tuple[ModuleType, Spec, Operands]:
-    """The backend of one launch, and what it sees."""
-    spec, operands, name = call.spec, extras.operands(call.spec), call.backend
-    if name == "auto":
-        asked = dataclasses.replace(spec, return_lse=False) if call.lse_is_residual else spec
-        why = functools.partial(obstacle, asked, extras)
-        name = backends.choose(call.op, backends_of(call.op), name, call.interpret, why)
+def _cannot_save(backend: str, spec: Spec, *arrays: Any) -> str | None:
+    """`unsupported`, for a forward pass that returns the LSE only to the backward pass."""
+    return unsupported(backend, dataclasses.replace(spec, return_lse=False), *arrays)
+
+
+def _prepare(module: ModuleType, spec: Spec, extras: Extras) -> tuple[Spec, Operands]:
+    """What the backend of one launch sees."""
+    operands = extras.operands(spec)
     if operands.bias is not None:  # vmap and sharding change its shape
         spec = dataclasses.replace(spec, bias_shape=operands.bias.shape)
-    if operands.sinks is not None and name != "xla":
+    if operands.sinks is not None and module.__name__ != BACKENDS["xla"]:
         operands = operands._replace(sinks=jnp.minimum(operands.sinks, _LARGEST_SINK))
-    return backends.load(BACKENDS, name), spec, operands
+    return spec, operands
 
 
-def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
-    module, spec, operands = _prepare(call, extras, unsupported)
-    out, lse = module.forward(spec, *tensors, operands, plan, call.interpret)
+def _forward(
+    module: ModuleType, spec: Spec, tensors: Tensors, extras: Extras, plan: object, interpret: bool
+) -> Results:
+    spec, operands = _prepare(module, spec, extras)
+    out, lse = module.forward(spec, *tensors, operands, plan, interpret)
     if spec.return_lse and operands.sinks is not None:
         sinks = extras.arrays["sinks"][:, None]
         lse = jnp.where((sinks > _LARGEST_SINK) & (lse != -jnp.inf), jnp.maximum(lse, sinks), lse)
@@ -111,41 +105,26 @@ def _forward(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Resu
     return out, lse if spec.return_lse else None
 
 
-def _backward(call: Call, tensors: Tensors, extras: Extras, plan: None) -> Tensors:
-    module, spec, operands = _prepare(call, extras, _no_gradient)
-    gradients = module.backward(spec, *tensors[:3], operands, *tensors[3:], call.interpret)
+def _backward(
+    module: ModuleType, spec: Spec, tensors: Tensors, extras: Extras, plan: None, interpret: bool
+) -> Tensors:
+    spec, operands = _prepare(module, spec, extras)
+    gradients = module.backward(spec, *tensors[:3], operands, *tensors[3:], interpret)
     return tuple(gradients[: 3 + spec.bias_grad])
 
 
-def _as_op(function: Step, call: Call, *arguments: Any) -> sharding.Op:
-    """`function(call, *arguments)`, as an op that is given the call of one shard."""
-    return shards.as_op(
-        lambda spec, *own: function(call._replace(spec=spec), *own), call.spec, *arguments
-    )
+def _vmap(launch: Launch, spec: Spec, size: int, mapped: Any, *arrays: Any) -> Any:
+    tensors, extras, plan = arrays
+    foldable = all(_folds(spec, name, extras, m) for name, m in mapped[1].arrays.items())
+    if size and spec.layout_kv in PADDED_LAYOUTS and plan is None and all(mapped[0]) and foldable:
+        return _fold_into_batch(launch, spec, size, tensors, extras, mapped[1])
+    return _op.loop(launch, spec, size, mapped, *arrays)
 
 
-def _on_devices(step: Step, call: Call, *arguments: Any) -> Any:
-    op = _as_op(functools.partial(_launch, step), call, *arguments)
-    return sharding.over_auto_axes(op, *arguments, by_platform=call.backend == "auto")
-
-
-def _launch(step: Step, call: Call, *arguments: Any) -> Any:
-    """`step(call, *arguments)`, with a batching rule that asks nothing of the backend."""
-    run = jax.custom_batching.custom_vmap(functools.partial(step, call))
-
-    @run.def_vmap
-    def rule(size: int, mapped: Any, *arguments: Any) -> Any:
-        tensors, extras, plan = arguments
-        padded = call.spec.layout_kv in PADDED_LAYOUTS
-        foldable = all(_folds(call.spec, name, extras, m) for name, m in mapped[1].arrays.items())
-        if size and padded and plan is None and all(mapped[0]) and foldable:
-            results = _fold_into_batch(step, call, size, tensors, extras, mapped[1])
-        else:
-            results = _loop_over(step, call, arguments, jax.tree.leaves(mapped))
-        return results, jax.tree.map(lambda _: True, results)
-
-    with backends.own_settings():
-        return run(*arguments)
+_FORWARD = _op.Pass(shards.as_op, unsupported, _forward, _vmap)
+_SAVING = _op.Pass(shards.as_op, _cannot_save, _forward, _vmap)
+# It gives dq, dk, dv[, dbias]. The LSE may cover more keys, and these keys' share is returned.
+BACKWARD = _op.Pass(shards.as_op, _no_gradient, _backward, _vmap)
 
 
 def _folds(spec: Spec, name: str, extras: Extras, mapped: bool) -> bool:
@@ -157,10 +136,10 @@ def _folds(spec: Spec, name: str, extras: Extras, mapped: bool) -> bool:
 
 
 def _fold_into_batch(
-    step: Step, call: Call, size: int, tensors: Tensors, extras: Extras, mapped: Extras
+    launch: Launch, spec: Spec, size: int, tensors: Tensors, extras: Extras, mapped: Extras
 ) -> Any:
     """One launch, with the mapped axis folded into the batch axis."""
-    batch = call.spec.batch
+    batch = spec.batch
 
     def fold(x: jax.Array, is_mapped: bool = True) -> jax.Array:
         x = x if is_mapped else x[None]
@@ -170,27 +149,11 @@ def _fold_into_batch(
     lengths, arrays = jax.tree.map(fold, extras.lengths, mapped.lengths), dict(extras.arrays)
     for name, x in arrays.items():
         shared = x.shape[0] == 1 and name in _BATCH_MAY_BE_1
-        if mapped.arrays[name] or (operand_roles(call.spec, name, x.ndim)[0] == "b" and not shared):
+        if mapped.arrays[name] or (operand_roles(spec, name, x.ndim)[0] == "b" and not shared):
             arrays[name] = fold(x, mapped.arrays[name])
-    folded = call.with_spec(batch=size * batch)
-    results = _launch(step, folded, tuple(map(fold, tensors)), Extras(lengths, arrays), None)
+    folded = dataclasses.replace(spec, batch=size * batch)
+    results = launch(folded, tuple(map(fold, tensors)), Extras(lengths, arrays), None)
     return jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
-
-
-def _loop_over(step: Step, call: Call, arguments: Any, mapped: list[bool]) -> Any:
-    """A loop of launches, which share what is not mapped (a cache, say) without copying it."""
-    leaves, tree = jax.tree.flatten(arguments)
-
-    def one(slices: list[Any]) -> Any:
-        merged = [whole if x is None else x for x, whole in zip(slices, leaves, strict=True)]
-        return _launch(step, call, *jax.tree.unflatten(tree, merged))
-
-    return jax.lax.map(one, [x if m else None for x, m in zip(leaves, mapped, strict=True)])
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
-    return _on_devices(_forward, call, tensors, extras, plan)
 
 
 def check_gradient(call: Call, extras: Extras) -> None:
@@ -198,7 +161,7 @@ def check_gradient(call: Call, extras: Extras) -> None:
     if spec.rope_dim or spec.kv_dtype is not None:
         what = "latent_attention has" if spec.rope_dim else f"k and v of {spec.kv_dtype} have"
         raise NotImplementedError(f"{what} no gradient; train with 16-bit flash_attention")
-    if call.backend != "auto" and (reason := _no_gradient(spec, extras, call.backend)):
+    if call.backend != "auto" and (reason := _no_gradient(call.backend, spec, None, extras)):
         raise NotImplementedError(
             f"backend={call.backend!r} cannot differentiate this call: {reason}; use backend='xla'"
         )
@@ -207,13 +170,6 @@ def check_gradient(call: Call, extras: Extras) -> None:
 def wants_bias_grad(primals: dict[str, Any]) -> tuple[None, ...]:
     """Empty if the bias is a constant. A residual can carry a static flag only as its structure."""
     return (None,) * ("bias" in primals and primals["bias"].perturbed)
-
-
-def instantiate(cotangents: Results) -> Results:
-    def dense(x: Any) -> Any:
-        return jax.interpreters.ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
-
-    return jax.tree.map(dense, cotangents)
 
 
 def name_results(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -233,8 +189,8 @@ def _attend_fwd(call: Call, *primals: Any) -> Any:
     tensors, extras, plan = custom_vjp_primal_tree_values(primals)
     bias_grad = wants_bias_grad(primals[1].arrays)
     check_gradient(call.with_spec(bias_grad=bool(bias_grad)), extras)
-    saving = call.with_spec(return_lse=True)._replace(lse_is_residual=not call.spec.return_lse)
-    results = _on_devices(_forward, saving, tensors, extras, plan)
+    step = _FORWARD if call.spec.return_lse else _SAVING
+    results = call.with_spec(return_lse=True).launch(step, tensors, extras, plan)
     out, bits = name_results(*results)
     lse = from_bits(bits) if call.spec.return_lse else None
     return (out, lse), (tensors, extras, out, bits, bias_grad)
@@ -242,15 +198,12 @@ def _attend_fwd(call: Call, *primals: Any) -> Any:
 
 def _attend_bwd(call: Call, residuals: Any, cotangents: Results) -> Any:
     tensors, extras, out, bits, bias_grad = residuals
-    lse, (dout, dlse) = from_bits(bits), instantiate(cotangents)
+    lse, (dout, dlse) = from_bits(bits), _op.instantiate(cotangents)
     delta = row_deltas(call.spec, out, lse, dout, dlse)
     call = call.with_spec(bias_grad=bool(bias_grad))
-    gradients = tensor_gradients(call, (*tensors, lse, delta, dout), extras)
+    gradients = call.launch(BACKWARD, (*tensors, lse, delta, dout), extras, None)
     darrays = operand_gradients(extras.arrays, gradients[3:], lse, delta)
     return gradients[:3], Extras(None, darrays), None  # type: ignore[arg-type]
-
-
-_attend.defvjp(_attend_fwd, _attend_bwd, symbolic_zeros=True)
 
 
 def row_deltas(
@@ -282,11 +235,6 @@ def _coalesced_sum(x: jax.Array) -> jax.Array:
     return _pairwise_sum(jax.lax.optimization_barrier(_pairwise_sum(vectors)))
 
 
-def tensor_gradients(call: Call, tensors: Tensors, extras: Extras) -> Tensors:
-    """dq, dk, dv[, dbias]. The LSE may cover more keys, and these keys' share is returned."""
-    return _on_devices(_backward, call, tensors, extras, None)
-
-
 def operand_gradients(
     arrays: dict[str, jax.Array], dbias: Tensors, lse: jax.Array, delta: jax.Array
 ) -> dict[str, jax.Array | None]:
@@ -300,10 +248,3 @@ def operand_gradients(
         terms = jnp.where(lse != -jnp.inf, -jnp.exp(exponent) * delta, 0)
         gradients["sinks"] = terms.sum(-1).reshape(-1, len(sinks)).sum(0)
     return gradients
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def attend(call: Call, tensors: Tensors, extras: Extras, plan: object) -> Results:
-    """(out, lse), the LSE being None unless the call asks for it."""
-    op = _as_op(_attend, call, tensors, extras, plan)
-    return sharding.over_explicit_axes(op, tensors, extras, plan)

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable
+from types import ModuleType
 from typing import cast
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_fa import backends, sharding
+from pallas_fa import _op, backends, sharding
 from pallas_fa.router import xla
 from pallas_fa.router.problem import SCORINGS, Routing, Spec
 from pallas_fa.router.stages import FLOAT_MAX, score
@@ -88,10 +88,8 @@ def route(
             )
     if not isinstance(return_scores, bool | np.bool_):
         raise ValueError(f"return_scores={_show(return_scores)} must be True or False")
-    name = backends.choose("route", BACKENDS, backend, interpret, _beyond_kernels(spec))
-    logits = backends.require_device(name, interpret, cast(jax.Array, logits))
-    name = backends.deferred(name, backend, interpret)
-    routing = _compiled(spec, name if len(logits) else "xla", interpret, logits, bias, scale)
+    inputs = logits, bias, scale
+    routing = ROUTE(spec, *inputs, backend=backend, interpret=interpret, trivial=not len(logits))
     return (*routing, _gates(spec, logits)) if return_scores else routing
 
 
@@ -102,39 +100,22 @@ def _gates(spec: Spec, logits: jax.Array) -> jax.Array:
         return score(logits[:, : spec.experts], scoring=spec.scoring)
 
 
-def _by_token(function: Callable[..., Routing], *arguments: jax.Array | None) -> sharding.Op:
-    """`function(logits, bias, scale)` as an op that is sharded by tokens."""
-    inputs = ("t.", *sharding.whole(arguments[1:]))
-    return sharding.Op(lambda _, *own: function(*own), inputs, ("t.",) * 3)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _run(spec: Spec, name: str, interpret: bool, *inputs: *Inputs) -> Routing:
-    def launch(*own: *Inputs) -> Routing:
-        chosen = backends.choose("route", BACKENDS, name, interpret, _beyond_kernels(spec))
-        return backends.load(BACKENDS, chosen).forward(spec, *own, interpret)
-
-    return sharding.over_auto_axes(_by_token(launch, *inputs), *inputs, by_platform=name == "auto")
-
-
-@_run.defjvp
-def _run_jvp(
-    spec: Spec, name: str, interpret: bool, primals: Inputs, tangents: Inputs
-) -> tuple[Routing, Routing]:
-    # The choice is piecewise constant, so only the weights of the chosen experts have a derivative.
-    outputs = _run(spec, name, interpret, *primals)
-    indices = outputs[1]
-    with backends.own_settings():
-        _, dots = jax.jvp(lambda x, _, s: xla.weights(spec, x, indices, s), primals, tangents)
-    return outputs, (dots[0], jax.custom_derivatives.zero_from_primal(indices), dots[1])
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(spec: Spec, name: str, interpret: bool, *inputs: *Inputs) -> Routing:
+def _forward(module: ModuleType, spec: Spec, *inputs: *Inputs, interpret: bool) -> Routing:
     logits, bias, scale = inputs
-    inputs = logits, bias, None if scale is None else scale.reshape(1)
-    op = _by_token(functools.partial(_run, spec, name, interpret), *inputs)
-    return sharding.over_explicit_axes(op, *inputs)
+    return module.forward(spec, logits, bias, None if scale is None else scale.ravel(), interpret)
+
+
+def _jvp(call: _op.Call, primals: Inputs, tangents: Inputs) -> tuple[Routing, Routing]:
+    # The choice is piecewise constant, so only the weights of the chosen experts have a derivative.
+    outputs = call.differentiable(*primals)
+    indices = outputs[1]
+
+    def weights(logits: jax.Array, _: object, scale: jax.Array | None) -> tuple[jax.Array, ...]:
+        return xla.weights(call.spec, logits, indices, None if scale is None else scale.ravel())
+
+    with backends.own_settings():
+        _, dots = jax.jvp(weights, primals, tangents)
+    return outputs, (dots[0], jax.custom_derivatives.zero_from_primal(indices), dots[1])
 
 
 def describe(
@@ -185,15 +166,19 @@ def split_scales(route_scale: object, global_scale: object) -> tuple[float, Arra
     return constant, scale
 
 
-def _beyond_kernels(spec: Spec) -> str | None:
+def _unsupported(backend: str, spec: Spec, *_: object) -> str | None:
     for name, value, most in (
         ("the number of routed experts", spec.experts, KERNEL_MAX_EXPERTS),
         ("k", spec.k, KERNEL_MAX_CHOSEN),
         ("n_shared", spec.shared, KERNEL_MAX_CHOSEN),
     ):
-        if value > most:
+        if value > most and backend != "xla":
             return f"{name} is {value}, and the kernel takes at most {most}"
     return None
+
+
+_BY_TOKEN = _op.by_axes(lambda _, logits, *rest: (("t.", *sharding.whole(rest)), ("t.",) * 3))
+ROUTE = _op.Op("route", BACKENDS, _op.Pass(_BY_TOKEN, _unsupported, _forward, vmap=None), _jvp)
 
 
 def _float_array(name: str, x: object, dtypes: tuple[str, ...]) -> jax.Array | np.ndarray:

@@ -4,16 +4,16 @@ A kernel is a module with `top_k(x, k, method, interpret) -> values, indices`. I
 with at least one row, and k of 1 or more.
 """
 
-import functools
 import numbers
-from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_fa import backends, sharding
+from pallas_fa import _op, sharding
 from pallas_fa.topk.keys import Pair
 
 BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu")} | {"xla": "jax.lax"}
@@ -23,6 +23,11 @@ _WIDENED = ("int16", "uint16", "int8", "uint8", "bool")
 KERNEL_MAX_K = 256
 
 type Inputs = tuple[jax.Array]
+
+
+class Spec(NamedTuple):
+    k: int
+    method: str
 
 
 def top_k(
@@ -63,15 +68,15 @@ def top_k(
         raise ValueError(f"k={k} must be from 0 to {x.shape[-1]}, the length of x's last axis")
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method={method!r} must be one of {', '.join(map(repr, METHODS))}")
-    name = backends.choose("top_k", BACKENDS, backend, interpret, _beyond_kernels(x, k))
-    x = backends.require_device(name, interpret, x)
-    if x.dtype.itemsize <= 4:  # a launch has no 64-bit numbers, and no kernel takes them
-        name = backends.deferred(name, backend, interpret)
-    return _compiled(int(k), method, name if k and 0 not in x.shape else "xla", interpret, x)
+    wide = jax.dtypes.canonicalize_dtype(x.dtype).itemsize > 4  # a launch has no 64-bit numbers
+    trivial = wide or not k or 0 in x.shape
+    return TOP_K(Spec(int(k), method), x, backend=backend, interpret=interpret, trivial=trivial)
 
 
-def _beyond_kernels(x: jax.Array, k: int) -> str | None:
-    dtype = x.dtype
+def _unsupported(backend: str, spec: Spec, x: jax.Array) -> str | None:
+    dtype, k = x.dtype, spec.k
+    if backend == "xla":
+        return None
     if any(map(jax.export.is_symbolic_dim, x.shape)):
         return f"x has the symbolic shape {x.shape}, and the kernel's tiles need the sizes"
     if jax.dtypes.canonicalize_dtype(dtype).name not in (*KERNEL_DTYPES, *_WIDENED):
@@ -79,51 +84,34 @@ def _beyond_kernels(x: jax.Array, k: int) -> str | None:
     return f"k is {k}, and the kernel takes at most {KERNEL_MAX_K}" if k > KERNEL_MAX_K else None
 
 
-def _by_row(function: Callable[[jax.Array], Pair], x: jax.Array) -> sharding.Op:
-    """`function` as an op that is sharded along every axis but the last."""
+def _labels(_: Spec, x: jax.Array) -> tuple[tuple[str], tuple[str, str]]:
+    """Every axis but the last may be sharded."""
     labels = "abcdefghijklmnopqrstuvwxyz"[: x.ndim - 1] + sharding.WHOLE
-    return sharding.Op(lambda _, own: function(own), (labels,), (labels, labels))
+    return (labels,), (labels, labels)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _compiled(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
-    op = _by_row(functools.partial(_run, k, method, name, interpret), x)
-    return sharding.over_explicit_axes(op, x)
+def _forward(module: ModuleType, spec: Spec, x: jax.Array, interpret: bool) -> Pair:
+    if module is jax.lax:
+        values, indices = jax.lax.top_k(x, spec.k)
+        return values, indices
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
+    values, indices = module.top_k(rows, spec.k, spec.method, interpret)
+    shape = *x.shape[:-1], spec.k
+    return values.astype(x.dtype).reshape(shape), indices.reshape(shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
-def _run(k: int, method: str, name: str, interpret: bool, x: jax.Array) -> Pair:
-    def launch(x: jax.Array) -> Pair:
-        chosen = backends.choose("top_k", BACKENDS, name, interpret, _beyond_kernels(x, k))
-        if chosen == "xla":
-            values, indices = jax.lax.top_k(x, k)
-            return values, indices
-        kernel = backends.load(BACKENDS, chosen).top_k
-        return _on_kernel(functools.partial(kernel, k=k, method=method, interpret=interpret), k, x)
-
-    if name == "xla":
-        return launch(x)
-    return sharding.over_auto_axes(_by_row(launch, x), x, by_platform=name == "auto")
+def _more_rows(launch: _op.Launch, spec: Spec, _size: int, _mapped: object, x: jax.Array) -> Pair:
+    """The vmap rule. Left to Pallas, each slice would get blocks of its own."""
+    return launch(spec, x)
 
 
-def _on_kernel(select: Callable[[jax.Array], Pair], k: int, x: jax.Array) -> Pair:
-    @jax.custom_batching.custom_vmap
-    def on_shard(x: jax.Array) -> Pair:
-        rows = x.reshape(-1, x.shape[-1]).astype(jnp.int32 if x.dtype.name in _WIDENED else x.dtype)
-        values, indices = select(rows)
-        return values.astype(x.dtype).reshape(*x.shape[:-1], k), indices.reshape(*x.shape[:-1], k)
-
-    # A mapped axis is just more rows. Left to Pallas, each slice would get blocks of its own.
-    on_shard.def_vmap(lambda _size, _mapped, x: (on_shard(x), (True, True)))
-    return on_shard(x)
-
-
-@_run.defjvp
-def _run_jvp(
-    k: int, method: str, name: str, interpret: bool, primals: Inputs, tangents: Inputs
-) -> tuple[Pair, Pair]:
-    values, indices = _run(k, method, name, interpret, *primals)
+def _jvp(call: _op.Call, primals: Inputs, tangents: Inputs) -> tuple[Pair, Pair]:
+    values, indices = call.differentiable(*primals)
     zero = jax.custom_derivatives.zero_from_primal
     is_float = jnp.issubdtype(values.dtype, jnp.floating)
     tangent = jnp.take_along_axis(tangents[0], indices, -1) if is_float else zero(values)
     return (values, indices), (tangent, zero(indices))
+
+
+_FORWARD = _op.Pass(_op.by_axes(_labels), _unsupported, _forward, _more_rows, plain_xla=True)
+TOP_K = _op.Op("top_k", BACKENDS, _FORWARD, _jvp)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_fa import backends
+from pallas_fa import backends, plan_attention
 
 TABLE = {"gpu": "", "xla": ""}
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
@@ -76,6 +76,24 @@ def test_a_gpu_call_lowers_for_cuda_without_a_gpu(on):
     on(CPU)
     traced = jax.jit(jax.vmap(jax.value_and_grad(guarded))).trace(jnp.ones((2, 3)))
     assert "stablehlo.reduce" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_plan_is_for_the_sms_of_the_device_that_runs_it(on):
+    def sms():
+        return plan_attention(*[jax.ShapeDtypeStruct((8, 4096, 8, 64), "bfloat16")] * 3).cores
+
+    on(SimpleNamespace(**vars(H100), core_count=114))
+    assert sms() == 114
+    h20 = jax.sharding.AbstractDevice("H20", 78, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h20)):
+        assert sms() == 78
+
+
+def test_a_committed_array_brings_its_own_device(on):
+    on(H100)
+    cpu = jax.devices("cpu")[-1]
+    with backends.beside(jax.device_put(0.0, cpu)):
+        assert jax.config.jax_default_device == cpu
 
 
 def test_importing_the_library_loads_no_kernel():

@@ -18,15 +18,15 @@ from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from pallas_fa import backends, sharding
+from pallas_fa import _op, backends, sharding
+from pallas_fa._op import Call
 from pallas_fa.attention import dropout, layouts, transforms
-from pallas_fa.attention.api import choose_backend
 from pallas_fa.attention.arguments import Extras, check_arguments
 from pallas_fa.attention.lengths import GivenLengths, is_int
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.attention.parallel import shards
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
-from pallas_fa.attention.transforms import Call, Tensors
+from pallas_fa.attention.transforms import Tensors
 from pallas_fa.sharding.explicit import vary_alike
 from pallas_fa.sharding.splits import mesh_of
 
@@ -117,8 +117,9 @@ def context_parallel_attention(
                 f"{name} has {tokens} tokens in all; on {devices} devices it must have a positive "
                 f"multiple of {ring.chunks * devices}: pad it, and give the lengths as seqused_*"
             )
-    call, q = choose_backend("context_parallel_attention", spec, extras, backend, interpret, q)
-    out, lse = _compiled(call, ring, inside, (q, k, v), extras)
+    op = transforms.attention("context_parallel_attention")
+    call, arrays = op.choose(spec, ((q, k, v), extras), backend, interpret, trivial=not spec.batch)
+    out, lse = _compiled(call, ring, inside, *arrays)
     return (out, lse) if spec.return_lse else out
 
 
@@ -278,7 +279,7 @@ def _attend(
     turns = [_swap(with_q | {"chunk": ring.current()}, swapped) for swapped in range(ring.chunks)]
 
     def attend(queries: Arrays, keys: Arrays) -> Any:
-        return transforms.attend(call, *_pair(spec, ring, shared, whole, queries, keys), None)
+        return call.op.compiled(call, *_pair(spec, ring, shared, whole, queries, keys), None)
 
     def accumulate(so_far: Tensors, keys: Arrays) -> Tensors:
         parts = (jax.vmap(attend)(queries, keys) for queries in turns)
@@ -310,13 +311,14 @@ def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Any) -> Any:
     """A second ring, in which dk and dv travel with their keys, and end on their own device."""
     with_q, with_kv, shared, whole, out, bits, bias_grad = residuals
     call, lse = call.with_spec(bias_grad=bool(bias_grad)), transforms.from_bits(bits)
-    spec, (dout, dlse) = call.spec, transforms.instantiate(cotangents)
+    spec, (dout, dlse) = call.spec, _op.instantiate(cotangents)
     delta = transforms.row_deltas(spec, out, lse, dout, dlse)
     rows = with_q | {"lse": lse, "delta": delta, "dout": dout, "chunk": ring.current()}
     turns = [_swap(rows, swapped) for swapped in range(ring.chunks)]
 
     def add_pair(sums: Tensors, queries: Arrays, keys: Arrays) -> Tensors:
-        terms = transforms.tensor_gradients(call, *_pair(spec, ring, shared, whole, queries, keys))
+        pair = _pair(spec, ring, shared, whole, queries, keys)
+        terms = call.launch(transforms.BACKWARD, *pair, None)
         added = [x + term.astype(jnp.float32) for x, term in zip(sums[:3], terms, strict=False)]
         for dbias in sums[3:]:
             start, size = _key_slice(spec, ring, dbias, keys["chunk"])

@@ -41,7 +41,8 @@ class Backend:
         """Whether the backend states every option of the case."""
         spec, extras = check_arguments(case.q, case.k, case.v, **case.keywords)
         bias_grad = case.dout is not None and "bias" in case.keywords
-        return not unsupported(dataclasses.replace(spec, bias_grad=bias_grad), extras, self.name)
+        spec = dataclasses.replace(spec, bias_grad=bias_grad)
+        return not unsupported(self.name, spec, None, extras)
 
     def run(self, case, **overrides):
         """Every output of a case as NumPy arrays, with gradients if it has cotangents."""

@@ -105,6 +105,31 @@ def test_auto_trains_on_cudnn_on_an_a100_unless_the_lse_is_wanted(monkeypatch, r
     assert ("stablehlo.while" in text) == return_lse  # the xla backend's loops
 
 
+@pytest.mark.parametrize(
+    ("capability", "version", "reason"),
+    [
+        ("10.3", 91002, "10.3 needs cuDNN 9.11, and 9.10 is installed"),
+        ("10.0", 90501, "10.0 needs cuDNN 9.7, and 9.5 is installed"),
+        ("8.0", None, "cuDNN is not installed"),
+    ],
+)
+def test_auto_falls_back_from_an_old_cudnn(monkeypatch, capability, version, reason):
+    def installed():
+        if version is None:
+            raise RuntimeError("cuDNN is not detected.")
+        return version
+
+    card = SimpleNamespace(platform="gpu", device_kind="card", compute_capability=capability)
+    monkeypatch.setattr(backends, "_default_device", lambda: card)
+    monkeypatch.setattr(_jax_compat.cudnn_attention(), "check_cudnn_version", installed)
+    x = np.ones((1, 6, 1, 8), FP16)
+    with pytest.raises(ValueError, match=f"backend='cudnn' cannot run .*{reason}"):
+        flash_attention(x, x, x, backend="cudnn")
+    with pytest.warns(UserWarning, match=reason):
+        traced = jax.jit(lambda x: flash_attention(x, x, x)).trace(x)
+    assert "cudnn$" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.skipif(backends.available("cudnn"), reason="there is an NVIDIA GPU")
 @pytest.mark.parametrize("name", TAKEN)
 def test_a_call_that_it_takes_asks_for_the_device(name):

@@ -7,7 +7,7 @@ import pytest
 
 from pallas_fa import checkpoint_policy
 from pallas_fa.attention import xla
-from pallas_fa.attention.transforms import attend
+from pallas_fa.attention.transforms import attention
 from tests import jax_internals
 from tests.pallas_fa.attention.cases import BF16, Case, make_case
 from tests.pallas_fa.attention.harness import Backend, judge
@@ -77,9 +77,9 @@ def test_new_lengths_and_tables_cause_no_recompile(compiled):
         return make_case(q_lengths, kv_lengths, seed=seed, **options)
 
     compiled.check(case(0, [7, 1, 2], [60, 20, 3]))
-    programs = jax_internals.compiled_programs(attend)
+    programs = jax_internals.compiled_programs(attention("flash_attention").compiled)
     compiled.check(case(1, [1, 1, 8], [9, 50, 31]))
-    assert jax_internals.compiled_programs(attend) == programs
+    assert jax_internals.compiled_programs(attention("flash_attention").compiled) == programs
 
 
 def test_a_plain_call_reaches_the_backend_with_static_sequences(monkeypatch):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from pallas_fa import backends
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.problem import Ints, Sequences, Spec
 from pallas_fa.attention.scans import (
@@ -81,8 +82,7 @@ class TileCoords(NamedTuple):
 def default_num_sms(interpret: bool = False) -> int:
     if interpret:
         return 3  # the interpreter runs SMs one after another; a few still exercise the splits
-    device = jax.local_devices()[0]
-    return int(device.core_count) if device.platform == "gpu" else H100_SMS
+    return backends.num_sms() or H100_SMS
 
 
 def spans(starts: Ints, layout: str, extent: int) -> Ints:
