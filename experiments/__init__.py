@@ -1,55 +1,77 @@
 """One short script for each question, in a folder for each subject. Each writes one table.
 
-`python -m experiments.NAME` runs the script that writes results/NAME.md, wherever it lies.
+`python -m experiments NAME` calls the script's `main()`, or `main(argv)` if it has flags. The
+first line of its docstring is the question.
 """
 
-import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import spec_from_file_location
-from pathlib import Path
-
-# A table's name -> its script, and the device that it needs: "cpu", "cuda", "tpu" or "ascend".
-EXPERIMENTS: dict[str, tuple[str, str]] = {
-    "attention_agreement": ("attention/agreement.py", "cuda"),
-    "router_agreement": ("router/agreement.py", "cuda"),
-    "case_list_agreement": ("attention/case_list.py", "cuda"),
-    "planted_faults": ("faults/planted.py", "cpu"),
-    "fault_coverage": ("faults/coverage.py", "cpu"),
-    "compare_scaling": ("oplab/compare_scaling.py", "cpu"),
-    "model_capture": ("oplab/model_capture.py", "cpu"),
-    "attention_speed": ("attention/speed.py", "cuda"),
-    "attention_scaling": ("attention/scaling.py", "cuda"),
-    "attention_shapes": ("attention/shapes.py", "cuda"),
-    "attention_first_call": ("attention/first_call.py", "cuda"),
-    "router_speed": ("router/speed.py", "cuda"),
-    "router_grouped": ("router/grouped.py", "cuda"),
-    "topk_speed": ("topk/speed.py", "cuda"),
-    "doctor": ("oplab/doctor.py", "cuda"),
-    "ascend_published": ("ascend/published.py", "cuda"),
-    "topk_plans": ("topk/plans.py", "cpu"),
-    "topk_chips": ("topk/chips.py", "cpu"),
-    "topk_probe": ("topk/probe.py", "cpu"),
-    "topk_methods": ("topk/methods.py", "cpu"),
-    "router_probe": ("router/probe.py", "cpu"),
-    "tpu_accuracy": ("tpu/accuracy.py", "cpu"),
-    "tpu_attention_speed": ("tpu/speed.py", "cpu"),
-    "tpu_decode_speed": ("tpu/decode.py", "cpu"),
-    "tpu_dma_probe": ("tpu/dma_probe.py", "cpu"),
-    "tpu_attention_probe": ("tpu/attention_probe.py", "cpu"),
-    "ascend_vendor": ("ascend/vendor.py", "cpu"),
-    "ascend_agreement": ("ascend/agreement.py", "ascend"),
-    "ascend_speed": ("ascend/speed.py", "ascend"),
-}
+from typing import NamedTuple
 
 
-class _ScriptFinder:
-    """Resolves the module `experiments.NAME` to the script of that table."""
+class Check(NamedTuple):
+    """What a second run must repeat, row by row."""
 
-    def find_spec(self, module: str, *_: object) -> ModuleSpec | None:
-        package, _dot, name = module.partition(".")
-        if package != __name__ or name not in EXPERIMENTS:
-            return None
-        return spec_from_file_location(module, Path(__file__).parent / EXPERIMENTS[name][0])
+    exact: tuple[str, ...] | None  # columns; None is all but those of floats
+    close: str | None = None  # a column of times, or of their ratios
+    spread: float = 0.03  # of one run's `close` column, where a row does not give a larger one
 
 
-sys.meta_path.append(_ScriptFinder())
+class Experiment(NamedTuple):
+    script: str  # its module, in this package
+    needs: str  # "cuda", "ascend", "libtpu" or packages; "runner:" marks one of the runner's Python
+    minutes: int  # roughly, once its needs are met
+    measures: str  # the files and folders outside this package that its figures depend on
+    check: Check
+
+
+COUNTS = Check(None)
+VERDICTS = Check(("case", "backend", "verdict", "platform", "status"))
+RATIOS = Check(("case", "tokens"), "ratio")
+
+_SHARED = "pallas_fa/*.py pallas_fa/sharding"
+_ON_GPU = f"{_SHARED} pallas_fa/_gpu"
+_ATTENTION = f"{_ON_GPU} pallas_fa/attention/*.py pallas_fa/attention/gpu"
+_TOP_K = f"{_ON_GPU} pallas_fa/topk/*.py pallas_fa/topk/gpu"
+_ROUTER = f"{_ON_GPU} pallas_fa/topk/*.py pallas_fa/router/*.py pallas_fa/router/gpu"
+_TPU_ATTENTION = f"{_SHARED} lab/cycles pallas_fa/attention/*.py pallas_fa/attention/tpu"
+_TPU_TOP_K = f"{_SHARED} lab/cycles pallas_fa/topk/*.py pallas_fa/topk/tpu"
+_TPU_ROUTER = f"{_TPU_TOP_K} pallas_fa/router/*.py pallas_fa/router/tpu"
+_LAB = "lab npu_runner"
+
+# fmt: off
+EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[arg-type]
+    ("attention_speed", "attention.speed", "cuda", 10, _ATTENTION, RATIOS),
+    ("attention_scaling", "attention.scaling", "cuda", 1, _ATTENTION, RATIOS),
+    ("attention_shapes", "attention.shapes", "cuda", 2, _ATTENTION, RATIOS),
+    ("attention_first_call", "attention.first_call", "cuda", 1, _ATTENTION,
+     Check(("case",), "first_call_s", 0.25)),
+    ("router_speed", "router.speed", "cuda", 2, _ROUTER, RATIOS),
+    ("router_grouped", "router.grouped", "cuda", 2, _ROUTER, RATIOS),
+    ("topk_speed", "topk.speed", "cuda", 1, _TOP_K, RATIOS),
+    ("attention_agreement", "attention.agreement", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
+    ("captured_agreement", "attention.captured", "cuda runner:transformers", 2,
+     f"{_LAB} {_ATTENTION}", VERDICTS),
+    ("case_list_agreement", "attention.case_list", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
+    ("router_agreement", "router.agreement", "cuda", 1, f"{_LAB} {_ROUTER}", VERDICTS),
+    ("planted_faults", "faults.planted", "", 5, _LAB, COUNTS),
+    ("fault_coverage", "faults.coverage", "", 15, _LAB, COUNTS),
+    ("model_capture", "oplab.model_capture", "runner:transformers", 10, _LAB, COUNTS),
+    ("compare_scaling", "oplab.compare_scaling", "", 2, _LAB,
+     Check(("cases", "reference"), "CPU s", 0.25)),
+    ("doctor", "oplab.doctor", "cuda", 1, "lab/doctor npu_runner/core/checkup.py", VERDICTS),
+    ("ascend_vendor", "ascend.vendor", "runner:mindstudio-probe", 1,
+     "lab/ops pallas_fa/ascend pallas_fa/attention/*.py", COUNTS),
+    ("ascend_published", "ascend.published", "cuda", 1, _ATTENTION, RATIOS),
+    ("ascend_agreement", "ascend.agreement", "ascend", 10, _LAB, VERDICTS),
+    ("ascend_speed", "ascend.speed", "ascend", 10, "npu_runner", Check(("case",), "time_us")),
+    ("topk_plans", "topk.plans", "libtpu", 30, _TPU_TOP_K, COUNTS),
+    ("topk_chips", "topk.chips", "libtpu", 30, _TPU_ROUTER, COUNTS),
+    ("topk_probe", "topk.probe", "libtpu", 5, _TPU_TOP_K, COUNTS),
+    ("topk_methods", "topk.methods", "libtpu", 5, _TPU_TOP_K, COUNTS),
+    ("router_probe", "router.probe", "libtpu", 15, _TPU_ROUTER, COUNTS),
+    ("tpu_accuracy", "tpu.accuracy", "libtpu tokamax jaxtyping", 60, "lab/cycles", COUNTS),
+    ("tpu_attention_speed", "tpu.speed", "libtpu", 30, _TPU_ATTENTION, COUNTS),
+    ("tpu_decode_speed", "tpu.decode", "libtpu", 5, _TPU_ATTENTION, COUNTS),
+    ("tpu_dma_probe", "tpu.dma_probe", "libtpu", 1, "lab/cycles", COUNTS),
+    ("tpu_attention_probe", "tpu.attention_probe", "libtpu", 30, _TPU_ATTENTION, COUNTS),
+)}
+# fmt: on

@@ -1,12 +1,10 @@
 """What the agreement experiments share: run cases on the GPU's backends, and tabulate them."""
 
 import argparse
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from experiments import tables
 from lab import backends, cases, devices, output, sweep
@@ -29,8 +27,8 @@ _KEPT = (
 )
 
 
-def parser(name: str, description: str | None, default_backends: str) -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(f"python -m experiments.{name}", description=description)
+def parser(name: str, default_backends: str) -> argparse.ArgumentParser:
+    made = tables.parser(name)
     made.add_argument("--backends", default=default_backends, help="default: %(default)s")
     made.add_argument(
         "--timeout",
@@ -40,10 +38,6 @@ def parser(name: str, description: str | None, default_backends: str) -> argpars
         "(default: %(default)s)",
     )
     return made
-
-
-def path_from(variable: str) -> Path | None:
-    return Path(os.environ[variable]) if os.environ.get(variable) else None
 
 
 def compare(
@@ -64,7 +58,7 @@ def compare(
 
 
 def publish(
-    name: str, title: str, rows: Sequence[Row], about: str, command: str | None = None
+    name: str, title: str, rows: Sequence[Row], about: str, flags: Sequence[str] = ()
 ) -> int:
     """Writes the table if our kernels ran; prints it anyway. 1 if a run was wrong or failed."""
     shown = [display.shown(row) for row in rows]
@@ -89,7 +83,7 @@ def publish(
             device=next((row["device"] for row in ours if row["device"]), "unknown"),
             method=f"{about}\n\n{bullets(tallies)}\n\n{METHOD}",
             versions={k: x for row in rows for k, x in (row["versions"] or {}).items()},
-            command=command,
+            flags=flags,
             notes=[bullets(remarks)] if remarks else [],
         )
     else:

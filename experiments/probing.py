@@ -1,6 +1,5 @@
-"""Running a probe that needs the TPU compiler, and writing its table."""
+"""What the probes that need the TPU compiler share."""
 
-import sys
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,14 +11,6 @@ from lab import cycles, output
 
 INPUTS = 4
 COUNTS = {"bundles": "bundles", "xlu_ops": "XLU ops", "hlo_ops": "HLO ops", "dmas": "DMAs"}
-
-
-def run(main: Callable[[], int | None]) -> None:
-    if not cycles.available():
-        output.note("libtpu is not installed; run: pip install 'pallas-fa[tpu]'")
-        sys.exit(tables.NOT_RUN)
-    jax.config.update("jax_platforms", "cpu")  # outputs are checked in the interpreter
-    sys.exit(main())
 
 
 def counts(row: cycles.Row) -> Row:

@@ -1,24 +1,29 @@
 """Writing a table to results/: Markdown to read, and JSON with every figure in full."""
 
+import argparse
 import datetime
+import importlib
 import json
 import os
 import platform
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from lab import devices, output
+from experiments import EXPERIMENTS, needs
+from experiments.fingerprint import fingerprint
+from lab import output
 from npu_runner.core.files import Replacement
 
 type Row = dict[str, Any]  # a column's key -> its cell
 
 RESULTS_VARIABLE = "OPLAB_RESULTS"
-NOT_RUN = 77  # the exit status of a script that lacks an input, and so kept its table
+RESULTS = Path(__file__).parent.parent / "results"
 
 
 def results_folder() -> Path:
-    return Path(os.environ.get(RESULTS_VARIABLE) or Path(__file__).parent.parent / "results")
+    return Path(os.environ.get(RESULTS_VARIABLE) or RESULTS)
 
 
 def write(
@@ -30,19 +35,21 @@ def write(
     device: str,
     method: str,
     versions: Mapping[str, str] | None = None,
-    command: str | None = None,
+    flags: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> Path:
     """Writes results/NAME.md and results/NAME.json, and prints the table.
 
     `method` says how the figures were obtained: measured, estimated or published. It and `notes`
-    are Markdown; cells are text. `versions` add to those of Python, pallas-fa and jax.
+    are Markdown; cells are text. `versions` add to those of Python, pallas-fa and jax. `flags` are
+    those that a run needs to give the same rows.
     """
     installed = {package: output.version(package) for package in ("pallas-fa", "jax")}
     all_versions = {"python": platform.python_version(), **installed, **(versions or {})}
     about = {
         "title": title,
-        "command": command or f"python -m experiments.{name}",
+        "command": shlex.join(["python", "-m", "experiments", name, *flags]),
+        "fingerprint": fingerprint(name),
         "device": device,
         "versions": all_versions,
         "date": datetime.date.today().isoformat(),
@@ -68,14 +75,23 @@ def write(
     return results_folder() / f"{name}.md"
 
 
-def not_run(name: str, title: str, reason: str, command: str | None = None) -> None:
-    """For a script whose device is absent: keeps its table, or else writes one that says so."""
-    output.note(f"{name}: not run: {reason}")
-    if not (results_folder() / f"{name}.md").exists():
-        write(name, title, [], device="none", method=f"not run: {reason}", command=command)
+def read(name: str, folder: Path | None = None) -> dict[str, Any]:
+    """The table's JSON; empty if there is none."""
+    path = (folder or results_folder()) / f"{name}.json"
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def require_gpu(name: str, title: str) -> None:
-    if reason := devices.absent("cuda"):
-        not_run(name, title, reason)
-        raise SystemExit(0)
+def parser(name: str) -> argparse.ArgumentParser:
+    """For a script's flags."""
+    description = importlib.import_module(f"experiments.{EXPERIMENTS[name].script}").__doc__
+    return argparse.ArgumentParser(f"python -m experiments {name}", description=description)
+
+
+def require(name: str) -> None:
+    """Ends the script if this machine lacks what it needs."""
+    if reason := needs.lacking(name):
+        not_run(name, reason)
+
+
+def not_run(name: str, reason: str) -> NoReturn:
+    raise SystemExit(f"{name}: not run, table kept: {reason}")

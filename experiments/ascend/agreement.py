@@ -1,7 +1,5 @@
 """Do Ascend's ops agree with the reference, on the checklist and on the standard cases?"""
 
-import sys
-
 from experiments.ascend import checklist, running
 from lab import cases
 from lab.cases import standard
@@ -25,5 +23,5 @@ def recipes() -> list[cases.Recipe]:
     ]
 
 
-if __name__ == "__main__":
-    sys.exit(running.main(NAME, TITLE, METHOD, recipes, COLUMNS))
+def main(argv: list[str]) -> int:
+    return running.main(argv, NAME, TITLE, METHOD, recipes, COLUMNS)

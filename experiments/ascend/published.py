@@ -20,7 +20,6 @@ CAUTION = (
 
 
 def main() -> None:
-    tables.require_gpu(NAME, TITLE)
     workloads = [
         uniform(
             row.name, (*row.sizes, published_times.HEAD_DIM), dtype=row.dtype, causal=row.causal
@@ -41,7 +40,3 @@ def main() -> None:
         method=f"No Ascend card ran for this table. The GPU's columns: {contest.METHOD}",
         notes=[published_times.SOURCES, CAUTION],
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """Runs cases on the card, or takes the runs that a store brought back from one."""
 
-import argparse
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ BACKEND = "ascend"
 
 
 def main(
+    argv: list[str],
     name: str,
     title: str,
     method: str,
@@ -21,13 +21,13 @@ def main(
     columns: dict[str, str],
     cells: Callable[[Row], Row] = lambda row: {},
 ) -> int:
-    parser = argparse.ArgumentParser(f"python -m experiments.{name}", description=title)
+    parser = tables.parser(name)
     parser.add_argument(
         "--store",
         type=Path,
         help="keep the cases here, to run them elsewhere; runs that it already holds are used",
     )
-    kept, reason = parser.parse_args().store, devices.absent(BACKEND)
+    kept, reason = parser.parse_args(argv).store, devices.absent(BACKEND)
     rows: list[Row] = []
     if kept or not reason:
         with tempfile.TemporaryDirectory() as folder:
@@ -41,8 +41,7 @@ def main(
             rows = [row for case in names for row in compare_case(store, case, [BACKEND])]
     ran = [row for row in rows if row["device"]]
     if not ran:
-        tables.not_run(name, title, reason or rows[0]["reason"])
-        return tables.NOT_RUN
+        tables.not_run(name, reason or rows[0]["reason"])
     shown = [display.shown(row) | cells(row) for row in rows]
     remarks = agreement.remarks_on(rows)
     tables.write(

@@ -1,7 +1,5 @@
 """How fast are Ascend's ops on this card, beside the times published for the same shapes?"""
 
-import sys
-
 from experiments.ascend import published_times, running
 from lab import cases, sweep
 from lab.cases import standard
@@ -48,5 +46,5 @@ def cells(row: Row) -> Row:
     }
 
 
-if __name__ == "__main__":
-    sys.exit(running.main(NAME, TITLE, METHOD, recipes, COLUMNS, cells))
+def main(argv: list[str]) -> int:
+    return running.main(argv, NAME, TITLE, METHOD, recipes, COLUMNS, cells)

@@ -3,7 +3,6 @@
 Those are in the package mindstudio-probe, which the runner's Python must have.
 """
 
-import sys
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 
 from experiments import tables, timing
 from experiments.tables import Row
-from lab import devices, output, reference
+from lab import devices, reference
 from pallas_fa import ascend
 
 NAME, TITLE = "ascend_vendor", "Agreement with Huawei's CPU references"
@@ -149,8 +148,7 @@ def measure() -> tuple[list[Row], dict[str, str]]:
 def main() -> int:
     rows, versions = measure()
     if not rows:
-        output.note(f"{NAME}: not run: the runner's Python lacks PyTorch or {PACKAGE}")
-        return tables.NOT_RUN
+        tables.not_run(NAME, f"the runner's Python lacks PyTorch or {PACKAGE}")
     tables.write(
         NAME,
         TITLE,
@@ -171,7 +169,3 @@ def main() -> int:
         ],
     )
     return int(any(row["agree"] == "no" and row["case"] != KNOWN_DIFFERENCE for row in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -12,7 +12,6 @@ CASES = ("causal-4k", "causal-4k, forward + backward", "decode-b64, pages of 16"
 
 
 def main() -> None:
-    tables.require_gpu(NAME, TITLE)
     rows = []
     for workload in (w for w in workloads.STANDARD if w.name in CASES):
         entry = contenders.ours(workload, jax.block_until_ready(workload.inputs()))
@@ -28,7 +27,3 @@ def main() -> None:
         method="Measured: wall time to trace, compile and run once, in this order in one process, "
         "with no compilation cache. The last two cases also compile a plan for traced lengths.",
     )
-
-
-if __name__ == "__main__":
-    main()

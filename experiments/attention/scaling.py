@@ -24,7 +24,6 @@ COLUMNS = {"case": "case", **contest.BESIDE_CUDNN, **contest.COSTS}
 
 
 def main() -> None:
-    tables.require_gpu(NAME, TITLE)
     rows, limits = contest.run_all([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
     by_name = {row["case"]: row for row in rows}
     growth = [
@@ -44,7 +43,3 @@ def main() -> None:
         method=f"{contest.METHOD} All cases are bfloat16 with a head dim of 128.",
         notes=["\n".join(growth)],
     )
-
-
-if __name__ == "__main__":
-    main()

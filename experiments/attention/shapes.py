@@ -49,7 +49,6 @@ def summary(rows: list[Row], kind: str) -> str:
 
 
 def main() -> None:
-    tables.require_gpu(NAME, TITLE)
     rng, kinds = np.random.default_rng(_SEED), [k for k in KINDS for _ in range(_OF_EACH_KIND)]
     rows, limits = contest.run_all([draw(rng, kind) for kind in kinds], ["cuDNN"])
     rows = [{"kind": kind, **row} for kind, row in zip(kinds, rows, strict=True)]
@@ -63,7 +62,3 @@ def main() -> None:
         "Training is forward + backward.",
         notes=["\n".join(summary(rows, kind) for kind in KINDS)],
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,7 @@
 """How fast is our attention on a Hopper GPU, beside FlashAttention-3, cuDNN and other peers?"""
 
-import argparse
 import fnmatch
-import shlex
 import statistics
-import sys
 from collections.abc import Sequence
 
 from experiments import tables
@@ -116,8 +113,8 @@ def select(patterns: Sequence[str]) -> list[Workload]:
     return list(dict.fromkeys(chosen))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(f"python -m experiments.{NAME}", description=__doc__)
+def main(argv: list[str]) -> int:
+    parser = tables.parser(NAME)
     parser.add_argument(
         "cases",
         nargs="*",
@@ -144,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             entered = (name for name in peers if contenders.PEERS[name].enters(workload))
             output.say(f"{workload.name}: {', '.join(entered)}")
         return 0
-    tables.require_gpu(NAME, TITLE)
+    tables.require(NAME)
     rows, limits = contest.run(chosen, peers)
     if args.cases:
         output.say("\n".join([output.text_table(rows, columns(rows)), *findings(rows)]))
@@ -158,14 +155,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             columns(rows),
             device=limits["device"],
             versions=versions,
-            command=shlex.join(["python", "-m", f"experiments.{NAME}", *chose_peers]),
+            flags=chose_peers,
             method=contest.METHOD,
             notes=notes(rows, limits),
         )
         output.say("\n".join(findings(rows)))
         plot(rows, limits["device"])
     return int(any("error" in row for row in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

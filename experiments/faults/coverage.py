@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -307,7 +306,3 @@ def main() -> int:
     )
     output.print_rows(honest)
     return int(bool(alarms or missed > faint or total["sharp: blind"] > imprecise))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,5 @@
 """Is every planted fault caught and rightly named, and is no right kernel accused?"""
 
-import sys
 import tempfile
 from collections.abc import Sequence
 
@@ -93,7 +92,3 @@ def main() -> int:
     )
     output.print_rows(right)
     return int(bool(alarms) or total["rightly named"] < total["shapes"])
-
-
-if __name__ == "__main__":
-    sys.exit(main())

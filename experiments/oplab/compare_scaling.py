@@ -51,7 +51,3 @@ def main() -> None:
         "queries, 64 keys and D = 64, and has two stored runs, which pass. The first comparison "
         "computes and stores each reference. `load` is the machine's load average at the start.",
     )
-
-
-if __name__ == "__main__":
-    main()

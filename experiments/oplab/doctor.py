@@ -1,7 +1,5 @@
 """What does `oplab doctor` find on a machine with an NVIDIA GPU?"""
 
-import sys
-
 from experiments import tables
 from lab import doctor
 from lab.commands.doctor import CHECK_COLUMNS, readable
@@ -10,7 +8,6 @@ NAME, TITLE = "doctor", "oplab doctor on a GPU machine"
 
 
 def main() -> int:
-    tables.require_gpu(NAME, TITLE)
     rows = [readable(row) for row in doctor.examine(list(doctor.PLATFORMS), 4096, None, 300)]
     for row in rows:
         if row["status"] == "absent":  # the advice that follows names this machine's paths
@@ -25,7 +22,3 @@ def main() -> int:
         "warm-ups, against NumPy's on the CPU. A CPU's memory is the process's resident size.",
     )
     return int(any(row["status"] == "failed" for row in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

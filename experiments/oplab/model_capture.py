@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -81,8 +80,8 @@ def _tally(rows: Sequence[Row]) -> str:
     return f"{', '.join(f'{count} {word}' for word, count in words)} ({worst:.2g})"
 
 
-def main() -> int:
-    arguments = agreement.parser(NAME, __doc__, "xla,torch-cpu").parse_args()
+def main(argv: list[str]) -> int:
+    arguments = agreement.parser(NAME, "xla,torch-cpu").parse_args(argv)
     named = backends.split([arguments.backends]) or []
     table, remarks, failed = [], [], False
     with tempfile.TemporaryDirectory() as temporary:
@@ -120,7 +119,3 @@ def main() -> int:
         notes=notes if remarks else [],
     )
     return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

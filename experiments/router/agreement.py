@@ -1,7 +1,5 @@
 """Do the router's backends choose the same experts, with the same weights?"""
 
-import sys
-
 from experiments import agreement
 from lab import cases
 from lab.cases import standard
@@ -9,8 +7,8 @@ from lab.cases import standard
 NAME = "router_agreement"
 
 
-def main() -> int:
-    arguments = agreement.parser(NAME, __doc__, "pallas-gpu,torch-cuda,xla").parse_args()
+def main(argv: list[str]) -> int:
+    arguments = agreement.parser(NAME, "pallas-gpu,torch-cuda,xla").parse_args(argv)
     recipes = [standard.router(*sizes) for sizes in (*standard.ROUTER, (4096, 256, 1, 8))]
     recipes += [
         cases.router(
@@ -36,7 +34,3 @@ def main() -> int:
         "are float16, with route scale 1.5 and global scale 2. Indices must be exact, apart from "
         "near-ties. cuDNN has no router.",
     )
-
-
-if __name__ == "__main__":
-    sys.exit(main())

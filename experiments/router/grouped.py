@@ -1,6 +1,5 @@
 """How fast is DeepSeek-V3's grouped router on a Hopper GPU, beside XLA and FlashInfer?"""
 
-import argparse
 import contextlib
 import functools
 import os
@@ -51,11 +50,11 @@ def measure(tokens: int, pytorch: timing.PeerProcess | None) -> Row:
     return {"tokens": tokens, **us, "ratio": min(peers) / ours}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(f"python -m experiments.{NAME}", description=__doc__)
+def main(argv: list[str]) -> None:
+    parser = tables.parser(NAME)
     parser.add_argument("--flashinfer", action="store_true", help="it compiles for a minute or two")
-    wanted = parser.parse_args().flashinfer
-    tables.require_gpu(NAME, TITLE)
+    wanted = parser.parse_args(argv).flashinfer
+    tables.require(NAME)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
     with timing.start_pytorch() if wanted else contextlib.nullcontext() as pytorch:
         rows = [measure(tokens, pytorch) for tokens in TOKENS]
@@ -66,11 +65,7 @@ def main() -> None:
         {key: title for key, title in COLUMNS.items() if key in rows[0]},
         device=jax.devices()[0].device_kind,
         versions={"flashinfer": output.version("flashinfer-python")} if wanted else {},
-        command=f"{parser.prog}{' --flashinfer' * wanted}",
+        flags=["--flashinfer"] * wanted,
         method=f"{timing.METHOD} Logits are bfloat16, with {EXPERTS} experts, 4 of 8 groups and "
         f"k = 8. Our first {_CHECKED_ROWS} rows agree with the reference.",
     )
-
-
-if __name__ == "__main__":
-    main()

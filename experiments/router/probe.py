@@ -1,4 +1,4 @@
-"""The fused TPU router against XLA's, by top-k method, tokens, experts and k."""
+"""What does the fused TPU router cost beside XLA's, by top-k method, tokens, experts and k?"""
 
 import functools
 from collections.abc import Callable
@@ -107,7 +107,3 @@ def main() -> int:
         ],
     )
     return int(not all(row["correct"] and row["cycles"] for row in rows))
-
-
-if __name__ == "__main__":
-    probing.run(main)

@@ -154,7 +154,6 @@ def prepare(stack: contextlib.ExitStack) -> list[Contest]:
 
 
 def main() -> None:
-    tables.require_gpu(NAME, TITLE)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
     with contextlib.ExitStack() as stack:
         contests = prepare(stack)
@@ -179,7 +178,3 @@ def main() -> None:
             "where there are more)."
         ],
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import pallas_fa
-from experiments import probing
+from experiments import probing, tables
 from experiments.tables import Row
 from experiments.topk.plans import plan_cycles
 from lab import cycles, output
@@ -51,7 +51,8 @@ def main() -> int:
         for chip in output.track("compiling", cycles.CHIPS[1:])
     }
     text = json.dumps(GRID | {"factors": factors}).replace('}, "', '},\n "')
-    Path(plans.__file__).with_name(plans.FACTORS).write_text(text + "\n")
+    if tables.results_folder() == tables.RESULTS:  # a check changes nothing
+        Path(plans.__file__).with_name(plans.FACTORS).write_text(text + "\n")
     calls = [(*call, chip) for call in CALLS for chip in cycles.CHIPS]
     rows = [probe(*call) for call in output.track("estimating", calls)]
     probing.write(
@@ -65,7 +66,3 @@ def main() -> int:
         chips=", ".join(cycles.CHIPS),
     )
     return int(not all(row["microseconds"] for row in rows))
-
-
-if __name__ == "__main__":
-    probing.run(main)

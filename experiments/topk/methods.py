@@ -1,4 +1,4 @@
-"""`pallas_fa.top_k`'s methods on the top-k probe's shapes, beside the best published results."""
+"""What do `top_k`'s methods cost on a TPU v4, beside the best published results?"""
 
 import functools
 
@@ -43,7 +43,3 @@ def main() -> int:
         ],
     )
     return int(not all(row["correct"] for row in rows))
-
-
-if __name__ == "__main__":
-    probing.run(main)

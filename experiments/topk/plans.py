@@ -1,4 +1,4 @@
-"""Estimates every top-k plan on a grid of shapes. `method="auto"` reads the result.
+"""Which top-k plan is the cheapest on a TPU, by shape? `method="auto"` reads the answer.
 
 It writes results/topk_plans.md and pallas_fa/topk/tpu/estimates.json.
 """
@@ -8,7 +8,7 @@ import itertools
 import json
 from pathlib import Path
 
-from experiments import probing
+from experiments import probing, tables
 from lab import cycles, output
 from pallas_fa.topk.tpu import forward, plans
 
@@ -54,7 +54,8 @@ def main() -> None:
         for name in plans.NAMES
     }
     path = Path(plans.__file__).with_name(plans.ESTIMATES)
-    path.write_text(json.dumps(GRID | {"cycles": table}).replace('], "', '],\n "') + "\n")
+    if tables.results_folder() == tables.RESULTS:  # a check changes nothing
+        path.write_text(json.dumps(GRID | {"cycles": table}).replace('], "', '],\n "') + "\n")
     probing.write(
         "topk_plans",
         "Which top-k plan to take on a TPU",
@@ -62,7 +63,3 @@ def main() -> None:
         method="Cycles on float32 are **estimated** for TPU v4 by `oplab cycles`: those of one "
         "block, times the number of blocks. A plan with an empty cell is not considered there.",
     )
-
-
-if __name__ == "__main__":
-    probing.run(main)

@@ -1,4 +1,4 @@
-"""The published top-k probe, with our estimate beside each measurement from a real TPU v4."""
+"""How far are our estimates from the top-k cycles that were measured on a real TPU v4?"""
 
 import functools
 
@@ -74,7 +74,3 @@ def main() -> int:
         ],
     )
     return int(not all(row["correct"] and row["cycles"] for row in rows))
-
-
-if __name__ == "__main__":
-    probing.run(main)

@@ -49,7 +49,6 @@ def measure(pytorch: timing.PeerProcess, rows: int, width: int, k: int, dtype: s
 
 
 def main() -> None:
-    tables.require_gpu(NAME, TITLE)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
     with timing.start_pytorch() as pytorch:
         rows = [measure(pytorch, *case) for case in CASES]
@@ -62,7 +61,3 @@ def main() -> None:
         versions=pytorch.versions,
         method=f"{timing.METHOD} Our values equal both peers', and our indices equal XLA's.",
     )
-
-
-if __name__ == "__main__":
-    main()

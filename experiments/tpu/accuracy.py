@@ -1,6 +1,5 @@
 """How far are the estimates from whole calls timed on v5p, v6e and v7x? It also fits each chip."""
 
-import argparse
 import dataclasses
 import tempfile
 from pathlib import Path
@@ -86,14 +85,12 @@ def check_chip(chip: Chip, cases: list[Measurement], folder: Path) -> tuple[list
     )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(argv: list[str]) -> int:
+    parser = tables.parser(NAME)
     parser.add_argument("--dumps", type=Path, help="keep the listings here, and reuse any it has")
     parser.add_argument("--skip-slow", action="store_true", help=f"leave out {_SLOW}")
-    arguments = parser.parse_args()
-    if not published.has_tokamax():
-        tables.not_run(NAME, TITLE, published.INSTALL)
-        return tables.NOT_RUN
+    arguments = parser.parse_args(argv)
+    tables.require(NAME)
     cases, rows, notes = published.measurements(), [], []
     if arguments.skip_slow:
         quick = [x for x in cases if x.config["block_q"] * x.config["block_kv"] <= 2048 * 2048]
@@ -109,7 +106,3 @@ def main() -> int:
             notes.append(summary)
     probing.write(NAME, TITLE, rows, COLUMNS, method=METHOD, notes=notes, chips="v5p, v6e, v7x")
     return 0
-
-
-if __name__ == "__main__":
-    probing.run(main)

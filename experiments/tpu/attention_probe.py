@@ -143,7 +143,3 @@ def main() -> int:
     title = "A step of attention on TPU v4"
     probing.write("tpu_attention_probe", title, rows, COLUMNS, method=METHOD, notes=refusals)
     return int(not all(row["correct"] for row in rows))
-
-
-if __name__ == "__main__":
-    probing.run(main)

@@ -66,7 +66,3 @@ def main() -> None:
     rows = [compare(chip) for chip in output.track("compiling", list(chips.TABLE.values()))]
     title, everywhere = "Paged decode on TPUs, in estimated time", ", ".join(cycles.CHIPS)
     probing.write("tpu_decode_speed", title, rows, COLUMNS, method=METHOD, chips=everywhere)
-
-
-if __name__ == "__main__":
-    probing.run(main)

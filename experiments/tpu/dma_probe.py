@@ -97,7 +97,3 @@ def main() -> None:
         )
     title = "DMA pipelines: estimated against measured TPU v4 cycles"
     probing.write("tpu_dma_probe", title, table, COLUMNS, method=METHOD)
-
-
-if __name__ == "__main__":
-    probing.run(main)

@@ -17,7 +17,6 @@ from lab.cycles.programs import Function
 
 FILE = Path(__file__).parents[2] / "results" / "tpu_attention_published.csv"
 CREDIT = "the tokamax authors (openxla/tokamax at 783ea95, Apache-2.0)"
-INSTALL = "it needs tokamax 0.0.17 and jaxtyping"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +81,6 @@ def compiled(function: Function, case: Measurement, folder: Path) -> dump.Dump:
         if not row.ok:
             raise SystemExit(f"{case.name}: {row.reason}")
     return dump.Dump(keep, chips.TABLE[case.chip])
-
-
-def has_tokamax() -> bool:
-    return importlib.util.find_spec("tokamax") is not None
 
 
 def measurements() -> list[Measurement]:

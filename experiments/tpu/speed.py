@@ -1,6 +1,5 @@
 """Is our whole call ahead of tokamax's tuned kernel on v5p, v6e and v7x, on the same model?"""
 
-import argparse
 import dataclasses
 import functools
 import json
@@ -9,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pallas_fa
-from experiments import probing
+from experiments import probing, tables
 from experiments.tables import Row
 from experiments.tpu import published
 from experiments.tpu.published import Measurement
@@ -56,12 +55,13 @@ def compare(case: Measurement, estimates: list[Row], folder: Path) -> Row:
     }
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     cases = {case.name: case for case in published.measurements()}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = tables.parser(NAME)
     parser.add_argument("--dumps", type=Path, help="keep the listings here, and reuse any it has")
     parser.add_argument("--only", nargs="+", choices=cases, metavar="CHIP-B-S-NQ-NKV-D-DV-CAUSAL")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
+    tables.require(NAME)
     chosen = [case for name, case in cases.items() if name in (arguments.only or cases)]
     estimates = json.loads(published.FILE.with_name("tpu_accuracy.json").read_text())["rows"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -77,7 +77,3 @@ def main() -> None:
         )
     title = "Attention on TPUs beside tokamax, in estimated time"
     probing.write(NAME, title, rows, COLUMNS, method=METHOD, notes=notes, chips="v5p, v6e, v7x")
-
-
-if __name__ == "__main__":
-    probing.run(main)

@@ -17,9 +17,9 @@ from pallas_fa.topk.keys import Pair
 from pallas_fa.topk.tpu import methods
 from pallas_fa.topk.tpu.tiles import LANES, SUBLANES, iota
 
-# Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments.topk_plans`.
+# Estimated v4 cycles of each plan on a grid of shapes; `python -m experiments topk_plans`.
 ESTIMATES = "estimates.json"
-# Later chips' cycles over v4's, on a coarser grid; `python -m experiments.topk_chips`.
+# Later chips' cycles over v4's, on a coarser grid; `python -m experiments topk_chips`.
 FACTORS = "factors.json"
 TRANSPOSED = "masked-transposed"
 NAMES = ("masked", TRANSPOSED, "lifted", "rank")

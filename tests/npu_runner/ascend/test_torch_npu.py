@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lab
-from experiments.ascend import checklist, running
+from experiments.ascend import checklist
 from experiments.ascend import speed as ascend_speed
 from lab import cases, devices, runner_process
 from lab.compare import compare_case
@@ -155,12 +155,12 @@ def test_an_experiment_tabulates_the_runs_that_a_store_holds(stores, tmp_path, m
     monkeypatch.setattr(devices, "absent", lambda kind: "no Ascend device")
 
     def table(*arguments):
-        monkeypatch.setattr("sys.argv", ["experiment", *arguments])
-        columns, cells = ascend_speed.COLUMNS, ascend_speed.cells
-        running.main("table", "Title", "Method", lambda: checklist.recipes()[:1], columns, cells)
-        return (tmp_path / "table.md").read_text()
+        ascend_speed.main(list(arguments))
+        return (tmp_path / "ascend_speed.md").read_text()
 
-    assert "not run: no Ascend device" in table()
+    monkeypatch.setattr(ascend_speed, "recipes", lambda: checklist.recipes()[:1])
+    with pytest.raises(SystemExit, match="not run, table kept: no Ascend device"):
+        table()
     filled = table("--store", str(stores["checks-950"].root))
     assert "CPU stand-in" in filled and "pass" in filled and "not run" not in filled
 

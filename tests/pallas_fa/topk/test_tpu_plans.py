@@ -104,7 +104,7 @@ def test_auto_is_estimated_below_the_best_published_cycles(case, best):
 @every_plan
 def test_the_table_that_auto_reads_is_current(name):
     fresh = topk_plans.plan_cycles(name, 32, 64, 8)
-    stale = "run: python -m experiments.topk_plans"
+    stale = "run: python -m experiments topk_plans"
     assert plans.estimated_cycles(name, 32, 64, 8) == pytest.approx(fresh, rel=0.05), stale
 
 
@@ -123,5 +123,5 @@ def test_every_shape_gets_a_plan_of_its_method():
 @pytest.mark.parametrize("chip", cycles.CHIPS[1:])
 def test_a_later_chips_factors_are_current(chip):
     fresh = topk_plans.plan_cycles("lifted", 8, 64, 8, chip=chip)
-    stale = "run: python -m experiments.topk_chips"
+    stale = "run: python -m experiments topk_chips"
     assert plans.estimated_cycles("lifted", 8, 64, 8, chip) == pytest.approx(fresh, rel=0.05), stale
