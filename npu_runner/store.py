@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npu_runner import ops
 from npu_runner.core import tensors
 from npu_runner.core.files import Replacement, locked
 from npu_runner.ops import OPS
@@ -65,6 +66,7 @@ class Case:
     inputs_sha256: str
     tensors: dict[str, dict[str, Json]]  # name -> {"dtype": "bfloat16", "shape": [...]}
     source: dict[str, Json] = field(default_factory=dict)  # how the inputs were made
+    format_version: int = FORMAT_VERSION
 
     @property
     def grad(self) -> bool:
@@ -73,8 +75,12 @@ class Case:
     @property
     def sha256(self) -> str:
         """Identifies the question that a run answers: the op, the parameters and the inputs."""
-        text = json.dumps([self.op, self.params, self.inputs_sha256], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()
+        question: list[Json] = [self.op, self.params, self.inputs_sha256]
+        if (
+            self.format_version > 2
+        ):  # from 3 on, a version may give the same arguments a new meaning
+            question.append(self.format_version)
+        return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -184,15 +190,13 @@ class Store:
         folder = self.case_dir(name)
         with _explained("write", folder):
             arrays = {key: tensors.as_stored(key, value) for key, value in inputs.items()}
-            shapes = {
-                key: {"dtype": tensors.dtype_name(array), "shape": list(array.shape)}
-                for key, array in arrays.items()
-            }
+            shapes = _described(arrays)
             plain_params, plain_source = json.loads(_dumps([dict(params), dict(source or {})]))
             with Replacement(folder) as files:
                 with files.open(INPUTS_FILE) as file:
                     digest = tensors.write(file, arrays)
-                case = Case(name, op, plain_params, digest, shapes, plain_source)
+                version = _format_version(op, plain_params | shapes)
+                case = Case(name, op, plain_params, digest, shapes, plain_source, version)
                 with files.open(CASE_FILE) as file:
                     file.write(_manifest(case, named_by_folder="name"))
         return case
@@ -207,11 +211,21 @@ class Store:
                 described = isinstance(entry, dict) and isinstance(entry.get("dtype"), str)
                 if not (described and _is_list_of(int, entry.get("shape"))):
                     raise ValueError(f"its tensor {key!r} is {entry!r}, not a dtype and a shape")
+        if case.format_version < _format_version(case.op, case.params | case.tensors):
+            return dataclasses.replace(case, tensors=_described(self.read_inputs(case)))
         return case
 
     def read_inputs(self, case: Case) -> dict[str, np.ndarray]:
-        """The case's tensors, checked against its hash. bfloat16 is `tensors.BFLOAT16`."""
-        return _read_checked(self.case_dir(case.name) / INPUTS_FILE, case.inputs_sha256)
+        """The case's tensors, checked against its hash. bfloat16 is `tensors.BFLOAT16`.
+
+        Those of an earlier format are migrated, so that they mean what they did. The file stays.
+        """
+        path, formats = self.case_dir(case.name) / INPUTS_FILE, ops.part(case.op, "formats")
+        inputs = _read_checked(path, case.inputs_sha256)
+        if formats and case.format_version < formats.version(case.params | _described(inputs)):
+            with _explained("read", path):
+                return formats.migrated(case.params, inputs)
+        return inputs
 
     def verify_inputs(self, case: Case) -> None:
         """Check the inputs against their hash in constant memory."""
@@ -327,15 +341,20 @@ def _dumps(value: object) -> str:
 def _manifest(record: Case | Run, named_by_folder: str) -> bytes:
     values = dataclasses.asdict(record)
     del values[named_by_folder]
-    return _dumps({"format_version": _format_version(values), **values}).encode()
+    return _dumps({"format_version": FORMAT_VERSION, **values}).encode()
 
 
-def _format_version(values: dict[str, Json]) -> int:
-    """The first whose readers honour every option here. A later one means more than we know."""
-    op = OPS.get(str(values.get("op")))
-    given = [values[key] for key in ("params", "tensors") if isinstance(values.get(key), dict)]
-    used = [row for row in op.options.values() if any(row.name in x for x in given)] if op else []
-    return max([FORMAT_VERSION, *(row.since for row in used)])
+def _described(arrays: Mapping[str, np.ndarray]) -> dict[str, dict[str, Json]]:
+    return {n: {"dtype": tensors.dtype_name(x), "shape": list(x.shape)} for n, x in arrays.items()}
+
+
+def _format_version(op: str, given: Mapping[str, Json]) -> int:
+    """The first whose readers give these arguments our meaning. A later one means more."""
+    rows = OPS[op].options.values() if op in OPS else ()
+    versions = [FORMAT_VERSION, *(row.since for row in rows if row.name in given)]
+    if formats := ops.part(op, "formats"):
+        versions.append(formats.version(given))
+    return max(versions)
 
 
 def _read_manifest(path: Path) -> dict[str, Json]:
@@ -354,7 +373,9 @@ def _read_manifest(path: Path) -> dict[str, Json]:
     version = values.get("format_version") if isinstance(values, dict) else None
     if not isinstance(version, int):
         raise ValueError("it has no format_version, so it is not a file of a pallas-fa store")
-    if version > (known := _format_version(values)):
+    parts = (values.get(key) for key in ("params", "tensors"))
+    given = {name: x for part in parts if isinstance(part, dict) for name, x in part.items()}
+    if version > (known := _format_version(str(values.get("op")), given)):
         raise ValueError(
             f"it has format version {version} and this release reads such a file up to {known}; "
             "upgrade pallas-fa"

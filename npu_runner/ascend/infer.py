@@ -129,7 +129,9 @@ def _latent(work: Repacking) -> Keywords:
     fits = call.head_dim <= LATENT_DIM and call.rope_dim <= ROPE_DIM
     require(fits, f"it takes up to {LATENT_DIM} latent and {ROPE_DIM} rotary dims")
     keywords = _draft_masks(work)
-    require(keywords is not None, "with rope it needs a key in every row, and a square tree")
+    require(
+        keywords is not None, "with rope it needs a key in every row, and a lower-triangular tree"
+    )
     work.pad_dims((LATENT_DIM, LATENT_DIM), ROPE_DIM)
     if work.call.layout_kv != "PA_NZ":
         _arrange(work, heads_first=call.layout != "BSND")
@@ -171,17 +173,19 @@ def _int8(work: Repacking) -> Keywords:
 def _draft_masks(work: Repacking) -> Keywords | None:
     """No mask, a causal one or a tree: all that goes with rope, or with an int8 NZ cache."""
     call = work.call
-    window = bottom_right_window(call.without("tree_mask"))
-    if window not in ((None, None), (None, 0)) or not all_have_keys(call):
+    if not all_have_keys(call):
         return None
-    assert window is not None
     if "tree_mask" not in call:
+        window = bottom_right_window(call)
+        if window is None or window not in ((None, None), (None, 0)):
+            return None
         decode = call.queries.lengths.max() == 1
         return {} if decode else window_keywords(window, "pre_tokens", "next_tokens")
     is_square = call.layout == "TND" or call.queries.gapless
     if not is_square or (call.queries.lengths > call.keys.lengths).any():
         return None
-    hidden = scores.tree_squares(call)
+    if (hidden := scores.tree_squares(call)) is None:
+        return None
     return {"atten_mask": hidden, "sparse_mode": TREE} if hidden.any() else {}
 
 

@@ -48,9 +48,10 @@ def dense_pse(work: Repacking) -> np.ndarray:
 
 
 def pse_keywords(work: Repacking) -> Keywords:
-    """Those of `npu_fusion_attention_v2`, which makes ALiBi itself if the scores are square."""
+    """Those of `npu_fusion_attention_v2`, which makes ALiBi itself for square scores, by row."""
     call, offset = work.call, int(work.call.offsets[0])
-    if "bias" in call or call.queries.extent != call.keys.extent or np.ptp(call.offsets):
+    by_row = "tree_mask" not in call and not np.ptp(call.offsets)
+    if "bias" in call or call.queries.extent != call.keys.extent or not by_row:
         return {"pse": dense_pse(work), "pse_type": UNSCALED_PSE}
     slopes = as_float32(call["alibi_slopes"])
     slopes = slopes[0] if slopes.shape[:-1] == (1,) else slopes
@@ -67,12 +68,18 @@ def dropout_keywords(call: AttentionCall) -> Keywords:
     return {"keep_prob": 1 - call["dropout_rate"], "dropout_mask": np.pad(bits, (0, spare))}
 
 
-def tree_squares(call: AttentionCall) -> np.ndarray:
-    """Each sequence's masks among its last Lq keys, True = hidden; flat and joined for TND."""
-    squares = [
-        ~call.visible(b, 0)[:, call.keys.lengths[b] - call.queries.lengths[b] :]
-        for b in range(call.batch)
-    ]
+def tree_squares(call: AttentionCall) -> np.ndarray | None:
+    """Each sequence's masks among its last Lq keys, True = hidden; flat and joined for TND.
+
+    None unless they are all that hides a key, and lower-triangular: the op skips later keys.
+    """
+    squares = []
+    for b, cached in enumerate(call.keys.lengths - call.queries.lengths):
+        visible = call.visible(b)
+        square = visible[0, :, cached:]
+        if len(visible) > 1 or not visible[..., :cached].all() or np.triu(square, 1).any():
+            return None
+        squares.append(~square)
     ragged = call.layout == "TND"
     return np.concatenate([x.ravel() for x in squares]) if ragged else np.stack(squares)
 

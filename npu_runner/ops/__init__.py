@@ -1,11 +1,12 @@
 """The ops that a store may hold. docs/extending.md says how to add one.
 
 An op's folder has its `Signature` in `__init__.py`, which needs only NumPy. It may also have
-`pytorch`, `ascend` and `recording`, which are imported only by the process that needs them.
+`pytorch`, `ascend`, `recording` and `formats`, each imported only by the process that needs it.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 from types import ModuleType
@@ -24,7 +25,10 @@ OPS = {signature.name: signature for signature, _ in _FOUND}
 _FOLDER_OF = {signature.name: folder for signature, folder in _FOUND}
 
 
+@functools.cache
 def part(op: str, name: str) -> ModuleType | None:
     """The module `name` of the op's folder, if it has one."""
+    if op not in _FOLDER_OF:
+        return None
     path = f"{__name__}.{_FOLDER_OF[op]}.{name}"
     return importlib.import_module(path) if importlib.util.find_spec(path) else None

@@ -79,13 +79,15 @@ class Operands:
         axes = zip((part.sequences, slice(None), part.rows, part.keys), tensor.shape)
         return tensor[tuple(axis if n > 1 else slice(None) for axis, n in axes)]
 
-    def _keys(self, part: Part) -> torch.Tensor:
-        return torch.arange(part.keys.start, part.keys.stop, device=self.device)
+    def _positions(self, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
+        query, key = self.call.positions(part.sequences.start)
+        return to_torch(query[part.rows, None], self.device), to_torch(key[part.keys], self.device)
 
     def visible(self, part: Part) -> torch.Tensor:
         """Every mask as one bool tensor of 4 axes, True = attend."""
-        call, others, key, b = self.call, self.others, self._keys(part), part.sequences.start
-        first, end = (to_torch(x[part.rows, None], self.device) for x in call.key_range(b))
+        call, others, b = self.call, self.others, part.sequences.start
+        first, end = (to_torch(x[part.rows, None], self.device) for x in call.band(b))
+        key = self._positions(part)[1]
         visible = ((key >= first) & (key < end))[None, None]
         if "mask" in call:
             visible = visible & self.block(others["mask"], part).bool()
@@ -96,7 +98,8 @@ class Operands:
             theirs = self.block(others["segment_ids_kv"][:, None, None], part)
             visible = visible & (own == theirs) & (own >= 0)
         if "tree_mask" in call:
-            draft = key - int(call.keys.lengths[b] - call.queries.lengths[b])
+            slot = torch.arange(part.keys.start, part.keys.stop, device=self.device)
+            draft = slot - int(call.keys.lengths[b] - call.queries.lengths[b])
             tree = self.block(others["tree_mask"][:, None], part._replace(keys=slice(None)))
             visible = visible & (tree[..., draft.clamp(0)] | (draft < 0))
         return visible
@@ -105,10 +108,7 @@ class Operands:
         """What the bias and ALiBi add to the scores, in float32."""
         total = self.block(self.others["bias"], part).float() if "bias" in self.call else None
         if "alibi_slopes" in self.call:
-            rows = torch.arange(part.rows.start, part.rows.stop, device=self.device)[:, None]
-            distance = (
-                rows + int(self.call.offsets[part.sequences.start]) - self._keys(part)
-            ).abs()
+            distance = torch.sub(*self._positions(part)).abs()
             alibi = (
                 -self.block(self.others["alibi_slopes"].float()[..., None, None], part) * distance
             )

@@ -38,3 +38,29 @@ def test_taking_heads_keeps_their_results(seed):
 def test_defaults_and_hints_are_not_in_use_and_unknown_names_are():
     given = {"causal": False, "return_lse": True, "scale": None, "softcap": 2.0, "made_up": False}
     assert ATTENTION.in_use(given) == ["softcap", "made_up"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_draft_of_a_tree_in_any_order_sees_what_its_path_alone_would(seed):
+    rng = np.random.default_rng(seed)
+    paths = [[0]]
+    for draft in range(1, 6):
+        paths.append([*paths[rng.integers(draft)], draft])
+    row = rng.permutation(6)
+    tree = np.zeros((1, 6, 6), bool)
+    for draft, path in enumerate(paths):
+        tree[0, row[draft], row[path]] = True
+    options = {"causal": True, "window": (int(rng.integers(5)), None), "alibi_slopes": np.ones(1)}
+
+    def call(queries, keys, **more):
+        q, k = np.zeros((1, queries, 1, 1)), np.zeros((1, keys, 1, 1))
+        return AttentionCall({"q": q, "k": k, "v": k, **options, **more})
+
+    whole = call(6, 10, tree_mask=tree)
+    first, end = whole.key_range(0)
+    for draft, path in enumerate(paths):
+        alone, keys, i = call(1, 4 + len(path)), np.array([*range(4), *(4 + row[path])]), row[draft]
+        seen = keys[alone.visible(0, 0)[0]]
+        assert sorted(seen) == np.flatnonzero(whole.visible(0, 0)[i]).tolist()
+        assert first[i] <= seen.min() and seen.max() < end[i]
+        np.testing.assert_array_equal(whole.added(0, 0)[i, keys], alone.added(0, 0)[0])

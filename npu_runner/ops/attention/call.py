@@ -15,6 +15,7 @@ from npu_runner.ops.attention import ATTENTION, LATENT_ATTENTION, layouts
 from npu_runner.ops.attention.layouts import Sequences
 
 ALL = slice(None)
+_FAR = 2**40  # beyond any key
 # A latent cache is both k and v.
 _LATENT = {"kv": ("k", "v"), "kv_scale": ("k_scale", "v_scale")}
 
@@ -175,26 +176,54 @@ class AttentionCall:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether all sequences have the same lengths and the same `key_range`."""
-        lengths = self.queries.lengths, self.keys.lengths
-        return all(
-            len(set(x.tolist())) == 1 for x in (*lengths, self.offsets, self.per_sequence("prefix"))
-        )
+        """Whether all sequences have the same lengths, `positions` and `key_range`."""
+        alike = [self.queries.lengths, self.keys.lengths, self.offsets, self.per_sequence("prefix")]
+        if not all(len(set(x.tolist())) == 1 for x in alike):
+            return False
+        if "tree_mask" not in self or not (self.is_banded or "alibi_slopes" in self):
+            return True
+        return len({self.positions(b)[0].tobytes() for b in range(self.batch)}) == 1
 
     def per_sequence(self, name: str) -> np.ndarray:
         """(B,): an option that is one int or one for each sequence; 0 if it is absent."""
         value = self[name]
         return np.broadcast_to(np.asarray(0 if value is None else value, np.int64), self.batch)
 
+    def positions(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the real queries and keys. A draft lies as far past the cache as it is deep."""
+        lq, lkv = self.queries.lengths[sequence], self.keys.lengths[sequence]
+        depth, key = np.arange(lq), np.arange(lkv)
+        if "tree_mask" in self:
+            square = self.of_sequence("tree_mask", sequence)[:lq, :lq].astype(bool)
+            depth = square.sum(1) - square.diagonal()
+            key[max(lkv - lq, 0) :] = lkv - lq + depth[max(lq - lkv, 0) :]
+        return depth + self.offsets[sequence], key
+
+    def band(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
+        """The key positions [first, end) that `causal`, `prefix` and `window` leave each query."""
+        position, (left, right) = self.positions(sequence)[0], self.window
+        first = position - (_FAR if left is None else min(left, _FAR))
+        end = position + (_FAR if right is None else min(right, _FAR)) + 1
+        if self["causal"]:
+            prefix = self.per_sequence("prefix")[sequence]
+            end = np.minimum(end, np.maximum(position + 1, prefix if prefix > 0 else -_FAR))
+        return first, end
+
     def key_range(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
         """Each real query's keys [first, end), before any mask that is a tensor."""
-        count, (left, right) = int(self.keys.lengths[sequence]), self.window
-        position = np.arange(self.queries.lengths[sequence]) + self.offsets[sequence]
-        first = np.zeros_like(position) if left is None else position - left
-        end = np.full_like(position, count) if right is None else position + right + 1
-        if self["causal"]:
-            end = np.minimum(end, np.maximum(position + 1, self.per_sequence("prefix")[sequence]))
-        return first.clip(0, count), end.clip(0, count)
+        count, (first, end) = int(self.keys.lengths[sequence]), self.band(sequence)
+        if "tree_mask" not in self:
+            return first.clip(0, count), end.clip(0, count)
+        position, slot = self.positions(sequence)[1], np.arange(count)
+        inside = (position >= first[:, None]) & (position < end[:, None])
+        end = np.where(inside, slot + 1, 0).max(1, initial=0)
+        return np.minimum(np.where(inside, slot, count).min(1, initial=count), end), end
+
+    def tree(self, sequence: int) -> np.ndarray:
+        """`tree_mask` as bool (rows, keys), in which every cached key is True."""
+        lq, lkv = self.queries.lengths[sequence], self.keys.lengths[sequence]
+        square = self.of_sequence("tree_mask", sequence)[:lq, max(lq - lkv, 0) : lq].astype(bool)
+        return np.concatenate([np.ones((lq, max(lkv - lq, 0)), bool), square], 1)
 
     def _seen_keys(self, sequence: int) -> np.ndarray:
         if self.mask_tensors:
@@ -220,8 +249,8 @@ class AttentionCall:
 
     def visible(self, sequence: int, head: int | slice = ALL, rows: slice = ALL) -> np.ndarray:
         """Every mask together: bool (rows, keys) of a head, or (heads or 1, rows, keys)."""
-        first, end = self.key_range(sequence)
-        lq, key = len(first), np.arange(self.keys.lengths[sequence])
+        first, end = self.band(sequence)
+        lq, key = len(first), self.positions(sequence)[1]
         visible = (key >= first[rows, None]) & (key < end[rows, None])
         if "segment_ids" in self:
             own = self.of_sequence("segment_ids", sequence)[:lq][rows, None]
@@ -229,9 +258,7 @@ class AttentionCall:
                 own >= 0
             )
         if "tree_mask" in self:
-            drafts = min(lq, len(key))
-            tree = self.of_sequence("tree_mask", sequence)[:lq, lq - drafts : lq]
-            visible[:, len(key) - drafts :] &= tree[rows]
+            visible &= self.tree(sequence)[rows]
         visible = visible[None] if isinstance(head, slice) else visible
         if "mask" in self:
             visible = visible & self.per_score("mask", sequence, head, rows)
@@ -247,8 +274,8 @@ class AttentionCall:
         if "bias" in self:
             total = as_float32(self.per_score("bias", sequence, head, rows)).astype(np.float64)
         if "alibi_slopes" in self:
-            position = np.arange(self.queries.lengths[sequence]) + self.offsets[sequence]
-            distance = np.abs(position[rows, None] - np.arange(self.keys.lengths[sequence]))
+            query, key = self.positions(sequence)
+            distance = np.abs(query[rows, None] - key)
             total = total - self.of_sequence("alibi_slopes", sequence)[head, None, None] * distance
         return total
 
@@ -290,7 +317,7 @@ class AttentionCall:
         return [name for name, row in self._rows.items() if row.axes and name in self]
 
     def _stated_axes(self, name: str) -> str:
-        name, rows = ATTENTION.cotangents.get(name) or name, self._rows
+        name, rows = ATTENTION.cotangents.get(name, name), self._rows
         return rows[name if name in rows else name[1:]].axes or ""
 
     def axes(self, name: str) -> tuple[str, ...]:
