@@ -117,7 +117,7 @@ def check_op(
             raise ValueError(str(refusal)) from None
     names, op, stored = list(custom.outputs(case.params)), OPS[case.op], case.params | case.tensors
     arrays = {n: np.asarray(x) for n, x in _on_host(custom.named_results(outputs, names)).items()}
-    verdict = op.judge(arrays, stored, op.reference(stored, None), False)
+    verdict = op.verdict(arrays, stored, op.expect(stored, None), "sorted")
     verdict.problems += [f"it gave no {name}" for name in names if name not in arrays]
     return _require(verdict)
 

@@ -11,28 +11,20 @@ from typing import Annotated, Any
 import typer
 
 from lab import output
+from lab.commands.op import command_of, has_command
+from lab.ops import OPS
 from npu_runner.store import StoreError
 
 AGREE, MISMATCH, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 DEBUG_VARIABLE = "OPLAB_TRACEBACK"
 
-# Each is the function `command` of lab/commands/NAME.py, or of the module named here.
-OP_COMMANDS = {
-    "attention": "lab.ops.attention.command",
-    "plan": "lab.ops.attention.plans.command",
-    "router": "lab.ops.router.command",
-    "top_k": "lab.ops.topk.command",
-    "matmul": "lab.ops.matmul.command",
-}
+# Each is the function `command` of lab.commands.NAME. Every other op's command is derived.
 COMMANDS: dict[str, str] = {
     "add": "Store case lists, tensors, or outputs computed elsewhere.",
     "explain": "Say why a backend differs from the reference.",
     "shrink": "Cut a failing case down to a small one that still fails.",
     "demo": "Run built-in cases on every backend that this machine has.",
     "attention": "Store, run and compare one attention case.",
-    "router": "Store, run and compare one router case.",
-    "top_k": "Store, run and compare one top_k case.",
-    "matmul": "Store, run and compare one matrix product.",
     "run": "Run backends on stored cases.",
     "compare": "Judge the stored runs, and show their times.",
     "report": "Write an HTML page and Markdown of a store's results.",
@@ -73,9 +65,12 @@ def _app(chosen: str) -> typer.Typer:
     for name, summary in COMMANDS.items():
         function = _listed_only
         if name == chosen:
-            module = importlib.import_module(OP_COMMANDS.get(name, f"lab.commands.{name}"))
-            function = _guarded(module.command)
+            function = _guarded(importlib.import_module(f"lab.commands.{name}").command)
         app.command(name, short_help=summary)(function)
+    for name, op in OPS.items():
+        if name not in COMMANDS and has_command(op):
+            function = _guarded(command_of(op)) if name == chosen else _listed_only
+            app.command(name, short_help=f"Store, run and compare one {name} case.")(function)
     return app
 
 
@@ -93,7 +88,7 @@ def _oplab(
         ),
     ] = False,
 ) -> None:
-    """Run backends of attention, a router or any op on identical stored inputs, and compare them.
+    """Run an op's backends on identical stored inputs, and compare them.
 
     Exit status: 0 all agree, 1 a mismatch or a failed run, 2 bad input or usage.
     """

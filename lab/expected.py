@@ -12,6 +12,7 @@ import numpy as np
 
 from lab import cases, devices, output
 from lab.ops import OPS
+from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import Case, Run, Store, StoreError
 
 type Tensors = dict[str, np.ndarray]
@@ -33,12 +34,12 @@ def compute(
     case: Case | cases.Recipe, inputs: Mapping[str, np.ndarray], sample_rows: int | None = None
 ) -> Tensors:
     """`sample_rows` is the query positions to check in each sequence: 0 all, None by size."""
-    return OPS[case.op].reference(cases.arguments_of(case, inputs), sample_rows)
+    return OPS[case.op].expect(cases.arguments_of(case, inputs), sample_rows)
 
 
 def load(store: Store, case: Case, inputs: Mapping[str, np.ndarray] | None = None) -> Tensors:
     """The stored reference. One that is missing, stale or damaged is computed and stored anew."""
-    if OPS[case.op].of_case:  # the case itself holds it
+    if case.op == CUSTOM_OP:  # the case itself holds it
         return compute(case, store.read_inputs(case) if inputs is None else inputs)
     with contextlib.suppress(StoreError, KeyError):
         run = store.read_run(case.name, BACKEND)

@@ -4,14 +4,9 @@ import numpy as np
 
 from lab import cases, compare
 from lab import expected as references
-from lab.cases import arguments_of
 from lab.compare.judging import WRONG_LATER, Policy, judge_calls
-from lab.ops import OPS
-from lab.ops.op import Tensors
-from lab.verdicts.findings import Cause, Explanation
+from lab.verdicts.findings import Cause, Explanation, Order, Tensors
 from npu_runner.store import Case, Store
-
-__all__ = ["Cause", "Explanation", "arguments_of", "explain", "explain_outputs"]
 
 _STATEFUL = Cause(
     "changes-between-calls",
@@ -25,19 +20,11 @@ def explain_outputs(
     inputs: Tensors,
     outputs: Tensors,
     expected: Tensors | None = None,
-    *,
-    ordered_ties: bool = True,
-    imported: bool = False,
-    unordered: bool = False,
+    order: Order = "exact",
 ) -> Explanation:
     expected = expected or references.compute(case, inputs)
-    verdict, outputs = judge_calls(
-        case, inputs, outputs, expected, ordered_ties, imported, unordered
-    )
-    if search := OPS[case.op].explain:
-        found = search(outputs, arguments_of(case, inputs), expected, ordered_ties)
-    else:
-        found = Explanation(unexplained=[name for name, x in verdict.ratios.items() if x > 1])
+    verdict, outputs = judge_calls(case, inputs, outputs, expected, order)
+    found = cases.op_of(case).explain(outputs, cases.arguments_of(case, inputs), expected, order)
     if verdict.passed:
         notes = verdict.notes + [f"{cause.what}, which is allowed here" for cause in found.causes]
         notes += filter(None, [verdict.unjudged])
@@ -79,7 +66,7 @@ def explain(store: Store, case: Case, backend: str, policy: Policy | None = None
         raise ValueError(f"its run gave no outputs ({run.status}): {run.reason}")
     (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)
     expected = policy.expected(store, case, inputs)
-    found = explain_outputs(case, inputs, outputs, expected, **policy.terms(run))
+    found = explain_outputs(case, inputs, outputs, expected, policy.order(run))
     if edited and not found.problems:
         raise ValueError(f"{edited}; run it again")
     found.notes += [edited] if edited else []

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from lab import cases
-from lab.explain import Explanation
-from lab.ops import OPS
-from lab.ops.op import Cut
+from lab.ops.shrinkers import Shrinker
+from lab.verdicts.findings import Explanation
 from npu_runner.store import Run
 
 
@@ -62,7 +61,7 @@ def shrink(
     yields it after every run.
     """
     state, original, deadline = start, start.failure, time.monotonic() + seconds
-    table = OPS[state.recipe.op].cuts
+    table = state.recipe.record.shrinkers()
     seen = {_fingerprint(state.recipe)}
     position = since_gain = 0
     while since_gain < len(table):
@@ -85,8 +84,8 @@ def shrink(
     state.finished = True
 
 
-def _candidates(recipe: cases.Recipe, cut: Cut) -> Iterator[cases.Recipe]:
-    for smaller in cut(recipe.params | recipe.tensors):
+def _candidates(recipe: cases.Recipe, shrinker: Shrinker) -> Iterator[cases.Recipe]:
+    for smaller in shrinker(recipe.params | recipe.tensors):
         try:
             candidate = cases.from_tensors(recipe.name, recipe.op, smaller, source=recipe.source)
         except ValueError:

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from lab import backends, devices, output
-from lab.backends import Entry, turns
+from lab import backends, devices, output, turns
+from lab.backends import Entry
 from lab.ops import OPS
 from npu_runner.core import supervisor
 from npu_runner.core.supervisor import Outcome, Supervisor

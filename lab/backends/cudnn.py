@@ -30,7 +30,7 @@ def make(settings: Settings) -> JaxBackend:
 
 def prepare(case: Case, inputs: dict[str, np.ndarray]) -> Call:
     check_takes(case, TAKES, "the cudnn backend")
-    cases.check(case, inputs)
+    cases.op_of(case).shapes(case.params | inputs)
     call = AttentionCall(case.params | inputs)
     layout, layout_out = call.layout, call.layout_out
     if call["k"].itemsize != 2 or not (call["q"].size and call["k"].size):

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import pkgutil
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from lab import cases
 from lab.backends import aten
 from lab.backends.on_jax import Arrays, Call, JaxBackend
 from lab.ops import OPS
-from npu_runner.ops.custom import ATEN_OP
+from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable, Unsupported, check_takes
 from pallas_fa import backends
@@ -35,13 +34,12 @@ def prepare(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndar
     op = OPS[case.op]
     if ATEN_OP in case.params and backend == "xla":
         return aten.call(case, inputs)
-    if not op.function:
+    if case.op == CUSTOM_OP:
         raise Unsupported("this op is the case's own; name its kernel as FILE.py:FUNCTION")
-    name = op.function if ":" in op.function else f"pallas_fa.{op.function}"
-    function = pkgutil.resolve_name(name)
+    function, name = op.library(), (op.function or f"pallas_fa:{op.name}").replace(":", ".")
     takes = [*inspect.signature(function).parameters, *op.signature.names("cotangent")]
     check_takes(case, {case.op: takes}, name)
-    cases.check(case, inputs)  # once traced, bad lengths would be clamped instead of refused
+    op.shapes(case.params | inputs)  # once traced, bad lengths would be clamped, not refused
 
     def forward(arrays: Arrays) -> Arrays:
         try:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from lab import devices, output
-from lab.backends import tpu_profile, turns
+from lab import devices, output, turns
+from lab.backends import tpu_profile
 from npu_runner.core import custom
 from npu_runner.core.signature import Signature
 from npu_runner.core.user_function import UserFunction

@@ -5,8 +5,7 @@ import time
 
 import numpy as np
 
-from lab import devices, expected
-from lab.backends import turns
+from lab import devices, expected, turns
 from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Timing
 from npu_runner.worker import KeepLast, Result, Settings, time_wall

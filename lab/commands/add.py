@@ -11,16 +11,16 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lab import cases, output
-from lab.cases import room
-from lab.cases.contract import Tensor
+from lab import cases, output, room
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
 from lab.intake import arrays, assigning, case_lists, dumps, storing
 from lab.intake.formats import Formats, dtype_named
-from lab.ops import OPS, op_of
+from lab.ops import OPS
 from lab.ops.custom.cases import Reference
-from lab.ops.op import Tensors
+from lab.ops.recipe import OPTIONAL
+from lab.ops.values import Tensor
+from lab.verdicts.findings import Tensors
 from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import CASE_FILE, Case, Run, Store
 
@@ -158,10 +158,8 @@ def _kind(path: Path) -> str:
 
 
 def _tensor_summary(case: Case | cases.Recipe, tensors: Mapping[str, Tensor]) -> str:
-    op = op_of(case.op, case.params, case.tensors)
-    main = [
-        key for key in (*op.inputs[:2], assigning.main_output(op, case.params)) if key in tensors
-    ]
+    op = cases.op_of(case)
+    main = [key for key in (*op.inputs[:2], *op.outputs[:1]) if key in tensors] or list(tensors)
     shapes = ", ".join(f"{key} {'x'.join(map(str, tensors[key].shape))}" for key in main)
     return f"{tensors[main[0]].dtype} {shapes}"
 
@@ -266,7 +264,7 @@ def _add_tensors(
         recipe, results = assigning.built_in_case(name, op, found, params, formats, source)
     if target.backend is not None and not results:
         raise ValueError(f"--backend names whose outputs these are, but {files[0]} has only inputs")
-    outputs = results and storing.checked_outputs(recipe.op, recipe.params, recipe.tensors, results)
+    outputs = results and storing.checked_outputs(recipe, recipe.tensors, results)
     rows = _write_cases(target, [recipe])
     if outputs:
         rows.append(_write_run(target, target.store.read_case(name), dict(outputs), files))
@@ -281,8 +279,8 @@ def _add_outputs(
     target: _Target, case: Case, found: Tensors, formats: Formats, files: list[Path]
 ) -> Row:
     inputs = target.store.read_inputs(case)
-    given = assigning.outputs_of(op_of(case.op, case.params, inputs), found, formats)
-    outputs = storing.checked_outputs(case.op, case.params, inputs, given)
+    given = assigning.outputs_of(cases.op_of(case), found, formats)
+    outputs = storing.checked_outputs(case, inputs, given)
     return _write_run(target, case, outputs, files)
 
 
@@ -322,15 +320,15 @@ def _add_dump(target: _Target, path: Path) -> Row:
     case = _stored_case(target.store, target.name or dump.case or path.stem)
     inputs = target.store.read_inputs(case)
     arguments = case.params | inputs
-    if (read := OPS[case.op].read_dump(arguments, dump.values)) is None:
+    if (read := OPS[case.op].from_dump(arguments, dump.values)) is None:
         raise ValueError(f"{path} is a padded output (1, N, S, D), and case {case.name!r} has none")
     answered, given = read
     if answered is arguments:
-        outputs = storing.checked_outputs(case.op, case.params, inputs, given)
+        outputs = storing.checked_outputs(case, inputs, given)
         return _write_run(target, case, outputs, [path])
-    source = {"kind": "first sequence", "from": case.name}
+    source = {"kind": "first sequence", "from": case.name, OPTIONAL: case.source.get(OPTIONAL, [])}
     first = cases.from_tensors(f"{case.name}-seq0", case.op, answered, source=source)
-    outputs = storing.checked_outputs(first.op, first.params, first.tensors, given)
+    outputs = storing.checked_outputs(first, first.tensors, given)
     _write_cases(target, [first])
     output.note(f"the dump holds only the first sequence, stored as case {first.name!r}")
     return _write_run(target, target.store.read_case(first.name), outputs, [path])

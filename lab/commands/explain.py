@@ -13,7 +13,8 @@ from lab import backends, cases, output, sweep
 from lab.commands import options
 from lab.compare import Policy, Row
 from lab.compare.display import WIDTH
-from lab.explain import Explanation, explain
+from lab.explain import explain
+from lab.verdicts.findings import Explanation
 from npu_runner.store import Store, StoreError
 
 

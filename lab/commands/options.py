@@ -17,9 +17,8 @@ StoreArgument = Annotated[
 ]
 StoreOption = Annotated[Path, typer.Option("--store", help="The store's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON list.")]
-Sharp = Annotated[
-    bool, typer.Option("--sharp", help="Draw values on which every standard fault shows.")
-]
+SHARP_HELP = "Draw values on which every standard fault shows."
+Sharp = Annotated[bool, typer.Option("--sharp", help=SHARP_HELP)]
 Rtol = Annotated[
     float | None,
     typer.Option("--rtol", help="Your own op: allow atol + rtol * |reference| instead."),
@@ -53,12 +52,8 @@ Strict = Annotated[
         "--strict", help="Also fail a blind or sampled pass, and a case that a backend has not run."
     ),
 ]
-Unordered = Annotated[
-    bool,
-    typer.Option(
-        "--unordered", help="Compare chosen indices as sets, for backends that promise no order."
-    ),
-]
+UNORDERED_HELP = "Compare chosen indices as sets, for backends that promise no order."
+Unordered = Annotated[bool, typer.Option("--unordered", help=UNORDERED_HELP)]
 Repeats = Annotated[int, typer.Option("--repeats", min=0, help="Timed calls; 0 for no timing.")]
 
 

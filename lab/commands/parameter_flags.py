@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,11 +12,11 @@ from npu_runner.core.signature import Option
 
 type Numbers = int | list[int | None]
 
-_TYPES = {"bool": bool, "int": int, "float": float, "float32": float, "str": str}
+TYPES = {"bool": bool, "int": int, "float": float, "float32": float, "str": str}
 
 
-def option(*names: str, help: str, metavar: str | None = None) -> object:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+def option(*names: str, help: str, **more: Any) -> object:
+    return typer.Option(*names, help=help, show_default=False, **more)
 
 
 class TableFlags:
@@ -27,7 +27,7 @@ class TableFlags:
     def given(self) -> dict[str, object]:
         """The flags that were set, as the library's keyword arguments."""
         return {
-            row.name: value if row.kind in _TYPES else numbers(_flag(row), value, row)
+            row.name: value if row.kind in TYPES else numbers(flag_of(row), value, row)
             for row in self.rows
             if (value := getattr(self, row.name)) is not getattr(type(self), row.name)
         }
@@ -39,16 +39,16 @@ def flags_of(rows: Iterable[Option]) -> type[TableFlags]:
     fields = []
     for row in chosen.values():
         switch = row.kind == "bool"
-        names = _flag(row) + f"/--no-{_flag(row)[2:]}" * (row.default is True), row.alias
-        metavar = None if row.kind in _TYPES else "LEFT,RIGHT" if row.kind == "window" else "N,.."
+        names = flag_of(row) + f"/--no-{flag_of(row)[2:]}" * (row.default is True), row.alias
+        metavar = None if row.kind in TYPES else "LEFT,RIGHT" if row.kind == "window" else "N,.."
         flag = option(*filter(None, names), help=row.help, metavar=metavar)
-        kind = bool if switch else _TYPES.get(row.kind, str) | None
+        kind = bool if switch else TYPES.get(row.kind, str) | None
         fields.append((row.name, Annotated[kind, flag], bool(row.default) if switch else None))
     namespace = {"rows": tuple(chosen.values())}
     return dataclasses.make_dataclass("Flags", fields, bases=(TableFlags,), namespace=namespace)
 
 
-def _flag(row: Option) -> str:
+def flag_of(row: Option) -> str:
     return f"--{row.name.replace('_', '-')}"
 
 
@@ -67,7 +67,19 @@ def numbers(flag: str, text: str, row: Option) -> Numbers:
     return [None if window and number == -1 else number for number in found]
 
 
+def _of_all_ops() -> Iterator[Option]:
+    """A row for each name, as the first op that gives it help has it. --set reaches the rest."""
+    found: dict[str, list[tuple[str, Option]]] = {}
+    for op in OPS.values():
+        for row in op.signature.options.values():
+            if row.help:
+                found.setdefault(row.name, []).append((op.name, row))
+    for rows in found.values():
+        ops, row = ", ".join(name for name, _ in rows), rows[0][1]
+        yield dataclasses.replace(row, help=f"{ops}: {row.help}")
+
+
 if TYPE_CHECKING:
     ParameterFlags = TableFlags
 else:
-    ParameterFlags = flags_of(row for op in OPS.values() for row in op.signature.options.values())
+    ParameterFlags = flags_of(_of_all_ops())

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -82,22 +81,6 @@ def store_generated(store: Store, recipe: cases.Recipe) -> Case:
                 "another --name or --store, or delete it"
             )
     return recipe.write(store)
-
-
-def run_generated(
-    store_path: Path,
-    recipe: cases.Recipe,
-    flags: RunFlags,
-    as_json: bool,
-    verbose: bool,
-    unordered: bool = False,
-) -> int:
-    """Stores a seeded case, runs it, prints the comparison, and returns the exit status."""
-    flags.check()
-    store, display = Store(store_path), Display(as_json, pairs=True, details=verbose)
-    store_generated(store, recipe)
-    display.show(run_and_compare(store, [recipe.name], flags, unordered=unordered))
-    return flags.status(display)
 
 
 def run_and_compare(

@@ -15,9 +15,10 @@ from lab.commands.run_flags import RunFlags
 from lab.compare import Policy, Row
 from lab.explain import explain
 from lab.intake import storing
-from lab.ops import OPS
+from lab.ops.recipe import OPTIONAL
 from lab.report.contents import options_of
 from lab.shrink import Failure, Shrunk, shrink
+from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import CASE_FILE, MAX_NAME_BYTES, Store
 
 SUFFIX = "-shrunk"
@@ -56,7 +57,7 @@ def command(
     if len(names) != 1:
         raise ValueError(f"{path} holds {len(names)} cases; name one, as in {path}/CASE")
     case = store.read_case(names[0])
-    if not OPS[case.op].cuts:
+    if case.op == CUSTOM_OP:
         raise ValueError(
             f"a {case.op} case cannot be shrunk; `oplab explain` says where it is wrong"
         )
@@ -73,6 +74,7 @@ def command(
     settings = RunFlags(None, runner_python, timeout, repeats, warmup=0, option=option).settings()
     entry = _runnable(store, case.name, backend, typed, settings)
     source = {"kind": "shrunk", "from": case.name, "backend": entry.name}
+    source[OPTIONAL] = case.source.get(OPTIONAL, [])
     recipe = cases.from_tensors(case.name, case.op, store.read_inputs(case), case.params, source)
 
     with tempfile.TemporaryDirectory(prefix=".shrink-", dir=store.root) as folder:
@@ -181,7 +183,7 @@ def _store(store: Store, state: Shrunk, name: str | None) -> str:
 
 
 def _sizes(recipe: cases.Recipe) -> str:
-    main = OPS[recipe.op].inputs[:2]
+    main = recipe.record.inputs[:2]
     return ", ".join(f"{name} {'x'.join(map(str, recipe.tensors[name].shape))}" for name in main)
 
 

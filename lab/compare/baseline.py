@@ -52,7 +52,7 @@ def _accuracy(row: Row, before: Row) -> list[str]:
         return ["it passed in the baseline"]
     now, then = row["mean_abs_error"], before["mean_abs_error"]
     # Where an op chooses indices, a swapped near-tie moves the mean error and is no fault.
-    chooses = None in OPS[row["op"]].signature.results.values()
+    chooses = any(x.indexes for x in OPS[row["op"]].signature.results.values())
     if not chooses and now > ERROR_GROWTH * then + LEAST_ERROR:
         return [f"less accurate: mean error {cell(now)}, baseline {cell(then)}"]
     # A worst row is noisier than a mean, so it must also come near its allowance.

@@ -9,7 +9,8 @@ import numpy as np
 
 from lab import backends, cases, expected
 from lab.ops import OPS
-from lab.ops.op import Tensors
+from lab.ops.recipe import OPTIONAL
+from lab.verdicts.findings import Order, Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core import custom, tensors
 from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
@@ -74,13 +75,10 @@ class Policy:
             return f"{', '.join(edited)} changed after this run; run it again"
         return run.stale_reason(case)
 
-    def terms(self, run: Run) -> dict[str, bool]:
-        """The keywords of `judge_calls` for this run."""
-        entry = backends.BACKENDS.get(run.backend)
-        ordered = bool(entry and entry.ordered_ties)
-        unordered = (self.unordered or run.details.get(UNORDERED) is True) and not ordered
-        imported = "imported" in run.details
-        return {"ordered_ties": ordered, "imported": imported, "unordered": unordered}
+    def order(self, run: Run) -> Order:
+        if (entry := backends.BACKENDS.get(run.backend)) and entry.ordered_ties:
+            return "exact"
+        return "any" if self.unordered or run.details.get(UNORDERED) is True else "sorted"
 
 
 def _family(case: Case) -> str:
@@ -94,10 +92,9 @@ def judge(
     inputs: Tensors,
     outputs: Tensors,
     wanted: Tensors,
-    ordered_ties: bool = False,
-    imported: bool = False,
+    order: Order = "sorted",
 ) -> Verdict:
-    return judge_calls(case, inputs, outputs, wanted, ordered_ties, imported)[0]
+    return judge_calls(case, inputs, outputs, wanted, order)[0]
 
 
 def judge_calls(
@@ -105,33 +102,35 @@ def judge_calls(
     inputs: Tensors,
     outputs: Tensors,
     wanted: Tensors,
-    ordered_ties: bool = False,
-    imported: bool = False,
-    unordered: bool = False,
+    order: Order = "sorted",
 ) -> tuple[Verdict, Tensors]:
     """Our rule on the first call and the last: the worse one's verdict, and its outputs.
 
-    `wanted` is from `lab.expected`. Outputs that were `imported` from elsewhere may lack all but
-    the first that the op requires.
+    `wanted` is from `lab.expected`.
     """
-    op, arguments = OPS[case.op], cases.arguments_of(case, inputs)
-    rule = (unordered and op.judge_unordered) or op.judge
+    op, arguments = cases.op_of(case), cases.arguments_of(case, inputs)
     judged = {name: x for name, x in outputs.items() if not name.startswith(LAST_CALL)}
     later = {name.removeprefix(LAST_CALL): x for name, x in outputs.items() if name not in judged}
-    verdict = rule(judged, arguments, wanted, ordered_ties)
+    verdict = op.verdict(judged, arguments, wanted, order)
     if later and verdict.passed:
-        last = rule(judged | later, arguments, wanted, ordered_ties)
+        last = op.verdict(judged | later, arguments, wanted, order)
         if last.problems:
             last.problems.insert(0, WRONG_LATER)
         if last.problems or _worst(last) > _worst(verdict):
             verdict, judged = last, judged | later
-    required, optional = op.required_outputs(arguments)
-    if imported:
-        required, optional = required[:1], required[1:] + optional
-    if missing := [name for name in required if name not in outputs]:
+    spared = optional_left_out(case, outputs)
+    if missing := [name for name in op.asked_for(arguments) if name not in (*outputs, *spared)]:
         verdict.problems.append(f"it gave no {', '.join(missing)}")
-    verdict.notes += [f"it gave no {name}" for name in optional if name not in outputs]
+    verdict.notes += [f"it gave no {name}, which this case does not require" for name in spared]
     return verdict, judged
+
+
+def optional_left_out(case: Case | cases.Recipe, outputs: Tensors) -> list[str]:
+    """Results that a hint asks for by default, and that this run lacks."""
+    signature, optional = OPS[case.op].signature, case.source.get(OPTIONAL, ())
+    given = [name for name in signature.names("hint") if case.params.get(name)]
+    hinted = [name for name, row in signature.results.items() if row.needs in given]
+    return [name for name in hinted if name in optional and name not in outputs]
 
 
 def _worst(verdict: Verdict) -> float:

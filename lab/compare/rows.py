@@ -3,23 +3,22 @@
 import collections
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lab import backends, cases
-from lab.compare.judging import Policy, judge_calls, read_outputs
-from lab.ops import op_of
+from lab.compare.judging import Policy, judge_calls, optional_left_out, read_outputs
 from lab.output import cell
 from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
+from lab.verdicts.findings import Tensors
 from lab.verdicts.verdict import Verdict, chunks
 from npu_runner.core import skipped
 from npu_runner.store import ESTIMATE, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
-type Tensors = Mapping[str, np.ndarray]
 
 UNJUDGED_OK = ("skipped", ESTIMATE)
 PASSING = ("pass", *UNJUDGED_OK)
@@ -134,7 +133,7 @@ def _row(case: str, backend: str, verdict: str, reason: str = "", **rest: Any) -
 class _Comparison:
     def __init__(self, store: Store, case: Case, inputs: Tensors, policy: Policy) -> None:
         self._store, self._case, self._inputs, self._policy = store, case, inputs, policy
-        self._op = op_of(case.op, case.params, case.tensors)
+        self._op = cases.op_of(case)
         self._outputs: dict[str, Tensors] = {}
 
     def rows(self, chosen: Sequence[str]) -> list[Row]:
@@ -178,8 +177,8 @@ class _Comparison:
                 return self._row(backend)  # another process has just replaced the run
         except StoreError as error:
             return _row(case.name, backend, "error", str(error), **about)
-        terms = self._policy.terms(run)
-        verdict, judged = judge_calls(case, self._inputs, outputs, self._wanted, **terms)
+        order = self._policy.order(run)
+        verdict, judged = judge_calls(case, self._inputs, outputs, self._wanted, order)
         self._outputs[backend] = judged
         about |= _figures(verdict) | self._ascend_rule(judged) | self._timing(run)
         about["notes"] = [*verdict.notes, *run.notes]
@@ -187,15 +186,17 @@ class _Comparison:
             about["notes"].append("its file is not here, so a later edit would go unseen")
         if isinstance(repeats := run.details.get("bits_repeat"), bool):
             about["bits_repeat"] = repeats
-        return _row(case.name, backend, *self._word(verdict, edited), **about)
+        return _row(case.name, backend, *self._word(verdict, outputs, edited), **about)
 
-    def _word(self, verdict: Verdict, edited: str | None) -> tuple[str, str]:
+    def _word(self, verdict: Verdict, outputs: Tensors, edited: str | None) -> tuple[str, str]:
         """The verdict of a run that has outputs, and its reason."""
         if verdict.problems or edited:
             reason = "; ".join(filter(None, [*verdict.problems, edited]))
             return "mismatch" if verdict.problems else "error", reason
         if verdict.unjudged:
             return "unjudged", verdict.unjudged
+        if self._policy.strict and (absent := optional_left_out(self._case, outputs)):
+            return "missing", f"it gave no {', '.join(absent)}, which --strict requires"
         if self._policy.strict and verdict.blind_to:
             return "blind", f"it agrees, but the case is blind to {', '.join(verdict.blind_to)}"
         if self._policy.strict and verdict.sampled:

@@ -10,11 +10,12 @@ from typing import IO
 
 import numpy as np
 
-from lab.cases import room
+from lab import room
 from lab.intake import pt_files
 from lab.intake.formats import Formats, converted
-from lab.intake.records import canonical_key
-from lab.ops import OPS, Op
+from lab.ops import OPS
+from lab.ops.op import Op
+from lab.records import canonical_key
 from npu_runner.core import tensors
 
 RAW_SUFFIX = ".bin"
@@ -159,7 +160,8 @@ def in_dtype(
     op: Op, name: str, array: np.ndarray, dtype: np.dtype | None, *, cast: bool
 ) -> np.ndarray:
     """Takes 16-bit integers as the bits of `dtype`; with `cast`, rounds floats to it."""
-    if not op.has_case_dtype(name) or array.itemsize == 1:  # an 8-bit cache stays one
+    known = name in (*op.signature.options, *op.outputs)
+    if not known or op.signature.row(name).kind != "input" or array.itemsize == 1:  # as a cache
         return array
     if array.dtype.kind in "iu" and array.itemsize == 2 and (dtype is None or dtype.itemsize != 2):
         raise ValueError(

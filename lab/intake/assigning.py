@@ -10,14 +10,13 @@ from lab.intake.formats import Formats, converted
 from lab.ops import OPS
 from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.custom.op import unseen_note
-from lab.ops.op import Arguments, Op, Tensors
+from lab.ops.op import Op
+from lab.ops.recipe import OPTIONAL
+from lab.verdicts.findings import Tensors
 from npu_runner.core import custom
+from npu_runner.core.signature import Arguments
 
-BUILT_IN = {name: op for name, op in OPS.items() if not op.of_case}
-
-
-def main_output(op: Op, params: Arguments) -> str:
-    return op.required_outputs(params)[0][0]
+BUILT_IN = {name: op for name, op in OPS.items() if op.inputs}
 
 
 def guess_op(found: Tensors, file: str) -> str | None:
@@ -25,7 +24,7 @@ def guess_op(found: Tensors, file: str) -> str | None:
     name = max(BUILT_IN, key=lambda name: len(found.keys() & BUILT_IN[name].inputs))
     if found.keys() & BUILT_IN[name].inputs:
         return name
-    mains = dict.fromkeys(main_output(op, {}) for op in BUILT_IN.values())
+    mains = dict.fromkeys(key for op in BUILT_IN.values() for key in op.asked_for({}))
     if found.keys() & {*mains, "output.0"}:
         return None
     needs = "; ".join(f"{', '.join(op.inputs)} for {name}" for name, op in BUILT_IN.items())
@@ -55,14 +54,15 @@ def built_in_case(
     op, file = BUILT_IN[op_name], source["files"][0]
     found = placed(placed(found, "input", op.inputs), "output", op.outputs)
     results = {key: found.pop(key) for key in op.outputs if key in found}
-    if len(found) == len(op.inputs) and not found.keys() & op.tensors:
+    if len(found) == len(op.inputs) and not found.keys() & op.signature.tensors:
         pairs = zip(found, op.inputs, strict=True)
         output.note(f"note: {', '.join(f'{old} is taken as {new}' for old, new in pairs)}")
         found = dict(zip(op.inputs, found.values(), strict=True))
+    known = op.signature.tensors
     numbers = [key for key, x in found.items() if x.size == 1 and key in op.signature.options]
-    if unknown := [key for key in found if key not in (*op.tensors, *numbers)]:
+    if unknown := [key for key in found if key not in (*known, *numbers)]:
         raise ValueError(
-            f"{file} has a tensor {unknown[0]!r}; those of {op_name} are {', '.join(op.tensors)}. "
+            f"{file} has a tensor {unknown[0]!r}; those of {op_name} are {', '.join(known)}. "
             f"Use --rename {unknown[0]}=NAME, or =none to skip; for an op of your own, use "
             "--op FILE.py:FUNCTION"
         )
@@ -70,8 +70,15 @@ def built_in_case(
         raise ValueError(f"--{flags[0]} does not apply here: it is a tensor of {op_name}")
     for key in found.keys() - formats.dtypes.keys():
         found[key] = arrays.in_dtype(op, key, found[key], formats.common, cast=True)
-    params = {**op.implied_params(results), **params}
-    return cases.from_tensors(name, op_name, found, params, source), results
+    implied: dict[str, object] = {"layout": "BSND"} if "layout" in op.signature.options else {}
+    for key, row in op.signature.results.items():
+        if row.needs in op.signature.names("hint") and row.needs not in params:
+            implied[row.needs] = key in results or not results
+            source = source if results else {**source, OPTIONAL: [key]}
+    recipe = cases.from_tensors(name, op_name, found, {**implied, **params}, source)
+    if not recipe.result_elements:
+        raise ValueError(f"the {op.outputs[0]} of {file} would be empty, so nothing can be judged")
+    return recipe, results
 
 
 def custom_case(
@@ -109,7 +116,7 @@ def custom_case(
 def outputs_of(op: Op, found: Tensors, formats: Formats) -> Tensors:
     """Outputs from elsewhere, under the op's names. A user's op's only result needs no name."""
     found = placed(found, "output", op.outputs)
-    if not op.of_case:
+    if op.name in BUILT_IN:
         return found
     return custom.named_results(_in_common_dtype(found, formats, cast=False), op.outputs)
 

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
+from lab import records
 from lab.cases import Recipe
-from lab.intake import records
-from lab.intake.records import BadRow
 from lab.intake.text import read_text
-from lab.ops import OPS
+from lab.ops import CASE_LISTS
+from lab.records import BadRow
 
 MAX_ROWS_NAMED = 20
 DEFAULT_SEED = 42
@@ -28,8 +28,7 @@ def read_rows(
     text = read_text(path)
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    readers = [op.case_list for op in OPS.values() if op.case_list]
-    marks = tuple(column for reader in readers for column in reader.columns)
+    marks = tuple(column for reader in CASE_LISTS for column in reader.columns)
     rows = records.json_records(text) if records.is_json(text) else records.csv_records(text, marks)
     cases: dict[str, Recipe] = {}
     problems = []
@@ -38,7 +37,7 @@ def read_rows(
             try:
                 if isinstance(row, BadRow):
                     raise row
-                reader = max(readers, key=lambda each: len(row.cells.keys() & each.columns))
+                reader = max(CASE_LISTS, key=lambda each: len(row.cells.keys() & each.columns))
                 case = reader.parse(row, Path(path).name, seed)
                 # Some file systems ignore case, and a store is copied between machines.
                 first = cases.setdefault(case.name.casefold(), case)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lab.intake.records import shorten
 from lab.intake.text import read_text
+from lab.records import shorten
 
 _HEADER = re.compile(r"^.*?shape\s*=\s*\[([\d,; ]+)\](.*)$", re.MULTILINE | re.IGNORECASE)
 _FILE_NAMES = ("fa_npu_out_", "fa_cpu_ref_", "fa_prec_cmp_")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from lab.cases.values import float_dtype
+from lab.ops.values import float_dtype
 
 _SHORT = {"fp8": "float8_e4m3fn", "float8_e4m3": "float8_e4m3fn", "fp64": "float64"}
 _OTHERS = (

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lab.cases import Recipe, contract
+from lab import cases
+from lab.cases import Recipe
 from lab.intake import arrays
-from lab.ops import OPS, op_of
+from lab.ops import OPS
 from npu_runner.core import tensors
 from npu_runner.store import CASE_FILE, Case, Run, Store, StoreError, check_name
 
@@ -32,21 +33,18 @@ def standing(store: Store, recipe: Recipe) -> str:
 
 
 def checked_outputs(
-    op: str, params: Mapping[str, Any], inputs: Mapping[str, Any], given: Mapping[str, np.ndarray]
+    case: Case | Recipe, inputs: Mapping[str, Any], given: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """`given` as the outputs of that case; ValueError if they cannot be its outputs."""
-    its = op_of(op, params, inputs)
-    shapes = (
-        its.check(params, inputs) if its.of_case else contract.result_shapes(op, params, inputs)
-    )
+    its, op = cases.op_of(case), case.op
+    shapes = its.shapes({**case.params, **inputs})
     grad = inputs.keys() & its.signature.names("cotangent")
     shapes |= {f"d{key}": inputs[key].shape for key in inputs if grad}
     first = inputs[its.inputs[0]]
-    (main, *_), _ = its.required_outputs(params)
-    if main not in given:
+    if not given.keys() & its.signature.results.keys():
         raise ValueError(
-            f"the outputs of {op} must include {main}, and the file holds "
-            f"{', '.join(given)}; --rename OLD={main} names it"
+            f"the outputs of {op} must include {its.outputs[0]}, and the file holds "
+            f"{', '.join(given)}; --rename OLD={its.outputs[0]} names it"
         )
     outputs = {}
     for name, array in given.items():

@@ -1,112 +1,164 @@
-"""What the lab must know of an op to store, run, judge, explain and shrink its cases."""
+"""One record an op. What else the lab needs to know of it follows from its signature."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+import math
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from lab.verdicts.findings import ErrorMap, Explanation
+from lab.ops import shrinkers
+from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature
 from npu_runner.store import Run
 
-if TYPE_CHECKING:
-    from lab.cases import Recipe
-    from lab.intake.records import Record
-
-type Tensors = Mapping[str, np.ndarray]
 type Shapes = dict[str, tuple[int, ...]]
-type Cut = Callable[[Arguments], Iterator[Arguments]]
-
-
-@dataclasses.dataclass(frozen=True)
-class CaseList:
-    """How a row of a CSV or JSON Lines file describes a case."""
-
-    columns: tuple[str, ...]  # any one of them marks a CSV's header
-    names: tuple[str, ...]  # the columns that may hold the case's name
-    parse: "Callable[[Record, str, int], Recipe]"  # (row, the file's name, seed)
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """`arguments` below are the reference's, cotangents included; `expected` is its result."""
+    """An op for which a derived method is wrong, as one with layouts, is a subclass.
 
-    function: str  # of pallas_fa, or MODULE:FUNCTION of one that is called like those
-    signature: Signature  # its arguments and results
-    # (parameters, tensors) -> the shapes of the outputs and cotangents; ValueError if the library
-    # would refuse the call. A tensor may not be drawn yet, and then has only a shape and a dtype.
-    check: Callable[[Arguments, Arguments], Shapes]
-    # (arguments, rows to sample) -> expected
-    reference: Callable[[Arguments, int | None], dict[str, np.ndarray]]
-    # (outputs, arguments, expected, whether ties must be in order)
-    judge: Callable[[Tensors, Arguments, Tensors, bool], Verdict]
-    # arguments -> the outputs that a run must hold, and those that it should
-    required_outputs: Callable[[Arguments], tuple[list[str], list[str]]]
-    # (arguments, with gradients) -> the least FLOPs and bytes of one call
-    work: Callable[[Arguments, bool], tuple[float | None, float]]
-    # As `judge`, for a backend that promises no order at all among the indices that it chooses
-    judge_unordered: Callable[[Tensors, Arguments, Tensors, bool], Verdict] | None = None
-    # (parameters and tensors) -> new tensors on which every standard fault shows. The inputs
-    # come as zeros, and may be filled in place.
-    sharpen: Callable[[Arguments, np.random.Generator], Tensors] | None = None
-    # As `judge`: the faults under which the reference gives these outputs
-    explain: Callable[[Tensors, Arguments, Tensors, bool], Explanation] | None = None
-    # (outputs, arguments, expected, whether they passed) -> where the errors lie
-    error_maps: Callable[[Tensors, Arguments, Tensors, bool], list[ErrorMap]] = lambda *_: []
-    # arguments -> for each honest way to round, some rows of the first output, and the exact ones
-    honest_rows: Callable[[Arguments], list[tuple[np.ndarray, np.ndarray]]] = lambda arguments: []
-    cuts: Sequence[Cut] = ()  # each yields smaller versions of a case's tensors and parameters
-    # parameters -> those worth showing in a line about the case
-    shown_params: Callable[[Arguments], Arguments] = dict
-    # the outputs that came with a user's tensors -> the parameters that no flag need give
-    implied_params: Callable[[Tensors], Arguments] = lambda outputs: {}
-    # (arguments, the values of a vendor's text dump) -> the call that they answer, and its outputs
-    read_dump: Callable[[Arguments, np.ndarray], tuple[Arguments, Tensors] | None] = lambda *_: None
-    # (a run that was computed elsewhere, its outputs) -> those outputs in our conventions
-    from_vendor: Callable[[Run, Tensors], Tensors] = lambda run, outputs: outputs
-    # (parameters, tensors) -> this op with the case's own signature, where each case has one
-    of_case: "Callable[[Arguments, Arguments], Op] | None" = None
-    takes_tolerances: bool = False  # whether `judge` honours op.rtol and op.atol in `expected`
-    case_list: CaseList | None = None
-    # Other names that users' files give its tensors -> ours
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # A cotangent's name in the store -> the reference's keyword for it, where the two differ
-    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    most_interpreted: int = 2**16  # input elements; a larger case is interpreted only if asked
+    `arguments` are the reference's: the library's, and the cotangent of a result R as dR. `stored`
+    are a case's parameters and tensors, where a tensor that is not drawn yet has no values.
+    """
+
+    signature: Signature
+    reference: Callable[..., dict[str, np.ndarray]]  # float64 NumPy
+    # Sizes of axes, and arguments; see `recipe.drawn`. The first gives the command its defaults.
+    samples: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
+    function: str = ""  # MODULE:FUNCTION, if it is not pallas_fa's of the op's name
+
+    aliases: ClassVar[Mapping[str, str]] = {}  # names that users' files give its tensors -> ours
+    most_interpreted: ClassVar[int] = 2**16  # a case with more elements is interpreted on request
+    takes_tolerances: ClassVar[bool] = False  # whether op.rtol and op.atol in `expected` count
 
     @property
-    def tensors(self) -> tuple[str, ...]:
-        return self.signature.tensors
+    def name(self) -> str:
+        return self.signature.name
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The tensors that every case has. The first gives the case its dtype."""
-        return tuple(name for name in self.signature.names("input") if name in self.tensors)
+        return tuple(x for x in self.signature.names("input") if x in self.signature.tensors)
 
     @property
     def outputs(self) -> tuple[str, ...]:
         """The function's results in order, then the gradients."""
         return (*self.signature.results, *(f"d{name}" for name in self.signature.differentiable))
 
-    def has_case_dtype(self, name: str) -> bool:
-        """Whether this input or output has the first input's dtype."""
-        rows = self.signature.options
-        like = self.signature.cotangents.get(name) or name  # a result has its cotangent's dtype
-        row = rows.get(like) or rows.get(like.removeprefix("d"))
-        return row is not None and row.kind == "input"
+    def of_case(self, params: Arguments, tensors: Arguments) -> "Op":
+        """The record for one case. Only a user's op has a signature for each."""
+        return self
+
+    def library(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.function or f"pallas_fa:{self.name}")
+
+    def keywords(self, stored: Arguments) -> dict[str, Any]:
+        """The library's arguments, by name."""
+        given = self.signature.keywords({**dict.fromkeys(self.signature.positional), **stored})
+        return {key: x for key, x in given.items() if key not in self.signature.names("cotangent")}
+
+    def arguments(self, stored: Arguments) -> dict[str, Any]:
+        cotangents = self.signature.cotangents.items()
+        return self.keywords(stored) | {f"d{r}": stored[x] for r, x in cotangents if x in stored}
+
+    def shapes(self, stored: Arguments) -> Shapes:
+        """Those of the results. ValueError if the signature or the library refuses the call."""
+        import jax  # only now: comparing must not load it
+
+        sizes, given = self.signature.check(stored), self.keywords(stored)
+        arrays = {key: x for key, x in given.items() if hasattr(x, "shape")}
+        # Traced, so that no device is opened: a backend's process will need it.
+        jax.eval_shape(
+            lambda traced: self.library()(**given | traced, backend="xla", interpret=False),
+            {key: jax.ShapeDtypeStruct(x.shape, x.dtype) for key, x in arrays.items()},
+        )
+        return {name: self.signature.shape(name, sizes) for name in self.signature.results}
+
+    def asked_for(self, arguments: Arguments) -> list[str]:
+        """The outputs without which a run is no pass."""
+        signature, given = self.signature, {n for n, x in arguments.items() if x is not None}
+        asked = [n for n, x in signature.results.items() if not x.needs or arguments.get(x.needs)]
+        if any(f"d{name}" in given for name in signature.cotangents):
+            asked += [f"d{name}" for name in signature.differentiable if name in given]
+        return asked
+
+    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+        """What a verdict needs of the reference. It is computed once a case, and stored."""
+        return self.reference(**arguments)
+
+    def verdict(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Verdict:
+        raise NotImplementedError(f"{self.name} has no judge")
+
+    def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
+        """Each element's error over its allowance, for the outputs that have the right shape."""
+        return {}
+
+    def explain(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Explanation:
+        ratios = self.verdict(outputs, arguments, expected, order).ratios
+        return Explanation(unexplained=[name for name, ratio in ratios.items() if ratio > 1])
+
+    def sharpen(self, stored: Arguments, rng: np.random.Generator) -> Tensors:
+        """Tensors on which every standard fault shows. The inputs are zeros, and may be filled."""
+        return {}
+
+    @property
+    def has_sharp_values(self) -> bool:
+        return type(self).sharpen is not Op.sharpen
+
+    def error_maps(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
+    ) -> list[ErrorMap]:
+        """Each output's last axis against all its others, with the longer side across."""
+        maps = []
+        for name, ratios in self.error_ratios(outputs, arguments, expected).items():
+            axes = (self.signature.row(name).axes or "").split()
+            *rows, column = [self.signature.axes.get(axis, "") for axis in axes] or [""]
+            row, column = " × ".join(filter(None, rows)) or "row", column or "column"
+            if ratios.size:
+                matrix = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1)
+                tall = len(matrix) > matrix.shape[1]
+                maps.append(
+                    ErrorMap(name, *((matrix.T, column, row) if tall else (matrix, row, column)))
+                )
+        return maps
+
+    def honest_rows(self, arguments: Arguments) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each honest way to round: some rows of the first output, and the exact ones."""
+        return []
+
+    def shrinkers(self) -> Sequence[shrinkers.Shrinker]:
+        return shrinkers.of(self.signature)
+
+    def work(self, arguments: Arguments, grad: bool) -> tuple[float | None, float]:
+        """The least FLOPs and bytes of one call."""
+        sizes, own = self.signature.sizes(arguments), arguments[self.inputs[0]].dtype
+        traffic = sum(getattr(x, "nbytes", 0) for x in arguments.values())
+        for name, row in self.signature.results.items():
+            dtype = own if row.kind in ("input", "float") else np.dtype(row.kind)
+            traffic += math.prod(self.signature.shape(name, sizes)) * dtype.itemsize
+        return None, traffic * (2 if grad else 1)
+
+    def shown(self, params: Arguments) -> Arguments:
+        """The parameters that are worth a word in a line about the case."""
+        return {key: params[key] for key in self.signature.in_use(params)}
+
+    def from_vendor(self, run: Run, outputs: Tensors) -> Tensors:
+        """Outputs that were computed elsewhere, in our conventions."""
+        return outputs
+
+    def from_dump(self, stored: Arguments, values: np.ndarray) -> tuple[Arguments, Tensors] | None:
+        """The call that a vendor's text dump answers, and its outputs; None if it fits none."""
+        return None
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"{unknown[0]!r} is not a {kind}; use {', '.join(known)}")
-
-
-def portions(count: int) -> Iterator[range]:
-    """Runs of `range(count)` to keep, shortest first: what is left when either end is cut off."""
-    cut = count // 2
-    while cut:
-        yield range(count - cut)
-        yield range(cut, count)
-        cut //= 2

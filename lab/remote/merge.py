@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from lab.cases import room
+from lab import room
 from npu_runner.store import (
     OUTPUTS_FILE,
     PENDING_FILE,

@@ -12,9 +12,9 @@ from lab.compare import Policy, Row, display
 from lab.compare.judging import judge_calls
 from lab.compare.layers import Layers
 from lab.compare.rows import calls, limits_of
-from lab.explain import Explanation, arguments_of, explain
-from lab.ops import OPS, op_of
+from lab.explain import explain
 from lab.report import heat
+from lab.verdicts.findings import Explanation
 from npu_runner.store import Case, Store, StoreError
 
 # A page of thousands of maps helps nobody, and explaining takes seconds a mismatch.
@@ -150,7 +150,7 @@ def gather(
 
 
 def summarize(case: Case) -> str:
-    main = op_of(case.op, case.params, case.tensors).inputs[:2]
+    main = cases.op_of(case).inputs[:2]
     words = [f"{name} {'×'.join(map(str, case.tensors[name]['shape']))}" for name in main]
     words.append(case.tensors[main[0]]["dtype"])
     words += options_of(case)
@@ -159,10 +159,10 @@ def summarize(case: Case) -> str:
 
 def options_of(case: Case | cases.Recipe) -> list[str]:
     """The parameters and extra tensors that make a case what it is, in a few words."""
-    op = op_of(case.op, case.params, case.tensors)
+    op = cases.op_of(case)
     words = [
         key if x is True else f"{key}={x:.4g}" if isinstance(x, float) else f"{key}={x}"
-        for key, x in op.shown_params(case.params).items()
+        for key, x in op.shown(case.params).items()
     ]
     return words + sorted(case.tensors.keys() - op.inputs - set(op.signature.names("hint")))
 
@@ -177,9 +177,9 @@ def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_fu
     if not in_full:
         return
     inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
-    arguments, wanted = arguments_of(case, inputs), policy.expected(store, case, inputs)
-    verdict, judged = judge_calls(case, inputs, outputs, wanted, **policy.terms(run))
-    maps = OPS[case.op].error_maps(judged, arguments, wanted, verdict.passed)
+    arguments, wanted = cases.arguments_of(case, inputs), policy.expected(store, case, inputs)
+    verdict, judged = judge_calls(case, inputs, outputs, wanted, policy.order(run))
+    maps = cases.op_of(case).error_maps(judged, arguments, wanted, verdict.passed)
     result.maps = list(map(heat.pool, maps))
     if not verdict.passed:
         result.explanation = explain(store, case, run.backend, policy)

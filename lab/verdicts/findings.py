@@ -1,10 +1,15 @@
 """What an op reports about a mismatch: its causes, and where the errors lie."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+type Tensors = Mapping[str, np.ndarray]
+# What a backend promises of the indices that it chooses: that equal scores go to the lower index,
+# only that they are sorted by score, or nothing.
+type Order = Literal["exact", "sorted", "any"]
 
 MAX_RANGES = 6
 

@@ -34,7 +34,7 @@ def test_no_false_alarm_on_random_right_cases():
     for recipe in map(catalogue.random_case, range(planted.RANDOM_CASES)):
         inputs = recipe.inputs()
         wanted = expected.compute(recipe, inputs)
-        verdict = compare.judge(recipe, inputs, outputs_of(recipe, inputs), wanted, True)
+        verdict = compare.judge(recipe, inputs, outputs_of(recipe, inputs), wanted, "exact")
         assert verdict.passed, (recipe.name, verdict.problems)
 
 

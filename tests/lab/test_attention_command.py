@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lab import cases
-from lab.ops.attention.flags import AttentionFlags
+from lab.commands.attention.flags import AttentionFlags
 from npu_runner.store import Store
 from tests.lab.workbench import oplab, small, store_of
 

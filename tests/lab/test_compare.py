@@ -125,9 +125,24 @@ def test_every_gradient_is_required_and_judged(tmp_path):
         put_run(store, name, "lacking", outputs)
         put_run(store, name, "imported", outputs, details={"imported": "file"})
         rows = oplab("compare", store.case_dir(name), "--json").by("backend")
-        assert rows["good"]["ok"] and rows["imported"]["notes"] == [f"it gave no {gradient}"]
+        assert rows["good"]["ok"]
         assert rows["scaled"]["reason"].startswith(f"{gradient} is wrong")
-        assert rows["lacking"]["reason"] == f"it gave no {gradient}"
+        for row in (rows["lacking"], rows["imported"]):
+            assert (row["verdict"], row["reason"]) == ("mismatch", f"it gave no {gradient}")
+
+
+@pytest.mark.parametrize(
+    ("return_lse", "verdicts"),
+    [(True, ["mismatch"] * 2), (None, ["pass", "missing"]), (False, ["pass"] * 2)],
+)
+def test_an_lse_that_was_asked_for_is_required(return_lse, verdicts, tmp_path):
+    store = store_of(tmp_path / "s", small(return_lse=return_lse, sharp=True))
+    outputs = {"out": honest_outputs(store, "small")["out"]}
+    put_run(store, "small", "npu", outputs, details={"imported": "file"})
+    for flags, verdict in zip(([], ["--strict"]), verdicts, strict=True):
+        found = oplab("compare", store.root, "--json", "--junit", tmp_path / "j.xml", *flags)
+        assert (found.rows[0]["verdict"], found.status) == (verdict, int(verdict != "pass"))
+        assert ("it gave no lse" in (tmp_path / "j.xml").read_text()) == (verdict != "pass")
 
 
 def test_tie_order_binds_only_our_own_kernels(tmp_path):

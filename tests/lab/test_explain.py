@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from lab import cases, expected, reference
-from lab.explain import arguments_of, explain_outputs
+from lab.cases import arguments_of
+from lab.explain import explain_outputs
 from lab.ops.attention.explain import search as attention
 from lab.verdicts.findings import Cause, ranges
 from tests.lab.workbench import honest_outputs, kernel, oplab, put_run, small, store_of

@@ -103,7 +103,7 @@ def test_cuts_give_valid_cases_and_unpacking_keeps_the_result(seed):
     recipe = option_cases.random_recipe(seed)
     given = recipe.params | recipe.inputs()
     valid = 0
-    for cut in OPS[recipe.op].cuts:
+    for cut in OPS[recipe.op].shrinkers():
         for smaller in list(cut(given))[-2:]:
             needed = {"scale": "kv" in smaller, "seqused_kv": "block_table" in smaller}
             if all(name in smaller for name in needed if needed[name]):

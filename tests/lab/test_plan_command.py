@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from lab import cases, cli
-from lab.ops.attention.plans import metadata
+from lab.commands.plan import metadata
 from npu_runner.store import Run, Store
 
 # One KV head, 256 causal queries and 512 keys in blocks of 128: rows of 3 and 4 visible blocks.

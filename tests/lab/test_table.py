@@ -26,15 +26,16 @@ def store(tmp_path):
 @pytest.fixture
 def limit(monkeypatch):
     """Sets fields of every attention verdict."""
-    op = OPS["attention"]
+    kind = type(OPS["attention"])
+    rule = kind.verdict
 
     def set_fields(**fields):
         def judge(*arguments):
-            verdict = op.judge(*arguments)
+            verdict = rule(*arguments)
             vars(verdict).update(fields)
             return verdict
 
-        monkeypatch.setitem(OPS, "attention", type(op)(**vars(op) | {"judge": judge}))
+        monkeypatch.setattr(kind, "verdict", judge)
 
     return set_fields
 

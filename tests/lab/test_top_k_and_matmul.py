@@ -101,19 +101,19 @@ def test_a_crash_shrinks_to_one_element(op, given):
     failure = shrink.Failure("it always crashes")
     state = shrink.Shrunk(cases.from_tensors("c", op, given), failure)
     list(shrink.shrink(state, lambda recipe: failure, 60))
-    assert {tensor.shape for tensor in state.recipe.tensors.values()} == {(1, 1)}
+    assert {tensor.size for tensor in state.recipe.tensors.values()} == {1}
 
 
 @pytest.mark.parametrize(
     ("op", "given", "message"),
     [
         ("top_k", {"x": X}, "top_k needs k"),
-        ("top_k", {"x": X, "k": 41}, "from 1 to 40"),
+        ("top_k", {"x": X, "k": 41}, "to 40"),
         ("top_k", {"x": X.astype(float), "k": 1}, "x has dtype float64"),
-        ("matmul", {"a": B, "b": B}, r"must be \(\.\.\., M, K\)"),
-        ("matmul", {"a": A, "b": np.stack([B] * 3)}, "leading axes that broadcast"),
-        ("matmul", {"a": A.astype(BF16), "b": B}, "a is bfloat16 and b is float32"),
-        ("matmul", {"a": A, "b": B, "scale": 2}, "no parameter 'scale'"),
+        ("matmul", {"a": B, "b": B}, r"must be \(\.\.\., K, N\)"),
+        ("matmul", {"a": A, "b": np.stack([B] * 3)}, r"\.\.\. = \(2,\)"),
+        ("matmul", {"a": A.astype(BF16), "b": B}, "b has dtype float32; use bfloat16"),
+        ("matmul", {"a": A, "b": B, "scale": 2}, "no 'scale'"),
     ],
 )
 def test_a_bad_case_is_refused(op, given, message):

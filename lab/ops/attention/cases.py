@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lab.cases import contract, room
-from lab.cases.recipe import Recipe, from_tensors
-from lab.cases.values import Bernoulli, Distribution, Normal, Random, Uniform, float_dtype
+from lab import room
 from lab.ops.attention import drawn_options
-from lab.ops.op import Arguments
+from lab.ops.attention.op import LATENT_OP, OP
+from lab.ops.recipe import OPTIONAL, Recipe, checked
+from lab.ops.values import Bernoulli, Distribution, Normal, Random, Uniform, float_dtype
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.layouts import AXES, logical_shape, resolve_kv_layout
 
 type Lengths = int | Sequence[int]
@@ -107,7 +108,7 @@ def attention_of_shapes(
     block_table_shape: Sequence[int] | None = None,
     grad: bool = False,
     lse_grad: bool = False,
-    return_lse: bool = True,
+    return_lse: bool | None = None,
     sharp: bool = False,
     seed: int = 0,
     source: Arguments | None = None,
@@ -119,6 +120,7 @@ def attention_of_shapes(
     or True. A paged case with no `block_table` gets a shuffled one, of `block_table_shape` if that
     is given. `grad` adds a cotangent of the output, and `lse_grad` one of the LSE too.
     `sharp` replaces the values of q, k, v and the sinks by ones that show every standard fault.
+    With no `return_lse`, backends are asked for the LSE, but only a strict comparison requires it.
 
     These draw an option's values: `bias="NQK"` (the axes that it has, of B, N, Q and K),
     `alibi_slopes=True`, `segment_ids=3` (documents), `dropout_rate` with no mask, `tree_mask=True`,
@@ -140,19 +142,23 @@ def attention_of_shapes(
         tensors["sinks"] = sinks
     if keywords.get("block_table") is None:
         keywords["block_table"] = _shuffled_table(tensors, keywords, block_table_shape, seed)
-    keywords["return_lse"] = return_lse or lse_grad
+    keywords["return_lse"] = return_lse is None or return_lse or lse_grad
+    if return_lse is None and not lse_grad:
+        source = {**(source or {}), OPTIONAL: ["lse"]}
     wanted = drawn_options.pop_wanted(keywords)
-    recipe = from_tensors(name, "attention", tensors, keywords, source, seed)
+    recipe = checked(OP, name, tensors, keywords, source, seed)
     if wanted:
-        (op, tensors), keywords = drawn_options.with_drawn(recipe, wanted), {}
-        recipe = from_tensors(name, op, tensors, keywords, source, seed)
+        tensors, keywords = drawn_options.with_drawn(recipe, wanted), {}
+        recipe = checked(
+            LATENT_OP if "q_rope" in tensors else OP, name, tensors, keywords, source, seed
+        )
     if not (grad or lse_grad):
         return recipe.sharpened() if sharp else recipe
-    shapes = contract.result_shapes(recipe.op, recipe.params, recipe.tensors)
-    tensors["dout"] = Random(shapes["dout"], dtype, Normal())
+    shapes = recipe.record.shapes(recipe.params | recipe.tensors)
+    tensors["dout"] = Random(shapes["out"], dtype, Normal())
     if lse_grad:
-        tensors["dlse"] = Random(shapes["dlse"], _FLOAT32, Normal())
-    recipe = from_tensors(name, recipe.op, tensors, keywords, source, seed)
+        tensors["dlse"] = Random(shapes["lse"], _FLOAT32, Normal())
+    recipe = checked(recipe.record, name, tensors, keywords, source, seed)
     return recipe.sharpened() if sharp else recipe
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lab.ops.op import Cut, portions
+from lab.ops.shrinkers import Shrinker, portions
 from npu_runner.ops.attention import ATTENTION
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.layouts import by_token, in_layout
@@ -170,7 +170,7 @@ def _padded(call: AttentionCall) -> AttentionCall:
     return call.but(**changes)
 
 
-def _on_arguments(cut: Callable[[AttentionCall], Calls]) -> Cut:
+def _on_arguments(cut: Callable[[AttentionCall], Calls]) -> Shrinker:
     return lambda arguments: (smaller.stored() for smaller in cut(AttentionCall(arguments)))
 
 

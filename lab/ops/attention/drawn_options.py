@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lab.cases.recipe import Recipe
-from lab.cases.values import Bernoulli, Distribution, Normal, Quantised, Random, Uniform
+from lab.ops.recipe import Recipe
+from lab.ops.values import Bernoulli, Distribution, Normal, Quantised, Random, Uniform
 from npu_runner.ops.attention.call import AttentionCall
 
 type Wanted = dict[str, Any]
@@ -37,8 +37,8 @@ def pop_wanted(keywords: dict[str, Any]) -> Wanted:
     return {name: x for name, x in wanted.items() if x is not None and x is not False}
 
 
-def with_drawn(plain: Recipe, wanted: Wanted) -> tuple[str, dict[str, Any]]:
-    """The op and the arguments of the case `plain` with the `wanted` options."""
+def with_drawn(plain: Recipe, wanted: Wanted) -> dict[str, Any]:
+    """The arguments of the case `plain` with the `wanted` options."""
     call = AttentionCall(plain.params | plain.tensors)
     rng, dtype = np.random.default_rng([plain.seed, 1]), call["q"].dtype
     scores = (call.batch, call.heads, call.queries.extent, call.keys.extent)
@@ -64,7 +64,7 @@ def with_drawn(plain: Recipe, wanted: Wanted) -> tuple[str, dict[str, Any]]:
             drawn = _quantised(call, name, cache_dtype, scales or "channel", rng) | drawn
     elif scales is not None:
         raise ValueError(f"kv_scales={scales!r} needs kv_dtype: int8 or float8_e4m3fn")
-    return "latent_attention" if rope_dim else "attention", dict(call.but(**drawn).stored())
+    return dict(call.but(**drawn).stored())
 
 
 def _documents(call: AttentionCall, count: int, rng: np.random.Generator) -> object:

@@ -7,10 +7,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lab import cases
-from lab.cases.values import float_dtype
-from lab.intake.records import BadRow, Cell, Record, as_typed, shorten
+from lab.ops.attention.cases import attention_of_shapes
 from lab.ops.attention.listed_keys import FIELDS, INDEX_FIELDS, INT32_MAX, in_ascend_keys
+from lab.ops.recipe import Recipe
+from lab.ops.values import Uniform, float_dtype
+from lab.records import BadRow, Cell, Reader, Record, as_typed, shorten
 from npu_runner.store import StoreError, check_name
 
 DEFAULT_RANGE = (-1.0, 1.0)
@@ -18,7 +19,7 @@ DEFAULT_RANGE = (-1.0, 1.0)
 _BLAMED = {"q": "q_shape", "k": "k_shape", "v": "v_shape", "layout": "layout_q", "case": "q_shape"}
 
 
-def parse_case(row: Record, file_name: str, seed: int) -> cases.Recipe:
+def parse_case(row: Record, file_name: str, seed: int) -> Recipe:
     """Raises BadRow, naming the cell, for whatever `flash_attention` would refuse too."""
     notes: list[str] = []
     row = in_ascend_keys(row, notes)
@@ -54,7 +55,7 @@ def parse_case(row: Record, file_name: str, seed: int) -> cases.Recipe:
         keywords["sinks"] = sink_values
     q, k, v = (_shape(row[f"{tensor}_shape"]) for tensor in "qkv")
     try:
-        recipe = cases.attention_of_shapes(
+        recipe = attention_of_shapes(
             name, q, k, v, dtype=dtype, values=values, seed=seed, **keywords
         )
     except ValueError as error:
@@ -66,6 +67,11 @@ def parse_case(row: Record, file_name: str, seed: int) -> cases.Recipe:
     source = {"kind": "list", "file": file_name, "line": row.line, "notes": notes}
     source |= {f"listed_{key}": str(row[key].value or "") for key in ("source", "tolerance")}
     return dataclasses.replace(recipe, source=source | recipe.source)
+
+
+READER = Reader(
+    ("tensor_view_shapes", "testcase_name", "q_shape"), ("name", "testcase_name"), parse_case
+)
 
 
 def _name(cell: Cell) -> str:
@@ -183,7 +189,7 @@ def _table(cell: Cell, shape: Cell) -> list[list[int]]:
         raise cell.error("the block table must have one row of equal length a sequence") from None
 
 
-def _ranges(cell: Cell, dtype: np.dtype) -> list[cases.Uniform]:
+def _ranges(cell: Cell, dtype: np.dtype) -> list[Uniform]:
     """For q, k, v and sinks, from one pair for all or a pair for each tensor in the op's order."""
     pairs = cell.literal().value or [None]
     if not isinstance(pairs, list | tuple):
@@ -205,5 +211,5 @@ def _ranges(cell: Cell, dtype: np.dtype) -> list[cases.Uniform]:
             raise cell.error(
                 f"the range of {name}, ({low:g}, {high:g}), must rise, within ±{largest:g}"
             )
-        ranges.append(cases.Uniform(low, high))
+        ranges.append(Uniform(low, high))
     return ranges

@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from lab.intake.records import BadRow, Cell, Record, canonical_key, shorten
+from lab.records import BadRow, Cell, Record, canonical_key, shorten
 
 INDEX_FIELDS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
 FIELDS = frozenset(

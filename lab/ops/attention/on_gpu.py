@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lab.backends import turns
+from lab import turns
 from lab.ops.attention.reference import arithmetic
 from lab.ops.attention.reference import head as on_host
 from lab.ops.attention.reference.arithmetic import Arrays, Constants, Keys, Rows, ScoreTerms, take

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lab.cases.recipe import Recipe
 from lab.ops.attention import cases
+from lab.ops.recipe import Recipe
 
 _BF16_CAUSAL = {"dtype": "bfloat16", "causal": True}
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lab.cases import room
-from lab.cases.recipe import Recipe
+from lab import room
+from lab.ops.custom.op import OP
 from lab.ops.op import Arguments, Tensors
+from lab.ops.recipe import Recipe
 from npu_runner.core import custom, loading
-from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import Json, check_name
 from npu_runner.worker import Unavailable, one_line
 
@@ -104,7 +104,7 @@ def from_reference(
     params, stored = custom.describe(reference, given, precision=precision, rtol=rtol, atol=atol)
     results = sum(stored[custom.EXPECTED + key].size for key in custom.outputs(params))
     made = {**(source or {}), "reference": reference.label}
-    return Recipe(name, CUSTOM_OP, params, dict(stored), made, 0, results)
+    return Recipe(name, OP, params, dict(stored), made, 0, results)
 
 
 def _as_json(name: str, value: object) -> Json:

@@ -5,18 +5,15 @@ import dataclasses
 import numpy as np
 
 from lab.ops import elementwise
-from lab.ops.op import Arguments, Op, Shapes, Tensors
+from lab.ops.op import Op, Shapes
+from lab.verdicts.findings import Explanation, Order, Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core import custom
-from npu_runner.core.signature import Option, Signature
+from npu_runner.core.signature import Arguments, Signature, tensor
 from npu_runner.ops.custom import CUSTOM
 
 
-def _check(params: Arguments, tensors: Arguments) -> Shapes:
-    return {name: tensors[custom.EXPECTED + name].shape for name in custom.outputs(params)}
-
-
-def _reference(given: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+def _reference(**given: np.ndarray) -> dict[str, np.ndarray]:
     expected = {key: np.array(given[key]) for key in (custom.RTOL, custom.ATOL) if key in given}
     for name in custom.outputs(given):
         wanted = given[custom.EXPECTED + name]
@@ -59,39 +56,46 @@ def unseen_note(constant: str) -> str:
     return f"on these inputs, a kernel with 10 times this {constant} could pass too"
 
 
-def _work(given: Arguments, grad: bool) -> tuple[None, float]:
-    written = sum(
-        given[custom.EXPECTED + name].size * np.dtype(dtype).itemsize
-        for name, dtype in custom.outputs(given).items()
-    )
-    return None, written + sum(x.nbytes for x in _tensors(given).values())
+@dataclasses.dataclass(frozen=True)
+class Custom(Op):
+    takes_tolerances = True
+
+    def of_case(self, params: Arguments, tensors: Arguments) -> Op:
+        inputs = [tensor(name, "", "float") for name in params[custom.ARGUMENTS] if name in tensors]
+        kept = [tensor(name, "", "float", role="hint") for name in tensors if "." in name]
+        results = [tensor(name, "", "float") for name in custom.outputs(params)]
+        return dataclasses.replace(self, signature=Signature(self.name, inputs, kept, results))
+
+    def shapes(self, stored: Arguments) -> Shapes:
+        return {name: stored[custom.EXPECTED + name].shape for name in custom.outputs(stored)}
+
+    def asked_for(self, arguments: Arguments) -> list[str]:
+        return list(custom.outputs(arguments))
+
+    def verdict(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Verdict:
+        return _judge(outputs, arguments, expected, False)
+
+    def explain(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Explanation:
+        return elementwise.explain(outputs, expected, _dtypes(outputs, arguments))
+
+    def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
+        maps = elementwise.maps(outputs, expected, _dtypes(outputs, arguments))
+        return {each.tensor: each.ratios for each in maps}
+
+    def work(self, arguments: Arguments, grad: bool) -> tuple[None, float]:
+        written = sum(
+            arguments[custom.EXPECTED + name].size * np.dtype(dtype).itemsize
+            for name, dtype in custom.outputs(arguments).items()
+        )
+        return None, written + sum(x.nbytes for x in _tensors(arguments).values())
+
+    def shown(self, params: Arguments) -> Arguments:
+        kept = [key for key in params if "." not in key or key in (custom.RTOL, custom.ATOL)]
+        return {key.removeprefix("op."): params[key] for key in kept}
 
 
-def _of_case(params: Arguments, tensors: Arguments) -> Op:
-    own = [name for name in params[custom.ARGUMENTS] if name in tensors]
-    rows = [Option(name, "float", "", role="input") for name in own]
-    rows += [Option(name, "float", "", role="hint") for name in tensors if name not in own]
-    signature = Signature(
-        CUSTOM.name, (), rows, [Option(name, "float", "") for name in custom.outputs(params)]
-    )
-    return dataclasses.replace(OP, signature=signature)
-
-
-OP = Op(
-    function="",
-    signature=CUSTOM,
-    of_case=_of_case,
-    check=_check,
-    reference=_reference,
-    judge=_judge,
-    takes_tolerances=True,
-    explain=lambda got, given, expected, _: elementwise.explain(got, expected, _dtypes(got, given)),
-    error_maps=lambda got, given, expected, _: elementwise.maps(got, expected, _dtypes(got, given)),
-    required_outputs=lambda given: (list(custom.outputs(given)), []),
-    work=_work,
-    shown_params=lambda params: {
-        key.removeprefix("op."): x
-        for key, x in params.items()
-        if "." not in key or key in (custom.RTOL, custom.ATOL)
-    },
-)
+OP = Custom(CUSTOM, _reference)

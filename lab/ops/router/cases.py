@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from lab.cases.recipe import Recipe, from_tensors
-from lab.cases.values import Normal, Random, float_dtype
+from lab.ops.recipe import Recipe, drawn
+from lab.ops.router.op import OP, VALUES
 
 # The standard cases, as (tokens, experts, shared experts, k)
 STANDARD = (
@@ -39,18 +38,9 @@ def router(
     for argument, value, least in (("tokens", tokens, 0), ("experts", experts, 1)):
         if value < least:
             raise ValueError(f"{argument}={value} must be {least} or more")
-    dtype = float_dtype(dtype)
-    tensors = {"logits": Random((tokens, experts + max(n_shared, 0)), dtype, Normal(2.0))}
-    if bias:
-        tensors["bias"] = Random((experts,), np.dtype(np.float32), Normal(0.1))
-    if grad:
-        tensors["dout"] = Random((tokens, k), dtype, Normal())
-    if grad and n_shared:
-        tensors["dshared"] = Random((tokens, n_shared), dtype, Normal())
-    recipe = from_tensors(
-        name, "router", tensors, {"k": k, "n_shared": n_shared, **keywords}, seed=seed
-    )
-    return recipe.sharpened() if sharp else recipe
+    settings = VALUES | {"T": tokens, "E": experts, "k": k, "n_shared": n_shared, "dtype": dtype}
+    settings |= {} if bias else {"bias": None}
+    return drawn(OP, name, grad=grad, sharp=sharp, seed=seed, **settings | keywords)
 
 
 def standard(tokens: int, experts: int, shared: int, k: int, name: str | None = None) -> Recipe:

@@ -1,28 +1,14 @@
 """top_k, as an op of the lab. It only moves values, so nothing is allowed for rounding."""
 
-import functools
-from collections.abc import Iterator
+import dataclasses
 
 import numpy as np
 
-from lab.ops.op import Arguments, Op, Shapes, Tensors, portions, refuse_unknown
-from lab.verdicts.findings import Cause, ErrorMap, Explanation, among
+from lab.ops.op import Op
+from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
 from lab.verdicts.verdict import Verdict
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.topk import TOP_K
-
-DTYPES = ("float16", "bfloat16", "float32", "int32", "uint32", "int16", "uint16", "int8", "uint8")
-
-
-def _check(params: Arguments, tensors: Arguments) -> Shapes:
-    refuse_unknown("parameter of top_k", params, ("k",))
-    x, k = tensors["x"], params.get("k")
-    if x.dtype.name not in DTYPES:
-        raise ValueError(f"x has dtype {x.dtype}; use --dtype, with one of {', '.join(DTYPES)}")
-    if not x.shape or not x.size:
-        raise ValueError(f"x has shape {x.shape}; it must have values along an axis")
-    if type(k) is not int or not 1 <= k <= x.shape[-1]:
-        raise ValueError(f"top_k needs k, a whole number from 1 to {x.shape[-1]}; it is {k}")
-    return dict.fromkeys(("values", "indices"), (*x.shape[:-1], k))
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
@@ -30,12 +16,12 @@ def _widened(array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64)
 
 
-def _reference(given: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+def _reference(x: np.ndarray, k: int) -> dict[str, np.ndarray]:
     """In IEEE total order (-NaN < -inf < -0 < +0 < +inf < +NaN), and ties by index."""
-    x = _widened(given["x"])
+    x = _widened(x)
     bits = x.view(np.int64)
     ascending = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
-    indices = np.argsort(~ascending, kind="stable")[..., : given["k"]]
+    indices = np.argsort(~ascending, kind="stable")[..., :k]
     return {"values": np.take_along_axis(x, indices, -1), "indices": indices.astype(np.int32)}
 
 
@@ -117,35 +103,25 @@ def _explain(
     return found
 
 
-def _error_maps(
-    outputs: Tensors, given: Arguments, expected: Tensors, passed: bool
-) -> list[ErrorMap]:
-    wrong = None if passed else _wrong_elements(outputs, given, expected, ordered_ties=False)
-    return [] if wrong is None else [ErrorMap("values", 64.0 * wrong, "row", "place")]
+@dataclasses.dataclass(frozen=True)
+class TopK(Op):
+    def verdict(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Verdict:
+        return _judge(outputs, arguments, expected, order == "exact", order == "any")
+
+    def explain(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Explanation:
+        return _explain(outputs, arguments, expected, order == "exact")
+
+    def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
+        wrong = _wrong_elements(outputs, arguments, expected, ordered_ties=False)
+        return {} if wrong is None else {"values": 64.0 * wrong}
 
 
-def _smaller(call: Arguments) -> Iterator[Arguments]:
-    x, k = call["x"].reshape(-1, call["x"].shape[-1]), call["k"]
-    yield from ({"x": x[kept], "k": k} for kept in portions(len(x)))
-    yield from ({"x": x, "k": len(kept)} for kept in portions(k))
-    yield from ({"x": x[:, kept], "k": k} for kept in portions(x.shape[1]))
-
-
-def _work(given: Arguments, grad: bool) -> tuple[None, float]:
-    x = given["x"]
-    return None, x.nbytes + x.size // x.shape[-1] * given["k"] * (x.itemsize + 4)
-
-
-OP = Op(
-    function="top_k",
-    signature=TOP_K,
-    check=_check,
-    reference=_reference,
-    judge=_judge,
-    judge_unordered=functools.partial(_judge, as_set=True),
-    explain=_explain,
-    error_maps=_error_maps,
-    cuts=[_smaller],
-    required_outputs=lambda given: (["values", "indices"], []),
-    work=_work,
-)
+SAMPLES: dict[str, Arguments] = {
+    "default": {"...": 128, "N": 256, "k": 8},
+    "batched": {"...": (2, 3), "N": 40, "k": 5, "dtype": "float32"},
+}
+OP = TopK(TOP_K, _reference, SAMPLES)

@@ -61,7 +61,7 @@ ATTENTION = Signature(
     ],
     results=[
         tensor("out", "layout_out", cotangent="dout"),
-        tensor("lse", "layout_lse", "float32", cotangent="dlse"),
+        tensor("lse", "layout_lse", "float32", cotangent="dlse", needs="return_lse"),
     ],
     axes={"B": "sequence", "Nq": "head", "Nkv": "KV head", "Sq": "query", "Skv": "key"},
 )
@@ -80,7 +80,10 @@ LATENT_ATTENTION = Signature(
         _scale("k_rope"),
         *(ATTENTION.options[name] for name in _SHARED_WITH_LATENT),
     ],
-    results=[tensor("out", "layout_out"), tensor("lse", "layout_lse", "float32")],
+    results=[
+        tensor("out", "layout_out"),
+        tensor("lse", "layout_lse", "float32", needs="return_lse"),
+    ],
     axes=ATTENTION.axes,
 )
 # What every built-in backend takes. Spelled out, so that a new row joins neither.

@@ -68,7 +68,9 @@ class AttentionFlags(_TableFlags):
     rope_dim: Annotated[
         int | None, Option(help="Latent attention, with this many rotary dims. Needs --N2 1.")
     ] = None
-    lse: Annotated[bool, Option(help="Return and compare the LSE.")] = True
+    lse: Annotated[
+        bool | None, Option(help="Require the LSE. Default: judge it where a backend gives it.")
+    ] = None
     grad: Annotated[bool, Option("--grad", help="Also compare gradients, and time them.")] = False
     lse_grad: Annotated[bool, Option("--lse-grad", help="--grad, also through the LSE.")] = False
 

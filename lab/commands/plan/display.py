@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lab import output
-from lab.ops.attention.plans.rows import Row
+from lab.commands.plan.rows import Row
 
 _SUMMARY = {
     "plan": "plan",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.ops.attention.plans.metadata import Metadata, Position
+from lab.commands.plan.metadata import Metadata, Position
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.work import Item

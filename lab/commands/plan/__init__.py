@@ -7,10 +7,10 @@ import jax
 import typer
 
 from lab import cases, output
-from lab.cases.values import Random
 from lab.commands import options
-from lab.ops.attention.flags import AttentionFlags
-from lab.ops.attention.plans import display, metadata, rows
+from lab.commands.attention.flags import AttentionFlags
+from lab.commands.plan import display, metadata, rows
+from lab.ops.values import Random
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.gpu.scheduler.plan import make_plan

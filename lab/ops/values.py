@@ -111,7 +111,10 @@ class Random:
                 )
 
 
-def draw(tensors: Mapping[str, Random | np.ndarray], seed: int) -> dict[str, np.ndarray]:
+type Tensor = Random | np.ndarray
+
+
+def draw(tensors: Mapping[str, Tensor], seed: int) -> dict[str, np.ndarray]:
     """The arrays. Apart from `ExampleUniform`, a tensor's values do not depend on the others."""
     shared = np.random.RandomState(seed)
     arrays = {}

@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,15 @@ class Record:
 
     def __getitem__(self, key: str) -> Cell:
         return self.cells.get(key) or Cell(None, f"line {self.line}, column {key}")
+
+
+@dataclass(frozen=True)
+class Reader[Case]:
+    """How a row describes a case."""
+
+    columns: tuple[str, ...]  # any one of them marks a CSV's header
+    names: tuple[str, ...]  # the columns that may hold the case's name
+    parse: Callable[[Record, str, int], Case]  # (row, the file's name, seed)
 
 
 class _Words(ast.NodeTransformer):

@@ -1,27 +1,30 @@
-"""A checked case that is not stored yet, and the way back from a stored one to a call."""
+"""A case that is checked, and neither drawn nor stored yet."""
 
 import dataclasses
 import math
-import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from lab.cases import contract, room, values
-from lab.cases.contract import Tensor
-from lab.ops import OPS
-from npu_runner.core.signature import Arguments, Option
-from npu_runner.store import CASE_FILE, Case, Store, StoreError, check_name
+from lab import room
+from lab.ops import values
+from lab.ops.op import Op
+from lab.ops.shrinkers import axes_of
+from lab.ops.values import Tensor
+from npu_runner.core.signature import Arguments, Option, Signature
+from npu_runner.store import Case, Store, StoreError, check_name
 
+DEFAULT_DTYPE = "bfloat16"
+# In a case's source: results that its parameters ask backends for, though its maker did not
+OPTIONAL = "optional"
 _INT32 = np.iinfo(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     name: str
-    op: str
+    record: Op = dataclasses.field(repr=False)
     params: dict[str, Any]
     tensors: dict[str, Tensor]
     source: dict[str, Any]
@@ -30,20 +33,24 @@ class Recipe:
     sharp: bool = False
 
     @property
+    def op(self) -> str:
+        return self.record.name
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def inputs(self) -> dict[str, np.ndarray]:
         drawn = values.draw(self.tensors, self.seed)
-        if self.sharp and (sharpen := OPS[self.op].sharpen):
-            drawn |= sharpen(self.params | drawn, np.random.default_rng(self.seed))
+        if self.sharp:
+            drawn |= self.record.sharpen(self.params | drawn, np.random.default_rng(self.seed))
         return drawn
 
     def sharpened(self) -> "Recipe":
         """The same call with values on which every standard fault shows; see docs/verdicts.md."""
-        op, tensors = OPS[self.op], dict(self.tensors)
+        op, tensors = self.record, dict(self.tensors)
         for name in op.inputs:
-            if op.sharpen is None or not isinstance(tensor := tensors[name], values.Random):
+            if not op.has_sharp_values or not isinstance(tensor := tensors[name], values.Random):
                 raise ValueError(
                     f"case {self.name!r} has given tensors, which cannot be made sharp"
                 )
@@ -57,19 +64,60 @@ class Recipe:
         return store.write_case(self.name, self.op, self.params, self.inputs(), self.source)
 
 
-def from_tensors(
+def drawn(
+    op: Op,
     name: str,
-    op: str,
+    /,
+    *,
+    dtype: DTypeLike = DEFAULT_DTYPE,
+    grad: bool = False,
+    sharp: bool = False,
+    seed: int = 0,
+    **settings: Any,
+) -> Recipe:
+    """A seeded case from the sizes of the op's axes and its arguments, as in its samples.
+
+    A tensor is an array or a distribution; an input that is not given is normal. Any setting may
+    be a function of the others and a NumPy generator.
+    """
+    signature, own = op.signature, values.float_dtype(dtype)
+    settings = {key: value for key, value in settings.items() if value is not None}
+    for key, value in settings.items():
+        if callable(value):
+            others = {"dtype": own, **signature.defaults, **settings}
+            settings[key] = value(others, np.random.default_rng(abs(seed)))
+    sizes = signature.defaults | settings | {"...": tuple(np.ravel(settings.get("...", ())))}
+    axes = axes_of(signature)
+    given = {key: x for key, x in settings.items() if key in signature.options or key not in axes}
+
+    def random(key: str, shape: tuple[int, ...], how: values.Distribution) -> values.Random:
+        kind = signature.row(key).kind
+        stored = own if kind in ("input", "float") else np.dtype(kind)
+        return values.Random(tuple(max(int(size), 0) for size in shape), stored, how)
+
+    for key in signature.tensors:
+        how: Any = given.get(key, values.Normal() if key in op.inputs else None)
+        if hasattr(how, "draw"):
+            given[key] = random(key, signature.shape(key, sizes), how)
+    made = checked(op, name, given, seed=seed)
+    if grad:
+        shapes, asked = op.shapes(made.params | made.tensors), op.asked_for(made.params)
+        for result, key in signature.cotangents.items():
+            if result in asked:
+                given[key] = random(key, shapes[result], values.Normal())
+        made = checked(op, name, given, seed=seed)
+    return made.sharpened() if sharp else made
+
+
+def checked(
+    op: Op,
+    name: str,
     tensors: Arguments,
     params: Arguments | None = None,
     source: Arguments | None = None,
     seed: int = 0,
 ) -> Recipe:
-    """A case of given arrays and parameters, under the library's argument names.
-
-    Either mapping may hold either: lengths given as lists become int32 tensors, and a None is
-    left out. `dout` (with `dlse` or `dshared`, if wanted) asks for gradients.
-    """
+    """See `lab.cases.from_tensors`."""
     try:
         check_name(name)
     except StoreError as error:
@@ -82,52 +130,24 @@ def from_tensors(
             raise ValueError(f"{key} is given both as a tensor and as a parameter; keep one")
         if value is not None:
             given[key] = value
-    plain, arrays = _sorted_by_kind(op, given)
-    shapes = contract.result_shapes(op, plain, arrays)
-    results = math.prod(shapes[OPS[op].outputs[0]])
-    if "dout" in arrays:
-        results += sum(arrays[key].size for key in arrays.keys() & OPS[op].signature.differentiable)
+    plain, arrays = _sorted_by_kind(op.signature, given)
+    results = math.prod(op.shapes(plain | arrays)[op.outputs[0]])
+    if arrays.keys() & op.signature.names("cotangent"):
+        results += sum(arrays[key].size for key in arrays.keys() & op.signature.differentiable)
     room.require_memory(name, sum(tensor.nbytes for tensor in arrays.values()), results)
     made = dict(source or {})
-    if drawn := {key: x.values for key, x in arrays.items() if isinstance(x, values.Random)}:
-        made |= {"seed": seed, "values": {key: repr(how) for key, how in drawn.items()}}
+    if hows := {key: x.values for key, x in arrays.items() if isinstance(x, values.Random)}:
+        made |= {"seed": seed, "values": {key: repr(how) for key, how in hows.items()}}
     return Recipe(name, op, plain, arrays, made, seed, results)
 
 
-def keywords(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
-    """All arguments of the library's function for a case, by name; no cotangents."""
-    signature = OPS[case.op].signature
-    arguments = {**dict.fromkeys(signature.positional), **case.params, **inputs}
-    cotangents = signature.names("cotangent")
-    return {key: x for key, x in signature.keywords(arguments).items() if key not in cotangents}
-
-
-def arguments_of(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
-    """The reference's arguments for a case, cotangents included."""
-    op = OPS[case.op]
-    given = inputs.keys() & op.signature.names("cotangent")
-    return keywords(case, inputs) | {op.renamed.get(key, key): inputs[key] for key in given}
-
-
-def check(case: Case, inputs: Mapping[str, np.ndarray]) -> None:
-    """Raises ValueError if the library would refuse a stored case."""
-    contract.result_shapes(case.op, case.params, inputs)
-
-
-def locate(path: str | os.PathLike[str]) -> tuple[Store, list[str]]:
-    """The store and the names of its cases; for STORE/CASE, of that case alone."""
-    folder = Path(path)
-    if (folder / CASE_FILE).is_file():
-        folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder
-        return Store(folder.parent), [folder.name]
-    return Store(folder), Store(folder).case_names()
-
-
-def _sorted_by_kind(op: str, given: Arguments) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _sorted_by_kind(
+    signature: Signature, given: Arguments
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     params: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
-    for key, value in OPS[op].signature.unpaired(given).items():
-        row = OPS[op].signature.options.get(key) or Option(key, "float")
+    for key, value in signature.unpaired(given).items():
+        row = signature.options.get(key) or Option(key, "float")
         if isinstance(value, values.Random):
             value.check(key)
             tensors[key] = value
