@@ -153,7 +153,7 @@ def add_libtpu(environment: Environment, names: Sequence[str], flags: Sequence[s
             raise
         say(
             "set-up: going on without libtpu, since pip finds none for this machine. "
-            "`oplab cycles` will not run, and the tests that compile for a TPU will be skipped"
+            "`oplab cycles` gives only floors, and the tests that compile for a TPU are skipped"
         )
 
 

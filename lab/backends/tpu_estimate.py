@@ -5,6 +5,7 @@ import numpy as np
 
 from lab import cycles, output
 from lab.backends import library, on_jax
+from lab.cycles import compiler
 from npu_runner.ops import OPS
 from npu_runner.store import ESTIMATE, Case, Timing
 from npu_runner.worker import Result, Settings, Unavailable
@@ -14,7 +15,7 @@ class Estimate:
     def __init__(self, settings: Settings) -> None:
         chip = settings.options["chip"]
         if not cycles.available():
-            raise Unavailable("libtpu is not installed; run: pip install 'pallas-fa[tpu]'")
+            raise Unavailable(compiler.MISSING)
         self.chip, self.device = chip, f"TPU {chip} (estimate)"
         self.versions = {name: output.version(name) for name in ("pallas-fa", "jax", "libtpu")}
 

@@ -1,5 +1,6 @@
 """oplab cycles: what a kernel would cost on a TPU, from the TPU compiler's own output."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,13 @@ COLUMNS = {
     "dmas": "DMAs",
     "hlo_ops": "HLO ops",
 }
+FLOOR_COLUMNS = {key: COLUMNS[key] for key in ("name", "chip", "status")}
+FLOOR_COLUMNS |= {"floor_microseconds": "floor µs", "bound": "bound by"}
+FLOOR_COLUMNS |= {"flops": "matmul FLOPs", "bytes": "bytes"}
+ONLY_A_FLOOR = (
+    "A roofline floor is the time that the matmuls or the bytes need at the chip's peak rates. A "
+    f"real call takes longer, and a small one far longer. There is no estimate: {compiler.MISSING}."
+)
 LOOPS_SHOWN = 8
 
 
@@ -49,7 +57,11 @@ def command(
     ] = None,
     chips: Annotated[
         list[str] | None,
-        typer.Option("--chip", metavar="A,B", help="v4 (default), v5e, v5p, v6e, v7x or all."),
+        typer.Option(
+            "--chip",
+            metavar="A,B",
+            help="v4, v5e, v5p, v6e, v7x or all. Default: v4, or all for a floor.",
+        ),
     ] = None,
     vmem: Annotated[
         bool, typer.Option("--vmem", help="Wrap a pure function in a kernel on data in VMEM.")
@@ -68,6 +80,7 @@ def command(
     """Compile for a TPU without one; report the estimated time and the compiler's counts.
 
     A program that does not compile is a row with the compiler's reason, and exit status 1.
+    Without libtpu, it only lowers the program, and reports each chip's roofline floor.
     """
     keywords = parse_settings(settings or [])
     if not programs and (arguments or keywords):
@@ -75,7 +88,10 @@ def command(
     chosen = [targets.resolve(text, arguments or [], keywords) for text in programs or targets.OPS]
     if vmem and (ours := [target.name for target in chosen if target.path is None]):
         raise ValueError(f"--vmem wraps a pure function, and {ours[0]} is a kernel already")
-    wanted = _chips(chips or ["v4"])
+    compiles = cycles.available()
+    if not compiles and (keep or trips != 1):
+        raise ValueError(f"{'--keep' if keep else '--trips'} is for estimates: {compiler.MISSING}")
+    wanted = _chips(chips or ["v4" if compiles else "all"])
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
     rows = []
@@ -83,17 +99,17 @@ def command(
         for target in chosen:
             for chip in wanted:
                 folder = keep / f"{target.function}-{chip}" if keep else None
-                options: dict[str, Any] = {"trips": trips, "timeout": timeout, "keep": folder}
-                rows.append(
-                    cycles.estimate(
-                        target, *target.arguments, chip=chip, vmem=vmem, name=target.name, **options
-                    )
-                )
+                estimate = functools.partial(cycles.estimate, trips=trips, keep=folder)
+                options: dict[str, Any] = {"vmem": vmem, "name": target.name, "timeout": timeout}
+                price = estimate if compiles else cycles.floor
+                rows.append(price(target, *target.arguments, chip=chip, **options))
                 progress.advance(f"{target.name} {chip}")
     if as_json:
         output.print_json(row.to_json() for row in rows)
     else:
-        _print(rows)
+        _print(rows, COLUMNS if compiles else FLOOR_COLUMNS)
+    if not compiles:
+        (output.note if as_json else output.say)(f"\n{ONLY_A_FLOOR}")
     return int(not all(row.ok for row in rows))
 
 
@@ -105,16 +121,14 @@ def _chips(given: list[str]) -> list[str]:
     return list(cycles.CHIPS if "all" in names else dict.fromkeys(names))
 
 
-def _print(rows: list[cycles.Row]) -> None:
+def _print(rows: list[cycles.Row], columns: dict[str, str]) -> None:
     sizes = [None if row.vmem_bytes is None else output.size(row.vmem_bytes) for row in rows]
     output.print_rows(
-        [row.to_json() | {"vmem": size} for row, size in zip(rows, sizes, strict=True)], COLUMNS
+        [row.to_json() | {"vmem": size} for row, size in zip(rows, sizes, strict=True)], columns
     )
     for row in rows:
-        output.say(f"\n{output.printable(row.name)} on {row.chip}")
-        for label, text in _details(row):
-            if text:
-                output.say(f"  {label:<13}{text}")
+        if lines := [f"  {label:<13}{text}" for label, text in _details(row) if text]:
+            output.say("\n".join([f"\n{output.printable(row.name)} on {row.chip}", *lines]))
 
 
 def _details(row: cycles.Row) -> list[tuple[str, str | None]]:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 
-from lab.cycles import chips, dump
+from lab.cycles import chips, dump, roofline
 from lab.cycles.programs import BadProgram, Lower, OnOneDevice
 from lab.cycles.row import Row
+from lab.cycles.targets import Target
 
 if TYPE_CHECKING:
     import jax
@@ -30,6 +31,7 @@ class Job:
     chip: str
     trips: int
     keep: Path | None  # a folder for the compiler's listings
+    floor_only: bool = False  # lowers `lower`, which is an `OnOneDevice`, and compiles nothing
 
 
 def serve(connection: Connection, folder: Path) -> None:
@@ -40,7 +42,8 @@ def serve(connection: Connection, folder: Path) -> None:
             return
         sys.path[:] = dict.fromkeys([*path, *sys.path])
         try:
-            answer: Row | BadProgram = _compile(_unpickle(pickled), folder)
+            job = _unpickle(pickled)
+            answer: Row | BadProgram = _floor(job) if job.floor_only else _compile(job, folder)
         except BadProgram as error:
             answer = error
         connection.send(answer)
@@ -63,6 +66,26 @@ def offline_devices(chip: str, megacore: bool = True) -> list[jax.Device]:
     # A rented v4 runs both cores as one device. A v5p's topology does so by default.
     options = {"chip_config_name": "megacore"} if chip == "v4" and megacore else {}
     return topologies.get_topology_desc(chips.TABLE[chip].topology, "tpu", **options).devices
+
+
+def _floor(job: Job) -> Row:
+    import jax
+
+    from pallas_fa import backends
+
+    assert isinstance(job.lower, OnOneDevice)
+    chip, own = chips.TABLE[job.chip], job.lower
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), own.shapes)
+    try:
+        with chip.as_abstract_device(), backends.targeting("tpu"):
+            traced = jax.jit(own.program).trace(*shapes)
+            traced.lower(lowering_platforms=("tpu",))
+        work = own.function.work(own.shapes) if isinstance(own.function, Target) else None
+        return roofline.row(job.name, chip, work or roofline.of_jaxpr(traced.jaxpr))
+    except BadProgram:
+        raise
+    except Exception as error:
+        return Row(job.name, job.chip, "failed", _reason(error))
 
 
 def _compile(job: Job, folder: Path) -> Row:

@@ -8,6 +8,7 @@ FITTED: to whole calls timed on that chip, by `python -m experiments tpu_accurac
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -68,6 +69,14 @@ class Chip:
     def has_issue_model(self) -> bool:
         """Whether its latencies are published. Other chips are timed by the compiler's schedule."""
         return self.name == "v4"
+
+    def as_abstract_device(self) -> contextlib.AbstractContextManager[object]:
+        """Makes Pallas trace and lower for this chip, with no TPU compiler."""
+        from jax import sharding
+
+        kind = "TPU7x" if self.name == "v7x" else f"TPU {self.name}"
+        device = sharding.AbstractDevice(device_kind=kind, num_cores=self.cores, platform="tpu")
+        return sharding.use_abstract_mesh(sharding.AbstractMesh((), (), abstract_device=device))
 
     def link(self, source: str, destination: str) -> Link:
         """On later chips, the fixed costs keep the ratios that they have on v4."""

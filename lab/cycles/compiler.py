@@ -25,6 +25,10 @@ from lab.cycles.row import Row
 
 CHIPS = tuple(chips.TABLE)
 TIMEOUT = 600.0
+MISSING = (
+    "the TPU compiler (libtpu) is not installed; in a clone, run: pip install '.[tpu]' "
+    "(Linux on x86-64; no TPU is needed)"
+)
 
 
 def available() -> bool:
@@ -53,9 +57,22 @@ def estimate(
     Returns:
       A row. If the function does not compile, `row.ok` is false and `row.reason` says why.
     """
-    name = name or getattr(getattr(function, "func", function), "__name__", "function")
     lower = OnOneDevice(function, arguments, vmem)
-    return estimate_lowered(lower, chip=chip, name=str(name), **options)
+    return estimate_lowered(lower, chip=chip, name=name or _name_of(function), **options)
+
+
+def floor(
+    function: Callable[..., object],
+    *arguments: object,
+    chip: str = "v4",
+    vmem: bool = False,
+    name: str | None = None,
+    timeout: float = TIMEOUT,
+) -> Row:
+    """Like `estimate`, with no libtpu: only lowers the function, and gives its roofline floor."""
+    _check(chip, timeout)
+    lower = OnOneDevice(function, arguments, vmem)
+    return _child().run(Job(lower, name or _name_of(function), chip, 1, None, True), timeout)
 
 
 def estimate_lowered(
@@ -75,19 +92,24 @@ def estimate_lowered(
       timeout: seconds after which the compiler is stopped, and the row fails.
       keep: a folder that receives the compiler's listings.
     """
-    if chip not in CHIPS:
-        raise ValueError(f"chip={chip!r} must be one of {', '.join(CHIPS)}")
+    _check(chip, timeout)
     if trips < 1:
         raise ValueError(f"trips={trips} must be at least 1")
-    if not timeout > 0:
-        raise ValueError(f"timeout={timeout} must be a positive number of seconds")
     if not available():
-        raise ValueError(
-            "the TPU compiler (libtpu) is not installed; run: pip install 'pallas-fa[tpu]' "
-            "(Linux on x86-64; no TPU is needed)"
-        )
+        raise ValueError(f"{MISSING}; cycles.floor works without it")
     job = Job(lower, name, chip, trips, Path(keep).absolute() if keep else None)
     return _child().run(job, timeout)
+
+
+def _check(chip: str, timeout: float) -> None:
+    if chip not in CHIPS:
+        raise ValueError(f"chip={chip!r} must be one of {', '.join(CHIPS)}")
+    if not timeout > 0:
+        raise ValueError(f"timeout={timeout} must be a positive number of seconds")
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", "function"))
 
 
 class _Child:

@@ -24,10 +24,13 @@ class Row:
 
     name: str
     chip: str
-    status: str = "ok"  # or "failed", with a reason and no counts
+    status: str = "ok"  # or "floor", with no estimate; or "failed", with a reason and no counts
     reason: str | None = None
     microseconds: float | None = None  # estimated, for the whole call
-    bound: str | None = None  # the largest of `utilization`
+    bound: str | None = None  # the largest of `utilization`; of a floor, memory or MXU
+    floor_microseconds: float | None = None  # `flops` or `bytes` at the chip's peak rate
+    flops: int | None = None
+    bytes: int | None = None
     # The model's "median" and "worst" error over "calls" measured on this chip; None if unchecked.
     error: dict[str, float] | None = None
     cycles: int | None = None  # estimated, on the first core and with no waits for HBM
@@ -52,7 +55,7 @@ class Row:
 
     @property
     def ok(self) -> bool:
-        return self.status == "ok"
+        return self.status != "failed"
 
     @property
     def error_text(self) -> str | None:

@@ -10,7 +10,8 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from lab.cycles.programs import BadProgram, parse_shape
+from lab.cycles import roofline
+from lab.cycles.programs import BadProgram, Shape, parse_shape
 from npu_runner.core import loading
 
 # Our op -> its function in pallas_fa, and its default arguments and keywords.
@@ -35,14 +36,12 @@ class Target:
     named: tuple[str, ...] = ()  # the last arguments are passed under these names
 
     def __call__(self, *arrays: object) -> object:
-        split = len(arrays) - len(self.named)
-        keywords = self.keywords | dict(zip(self.named, arrays[split:], strict=True))
-        positional = list(arrays[:split])
+        positional, keywords = self._bind(arrays)
         if self.path:
             function = _load(self.path, self.function)
         else:
             function = getattr(importlib.import_module("pallas_fa"), self.function)
-            if self.function == "route" and split == 1:
+            if self.function == "route" and len(positional) == 1:
                 keywords.setdefault("bias", None)
         self._check_call(function, positional, keywords)
         try:
@@ -51,6 +50,22 @@ class Target:
             if self.path:
                 raise
             raise BadProgram(f"{self.name}: {error}") from None
+
+    def work(self, shapes: Sequence[Shape]) -> roofline.Work | None:
+        """For an op whose program does not show it."""
+        import jax
+
+        if self.path or self.function != "flash_attention":
+            return None
+        arrays = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype) if x.values is None else x.values for x in shapes
+        ]
+        return roofline.of_attention(*self._bind(arrays))
+
+    def _bind(self, arrays: Sequence[object]) -> tuple[list[object], dict[str, object]]:
+        split = len(arrays) - len(self.named)
+        named = dict(zip(self.named, arrays[split:], strict=True))
+        return list(arrays[:split]), self.keywords | named
 
     def _check_call(self, function: Callable[..., object], arrays: list, keywords: dict) -> None:
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lab import devices, output, runner_process
+from lab.cycles import compiler
 from npu_runner.core.supervisor import last_words
 
 type Row = dict[str, Any]
@@ -66,6 +67,8 @@ def _probe(
     if absent and all(row["status"] != "ok" for row in rows):
         causes = [absent, _WITHOUT_THE_DEVICE[platform]]
         causes += [f"also, {row['problem']}" for row in rows if absent not in row["problem"]]
+        if platform == "tpu" and "libtpu" not in versions:
+            causes.append(f"{compiler.MISSING}. Until then `oplab cycles` gives only a floor")
         versions = rows[-1].get("versions", versions) if rows else versions
         rows = [{"status": "absent", "problem": "; ".join(causes)}]
     for row in rows or [{"status": "missing", "problem": f"{framework} lists no device"}]:

@@ -15,7 +15,7 @@ PLUGINS = {"cuda": ("jax-cuda13-plugin", "jax-cuda12-plugin"), "tpu": ("libtpu",
 def _find(platform: str, versions: dict[str, str]) -> list[checkup.Device]:
     if PLUGINS[platform] and not versions.keys() & PLUGINS[platform]:
         raise Unavailable(
-            f"JAX has no {platform.upper()} plugin; pip install 'pallas-fa[{platform}]'"
+            f"JAX has no {platform.upper()} plugin; in a clone, run: pip install '.[{platform}]'"
         )
     import jax
 

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from lab import cli, devices, doctor
+from lab import cli, cycles, devices, doctor
 from npu_runner.core import checkup
 
 SIZE = 96
@@ -25,6 +25,8 @@ def test_every_platform_gets_a_row_and_every_device_its_checks(runner_python, ca
         assert row["framework"] in row["versions"]
         if reason := devices.absent(row["platform"]):
             assert row["status"] == "absent" and row["problem"].startswith(f"{reason}; ")
+            missing = row["platform"] == "tpu" and not cycles.available()
+            assert ("(libtpu) is not installed" in row["problem"]) == missing
         elif row["platform"] == "cpu":
             assert row["status"] == "ok" and row["round_trip"] and row["largest_difference"] < 1e-4
             assert row["speedup"] == pytest.approx(row["cpu_ms"] / row["matmul_ms"])

@@ -6,7 +6,6 @@ from lab import backends, cases, cycles
 from npu_runner.store import Store
 from tests.lab.workbench import oplab, put_run, store_of
 
-pytestmark = pytest.mark.libtpu
 TILE = ("--arg", "f32[8,128]")
 SOURCE = """\
 import jax.numpy as jnp
@@ -28,6 +27,7 @@ def file(tmp_path):
     return path
 
 
+@pytest.mark.libtpu
 def test_a_users_function_with_constants_and_named_arrays(file, tmp_path):
     flags = "--set", "rounds=3", "--arg", "weight=f32[8,128]", "--keep", tmp_path / "kept"
     done = oplab("cycles", f"{file}:peaks", *TILE, *flags, "--vmem", "--json")
@@ -36,6 +36,7 @@ def test_a_users_function_with_constants_and_named_arrays(file, tmp_path):
     assert list((tmp_path / "kept" / "peaks-v4").glob("*final_bundles.txt"))
 
 
+@pytest.mark.libtpu
 def test_our_kernel_on_two_chips_as_a_table():
     done = oplab("cycles", "top_k", "--set", "method=lifted", "--chip", "v4,V5e")
     assert done.status == 0 and "estimated cycles" in done.out
@@ -44,8 +45,10 @@ def test_our_kernel_on_two_chips_as_a_table():
 
 
 def test_a_failure_is_a_row_and_the_others_go_on(file):
-    done = oplab("cycles", f"{file}:ordered", f"{file}:peaks", *TILE, "--vmem", "--json")
-    assert done.status == 1 and [row["status"] for row in done.rows] == ["failed", "ok"]
+    done = oplab(
+        "cycles", f"{file}:ordered", f"{file}:peaks", *TILE, "--vmem", "--json", "--chip=v4"
+    )
+    assert done.status == 1 and [row["status"] == "failed" for row in done.rows] == [True, False]
     assert "sort" in done.rows[0]["reason"]
 
 
@@ -79,6 +82,7 @@ def test_a_file_that_does_not_import(tmp_path):
     assert done.status == 2 and "No module named 'no_such_module'" in done.err
 
 
+@pytest.mark.libtpu
 def test_an_estimate_stands_beside_measured_runs_with_no_verdict(tmp_path):
     store_of(tmp_path, cases.attention("small", 1, 2, 1, 16, 40, 128, dtype="bf16"))
     done = oplab("run", tmp_path, "--backends", "pallas-tpu-estimate-v7x", "--json")

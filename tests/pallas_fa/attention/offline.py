@@ -1,4 +1,4 @@
-"""Compiles a case for a TPU in a child process. Unlike lab.cycles, it writes no listing."""
+"""Lowers a case for a TPU, or compiles it in a child process that writes no listing."""
 
 import os
 from pathlib import Path
@@ -19,8 +19,8 @@ def set_up():
     os.environ.update(variables)
 
 
-def compiled_hlo(chip, options, keys_as_bits=False, row_major=False):
-    """Of `make_case(**options)`, with every array traced and in the layout that XLA gives it."""
+def program_of(options, keys_as_bits=False):
+    """Of `make_case(**options)`: a function, and its arguments. Every array is traced."""
     case = make_case(**options)
     if keys_as_bits:
         case.k, case.v = case.k.view(np.int16), case.v.view(np.int16)
@@ -38,11 +38,16 @@ def compiled_hlo(chip, options, keys_as_bits=False, row_major=False):
         results, pull_back = jax.vjp(attend, *tensors, bias)
         return results, pull_back(cotangents)
 
+    return program, ((case.q, case.k, case.v), traced, (case.dout, case.dlse))
+
+
+def compiled_hlo(chip, options, keys_as_bits=False, row_major=False):
+    """With every array in the layout that XLA gives it."""
+    program, arrays = program_of(options, keys_as_bits)
     device = offline_devices(chip)[0]
     sharding = jax.sharding.SingleDeviceSharding(device)
     arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        ((case.q, case.k, case.v), traced, (case.dout, case.dlse)),
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays
     )
     if row_major:
         pinned = Format(Layout((0, 1, 2, 3)), sharding)

@@ -1,4 +1,4 @@
-"""The real TPU compiler takes every kernel. The interpreter accepts some that it would not."""
+"""Mosaic and the TPU compiler take every kernel. The interpreter accepts some that they do not."""
 
 import concurrent.futures
 import itertools
@@ -11,9 +11,8 @@ import pytest
 from lab import cycles
 from tests.pallas_fa.attention import offline
 from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, random_options
-from tests.pallas_fa.attention.test_options import OPTIONS, QUICK
-
-pytestmark = pytest.mark.libtpu
+from tests.pallas_fa.attention.test_options import OPTIONS
+from tests.tpu_lowering import lowered_text
 
 UNPAGED = ("BSND", "BNSD", "TND")
 DIMS = ((64, 64), (72, 72), (128, 128), (192, 128), (256, 256))
@@ -37,6 +36,18 @@ def compile_for():
             return hlo
 
         yield compile_for
+
+
+def lower_for(chip, options):
+    program, arrays = offline.program_of(options)
+    text = lowered_text(program, *arrays, chip=chip)
+    assert text.count("@tpu_custom_call") == (2 if options.get("grad") else 1)
+    return text
+
+
+@pytest.fixture(params=["lowered", pytest.param("compiled", marks=pytest.mark.libtpu)])
+def build_for(request):
+    return lower_for if request.param == "lowered" else request.getfixturevalue("compile_for")
 
 
 def call(layout_kv, dims, dtype, turn):
@@ -75,24 +86,25 @@ def every_combination():
 
 
 @pytest.mark.parametrize(("chip", "options"), [*covering(), *every_combination()])
-def test_layouts_and_head_dims(compile_for, chip, options):
-    compile_for(chip, options)
+def test_layouts_and_head_dims(build_for, chip, options):
+    build_for(chip, options)
 
 
 def options_on_chips():
     for shift, chip in enumerate(cycles.CHIPS):
         for name, (q_lengths, kv_lengths, options) in OPTIONS.items():
-            quick = name in QUICK and QUICK.index(name) % len(cycles.CHIPS) == shift
+            quick = list(OPTIONS).index(name) % len(cycles.CHIPS) == shift
             options = options | {"q_lengths": q_lengths, "kv_lengths": kv_lengths}
             marks = () if quick else pytest.mark.slow
             yield pytest.param(chip, options, id=f"{chip}-{name}", marks=marks)
 
 
 @pytest.mark.parametrize(("chip", "options"), list(options_on_chips()))
-def test_options_of_training_and_serving(compile_for, chip, options):
-    compile_for(chip, options)
+def test_options_of_training_and_serving(build_for, chip, options):
+    build_for(chip, options)
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("chip", "layout", "heads", "dims", "features"),
     [
@@ -110,6 +122,7 @@ def test_a_prefill_copies_no_tensor(compile_for, chip, layout, heads, dims, feat
     assert "flash_attention_prefill" in hlo and not ops & {"copy", "fusion", "transpose", "pad"}
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("chip", "layout", "dtype", "dim"),
     [("v4", "PA_ND", BF16, 128), ("v6e", "PA_BNBD", FP16, 128), ("v5p", "PA_ND", BF16, 64)],
@@ -123,6 +136,7 @@ def test_a_cache_of_bfloat16_or_of_bits_is_read_in_place(compile_for, chip, layo
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", ["v4", "v6e"])
 @pytest.mark.parametrize(
     "options",
@@ -141,6 +155,7 @@ def test_an_8_bit_or_latent_cache_is_read_in_place(compile_for, chip, options):
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", ["v4", "v6e"])
 @pytest.mark.parametrize(
     ("name", "change"),
@@ -157,6 +172,7 @@ def test_the_largest_tiles_of_the_options_fit_in_vmem(compile_for, chip, name, c
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", cycles.CHIPS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dims", [(128, 128), (256, 256)])
@@ -176,15 +192,15 @@ def test_the_largest_tiles_fit_in_vmem(compile_for, chip, dtype, dims, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
-def test_random_options(compile_for, seed):
+def test_random_options(build_for, seed):
     options = random_options(np.random.default_rng(seed), 700, 3)
-    compile_for(cycles.CHIPS[seed % 5], options)
+    build_for(cycles.CHIPS[seed % 5], options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "layout", "heads", "dims"),
     [
+        ("v5p", "BSND", (4, 2), (192, 128)),
         ("v4", "BSND", (4, 4), (80, 80)),
         ("v4", "TND", (8, 4), (128, 128)),
         ("v5e", "TND", (3, 3), (16, 48)),
@@ -194,8 +210,9 @@ def test_random_options(compile_for, seed):
         ("v7x", "TND", (6, 2), (256, 32)),
     ],
 )
-def test_prefills_of_odd_shapes(compile_for, chip, layout, heads, dims):
+@pytest.mark.parametrize(
+    "features", [{}, FEATURES[1], FEATURES[2]], ids=["full", "window", "prefix"]
+)
+def test_prefills_of_odd_shapes(build_for, chip, layout, heads, dims, features):
     options = {"q_lengths": [150, 120], "kv_lengths": [100, 37], "heads": heads, "dims": dims}
-    assert "flash_attention_prefill" in compile_for(
-        chip, options | FEATURES[1] | {"layout": layout}
-    )
+    assert "flash_attention_prefill" in build_for(chip, options | features | {"layout": layout})

@@ -15,6 +15,7 @@ from pallas_fa.router.problem import Spec
 from pallas_fa.topk.tpu import plans
 from tests import jax_internals
 from tests.pallas_fa.router.test_router_kernel import keywords
+from tests.tpu_lowering import lowered_and_compiled
 
 slow = pytest.mark.slow
 SHARED = Spec(20, 3, shared=2)
@@ -42,27 +43,27 @@ def test_every_plan_in_the_interpreter(awkward_rows, name, spec):
     assert not jax_internals.races_found("tpu")
 
 
-@pytest.mark.libtpu
+@lowered_and_compiled
 @pytest.mark.parametrize("name", plans.NAMES)
 @pytest.mark.parametrize(
     ("chip", "dtype", "tokens", "spec"),
     [(chip, "f16", 1, SHARED) for chip in ("v4", "v5e", "v7x")]
     + [(chip, "bf16", 20, GROUPED) for chip in ("v4", "v5p", "v6e")],
 )
-def test_every_plan_compiles(name, chip, dtype, tokens, spec):
+def test_every_plan_compiles(build, name, chip, dtype, tokens, spec):
     call = with_plan(name, tokens, spec, False)
-    row = cycles.estimate(call, *shapes(dtype, tokens, spec), "f16[1]", chip=chip)
+    row = build(call, *shapes(dtype, tokens, spec), "f16[1]", chip=chip)
     assert row.ok, row.reason
 
 
 @slow
-@pytest.mark.libtpu
+@lowered_and_compiled
 @pytest.mark.parametrize("tokens", [3, 1000])
 @pytest.mark.parametrize("chip", cycles.CHIPS)
-def test_random_options_compile(random_case, tokens, chip):
+def test_random_options_compile(build, random_case, tokens, chip):
     logits, bias, k, options = random_case
     call = functools.partial(route, k=k, backend="tpu", **options)
-    row = cycles.estimate(call, np.resize(logits, (tokens, logits.shape[1])), bias, chip=chip)
+    row = build(call, np.resize(logits, (tokens, logits.shape[1])), bias, chip=chip)
     assert row.ok, row.reason
 
 

@@ -43,6 +43,13 @@ def test_lowered_for_cuda_at_the_shape_of_a_shard(program, shard, mode):
     assert launches and all(f"<{'x'.join(map(str, shard))}x" in line for line in launches)
 
 
+@pytest.mark.parametrize("mode", MODES[1:])  # with automatic axes, the compiler asks for the kernel
+@pytest.mark.parametrize("program", [attention, router, ring])
+def test_lowered_for_a_tpu(program, mode):
+    traced = program("tpu", mode, jax.devices("cpu")[:4])
+    assert "@tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("program", "mode", "expected"),

@@ -15,6 +15,7 @@ from pallas_fa.topk.keys import MAX_WIDTH
 from pallas_fa.topk.tpu import forward, plans
 from tests import jax_internals
 from tests.pallas_fa.topk.rows import assert_top_k, awkward_rows
+from tests.tpu_lowering import lowered_and_compiled
 
 slow = pytest.mark.slow
 every_plan = pytest.mark.parametrize("name", plans.NAMES)
@@ -59,7 +60,7 @@ def test_random_shapes_are_exact_and_compile(name, seed):
     assert row.ok, row.reason
 
 
-@pytest.mark.libtpu
+@lowered_and_compiled
 @every_plan
 @pytest.mark.parametrize(
     ("chip", "dtype", "rows", "width"),
@@ -71,13 +72,13 @@ def test_random_shapes_are_exact_and_compile(name, seed):
         )
     ],
 )
-def test_compiles(name, chip, dtype, rows, width):
+def test_compiles(build, name, chip, dtype, rows, width):
     call = with_plan(name, rows, width, 3, False)
-    row = cycles.estimate(call, f"{dtype}[{rows},{width}]", chip=chip)
+    row = build(call, f"{dtype}[{rows},{width}]", chip=chip)
     assert row.ok, row.reason
 
 
-@pytest.mark.libtpu
+@lowered_and_compiled
 @pytest.mark.parametrize(
     ("shape", "k"),
     [
@@ -87,8 +88,8 @@ def test_compiles(name, chip, dtype, rows, width):
         pytest.param(f"f32[8,{MAX_WIDTH}]", KERNEL_MAX_K, marks=slow),
     ],
 )
-def test_the_front_door_compiles(shape, k):
-    row = cycles.estimate(functools.partial(top_k, k=k, backend="tpu"), shape, chip="v5e")
+def test_the_front_door_compiles(build, shape, k):
+    row = build(functools.partial(top_k, k=k, backend="tpu"), shape, chip="v5e")
     assert row.ok, row.reason
 
 
