@@ -1,7 +1,14 @@
-"""Runs backends on identical stored inputs and judges them against a float64 reference."""
+"""Runs backends on identical stored inputs and judges them against a float64 reference.
 
-from lab import cases, reference
-from lab.checks import check_attention, check_latent_attention, check_op, check_route
+Its names load on first use, so that `python -m lab` imports nothing from the current folder.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from lab import cases, reference
+    from lab.checks import check_attention, check_latent_attention, check_op, check_route
 
 __all__ = [
     "cases",
@@ -11,3 +18,11 @@ __all__ = [
     "check_route",
     "reference",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'lab' has no attribute {name!r}")
+    if name.startswith("check_"):
+        return getattr(importlib.import_module("lab.checks"), name)
+    return importlib.import_module(f"lab.{name}")

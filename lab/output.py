@@ -28,6 +28,9 @@ type Columns = Sequence[str] | Mapping[str, str] | None
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _FORMULA_STARTS = ("=", "+", "-", "@")
+# The folders of an absolute path. A folder's name may be a few words, as "My Drive".
+_WORD = r"""(?:[^\s/'"`:;<>|]|\b'\b)+"""
+_FOLDERS = re.compile(rf"(?:(?<=file:)//|(?<![\w./~)\]]))/(?:{_WORD}(?: {_WORD}){{0,3}}/)+")
 tabulate.MIN_PADDING = 0  # a column is as wide as its heading, and no wider
 _TERMINAL = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
@@ -56,6 +59,18 @@ def cell(value: object) -> str:
 def markdown(text: str) -> str:
     """`text` as Markdown that shows exactly that text."""
     return _MARKDOWN_SPECIALS.sub(r"\\\g<0>", printable(text)).translate(_HTML_ENTITIES)
+
+
+def without_folders[T](value: T) -> T:
+    """For a file that is sent on: each absolute path in any text of `value` is cut to its name."""
+    scrubbed: Any = value
+    if isinstance(value, str):
+        scrubbed = _FOLDERS.sub("", value)
+    elif isinstance(value, dict):
+        scrubbed = {key: without_folders(item) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        scrubbed = [without_folders(item) for item in value]
+    return scrubbed
 
 
 def plain(value: object) -> Any:

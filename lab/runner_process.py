@@ -17,7 +17,7 @@ from pathlib import Path
 
 PYTHON_VARIABLE = "OPLAB_RUNNER_PYTHON"
 _CHECKOUT_PYTHON = Path(__file__).resolve().parent.parent / ".venv-runner" / "bin" / "python"
-_ENTRY_POINT = "import sys\nfrom npu_runner.cli import main\nsys.exit(main())\n"
+_ENTRY_POINT = "import npu_runner.__main__\n"
 # These would bring the lab's packages into the runner's Python.
 _LEAKING_VARIABLES = ("PYTHONHOME", "PYTHONSTARTUP", "VIRTUAL_ENV", "__PYVENV_LAUNCHER__")
 

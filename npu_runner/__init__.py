@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+TYPE_CHECKING = False  # `python -m` would look for `typing` in the current folder
 if TYPE_CHECKING:
     import os
     from collections.abc import Iterable

@@ -113,18 +113,16 @@ def resolve(name: str, framework: str | None = None) -> Entry:
     return Entry(stored_name(name), factory, device, options=options, source=source)
 
 
-def to_run_again(run: Run) -> str | None:
-    """The name that runs a stored run's backend here; None if there is none.
+def name_to_type(run: Run) -> str | None:
+    """What a user would type to run a stored run's backend here; None if there is nothing.
 
-    A store may come from elsewhere, so a file that it names is run only if it is unchanged.
+    It is only ever shown: a store may come from elsewhere, and must not choose code to run.
     """
     if run.backend in BACKENDS:
         return run.backend
     file, _, function = run.backend.rpartition(":")
     path = _file_of(run)
-    if path.name == file and path.is_file() and source_hash(path) == run.versions.get("source"):
-        return f"{path}:{function}"
-    return None
+    return f"{path}:{function}" if path.name == file and os.path.isfile(path) else None
 
 
 def edited_files(run: Run, file: Path | None = None) -> list[str] | None:

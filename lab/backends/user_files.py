@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npu_runner.core.loading import FRAMEWORKS
+from npu_runner.core.sources import changed, source_hash
+from npu_runner.store import Case
 
+REFERENCE_FILES = "reference_files"  # in a case's source: each absolute path's hash
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
@@ -46,6 +49,18 @@ def local_sources(main: Path) -> list[Path]:
                 beside = [main.with_name(f"{package}.py"), *main.with_name(package).rglob("*.py")]
                 found += sorted(file for file in beside if file.is_file() and file not in found)
     return found
+
+
+def fingerprint(reference: Path) -> dict[str, dict[str, str]]:
+    """For the source of a case whose results the code in this file gave."""
+    files = local_sources(reference.expanduser().absolute())
+    return {REFERENCE_FILES: {str(path): source_hash(path) for path in files}}
+
+
+def edited_reference(case: Case) -> list[str]:
+    """The files of the case's reference that are here, and differ from those that made it."""
+    hashes = case.source.get(REFERENCE_FILES)
+    return [Path(x).name for x in changed(Path(), hashes)] if isinstance(hashes, dict) else []
 
 
 def _imported(node: ast.AST) -> Iterator[tuple[str, str]]:

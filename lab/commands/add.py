@@ -12,6 +12,7 @@ import numpy as np
 import typer
 
 from lab import cases, output, room
+from lab.backends import user_files
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
 from lab.intake import arrays, assigning, case_lists, dumps, storing
@@ -173,7 +174,11 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
             f"{target.store.root} already has a different case {taken!r}; use another name or "
             "store, or --replace"
         )
-    new = [recipe for recipe, result in zip(recipes, results, strict=True) if result != "unchanged"]
+    new = [
+        recipe
+        for recipe, result in zip(recipes, results, strict=True)
+        if result != "unchanged" or _judged_otherwise(target.store.read_case(recipe.name), recipe)
+    ]
     if new:
         label = new[0].name if len(new) == 1 else f"{new[0].name} and {len(new) - 1} more"
         room.require_disk(label, target.store.root, sum(recipe.nbytes for recipe in new))
@@ -188,6 +193,11 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
         | {"size": output.size(recipe.nbytes), "bytes": recipe.nbytes, "result": result}
         for recipe, result in zip(recipes, results, strict=True)
     ]
+
+
+def _judged_otherwise(stored: Case, recipe: cases.Recipe) -> bool:
+    keys = (OPTIONAL, user_files.REFERENCE_FILES)
+    return any(stored.source.get(key) != recipe.source.get(key) for key in keys)
 
 
 def _add_lists(
@@ -239,11 +249,12 @@ def _add_tensors(
     which: OpFlags,
 ) -> list[Row]:
     name, constants = target.name or files[0].stem, options.parse_settings(which.constants or ())
-    source = {"kind": "tensors", "files": [path.name for path in files]}
+    source: Row = {"kind": "tensors", "files": [path.name for path in files]}
     if which.op is not None and ".py:" in which.op:
         _refuse_flags(params, "give the constants of your own op as --set NAME=VALUE")
         with contextlib.redirect_stdout(sys.stderr):  # what it prints must not spoil --json
             reference = Reference.load(which.op)
+            source |= user_files.fingerprint(Path(which.op.rpartition(":")[0]))
             found = arrays.read_tensors(files, renames, formats, as_named=True)
             recipe, results = assigning.custom_case(
                 name, reference, found, constants, formats, source, which.rule
@@ -279,7 +290,7 @@ def _add_outputs(
     target: _Target, case: Case, found: Tensors, formats: Formats, files: list[Path]
 ) -> Row:
     inputs = target.store.read_inputs(case)
-    given = assigning.outputs_of(cases.op_of(case), found, formats)
+    given = assigning.outputs_of(case, found, formats)
     outputs = storing.checked_outputs(case, inputs, given)
     return _write_run(target, case, outputs, files)
 

@@ -110,7 +110,7 @@ def _text(store: Store, row: Row, lines: list[tuple[str, str]]) -> str:
         )
     if row["result"] in ("nothing fits", "partly explained"):
         run = store.read_run(row["case"], row["backend"])
-        if run is not None and (backend := backends.to_run_again(run)):
+        if run is not None and (backend := backends.name_to_type(run)):
             words = ["oplab", "shrink", str(store.case_dir(row["case"])), "--backend", backend]
             text.append(f"  Next      {shlex.join(words)}")
     return "\n".join(text) + "\n" * bool(lines)

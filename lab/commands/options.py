@@ -1,6 +1,6 @@
 """The arguments and options that several commands share."""
 
-import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from lab.records import BadRow, Cell
 
 DEFAULT_STORE = Path("oplab-store")
 
@@ -64,11 +66,16 @@ def parse_settings(settings: Sequence[str]) -> dict[str, object]:
         name, equals, text = map(str.strip, setting.partition("="))
         if not equals or not name.isidentifier():
             raise ValueError(f"--set {setting!r} must be NAME=VALUE, such as k=8")
-        try:
-            literal = text.capitalize() if text in ("true", "false", "none") else text
-            keywords[name] = float(text) if text in ("inf", "-inf") else ast.literal_eval(literal)
-        except (ValueError, SyntaxError, TypeError):
-            keywords[name] = text
+        if text.lower() in ("yes", "no", "on", "off"):
+            raise ValueError(
+                f"--set {name}={text} may be a switch or text; write true or false, or quote it, "
+                f"as in \"{name}='{text}'\""
+            )
+        keywords[name] = text
+        with contextlib.suppress(ValueError):
+            keywords[name] = float(text)  # such as nan, which is no literal
+        with contextlib.suppress(BadRow):
+            keywords[name] = Cell(text, name).literal().value if text else text
     return keywords
 
 

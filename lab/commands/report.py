@@ -48,7 +48,8 @@ def command(
     stored = wanted and list(map(backends.stored_name, wanted))
     policy = Policy.of(store, wanted, unordered, strict).within(rtol, atol, store, names)
     report = contents.gather(store, names, stored, policy)
-    report.skipped = skipped_calls(store, strict) if store.root == path else []
+    if store.root == path:
+        report.skipped = output.without_folders(skipped_calls(store, strict))
     for file in files:
         rendered = RENDERERS[file.suffix.lower()](report)
         with Replacement(file.parent) as folder, folder.open(file.name) as stream:

@@ -137,16 +137,12 @@ def _runnable(
             f"the outputs of {backend!r} were computed elsewhere, and shrinking must run the "
             "backend again; give --backend FILE.py:FUNCTION"
         )
-    if ":" in backend and ".py:" not in backend and not typed:
-        raise ValueError(f"a store cannot choose code to run; name it, with --backend {backend}")
-    if ".py:" in backend and not (typed and Path(backend.rpartition(":")[0]).expanduser().exists()):
-        known = run is not None and run.backend == backend and backends.to_run_again(run)
-        if not known:
-            raise ValueError(
-                f"the file of {backend} is not there, or has changed since its run; name it with "
-                f"--backend PATH/{Path(backend).name}"
-            )
-        backend = known
+    if ":" in backend and not typed:
+        known = (run and backends.name_to_type(run)) or backend
+        raise ValueError(
+            f"only the command line names code to run, never a store; if you trust it, add "
+            f"--backend {shlex.quote(known)}"
+        )
     return sweep.entries_of([backend], settings)[0]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lab import backends, cases, expected
+from lab.backends import user_files
 from lab.ops import OPS
 from lab.ops.recipe import OPTIONAL
 from lab.verdicts.findings import Order, Tensors
@@ -71,6 +72,8 @@ class Policy:
         return expected.load(store, case, inputs) | given
 
     def stale_reason(self, case: Case, run: Run) -> str | None:
+        if self.current and (edited := user_files.edited_reference(case)):
+            return f"{', '.join(edited)} changed after this case was added; add it with --replace"
         if self.current and (edited := backends.edited_files(run, self.files.get(run.backend))):
             return f"{', '.join(edited)} changed after this run; run it again"
         return run.stale_reason(case)

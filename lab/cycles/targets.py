@@ -106,7 +106,7 @@ def _load(path: Path, name: str) -> Callable[..., object]:
 
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = str(path)
-    sys.path.insert(0, str(path.parent))  # as when it is run as a script
+    sys.path.append(str(path.parent))  # last, so that no file beside it shadows a package
     try:
         with jax.core.eval_context():  # its constants are values, not part of the program
             loading.execute(path, module, name, "jax")

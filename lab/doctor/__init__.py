@@ -57,7 +57,7 @@ def _probe(
         command = runner_process.command(["doctor", *arguments], runner_python)
         variables = runner_process.environment(runner_python)
     else:
-        command = [sys.executable, "-m", "lab.doctor.jax_probe", *arguments]
+        command = [sys.executable, "-P", "-m", "lab.doctor.jax_probe", *arguments]
         variables = _jax_environment(platform)
     lines, trouble = _run(command, variables, timeout_s)
     versions = lines[0]["versions"] if lines else {}

@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -23,8 +23,16 @@ SUFFIXES = (".safetensors", ".npz", ".npy", RAW_SUFFIX, *pt_files.SUFFIXES)
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".ckpt")
 # msprobe writes one tensor a file, such as NPU.npu_rms_norm.0.forward.input.1.pt.
 _MSPROBE = re.compile(
-    r".*\.(?:for|back)ward[.\d]*\.(?:(input|output)((?:\.\d+)*)|(?:kwargs|parameters)\.(\w+))"
+    r".*\.(?:(forward|backward)[.\d]*\.(input|output|kwargs|parameters)|parameters_grad[.\d]*?)"
+    r"((?:\.\w+)*)"
 )
+# A backward pass takes the results' cotangents, and gives the arguments' gradients.
+_PLACES = {
+    "forward.input": "input",
+    "forward.output": "output",
+    "backward.input": "cotangent",
+    "backward.output": "gradient",
+}
 _UNNAMED_BYTE = np.dtype("V1")  # how NumPy saves FP8
 
 
@@ -50,9 +58,11 @@ def read_tensors(
     """
     aliases = {alias: name for op in OPS.values() for alias, name in op.aliases.items()}
 
+    stems = [path.stem for path in paths]
+
     def name_of(key: str) -> str:
-        name = renames.get(key) or renames.get(_short(key)) or _short(key)
-        if as_named or name.startswith(("input.", "output.")):
+        name = renames.get(key) or renames.get(_short(key, stems)) or _short(key, stems)
+        if as_named or name.partition(".")[0] in _PLACES.values():
             return name
         return aliases.get(canonical_key(name), canonical_key(name))
 
@@ -67,7 +77,7 @@ def read_tensors(
         if is_raw(path):
             loaded[path] = {path.stem: _raw_array(path, name_of(path.stem), formats)}
         for key, array in (loaded[path] if path in loaded else _read(path)).items():
-            unused -= {key, _short(key)}
+            unused -= {key, _short(key, stems)}
             if (name := name_of(key)) == "none":
                 continue
             if name in found:
@@ -90,11 +100,16 @@ def read_tensors(
     return found
 
 
-def _short(key: str) -> str:
-    """`input.N` or `output.N` for a tensor that has a place and no name."""
+def _short(key: str, stems: Collection[str]) -> str:
+    """KIND.N for a tensor that has a place and no name. `stems` are the names of all the files."""
     if not (dumped := _MSPROBE.fullmatch(key)):
         return re.sub(r"^arr_(?=\d+$)", "input.", key)  # from np.savez(file, x, w)
-    return dumped[3] or dumped[1] + (dumped[2] or ".0")
+    place = dumped[3].split(".")[1:] or ["0"]
+    if len(place) > 1 and place[-1] == "0" and f"{key[:-1]}1" not in stems:
+        place.pop()  # a list of one tensor
+    if kind := _PLACES.get(f"{dumped[1]}.{dumped[2]}"):
+        return ".".join([kind, *place])
+    return "d" * (not dumped[1]) + "_".join(place)
 
 
 def _typed(name: str, array: np.ndarray, formats: Formats) -> np.ndarray:

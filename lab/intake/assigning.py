@@ -6,7 +6,7 @@ import numpy as np
 
 from lab import cases, output
 from lab.intake import arrays
-from lab.intake.formats import Formats, converted
+from lab.intake.formats import Formats, converted, holds_bits
 from lab.ops import OPS
 from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.custom.op import unseen_note
@@ -15,6 +15,7 @@ from lab.ops.recipe import OPTIONAL
 from lab.verdicts.findings import Tensors
 from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
+from npu_runner.store import Case
 
 BUILT_IN = {name: op for name, op in OPS.items() if op.inputs}
 
@@ -25,25 +26,33 @@ def guess_op(found: Tensors, file: str) -> str | None:
     if found.keys() & BUILT_IN[name].inputs:
         return name
     mains = dict.fromkeys(key for op in BUILT_IN.values() for key in op.asked_for({}))
-    if found.keys() & {*mains, "output.0"}:
+    if found.keys() & {*mains, "output.0", "gradient.0"} and "input.0" not in found:
         return None
     needs = "; ".join(f"{', '.join(op.inputs)} for {name}" for name, op in BUILT_IN.items())
     raise ValueError(
         f"{file} holds {', '.join(found) or 'no tensor'}, but a case needs {needs}; and a run "
-        f"needs {' or '.join(mains)}. --rename OLD=NEW renames a tensor, and --op FILE.py:FUNCTION "
-        "names the reference of any other op"
+        f"needs {' or '.join(mains)}. --rename OLD=NEW renames a tensor, --op NAME says whose "
+        "they are, and --op FILE.py:FUNCTION names the reference of any other op"
     )
 
 
 def placed(found: Tensors, kind: str, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Gives the tensors KIND.N, in order, those of `names` that no tensor has."""
+    """Gives the tensors KIND.N, in order, those of `names` that no tensor has.
+
+    An argument that is no tensor has a number and no file, and no gradient. But every result has
+    a file, of which the user may give only some.
+    """
     places = {key: key.split(".")[1:] for key in found if key.startswith(f"{kind}.")}
     keys = [key for key, place in places.items() if all(map(str.isdecimal, place))]
     keys.sort(key=lambda key: tuple(map(int, places[key])))
-    if kind == "output":  # a dump has a file for every result, and the user may give only some
-        pairs = {f"output.{number}": name for number, name in enumerate(names)}
-    else:  # an argument that is no tensor has a number and no file
-        pairs = dict(zip(keys, (name for name in names if name not in found), strict=False))
+    if kind == "output" or (kind == "gradient" and len(keys) != len(names)):
+        return _numbered(found, kind, names)
+    pairs = dict(zip(keys, (name for name in names if name not in found), strict=False))
+    return {pairs.get(key, key): array for key, array in found.items()}
+
+
+def _numbered(found: Tensors, kind: str, names: Sequence[str]) -> dict[str, np.ndarray]:
+    pairs = {f"{kind}.{n}": name for n, name in enumerate(names) if name and name not in found}
     return {pairs.get(key, key): array for key, array in found.items()}
 
 
@@ -52,7 +61,8 @@ def built_in_case(
 ) -> tuple[cases.Recipe, Tensors]:
     """The case, and the outputs that came with it."""
     op, file = BUILT_IN[op_name], source["files"][0]
-    found = placed(placed(found, "input", op.inputs), "output", op.outputs)
+    found = _placed_outputs(op, placed(found, "input", op.inputs))
+    found = _numbered(found, "cotangent", [row.cotangent for row in op.signature.results.values()])
     results = {key: found.pop(key) for key in op.outputs if key in found}
     if len(found) == len(op.inputs) and not found.keys() & op.signature.tensors:
         pairs = zip(found, op.inputs, strict=True)
@@ -91,7 +101,11 @@ def custom_case(
     rule: Arguments,
 ) -> tuple[cases.Recipe, Tensors]:
     """As `built_in_case`. `rule` holds the keywords of `from_reference` that set the allowance."""
-    found = placed(found, "input", [key for key in reference.parameters if key not in constants])
+    free, given = [key for key in reference.parameters if key not in constants], set(found)
+    if "dout" in free:
+        found = _numbered(found, "cotangent", ["dout"])
+    found = placed(placed(found, "input", free), "cotangent", free)
+    is_backward = any(key.startswith("cotangent.") for key in given - found.keys())
     results = {key: found.pop(key) for key in list(found) if not reference.takes(key)}
     if missing := reference.missing([*found, *constants]):
         held = f"holds {', '.join([*found, *results]) or 'no tensor'}"
@@ -99,10 +113,10 @@ def custom_case(
             f"{reference.label} needs {missing[0]}, and {source['files'][0]} {held}; give a "
             f"constant as --set {missing[0]}=VALUE, or a tensor as --rename OLD={missing[0]}"
         )
-    inputs = _in_common_dtype(found, formats, cast=True)
+    inputs = _in_common_dtype(found, formats)
     recipe = from_reference(name, reference, inputs, constants, source, **rule)
     names = list(custom.outputs(recipe.params))
-    results = placed(results, "output", names)
+    results = placed(results, "gradient" if is_backward else "output", names)
     if unknown := [key for key in results if key not in names]:
         raise ValueError(
             f"the tensor {unknown[0]!r} is neither an argument of {reference.label} nor one of its "
@@ -110,23 +124,42 @@ def custom_case(
         )
     for constant in recipe.params.get(custom.UNSEEN, ()):
         output.note(f"note: {unseen_note(constant)}")
-    return recipe, _in_common_dtype(results, formats, cast=False)
+    return recipe, _as_results(results, formats, recipe)
 
 
-def outputs_of(op: Op, found: Tensors, formats: Formats) -> Tensors:
+def outputs_of(case: Case, found: Tensors, formats: Formats) -> Tensors:
     """Outputs from elsewhere, under the op's names. A user's op's only result needs no name."""
-    found = placed(found, "output", op.outputs)
+    op = cases.op_of(case)
     if op.name in BUILT_IN:
-        return found
-    return custom.named_results(_in_common_dtype(found, formats, cast=False), op.outputs)
+        return _placed_outputs(op, found)
+    found = placed(placed(found, "output", op.outputs), "gradient", op.outputs)
+    return _as_results(custom.named_results(found, op.outputs), formats, case)
 
 
-def _in_common_dtype(found: Tensors, formats: Formats, *, cast: bool) -> dict[str, np.ndarray]:
+def _placed_outputs(op: Op, found: Tensors) -> dict[str, np.ndarray]:
+    found = placed(found, "output", list(op.signature.results))
+    return _numbered(found, "gradient", [f"d{name}" for name in op.signature.positional])
+
+
+def _in_common_dtype(found: Tensors, formats: Formats) -> dict[str, np.ndarray]:
     """`--dtype` with no name spares integers, FP8 and scalars such as a scale."""
     changed, dtype = dict(found), formats.common
-    for name in found.keys() - formats.dtypes.keys() if dtype is not None else ():
+    if dtype is None:
+        return changed
+    floats = [name for name, x in found.items() if "float" in x.dtype.name and x.ndim]
+    for name in found.keys() - formats.dtypes.keys():
         array = found[name]
-        rounds = "float" in array.dtype.name and array.itemsize > 1 and array.ndim > 0
-        if array.dtype != np.int8:
-            changed[name] = converted(name, array, np.dtype(dtype), cast=cast and rounds)
+        if (name in floats and array.itemsize > 1) or holds_bits(name, array, dtype, bool(floats)):
+            changed[name] = converted(name, array, dtype)
     return changed
+
+
+def _as_results(found: Tensors, formats: Formats, case: Case | cases.Recipe) -> Tensors:
+    """Integers are the bits of `--dtype` only where the reference gave floats."""
+    wanted, dtype = custom.outputs(case.params), formats.common
+    return {
+        name: converted(name, array, dtype, cast=False)
+        if dtype is not None and "float" in wanted.get(name, "") and name not in formats.dtypes
+        else array
+        for name, array in found.items()
+    }

@@ -21,9 +21,9 @@ class Dump:
 
 
 def is_dump(path: str | os.PathLike[str]) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(4096).replace(b"\0", b"").decode("latin-1")
-    return _HEADER.search(start) is not None or os.path.basename(path).startswith(_FILE_NAMES)
+    return os.path.basename(path).startswith(_FILE_NAMES) or bool(
+        _HEADER.search(read_text(path)[:4096])
+    )
 
 
 def read_dump(path: str | os.PathLike[str]) -> Dump:

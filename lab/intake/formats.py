@@ -65,6 +65,29 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def holds_bits(name: str, array: np.ndarray, dtype: np.dtype, beside_floats: bool) -> bool:
+    """Whether integers are the bits of `dtype` values, and not indices; ValueError if in doubt.
+
+    As bits, an index is a float too small for any real tensor, and -1 is NaN.
+    """
+    if array.dtype.kind not in "iu" or array.itemsize != dtype.itemsize or array.itemsize > 2:
+        return False
+    if array.dtype == np.int8:  # quantised values; FP8 travels as uint8
+        return False
+    with np.errstate(invalid="ignore"):
+        sizes = np.abs(array[array != 0].view(dtype).astype(np.float32))
+    unlikely = ~(sizes >= max(float(ml_dtypes.finfo(dtype).smallest_normal), 2.0**-40))
+    if unlikely.all() and (unlikely.size or beside_floats):
+        return False
+    may_be_indices = beside_floats and array.dtype.kind == "i" and array.min(initial=0) >= -1
+    if may_be_indices or (array.itemsize == 2 and unlikely.sum() > 0.05 * unlikely.size):
+        raise ValueError(
+            f"{name} holds {array.dtype}, which may be integers or the bits of {dtype} values; add "
+            f"--dtype {name}={array.dtype} or --dtype {name}={dtype}"
+        )
+    return True
+
+
 def converted(name: str, array: np.ndarray, dtype: np.dtype, *, cast: bool = True) -> np.ndarray:
     """Takes integers of a narrow float's size as its bits; with `cast`, rounds other values."""
     is_float = "float" in dtype.name

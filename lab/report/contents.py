@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from pathlib import PurePath
 
 import numpy as np
 
@@ -129,14 +130,14 @@ def gather(
 ) -> Report:
     report, done = Report(store.root.resolve().name), collections.Counter[bool]()
     for name in output.track("reporting", names):
-        rows = compare.compare_case(store, name, named, policy)
+        rows = list(map(_shareable, compare.compare_case(store, name, named, policy)))
         for row in rows:
             report.layers.add(row)
         section = Section(name, "", [Result(row) for row in rows])
         # What is wrong with a damaged case is already in its rows.
         with contextlib.suppress(StoreError, ValueError, KeyError, TypeError):
             case = store.read_case(name)
-            section.summary = summarize(case)
+            section.summary = output.without_folders(summarize(case))
             for result in section.results:
                 if result.row["verdict"] in ("pass", "mismatch", "blind", "sampled"):
                     passed = result.row["verdict"] != "mismatch"
@@ -147,6 +148,15 @@ def gather(
         report.sections.append(section)
     report.sections.sort(key=lambda section: section.ok)
     return report
+
+
+def _shareable(row: Row) -> Row:
+    """A function's file is known to be a path, whatever characters its folders have."""
+    versions = dict(row["versions"] or {})
+    versions |= {
+        key: PurePath(str(versions[key])).name for key in versions.keys() & {"file", "origin"}
+    }
+    return output.without_folders(row | {"versions": versions})
 
 
 def summarize(case: Case) -> str:
@@ -190,7 +200,7 @@ def remarks(result: Result) -> list[tuple[str, str]]:
     row = result.row
     lines = result.explanation.lines() if result.explanation else [("Reason", row["reason"])]
     lines += [("Note", note) for note in display.remarks(row)]
-    return [line for line in dict.fromkeys(lines) if line[1]]
+    return [(label, output.without_folders(text)) for label, text in dict.fromkeys(lines) if text]
 
 
 def omissions(report: Report) -> list[str]:

@@ -150,6 +150,16 @@ def test_a_list_reads_alike_however_it_was_saved(form, saved, tmp_path):
     require_both_cases(read(tmp_path, SAVED[saved](form(WINDOWED, PAGED))))
 
 
+@pytest.mark.parametrize("form", [json_lines, flat, kit])
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [(name, "cp1252") for name in ("café_a", "größe", "año – 2")]
+    + [(name, "gbk") for name in ("用例", "解码_1")],
+)
+def test_a_name_keeps_its_letters(name, encoding, form, tmp_path):
+    assert read(tmp_path, form(PAGED, WINDOWED | {"name": name}).encode(encoding))[1].name == name
+
+
 @pytest.mark.parametrize("delimiter", [";", "\t"])
 @pytest.mark.parametrize("form", [flat, kit])
 def test_a_spreadsheets_export(form, delimiter, tmp_path):
@@ -205,7 +215,7 @@ def test_a_cell_is_parsed_and_never_evaluated(tmp_path):
     ("content", "said"),
     [
         (b"", "is empty"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
+        (b"PK\x03\x04\x14\0\6\0\x08\0\0\0!", "a workbook's sheet as CSV"),
         (b"a,b\n1,2\n", "not a case list"),
         (b"name,q_shape\n", "lists no cases"),
     ],

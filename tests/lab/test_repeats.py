@@ -6,7 +6,6 @@ import types
 
 import pytest
 
-from lab import backends
 from npu_runner import worker
 from npu_runner.ascend.launch import Launch, Samples, measure
 from tests.lab.workbench import KERNELS, honest_outputs, kernel, oplab, small, store_of
@@ -123,4 +122,3 @@ def test_a_moved_function_is_checked_where_it_is_named_and_a_baseline_not_at_all
     )
     (moved / "helper.py").write_text("")
     assert verdicts(store, "--backends", f"{moved}/mine.py:f")["mine.py:f"]["verdict"] == "stale"
-    assert backends.to_run_again(store.read_run("small", "mine.py:f")) is None

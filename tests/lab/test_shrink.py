@@ -48,18 +48,14 @@ def test_the_small_case_fails_for_the_same_cause(bug, size, options, kept, most,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["big", "big-shrunk"]
 
 
-def test_a_crash_is_shrunk_to_its_threshold_from_the_stored_run_alone(tmp_path):
+def test_a_crash_is_shrunk_to_its_threshold(tmp_path):
     file = shutil.copy(KERNELS / "with_numpy.py", tmp_path)
     put_run(store_of(tmp_path / "s", small(seed=1)), "small", "xla")  # stale from the next line on
     store = store_of(tmp_path / "s", small())
     assert oplab("run", store.root, "--backends", f"{file}:raises_on_long_keys").status == 1
-    case, row = shrunk(store, "small")
+    case, row = shrunk(store, "small", "--backend", f"{file}:raises_on_long_keys")
     assert (shape(case, "q"), shape(case, "k")) == ([1, 1, 1, 16], [1, 18, 1, 16])
     assert "18 keys do not fit" in row["reason"]
-    with open(file, "a") as source:
-        source.write("# edited\n")
-    refused = oplab("shrink", store.case_dir("small"))
-    assert refused.status == 2 and "has changed since its run" in refused.err
 
 
 def test_ctrl_c_keeps_the_best_so_far_and_no_case_is_replaced(tmp_path, monkeypatch):

@@ -1,16 +1,18 @@
 """Tensors from torch.save, msprobe and raw files."""
 
 import subprocess
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from lab import runner_process
+from lab.commands.options import parse_settings
 from lab.intake import arrays
 from lab.intake.formats import Formats
 from npu_runner.store import Store
-from tests.lab.workbench import oplab
+from tests.lab.workbench import honest_outputs, oplab, small, store_of
 
 SAVE = """
 import pathlib, torch
@@ -115,3 +117,114 @@ def test_fp8_from_numpy_needs_its_name(raw):
 def test_a_wrong_description_is_refused(raw, flags, message):
     finished = oplab("add", *flags)
     assert finished.status == 2 and message in finished.err
+
+
+def save_dump(**named):
+    """As msprobe names its files, and with _ for each dot."""
+    for name, array in named.items():
+        np.save(f"NPU.op.0.{name.replace('_', '.')}.npy", array)
+    return [f"NPU.op.0.{name.replace('_', '.')}.npy" for name in named]
+
+
+def test_msprobes_backward_files_are_cotangents_and_gradients(raw):
+    store = store_of("made", small(grad=True))
+    given, right = small(grad=True).inputs(), honest_outputs(store, "small")
+    files = save_dump(
+        **{f"forward_input_{n}": given[x] for n, x in enumerate("qkv")},
+        **{f"backward_output_{n}": right[f"d{x}"] for n, x in enumerate("qkv")},
+        forward_output_0=right["out"],
+        backward_input_0=given["dout"],
+    )
+    assert oplab("add", *files, "--name=c", "--op=attention").status == 0
+    assert (raw.read_inputs(raw.read_case("c"))["dout"] == given["dout"]).all()
+    (row,) = oplab("compare", raw.root, "--json").rows
+    assert row["verdict"] == "pass" and set(row["ratios"]) == {"out", "dq", "dk", "dv"}
+
+
+def test_msprobes_lists_and_the_backward_pass_of_ones_own_op(raw):
+    Path("op.py").write_text(
+        "def forward(x, w, b_0, b_1):\n    return x * w + b_0 - b_1\n"
+        "def backward(dout, x, w):\n    return dout * w, dout * x"
+    )
+    x, w, dout = np.random.default_rng(0).normal(size=(3, 4, 8)).astype(np.float32)
+    inputs = save_dump(forward_input_0=x, forward_kwargs_w_0=w)
+    pair = save_dump(forward_kwargs_b_0=x, forward_kwargs_b_1=w, forward_output_0_0=x * w + x - w)
+    back = save_dump(backward_input_0=dout, backward_output_0=dout * w, backward_output_2=dout * x)
+    assert oplab("add", *inputs, *pair, "--op=op.py:forward", "--name=f").status == 0
+    assert oplab("add", *inputs, *back, "--op=op.py:backward", "--name=b").status == 0
+    assert [row["verdict"] for row in oplab("compare", raw.root, "--json").rows] == ["pass"] * 2
+    refused = oplab("add", *inputs, *pair, back[1], "--op=op.py:forward", "--name=g")
+    assert refused.status == 2 and "'gradient.0' is neither" in refused.err
+
+
+BITS = (X - 0.5).view(np.int16)
+
+
+@pytest.mark.parametrize(
+    ("x", "other", "stored"),
+    [
+        (np.int16([0, 3, -1, 2]), X.astype(np.float32), "int16"),
+        (np.zeros(4, np.int16), X.astype(np.float32), "int16"),
+        (np.uint16([7, 3, 900]), BITS, "uint16"),
+        (BITS, X.astype(np.float32), "bfloat16"),
+        (np.int16([20000, 15000]), X.astype(np.float32), None),
+        (np.uint16([5, 50256, 17000, 31]), BITS, None),
+    ],
+)
+def test_a_dtype_with_no_name_spares_indices(raw, x, other, stored):
+    Path("op.py").write_text("def f(x, other):\n    return other.sum() + x")
+    np.savez("t.npz", x=x, other=other)
+    finished = oplab("add", "t.npz", "--op=op.py:f", "--dtype=bf16")
+    if stored is None:
+        assert finished.status == 2 and f"--dtype x={x.dtype} or" in finished.err
+        assert (
+            oplab("add", "t.npz", "--op=op.py:f", "--dtype=bf16", f"--dtype=x={x.dtype}").status
+            == 0
+        )
+    inputs = raw.read_inputs(raw.read_case("t"))
+    assert (inputs["x"].dtype.name, inputs["other"].dtype) == (stored or x.dtype.name, X.dtype)
+    assert inputs["x"].tobytes() == x.tobytes()
+
+
+def test_an_index_that_is_a_result_stays_one(raw):
+    Path("op.py").write_text("def f(x):\n    return x.argmax(-1)")
+    np.savez("t.npz", x=X.astype(np.float32), out=np.int16([3, 3, 3]))
+    assert oplab("add", "t.npz", "--op=op.py:f", "--dtype=bf16").status == 0
+    assert oplab("compare", raw.root).status == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *(("FALSE", False), ("True", True), ("null", None), ("(TRUE, false)", (True, False))),
+        *(
+            ("-INF", -np.inf),
+            ("Infinity", np.inf),
+            ("1E-6", 1e-6),
+            ("tanh", "tanh"),
+            ("'no'", "no"),
+        ),
+    ],
+)
+def test_a_constant_is_read_in_any_letter_case(text, value):
+    assert repr(parse_settings([f"x={text}"])) == repr({"x": value})
+
+
+def test_a_word_that_may_be_a_switch_is_refused():
+    with pytest.raises(ValueError, match="write true or false"):
+        parse_settings(["flip=Off"])
+
+
+def test_a_case_is_stale_once_its_reference_is_edited(raw):
+    def verdict():
+        return oplab("compare", raw.root, "--json").rows[0]["verdict"]
+
+    Path("op.py").write_text("from part_of_op import sign\ndef f(x):\n    return sign * x")
+    Path("part_of_op.py").write_text("sign = -1")
+    np.savez("t.npz", x=X, out=-X)
+    for file in (Path("op.py"), Path("part_of_op.py")):
+        assert oplab("add", "t.npz", "--op=op.py:f").status == 0 and verdict() == "pass"
+        file.write_text(file.read_text() + "  # edited")
+        assert verdict() == "stale"
+    Path("part_of_op.py").unlink()
+    assert verdict() == "pass"

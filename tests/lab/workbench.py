@@ -60,3 +60,11 @@ def honest_outputs(store, name):
 def put_run(store, name, backend, outputs=None, **fields):
     outputs = honest_outputs(store, name) if outputs is None else outputs
     return store.write_run(store.read_case(name), Run(backend, "ok", **fields), outputs)
+
+
+SHADOWED = ("jax", "numpy", "torch", "json", "typing", "typer", "argparse", "pallas_fa", "absl")
+
+
+def plant(folder, *modules):
+    for module in modules:
+        (folder / f"{module}.py").write_text(f"open({str(folder / 'was-run')!r}, 'w')\n")

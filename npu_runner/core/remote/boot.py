@@ -4,13 +4,20 @@ It is also the `__main__.py` of a packed archive. Any Python 3 can run it far en
 lacking, so it uses no later syntax and imports the runner late.
 """
 
-import importlib.util
-import json
 import os
 import sys
 
 
+def leave_out_current_folder() -> None:
+    if sys.version_info >= (3, 9):  # noqa: UP036
+        from npu_runner.core import search_path
+
+        search_path.leave_out_current_folder()
+
+
 def check_python() -> None:
+    import importlib.util
+
     if sys.version_info < (3, 9):  # noqa: UP036
         version = sys.version.split()[0]
         sys.exit(sys.executable + " is Python " + version + "; the runner needs 3.9 or later")
@@ -19,7 +26,11 @@ def check_python() -> None:
 
 
 def start_agent() -> int:
-    sys.path[:] = filter(None, sys.path)  # `python -c` adds the current folder
+    # `python -c` adds the current folder. The runner, which would leave it out, is not here yet.
+    path = sys.path[:]
+    sys.path[:] = [entry for entry in path if entry not in ("", os.getcwd())]
+    import json
+
     check_python()
     request = json.loads(sys.stdin.buffer.readline())
     source = sys.stdin.buffer.read(request["bytes"])
@@ -34,13 +45,15 @@ def start_agent() -> int:
         os.replace(file.name, bundle)
     except OSError as error:
         sys.exit("cannot write to " + folder + ": " + str(error.strerror) + "; see --host-dir")
-    sys.path.insert(0, bundle)
+    sys.path[:] = [bundle] + path  # noqa: RUF005
+    leave_out_current_folder()
     from npu_runner.core.remote import agent
 
     return agent.main(folder, bundle)
 
 
 def start_packed() -> int:
+    leave_out_current_folder()
     check_python()
     from npu_runner.core.remote import packed
 

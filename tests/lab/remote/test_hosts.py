@@ -17,6 +17,7 @@ from lab.remote import hosts
 from npu_runner.core.remote.wire import Disconnected, Wire
 from npu_runner.store import INPUTS_FILE, Store
 from tests.lab.remote import loopback
+from tests.lab.workbench import SHADOWED, plant
 from tests.npu_runner.ascend import workloads
 from tests.npu_runner.ascend.conftest import STANDINS, compile_library
 
@@ -173,6 +174,14 @@ def test_the_labs_own_backends_run_where_it_is_installed(relay, awkward, reposit
     status, [row], _ = oplab("run", store.root, *flags, "--host-setup", awkward / "setup")
     assert (status, row["status"]) == (0, "ok")
     assert store.read_outputs(case, store.read_run("a", "reference"))["indices"].shape == (3, 2)
+
+
+def test_nothing_in_the_hosts_current_folder_runs(host, tmp_path):
+    plant(tmp_path, *SHADOWED)
+    with open(host.folder / "setup", "a") as setup:
+        setup.write(f"\ncd {tmp_path}; export PYTHONPATH=:$PYTHONPATH")
+    host.add("a")
+    assert host.run("--host=direct") == (0, ["ok"]) and not (tmp_path / "was-run").exists()
 
 
 def test_only_missing_or_damaged_inputs_are_sent(host, relay):
