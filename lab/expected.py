@@ -19,7 +19,7 @@ type Tensors = dict[str, np.ndarray]
 
 BACKEND = "reference"
 # A stored reference with another name has other allowances, and is computed again.
-OP_CALLED = "lab.reference (float64, rule 3)"
+OP_CALLED = "lab.reference (float64, rule 4)"
 
 
 def versions() -> dict[str, str]:

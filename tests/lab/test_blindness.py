@@ -91,11 +91,11 @@ def test_sharp_values_show_one_slot_of_padding_after_a_long_row():
 def test_a_row_that_lost_its_scores_to_a_huge_bias_is_not_judged():
     inputs = cases.attention("x", 1, 1, 1, 8, 64, 32).inputs()
     bias = np.zeros((1, 1, 8, 64), np.float32)
-    bias[..., :3, :] = -1e9
+    bias[..., :3, :] = -3e7  # float32 keeps some of each score
     found = lab.check_attention(attention_kernel.attention, **inputs, bias=bias)
     assert (found.rows, found.rows_judged) == (8, 5) and "3 of 8 rows of out" in found.notes[0]
     with pytest.raises(AssertionError, match="no row could be judged"):
-        lab.check_attention(np.zeros_like(inputs["q"]), **inputs, bias=bias - 1e9)
+        lab.check_attention(np.zeros_like(inputs["q"]), **inputs, bias=0 * bias - 3e7)
 
 
 def test_a_pass_names_the_lost_precision_that_it_would_allow():

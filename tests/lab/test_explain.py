@@ -4,11 +4,12 @@ import shlex
 import numpy as np
 import pytest
 
-from lab import cases, expected, reference
+from lab import cases, check_attention, expected, reference
 from lab.cases import arguments_of
 from lab.explain import explain_outputs
-from lab.ops.attention.explain import search as attention
-from lab.verdicts.findings import Cause, ranges
+from lab.ops.attention import faults
+from lab.ops.attention.faults.fault import Fault
+from lab.verdicts.findings import ranges
 from tests.lab.workbench import honest_outputs, kernel, oplab, put_run, small, store_of
 
 
@@ -144,25 +145,21 @@ def test_another_tie_order_is_named_though_only_our_own_kernels_fail_by_it(tmp_p
     assert any("to the higher index" in note for note in rows["mine"]["notes"])
 
 
-def test_a_new_hypothesis_is_a_few_lines(monkeypatch):
-    def negated_keys(trial):
-        cause = Cause("negated-keys", "k is negated", "drop the minus sign")
-        yield trial.suppose(cause, k=-trial.call["k"])
+def test_a_new_fault_is_a_few_lines_and_serves_a_pass_too(monkeypatch):
+    def negated_scale(call):
+        what, fix = "the scores are negated", "drop the minus sign"
+        yield Fault("negated", what, fix, {"scale": -call.scale}, blind_to="sign", least_keys=2)
 
+    monkeypatch.setattr(faults, "FAMILIES", (negated_scale, *faults.FAMILIES))
     recipe = small()
-    assert computed_with(recipe, k=-recipe.inputs()["k"]).result == "nothing fits"
-    monkeypatch.setattr(attention, "FAULTS", (*attention.FAULTS, negated_keys))
-    assert names(computed_with(recipe, k=-recipe.inputs()["k"]).causes) == ["negated-keys"]
+    assert names(computed_with(recipe, scale=-0.25).causes) == ["negated"]
+    inputs = recipe.inputs()
+    for factor in (1, 0):
+        inputs["q"] *= factor
+        blind_to = check_attention(reference.attention(**inputs)["out"], **inputs).blind_to
+        assert ("sign" in blind_to) == (not factor)
 
 
 def test_ranges_are_cut_short():
     assert ranges(np.array([7, 0, 1, 2, 2])) == "0-2, 7"
     assert ranges(np.arange(0, 40, 2)) == "0, 2, 4, 6, ..., 38"
-
-
-def test_an_option_that_the_hypotheses_do_not_know_is_refused():
-    recipe = small()
-    inputs = recipe.inputs()
-    wanted = expected.compute(recipe, inputs)
-    with pytest.raises(ValueError, match="no hypotheses for a case with made_up"):
-        attention.explain({"out": 0 * inputs["q"]}, inputs | {"made_up": 2}, wanted, True)

@@ -20,7 +20,7 @@ def drawn(seed, dtype):
     return rng, {n: rng.normal(size=(B, *shape, D)).astype(dtype) for n, shape in shapes.items()}
 
 
-def plain(q, k, v, bias, slopes, visible, keep, dtype):
+def plain(q, k, v, bias, alibi, visible, keep, dtype):
     """In float32, with P rounded to `dtype` on the way forward and dS on the way back."""
 
     @jax.custom_vjp
@@ -29,9 +29,8 @@ def plain(q, k, v, bias, slopes, visible, keep, dtype):
 
     round_back.defvjp(lambda x: (x, None), lambda _, g: (g.astype(dtype).astype(g.dtype),))
     k, v = (jnp.repeat(x, N // NKV, 2) for x in (k, v))
-    distance = jnp.abs(jnp.arange(SQ)[:, None] + SKV - SQ - jnp.arange(SKV))
     scores = 3 * jnp.tanh(jnp.einsum("bqnd,bknd->bnqk", q, k) * D**-0.5 / 3)
-    scores = round_back(scores + bias - slopes[..., None, None] * distance)
+    scores = round_back(scores + bias - alibi)
     p = jax.nn.softmax(scores, where=visible) * keep
     p += jax.lax.stop_gradient(p.astype(dtype).astype(p.dtype) - p)
     return jnp.einsum("bnqk,bknd->bqnd", p, v), jax.nn.logsumexp(scores, -1, where=visible)
@@ -53,7 +52,11 @@ def test_honest_rounding_passes_and_a_small_fault_fails(dtype, shape):
     }
     visible = (ids[0][:, :, None] == ids[1][:, None]) & (ids[0][:, :, None] >= 0)
     visible[:, :, -SQ:] &= options["tree_mask"][:, :SQ, :SQ]
-    fixed = options["alibi_slopes"], visible[:, None], options["dropout_mask"] / np.float32(0.75)
+    depth = (options["tree_mask"][:, :SQ, :SQ] & ~np.eye(SQ, dtype=bool)).sum(axis=2)
+    position = np.hstack([np.tile(np.arange(SQ - SKV, 0), (B, 1)), depth])
+    distance = np.float32(abs(depth[:, None, :, None] - position[:, None, None]))
+    alibi = options["alibi_slopes"][..., None, None] * distance
+    fixed = alibi, visible[:, None], options["dropout_mask"] / np.float32(0.75)
     leaves = [np.float32(tensors[name]) for name in "qkv"] + [options["bias"]]
     out, pull_back, lse = jax.vjp(lambda *x: plain(*x, *fixed, dtype), *leaves, has_aux=True)
     *gradients, dbias = pull_back(np.float32(tensors["dout"]))

@@ -4,16 +4,23 @@ Each fault is planted in the reference, on rows that the verdict judges. It coun
 once it moves a result well past its allowance, so a search that is cut short errs towards blind.
 """
 
+import functools
+from dataclasses import replace
+
 import numpy as np
 
-from lab.ops.attention.faults import TILES, Fault, precision_faults, standard_faults
+from lab.ops.attention import faults
+from lab.ops.attention.faults.fault import KEY_TILES, Fault, only, with_band, with_rows, with_terms
+from lab.ops.attention.faults.softmax import IN_16_BITS
 from lab.ops.attention.reference.arithmetic import Arrays
 from lab.ops.attention.reference.head import Head, Solver, solve
-from lab.ops.op import Tensors
+from lab.ops.attention.reference.problem import of_sequence
+from lab.ops.op import Arguments, Tensors
 from lab.verdicts.verdict import SURE_TO_SHOW, error_ratios
+from npu_runner.ops.attention.call import AttentionCall
 
 STANDARD, PRECISION = "blind.", "blind16."  # prefixes of the two kinds of fault in a result
-KEY_BLOCK = TILES[0]  # the smallest tile or page in use; a larger one that is lost takes one along
+KEY_BLOCK = KEY_TILES[0]  # the smallest tile or page in use; a larger one holds one
 FIRST_ROWS = 16  # most faults show on these, and the search ends
 # Scores of one head on which a fault is tried: a share of them all, within these bounds.
 SHARE, LEAST_SCORES, MOST_SCORES = 1 / 16, 2**18, 2**22
@@ -32,19 +39,22 @@ def blind_to(expected: Tensors, outputs: Tensors, kind: str = STANDARD) -> list[
 class Survey:
     """Wraps the reference's solver, and tries the faults on each head as it is solved."""
 
-    def __init__(self, solver: Solver = solve) -> None:
-        self._solver = solver
+    def __init__(self, arguments: Arguments, solver: Solver = solve) -> None:
+        self._call, self._solver = AttentionCall({}).but(**arguments), solver
         # Both hold flags for a run that gives `out` alone, and for one that also gives the LSE.
         # Threads only ever set them, so the result does not depend on their order.
-        self._seen: dict[tuple[str, object], np.ndarray] = {}
+        self._seen: dict[Fault, np.ndarray] = {}
         self._unseen_block = np.zeros(2, bool)
+
+    @functools.cached_property  # by then the reference has checked the arguments
+    def _faults(self) -> list[Fault]:
+        return [fault for fault in faults.faults(self._call) if fault.blind_to]
 
     def __call__(self, head: Head) -> Arrays:
         solved = self._solver(head)
-        for fault in standard_faults(head):
-            self._try(STANDARD, fault, head, solved)
-        for fault in precision_faults(head):
-            self._try(PRECISION, fault, head, solved)
+        for fault in self._faults if len(head.rows.q) else ():
+            if not self._seen.get(fault, [False])[0]:
+                self._try(fault, head, solved)
         if not self._unseen_block.all():
             self._unseen_block[_has_unseen_block(head, solved, self._unseen_block[0])] = True
         return solved
@@ -52,35 +62,88 @@ class Survey:
     def result(self) -> Arrays:
         """For each fault that applies, under its prefix: blind without the LSE, and with it."""
         blind = {f"{STANDARD}key-block": self._unseen_block}
-        for (name, _), seen in self._seen.items():
+        for fault, seen in self._seen.items():
+            name = (PRECISION if fault.blind_to in IN_16_BITS else STANDARD) + fault.blind_to
             blind[name] = blind.get(name, False) | ~seen
         return blind
 
-    def _try(self, kind: str, fault: Fault, head: Head, solved: Arrays) -> None:
-        key, rows = (kind + fault.name, fault.form), np.flatnonzero(fault.rows & ~head.unjudged)
-        if not len(rows) or self._seen.get(key, [False])[0]:
+    def _try(self, fault: Fault, head: Head, solved: Arrays) -> None:
+        planted = fault.plant(head) if fault.plant else self._changed(head, fault)
+        if not len(rows := np.flatnonzero(~planted.unjudged)):
             return
         width = max(float(head.rows.n_keys[rows].mean()), 1.0)
         most = int(np.clip(SHARE * width * len(rows), LEAST_SCORES, MOST_SCORES) / width)
-        if kind == PRECISION:  # it is in every row alike
+        if fault.blind_to in IN_16_BITS:  # it is in every row alike
             most = FIRST_ROWS
         for count in sorted({min(len(rows), n) for n in (FIRST_ROWS, max(most, FIRST_ROWS))}):
             chosen = rows[np.linspace(0, len(rows) - 1, count).round().astype(int)]
-            right = head.forward_of(chosen)
-            faulty = fault.plant(right)
-            if _applies(fault, right, faulty).any():
-                seen, got = self._seen.setdefault(key, np.zeros(2, bool)), fault.solver(faulty)
+            faulty = planted.forward_of(chosen)
+            if _applies(fault, head, chosen, faulty).any():
+                seen = self._seen.setdefault(fault, np.zeros(2, bool))
+                got = (fault.solver or _forward)(faulty)
                 seen[_shows(head, solved, chosen, got["out"], got["lse"]).any(axis=1)] = True
                 if seen[0]:
                     return
 
+    def _changed(self, head: Head, fault: Fault) -> Head:
+        """The head of the changed call, without converting its tensors again.
 
-def _applies(fault: Fault, right: Head, faulty: Head) -> np.ndarray:
+        A mask that moves leaves ALiBi where it is, which could give the fault away.
+        """
+        changes, terms, n_keys = dict(fault.changed(self._call)), head.terms, len(head.keys.k)
+        live = only(head, head.rows.n_keys > 0)
+        if "sinks" in changes:
+            has_sink = np.isfinite(head.rows.sinks)
+            sinks = -np.inf if changes["sinks"] is None else changes["sinks"][terms.head]
+            return only(with_rows(live, sinks=np.where(has_sink, sinks, -np.inf)), has_sink)
+        if changes.keys() <= {"scale", "softcap"}:
+            return replace(live, constants=head.constants._replace(**changes))
+        if "tree_mask" in changes:
+            index = terms.offset + terms.query
+            return with_terms(live, tree_mask=None, depth=None, diagonal=index)
+        if dropped := changes.keys() & {"mask", "bias", "alibi_slopes", "segment_ids"}:
+            return with_terms(live, **dict.fromkeys(dropped))
+        count = of_sequence(changes.pop("seqused_kv", n_keys), terms.sequence)
+        count = min(count, head.n_stored, n_keys + KEY_TILES[-1])
+        if (offset := changes.pop("q_offset", self._call["q_offset"])) is None:
+            offset = terms.first_draft + count - n_keys
+        diagonal = terms.diagonal - terms.offset + of_sequence(offset, terms.sequence)
+        if count > n_keys:
+            terms = replace(terms, diagonal=diagonal)
+            first, end = terms.key_ranges(count)
+            if (end > n_keys).any():
+                keys = head.stored_keys(int(terms.head[0]) // self._call.group, count)
+                head = with_rows(
+                    replace(head, keys=keys, terms=terms), first_key=first, end_key=end
+                )
+            return only(head, end > n_keys)
+        if count < n_keys:
+            shorter = with_rows(live, end_key=head.rows.end_key.clip(None, count))
+            return only(shorter, head.rows.end_key > count)
+        defaults = {"window": (None, None), "prefix": 0}
+        band = {name: defaults.get(name) if x is None else x for name, x in changes.items()}
+        return with_band(head, band=terms.band._replace(**band), diagonal=diagonal)
+
+
+def _forward(head: Head) -> Arrays:
+    """`out` and `lse`, without the cost of their allowances."""
+    result = {
+        "out": np.zeros((len(head.rows.q), head.keys.v.shape[1])),
+        "lse": head.rows.sinks.copy(),
+    }
+    for rows, keys in head.blocks():
+        softmax = head.softmax(rows, keys)
+        result["out"][rows] = softmax.dropped(softmax.p) @ head.keys.v[keys]
+        result["lse"][rows] = softmax.lse
+    return result
+
+
+def _applies(fault: Fault, head: Head, rows: np.ndarray, faulty: Head) -> np.ndarray:
     """Flags of the rows whose result the fault changes for some values."""
-    count, first, last = keys = _visible_keys(right)
+    count, first, last = keys = _visible_keys(head.forward_of(rows))
     if fault.least_keys is None:
         return (keys != _visible_keys(faulty)).any(axis=0)
-    applies = (count > 0) & (count + np.isfinite(right.rows.sinks) >= fault.least_keys)
+    applies = (count > 0) & (count + np.isfinite(head.rows.sinks[rows]) >= fault.least_keys)
     return applies & (first // fault.tile < last // fault.tile) if fault.tile else applies
 
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.blindness import KEY_BLOCK
-from lab.ops.attention.faults import TILES
+from lab.ops.attention.faults.fault import KEY_TILES
 from lab.ops.op import Arguments, Tensors
 from npu_runner.ops.attention import layouts
 from npu_runner.ops.attention.call import AttentionCall
@@ -151,7 +151,7 @@ def _tenth(n_keys: int) -> float:
 def _tops(call: AttentionCall, sequence: int, top: int) -> list[int]:
     """`top`, and a second key if no row meets that one after a boundary of the largest tiles."""
     first, end = call.key_range(sequence)
-    for tile in reversed(TILES):
+    for tile in reversed(KEY_TILES):
         if len(crossing := np.flatnonzero(first // tile < (end - 1) // tile)):
             if ((first // tile < top // tile) & (top < end)).any():
                 break

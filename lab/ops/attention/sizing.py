@@ -31,25 +31,28 @@ def surveyed(
     """The reference `function`, whose result also says which faults the case is blind to."""
 
     def run(**arguments: object) -> Arrays:
-        survey = Survey(solver)
+        survey = Survey(arguments, solver)
         return function(**arguments, solver=survey) | survey.result()
 
     return run
 
 
-def expect(given: Arguments, sample_rows: int | None, survey: bool = True) -> Arrays:
-    """The reference's result for `sample_rows` positions of each sequence: 0 all, None by size."""
+def expect(
+    given: Arguments, sample_rows: int | None, plant: Callable[[head.Head], head.Head] | None = None
+) -> Arrays:
+    """The reference's result for `sample_rows` positions of each sequence: 0 all, None by size.
+
+    `plant` puts faults in each head. Without it, the result says what the case is blind to.
+    """
     call = AttentionCall(given)
     scores = call.visible_counts()[0] * call.heads
     threads = min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS)
 
     def run(solver: head.Solver, **sample: int) -> Arrays:
-        function = (
-            surveyed(reference.attention, solver)
-            if survey
-            else functools.partial(reference.attention, solver=solver)
-        )
-        return function(**call.arguments, **sample, threads=threads)
+        arguments = {**call.arguments, **sample, "threads": threads}
+        if plant:
+            return reference.attention(**arguments, solver=lambda each: solver(plant(each)))
+        return surveyed(reference.attention, solver)(**arguments)
 
     large = scores > (MOST_SCORES_WITH_GRADIENTS if "dout" in call else MOST_SCORES)
     if large and not sample_rows and _suits_a_gpu(call, scores):

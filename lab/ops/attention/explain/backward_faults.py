@@ -7,15 +7,16 @@ the reference cannot make them. They are emulated here, on a few of the wrong ro
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.attention.reference.arithmetic import take
+from lab.ops.attention.reference.head import Head
 from lab.verdicts.findings import Cause, Explanation
-from lab.verdicts.verdict import chunks
-from npu_runner.ops.attention.call import AttentionCall
 
 GRADIENTS = ("dq", "dk", "dv")
 MOST_SCORES = 2**25  # of one KV head, all of which dk and dv need
@@ -29,106 +30,98 @@ class _Backward:
     """A backward pass with a switch for each thing that goes wrong. The defaults are right."""
 
     cause: Cause
-    call: AttentionCall  # as the backward pass sees it
-    forward: AttentionCall  # the call whose LSE and output it uses
+    backward: Trial  # the call as the backward pass sees it
+    forward: Trial  # the call whose LSE and output it uses
     delta: bool = True
     dsoftcap: bool = True
-    lse_factor: float = 1.0
-    heads: slice = dataclasses.field(default_factory=lambda: slice(None))  # of a GQA group
+    save_lse: Callable[[np.ndarray], np.ndarray] | None = None
+    members: slice = dataclasses.field(default_factory=lambda: slice(None))  # of a GQA group
     swapped: bool = False
 
 
-def _faults(call: AttentionCall, others: Iterable[Trial]) -> Iterator[_Backward]:
-    def fault(name: str, what: str, fix: str) -> _Backward:
-        return _Backward(Cause(f"backward-{name}", what, fix), call, call)
+def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Backward]:
+    def fault(name: str, what: str, fix: str, **switches: Any) -> _Backward:
+        switches = {"backward": trial, "forward": trial} | switches
+        return _Backward(Cause(f"backward-{name}", what, fix), **switches)
 
-    but = dataclasses.replace
-    fix = "use dS = P * (dP - delta), with delta = sum(dout * out) over the head dim"
-    yield but(fault("delta-dropped", "delta is left out", fix), delta=False)
-    fix = "rebuild P as exp(scores - lse), with both in one base"
+    call, fix = trial.call, "use dS = P * (dP - delta), with delta = sum(dout * out) over D"
+    yield fault("delta-dropped", "delta is left out", fix, delta=False)
+    what, fix = "the saved LSE is in another base", "rebuild P as exp(scores - lse) in one base"
     for factor in (math.log(2), 1 / math.log(2)):
-        yield but(fault("lse-base", "the saved LSE is in another base", fix), lse_factor=factor)
+        yield fault("lse-base", what, fix, save_lse=functools.partial(np.multiply, factor))
+    what = "the saved LSE is too large for float32 to keep log(row sum), as under a bias of -1e9"
+    fix = "save the row's maximum and its sum apart, or mask with -inf"
+    yield fault("lse-rounded", what, fix, save_lse=lambda lse: lse.astype(np.float32))
     if call["softcap"]:
-        what, fix = (
-            "the softcap's derivative is left out",
-            "multiply dS by 1 - tanh(s / softcap)**2",
-        )
-        yield but(fault("softcap-derivative", what, fix), dsoftcap=False)
+        what, fix = "the softcap's derivative is left out", "multiply dS by 1 - tanh(s / cap)**2"
+        yield fault("softcap-derivative", what, fix, dsoftcap=False)
     if "dlse" in call:
-        made = fault("dlse-ignored", "the LSE's cotangent is ignored", "subtract dlse from delta")
-        yield but(made, call=call.but(dlse=None))
-    for which, heads in (("first", slice(1)), ("last", slice(-1, None))) if call.group > 1 else ():
+        what, without = "the LSE's cotangent is ignored", Trial(call.but(dlse=None), {})
+        yield fault("dlse-ignored", what, "subtract dlse from delta", backward=without)
+    for which, one in (("first", slice(1)), ("last", slice(-1, None))) if call.group > 1 else ():
         what = f"only the {which} query head of each GQA group counts"
-        yield but(fault("gqa-not-summed", what, "add up dk and dv over the group"), heads=heads)
+        yield fault("gqa-not-summed", what, "add up dk and dv over the group", members=one)
     if call["k"].shape == call["v"].shape:
-        yield but(fault("dk-dv-swapped", "they are exchanged", "return dq, dk, dv"), swapped=True)
+        yield fault("dk-dv-swapped", "they are exchanged", "return dq, dk, dv", swapped=True)
     for other in others:
         same_rows = np.array_equal(other.call.queries.lengths, call.queries.lengths)
         if same_rows and all(other.call[name] is call[name] for name in "qkv"):
-            made = fault(other.causes[0].name, other.causes[0].what, other.causes[0].fix)
-            yield but(made, call=other.call)
-            yield but(made, call=other.call, forward=other.call)
+            name, what, fix, _ = dataclasses.astuple(other.causes[0])
+            yield fault(name, what, fix, backward=other)
+            yield fault(name, what, fix, backward=other, forward=other)
 
 
-def _scores(call: AttentionCall, spot: Spot, keys: slice) -> tuple[np.ndarray, ...]:
-    """The masked scores, the softcap's derivative, and dropout's factor."""
-    sequence, head, rows = spot
-    q = call.real_rows("q", sequence, head)[rows]
-    scores = call.scale * q @ call.real_rows("k", sequence, head // call.group)[keys].T
-    visible, dsoftcap, kept = call.visible(*spot), np.ones(()), np.ones(())
-    if cap := call["softcap"]:
-        scores = cap * np.tanh(scores / cap)
-        dsoftcap = 1 - (scores / cap) ** 2
-    scores += np.broadcast_to(call.added(*spot), visible.shape)[:, keys]
-    if rate := call["dropout_rate"]:
-        kept = call.per_score("dropout_mask", *spot)[:, keys] / (1 - rate)
-    return np.where(visible[:, keys], scores, -np.inf), dsoftcap, kept
+def _saved(head: Head) -> np.ndarray:
+    """What a forward pass leaves for the backward pass: the LSE in its two parts, and delta."""
+    saved = np.zeros((3, len(head.rows.q)))
+    saved[1] = head.rows.sinks
+    for rows, keys in head.blocks():
+        softmax = head.softmax(rows, keys)
+        delta = np.vecdot(head.rows.dout[rows], softmax.dropped(softmax.p) @ head.keys.v[keys])
+        saved[:, rows] = softmax.shift, softmax.shifted_lse, delta
+    return saved
 
 
-def _saved(call: AttentionCall, spot: Spot) -> tuple[np.ndarray, np.ndarray]:
-    """What a forward pass leaves for the backward pass: the LSE, and delta."""
-    sequence, head, rows = spot
-    scores, _, kept = _scores(call, spot, slice(None))
-    sink = float(call["sinks"][head]) if "sinks" in call else -np.inf
-    top = np.maximum(scores.max(axis=1, initial=-1e300), sink)
-    lse = top + np.log(np.exp(scores - top[:, None]).sum(axis=1) + np.exp(sink - top))
-    probs = np.nan_to_num(np.exp(scores - lse[:, None])) * kept
-    out = probs @ call.real_rows("v", sequence, head // call.group)
-    return lse, (call.real_rows("dout", sequence, head)[rows] * out).sum(axis=1)
+def _gradients(
+    fault: _Backward, head: Head, saved: np.ndarray, keys: slice
+) -> dict[str, np.ndarray]:
+    """What this head's rows and these keys add to each gradient."""
+    (shift, lse, delta), (k, v, *_), rows = saved, take(head.keys, keys), head.rows
+    if fault.save_lse:
+        lse = fault.save_lse(shift + lse) - shift
+    softmax = head.softmax(slice(None), keys)
+    gain = np.where(np.isfinite(lse), softmax.shift - shift + softmax.shifted_lse - lse, -np.inf)
+    p = softmax.p * np.exp(gain)[:, None]
+    ds = p * (softmax.dropped(rows.dout @ v.T) - (delta * fault.delta - rows.dlse)[:, None])
+    if fault.dsoftcap and softmax.dsoftcap is not None:
+        ds *= softmax.dsoftcap
+    ds *= head.constants.scale
+    return {"dq": ds @ k, "dk": ds.T @ rows.q, "dv": softmax.dropped(p).T @ rows.dout}
 
 
 class _Emulator:
     def __init__(self, trial: Trial) -> None:
-        self._trial = trial
-        self._saved = functools.cache(
-            lambda call, b, head, *rows: _saved(call, Spot(b, head, slice(*rows)))
-        )
-
-    def _terms(self, fault: _Backward, spot: Spot, keys: slice) -> dict[str, np.ndarray]:
-        """What these rows and keys add to each gradient."""
-        call, (sequence, head, rows) = fault.call, spot
-        lse, delta = self._saved(fault.forward, sequence, head, rows.start, rows.stop)
-        q, dout = (call.real_rows(name, sequence, head)[rows] for name in ("q", "dout"))
-        k, v = (call.real_rows(name, sequence, head // call.group)[keys] for name in "kv")
-        scores, dsoftcap, kept = _scores(call, spot, keys)
-        lse = np.where(np.isfinite(lse), lse * fault.lse_factor, np.inf)
-        probs, delta = np.exp(scores - lse[:, None]), delta * fault.delta
-        if "dlse" in call:
-            delta = delta - call.real_rows("dlse", sequence, head)[rows]
-        dscores = probs * (dout @ v.T * kept - delta[:, None]) * call.scale
-        dscores *= dsoftcap if fault.dsoftcap else 1.0
-        return {"dq": dscores @ k, "dk": dscores.T @ q, "dv": (probs * kept).T @ dout}
+        self._trial, self._saved = trial, dict[object, np.ndarray]()
 
     def _gradient(self, fault: _Backward, name: str, spot: Spot, like: np.ndarray) -> np.ndarray:
-        if name == "dq":
-            return self._terms(fault, spot, slice(None))["dq"]
-        call, total = fault.call, np.zeros(like.shape)
-        name = {"dk": "dv", "dv": "dk"}[name] if fault.swapped else name
-        sizes = int(call.queries.lengths[spot.sequence]), int(call.keys.room[spot.sequence])
-        for head in range(spot.head * call.group, (spot.head + 1) * call.group)[fault.heads]:
-            for rows in chunks(*sizes):
-                term = self._terms(fault, Spot(spot.sequence, head, rows), spot.rows)[name]
-                total[: len(term)] += term[: len(total)]  # the fault may see fewer or more keys
+        group, total = self._trial.call.group, np.zeros(like.shape)
+        heads, rows, keys = range(spot.head, spot.head + 1), spot.rows, slice(0, None)
+        if name != "dq":
+            heads, rows, keys = (
+                range(spot.head * group, (spot.head + 1) * group)[fault.members],
+                slice(None),
+                spot.rows,
+            )
+        name = {"dk": "dv", "dv": "dk"}.get(name, name) if fault.swapped else name
+        place = spot.sequence, slice(heads.start, heads.stop), rows
+        if (key := (fault.forward, place)) not in self._saved:
+            self._saved[key] = _saved(fault.forward.head(*place))
+        head = fault.backward.head(*place)
+        # The fault may see fewer or more keys.
+        keys = slice(*keys.indices(len(head.keys.k))[:2])
+        if keys.stop > keys.start:
+            term = _gradients(fault, head, self._saved[key], keys)[name]
+            total[: len(term)] = term[: len(total)]
         return total
 
     def left_over(self, fault: _Backward, name: str, spots: list[Spot]) -> float:
@@ -165,12 +158,12 @@ def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
             found.notes.append("dk and dv were not emulated on a case this large; shrink it first")
         spots = {name: each for name, each in spots.items() if name == "dq"}
     emulator, fits = _Emulator(trial), []
-    for fault in _faults(call, others) if any(spots.values()) else ():
+    for fault in _faults(trial, others) if any(spots.values()) else ():
         found.tried += 1
         shares: dict[str, float] = {}
         for name in filter(spots.get, spots):
             # Running the forward pass again takes long, and would change dq too.
-            worth_trying = name == "dq" or fault.forward is call or "dq" in shares
+            worth_trying = name == "dq" or fault.forward is trial or "dq" in shares
             if worth_trying and (share := emulator.left_over(fault, name, spots[name])) < math.inf:
                 shares[name] = share
         fits.append((fault.cause, shares))

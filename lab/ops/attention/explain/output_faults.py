@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from lab.ops.attention.explain.mask_faults import TILES
 from lab.ops.attention.explain.trial import Trial
+from lab.ops.attention.faults.fault import TILES
 from lab.verdicts.findings import Cause
 
 MIN_VALUES_TO_FIT = 16

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lab.ops.attention.explain.mask_faults import TILES
 from lab.ops.attention.explain.trial import Trial
+from lab.ops.attention.faults.fault import TILES
 from lab.ops.op import Arguments, Tensors
 from lab.verdicts.findings import ErrorMap, among, ranges
 

@@ -6,41 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lab.ops.attention.explain import (
-    backward_faults,
-    mask_faults,
-    option_faults,
-    output_faults,
-    places,
-    precision,
-    tensor_faults,
-)
-from lab.ops.attention.explain.trial import Spot, Trial, unknown_options
+from lab.faults import IMPROVEMENT, INAPPLICABLE, evidence
+from lab.ops.attention import faults
+from lab.ops.attention.explain import backward_faults, output_faults, places, precision
+from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.attention.faults import masks, softmax
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import NARROW_LSE, judge
 from lab.ops.op import Arguments, Tensors
-from lab.output import cell
 from lab.verdicts.findings import Cause, Explanation
 
-type Hypothesis = Callable[[Trial], Iterator[Trial]]
+type OutputFault = Callable[[Trial], Iterator[Trial]]
 
-# Where two fit equally, the earlier is reported as the cause.
-FAULTS: tuple[Hypothesis, ...] = (
-    tensor_faults.layout,
-    tensor_faults.head_pairing,
-    mask_faults.block_table,
-    mask_faults.alignment,
-    mask_faults.window,
-    mask_faults.causal,
-    mask_faults.padded_diagonal,
-    mask_faults.dense_mask,
-    mask_faults.lengths,
-    tensor_faults.sinks,
-    *option_faults.FAULTS,
-    tensor_faults.scale,
-    tensor_faults.softcap,
-)
-OUTPUT_FAULTS: tuple[Hypothesis, ...] = (
+OUTPUT_FAULTS: tuple[OutputFault, ...] = (
     output_faults.padding,
     output_faults.empty_rows,
     output_faults.not_finite,
@@ -50,14 +28,10 @@ OUTPUT_FAULTS: tuple[Hypothesis, ...] = (
 )
 # Output faults that another fault can cause (lengths ignored, sinks dropped) -> the tensor hit.
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
-# A fit must divide the worst error by this, or an error near the allowance could fit by luck.
-IMPROVEMENT = 2.0
 NEARER = 1.5  # times smaller a mean error tells one fit from another
 MAX_FULL_CHECKS = 24
 # Elements of q, k and v, and of one head's keys, beyond which pairs of mistakes take too long.
 MOST_FOR_PAIRS, MOST_KEYS_FOR_PAIRS = 2**23, 2**19
-# What a hypothesis raises when it makes no sense for this case, such as a page out of range.
-_INAPPLICABLE = (ValueError, IndexError)
 
 
 def explain(
@@ -69,15 +43,15 @@ def explain(
     if found.problems == [NARROW_LSE]:
         found.causes = [output_faults.rounded_lse(outputs["lse"].dtype)]
         return found
-    if unknown := unknown_options(arguments):
-        raise ValueError(f"explain has no hypotheses for a case with {', '.join(unknown)}")
     given = Trial.of(arguments, outputs, expected)
     with np.errstate(all="ignore"), one_blas_thread():
         oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
         _search(given, _with_output_faults(oriented), found)
         if not {"out", "lse"} & {*oriented.wrong}:
-            backward_faults.diagnose(oriented, _singles(Trial(given.call, {}), FAULTS), found)
+            backward_faults.diagnose(
+                oriented, _singles(Trial(given.call, {}), faults.FAMILIES), found
+            )
     return found
 
 
@@ -88,7 +62,7 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
     symptoms = [_SYMPTOMS[cause.name] for cause in base.causes if cause.name in _SYMPTOMS]
     if symptoms and not base.wrong:
         name = symptoms[0]
-        fits = _fits(start, _singles(start, FAULTS), start.spots(name), name, found)
+        fits = _fits(start, _singles(start, faults.FAMILIES), start.spots(name), name, found)
         _conclude(given, [*fits, base], found)
         return
     # Where `out` is only 0 or NaN, the LSE may still tell what happened.
@@ -98,19 +72,17 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
     if not spots:
         _conclude(given, [_with_output_faults(base, [output_faults.constant_factor])], found)
         return
-    fits = _fits(base, _singles(start, FAULTS), spots, name, found)
+    fits = _fits(base, _singles(start, faults.FAMILIES), spots, name, found)
     if not fits:
-        fits = _fits(base, _singles(start, [mask_faults.padded_tail]), spots, name, found)
+        fits = _fits(base, _singles(start, [masks.padded_tail]), spots, name, found)
     if all("lse" in fit.wrong for fit in fits):  # a usual scale may only be near the real one
         fits += _fits(base, _fitted(start, spots, name), spots, name, found)
-    if not fits:
-        found.tried += precision.SCHEME_COUNT
-        if schemes := precision.diagnose(base, spots[0], name):
-            _conclude(given, [base], found)
-            _add_precision(base, name, *schemes[0], found)
-            others = {cause.name: cause for cause, _ in reversed(schemes)}
-            found.alternatives += [x for x in others.values() if x.name != schemes[0][0].name]
-            return
+    if not fits and (roundings := precision.diagnose(base, spots[0], name, found)):
+        _conclude(given, [base], found)
+        _add_precision(base, name, *roundings[0], found)
+        others = {cause.name: cause for cause, _ in reversed(roundings)}
+        found.alternatives += [x for x in others.values() if x.name != roundings[0][0].name]
+        return
     keys = int(call.keys.lengths.max()) * call.head_dim
     if not fits and (
         sum(call[x].size for x in "qkv") > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS
@@ -155,7 +127,7 @@ def _fits(
     fits, checks = [], 0
     for candidate in candidates:
         found.tried += 1
-        with contextlib.suppress(*_INAPPLICABLE):
+        with contextlib.suppress(*INAPPLICABLE):
             if checks >= MAX_FULL_CHECKS or not candidate.fits_at(spots, name):
                 continue
             checks += 1
@@ -170,16 +142,20 @@ def _fits(
     return fits
 
 
-def _singles(trial: Trial, mistakes: Sequence[Hypothesis]) -> Iterator[Trial]:
-    for mistake in mistakes:
-        with contextlib.suppress(*_INAPPLICABLE):
-            yield from mistake(trial)
+def _singles(trial: Trial, families: Sequence[faults.Family]) -> Iterator[Trial]:
+    """Faults in the arithmetic are left to `precision`, since few can be reproduced exactly."""
+    for family in families:
+        with contextlib.suppress(*INAPPLICABLE):
+            for fault in family(trial.call):
+                with contextlib.suppress(*INAPPLICABLE):
+                    if fault.name and not fault.solver:
+                        yield trial.with_fault(fault)
 
 
 def _pairs(trial: Trial) -> Iterator[Trial]:
-    for index, mistake in enumerate(FAULTS):
-        for first in _singles(trial, [mistake]):
-            yield from _singles(first, FAULTS[index + 1 :])
+    for index, family in enumerate(faults.FAMILIES):
+        for first in _singles(trial, [family]):
+            yield from _singles(first, faults.FAMILIES[index + 1 :])
 
 
 def _fitted(trial: Trial, spots: list[Spot], name: str) -> Iterator[Trial]:
@@ -193,7 +169,7 @@ def _fitted(trial: Trial, spots: list[Spot], name: str) -> Iterator[Trial]:
     for tensor in ("lse", "out"):
         if tensor in trial.wrong and trial.well_shaped(tensor):
             scale = _closest_scale(trial, spots[0], tensor)
-            yield tensor_faults.wrong_scale(trial, scale, "fitted to the output")
+            yield trial.with_fault(softmax.wrong_scale(trial.call, scale, "fitted to the output"))
 
 
 def _closest_scale(trial: Trial, spot: Spot, name: str) -> float:
@@ -209,14 +185,14 @@ def _closest_scale(trial: Trial, spot: Spot, name: str) -> float:
     return float(trial.call.scale * 2**centre)
 
 
-def _with_output_faults(trial: Trial, faults: Sequence[Hypothesis] = OUTPUT_FAULTS) -> Trial:
+def _with_output_faults(trial: Trial, kinds: Sequence[OutputFault] = OUTPUT_FAULTS) -> Trial:
     """Undoes each output fault whose undoing fixes wrong rows and leaves no changed row wrong."""
-    for fault in faults:
-        while trial.wrong:
-            fixed = next((x for x in _singles(trial, [fault]) if _fixes(trial, x)), None)
-            if fixed is None:
-                break
-            trial = fixed
+    for undo in kinds:
+        with contextlib.suppress(*INAPPLICABLE):
+            while trial.wrong and (
+                fixed := next((x for x in undo(trial) if _fixes(trial, x)), None)
+            ):
+                trial = fixed
     return trial
 
 
@@ -237,12 +213,7 @@ def _fixes(before: Trial, after: Trial) -> bool:
 
 def _evidence(given: Trial, best: Trial, name: str) -> str:
     checked = int((~np.isnan(best.ratios[name])).sum())
-    before = given.worst(name)
-    was = f"was {cell(before)} times" if before < np.inf else "was infinitely above"
-    return (
-        f"with that supposed, all {checked} checked rows of {name} agree: the worst error is "
-        f"{best.worst(name):.2f} of the allowance, and {was} it"
-    )
+    return evidence(f"{checked} checked rows of {name}", given.worst(name), best.worst(name))
 
 
 def _add_precision(

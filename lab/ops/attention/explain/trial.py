@@ -1,35 +1,28 @@
 """A call and the outputs that are said to be its result, and how far each row is from right."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lab.ops.attention import reference, sizing
+from lab.ops.attention import sizing
+from lab.ops.attention.faults.fault import Fault
+from lab.ops.attention.reference import nonfinite
+from lab.ops.attention.reference.arithmetic import Arrays
+from lab.ops.attention.reference.head import Head, solve
+from lab.ops.attention.reference.problem import Problem
 from lab.ops.attention.verdict import judge
 from lab.ops.op import Arguments, Tensors
 from lab.verdicts.findings import Cause
-from npu_runner.ops.attention import ATTENTION
 from npu_runner.ops.attention.call import AttentionCall
 
 SPOT_ROWS = 8
-# The options that `Trial.excerpt` and the hypotheses take account of.
-KNOWN_OPTIONS = (
-    *("causal", "window", "prefix", "q_offset", "mask", "seqused_q", "seqused_kv"),
-    *("scale", "softcap", "sinks", "bias", "alibi_slopes", "segment_ids", "segment_ids_kv"),
-    *("dropout_rate", "dropout_mask", "tree_mask", "k_scale", "v_scale", "kv_scale"),
-    *("q_rope", "kv", "k_rope", "k_rope_scale"),
-)
-
-
-def unknown_options(arguments: Arguments) -> list[str]:
-    known = (*KNOWN_OPTIONS, *ATTENTION.names("input", "cotangent", "layout"))
-    return [name for name in ATTENTION.in_use(arguments) if name not in known]
 
 
 class Spot(NamedTuple):
-    """A few rows of one head, on which a hypothesis is tried before it is on the whole case."""
+    """A few rows of one head, on which a fault is tried before it is on the whole case."""
 
     sequence: int
     head: int
@@ -38,12 +31,13 @@ class Spot(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """`causes` are the hypotheses that turned the stored call and outputs into these."""
+    """`causes` are the faults that turned the stored call and outputs into these."""
 
     call: AttentionCall
     outputs: Tensors
     sample_rows: int | None = None
     causes: tuple[Cause, ...] = ()
+    plants: tuple[Callable[[Head], Head], ...] = ()
 
     @classmethod
     def of(cls, arguments: Arguments, outputs: Tensors, expected: Tensors) -> "Trial":
@@ -53,26 +47,33 @@ class Trial:
         trial.expected = dict(expected)
         return trial
 
-    def suppose(
-        self, cause: Cause, outputs: Tensors | None = None, /, **changes: object
-    ) -> "Trial":
-        """The trial with `changes` made to the call, and `outputs` in place of the backend's."""
-        trial = Trial(
-            self.call.but(**changes) if changes else self.call,
-            {**self.outputs, **(outputs or {})},
+    def with_fault(self, fault: Fault) -> "Trial":
+        return Trial(
+            self.call.but(**fault.changed(self.call)),
+            fault.arrange(dict(self.outputs)),
             self.sample_rows,
-            (*self.causes, cause),
+            (*self.causes, fault.cause),
+            (*self.plants, *filter(None, [fault.plant])),
         )
-        if not changes and "expected" in vars(self):
-            trial.expected = self.expected
+
+    def suppose(self, cause: Cause, outputs: Tensors) -> "Trial":
+        """The trial with these `outputs` in place of the backend's."""
+        changed = {**self.outputs, **outputs}
+        trial = dataclasses.replace(self, outputs=changed, causes=(*self.causes, cause))
+        trial.expected = self.expected
         return trial
+
+    def _planted(self, head: Head) -> Head:
+        for plant in self.plants:
+            head = plant(head)
+        return head
 
     @cached_property
     def expected(self) -> dict[str, np.ndarray]:
         arguments = dict(self.call.arguments)
         if self.outputs.keys() <= {"out", "lse"}:
             arguments |= {"dout": None, "dlse": None}
-        return sizing.expect(arguments, self.sample_rows, survey=False)
+        return sizing.expect(arguments, self.sample_rows, self._planted)
 
     @cached_property
     def ratios(self) -> dict[str, np.ndarray]:
@@ -119,51 +120,37 @@ class Trial:
         chosen = places[list(dict.fromkeys([worst, len(places) // 2, len(places) - 1]))].tolist()
         return [Spot(b, head, slice(row, row + SPOT_ROWS)) for b, row, head in chosen]
 
-    def excerpt(self, spot: Spot) -> AttentionCall:
-        """A call of one head whose result is this call's at the spot."""
-        call, (sequence, head, rows) = self.call, spot
-        q, visible = call.rows("q", call["q"], sequence, head)[rows], call.visible(*spot)
-        k, v = (call.real_rows(name, sequence, head // call.group) for name in "kv")
-        if "k_rope" in call:
-            q = np.hstack([q, call.rows("q", call["q_rope"], sequence, head)[rows].astype(q.dtype)])
-            k = np.hstack([k, call.real_rows("k_rope", sequence, 0)])
-        k[~visible.any(0)] = v[~visible.any(0)] = 0.0
-        return AttentionCall({}).but(
-            q=q[None, :, None],
-            k=k[None, :, None],
-            v=v[None, :, None],
-            # A scale of 1 keeps the allowance for scaling an 8-bit cache.
-            **{name: 1.0 for name in ("k_scale", "v_scale") if name in call},
-            mask=visible,
-            bias=call.added(*spot) if call.adds_to_scores else None,
-            dropout_rate=call["dropout_rate"],
-            dropout_mask=call.per_score("dropout_mask", *spot) if call["dropout_rate"] else None,
-            scale=call.scale,
-            softcap=call["softcap"],
-            sinks=call["sinks"][head : head + 1] if "sinks" in call else None,
-        )
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem.of(**self.call.arguments)
 
-    def at(self, spot: Spot, name: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def head(self, sequence: int, heads: slice, rows: slice = slice(None)) -> Head:
+        chosen = np.arange(self.call.queries.lengths[sequence])[rows]
+        return self._planted(self.problem.head(sequence, heads, chosen))
+
+    def forward_at(self, spot: Spot) -> Head:
+        head = self.head(spot.sequence, slice(spot.head, spot.head + 1), spot.rows)
+        return head.forward_of(np.arange(len(head.rows.q)))
+
+    def at(self, spot: Spot, name: str) -> tuple[np.ndarray, Arrays]:
         """The backend's rows at a spot, shaped like the reference's, and the reference there."""
-        expected = reference.attention(**self.excerpt(spot).arguments)
+        expected = nonfinite.solve(self.forward_at(spot), solve)
         got = self.call.rows(name, self.outputs[name], spot.sequence, spot.head)[spot.rows]
         return got.astype(np.float64).reshape(expected[name].shape), expected
 
     def fits_at(self, spots: list[Spot], name: str) -> bool:
         """Rows with no key say nothing here, since backends fill them in many ways."""
-        if self.call.heads % self.call.kv_heads:
-            return False
         judged = 0
         for sequence, head, rows in spots:
-            # A hypothesis may read the same tensors as fewer rows or heads.
+            # A fault may read the same tensors as fewer rows or heads.
             length = int(self.call.queries.lengths[sequence % self.call.batch])
             rows = rows if rows.start < length else slice(max(length - SPOT_ROWS, 0), length)
-            spot = Spot(sequence % self.call.batch, head % self.call.heads, rows)
-            has_keys = self.call.visible(*spot).any(axis=1)
-            if not has_keys.any():
+            got, expected = self.at(
+                Spot(sequence % self.call.batch, head % self.call.heads, rows), name
+            )
+            if not (has_keys := expected["allowance.out"] != 0).any():  # only those have no error
                 continue
-            got, expected = self.at(spot, name)
-            ratios = judge({name: got}, expected, self.call["q"].dtype).row_ratios[name].ravel()
+            ratios = judge({name: got}, expected, self.call["q"].dtype).row_ratios[name]
             has_keys &= np.isfinite(got).reshape(len(ratios), -1).all(axis=1)
             if (ratios[has_keys] > 1).any() or np.isnan(expected[name]).any():
                 return False

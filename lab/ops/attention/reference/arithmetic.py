@@ -16,6 +16,11 @@ type Arrays = dict[str, np.ndarray]
 
 # Far below anything float32 can hold, and high enough that no slow float64 subnormal appears.
 LOWEST_EXPONENT = -150.0
+# Beside a bias this large, float32 cannot keep a score to within 1.
+HUGE_BIAS = 2.0**22
+# Adding less than this share of a number to it changes nothing in float32.
+ABSORBED = 2.0**-25
+NO_WEIGHT = 20.0  # a key that is sure to score this far below another has none worth counting
 
 
 class Constants(NamedTuple):
@@ -71,16 +76,27 @@ class Softmax(NamedTuple):
     dropout: np.ndarray | None
     dsoftcap: np.ndarray | None  # the softcap's derivative
     score_error: np.ndarray
+    unsure: np.ndarray | None  # flags of the weights that a huge bias leaves to rounding
     # (rows,):
     p_sink: np.ndarray
-    lse: np.ndarray
-    lse_error: np.ndarray
+    shift: np.ndarray  # the huge bias of a wholly masked row, else 0
+    shifted_lse: np.ndarray  # the LSE less that, which would swallow it
+    lse_error: np.ndarray  # of `shifted_lse`
+
+    @property
+    def lse(self) -> np.ndarray:
+        return self.shift + self.shifted_lse
+
+    def lost(self, xp: ModuleType, flush: float) -> np.ndarray:
+        """The part of each weight's error that is not relative to it."""
+        underflow = xp.minimum(self.p, flush)
+        return underflow if self.unsure is None else underflow + self.unsure
 
     def dropped(self, x: np.ndarray) -> np.ndarray:
         return x if self.dropout is None else x * self.dropout
 
     def of_keys(self, columns: np.ndarray) -> "Softmax":
-        per_score = {name: getattr(self, name) for name in self._fields[:4]}
+        per_score = {name: getattr(self, name) for name in self._fields[:5]}
         return self._replace(**{n: x[:, columns] for n, x in per_score.items() if x is not None})
 
 
@@ -116,19 +132,25 @@ def softmax(xp: ModuleType, c: Constants, rows: Rows, keys: Keys, terms: ScoreTe
         squashed = xp.tanh(scores / c.softcap)
         scores, dsoftcap = c.softcap * squashed, 1 - squashed**2
         score_error = score_error * dsoftcap + c.softcap * rounding.TANH_ERROR
-    for term in terms.added:
+    added, sinks, shift, unsure = terms.added, rows.sinks, xp.zeros(len(q)), None
+    if added and (huge := _under_a_huge_bias(xp, scores, score_error, sinks, terms)):
+        shift, unsure = huge
+        kept, sinks = (shift == 0)[:, None], sinks - shift
+        scores, score_error = scores * kept, score_error * kept
+        added = [added[0] - shift[:, None], *(term * kept for term in added[1:])]
+    for term in added:
         term = term if terms.visible is None else xp.where(terms.visible, term, 0.0)
         scores += term
         score_error += FLOAT32_ULP * (abs(term) + abs(scores))
     if terms.visible is not None:
         scores = xp.where(terms.visible, scores, -np.inf)
-    row_max = xp.maximum(scores.max(axis=1), rows.sinks)
+    row_max = xp.maximum(scores.max(axis=1), sinks)
     row_max = xp.where(row_max == -np.inf, 0.0, row_max)
     scores -= row_max[:, None]
     p = xp.exp(xp.maximum(scores, LOWEST_EXPONENT))
     if terms.visible is not None:
         p *= terms.visible
-    p_sink = xp.exp(rows.sinks - row_max)
+    p_sink = xp.exp(sinks - row_max)
     row_sum = p.sum(axis=1) + p_sink
     lse = row_max + xp.log(row_sum)
     row_sum = xp.where(row_sum == 0, 1.0, row_sum)
@@ -136,13 +158,38 @@ def softmax(xp: ModuleType, c: Constants, rows: Rows, keys: Keys, terms: ScoreTe
     lse_error = xp.vecdot(p, score_error) + lse_rounding(xp, lse, rows.n_keys)
     if lse_extra is not None:
         lse_error += xp.vecdot(p, lse_extra)
-    return Softmax(p, terms.dropout, dsoftcap, score_error, p_sink / row_sum, lse, lse_error)
+    of_rows = p_sink / row_sum, shift, lse, lse_error
+    return Softmax(p, terms.dropout, dsoftcap, score_error, unsure, *of_rows)
+
+
+def _under_a_huge_bias(
+    xp: ModuleType, scores: np.ndarray, error: np.ndarray, sinks: np.ndarray, terms: ScoreTerms
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """`Softmax.shift` and `.unsure`, for rows whose best bias is huge, as in left padding.
+
+    The bias is added in float32. Where it absorbs every score that matters, those keys weigh
+    exactly the same. Where it only coarsens them, any of the keys near the top may win.
+    """
+    bias, *others = terms.added
+    bias = bias if terms.visible is None else xp.where(terms.visible, bias, -np.inf)
+    top = xp.maximum(bias.max(axis=1), sinks)[:, None]
+    is_huge = xp.isfinite(top) & (abs(top) > HUGE_BIAS)
+    if xp is np and not is_huge.any():
+        return None
+    total = bias - top + scores + sum(others)
+    reach = 2 * error + 4 * FLOAT32_ULP * abs(top) + NO_WEIGHT
+    matters = is_huge & (total + reach > total.max(axis=1, keepdims=True))
+    size = abs(scores) + error + sum(abs(term) for term in others)
+    is_absorbed = (bias == top) & (size < ABSORBED * abs(top))
+    is_flat = (is_absorbed | (~matters & (top - bias > NO_WEIGHT))).all(1, keepdims=True)
+    has_rivals = matters.sum(axis=1, keepdims=True) > 1
+    return xp.where(is_huge & is_flat, top, 0.0)[:, 0], matters & has_rivals & ~is_flat
 
 
 def output(xp: ModuleType, c: Constants, rows: Rows, keys: Keys, softmax: Softmax) -> Output:
     p, unit, flush = softmax.p, c.precision.unit, c.precision.flush
     out = softmax.dropped(p) @ keys.v
-    underflow = xp.minimum(p, flush)
+    underflow = softmax.lost(xp, flush)
     # A key that holds all the weight keeps it whatever its score's error: hence 1 - p.
     error = 1 - p
     error *= softmax.score_error
@@ -164,11 +211,12 @@ def output(xp: ModuleType, c: Constants, rows: Rows, keys: Keys, softmax: Softma
 
 def forward_results(c: Constants, rows: Rows, softmax: Softmax, output: Output) -> Arrays:
     coherent = c.precision.coherent(rows.n_keys) * max_abs(output.out)
+    lse_error = softmax.lse_error + 4 * FLOAT32_ULP * abs(softmax.shift)
     return {
         "out": output.out,
         "lse": softmax.lse,
         "allowance.out": MARGIN * max_abs(output.spread) + output.drift + coherent,
-        "allowance.lse": softmax.lse_error + c.precision.fast_exp + output.sum_error,
+        "allowance.lse": lse_error + c.precision.fast_exp + output.sum_error,
     }
 
 
@@ -204,7 +252,7 @@ def backward(
     delta_error = MARGIN * delta_spread + abs(delta_drift)
     # P is rebuilt from the scores and the stored LSE, so here their errors do not cancel.
     p_error = unit + (softmax.score_error + softmax.lse_error[:, None]) / 2
-    size, underflow = abs(ds), xp.minimum(p, flush)
+    size, underflow = abs(ds), softmax.lost(xp, flush)
     ds_flush = flush * max(1.0, abs(c.scale))
     ds_error = size * (p_error + unit / 2) + xp.minimum(size, ds_flush)
     dp_error = softmax.dropped(xp.outer(rounding.dot_error(v.shape[1]) * norms(dout), norms(v)))

@@ -3,9 +3,8 @@
 Each block of query rows takes a plain softmax over all the keys that it can see.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,25 +18,6 @@ BLOCK_ELEMENTS = 2**20
 BLOCK_ROWS = 128
 
 
-class Band(NamedTuple):
-    """The masks that depend on a query's position among the keys."""
-
-    causal: bool
-    window: Sequence[int | None]
-    prefix: int
-
-    def key_ranges(self, position: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
-        first, end = np.zeros_like(position), np.full_like(position, n_keys)
-        left, right = self.window
-        if self.causal:
-            end = np.minimum(end, np.maximum(position + 1, self.prefix))
-        if left is not None:
-            first = np.maximum(first, position - left)
-        if right is not None:
-            end = np.minimum(end, position + right + 1)
-        return first, end
-
-
 @dataclass(frozen=True)
 class Head:
     """Query rows (of all the heads in a group) and the keys that they share, in float64."""
@@ -45,14 +25,10 @@ class Head:
     constants: Constants
     rows: Rows
     keys: Keys
-    band: Band
     terms: Terms
-    next_keys: Callable[[], Keys] | None  # those of another KV head, if there is one
-    stored_keys: Callable[[int], Keys]  # that many, up to `n_stored`: the keys, then the padding
-    n_stored: int
+    stored_keys: Callable[[int, int], Keys]  # (KV head, count): its keys, then the padding
+    n_stored: int  # the largest such count
     unjudged: np.ndarray  # flags of the rows that a NaN or inf in the inputs reaches
-    page_size: int = 0
-    padded_offset: int = 0  # the first query's position, if the padded lengths decided it
     dbias: BiasGradient | None = None
     # If given, flags of the only rows whose dq, and the only keys whose dk and dv, are wanted.
     sample: tuple[np.ndarray, np.ndarray] | None = None
@@ -64,7 +40,7 @@ class Head:
     def forward_of(self, chosen: np.ndarray) -> "Head":
         """With only these rows, and no gradients."""
         rows, terms = take(self.rows._replace(dout=self.rows.dout[:, :0]), chosen), self.terms
-        per_row = {name: getattr(terms, name)[chosen] for name in ("head", "query", "position")}
+        per_row = {x: getattr(terms, x)[chosen] for x in ("head", "query", "position", "diagonal")}
         terms, unjudged = replace(terms, **per_row), self.unjudged[chosen]
         return replace(self, rows=rows, terms=terms, unjudged=unjudged, dbias=None, sample=None)
 

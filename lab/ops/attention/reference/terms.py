@@ -2,11 +2,40 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from lab.ops.attention.reference.rounding import FLOAT32_ULP, MARGIN
+
+
+class Band(NamedTuple):
+    """The masks that depend on a query's position among the keys."""
+
+    causal: bool
+    window: Sequence[int | None]
+    prefix: int
+
+    def key_ranges(self, position: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
+        first, end = np.zeros_like(position), np.full_like(position, n_keys)
+        left, right = self.window
+        if self.causal:
+            end = np.minimum(end, np.maximum(position + 1, self.prefix))
+        if left is not None:
+            first = np.maximum(first, position - left)
+        if right is not None:
+            end = np.minimum(end, position + right + 1)
+        return first, end
+
+    def shows(self, position: np.ndarray, key: np.ndarray) -> np.ndarray:
+        """The same rule, for keys whose positions are in any order."""
+        left, right = (np.inf if side is None else side for side in self.window)
+        is_causal = (key <= position) | ((key >= 0) & (key < self.prefix))
+        return (
+            (position - key <= left) & (key - position <= right) & (is_causal | (not self.causal))
+        )
 
 
 @dataclass
@@ -14,61 +43,83 @@ class Terms:
     """For some query rows of one sequence. A method gives a block, or None if it has no effect."""
 
     sequence: int
-    head: np.ndarray  # per row
-    query: np.ndarray  # per row: its index in the sequence
-    position: np.ndarray  # per row: where it sits among the keys
+    # Per row:
+    head: np.ndarray
+    query: np.ndarray  # its index in the sequence
+    position: np.ndarray  # where it sits among the keys
+    diagonal: np.ndarray  # the same, for `band`; a planted fault may move one without the other
+    band: Band
+    offset: int  # the first query's position
     first_draft: int  # the key of the tree mask's column 0
-    # Each (B, Nq, Sq, Skv):
+    # Each (Nq, Sq, Skv):
     mask: np.ndarray | None
     bias: np.ndarray | None
     dropout_mask: np.ndarray | None
     dropout_rate: float
     mask_is_of_keys: bool  # it was given with no query axis
-    slopes: np.ndarray | None  # (B, Nq)
-    segments: tuple[np.ndarray, np.ndarray] | None  # (B, Sq) and (B, Skv)
-    tree: np.ndarray | None  # (B, M, M)
+    alibi_slopes: np.ndarray | None  # (Nq,)
+    segment_ids: tuple[np.ndarray, np.ndarray] | None  # (Sq,) and (Skv,)
+    tree_mask: np.ndarray | None  # (Lq, Lq)
+    depth: np.ndarray | None  # (Lq,): a draft sits this far past the first, as query and as key
 
     @property
     def hides(self) -> bool:
         """Whether `shown` gives anything."""
-        return any(x is not None for x in (self.mask, self.bias, self.segments, self.tree))
+        tensors = self.mask, self.bias, self.segment_ids, self.tree_mask, self.depth
+        return any(x is not None for x in tensors)
 
     def covered(self, n_keys: int) -> int:
         """How many of that many keys have all their terms; padding need not have any."""
-        of_keys = (self.mask, self.bias, self.dropout_mask, self.segments and self.segments[1])
-        widths = [x.shape[-1] for x in of_keys if x is not None]
-        if self.tree is not None:
-            widths.append(self.first_draft + self.tree.shape[-1])
+        ids = self.segment_ids and self.segment_ids[1]
+        widths = [
+            x.shape[-1] for x in (self.mask, self.bias, self.dropout_mask, ids) if x is not None
+        ]
+        if self.depth is not None:
+            widths.append(self.first_draft + len(self.depth))
         return min([n_keys, *widths])
 
+    def key_ranges(self, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's keys [first, end). Drafts are in no order, so `shown` picks among them."""
+        first, end = self.band.key_ranges(self.diagonal, n_keys)
+        if self.depth is None:
+            return first, end
+        first = first.clip(0, max(self.first_draft, 0))
+        return first, np.where(np.maximum(end, 0) > self.first_draft, n_keys, end)
+
+    def _key_positions(self, keys: slice) -> np.ndarray:
+        key = np.arange(keys.start, keys.stop)
+        if self.depth is not None:
+            drafts = key >= self.first_draft
+            key[drafts] = self.first_draft + self.depth[key[drafts] - self.first_draft]
+        return key
+
     def _block(self, tensor: np.ndarray, rows: slice, keys: slice) -> np.ndarray:
-        return tensor[self.sequence][self.head[rows], self.query[rows], keys]
+        return tensor[self.head[rows], self.query[rows], keys]
 
     def shown(self, rows: slice, keys: slice) -> np.ndarray | None:
         masks = []
         if self.mask is not None:
-            masks.append(self._block(self.mask, rows, keys))
+            masks.append(self._block(self.mask, rows, keys).astype(bool, copy=False))
         if self.bias is not None:
             masks.append(self._block(self.bias, rows, keys) != -np.inf)
-        if self.segments is not None:
-            own = self.segments[0][self.sequence, self.query[rows], None]
-            masks.append((own == self.segments[1][self.sequence, keys]) & (own >= 0))
-        if self.tree is not None:
+        if self.segment_ids is not None:
+            own = self.segment_ids[0][self.query[rows], None]
+            masks.append((own == self.segment_ids[1][keys]) & (own >= 0))
+        if self.tree_mask is not None:
             column = np.arange(keys.start, keys.stop) - self.first_draft
-            drafts = self.tree[self.sequence][self.query[rows]][:, column.clip(0)]
-            masks.append(drafts | (column < 0))
+            masks.append(self.tree_mask[self.query[rows]][:, column.clip(0)] | (column < 0))
+        if self.depth is not None:
+            masks.append(self.band.shows(self.diagonal[rows, None], self._key_positions(keys)))
         return np.logical_and.reduce(masks) if masks else None
 
     def added(self, rows: slice, keys: slice) -> list[np.ndarray]:
-        """The terms that are added to the scores, after any softcap."""
+        """The terms that are added to the scores, after any softcap. A bias is the first."""
         terms = []
         if self.bias is not None:
             terms.append(self._block(self.bias, rows, keys).astype(np.float64))
-        if self.slopes is not None:
-            distance = np.abs(self.position[rows, None] - np.arange(keys.start, keys.stop))
-            terms.append(
-                distance * -self.slopes[self.sequence, self.head[rows], None].astype(float)
-            )
+        if self.alibi_slopes is not None:
+            slopes = self.alibi_slopes[self.head[rows], None].astype(np.float32).astype(np.float64)
+            terms.append(np.abs(self.position[rows, None] - self._key_positions(keys)) * -slopes)
         return terms
 
     def dropout(self, rows: slice, keys: slice) -> np.ndarray | None:
@@ -80,11 +131,11 @@ class Terms:
     def padding(self, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows and the keys that may hold anything, although they lie within a length."""
         rows, keys = np.zeros(len(self.query), bool), np.zeros(n_keys, bool)
-        if self.segments is not None:
-            rows |= self.segments[0][self.sequence, self.query] < 0
-            keys |= self.segments[1][self.sequence, :n_keys] < 0
+        if self.segment_ids is not None:
+            rows |= self.segment_ids[0][self.query] < 0
+            keys |= self.segment_ids[1][:n_keys] < 0
         if self.mask is not None and self.mask_is_of_keys and len(self.head):
-            keys |= ~self.mask[self.sequence, np.unique(self.head), 0, :n_keys].any(0)
+            keys |= ~self.mask[np.unique(self.head), 0, :n_keys].any(0)
         return rows, keys
 
 
