@@ -5,8 +5,10 @@ Many tokens of several kinds are drawn, and those that together show the most ar
 
 import numpy as np
 
+from lab.faults import planted
 from lab.ops.op import Arguments, Tensors
-from lab.ops.router.blindness import Probe
+from lab.ops.router import faults
+from lab.ops.router.model import Model
 
 CANDIDATES = 768
 # Far above float32's rounding of a score, and below that of any 16-bit type.
@@ -24,11 +26,13 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
         sharp["bias"][: min(2, experts - 1)] = sharp["bias"].max() + size / 4
     routed = _candidates(rng, experts, arguments.get("n_groups", 1))
     pool = np.hstack([routed, rng.normal(0.5, 1, (CANDIDATES, shared))]).astype(logits.dtype)
-    probe = Probe({**arguments, **sharp, "logits": pool})
-    standard = [tokens for _, tokens in probe.standard_faults()]
-    others = [probe.shows_rounded_scores()]  # a fault that `blind_to` leaves out
-    shows = np.array([*standard, *others])
-    worth = np.array([len(others) + 1] * len(standard) + [1] * len(others))
+    given = {**arguments, **sharp, "logits": pool}
+    right = Model.of(given)
+    every = faults.standard(right)
+    with np.errstate(all="ignore"):
+        stages = [[*faults.shows(right, planted([x], Model.of, given))] for x in every]
+    shows = np.any(stages, axis=1)
+    worth = np.array([1 if fault.blind_to == faults.IN_16_BITS else 2 for fault in every])
     for token in range(min(len(logits), len(shows))):
         best = int((worth @ shows).argmax())
         if not worth @ shows[:, best]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lab.ops.router import blindness, tolerance
+from lab.ops.router import faults, tolerance
 from lab.ops.router import reference as router_op
 from lab.ops.router.tolerance import NEAR_TIE_ULPS
 from lab.verdicts.verdict import Verdict
@@ -102,7 +102,7 @@ def judge(
         verdict.rows, verdict.rows_judged = len(best), int((~unspecified).sum())
     if verdict.passed:
         given = {"logits": logits, "bias": bias, "k": k, **keywords}
-        verdict.blind_to, verdict.blind_to_16_bit = blindness.blind_to(given, ordered)
+        verdict.blind_to, verdict.blind_to_16_bit = faults.blind_to(given, ordered)
         if ordered or k < n_routed:
             _note_free_choices(verdict, logits[:, :n_routed], scores, ulps, ordered_ties)
     return verdict
