@@ -91,7 +91,8 @@ def flash_attention(
       k_scale, v_scale: for 8-bit k and v, real = stored * scale. float32, broadcast to the stored
         shape: a scalar, or one a head, a head and channel, or a token and head. No gradients.
       tree_mask: bool[B, M, M], with M >= Lq. Among a sequence's last Lq keys, query i sees key j
-        only where tree_mask[b, i, j].
+        only where tree_mask[b, i, j]. Their positions then count depths in place of i and j: a
+        draft's depth is the number of others that its row shows.
       layout: q's: "BSND", "BNSD" or "TND", in any case.
       layout_kv: k's and v's, by default q's. Also paged: "PA_ND" = "PA_BBND", "PA_BNBD", "PA_NZ"
         and "PA_NZ_TOKENS", which need `block_table` and `seqused_kv`.
@@ -131,7 +132,7 @@ def run_attention(op: str, plan: Plan | None, backend: str, interpret: bool, **g
         _check_planned_lengths(plan, spec, extras.lengths)
     empty = not (spec.batch and spec.max_q and spec.max_kv)
     arrays = (q, k, v), extras, None if backend in ("xla", "cudnn") else plan
-    out, lse = attention(op)(spec, *arrays, backend=backend, interpret=interpret, trivial=empty)
+    out, lse, _ = attention(op)(spec, *arrays, backend=backend, interpret=interpret, trivial=empty)
     return (out, lse) if spec.return_lse else out
 
 

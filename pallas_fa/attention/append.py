@@ -12,7 +12,7 @@ from pallas_fa import backends
 from pallas_fa.attention import layouts
 from pallas_fa.attention.arguments import QUANTISED_DTYPES, Extras, check_arguments, renamed
 from pallas_fa.attention.lengths import GivenLengths, known
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS
 
 
@@ -46,12 +46,13 @@ def append_kv(
       seqused_kv: int32[B], the lengths after the step.
       k_scale, v_scale: for an 8-bit cache, stored = real / scale, rounded to nearest and saturated.
         They are shaped as for `flash_attention`, so one by token must already hold the new tokens'.
+        Floats for an int8 cache need one.
       backend, interpret: checked, but this is one XLA scatter for each cache on every backend.
       The rest are `flash_attention`'s, so one set of arguments serves both calls.
 
     Raises:
-      ValueError: for a bad argument. Concrete lengths and tables are checked. With traced ones, a
-        token that has no place in the cache is dropped.
+      ValueError: for a bad argument. Concrete lengths and tables are checked, also for two tokens
+        in one slot. With traced ones, a token that has no place in the cache is dropped.
     """
     backends.check_choice("append_kv", BACKENDS, backend, interpret)
     if seqused_kv is None:
@@ -92,6 +93,11 @@ def _describe(
                 f"that dtype, and no {name}_scale"
             )
         new = jax.ShapeDtypeStruct(new.shape, jnp.bfloat16)
+    elif stored == np.int8 and scale is None:
+        raise ValueError(
+            f"{name}_cache has dtype int8, which would keep only whole numbers; give {name}_scale "
+            f"(stored = real / scale), or {name} as int8"
+        )
     with renamed(q=name, k=f"{name}_cache", v=f"{name}_cache", k_scale=f"{name}_scale"):
         spec, extras = check_arguments(new, cache, cache, window=(0, 0), k_scale=scale, **placement)
     if spec.heads_q != spec.heads_kv:
@@ -105,7 +111,23 @@ def _describe(
                 f"seqused_kv[{row}]={sequences.kv_len[row]} must be at least that sequence's "
                 f"{sequences.q_len[row]} new tokens: it is the length after the step"
             )
+        if (table := known(extras.arrays.get("block_table"))) is not None and spec.page_size:
+            _refuse_collision(sequences, table, spec.page_size)
     return spec, extras
+
+
+def _refuse_collision(sequences: Sequences, table: np.ndarray, page_size: int) -> None:
+    row, number = np.nonzero(np.arange(sequences.q_len.max(initial=0)) < sequences.q_len[:, None])
+    entry, slot = np.divmod(sequences.offset[row] + number, page_size)
+    place = table[row, entry].astype(np.int64) * page_size + slot
+    order = place.argsort(stable=True)
+    for index in np.flatnonzero(np.diff(place[order]) == 0):
+        a, b = order[index : index + 2]
+        raise ValueError(
+            f"block_table[{row[a]}, {entry[a]}] and block_table[{row[b]}, {entry[b]}] are both "
+            f"{table[row[a], entry[a]]}, so two new tokens would go to its slot {slot[a]}; give "
+            "each its own block, copying a shared one before it is written"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -176,11 +176,12 @@ def check_arguments(
         if value is not None:
             arrays[name] = operands.scale(name, value, stored, layout_kv)
     if bias is not None:
-        spec = dataclasses.replace(
-            spec, bias_shape=arrays["bias"].shape, bias_dtype=arrays["bias"].dtype
-        )
+        shape, dtype = arrays["bias"].shape, arrays["bias"].dtype
+        spec = dataclasses.replace(spec, bias_shape=shape, bias_dtype=dtype, split_lse=True)
     if tree_mask is not None:
-        spec = dataclasses.replace(spec, max_q=min(spec.max_q, arrays["tree_mask"].shape[-1]))
+        by_depth = spec.causal or (left, right) != (None, None) or alibi_slopes is not None
+        max_q = min(spec.max_q, arrays["tree_mask"].shape[-1])
+        spec = dataclasses.replace(spec, max_q=max_q, by_depth=by_depth)
         check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q, "tree_mask's M")
     check_block_table(spec, block_table, outer_kv, given, _key_masks(arrays))
 

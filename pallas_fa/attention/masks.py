@@ -29,13 +29,39 @@ def key_range(
     return first, stop
 
 
+def sees(spec: Spec, position: Position, key: Position, prefix: Int) -> Position:
+    """The same rule for one query and one key, which may sit before 0."""
+    seen = True if spec.left is None else key >= position - spec.left
+    if spec.causal:
+        seen &= (key <= position) | (key >= 0) & (key < prefix)
+    return seen if spec.right is None else seen & (key <= position + spec.right)
+
+
+def slot_range(
+    spec: Spec, sequence: Sequence, row: Position, xp: ModuleType = jnp
+) -> tuple[Position, Position]:
+    """`key_range` of a sequence's query `row`, or with `spec.by_depth` of one at that depth.
+
+    A draft's slot is not its position, so the range then has all drafts or none, and
+    `tree.visible_drafts` chooses among them.
+    """
+    first, stop = key_range(spec, row + sequence.offset, sequence.kv_len, sequence.prefix, xp)
+    if not spec.by_depth:
+        return first, stop
+    cached = sequence.kv_len - sequence.q_len
+    return xp.minimum(first, xp.maximum(cached, 0)), xp.where(stop > cached, sequence.kv_len, stop)
+
+
 def visible_keys(
     spec: Spec, sequence: Sequence, token: Position, tokens: Int, xp: ModuleType = jnp
 ) -> tuple[Position, Position]:
     """The keys [first, stop) that some query in [token, token + tokens) of a sequence sees."""
     last = xp.minimum(token + tokens, sequence.q_len) - 1
-    first, _ = key_range(spec, token + sequence.offset, sequence.kv_len, sequence.prefix, xp)
-    _, stop = key_range(spec, last + sequence.offset, sequence.kv_len, sequence.prefix, xp)
+    rows = (0 * token, 0 * token + sequence.q_len - 1) if spec.by_depth else (token, last)
+    first, stop = (
+        slot_range(spec, sequence, rows[0], xp)[0],
+        slot_range(spec, sequence, rows[1], xp)[1],
+    )
     return first, xp.where(last >= token, stop, 0)
 
 

@@ -6,9 +6,10 @@ A backend is a module with two functions and a set::
     forward(spec, q, k, v, operands, plan, interpret) -> out, lse
     backward(spec, q, k, v, operands, lse, delta, dout, interpret) -> dq, dk, dv[, dbias]
 
-`plan` is the caller's, or None. `lse` may come back None unless `spec.return_lse`. `delta` is
-float32 and shaped like `lse`: the row sums of out * dout, less the cotangent of the LSE. `dbias`
-is returned if `spec.bias_grad`, in the bias's shape and any float dtype. A backend may also have
+`plan` is the caller's, or None. `lse` may come back None unless `spec.return_lse`; with
+`spec.split_lse` it comes back as its two terms, (row_max, log(row_sum)). `delta` is float32 and
+shaped like the LSE: the row sums of out * dout, less the cotangent of the LSE. `dbias` is returned
+if `spec.bias_grad`, in the bias's shape and any float dtype. A backend may also have
 `unsupported(spec)`, which gives the reason why it cannot run a call, or None.
 """
 
@@ -22,12 +23,21 @@ import numpy as np
 type Ints = np.ndarray | jax.Array
 type Int = int | Ints
 type Array = np.ndarray | jax.Array
+type Lse[T] = T | tuple[T, T]  # see `Spec.split_lse`
 type Shaped = Array | jax.ShapeDtypeStruct
 
 PADDED_LAYOUTS = ("BSND", "BNSD")
 PAGED_LAYOUTS = ("PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 # Fields of `Spec` that describe an operand, and count as the same option.
-_PART_OF = {"bias_shape": "bias", "bias_dtype": "bias", "rope_dim": "q_rope"}
+_PART_OF = dict.fromkeys(("bias_shape", "bias_dtype", "split_lse"), "bias")
+_PART_OF |= {"rope_dim": "q_rope", "by_depth": "tree_mask"}
+# What "gpu", "tpu" and "xla" all take. A new option is refused until a backend adds it to its own.
+COMMON_OPTIONS = frozenset(
+    {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
+    | {"block_table", "mask", "sinks", "bias", "bias_grad", "alibi_slopes", "tree_mask"}
+    | {"q_segment_ids", "kv_segment_ids", "dropout_rate", "dropout_seeds", "dropout_mask"}
+    | {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +83,9 @@ class Spec(Shapes):
     bias_shape: tuple[int, ...] | None = None
     bias_dtype: np.dtype | None = None
     bias_grad: bool = False  # only ever in a backward pass
+    # Beside a bias such as -1e9, float32 cannot hold row_max + log(row_sum) in one number.
+    split_lse: bool = False
+    by_depth: bool = False  # a mask or ALiBi uses positions, and in a tree those are depths
     dropout_rate: float = 0.0
     kv_dtype: np.dtype | None = None  # int8 or float8_e4m3fn, if k and v do not have q's
     rope_dim: int | None = None  # in latent attention, where v is k

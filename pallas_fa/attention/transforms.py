@@ -33,9 +33,12 @@ CHECKPOINT_NAMES = ("pallas_fa_out", "pallas_fa_lse")
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(*CHECKPOINT_NAMES)
 _BATCH_MAY_BE_1 = ("mask", "bias", "alibi_slopes", "dropout_seeds", "dropout_mask", "tree_mask")
 _LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted to base 2
+# From here on, the rounding of an LSE that is one number can change a kernel's probs by 1%.
+_LARGEST_LSE = 2.0**16
 
 type Tensors = tuple[jax.Array, ...]  # q, k, v; and for the backward pass lse, delta, dout
-type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE if the call returns it
+# out; the LSE if the call returns it; and then, with `spec.split_lse`, what rounding took from it
+type Results = tuple[jax.Array, Any, Any]
 
 
 @functools.cache
@@ -97,19 +100,35 @@ def _forward(
 ) -> Results:
     spec, operands = _prepare(module, spec, extras)
     out, lse = module.forward(spec, *tensors, operands, plan, interpret)
-    if spec.return_lse and operands.sinks is not None:
+    if not spec.return_lse:
+        return out, None, None
+    lse, remainder = add_exactly(*lse) if spec.split_lse else (lse, None)
+    if operands.sinks is not None:
         sinks = extras.arrays["sinks"][:, None]
         lse = jnp.where((sinks > _LARGEST_SINK) & (lse != -jnp.inf), jnp.maximum(lse, sinks), lse)
         if operands.q_segment_ids is not None:  # padding has no sink
             lse = jnp.where(operands.q_segment_ids[:, None] < 0, -jnp.inf, lse)
-    return out, lse if spec.return_lse else None
+    return out, lse, remainder
+
+
+def add_exactly(row_max: jax.Array, log_sum: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The LSE, and what rounding took from it."""
+    lse = row_max + log_sum
+    return lse, jnp.where(jnp.isfinite(lse), log_sum - (lse - row_max), 0)
 
 
 def _backward(
     module: ModuleType, spec: Spec, tensors: Tensors, extras: Extras, plan: None, interpret: bool
 ) -> Tensors:
     spec, operands = _prepare(module, spec, extras)
-    gradients = module.backward(spec, *tensors[:3], operands, *tensors[3:], interpret)
+    q, k, v, lse, delta, dout = tensors
+    if not spec.split_lse and module.__name__ != BACKENDS["xla"]:
+        # Such a row's probs cannot be rebuilt. NaN says so, where any number would mislead.
+        lost = (jnp.abs(lse) > _LARGEST_LSE) & (lse != -jnp.inf)
+        if operands.sinks is not None:  # a row that is all sink has probs of 0
+            lost &= extras.arrays["sinks"][:, None] < lse
+        lse = jnp.where(lost, jnp.nan, lse)
+    gradients = module.backward(spec, q, k, v, operands, lse, delta, dout, interpret)
     return tuple(gradients[: 3 + spec.bias_grad])
 
 
@@ -172,17 +191,36 @@ def wants_bias_grad(primals: dict[str, Any]) -> tuple[None, ...]:
     return (None,) * ("bias" in primals and primals["bias"].perturbed)
 
 
-def name_results(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The residuals, named so that `checkpoint_policy` saves them.
+def save(results: Results) -> tuple[Results, Results]:
+    """The results, and them as residuals, named so that `checkpoint_policy` saves them.
 
     The LSE is kept as its bits, or `jax_debug_infs` would stop at the -inf of a padding row.
     """
+    out, lse, remainder = results
     bits = jax.lax.bitcast_convert_type(lse, jnp.int32)
-    return checkpoint_name(out, CHECKPOINT_NAMES[0]), checkpoint_name(bits, CHECKPOINT_NAMES[1])
+    out = checkpoint_name(out, CHECKPOINT_NAMES[0])
+    bits, remainder = checkpoint_name((bits, remainder), CHECKPOINT_NAMES[1])
+    return (out, jax.lax.bitcast_convert_type(bits, jnp.float32), remainder), (out, bits, remainder)
 
 
-def from_bits(lse: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(lse, jnp.float32)
+def backward_rows(spec: Spec, saved: Results, cotangents: Results) -> Tensors:
+    """The lse, delta and dout of a backward pass, which takes exp(score - lse) for the probs.
+
+    Where rounding has cut the LSE, a row's probs are all too large by one factor. Its gradients
+    are linear in its cotangents, so those are divided by it.
+    """
+    (out, bits, remainder), (dout, dlse, _) = saved, _op.instantiate(cotangents)
+    lse = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    if remainder is not None:
+        # Under an LSE that was rounded far up, 16-bit probs would underflow.
+        lower = jnp.where(remainder < -1, jnp.nextafter(lse, -jnp.inf), lse)
+        factor = jnp.exp(jnp.where(remainder < -1, lower - lse, 0) - remainder)
+        scaled = dout.astype(jnp.float32) * swap_lse_order(spec.layout_out, factor)[..., None]
+        # Delta must see dout as the kernel does, but XLA may skip a conversion's rounding.
+        own = jnp.finfo(dout.dtype)
+        dout = jax.lax.reduce_precision(scaled, 8, own.nmant).astype(dout.dtype)
+        lse, dlse = lower, None if dlse is None else dlse * factor
+    return lse, row_deltas(spec, out, lse, dout, dlse), dout
 
 
 def _attend_fwd(call: Call, *primals: Any) -> Any:
@@ -190,16 +228,14 @@ def _attend_fwd(call: Call, *primals: Any) -> Any:
     bias_grad = wants_bias_grad(primals[1].arrays)
     check_gradient(call.with_spec(bias_grad=bool(bias_grad)), extras)
     step = _FORWARD if call.spec.return_lse else _SAVING
-    results = call.with_spec(return_lse=True).launch(step, tensors, extras, plan)
-    out, bits = name_results(*results)
-    lse = from_bits(bits) if call.spec.return_lse else None
-    return (out, lse), (tensors, extras, out, bits, bias_grad)
+    results, saved = save(call.with_spec(return_lse=True).launch(step, tensors, extras, plan))
+    results = results if call.spec.return_lse else (results[0], None, None)
+    return results, (tensors, extras, saved, bias_grad)
 
 
 def _attend_bwd(call: Call, residuals: Any, cotangents: Results) -> Any:
-    tensors, extras, out, bits, bias_grad = residuals
-    lse, (dout, dlse) = from_bits(bits), _op.instantiate(cotangents)
-    delta = row_deltas(call.spec, out, lse, dout, dlse)
+    tensors, extras, saved, bias_grad = residuals
+    lse, delta, dout = backward_rows(call.spec, saved, cotangents)
     call = call.with_spec(bias_grad=bool(bias_grad))
     gradients = call.launch(BACKWARD, (*tensors, lse, delta, dout), extras, None)
     darrays = operand_gradients(extras.arrays, gradients[3:], lse, delta)

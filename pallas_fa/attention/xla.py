@@ -13,15 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa.attention import dropout, layouts
-from pallas_fa.attention.masks import key_range, visible_keys
-from pallas_fa.attention.problem import Int, Operands, Sequences, Spec
+from pallas_fa.attention import dropout, layouts, tree
+from pallas_fa.attention.masks import key_range, sees, visible_keys
+from pallas_fa.attention.problem import COMMON_OPTIONS, Int, Lse, Operands, Sequences, Spec
 from pallas_fa.attention.scores import Block, score_mod
 
-OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
-OPTIONS |= {"block_table", "mask", "sinks", "bias", "bias_grad", "alibi_slopes", "tree_mask"}
-OPTIONS |= {"q_segment_ids", "kv_segment_ids", "dropout_rate", "dropout_seeds", "dropout_mask"}
-OPTIONS |= {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
+OPTIONS = COMMON_OPTIONS
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
 _SCORES_PER_GPU_TILE = 2**26  # a GPU waits for the host at each step of a loop
 _HALVED_QUERIES = 1024  # in a smaller tile, one more step costs more than a masked quarter
@@ -126,6 +123,7 @@ class _QueryTile:
     tiling: Tiling
     sequence: Sequences  # this sequence's scalars
     rows: _Tile
+    depths: jax.Array | None  # see `tree.depths`
 
     def key_bounds(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         sequence = self.sequence
@@ -173,7 +171,7 @@ class _QueryTile:
         if not self.spec.max_kv:
             return carry
         (first, stop), size, half = self._visible_keys(), self.tiling.keys, self.tiling.queries // 2
-        halved = self.spec.causal and self.tiling.queries >= _HALVED_QUERIES
+        halved = self.spec.causal and self.depths is None and self.tiling.queries >= _HALVED_QUERIES
         middle = stop
         if halved:
             size = min(size, self.tiling.queries - half)
@@ -207,9 +205,14 @@ class _Block:
         rows, operands, sequence = tile.rows, tile.operands, tile.sequence
         self.index = (*(i[..., None] for i in (rows.outer, rows.heads, rows.tokens)), keys.tokens)
         outer, _, query, key = self.index
-        self.position = query + sequence.offset
-        first, stop = tile.key_bounds(query)
-        self.visible = rows.valid[:, None] & keys.valid & (first <= key) & (key < stop)
+        cached, self.visible = sequence.kv_len - sequence.q_len, rows.valid[:, None] & keys.valid
+        if tile.depths is None:
+            self.positions, (first, stop) = (query + sequence.offset, key), tile.key_bounds(query)
+            self.visible = self.visible & (first <= key) & (key < stop)
+        else:
+            own, other = (_gather(tile.depths, (outer, x)) for x in (query, key - cached))
+            self.positions = own + sequence.offset, jnp.where(key < cached, key, cached + other)
+            self.visible &= sees(self.spec, *self.positions, sequence.prefix)
         if operands.mask is not None:
             self.visible &= _gather_broadcast(operands.mask, *self.index)
         self.bias = None
@@ -220,7 +223,7 @@ class _Block:
             ids = _gather(operands.q_segment_ids, (outer, query))
             self.visible &= (ids >= 0) & (ids == _gather(operands.kv_segment_ids, (outer, key)))
         if operands.tree_mask is not None:
-            draft = key - (sequence.kv_len - sequence.q_len)
+            draft = key - cached
             self.visible &= (draft < 0) | _gather_broadcast(operands.tree_mask, outer, query, draft)
         self.shape = jnp.broadcast_shapes(*(i.shape for i in self.index))
 
@@ -246,7 +249,7 @@ class _Block:
         slopes = self.operands.alibi_slopes
         slope = None if slopes is None else _gather_broadcast(slopes, *self.index[:2])
         qk = _grouped_matmul(self.spec, "bhrd,bhkd->bhrk", queries, keys)
-        block = Block(self.position, self.keys.tokens, self.bias, slope)
+        block = Block(*self.positions, self.bias, slope)
         scores, dcap = score_mod(self.spec, qk, block)
         return jnp.where(self.visible, scores, -jnp.inf), dcap
 
@@ -290,6 +293,7 @@ def _over_queries(
     if not spec.batch or not spec.max_q:
         return carry
     tiling = choose_tiling(spec, operands.sequences, backward)
+    depths = tree.depths(operands) if spec.by_depth else None
 
     def one_sequence(number: jax.Array, carry: Carry) -> Carry:
         sequence = Sequences(*(jnp.asarray(field)[number] for field in operands.sequences))
@@ -298,7 +302,7 @@ def _over_queries(
         def body(block: jax.Array, carry: Carry) -> Carry:
             tokens = block * tiling.queries + _iota(tiling.queries)
             rows = _tile(tokens, sequence.q_len, outer, spec.heads_q, sequence.q_start + tokens)
-            return step(_QueryTile(spec, operands, tiling, sequence, rows), carry)
+            return step(_QueryTile(spec, operands, tiling, sequence, rows, depths), carry)
 
         blocks = (sequence.q_len + tiling.queries - 1) // tiling.queries
         return lax.fori_loop(0, blocks, body, carry)
@@ -358,11 +362,12 @@ def _normalise(
     out_sum: jax.Array,
     acc: jax.Array,
 ) -> Carry:
-    """The output and the LSE."""
+    """The output, and the LSE or its two terms."""
     empty = row_max == -jnp.inf
     lse_sum, out_sum = (jnp.where(empty, 1, x) for x in (lse_sum, out_sum))
     out = jnp.where(empty, 0, acc / out_sum).astype(spec.dtype)
-    return out, jnp.where(empty, -jnp.inf, shift + jnp.log(lse_sum))
+    terms = (shift, jnp.log(lse_sum)) if spec.split_lse else (shift + jnp.log(lse_sum),)
+    return out, *(jnp.where(empty, -jnp.inf, x) for x in terms)
 
 
 def _online_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
@@ -413,7 +418,7 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
         row_max, *sums = over_keys(key_step, (first_max, sink, sink, zeros))
         return row_max, *_normalise(spec, row_max, shift, *sums)
 
-    row_max, out, lse = attempt(jnp.float32(0), jnp.float32(highest), tile.over_keys_peeled)
+    row_max, out, *lse = attempt(jnp.float32(0), jnp.float32(highest), tile.over_keys_peeled)
     fine = (lowest <= row_max) & (row_max <= highest) & jnp.isfinite(out).all(-1, keepdims=True)
     shifted = ~fine & (row_max != -jnp.inf)
 
@@ -421,7 +426,7 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
         shift, limit = jnp.where(shifted, row_max, 0), jnp.where(shifted, 0, highest)
         return attempt(shift, limit, tile.over_keys)[1:]
 
-    return lax.fori_loop(0, shifted.any().astype(jnp.int32), again, (out, lse))
+    return lax.fori_loop(0, shifted.any().astype(jnp.int32), again, (out, *lse))
 
 
 def forward(
@@ -432,20 +437,21 @@ def forward(
     operands: Operands,
     plan: object,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Lse[jax.Array]]:
     narrow = _on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
     unshifted = narrow and spec.max_q > 16 and not spec.deterministic
 
     def query_step(tile: _QueryTile, results: Carry) -> Carry:
         softmax = _unshifted_softmax if unshifted else _online_softmax
-        (out, lse), (rows, row_lse) = results, softmax(tile, tile.read_queries(q), k, v)
-        lse = lse.at[tile.rows.row_index(lse)].set(row_lse[..., 0], mode="drop")
-        return tile.rows.write(out, spec.layout_out, rows), lse
+        (out, *lse), (rows, *terms) = results, softmax(tile, tile.read_queries(q), k, v)
+        index, pairs = tile.rows.row_index(lse[0]), zip(lse, terms, strict=True)
+        lse = [x.at[index].set(term[..., 0], mode="drop") for x, term in pairs]
+        return tile.rows.write(out, spec.layout_out, rows), *lse
 
     out = _full(q, layouts.out_shape(spec), 0).astype(spec.dtype)
-    lse = _full(q, layouts.lse_shape(spec), -jnp.inf)
-    out, lse = _over_queries(spec, operands, query_step, (out, lse))
-    return out, lse
+    empty = [_full(q, layouts.lse_shape(spec), -jnp.inf)] * (1 + spec.split_lse)
+    out, *lse = _over_queries(spec, operands, query_step, (out, *empty))
+    return out, (lse[0], lse[1]) if spec.split_lse else lse[0]
 
 
 def backward(
@@ -499,6 +505,8 @@ def _normaliser(tile: _QueryTile, queries: jax.Array, k: jax.Array, lse: jax.Arr
     That is (LSE, 1), unless the LSE is so large that rounding has lost log(row_sum) from it. Then
     one more pass over the keys finds row_max and row_sum again.
     """
+    if tile.spec.split_lse:  # the cotangents hold the factor
+        return lse, jnp.ones_like(lse)
 
     def key_step(block: _Block, state: Carry) -> Carry:
         return _softmax_step(block.scores(queries, block.read_keys(k))[0], *state)[:2]

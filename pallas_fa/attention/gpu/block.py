@@ -17,9 +17,15 @@ from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention import dropout
 from pallas_fa.attention.gpu import softmax
 from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS
-from pallas_fa.attention.gpu.score_operands import WIDEST_BLOCK, ListEntry, ScoreOperands, element
+from pallas_fa.attention.gpu.score_operands import (
+    WIDEST_BLOCK,
+    ListEntry,
+    ScoreOperands,
+    element,
+    first_tabled_slot,
+)
 from pallas_fa.attention.gpu.tensors import Rows
-from pallas_fa.attention.masks import key_range, query_range
+from pallas_fa.attention.masks import query_range, slot_range
 from pallas_fa.attention.problem import Spec
 
 type _Bounds = tuple[jax.Array | None, jax.Array | None]  # each row's columns [first, stop)
@@ -46,7 +52,7 @@ class _Block:
         """Adds the bias and ALiBi to the result of `softmax.softcap`, and applies the masks."""
         alibi = None
         if self._slope is not None:
-            distance = registers.ramp(self._first_distance.astype(jnp.float32), -1.0, self.columns)
+            distance = self._distance()
             alibi = registers.broadcast_rows(registers.per_row(self._slope), capped), distance
         scores = self._apply_structured_masks(softmax.add_biases(self.spec, capped, bias, alibi))
         if self.entry.partial is None:
@@ -69,6 +75,10 @@ class _Block:
         by_row = registers.broadcast_rows(by_row, by_column)
         keep = dropout.keep_by_counters(by_row, by_column, self.spec.dropout_rate)
         return lambda x: jnp.where(keep, x, 0.0)
+
+    def _distance(self) -> jax.Array:
+        """Each score's p - j, or its negative."""
+        return registers.ramp(self._first_distance.astype(jnp.float32), -1.0, self.columns)
 
     def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
         """That of the rows, and that of the columns."""
@@ -123,23 +133,44 @@ class Block(_Block):
     def _first_distance(self) -> jax.Array:  # type: ignore[override]
         return self._row_token + self.queries.item.offset - self.entry.block * self.columns
 
+    def _depth(self, depths: Ref) -> jax.Array:
+        return gmem.gather(depths, _row(depths, self.queries.item.sequence, self._row_token))
+
+    def _distance(self) -> jax.Array:
+        item, depths, keys = self.queries.item, self.operands.depths, self.operands.key_positions
+        if depths is None or keys is None:
+            return super()._distance()
+        first_key = self.entry.block * self.columns
+        # Both ends of the table hold no draft, so they serve for every block beyond them.
+        column = jnp.clip(first_key - first_tabled_slot(item), 0, keys.shape[1] - WIDEST_BLOCK)
+        key = gmem.repeat_row(keys, item.sequence, column, self.columns)
+        position = self._depth(depths) + (item.offset - first_key + column)
+        return (registers.broadcast_rows(position, key) - key).astype(jnp.float32)
+
     def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
         return of_queries, of_keys
 
     def _apply_structured_masks(self, scores: jax.Array) -> jax.Array:
         spec, item, token = self.spec, self.queries.item, self.queries.token
-        key = self.entry.block * self.columns
+        key, depths = self.entry.block * self.columns, self.operands.depths
         row_token, _ = gmem.row_token_and_head(self.queries.heads)
-        kv_len = jnp.where(item.stop > item.first, item.kv_len, 0)
+        own = item._replace(kv_len=jnp.where(item.stop > item.first, item.kv_len, 0))
+        last: Index
+        if depths is None:
+            own, last = own._replace(offset=token + item.offset), self.queries.tokens - 1
+        else:
+            last = item.q_len - 1
 
-        def bounds(rows: Index) -> tuple[jax.Array, jax.Array]:
-            first, stop = key_range(spec, token + item.offset + rows, kv_len, item.prefix)
+        def bounds(rows: Index | None = None) -> tuple[jax.Array, jax.Array]:
+            """Of one row, or else of each."""
+            if rows is None:
+                rows = row_token if depths is None else self._depth(depths)
+            first, stop = slot_range(spec, own, rows)
             return first - key, stop - key
 
-        scores = _mask_if(bounds(0)[1] < self.columns, scores, lambda: (None, bounds(row_token)[1]))
+        scores = _mask_if(bounds(0)[1] < self.columns, scores, lambda: (None, bounds()[1]))
         if spec.left is not None:
-            edge = bounds(self.queries.tokens - 1)[0] > 0
-            scores = _mask_if(edge, scores, lambda: (bounds(row_token)[0], None))
+            scores = _mask_if(bounds(last)[0] > 0, scores, lambda: (bounds()[0], None))
         if (tree := self.operands.tree) is None:
             return scores
         in_tree = key - (item.kv_len - item.q_len)  # the block's first key, from the tree's first

@@ -19,7 +19,7 @@ from pallas_fa.attention.gpu.epilogue import AnyPlan, Results, final_types
 from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.softmax import lowest
 from pallas_fa.attention.gpu.tensors import ALIGNMENT, Rows
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Lse, Spec
 
 _BLOCKS = 4  # thread blocks an SM; more take longer to start than they save
 _AT_ONCE = 12  # splits that a thread loads together
@@ -42,7 +42,7 @@ def _block_shape(plan: AnyPlan, merges: int, width: int) -> tuple[int, int, int]
 
 def combine_splits(
     spec: Spec, plan: AnyPlan, merges: jax.Array, results: Results[jax.Array], interpret: bool
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, Lse[jax.Array] | None]:
     """Weights each split by its LSE, and writes their sum into the output in place."""
     assert results.partials is not None
     tiling, (_, slot_tokens, _, width) = plan.tiling, results.partials[0].shape
@@ -64,21 +64,23 @@ def combine_splits(
             row, column = divide(jnp.minimum(first + place, count - 1), per_row)
             column *= ALIGNMENT
 
-            def load(split: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def load(split: jax.Array) -> tuple[jax.Array, ...]:
+                """Its output, and its LSE or the two terms of that."""
                 exists = split < item.num_splits
                 slot = item.slot + jnp.where(exists & (split > 0), split - plan.cores, 0)
                 at = slot * (slot_tokens * tiling.heads) + row
-                lse = jnp.where(exists, threads.load(partials[1], (at, 0 * at)), -jnp.inf)
-                return threads.load(partials[0], (at, column), vec_size=ALIGNMENT), lse
+                terms = (threads.load(ref, (at, 0 * at)) for ref in jax.tree.leaves(partials[1]))
+                lse = [jnp.where(exists, term, -jnp.inf) for term in terms]
+                return threads.load(partials[0], (at, column), vec_size=ALIGNMENT), *lse
 
             def add_splits(batch: jax.Array, sums: _Sums) -> _Sums:
                 loaded = [load((batch * at_once + n) * lanes + lane) for n in range(at_once)]
-                top = functools.reduce(jnp.maximum, [lse for _, lse in loaded], sums[0])
+                top = functools.reduce(jnp.maximum, [split[1] for split in loaded], sums[0])
                 top = threads.reduce("max", top, lanes=lanes)
                 rescale = threads.exp(sums[0] - top)
                 row_sum, out = sums[1] * rescale, sums[2] * threads.broadcast(rescale, sums[2])
-                for values, lse in loaded:
-                    weight = threads.exp(lse - top)
+                for values, lse, *log_sum in loaded:
+                    weight = threads.exp(sum(log_sum, lse - top))
                     row_sum, out = row_sum + weight, out + values * threads.broadcast(weight, out)
                 return top, row_sum, out
 
@@ -96,7 +98,9 @@ def combine_splits(
             _store(final[0], at, column, out.astype(spec.dtype), stores)
             if lse_type is not None:
                 at = rows.of_statistic(lse_type, spec.layout_q).first_row()
-                _store(final[1], at, 0 * at, top + jnp.log(row_sum), stores & (column == 0))
+                lse = (top, jnp.log(row_sum)) if spec.split_lse else top + jnp.log(row_sum)
+                first_column = stores & (column == 0)
+                jax.tree.map(lambda ref, x: _store(ref, at, 0 * at, x, first_column), final[1], lse)
 
     def body(merges: Ref, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
         def merge(row: jax.Array) -> None:

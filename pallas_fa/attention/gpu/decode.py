@@ -39,7 +39,7 @@ def choose_splits(spec: Spec, operands: Operands, interpret: bool) -> ClusterCom
     rows = spec.extent_q * spec.group
     widths = spec.head_dim, spec.head_dim_v
     others = operands.options - {"block_table", "sinks"}
-    if spec.deterministic or others or spec.layout_q not in PADDED_LAYOUTS:
+    if spec.deterministic or spec.split_lse or others or spec.layout_q not in PADDED_LAYOUTS:
         return None
     if converts_cache(spec) or rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
         return None

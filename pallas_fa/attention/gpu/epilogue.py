@@ -19,15 +19,15 @@ from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.layouts import lse_shape, out_shape
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Lse, Spec
 
 type AnyPlan = Plan | KernelPlan
 
 
 class Results[T](NamedTuple):
     out: T
-    lse: T | None  # None unless the call returns it
-    partials: tuple[T, T] | None  # out and LSE: float32 (slots, tokens, heads, Dv or 1)
+    lse: Lse[T] | None  # None unless the call returns it
+    partials: tuple[T, Lse[T]] | None  # float32 (slots, tokens, heads, Dv or 1)
 
 
 def final_types(spec: Spec) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
@@ -43,6 +43,8 @@ def result_types(spec: Spec, plan: AnyPlan) -> Results[jax.ShapeDtypeStruct]:
     out, lse = final_types(spec)
     rows = (2 * plan.cores, min(plan.tiling.tokens, spec.extent_q), plan.tiling.heads)
     outs, lses = (jax.ShapeDtypeStruct((*rows, n), jnp.float32) for n in (out.shape[3], 1))
+    if spec.split_lse:
+        return Results(out, lse and (lse, lse), (outs, (lses, lses)) if plan.splits else None)
     return Results(out, lse, (outs, lses) if plan.splits else None)
 
 
@@ -53,25 +55,28 @@ def store_result(
     item: Item,
     consumer: Index,
     out: jax.Array,
-    lse: jax.Array,
+    lse: Lse[jax.Array],
     column: Index = 0,
 ) -> None:
     """Stores one consumer's rows: in the output, or in the item's slot with split-KV."""
     rows = query_rows(tiling, item, consumer)._replace(stop=item.q_span)
 
-    def store(outs: Slice, lses: Slice | None) -> None:
+    def store(outs: Slice, lses: Lse[Slice] | None) -> None:
+        def store_lse() -> None:
+            jax.tree.map(gmem.store, lses, lse)
+
         gmem.store(outs, out, column)
         if lses is not None:
-            pl.when(column == 0)(lambda: gmem.store(lses, lse))
+            pl.when(column == 0)(store_lse)
 
     def final() -> None:
-        lses = None if results.lse is None else rows.of_statistic(results.lse, spec.layout_q)
+        lses = jax.tree.map(lambda ref: rows.of_statistic(ref, spec.layout_q), results.lse)
         store(rows.of_queries(results.out, spec.layout_out), lses)
 
     def partial() -> None:
         start = item.slot, rows.token - item.token, rows.head - item.head
         size = rows.stop - rows.token, rows.tokens, rows.heads
-        store(*(Slice(ref, False, *start, *size) for ref in results.partials or ()))
+        store(*jax.tree.map(lambda ref: Slice(ref, False, *start, *size), results.partials))
 
     if results.partials is None:
         final()

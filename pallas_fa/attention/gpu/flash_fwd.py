@@ -39,7 +39,7 @@ from pallas_fa.attention.gpu.scheduler.tiling import (
 from pallas_fa.attention.gpu.scheduler.work import Item, read_item
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.gpu.softmax import RowState
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Lse, Operands, Spec
 
 _KV_BUFFER_BYTES = 128 << 10  # bytes of K and V; with more, device memory delivers less
 _EARLY_COLUMNS = 16  # of probs, which with the row maxima take about as long as the PV matmul
@@ -68,7 +68,7 @@ class PerOperand[T](NamedTuple):
 
 def run_plan(
     spec: Spec, plan: Plan | None, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, Lse[jax.Array] | None]:
     planned = Planned.of(spec, plan, operands, interpret)
     tiling, scores = planned.plan.tiling, planned.scores
     sinks = None if operands.sinks is None else operands.sinks[:, None]
@@ -321,6 +321,6 @@ class _Consumer:
         factor = shared.inputs.v.scaled(spec, item, factor)
         real = rows.token + row_token < item.q_len
         out = out * broadcast_rows(jnp.where(real, factor, 0.0), out)
-        lse = jnp.where(real, lse, -jnp.inf)
+        lse = jax.tree.map(lambda x: jnp.where(real, x, -jnp.inf), lse)
         store_result(spec, shared.tiling, shared.results, item, self.consumer, out, lse)
         return out

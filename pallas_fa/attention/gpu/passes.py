@@ -9,12 +9,9 @@ from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
 from pallas_fa.attention.gpu.flash_fwd import run_plan
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.layouts import lse_shape
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Spec
 
-OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
-OPTIONS |= {"block_table", "mask", "sinks", "tree_mask", "q_segment_ids", "kv_segment_ids"}
-OPTIONS |= {"bias", "bias_grad", "alibi_slopes", "dropout_rate", "dropout_seeds", "dropout_mask"}
-OPTIONS |= {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
+OPTIONS = COMMON_OPTIONS
 
 
 def unsupported(spec: Spec) -> str | None:
@@ -36,14 +33,14 @@ def forward(
     operands: Operands,
     plan: Plan | None,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, Lse[jax.Array] | None]:
     if spec.rope_dim:
         out, lse = latent.run_latent(spec, plan, q, k, operands, interpret)
     elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
         out, lse = decode.decode(spec, splits, _for_kernel(spec, q, k, v), operands, interpret)
     else:
         out, lse = run_plan(spec, plan, (q, k, v), operands, interpret)
-    lse = None if lse is None else lse.reshape(lse_shape(spec))
+    lse = jax.tree.map(lambda x: x.reshape(lse_shape(spec)), lse)
     return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
 
 

@@ -15,7 +15,7 @@ from pallas_fa.attention.gpu.scheduler.tiling import choose_tiling
 from pallas_fa.attention.gpu.scheduler.work import default_num_sms
 from pallas_fa.attention.gpu.score_operands import ScoreOperands, prepare
 from pallas_fa.attention.lengths import GivenLengths
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Lse, Operands, Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Planned:
 
     def launch(
         self, kernel: Kernel, roles: Callable[..., list[Role]], inputs: object
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> tuple[jax.Array, Lse[jax.Array] | None]:
         """Runs `roles(items, inputs, results, buffers, pipelines, ping_pong)`."""
         spec, plan, interpret = self.spec, self.plan, self.interpret
         types = result_types(spec, plan)

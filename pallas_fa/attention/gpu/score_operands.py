@@ -5,7 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_fa._gpu.launch import round_up
 from pallas_fa._gpu.types import Index, Ref
+from pallas_fa.attention import tree
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.scheduler import block_lists
 from pallas_fa.attention.gpu.scheduler.block_lists import (
@@ -15,7 +17,8 @@ from pallas_fa.attention.gpu.scheduler.block_lists import (
     pack_bits,
     pad_to_multiple,
 )
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.masks import Sequence
+from pallas_fa.attention.problem import Ints, Operands, Spec
 
 WIDEST_BLOCK = 128  # keys
 
@@ -26,6 +29,8 @@ class ScoreOperands[T](NamedTuple):
     mask: T | None  # from `pack_bits`: (B, Nq, rows, words)
     dropout_mask: T | None  # the same
     tree: T | None  # from `_pack_tree`
+    depths: T | None  # with `spec.by_depth`: int32 (B, M, 1)
+    key_positions: T | None  # with that and ALiBi: int32 (B, slots from `first_tabled_slot`)
     row_ids: T | None  # segments: int32 (B, rows, 1); padding is -1
     column_ids: T | None  # int32 (B, columns) in whole blocks; padding is -2
     lists: T | None  # `BlockLists.entries`; given exactly if there is a mask or segments
@@ -95,10 +100,17 @@ def prepare(
         block = shape.rows if transposed else shape.columns
         padded_keys = pack_bits(key_padding, spec.extent_kv, block)
     lists = block_lists.make_lists(occupancies) if occupancies else None
+    key_positions = None
+    if spec.by_depth and operands.alibi_slopes is not None:
+        slots = round_up(spec.max_q + 1, 2) + 2 * WIDEST_BLOCK
+        start = -first_tabled_slot(operands.sequences)
+        key_positions = tree.key_positions(operands, (spec.batch, slots), start)
     return ScoreOperands(
         mask=mask,
         dropout_mask=pack(operands.dropout_mask),
-        tree=None if operands.tree_mask is None else _pack_tree(operands.tree_mask),
+        tree=None if operands.tree_mask is None else _pack_tree(spec, operands),
+        depths=tree.depths(operands)[..., None] if spec.by_depth else None,
+        key_positions=key_positions,
         row_ids=row_ids,
         column_ids=column_ids,
         lists=lists and lists.entries,
@@ -110,10 +122,16 @@ def prepare(
     ), lists
 
 
-def _pack_tree(tree: jax.Array) -> jax.Array:
+def first_tabled_slot(sequence: Sequence) -> Ints:
+    """A block before the drafts, and even, as a pair of columns is loaded at once."""
+    return (sequence.kv_len - sequence.q_len & ~1) - WIDEST_BLOCK
+
+
+def _pack_tree(spec: Spec, operands: Operands) -> jax.Array:
     """Bits (B, M, words). A block's worth of ones comes first, for the keys before the tree."""
-    tree = jnp.pad(tree, [(0, 0), (0, 0), (WIDEST_BLOCK, 0)], constant_values=True)
-    return pack_bits(tree, tree.shape[2], WORD_BITS)
+    widths = (0, 0), (0, 0), (WIDEST_BLOCK, 0)
+    bits = jnp.pad(tree.visible_drafts(spec, operands), widths, constant_values=True)
+    return pack_bits(bits, bits.shape[2], WORD_BITS)
 
 
 def _bias_for_tma(bias: jax.Array) -> jax.Array:

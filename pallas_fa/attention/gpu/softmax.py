@@ -12,7 +12,7 @@ from jax import lax
 
 from pallas_fa._gpu import registers
 from pallas_fa._gpu.registers import broadcast_rows
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Lse, Spec
 
 LOG2_E = math.log2(math.e)
 _FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
@@ -141,7 +141,9 @@ def begin(spec: Spec, state: RowState, scores: jax.Array) -> Step:
     return Step(row_max, (factor, shift), rescale, state.row_sum)
 
 
-def normalise(spec: Spec, state: RowState, sink: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def normalise(
+    spec: Spec, state: RowState, sink: jax.Array | None
+) -> tuple[jax.Array, Lse[jax.Array]]:
     """The factor for a row's output accumulator, and its LSE. A row with no key gets 0 and -inf."""
     row_sum = registers.total_row_sum(state.row_sum)
     empty = row_sum == 0.0
@@ -149,6 +151,13 @@ def normalise(spec: Spec, state: RowState, sink: jax.Array | None) -> tuple[jax.
     shift = state.row_max
     if not is_biased(spec):
         shift = registers.rounded_product(shift, registers.full(scale_log2(spec))) * math.log(2)
+    if spec.split_lse:
+        if sink is None:
+            return factor, (shift, jnp.log(row_sum))
+        top = jnp.maximum(shift, sink)
+        keys = row_sum * jnp.exp(shift - top)
+        both = keys + jnp.exp(sink - top)
+        return jnp.where(empty, 0.0, factor * keys / both), (top, jnp.log(both))
     lse = jnp.where(empty, -jnp.inf, shift + jnp.log(row_sum))
     if sink is None:
         return factor, lse

@@ -18,7 +18,7 @@ from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from pallas_fa import _op, backends, sharding
+from pallas_fa import backends, sharding
 from pallas_fa._op import Call
 from pallas_fa.attention import dropout, layouts, transforms
 from pallas_fa.attention.arguments import Extras, check_arguments
@@ -26,7 +26,7 @@ from pallas_fa.attention.lengths import GivenLengths, is_int
 from pallas_fa.attention.merge import merge_attention
 from pallas_fa.attention.parallel import shards
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
-from pallas_fa.attention.transforms import Tensors
+from pallas_fa.attention.transforms import Results, Tensors
 from pallas_fa.sharding.explicit import vary_alike
 from pallas_fa.sharding.splits import mesh_of
 
@@ -119,7 +119,9 @@ def context_parallel_attention(
             )
     op = transforms.attention("context_parallel_attention")
     call, arrays = op.choose(spec, ((q, k, v), extras), backend, interpret, trivial=not spec.batch)
-    out, lse = _compiled(call, ring, inside, *arrays)
+    # On "xla" the LSE's second term costs little, and keeps huge scores right as on one device.
+    call = call.with_spec(split_lse=bias is not None or call.resolve(op.forward, *arrays) == "xla")
+    out, lse, _ = _compiled(call, ring, inside, *arrays)
     return (out, lse) if spec.return_lse else out
 
 
@@ -211,8 +213,9 @@ def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Ex
                 shared[name] = x
         # Each device's share of the result differs, even if it was given the same arrays.
         arguments = vary_alike((with_q, with_kv, shared, sequences, ring.current()))
-        out, lse = _attend(pair, ring, *arguments[:-1])
-        return ring.from_zigzag(out, tokens), ring.from_zigzag(lse, 2) if spec.return_lse else None
+        out, *lse = _attend(pair, ring, *arguments[:-1])
+        lse = jax.tree.map(lambda x: ring.from_zigzag(x, 2) if spec.return_lse else None, lse)
+        return ring.from_zigzag(out, tokens), *lse
 
     with backends.own_settings():
         op = shards.as_op(on_shard, call.spec, tensors, extras, None, tokens="." if inside else "s")
@@ -237,7 +240,7 @@ def _pair(
         q_offset=whole.offset + first_q - first_key,
         prefix=whole.prefix - first_key,
     )
-    arrays = {n: x for n, x in (shared | queries | keys).items() if n not in ("chunk", "sinks")}
+    arrays = {n: x for n, x in (shared | queries | keys).items() if n != "chunk"}
     for name in arrays.keys() & _BY_SCORE:
         where = _key_slice(spec, ring, arrays[name], keys["chunk"])
         arrays[name] = lax.dynamic_slice_in_dim(arrays[name], *where, axis=3)
@@ -264,24 +267,29 @@ def _ring_loop[T](ring: Ring, accumulate: Callable[[T, Arrays], T], keys: Arrays
     return accumulate(state, keys | {"chunk": ring.current(ring.devices - 1)})
 
 
-def _merged(spec: Spec, *parts: Tensors) -> Tensors:
-    outs = [out.astype(jnp.float32) for out, _ in parts]
-    merge = functools.partial(merge_attention, layout=spec.layout_out)
-    return jax.vmap(merge)(outs, [lse for _, lse in parts])
+def _merged(spec: Spec, *parts: Results) -> Results:
+    outs, lses = [out.astype(jnp.float32) for out, *_ in parts], [lse for _, lse, _ in parts]
+    merge = jax.vmap(functools.partial(merge_attention, layout=spec.layout_out))
+    if not spec.split_lse:
+        return *merge(outs, lses), None
+    top = functools.reduce(jnp.maximum, lses, jnp.finfo(jnp.float32).min)
+    out, log_sum = merge(outs, [lse - top + remainder for _, lse, remainder in parts])
+    return out, *transforms.add_exactly(top, log_sum)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
     call: Call, ring: Ring, with_q: Arrays, with_kv: Arrays, shared: Arrays, whole: Sequences
-) -> Tensors:
+) -> Results:
     """`with_q` and `with_kv` are stacks of chunks. The first stays, and the second goes round."""
     spec, q = call.spec, with_q["q"]
     turns = [_swap(with_q | {"chunk": ring.current()}, swapped) for swapped in range(ring.chunks)]
 
     def attend(queries: Arrays, keys: Arrays) -> Any:
-        return call.op.compiled(call, *_pair(spec, ring, shared, whole, queries, keys), None)
+        others = {name: x for name, x in shared.items() if name != "sinks"}
+        return call.op.compiled(call, *_pair(spec, ring, others, whole, queries, keys), None)
 
-    def accumulate(so_far: Tensors, keys: Arrays) -> Tensors:
+    def accumulate(so_far: Results, keys: Arrays) -> Results:
         parts = (jax.vmap(attend)(queries, keys) for queries in turns)
         return _merged(spec, so_far, *(_swap(part, swapped) for swapped, part in enumerate(parts)))
 
@@ -294,25 +302,24 @@ def _attend(
             real &= with_q["q_segment_ids"][:, :, None] >= 0
         start = jnp.where(real, shared["sinks"][:, None], lse)
         lse = jnp.minimum(start, jnp.finfo(jnp.float32).max)  # a merge reads +inf as "no keys"
-    empty: Tensors = out, lse
-    out, lse = _ring_loop(ring, accumulate, with_kv, empty)
-    return out.astype(spec.dtype), jnp.maximum(lse, start)
+    empty: Results = out, lse, jnp.zeros_like(lse) if spec.split_lse else None
+    out, lse, remainder = _ring_loop(ring, accumulate, with_kv, empty)
+    return out.astype(spec.dtype), jnp.maximum(lse, start), remainder
 
 
 def _attend_fwd(call: Call, ring: Ring, *primals: Any) -> Any:
     arguments = custom_vjp_primal_tree_values(primals)
     bias_grad = transforms.wants_bias_grad(primals[0])
     transforms.check_gradient(call.with_spec(bias_grad=bool(bias_grad)), Extras(GivenLengths(), {}))
-    out, bits = transforms.name_results(*_attend(call, ring, *arguments))
-    return (out, transforms.from_bits(bits)), (*arguments, out, bits, bias_grad)
+    results, saved = transforms.save(_attend(call, ring, *arguments))
+    return results, (*arguments, saved, bias_grad)
 
 
 def _attend_bwd(call: Call, ring: Ring, residuals: Any, cotangents: Any) -> Any:
     """A second ring, in which dk and dv travel with their keys, and end on their own device."""
-    with_q, with_kv, shared, whole, out, bits, bias_grad = residuals
-    call, lse = call.with_spec(bias_grad=bool(bias_grad)), transforms.from_bits(bits)
-    spec, (dout, dlse) = call.spec, _op.instantiate(cotangents)
-    delta = transforms.row_deltas(spec, out, lse, dout, dlse)
+    with_q, with_kv, shared, whole, saved, bias_grad = residuals
+    call = call.with_spec(bias_grad=bool(bias_grad))
+    spec, (lse, delta, dout) = call.spec, transforms.backward_rows(call.spec, saved, cotangents)
     rows = with_q | {"lse": lse, "delta": delta, "dout": dout, "chunk": ring.current()}
     turns = [_swap(rows, swapped) for swapped in range(ring.chunks)]
 

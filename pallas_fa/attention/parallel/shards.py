@@ -27,7 +27,7 @@ def as_op(
     plan: object,
     tokens: str = WHOLE,
 ) -> Op:
-    """`step` as an op. It gives (out, lse) for three tensors, and (dq, dk, dv[, dbias]) for six.
+    """`step` as an op. It gives `Results` for three tensors, and (dq, dk, dv[, dbias]) for six.
 
     `tokens` labels the token axes, for a step that communicates along them.
     """
@@ -81,7 +81,10 @@ def as_op(
 
     inputs = (q, kv, kv, rows, rows, out)[: len(tensors)], extra_labels, whole(plan)
     gradients = (q, kv, kv, labels["bias"]) if spec.bias_grad else (q, kv, kv)
-    return Op(on_shard, inputs, gradients if backward else (out, rows if spec.return_lse else None))
+    lse = rows if spec.return_lse else None
+    return Op(
+        on_shard, inputs, gradients if backward else (out, lse, lse if spec.split_lse else None)
+    )
 
 
 def _kv_head_selector(

@@ -79,7 +79,8 @@ class Block:
         if "slope" not in self.columns:
             return scores.score_mod(self.spec, qk, scores.Block(None, None, bias))
         position, slope = (self._column(name, qk) for name in ("position", "slope"))
-        return scores.score_mod(self.spec, qk, scores.Block(position, self._keys(), bias, slope))
+        keys = self._stream("position") if "position" in self.streams else self._keys()
+        return scores.score_mod(self.spec, qk, scores.Block(position, keys, bias, slope))
 
     def visible(self, like: jax.Array) -> list[jax.Array]:
         """One array for each mask that is not a range."""
@@ -88,6 +89,9 @@ class Block:
             found.append(mask.read_bits(self.inputs.mask, self.heads, self.rows, self.key, like))
         if "segment" in self.streams:
             found.append(self._column("segment", like) == self._stream("segment"))
+        if self.spec.by_depth:
+            first, stop = (self._column(name, like) for name in ("first_key", "stop_key"))
+            found.append((first <= self._keys()) & (self._keys() < stop))
         if self.inputs.tree is not None:
             where = self.heads, self.rows, self.key, like, tree_period(self.spec)
             earlier = self._keys() < self._column("first_draft", like)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Lse, Operands, Spec
 from pallas_fa.attention.tpu import arrays, mask, matmul, prefill, softmax
 from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
 from pallas_fa.attention.tpu.launch import IN_HBM, Step
@@ -46,7 +46,7 @@ class Inputs[T](NamedTuple):
 
 class Results[T](NamedTuple):
     out: T  # (heads, rows, Dv)
-    lse: T | None  # (heads, 1, rows)
+    lse: Lse[T] | None  # (heads, 1, rows)
 
 
 class Accumulators[T](NamedTuple):
@@ -74,7 +74,7 @@ def forward(
     plan: object,
     interpret: bool,
     tiling: Tiling | None = None,
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, Lse[jax.Array] | None]:
     del plan  # it is for a GPU's SMs; the TPU has its own scheduler
     if tiling is None and prefill.takes(spec, operands) and (own := prefill_tiling(spec)):
         return prefill.forward(spec, (q, k, v), operands, interpret, own)
@@ -109,9 +109,10 @@ def forward(
     row_stats = jax.ShapeDtypeStruct(arrays.row_stats_shape(spec, tiling), jnp.float32)
     results = Results(
         out=jax.ShapeDtypeStruct((*q.shape[:3], spec.head_dim_v), out_dtype),
-        lse=row_stats if spec.return_lse else None,
+        lse=((row_stats,) * 2 if spec.split_lse else row_stats) if spec.return_lse else None,
     )
-    result_blocks = Results(grid.blocks(results.out, "shr."), grid.blocks(results.lse, "sht.."))
+    lse_blocks = jax.tree.map(lambda x: grid.blocks(x, "sht.."), results.lse)
+    result_blocks = Results(grid.blocks(results.out, "shr."), lse_blocks)
 
     def body(step: Step, inputs: Inputs[Ref], results: Results[Ref], scratch: Scratch) -> None:
         scaling, kv = ScoreScale.of(spec, operands), (inputs.k, inputs.v)
@@ -135,8 +136,9 @@ def forward(
     if out_scale is not None:
         out *= by_query_head(out_scale, spec)[:, None]
     out = arrays.from_heads(out, spec.layout_out)
-    if lse is not None:
-        lse = queries.unalign(arrays.unpack_row_stats(lse, spec, tiling), 1, -jnp.inf)
+    lse = jax.tree.map(
+        lambda x: queries.unalign(arrays.unpack_row_stats(x, spec, tiling), 1, -jnp.inf), lse
+    )
     return queries.unalign(out.astype(spec.dtype)), lse
 
 
@@ -242,8 +244,8 @@ class _Consumer:
             pl.loop(0, self.tiling.heads)(lambda head: action(head, rows))
 
     def _clear_tile(self) -> None:
-        for result, value in zip(self.results, (0, -jnp.inf), strict=True):
-            if result is not None:
+        for results, value in zip(self.results, (0, -jnp.inf), strict=True):
+            for result in jax.tree.leaves(results):
                 result[...] = jnp.full(result.shape, value, result.dtype)
 
     def _prologue(self, rows: pl.Slice) -> None:
@@ -325,23 +327,21 @@ class _Consumer:
         return jnp.where(overflowed, 0, 1)
 
     def _epilogue(self, heads: Heads, rows: pl.Slice) -> None:
-        scratch, (out, lse), item = self.scratch, self.results, self.item
+        scratch, (out, lses), item = self.scratch, self.results, self.item
         sink = None if self.inputs.sinks is None else self.inputs.sinks[heads, rows]
         row_sum, values = (buffer[heads, rows] for buffer in scratch.acc)
-        scale_log2 = self.scaling.scale_log2
-        factor, row_lse = softmax.finalize(scratch.row_max[heads, rows], row_sum, scale_log2, sink)
+        row_max = scratch.row_max[heads, rows]
+        factor, row_lse = softmax.finalize(self.spec, row_max, row_sum, self.scaling, sink)
         if self.spec.dropout_rate:
             factor *= 1 / (1 - self.spec.dropout_rate)
         others = out[heads, rows].astype(jnp.float32) if self._shares_tile else 0.0
         own = mask.owned(item, mask.row_numbers(rows, values.shape[-1]))
         values = values * tile_lanes(factor, values)
         out[heads, rows] = jnp.where(own, values, others).astype(out.dtype)
-        if lse is not None:
+        for lse, term in zip(jax.tree.leaves(lses), jax.tree.leaves(row_lse), strict=False):
             lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
             others = lse[heads] if self._shares_tile else -jnp.inf
-            lse[heads] = jnp.where(
-                mask.owned(item, lane), _rows_to_lanes(row_lse, rows, lane), others
-            )
+            lse[heads] = jnp.where(mask.owned(item, lane), _rows_to_lanes(term, rows, lane), others)
 
 
 def _rows_to_lanes(values: jax.Array, rows: pl.Slice, lane: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ class RowRanges(NamedTuple):
 
     @classmethod
     def scratch(cls, spec: Spec, tiling: Tiling, items: Item) -> RowRanges:
-        if all_full(items, tiling.keys):
+        if spec.by_depth or all_full(items, tiling.keys):  # a tree's ranges are among its columns
             return cls(None, None)
         buffer = vmem(jnp.int32, tiling.rows, LANES)
         return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa.attention import dropout, layouts
+from pallas_fa.attention import dropout, layouts, tree
+from pallas_fa.attention.masks import slot_range
 from pallas_fa.attention.problem import Operands, Sequences, Spec
 from pallas_fa.attention.scans import count_up_to
 from pallas_fa.attention.tpu import arrays
@@ -44,24 +45,27 @@ def prepare(
     bits = None if operands.mask is None else arrays.mask_bits(operands.mask, spec, tiling)
     kinds, has_tree = block_kinds(spec, operands, bits, tiling), operands.tree_mask is not None
     grid = Grid.of(spec, sequences, tiling, writes_keys, kinds, has_tree)
-    columns, by_row, tree = _columns(spec, operands, sequences), None, None
+    columns, by_row, drafts = _columns(spec, operands, sequences), None, None
     if columns:
         words = [lax.bitcast_convert_type(columns[name], jnp.int32) for name in sorted(columns)]
         by_row = _pack(jnp.stack(jnp.broadcast_arrays(*words), -1), spec, tiling)
     if operands.tree_mask is not None:
-        tree = _pack(_tree_bits(spec, operands.tree_mask, sequences), spec, tiling).swapaxes(2, 3)
-    streams = {
-        name: _stream(x, spec, tiling) for name, x in _streams(spec, operands, tiling).items()
-    }
+        visible = tree.visible_drafts(spec, operands)
+        drafts = _pack(_tree_bits(spec, visible, sequences), spec, tiling).swapaxes(2, 3)
+    streams = _streams(spec, operands, tiling)
+    if spec.by_depth and operands.alibi_slopes is not None:
+        shape = 1 if spec.layout_kv == "TND" else spec.batch, spec.extent_kv
+        streams["position"] = tree.key_positions(operands, shape, sequences.kv_start)[:, None, None]
+    streams = {name: _stream(x, spec, tiling) for name, x in streams.items()}
     blocks = Optional(
         grid.blocks(bits, "sh.r."),
-        grid.blocks(tree, "sh.r."),
+        grid.blocks(drafts, "sh.r."),
         grid.blocks(by_row, "shr."),
         dict.fromkeys(streams, IN_HBM),
     )
     heads = 1 if by_row is None else min(by_row.shape[1], tiling.heads)
     scratch = {name: vmem(x.dtype, heads, tiling.rows, LANES) for name, x in columns.items()}
-    return Prepared(grid, Optional(bits, tree, by_row, streams), blocks, scratch)
+    return Prepared(grid, Optional(bits, drafts, by_row, streams), blocks, scratch)
 
 
 def fold_channel_scale(q: jax.Array, scale: jax.Array | None, spec: Spec) -> jax.Array:
@@ -111,8 +115,13 @@ def _columns(spec: Spec, operands: Operands, sequences: Sequences) -> Named:
     def by_sequence(x: jax.Array) -> jax.Array:
         return x[jnp.minimum(sequence, len(x) - 1), jnp.arange(x.shape[1])[:, None]]
 
+    row = query
+    if spec.by_depth:
+        row = tree.depths(operands).at[sequence, query].get(mode="clip")
+        first, stop = slot_range(spec, own, row)
+        columns |= {"first_key": own.kv_start + first, "stop_key": own.kv_start + stop}
     if slopes is not None:
-        columns |= {"slope": by_sequence(slopes), "position": query + own.offset + own.kv_start}
+        columns |= {"slope": by_sequence(slopes), "position": row + own.offset + own.kv_start}
     if seeds is not None:
         words = jnp.broadcast_to(by_sequence(seeds), (len(query), seeds.shape[1], spec.extent_q, 2))
         words = dropout.shift(words, query, -own.kv_start)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa.attention.masks import Position, key_range
+from pallas_fa.attention.masks import Position, slot_range
 from pallas_fa.attention.problem import Int, Ints, Sequences, Spec
 from pallas_fa.attention.scans import array_module, count_up_to, running_total
 from pallas_fa.attention.tpu.tiling import Tiling
@@ -71,11 +71,12 @@ def list_items(
         for token in (own.q_start, own.q_start + own.q_len)
     )
     shift = own.offset - own.q_start
-    (first_key, stop_full), (first_full, stop_key) = (
-        key_range(
-            spec, (tile * tiling.rows + row) // tiling.packed + shift, own.kv_len, own.prefix, xp
-        )
+    ends = [
+        (tile * tiling.rows + row) // tiling.packed - own.q_start
         for row in (first_row, stop_row - 1)
+    ]
+    (first_key, stop_full), (first_full, stop_key) = (
+        slot_range(spec, own, row, xp) for row in ((0, own.q_len - 1) if spec.by_depth else ends)
     )
     if has_tree:
         stop_full = xp.minimum(stop_full, own.kv_len - own.q_len)

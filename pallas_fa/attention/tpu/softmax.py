@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Lse, Operands, Spec
 from pallas_fa.attention.tpu.tiling import LANES
 
 LOG2_E = math.log2(math.e)
@@ -91,17 +91,19 @@ def any_too_large(row_sum: jax.Array) -> jax.Array:
 
 
 def finalize(
-    row_max: jax.Array, row_sum: jax.Array, scale_log2: float, sink: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
+    spec: Spec, row_max: jax.Array, row_sum: jax.Array, scaling: ScoreScale, sink: jax.Array | None
+) -> tuple[jax.Array, Lse[jax.Array]]:
     """The factor that normalises a row's output, and its LSE: -inf with no key or sink."""
     row_sum = jnp.broadcast_to(row_sum.sum(axis=-1, keepdims=True), row_max.shape)
-    max_score = row_max * (scale_log2 / LOG2_E)
+    top = max_score = row_max * (scaling.scale_log2 / LOG2_E)
     if sink is None:
-        return _reciprocal(row_sum), max_score + jnp.log(row_sum)
-    new_max = jnp.maximum(jnp.maximum(max_score, sink), LOWEST)
-    rescale = jnp.exp(max_score - new_max)
-    row_sum = row_sum * rescale + jnp.exp(sink - new_max)
-    return rescale * _reciprocal(row_sum), new_max + jnp.log(row_sum)
+        factor = _reciprocal(row_sum)
+    else:
+        top = jnp.maximum(jnp.maximum(max_score, sink), scaling.lowest)
+        rescale = jnp.exp(max_score - top)
+        row_sum = row_sum * rescale + jnp.exp(sink - top)
+        factor = rescale * _reciprocal(row_sum)
+    return factor, (top, jnp.log(row_sum)) if spec.split_lse else top + jnp.log(row_sum)
 
 
 def _reciprocal(row_sum: jax.Array) -> jax.Array:

@@ -245,6 +245,7 @@ def _with_operands(
     slopes, seeds, tree = operands.alibi_slopes, operands.dropout_seeds, operands.tree_mask
     by_row = slopes, slopes, seeds, seeds, tree, operands.q_segment_ids
     columns = sum(x is not None for x in (*by_row, operands.k_scale, operands.k_rope_scale))
+    columns += 2 * spec.by_depth
     row = 4 * LANES * (columns + 2 * (columns > 0)) * tiling.heads
     row += 0 if tree is None else 8 * LANES * pl.cdiv(tree_period(spec), MASK_KEYS)
     streams = sum(x is not None for x in (operands.bias, operands.dropout_mask))

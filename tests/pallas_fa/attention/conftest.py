@@ -8,6 +8,8 @@ from tests.pallas_fa.attention.harness import BACKENDS
 SLOW = {
     "test_a_key_drops_the_same_weights_in_a_ragged_batch[gpu-interpret]",
     "test_one_huge_score_takes_all_the_weight[gpu-interpret]",
+    "test_left_padding_as_a_finite_bias[gpu-interpret-lowest-sink]",
+    "test_huge_scores_with_no_bias_give_a_right_gradient_or_nan[gpu-interpret]",
     "test_remat_in_a_scan[gpu-interpret-save]",
     "test_remat_in_a_scan[tpu-interpret-save]",
     "test_batch_invariance[gpu-interpret-PA_ND]",

@@ -100,7 +100,9 @@ def test_a_donated_cache_is_updated_in_place(dtype):
         pytest.skip("on a CPU, XLA widens an FP8 array to scatter into it")
 
     def write(caches, new, length):
-        return append_kv(*caches, new, new, layout_kv="PA_ND", block_table=[[5]], seqused_kv=length)
+        keywords = {"layout_kv": "PA_ND", "block_table": [[5]], "seqused_kv": length}
+        keywords |= {"k_scale": 0.5, "v_scale": 0.5} if dtype == np.int8 else {}
+        return append_kv(*caches, new, new, **keywords)
 
     cache = jax.ShapeDtypeStruct((4096, 16, 2, 64), dtype)
     arguments = (cache, cache), np.ones((1, 1, 2, 64), BF16), np.int32([3])
@@ -150,3 +152,35 @@ def test_refusal(change, message):
     before, (k, v), keywords, _ = step("BSND", "PA_ND")
     with pytest.raises(ValueError, match=message):
         append_kv(*before, **{"k": k, "v": v} | keywords | change)
+
+
+def write_ones(table, lengths, tokens, dtype=BF16, **keywords):
+    cache, new = np.zeros((2, 16, 1, 8), dtype), np.ones((len(table), tokens, 1, 8), BF16)
+    keywords |= {"layout_kv": "PA_ND", "block_table": table, "seqused_kv": lengths}
+    return append_kv(cache, cache, new, new, **keywords)[0]
+
+
+@pytest.mark.parametrize(
+    ("table", "lengths", "tokens", "message"),
+    [
+        ([[0], [0]], [3, 3], 1, r"block_table\[0, 0\] and block_table\[1, 0\] .* slot 2"),
+        ([[0, 1, 0]], [48], 48, r"block_table\[0, 0\] and block_table\[0, 2\] .* slot 0"),
+        ([[0, 1], [1, 0]], [17, 2], 2, "both 1, so two new tokens"),
+    ],
+)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_two_writes_to_one_slot_are_refused(table, lengths, tokens, message, transform):
+    with pytest.raises(ValueError, match=message):
+        transform(lambda: write_ones(table, lengths, tokens))()
+
+
+def test_a_block_may_be_named_twice_if_no_slot_is_written_twice():
+    assert np.float32(write_ones([[0, 1, 0]], [40], 32)).all()
+    written = write_ones([[0], [0], [0]], [3, 4, 3], 1, seqused_q=[1, 1, 0])
+    assert np.argwhere(written[..., 0, 0]).tolist() == [[0, 2], [0, 3]]
+
+
+@pytest.mark.parametrize(("scales", "missing"), [({}, "k_scale"), ({"k_scale": 0.5}, "v_scale")])
+def test_floats_need_a_scale_for_an_int8_cache(scales, missing):
+    with pytest.raises(ValueError, match=f"give {missing}"):
+        write_ones([[0]], [1], 1, np.int8, **scales)

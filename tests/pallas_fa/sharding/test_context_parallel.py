@@ -12,6 +12,7 @@ from pallas_fa import context_parallel_attention, zigzag_order
 from pallas_fa.attention.parallel.context import ORDERS, Ring
 from tests.pallas_fa.attention.cases import make_case
 from tests.pallas_fa.attention.harness import BACKENDS, judge
+from tests.pallas_fa.attention.test_large_lse import assert_like_jax, left_padded
 from tests.pallas_fa.sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -76,6 +77,25 @@ def test_the_options_of_training(order, bias_axes):
     judge(reordered(outputs, np.argsort(places)), case)
 
 
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+def test_rows_that_a_finite_bias_hides(kind):
+    case = left_padded(32, -1e9, seqused_kv=np.int32([27]))
+    arrays, step = ring_step(case)
+    specs = specs_of(arrays) | {"bias": P()}
+    outputs, _ = run(step(ring_attention), place(make_mesh(kind, shape=(1, 4)), arrays, specs))
+    assert_like_jax(outputs, case)
+
+
+def test_tied_huge_scores_on_different_devices():
+    q, k, v = np.full((3, 1, 8, 1, 8), 2.0**14, np.float32)
+    v = v / 2**14 * np.arange(8, dtype=np.float32)[:, None, None]
+    with jax.set_mesh(make_mesh(AUTO, shape=(1, 2))):
+        out, pull_back = jax.vjp(lambda v: ring_attention(q, k, v, seqused_kv=[5]), v)
+        (dv,) = pull_back(np.ones_like(v))
+    np.testing.assert_allclose(out, 2, rtol=1e-6)
+    np.testing.assert_allclose(dv[0, :, 0, 0], [8 / 5] * 5 + [0] * 3, rtol=1e-6)
+
+
 def test_an_8_bit_cache_goes_round_with_its_scales():
     options = {"kv_dtype": np.int8, "scale_by": ("token", "head")}
     case = make_case([8, 8], [16, 16], dims=(8, 8), causal=True, **options)
@@ -119,6 +139,10 @@ def test_on_the_pallas_kernels(backend):
     attend = functools.partial(ring_attention, backend=backend.name, interpret=backend.interpret)
     mesh = make_mesh(EXPLICIT, shape=(1, len(devices)), devices=devices)
     judge(jax.jit(step(attend))(place(mesh, arrays, specs_of(arrays))), case)
+    case = left_padded(backend.size(64, None, 512), -1e9)
+    arrays, step = ring_step(case)
+    arrays = place(mesh, arrays, specs_of(arrays) | {"bias": P()})
+    assert_like_jax(jax.jit(step(attend))(arrays), case)
 
 
 def test_the_backward_pass_keeps_only_a_device_s_own_keys():
