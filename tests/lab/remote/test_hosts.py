@@ -176,12 +176,16 @@ def test_the_labs_own_backends_run_where_it_is_installed(relay, awkward, reposit
     assert store.read_outputs(case, store.read_run("a", "reference"))["indices"].shape == (3, 2)
 
 
-def test_nothing_in_the_hosts_current_folder_runs(host, tmp_path):
+def test_nothing_in_the_hosts_current_folder_runs(awkward, repository, oplab, tmp_path):
     plant(tmp_path, *SHADOWED)
+    host = ScriptedHost(awkward, repository, oplab)
     with open(host.folder / "setup", "a") as setup:
         setup.write(f"\ncd {tmp_path}; export PYTHONPATH=:$PYTHONPATH")
     host.add("a")
-    assert host.run("--host=direct") == (0, ["ok"]) and not (tmp_path / "was-run").exists()
+    # In place of ssh, a shell that runs its last argument here
+    ssh = shlex.join(["sh", "-c", 'for last; do :; done; exec sh -c "$last"', "ssh"])
+    assert host.run("--host=here", "--ssh", ssh, "--runner-python", sys.executable) == (0, ["ok"])
+    assert not (tmp_path / "was-run").exists()
 
 
 def test_only_missing_or_damaged_inputs_are_sent(host, relay):
