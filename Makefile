@@ -18,6 +18,7 @@ test-newest-jax:
 lint: setup
 	.venv/bin/python -m ruff check .
 	.venv/bin/python -m ruff format --check .
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/python -m mypy
 
 check-install: setup

@@ -15,9 +15,9 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from pallas_fa import _op, backends
 from pallas_fa._op import Call, Launch
+from pallas_fa.attention import shards
 from pallas_fa.attention.arguments import MAX_HEAD_DIM, Extras
 from pallas_fa.attention.layouts import operand_roles, swap_lse_order
-from pallas_fa.attention.parallel import shards
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
 BACKENDS = MappingProxyType(

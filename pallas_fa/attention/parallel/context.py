@@ -20,11 +20,10 @@ from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
 from pallas_fa._op import Call
-from pallas_fa.attention import dropout, layouts, transforms
+from pallas_fa.attention import dropout, layouts, shards, transforms
 from pallas_fa.attention.arguments import Extras, check_arguments
 from pallas_fa.attention.lengths import GivenLengths, is_int
 from pallas_fa.attention.merge import merge_attention
-from pallas_fa.attention.parallel import shards
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
 from pallas_fa.attention.transforms import Results, Tensors
 from pallas_fa.sharding.explicit import vary_alike
