@@ -146,7 +146,7 @@ def available(name: str) -> bool:
     """Whether JAX's default device can run this backend without the interpreter."""
     if name in ("gpu", "cudnn"):
         return compute_capability() == (9, 0) if name == "gpu" else compute_capability() >= (8,)
-    return name in ("xla", _default_device().platform)
+    return name == "xla" or name == _default_device().platform  # tracing "xla" opens no device
 
 
 def require_device(name: str, interpret: bool, x: ArrayLike) -> jax.Array:

@@ -2,8 +2,9 @@
 
 from experiments.ascend import checklist, running
 from lab import cases
-from lab.cases import standard
 from lab.compare import display
+from lab.ops.attention import standard
+from lab.ops.router import standard as routing
 
 NAME, TITLE = "ascend_agreement", "Ascend: agreement with the reference"
 METHOD = (
@@ -19,7 +20,7 @@ def recipes() -> list[cases.Recipe]:
     return [
         *checklist.recipes(),
         *map(standard.attention, standard.ATTENTION),
-        *(standard.router(*sizes) for sizes in standard.ROUTER),
+        *(routing.router(*sizes) for sizes in routing.ROUTER),
     ]
 
 

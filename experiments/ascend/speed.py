@@ -2,8 +2,9 @@
 
 from experiments.ascend import published_times, running
 from lab import cases, sweep
-from lab.cases import standard
 from lab.compare import Row, display
+from lab.ops.attention import standard
+from lab.ops.router import standard as routing
 
 NAME, TITLE = "ascend_speed", "Ascend: the speed of attention and the router"
 METHOD = (
@@ -33,7 +34,7 @@ def recipes() -> list[cases.Recipe]:
         )
         for row in published_times.TIMES
     ]
-    routers = [standard.router(tokens, 256, 1, 8) for tokens in (1, 128, 4096)]
+    routers = [routing.router(tokens, 256, 1, 8) for tokens in (1, 128, 4096)]
     return [*attention, standard.attention("default"), *routers]
 
 

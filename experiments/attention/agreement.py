@@ -1,7 +1,7 @@
 """Do the attention backends agree on the standard cases?"""
 
 from experiments import agreement
-from lab.cases import standard
+from lab.ops.attention import standard
 
 NAME = "attention_agreement"
 

@@ -2,7 +2,7 @@
 
 from experiments import agreement
 from lab import cases
-from lab.cases import standard
+from lab.ops.router import standard
 
 NAME = "router_agreement"
 

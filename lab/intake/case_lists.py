@@ -6,7 +6,7 @@ from pathlib import Path
 from lab import records
 from lab.cases import Recipe
 from lab.intake.text import read_text
-from lab.ops import CASE_LISTS
+from lab.ops import parts
 from lab.records import BadRow
 
 MAX_ROWS_NAMED = 20
@@ -28,7 +28,8 @@ def read_rows(
     text = read_text(path)
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    marks = tuple(column for reader in CASE_LISTS for column in reader.columns)
+    readers = [module.READER for module in parts("listed_case")]
+    marks = tuple(column for reader in readers for column in reader.columns)
     rows = records.json_records(text) if records.is_json(text) else records.csv_records(text, marks)
     cases: dict[str, Recipe] = {}
     problems = []
@@ -37,7 +38,7 @@ def read_rows(
             try:
                 if isinstance(row, BadRow):
                     raise row
-                reader = max(CASE_LISTS, key=lambda each: len(row.cells.keys() & each.columns))
+                reader = max(readers, key=lambda each: len(row.cells.keys() & each.columns))
                 case = reader.parse(row, Path(path).name, seed)
                 # Some file systems ignore case, and a store is copied between machines.
                 first = cases.setdefault(case.name.casefold(), case)

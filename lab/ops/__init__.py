@@ -1,15 +1,25 @@
-"""The list of ops. docs/extending.md says how to add one."""
+"""The list of ops. docs/extending.md says how to add one.
 
-from lab.ops.attention import listed_case
-from lab.ops.attention import op as attention
-from lab.ops.custom import op as custom
-from lab.ops.matmul import op as matmul
+An op's folder has its `Op` in the module `op`. These others are optional:
+
+    standard       `demo(timed)`: its cases of `oplab demo`
+    listed_case    `READER`: how a row of a case list describes one of its cases
+    cudnn          `TAKES` and `prepare`: its cuDNN call
+"""
+
+import importlib
+import importlib.util
+from types import ModuleType
+
 from lab.ops.op import Op
-from lab.ops.router import op as router
-from lab.ops.topk import op as top_k
 
-OPS: dict[str, Op] = {
-    op.name: op
-    for op in (attention.OP, attention.LATENT_OP, router.OP, top_k.OP, matmul.OP, custom.OP)
-}
-CASE_LISTS = (listed_case.READER,)
+FOLDERS = ("attention", "router", "topk", "matmul", "custom")
+
+
+def parts(name: str) -> list[ModuleType]:
+    """The module `name` of each folder that has one."""
+    paths = (f"{__name__}.{folder}.{name}" for folder in FOLDERS)
+    return [importlib.import_module(path) for path in paths if importlib.util.find_spec(path)]
+
+
+OPS = {x.name: x for module in parts("op") for x in vars(module).values() if isinstance(x, Op)}

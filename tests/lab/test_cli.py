@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from lab import cli, devices, output
+from lab import cli, devices, output, sweep
+from npu_runner.store import Store
 from tests.lab.workbench import kernel, oplab
 
 
@@ -65,6 +66,9 @@ def test_one_case_from_flags_with_gradients(command, tmp_path):
         ("attention --option kernel", "KEY=VALUE"),
         ("router --k 300", "k=300"),
         ("router --scoring softmax --shared 1", "n_shared"),
+        ("top_k --N 40 --k 41", "k=41"),
+        ("top_k --k 0", "empty"),
+        ("matmul --dtype int8", "float16"),
         ("run absent", "no store"),
     ],
 )
@@ -72,6 +76,23 @@ def test_bad_input_exits_with_2_says_why_and_stores_nothing(command, said, tmp_p
     monkeypatch.chdir(tmp_path)
     finished = oplab(*command.split())
     assert finished.status == 2 and said in finished.err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "shapes"),
+    [
+        ("router --T 3 --N 8 --k 2 --shared 2", {"logits": [3, 10], "bias": [8]}),
+        ("router --tokens 3 --experts 8 --scoring softmax --no-bias", {"logits": [3, 8]}),
+        ("top_k --T 3 --width 9", {"x": [3, 9]}),
+        ("top_k --rows 3 --N 9", {"x": [3, 9]}),
+        ("matmul --M 2 --K 3 --N 4", {"a": [2, 3], "b": [3, 4]}),
+    ],
+)
+def test_released_flags_size_the_case(command, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "run", lambda *_: [])
+    oplab(*command.split(), "--store", tmp_path)
+    tensors = Store(tmp_path).read_case(command.split()[0]).tensors
+    assert {name: tensor["shape"] for name, tensor in tensors.items()} == shapes
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

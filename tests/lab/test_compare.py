@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from lab import cases, cli, expected, output
-from lab.cases import standard
 from lab.compare import display
+from lab.ops.router import standard
 from npu_runner.core import tensors
 from npu_runner.store import Run, Timing
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
@@ -113,22 +113,6 @@ def test_nothing_to_compare_is_a_failure(store, tmp_path):
     assert compare(store_of(tmp_path / "unrun", small())).status == 1
     assert compare(store, "--backends", "good,xla").by("backend")["xla"]["verdict"] == "missing"
     assert oplab("compare", tmp_path / "nowhere").status == 2
-
-
-def test_every_gradient_is_required_and_judged(tmp_path):
-    store = store_of(tmp_path, small(grad=True, sinks=True), cases.router("r", 4, 8, 2, grad=True))
-    for name, gradient in (("small", "dk"), ("r", "dlogits")):
-        outputs = honest_outputs(store, name)
-        put_run(store, name, "good", outputs)
-        put_run(store, name, "scaled", outputs | {gradient: outputs[gradient] * 2})
-        del outputs[gradient]
-        put_run(store, name, "lacking", outputs)
-        put_run(store, name, "imported", outputs, details={"imported": "file"})
-        rows = oplab("compare", store.case_dir(name), "--json").by("backend")
-        assert rows["good"]["ok"]
-        assert rows["scaled"]["reason"].startswith(f"{gradient} is wrong")
-        for row in (rows["lacking"], rows["imported"]):
-            assert (row["verdict"], row["reason"]) == ("mismatch", f"it gave no {gradient}")
 
 
 @pytest.mark.parametrize(

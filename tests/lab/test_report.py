@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from matplotlib import colors, image
 
-from lab.cases import standard
+from lab.ops.router import standard
 from lab.report import contents, heat
 from lab.verdicts.findings import ErrorMap
 from npu_runner.store import Run, Timing

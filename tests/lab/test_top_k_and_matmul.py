@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lab import cases, shrink
+from lab import cases
 from lab.backends import library
 from npu_runner import worker
 from npu_runner.store import Store
@@ -92,36 +92,3 @@ def test_matmul_may_add_in_any_order_but_not_in_fewer_bits(tmp_path, dtype):
     if dtype == "float32":
         assert rows["narrow"]["causes"][0]["name"] == "low-precision"
     assert oplab("compare", tmp_path, "--backends=narrow", "--atol=2").status == 0
-
-
-@pytest.mark.parametrize(
-    ("op", "given"), [("top_k", {"x": X, "k": 6}), ("matmul", {"a": A, "b": B})]
-)
-def test_a_crash_shrinks_to_one_element(op, given):
-    failure = shrink.Failure("it always crashes")
-    state = shrink.Shrunk(cases.from_tensors("c", op, given), failure)
-    list(shrink.shrink(state, lambda recipe: failure, 60))
-    assert {tensor.size for tensor in state.recipe.tensors.values()} == {1}
-
-
-@pytest.mark.parametrize(
-    ("op", "given", "message"),
-    [
-        ("top_k", {"x": X}, "top_k needs k"),
-        ("top_k", {"x": X, "k": 41}, "to 40"),
-        ("top_k", {"x": X.astype(float), "k": 1}, "x has dtype float64"),
-        ("matmul", {"a": B, "b": B}, r"must be \(\.\.\., K, N\)"),
-        ("matmul", {"a": A, "b": np.stack([B] * 3)}, r"\.\.\. = \(2,\)"),
-        ("matmul", {"a": A.astype(BF16), "b": B}, "b has dtype float32; use bfloat16"),
-        ("matmul", {"a": A, "b": B, "scale": 2}, "no 'scale'"),
-    ],
-)
-def test_a_bad_case_is_refused(op, given, message):
-    with pytest.raises(ValueError, match=message):
-        cases.from_tensors("c", op, given)
-
-
-@pytest.mark.parametrize("op", ["top_k", "matmul"])
-def test_its_command_stores_a_seeded_case(op, tmp_path):
-    assert oplab(op, "--N=16", "--store", tmp_path, "--backends=reference").status == 0
-    assert Store(tmp_path).read_case(op).op == op

@@ -30,3 +30,12 @@ ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
 def attention(which: str, name: str | None = None) -> Recipe:
     sizes, options = ATTENTION[which]
     return cases.attention(name or which, *sizes, sharp=True, **options)
+
+
+def demo(timed: bool) -> list[Recipe]:
+    paged: dict[str, Any] = {"layout_kv": "PA_BNBD", "dtype": "bfloat16"}
+    return [
+        cases.attention("demo-causal-gqa", 1, 4, 2, 96, 160, 64, causal=True, sharp=True),
+        cases.attention("demo-paged-decode", 2, 4, 1, 1, [200, 37], 128, sharp=True, **paged),
+        *([attention("default", name="demo-default")] if timed else []),
+    ]

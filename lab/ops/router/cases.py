@@ -7,18 +7,6 @@ from numpy.typing import DTypeLike
 from lab.ops.recipe import Recipe, drawn
 from lab.ops.router.op import OP, VALUES
 
-# The standard cases, as (tokens, experts, shared experts, k)
-STANDARD = (
-    (1, 64, 1, 8),
-    (1, 64, 1, 4),
-    (8, 64, 1, 8),
-    (32, 128, 2, 8),
-    (64, 256, 1, 8),
-    (128, 256, 1, 6),
-    (1, 8, 1, 2),
-    (16, 32, 1, 4),
-)
-
 
 def router(
     name: str,
@@ -41,10 +29,3 @@ def router(
     settings = VALUES | {"T": tokens, "E": experts, "k": k, "n_shared": n_shared, "dtype": dtype}
     settings |= {} if bias else {"bias": None}
     return drawn(OP, name, grad=grad, sharp=sharp, seed=seed, **settings | keywords)
-
-
-def standard(tokens: int, experts: int, shared: int, k: int, name: str | None = None) -> Recipe:
-    name = name or f"T{tokens}-N{experts}-shared{shared}-k{k}"
-    return router(
-        name, tokens, experts, k, n_shared=shared, route_scale=1.5, global_scale=2.0, sharp=True
-    )

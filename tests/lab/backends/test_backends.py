@@ -5,6 +5,7 @@ import pytest
 from lab import backends, cases, expected
 from lab.backends import cudnn
 from lab.compare import judge
+from lab.ops.attention.cudnn import fused
 from npu_runner.worker import Unsupported
 from tests.lab.workbench import kernel, oplab, small, store_of
 
@@ -62,7 +63,7 @@ CUDNN_CASES = [
 
 @pytest.mark.parametrize(("options", "dense"), CUDNN_CASES)
 def test_cudnn_is_given_the_mask_that_the_case_means(options, dense, tmp_path, monkeypatch):
-    monkeypatch.setattr(cudnn.fused, "dot_product_attention", plain_cudnn)
+    monkeypatch.setattr(fused, "dot_product_attention", plain_cudnn)
     store = store_of(tmp_path, small(**options))
     case = store.read_case("small")
     inputs = store.read_inputs(case)

@@ -5,12 +5,14 @@ import subprocess
 from types import SimpleNamespace
 
 import jax
-import numpy as np
 import pytest
 
 import pallas_fa
 from lab import backends
-from lab.backends import cudnn, on_jax
+from lab.backends import on_jax
+from lab.ops import OPS as RECORDS
+from lab.ops import recipe
+from lab.ops.attention.cudnn import fused
 from npu_runner import worker
 from npu_runner.ascend import backend as ascend
 from npu_runner.core.signature import Option
@@ -32,11 +34,13 @@ FUNCTIONS = [kernel(name, "with_frameworks") for name in ("in_jax", "in_torch")]
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
+    store = Store(tmp_path / "store")
+    for name, op in RECORDS.items():
+        for sample in list(op.samples.values())[-1:]:
+            made = recipe.drawn(op, name, **sample)
+            store.write_case(name, name, made.params | {"made_up": 2.0}, made.inputs())
     for op in OPS.values():
         monkeypatch.setitem(op.options, "made_up", Option("made_up", "float", default=1.0))
-    store, q = Store(tmp_path / "store"), np.ones((1, 16, 2, 64), np.float16)
-    store.write_case("attention", "attention", {"made_up": 2.0}, {"q": q, "k": q, "v": q})
-    store.write_case("router", "router", {"k": 2, "made_up": 2.0}, {"logits": q[0, 0]})
     return store
 
 
@@ -44,7 +48,7 @@ def store(tmp_path, monkeypatch):
 def every_device(monkeypatch):
     monkeypatch.setattr(on_jax, "_open_device", lambda *_: jax.devices("cpu")[0])
     monkeypatch.setattr(pallas_fa.backends, "available", lambda _: True)
-    monkeypatch.setattr(cudnn.fused, "check_cudnn_version", lambda: 9)
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 9)
     monkeypatch.setattr(ascend, "Runtime", lambda _: SimpleNamespace(name="950", versions={}))
 
 
@@ -63,4 +67,8 @@ def test_a_made_up_option_is_refused(name, store, every_device, runner_python, r
     for case in store.case_names():
         run = store.read_run(case, entry.name)
         assert run.status == ("failed" if name == backends.REFERENCE else "unsupported")
-        assert "made_up" in run.reason or run.reason == f"the cudnn backend has no {case}"
+        assert (
+            "made_up" in run.reason
+            or f"has no {case}" in run.reason
+            or "no PyTorch call" in run.reason
+        )

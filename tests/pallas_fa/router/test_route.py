@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lab
-from lab.cases import standard
+from lab.ops.router import standard
 from pallas_fa import backends, route
 from tests import jax_internals
 
