@@ -120,8 +120,10 @@ class Survey:
         if count < n_keys:
             shorter = with_rows(live, end_key=head.rows.end_key.clip(None, count))
             return only(shorter, head.rows.end_key > count)
-        defaults = {"window": (None, None), "prefix": 0}
-        band = {name: defaults.get(name) if x is None else x for name, x in changes.items()}
+        defaults: Arguments = {"window": (None, None), "prefix": 0}
+        band: Arguments = {
+            name: defaults.get(name) if x is None else x for name, x in changes.items()
+        }
         return with_band(head, band=terms.band._replace(**band), diagonal=diagonal)
 
 

@@ -38,8 +38,8 @@ class Model:
     @classmethod
     def of(cls, arguments: Arguments) -> "Model":
         given = {name: x for name, x in arguments.items() if name in cls.__dataclass_fields__}
-        bias = given.get("bias")
-        return cls(**given | {"bias": None if bias is None else np.asarray(bias, np.float64)})
+        bias = given.pop("bias", None)
+        return cls(bias=None if bias is None else np.asarray(bias, np.float64), **given)
 
     @property
     def experts(self) -> int:
@@ -49,7 +49,7 @@ class Model:
     def scores(self) -> tuple[np.ndarray, np.ndarray]:
         """What experts are ranked by, and its rounding error."""
         routed, bias = self.logits[:, : self.experts].astype(np.float64), self.bias
-        if self.bias_on_logits:
+        if self.bias_on_logits and bias is not None:
             routed, bias = routed + bias, None
         scores, ulps = reference.selection_scores(routed, bias, self.scoring)
         if self.score_dtype is not None:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -110,7 +110,8 @@ def _rounded_sums(head: Head) -> Arrays:
     return result
 
 
-class Rounding(NamedTuple):
+@dataclass(frozen=True)
+class Rounding:
     """A solver that keeps some steps in `dtype`."""
 
     dtype: np.dtype
@@ -181,26 +182,25 @@ def rounding(call: AttentionCall) -> Iterator[Fault]:
             yield Fault(name, what, _FIXES[name], solver=steps(inputs=True))
             continue
         once, both = steps(dots=2**20), steps(dots=2**20, scores=True)
-        eager = both._replace(softcap=True, probs="after")
+        eager = replace(both, softcap=True, probs="after")
         as_eager = "the scores are rounded to {} after every step, as eager attention does"
-        for name, what, *solvers in (
-            (SCORES, "q.k is rounded to {}", once),
-            (SCORES, "the scaled scores are rounded to {}", steps(scores=True)),
-            (SCORES, "q.k and the scaled scores are rounded to {}", both),
-            (SCORES, f"{as_eager}; sums are float32", eager, eager._replace(constants=True)),
-            (SCORES, "q is scaled and then rounded to {}", steps(prescale=1.0)),
-            (SCORES, "q is scaled for exp2 and then rounded to {}", steps(prescale=1 / np.log(2))),
-            (
-                SCORES,
-                "q and the scores are rounded to {} after scaling",
-                steps(prescale=1.0, scores=True),
-            ),
-            (SUMS, "q.k is accumulated in {}", steps(dots=1), steps(dots=16)),
-            (
-                *(SUMS, "the softmax sums are accumulated in {}"),
-                *(steps(sums=n, row_sum=too) for n in (1, 16, 64) for too in (False, True)),
-            ),
-            (SUMS, "every sum is accumulated in {}", both._replace(dots=16, sums=16, row_sum=True)),
-        ):
+        scores = {
+            "q.k is rounded to {}": [once],
+            "the scaled scores are rounded to {}": [steps(scores=True)],
+            "q.k and the scaled scores are rounded to {}": [both],
+            f"{as_eager}; sums are float32": [eager, replace(eager, constants=True)],
+            "q is scaled and then rounded to {}": [steps(prescale=1.0)],
+            "q is scaled for exp2 and then rounded to {}": [steps(prescale=1 / np.log(2))],
+            "q and the scores are rounded to {} after scaling": [steps(prescale=1.0, scores=True)],
+        }
+        sums = {
+            "q.k is accumulated in {}": [steps(dots=1), steps(dots=16)],
+            "the softmax sums are accumulated in {}": [
+                steps(sums=n, row_sum=too) for n in (1, 16, 64) for too in (False, True)
+            ],
+            "every sum is accumulated in {}": [replace(both, dots=16, sums=16, row_sum=True)],
+        }
+        for what, solvers in (scores | sums).items():
+            name = SCORES if what in scores else SUMS
             fault = partial(Fault, name, what.format(dtype), _FIXES[name], least_keys=1)
             yield from (fault(blind_to="scores" * (x is once), solver=x) for x in solvers)
