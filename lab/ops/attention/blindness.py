@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from lab.ops.attention import faults
-from lab.ops.attention.faults.fault import KEY_TILES, Fault, only, with_band, with_rows, with_terms
-from lab.ops.attention.faults.softmax import IN_16_BITS
+from lab.ops.attention.faults.fault import KEY_TILES, Fault, only, with_rows
+from lab.ops.attention.faults.softmax import IN_16_BITS, forward
 from lab.ops.attention.reference.arithmetic import Arrays
 from lab.ops.attention.reference.head import Head, Solver, solve
-from lab.ops.attention.reference.problem import of_sequence
+from lab.ops.attention.reference.problem import Problem
 from lab.ops.op import Arguments, Tensors
 from lab.verdicts.verdict import SURE_TO_SHOW, error_ratios
 from npu_runner.ops.attention.call import AttentionCall
@@ -40,7 +40,11 @@ class Survey:
     """Wraps the reference's solver, and tries the faults on each head as it is solved."""
 
     def __init__(self, arguments: Arguments, solver: Solver = solve) -> None:
-        self._call, self._solver = AttentionCall({}).but(**arguments), solver
+        call = self._call = AttentionCall({}).but(**arguments)
+        self._solver = solver
+        self._problem = functools.cache(
+            lambda x: Problem.of(**call.but(**x.changed(call)).arguments)
+        )
         # Both hold flags for a run that gives `out` alone, and for one that also gives the LSE.
         # Threads only ever set them, so the result does not depend on their order.
         self._seen: dict[Fault, np.ndarray] = {}
@@ -68,7 +72,7 @@ class Survey:
         return blind
 
     def _try(self, fault: Fault, head: Head, solved: Arrays) -> None:
-        planted = fault.plant(head) if fault.plant else self._changed(head, fault)
+        planted = fault.plant(head) if fault.plant else _as_in(self._problem(fault), head)
         if not len(rows := np.flatnonzero(~planted.unjudged)):
             return
         width = max(float(head.rows.n_keys[rows].mean()), 1.0)
@@ -80,64 +84,33 @@ class Survey:
             faulty = planted.forward_of(chosen)
             if _applies(fault, head, chosen, faulty).any():
                 seen = self._seen.setdefault(fault, np.zeros(2, bool))
-                got = (fault.solver or _forward)(faulty)
+                got = (fault.solver or forward)(faulty)
                 seen[_shows(head, solved, chosen, got["out"], got["lse"]).any(axis=1)] = True
                 if seen[0]:
                     return
 
-    def _changed(self, head: Head, fault: Fault) -> Head:
-        """The head of the changed call, without converting its tensors again.
 
-        A mask that moves leaves ALiBi where it is, which could give the fault away.
-        """
-        changes, terms, n_keys = dict(fault.changed(self._call)), head.terms, len(head.keys.k)
-        live = only(head, head.rows.n_keys > 0)
-        if "sinks" in changes:
-            has_sink = np.isfinite(head.rows.sinks)
-            sinks = -np.inf if changes["sinks"] is None else changes["sinks"][terms.head]
-            return only(with_rows(live, sinks=np.where(has_sink, sinks, -np.inf)), has_sink)
-        if changes.keys() <= {"scale", "softcap"}:
-            return replace(live, constants=head.constants._replace(**changes))
-        if "tree_mask" in changes:
-            index = terms.offset + terms.query
-            return with_terms(live, tree_mask=None, depth=None, diagonal=index)
-        if dropped := changes.keys() & {"mask", "bias", "alibi_slopes", "segment_ids"}:
-            return with_terms(live, **dict.fromkeys(dropped))
-        count = of_sequence(changes.pop("seqused_kv", n_keys), terms.sequence)
-        count = min(count, head.n_stored, n_keys + KEY_TILES[-1])
-        if (offset := changes.pop("q_offset", self._call["q_offset"])) is None:
-            offset = terms.first_draft + count - n_keys
-        diagonal = terms.diagonal - terms.offset + of_sequence(offset, terms.sequence)
-        if count > n_keys:
-            terms = replace(terms, diagonal=diagonal)
-            first, end = terms.key_ranges(count)
-            if (end > n_keys).any():
-                keys = head.stored_keys(int(terms.head[0]) // self._call.group, count)
-                head = with_rows(
-                    replace(head, keys=keys, terms=terms), first_key=first, end_key=end
-                )
-            return only(head, end > n_keys)
-        if count < n_keys:
-            shorter = with_rows(live, end_key=head.rows.end_key.clip(None, count))
-            return only(shorter, head.rows.end_key > count)
-        defaults: Arguments = {"window": (None, None), "prefix": 0}
-        band: Arguments = {
-            name: defaults.get(name) if x is None else x for name, x in changes.items()
-        }
-        return with_band(head, band=terms.band._replace(**band), diagonal=diagonal)
+def _as_in(problem: Problem, head: Head) -> Head:
+    """The head of a call with other options, without converting its tensors again.
 
-
-def _forward(head: Head) -> Arrays:
-    """`out` and `lse`, without the cost of their allowances."""
-    result = {
-        "out": np.zeros((len(head.rows.q), head.keys.v.shape[1])),
-        "lse": head.rows.sinks.copy(),
-    }
-    for rows, keys in head.blocks():
-        softmax = head.softmax(rows, keys)
-        result["out"][rows] = softmax.dropped(softmax.p) @ head.keys.v[keys]
-        result["lse"][rows] = softmax.lse
-    return result
+    A mask that moves leaves ALiBi and a draft tree where they are: they could give it away.
+    """
+    right, was, n_keys = head.rows, head.terms, len(head.keys.k)
+    length = int(problem.keys.lengths[was.sequence])
+    count = min(length, head.n_stored, n_keys + KEY_TILES[-1])
+    terms = problem.terms(was.sequence, was.head, was.query)
+    diagonal = terms.diagonal - (length - count) * (problem.q_offset is None)
+    terms = replace(terms, position=was.position, diagonal=diagonal, first_draft=was.first_draft)
+    first, end = terms.key_ranges(count)
+    sinks = np.where(np.isfinite(right.sinks), problem.sink_logits[was.head], -np.inf)
+    head = with_rows(head, sinks=sinks, first_key=first, end_key=end)
+    head = replace(head, constants=problem.constants, terms=terms)
+    if count > n_keys and (end > n_keys).any():
+        head = replace(head, keys=head.stored_keys(int(was.head[0]) // problem.group, count))
+    moved = (first != right.first_key) | (end != right.end_key)
+    if count > n_keys or (moved.any() and was.depth is None):
+        return only(head, end > n_keys if count > n_keys else moved)
+    return only(head, right.n_keys > 0)
 
 
 def _applies(fault: Fault, head: Head, rows: np.ndarray, faulty: Head) -> np.ndarray:

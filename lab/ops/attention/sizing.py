@@ -23,6 +23,7 @@ LEAST_SAMPLED_ROWS = 16
 FORWARD_SCORES = 2**32
 SCORES_A_THREAD = 2**20
 MAX_THREADS = 8
+_OF_THE_REFERENCE = ("sample_rows", "sample_heads", "threads")
 
 
 def surveyed(
@@ -31,7 +32,8 @@ def surveyed(
     """The reference `function`, whose result also says which faults the case is blind to."""
 
     def run(**arguments: object) -> Arrays:
-        survey = Survey(arguments, solver)
+        of_call = {n: x for n, x in arguments.items() if n not in _OF_THE_REFERENCE}
+        survey = Survey(of_call, solver)
         return function(**arguments, solver=survey) | survey.result()
 
     return run

@@ -14,8 +14,6 @@ import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.explain.trial import Spot, Trial
-from lab.ops.attention.reference.arithmetic import take
-from lab.ops.attention.reference.head import Head
 from lab.verdicts.findings import Cause, Explanation
 
 GRADIENTS = ("dq", "dk", "dv")
@@ -71,8 +69,9 @@ def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Backward]:
             yield fault(name, what, fix, backward=other, forward=other)
 
 
-def _saved(head: Head) -> np.ndarray:
+def _saved(trial: Trial, sequence: int, heads: slice, queries: slice) -> np.ndarray:
     """What a forward pass leaves for the backward pass: the LSE in its two parts, and delta."""
+    head = trial.head(sequence, heads, queries)
     saved = np.zeros((3, len(head.rows.q)))
     saved[1] = head.rows.sinks
     for rows, keys in head.blocks():
@@ -82,70 +81,46 @@ def _saved(head: Head) -> np.ndarray:
     return saved
 
 
-def _gradients(
-    fault: _Backward, head: Head, saved: np.ndarray, keys: slice
-) -> dict[str, np.ndarray]:
-    """What this head's rows and these keys add to each gradient."""
-    (shift, lse, delta), (k, v, *_), rows = saved, take(head.keys, keys), head.rows
+def _gradient(fault: _Backward, name: str, spot: Spot, saved: Callable[..., Any]) -> np.ndarray:
+    """At a spot, whose head and rows are a KV head and its keys unless the gradient is dq."""
+    heads, rows, keys = range(spot.head, spot.head + 1), spot.rows, slice(None)
+    if name != "dq":
+        group, rows, keys = fault.backward.call.group, keys, rows
+        heads = range(spot.head * group, (spot.head + 1) * group)[fault.members]
+        name = {"dk": "dv", "dv": "dk"}[name] if fault.swapped else name
+    place = spot.sequence, slice(heads.start, heads.stop), rows
+    head, (shift, lse, delta) = fault.backward.head(*place), saved(fault.forward, *place)
+    k, v, q, dout = head.keys.k[keys], head.keys.v[keys], head.rows.q, head.rows.dout
+    if not len(k):
+        return np.zeros((0, 1))
     if fault.save_lse:
         lse = fault.save_lse(shift + lse) - shift
-    softmax = head.softmax(slice(None), keys)
+    softmax = head.softmax(slice(None), slice(*keys.indices(len(head.keys.k))[:2]))
     gain = np.where(np.isfinite(lse), softmax.shift - shift + softmax.shifted_lse - lse, -np.inf)
     p = softmax.p * np.exp(gain)[:, None]
-    ds = p * (softmax.dropped(rows.dout @ v.T) - (delta * fault.delta - rows.dlse)[:, None])
+    ds = p * (softmax.dropped(dout @ v.T) - (delta * fault.delta - head.rows.dlse)[:, None])
     if fault.dsoftcap and softmax.dsoftcap is not None:
         ds *= softmax.dsoftcap
     ds *= head.constants.scale
-    return {"dq": ds @ k, "dk": ds.T @ rows.q, "dv": softmax.dropped(p).T @ rows.dout}
+    return ds @ k if name == "dq" else ds.T @ q if name == "dk" else softmax.dropped(p).T @ dout
 
 
-class _Emulator:
-    def __init__(self, trial: Trial) -> None:
-        self._trial, self._saved = trial, dict[object, np.ndarray]()
-
-    def _gradient(self, fault: _Backward, name: str, spot: Spot, like: np.ndarray) -> np.ndarray:
-        group, total = self._trial.call.group, np.zeros(like.shape)
-        heads, rows, keys = range(spot.head, spot.head + 1), spot.rows, slice(0, None)
-        if name != "dq":
-            heads, rows, keys = (
-                range(spot.head * group, (spot.head + 1) * group)[fault.members],
-                slice(None),
-                spot.rows,
-            )
-        name = {"dk": "dv", "dv": "dk"}.get(name, name) if fault.swapped else name
-        place = spot.sequence, slice(heads.start, heads.stop), rows
-        if (key := (fault.forward, place)) not in self._saved:
-            self._saved[key] = _saved(fault.forward.head(*place))
-        head = fault.backward.head(*place)
-        # The fault may see fewer or more keys.
-        keys = slice(*keys.indices(len(head.keys.k))[:2])
-        if keys.stop > keys.start:
-            term = _gradients(fault, head, self._saved[key], keys)[name]
-            total[: len(term)] = term[: len(total)]
-        return total
-
-    def left_over(self, fault: _Backward, name: str, spots: list[Spot]) -> float:
-        """The share of the errors in `name` that the fault leaves; inf unless it gives them."""
-        trial, worst = self._trial, 0.0
-        ulp = float(ml_dtypes.finfo(trial.call["q"].dtype).eps)
-        for spot in spots:
-            got, right, allowed = (
-                trial.call.rows(name, x, spot.sequence, spot.head)[spot.rows].astype(np.float64)
-                for x in (
-                    trial.outputs[name],
-                    trial.expected[name],
-                    trial.expected[f"allowance.{name}"],
-                )
-            )
-            made = self._gradient(fault, name, spot, got)
-            rows = np.isfinite(got).all(axis=1) & np.isfinite(allowed)
-            left = np.abs(got - made)[rows]
-            allowed = (allowed + SLACK_ULPS * ulp * np.abs(made).max(axis=1))[rows, None]
-            share = float(np.linalg.norm(left) / np.linalg.norm((got - right)[rows]))
-            if not (share <= REPRODUCED and (left <= allowed).all()):
-                return math.inf
-            worst = max(worst, share)
-        return worst
+def _left_over(trial: Trial, name: str, spots: list[Spot], emulate: Callable[..., Any]) -> float:
+    """The share of the errors in `name` that the emulation leaves; inf unless it gives them."""
+    ulp, worst = float(ml_dtypes.finfo(trial.call["q"].dtype).eps), 0.0
+    tensors = trial.outputs[name], trial.expected[name], trial.expected[f"allowance.{name}"]
+    for spot in spots:
+        got, right, allowed = (trial.call.rows(name, x, *spot[:2])[spot.rows] for x in tensors)
+        got, made, some = got.astype(np.float64), np.zeros(got.shape), emulate(name, spot)
+        made[: len(some)] = some[: len(made)]  # the fault may see fewer or more keys
+        rows = np.isfinite(got).all(axis=1) & np.isfinite(allowed)
+        left = np.abs(got - made)[rows]
+        allowed = (allowed + SLACK_ULPS * ulp * np.abs(made).max(axis=1))[rows, None]
+        share = float(np.linalg.norm(left) / np.linalg.norm((got - right)[rows]))
+        if not (share <= REPRODUCED and (left <= allowed).all()):
+            return math.inf
+        worst = max(worst, share)
+    return worst
 
 
 def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
@@ -157,14 +132,15 @@ def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
         if spots.keys() - {"dq"}:
             found.notes.append("dk and dv were not emulated on a case this large; shrink it first")
         spots = {name: each for name, each in spots.items() if name == "dq"}
-    emulator, fits = _Emulator(trial), []
+    saved, fits = functools.cache(_saved), []
     for fault in _faults(trial, others) if any(spots.values()) else ():
         found.tried += 1
         shares: dict[str, float] = {}
+        emulate = functools.partial(_gradient, fault, saved=saved)
         for name in filter(spots.get, spots):
             # Running the forward pass again takes long, and would change dq too.
-            worth_trying = name == "dq" or fault.forward is trial or "dq" in shares
-            if worth_trying and (share := emulator.left_over(fault, name, spots[name])) < math.inf:
+            may_fit = name == "dq" or fault.forward is trial or "dq" in shares
+            if may_fit and (share := _left_over(trial, name, spots[name], emulate)) < math.inf:
                 shares[name] = share
         fits.append((fault.cause, shares))
     # Separate kernels for dq and for dk and dv may each have their own fault.

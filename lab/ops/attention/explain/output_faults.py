@@ -1,14 +1,14 @@
-"""Faults that only change how a right result is written. Each yields the outputs put right.
+"""Faults that only change how a right result is written. Each yields the outputs put right."""
 
-The search keeps one only if every row that it changes then passes.
-"""
-
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 
+from lab.faults import IMPROVEMENT, INAPPLICABLE
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.attention.faults.fault import TILES
 from lab.verdicts.findings import Cause
@@ -22,9 +22,8 @@ def axes(trial: Trial) -> Trial:
     for name, got in trial.outputs.items():
         if name not in trial.ratios or got.shape == (shape := trial.expected[name].shape):
             continue
-        turned = (
-            got.swapaxes(-2, -1 if name == "lse" else -3) if got.ndim >= len(shape) > 1 else got
-        )
+        other = -1 if name == "lse" else -3
+        turned = got.swapaxes(-2, other) if got.ndim >= len(shape) > 1 else got
         if turned.shape == shape:
             what = f"{name} has its token and head axes exchanged: {got.shape}, not {shape}"
             cause = Cause("layout-misread", what, f"transpose {name}, or set layout_out")
@@ -32,28 +31,24 @@ def axes(trial: Trial) -> Trial:
     return trial
 
 
-def _marked(trial: Trial, name: str, per_sequence: list[np.ndarray]) -> np.ndarray:
-    """A flag for each row of `name`, from (rows, heads) flags for each sequence."""
-    flags = np.zeros(trial.ratios[name].shape, bool)
-    for view, values in zip(trial.by_head(name, flags), per_sequence, strict=True):
-        view[:] = values
-    return flags
+def _corrected(trial: Trial, per_sequence: list[np.ndarray], *names: str) -> dict[str, np.ndarray]:
+    """Those of these outputs that it gave, with the rows that are flagged put right."""
+    return {
+        x: _put_right(trial, x, trial.marked(x, per_sequence)) for x in trial.well_shaped(*names)
+    }
 
 
-def _corrected(trial: Trial, name: str, rows: np.ndarray) -> np.ndarray:
+def _put_right(trial: Trial, name: str, rows: np.ndarray) -> np.ndarray:
     got = trial.outputs[name]
     return np.where(rows if name == "lse" else rows[..., None], trial.expected[name], got)
 
 
 def padding(trial: Trial) -> Iterator[Trial]:
     names = trial.well_shaped("out", "lse", "dq", "dk", "dv")
-    outputs = {name: _corrected(trial, name, ~trial.real_rows(name)) for name in names}
-    cause = Cause(
-        "padding-not-zeroed",
-        "the padding rows, past a sequence's length, are not 0: is seqused_q ignored?",
-        "write 0 (LSE -inf) to the rows i >= seqused_q[b]",
-    )
-    yield trial.suppose(cause, outputs)
+    outputs = {name: _put_right(trial, name, ~trial.real_rows(name)) for name in names}
+    what = "the padding rows, past a sequence's length, are not 0: is seqused_q ignored?"
+    fix = "write 0 (LSE -inf) to the rows i >= seqused_q[b]"
+    yield trial.suppose(Cause("padding-not-zeroed", what, fix), outputs)
 
 
 def unwritten_tail(trial: Trial) -> Iterator[Trial]:
@@ -65,15 +60,10 @@ def unwritten_tail(trial: Trial) -> Iterator[Trial]:
     for size in (size for size in reversed(TILES) if size < lengths.max()):
         tails = [np.arange(length)[:, None] >= length // size * size for length in lengths]
         if all(np.where(t, b, ~(b & w)).all() for t, b, w in zip(tails, blank, wrong, strict=True)):
-            cause = Cause(
-                "partial-tile-unwritten",
-                f"the rows of the last, partial tile of {size} queries are never written",
-                f"launch ceil(Lq / {size}) tiles, and mask the last one's stores",
-            )
-            names = trial.well_shaped("out", "lse", "dq")
-            yield trial.suppose(
-                cause, {x: _corrected(trial, x, _marked(trial, x, tails)) for x in names}
-            )
+            what = f"the rows of the last, partial tile of {size} queries are never written"
+            fix = f"launch ceil(Lq / {size}) tiles, and mask the last one's stores"
+            cause = Cause("partial-tile-unwritten", what, fix)
+            yield trial.suppose(cause, _corrected(trial, tails, "out", "lse", "dq"))
 
 
 def empty_rows(trial: Trial) -> Iterator[Trial]:
@@ -87,26 +77,22 @@ def empty_rows(trial: Trial) -> Iterator[Trial]:
         empty.append((end <= first)[:, None] | ((allowance == 0) & bool(call.mask_tensors)))
     if not any(each.any() for each in empty):
         return
-    flags = {name: _marked(trial, name, empty) for name in trial.well_shaped("out", "lse", "dq")}
-    held = trial.outputs["out"][flags["out"]]
-    fix = "where a row sees no key, write 0 and an LSE of -inf"
-    outputs = {name: _corrected(trial, name, rows) for name, rows in flags.items()}
+    held = trial.outputs["out"][trial.marked("out", empty)]
+    outputs = _corrected(trial, empty, "out", "lse", "dq")
+    cause = partial(Cause, fix="where a row sees no key, write 0 and an LSE of -inf")
     if not np.isfinite(held).any():
-        yield trial.suppose(
-            Cause("empty-rows-nan", "rows with no key are NaN (0 / 0)", fix), outputs
-        )
+        yield trial.suppose(cause("empty-rows-nan", "rows with no key are NaN (0 / 0)"), outputs)
     elif all(_is_mean_of_v(trial, b, each) for b, each in enumerate(empty) if each.any()):
         what = "rows with no key get the mean of v, because hidden scores are finite"
-        yield trial.suppose(Cause("empty-rows-mean", what, fix), outputs)
+        yield trial.suppose(cause("empty-rows-mean", what), outputs)
     elif held.any() and not trial.causes:
-        yield trial.suppose(Cause("empty-rows", "rows with no key are not 0", fix), outputs)
-    elif "lse" in flags and "sinks" not in call:
-        values = np.unique(trial.outputs["lse"][flags["lse"]])
-        what = f"the LSE of a row with no key is {values[0]:g}, as it is +inf on Ascend"
-        if len(values) == 1:
-            what = what if values[0] == np.inf else what.partition(",")[0]
-            cause = Cause("empty-rows-lse", what, "make it -inf, so that merging ignores the row")
-            yield trial.suppose(cause, {"lse": outputs["lse"]})
+        yield trial.suppose(cause("empty-rows", "rows with no key are not 0"), outputs)
+    elif "lse" in outputs and "sinks" not in call:
+        value, *others = np.unique(trial.outputs["lse"][trial.marked("lse", empty)])
+        what = f"the LSE of a row with no key is {value:g}{', as on Ascend' * int(value == np.inf)}"
+        if not others:
+            fix = "make it -inf, so that merging ignores the row"
+            yield trial.suppose(Cause("empty-rows-lse", what, fix), {"lse": outputs["lse"]})
 
 
 def _is_mean_of_v(trial: Trial, sequence: int, empty: np.ndarray) -> bool:
@@ -125,31 +111,20 @@ def not_finite(trial: Trial) -> Iterator[Trial]:
         return
     call = trial.call
     lost = trial.by_head("out", ~np.isfinite(trial.outputs["out"]).all(axis=-1))
-    outputs = {
-        name: _corrected(trial, name, _marked(trial, name, lost))
-        for name in trial.well_shaped("out", "lse")
-    }
-    whole = call.but(seqused_kv=call.keys.room)
-    if all(
-        any(
-            not np.isfinite(whole.rows(name, call[name], b, 0)[call.keys.lengths[b] :]).all()
-            for name in "kv"
-        )
-        for b, each in enumerate(lost)
-        if each.any()
-    ):
-        cause = Cause(
-            "nan-from-padding",
-            "NaN that lies past a length in k or v reaches the output",
-            "hide those keys, and zero their v too: a weight of 0 times NaN is NaN",
-        )
-        yield trial.suppose(cause, outputs)
+    outputs, whole = _corrected(trial, lost, "out", "lse"), call.but(seqused_kv=call.keys.room)
+
+    def has_nan_in_padding(b: int) -> bool:
+        tails = (whole.rows(name, call[name], b, 0)[call.keys.lengths[b] :] for name in "kv")
+        return not all(np.isfinite(tail).all() for tail in tails)
+
+    if all(has_nan_in_padding(b) for b, each in enumerate(lost) if each.any()):
+        what = "NaN that lies past a length in k or v reaches the output"
+        fix = "hide those keys, and zero their v too: a weight of 0 times NaN is NaN"
+        yield trial.suppose(Cause("nan-from-padding", what, fix), outputs)
     lse = np.concatenate(trial.by_head("lse", trial.expected["lse"]))
     is_lost, real = np.concatenate(lost), np.isfinite(lse)
-    lowest_lost, highest_kept = (
-        lse[real & is_lost].min(initial=np.inf),
-        lse[real & ~is_lost].max(initial=-np.inf),
-    )
+    lowest_lost = lse[real & is_lost].min(initial=np.inf)
+    highest_kept = lse[real & ~is_lost].max(initial=-np.inf)
     slack = math.log(max(call.keys.lengths.max(), 1))
     # The LSE lies at most log(Lkv) above the largest score.
     if highest_kept - slack <= 65504 and 65504 * abs(call.scale) <= lowest_lost < np.inf:
@@ -169,17 +144,13 @@ def lse_convention(trial: Trial) -> Iterator[Trial]:
     cause = Cause("lse-base-2", "the LSE is in base 2", "multiply it by ln 2 = 0.693147")
     yield trial.suppose(cause, {"lse": lse * math.log(2)})
     if "sinks" in call:
-        cause = Cause(
-            "lse-without-sinks", "the LSE leaves out the sinks", "return logaddexp(lse, sinks[h])"
-        )
+        what, fix = "the LSE leaves out the sinks", "return logaddexp(lse, sinks[h])"
+        cause = Cause("lse-without-sinks", what, fix)
         with_sinks = np.logaddexp(lse, np.asarray(call["sinks"], np.float64)[:, None])
         yield trial.suppose(cause, {"lse": np.where(trial.real_rows("lse"), with_sinks, lse)})
-    cause = Cause(
-        "layout-misread",
-        "the LSE's memory has tokens before heads",
-        "transpose it to (B, Nq, Sq), or (Nq, T) for TND",
-    )
-    yield trial.suppose(cause, {"lse": lse.reshape(lse.swapaxes(-1, -2).shape).swapaxes(-1, -2)})
+    fix = "transpose it to (B, Nq, Sq), or (Nq, T) for TND"
+    cause = Cause("layout-misread", "the LSE's memory has tokens before heads", fix)
+    yield trial.suppose(cause, {"lse": lse.reshape(lse.mT.shape).mT})
 
 
 def lse_rounded(trial: Trial) -> Iterator[Trial]:
@@ -205,10 +176,8 @@ def constant_factor(trial: Trial) -> Iterator[Trial]:
         rows = np.isfinite(trial.ratios[name])
         a, b = got[rows].ravel(), wanted[rows].ravel()
         a, b = a[np.isfinite(a + b)], b[np.isfinite(a + b)]
-        if (
-            len(np.unique(b[:4096])) + len(np.unique(b[-4096:])) < 2 * MIN_VALUES_TO_FIT
-            or not a @ b
-        ):
+        distinct = len(np.unique(b[:4096])) + len(np.unique(b[-4096:]))
+        if distinct < 2 * MIN_VALUES_TO_FIT or not a @ b:
             continue
         factor = float(a @ b / (b @ b))
         if name == "lse" and abs(factor - 1) < LEAST_LSE_FACTOR:
@@ -217,12 +186,36 @@ def constant_factor(trial: Trial) -> Iterator[Trial]:
         if call.scale:
             known |= {1 / call.scale: "the softmax scale is missing from it"}
             known |= {call.scale: "the softmax scale is applied once too often"}
-        why = [
-            text for value, text in known.items() if abs(factor / value - 1) < 0.01 and value != 1
-        ]
-        cause = Cause(
-            "constant-factor",
-            ": ".join([f"{name} is multiplied by {factor:.4g}", *why[:1]]),
-            f"multiply {name} by {1 / factor:.4g}",
-        )
+        why = [text for x, text in known.items() if abs(factor / x - 1) < 0.01 and x != 1]
+        what = ": ".join([f"{name} is multiplied by {factor:.4g}", *why[:1]])
+        cause = Cause("constant-factor", what, f"multiply {name} by {1 / factor:.4g}")
         yield trial.suppose(cause, {name: got / factor})
+
+
+FAULTS = (padding, empty_rows, not_finite, unwritten_tail, lse_convention, lse_rounded)
+
+
+def undone(trial: Trial, faults: Sequence[Callable[[Trial], Iterator[Trial]]] = FAULTS) -> Trial:
+    """Undoes each fault whose undoing fixes wrong rows and leaves no changed row wrong."""
+    for undo in faults:
+        with contextlib.suppress(*INAPPLICABLE):
+            while trial.wrong and (
+                fixed := next(filter(partial(_fixes, trial), undo(trial)), None)
+            ):
+                trial = fixed
+    return trial
+
+
+def _fixes(before: Trial, after: Trial) -> bool:
+    gained = False
+    for name, ratios in after.ratios.items():
+        old, new = before.outputs[name], after.outputs[name]
+        if new is old:
+            continue
+        changed = ((old != new) & ~(np.isnan(old) & np.isnan(new))).reshape(*ratios.shape, -1)
+        rows = changed.any(axis=-1) & ~np.isnan(ratios)
+        if (ratios[rows] > 1).any():
+            return False
+        worst = before.ratios[name][rows].max(initial=0.0)
+        gained |= worst > max(1.0, IMPROVEMENT * ratios[rows].max(initial=0.0))
+    return gained

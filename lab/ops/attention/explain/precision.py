@@ -73,12 +73,10 @@ def _leans_alike(errors: np.ndarray, made: np.ndarray) -> bool:
     return bool(abs(np.sign(errors).mean() - np.sign(made).mean()) <= SAME_LEAN)
 
 
-def diagnose(trial: Trial, worst: Spot, name: str, found: Explanation) -> list[tuple[Cause, str]]:
+def matching(trial: Trial, worst: Spot, name: str, found: Explanation) -> list[tuple[Cause, str]]:
     """The roundings that give the errors in `name` (out or lse), best first, with the evidence."""
-    spots = [
-        *_spread_out(trial.call),
-        worst._replace(rows=slice(worst.rows.start, worst.rows.start + 1)),
-    ]
+    first = slice(worst.rows.start, worst.rows.start + 1)
+    spots = [*_spread_out(trial.call), worst._replace(rows=first)]
     if np.isinf(trial.worst(name)) or not trial.call.keys.lengths[worst.sequence]:
         return []
     pairs = [trial.at(spot, name) for spot in spots]
@@ -118,3 +116,16 @@ def diagnose(trial: Trial, worst: Spot, name: str, found: Explanation) -> list[t
     # in some way that is not emulated may give the same size, so those are named beside them.
     sums = [fit[1:] for fit in fits if fit[1].name == SUMS]
     return sums and sums + [fit[1:] for fit in fits if fit[1].name != SUMS]
+
+
+def report(trial: Trial, name: str, fits: list[tuple[Cause, str]], found: Explanation) -> None:
+    cause, evidence = fits[0]
+    found.causes.append(cause)
+    found.evidence.append(evidence)
+    others = {other.name: other for other, _ in reversed(fits) if other.name != cause.name}
+    found.alternatives += others.values()
+    # Whatever is computed from the same rounded values may be off by about as much.
+    limit = trial.worst(name) * (KNOCK_ON if name == "out" else 1.0)
+    found.unexplained = [each for each in trial.wrong if trial.worst(each) > limit]
+    if alike := ", ".join(each for each in trial.wrong if each not in (name, *found.unexplained)):
+        found.notes.append(f"only {name} was emulated; the errors in {alike} are as small")

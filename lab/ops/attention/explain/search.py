@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,18 +14,8 @@ from lab.ops.attention.faults import masks, softmax
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import NARROW_LSE, judge
 from lab.ops.op import Arguments, Tensors
-from lab.verdicts.findings import Cause, Explanation
+from lab.verdicts.findings import Explanation
 
-type OutputFault = Callable[[Trial], Iterator[Trial]]
-
-OUTPUT_FAULTS: tuple[OutputFault, ...] = (
-    output_faults.padding,
-    output_faults.empty_rows,
-    output_faults.not_finite,
-    output_faults.unwritten_tail,
-    output_faults.lse_convention,
-    output_faults.lse_rounded,
-)
 # Output faults that another fault can cause (lengths ignored, sinks dropped) -> the tensor hit.
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
 NEARER = 1.5  # times smaller a mean error tells one fit from another
@@ -47,11 +37,10 @@ def explain(
     with np.errstate(all="ignore"), one_blas_thread():
         oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
-        _search(given, _with_output_faults(oriented), found)
+        _search(given, output_faults.undone(oriented), found)
         if not {"out", "lse"} & {*oriented.wrong}:
-            backward_faults.diagnose(
-                oriented, _singles(Trial(given.call, {}), faults.FAMILIES), found
-            )
+            others = _singles(Trial(given.call, {}), faults.FAMILIES)
+            backward_faults.diagnose(oriented, others, found)
     return found
 
 
@@ -70,23 +59,19 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
     name = next(telling, "")
     spots = base.spots(name) if name else []
     if not spots:
-        _conclude(given, [_with_output_faults(base, [output_faults.constant_factor])], found)
+        _conclude(given, [output_faults.undone(base, [output_faults.constant_factor])], found)
         return
     fits = _fits(base, _singles(start, faults.FAMILIES), spots, name, found)
     if not fits:
         fits = _fits(base, _singles(start, [masks.padded_tail]), spots, name, found)
     if all("lse" in fit.wrong for fit in fits):  # a usual scale may only be near the real one
         fits += _fits(base, _fitted(start, spots, name), spots, name, found)
-    if not fits and (roundings := precision.diagnose(base, spots[0], name, found)):
+    if not fits and (roundings := precision.matching(base, spots[0], name, found)):
         _conclude(given, [base], found)
-        _add_precision(base, name, *roundings[0], found)
-        others = {cause.name: cause for cause, _ in reversed(roundings)}
-        found.alternatives += [x for x in others.values() if x.name != roundings[0][0].name]
+        precision.report(base, name, roundings, found)
         return
-    keys = int(call.keys.lengths.max()) * call.head_dim
-    if not fits and (
-        sum(call[x].size for x in "qkv") > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS
-    ):
+    elements, keys = sum(call[x].size for x in "qkv"), call.keys.lengths.max() * call.head_dim
+    if not fits and (elements > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS):
         found.notes.append("pairs of mistakes were not tried on a case this large; shrink it first")
     elif not fits:
         fits = _fits(base, _pairs(start), spots, name, found)
@@ -99,10 +84,7 @@ def _closest(fits: list[Trial]) -> list[Trial]:
         return []
     fewest = min(map(_rank, fits))
     fits = [fit for fit in fits if _rank(fit) == fewest]
-    left = [
-        sum(np.nanmean(x) for name, x in fit.ratios.items() if name not in fit.wrong)
-        for fit in fits
-    ]
+    left = [sum(np.nanmean(x) for n, x in fit.ratios.items() if n not in fit.wrong) for fit in fits]
     return [fit for fit, each in zip(fits, left, strict=True) if not each > NEARER * min(left)]
 
 
@@ -115,7 +97,9 @@ def _conclude(given: Trial, fits: list[Trial], found: Explanation) -> None:
     best = min(fits, key=_rank)
     found.causes, found.unexplained = list(best.causes), best.wrong
     fixed = [name for name in given.wrong if name not in best.wrong]
-    found.evidence = [_evidence(given, best, name) for name in fixed if name in best.ratios]
+    for name in filter(best.ratios.__contains__, fixed):
+        rows = f"{(~np.isnan(best.ratios[name])).sum()} checked rows of {name}"
+        found.evidence.append(evidence(rows, given.worst(name), best.worst(name)))
     if unchecked := [name for name in fixed if name not in best.ratios]:
         found.notes.append(f"{', '.join(unchecked)} could not be checked under this cause")
     found.add_alternatives(x for fit in fits if _rank(fit) == _rank(best) for x in fit.causes)
@@ -134,11 +118,11 @@ def _fits(
             # The verdict lets anything pass where the reference is NaN.
             if np.isnan(candidate.expected[name]).sum() > np.isnan(base.expected[name]).sum():
                 continue
-            candidate = _with_output_faults(candidate)
+            candidate = output_faults.undone(candidate)
             if name in candidate.wrong or candidate.worst(name) * IMPROVEMENT > base.worst(name):
                 continue
             if name == "out" or "out" not in candidate.wrong:
-                fits.append(_with_output_faults(candidate, [output_faults.constant_factor]))
+                fits.append(output_faults.undone(candidate, [output_faults.constant_factor]))
     return fits
 
 
@@ -183,48 +167,3 @@ def _closest_scale(trial: Trial, spot: Spot, name: str) -> float:
     for step in (0.5 ** np.arange(2, 24)).tolist():
         centre = min((centre, centre - step, centre + step), key=distance)
     return float(trial.call.scale * 2**centre)
-
-
-def _with_output_faults(trial: Trial, kinds: Sequence[OutputFault] = OUTPUT_FAULTS) -> Trial:
-    """Undoes each output fault whose undoing fixes wrong rows and leaves no changed row wrong."""
-    for undo in kinds:
-        with contextlib.suppress(*INAPPLICABLE):
-            while trial.wrong and (
-                fixed := next((x for x in undo(trial) if _fixes(trial, x)), None)
-            ):
-                trial = fixed
-    return trial
-
-
-def _fixes(before: Trial, after: Trial) -> bool:
-    gained = False
-    for name, ratios in after.ratios.items():
-        old, new = before.outputs[name], after.outputs[name]
-        if new is old:
-            continue
-        changed = ((old != new) & ~(np.isnan(old) & np.isnan(new))).reshape(*ratios.shape, -1)
-        rows = changed.any(axis=-1) & ~np.isnan(ratios)
-        if (ratios[rows] > 1).any():
-            return False
-        worst = before.ratios[name][rows].max(initial=0.0)
-        gained |= worst > max(1.0, IMPROVEMENT * ratios[rows].max(initial=0.0))
-    return gained
-
-
-def _evidence(given: Trial, best: Trial, name: str) -> str:
-    checked = int((~np.isnan(best.ratios[name])).sum())
-    return evidence(f"{checked} checked rows of {name}", given.worst(name), best.worst(name))
-
-
-def _add_precision(
-    trial: Trial, emulated: str, cause: Cause, evidence: str, found: Explanation
-) -> None:
-    found.causes.append(cause)
-    found.evidence.append(evidence)
-    # Whatever is computed from the same rounded values may be off by about as much.
-    limit = trial.worst(emulated) * (precision.KNOCK_ON if emulated == "out" else 1.0)
-    found.unexplained = [name for name in trial.wrong if trial.worst(name) > limit]
-    if others := [name for name in trial.wrong if name not in (emulated, *found.unexplained)]:
-        found.notes.append(
-            f"only {emulated} was emulated; the errors in {', '.join(others)} are as small"
-        )

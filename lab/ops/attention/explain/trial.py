@@ -1,7 +1,7 @@
 """A call and the outputs that are said to be its result, and how far each row is from right."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -94,15 +94,18 @@ class Trial:
 
     def by_head(self, name: str, per_row: np.ndarray) -> list[np.ndarray]:
         """For each sequence, a value for each real row of `name`, as (rows, heads)."""
-        everything = slice(None)
-        return [self.call.rows(name, per_row, b, everything) for b in range(self.call.batch)]
+        return [self.call.rows(name, per_row, b, slice(None)) for b in range(self.call.batch)]
+
+    def marked(self, name: str, per_sequence: Sequence[np.ndarray | bool]) -> np.ndarray:
+        """A flag for each row of `name`, from (rows, heads) flags for each sequence."""
+        flags = np.zeros(self.ratios[name].shape, bool)
+        for view, values in zip(self.by_head(name, flags), per_sequence, strict=True):
+            view[:] = values
+        return flags
 
     def real_rows(self, name: str) -> np.ndarray:
         """Which rows of `name` are not padding."""
-        flags = np.zeros(self.ratios[name].shape, bool)
-        for view in self.by_head(name, flags):
-            view[:] = True
-        return flags
+        return self.marked(name, [True] * self.call.batch)
 
     def spots(self, name: str) -> list[Spot]:
         """Around the worst, a middling and the last of the wrong rows that hold real numbers."""
@@ -143,11 +146,10 @@ class Trial:
         judged = 0
         for sequence, head, rows in spots:
             # A fault may read the same tensors as fewer rows or heads.
-            length = int(self.call.queries.lengths[sequence % self.call.batch])
+            sequence, head = sequence % self.call.batch, head % self.call.heads
+            length = int(self.call.queries.lengths[sequence])
             rows = rows if rows.start < length else slice(max(length - SPOT_ROWS, 0), length)
-            got, expected = self.at(
-                Spot(sequence % self.call.batch, head % self.call.heads, rows), name
-            )
+            got, expected = self.at(Spot(sequence, head, rows), name)
             if not (has_keys := expected["allowance.out"] != 0).any():  # only those have no error
                 continue
             ratios = judge({name: got}, expected, self.call["q"].dtype).row_ratios[name]

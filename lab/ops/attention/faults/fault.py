@@ -19,7 +19,10 @@ KEY_TILES = TILES[:4]  # those that `blind_to` answers for
 
 @dataclass(frozen=True, eq=False)
 class Fault(faults.Fault):
-    """Every case lists its faults, so `changes` that copy a large tensor must be a function."""
+    """Every case lists its faults, so `changes` that copy a large tensor must be a function.
+
+    One with `blind_to` changes no tensor that has a layout; it may `plant` such a change.
+    """
 
     plant: Callable[[Head], Head] | None = None  # for what no argument expresses
     solver: Solver | None = None  # for a fault in the arithmetic: gives `out` and `lse`
@@ -44,13 +47,6 @@ def with_terms(head: Head, **changes: Any) -> Head:
     terms = replace(head.terms, **changes)
     first, end = terms.key_ranges(len(head.keys.k))
     return with_rows(replace(head, terms=terms), first_key=first, end_key=end)
-
-
-def with_band(head: Head, **changes: Any) -> Head:
-    """As `with_terms`, for a change that affects only the rows whose range it moves."""
-    moved, right = with_terms(head, **changes), head.rows
-    differs = (moved.rows.first_key != right.first_key) | (moved.rows.end_key != right.end_key)
-    return only(moved, differs | (head.terms.depth is not None))
 
 
 def mapped(function: Callable[[np.ndarray], object], *names: str) -> Changes:

@@ -7,17 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lab.ops.attention.faults.fault import (
-    KEY_TILES,
-    TILES,
-    Fault,
-    Outputs,
-    mapped,
-    misindexed,
-    only,
-    with_band,
-    with_rows,
-)
+from lab.ops.attention.faults import fault
+from lab.ops.attention.faults.fault import KEY_TILES, TILES, Fault, only, with_rows
 from lab.ops.attention.reference.head import Head
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -57,11 +48,10 @@ def alignment(call: AttentionCall) -> Iterator[Fault]:
 
 def _rows_mixed_up(call: AttentionCall, by_head: bool, head: Head) -> Head:
     terms, length = head.terms, call.queries.lengths[head.terms.sequence]
-    member = terms.head % call.group
-    query = (
-        length - call.group + member if by_head else (member * length + terms.query) // call.group
-    )
-    return with_band(head, diagonal=terms.offset + query)
+    member, group = terms.head % call.group, call.group
+    query = length - group + member if by_head else (member * length + terms.query) // group
+    moved = fault.with_terms(head, diagonal=terms.offset + query)
+    return only(moved, moved.terms.diagonal != terms.diagonal)
 
 
 def padded_diagonal(call: AttentionCall) -> Iterator[Fault]:
@@ -131,8 +121,8 @@ def dense_mask(call: AttentionCall) -> Iterator[Fault]:
     scores = call.batch * call.queries.extent * call.keys.extent
     if "mask" in call:
         yield Fault("mask-ignored", "mask is ignored", "pass mask", {"mask": None}, "mask")
-        yield Fault("mask-inverted", what, fix, mapped(np.logical_not, "mask"))
-        yield from misindexed(call, "mask")
+        yield Fault("mask-inverted", what, fix, fault.mapped(np.logical_not, "mask"))
+        yield from fault.misindexed(call, "mask")
     elif call.window != (None, None) and scores <= MAX_DENSE_ELEMENTS and call.layout != "TND":
         yield Fault("mask-inverted", what, fix, _band_inverted)
 
@@ -145,17 +135,14 @@ def _band_inverted(call: AttentionCall) -> dict[str, Any]:
     return {"mask": hidden, "causal": False, "window": None, "prefix": None}
 
 
-def _with_keys(call: AttentionCall, fault: Fault, counts: Any, moves: bool) -> Iterator[Fault]:
+def _with_keys(call: AttentionCall, each: Fault, counts: Any, moves: bool) -> Iterator[Fault]:
     """With the diagonal moved along, and with it kept. `moves` picks `blind_to`'s form."""
     counts = np.broadcast_to(counts, call.batch).clip(0, call.keys.room)
-    if (counts != call.keys.lengths).any():
-        kept = replace(fault, changes={"seqused_kv": counts, "q_offset": call.offsets})
-        moved = replace(fault, changes={"seqused_kv": counts})
-        if call.is_banded and "q_offset" not in call:
-            yield moved if moves else replace(moved, blind_to="")
-            yield replace(kept, blind_to="") if moves else kept
-        else:
-            yield kept if "q_offset" in call else moved
+    forms = [(True, call["q_offset"]), (False, call.offsets)]
+    forms = forms if call.is_banded and "q_offset" not in call else [(moves, call["q_offset"])]
+    for moved, offset in forms if (counts != call.keys.lengths).any() else ():
+        changes = {"seqused_kv": counts, "q_offset": offset}
+        yield replace(each, changes=changes, blind_to=each.blind_to * (moved == moves))
 
 
 def lengths(call: AttentionCall) -> Iterator[Fault]:
@@ -177,12 +164,10 @@ def lengths(call: AttentionCall) -> Iterator[Fault]:
         what = f"every sequence is given the {which} sequence's number of keys"
         if (count != room).any():
             yield from _with_keys(call, ignored(what, fix), count, False)
-    for step, what, blind_to in (
-        (-1, "the last key of each sequence is left out", "last-key"),
-        (1, "one key past each length is read", ""),
-    ):
-        fault = Fault("length-off-by-one", what, fix, blind_to=blind_to)
-        yield from _with_keys(call, fault, used + step, False)
+    off_by_one = partial(Fault, "length-off-by-one", fix=fix)
+    short = off_by_one("the last key of each sequence is left out", blind_to="last-key")
+    yield from _with_keys(call, short, used - 1, False)
+    yield from _with_keys(call, off_by_one("one key past each length is read"), used + 1, False)
 
 
 def tiles(call: AttentionCall) -> Iterator[Fault]:
@@ -254,12 +239,8 @@ def padded_tail(call: AttentionCall) -> Iterator[Fault]:
                     f"attended to{', and moves the diagonal' * bool(shift.any())}",
                     f"{fix}, and align the mask by the real Lkv",
                     padded | {"seqused_kv": used + extra, "q_offset": call.offsets + shift},
-                    arrange=_without_dk_and_dv,
+                    arrange=lambda got: {n: x for n, x in got.items() if n not in ("dk", "dv")},
                 )
-
-
-def _without_dk_and_dv(outputs: Outputs) -> Outputs:
-    return {name: x for name, x in outputs.items() if name not in ("dk", "dv")}
 
 
 def _padded(call: AttentionCall, name: str, mode: Literal["constant", "edge"]) -> np.ndarray:
@@ -269,9 +250,8 @@ def _padded(call: AttentionCall, name: str, mode: Literal["constant", "edge"]) -
     def padded(x: np.ndarray) -> np.ndarray:
         return np.pad(x, ((0, room - len(x)), (0, 0), (0, 0)), mode if len(x) else "constant")
 
-    return np.stack(
-        [padded(call.rows(name, call[name], b, slice(None))) for b in range(call.batch)]
-    )
+    sequences = (call.rows(name, call[name], b, slice(None)) for b in range(call.batch))
+    return np.stack([*map(padded, sequences)])
 
 
 def block_table(call: AttentionCall) -> Iterator[Fault]:

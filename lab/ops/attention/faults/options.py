@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,12 @@ def sinks(call: AttentionCall) -> Iterator[Fault]:
         return
     values = np.asarray(call["sinks"], np.float64)
     fix = "add exp(sinks[h]) to the softmax denominator once, unscaled"
-    yield Fault("sinks-dropped", "sinks are ignored", fix, {"sinks": None}, "sinks", least_keys=1)
+    fault = partial(Fault, blind_to="sinks" * bool(np.isfinite(values).any()), least_keys=1)
+    yield fault("sinks-dropped", "sinks are ignored", fix, {"sinks": None})
+    once = "when the keys are split and merged, give the sinks to one part only"
     for count in (2, 3, 4, 8, 16):
-        yield Fault(
-            "sinks-counted-twice",
-            f"each sink is counted {'twice' if count == 2 else f'{count} times'}",
-            "when the keys are split and merged, give the sinks to one part only",
-            {"sinks": values + math.log(count)},
-            "sinks" * (count == 2),
-            least_keys=1,
-        )
+        what, more = f"each sink is counted {count} times", {"sinks": values + math.log(count)}
+        yield (fault if count == 2 else Fault)("sinks-counted-twice", what, once, more)
     yield from _misscaled(call, "sinks-scaled", "sinks", "each sink", fix)
     if call.group > 1:
         what, changes = "sinks are indexed by KV head", {"sinks": _by_kv_head(call, values)}

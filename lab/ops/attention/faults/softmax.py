@@ -1,7 +1,7 @@
 """Faults in the arithmetic: the scale, the softcap, the online softmax, and 16-bit steps."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lab.ops.attention.faults.fault import KEY_TILES, Fault, only
-from lab.ops.attention.reference.arithmetic import Arrays
+from lab.ops.attention.reference.arithmetic import Arrays, Softmax
 from lab.ops.attention.reference.head import Head
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -59,55 +59,60 @@ def scale(call: AttentionCall) -> Iterator[Fault]:
 def softcap(call: AttentionCall) -> Iterator[Fault]:
     if cap := call["softcap"]:
         fix = f"make the scores {cap:g} * tanh(scale * q.k / {cap:g}), then mask them"
-        yield Fault(
-            "softcap-ignored", "softcap is ignored", fix, {"softcap": None}, "softcap", least_keys=2
-        )
+        off = {"softcap": None}
+        yield Fault("softcap-ignored", "softcap is ignored", fix, off, "softcap", least_keys=2)
         what = "the softcap is applied before the scale"
         yield Fault("softcap-before-scale", what, fix, {"softcap": cap * abs(call.scale)})
 
 
 def online(call: AttentionCall) -> Iterator[Fault]:
     for tile in KEY_TILES:
-        plant, solver = partial(_crossing, tile), partial(_not_rescaled, tile=tile)
+        solver = partial(forward, accumulate=partial(_not_rescaled, tile))
+        plant = partial(_crossing, tile)
         yield Fault(blind_to="rescale", plant=plant, solver=solver, least_keys=2, tile=tile)
     if call["q"].itemsize == 2:
-        yield Fault(blind_to="sums", solver=_rounded_sums, least_keys=1)
+        solver = partial(forward, accumulate=partial(_rounded_sums, call["q"].dtype))
+        yield Fault(blind_to="sums", solver=solver, least_keys=1)
 
 
 def _crossing(tile: int, head: Head) -> Head:
     return only(head, head.rows.first_key // tile < (head.rows.end_key - 1) // tile)
 
 
-def _running_max(p: np.ndarray, p_sink: np.ndarray, tile_of_key: np.ndarray) -> np.ndarray:
+def _running_max(softmax: Softmax, tile_of_key: np.ndarray) -> np.ndarray:
     """(rows, tiles): an online softmax's largest weight so far, which may start at the sink's."""
-    tile_max = np.maximum.reduceat(p, np.unique(tile_of_key, return_index=True)[1], axis=1)
-    return np.maximum(np.maximum.accumulate(tile_max, axis=1), p_sink[:, None]).clip(1e-300)
+    tile_max = np.maximum.reduceat(softmax.p, np.unique(tile_of_key, return_index=True)[1], axis=1)
+    return np.maximum(np.maximum.accumulate(tile_max, axis=1), softmax.p_sink[:, None]).clip(1e-300)
 
 
-def _not_rescaled(head: Head, tile: int) -> Arrays:
-    """From an online softmax that does not rescale its output when the running maximum rises."""
-    result = head.without_keys()
+def _plain_sum(softmax: Softmax, v: np.ndarray, first_key: int) -> np.ndarray:
+    return softmax.dropped(softmax.p) @ v
+
+
+def forward(head: Head, accumulate: Callable[..., np.ndarray] = _plain_sum) -> Arrays:
+    """`out` and `lse`, without the cost of their allowances."""
+    out, lse = np.zeros((len(head.rows.q), head.keys.v.shape[1])), head.rows.sinks.copy()
     for rows, keys in head.blocks():
         softmax = head.softmax(rows, keys)
-        tile_of_key = np.arange(keys.start, keys.stop) // tile - keys.start // tile
-        running = _running_max(softmax.p, softmax.p_sink, tile_of_key)
-        weights = softmax.dropped(softmax.p) / running[:, tile_of_key] * running[:, -1:]
-        result["out"][rows], result["lse"][rows] = weights @ head.keys.v[keys], softmax.lse
-    return result
+        out[rows], lse[rows] = accumulate(softmax, head.keys.v[keys], keys.start), softmax.lse
+    return {"out": out, "lse": lse}
 
 
-def _rounded_sums(head: Head) -> Arrays:
+def _not_rescaled(tile: int, softmax: Softmax, v: np.ndarray, first_key: int) -> np.ndarray:
+    """From an online softmax that does not rescale its output when the running maximum rises."""
+    tile_of_key = (first_key % tile + np.arange(len(v))) // tile
+    running = _running_max(softmax, tile_of_key)
+    return softmax.dropped(softmax.p) / running[:, tile_of_key] * running[:, -1:] @ v
+
+
+def _rounded_sums(dtype: np.dtype, softmax: Softmax, v: np.ndarray, first_key: int) -> np.ndarray:
     """The mildest form: only the output's sum is rounded, after each of the largest tiles."""
-    result, dtype, tile = head.without_keys(), head.constants.precision.dtype, KEY_TILES[-1]
-    for rows, keys in head.blocks():
-        softmax, v = head.softmax(rows, keys), head.keys.v[keys]
-        running = _running_max(softmax.p, softmax.p_sink, np.arange(len(v)) // tile)
-        weights, total = softmax.dropped(softmax.p), np.zeros_like(result["out"][rows])
-        for start, largest in zip(range(0, len(v), tile), running.T[..., None], strict=True):
-            total += weights[:, start : start + tile] @ v[start : start + tile]
-            total = (total / largest).astype(dtype).astype(np.float64) * largest
-        result["out"][rows], result["lse"][rows] = total, softmax.lse
-    return result
+    tile, weights, total = KEY_TILES[-1], softmax.dropped(softmax.p), np.zeros(())
+    running = _running_max(softmax, np.arange(len(v)) // tile)
+    for start, largest in zip(range(0, len(v), tile), running.T[..., None], strict=True):
+        total = total + weights[:, start : start + tile] @ v[start : start + tile]
+        total = (total / largest).astype(dtype).astype(np.float64) * largest
+    return total
 
 
 @dataclass(frozen=True)

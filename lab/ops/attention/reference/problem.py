@@ -86,6 +86,8 @@ class Problem:
             raise ValueError(f"layout_kv={of_kv!r} has no gradients; use an unpaged layout")
         if self.wants_gradients and (k.itemsize == 1 or self.q_rope is not None):
             raise ValueError("8-bit and latent caches have no gradients; leave out dout")
+        no_sinks = np.full(self.heads, -np.inf)
+        self.sink_logits = no_sinks if self.sinks is None else np.asarray(self.sinks, np.float64)
         precision = rounding.Precision.of(q.dtype)
         self.constants = Constants(
             q.shape[-1] ** -0.5 if self.scale is None else float(self.scale),
@@ -100,7 +102,7 @@ class Problem:
         """The `chosen` queries of some heads that share a KV head. Heads vary fastest."""
         n_keys, kv_head = int(self.keys.lengths[sequence]), heads.start // self.group
         members = np.arange(heads.start, heads.stop)
-        terms = self._terms(sequence, np.tile(members, len(chosen)), chosen.repeat(len(members)))
+        terms = self.terms(sequence, np.tile(members, len(chosen)), chosen.repeat(len(members)))
         padding_rows, padding_keys = terms.padding(n_keys)
 
         def rows(array: ArrayLike, place: layouts.Sequences) -> np.ndarray:
@@ -121,8 +123,7 @@ class Problem:
         if self.dlse is not None:
             given = np.transpose(self.dlse) if self.lses.layout == "TND" else np.asarray(self.dlse)
             dlse = rows(given[..., None], self.lses)[:, 0]
-        sinks = -np.inf if self.sinks is None else np.asarray(self.sinks, np.float64)[terms.head]
-        sinks = np.where(padding_rows, -np.inf, sinks)
+        sinks = np.where(padding_rows, -np.inf, self.sink_logits[terms.head])
         own = Rows(q, sinks, *terms.key_ranges(n_keys), dout, dlse, repeats)
         n_stored = terms.covered(int(self.keys.padded_lengths[sequence]))
         return Head(self.constants, own, keys, terms, keys_of, n_stored, np.zeros(len(q), bool))
@@ -143,16 +144,16 @@ class Problem:
             k = np.hstack([k, dequantised(self.k_rope, self.k_rope_scale)])
         return Keys.of(k, dequantised(self.v, self.v_scale))
 
-    def _terms(self, sequence: int, head: np.ndarray, query: np.ndarray) -> Terms:
+    def terms(self, sequence: int, head: np.ndarray, query: np.ndarray) -> Terms:
         n_queries = int(self.queries.lengths[sequence])
         cached = int(self.keys.lengths[sequence]) - n_queries
-        offset = cached if self.q_offset is None else of_sequence(self.q_offset, sequence)
+        offset = cached if self.q_offset is None else _of_sequence(self.q_offset, sequence)
 
         def own(x: ArrayLike | None, rank: int) -> Any:
-            """This sequence's part of a tensor that has `rank` axes after the batch's, if any."""
-            if x is not None:
-                return np.broadcast_to(x, (self.batch, *np.shape(x)[-rank:]))[sequence]
-            return None
+            """This sequence's part of a tensor with `rank` axes after any batch axis."""
+            return (
+                x if x is None else np.broadcast_to(x, (self.batch, *np.shape(x)[-rank:]))[sequence]
+            )
 
         def per_score(x: ArrayLike | None) -> np.ndarray | None:
             if x is None:
@@ -169,7 +170,7 @@ class Problem:
             tree = tree[:n_queries, :n_queries].astype(bool)
             depth = tree.sum(axis=1) - tree.diagonal()
         position = offset + (query if depth is None else depth[query])
-        band = Band(self.causal, self.window or (None, None), of_sequence(self.prefix, sequence))
+        band = Band(self.causal, self.window or (None, None), _of_sequence(self.prefix, sequence))
         return Terms(
             *(sequence, head, query, position, position, band, offset, cached),
             mask=per_score(self.mask),
@@ -184,6 +185,6 @@ class Problem:
         )
 
 
-def of_sequence(value: ArrayLike | None, sequence: int) -> int:
+def _of_sequence(value: ArrayLike | None, sequence: int) -> int:
     values = np.ravel(0 if value is None else value)
     return int(values[sequence if len(values) > 1 else 0])
