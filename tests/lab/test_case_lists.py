@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lab.intake.case_lists import read_case_list
+from lab.intake.text import read_text
 from npu_runner.store import Store
 from tests.lab.workbench import oplab
 
@@ -154,10 +156,20 @@ def test_a_list_reads_alike_however_it_was_saved(form, saved, tmp_path):
 @pytest.mark.parametrize(
     ("name", "encoding"),
     [(name, "cp1252") for name in ("café_a", "größe", "año – 2")]
-    + [(name, "gbk") for name in ("用例", "解码_1")],
+    + [(name, "gbk") for name in ("用例", "解码_1")]
+    + [(name, encoding) for name in ("Suë Bôbé", "键值") for encoding in ("utf-8", "utf-16-le")],
 )
 def test_a_name_keeps_its_letters(name, encoding, form, tmp_path):
     assert read(tmp_path, form(PAGED, WINDOWED | {"name": name}).encode(encoding))[1].name == name
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.text(st.characters(categories=("L", "N", "P", "S"))), st.sampled_from(["utf-8", "utf-16"])
+)
+def test_any_unicode_text_is_read_as_it_is(tmp_path_factory, text, encoding):
+    (path := tmp_path_factory.getbasetemp() / "text").write_text(text, encoding)
+    assert read_text(path) == unicodedata.normalize("NFC", text)
 
 
 @pytest.mark.parametrize("delimiter", [";", "\t"])
