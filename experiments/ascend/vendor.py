@@ -162,8 +162,8 @@ def main() -> int:
         f"float64 reference, and {TOLERANCE['library']:g} for `pallas_fa.ascend` in float32.",
         notes=[
             "In mode 4 Huawei's reference anchors the band at the top left. The op's documentation "
-            "anchors it at the bottom right, which we follow, so the two differ unless there are "
-            "as many queries as keys. Only a card can settle it.",
+            "and its tiling source anchor it at the bottom right, which we follow, so the two "
+            "differ unless there are as many queries as keys.",
             "The package has no reference for the infer ops, `flash_attn`, `npu_moe_gating_top_k`, "
             "TND or sinks, and none for dropout's gradient behind its public call.",
         ],

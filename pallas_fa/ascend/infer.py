@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_fa.ascend import arguments, axes, dequant, sparse
 from pallas_fa.ascend.sparse import UNBOUNDED
@@ -18,6 +19,7 @@ INFER_LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
 )
+CHIPS = ("910B", "A3", "950")
 _QUANTISATION_PREFIXES = ("dequant_scale_", "dequant_offset_", "quant_scale_", "quant_offset_")
 _LATENT_KEYWORDS = inspect.signature(latent_attention).parameters.keys()
 _NAMES = sparse.NAMES | {
@@ -82,15 +84,17 @@ def npu_fused_infer_attention_score_v2(
     value_quant_mode: int = 0,
     inner_precise: int = 0,
     return_softmax_lse: bool = False,
+    chip: str = "910B",
     backend: str = "auto",
     interpret: bool = False,
     **quantisation: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """torch_npu's inference attention, in sparse modes 0 to 4 and 9 (a draft tree).
 
-    As on Ascend, a padded query of one token with no rope part ignores the mode and the window;
-    here that gives a warning. `pse_shift` is added after the scale. key and value may be 8-bit,
-    with scales in modes 0 to 5; offsets and other quantisation are refused.
+    `chip` is the one to agree with. For a padded query of one token with no rope part, a "910B" or
+    an "A3" ignores the mode and the window, and a "950" the window of an 8-bit cache; here that
+    gives a warning. `pse_shift` is added after the scale. key and value may be 8-bit, with scales
+    in modes 0 to 5; offsets and other quantisation are refused.
 
     A latent cache that is passed as both key and value is read in place. Any other rope part is
     joined to its tensor, which copies it.
@@ -106,6 +110,8 @@ def npu_fused_infer_attention_score_v2(
     layout, _, layout_out = axes.check_layout(input_layout, INFER_LAYOUTS).partition("_")
     layout_out = layout_out or layout
     mode = arguments.check_choice("sparse_mode", sparse_mode, (*range(5), sparse.TREE))
+    if chip not in CHIPS:
+        raise ValueError(f"chip={chip!r} must be one of {', '.join(map(repr, CHIPS))}")
     heads_q = ("num_query_heads", num_query_heads)
     heads_kv = ("num_key_value_heads", num_key_value_heads or num_query_heads)
     paged, ragged = block_table is not None, "T" in layout
@@ -134,7 +140,7 @@ def npu_fused_infer_attention_score_v2(
     if ragged:
         keywords["cu_seqlens_q"] = sparse.running_totals("actual_seq_qlen", actual_seq_qlen)
         batch = len(keywords["cu_seqlens_q"]) - 1
-    elif not one_token:
+    elif not one_token or chip == "950":
         keywords["seqused_q"] = sparse.per_sequence("actual_seq_qlen", actual_seq_qlen, batch)
     if ragged and not paged:
         keywords["cu_seqlens_kv"] = sparse.running_totals("actual_seq_kvlen", actual_seq_kvlen)
@@ -142,7 +148,16 @@ def npu_fused_infer_attention_score_v2(
         keywords["seqused_kv"] = sparse.per_sequence("actual_seq_kvlen", actual_seq_kvlen, batch)
 
     band = {"pre_tokens": pre_tokens, "next_tokens": next_tokens}
-    keywords |= _mask_keywords(mode, atten_mask, band, one_token and not rope, q, k, keywords)
+    if one_token and not rope and (chip != "950" or dequant_scale_key is not None):
+        has_band = mode in (sparse.DEFAULT, sparse.BAND) and min(band.values()) < UNBOUNDED
+        if has_band or (mode == sparse.TOP_LEFT and chip != "950"):
+            sparse.warn_ignored(mode, band, f"the query has one token, and chip={chip!r}")
+        band = dict.fromkeys(band, UNBOUNDED)
+        if chip != "950" and (atten_mask is None or mode > sparse.DENSE):
+            mode, atten_mask = sparse.DEFAULT, None
+    if one_token and mode <= sparse.DENSE and atten_mask is not None and np.ndim(atten_mask) == 2:
+        atten_mask = atten_mask[:, None]  # it has a row for each sequence
+    keywords |= _mask_keywords(mode, atten_mask, band, q, k, keywords)
     if pse_shift is not None:
         arguments.check_tensors(pse_shift=pse_shift)
         keywords["bias"] = pse_shift
@@ -213,6 +228,7 @@ def npu_fused_infer_attention_score(
     softmax_lse_flag: bool = False,
     key_antiquant_mode: int = 0,
     value_antiquant_mode: int = 0,
+    chip: str = "910B",
     backend: str = "auto",
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
@@ -250,25 +266,17 @@ def _mask_keywords(
     mode: int,
     atten_mask: jax.Array | None,
     band: dict[str, int],
-    ignores_mode: bool,
     q: jax.Array,
     k: jax.Array,
     keywords: dict[str, Any],
 ) -> dict[str, Any]:
-    has_band = mode in (sparse.DEFAULT, sparse.BAND) and min(band.values()) < UNBOUNDED
-    if ignores_mode:
-        if has_band or mode == sparse.TOP_LEFT:
-            sparse.warn_ignored(mode, band, "the query has one token")
-        if atten_mask is not None and mode <= sparse.DENSE:
-            mask = arguments.keep_mask("atten_mask", atten_mask)
-            return {"mask": mask[:, None, None] if mask.ndim == 2 else mask}
-    elif atten_mask is not None and mode == sparse.TREE:
+    if atten_mask is not None and mode == sparse.TREE:
         return sparse.tree_keywords(atten_mask, keywords.get("cu_seqlens_q"))
-    elif atten_mask is not None:
+    if atten_mask is not None:
         return sparse.mask_keywords(mode, atten_mask, band, sparse.diagonal_of(q, k, keywords))
-    elif mode != sparse.DEFAULT:
+    if mode != sparse.DEFAULT:
         raise ValueError(f"atten_mask=None, but sparse_mode={mode} needs a mask, as on Ascend")
-    elif has_band:
+    if min(band.values()) < UNBOUNDED:
         sparse.warn_ignored(mode, band, "atten_mask is None")
     return {}
 

@@ -75,6 +75,18 @@ def test_modes_that_ascend_ignores_are_ignored_with_a_warning():
     check(case, out.reshape(case.q.shape))
 
 
+def test_a_950_applies_one_tokens_window_unless_the_cache_is_quantised():
+    q, k = np.zeros((1, 1, 1, 32), BF16), np.zeros((1, 10, 1, 32), np.int8)
+    v = k + np.arange(10, dtype=np.int8)[:, None, None]
+    given = {"input_layout": "BSND", "sparse_mode": 4, "pre_tokens": 2, "atten_mask": TEMPLATE}
+    assert infer(q, k.astype(BF16), v.astype(BF16), **given, chip="950")[0][0, 0, 0, 0] == 8
+    given |= dict.fromkeys(("dequant_scale_key", "dequant_scale_value"), np.ones(1, BF16))
+    with pytest.warns(UserWarning, match="one token, and chip='950'"):
+        assert infer(q, k, v, **given, chip="950")[0][0, 0, 0, 0] == 4.5
+    with pytest.raises(ValueError, match="'910B', 'A3', '950'"):
+        infer(q, k, v, **given, chip=950)
+
+
 def test_infer_ragged_queries_on_a_paged_cache_with_sinks():
     case = make_case([5, 1], [3, 40], layout="TND", layout_kv="PA_ND")
     sinks = np.array([0.5, -1], BF16)
