@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from npu_runner.capture.recorder import Recorder
+    from npu_runner.capture.vllm import EngineRecorder
     from npu_runner.store import Store
 
 
@@ -17,14 +18,18 @@ def record(
     prefix: str = "call",
     limit: int | None = None,
     ops: str | Iterable[str] = (),
-) -> Recorder:
-    """Within `with record(store):`, stores each attention and router call of this thread.
+    engine: object = None,
+) -> Recorder | EngineRecorder:
+    """Within `with record(store):`, stores this thread's calls of the ops that a store holds.
 
     A call becomes the case PREFIX-NUMBER, and its output the run `recorded-npu`, `recorded-cuda`
-    or `recorded-cpu`. `limit` stops after that many cases. `ops` names other ATen or torch_npu
+    or `recorded-cpu`. `limit` stops after that many cases. `ops` names other ATen or vendor
     ops to store. A call that no case can express gives a warning and is listed in the store, and
-    the model goes on. The model must run eagerly.
+    the model goes on. The model must run eagerly. With a vLLM `engine`, its workers record.
     """
     from npu_runner.capture.recorder import Recorder
+    from npu_runner.capture.vllm import EngineRecorder
 
+    if engine is not None:
+        return EngineRecorder(engine, store, prefix, limit, ops)
     return Recorder(store, prefix, limit, ops)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.util
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -12,20 +12,12 @@ from collections.abc import Callable, Sequence
 from npu_runner import worker
 
 
-def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise worker.Unavailable(
-            f"PyTorch is not installed for {sys.executable}; pip install torch there, or name "
-            "another Python with --runner-python or OPLAB_RUNNER_PYTHON"
-        )
-
-
 def _loaded_late(factory: str) -> Callable[[worker.Settings], worker.Backend]:
     """Import only the chosen backend, so that a missing library is a row and not a crash."""
 
     def make(settings: worker.Settings) -> worker.Backend:
         if factory.startswith("pytorch."):
-            require_torch()
+            worker.require_torch()
         return pkgutil.resolve_name(f"npu_runner.{factory}")(settings)
 
     return make

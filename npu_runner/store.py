@@ -70,7 +70,7 @@ class Case:
 
     @property
     def grad(self) -> bool:
-        return "dout" in self.tensors and "dout" in OPS[self.op].options
+        return any(name in self.tensors for name in OPS[self.op].names("cotangent")[:1])
 
     @property
     def sha256(self) -> str:

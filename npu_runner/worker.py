@@ -34,6 +34,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
 import sys
@@ -60,8 +61,21 @@ class Unsupported(Exception):
     """The backend cannot run this case. NotImplementedError is taken the same way."""
 
 
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
 class Unavailable(Exception):
     """The backend cannot run on this machine: no device, or a library is missing."""
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise Unavailable(
+            f"PyTorch is not installed for {sys.executable}; pip install torch there, or name "
+            "another Python with --runner-python or OPLAB_RUNNER_PYTHON"
+        )
 
 
 class DeviceLost(Exception):
@@ -73,6 +87,12 @@ class Settings:
     repeats: int = 15  # timed calls; 0 for no timing
     warmup: int = 3
     options: Mapping[str, str] = field(default_factory=dict)  # the backend's own
+
+    def choice(self, option: str, allowed: Sequence[str]) -> str:
+        """The option's value, which is the first of `allowed` unless it was given."""
+        if (value := self.options.get(option, allowed[0])) not in allowed:
+            raise Unavailable(f"there is no {option}={value}; use one of {', '.join(allowed)}")
+        return value
 
 
 @dataclass(frozen=True)

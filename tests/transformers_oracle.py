@@ -136,6 +136,60 @@ def capture(folder):
     capture_unusual(folder)
 
 
+def captured(model, store, *flags):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        arguments = ["capture", str(model), f"--store={store}", "--dtype=float32", *flags]
+        return cli.main(arguments), said.getvalue()
+
+
+def capture_twice(folder, sizes):
+    """Two checkpoints of one name go into one store, and long texts into others."""
+    first, second = (folder / run / "checkpoint-100" for run in ("runA", "runB"))
+    for path in (first, second):
+        config = transformers.LlamaConfig(**sizes, max_position_embeddings=700)
+        transformers.AutoModel.from_config(config).save_pretrained(path)
+        transformers.AutoTokenizer.from_pretrained(folder / "llama").save_pretrained(path)
+    short = folder / "two_models", "--text=w1 w2"
+    return {
+        "first": captured(first, *short),
+        "second": captured(second, *short),
+        "first_again": captured(first, short[0], "--text=w1 w2 w3"),
+        "second_by_name": captured(second, *short, "--name=checkpoint-100"),
+        "long": captured(first, folder / "long", f"--text={'w1 ' * 600}"),
+        "too_long": captured(first, folder / "too_long", f"--text={'w1 ' * 701}"),
+    }
+
+
+def capture_images(folder, sizes):
+    """Each vision-language model whole, and with its last token as a decode step."""
+    ids, text = torch.tensor([[1, 94, *[95] * 4, 2, 3, 4]]), sizes | {"num_key_value_heads": 2}
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+    tower = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    given = {
+        "llava": (
+            {"text_config": text, "vision_config": sizes | {"image_size": 8, "patch_size": 4}},
+            {"pixel_values": torch.randn(1, 3, 8, 8), "position_ids": torch.arange(9)[None]},
+        ),
+        "qwen2_vl": (
+            {"text_config": text | {"rope_parameters": rope}, "vision_config": tower},
+            {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+            | {"mm_token_type_ids": (ids == 95).int()},
+        ),
+    }
+    report = {}
+    for kind, (settings, tensors) in given.items():
+        config = transformers.AutoConfig.for_model(
+            kind, **copy.deepcopy(settings), image_token_id=95
+        )
+        transformers.AutoModel.from_config(config).save_pretrained(model := folder / f"{kind}-vl")
+        tensors |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        save_file(tensors, path := folder / f"{kind}.safetensors")
+        for steps in (0, 1, 4):
+            flags = f"--inputs={path}", f"--decode={steps}", "--name=m"
+            report[f"{kind}-{steps}"] = captured(model, folder / f"{kind}-{steps}", *flags)
+    return report
+
+
 def capture_unusual(folder):
     """Writes each capture's exit status and what it printed to FOLDER/unusual.json."""
     text = {"vocab_size": 96, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -164,9 +218,8 @@ def capture_unusual(folder):
     }
     report = {}
     for name, (kind, *flags) in runs.items():
-        flags += [f"--store={folder / name}", "--name=m", "--max-tokens=6", "--dtype=float32"]
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            report[name] = cli.main(["capture", str(folder / kind), *flags]), said.getvalue()
+        report[name] = captured(folder / kind, folder / name, "--name=m", "--max-tokens=6", *flags)
+    report |= capture_twice(folder, text) | capture_images(folder, text)
     (folder / "unusual.json").write_text(json.dumps(report))
 
 

@@ -15,8 +15,6 @@ from lab.commands.run_flags import RunFlags, run_and_compare
 from lab.compare import Row, skipped_calls
 from lab.compare.display import Display, wrapped
 from lab.intake.text import read_text
-from npu_runner.core import custom
-from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
 from npu_runner.store import Case, Store
 
 _COLUMNS = ("case", "module", "tokens", "heads", "kv_heads", "head_dim", "dtype", "features")
@@ -27,7 +25,9 @@ class CaptureFlags:
     """Those that the runner takes as they are."""
 
     layers: Annotated[str, typer.Option(help="Such as 0,7,20-29.")] = "all"
-    max_tokens: Annotated[int, typer.Option(min=1, help="The text is cut to this length.")] = 512
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Cut the text to this length. Default: all of it.")
+    ] = None
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16"
     name: Annotated[
         str | None, typer.Option(help="Cases are called NAME-layerNN. Default: the model's name.")
@@ -60,7 +60,7 @@ def command(
     flags: RunFlags,
     as_json: options.Json = False,
 ) -> int:
-    """Store a Hugging Face model's attention and router calls, each with the model's own output.
+    """Store a Hugging Face model's calls, each with the model's own output.
 
     With --backends, also run those on every call, and say at which layer each first departs.
     """
@@ -91,7 +91,7 @@ def command(
     if made["cases"] and flags.listed is not None:
         return _compare(opened, made["cases"], flags, skipped, as_json)
     cases = map(opened.read_case, made["cases"])
-    output.print_rows(map(_row, cases), _COLUMNS, as_json=as_json)
+    output.print_rows((_row(x, made["about"][x.name]) for x in cases), _COLUMNS, as_json=as_json)
     for row in skipped:
         output.note(wrapped(row["reason"]))
     if not made["cases"]:
@@ -109,21 +109,7 @@ def _compare(
     return display.status
 
 
-def _row(case: Case) -> Row:
-    row = dict.fromkeys(_COLUMNS) | {"case": case.name, "module": case.source["module"]}
-    params, tensors = case.params, case.tensors
-    if case.op == CUSTOM_OP:
-        first = next(tensors[name] for name in params[custom.ARGUMENTS] if name in tensors)
-        shape = "×".join(map(str, first["shape"]))
-        return row | {"dtype": first["dtype"], "features": [params[ATEN_OP], shape]}
-    shown = ("window", "softcap", "k", "scoring", "n_groups")
-    features = ["causal"] * bool(params.get("causal"))
-    features += [f"{key} {params[key]}" for key in shown if key in params]
-    features += [key for key in ("mask", "bias", "sinks") if key in tensors]
-    if "logits" in tensors:
-        tokens, experts = tensors["logits"]["shape"]
-        about = {"dtype": tensors["logits"]["dtype"], "features": [f"{experts} experts", *features]}
-        return row | {"tokens": tokens, **about}
-    _, tokens, heads, head_dim = tensors["q"]["shape"]
-    values = (tokens, heads, tensors["k"]["shape"][2], head_dim, tensors["q"]["dtype"], features)
-    return row | dict(zip(_COLUMNS[2:], values, strict=True))
+def _row(case: Case, about: Row) -> Row:
+    """`about` is what the op's recording rule says of the case."""
+    row = {"case": case.name, "module": case.source["module"]}
+    return dict.fromkeys(_COLUMNS) | row | about

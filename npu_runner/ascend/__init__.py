@@ -1,5 +1,1 @@
-"""The `ascend` backend.
-
-A case becomes an `AttentionCall`. One of `flash`, `infer` and `fusion` turns that into its op's
-arguments, repacking what it must, in NumPy alone. `torch_ops` or `c_ops` then makes the call.
-"""
+"""The `ascend` backend: the card, its errors and its timers. The ops' calls are in `ops`."""

@@ -13,12 +13,16 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from npu_runner.ascend.errors import ERROR_SETTINGS, cann_text
 from npu_runner.ascend.launch import Samples
-from npu_runner.worker import Unavailable, one_line
+from npu_runner.worker import Unavailable, one_line, require
+
+if TYPE_CHECKING:
+    import torch
 
 SOURCE_CANN = "source CANN's set_env.sh, such as /usr/local/Ascend/ascend-toolkit/set_env.sh"
 _CANN_LIBRARIES = ("libascend", "libhccl", "libacl", "libge_", "libgraph", "libopapi")
@@ -115,6 +119,14 @@ class TorchDevice:
             "torch_npu": str(self.torch_npu.__version__),
             "cann": cann_version(),
         }
+
+    @property
+    def target(self) -> torch.device:
+        return sys.modules["torch"].zeros(1).npu().device
+
+    def op(self, name: str) -> Callable[..., Any]:
+        require(hasattr(self.torch_npu, name), f"torch_npu {self.versions['torch_npu']} lacks it")
+        return getattr(self.torch_npu, name)
 
     def synchronize(self) -> None:
         self.npu.synchronize()

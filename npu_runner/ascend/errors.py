@@ -11,10 +11,11 @@ _NOISE = re.compile(
     r"|\d{4}-\d\d-\d\d-[\d:.]+"
     r"|TraceBack \(most recent call last\):"
 )
-# A bad argument, a shape that tiling or the metadata op refuses, no kernel for it, or an op that
-# this CANN lacks. cann_ops_transformer's errors give the op's name and no code.
+# A bad argument or chip, a shape that tiling or the metadata op refuses, no kernel or binary for
+# it, or an op that CANN lacks. cann_ops_transformer's errors give the op's name and no code.
 _REFUSAL = re.compile(
-    r"error code is (?:161002|361001|561002|561003)|not in libopapi|aclnn\w+ failed, detail"
+    r"error code is (?:161001|161002|361001|561002|561003|561103)"
+    r"|not in libopapi|aclnn\w+ failed, detail"
 )
 # With other values torch_npu reports a refusal only after the call, or without its code.
 ERROR_SETTINGS = {"TASK_QUEUE_ENABLE": "1", "TORCH_NPU_COMPACT_ERROR_OUTPUT": "0"}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from npu_runner.core.tensors import Arrays
@@ -15,17 +16,21 @@ Keywords = dict[str, Any]  # an op's arguments by name, with tensors as NumPy ar
 MIN_WARMUP = 5  # Huawei's advice; the first calls load kernels and grow the allocator
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Launch:
     """`call` queues the op; `fetch` turns what it returned into NumPy arrays."""
 
     op_called: str
     call: Callable[[], object]
     fetch: Callable[[Any], Arrays]
-    parts: Mapping[str, Callable[[], object]] = dataclasses.field(
-        default_factory=dict
-    )  # timed apart
-    details: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    parts: Mapping[str, Callable[[], object]] = field(default_factory=dict)  # timed apart
+    notes: Sequence[str] = ()
+    details: Mapping[str, Json] = field(default_factory=dict)
+    handles: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed after it
+
+
+# A vendor's op by name, and what makes it ready or raises Unsupported.
+Attempt = tuple[str, Callable[[], Launch]]
 
 
 class Samples(NamedTuple):
@@ -43,21 +48,21 @@ class Device(Protocol):
     def time(self, call: Callable[[], object], count: int) -> Samples: ...
 
 
-def measure(
-    device: Device,
-    launch: Launch,
-    settings: Settings,
-    restore: Callable[[Arrays], Arrays] = dict,
-) -> Result:
-    """Runs and times the op. `restore` turns what is fetched into the case's outputs."""
+def measure(device: Device, launch: Launch, settings: Settings) -> Result:
+    """Runs and times the op."""
+    with launch.handles:
+        return _measure(device, launch, settings)
+
+
+def _measure(device: Device, launch: Launch, settings: Settings) -> Result:
     start = time.perf_counter()
     result = launch.call()
     device.synchronize()
     first_call_s = time.perf_counter() - start
     details = {**launch.details, "peak_memory_bytes": device.peak_bytes()}
-    outputs = restore(launch.fetch(result))
+    outputs = launch.fetch(result)
     if not settings.repeats:
-        return Result(outputs, launch.op_called, details=details)
+        return Result(outputs, launch.op_called, None, launch.notes, details)
 
     def sample(call: Callable[[], object]) -> Samples:
         for _ in range(max(settings.warmup, MIN_WARMUP)):
@@ -66,14 +71,14 @@ def measure(
         return device.time(call, settings.repeats)
 
     whole = sample(timed := KeepLast(launch.call))
-    last = restore(launch.fetch(timed.last))
+    last = launch.fetch(timed.last)
     parts = {name: sample(call) for name, call in launch.parts.items()}
     details["kernels"] = whole.kernels
     details["part_timers"] = {name: _timer(part)[1] for name, part in parts.items()}
     timer, method = _timer(whole)
     parts_us = {name: part.us for name, part in parts.items()}
     timing = Timing(timer, whole.us, first_call_s, method, parts_us)
-    return Result(outputs, launch.op_called, timing, (), details, last)
+    return Result(outputs, launch.op_called, timing, launch.notes, details, last)
 
 
 def _timer(samples: Samples) -> tuple[str, str]:

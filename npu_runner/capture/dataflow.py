@@ -1,20 +1,22 @@
 """Remembers how a tensor was made, back to the matmul, softmax, sigmoid or top-k that began it.
 
-Attention and routers that are written out in plain PyTorch are recognised from these histories.
+Ops that are written out in plain PyTorch are recognised from these histories.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-Argument = Any  # of a torch function
+from npu_runner.capture.calls import Argument, storage_of, tensors_in, version_of
+from npu_runner.worker import require
+
 PRODUCTS = ("matmul", "bmm", "mm", "baddbmm", "einsum")
 GATES = ("softmax", "sigmoid", "log_sigmoid")
 _COPIES = ("contiguous", "clone", "detach")
@@ -33,12 +35,29 @@ _LARGEST_EPS = 1e-6  # of a normaliser; well inside the verdict's tolerance
 _LONGEST = 32  # steps; this bounds the memory that a history keeps alive
 
 
-@dataclass(frozen=True)
 class Operand:
     """A step's other tensor. `derived` holds its steps, if it was computed from the first."""
 
-    value: Tensor
-    derived: tuple[Step, ...] = ()
+    def __init__(self, tensor: Tensor, derived: tuple[Step, ...] = ()) -> None:
+        self.derived = derived
+        self._hold(tensor.detach())
+
+    @property
+    def value(self) -> Tensor:
+        """What the step got, or Unsupported."""
+        require(self._is_intact(), "one of its operands was overwritten or freed before it ended")
+        return self._tensor
+
+    def copy(self) -> None:
+        """Its memory is about to be written."""
+        if self._is_intact():
+            self._hold(self._tensor.clone())
+
+    def _is_intact(self) -> bool:
+        return (version_of(self._tensor), storage_of(self._tensor)) == (self._version, self.storage)
+
+    def _hold(self, tensor: Tensor) -> None:
+        self._tensor, self._version, self.storage = tensor, version_of(tensor), storage_of(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +69,12 @@ class Step:
     dtype: torch.dtype
     device: torch.device
     before: tuple[Step, ...]
-    input: Tensor | None = None  # kept by gates and topk
+    kept: Operand | None = None  # the input of a gate or a topk
     choice: Tensor | None = None  # topk's indices, or what dropout kept
+
+    @property
+    def input(self) -> Tensor | None:
+        return None if self.kept is None else self.kept.value
 
     @property
     def history(self) -> tuple[Step, ...]:
@@ -101,19 +124,20 @@ def op_name(function_name: str) -> str:
 class Dataflow:
     def __init__(self) -> None:
         self._steps = WeakIdKeyDictionary()  # tensor -> its last step, and its version then
+        self._operands: weakref.WeakSet[Operand] = weakref.WeakSet()
 
     def last_step(self, tensor: object) -> Step | None:
         if not isinstance(tensor, Tensor) or tensor not in self._steps:
             return None
         step, version = self._steps[tensor]
-        if version != _version(tensor):
+        if version != version_of(tensor):
             return Step("a write through a view", (), {}, *_like(tensor), step.history)
         return step
 
     def before(
         self, function_name: str, args: Sequence[Argument], kwargs: Mapping[str, Argument]
-    ) -> Call | None:
-        """What `after` needs of a call that begins or extends a history. It may write in place."""
+    ) -> Pending | None:
+        """What `after` needs of a call that begins or extends a history."""
         name = op_name(function_name)
         if name in _ENDS or name.endswith("_like") or name.startswith("new_"):
             return None
@@ -123,13 +147,13 @@ class Dataflow:
         steps = [self.last_step(tensor) for tensor in tensors]
         if not tensors or not (any(steps) or name in (*PRODUCTS, *GATES, "topk")):
             return None
-        writes = name == "setitem" or (function_name.endswith("_") and function_name[0] != "_")
         followed = [] if name in PRODUCTS else [i for i, step in enumerate(steps) if step]
         at = min(followed, key=lambda i: _rank(tensors[i], steps[i]), default=0)
         main, previous = (None, None) if name in PRODUCTS else (tensors[at], steps[at])
 
-        def kept(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone() if writes and tensor is tensors[0] else tensor.detach()
+        def kept(tensor: Tensor, derived: tuple[Step, ...] = ()) -> Operand:
+            self._operands.add(operand := Operand(tensor, derived))
+            return operand
 
         def described(value: Argument) -> Argument:
             if isinstance(value, (list, tuple)) and any(True for _ in tensors_in(value)):
@@ -140,9 +164,9 @@ class Dataflow:
                 return SELF
             steps = step.history if (step := self.last_step(value)) else ()
             derived = steps[steps.index(previous) + 1 :] if previous in steps else ()
-            return Operand(kept(value), derived)
+            return kept(value, derived)
 
-        return Call(
+        return Pending(
             name,
             [described(value) for value in args],
             {key: described(value) for key, value in kwargs.items()},
@@ -151,7 +175,7 @@ class Dataflow:
             tensors[0] if name == "setitem" else None,
         )
 
-    def after(self, call: Call, result: object) -> tuple[Step, Tensor] | None:
+    def after(self, call: Pending, result: object) -> tuple[Step, Tensor] | None:
         """Notes the call as its result's last step."""
         results = result if isinstance(result, tuple) and result else (result,)
         value = results[0] if call.target is None else call.target
@@ -164,23 +188,29 @@ class Dataflow:
         if call.name == "dropout" and call.kwargs.get("training", call.args[-1]):
             choice = value != 0
         made = call.name, call.args, call.kwargs
-        step = Step(*made, *_like(value), call.before, call.input, choice)
-        self._steps[value] = step, _version(value)
+        step = Step(*made, *_like(value), call.before, call.kept, choice)
+        self._steps[value] = step, version_of(value)
         return step, value
+
+    def protect(self, written: Sequence[Tensor]) -> None:
+        """Copies the operands that lie in memory which the program is about to write."""
+        if storages := {storage_of(tensor) for tensor in written}:
+            for operand in [x for x in self._operands if x.storage in storages]:
+                operand.copy()
 
     def forget(self, tensor: Tensor) -> None:
         self._steps.pop(tensor, None)
 
 
 @dataclass(frozen=True)
-class Call:
+class Pending:
     """A step that has not run yet."""
 
     name: str
     args: Sequence[Argument]
     kwargs: Mapping[str, Argument]
     before: tuple[Step, ...]
-    input: Tensor | None
+    kept: Operand | None
     target: Tensor | None  # of `x[index] = value`, which returns nothing
 
 
@@ -190,17 +220,5 @@ def _rank(tensor: Tensor, step: Step | None) -> tuple[int, bool, int]:
     return -tensor.numel(), steps[0].name not in PRODUCTS, len(steps)
 
 
-def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from (item for item in value if isinstance(item, Tensor))
-
-
 def _like(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -15,21 +15,25 @@ from npu_runner.core import tensors
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Json
 
+_OWN_TOKENS = 512  # at most, where the user gave no text
 _SAMPLES = 16_000  # of audio: a second, at the usual rate
 
 
-def from_file(path: str) -> tuple[Tensors, dict[str, Json]]:
+def from_file(path: str, max_tokens: int | None) -> tuple[Tensors, dict[str, Json]]:
     """The keyword arguments of the model's `forward`, and what a case's source says of them."""
     try:
         with open(path, "rb") as file:
             arrays, digest = tensors.read(file)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read --inputs {path}: {error}") from error
+    count = max((x.shape[-1] for n, x in arrays.items() if n.endswith("input_ids")), default=0)
+    if max_tokens and count > max_tokens:
+        raise ValueError(f"--inputs holds {count} tokens, and is never cut; leave out --max-tokens")
     return {name: to_torch(array) for name, array in arrays.items()}, {"inputs_sha256": digest}
 
 
 def made_for(
-    model: PreTrainedModel, text: str | None, max_tokens: int
+    model: PreTrainedModel, text: str | None, max_tokens: int | None
 ) -> tuple[Tensors, dict[str, Json]]:
     """As `from_file`. Without `text`, the built-in passage."""
     main, generator = model.main_input_name, torch.Generator().manual_seed(0)
@@ -69,12 +73,13 @@ def _shape(model: PreTrainedModel, main: str) -> tuple[int, ...]:
 
 
 def _tokens(
-    model: PreTrainedModel, text: str | None, max_tokens: int
+    model: PreTrainedModel, text: str | None, max_tokens: int | None
 ) -> tuple[Tensor, dict[str, Json]]:
     """With no tokenizer and no text, seeded tokens, of which the source says nothing."""
     config = model.config.get_text_config()
     limits = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-    limit = min([max_tokens, *(n for x in limits if (n := getattr(config, x, None) or 0) > 0)])
+    limit = min((n for x in limits if (n := getattr(config, x, None) or 0) > 0), default=None)
+    own = min(max_tokens or _OWN_TOKENS, limit or sys.maxsize)
     name = model.name_or_path
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -86,10 +91,19 @@ def _tokens(
             reason = f"no tokenizer of {name} loads: {error}"
             raise ValueError(f"give --inputs, since {reason}") from error
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(config.vocab_size, (1, limit), generator=generator), {}
-    text = text or (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
-    limit = min(limit, tokenizer.model_max_length)
-    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=limit)["input_ids"]
+        return torch.randint(config.vocab_size, (1, own), generator=generator), {}
+    if limit:  # some models keep a few positions for themselves
+        limit = min(limit, tokenizer.model_max_length)
+    if text is None:
+        text = (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
+        max_tokens = min(own, limit or own)
+    cut = {"truncation": True, "max_length": max_tokens} if max_tokens else {"truncation": False}
+    tokens = tokenizer(text, return_tensors="pt", **cut)["input_ids"]
+    if limit and tokens.shape[1] > limit:
+        raise ValueError(
+            f"the text has {tokens.shape[1]} tokens and {name} takes {limit}; shorten it, or cut "
+            f"it with --max-tokens {limit}"
+        )
     if not tokens.numel():
         raise ValueError(f"the tokenizer of {name} makes no token of this text")
     if tokens.max() >= config.vocab_size:

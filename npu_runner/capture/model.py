@@ -3,47 +3,54 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import hashlib
 import inspect
 import os
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 import transformers
 from transformers import PreTrainedModel
 
-from npu_runner.capture import dense, fused, inputs
+from npu_runner.capture import inputs
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.modules import Frame, layer_of
-from npu_runner.capture.recorder import EXPECTED_IN, Recorder, Site
+from npu_runner.capture.recorder import Recorder, Site
+from npu_runner.core.tensors import dtype_name
+from npu_runner.ops import OPS
 from npu_runner.pytorch.convert import Tensors
-from npu_runner.store import Json, Store
-from npu_runner.worker import one_line
+from npu_runner.store import CASE_FILE, Json, Store, StoreError
+from npu_runner.worker import one_line, require
 
 _CROSS = re.compile(r"cross|encdec|encoder_att", re.IGNORECASE)
 _TOWER = re.compile(r"vision|visual|audio")  # beside a language model
+_MODEL = "model_sha256"  # in a case's source
+_WEIGHTS = ("config.json", "*.safetensors", "*model*.bin")
 _CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
 class Capture(Recorder):
-    """Its cases are PREFIX[-encoder|-decoder]-layerNN[-cross|-router|-OP][-COUNT][-stepN]."""
+    """Its cases are PREFIX[-encoder|-decoder]-layerNN[-cross|-OP][-COUNT][-stepN]."""
 
     def __init__(
         self,
         store: Store,
         prefix: str,
-        ops: Sequence[str],
+        ops: str,
         model: PreTrainedModel,
         layers: Collection[int] | None,
         source: dict[str, Json],
     ) -> None:
         super().__init__(store, prefix, None, ops, model)
-        self._recording, self._source, self._layers = prefix, source, layers
+        self.recording, self._source, self._layers = prefix, source, layers
         self._has_two_stacks = model.config.is_encoder_decoder
+        self.summaries: dict[str, Mapping[str, Json]] = {}
         self._ran: set[torch.nn.Module] = set()
         self.begin_step(0)
 
@@ -55,20 +62,21 @@ class Capture(Recorder):
         self._taken: collections.Counter[str] = collections.Counter()
 
     def idle_stacks(self, model: PreTrainedModel) -> list[str]:
-        """Those with attention or routers that never ran, as a vision tower's do not on a text."""
+        """Those with calls to record that never ran, as a vision tower's do not on a text."""
         idle = ((p, type(x).__name__) for p, x in model.named_modules() if x not in self._ran)
-        patterns = EXPECTED_IN.values()
-        return sorted({layer_of(p)[0] for p, kind in idle if any(x.search(kind) for x in patterns)})
+        pattern = "|".join(rule.modules for rule in self.rules.values())
+        return sorted({layer_of(path)[0] for path, name in idle if re.search(pattern, name)})
 
     def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
         self._ran.add(frame.module)
         super()._leave_module(frame, args, result)
 
-    def _wants(self, site: Site) -> bool:
+    def wants(self, site: Site) -> bool:
+        super().wants(site)
         part, kind, layer = site.module.partition(".")[0], site.kind, layer_of(site.module)[1]
         if not (self._has_two_stacks or _TOWER.search(part)):
             part = ""
-        if kind == "attention":
+        if kind in self.rules and self.rules[kind].is_layer:
             kind = "cross" if self._has_two_stacks and _CROSS.search(site.module) else ""
             # Layers that share their module, or that lie in several stages, are counted instead.
             layer = max(layer or 0, self._last_layers.get((part, kind), -1) + 1)
@@ -82,8 +90,11 @@ class Capture(Recorder):
         self._taken[name] += 1
         name += f"-{self._taken[name]}" if self._taken[name] > 1 else ""
         name += f"-step{self._step}" if self._step else ""
-        if call.arguments.get("layout") == "BNSD":
-            call = _by_token(dense.simplified(call) if site.call == fused.SDPA else call)
+        if self.store.case_dir(name).joinpath(CASE_FILE).exists():
+            ours = self.store.read_case(name).source.get(_MODEL) == self._source[_MODEL]
+            require(ours, f"the case {name} is not this model's; capture under another --name")
+        call = self.rules[site.kind].tidy(call) if site.kind in self.rules else call
+        self.summaries[name] = {**_summary(call), **call.summary}
         place = {"recording": self._prefix, "layer": layer, "step": self._step}
         return name, self._source | place, call
 
@@ -94,15 +105,17 @@ def capture(
     text: str | None,
     *,
     prefix: str,
+    may_rename: bool = False,
     layers: Collection[int] | None,
-    max_tokens: int,
+    max_tokens: int | None,
     dtype: str,
-    ops: Sequence[str] = (),
+    ops: str = "",
     decode: int = 0,
     inputs_file: str | None = None,
 ) -> Capture:
     """Runs the model on its input, the last `decode` tokens of it one by one through the cache."""
-    from_file = inputs.from_file(inputs_file) if inputs_file else None
+    Recorder(store, prefix, None, ops)  # which refuses an unknown op before a model is loaded
+    from_file = inputs.from_file(inputs_file, max_tokens) if inputs_file else None
     model = _load(model_name, dtype)
     config = model.config.get_text_config()
     depth = max(getattr(config, name, None) or 0 for name in _DEPTHS)
@@ -113,7 +126,10 @@ def capture(
         raise ValueError(f"--inputs holds {unknown[0]!r}, but the model takes {', '.join(takes)}")
     given, source = from_file or inputs.made_for(model, text, max_tokens)
     versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-    source = {"kind": "capture", "model": model_name, **source, "versions": versions}
+    identity = _identity(model_name, model)
+    prefix = _free_prefix(store, prefix, may_rename, identity)
+    shown = Path(model_name).resolve().name if Path(model_name).is_dir() else model_name
+    source = {"kind": "capture", "model": shown, _MODEL: identity, **source, "versions": versions}
     given = {
         name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype)
         for name, x in given.items()
@@ -128,6 +144,7 @@ def capture(
         for step, arguments in enumerate(steps):
             if step:
                 recorder.begin_step(step)
+                arguments = _with_positions(model, arguments)
             output = _forward(model, arguments | carried)
             if step < decode:
                 carried |= _cache(output)
@@ -136,17 +153,67 @@ def capture(
     os.environ.pop("TRANSFORMERS_SDPA_FORCE_GQA", None)
     if idle := recorder.idle_stacks(model):
         warnings.warn(
-            f"attention or routers in {', '.join(idle)} did not run on this input, so no case "
+            f"modules in {', '.join(idle)} did not run on this input, so no case "
             "covers them; give tensors that reach them with --inputs",
             stacklevel=2,
         )
     return recorder
 
 
+def _summary(call: Recorded) -> dict[str, Json]:
+    """The first tensor's dtype, and the options that are in use."""
+    given, signature = call.arguments, OPS[call.op]
+    first = next(
+        x for name in (*signature.positional, *given) if hasattr(x := given.get(name), "shape")
+    )
+    features = []
+    for name in signature.in_use(given):
+        is_flag = given[name] is True or hasattr(given[name], "shape")
+        if name in signature.names("option") or (name in signature.positional and not is_flag):
+            value = f"{given[name]:g}" if isinstance(given[name], float) else given[name]
+            features.append(name if is_flag else f"{name} {value}")
+    if "reference" in call.source:
+        features = [call.source["reference"], "×".join(map(str, first.shape))]
+    return {"dtype": dtype_name(first), "features": features}
+
+
+def _identity(model_name: str, model: PreTrainedModel) -> str:
+    """A hash of a checkpoint's files, since its path tells nothing; on the hub, of its revision."""
+    folder = Path(model_name)
+    if not folder.is_dir():
+        revision = getattr(model.config, "_commit_hash", "")
+        return hashlib.sha256(f"{model_name}@{revision}".encode()).hexdigest()
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern)):
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _free_prefix(store: Store, prefix: str, may_rename: bool, identity: str) -> str:
+    """`prefix`, unless the store holds another model's recording of that name."""
+    models = set()
+    for case_name in store.case_names() if store.root.is_dir() else ():
+        with contextlib.suppress(StoreError):
+            source = store.read_case(case_name).source if case_name.startswith(prefix) else {}
+            if source.get("recording") == prefix:
+                models.add(source.get(_MODEL))
+    if models <= {identity}:
+        return prefix
+    taken = f"the store's recording {prefix} is not known to be of this model"
+    if not may_rename:
+        raise ValueError(f"{taken}; give another --name or --store")
+    print(f"note: {taken}, so this one is {prefix}-{identity[:6]}.", file=sys.stderr)
+    return f"{prefix}-{identity[:6]}"
+
+
 def _forward(model: torch.nn.Module, arguments: Values) -> Values:
     try:
         return model(**arguments)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if "out of memory" in str(error):
+            raise
         given = ", ".join(name for name, x in arguments.items() if isinstance(x, torch.Tensor))
         raise ValueError(
             f"the model does not run on {given} as given; pass the tensors that it needs with "
@@ -188,11 +255,38 @@ def _steps(model: PreTrainedModel, given: Tensors, decode: int) -> Iterator[Valu
         raise ValueError("this model reads no tokens, so it has no decode step; leave out --decode")
     if count <= decode:
         raise ValueError(f"--decode is {decode}; it must be less than the input's {count} tokens")
-    mask, start = name.replace("input_ids", "attention_mask"), 0
+    side = name.removesuffix("input_ids")
+    for key in ("image_token_id", "video_token_id", "audio_token_id"):
+        token = getattr(model.config, key, None)
+        if token is not None and (given[name][:, -decode:] == token).any():
+            raise ValueError(
+                f"--decode is {decode}, but the last tokens stand for {key.partition('_')[0]} "
+                "features, which only the prefill gets; end the input with that many of text"
+            )
+    start = 0
     for stop in range(count - decode, count + 1):
-        step = {**given, name: given[name][:, start:stop], "use_cache": True}
-        yield step | ({mask: given[mask][:, :stop]} if mask in given else {})
+        step: Values = {"use_cache": True}
+        for key, x in given.items():
+            if not key.startswith(side):  # the encoder's
+                step[key] = x
+            elif key == f"{side}attention_mask":
+                step[key] = x[..., start:stop, :stop] if x.ndim == 4 else x[:, :stop]
+            elif key == "cross_attention_mask":
+                step[key] = x[:, start:stop]
+            elif key.endswith(("_ids", "cache_position")) and x.shape[-1:] == (count,):
+                step[key] = x[..., start:stop]
+            elif not start:  # images and audio, which are in the cache after the prefill
+                step[key] = x
+        yield step
         start = stop
+
+
+def _with_positions(model: PreTrainedModel, step: Values) -> Values:
+    """With Qwen-VL's 3D rotary positions, a mask would place all its tokens, not the last."""
+    deltas, mask = getattr(model, "rope_deltas", None), step.get("attention_mask")
+    if deltas is None or mask is None or "position_ids" in step:
+        return step
+    return step | {"position_ids": (mask.sum(-1, keepdim=True) - 1 + deltas).expand(3, -1, -1)}
 
 
 def _cache(output: Values) -> Values:
@@ -201,11 +295,3 @@ def _cache(output: Values) -> Values:
     if name is None:
         raise ValueError("this model keeps no cache, so it has no decode step; leave out --decode")
     return {name: output[name]}
-
-
-def _by_token(call: Recorded) -> Recorded:
-    """In BSND, the library's default layout."""
-    moved = {name: call.arguments[name].swapaxes(1, 2) for name in "qkv"}
-    arguments = call.arguments | moved | {"layout": "BSND"}
-    arguments.pop("return_lse", None)
-    return call._replace(arguments=arguments, outputs={"out": call.outputs["out"].swapaxes(1, 2)})

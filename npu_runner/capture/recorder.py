@@ -1,4 +1,7 @@
-"""Catches the calls, however the model imported them, and stores each with its output."""
+"""Catches the calls, however the model imported them, and stores each with its output.
+
+What is recognised is up to the `recording` module of each op's folder; see `Rule`.
+"""
 
 from __future__ import annotations
 
@@ -11,52 +14,95 @@ import sys
 import types
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
+from npu_runner import ops as known_ops
 from npu_runner.ascend import device
-from npu_runner.ascend.repack import require
-from npu_runner.capture import eager_attention, eager_router, fused, other_ops
-from npu_runner.capture.calls import Recorded, Values
-from npu_runner.capture.dataflow import PRODUCTS, Argument, Dataflow, Step, op_name, tensors_in
-from npu_runner.capture.eager_router import EagerRouter
-from npu_runner.capture.modules import Frame, ModuleStack, layer_of
+from npu_runner.capture.calls import (
+    Argument,
+    Call,
+    Recorded,
+    Values,
+    storage_of,
+    tensors_in,
+    written_by,
+)
+from npu_runner.capture.dataflow import PRODUCTS, Dataflow, Step, op_name
+from npu_runner.capture.modules import Frame, ModuleStack, in_backward, layer_of
 from npu_runner.core import skipped
 from npu_runner.core.tensors import dtype_name
-from npu_runner.ops import OPS
-from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
+from npu_runner.pytorch.convert import to_numpy
 from npu_runner.store import UNORDERED, Json, Run, Store, StoreError, check_name
-from npu_runner.worker import one_line
+from npu_runner.worker import one_line, require
 
 Function = Callable[..., object]
-_DTYPES = ("float16", "bfloat16", "float32")
-# A module with such a name is reported if it runs with no call of that kind recognised.
-EXPECTED_IN = {
-    "attention": re.compile(r"(Attention|Attn)$"),
-    "router": re.compile(r"(Router|Top[kK]Gat(e|ing)|MoE|Mo[eE](\w*Gate|Block))$"),
-}
+_HELPERS = re.compile(r"metadata|workspace|_grad|backward")  # of an op, in a function's name
 
 
 class Site(NamedTuple):
     """Where and when a call was made."""
 
-    kind: str  # "attention", "router", or the name of another op
+    kind: str  # a `Rule`'s, or a name that the user gave
     call: str
     module: str
     order: int
 
 
-class _Pending(NamedTuple):
-    router: EagerRouter
-    site: Site
-    expected: bool  # its module is named as a router is
+class Follower:
+    """Watches a recording for what is not one call of a function. Each hook is optional."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def claims(self, name: str, function: Function) -> bool:
+        """Whether its `wrap` takes this function, in place of any rule that has no reader."""
+        return False
+
+    def wrap(self, name: str, function: Function) -> Function:
+        """What is to be called in the function's place."""
+        return function
+
+    def see(self, step: Step, value: Tensor, factors: Sequence[Step | None]) -> None:
+        """`step` gave `value`. If it is a product, `factors` made its operands."""
+
+    def leave(self, frame: Frame, args: Sequence[object], result: object) -> None:
+        """A module has returned."""
+
+    def flush(self) -> None:
+        """The model has moved on, so whatever was being followed has ended."""
+
+
+class Rule(NamedTuple):
+    """A `recording` module gives any of these, under the field's name in capitals."""
+
+    kind: str  # the first op of its folder
+    readers: Mapping[str, Callable[[Call], Recorded]] = {}  # by the name of a function or an op
+    unread: str = "(?!)"  # matches other functions that compute it, which are listed as skipped
+    modules: str = "(?!)"  # matches classes that are listed if they run with no such call
+    follower: type[Follower] = Follower
+    is_layer: bool = False  # a capture counts these calls as layers, and names them by that alone
+    tidy: Callable[[Recorded], Recorded] = lambda call: call  # as a capture stores it
+
+
+def _rules() -> dict[str, Rule]:
+    kinds: dict[types.ModuleType, str] = {}
+    for op in known_ops.OPS:
+        if module := known_ops.part(op, "recording"):
+            kinds.setdefault(module, op)
+    return {
+        kind: Rule(
+            kind, **{f: getattr(m, f.upper()) for f in Rule._fields if hasattr(m, f.upper())}
+        )
+        for m, kind in kinds.items()
+    }
 
 
 class Recorder(TorchFunctionMode):
@@ -76,44 +122,44 @@ class Recorder(TorchFunctionMode):
         self.store = store if isinstance(store, Store) else Store(store)
         self.cases: list[str] = []
         self.skipped: list[tuple[str, str]] = []
+        self.rules, self.flow = _rules(), Dataflow()
+        self.modules = ModuleStack(self._leave_module, self._run_elsewhere, model)
+        self.named = [*filter(str.strip, ops.split(","))] if isinstance(ops, str) else [*ops]
+        self.awaited: set[str] = set()  # kinds that give a warning if the model never calls them
         self._prefix, self._limit, self._numbers = check_name(prefix), limit, itertools.count()
-        self._ops = [name for name in other_ops.checked_names(ops) if name not in fused.READERS]
-        self._recording = f"{prefix}-{uuid.uuid4().hex[:8]}"
+        self.recording = f"{prefix}-{uuid.uuid4().hex[:8]}"
         self._skips: collections.Counter[tuple[str, str, str]] = collections.Counter()
         self._seen: set[str] = set()
         self._orders, self._busy = itertools.count(), False
-        self._flow, self._modules = Dataflow(), ModuleStack(self._leave_module, model)
-        self._router: _Pending | None = None
-        self._groups: Step | None = None
+        self._followers = [rule.follower(self) for rule in self.rules.values()]
+
+    def __enter__(self) -> Recorder:
         try:
             self.store.root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StoreError(
                 f"cannot make the store {self.store.root}: {error.strerror}"
             ) from error
-
-    def __enter__(self) -> Recorder:
         self._undo = contextlib.ExitStack()
         if hasattr(torch.compiler, "set_stance"):  # a compiled graph would hide its calls
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
-        self._modules.start()
+        self.modules.start()
         return super().__enter__()
 
     def __exit__(self, error_type: type[BaseException] | None, *rest: object) -> None:
+        self.modules.stop()
         super().__exit__(error_type, *rest)
         self._undo.close()
-        self._modules.stop()
-        self._finish_router()
-        self._flow, self._groups = Dataflow(), None
+        self.flush()
+        self.flow = Dataflow()
         if error_type is None and not self._is_full:
-            for name in self._ops:
-                if name not in self._seen:
-                    warnings.warn(f"the model made no call of {name}", stacklevel=2)
+            for name in sorted(self.awaited - self._seen):
+                _warn(f"the model made no call of {name}")
             if not self._seen and not self.skipped:
-                warnings.warn(
-                    "no call of attention or of a router was seen, so nothing was recorded; the "
-                    "model must run eagerly, in this thread",
-                    stacklevel=2,
+                kinds = " or ".join(kind for kind, rule in self.rules.items() if rule.readers)
+                _warn(
+                    f"no call of {kinds} was seen, so nothing was recorded; the model must run "
+                    "eagerly, in this thread, or in the workers of a vLLM `engine=`"
                 )
         self._save_skips()
 
@@ -121,7 +167,7 @@ class Recorder(TorchFunctionMode):
         self, func: Function, _: object, args: Sequence[object] = (), kwargs: Values | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if self._busy or self._is_full:
+        if self.is_idle:
             return func(*args, **kwargs)
         if inner := _transparent(func):
             super().__enter__()
@@ -130,19 +176,61 @@ class Recorder(TorchFunctionMode):
             finally:
                 super().__exit__(None, None, None)
         name = getattr(func, "__name__", "").partition(".")[0]
-        if op_name(name) not in self._ops and (kind := fused.kind_of(name)):
-            result = func(*args, **kwargs)
-            self._finish_router()
-            with self._attempt(site := self._site(kind, name)):
-                if self._wants(site):
-                    self._store(site, *fused.read(name, func, args, kwargs, result))
-            return result
+        for rule in self.rules.values():
+            if name in rule.readers:
+                return self._read(rule, name, func, args, kwargs)
+        if not _HELPERS.search(name) and not any(x.claims(name, func) for x in self._followers):
+            for rule in self.rules.values():
+                if re.search(rule.unread, name):
+                    self.flush()
+                    self.refuse(rule.kind, name, "the recorder has no reader for this op")
+                    return func(*args, **kwargs)
         return self._follow(name, func, args, kwargs)
 
-    # What a capture does differently.
+    # For followers.
 
-    def _wants(self, site: Site) -> bool:
-        return True
+    @property
+    def is_idle(self) -> bool:
+        return self._busy or self._is_full or in_backward() or _is_capturing_a_graph()
+
+    def site(self, kind: str, call: str) -> Site:
+        self.modules.note(kind)
+        return Site(kind, call, self.modules.path, next(self._orders))
+
+    def wants(self, site: Site) -> bool:
+        self._seen.add(site.kind)
+        return not self._is_full
+
+    def keep(self, site: Site, where: torch.device, read: Callable[[], Recorded]) -> None:
+        """Stores what `read` gives, or lists the call as skipped."""
+        with self.attempt(site):
+            if self.wants(site):
+                self._store(site, read(), where)
+
+    def refuse(self, kind: str, call: str, reason: str) -> None:
+        with self.attempt(site := self.site(kind, call)):
+            require(not self.wants(site), reason)
+
+    def flush(self) -> None:
+        for follower in self._followers:
+            follower.flush()
+
+    @contextlib.contextmanager
+    def attempt(self, site: Site | str) -> Iterator[None]:
+        """All the recorder's own work is done in here, where the program cannot notice it."""
+        was, self._busy = self._busy, True
+        try:
+            with _unobserved():
+                yield
+        except Exception as error:
+            if isinstance(site, str):
+                self._skip(site, self.modules.path, one_line(error))
+            else:
+                self._skip(site.call, site.module, one_line(error))
+        finally:
+            self._busy = was
+
+    # What a capture does differently.
 
     def _claim(self, site: Site, call: Recorded) -> tuple[str, dict[str, Json], Recorded]:
         """The case's name, what its source says beside the site, and the call as it is stored."""
@@ -151,169 +239,144 @@ class Recorder(TorchFunctionMode):
             # Making the folder keeps earlier recordings, and those of other ranks, from being lost.
             with contextlib.suppress(FileExistsError):
                 self.store.case_dir(name).mkdir()
-                return name, {"kind": "recorded", "recording": self._recording}, call
+                return name, {"kind": "recorded", "recording": self.recording}, call
 
-    # Calls that are written out in plain PyTorch.
+    # The program's calls.
+
+    def _read(
+        self, rule: Rule, name: str, func: Function, args: Sequence[object], kwargs: Values
+    ) -> object:
+        self.flush()
+        site, call = self.site(rule.kind, name), None
+        with self.attempt(site):
+            written = written_by(name, func, args, kwargs)
+            self.flow.protect(written)
+            lost = {storage_of(x) for x in written}
+
+            def as_given(x: object) -> object:
+                return x.clone() if isinstance(x, Tensor) and storage_of(x) in lost else x
+
+            keywords = {key: as_given(x) for key, x in kwargs.items()}
+            call = Call(name, func, [*map(as_given, args)], keywords, None, written)
+            where = next(tensors_in([*args, *kwargs.values()])).device
+        result = func(*args, **kwargs)
+        if call is not None:
+            self.keep(site, where, lambda: rule.readers[name](call._replace(result=result)))
+        return result
 
     def _follow(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
-        call, weights = None, []
-        with self._attempt(name):
+        step, factors = None, []
+        with self.attempt(name):
             if op_name(name) in PRODUCTS:
-                factors = list(tensors_in([*args, *kwargs.values()]))[-2:]
-                weights = [self._flow.last_step(factor) for factor in factors]
-            call = self._flow.before(name, args, kwargs)
-        result = self._run(op_name(name), func, args, kwargs)
-        with self._attempt(name):
-            if call is not None and (made := self._flow.after(call, result)):
-                self._see(*made, weights)
+                operands = list(tensors_in([*args, *kwargs.values()]))[-2:]
+                factors = [self.flow.last_step(operand) for operand in operands]
+            step = self.flow.before(name, args, kwargs)
+            self.flow.protect(written_by(name, func, args, kwargs))
+        for follower in self._followers:
+            func = follower.wrap(name, func)
+        result = func(*args, **kwargs)
+        if step is not None:
+            with self.attempt(name):
+                if made := self.flow.after(step, result):
+                    for follower in self._followers:
+                        follower.see(*made, factors)
         return result
-
-    def _see(self, step: Step, value: Tensor, factors: Sequence[Step | None]) -> None:
-        for place, weights in enumerate(factors):
-            if weights is not None and eager_attention.is_weights(weights):
-                self._flow.forget(value)
-                self._finish_router()
-                with self._attempt(site := self._site("attention", eager_attention.NAME)):
-                    if self._wants(site):
-                        call = eager_attention.read(weights, step, place == 0, value)
-                        self._store(site, call, value.device)
-                return
-        if step.name == "topk":
-            self._start_router(step, value)
-        elif self._router:
-            self._router.router.see(step, value)
-
-    def _start_router(self, topk: Step, values: Tensor) -> None:
-        if self._router and self._router.router.topk in topk.before:
-            self._router = None  # that one scored the groups
-        self._finish_router()
-        if eager_router.chooses_groups(topk):
-            self._groups = topk
-        else:
-            site = Site("router", eager_router.NAME, self._path, next(self._orders))
-            names = (type(frame.module).__name__ for frame in self._modules.frames[-2:])
-            expected = any(map(EXPECTED_IN["router"].search, names))
-            self._router = _Pending(EagerRouter(topk, values, self._groups), site, expected)
-            self._groups = None
-            self._modules.note("router")
-
-    def _finish_router(self) -> None:
-        """Nothing marks a router's last op, so it is stored once the model has moved on."""
-        pending, self._router = self._router, None
-        if pending and (pending.expected or pending.router.is_router):
-            router, site, _ = pending
-            self._seen.add(site.kind)
-            with self._attempt(site):
-                if self._wants(site):
-                    self._store(site, router.read(), router.topk.device)
 
     def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
-        if self._busy or self._is_full or result is None:  # None: it raised
-            return
         name = type(frame.module).__name__
-        if "rms_norm" in set(self._ops) - frame.seen and other_ops.is_rms_norm(frame.module):
-            with self._attempt(site := self._site("rms_norm", name)):
-                if self._wants(site):
-                    call = other_ops.as_rms_norm(frame.module, args)
-                    self._store(site, call.read(result), call.device)
-        for kind, pattern in EXPECTED_IN.items():
-            if kind not in frame.seen and pattern.search(name):
-                with self._attempt(site := self._site(kind, name)):
-                    require(not self._wants(site), f"no {kind} that a case can express ran in it")
-        if len(self._modules.frames) == 1:
-            self._finish_router()
+        expected = [x.kind for x in self.rules.values() if re.search(x.modules, name)]
+        if expected and _is_capturing_a_graph() and not self._is_full:
+            self._skip(name, frame.path, "it went into a device graph, whose replays are not seen")
+        if self.is_idle or result is None:  # None: it raised
+            return
+        with self.attempt(name):
+            for follower in self._followers:
+                follower.leave(frame, args, result)
+        for kind in expected:
+            if kind not in frame.seen:
+                self.refuse(kind, name, f"no {kind} that a case can express ran in it")
+        if len(self.modules.frames) == 1:
+            self.flush()
 
-    # The ops that the user named.
-
-    def _run(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
-        if not self._ops:
-            return func(*args, **kwargs)
-        found = None
-        if name in self._ops:
-            with self._attempt(name):
-                found = other_ops.resolved(name, func, args, kwargs)
-        if found:
-            return self._run_op(*found, lambda: func(*args, **kwargs))
-        with other_ops.Watcher(lambda op, a, k: self._run_op(op, a, k, lambda: op(*a, **k))):
-            return func(*args, **kwargs)
-
-    def _run_op(
-        self, op: OpOverload, args: Sequence[object], kwargs: Values, run: Callable[[], object]
-    ) -> object:
-        if (name := other_ops.name_of(op)) not in self._ops:
-            return run()
-        call = None
-        with self._attempt(site := self._site(name, str(op))):
-            call = other_ops.OpCall(op, args, kwargs) if self._wants(site) else None
-        result = run()
-        if call is not None:
-            with self._attempt(site):
-                self._store(site, call.read(result), call.device)
-        return result
+    def _run_elsewhere(self, module: Module) -> None:
+        name = type(module).__name__
+        if not self._is_full and any(re.search(x.modules, name) for x in self.rules.values()):
+            self._skip(name, "", "it ran in another thread; enter `record` in that one")
 
     # The store.
-
-    @property
-    def _path(self) -> str:
-        return self._modules.path
 
     @property
     def _is_full(self) -> bool:
         return self._limit is not None and len(self.cases) >= self._limit
 
-    def _site(self, kind: str, call: str) -> Site:
-        self._seen.add(kind)
-        self._modules.note(kind)
-        return Site(kind, call, self._path, next(self._orders))
-
-    @contextlib.contextmanager
-    def _attempt(self, site: Site | str) -> Iterator[None]:
-        """The model must go on, whatever becomes of the record."""
-        was, self._busy = self._busy, True
-        try:
-            yield
-        except Exception as error:
-            op, module = (site, self._path) if isinstance(site, str) else (site.call, site.module)
-            reason = one_line(error)
-            is_new = (op, reason) not in self.skipped
-            self.skipped.append((op, reason))
-            self._skips[op, module, reason] += 1
-            if self._skips[op, module, reason] == 1:
-                self._save_skips()  # now, in case the model is killed
-            if is_new:
-                warnings.warn(f"a call of {op} was not recorded: {reason}", stacklevel=3)
-        finally:
-            self._busy = was
+    def _skip(self, op: str, module: str, reason: str) -> None:
+        if (op, reason) not in self.skipped:
+            _warn(f"a call of {op} was not recorded: {reason}")
+        self.skipped.append((op, reason))
+        self._skips[op, module, reason] += 1
+        if self._skips[op, module, reason] == 1:
+            self._save_skips()  # now, in case the model is killed
 
     def _save_skips(self) -> None:
-        calls = [skipped.Skipped(*key, count) for key, count in self._skips.items()]
+        calls = [skipped.Skipped(*key, count) for key, count in list(self._skips.items())]
         try:
-            skipped.write(self.store, self._recording, calls)
+            skipped.write(self.store, self.recording, calls)
         except StoreError as error:
-            warnings.warn(str(error), stacklevel=2)
+            _warn(str(error))
 
     def _store(self, site: Site, call: Recorded, where: torch.device) -> None:
-        if self._is_full:
-            return
-        for main in OPS[call.op].positional[:1]:
-            dtype = dtype_name(call.arguments[main])
-            require(dtype in _DTYPES, f"its {main} is {dtype}")
+        call = call._replace(arguments=_on_host(call.arguments), outputs=_on_host(call.outputs))
+        signature = known_ops.OPS[call.op]
+        for first in signature.positional[:1]:
+            dtype = dtype_name(call.arguments[first])
+            require(dtype in signature.dtypes, f"its {first} is {dtype}")
         name, source, call = self._claim(site, call)
         stack, layer = layer_of(site.module)
         place = {"module": site.module, "stack": stack, "layer": layer, "order": site.order}
-        given = {key: x for key, x in call.arguments.items() if x is not None}
-        tensors = {key: x for key, x in given.items() if isinstance(x, np.ndarray)}
-        params = {key: x for key, x in given.items() if key not in tensors}
-        if call.op == CUSTOM_OP:
-            source["reference"] = params[ATEN_OP]
-        source = {"call": site.call, **place, **source}
+        tensors = {key: x for key, x in call.arguments.items() if isinstance(x, np.ndarray)}
+        params = {key: x for key, x in call.arguments.items() if key not in tensors}
+        source = {"call": site.call, **place, **source, **call.source}
         case = self.store.write_case(name, call.op, params, tensors, source)
         self.store.write_run(case, _run(site.call, where, call), call.outputs)
         self.cases.append(name)
 
 
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Leaves no tensor to autograd or autocast's cache, and shows no op to a dispatch mode.
+
+    Checkpointing counts the first and the last. A cast that is cached here would have no gradient.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+def _is_capturing_a_graph() -> bool:
+    """Waiting for the device would then make the capture fail."""
+    modules: list[Argument] = [vars(torch).get(name) for name in ("cuda", "npu")]
+    known = (x for x in modules if hasattr(x, "is_current_stream_capturing"))
+    return any(x.is_initialized() and x.is_current_stream_capturing() for x in known)
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, stacklevel=3)
+    except Warning:  # the program has made warnings errors, and must still go on
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def _on_host(values: Values) -> Values:
+    given = {name: x for name, x in values.items() if x is not None}
+    return {name: to_numpy(x) if isinstance(x, Tensor) else x for name, x in given.items()}
+
+
 def _transparent(func: Argument) -> Function | None:
-    """A mode sees nothing inside a function that it was handed. These twins do not ask it again."""
+    """A mode sees nothing inside a function that it was handed. These copies bypass it."""
     if func is functional.multi_head_attention_forward:
         scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
         return types.FunctionType(func.__code__, scope, argdefs=func.__defaults__)

@@ -1,7 +1,13 @@
 """The ops that a store may hold. docs/extending.md says how to add one.
 
-An op's folder has its `Signature` in `__init__.py`, which needs only NumPy. It may also have
-`pytorch`, `ascend`, `recording` and `formats`, each imported only by the process that needs it.
+An op's folder has its `Signature` in `__init__.py`, which needs only NumPy. Its other modules are
+optional, and each is imported only by a process that needs it:
+
+    pytorch          its PyTorch call; see `pytorch.calls`
+    ascend, aclnn    its vendor calls; see `ascend.backend`
+    recording        how a recording finds it; see `capture.recorder.Rule`
+    formats          the store format of a case whose meaning has changed, and its migration
+    function         how a user's function is called, if not as the signature says
 """
 
 from __future__ import annotations

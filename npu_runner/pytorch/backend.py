@@ -10,17 +10,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from npu_runner.core import custom
 from npu_runner.core.tensors import Arrays
-from npu_runner.ops.attention import RUNNER_ATTENTION
-from npu_runner.ops.attention.call import AttentionCall
-from npu_runner.ops.custom import ATEN_OP
-from npu_runner.ops.router import BASIC_ROUTER
-from npu_runner.pytorch import aten, plain
-from npu_runner.pytorch.attention import KERNELS, Attention
-from npu_runner.pytorch.convert import Tensors, to_numpy, to_torch
-from npu_runner.pytorch.plain import PLAIN_OPS
-from npu_runner.pytorch.router import RouterCase
+from npu_runner.pytorch.calls import Prepared, prepare
+from npu_runner.pytorch.convert import Tensors, download, to_numpy
 from npu_runner.store import Case, Timing
 from npu_runner.worker import (
     DeviceLost,
@@ -28,30 +20,19 @@ from npu_runner.worker import (
     Result,
     Settings,
     Unavailable,
-    check_takes,
     one_line,
     time_wall,
 )
 
-Prepared = tuple[Callable[[], Tensors], str, list[str]]  # the call, the op that it runs, and notes
 Profile = tuple[list[float], list[str]]  # each call's summed kernel time in µs, and the kernels
-TAKES = {
-    **dict.fromkeys(("attention", "latent_attention"), (*RUNNER_ATTENTION, "softcap")),
-    "router": BASIC_ROUTER,
-    **PLAIN_OPS,
-}
 
 
 class TorchBackend:
-    """Options: `kernel=` one of KERNELS for attention; `compile=true` compiles the router."""
+    """Options: `compile=true` for an op that is one function, and those of the ops."""
 
     def __init__(self, settings: Settings, target: torch.device, name: str) -> None:
         self.settings, self.target, self.device = settings, target, name
         self.versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        self.kernel = settings.options.get("kernel", "auto")
-        self.compile = settings.options.get("compile", "false").lower() in ("true", "1")
-        if self.kernel not in KERNELS:
-            raise Unavailable(f"there is no kernel={self.kernel}; use one of {', '.join(KERNELS)}")
 
     def run(self, case: Case, inputs: Arrays) -> Result:
         try:
@@ -87,41 +68,16 @@ class TorchBackend:
             if on_device:
                 profiler = "torch_npu" if self.target.type == "npu" else "torch"
                 timing = Timing("device", on_device, first_call_s, f"{profiler}.profiler")
-            last = {name: to_numpy(tensor) for name, tensor in timed.last.items()}
+            last = download(timed.last)
         return Result(arrays, op_called, timing, notes, details, last)
 
     def _kernel_times(self, call: Callable[[], object], count: int) -> Profile:
         return _profile(call, count) if self.target.type == "cuda" else ([], [])
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
-        if ATEN_OP in case.params:
-            tensors = {n: to_torch(x, self.target) for n, x in custom.inputs_only(inputs).items()}
-            return *aten.prepare(case.params, tensors), []
-        check_takes(case, TAKES, "the PyTorch backend")
-        if case.op in PLAIN_OPS:
-            tensors = {name: to_torch(array, self.target) for name, array in inputs.items()}
-            return *plain.prepare(case.op, case.params | tensors), []
-        steps = dict.fromkeys(("attention", "latent_attention"), self._attention)
-        return (steps | {"router": self._router})[case.op](case, inputs)
-
-    def _attention(self, case: Case, inputs: Arrays) -> Prepared:
-        call = AttentionCall(case.params | inputs).checked()
-        attention = Attention(call, self.target, self.kernel)
         if self.target.type == "cuda":
-            _ask_for_determinism(bool(call["deterministic"]) and case.grad)
-        return attention, attention.op_called, attention.notes
-
-    def _router(self, case: Case, inputs: Arrays) -> Prepared:
-        router = RouterCase(case, inputs, self.target)
-        _ask_for_determinism(False)
-
-        def route() -> Tensors:
-            return router.finish(router.select())
-
-        if not self.compile:
-            return route, "torch.topk (eager)", []
-        torch.compiler.reset()  # or it stops compiling after a few shapes
-        return torch.compile(route, dynamic=False), "torch.topk (torch.compile)", []
+            _ask_for_determinism(bool(case.params.get("deterministic")) and case.grad)
+        return prepare(case, inputs, self.target, self.settings)
 
     def _wait(self) -> None:
         if self.target.type == "cuda":

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from npu_runner.core.tensors import ML_DTYPES, dtype_name
+from npu_runner.core.tensors import ML_DTYPES, Arrays, dtype_name
 
 Tensors = dict[str, torch.Tensor]
 
@@ -24,3 +24,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if (dtype := ML_DTYPES.get(str(tensor.dtype).removeprefix("torch."))) is not None:
         return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
     return tensor.numpy()
+
+
+def download(tensors: Tensors) -> Arrays:
+    return {name: to_numpy(tensor) for name, tensor in tensors.items()}

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from npu_runner.cli import require_torch
 from npu_runner.core import checkup
-from npu_runner.worker import Unavailable
+from npu_runner.worker import Unavailable, require_torch
 
 if TYPE_CHECKING:
     import torch

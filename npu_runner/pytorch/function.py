@@ -8,13 +8,12 @@ from collections.abc import Callable
 import torch
 
 from npu_runner.ascend.device import TorchDevice, load_torch_npu
-from npu_runner.core import custom
 from npu_runner.core.tensors import Arrays
 from npu_runner.core.user_function import UserFunction
 from npu_runner.ops import OPS
-from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.pytorch import backend
-from npu_runner.pytorch.backend import Prepared, Profile, TorchBackend
+from npu_runner.pytorch.backend import Profile, TorchBackend
+from npu_runner.pytorch.calls import Prepared, with_gradients
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unavailable
@@ -48,34 +47,15 @@ class TorchFunction(TorchBackend):
         self.versions |= self.function.versions
 
     def _prepare(self, case: Case, inputs: Arrays) -> Prepared:
-        cotangents = OPS[case.op].cotangents
         forward: Callable[[Tensors], Tensors]
         forward, notes = self.function.bind(case)
-        tensors = {name: to_torch(array) for name, array in custom.inputs_only(inputs).items()}
+        # A name with a dot is the lab's, such as an expected result.
+        tensors = {name: to_torch(array) for name, array in inputs.items() if "." not in name}
         on_card = self.target.type == "npu"
         tensors = {n: x.npu() if on_card else x.to(self.target) for n, x in tensors.items()}
-        if case.op == CUSTOM_OP:
+        if not OPS[case.op].positional:  # no signature promises that it leaves its inputs alone
             forward = _InPlace(forward, notes)
-        leaves = [name for name in OPS[case.op].differentiable if case.grad and name in tensors]
-        for name in leaves:
-            tensors[name].requires_grad_()
-
-        def call() -> Tensors:
-            with torch.set_grad_enabled(case.grad):
-                results = forward(tensors)
-            outputs = {name: torch.as_tensor(value) for name, value in results.items()}
-            if leaves:
-                pulled = [name for name in outputs if cotangents.get(name) in tensors]
-                gradients = torch.autograd.grad(
-                    [outputs[name] for name in pulled],
-                    [tensors[name] for name in leaves],
-                    [tensors[cotangents[name]].to(outputs[name].dtype) for name in pulled],
-                    allow_unused=True,
-                )
-                outputs |= {f"d{n}": x for n, x in zip(leaves, gradients) if x is not None}
-            return outputs
-
-        return call, self.function.name, notes
+        return Prepared(with_gradients(case, forward, tensors), self.function.name, notes)
 
     def _kernel_times(self, call: Callable[[], object], count: int) -> Profile:
         if self._card is None:

@@ -13,9 +13,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from npu_runner.cli import require_torch
 from npu_runner.core import tensors
-from npu_runner.worker import Unavailable, one_line
+from npu_runner.worker import Unavailable, one_line, require_torch
 
 
 def main(argv: Sequence[str]) -> int:

@@ -4,4 +4,5 @@ from npu_runner.core.signature import Signature
 
 CUSTOM_OP = "custom"
 ATEN_OP = "op.aten"  # the parameter that names the op of a recorded case
+BLIND_TO = "op.blind_to"  # the parameter that lists what the reference itself may have wrong
 CUSTOM = Signature(CUSTOM_OP)

@@ -34,7 +34,3 @@ ROUTER = Signature(
     axes={"T": "token", "E": "expert", "k": "slot", "n_shared": "shared expert"},
     positional=("logits", "bias", "k"),
 )
-BASIC_ROUTER = (
-    *("logits", "k", "bias", "dout", "dshared", "n_shared", "route_scale", "global_scale"),
-    *("scoring", "renormalize", "n_groups", "top_groups"),
-)

@@ -67,8 +67,5 @@ def test_a_made_up_option_is_refused(name, store, every_device, runner_python, r
     for case in store.case_names():
         run = store.read_run(case, entry.name)
         assert run.status == ("failed" if name == backends.REFERENCE else "unsupported")
-        assert (
-            "made_up" in run.reason
-            or f"has no {case}" in run.reason
-            or "no PyTorch call" in run.reason
-        )
+        reasons = "made_up", f"has no {case}", "no PyTorch call", f"{case} needs torch_npu"
+        assert any(reason in run.reason for reason in reasons)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch_npu
 from scores import register
@@ -74,7 +75,7 @@ npu.impl("npu_rms_norm", rms_norm, "AutogradCPU")
 q, logits = torch.randn(2, 4, 128).bfloat16(), torch.randn(7, 32)
 cache = torch.randn(2, 500, 16, 2, 128).bfloat16()
 table, lengths = torch.tensor([[400, 3], [7, 9]], dtype=torch.int32), torch.tensor([20, 8])
-to_host = mock.patch("npu_runner.capture.fused.to_numpy", side_effect=convert.to_numpy)
+to_host = mock.patch("npu_runner.ops.attention.recording.to_numpy", side_effect=convert.to_numpy)
 with to_host as copied, npu_runner.record(folder / "serving", ops=["npu_rms_norm"]):
     torch.ops.atb._npu_paged_attention(q, *cache, 2, 4, 0.1, table, lengths, torch.empty_like(q))
     torch_npu.npu_fused_infer_attention_score_v2(
@@ -103,6 +104,48 @@ with npu_runner.record(folder / "v1", ops="silu"):
     )
     torch.nn.functional.silu(q)
 cli.main(["--store", str(folder / "v1"), "--backend", "ascend", "--repeats", "0"])
+
+window = {"sparse_mode": 4, "pre_tokens": 3, "next_tokens": 0}
+window |= {"atten_mask": torch.ones(2048, 2048, dtype=torch.bool).triu(1)}
+for chip, soc in (("910B", 223), ("950", 260)):
+    with (
+        mock.patch.object(torch_npu.npu, "get_soc_version", lambda soc=soc: soc),
+        mock.patch.dict(os.environ, STANDIN_SOC=str(soc)),
+        npu_runner.record(folder / f"decode-{chip}"),
+    ):
+        heads = {"num_query_heads": 4, "num_key_value_heads": 2, "input_layout": "BSND"}
+        decode = q[:, None], cache[0, :2], cache[1, :2]
+        torch_npu.npu_fused_infer_attention_score_v2(*decode, softmax_scale=0.1, **heads, **window)
+
+
+def drawn_mask(like, size, p, seed, offset, **_):
+    bits = torch.rand(size[0], generator=torch.Generator().manual_seed(seed + offset)) >= p
+    return torch.from_numpy(np.packbits(bits.numpy(), bitorder="little"))
+
+
+def fusion_v3(a):
+    count = [a.query.shape[:3].numel() * a.key.shape[2]]
+    given = {"dropout_mask": drawn_mask(a.query, count, 1 - a.keep_prob, 5, 7)}
+    given |= {"keep_prob": a.keep_prob, "scale": a.scale}
+    results = torch_npu.npu_fusion_attention(a.query, a.key, a.value, a.head_num, "BNSD", **given)
+    return *results[:4], torch.tensor([5]), torch.tensor([7])
+
+
+npu.impl("_npu_dropout_gen_mask.Tensor", drawn_mask, "CPU")
+register(npu, torch.ops.npu.npu_fusion_attention_v3, fusion_v3, "AutogradCPU")
+unread = [
+    "npu_sparse_attn_sharedkv",
+    *(f"npu_{x}_gated_delta_rule" for x in ("recurrent", "chunk")),
+]
+for name in (*unread, "swish"):
+    vendor.define(f"{name}(Tensor x) -> Tensor")
+    vendor.impl(name, lambda x: x * x.sigmoid(), "CPU")
+with npu_runner.record(folder / "newer", ops=["torch.ops._C_ascend.swish", "_C_later.norm"]):
+    torch_npu.npu_fusion_attention_v3(
+        *torch.randn(3, 1, 2, 16, 64).bfloat16(), 2, "BNSD", scale=0.1, keep_prob=0.75
+    )
+    for name in (*unread, "swish"):
+        getattr(torch.ops._C_ascend, name)(q)
 
 with npu_runner.record(folder / "options"):
     cli.main(["--store", str(folder / "given"), "--backend", "ascend", "--repeats", "0"])

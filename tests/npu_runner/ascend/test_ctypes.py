@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lab import runner_process
-from npu_runner.ascend.c_ops import ABIS
+from npu_runner.ops.attention.aclnn import ABIS
 from tests.npu_runner.ascend import workloads
 from tests.npu_runner.ascend.conftest import STANDINS, compile_library
 from tests.npu_runner.ascend.workloads import NAMED, argv, attention_store, read

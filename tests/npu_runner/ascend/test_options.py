@@ -11,6 +11,7 @@ from tests.npu_runner.ascend.workloads import SOCS, argv, read, refusals_by_cann
 
 LATENT = {"dims": 512, "rope_dim": 64, "kv_heads": 1, "layout_kv": "PA_BNBD", "block_size": 16}
 INT8_NZ = {"dims": 128, "kv_dtype": "int8", "layout_kv": "PA_NZ", "layout": "BNSD"}
+LAST_IS_ROOT = np.tile(np.triu(np.ones((3, 3), bool)), (2, 1, 1))
 INFER, FUSION, V2 = "npu_fused_infer", "npu_fusion_attention (", "npu_fusion_attention_v2"
 # name -> (query lengths, key lengths, options, the op on a 910B or its refusal, its notes there)
 NAMED = {
@@ -23,6 +24,20 @@ NAMED = {
     "latent-tree": ([3, 4], [40, 9], LATENT | {"layout": "TND", "tree_mask": True}, INFER, []),
     "latent-nz": (4, [40, 9], LATENT | {"layout_kv": "PA_NZ", "tree_mask": True}, INFER, []),
     "latent-6-heads": (1, 9, LATENT | {"heads": 6}, FUSION, ["not 6", "joined", "repacked"]),
+    "latent-children-first": (
+        3,
+        9,
+        LATENT | {"tree_mask": LAST_IS_ROOT},
+        FUSION,
+        ["triangular", "", "", ""],
+    ),
+    "tree-alibi": (
+        9,
+        9,
+        {"tree_mask": True, "alibi_slopes": True, "grad": True},
+        V2,
+        ["gradient", "dense", "expanded"],
+    ),
     "int8-nz": (1, [140, 9], INT8_NZ, INFER, []),
     "int8-nz-tree": (4, [140, 9], INT8_NZ | {"tree_mask": True}, INFER, []),
     "int8-nz-tokens": (1, 9, INT8_NZ | {"kv_scales": "token", "kv_heads": 1}, INFER, ["token"]),
@@ -60,11 +75,14 @@ def stores(on_standins, tmp_path_factory):
     )
     hiding = {"TASK_QUEUE_ENABLE": "2", "TORCH_NPU_COMPACT_ERROR_OUTPUT": "1"}
     old = {"STANDIN_OLD_CANN": "1"} | hiding
+    no_binary = {"STANDIN_ERROR_CODE": "561103"}
     stores, jobs = {}, []
     for name, chip, chosen, variables in (
         ("910B", "910B", recipes, {}),
         ("950", "950", recipes, {}),
         ("old-950", "950", [named("tnd-256")], old),
+        ("other-chip", "910B", [named("tnd-256")], old | {"STANDIN_ERROR_CODE": "161001"}),
+        ("documented", "910B", [named("int8-nz"), named("int8-nz-tree")], old | no_binary),
     ):
         stores[name] = Store(folder / name)
         for recipe in chosen:
@@ -99,7 +117,20 @@ def test_the_op_that_takes_an_option_or_the_reason_that_none_does(stores, name):
 
 def test_a_950_tries_infer_and_never_loses_a_sink(stores):
     assert "InferAttentionScoreV5" in read(stores["950"], "latent-decode")[0].op_called
-    assert "on a 950, torch_npu drops its sink" in read(stores["950"], "masked-sinks")[0].reason
+    assert read(stores["950"], "masked-sinks")[0].op_called.startswith(V2)
+    assert verdict(stores["950"], "masked-sinks") == ("pass", "")
+
+
+@pytest.mark.parametrize("name", ["int8-nz", "int8-nz-tree"])
+def test_an_int8_nz_cache_that_cann_refuses_is_converted_and_tried_again(stores, name):
+    run, _ = read(stores["documented"], name)
+    assert "561103" in refusals_by_cann(run)[0] and run.op_called.startswith(INFER)
+    assert verdict(stores["documented"], name) == ("pass", "")
+
+
+def test_an_unsupported_chip_is_a_refusal_too(stores):
+    run, _ = read(stores["other-chip"], "tnd-256")
+    assert "161001" in refusals_by_cann(run)[0] and run.op_called.startswith(FUSION)
 
 
 def test_refusals_are_recognised_in_both_forms_whatever_the_users_settings(stores):

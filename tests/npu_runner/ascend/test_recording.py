@@ -53,3 +53,16 @@ def test_each_option_that_the_runner_passes_is_read_back(folder):
         **{"int8-nz": "k_scale", "int8-nz-tree": "tree_mask", "int8-scalar": "v_scale"},
     }.items():
         assert tensor in found[name].tensors, name
+
+
+def test_a_decodes_window_is_stored_only_where_the_chip_applies_it(folder):
+    (older,), (newer,) = (agreeing_cases(folder / f"decode-{chip}") for chip in ("910B", "950"))
+    assert "window" not in older.params and newer.params["window"] == [3, 0]
+
+
+def test_v3s_dropout_and_an_extensions_op_are_stored_and_its_newer_ops_listed(folder):
+    dropped, swish = agreeing_cases(folder / "newer")
+    assert dropped.params["dropout_rate"] == 0.25
+    assert swish.params["op.aten"] == "_C_ascend.swish.default"
+    listed = " ".join(row["reason"] for row in skipped_calls(Store(folder / "newer")))
+    assert all(name in listed for name in ("sharedkv", "recurrent_gated", "chunk_gated"))

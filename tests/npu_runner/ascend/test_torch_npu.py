@@ -64,14 +64,14 @@ def stores(on_standins, tmp_path_factory):
     stores["recorded"] = Store(folder / "recorded")
     script = Path(__file__).with_name("recorded_model.py")
     variables = {"RECORDED_STORE": stores["recorded"].root}
-    on_standins([*jobs, {"soc": None, "script": script, "environment": variables}])
+    on_standins([*jobs, {"soc": SOCS["910B"], "script": script, "environment": variables}])
     return stores
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("chip", ["910B", "950"])
 def test_every_case_agrees_or_is_refused_with_a_reason(stores, chip, name):
-    reasons = ["no argument softcap", "no query sees a key", *["drops its sink"] * (chip == "950")]
+    reasons = ["no argument softcap", "no query sees a key"]
     workloads.check_or_refused(stores[chip], name, reasons)
 
 
@@ -219,7 +219,7 @@ def test_recorded_calls_are_cases_whose_runs_agree_with_the_reference(stores):
     for name in store.case_names():
         case, (run, outputs) = store.read_case(name), read(store, name, "recorded-cpu")
         inputs = store.read_inputs(case)
-        cases.recipe.check(case, inputs)
+        cases.from_tensors(name, case.op, inputs, case.params)
         outputs.pop("metadata", None)
         check = lab.check_attention if case.op == "attention" else lab.check_route
         check(outputs, **cases.keywords(case, inputs))

@@ -13,7 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import npu_runner
+from tests.npu_runner.capture.hazards import HAZARDS, Engine
 
+torch.set_num_threads(1)
 torch.manual_seed(0)
 q, k, v = (torch.randn(2, 4, length, 16) for length in (6, 9, 9))
 bias, logits, offsets = torch.randn(4, 6, 9), torch.randn(7, 16), torch.rand(16)
@@ -251,6 +253,25 @@ def inside_a_custom_op():
     torch.ops.vllm.unified_attention(q)
 
 
+def seeded(function):
+    torch.manual_seed(0)
+    return *function(), torch.get_rng_state()
+
+
+def in_workers(store):
+    extension, refusals = "npu_runner.capture.vllm.WorkerExtension", []
+    engine = Engine(extension, True).start()
+    for wrong, ops in ((Engine("", True), ()), (Engine(extension, False), ()), (engine, "nosuch")):
+        try:
+            npu_runner.record(store, ops=ops, engine=wrong).__enter__()
+        except ValueError as error:
+            refusals.append(str(error))
+    with npu_runner.record(store, engine=engine) as recorder:
+        engine.collective_rpc("execute_model")
+    engine.collective_rpc("execute_model")
+    return {"cases": recorder.cases, "refusals": refusals}
+
+
 def main(folder):
     report = {}
     for name, (function, options) in PROGRAMS.items():
@@ -259,6 +280,14 @@ def main(folder):
             with npu_runner.record(folder / name, **options) as recorder:
                 function()
         report[name] = {"skipped": recorder.skipped, "warned": [str(x.message) for x in warned]}
+    for name, (function, options) in HAZARDS.items():
+        wanted = seeded(function)
+        with warnings.catch_warnings(), npu_runner.record(folder / name, **options) as recorder:
+            warnings.simplefilter("ignore")
+            got = seeded(function)
+        same = [torch.equal(a, b) for a, b in zip(wanted, got, strict=True)]
+        report[name] = {"skipped": recorder.skipped, "same": same}
+    report["engine"] = in_workers(folder / "engine")
     try:
         npu_runner.record(folder / "refused", ops=["rmsnorm"])
     except ValueError as error:

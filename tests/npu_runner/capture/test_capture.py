@@ -39,7 +39,7 @@ def test_a_captured_case_gives_what_the_models_own_attention_gave(folder, kind, 
     ("name", "cases", "says"),
     [
         ("dual_encoder", ["layer00", "vision_model-layer00"], "pixel_values"),
-        ("vision_tower", ["layer00"], "in vision_tower.encoder.layers did not run"),
+        ("vision_tower", ["layer00"], "modules in vision_tower.encoder.layers did not run"),
         ("tokenizer_needs_a_library", ["layer00"], "noise as input_ids"),
         ("names_its_attention", ["layer00"], "noise as input_ids"),
         (
@@ -60,6 +60,36 @@ def test_unusual_models_are_captured_and_what_is_left_out_is_said(folder, name, 
 def test_a_model_that_lacks_an_input_is_refused_with_the_fix(folder):
     status, said = json.loads((folder / "unusual.json").read_text())["lacks_an_input"]
     assert status == 2 and "does not run on input_ids" in said and "--inputs" in said
+
+
+def test_a_second_model_of_one_name_replaces_nothing(folder):
+    report = json.loads((folder / "unusual.json").read_text())
+    first, second = sorted(agreeing_cases(folder / "two_models"), key=lambda case: len(case.name))
+    assert (first.name, first.source["tokens"]) == ("checkpoint-100-layer00", 3)
+    assert second.source["recording"] in report["second"][1] and second.source["tokens"] == 2
+    assert first.source["recording"] != second.source["recording"]
+    assert first.source["model"] == "checkpoint-100"
+    assert report["second_by_name"][0] == 2 and "--name" in report["second_by_name"][1]
+
+
+def test_a_text_is_read_whole_or_refused(folder):
+    assert (
+        Store(folder / "long").read_case("checkpoint-100-layer00").tensors["q"]["shape"][1] == 600
+    )
+    status, said = json.loads((folder / "unusual.json").read_text())["too_long"]
+    assert status == 2 and "701 tokens" in said and "--max-tokens 700" in said
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
+def test_a_decode_step_after_an_image_is_the_whole_inputs_last_row(folder, kind):
+    report = json.loads((folder / "unusual.json").read_text())
+    assert report[f"{kind}-1"][0] == 0, report[f"{kind}-1"]
+    whole, step = (Store(folder / f"{kind}-{steps}") for steps in (0, 1))
+    wanted = whole.read_inputs(whole.read_case("m-layer00"))
+    got = step.read_inputs(step.read_case("m-layer00-step1"))
+    np.testing.assert_allclose(got["q"], wanted["q"][:, -1:], atol=1e-5)
+    np.testing.assert_allclose(got["k"], wanted["k"], atol=1e-5)
+    assert report[f"{kind}-4"][0] == 2 and "image features" in report[f"{kind}-4"][1]
 
 
 def test_oplab_capture_stores_the_chosen_layers_of_a_text_file(folder, tmp_path, capfd):

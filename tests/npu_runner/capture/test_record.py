@@ -28,7 +28,7 @@ def agreeing_cases(path):
     found = [store.read_case(name) for name in store.case_names()]
     for case in found:
         if case.op != "custom":
-            cases.recipe.check(case, store.read_inputs(case))
+            cases.from_tensors(case.name, case.op, store.read_inputs(case), case.params)
         (row,) = compare_case(store, case.name)
         assert (row["backend"], row["verdict"]) == ("recorded-cpu", "pass"), row["reason"]
     return found
@@ -70,10 +70,52 @@ def test_calls_that_are_written_out_become_cases(folder, report, program, count,
         assert {name: case.tensors[name]["shape"] for name in shapes} == shapes
 
 
+@pytest.mark.parametrize(
+    ("program", "count", "skipped"),
+    [
+        ("autocast_then_backward", 2, []),
+        ("autocast_bias", 1, []),
+        ("checkpointed", 6, []),
+        ("checkpointed_reentrant", 4, []),
+        ("checkpointed_selectively", 5, []),
+        ("random_ops", 0, ["it is random"] * 3),
+        ("overwritten_operands", 2, []),
+        ("native_fast_path", 2, []),
+        ("warnings_are_errors", 0, ["dropout"]),
+        ("odd_modules", 1, []),
+        ("in_a_thread", 0, ["another thread"]),
+    ],
+)
+def test_recording_changes_no_bit_and_stores_what_the_op_got(
+    folder, report, program, count, skipped
+):
+    assert all(report[program]["same"]), report[program]
+    reasons = [reason for _, reason in report[program]["skipped"]]
+    assert len(reasons) == len(skipped) and all(map(str.__contains__, reasons, skipped)), reasons
+    assert len(agreeing_cases(folder / program)) == count
+
+
+def test_an_rms_norm_module_is_judged_by_its_name_or_its_pass_is_blind(folder):
+    store = Store(folder / "norms")
+    rows = [compare_case(store, name)[0] for name in store.case_names()]
+    assert [row["verdict"] for row in rows] == ["pass", "mismatch"] * 2 + ["pass"] * 2
+    guessed = ["weight for 1 + weight" in (row["blind_to"] or ()) for row in rows]
+    assert guessed == [False] * 4 + [True] * 2
+
+
+def test_the_workers_of_an_engine_record_in_their_own_processes(folder, report):
+    assert report["engine"]["cases"] == [case.name for case in agreeing_cases(folder / "engine")]
+    assert len(report["engine"]["cases"]) == 2
+    no_extension, graphs, no_op = report["engine"]["refusals"]
+    assert (
+        "worker_extension_cls" in no_extension and "enforce_eager" in graphs and "nosuch" in no_op
+    )
+
+
 @pytest.mark.parametrize("program", ["sampling", "another_thread"])
 def test_seeing_no_call_is_a_warning(folder, report, program):
     (warning,) = report[program]["warned"]
-    assert "no call of attention or of a router was seen" in warning
+    assert "no call of attention or router was seen" in warning
     assert not list((folder / program).iterdir())
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import lab
-from npu_runner.ascend import flash, fusion, infer
-from npu_runner.ascend.backend import attention_call
-from npu_runner.ascend.repack import Repacking
+from npu_runner.ops.attention.cann import flash, fusion, infer
+from npu_runner.ops.attention.cann.repack import Repacking, checked
 from npu_runner.worker import Unsupported
 from pallas_fa import ascend
 from tests.npu_runner.ascend import workloads
@@ -35,7 +34,7 @@ def on_fusion(work):
 
 
 def check(call, arguments, **backend):
-    work = Repacking(attention_call(arguments))
+    work = Repacking(checked(arguments))
     out, lse = map(np.array, call(work, **backend))
     lab.check_attention(work.restore({"out": out, "lse": lse}), **arguments)
 

@@ -84,6 +84,8 @@ def _dequantised(a, sequences, scale, mode, queries):
     if nz:
         check(a.query.dtype == torch.bfloat16 and dim == 128 and a.block_size in (128, 512), "NZ")
         check(a.sparse_mode in ((0,) if queries == 1 else (3, 9)), "NZ: sparse_mode")
+        documented = (a.num_query_heads, heads) in ((10, 1), (64, 8), (80, 8), (128, 16))
+        check(documented or "STANDIN_OLD_CANN" not in os.environ, "NZ: head counts")
     check(scale.dtype == (a.query.dtype if mode == 0 else torch.float32), "the scale's dtype")
     if mode == 0:
         shapes = [(1, heads, dim), (1, heads, 1, dim), *[(heads, dim)] * (queries > 1)]
@@ -113,7 +115,8 @@ def _tree(a, b, lengths, keys):
     else:
         check(a.atten_mask.shape == (len(lengths), rows, rows), "the squares")
         square = a.atten_mask[b]
-    return torch.nn.functional.pad(square.bool(), (keys - rows, 0))
+    later = torch.ones(rows, rows, dtype=torch.bool).triu(1)  # the op sets next_tokens to 0
+    return torch.nn.functional.pad(square.bool() | later, (keys - rows, 0))
 
 
 def infer(a):
@@ -166,8 +169,10 @@ def infer(a):
         mask = None
         if a.sparse_mode < 2 and a.atten_mask is not None:
             mask = a.atten_mask[b % len(a.atten_mask), 0, :lq, :keys].bool()
-        elif a.sparse_mode < 2 or (decode and not latent):  # one query ignores mode and window
+        elif a.sparse_mode < 2:
             return None
+        elif decode and not latent and (not is_950() or a.key.dtype == torch.int8):
+            return None  # one query then ignores the window
         elif a.sparse_mode == 9:
             mask = _tree(a, b, rows[0], keys)
         else:

@@ -11,17 +11,29 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
+from npu_runner.core.tensors import Arrays
+from npu_runner.ops.attention import RUNNER_ATTENTION
 from npu_runner.ops.attention.call import AttentionCall
-from npu_runner.pytorch import sdpa
+from npu_runner.ops.attention.pytorch import sdpa
+from npu_runner.ops.attention.pytorch.operands import Operands, Part
+from npu_runner.pytorch.calls import Prepared
 from npu_runner.pytorch.convert import Tensors, to_torch
-from npu_runner.pytorch.operands import Operands, Part
-from npu_runner.worker import Unsupported
+from npu_runner.store import Case
+from npu_runner.worker import Settings, Unsupported, check_takes
 
 KERNELS = ("auto", "flash", "cudnn", "efficient", "math")
 # A dense mask or a score matrix is built for this many elements at a time.
 BLOCK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
 MIN_BLOCK_ROWS = 16
 DIM_ALIGNMENT, MAX_FLASH_DIM = 8, 256
+
+
+def prepare(case: Case, inputs: Arrays, device: torch.device, settings: Settings) -> Prepared:
+    """The option `kernel` forces one of KERNELS."""
+    kernel = settings.choice("kernel", KERNELS)
+    check_takes(case, {case.op: (*RUNNER_ATTENTION, "softcap")}, "the PyTorch backend")
+    attention = Attention(AttentionCall(case.params | inputs).checked(), device, kernel)
+    return Prepared(attention, attention.op_called, attention.notes)
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ class Attention:
 
     def _choose_kernel(self, wanted: str) -> Callable[[sdpa.Call], sdpa.Forward]:
         call = self.call
-        obstacles = {
+        unsupported = {
             "softcap": bool(call["softcap"]),
             "a gradient through the LSE": bool(np.any(call["dlse"])),
             "a given dropout mask": bool(call["dropout_rate"]),
@@ -65,7 +77,7 @@ class Attention:
             "this call before PyTorch 2.5": not sdpa.HAS_FUSED_KERNELS,
         }
         usable = {}
-        if found := [name for name, present in obstacles.items() if present]:
+        if found := [name for name, present in unsupported.items() if present]:
             self.notes.append(f"no fused kernel takes {' or '.join(found)}")
         elif self.device.type != "cuda":
             usable["flash"] = sdpa.flash_cpu

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from npu_runner.ascend.launch import Keywords
-from npu_runner.ascend.repack import Repacking, require, template
+from npu_runner.ops.attention.cann.repack import Repacking, template
 from npu_runner.ops.attention.layouts import Sequences
+from npu_runner.worker import require
 
 HEAD_DIMS = ((64, 64), (72, 72), (128, 128), (192, 128), (256, 256))
 FIRST_HEAD_DIMS = ((64, 64), (128, 128), (256, 256))  # of ABI A, which has no `head_dim_v`

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from npu_runner.ascend import scores
-from npu_runner.ascend.fusion import MAX_HEADS, window_keywords
 from npu_runner.ascend.launch import Keywords
-from npu_runner.ascend.masks import all_have_keys, bottom_right_window, mask_axes
-from npu_runner.ascend.repack import Repacking, require
 from npu_runner.core.tensors import BFLOAT16, dtype_name
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.cann import scores
+from npu_runner.ops.attention.cann.fusion import MAX_HEADS, window_keywords
+from npu_runner.ops.attention.cann.masks import all_have_keys, bottom_right_window, mask_axes
+from npu_runner.ops.attention.cann.repack import Repacking
+from npu_runner.worker import require
 
 MAX_GROUP, MAX_HEAD_DIM, MAX_BATCH, MAX_RAGGED_BATCH = 64, 512, 65536, 4096
 MAX_DECODE_KEYS, MAX_CACHE_ROW = 262144, 65535
@@ -20,7 +22,8 @@ LATENT_DIM, ROPE_DIM, LATENT_HEADS = 512, 64, (1, 2, 4, 8, 16, 32, 64, 128)
 INT8_TILE, MAX_INT8_QUERIES, INT8_NZ_BLOCK_SIZES = 32, 16, (128, 512)
 
 
-def arguments(work: Repacking) -> Keywords:
+def arguments(work: Repacking, in_place: bool = True) -> Keywords:
+    """Without `in_place`, an int8 NZ cache is converted too."""
     call = work.call
     require("dout" not in call, "it has no gradient")
     work.require_only(
@@ -39,7 +42,7 @@ def arguments(work: Repacking) -> Keywords:
     if call.rope_dim:
         keywords = _latent(work)
     elif call["k"].itemsize == 1:
-        keywords = _int8(work)
+        keywords = _int8(work, in_place)
     else:
         keywords = _ragged(work) if call.layout == "TND" else _padded(work)
     call = work.call
@@ -86,7 +89,7 @@ def _padded(work: Repacking, alignment: int = 16) -> Keywords:
 
     call, window = work.call, work.window
     keywords: Keywords = {"pse_shift": scores.dense_pse(work)} if call.adds_to_scores else {}
-    # With one query a sequence, the op ignores `sparse_mode` and the window.
+    # With one query a sequence, a 910B ignores `sparse_mode` and the window.
     if window is None or (
         decode and window[0] is not None and call.keys.lengths.max() > window[0] + 1
     ):
@@ -141,7 +144,13 @@ def _latent(work: Repacking) -> Keywords:
     return keywords or {}
 
 
-def _int8(work: Repacking) -> Keywords:
+def is_int8_nz(call: AttentionCall) -> bool:
+    """Whether the cache has the form that the op may read in place."""
+    form = call["k"].dtype, call.layout_kv, call["k"].shape[-1], call.head_dim, call.head_dim_v
+    return form == (np.int8, "PA_NZ", INT8_TILE, 128, 128) and call.page_size in INT8_NZ_BLOCK_SIZES
+
+
+def _int8(work: Repacking, in_place: bool) -> Keywords:
     call = work.call
     require(call["k"].dtype == np.int8, f"it takes no cache of {dtype_name(call['k'])}")
     require(not call.adds_to_scores, "it takes no bias with an int8 cache")
@@ -155,11 +164,7 @@ def _int8(work: Repacking) -> Keywords:
     by_head = scales.mode == scores.PER_TOKEN_AND_HEAD
     require(decode or short, f"a prefill on int8 needs up to {MAX_INT8_QUERIES} bfloat16 queries")
     require(decode or not by_head, "a prefill on int8 takes no float32 scale for each head")
-    is_native = (call.layout_kv, call["k"].shape[-1], work.dims) == (
-        "PA_NZ",
-        INT8_TILE,
-        (128, 128),
-    ) and call.page_size in INT8_NZ_BLOCK_SIZES
+    is_native = in_place and is_int8_nz(call)
     masks = _draft_masks(work) if is_native and short and not by_head else None
     if masks is not None and decode == (not masks):
         work.match_layout_out()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from npu_runner.ascend.launch import Keywords
-from npu_runner.ascend.repack import MAX_MASK_BYTES, Repacking, require
 from npu_runner.core.tensors import BFLOAT16, as_float32
 from npu_runner.ops.attention.call import ALL, AttentionCall
+from npu_runner.ops.attention.cann.repack import MAX_MASK_BYTES, Repacking
 from npu_runner.ops.attention.layouts import by_token
+from npu_runner.worker import require
 
 # `pse_type`. The default, 1, adds pse before the scale, and bias / scale would be rounded.
 UNSCALED_PSE, ALIBI_PSE = 0, 2

@@ -1,32 +1,57 @@
-"""Calls through torch_npu and cann_ops_transformer."""
+"""Attention through torch_npu and cann_ops_transformer."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 import numpy as np
 import torch
 
-from npu_runner.ascend import c_ops, flash, fusion, infer
 from npu_runner.ascend.device import TorchDevice
-from npu_runner.ascend.launch import Keywords, Launch
-from npu_runner.ascend.repack import Repacking, require
-from npu_runner.core import custom
+from npu_runner.ascend.launch import Attempt, Keywords, Launch
 from npu_runner.core.tensors import Arrays
-from npu_runner.ops.custom import ATEN_OP
-from npu_runner.pytorch import aten, plain
-from npu_runner.pytorch.convert import to_numpy, to_torch
-from npu_runner.pytorch.router import RouterCase
+from npu_runner.ops.attention import RUNNER_ATTENTION, aclnn
+from npu_runner.ops.attention.cann import flash, fusion, infer
+from npu_runner.ops.attention.cann.repack import Repacking, checked
+from npu_runner.pytorch.convert import download, to_numpy, to_torch
 from npu_runner.store import Case
-from npu_runner.worker import Unsupported, one_line
+from npu_runner.worker import Settings, Unsupported, check_takes, one_line, require
 
 Results = Sequence[torch.Tensor]
 Op = Callable[..., Results]
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
-MAX_EXPERTS, GROUP_ALIGNMENT = 2048, 32
+OPS = {
+    "flash": "aclnnFlashAttn",
+    "infer": "npu_fused_infer_attention_score_v2",
+    "fusion": "npu_fusion_attention",
+}
+
+
+def attempts(
+    case: Case, inputs: Arrays, card: TorchDevice, settings: Settings
+) -> Iterator[Attempt]:
+    """The chip's ops, best first, or the one that the option `op` names."""
+    chosen = settings.choice("op", ("auto", *OPS))
+    check_takes(case, {case.op: RUNNER_ATTENTION}, "the ascend backend")
+    call = checked(case.params | inputs)
+
+    def attempt(name: str, launch: Callable[[TorchDevice, Repacking], Launch]) -> Attempt:
+        work = Repacking(call)
+        return name, lambda: work.around(launch(card, work))
+
+    if chosen == "flash" or (chosen, card.family) == ("auto", "950"):
+        yield attempt(OPS["flash"], _launch_flash)
+    if chosen in ("auto", "infer"):
+        yield attempt(OPS["infer"], _launch_infer)
+        if infer.is_int8_nz(call):  # CANN reads one in place only for some head counts and masks
+            converted = functools.partial(_launch_infer, in_place=False)
+            yield attempt(f"{OPS['infer']} on a converted cache", converted)
+    if chosen in ("auto", "fusion"):
+        yield attempt(OPS["fusion"], _launch_fusion)
 
 
 def _upload(keywords: Keywords) -> Keywords:
@@ -34,15 +59,6 @@ def _upload(keywords: Keywords) -> Keywords:
         name: to_torch(value).npu() if isinstance(value, np.ndarray) else value
         for name, value in keywords.items()
     }
-
-
-def _download(tensors: Mapping[str, torch.Tensor]) -> Arrays:
-    return {name: to_numpy(tensor) for name, tensor in tensors.items()}
-
-
-def _op(device: TorchDevice, name: str) -> Op:
-    require(hasattr(device.torch_npu, name), f"torch_npu {device.versions['torch_npu']} lacks it")
-    return getattr(device.torch_npu, name)
 
 
 def _parameters(op: Op) -> set[str]:
@@ -66,7 +82,7 @@ def _flash_ops() -> ModuleType:
         ) from error
 
 
-def launch_flash(device: TorchDevice, work: Repacking) -> Launch:
+def _launch_flash(device: TorchDevice, work: Repacking) -> Launch:
     require(device.family == "950", f"it exists on the Ascend 950, not on the {device.family}")
     ops = _flash_ops()
     require(hasattr(ops, "flash_attn_metadata"), "this build of cann_ops_transformer lacks it")
@@ -95,13 +111,13 @@ def launch_flash(device: TorchDevice, work: Repacking) -> Launch:
 
     called = "aclnnFlashAttnMetadata, aclnnFlashAttn" + ", aclnnFlashAttnGrad" * has_grad
     parts = {"metadata": lambda: ops.flash_attn_metadata(**planning)}
-    details = {"abi": c_ops.abi_with(takes)}
-    return Launch(f"{called} (cann_ops_transformer)", run, _download, parts, details)
+    details = {"abi": aclnn.abi_with(takes)}
+    return Launch(f"{called} (cann_ops_transformer)", run, download, parts, details=details)
 
 
-def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
-    op = _op(device, "npu_fused_infer_attention_score_v2")
-    keywords = _upload(infer.arguments(work))
+def _launch_infer(device: TorchDevice, work: Repacking, in_place: bool = True) -> Launch:
+    op = device.op("npu_fused_infer_attention_score_v2")
+    keywords = _upload(infer.arguments(work, in_place))
     if "key_rope" in keywords:  # one latent cache is both
         keywords["value"] = keywords["key"]
     qkv = [keywords.pop(name) for name in ("query", "key", "value")]
@@ -113,15 +129,15 @@ def launch_infer(device: TorchDevice, work: Repacking) -> Launch:
             outputs["lse"] = lse.T if work.call.layout == "TND" else lse
         return outputs
 
-    aclnn = f"aclnnFusedInferAttentionScoreV{5 if device.family == '950' else 4}"
-    called = f"npu_fused_infer_attention_score_v2 ({aclnn})"
+    version = f"aclnnFusedInferAttentionScoreV{5 if device.family == '950' else 4}"
+    called = f"npu_fused_infer_attention_score_v2 ({version})"
     return Launch(called, lambda: op(*qkv, **keywords), fetch)
 
 
-def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
+def _launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
     keywords = _upload(fusion.arguments(work, device.family == "950"))
     name = "npu_fusion_attention" + "_v2" * ("pse_type" in keywords)
-    op = _op(device, name)
+    op = device.op(name)
     call = work.call
     if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
         raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
@@ -137,53 +153,13 @@ def launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
 
     def fetch(called: tuple[Results, Results]) -> Arrays:
         (out, row_max, row_sum, *_), gradients = called
-        outputs = _download({"out": out, **dict(zip(GRADIENTS, gradients))})
+        outputs = download({"out": out, **dict(zip(GRADIENTS, gradients))})
         if call["return_lse"]:
             with np.errstate(all="ignore"):
                 lse = to_numpy(row_max)[..., 0] + np.log(to_numpy(row_sum)[..., 0])
             outputs["lse"] = lse.T if call.layout == "TND" else lse
         return outputs
 
-    aclnn = fusion.aclnn_name(call, device.family == "950")
+    version = fusion.aclnn_name(call, device.family == "950")
     backward = "" if dout is None else " and its backward"
-    return Launch(f"{name} ({aclnn}){backward}", run, fetch)
-
-
-def launch_plain(case: Case, inputs: Arrays) -> Launch:
-    if ATEN_OP in case.params:
-        call, op_called = aten.prepare(case.params, dict(_upload(custom.inputs_only(inputs))))
-    else:
-        call, op_called = plain.prepare(case.op, {**case.params, **_upload(inputs)})
-    return Launch(op_called, call, _download)
-
-
-def launch_router(device: TorchDevice, case: Case, inputs: Arrays) -> Launch:
-    """The op chooses the experts. Its weights leave out shared experts, so torch makes ours."""
-    op = _op(device, "npu_moe_gating_top_k")
-    router = RouterCase(case, inputs, torch.zeros(1).npu().device)
-    keywords = {"norm_type": int(router.scoring == "sigmoid")}
-    groups = router.n_groups if router.top_groups < router.n_groups else 1
-    if groups > 1:
-        keywords.update(group_count=groups, k_group=router.top_groups, group_select_mode=1)
-    size = router.n_routed // groups
-    require(len(router.logits), "it takes no empty batch")
-    require(size > 2, f"it needs more than 2 experts in a group, not {size}")
-    aligned = -(-size // GROUP_ALIGNMENT) * GROUP_ALIGNMENT * groups
-    require(
-        aligned <= MAX_EXPERTS, f"its groups, each rounded up to 32, hold {MAX_EXPERTS} experts"
-    )
-    bias = None if router.bias is None else router.bias.float()
-
-    def routed() -> torch.Tensor:  # the bias must have x's dtype, and ours is float32
-        return router.logits[:, : router.n_routed].float().contiguous()
-
-    def choose(x: torch.Tensor) -> torch.Tensor:
-        return op(x, router.k, bias=bias, **keywords)[1]
-
-    ready = routed()
-    return Launch(
-        "npu_moe_gating_top_k (aclnnMoeGatingTopK), finished in torch",
-        lambda: router.finish(choose(routed())),
-        _download,
-        {"npu_moe_gating_top_k": lambda: choose(ready)},
-    )
+    return Launch(f"{name} ({version}){backward}", run, fetch)

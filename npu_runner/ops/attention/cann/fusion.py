@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from npu_runner.ascend import scores
 from npu_runner.ascend.launch import Keywords
-from npu_runner.ascend.masks import Window, all_have_keys
-from npu_runner.ascend.repack import Repacking, require, template
 from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.cann import scores
+from npu_runner.ops.attention.cann.masks import Window, all_have_keys
+from npu_runner.ops.attention.cann.repack import Repacking, template
+from npu_runner.worker import require
 
 UNBOUNDED = 2**31 - 1  # not -1, which would move the band
 DENSE, CAUSAL, BAND = 1, 3, 4
@@ -37,9 +38,8 @@ def arguments(work: Repacking, is_950: bool = False) -> Keywords:
     work.fill_keyless_rows()
     work.align_bottom_right()
     window = work.window
-    sides = (
-        ("pre_tokens", "next_tokens") if call.adds_to_scores else ("pre_tockens", "next_tockens")
-    )
+    is_v2 = call.adds_to_scores or (is_950 and "sinks" in call)  # there, v1 drops its sink
+    sides = ("pre_tokens", "next_tokens") if is_v2 else ("pre_tockens", "next_tockens")
     if window is not None and _arrange_for_window(work):
         masks = window_keywords(window, *sides)
     else:
@@ -66,8 +66,8 @@ def arguments(work: Repacking, is_950: bool = False) -> Keywords:
             keywords["softmax_layout"] = "TND"
     if "sinks" in call:
         keywords["sink"] = call["sinks"]
-    if call.adds_to_scores:
-        keywords |= scores.pse_keywords(work)
+    if is_v2:
+        keywords |= scores.pse_keywords(work) if call.adds_to_scores else {"pse_type": 1}
     if call["dropout_rate"]:
         keywords |= scores.dropout_keywords(call)
     return keywords
@@ -81,7 +81,6 @@ def _check(work: Repacking, is_950: bool) -> None:
         *("dropout_rate", "dropout_mask", "q_rope", "k_rope"),
     )
     require(not call.rope_dim or call["k_rope"].itemsize > 1, "it takes no 8-bit cache")
-    require(not (is_950 and "sinks" in call), "on a 950, torch_npu drops its sink")
     require("bias" not in call or "dout" not in call, "it computes no gradient of a bias")
     if call["dropout_rate"]:
         require(not is_950, "on a 950 it draws its own dropout mask, from a seed")

@@ -9,19 +9,20 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npu_runner.ascend.masks import (
+from npu_runner.ascend.launch import Launch
+from npu_runner.core.signature import Arguments
+from npu_runner.core.tensors import Arrays
+from npu_runner.ops.attention import ATTENTION, BASIC_ATTENTION
+from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.cann.masks import (
     Window,
     bottom_right_window,
     causal_as_window,
     has_key,
     mask_axes,
 )
-from npu_runner.core.signature import Arguments
-from npu_runner.core.tensors import Arrays
-from npu_runner.ops.attention import ATTENTION, BASIC_ATTENTION
-from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.layouts import Sequences, by_token, in_layout
-from npu_runner.worker import Unsupported
+from npu_runner.worker import require
 
 MAX_MASK_BYTES = 2**31
 _ALWAYS = {*BASIC_ATTENTION, *ATTENTION.names("layout"), "sinks", "segment_ids_kv"}
@@ -37,9 +38,19 @@ def template(dtype: DTypeLike) -> np.ndarray:
     return np.triu(np.ones((2048, 2048), dtype), 1)
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
+def checked(arguments: Arguments) -> AttentionCall:
+    """Ascend's ops trust lengths and tables."""
+    call = AttentionCall(arguments).checked()
+    require(not np.any(call["dlse"]), "Ascend's gradient ops take no gradient of the LSE (dlse)")
+    require(
+        call["q"].size and call["k"].size and call.batch,
+        "Ascend's attention ops take no empty tensor",
+    )
+    require(
+        "dout" not in call or (not call.keys.paged and call["dout"].dtype == call["q"].dtype),
+        "Ascend's gradient ops need unpaged k and v, and dout in q's dtype",
+    )
+    return call.but(dlse=None)
 
 
 class Repacking:
@@ -220,6 +231,12 @@ class Repacking:
         if stray.any():
             self.notes.append("unused block_table entries that name no block set to 0")
         return np.where(stray, 0, keys.table).astype(np.int32)
+
+    def around(self, launch: Launch) -> Launch:
+        """The launch of the repacked call, as one of the case."""
+        return dataclasses.replace(
+            launch, fetch=lambda result: self.restore(launch.fetch(result)), notes=self.notes
+        )
 
     def restore(self, outputs: Arrays) -> Arrays:
         """The case's outputs: 0 in padding, and our -inf (or the sink) for Ascend's +inf LSE."""

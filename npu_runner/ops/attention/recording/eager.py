@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import string
 from collections.abc import Sequence
@@ -10,8 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runner.ascend.repack import require
-from npu_runner.capture import dense
 from npu_runner.capture.calls import Recorded
 from npu_runner.capture.dataflow import (
     CASTS,
@@ -23,16 +22,29 @@ from npu_runner.capture.dataflow import (
     is_total,
     scalar,
 )
+from npu_runner.capture.recorder import Follower
+from npu_runner.ops.attention.recording import dense
 from npu_runner.pytorch.convert import to_numpy
-from npu_runner.worker import Unsupported
+from npu_runner.worker import Unsupported, require
 
 NAME = "matmul, softmax, matmul"
 _HIDING_FILL = -1e3  # a score that is set this low has no weight, in any dtype
 
 
-def is_weights(step: Step | None) -> bool:
+class AttentionFollower(Follower):
+    def see(self, step: Step, value: Tensor, factors: Sequence[Step | None]) -> None:
+        for place, weights in enumerate(factors):
+            if weights is not None and _is_weights(weights):
+                self.recorder.flow.forget(value)
+                self.recorder.flush()
+                read = functools.partial(_read, weights, step, place == 0, value)
+                self.recorder.keep(self.recorder.site("attention", NAME), value.device, read)
+                return
+
+
+def _is_weights(step: Step) -> bool:
     """Whether a matmul of this step's result would complete an attention."""
-    if step is None or step.history[0].name not in PRODUCTS:
+    if step.history[0].name not in PRODUCTS:
         return False
     names = {past.name for past in step.history}
     same_size = step.shape.numel() == step.history[0].shape.numel()
@@ -40,7 +52,7 @@ def is_weights(step: Step | None) -> bool:
     return same_size and is_normalised and names.isdisjoint(("topk", "gather"))
 
 
-def read(weights: Step, product: Step, first: bool, out: Tensor) -> Recorded:
+def _read(weights: Step, product: Step, first: bool, out: Tensor) -> Recorded:
     """`product` gave `out`. The weights were its `first` operand, or else its second."""
     start, *steps = weights.history
     scores = _Scores(start)
@@ -88,7 +100,8 @@ class _Scores:
         if start.name == "baddbmm":
             self.scale = float(start.kwargs.get("alpha", 1))
             if beta := start.kwargs.get("beta", 1):
-                self._add(start.argument(0, "input").value.float() * beta)
+                bias = start.argument(0, "input").value.to(start.dtype)  # as autocast gives it
+                self._add(bias.float() * beta)
 
     def parameters(self) -> dict[str, float]:
         found = {"softcap": self.cap, "dropout_rate": self._dropout_rate}

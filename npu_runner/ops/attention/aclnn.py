@@ -6,15 +6,19 @@ The two have had four argument lists under the same symbol names, so the user st
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p
 
 import numpy as np
 
-from npu_runner.ascend import flash
 from npu_runner.ascend.acl import Runtime, Tensor
-from npu_runner.ascend.launch import Keywords, Launch
-from npu_runner.ascend.repack import Repacking, require
+from npu_runner.ascend.launch import Attempt, Keywords, Launch
+from npu_runner.core.tensors import Arrays
+from npu_runner.ops.attention import RUNNER_ATTENTION
+from npu_runner.ops.attention.cann import flash
+from npu_runner.ops.attention.cann.repack import Repacking, checked
+from npu_runner.store import Case
+from npu_runner.worker import Settings, Unavailable, check_takes, require
 
 ABIS = ("A", "A2", "B", "C")  # in order of age, which is also how they compare
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "seqused_q", "seqused_kv")
@@ -64,10 +68,24 @@ def _in_order(order: tuple[str, ...], abi: str, keywords: Keywords) -> list[obje
     return [_as_c(name, values.get(name)) for name in order if _ADDED_IN.get(name, "A") <= abi]
 
 
-def launch_flash(
-    runtime: Runtime, work: Repacking, abi: str, handles: contextlib.ExitStack
-) -> Launch:
-    """The tensors live until `handles` closes."""
+def attempts(case: Case, inputs: Arrays, runtime: Runtime, settings: Settings) -> Iterator[Attempt]:
+    abi = settings.choice("abi", ABIS)
+    if (chosen := settings.options.get("op", "auto")) not in ("auto", "flash"):
+        raise Unavailable(f"op={chosen} needs torch_npu; leave out abi=")
+    if "950" not in runtime.name and "910_95" not in runtime.name:
+        raise Unavailable(f"abi= calls aclnnFlashAttn, which {runtime.name} lacks")
+    check_takes(case, {case.op: RUNNER_ATTENTION}, "the ascend backend")
+    work = Repacking(checked(case.params | inputs))
+
+    def launch() -> Launch:
+        with contextlib.ExitStack() as handles:
+            return work.around(_launch(runtime, work, abi, handles))
+
+    yield "aclnnFlashAttn", launch
+
+
+def _launch(runtime: Runtime, work: Repacking, abi: str, handles: contextlib.ExitStack) -> Launch:
+    """Its tensors join `handles`, which the launch takes over."""
     require("dout" not in work.call, "its gradient op needs cann_ops_transformer, not ctypes")
     planning, attention = flash.arguments(work, has_head_dim_v=abi != "A")
     call = work.call
@@ -101,5 +119,6 @@ def launch_flash(
         lambda: runtime.run("aclnnFlashAttn", attention_arguments),
         lambda _: {name: runtime.download(keywords[name]) for name in outputs},
         {"metadata": plan},
-        {"abi": abi},
+        details={"abi": abi},
+        handles=handles.pop_all(),
     )

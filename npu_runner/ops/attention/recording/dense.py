@@ -59,11 +59,11 @@ def compact(x: np.ndarray) -> np.ndarray:
 def recorded(case: Values, out: np.ndarray, padding: np.ndarray | None) -> Recorded:
     """A finite mask on all of a row's keys leaves it the mean of v, which models never read."""
     if padding is None or not padding.any() or "sinks" in case:
-        return Recorded(case, {"out": out})
+        return Recorded("attention", case, {"out": out})
     out, rows = out.copy(), np.broadcast_to(padding, out.shape[:-1])
     out[rows] = np.zeros((), out.dtype)
     note = f"{rows.sum()} rows whose keys are all masked by a finite value were set to 0"
-    return Recorded(case, {"out": out}, (note,))
+    return Recorded("attention", case, {"out": out}, (note,))
 
 
 def simplified(call: Recorded) -> Recorded:

@@ -5,6 +5,7 @@ Each option is read from the ops that ran, and none is fitted to the outputs.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runner.ascend.repack import require
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.dataflow import (
     CASTS,
@@ -24,10 +24,10 @@ from npu_runner.capture.dataflow import (
     is_total,
     scalar,
 )
+from npu_runner.capture.recorder import Follower, Site
 from npu_runner.pytorch.convert import to_numpy
-from npu_runner.worker import Unsupported
+from npu_runner.worker import Unsupported, require
 
-NAME = "topk"
 _MOST_EXPERTS = 8192  # a wider top-k samples a vocabulary
 _PLAIN = (*CASTS, *RESHAPES)
 
@@ -40,6 +40,37 @@ class _Weights(NamedTuple):
     route_scale: float = 1.0
     scattered: bool = False  # it has a column for every expert
     rounded: bool = False  # to less than the logits' precision, by which weights are judged
+
+
+class RouterFollower(Follower):
+    """Nothing marks a router's last op, so it is stored once the model has moved on."""
+
+    _router: EagerRouter | None = None
+    _groups: Step | None = None
+    _site: Site
+    _expected: bool  # the router's module is named as one
+
+    def see(self, step: Step, value: Tensor, factors: Sequence[Step | None]) -> None:
+        if step.name != "topk":
+            if self._router:
+                self._router.see(step, value)
+            return
+        if self._router and self._router.topk in step.before:
+            self._router = None  # that one scored the groups
+        self.flush()
+        if _chooses_groups(step):
+            self._groups = step
+            return
+        recorder = self.recorder
+        names = (type(frame.module).__name__ for frame in recorder.modules.frames[-2:])
+        self._expected = any(re.search(recorder.rules["router"].modules, name) for name in names)
+        self._site = recorder.site("router", "topk")
+        self._router, self._groups = EagerRouter(step, value, self._groups), None
+
+    def flush(self) -> None:
+        router, self._router = self._router, None
+        if router and (self._expected or router.is_router):
+            self.recorder.keep(self._site, router.topk.device, router.read)
 
 
 class EagerRouter:
@@ -109,7 +140,7 @@ class EagerRouter:
         outputs = {"routed_weights": weights[:, :k], "shared_weights": weights[:, k:]}
         notes = (self._left_out,) if self._left_out else ()
         unordered = not self.topk.argument(4, "sorted", default=True)
-        return Recorded(case, outputs | {"indices": indices}, notes, "router", unordered)
+        return Recorded("router", case, outputs | {"indices": indices}, notes, unordered)
 
     def _chosen_logits(self) -> Tensor | None:
         """Those of each token's experts, then of the last columns, which the top-k did not see."""
@@ -199,7 +230,7 @@ class EagerRouter:
         self._last = state, value.gather(-1, self._indices) if state.scattered else value.clone()
 
 
-def chooses_groups(topk: Step) -> bool:
+def _chooses_groups(topk: Step) -> bool:
     """Whether this top-k ranks groups of experts, by a reduction of their gates."""
     names = [step.name for step in topk.before]
     gates = [i for i, name in enumerate(names) if name in GATES]

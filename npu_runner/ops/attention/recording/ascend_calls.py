@@ -11,13 +11,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from npu_runner.ascend import device
-from npu_runner.ascend.fusion import UNBOUNDED
-from npu_runner.ascend.repack import require
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.core.tensors import as_float32
 from npu_runner.ops.attention import LATENT_ATTENTION
 from npu_runner.ops.attention.call import AttentionCall
+from npu_runner.ops.attention.cann.fusion import UNBOUNDED
 from npu_runner.ops.attention.layouts import Sequences, in_layout
+from npu_runner.worker import require
 
 _TREE_MODE = 9
 _LAYOUTS = ("BSND", "BNSD", "TND")
@@ -56,7 +56,7 @@ def flash_attn(given: Values, results: list[np.ndarray]) -> Recorded:
         case["window"] = [None if side < 0 else side for side in sides]
     outputs = {"out": results[0], "metadata": given.get("metadata")}
     outputs["lse"] = results[1] if given.get("return_softmax_lse") else None
-    return Recorded(case, outputs)
+    return Recorded("attention", case, outputs)
 
 
 def fusion(given: Values, results: list[np.ndarray]) -> Recorded:
@@ -90,7 +90,7 @@ def fusion_v2(given: Values, results: list[np.ndarray]) -> Recorded:
     if "query_rope" in given:
         ropes = (given["query_rope"], given["head_num"]), (given["key_rope"], heads_kv)
         case.update(_joined(case, *(_native(x, layout, heads) for x, heads in ropes)))
-    return Recorded(case, {"out": _native(results[0], layout, given["head_num"])})
+    return Recorded("attention", case, {"out": _native(results[0], layout, given["head_num"])})
 
 
 def infer_v1(given: Values, results: list[np.ndarray]) -> Recorded:
@@ -129,12 +129,16 @@ def infer(given: Values, results: list[np.ndarray]) -> Recorded:
     if "learnable_sink" in given:
         case["sinks"] = as_float32(given["learnable_sink"])
     decode = not ragged and _extent(case, "q") == 1
+    # For one query with no rope, a 910B or an A3 drops the mode and the window. A 950 drops only
+    # the window, and only with a quantised cache.
+    one_token = decode and "query_rope" not in given
+    ignores_mode = one_token and device.current_family() != "950"
     batch = len(given["actual_seq_qlen"]) if ragged else len(case["q"])
     for side, is_total in (("q", ragged), ("kv", ragged and not paged)):
         lengths = given.get(f"actual_seq_{side}len")
         if is_total:
             case[f"cu_seqlens_{side}"] = _totals(given[f"actual_seq_{side}len"])
-        elif lengths is not None and not (decode and side == "q"):
+        elif lengths is not None and not (ignores_mode and side == "q"):
             case[f"seqused_{side}"] = np.resize(np.array(lengths, np.int32), batch)
     for name, theirs in (("k", "key"), ("v", "value")):
         offset = given.get(f"dequant_offset_{theirs}")
@@ -143,20 +147,22 @@ def infer(given: Values, results: list[np.ndarray]) -> Recorded:
             require(case[name].itemsize == 1, "its scaled cache is not of 8 bits")
             scale, mode = given[f"dequant_scale_{theirs}"], given.get(f"{theirs}_quant_mode", 0)
             case[f"{name}_scale"] = _cache_scale(case, name, as_float32(scale), mode)
-    if not decode or "query_rope" in given:
+    mode, mask = given.get("sparse_mode", 0), given.get("atten_mask")
+    if ignores_mode or (one_token and case["k"].itemsize == 1):
+        given = given | {"pre_tokens": UNBOUNDED, "next_tokens": UNBOUNDED}
+    if decode and mode < 2 and mask is not None and mask.ndim == 2:  # a row for each sequence
+        given = given | {"atten_mask": mask[:, None]}
+    if mode < 2 or not ignores_mode:
         case.update(_sparse(case, given))
-    elif "atten_mask" in given and given.get("sparse_mode", 0) < 2:  # it ignores the other modes
-        mask = given["atten_mask"]
-        case["mask"] = _per_score(case, (mask[:, None] if mask.ndim == 2 else mask) == 0)
     outputs = {"out": _native(results[0], layout_out, heads_q)}
     if given.get("return_softmax_lse"):
         outputs["lse"] = results[1][..., 0].T if ragged else results[1][..., 0]
     if "query_rope" in given:
         q_rope, k_rope = _native(given["query_rope"], layout, heads_q), cache(given["key_rope"])
         if heads_kv == 1 and _is_latent(case):
-            return Recorded(case | {"q_rope": q_rope, "k_rope": k_rope}, outputs)
+            return Recorded("attention", case | {"q_rope": q_rope, "k_rope": k_rope}, outputs)
         case.update(_joined(case, q_rope, k_rope))
-    return Recorded(case, outputs)
+    return Recorded("attention", case, outputs)
 
 
 def paged_attention(given: Values, results: list[np.ndarray]) -> Recorded:
@@ -170,38 +176,7 @@ def paged_attention(given: Values, results: list[np.ndarray]) -> Recorded:
         block_table=given["block_table"][: len(q)],
         seqused_kv=np.array(given["context_lens"][: len(q)], np.int32),
     )
-    return Recorded(case, {"out": results[0].reshape(*q.shape[:3], -1)})
-
-
-def gating(given: Values, results: list[np.ndarray]) -> Recorded:
-    """`npu_moe_gating_top_k`, and vllm-ascend's copy of it."""
-    _refuse_others(given, ("x", "bias", "bias_opt"))
-    sigmoid, bias = given.get("norm_type", 0) == 1, given.get("bias", given.get("bias_opt"))
-    require(given.get("norm_type", 0) in (0, 1), "its gate is neither softmax nor sigmoid")
-    renormalize = sigmoid or bool(given.get("renorm"))
-    require(not renormalize or given.get("eps", 0) <= 1e-9, "its eps is large enough to matter")
-    case = {
-        "bias": None if bias is None else as_float32(bias),
-        "scoring": "sigmoid" if sigmoid else "softmax",
-        "renormalize": renormalize,
-        "route_scale": given.get("routed_scaling_factor", 1.0),
-    }
-    if given.get("k_group", 1) < given.get("group_count", 1):
-        require(given.get("group_select_mode") == 1, "its groups score their best one, not two")
-        case.update(n_groups=given["group_count"], top_groups=given.get("k_group", 1))
-    return _routed(case, given["x"], results)
-
-
-def gating_softmax(given: Values, results: list[np.ndarray]) -> Recorded:
-    require(not np.any(given.get("finished")), "it leaves out its finished rows")
-    case = {"scoring": "softmax", "renormalize": bool(given.get("renorm"))}
-    return _routed(case, given["x"], results)
-
-
-def _routed(options: Values, logits: np.ndarray, results: list[np.ndarray]) -> Recorded:
-    logits, weights, indices = (x.reshape(-1, x.shape[-1]) for x in (logits, *results[:2]))
-    outputs = {"routed_weights": weights, "indices": indices, "shared_weights": weights[:, :0]}
-    return Recorded({"logits": logits, "k": indices.shape[1], **options}, outputs, op="router")
+    return Recorded("attention", case, {"out": results[0].reshape(*q.shape[:3], -1)})
 
 
 def _refuse_others(given: Values, tensors: Collection[str]) -> None:
@@ -258,8 +233,8 @@ def _pse(case: Values, given: Values) -> Values:
 
 
 def _dropout(case: Values, given: Values) -> Values:
-    require("dropout_mask" in given, "it uses dropout, and a 950 does not give out the mask")
     require(case["layout"] != "TND", "it uses dropout in TND")
+    require("dropout_mask" in given, "it uses dropout, and a 950 does not give out the mask")
     shape = (len(case["q"]), given["head_num"], _extent(case, "q"), _extent(case, "k"))
     bits = np.unpackbits(given["dropout_mask"].ravel(), bitorder="little")[: np.prod(shape)]
     return {"dropout_rate": 1 - given["keep_prob"], "dropout_mask": bits.reshape(shape) == 1}
@@ -335,7 +310,9 @@ def _sparse(case: Values, given: Values) -> Values:
         return {}
     mode = given.get("sparse_mode", 0)
     if mode == _TREE_MODE:
-        return {"tree_mask": _tree(case, given["atten_mask"])}
+        tree = _tree(case, given["atten_mask"])
+        require(not np.triu(tree, 1).any(), "its tree shows later drafts, which the op may skip")
+        return {"tree_mask": tree}
     require(mode <= 6, f"sparse_mode={mode} has no form in a case")
     masks: Values = {"causal": mode in (2, 3, 5, 6)}
     if mode in (0, 1, 5):

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch._ops import OpOverload
 
 from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
+from npu_runner.core.tensors import Arrays
 from npu_runner.ops.custom import ATEN_OP
-from npu_runner.pytorch.convert import Tensors
-from npu_runner.worker import Unsupported
+from npu_runner.pytorch.calls import Prepared
+from npu_runner.pytorch.convert import to_torch
+from npu_runner.store import Case
+from npu_runner.worker import Settings, Unsupported, require
 
 
 def _argument_names(op: OpOverload) -> list[str]:
@@ -47,15 +50,18 @@ def call(op: OpOverload, given: Arguments) -> object:
     return op(*args, **kwargs)
 
 
-def prepare(params: Arguments, tensors: Tensors) -> tuple[Callable[[], Tensors], str]:
+def prepare(case: Case, inputs: Arrays, device: torch.device, _: Settings) -> Prepared:
     """A recorded ATen call. The store names the op, so it must be a pure function of tensors."""
+    params = case.params
+    require(ATEN_OP in params, "a user's op has no PyTorch call; name one as FILE.py:FUNCTION")
     name = str(params[ATEN_OP])
     space, packet, overload = [*name.split("."), "", ""][:3]
     op = getattr(getattr(torch.ops.aten, packet, None), overload, None) if space == "aten" else None
     if not isinstance(op, OpOverload) or not _is_pure(op):
         raise Unsupported(f"{name} is no pure ATen op of this PyTorch; name it as MODULE:FUNCTION")
+    tensors = {name: to_torch(x, device) for name, x in custom.inputs_only(inputs).items()}
     given, names = custom.arguments(params, tensors), list(custom.outputs(params))
-    return lambda: dict(custom.named_results(call(op, given), names)), name
+    return Prepared(lambda: dict(custom.named_results(call(op, given), names)), name)
 
 
 def _is_pure(op: OpOverload) -> bool:

@@ -1,0 +1,59 @@
+"""How a recording finds a router: as one of Ascend's ops, or written out around a `topk`."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from npu_runner.capture.calls import Call, Recorded, Values
+from npu_runner.ops.router.recording import eager
+from npu_runner.worker import require
+
+
+def gating(call: Call) -> Recorded:
+    """`npu_moe_gating_top_k`, and vllm-ascend's copy of it."""
+    given = call.named()
+    for name, value in given.items():
+        require(
+            name in ("x", "bias", "bias_opt") or not isinstance(value, Tensor), f"it uses {name}"
+        )
+    sigmoid, bias = given.get("norm_type", 0) == 1, given.get("bias", given.get("bias_opt"))
+    require(given.get("norm_type", 0) in (0, 1), "its gate is neither softmax nor sigmoid")
+    renormalize = sigmoid or bool(given.get("renorm"))
+    require(not renormalize or given.get("eps", 0) <= 1e-9, "its eps is large enough to matter")
+    case = {
+        "bias": None if bias is None else bias.float(),
+        "scoring": "sigmoid" if sigmoid else "softmax",
+        "renormalize": renormalize,
+        "route_scale": given.get("routed_scaling_factor", 1.0),
+    }
+    if given.get("k_group", 1) < given.get("group_count", 1):
+        require(given.get("group_select_mode") == 1, "its groups score their best one, not two")
+        case.update(n_groups=given["group_count"], top_groups=given.get("k_group", 1))
+    return _routed(case, given["x"], *call.result[:2])
+
+
+def gating_softmax(call: Call) -> Recorded:
+    given = call.named()
+    require(not given.get("finished", np.False_).any(), "it leaves out its finished rows")
+    case = {"scoring": "softmax", "renormalize": bool(given.get("renorm"))}
+    return _routed(case, given["x"], *call.result[:2])
+
+
+def _routed(options: Values, *tensors: Tensor) -> Recorded:
+    logits, weights, indices = (x.reshape(-1, x.shape[-1]) for x in tensors)
+    outputs = {"routed_weights": weights, "indices": indices, "shared_weights": weights[:, :0]}
+    return Recorded("router", {"logits": logits, "k": indices.shape[1], **options}, outputs)
+
+
+def _summarised(call: Recorded) -> Recorded:
+    return call._replace(summary={"tokens": len(call.arguments["logits"])})
+
+
+READERS = {
+    **{f"{owner}moe_gating_top_k": gating for owner in ("npu_", "")},
+    **{f"npu_moe_gating_top_k_softmax{v}": gating_softmax for v in ("", "_v2")},
+}
+UNREAD = r"moe_gating|topk_softmax|grouped_topk"
+MODULES = r"(Router|Top[kK]Gat(e|ing)|MoE|Mo[eE](\w*Gate|Block))$"
+FOLLOWER, TIDY = eager.RouterFollower, _summarised
