@@ -80,16 +80,14 @@ def _flags(op: Op) -> Iterator[tuple[str, object]]:
             text += f" Default: {default}."
         return key, Annotated[kind | None, option(*names, help=text.strip(), **limits)]
 
-    for axis in _sized_axes(op):
-        if axis in sample:
-            noun = (
-                re.sub("(?<=[^aeo])ys$", "ies", f"{signature.axes[axis]}s")
-                if axis in signature.axes
-                else ""
-            )
-            names = [f"--{x}".replace(" ", "-") for x in (axis.strip("."), noun) if x]
-            names += RELEASED.get(op.name, {}).get(axis, ())
-            yield flag(axis, int, f"{noun.capitalize() or 'A size'}.", *names, min=1)
+    nouns = {axis: re.sub("(?<=[^aeo])ys$", "ies", f"{x}s") for axis, x in signature.axes.items()}
+    for axis in filter(sample.__contains__, _sized_axes(op)):
+        noun = nouns.get(axis, "a size")
+        names = [axis.strip("."), noun.replace(" ", "-") * (list(nouns.values()).count(noun) == 1)]
+        released = RELEASED.get(op.name, {}).get(axis, ())
+        yield flag(
+            axis, int, f"{noun.capitalize()}.", *(f"--{x}" for x in names if x), *released, min=1
+        )
     for name, row in signature.options.items():
         switch = f"{flag_of(row)}/--no-{flag_of(row)[2:]}"
         if row.axes is None and row.kind in TYPES:

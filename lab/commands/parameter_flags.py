@@ -74,9 +74,11 @@ def _of_all_ops() -> Iterator[Option]:
         for row in op.signature.options.values():
             if row.help:
                 found.setdefault(row.name, []).append((op.name, row))
+    aliases = {row.alias for rows in found.values() for _, row in rows}
     for rows in found.values():
         ops, row = ", ".join(name for name, _ in rows), rows[0][1]
-        yield dataclasses.replace(row, help=f"{ops}: {row.help}")
+        if flag_of(row) not in aliases:
+            yield dataclasses.replace(row, help=f"{ops}: {row.help}")
 
 
 if TYPE_CHECKING:

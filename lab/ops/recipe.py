@@ -99,6 +99,8 @@ def drawn(
         how: Any = given.get(key, values.Normal() if key in op.inputs else None)
         if hasattr(how, "draw"):
             given[key] = random(key, signature.shape(key, sizes), how)
+        elif signature.row(key).kind == "input" and getattr(how, "dtype", None) == np.float64:
+            given[key] = how.astype(own)
     made = checked(op, name, given, seed=seed)
     if grad:
         shapes, asked = op.shapes(made.params | made.tensors), op.asked_for(made.params)
