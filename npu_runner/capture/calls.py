@@ -12,7 +12,7 @@ from torch import Tensor
 
 Argument = Any  # of a torch function
 Values = dict[str, Any]  # arguments by name
-_IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|i(add|sub|mul|truediv|and|or))__")
+_IN_PLACE = re.compile(r"(?!requires_grad)\w*[^_]_|__(setitem|i(add|sub|mul|truediv|and|or))__")
 
 
 class Call(NamedTuple):

@@ -163,9 +163,8 @@ def capture(
 def _summary(call: Recorded) -> dict[str, Json]:
     """The first tensor's dtype, and the options that are in use."""
     given, signature = call.arguments, OPS[call.op]
-    first = next(
-        x for name in (*signature.positional, *given) if hasattr(x := given.get(name), "shape")
-    )
+    names = (name for name in (*signature.positional, *given) if name in given)
+    first = next(given[name] for name in names if hasattr(given[name], "shape"))
     features = []
     for name in signature.in_use(given):
         is_flag = given[name] is True or hasattr(given[name], "shape")

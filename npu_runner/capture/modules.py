@@ -112,7 +112,7 @@ class ModuleStack:
         if not (ours and self.frames and self.frames[-1].module is module):
             return
         try:
-            if self._fast is module:
+            if self._fast is not None:
                 self._fast, self.frames[-1].repeated = None, True
                 self._pause.close()
                 with contextlib.suppress(Exception), torch.no_grad():

@@ -286,7 +286,7 @@ class Recorder(TorchFunctionMode):
         name = type(frame.module).__name__
         expected = [x.kind for x in self.rules.values() if re.search(x.modules, name)]
         if expected and _is_capturing_a_graph() and not self._is_full:
-            self._skip(name, frame.path, "it went into a device graph, whose replays are not seen")
+            self._skip(name, frame.path, "it went into a graph, whose replays are not seen")
         if self.is_idle or result is None:  # None: it raised
             return
         with self.attempt(name):
@@ -357,7 +357,9 @@ def _unobserved() -> Iterator[None]:
 
 
 def _is_capturing_a_graph() -> bool:
-    """Waiting for the device would then make the capture fail."""
+    """Reading a tensor would then spoil the graph, be it a device's or `torch.jit.trace`'s."""
+    if torch._C._is_tracing():
+        return True
     modules: list[Argument] = [vars(torch).get(name) for name in ("cuda", "npu")]
     known = (x for x in modules if hasattr(x, "is_current_stream_capturing"))
     return any(x.is_initialized() and x.is_current_stream_capturing() for x in known)

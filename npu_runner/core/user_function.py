@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from npu_runner import ops
 from npu_runner.core import loading
@@ -67,7 +67,7 @@ def bind(
     def call(tensors: Mapping[str, Array]) -> dict[str, Array]:
         given = {k: x for k, x in op.keywords({**case.params, **tensors}).items() if k in passed}
         positional = [given.pop(name, None) for name in op.positional]
-        results = function(*positional, **given)
+        results: Any = function(*positional, **given)
         if isinstance(results, (tuple, list)):
             results = dict(zip(names, results))
         named = results if isinstance(results, Mapping) else {names[0]: results}

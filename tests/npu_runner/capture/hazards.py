@@ -140,6 +140,15 @@ def odd_modules():
     return (CallsEarly().out,)
 
 
+@hazard(ops="softmax")
+def traced():
+    def attend(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    given = tuple(operands())
+    return (torch.jit.trace(attend, given, check_trace=False)(*given),)
+
+
 @hazard()
 def in_a_thread():
     model, found = Attention(), []
