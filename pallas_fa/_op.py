@@ -29,7 +29,7 @@ def by_axes(labels: Callable[..., tuple[tuple[PyTree, ...], PyTree]]) -> Shard:
     """
 
     def shard(launch: Launch, spec: Any, *arrays: PyTree) -> sharding.Op:
-        return sharding.Op(lambda _, *own: launch(spec, *own), *labels(spec, *arrays))
+        return sharding.Op(lambda _, *local: launch(spec, *local), *labels(spec, *arrays))
 
     return shard
 
@@ -97,7 +97,8 @@ class Op:
         name = Call(self, spec, backend, interpret).resolve(self.forward, *arrays)
         if not (interpret or backends.available(name)):
             (first, *rest), tree = jax.tree.flatten(arrays)
-            arrays = tree.unflatten([backends.require_device(name, interpret, first), *rest])
+            tied = backends.require_device(name, interpret, first)
+            arrays = jax.tree.unflatten(tree, [tied, *rest])
         name = "xla" if trivial else "auto" if backend == "auto" and not interpret else name
         return Call(self, spec, name, interpret and name != "xla"), arrays
 
@@ -106,8 +107,8 @@ class Op:
         """(call, *arrays) -> results."""
 
         def run(call: Call, *arrays: PyTree) -> PyTree:
-            def on_shard(spec: Any, *own: PyTree) -> PyTree:
-                return call._replace(spec=spec).differentiable(*own)
+            def on_shard(spec: Any, *local: PyTree) -> PyTree:
+                return call._replace(spec=spec).differentiable(*local)
 
             op = self.forward.shard(on_shard, call.spec, *arrays)
             return sharding.over_explicit_axes(op, *arrays)
@@ -153,24 +154,24 @@ class Call(NamedTuple):
     def launch(self, step: Pass, *arrays: PyTree) -> PyTree:
         """Runs a pass on each shard of the automatic mesh axes. It has no derivative."""
 
-        def on_backend(spec: Any, *own: PyTree) -> PyTree:
+        def on_backend(spec: Any, *local: PyTree) -> PyTree:
             name = self.backend
-            name = self._replace(spec=spec).resolve(step, *own) if name == "auto" else name
+            name = self._replace(spec=spec).resolve(step, *local) if name == "auto" else name
             module = backends.load(self.op.backends, name)
-            return step.run(module, spec, *own, interpret=self.interpret)
+            return step.run(module, spec, *local, interpret=self.interpret)
 
-        def with_vmap(spec: Any, *own: PyTree) -> PyTree:
+        def with_vmap(spec: Any, *local: PyTree) -> PyTree:
             if (rule := step.vmap) is None:
-                return on_backend(spec, *own)
+                return on_backend(spec, *local)
             run = jax.custom_batching.custom_vmap(functools.partial(on_backend, spec))
 
             @run.def_vmap
-            def _(size: int, mapped: PyTree, *own: PyTree) -> PyTree:
-                results = rule(with_vmap, spec, size, mapped, *own)
+            def _(size: int, mapped: PyTree, *local: PyTree) -> PyTree:
+                results = rule(with_vmap, spec, size, mapped, *local)
                 return results, jax.tree.map(lambda _: True, results)
 
             with backends.own_settings():
-                return run(*own)
+                return run(*local)
 
         if step.plain_xla and self.backend == "xla":
             return on_backend(self.spec, *arrays)

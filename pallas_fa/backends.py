@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 # An op's table: backend name -> the module that implements it, imported on first use.
 type Table = Mapping[str, str]
 
+H100_SMS = 132  # assumed where there is no GPU to ask
 _HARDWARE = {
     "gpu": "an NVIDIA Hopper GPU (H100, H200)",
     "tpu": "a TPU",
@@ -73,17 +74,19 @@ def beside(x: object) -> contextlib.AbstractContextManager[object]:
     """Makes the device that `x` is committed to the default one, if it is of another kind."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
         for device in itertools.islice(x.sharding.addressable_devices, 1):
-            if device.device_kind != _default_device().device_kind:
+            if device.device_kind != _default_device().device_kind:  # type: ignore[attr-defined]
                 return jax.default_device(device)
     return contextlib.nullcontext()
 
 
-def num_sms() -> int | None:
+def num_sms(interpret: bool = False) -> int:
     """Of the GPU that runs the call being traced: its mesh's, or else the default device's."""
+    if interpret:
+        return 3  # the interpreter runs SMs one after another; a few still exercise the splits
     if on_mesh := jax.sharding.get_abstract_mesh().abstract_device:
-        return on_mesh.num_cores if on_mesh.platform == "gpu" else None
+        return (on_mesh.platform == "gpu" and on_mesh.num_cores) or H100_SMS
     device = _default_device()
-    return int(device.core_count) if device.platform == "gpu" else None
+    return int(device.core_count) if device.platform == "gpu" else H100_SMS
 
 
 def compute_capability() -> tuple[int, ...]:

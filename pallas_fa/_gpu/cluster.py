@@ -15,6 +15,7 @@ from pallas_fa._gpu.launch import WARP_ROWS, i32, inline, interpreted, ptx, ptx_
 from pallas_fa._gpu.mma import COLUMN_STEP
 from pallas_fa._gpu.registers import split_rows
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
+from pallas_fa._math import cdiv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ClusterCombine:
 
     @property
     def slots(self) -> int:
-        return -(-self.rows // self.blocks)
+        return cdiv(self.rows, self.blocks)
 
     def scratch(self) -> tuple[Scratch, ...]:
         values = plgpu.SMEM((self.slots, self.num_splits, self.width), jnp.float32)
@@ -95,7 +96,7 @@ class ClusterCombine:
             *place, values = by_row
             ptx("barrier.cluster.wait.aligned;")
             halves = list(zip(*place, split_rows(values), strict=True))
-            for *own, registers in halves[: -(-self.rows // 8)]:
+            for *own, registers in halves[: cdiv(self.rows, 8)]:
                 ptx("\n".join(lines), outs, lses, barrier, *own, *registers)
 
         inline(emit, *map(launch.shared_address, scratch), row, split, lse, out)
@@ -136,7 +137,7 @@ class ClusterCombine:
 
     def _combine_ptx(self, kind: str, with_lse: bool) -> str:
         """A thread takes every 128th column. A lane works out the weight of every 32nd split."""
-        rounds = range(-(-self.num_splits // launch.WARP_THREADS))
+        rounds = range(cdiv(self.num_splits, launch.WARP_THREADS))
 
         def over_lanes(operation: str, name: str) -> str:
             step = "shfl.sync.bfly.b32 x, {0}, {1}, 31, 0xffffffff; {2}.f32 {0}, {0}, x;"

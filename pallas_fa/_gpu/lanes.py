@@ -9,13 +9,14 @@ from pallas_fa._gpu import launch
 from pallas_fa._gpu.gmem import row_pointer
 from pallas_fa._gpu.launch import INT32_SCALAR, WARP_THREADS, i32, inline, interpreted, ptx
 from pallas_fa._gpu.types import Index, Ref, Value
+from pallas_fa._math import cdiv
 
 
 def share(count: int) -> tuple[jax.Array, jax.Array]:
     """This lane's run [first, stop) of range(count). For a warpgroup's first warp."""
     if interpreted():
         return jnp.int32(0), jnp.int32(count)
-    length = -(-count // WARP_THREADS)
+    length = cdiv(count, WARP_THREADS)
     first = launch.thread_index() * length
     return first, jnp.minimum(first + length, count)
 

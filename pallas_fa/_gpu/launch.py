@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_fa import _jax_compat
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
+from pallas_fa._math import cdiv
 
 ROWS = 64  # of every matrix that a warpgroup holds in registers
 WARP_THREADS = 32
@@ -164,7 +165,7 @@ def reduce_in_threes(combine: Callable[[Value, Value], Value], values: Sequence[
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return cdiv(size, multiple) * multiple
 
 
 def ptx_type(dtype: DTypeLike) -> str:

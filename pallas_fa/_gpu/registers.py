@@ -67,7 +67,7 @@ def per_row(value: jax.Array) -> jax.Array:
     return with_layout(jnp.broadcast_to(value, (ROWS,)))
 
 
-def ramp(start: jax.Array, step: float, columns: int) -> jax.Array:
+def iota(start: jax.Array, step: float, columns: int) -> jax.Array:
     """start + step * column, in float32 or uint32. `start` is a scalar, or one for each row."""
     start, is_float = per_row(start), start.dtype == jnp.float32
     if interpreted():

@@ -26,6 +26,7 @@ from pallas_fa._gpu.launch import (
 from pallas_fa._gpu.registers import split_rows
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
+from pallas_fa._math import cdiv
 
 _FAR = 1 << 30
 _LONGEST_AXIS = 0x7FFF0000
@@ -65,7 +66,7 @@ class _BoundedView(mgpu.MemRefTransform):
 
 def load_bytes(rows: int, width: int) -> int:
     """The bytes that `load` reports for so many rows."""
-    return rows * -(-width // SWIZZLE_COLUMNS) * SWIZZLE_BYTES
+    return rows * cdiv(width, SWIZZLE_COLUMNS) * SWIZZLE_BYTES
 
 
 def _tensor_map(context: mgpu.LaunchContext, tensor: Value, region: Slice, tokens: int) -> Value:

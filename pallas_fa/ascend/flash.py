@@ -16,6 +16,7 @@ from pallas_fa.attention.api import flash_attention, plan_attention
 from pallas_fa.attention.arguments import check_arguments
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.lengths import as_ints, is_int, known
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import Spec
 
 NO_MASK, CAUSAL, UPPER_TRIANGLE, PREFIX_CAUSAL, WINDOW = MASK_MODES = range(5)
@@ -220,7 +221,7 @@ def flash_attn(
     with arguments.renamed(**_NAMES, plan="metadata", dropout_rate="dropout_p"):
         plan = None
         if isinstance(metadata, Metadata):
-            spec, _ = check_arguments(q, k, v, **keywords)
+            spec, _ = check_arguments(q, k, v, Options(**keywords))
             metadata.check(
                 spec, keywords, mask_mode=mask_mode, win_left=win_left, win_right=win_right
             )

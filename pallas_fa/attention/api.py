@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,14 +12,13 @@ from jax.typing import ArrayLike
 from pallas_fa import backends, sharding
 from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS, attention
 from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
     from pallas_fa.attention.gpu.scheduler.plan import Plan
-
-_CALL_KEYWORDS = inspect.signature(check_arguments).parameters.keys()
 
 
 def flash_attention(
@@ -119,37 +117,38 @@ def flash_attention(
     return run_attention("flash_attention", **locals())  # so that no argument can be left out
 
 
-def run_attention(op: str, plan: Plan | None, backend: str, interpret: bool, **given: Any) -> Any:
-    spec, extras = check_arguments(**given)
-    q, k, v = (given[name] for name in "qkv")
-    for name, array in (given | extras.arrays).items():
+def run_attention(
+    op: str, plan: Plan | None, backend: str, interpret: bool, q: Any, k: Any, v: Any, **given: Any
+) -> Any:
+    spec, aux = check_arguments(q, k, v, Options(**given))
+    for name, array in ({"q": q, "k": k, "v": v} | given | aux.arrays).items():
         if isinstance(array, jax.ShapeDtypeStruct):
             raise ValueError(f"{name}={array} must be an array with values; or use jax.eval_shape")
     if plan is not None:
         if not hasattr(plan, "check"):
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
-        _check_planned_lengths(plan, spec, extras.lengths)
+        _check_planned_lengths(plan, spec, aux.lengths)
     empty = not (spec.batch and spec.max_q and spec.max_kv)
-    arrays = (q, k, v), extras, None if backend in ("xla", "cudnn") else plan
+    arrays = (q, k, v), aux, None if backend in ("xla", "cudnn") else plan
     out, lse, _ = attention(op)(spec, *arrays, backend=backend, interpret=interpret, trivial=empty)
     return (out, lse) if spec.return_lse else out
 
 
 def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
     """A kernel takes its lengths from the plan, so last step's plan would give wrong results."""
-    from pallas_fa.attention.gpu.scheduler.work import Item
+    from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 
-    if any(known(x) is None for x in jax.tree.leaves((lengths, plan.items))):
+    if any(known(x) is None for x in jax.tree.leaves((lengths, plan.work_tiles))):
         return
-    table = np.asarray(plan.items)
-    items = Item(*table[Item(*table.T).q_span > 0].T)  # the others are idle
+    table = np.asarray(plan.work_tiles)
+    busy = WorkTile(*table[WorkTile(*table.T).q_span > 0].T)  # the others are idle
     for name, values in lengths.sequences(spec, np)._asdict().items():
-        planned, given = getattr(items, name), values[items.sequence]
+        planned, given = getattr(busy, name), values[busy.sequence]
         if (wrong := np.flatnonzero(planned != given)).size:
             row = wrong[0]
             raise ValueError(
-                f"plan was made for {name}={planned[row]} in sequence {items.sequence[row]}, but "
+                f"plan was made for {name}={planned[row]} in sequence {busy.sequence[row]}, but "
                 f"this call has {given[row]}; make a new plan whenever a length changes"
             )
 
@@ -169,24 +168,22 @@ def plan_attention(
     Takes the arguments of `flash_attention`; q, k and v may be ShapeDtypeStructs, and lengths may
     be traced. `cores` defaults to the device's count. A plan is the same for every backend.
     """
-    from pallas_fa.attention.gpu.scheduler.work import default_num_sms
-
-    for name in keywords.keys() - _CALL_KEYWORDS:
+    for name in keywords.keys() - Options.__annotations__.keys():
         raise TypeError(f"plan_attention() got an unexpected keyword argument {name!r}")
     backends.check_choice("plan_attention", BACKENDS, backend, interpret)
     if cores is not None and (not is_int(cores) or cores < 1):
         raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
-    if interpret and cores is None:
-        cores = default_num_sms(interpret)
     spec, operands = describe(q, k, v, **keywords)
     with backends.own_settings(), backends.beside(q):
-        return _plan_on_every_device(spec, operands.sequences, cores)
+        return _plan_on_every_device(spec, operands.sequences, cores or backends.num_sms(interpret))
 
 
-def _plan_on_every_device(spec: Spec, sequences: Sequences, cores: int | None) -> Plan:
+def _plan_on_every_device(spec: Spec, sequences: Sequences, num_sms: int) -> Plan:
     from pallas_fa.attention.gpu.scheduler.plan import make_plan
 
     if sequences.static or not mesh_of(sequences).explicit_axes:
-        return make_plan(spec, sequences, cores)
-    op = sharding.Op(lambda _, own: make_plan(spec, own, cores), (sharding.whole(sequences),), "")
+        return make_plan(spec, sequences, num_sms)
+    op = sharding.Op(
+        lambda _, local: make_plan(spec, local, num_sms), (sharding.whole(sequences),), ""
+    )
     return jax.jit(functools.partial(sharding.over_explicit_axes, op))(sequences)

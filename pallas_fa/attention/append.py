@@ -1,5 +1,6 @@
 """Writing a step's keys and values into the KV cache."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,8 +11,9 @@ from jax.typing import ArrayLike
 
 from pallas_fa import backends
 from pallas_fa.attention import layouts
-from pallas_fa.attention.arguments import QUANTISED_DTYPES, Extras, check_arguments, renamed
+from pallas_fa.attention.arguments import QUANTISED_DTYPES, AuxTensors, check_arguments, renamed
 from pallas_fa.attention.lengths import GivenLengths, known
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS
 
@@ -59,17 +61,18 @@ def append_kv(
         raise ValueError(
             "seqused_kv=None, but append_kv needs each sequence's length after the step"
         )
-    placement = {
-        "layout": layout,
-        "layout_kv": layout_kv,
-        "block_table": block_table,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_kv": cu_seqlens_kv,
-        "seqused_q": seqused_q,
-        "seqused_kv": seqused_kv,
-        "max_seqlen_q": max_seqlen_q,
-        "max_seqlen_kv": max_seqlen_kv,
-    }
+    placement = Options(
+        window=(0, 0),  # each new token sees only its own place
+        layout=layout,
+        layout_kv=layout_kv,
+        block_table=block_table,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_kv=cu_seqlens_kv,
+        seqused_q=seqused_q,
+        seqused_kv=seqused_kv,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_kv=max_seqlen_kv,
+    )
     keys = _describe("k", k_cache, k, k_scale, placement)
     values = _describe("v", v_cache, v, v_scale, placement)
     if np.shape(v)[:-1] != np.shape(k)[:-1]:
@@ -82,9 +85,9 @@ def append_kv(
 
 
 def _describe(
-    name: str, cache: Any, new: Any, scale: ArrayLike | None, placement: dict[str, Any]
-) -> tuple[Spec, Extras]:
-    """The write as an attention call in which each new token sees only its own place."""
+    name: str, cache: Any, new: Any, scale: ArrayLike | None, placement: Options
+) -> tuple[Spec, AuxTensors]:
+    """The write as an attention call, with the new tokens as its queries."""
     stored = getattr(cache, "dtype", None)
     if isinstance(new, jax.Array | np.ndarray) and new.dtype.name in QUANTISED_DTYPES:
         if new.dtype != stored or scale is not None:
@@ -99,25 +102,28 @@ def _describe(
             f"(stored = real / scale), or {name} as int8"
         )
     with renamed(q=name, k=f"{name}_cache", v=f"{name}_cache", k_scale=f"{name}_scale"):
-        spec, extras = check_arguments(new, cache, cache, window=(0, 0), k_scale=scale, **placement)
+        spec, aux = check_arguments(
+            new, cache, cache, dataclasses.replace(placement, k_scale=scale)
+        )
     if spec.heads_q != spec.heads_kv:
         raise ValueError(
             f"{name} has {spec.heads_q} heads; it must have its cache's {spec.heads_kv}"
         )
-    if all(known(x) is not None for x in jax.tree.leaves(extras.lengths)):
-        sequences = extras.lengths.sequences(spec, np)
+    if all(known(x) is not None for x in jax.tree.leaves(aux.lengths)):
+        sequences = aux.lengths.sequences(spec, np)
         for row in np.flatnonzero(sequences.offset < 0):
             raise ValueError(
                 f"seqused_kv[{row}]={sequences.kv_len[row]} must be at least that sequence's "
                 f"{sequences.q_len[row]} new tokens: it is the length after the step"
             )
-        if (table := known(extras.arrays.get("block_table"))) is not None and spec.page_size:
+        if (table := known(aux.arrays.get("block_table"))) is not None and spec.page_size:
             _refuse_collision(sequences, table, spec.page_size)
-    return spec, extras
+    return spec, aux
 
 
 def _refuse_collision(sequences: Sequences, table: np.ndarray, page_size: int) -> None:
-    row, number = np.nonzero(np.arange(sequences.q_len.max(initial=0)) < sequences.q_len[:, None])
+    new = np.asarray(sequences.q_len)
+    row, number = np.nonzero(np.arange(new.max(initial=0)) < new[:, None])
     entry, slot = np.divmod(sequences.offset[row] + number, page_size)
     place = table[row, entry].astype(np.int64) * page_size + slot
     order = place.argsort(stable=True)
@@ -131,13 +137,13 @@ def _refuse_collision(sequences: Sequences, table: np.ndarray, page_size: int) -
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _append(spec: Spec, extras: Extras, cache: jax.Array, new: jax.Array) -> jax.Array:
+def _append(spec: Spec, aux: AuxTensors, cache: jax.Array, new: jax.Array) -> jax.Array:
     if not (cache.size and new.size and spec.batch and spec.max_kv):
         return cache
-    outer, slot = _places(spec, extras, len(cache))
+    outer, slot = _places(spec, aux, len(cache))
     new = new.swapaxes(1, 2) if spec.layout_q == "BNSD" else new
     if new.dtype != cache.dtype:
-        scale = extras.arrays.get("k_scale", jnp.ones((1, 1)))
+        scale = aux.arrays.get("k_scale", jnp.ones((1, 1)))
         if scale.ndim > 2:  # by token
             index = _index(layouts.scale_layout(spec.layout_kv), scale, outer, slot)
             scale = scale.at[index].get(mode="clip")
@@ -153,26 +159,26 @@ def _append(spec: Spec, extras: Extras, cache: jax.Array, new: jax.Array) -> jax
     )
 
 
-def _places(spec: Spec, extras: Extras, outer_size: int) -> tuple[jax.Array, jax.Array]:
+def _places(spec: Spec, aux: AuxTensors, outer_size: int) -> tuple[jax.Array, jax.Array]:
     """Each new token's page or sequence, and its slot there: (B, S), or (T,) for TND.
 
     Those that are not to be written get distinct places outside the cache.
     """
-    assert isinstance(extras.lengths, GivenLengths)
-    sequences, token = extras.lengths.sequences(spec), jnp.arange(spec.extent_q)
+    assert isinstance(aux.lengths, GivenLengths)
+    sequences, token = aux.lengths.sequences(spec), jnp.arange(spec.extent_q)
     if spec.layout_q == "TND":
         row = (sequences.q_start[1:] <= token[:, None]).sum(1)
     else:
         row, token = jnp.broadcast_arrays(jnp.arange(spec.batch)[:, None], token)
     q_start, q_len, kv_start, kv_len, *_ = (jnp.asarray(x)[row] for x in sequences)
     # Not the clamped length: one that is too long must not move new tokens on to old ones.
-    length = jnp.maximum(jnp.asarray(extras.lengths.seqused_kv)[row], 0)
+    length = jnp.maximum(jnp.asarray(aux.lengths.seqused_kv)[row], 0)
     number = token - q_start
     position = length - q_len + number
     valid = (number >= 0) & (number < q_len) & (position >= 0) & (position < kv_len)
     outer, slot = row, kv_start + position
     if spec.page_size:
-        table = extras.arrays["block_table"]
+        table = aux.arrays["block_table"]
         outer = table.at[row, position // spec.page_size].get(mode="clip")
         valid, slot = valid & (outer >= 0) & (outer < outer_size), position % spec.page_size
     outside = outer_size + jnp.arange(valid.size).reshape(valid.shape)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from pallas_fa import backends
 from pallas_fa.attention import layouts, operands
@@ -23,6 +22,7 @@ from pallas_fa.attention.lengths import (
     is_int,
     known,
 )
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import PAGED_LAYOUTS, Ints, Operands, Shaped, Spec
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -34,7 +34,7 @@ _FLOAT_MAX = float(np.finfo(np.float32).max)
 _FLOAT_TINY = float(np.finfo(np.float32).tiny)
 
 
-class Extras(NamedTuple):
+class AuxTensors(NamedTuple):
     """`Operands` before the lengths are clamped, which is best left until inside a jit."""
 
     lengths: Lengths
@@ -50,50 +50,48 @@ def describe(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Spec, Operands]:
     Any array but the lengths may be a ShapeDtypeStruct. The sequences are NumPy arrays
     exactly when no length, offset or prefix was given as an array.
     """
-    spec, extras = check_arguments(q, k, v, **keywords)
-    return spec, extras.operands(spec)
+    spec, aux = check_arguments(q, k, v, Options(**keywords))
+    return spec, aux.operands(spec)
 
 
-def check_arguments(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    scale: float | None = None,
-    causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    q_offset: ArrayLike | None = None,
-    prefix: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    softcap: float | None = None,
-    bias: ArrayLike | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
-    dropout_rate: float = 0.0,
-    dropout_key: ArrayLike | None = None,
-    dropout_mask: ArrayLike | None = None,
-    k_scale: ArrayLike | None = None,
-    v_scale: ArrayLike | None = None,
-    tree_mask: ArrayLike | None = None,
-    broadcast_dropout: bool = False,  # Flax's: all sequences and heads drop alike
-    q_rope: Any = None,
-    k_rope: Any = None,
-    k_rope_scale: ArrayLike | None = None,
-    layout: str = "BSND",
-    layout_kv: str | None = None,
-    layout_out: str | None = None,
-    cu_seqlens_q: ArrayLike | None = None,
-    cu_seqlens_kv: ArrayLike | None = None,
-    seqused_q: ArrayLike | None = None,
-    seqused_kv: ArrayLike | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_kv: int | None = None,
-    block_table: ArrayLike | None = None,
-    return_lse: bool = False,
-    deterministic: bool = False,
-) -> tuple[Spec, Extras]:
-    layout_q, layout_kv, layout_out = _layouts(layout, layout_kv, layout_out)
+def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, AuxTensors]:
+    values = [getattr(options, name) for name in GivenLengths._fields]
+    given = GivenLengths(*map(as_ints, GivenLengths._fields, values))
+    table = as_ints("block_table", options.block_table)
+    spec = _spec(q, k, v, options, given, table)
+    if options.prefix is not None and not spec.causal:
+        raise ValueError(f"prefix={options.prefix!r} needs causal=True: it widens the causal mask")
+    check_lengths(spec, given)
+    query_side = options.cu_seqlens_q, options.seqused_q
+    check_side("q", spec.extent_q, spec.max_q, *query_side)
+    check_side("kv", spec.extent_kv, spec.max_kv, options.cu_seqlens_kv, options.seqused_kv)
+    if any(x is not None for x in (options.q_rope, options.k_rope, options.k_rope_scale)):
+        rope_dim = _rope_dim(spec, q, k, options.q_rope, options.k_rope)
+        spec = dataclasses.replace(spec, rope_dim=rope_dim)
+    arrays = ({} if table is None else {"block_table": table}) | _arrays(spec, k, v, options)
+    if "bias" in arrays:
+        shape, dtype = arrays["bias"].shape, arrays["bias"].dtype
+        spec = dataclasses.replace(spec, bias_shape=shape, bias_dtype=dtype, split_lse=True)
+    if "tree_mask" in arrays:
+        windowed = (spec.left, spec.right) != (None, None)
+        by_depth = spec.causal or windowed or "alibi_slopes" in arrays
+        max_q = min(spec.max_q, arrays["tree_mask"].shape[-1])
+        spec = dataclasses.replace(spec, max_q=max_q, by_depth=by_depth)
+        check_side("q", spec.extent_q, max_q, *query_side, "tree_mask's M")
+    check_block_table(spec, options.block_table, k.shape[0], given, _key_masks(arrays))
+
+    lengths: Lengths = given
+    if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
+        offset, shared = (int(x) if is_int(x) else None for x in values[4:])
+        lengths = FullLengths(offset, shared or 0)
+    return spec, AuxTensors(lengths, arrays)
+
+
+def _spec(q: Any, k: Any, v: Any, options: Options, given: GivenLengths, table: Any) -> Spec:
+    """What follows from the tensors' shapes and the static options."""
+    layout_q, layout_kv, layout_out = _layouts(
+        options.layout, options.layout_kv, options.layout_out
+    )
     _check_tensor("q", q, "layout", layout_q, DTYPES)
     _check_tensor("k", k, "layout_kv", layout_kv, (q.dtype.name, *QUANTISED_DTYPES))
     _check_tensor("v", v, "layout_kv", layout_kv, (k.dtype.name,))
@@ -101,10 +99,6 @@ def check_arguments(
     if layout_kv.startswith("PA_NZ"):
         layout_kv = layouts.nz_variant(layout_kv, head_dim, k, v)
     outer_kv, extent_kv, heads_kv, head_dim_v = _key_shape(layout_kv, heads_q, head_dim, k, v)
-
-    values = (cu_seqlens_q, cu_seqlens_kv, seqused_q, seqused_kv, q_offset, prefix)
-    given = GivenLengths(*map(as_ints, GivenLengths._fields, values))
-    table = as_ints("block_table", block_table)
     _check_presence(layout_q, layout_kv, given, table)
     if given.cu_seqlens_q is not None:
         batch = _ragged_batch(given.cu_seqlens_q)
@@ -115,9 +109,8 @@ def check_arguments(
         extent_kv *= outer_kv > 0  # a cache with no pages has no keys, whatever the table says
     elif layout_kv != "TND" and outer_kv != batch:
         raise ValueError(f"k has batch size {outer_kv} (shape {k.shape}); it must be q's, {batch}")
-
-    left, right = _window(window)
-    spec = Spec(
+    left, right = _window(options.window)
+    return Spec(
         batch=batch,
         heads_q=heads_q,
         heads_kv=heads_kv,
@@ -129,67 +122,39 @@ def check_arguments(
         layout_out=layout_out,
         extent_q=extent_q,
         extent_kv=extent_kv,
-        max_q=_longest("max_seqlen_q", max_seqlen_q, extent_q),
-        max_kv=_longest("max_seqlen_kv", max_seqlen_kv, extent_kv),
+        max_q=_longest("max_seqlen_q", options.max_seqlen_q, extent_q),
+        max_kv=_longest("max_seqlen_kv", options.max_seqlen_kv, extent_kv),
         page_size=page_size,
-        scale=head_dim**-0.5 if scale is None else finite("scale", scale),
-        causal=flag("causal", causal),
+        scale=head_dim**-0.5 if options.scale is None else finite("scale", options.scale),
+        causal=flag("causal", options.causal),
         left=left,
         right=right,
-        softcap=_softcap(softcap),
-        return_lse=flag("return_lse", return_lse),
-        deterministic=flag("deterministic", deterministic),
-        dropout_rate=check_dropout(dropout_rate, dropout_key, dropout_mask),
+        softcap=_softcap(options.softcap),
+        return_lse=flag("return_lse", options.return_lse),
+        deterministic=flag("deterministic", options.deterministic),
+        dropout_rate=check_dropout(options.dropout_rate, options.dropout_key, options.dropout_mask),
         kv_dtype=None if k.dtype == q.dtype else np.dtype(k.dtype),
     )
-    if prefix is not None and not spec.causal:
-        raise ValueError(f"prefix={prefix!r} needs causal=True: it widens the causal mask")
-    check_lengths(spec, given)
-    check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q)
-    check_side("kv", extent_kv, spec.max_kv, cu_seqlens_kv, seqused_kv)
 
-    arrays = {} if table is None else {"block_table": table}
-    for name, check, value in (
-        ("mask", operands.mask, mask),
-        ("sinks", operands.sinks, sinks),
-        ("bias", operands.bias, bias),
-        ("alibi_slopes", operands.alibi_slopes, alibi_slopes),
-        ("dropout_mask", operands.dropout_mask, dropout_mask),
-        ("tree_mask", operands.tree_mask, tree_mask),
-    ):
-        if value is not None:
-            arrays[name] = check(spec, value)
-    if spec.dropout_rate and dropout_key is not None:
-        drawn = (1, 1) if broadcast_dropout else (batch, heads_q)
-        arrays["dropout_seeds"] = operands.dropout_seeds(drawn, dropout_key)
-    if segment_ids is not None:
-        arrays["q_segment_ids"], arrays["kv_segment_ids"] = operands.segment_ids(spec, segment_ids)
-    if q_rope is not None or k_rope is not None or k_rope_scale is not None:
-        spec = dataclasses.replace(spec, rope_dim=_rope_dim(spec, q, k, q_rope, k_rope))
-        arrays |= {"q_rope": q_rope, "k_rope": k_rope}
-    scales = {
-        "k_scale": (k_scale, k),
-        "v_scale": (v_scale, v),
-        "k_rope_scale": (k_rope_scale, k_rope),
-    }
-    for name, (value, stored) in scales.items():
-        if value is not None:
-            arrays[name] = operands.scale(name, value, stored, layout_kv)
-    if bias is not None:
-        shape, dtype = arrays["bias"].shape, arrays["bias"].dtype
-        spec = dataclasses.replace(spec, bias_shape=shape, bias_dtype=dtype, split_lse=True)
-    if tree_mask is not None:
-        by_depth = spec.causal or (left, right) != (None, None) or alibi_slopes is not None
-        max_q = min(spec.max_q, arrays["tree_mask"].shape[-1])
-        spec = dataclasses.replace(spec, max_q=max_q, by_depth=by_depth)
-        check_side("q", extent_q, spec.max_q, cu_seqlens_q, seqused_q, "tree_mask's M")
-    check_block_table(spec, block_table, outer_kv, given, _key_masks(arrays))
 
-    lengths: Lengths = given
-    if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
-        offset, shared = (int(x) if is_int(x) else None for x in values[4:])
-        lengths = FullLengths(offset, shared or 0)
-    return spec, Extras(lengths, arrays)
+def _arrays(spec: Spec, k: Shaped, v: Shaped, options: Options) -> dict[str, Any]:
+    """The optional operands, by their names in `Operands`."""
+    arrays = {}
+    for name in ("mask", "sinks", "bias", "alibi_slopes", "dropout_mask", "tree_mask"):
+        if (value := getattr(options, name)) is not None:
+            arrays[name] = getattr(operands, name)(spec, value)
+    if spec.dropout_rate and options.dropout_key is not None:
+        drawn = (1, 1) if options.broadcast_dropout else (spec.batch, spec.heads_q)
+        arrays["dropout_seeds"] = operands.dropout_seeds(drawn, options.dropout_key)
+    if options.segment_ids is not None:
+        ids = operands.segment_ids(spec, options.segment_ids)
+        arrays["q_segment_ids"], arrays["kv_segment_ids"] = ids
+    if spec.rope_dim:
+        arrays |= {"q_rope": options.q_rope, "k_rope": options.k_rope}
+    for name, stored in (("k_scale", k), ("v_scale", v), ("k_rope_scale", options.k_rope)):
+        if (value := getattr(options, name)) is not None:
+            arrays[name] = operands.scale(name, value, stored, spec.layout_kv)
+    return arrays
 
 
 def _key_masks(arrays: dict[str, Any]) -> Iterator[np.ndarray | None]:

@@ -1,5 +1,7 @@
 """Structured masks as ranges: every query sees one interval of keys."""
 
+import operator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +65,21 @@ def visible_keys(
         slot_range(spec, sequence, rows[1], xp)[1],
     )
     return first, xp.where(last >= token, stop, 0)
+
+
+def n_block_range(
+    spec: Spec,
+    sequence: Sequence,
+    token: Position,
+    tokens: Int,
+    block_n: int,
+    xp: ModuleType = jnp,
+    divide: Callable[[Position, int], Position] = operator.floordiv,
+) -> tuple[Position, Position]:
+    """n_block_min and n_block_max: the blocks that hold `visible_keys`, or (0, 0)."""
+    first, stop = visible_keys(spec, sequence, token, tokens, xp)
+    blocks = divide(first, block_n), divide(stop + block_n - 1, block_n)
+    return xp.where(stop > first, blocks[0], 0), xp.where(stop > first, blocks[1], 0)
 
 
 def query_range(

@@ -23,7 +23,7 @@ import numpy as np
 type Ints = np.ndarray | jax.Array
 type Int = int | Ints
 type Array = np.ndarray | jax.Array
-type Lse[T] = T | tuple[T, T]  # see `Spec.split_lse`
+type Lse = Any  # one array, or with `Spec.split_lse` a pair
 type Shaped = Array | jax.ShapeDtypeStruct
 
 PADDED_LAYOUTS = ("BSND", "BNSD")

@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa.attention import layouts
-from pallas_fa.attention.arguments import Extras
+from pallas_fa.attention.arguments import AuxTensors
 from pallas_fa.attention.problem import Spec
 from pallas_fa.sharding import WHOLE, Op, Split, whole
 
 _SCORE_SHAPED = ("mask", "bias", "dropout_mask")
 
-# (spec, tensors, extras, plan) -> results. The tensors are q, k, v, and then lse, delta, dout.
-type Step = Callable[[Spec, tuple[jax.Array, ...], Extras, object], Any]
+# (spec, tensors, aux, plan) -> results. The tensors are q, k, v, and then lse, delta, dout.
+type Step = Callable[[Spec, tuple[jax.Array, ...], AuxTensors, object], Any]
 
 
 def as_op(
     step: Step,
     spec: Spec,
     tensors: tuple[jax.Array, ...],
-    extras: Extras,
+    aux: AuxTensors,
     plan: object,
     tokens: str = WHOLE,
 ) -> Op:
@@ -48,12 +48,14 @@ def as_op(
             roles = roles.replace("k", WHOLE)
         return roles.translate(shared)
 
-    labels = {name: operand_labels(name, x.shape) for name, x in extras.arrays.items()}
-    extra_labels = Extras(jax.tree.map(lambda x: batch * x.ndim, extras.lengths), labels)
+    labels = {name: operand_labels(name, x.shape) for name, x in aux.arrays.items()}
+    aux_labels = AuxTensors(jax.tree.map(lambda x: batch * x.ndim, aux.lengths), labels)
 
-    def on_shard(split: Split, tensors: tuple[jax.Array, ...], extras: Extras, plan: object) -> Any:
+    def on_shard(
+        split: Split, tensors: tuple[jax.Array, ...], aux: AuxTensors, plan: object
+    ) -> Any:
         if not split:
-            return step(spec, tensors, extras, plan)
+            return step(spec, tensors, aux, plan)
         queries, keys, values, *rest = tensors
         sequences, _, heads, _ = layouts.logical_shape(spec.layout_q, queries.shape)
         select = _kv_head_selector(spec, split, heads, keys.shape[kv.index("H")])
@@ -61,16 +63,16 @@ def as_op(
         def select_kv(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             return tuple(select(x, kv) for x in arrays)
 
-        own = select_kv(keys, values)
-        arrays = {name: select(x, labels[name]) for name, x in extras.arrays.items()}
+        local_kv = select_kv(keys, values)
+        arrays = {name: select(x, labels[name]) for name, x in aux.arrays.items()}
         local = dataclasses.replace(
             spec,
             batch=spec.batch if ragged else sequences,
             heads_q=heads,
-            heads_kv=own[0].shape[kv.index("H")],
+            heads_kv=local_kv[0].shape[kv.index("H")],
         )
         # A plan is for the whole call, so each shard makes its own.
-        results = step(local, (queries, *own, *rest), extras._replace(arrays=arrays), None)
+        results = step(local, (queries, *local_kv, *rest), aux._replace(arrays=arrays), None)
         if not backward:
             return results
         return (
@@ -79,7 +81,7 @@ def as_op(
             *results[3:],
         )
 
-    inputs = (q, kv, kv, rows, rows, out)[: len(tensors)], extra_labels, whole(plan)
+    inputs = (q, kv, kv, rows, rows, out)[: len(tensors)], aux_labels, whole(plan)
     gradients = (q, kv, kv, labels["bias"]) if spec.bias_grad else (q, kv, kv)
     lse = rows if spec.return_lse else None
     return Op(

@@ -16,7 +16,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from pallas_fa import _op, backends
 from pallas_fa._op import Call, Launch
 from pallas_fa.attention import shards
-from pallas_fa.attention.arguments import MAX_HEAD_DIM, Extras
+from pallas_fa.attention.arguments import MAX_HEAD_DIM, AuxTensors
 from pallas_fa.attention.layouts import operand_roles, swap_lse_order
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
@@ -43,7 +43,7 @@ type Results = tuple[jax.Array, Any, Any]
 
 @functools.cache
 def attention(name: str) -> _op.Op:
-    """The op of a public function. Its arrays are (tensors, extras, plan)."""
+    """The op of a public function. Its arrays are (tensors, aux, plan)."""
     # cuDNN has no latent attention, nor the backward pass from a given LSE that a ring needs.
     has_cudnn = name in ("flash_attention", "dot_product_attention")
     table = {key: module for key, module in BACKENDS.items() if key != "cudnn" or has_cudnn}
@@ -51,7 +51,7 @@ def attention(name: str) -> _op.Op:
 
 
 def unsupported(
-    backend: str, spec: Spec, tensors: object, extras: Extras, *_: object
+    backend: str, spec: Spec, tensors: object, aux: AuxTensors, *_: object
 ) -> str | None:
     """Why `backend` cannot run the call, if it cannot."""
     if backend != "xla":
@@ -60,24 +60,24 @@ def unsupported(
         if (widest := max(spec.head_dim, spec.head_dim_v)) > MAX_HEAD_DIM and not spec.rope_dim:
             return f"it has head dim {widest}, and the kernels take from 1 to {MAX_HEAD_DIM}"
     module = backends.load(BACKENDS, backend)
-    options = dict.fromkeys((*spec.options, *extras.arrays))
+    options = dict.fromkeys((*spec.options, *aux.arrays))
     if lacking := [option for option in options if option not in module.OPTIONS]:
         return f"it does not take {', '.join(lacking)}"
     reason = module.unsupported(spec) if hasattr(module, "unsupported") else None
     if not reason and hasattr(module, "unsupported_lengths"):
-        return module.unsupported_lengths(spec, extras.lengths)
+        return module.unsupported_lengths(spec, aux.lengths)
     return reason
 
 
 def _no_gradient(
-    backend: str, spec: Spec, tensors: object, extras: Extras, *_: object
+    backend: str, spec: Spec, tensors: object, aux: AuxTensors, *_: object
 ) -> str | None:
     """Why `backend` cannot run the call's backward pass, if it cannot."""
     if backend != "xla" and spec.paged:
         return f"no gradient for layout_kv={spec.layout_kv!r}, only for BSND, BNSD and TND keys"
-    if backend != "xla" and "tree_mask" in extras.arrays:
+    if backend != "xla" and "tree_mask" in aux.arrays:
         return "no gradient for tree_mask, only for a dense mask"
-    return unsupported(backend, spec, tensors, extras)
+    return unsupported(backend, spec, tensors, aux)
 
 
 def _cannot_save(backend: str, spec: Spec, *arrays: Any) -> str | None:
@@ -85,9 +85,9 @@ def _cannot_save(backend: str, spec: Spec, *arrays: Any) -> str | None:
     return unsupported(backend, dataclasses.replace(spec, return_lse=False), *arrays)
 
 
-def _prepare(module: ModuleType, spec: Spec, extras: Extras) -> tuple[Spec, Operands]:
+def _prepare(module: ModuleType, spec: Spec, aux: AuxTensors) -> tuple[Spec, Operands]:
     """What the backend of one launch sees."""
-    operands = extras.operands(spec)
+    operands = aux.operands(spec)
     if operands.bias is not None:  # vmap and sharding change its shape
         spec = dataclasses.replace(spec, bias_shape=operands.bias.shape)
     if operands.sinks is not None and module.__name__ != BACKENDS["xla"]:
@@ -96,15 +96,15 @@ def _prepare(module: ModuleType, spec: Spec, extras: Extras) -> tuple[Spec, Oper
 
 
 def _forward(
-    module: ModuleType, spec: Spec, tensors: Tensors, extras: Extras, plan: object, interpret: bool
+    module: ModuleType, spec: Spec, tensors: Tensors, aux: AuxTensors, plan: object, interpret: bool
 ) -> Results:
-    spec, operands = _prepare(module, spec, extras)
+    spec, operands = _prepare(module, spec, aux)
     out, lse = module.forward(spec, *tensors, operands, plan, interpret)
     if not spec.return_lse:
         return out, None, None
     lse, remainder = add_exactly(*lse) if spec.split_lse else (lse, None)
     if operands.sinks is not None:
-        sinks = extras.arrays["sinks"][:, None]
+        sinks = aux.arrays["sinks"][:, None]
         lse = jnp.where((sinks > _LARGEST_SINK) & (lse != -jnp.inf), jnp.maximum(lse, sinks), lse)
         if operands.q_segment_ids is not None:  # padding has no sink
             lse = jnp.where(operands.q_segment_ids[:, None] < 0, -jnp.inf, lse)
@@ -118,25 +118,25 @@ def add_exactly(row_max: jax.Array, log_sum: jax.Array) -> tuple[jax.Array, jax.
 
 
 def _backward(
-    module: ModuleType, spec: Spec, tensors: Tensors, extras: Extras, plan: None, interpret: bool
+    module: ModuleType, spec: Spec, tensors: Tensors, aux: AuxTensors, plan: None, interpret: bool
 ) -> Tensors:
-    spec, operands = _prepare(module, spec, extras)
+    spec, operands = _prepare(module, spec, aux)
     q, k, v, lse, delta, dout = tensors
     if not spec.split_lse and module.__name__ != BACKENDS["xla"]:
         # Such a row's probs cannot be rebuilt. NaN says so, where any number would mislead.
         lost = (jnp.abs(lse) > _LARGEST_LSE) & (lse != -jnp.inf)
         if operands.sinks is not None:  # a row that is all sink has probs of 0
-            lost &= extras.arrays["sinks"][:, None] < lse
+            lost &= aux.arrays["sinks"][:, None] < lse
         lse = jnp.where(lost, jnp.nan, lse)
     gradients = module.backward(spec, q, k, v, operands, lse, delta, dout, interpret)
     return tuple(gradients[: 3 + spec.bias_grad])
 
 
 def _vmap(launch: Launch, spec: Spec, size: int, mapped: Any, *arrays: Any) -> Any:
-    tensors, extras, plan = arrays
-    foldable = all(_folds(spec, name, extras, m) for name, m in mapped[1].arrays.items())
+    tensors, aux, plan = arrays
+    foldable = all(_folds(spec, name, aux, m) for name, m in mapped[1].arrays.items())
     if size and spec.layout_kv in PADDED_LAYOUTS and plan is None and all(mapped[0]) and foldable:
-        return _fold_into_batch(launch, spec, size, tensors, extras, mapped[1])
+        return _fold_into_batch(launch, spec, size, tensors, aux, mapped[1])
     return _op.loop(launch, spec, size, mapped, *arrays)
 
 
@@ -146,16 +146,16 @@ _SAVING = _op.Pass(shards.as_op, _cannot_save, _forward, _vmap)
 BACKWARD = _op.Pass(shards.as_op, _no_gradient, _backward, _vmap)
 
 
-def _folds(spec: Spec, name: str, extras: Extras, mapped: bool) -> bool:
+def _folds(spec: Spec, name: str, aux: AuxTensors, mapped: bool) -> bool:
     """Whether an operand lets the mapped axis join the batch. A bias is never expanded for it."""
-    shape = extras.arrays[name].shape[mapped:]
+    shape = aux.arrays[name].shape[mapped:]
     if name == "bias":
         return shape[0] == spec.batch if mapped else shape[0] == 1 and not spec.bias_grad
     return not mapped or operand_roles(spec, name, len(shape))[0] == "b"
 
 
 def _fold_into_batch(
-    launch: Launch, spec: Spec, size: int, tensors: Tensors, extras: Extras, mapped: Extras
+    launch: Launch, spec: Spec, size: int, tensors: Tensors, aux: AuxTensors, mapped: AuxTensors
 ) -> Any:
     """One launch, with the mapped axis folded into the batch axis."""
     batch = spec.batch
@@ -165,22 +165,22 @@ def _fold_into_batch(
         x = x[:, None] if x.ndim == 1 else x  # one offset or prefix for the whole batch
         return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
 
-    lengths, arrays = jax.tree.map(fold, extras.lengths, mapped.lengths), dict(extras.arrays)
+    lengths, arrays = jax.tree.map(fold, aux.lengths, mapped.lengths), dict(aux.arrays)
     for name, x in arrays.items():
         shared = x.shape[0] == 1 and name in _BATCH_MAY_BE_1
         if mapped.arrays[name] or (operand_roles(spec, name, x.ndim)[0] == "b" and not shared):
             arrays[name] = fold(x, mapped.arrays[name])
     folded = dataclasses.replace(spec, batch=size * batch)
-    results = launch(folded, tuple(map(fold, tensors)), Extras(lengths, arrays), None)
+    results = launch(folded, tuple(map(fold, tensors)), AuxTensors(lengths, arrays), None)
     return jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
 
 
-def check_gradient(call: Call, extras: Extras) -> None:
+def check_gradient(call: Call, aux: AuxTensors) -> None:
     spec = call.spec
     if spec.rope_dim or spec.kv_dtype is not None:
         what = "latent_attention has" if spec.rope_dim else f"k and v of {spec.kv_dtype} have"
         raise NotImplementedError(f"{what} no gradient; train with 16-bit flash_attention")
-    if call.backend != "auto" and (reason := _no_gradient(call.backend, spec, None, extras)):
+    if call.backend != "auto" and (reason := _no_gradient(call.backend, spec, None, aux)):
         raise NotImplementedError(
             f"backend={call.backend!r} cannot differentiate this call: {reason}; use backend='xla'"
         )
@@ -224,22 +224,22 @@ def backward_rows(spec: Spec, saved: Results, cotangents: Results) -> Tensors:
 
 
 def _attend_fwd(call: Call, *primals: Any) -> Any:
-    tensors, extras, plan = custom_vjp_primal_tree_values(primals)
+    tensors, aux, plan = custom_vjp_primal_tree_values(primals)
     bias_grad = wants_bias_grad(primals[1].arrays)
-    check_gradient(call.with_spec(bias_grad=bool(bias_grad)), extras)
+    check_gradient(call.with_spec(bias_grad=bool(bias_grad)), aux)
     step = _FORWARD if call.spec.return_lse else _SAVING
-    results, saved = save(call.with_spec(return_lse=True).launch(step, tensors, extras, plan))
+    results, saved = save(call.with_spec(return_lse=True).launch(step, tensors, aux, plan))
     results = results if call.spec.return_lse else (results[0], None, None)
-    return results, (tensors, extras, saved, bias_grad)
+    return results, (tensors, aux, saved, bias_grad)
 
 
 def _attend_bwd(call: Call, residuals: Any, cotangents: Results) -> Any:
-    tensors, extras, saved, bias_grad = residuals
+    tensors, aux, saved, bias_grad = residuals
     lse, delta, dout = backward_rows(call.spec, saved, cotangents)
     call = call.with_spec(bias_grad=bool(bias_grad))
-    gradients = call.launch(BACKWARD, (*tensors, lse, delta, dout), extras, None)
-    darrays = operand_gradients(extras.arrays, gradients[3:], lse, delta)
-    return gradients[:3], Extras(None, darrays), None  # type: ignore[arg-type]
+    gradients = call.launch(BACKWARD, (*tensors, lse, delta, dout), aux, None)
+    darrays = operand_gradients(aux.arrays, gradients[3:], lse, delta)
+    return gradients[:3], AuxTensors(None, darrays), None  # type: ignore[arg-type]
 
 
 def row_deltas(

@@ -20,17 +20,22 @@ def visible_drafts(spec: Spec, operands: Operands) -> jax.Array:
     assert operands.tree_mask is not None
     if not spec.by_depth:
         return operands.tree_mask
-    own, depth = Sequences(*(x[:, None, None] for x in operands.sequences)), depths(operands)
-    key = own.kv_len - own.q_len + depth[:, None]
-    return operands.tree_mask & sees(spec, own.offset + depth[..., None], key, own.prefix)
+    seqlens, depth = Sequences(*(x[:, None, None] for x in operands.sequences)), depths(operands)
+    key = seqlens.kv_len - seqlens.q_len + depth[:, None]
+    return operands.tree_mask & sees(spec, seqlens.offset + depth[..., None], key, seqlens.prefix)
 
 
 def key_positions(operands: Operands, shape: tuple[int, int], kv_start: Int = 0) -> jax.Array:
     """int32 (B or 1, slots), in which a sequence's slots and positions count from `kv_start`."""
-    own, depth = operands.sequences, depths(operands)
+    seqlens, depth = operands.sequences, depths(operands)
     draft = jnp.arange(depth.shape[1])
-    cached, first = (own.kv_len - own.q_len)[:, None], (kv_start + own.kv_len - own.q_len)[:, None]
-    slot = jnp.where((draft < own.q_len[:, None]) & (cached + draft >= 0), first + draft, shape[1])
+    cached, first = (
+        (seqlens.kv_len - seqlens.q_len)[:, None],
+        (kv_start + seqlens.kv_len - seqlens.q_len)[:, None],
+    )
+    slot = jnp.where(
+        (draft < seqlens.q_len[:, None]) & (cached + draft >= 0), first + draft, shape[1]
+    )
     row = jnp.minimum(jnp.arange(len(depth)), shape[0] - 1)[:, None]
     slots = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
     return slots.at[row, slot].set(first + depth, mode="drop")

@@ -16,7 +16,7 @@ from jax import lax
 from pallas_fa.attention import dropout, layouts, tree
 from pallas_fa.attention.masks import key_range, sees, visible_keys
 from pallas_fa.attention.problem import COMMON_OPTIONS, Int, Lse, Operands, Sequences, Spec
-from pallas_fa.attention.scores import Block, score_mod
+from pallas_fa.attention.scores import ScoreMod
 
 OPTIONS = COMMON_OPTIONS
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
@@ -32,8 +32,8 @@ type _Step = Callable[[_Block, Carry], Carry]
 
 class Tiling(NamedTuple):
     sequences: int
-    queries: int
-    keys: int
+    block_m: int
+    block_n: int
 
 
 def _on_gpu() -> bool:
@@ -149,7 +149,7 @@ class _QueryTile:
         return lax.fori_loop(0, runs, lambda _, carry: step(block, carry), carry)
 
     def _loop(self, step: _Step, carry: Carry, first: Int, stop: Int) -> Carry:
-        size = self.tiling.keys
+        size = self.tiling.block_n
 
         def body(number: jax.Array, carry: Carry) -> Carry:
             return self.visit(step, carry, first + number * size, stop, size)
@@ -170,11 +170,15 @@ class _QueryTile:
         """
         if not self.spec.max_kv:
             return carry
-        (first, stop), size, half = self._visible_keys(), self.tiling.keys, self.tiling.queries // 2
-        halved = self.spec.causal and self.depths is None and self.tiling.queries >= _HALVED_QUERIES
+        (first, stop), size, half = (
+            self._visible_keys(),
+            self.tiling.block_n,
+            self.tiling.block_m // 2,
+        )
+        halved = self.spec.causal and self.depths is None and self.tiling.block_m >= _HALVED_QUERIES
         middle = stop
         if halved:
-            size = min(size, self.tiling.queries - half)
+            size = min(size, self.tiling.block_m - half)
             middle = jnp.maximum(first, stop - size)
             middle = jnp.clip(self.key_bounds(self.rows.tokens[half - 1])[1], middle, stop)
         carry = self.visit(step, carry, first, middle, size)
@@ -215,7 +219,7 @@ class _Block:
             self.visible &= sees(self.spec, *self.positions, sequence.prefix)
         if operands.mask is not None:
             self.visible &= _gather_broadcast(operands.mask, *self.index)
-        self.bias = None
+        self.mod, self.bias = ScoreMod(self.spec, natural=True), None
         if operands.bias is not None:
             self.bias = _gather_broadcast(operands.bias, *self.index).astype(jnp.float32)
             self.visible &= self.bias != -jnp.inf
@@ -244,14 +248,13 @@ class _Block:
     def read_values(self, v: jax.Array) -> jax.Array:
         return self._read(v, self.operands.v_scale)
 
-    def scores(self, queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The scores, with -inf where masked, and the softcap's derivative."""
-        slopes = self.operands.alibi_slopes
-        slope = None if slopes is None else _gather_broadcast(slopes, *self.index[:2])
-        qk = _grouped_matmul(self.spec, "bhrd,bhkd->bhrk", queries, keys)
-        block = Block(*self.positions, self.bias, slope)
-        scores, dcap = score_mod(self.spec, qk, block)
-        return jnp.where(self.visible, scores, -jnp.inf), dcap
+    def scores(self, queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The scores, with -inf where masked, and the result of `ScoreMod.cap`."""
+        slopes, (query, key), alibi = self.operands.alibi_slopes, self.positions, None
+        if slopes is not None:
+            alibi = _gather_broadcast(slopes, *self.index[:2]), query - key
+        capped = self.mod.cap(_grouped_matmul(self.spec, "bhrd,bhkd->bhrk", queries, keys))
+        return jnp.where(self.visible, self.mod.add(capped, self.bias, alibi), -jnp.inf), capped
 
     def drop(self, x: jax.Array) -> jax.Array:
         rate, seeds = self.spec.dropout_rate, self.operands.dropout_seeds
@@ -300,11 +303,11 @@ def _over_queries(
         outer = (number + _iota(tiling.sequences))[:, None, None]
 
         def body(block: jax.Array, carry: Carry) -> Carry:
-            tokens = block * tiling.queries + _iota(tiling.queries)
+            tokens = block * tiling.block_m + _iota(tiling.block_m)
             rows = _tile(tokens, sequence.q_len, outer, spec.heads_q, sequence.q_start + tokens)
             return step(_QueryTile(spec, operands, tiling, sequence, rows, depths), carry)
 
-        blocks = (sequence.q_len + tiling.queries - 1) // tiling.queries
+        blocks = (sequence.q_len + tiling.block_m - 1) // tiling.block_m
         return lax.fori_loop(0, blocks, body, carry)
 
     return lax.fori_loop(0, spec.batch // tiling.sequences, one_sequence, carry)
@@ -437,7 +440,7 @@ def forward(
     operands: Operands,
     plan: object,
     interpret: bool,
-) -> tuple[jax.Array, Lse[jax.Array]]:
+) -> tuple[jax.Array, Lse]:
     narrow = _on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
     unshifted = narrow and spec.max_q > 16 and not spec.deterministic
 
@@ -476,11 +479,11 @@ def backward(
         def key_step(block: _Block, state: Carry) -> Carry:
             row_dq, dk, dv, *dbias = state
             keys, values = block.read_keys(k), block.read_values(v)
-            scores, dcap = block.scores(queries, keys)
+            scores, capped = block.scores(queries, keys)
             probs = jnp.where(block.visible, _exp_below(scores, bound) * factor, 0)
             dprobs = block.drop(_grouped_matmul(spec, "bhrd,bhkd->bhrk", row_dout, values))
             dscores = jnp.where(block.visible, probs * (dprobs - row_delta), 0)
-            dqk = spec.scale * (dscores if dcap is None else dscores * dcap)
+            dqk = spec.scale * block.mod.softcap_bwd(capped, dscores)
             dqk = jnp.where(block.visible, dqk, 0)
             more_dv = _transposed_matmul(spec, block.drop(probs), row_dout)
             return (

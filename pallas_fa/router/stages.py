@@ -5,23 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_fa.topk.keys import MIN_KEY
+from pallas_fa.topk.keys import MIN_KEY, decode, encode
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
-def _flip_negatives(bits: jax.Array) -> jax.Array:
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
 def to_key(scores: jax.Array) -> jax.Array:
     """int32 keys that sort as the float32 `scores` do, which must not hold NaN."""
-    return _flip_negatives(lax.bitcast_convert_type(scores, jnp.int32))
+    return encode(scores, jnp.float32)
 
 
 def from_key(keys: jax.Array) -> jax.Array:
     """The inverse of `to_key`."""
-    return lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
+    return decode(keys, jnp.float32, jnp.float32)
 
 
 def clip_finite(x: jax.Array) -> jax.Array:

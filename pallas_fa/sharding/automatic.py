@@ -78,7 +78,7 @@ def _batch(
     ]
     batched = Op(mapped, tuple(inputs), [label + own for own in op.outputs], op.by_platform)
     # Inside vmap, types did not show an explicit mesh axis that shards the mapped axis.
-    outer = dataclasses.replace(batched, function=lambda _, *own: _bind(batched, list(own)))
+    outer = dataclasses.replace(batched, function=lambda _, *local: _bind(batched, list(local)))
     results = over_explicit_axes(outer, *arrays)
     return results, [0] * len(results)
 
@@ -100,7 +100,7 @@ def _shard_program(op: Op, split: Split) -> partitioner.ShardProgram:
 
     def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         # custom_partitioning refuses the effects of a launch's own refs. The primitive hides them.
-        own = dataclasses.replace(op, function=lambda _, *own: op.function(split, *own))
+        own = dataclasses.replace(op, function=lambda _, *local: op.function(split, *local))
         return tuple(map(all_reduce, _bind(own, list(arrays)), op.outputs))
 
     spec = functools.partial(splits.partition_spec, split)
@@ -109,9 +109,9 @@ def _shard_program(op: Op, split: Split) -> partitioner.ShardProgram:
 
 def _for_platforms(op: Op, platforms: Sequence[str], *arrays: jax.Array) -> list[jax.Array]:
     def launch(platform: str, *arrays: jax.Array) -> list[jax.Array]:
-        def function(split: Split, *own: jax.Array) -> PyTree:
+        def function(split: Split, *local: jax.Array) -> PyTree:
             with backends.targeting(platform):
-                return op.function(split, *own)
+                return op.function(split, *local)
 
         return _bind(Op(function, op.inputs, op.outputs, platform=platform), list(arrays))
 

@@ -80,7 +80,7 @@ def test_a_gpu_call_lowers_for_cuda_without_a_gpu(on):
 
 def test_a_plan_is_for_the_sms_of_the_device_that_runs_it(on):
     def sms():
-        return plan_attention(*[jax.ShapeDtypeStruct((8, 4096, 8, 64), "bfloat16")] * 3).cores
+        return plan_attention(*[jax.ShapeDtypeStruct((8, 4096, 8, 64), "bfloat16")] * 3).num_sms
 
     on(SimpleNamespace(**vars(H100), core_count=114))
     assert sms() == 114

@@ -14,7 +14,7 @@ from lab.ops.values import Random
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.gpu.scheduler.plan import make_plan
-from pallas_fa.attention.gpu.scheduler.work import H100_SMS
+from pallas_fa.backends import H100_SMS
 
 MOST_CORES = 4096
 

@@ -10,7 +10,7 @@ import numpy as np
 from lab.commands.plan.metadata import Metadata, Position
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
-from pallas_fa.attention.gpu.scheduler.work import Item
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Sequences, Spec
 
@@ -18,35 +18,38 @@ type Row = dict[str, Any]
 
 
 def our_rows(plan: Plan) -> list[Row]:
-    core_items = plan.core_items()
-    blocks = [sum(int(item.stop - item.first) for item in items) for items in core_items]
+    work_tiles_by_sm = plan.work_tiles_by_sm()
+    blocks = [
+        sum(int(item.n_block_max - item.n_block_min) for item in items)
+        for items in work_tiles_by_sm
+    ]
     cores = [
         {
             "kind": "core",
             "core": core,
             "blocks": blocks[core],
             "items": [
-                {**_tile(item), "first_block": item.first, "stop_block": item.stop}
+                {**_tile(item), "first_block": item.n_block_min, "stop_block": item.n_block_max}
                 | {"partial": item.slot != NONE}
                 for item in items
             ],
         }
-        for core, items in enumerate(core_items)
+        for core, items in enumerate(work_tiles_by_sm)
         if items
     ]
-    owner = {int(item.slot): core for core, items in enumerate(core_items) for item in items}
+    owner = {int(item.slot): core for core, items in enumerate(work_tiles_by_sm) for item in items}
     merges = [
         {"kind": "merge", **_tile(item), "parts": len(slots), "cores": [owner[s] for s in slots]}
-        for item, slots in plan.merge_items()
+        for item, slots in plan.merged_tiles()
     ]
     summary = {
         "kind": "summary",
-        "cores": plan.cores,
+        "cores": plan.num_sms,
         "busy_cores": len(cores),
-        "tile_tokens": plan.tiling.tokens,
+        "tile_tokens": plan.tiling.block_m,
         "tile_heads": plan.tiling.heads,
-        "query_block": plan.tiling.tokens * plan.tiling.heads,
-        "key_block": plan.tiling.keys,
+        "query_block": plan.tiling.block_m * plan.tiling.heads,
+        "key_block": plan.tiling.block_n,
         "merges": len(merges),
         **_balance(blocks),
     }
@@ -85,7 +88,7 @@ def ascend_rows(metadata: Metadata, call: tuple[Spec, Sequences] | None = None) 
     return [{"plan": "ascend", **row} for row in (summary, *cores, *merges)]
 
 
-def _tile(item: Item) -> Row:
+def _tile(item: WorkTile) -> Row:
     return {"sequence": item.sequence, "head": item.head, "token": item.token}
 
 

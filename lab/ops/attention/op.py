@@ -41,7 +41,7 @@ class Attention(Op):
     def shapes(self, stored: Arguments) -> Shapes:
         import jax  # only now: comparing must not load it
 
-        from pallas_fa.attention import arguments, layouts
+        from pallas_fa.attention import arguments, layouts, options
 
         signature, cotangents = self.signature, self.signature.cotangents
         tensors = {name: x for name, x in stored.items() if hasattr(x, "shape")}
@@ -63,7 +63,9 @@ class Attention(Op):
             raise ValueError("latent attention needs scale: a model takes it from its own head dim")
         latent = arguments.renamed(k="kv", v="kv", k_scale="kv_scale")
         with latent if "k_rope" in call else contextlib.nullcontext():
-            spec, _ = arguments.check_arguments(**ATTENTION.keywords(call.arguments))
+            keywords = ATTENTION.keywords(call.arguments)
+            qkv = [keywords.pop(name) for name in "qkv"]
+            spec, _ = arguments.check_arguments(*qkv, options.Options(**keywords))
         if spec.kv_dtype and "dout" in tensors:
             raise ValueError(f"a cache of {spec.kv_dtype} has no gradients; leave out dout")
         if spec.paged and "dout" in tensors:

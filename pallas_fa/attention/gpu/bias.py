@@ -59,7 +59,7 @@ class BiasPipeline:
 
     def _region(self, rows: Rows) -> Slice:
         batch, heads, tokens, _ = (size > 1 for size in self.bias.shape)
-        start = rows.item.sequence * batch, rows.token * tokens, rows.head * heads
+        start = rows.work.sequence * batch, rows.token * tokens, rows.head * heads
         count = rows.stop - rows.token if tokens else 1
         shape = rows.tokens if tokens else 1, rows.heads if heads else 1
         return Slice(self.bias, True, *start, count, *shape)
@@ -97,7 +97,7 @@ def new_gradient(spec: Spec) -> Ref:
 def add_to_gradient(
     spec: Spec, dbias: Ref, queries: Rows, key: Index, dscores: jax.Array, transposed: bool
 ) -> None:
-    place = queries.item.sequence, queries.head, queries.token
+    place = queries.work.sequence, queries.head, queries.token
     start = [index * (size > 1) for index, size in zip(place, dbias.shape, strict=False)]
     gmem.atomic_add_block(dbias, (*start, _column(spec, key)), dscores, transposed)
 

@@ -14,9 +14,11 @@ from jax import lax
 from pallas_fa._gpu import gmem, registers
 from pallas_fa._gpu.launch import ROWS
 from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._math import cdiv
 from pallas_fa.attention import dropout
 from pallas_fa.attention.gpu import softmax
 from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.gpu.score_operands import (
     WIDEST_BLOCK,
     ListEntry,
@@ -54,7 +56,8 @@ class _Block:
         if self._slope is not None:
             distance = self._distance()
             alibi = registers.broadcast_rows(registers.per_row(self._slope), capped), distance
-        scores = self._apply_structured_masks(softmax.add_biases(self.spec, capped, bias, alibi))
+        scores = softmax.score_mod(self.spec).add(capped, bias, alibi)
+        scores = self._apply_structured_masks(scores)
         if self.entry.partial is None:
             return scores
         return lax.cond(self.entry.partial, self._apply_dense_masks, lambda x: x, scores)
@@ -70,7 +73,7 @@ class _Block:
             *zip(self._seeds, (dropout.QUERY_STEP, dropout.KEY_STEP), strict=True)
         )
         first = dropout.counter(column_seed, self.entry.block * self.columns, column_step)
-        by_column = registers.ramp(first, column_step, self.columns)
+        by_column = registers.iota(first, column_step, self.columns)
         by_row = dropout.counter(row_seed, self._row_token, row_step)
         by_row = registers.broadcast_rows(by_row, by_column)
         keep = dropout.keep_by_counters(by_row, by_column, self.spec.dropout_rate)
@@ -78,7 +81,7 @@ class _Block:
 
     def _distance(self) -> jax.Array:
         """Each score's p - j, or its negative."""
-        return registers.ramp(self._first_distance.astype(jnp.float32), -1.0, self.columns)
+        return registers.iota(self._first_distance.astype(jnp.float32), -1.0, self.columns)
 
     def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
         """That of the rows, and that of the columns."""
@@ -88,25 +91,25 @@ class _Block:
         raise NotImplementedError
 
     def _apply_dense_masks(self, scores: jax.Array) -> jax.Array:
-        operands, sequence = self.operands, self.queries.item.sequence
+        operands, sequence = self.operands, self.queries.work.sequence
         if operands.mask is not None:
             scores = registers.mask_bits(scores, self._words(operands.mask), -jnp.inf)
         if operands.row_ids is not None and operands.column_ids is not None:
-            own = gmem.gather(operands.row_ids, _row(operands.row_ids, sequence, self._row_token))
+            ids = gmem.gather(operands.row_ids, _row(operands.row_ids, sequence, self._row_token))
             start = _row(operands.column_ids, sequence), self.entry.block * self.columns
             others = gmem.repeat_row(operands.column_ids, *start, self.columns)
-            scores = jnp.where(registers.broadcast_rows(own, scores) == others, scores, -jnp.inf)
+            scores = jnp.where(registers.broadcast_rows(ids, scores) == others, scores, -jnp.inf)
         return scores
 
     def _words(self, bits: Ref) -> list[jax.Array]:
         """Each row's words of this block, in an array from `pack_bits`."""
-        row = _row(bits, self.queries.item.sequence, self._head, self._row_token)
-        words = -(-self.columns // WORD_BITS)
+        row = _row(bits, self.queries.work.sequence, self._head, self._row_token)
+        words = cdiv(self.columns, WORD_BITS)
         first = jnp.minimum(self.entry.block * words, bits.shape[3] - words)
         return [gmem.gather(bits, row, first + word) for word in range(words)]
 
     def _of_head(self, ref: Ref, column: int) -> jax.Array:
-        sequence = self.queries.item.sequence
+        sequence = self.queries.work.sequence
         if self.queries.heads == 1:
             return element(ref, sequence, self.queries.head, column)
         return gmem.gather(ref, _row(ref, sequence, self._head), column)
@@ -131,41 +134,44 @@ class Block(_Block):
 
     @property
     def _first_distance(self) -> jax.Array:  # type: ignore[override]
-        return self._row_token + self.queries.item.offset - self.entry.block * self.columns
+        return self._row_token + self.queries.work.offset - self.entry.block * self.columns
 
     def _depth(self, depths: Ref) -> jax.Array:
-        return gmem.gather(depths, _row(depths, self.queries.item.sequence, self._row_token))
+        return gmem.gather(depths, _row(depths, self.queries.work.sequence, self._row_token))
 
     def _distance(self) -> jax.Array:
-        item, depths, keys = self.queries.item, self.operands.depths, self.operands.key_positions
+        work, depths, keys = self.queries.work, self.operands.depths, self.operands.key_positions
         if depths is None or keys is None:
             return super()._distance()
         first_key = self.entry.block * self.columns
         # Both ends of the table hold no draft, so they serve for every block beyond them.
-        column = jnp.clip(first_key - first_tabled_slot(item), 0, keys.shape[1] - WIDEST_BLOCK)
-        key = gmem.repeat_row(keys, item.sequence, column, self.columns)
-        position = self._depth(depths) + (item.offset - first_key + column)
+        column = jnp.clip(first_key - first_tabled_slot(work), 0, keys.shape[1] - WIDEST_BLOCK)
+        key = gmem.repeat_row(keys, work.sequence, column, self.columns)
+        position = self._depth(depths) + (work.offset - first_key + column)
         return (registers.broadcast_rows(position, key) - key).astype(jnp.float32)
 
     def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
         return of_queries, of_keys
 
     def _apply_structured_masks(self, scores: jax.Array) -> jax.Array:
-        spec, item, token = self.spec, self.queries.item, self.queries.token
+        spec, work, token = self.spec, self.queries.work, self.queries.token
+        assert isinstance(work, WorkTile)
         key, depths = self.entry.block * self.columns, self.operands.depths
         row_token, _ = gmem.row_token_and_head(self.queries.heads)
-        own = item._replace(kv_len=jnp.where(item.stop > item.first, item.kv_len, 0))
+        seqlens = work._replace(
+            kv_len=jnp.where(work.n_block_max > work.n_block_min, work.kv_len, 0)
+        )
         last: Index
         if depths is None:
-            own, last = own._replace(offset=token + item.offset), self.queries.tokens - 1
+            seqlens, last = seqlens._replace(offset=token + work.offset), self.queries.tokens - 1
         else:
-            last = item.q_len - 1
+            last = work.q_len - 1
 
         def bounds(rows: Index | None = None) -> tuple[jax.Array, jax.Array]:
             """Of one row, or else of each."""
             if rows is None:
                 rows = row_token if depths is None else self._depth(depths)
-            first, stop = slot_range(spec, own, rows)
+            first, stop = slot_range(spec, seqlens, rows)
             return first - key, stop - key
 
         scores = _mask_if(bounds(0)[1] < self.columns, scores, lambda: (None, bounds()[1]))
@@ -173,16 +179,16 @@ class Block(_Block):
             scores = _mask_if(bounds(last)[0] > 0, scores, lambda: (bounds()[0], None))
         if (tree := self.operands.tree) is None:
             return scores
-        in_tree = key - (item.kv_len - item.q_len)  # the block's first key, from the tree's first
+        in_tree = key - (work.kv_len - work.q_len)  # the block's first key, from the tree's first
         apply = functools.partial(self._apply_tree, scores, tree, in_tree + WIDEST_BLOCK)
         return lax.cond(in_tree > -self.columns, apply, lambda: scores)
 
     def _apply_tree(self, scores: jax.Array, tree: Ref, first_bit: jax.Array) -> jax.Array:
-        row = _row(tree, self.queries.item.sequence, self._row_token)
+        row = _row(tree, self.queries.work.sequence, self._row_token)
         first, shift = first_bit >> 5, first_bit & (WORD_BITS - 1)
         words = [
             gmem.gather(tree, row, jnp.minimum(first + n, tree.shape[2] - 1))
-            for n in range(-(-self.columns // WORD_BITS) + 1)
+            for n in range(cdiv(self.columns, WORD_BITS) + 1)
         ]
         shift = registers.per_row(shift)
         aligned = [  # in two steps, since a shift by 32 is undefined
@@ -207,21 +213,21 @@ class TransposedBlock(_Block):
 
     @property
     def _first_distance(self) -> jax.Array:  # type: ignore[override]
-        return self._row_token - self.queries.item.offset - self.queries.token
+        return self._row_token - self.queries.work.offset - self.queries.token
 
     def _by_side[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
         return of_keys, of_queries
 
     def _apply_structured_masks(self, scores: jax.Array) -> jax.Array:
-        spec, item, query, key = self.spec, self.queries.item, self.queries.token, self.key
+        spec, work, query, key = self.spec, self.queries.work, self.queries.token, self.key
         row = registers.row_index()
 
         def first(rows: Index) -> jax.Array:
-            seen_from = query_range(spec, item, key + rows)[0] - query
-            return jnp.where(key + rows < item.kv_len, seen_from, self.columns)
+            seen_from = query_range(spec, work, key + rows)[0] - query
+            return jnp.where(key + rows < work.kv_len, seen_from, self.columns)
 
         def stop(rows: Index) -> jax.Array:
-            return query_range(spec, item, key + rows)[1] - query
+            return query_range(spec, work, key + rows)[1] - query
 
         scores = _mask_if(first(ROWS - 1) > 0, scores, lambda: (first(row), None))
         if spec.left is not None:

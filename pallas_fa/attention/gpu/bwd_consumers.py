@@ -22,13 +22,13 @@ from pallas_fa._gpu.wgmma import WGMMA_K, Pending, wgmma, wgmma_wait
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline, add_to_gradient
 from pallas_fa.attention.gpu.block import TransposedBlock
-from pallas_fa.attention.gpu.bwd_producer import Buffers, Pipelines, statistic_slots
-from pallas_fa.attention.gpu.bwd_work import TileLoop, Work
+from pallas_fa.attention.gpu.bwd_producer import Buffers, Pipelines, lse_delta_slots
+from pallas_fa.attention.gpu.bwd_work import Mainloop, TileLoop
 from pallas_fa.attention.gpu.scheduler.backward import (
-    BLOCK_QUERIES,
+    BLOCK_M,
     NUM_CONSUMERS,
+    bwd_block_n,
     is_wide,
-    tile_keys,
 )
 from pallas_fa.attention.gpu.score_operands import ListEntry
 from pallas_fa.attention.problem import Spec
@@ -76,29 +76,29 @@ class _Consumer:
     def _start_transposed(self, a: Ref, b: Ref, width: int, count: jax.Array) -> Pending:
         depth, stage = round_up(width, WGMMA_K), self.pipelines.q_dout.stage(count)
         keys = Tile(a, 0, ROWS, depth, self._row)
-        return wgmma(keys, Tile(b, stage, BLOCK_QUERIES, depth).T)
+        return wgmma(keys, Tile(b, stage, BLOCK_M, depth).T)
 
-    def _statistic(self, which: int, count: jax.Array) -> jax.Array:
-        slots = statistic_slots(self.pipelines.q_dout.stage(count))
-        return smem.load_vector(self.buffers.statistics, slots[which])
+    def _lse_or_delta(self, which: int, count: jax.Array) -> jax.Array:
+        slots = lse_delta_slots(self.pipelines.q_dout.stage(count))
+        return smem.load_vector(self.buffers.lse_delta, slots[which])
 
     def _block(self, queries: _Queries) -> TransposedBlock:
-        key = queries[0].item.token + self._row
+        key = queries[0].work.token + self._row
         return TransposedBlock(self.spec, self.loop.operands, *queries, key)
 
     def _probs(
         self, block: TransposedBlock, capped: jax.Array, lse: jax.Array, count: jax.Array
     ) -> jax.Array:
         added = self.bias.take_transposed(count, self._row) if self.bias else None
-        return softmax.recompute_probs(self.spec, block.scores(capped, added), lse)
+        return softmax.score_mod(self.spec).probs(block.scores(capped, added), lse)
 
     def _accumulate(self, left: jax.Array, b: Ref, total: jax.Array, count: jax.Array) -> Pending:
-        right = Tile(b, self.pipelines.q_dout.stage(count), BLOCK_QUERIES, total.shape[1])
+        right = Tile(b, self.pipelines.q_dout.stage(count), BLOCK_M, total.shape[1])
         return wgmma(left, right, total)
 
-    def _store(self, work: Work, ref: Ref, values: jax.Array) -> None:
-        item = work.item
-        rows = tensors.Rows(item, item.token + self._row, item.kv_span, item.head, ROWS)
+    def _store(self, mainloop: Mainloop, ref: Ref, values: jax.Array) -> None:
+        work = mainloop.work
+        rows = tensors.Rows(work, work.token + self._row, work.kv_span, work.head, ROWS)
         put = gmem.atomic_add if ref.dtype == jnp.float32 else gmem.store
         put(rows.of_keys(ref, self.spec.layout_kv), values)
 
@@ -122,37 +122,41 @@ class NarrowConsumer(_Consumer):
             self.pipelines.exchange.producer_tail(count)
             tma.reduce_wait()
 
-    def _run_tile(self, work: Work) -> None:
-        steps, step = work.steps, functools.partial(self._step, work)
+    def _run_tile(self, mainloop: Mainloop) -> None:
+        steps, step = mainloop.steps, functools.partial(self._step, mainloop)
         zeros = tuple(registers.full(0.0, ref.shape[3]) for ref in self.gradients[1:3])
 
         def with_dq_a_step_behind() -> _Totals:
             totals = step(jnp.int32(0), zeros)
             totals = lax.fori_loop(1, steps, functools.partial(step, behind=True), totals)
-            dq = wgmma_wait(self._start_dq(work.first_count + steps - 1))
-            self._add_to_dq(work, steps - 1, dq)
+            dq = wgmma_wait(self._start_dq(mainloop.first_count + steps - 1))
+            self._add_to_dq(mainloop, steps - 1, dq)
             return totals
 
-        self.pipelines.kv.wait(work.number)
+        self.pipelines.kv.wait(mainloop.number)
         if self._with_dq:
             dk, dv = lax.cond(steps > 0, with_dq_a_step_behind, lambda: zeros)
         else:
             dk, dv = lax.fori_loop(0, steps, step, zeros)
-        self.pipelines.kv.release(work.number)
-        self._store(work, self.gradients.dk, dk * (self.spec.scale * self._undrop))
-        self._store(work, self.gradients.dv, dv * self._undrop if self.spec.dropout_rate else dv)
+        self.pipelines.kv.release(mainloop.number)
+        self._store(mainloop, self.gradients.dk, dk * (self.spec.scale * self._undrop))
+        self._store(
+            mainloop, self.gradients.dv, dv * self._undrop if self.spec.dropout_rate else dv
+        )
 
-    def _step(self, work: Work, index: jax.Array, totals: _Totals, behind: bool = False) -> _Totals:
+    def _step(
+        self, mainloop: Mainloop, index: jax.Array, totals: _Totals, behind: bool = False
+    ) -> _Totals:
         """Adds a block of queries to dK and dV; if `behind`, also the block before it to dQ.
 
         dQ needs both consumers' dscores. One step behind, neither has to wait for the other.
         """
-        buffers, count = self.buffers, work.first_count + index
-        probs, dscores = self._probs_and_dscores(work.queries(index), count)
+        buffers, count = self.buffers, mainloop.first_count + index
+        probs, dscores = self._probs_and_dscores(mainloop.queries(index), count)
         if self._with_dq:
             pipeline = self.pipelines.exchange
             with pipeline.producer_store(count):
-                tile = Tile(buffers.exchange, pipeline.stage(count), ROWS, BLOCK_QUERIES, self._row)
+                tile = Tile(buffers.exchange, pipeline.stage(count), ROWS, BLOCK_M, self._row)
                 smem.store_tile(tile, dscores)
         with self.ping_pong.turn(self.consumer):
             if behind:
@@ -160,7 +164,7 @@ class NarrowConsumer(_Consumer):
             dv = self._accumulate(probs, buffers.dout, totals[1], count)
             dk = self._accumulate(dscores, buffers.q, totals[0], count)
         if behind:
-            self._add_to_dq(work, index - 1, wgmma_wait(dq, pending=2))
+            self._add_to_dq(mainloop, index - 1, wgmma_wait(dq, pending=2))
         totals = wgmma_wait(dk), wgmma_wait(dv)
         self.pipelines.q_dout.release(count)
         return totals
@@ -171,31 +175,31 @@ class NarrowConsumer(_Consumer):
         pipeline.wait(count)
         with self.ping_pong.turn(self.consumer):
             qk, pending = self._start_qk(count), self._start_dprobs(count)
-        block, lse = self._block(queries), self._statistic(0, count)
+        block, lse = self._block(queries), self._lse_or_delta(0, count)
         capped = softmax.softcap(spec, wgmma_wait(qk, pending=1))
         probs = self._probs(block, capped, lse, count)
         pipeline.scheduling_fence(count)  # or the wait for `dprobs` would precede the probs
-        delta, drop = self._statistic(1, count), block.dropout()
+        delta, drop = self._lse_or_delta(1, count), block.dropout()
         if self.gradients.dbias is None:
-            factor = softmax.through_softcap(spec, capped, probs)
+            factor = softmax.score_mod(spec).softcap_bwd(capped, probs)
             dscores = factor * (drop(wgmma_wait(pending)) - delta)
         else:
             dscores = probs * (drop(wgmma_wait(pending)) - delta)
             add_to_gradient(spec, self.gradients.dbias, block.queries, block.key, dscores, True)
-            dscores = softmax.through_softcap(spec, capped, dscores)
+            dscores = softmax.score_mod(spec).softcap_bwd(capped, dscores)
         return registers.downcast(drop(probs), spec.dtype), registers.downcast(dscores, spec.dtype)
 
     def _start_dq(self, count: jax.Array) -> Pending:
         """This consumer's half of the columns, over all of the tile's keys."""
-        pipeline, buffers, keys = self.pipelines.exchange, self.buffers, tile_keys(self.spec)
+        pipeline, buffers, keys = self.pipelines.exchange, self.buffers, bwd_block_n(self.spec)
         width = round_up(self.spec.head_dim, SWIZZLE_COLUMNS) // NUM_CONSUMERS
         pipeline.wait(count)
-        dscores = Tile(buffers.exchange, pipeline.stage(count), keys, BLOCK_QUERIES)
+        dscores = Tile(buffers.exchange, pipeline.stage(count), keys, BLOCK_M)
         return wgmma(dscores.T, Tile(buffers.k, 0, keys, width, 0, self.consumer * width))
 
-    def _add_to_dq(self, work: Work, index: jax.Array, dq: jax.Array) -> None:
-        self.pipelines.exchange.release(work.first_count + index)
-        region = work.queries(index)[0].of_queries(self.gradients.dq_sum, self.spec.layout_q)
+    def _add_to_dq(self, mainloop: Mainloop, index: jax.Array, dq: jax.Array) -> None:
+        self.pipelines.exchange.release(mainloop.first_count + index)
+        region = mainloop.queries(index)[0].of_queries(self.gradients.dq_sum, self.spec.layout_q)
         tma.reduce_add(region, dq, self.consumer * dq.shape[1], self.buffers.dq)
 
 
@@ -217,37 +221,37 @@ class WideConsumer(_Consumer):
         """Returns the number of steps."""
         pipelines = self.pipelines
 
-        def run_tile(work: Work) -> None:
+        def run_tile(mainloop: Mainloop) -> None:
             def step(index: jax.Array, total: jax.Array) -> jax.Array:
-                count = work.first_count + index
+                count = mainloop.first_count + index
                 pipelines.q_dout.wait(count)
-                total = add_block(work.queries(index), count, total)
+                total = add_block(mainloop.queries(index), count, total)
                 pipelines.q_dout.release(count)
                 return total
 
-            pipelines.kv.wait(work.number)
-            total = lax.fori_loop(0, work.steps, step, registers.full(0.0, ref.shape[3]))
-            pipelines.kv.release(work.number)
-            self._store(work, ref, total * factor)
+            pipelines.kv.wait(mainloop.number)
+            total = lax.fori_loop(0, mainloop.steps, step, registers.full(0.0, ref.shape[3]))
+            pipelines.kv.release(mainloop.number)
+            self._store(mainloop, ref, total * factor)
 
         return self.loop.run(run_tile)[1]
 
     def _value_step(self, queries: _Queries, count: jax.Array, dv: jax.Array) -> jax.Array:
         spec, buffers, pipeline = self.spec, self.buffers, self.pipelines.exchange
-        qk, block, lse = self._start_qk(count), self._block(queries), self._statistic(0, count)
+        qk, block, lse = self._start_qk(count), self._block(queries), self._lse_or_delta(0, count)
         capped = softmax.softcap(spec, wgmma_wait(qk))
         probs = self._probs(block, capped, lse, count)
         kept = registers.downcast(block.dropout()(probs), spec.dtype)
         pending = self._accumulate(kept, buffers.dout, dv, count)
         with pipeline.producer_store(count):
             stage = pipeline.stage(count)
-            factor = softmax.through_softcap(spec, capped, probs)
+            factor = softmax.score_mod(spec).softcap_bwd(capped, probs)
             smem.store_accumulator(buffers.exchange, stage, factor)
         return wgmma_wait(pending)
 
     def _key_step(self, queries: _Queries, count: jax.Array, dk: jax.Array) -> jax.Array:
         buffers, pipeline = self.buffers, self.pipelines.exchange
-        dprobs, delta = self._start_dprobs(count), self._statistic(1, count)
+        dprobs, delta = self._start_dprobs(count), self._lse_or_delta(1, count)
         difference = self._block(queries).dropout()(wgmma_wait(dprobs)) - delta
         pipeline.wait(count)
         factor = smem.load_accumulator(buffers.exchange, pipeline.stage(count))

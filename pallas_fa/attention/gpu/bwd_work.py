@@ -11,17 +11,17 @@ from jax import lax
 from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.tile_counter import TileCounter
 from pallas_fa._gpu.types import Ref
-from pallas_fa.attention.gpu.scheduler.backward import BLOCK_QUERIES, tile_keys
-from pallas_fa.attention.gpu.scheduler.work import BackwardItem, read_item
+from pallas_fa.attention.gpu.scheduler.backward import BLOCK_M, bwd_block_n
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import BwdWorkTile, read_work_tile
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
 from pallas_fa.attention.gpu.tensors import Rows
 from pallas_fa.attention.problem import Spec
 
 
-class Work(NamedTuple):
-    """A thread block's work on one item. A step is one block of queries of one head."""
+class Mainloop(NamedTuple):
+    """A thread block's work on one work tile. A step is one block of queries of one head."""
 
-    item: BackwardItem
+    work: BwdWorkTile
     spec: Spec
     number: jax.Array  # of the tiles that this thread block has run before
     first_count: jax.Array  # and of their steps
@@ -29,21 +29,23 @@ class Work(NamedTuple):
 
     @property
     def steps(self) -> jax.Array:
-        return self.item.stop - self.item.first
+        return self.work.m_block_max - self.work.m_block_min
 
     def queries(self, step: jax.Array) -> tuple[Rows, ListEntry]:
-        item, group = self.item, self.spec.group
-        number = jnp.where(item.ascending == 1, item.first + step, item.stop - 1 - step)
+        work, group = self.work, self.spec.group
+        number = jnp.where(
+            work.ascending == 1, work.m_block_min + step, work.m_block_max - 1 - step
+        )
         if self.spec.left is not None:
-            number += item.rotation
-            number = jnp.where(number < item.stop, number, number - self.steps)
+            number += work.rotation
+            number = jnp.where(number < work.m_block_max, number, number - self.steps)
         position, head = divide(number, group)
         entry = ListEntry(position, None)
         if self.operands is not None:
-            tile = item.sequence, item.head, divide(item.token, tile_keys(self.spec))[0]
+            tile = work.sequence, work.head, divide(work.token, bwd_block_n(self.spec))[0]
             entry = self.operands.block_at(tile, position)
-        head += item.head * group
-        return Rows(item, entry.block * BLOCK_QUERIES, item.q_len, head, BLOCK_QUERIES), entry
+        head += work.head * group
+        return Rows(work, entry.block * BLOCK_M, work.q_len, head, BLOCK_M), entry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,17 +57,20 @@ class TileLoop:
     counter: TileCounter
     operands: ScoreOperands[Ref]
 
-    def run(self, body: Callable[[Work], None], fetches: bool = False) -> tuple[jax.Array, ...]:
+    def run(self, body: Callable[[Mainloop], None], fetches: bool = False) -> tuple[jax.Array, ...]:
         """Returns the number of tiles and of steps. Of a thread block's warps, one `fetches`."""
-        num_sms, num_items = lax.axis_size("sm"), read_item(BackwardItem, self.table, 0).num_items
+        num_sms, num_tiles = (
+            lax.axis_size("sm"),
+            read_work_tile(BwdWorkTile, self.table, 0).num_tiles,
+        )
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, number, count = carry
-            item = read_item(BackwardItem, self.table, row)
-            own = Work(item, self.spec, number, count, self.operands)
+            work = read_work_tile(BwdWorkTile, self.table, row)
+            own = Mainloop(work, self.spec, number, count, self.operands)
             body(own)
             taken = (self.counter.fetch if fetches else self.counter.read)(number)
             return num_sms + taken, number + 1, count + own.steps
 
         start: tuple[jax.Array, ...] = lax.axis_index("sm"), jnp.int32(0), jnp.int32(0)
-        return lax.while_loop(lambda carry: carry[0] < num_items, run_tile, start)[1:]
+        return lax.while_loop(lambda carry: carry[0] < num_tiles, run_tile, start)[1:]

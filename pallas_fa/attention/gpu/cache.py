@@ -12,11 +12,12 @@ from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu import tensors
-from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS, pad_to_multiple
-from pallas_fa.attention.gpu.scheduler.work import Item
+from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.gpu.score_operands import element
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.sparsity import pad_to_multiple
 
 
 class Cache[T](NamedTuple):
@@ -32,9 +33,9 @@ class Cache[T](NamedTuple):
         by_head = scale is not None and scale.shape[1:] == (1,)
         return Cache(self.values, None, scale) if by_head else self
 
-    def scaled(self, spec: Spec, item: Item, x: jax.Array) -> jax.Array:
+    def scaled(self, spec: Spec, work: WorkTile, x: jax.Array) -> jax.Array:
         scale: Any = self.outer_scale
-        return x if scale is None else x * element(scale, divide(item.head, spec.group)[0], 0)
+        return x if scale is None else x * element(scale, divide(work.head, spec.group)[0], 0)
 
 
 def with_scale(spec: Spec, values: jax.Array, scale: jax.Array | None) -> Cache[jax.Array]:
@@ -46,20 +47,20 @@ def with_scale(spec: Spec, values: jax.Array, scale: jax.Array | None) -> Cache[
 
 
 class KeyReader:
-    """For one item. Keys that no row of its tile sees are not read, but arrive as zeros."""
+    """For one work tile. Keys that no row of its tile sees are not read, but arrive as zeros."""
 
-    def __init__(self, spec: Spec, item: Item, tokens: int, block_table: Ref | None) -> None:
-        self.spec, self.item, self.block_table = spec, item, block_table
-        self.first_key, stop_key = visible_keys(spec, item, item.token, tokens)
-        self.stop_key = jnp.where(item.stop > item.first, stop_key, 0)
-        self.head = jax.lax.div(item.head, spec.group)
+    def __init__(self, spec: Spec, work: WorkTile, tokens: int, block_table: Ref | None) -> None:
+        self.spec, self.work, self.block_table = spec, work, block_table
+        self.first_key, stop_key = visible_keys(spec, work, work.token, tokens)
+        self.stop_key = jnp.where(work.n_block_max > work.n_block_min, stop_key, 0)
+        self.head = jax.lax.div(work.head, spec.group)
 
     def slice(self, tensor: Ref, key: jax.Array, count: int) -> Slice:
         """So many keys from `key`, which lie in one page."""
         spec, stop = self.spec, self.stop_key
         if spec.left is not None:  # pages before a window may have been freed
             stop = jnp.where(key + count > self.first_key, stop, 0)
-        region = tensors.Rows(self.item, key, stop, self.head, count).of_keys(
+        region = tensors.Rows(self.work, key, stop, self.head, count).of_keys(
             tensor, spec.layout_kv
         )
         if self.block_table is None or spec.page_size is None:

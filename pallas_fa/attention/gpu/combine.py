@@ -15,8 +15,9 @@ from jax.experimental import pallas as pl
 from pallas_fa._gpu import launch, threads
 from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS, divide
 from pallas_fa._gpu.types import Ref
+from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu.epilogue import AnyPlan, Results, final_types
-from pallas_fa.attention.gpu.scheduler.work import Item, read_item
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
 from pallas_fa.attention.gpu.softmax import lowest
 from pallas_fa.attention.gpu.tensors import ALIGNMENT, Rows
 from pallas_fa.attention.problem import Lse, Spec
@@ -31,18 +32,20 @@ def _block_shape(plan: AnyPlan, merges: int, width: int) -> tuple[int, int, int]
     """The lanes that share a row's splits, the splits each loads at once, and a tile's blocks."""
     spec, tiling = plan.spec, plan.tiling
     tokens = spec.extent_q * (1 if spec.layout_q == "TND" else spec.batch)
-    tiles = max(spec.batch, tokens // tiling.tokens) * spec.heads_q // tiling.heads
-    splits = plan.max_splits or -(-plan.cores // tiles) + 1
-    places = min(tiling.tokens, -(-tokens // spec.batch)) * tiling.heads * width // ALIGNMENT
-    room = plan.cores * WARPGROUP_THREADS // (merges * places)  # threads for each, at a block an SM
+    tiles = max(spec.batch, tokens // tiling.block_m) * spec.heads_q // tiling.heads
+    splits = plan.max_splits or cdiv(plan.num_sms, tiles) + 1
+    places = min(tiling.block_m, cdiv(tokens, spec.batch)) * tiling.heads * width // ALIGNMENT
+    room = (
+        plan.num_sms * WARPGROUP_THREADS // (merges * places)
+    )  # threads for each, at a block an SM
     lanes = min(pl.next_power_of_2(room + 1) // 2 or 1, pl.next_power_of_2(splits), WARP_THREADS)
-    blocks = min(-(-places * lanes // WARPGROUP_THREADS), max(_BLOCKS * plan.cores // merges, 1))
-    return lanes, min(-(-splits // lanes), _AT_ONCE), blocks
+    blocks = min(cdiv(places * lanes, WARPGROUP_THREADS), max(_BLOCKS * plan.num_sms // merges, 1))
+    return lanes, min(cdiv(splits, lanes), _AT_ONCE), blocks
 
 
 def combine_splits(
     spec: Spec, plan: AnyPlan, merges: jax.Array, results: Results[jax.Array], interpret: bool
-) -> tuple[jax.Array, Lse[jax.Array] | None]:
+) -> tuple[jax.Array, Lse | None]:
     """Weights each split by its LSE, and writes their sum into the output in place."""
     assert results.partials is not None
     tiling, (_, slot_tokens, _, width) = plan.tiling, results.partials[0].shape
@@ -54,9 +57,9 @@ def combine_splits(
     types: tuple[Any, Any] = final_types(spec)  # for the rows' addresses
     out_type, lse_type = types
 
-    def combine(item: Item, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
-        tokens = jnp.minimum(item.q_span - item.token, tiling.tokens)
-        count = jnp.where(item.num_splits > 0, tokens * tiling.heads * per_row, 0)
+    def combine(work: WorkTile, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
+        tokens = jnp.minimum(work.q_span - work.token, tiling.block_m)
+        count = jnp.where(work.num_splits > 0, tokens * tiling.heads * per_row, 0)
 
         @pl.loop(lax.axis_index("block") * per_turn, count, step=grid[1] * per_turn)
         def _(first: jax.Array) -> None:
@@ -66,8 +69,8 @@ def combine_splits(
 
             def load(split: jax.Array) -> tuple[jax.Array, ...]:
                 """Its output, and its LSE or the two terms of that."""
-                exists = split < item.num_splits
-                slot = item.slot + jnp.where(exists & (split > 0), split - plan.cores, 0)
+                exists = split < work.num_splits
+                slot = work.slot + jnp.where(exists & (split > 0), split - plan.num_sms, 0)
                 at = slot * (slot_tokens * tiling.heads) + row
                 terms = (threads.load(ref, (at, 0 * at)) for ref in jax.tree.leaves(partials[1]))
                 lse = [jnp.where(exists, term, -jnp.inf) for term in terms]
@@ -86,25 +89,25 @@ def combine_splits(
 
             zeros = threads.constant([0] * ALIGNMENT).astype(jnp.float32)
             zero = threads.take(zeros, [0])
-            batches = divide(item.num_splits + at_once * lanes - 1, at_once * lanes)[0]
+            batches = divide(work.num_splits + at_once * lanes - 1, at_once * lanes)[0]
             top, *sums = lax.fori_loop(0, batches, add_splits, (zero + lowest(spec), zero, zeros))
             row_sum, out = (threads.reduce("sum", x, lanes=lanes, segments=len(x)) for x in sums)
             out *= threads.broadcast(jnp.where(row_sum == 0.0, 0.0, 1.0 / row_sum), out)
 
             token, head = divide(row, tiling.heads)
-            rows = Rows(item, item.token + token, item.q_span, item.head + head, 1)
+            rows = Rows(work, work.token + token, work.q_span, work.head + head, 1)
             stores = (lane == 0) & (first + place < count)
             at: Any = rows.of_queries(out_type, spec.layout_out).first_row()
             _store(final[0], at, column, out.astype(spec.dtype), stores)
             if lse_type is not None:
-                at = rows.of_statistic(lse_type, spec.layout_q).first_row()
+                at = rows.of_row_stats(lse_type, spec.layout_q).first_row()
                 lse = (top, jnp.log(row_sum)) if spec.split_lse else top + jnp.log(row_sum)
                 first_column = stores & (column == 0)
                 jax.tree.map(lambda ref, x: _store(ref, at, 0 * at, x, first_column), final[1], lse)
 
     def body(merges: Ref, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
         def merge(row: jax.Array) -> None:
-            combine(read_item(Item, merges, row), partials, final)
+            combine(read_work_tile(WorkTile, merges, row), partials, final)
 
         pl.loop(0, len(merges))(merge) if interpret else merge(lax.axis_index("merge"))
 

@@ -12,16 +12,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_fa import backends
 from pallas_fa._gpu import gmem, launch, mma, registers
 from pallas_fa._gpu.cluster import ClusterCombine
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import WARP_ROWS, divide
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.epilogue import final_types
-from pallas_fa.attention.gpu.scheduler.tiling import converts_cache
-from pallas_fa.attention.gpu.scheduler.work import default_num_sms
+from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv
 from pallas_fa.attention.lengths import GivenLengths
 from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
@@ -41,16 +42,16 @@ def choose_splits(spec: Spec, operands: Operands, interpret: bool) -> ClusterCom
     others = operands.options - {"block_table", "sinks"}
     if spec.deterministic or spec.split_lse or others or spec.layout_q not in PADDED_LAYOUTS:
         return None
-    if converts_cache(spec) or rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
+    if dequantises_kv(spec) or rows > WARP_ROWS or any(width % mma.COLUMN_STEP for width in widths):
         return None
     heads = spec.batch * spec.heads_kv
-    room = _RESIDENT * default_num_sms() // heads  # warpgroups a head, if all are to run at once
+    room = _RESIDENT * backends.num_sms() // heads  # warpgroups a head, if all are to run at once
     blocks = min(max(1 << room.bit_length() >> 1, 2), _LARGEST_CLUSTER)
-    if blocks == _LARGEST_CLUSTER and heads * blocks > _CLUSTERED * _RESIDENT * default_num_sms():
+    if blocks == _LARGEST_CLUSTER and heads * blocks > _CLUSTERED * _RESIDENT * backends.num_sms():
         blocks //= 2
     warpgroups = 2 if room >= 4 * blocks and spec.max_kv > blocks * launch.ROWS else 1
     splits = ClusterCombine(rows, spec.head_dim_v, *((1, 1) if interpret else (blocks, warpgroups)))
-    steps = -(-spec.max_kv // (splits.num_splits * WARP_ROWS))
+    steps = cdiv(spec.max_kv, splits.num_splits * WARP_ROWS)
     if max(widths) > 128:  # a second step's operands would not fit in registers
         return splits if steps == 1 else None
     if not operands.sequences.static:
@@ -79,16 +80,16 @@ def decode(
         splits.init(scratch, block)
         sequence, kv_head = divide(lax.axis_index("head"), spec.heads_kv)
         if sequences.static:  # and so all alike
-            own = Sequences(*(jnp.int32(field[0]) for field in sequences))
+            seqlens = Sequences(*(jnp.int32(field[0]) for field in sequences))
         else:
-            own = lengths.sequence(spec, sequence)
+            seqlens = lengths.sequence(spec, sequence)
         out, lse = results
-        head = _Head(spec, sequence, kv_head, own, table)
+        head = _Head(spec, sequence, kv_head, seqlens, table)
         warp, row = divide(registers.row_index(), WARP_ROWS)
         split = (block * splits.warpgroups + warpgroup) * launch.WARPGROUP_WARPS + warp
         splits.send(scratch, row, split, *head.attend(qkv, sinks, row, split, splits.num_splits))
 
-        @pl.loop(0, -(-splits.slots // splits.warpgroups))
+        @pl.loop(0, cdiv(splits.slots, splits.warpgroups))
         def _(turn: jax.Array) -> None:
             slot = turn * splits.warpgroups + warpgroup
             merged = slot * splits.blocks + block
@@ -122,7 +123,7 @@ class _Head:
     spec: Spec
     sequence: jax.Array
     kv_head: jax.Array
-    own: Sequences
+    seqlens: Sequences
     block_table: Ref  # int32 (B * max_blocks, 1), if paged
 
     def attend(
@@ -134,12 +135,12 @@ class _Head:
         num_splits: int,
     ) -> tuple[jax.Array, jax.Array]:
         """The output and LSE over every `num_splits`-th run of 16 keys."""
-        spec, own = self.spec, self.own
+        spec, seqlens = self.spec, self.seqlens
         token, head = self._query(row)
-        real = token < own.q_len
+        real = token < seqlens.q_len
         q = mma.load(qkv[0], _row(qkv[0], spec.layout_q, self.sequence, token, head), real)
-        first_key, stop_key = visible_keys(spec, own, 0, spec.extent_q)
-        first, stop = key_range(spec, token + own.offset, own.kv_len, own.prefix)
+        first_key, stop_key = visible_keys(spec, seqlens, 0, spec.extent_q)
+        first, stop = key_range(spec, token + seqlens.offset, seqlens.kv_len, seqlens.prefix)
         start, stride = first_key & -WARP_ROWS, num_splits * WARP_ROWS
 
         def add_keys(index: jax.Array, carry: _Sums) -> _Sums:

@@ -16,8 +16,8 @@ from pallas_fa.attention.gpu.kernel_plan import KernelPlan
 from pallas_fa.attention.gpu.producer import query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
-from pallas_fa.attention.gpu.scheduler.work import Item
 from pallas_fa.attention.layouts import lse_shape, out_shape
 from pallas_fa.attention.problem import Lse, Spec
 
@@ -26,8 +26,8 @@ type AnyPlan = Plan | KernelPlan
 
 class Results[T](NamedTuple):
     out: T
-    lse: Lse[T] | None  # None unless the call returns it
-    partials: tuple[T, Lse[T]] | None  # float32 (slots, tokens, heads, Dv or 1)
+    lse: Lse | None  # None unless the call returns it
+    partials: tuple[T, Lse] | None  # float32 (slots, tokens, heads, Dv or 1)
 
 
 def final_types(spec: Spec) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
@@ -41,7 +41,7 @@ def final_types(spec: Spec) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct 
 
 def result_types(spec: Spec, plan: AnyPlan) -> Results[jax.ShapeDtypeStruct]:
     out, lse = final_types(spec)
-    rows = (2 * plan.cores, min(plan.tiling.tokens, spec.extent_q), plan.tiling.heads)
+    rows = (2 * plan.num_sms, min(plan.tiling.block_m, spec.extent_q), plan.tiling.heads)
     outs, lses = (jax.ShapeDtypeStruct((*rows, n), jnp.float32) for n in (out.shape[3], 1))
     if spec.split_lse:
         return Results(out, lse and (lse, lse), (outs, (lses, lses)) if plan.splits else None)
@@ -52,16 +52,16 @@ def store_result(
     spec: Spec,
     tiling: Tiling,
     results: Results[Ref],
-    item: Item,
+    work: WorkTile,
     consumer: Index,
     out: jax.Array,
-    lse: Lse[jax.Array],
+    lse: Lse,
     column: Index = 0,
 ) -> None:
-    """Stores one consumer's rows: in the output, or in the item's slot with split-KV."""
-    rows = query_rows(tiling, item, consumer)._replace(stop=item.q_span)
+    """Stores one consumer's rows: in the output, or in the work tile's slot with split-KV."""
+    rows = query_rows(tiling, work, consumer)._replace(stop=work.q_span)
 
-    def store(outs: Slice, lses: Lse[Slice] | None) -> None:
+    def store(outs: Slice, lses: Lse | None) -> None:
         def store_lse() -> None:
             jax.tree.map(gmem.store, lses, lse)
 
@@ -70,15 +70,15 @@ def store_result(
             pl.when(column == 0)(store_lse)
 
     def final() -> None:
-        lses = jax.tree.map(lambda ref: rows.of_statistic(ref, spec.layout_q), results.lse)
+        lses = jax.tree.map(lambda ref: rows.of_row_stats(ref, spec.layout_q), results.lse)
         store(rows.of_queries(results.out, spec.layout_out), lses)
 
     def partial() -> None:
-        start = item.slot, rows.token - item.token, rows.head - item.head
+        start = work.slot, rows.token - work.token, rows.head - work.head
         size = rows.stop - rows.token, rows.tokens, rows.heads
         store(*jax.tree.map(lambda ref: Slice(ref, False, *start, *size), results.partials))
 
     if results.partials is None:
         final()
     else:
-        lax.cond(item.slot == NONE, final, partial)
+        lax.cond(work.slot == NONE, final, partial)

@@ -1,8 +1,12 @@
 """The backward kernel: a tile of K and V stays in SMEM while Q and dO stream past."""
 
+import functools
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
+from pallas_fa import backends
 from pallas_fa._gpu import tile_counter, tma
 from pallas_fa._gpu.barriers import PingPong, Pipeline
 from pallas_fa._gpu.launch import round_up
@@ -12,18 +16,28 @@ from pallas_fa.attention.gpu import bwd_producer, score_operands, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.bwd_consumers import Gradients, NarrowConsumer, WideConsumer
 from pallas_fa.attention.gpu.bwd_work import TileLoop
-from pallas_fa.attention.gpu.scheduler import work
+from pallas_fa.attention.gpu.scheduler import tile_scheduler
 from pallas_fa.attention.gpu.scheduler.backward import (
-    BLOCK_QUERIES,
+    BLOCK_M,
     NUM_CONSUMERS,
+    bwd_block_n,
     choose_splits,
     is_wide,
     make_backward_table,
-    tile_keys,
 )
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape, restrict
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.problem import Operands, Spec
+
+
+class _Inputs(NamedTuple):
+    """Arrays outside the kernel, and Refs inside."""
+
+    table: Any
+    counter: Ref
+    saved: tensors.Saved
+    scores: ScoreOperands
+    dbias: Ref | None
 
 
 def computes_dq(spec: Spec) -> bool:
@@ -31,7 +45,7 @@ def computes_dq(spec: Spec) -> bool:
     return not (spec.deterministic or is_wide(spec))
 
 
-def key_major_gradients(
+def bwd_dkdv(
     spec: Spec,
     saved: tensors.Saved[jax.Array],
     operands: Operands,
@@ -39,42 +53,16 @@ def key_major_gradients(
     interpret: bool,
 ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
     """dq (if it `computes_dq`), dk and dv. It adds to `dbias`."""
-    sequences, num_sms = operands.sequences, work.default_num_sms(interpret)
+    sequences, num_sms = operands.sequences, backends.num_sms(interpret)
     num_splits = choose_splits(spec, sequences, num_sms)
     if interpret:  # it has no atomics, so one thread block does all the work
         num_sms = 1
     table = make_backward_table(spec, sequences, num_sms, num_splits)
-    shape = BlockShape(tile_keys(spec), spec.group, BLOCK_QUERIES)
+    shape = BlockShape(bwd_block_n(spec), spec.group, BLOCK_M)
     scores, lists = score_operands.prepare(spec, operands, shape, transposed=True)
     if lists:
-        table = restrict(work.BackwardItem, table, lists, shape.rows, 1, steps=spec.group)
-    consumer = WideConsumer if is_wide(spec) else NarrowConsumer
-
-    def roles(
-        table: Ref,
-        counter: Ref,
-        saved: tensors.Saved[Ref],
-        scores: ScoreOperands[Ref],
-        dbias: Ref | None,
-        dq_sum: Ref,
-        dk: Ref,
-        dv: Ref,
-        scratch: list[Ref],
-        stages: list[Pipeline],
-        ping_pong: PingPong,
-    ) -> list[Role]:
-        biases = None
-        if scores.bias is not None:
-            biases = BiasPipeline(spec, scores.bias, scratch[0], stages[0])
-            scratch, stages = scratch[1:], stages[1:]
-        buffers, pipelines = bwd_producer.Buffers(*scratch), bwd_producer.Pipelines(*stages)
-        loop = TileLoop(spec, table, tile_counter.TileCounter(counter, pipelines.next_tile), scores)
-        producer = bwd_producer.Producer(spec, loop, saved, buffers, pipelines, biases)
-        shared = spec, loop, buffers, pipelines, ping_pong, biases, Gradients(dq_sum, dk, dv, dbias)
-        producers = on_warps(producer.load_kv, producer.load_q_dout, producer.load_statistics)
-        return [lambda index: consumer(*shared, index).run(), producers]
-
-    inputs = jnp.asarray(table), tile_counter.new_counter(), saved, scores, dbias
+        table = restrict(tile_scheduler.BwdWorkTile, table, lists, shape.rows, 1, steps=spec.group)
+    inputs = _Inputs(jnp.asarray(table), tile_counter.new_counter(), saved, scores, dbias)
     dq_shape = (*saved.q.shape[:3], round_up(spec.head_dim, tma.REDUCE_COLUMNS))
     dq_sum = _zeros(dq_shape) if computes_dq(spec) else None
     key_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)]
@@ -83,12 +71,36 @@ def key_major_gradients(
     warpgroups = consumers_and_producer(NUM_CONSUMERS, producer_registers=24)
     kernel = Kernel("flash_attention_backward", num_sms, warpgroups, *scratch)
     out_types = [] if key_sums else key_types
-    stored = kernel.launch(roles, interpret, out_types, *inputs, dq_sum, *key_sums)
+    roles = functools.partial(_roles, spec)
+    stored = kernel.launch(roles, interpret, out_types, inputs, dq_sum, *key_sums)
     dk, dv = stored or (jax.freeze(total).astype(spec.dtype) for total in key_sums)
     if dq_sum is None:
         return None, dk, dv
     dq = jax.freeze(dq_sum) * (spec.scale / (1 - spec.dropout_rate))
     return tma.lane_order(dq.astype(spec.dtype)), dk, dv
+
+
+def _roles(
+    spec: Spec,
+    inputs: _Inputs,
+    dq_sum: Ref,
+    dk: Ref,
+    dv: Ref,
+    scratch: list[Ref],
+    stages: list[Pipeline],
+    ping_pong: PingPong,
+) -> list[Role]:
+    (table, counter, saved, scores, dbias), biases = inputs, None
+    if scores.bias is not None:
+        biases = BiasPipeline(spec, scores.bias, scratch[0], stages[0])
+        scratch, stages = scratch[1:], stages[1:]
+    buffers, pipelines = bwd_producer.Buffers(*scratch), bwd_producer.Pipelines(*stages)
+    loop = TileLoop(spec, table, tile_counter.TileCounter(counter, pipelines.next_tile), scores)
+    producer = bwd_producer.Producer(spec, loop, saved, buffers, pipelines, biases)
+    consumer = WideConsumer if is_wide(spec) else NarrowConsumer
+    shared = spec, loop, buffers, pipelines, ping_pong, biases, Gradients(dq_sum, dk, dv, dbias)
+    producers = on_warps(producer.load_kv, producer.load_q_dout, producer.load_lse_delta)
+    return [lambda index: consumer(*shared, index).run(), producers]
 
 
 def _zeros(shape: tuple[int, ...]) -> Ref:

@@ -33,14 +33,14 @@ from pallas_fa.attention.gpu.planned import Planned
 from pallas_fa.attention.gpu.producer import (
     Producer,
     Stream,
-    for_each_item,
+    for_each_work_tile,
     query_rows,
     stop_block,
 )
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
-from pallas_fa.attention.gpu.scheduler.tiling import converts_cache
-from pallas_fa.attention.gpu.scheduler.work import Item, read_item
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
+from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
 from pallas_fa.attention.problem import Operands, Spec
 
@@ -85,7 +85,7 @@ class _Pipelines[T](NamedTuple):
     turn: T  # only ever published: the PV matmul may start
 
 
-def run_latent(
+def latent_fwd(
     spec: Spec, plan: Plan | None, q: jax.Array, kv: jax.Array, operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     assert operands.q_rope is not None and operands.k_rope is not None
@@ -99,7 +99,7 @@ def run_latent(
         operands.block_table,
         planned.scores,
     )
-    converts = converts_cache(spec) or operands.k_rope.dtype != spec.dtype
+    converts = dequantises_kv(spec) or operands.k_rope.dtype != spec.dtype
     budget = _CONVERTING if converts else _IN_CLUSTER if tiling.cluster > 1 else _BY_TMA
     held_columns = budget.held_parts * _PART_COLUMNS
     loads = PipelineShape(budget.stages, consumers=1, multicast=tiling.cluster)
@@ -122,7 +122,7 @@ def run_latent(
     ]
 
     def roles(
-        items: Ref,
+        work_tiles: Ref,
         inputs: _Inputs[Ref],
         results: Results[Ref],
         buffers: list[Ref],
@@ -130,7 +130,7 @@ def run_latent(
         _: PingPong,
     ) -> list[Role]:
         sm, table = lax.axis_index("sm"), inputs.block_table
-        producer = Producer(spec, tiling, items, sm, inputs.scores, table)
+        producer = Producer(spec, tiling, work_tiles, sm, inputs.scores, table)
         own = _ThreadBlock(
             producer, inputs, results, budget.held_parts, _Pipelines(*pipelines), *buffers
         )
@@ -143,7 +143,7 @@ def run_latent(
 
     warpgroups = list(map(Warpgroups, (1, _PV_WARPGROUPS, 1), budget.registers))
     kernel = Kernel(
-        "latent_attention", planned.plan.cores, warpgroups, buffers, shapes, tiling.cluster
+        "latent_attention", planned.plan.num_sms, warpgroups, buffers, shapes, tiling.cluster
     )
     return planned.launch(kernel, roles, inputs)
 
@@ -181,17 +181,21 @@ class _ThreadBlock:
     def _probs(self) -> Tile:
         return Tile(self.probs, 0, ROWS, _KEYS)
 
-    def _for_each_item(self, visit: Callable[[Item, jax.Array, jax.Array], None]) -> _Counts:
-        """Runs `visit(item, tiles before it, blocks before it)`."""
+    def _for_each_work_tile(
+        self, visit: Callable[[WorkTile, jax.Array, jax.Array], None]
+    ) -> _Counts:
+        """Runs `visit(work tile, tiles before it, blocks before it)`."""
 
-        def step(item: Item, counts: _Counts) -> _Counts:
-            visit(item, *counts)
-            return counts[0] + 1, counts[1] + stop_block(item) - item.first
+        def step(work: WorkTile, counts: _Counts) -> _Counts:
+            visit(work, *counts)
+            return counts[0] + 1, counts[1] + stop_block(work) - work.n_block_min
 
-        return for_each_item(self.producer.items, self.producer.sm, step, (jnp.int32(0),) * 2)
+        return for_each_work_tile(
+            self.producer.work_tiles, self.producer.sm, step, (jnp.int32(0),) * 2
+        )
 
-    def _load_q_tile(self, item: Item, tiles: jax.Array) -> None:
-        rows, layout = query_rows(self.producer.tiling, item, 0), self.producer.spec.layout_q
+    def _load_q_tile(self, work: WorkTile, tiles: jax.Array) -> None:
+        rows, layout = query_rows(self.producer.tiling, work, 0), self.producer.spec.layout_q
         size, rest = (
             tma.load_bytes(rows.tokens * rows.heads, self.q.shape[2]),
             LATENT_DIM - (self.held_parts * _PART_COLUMNS),
@@ -207,24 +211,24 @@ class _ThreadBlock:
             tma.load(rows.of_queries(self.inputs.q_rope, layout), rope, barrier)
 
     def load_q(self) -> None:
-        tiles, _ = self._for_each_item(lambda item, tiles, _: self._load_q_tile(item, tiles))
+        tiles, _ = self._for_each_work_tile(lambda work, tiles, _: self._load_q_tile(work, tiles))
         self.pipelines.q.producer_tail(tiles)
 
     def load_latent(self) -> None:
         """The producer warp of a 16-bit cache."""
         producer, pipeline = self.producer, self.pipelines.kv
 
-        def load_tile(item: Item, tiles: jax.Array, blocks: jax.Array) -> None:
-            q = query_rows(producer.tiling, item, 0).of_queries(
+        def load_tile(work: WorkTile, tiles: jax.Array, blocks: jax.Array) -> None:
+            q = query_rows(producer.tiling, work, 0).of_queries(
                 self.inputs.q, producer.spec.layout_q
             )
-            size, reader = tma.load_bytes(q.tokens * q.heads, _PART_COLUMNS), producer.reader(item)
+            size, reader = tma.load_bytes(q.tokens * q.heads, _PART_COLUMNS), producer.reader(work)
             for part in range(self.held_parts):
                 at = self._position(tiles, blocks) + part
                 with pipeline.producer_tma(at, size) as barrier:
                     tma.load(q, self._part(at), barrier, column=part * _PART_COLUMNS)
 
-            @pl.loop(item.first, stop_block(item))
+            @pl.loop(work.n_block_min, stop_block(work))
             def _(block: jax.Array) -> None:
                 pages = producer.pages(reader, self.inputs.kv.values, block, pipeline)
                 for part in range(_PARTS):
@@ -232,12 +236,12 @@ class _ThreadBlock:
                     if part == _PARTS - 1 and producer.tiling.cluster > 1:
                         for page in pages:
                             tma.prefetch(page, part * _PART_COLUMNS)
-                    at = self._position(tiles + 1, blocks + block - item.first) + part
+                    at = self._position(tiles + 1, blocks + block - work.n_block_min) + part
                     producer.load_pages(
                         pages, self._part(at), pipeline, at, column=part * _PART_COLUMNS
                     )
 
-        pipeline.producer_tail(self._position(*self._for_each_item(load_tile)))
+        pipeline.producer_tail(self._position(*self._for_each_work_tile(load_tile)))
 
     def convert(self, _: jax.Array) -> None:
         """The producer warpgroup of an 8-bit or NZ cache."""
@@ -288,8 +292,8 @@ class _ThreadBlock:
             pipelines.kv.release(position)
             return part
 
-        def run_tile(item: Item, tiles: jax.Array, blocks: jax.Array) -> None:
-            queries, to_count = query_rows(tiling, item, 0), blocks - item.first
+        def run_tile(work: WorkTile, tiles: jax.Array, blocks: jax.Array) -> None:
+            queries, to_count = query_rows(tiling, work, 0), blocks - work.n_block_min
             q: list[Tile | jax.Array] = [
                 *(hold(self._position(tiles, blocks) + part) for part in range(self.held_parts)),
                 *(
@@ -308,18 +312,18 @@ class _ThreadBlock:
                 return step.end(probs), _Probs(registers.downcast(probs, spec.dtype), step.rescale)
 
             pipelines.q.wait(tiles)
-            first = step(item.first, (softmax.initial_state(spec), None))
-            state, last = lax.fori_loop(item.first + 1, item.stop, step, first)
-            self._store_probs(stop_block(item) - 1 + to_count, last)
-            pipelines.turn.publish(stop_block(item) - 1 + to_count)
+            first = step(work.n_block_min, (softmax.initial_state(spec), None))
+            state, last = lax.fori_loop(work.n_block_min + 1, work.n_block_max, step, first)
+            self._store_probs(stop_block(work) - 1 + to_count, last)
+            pipelines.turn.publish(stop_block(work) - 1 + to_count)
             pipelines.q.release(tiles)
             factor, lse = softmax.normalise(spec, state, None)
-            real = queries.token + gmem.row_token_and_head(queries.heads)[0] < item.q_len
+            real = queries.token + gmem.row_token_and_head(queries.heads)[0] < work.q_len
             with pipelines.tile_end.producer_store(tiles):
                 smem.store_rows(self.vectors, _FACTOR_SLOT, jnp.where(real, factor, 0.0))
                 smem.store_rows(self.vectors, _LSE_SLOT, jnp.where(real, lse, -jnp.inf))
 
-        tiles, blocks = self._for_each_item(run_tile)
+        tiles, blocks = self._for_each_work_tile(run_tile)
         pipelines.probs.producer_tail(blocks)
         pipelines.tile_end.producer_tail(tiles)
 
@@ -343,22 +347,24 @@ class _ThreadBlock:
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, tiles, blocks = carry
-            item = read_item(Item, self.producer.items, row)
-            stop = blocks + stop_block(item) - item.first
+            work = read_work_tile(WorkTile, self.producer.work_tiles, row)
+            stop = blocks + stop_block(work) - work.n_block_min
             outs = lax.fori_loop(
                 blocks,
                 stop,
                 functools.partial(step, tiles),
                 [registers.full(0.0, _PART_COLUMNS)] * len(parts),
             )
-            item = read_item(Item, self.producer.items, row)  # again, to spare the loop's registers
+            work = read_work_tile(
+                WorkTile, self.producer.work_tiles, row
+            )  # again, to spare the loop's registers
             pipelines.tile_end.wait(tiles)
             factor, lse = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, _LSE_SLOT))
             pipelines.tile_end.release(tiles)
             for part, out in zip(parts, outs, strict=True):
                 out *= broadcast_rows(factor, out)
-                store_result(spec, tiling, self.results, item, 0, out, lse, part * _PART_COLUMNS)
-            return item.next, tiles + 1, stop
+                store_result(spec, tiling, self.results, work, 0, out, lse, part * _PART_COLUMNS)
+            return work.next, tiles + 1, stop
 
         start: tuple[jax.Array, ...] = self.producer.sm, jnp.int32(0), jnp.int32(0)
         lax.while_loop(lambda carry: carry[0] != NONE, run_tile, start)

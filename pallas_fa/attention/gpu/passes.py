@@ -4,9 +4,9 @@ import jax
 
 from pallas_fa.attention import xla
 from pallas_fa.attention.gpu import bias, decode, latent, tensors
-from pallas_fa.attention.gpu.flash_bwd import computes_dq, key_major_gradients
-from pallas_fa.attention.gpu.flash_bwd_dq import query_gradient
-from pallas_fa.attention.gpu.flash_fwd import run_plan
+from pallas_fa.attention.gpu.flash_bwd import bwd_dkdv, computes_dq
+from pallas_fa.attention.gpu.flash_bwd_dq import bwd_dq
+from pallas_fa.attention.gpu.flash_fwd import flash_fwd
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Spec
@@ -33,13 +33,13 @@ def forward(
     operands: Operands,
     plan: Plan | None,
     interpret: bool,
-) -> tuple[jax.Array, Lse[jax.Array] | None]:
+) -> tuple[jax.Array, Lse | None]:
     if spec.rope_dim:
-        out, lse = latent.run_latent(spec, plan, q, k, operands, interpret)
+        out, lse = latent.latent_fwd(spec, plan, q, k, operands, interpret)
     elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
         out, lse = decode.decode(spec, splits, _for_kernel(spec, q, k, v), operands, interpret)
     else:
-        out, lse = run_plan(spec, plan, (q, k, v), operands, interpret)
+        out, lse = flash_fwd(spec, plan, (q, k, v), operands, interpret)
     lse = jax.tree.map(lambda x: x.reshape(lse_shape(spec)), lse)
     return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
 
@@ -57,14 +57,14 @@ def backward(
 ) -> tuple[jax.Array, ...]:
     """One kernel of five matmuls, or two kernels for wide heads or when the bits must repeat."""
     matrices = *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out)
-    saved = tensors.Saved(*matrices, *map(tensors.statistic_for_kernel, (lse, delta)))
+    saved = tensors.Saved(*matrices, *map(tensors.row_stats_for_kernel, (lse, delta)))
     # The kernels sum a broadcast bias's gradient with atomics, whose order varies.
     by_xla = spec.bias_grad and spec.deterministic and bias.is_broadcast(spec)
     dbias = bias.new_gradient(spec) if spec.bias_grad and not by_xla else None
     own = dbias if computes_dq(spec) else None
-    dq, dk, dv = key_major_gradients(spec, saved, operands, own, interpret)
+    dq, dk, dv = bwd_dkdv(spec, saved, operands, own, interpret)
     if dq is None:
-        dq = query_gradient(spec, saved, operands, dbias, interpret)
+        dq = bwd_dq(spec, saved, operands, dbias, interpret)
     gradients = (
         tensors.from_kernel(dq, spec.layout_q, spec.head_dim),
         tensors.from_kernel(dk, spec.layout_kv, spec.head_dim),

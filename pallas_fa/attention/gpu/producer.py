@@ -22,43 +22,45 @@ from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.cache import Cache, KeyReader
 from pallas_fa.attention.gpu.scheduler.balance import NONE
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import L2_BYTES, WorkTile, read_work_tile
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
-from pallas_fa.attention.gpu.scheduler.work import L2_BYTES, Item, read_item
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands, block_words
 from pallas_fa.attention.problem import Spec
 
 
-def for_each_item[T](items: Ref, sm: jax.Array, visit: Callable[[Item, T], T], start: T) -> T:
-    """Runs `carry = visit(item, carry)` down this SM's list."""
+def for_each_work_tile[T](
+    work_tiles: Ref, sm: jax.Array, visit: Callable[[WorkTile, T], T], start: T
+) -> T:
+    """Runs `carry = visit(work tile, carry)` down this SM's list."""
 
     def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-        item = read_item(Item, items, state[0])
-        return item.next, visit(item, state[1])
+        work = read_work_tile(WorkTile, work_tiles, state[0])
+        return work.next, visit(work, state[1])
 
     return lax.while_loop(lambda state: state[0] != NONE, step, (sm, start))[1]
 
 
-def stop_block(item: Item) -> jax.Array:
-    """An item with no block runs one of zeros, which keeps the pipeline free of special cases."""
-    return jnp.maximum(item.stop, item.first + 1)
+def stop_block(work: WorkTile) -> jax.Array:
+    """A work tile with no block runs one of zeros, which spares the pipeline a special case."""
+    return jnp.maximum(work.n_block_max, work.n_block_min + 1)
 
 
-def query_rows(tiling: Tiling, item: Item, consumer: Index) -> tensors.Rows:
+def query_rows(tiling: Tiling, work: WorkTile, consumer: Index) -> tensors.Rows:
     """Those of one of this thread block's consumers."""
-    head, tokens, heads = item.head, tiling.consumer_tokens, tiling.consumer_heads
+    head, tokens, heads = work.head, tiling.consumer_tokens, tiling.consumer_heads
     if tiling.cluster > 1:
         consumer += lax.axis_index("rank") * tiling.num_consumers
     if tiling.heads > heads:
         consumer, part = divide(consumer, tiling.heads // heads)
         head += part * heads
-    return tensors.Rows(item, item.token + consumer * tokens, item.q_len, head, tokens, heads)
+    return tensors.Rows(work, work.token + consumer * tokens, work.q_len, head, tokens, heads)
 
 
 def block_at(
-    operands: ScoreOperands[Ref], tiling: Tiling, item: Item, index: jax.Array
+    operands: ScoreOperands[Ref], tiling: Tiling, work: WorkTile, index: jax.Array
 ) -> ListEntry:
-    """The block of keys at `index`, which counts from `item.first` to `item.stop`."""
-    tile = item.sequence, divide(item.head, tiling.heads)[0], divide(item.token, tiling.tokens)[0]
+    """The block of keys at `index`, which counts within the work tile's range."""
+    tile = work.sequence, divide(work.head, tiling.heads)[0], divide(work.token, tiling.block_m)[0]
     return operands.block_at(tile, index)
 
 
@@ -83,13 +85,13 @@ class Stream(NamedTuple):
 class Producer:
     spec: Spec
     tiling: Tiling
-    items: Ref
+    work_tiles: Ref
     sm: jax.Array
     operands: ScoreOperands[Ref]
     block_table: Ref | None = None
 
-    def reader(self, item: Item) -> KeyReader:
-        return KeyReader(self.spec, item, self.tiling.tokens, self.block_table)
+    def reader(self, work: WorkTile) -> KeyReader:
+        return KeyReader(self.spec, work, self.tiling.block_m, self.block_table)
 
     def _read_once(self, tensor: Ref) -> bool:
         """Whether K and V overflow the L2 cache, and no other tile will want their lines."""
@@ -106,25 +108,25 @@ class Producer:
         layout: str,
         buffer: Ref,
         pipeline: Pipeline,
-        item: Item,
+        work: WorkTile,
         count: jax.Array,
     ) -> None:
         tiling, width = self.tiling, tensor.shape[3]
-        size = tma.load_bytes(tiling.tokens * tiling.heads, width)
+        size = tma.load_bytes(tiling.block_m * tiling.heads, width)
         with pipeline.producer_tma(count, size) as barrier:
             for consumer in range(tiling.num_consumers):
-                rows = query_rows(tiling, item, consumer)
+                rows = query_rows(tiling, work, consumer)
                 tile = Tile(buffer, pipeline.stage(count), ROWS, width, consumer * ROWS)
                 tma.load(rows.of_queries(tensor, layout), tile, barrier)
 
     def load_q(self, tensor: Ref, layout: str, buffer: Ref, pipeline: Pipeline) -> None:
-        """A warp's work: each item's tile of Q, or of a tensor shaped like it."""
+        """A warp's work: each work tile's tile of Q, or of a tensor shaped like it."""
 
-        def load(item: Item, count: jax.Array) -> jax.Array:
-            self.load_q_tile(tensor, layout, buffer, pipeline, item, count)
+        def load(work: WorkTile, count: jax.Array) -> jax.Array:
+            self.load_q_tile(tensor, layout, buffer, pipeline, work, count)
             return count + 1
 
-        pipeline.producer_tail(for_each_item(self.items, self.sm, load, jnp.int32(0)))
+        pipeline.producer_tail(for_each_work_tile(self.work_tiles, self.sm, load, jnp.int32(0)))
 
     def load_kv(
         self,
@@ -135,26 +137,26 @@ class Producer:
         bias: BiasPipeline | None = None,
     ) -> None:
         """A warp's work: K or V by TMA, with its `padding` zeroed; and with it the `bias`."""
-        keys = self.tiling.keys
+        keys = self.tiling.block_n
 
-        def load(item: Item, first_count: jax.Array) -> jax.Array:
-            reader = self.reader(item)
+        def load(work: WorkTile, first_count: jax.Array) -> jax.Array:
+            reader = self.reader(work)
 
             def load_block(index: jax.Array, count: jax.Array) -> jax.Array:
-                block, edit = block_at(self.operands, self.tiling, item, index).block, None
+                block, edit = block_at(self.operands, self.tiling, work, index).block, None
                 pages = self.pages(reader, tensor, block, pipeline)
                 tile = Tile(buffer, pipeline.stage(count), keys, tensor.shape[3])
                 if padding is not None:
-                    words = block_words(padding, item.sequence, reader.head, block, keys)
+                    words = block_words(padding, work.sequence, reader.head, block, keys)
                     edit = zero_padding([tile], words)
                 self.load_pages(pages, tile, pipeline, count, edit)
                 if bias:
-                    self._load_bias(bias, item, block, count)
+                    self._load_bias(bias, work, block, count)
                 return count + 1
 
-            return lax.fori_loop(item.first, stop_block(item), load_block, first_count)
+            return lax.fori_loop(work.n_block_min, stop_block(work), load_block, first_count)
 
-        count = for_each_item(self.items, self.sm, load, jnp.int32(0))
+        count = for_each_work_tile(self.work_tiles, self.sm, load, jnp.int32(0))
         pipeline.producer_tail(count)
         if bias:
             bias.pipeline.producer_tail(count)
@@ -163,8 +165,8 @@ class Producer:
         self, reader: KeyReader, tensor: Ref, block: jax.Array, pipeline: Pipeline
     ) -> list[Slice]:
         """This thread block's share of a block of keys, in runs that each lie in one page."""
-        keys, row = pipeline.share(self.tiling.keys)
-        first, run = block * self.tiling.keys + row, math.gcd(keys, self.spec.page_size or keys)
+        keys, row = pipeline.share(self.tiling.block_n)
+        first, run = block * self.tiling.block_n + row, math.gcd(keys, self.spec.page_size or keys)
         return [reader.slice(tensor, first + n, run) for n in range(0, keys, run)]
 
     def load_pages(
@@ -187,7 +189,7 @@ class Producer:
         self,
         streams: Sequence[Stream],
         registers: int,
-        q: tuple[Callable[[Item, jax.Array], None], Pipeline] | None = None,
+        q: tuple[Callable[[WorkTile, jax.Array], None], Pipeline] | None = None,
         bias: BiasPipeline | None = None,
         parity: jax.Array | None = None,
     ) -> None:
@@ -195,24 +197,26 @@ class Producer:
 
         With a `parity` it takes every other block, and the pipelines have an even number of stages.
         """
-        keys, padding = self.tiling.keys, self.operands.padded_keys
+        keys, padding = self.tiling.block_n, self.operands.padded_keys
         stride, leads = (1, True) if parity is None else (2, parity == 0)
 
         def own_from(count: jax.Array) -> jax.Array:
             return count if parity is None else count + (count + parity & 1)
 
-        def load(item: Item, counts: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            reader, (tiles, first_count) = self.reader(item), counts
+        def load(
+            work: WorkTile, counts: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
+            reader, (tiles, first_count) = self.reader(work), counts
             if q:
-                pl.when(leads)(lambda: launch.on_first_warp(lambda: q[0](item, tiles)))
+                pl.when(leads)(lambda: launch.on_first_warp(lambda: q[0](work, tiles)))
 
             def load_block(count: jax.Array) -> None:
-                index, words = count - first_count + item.first, None
-                block = block_at(self.operands, self.tiling, item, index).block
+                index, words = count - first_count + work.n_block_min, None
+                block = block_at(self.operands, self.tiling, work, index).block
                 if padding is not None:
-                    words = block_words(padding, item.sequence, reader.head, block, keys)
+                    words = block_words(padding, work.sequence, reader.head, block, keys)
                 if bias:
-                    launch.on_first_warp(lambda: self._load_bias(bias, item, block, count))
+                    launch.on_first_warp(lambda: self._load_bias(bias, work, block, count))
                 for cache, buffer, pipeline, parts in streams:
                     jobs = []
                     for part in range(parts):
@@ -222,11 +226,13 @@ class Producer:
                         jobs.append(convert.Job(groups, pipeline.producer_store(step)))
                     convert.copy(jobs, registers)
 
-            stop = first_count + stop_block(item) - item.first
+            stop = first_count + stop_block(work) - work.n_block_min
             pl.loop(own_from(first_count), stop, step=stride)(load_block)
             return tiles + 1, stop
 
-        tiles, count = for_each_item(self.items, self.sm, load, (jnp.int32(0), jnp.int32(0)))
+        tiles, count = for_each_work_tile(
+            self.work_tiles, self.sm, load, (jnp.int32(0), jnp.int32(0))
+        )
         for stream in streams:
             stream.pipeline.producer_tail(own_from(count) * stream.parts, stride)
         if bias:
@@ -235,7 +241,7 @@ class Producer:
             pl.when(leads)(lambda: q[1].producer_tail(tiles))
 
     def _load_bias(
-        self, bias: BiasPipeline, item: Item, block: jax.Array, count: jax.Array
+        self, bias: BiasPipeline, work: WorkTile, block: jax.Array, count: jax.Array
     ) -> None:
-        queries = [query_rows(self.tiling, item, n) for n in range(self.tiling.num_consumers)]
-        bias.load(count, queries, block * self.tiling.keys)
+        queries = [query_rows(self.tiling, work, n) for n in range(self.tiling.num_consumers)]
+        bias.load(count, queries, block * self.tiling.block_n)

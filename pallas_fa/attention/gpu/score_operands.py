@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from pallas_fa._gpu.launch import round_up
 from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._math import cdiv
 from pallas_fa.attention import tree
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.scheduler import block_lists
@@ -15,10 +16,10 @@ from pallas_fa.attention.gpu.scheduler.block_lists import (
     BlockLists,
     BlockShape,
     pack_bits,
-    pad_to_multiple,
 )
 from pallas_fa.attention.masks import Sequence
 from pallas_fa.attention.problem import Ints, Operands, Spec
+from pallas_fa.attention.sparsity import of_segments, pad_to_multiple
 
 WIDEST_BLOCK = 128  # keys
 
@@ -63,7 +64,7 @@ def block_words(
     bits: Ref, sequence: Index, head: Index, block: Index, size: int
 ) -> list[jax.Array]:
     """The words of one block of `size` tokens in `padded_keys` or `padded_queries`."""
-    words = -(-size // WORD_BITS)
+    words = cdiv(size, WORD_BITS)
     return [element(bits, sequence, head, block * words + word) for word in range(words)]
 
 
@@ -90,7 +91,7 @@ def prepare(
     if operands.q_segment_ids is not None and operands.kv_segment_ids is not None:
         q_ids, kv_ids = operands.q_segment_ids, operands.kv_segment_ids
         rows, columns = (kv_ids, q_ids) if transposed else (q_ids, kv_ids)
-        occupancies.append(block_lists.of_segments(rows, columns, shape))
+        occupancies.append(of_segments(rows, columns, shape.rows, shape.columns))
         row_ids = jnp.maximum(rows, -1)[..., None]
         column_ids = pad_to_multiple(jnp.where(columns < 0, -2, columns), 1, shape.columns, -2)
         key_padding = (kv_ids[:, None] < 0) | (False if key_padding is None else key_padding)

@@ -13,9 +13,8 @@ from jax import lax
 from pallas_fa._gpu import registers
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa.attention.problem import Lse, Spec
+from pallas_fa.attention.scores import FLOAT_MAX, LOG2_E, ScoreMod
 
-LOG2_E = math.log2(math.e)
-_FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 _LARGE_EXPONENT = 2.0**25  # beyond it, rounding the shift could more than double the probs
 # Of x, x^3, ... in a minimax fit of tanh over +-_TANH_RANGE. Its relative error is 1.1e-7.
 _TANH_TERMS, _TANH_RANGE = (1.0, -0.33331901, 0.13278022, -0.047811847), 0.4
@@ -28,53 +27,19 @@ class RowState(NamedTuple):
 
 def lowest(spec: Spec) -> float:
     """row_max before any key. It is finite, so that differences are not NaN."""
-    return -_FLOAT_MAX if is_biased(spec) else -1e30
+    return -FLOAT_MAX if score_mod(spec).natural else -1e30
 
 
 def initial_state(spec: Spec) -> RowState:
     return RowState(registers.full(lowest(spec)), registers.full(0.0))
 
 
-def is_biased(spec: Spec) -> bool:
-    """A bias may be any finite number, so its scores are subtracted before they are scaled."""
-    return spec.bias_shape is not None
-
-
-def _capped_unit(spec: Spec) -> float:
-    """What the results of `softcap` must be multiplied by. It is positive."""
-    return spec.softcap or (spec.scale if _folds_scale(spec) else 1.0)
-
-
-def _unit(spec: Spec) -> float:
-    """The same for the results of `add_biases`."""
-    return 1.0 if is_biased(spec) else _capped_unit(spec)
-
-
-def scale_log2(spec: Spec) -> float:
-    """The factor that takes the results of `add_biases` to base-2 exponents."""
-    return LOG2_E * _unit(spec)
-
-
-def _folds_scale(spec: Spec) -> bool:
-    return spec.scale > 1e-20
+def score_mod(spec: Spec) -> ScoreMod:
+    return ScoreMod(spec, natural=spec.bias_shape is not None)
 
 
 def softcap(spec: Spec, qk: jax.Array) -> jax.Array:
-    """Applies the cap, and whatever of the scale cannot be folded into `scale_log2`."""
-    if spec.softcap is not None:
-        return _scaled_tanh(qk, spec.scale / spec.softcap)
-    return qk if _folds_scale(spec) else qk * spec.scale
-
-
-def add_biases(
-    spec: Spec, capped: jax.Array, bias: jax.Array | None, alibi: tuple[jax.Array, ...] | None
-) -> jax.Array:
-    """`alibi` is each score's slope, and the distance between its query and its key."""
-    scores = capped if bias is None else capped * _capped_unit(spec) + bias
-    if alibi is None:
-        return scores
-    slope, distance = alibi
-    return scores + slope * (-1 / _unit(spec)) * jnp.abs(distance)
+    return score_mod(spec).cap(qk, _scaled_tanh)
 
 
 def _scaled_tanh(qk: jax.Array, factor: float) -> jax.Array:
@@ -134,23 +99,21 @@ class Step(NamedTuple):
 
 def begin(spec: Spec, state: RowState, scores: jax.Array) -> Step:
     row_max = registers.running_max(state.row_max, scores)
-    if is_biased(spec):
+    if (mod := score_mod(spec)).natural:
         return Step(row_max, None, jnp.exp2((state.row_max - row_max) * LOG2_E), state.row_sum)
-    factor, shift = _exponent(row_max, scale_log2(spec))
-    rescale = jnp.exp2(_exponent(state.row_max, scale_log2(spec))[1] - shift)
+    factor, shift = _exponent(row_max, mod.scale_log2)
+    rescale = jnp.exp2(_exponent(state.row_max, mod.scale_log2)[1] - shift)
     return Step(row_max, (factor, shift), rescale, state.row_sum)
 
 
-def normalise(
-    spec: Spec, state: RowState, sink: jax.Array | None
-) -> tuple[jax.Array, Lse[jax.Array]]:
+def normalise(spec: Spec, state: RowState, sink: jax.Array | None) -> tuple[jax.Array, Lse]:
     """The factor for a row's output accumulator, and its LSE. A row with no key gets 0 and -inf."""
     row_sum = registers.total_row_sum(state.row_sum)
     empty = row_sum == 0.0
     factor = jnp.where(empty, 0.0, 1.0 / (1 - spec.dropout_rate) / row_sum)
     shift = state.row_max
-    if not is_biased(spec):
-        shift = registers.rounded_product(shift, registers.full(scale_log2(spec))) * math.log(2)
+    if not (mod := score_mod(spec)).natural:
+        shift = registers.rounded_product(shift, registers.full(mod.scale_log2)) * math.log(2)
     if spec.split_lse:
         if sink is None:
             return factor, (shift, jnp.log(row_sum))
@@ -165,19 +128,3 @@ def normalise(
     keys = jnp.exp(lse - top)
     both = keys + jnp.exp(sink - top)
     return jnp.where(empty, 0.0, factor * keys / both), jnp.where(empty, sink, top + jnp.log(both))
-
-
-def lse_factor(spec: Spec) -> float:
-    """What the backward pass multiplies the LSE by, for `recompute_probs`."""
-    return 1.0 if is_biased(spec) else LOG2_E
-
-
-def recompute_probs(spec: Spec, scores: jax.Array, lse: jax.Array) -> jax.Array:
-    if is_biased(spec):
-        return jnp.exp2((scores - lse) * LOG2_E)
-    return jnp.exp2(scores * scale_log2(spec) - lse)
-
-
-def through_softcap(spec: Spec, capped: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Takes a gradient for the scores to one for q k^T, but for the factor `spec.scale`."""
-    return gradient if spec.softcap is None else gradient * (1.0 - capped * capped)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import round_up
 from pallas_fa._gpu.types import Index, Ref
-from pallas_fa.attention.gpu.scheduler.work import AnyItem
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import AnyWorkTile
 from pallas_fa.attention.layouts import nz_to_bnbd
 
 ALIGNMENT = 8  # elements: TMA needs rows that are multiples of 16 bytes
@@ -42,7 +42,7 @@ def for_kernel(x: jax.Array, layout: str) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * 3 + [(0, missing)]) if missing else x
 
 
-def statistic_for_kernel(x: jax.Array) -> jax.Array:
+def row_stats_for_kernel(x: jax.Array) -> jax.Array:
     """The LSE, or an array shaped like it, as (batch, head, token, 1)."""
     return x.reshape(-1, *x.shape[-2:], 1)
 
@@ -52,9 +52,9 @@ def from_kernel(x: jax.Array, layout: str, head_dim: int) -> jax.Array:
 
 
 class Rows(NamedTuple):
-    """`tokens` x `heads` rows of an item's sequence. Tokens from `stop` on do not exist."""
+    """`tokens` x `heads` rows of a work tile's sequence. Tokens from `stop` on do not exist."""
 
-    item: AnyItem
+    work: AnyWorkTile
     token: Index
     stop: Index
     head: Index
@@ -62,16 +62,16 @@ class Rows(NamedTuple):
     heads: int = 1
 
     def of_queries(self, ref: Ref, layout: str) -> Slice:
-        return self._in(ref, layout, self.item.q_start, heads_first(layout))
+        return self._in(ref, layout, self.work.q_start, heads_first(layout))
 
     def of_keys(self, ref: Ref, layout: str) -> Slice:
-        return self._in(ref, layout, self.item.kv_start, heads_first(layout))
+        return self._in(ref, layout, self.work.kv_start, heads_first(layout))
 
-    def of_statistic(self, ref: Ref, layout_q: str) -> Slice:
-        """In an array from `statistic_for_kernel`."""
-        return self._in(ref, layout_q, self.item.q_start, True)
+    def of_row_stats(self, ref: Ref, layout_q: str) -> Slice:
+        """In an array from `row_stats_for_kernel`."""
+        return self._in(ref, layout_q, self.work.q_start, True)
 
     def _in(self, ref: Ref, layout: str, start: Index, by_head: bool) -> Slice:
-        batch, start = (0, start) if layout == "TND" else (self.item.sequence, 0)
+        batch, start = (0, start) if layout == "TND" else (self.work.sequence, 0)
         token, count = start + self.token, self.stop - self.token
         return Slice(ref, by_head, batch, token, self.head, count, self.tokens, self.heads)

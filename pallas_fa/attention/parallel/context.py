@@ -21,9 +21,10 @@ from jax.typing import ArrayLike
 from pallas_fa import backends, sharding
 from pallas_fa._op import Call
 from pallas_fa.attention import dropout, layouts, shards, transforms
-from pallas_fa.attention.arguments import Extras, check_arguments
+from pallas_fa.attention.arguments import AuxTensors, check_arguments
 from pallas_fa.attention.lengths import GivenLengths, is_int
 from pallas_fa.attention.merge import merge_attention
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
 from pallas_fa.attention.transforms import Results, Tensors
 from pallas_fa.sharding.explicit import vary_alike
@@ -87,7 +88,7 @@ def context_parallel_attention(
     if not isinstance(order, str) or order not in ORDERS:
         raise ValueError(f"order={order!r} must be 'contiguous' or 'zigzag'")
     layout = layouts.canonical_layout("layout", layout, PADDED_LAYOUTS)
-    check_arguments(q, k, v, layout=layout)
+    check_arguments(q, k, v, Options(layout=layout))
     mesh = mesh_of((q, k, v))
     if axis_name not in mesh.axis_names:
         raise ValueError(
@@ -102,11 +103,11 @@ def context_parallel_attention(
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
     by_score, by_token = ({n: keywords.pop(n) for n in names} for names in (_BY_SCORE, _BY_TOKEN))
-    spec, extras = check_arguments(*map(whole, (q, k, v)), **keywords)
-    scores, more = check_arguments(q, whole(k), whole(v), layout=layout, **by_score)
+    spec, aux = check_arguments(whole(q), whole(k), whole(v), Options(**keywords))
+    scores, more = check_arguments(q, whole(k), whole(v), Options(layout=layout, **by_score))
     spec = dataclasses.replace(spec, dropout_rate=scores.dropout_rate, bias_dtype=scores.bias_dtype)
-    extras.arrays.update(
-        more.arrays | check_arguments(q, k, v, layout=layout, **by_token)[1].arrays
+    aux.arrays.update(
+        more.arrays | check_arguments(q, k, v, Options(layout=layout, **by_token))[1].arrays
     )
     uneven = spec.causal or spec.left is not None or spec.right is not None
     ring = Ring(axis_name, devices, 2 if uneven or order == "zigzag" else 1, order)
@@ -117,7 +118,7 @@ def context_parallel_attention(
                 f"multiple of {ring.chunks * devices}: pad it, and give the lengths as seqused_*"
             )
     op = transforms.attention("context_parallel_attention")
-    call, arrays = op.choose(spec, ((q, k, v), extras), backend, interpret, trivial=not spec.batch)
+    call, arrays = op.choose(spec, ((q, k, v), aux), backend, interpret, trivial=not spec.batch)
     # On "xla" the LSE's second term costs little, and keeps huge scores right as on one device.
     call = call.with_spec(split_lse=bias is not None or call.resolve(op.forward, *arrays) == "xla")
     out, lse, _ = _compiled(call, ring, inside, *arrays)
@@ -190,17 +191,17 @@ class Ring(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Extras) -> Any:
-    def on_shard(spec: Spec, tensors: Tensors, extras: Extras, _: object) -> Any:
+def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, aux: AuxTensors) -> Any:
+    def on_shard(spec: Spec, tensors: Tensors, aux: AuxTensors, _: object) -> Any:
         tokens = spec.layout_q.index("S")
-        sequences = jax.tree.map(jnp.asarray, extras.lengths.sequences(spec))
+        sequences = jax.tree.map(jnp.asarray, aux.lengths.sequences(spec))
         q, k, v = (ring.to_zigzag(x, tokens) for x in tensors)
         sizes = q.shape[1 + tokens], k.shape[1 + tokens]
         pair = call._replace(spec=spec).with_spec(
             extent_q=sizes[0], max_q=sizes[0], extent_kv=sizes[1], max_kv=sizes[1], return_lse=True
         )
         with_q, with_kv, shared = {"q": q}, {"k": k, "v": v}, {}
-        for name, x in extras.arrays.items():
+        for name, x in aux.arrays.items():
             roles = layouts.operand_roles(spec, name, x.ndim)
             if "q" in roles:
                 axis = roles.index("q")
@@ -217,9 +218,9 @@ def _compiled(call: Call, ring: Ring, inside: bool, tensors: Tensors, extras: Ex
         return ring.from_zigzag(out, tokens), *lse
 
     with backends.own_settings():
-        op = shards.as_op(on_shard, call.spec, tensors, extras, None, tokens="." if inside else "s")
+        op = shards.as_op(on_shard, call.spec, tensors, aux, None, tokens="." if inside else "s")
         also = {} if inside else {"s": (ring.axis,)}
-        return sharding.over_explicit_axes(op, tensors, extras, None, also=also)
+        return sharding.over_explicit_axes(op, tensors, aux, None, also=also)
 
 
 def _key_slice(spec: Spec, ring: Ring, x: jax.Array, kv_chunk: jax.Array) -> tuple[jax.Array, int]:
@@ -230,7 +231,7 @@ def _key_slice(spec: Spec, ring: Ring, x: jax.Array, kv_chunk: jax.Array) -> tup
 
 def _pair(
     spec: Spec, ring: Ring, shared: Arrays, whole: Sequences, queries: Arrays, keys: Arrays
-) -> tuple[Tensors, Extras]:
+) -> tuple[Tensors, AuxTensors]:
     """The call of one chunk of queries against one chunk of keys. Each has its "chunk" number."""
     first_q, first_key = queries["chunk"] * spec.extent_q, keys["chunk"] * spec.extent_kv
     lengths = GivenLengths(
@@ -246,7 +247,7 @@ def _pair(
     if "dropout_seeds" in arrays:
         arrays["dropout_seeds"] = dropout.shift(arrays["dropout_seeds"], first_q, first_key)
     names = ("q", "k", "v", "lse", "delta", "dout")
-    return tuple(arrays.pop(name) for name in names if name in arrays), Extras(lengths, arrays)
+    return tuple(arrays.pop(name) for name in names if name in arrays), AuxTensors(lengths, arrays)
 
 
 def _swap[T](tree: T, swapped: int) -> T:
@@ -271,7 +272,7 @@ def _merged(spec: Spec, *parts: Results) -> Results:
     merge = jax.vmap(functools.partial(merge_attention, layout=spec.layout_out))
     if not spec.split_lse:
         return *merge(outs, lses), None
-    top = functools.reduce(jnp.maximum, lses, jnp.finfo(jnp.float32).min)
+    top = jnp.stack(lses).max(0, initial=jnp.finfo(jnp.float32).min)
     out, log_sum = merge(outs, [lse - top + remainder for _, lse, remainder in parts])
     return out, *transforms.add_exactly(top, log_sum)
 
@@ -309,7 +310,9 @@ def _attend(
 def _attend_fwd(call: Call, ring: Ring, *primals: Any) -> Any:
     arguments = custom_vjp_primal_tree_values(primals)
     bias_grad = transforms.wants_bias_grad(primals[0])
-    transforms.check_gradient(call.with_spec(bias_grad=bool(bias_grad)), Extras(GivenLengths(), {}))
+    transforms.check_gradient(
+        call.with_spec(bias_grad=bool(bias_grad)), AuxTensors(GivenLengths(), {})
+    )
     results, saved = transforms.save(_attend(call, ring, *arguments))
     return results, (*arguments, saved, bias_grad)
 

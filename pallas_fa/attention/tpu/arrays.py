@@ -44,7 +44,7 @@ def pack_rows(x: jax.Array, tiling: Tiling) -> jax.Array:
     """From (outer, heads, tokens, ...) to (outer, heads / packed, tokens * packed, ...)."""
     outer, heads, tokens, *rest = x.shape
     x = x.reshape(outer, -1, tiling.packed, tokens, *rest).swapaxes(2, 3)
-    return pad_to(x.reshape(outer, heads // tiling.packed, -1, *rest), 2, tiling.rows)
+    return pad_to(x.reshape(outer, heads // tiling.packed, -1, *rest), 2, tiling.block_m)
 
 
 def unpack_rows(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
@@ -56,12 +56,12 @@ def unpack_rows(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
 def row_stats_shape(spec: Spec, tiling: Tiling) -> tuple[int, ...]:
     """The shape of the LSE or delta in a kernel: one float a row, with the rows along the lanes."""
     outer = 1 if spec.layout_q == "TND" else spec.batch
-    return outer, spec.heads_q // tiling.packed, count_tiles(spec, tiling), 1, tiling.rows
+    return outer, spec.heads_q // tiling.packed, count_tiles(spec, tiling), 1, tiling.block_m
 
 
 def pack_row_stats(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     x = pack_rows(x.reshape(-1, spec.heads_q, spec.extent_q), tiling)
-    return pad_to(x, 2, count_tiles(spec, tiling) * tiling.rows).reshape(
+    return pad_to(x, 2, count_tiles(spec, tiling) * tiling.block_m).reshape(
         row_stats_shape(spec, tiling)
     )
 
@@ -78,7 +78,7 @@ def key_source(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
     else:
         x, axis = to_heads(x, spec.layout_kv), 2
     if not spec.paged and spec.extent_kv % LANES:
-        x = pad_to(x, axis, pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys)
+        x = pad_to(x, axis, pl.cdiv(spec.extent_kv, tiling.block_n) * tiling.block_n)
     return as_bits(x)
 
 
@@ -101,9 +101,9 @@ def to_bits(mask: jax.Array) -> jax.Array:
 
 def sink_rows(sinks: jax.Array, tiling: Tiling) -> jax.Array:
     """(heads, phases, rows, lanes): each row's sink, for tile t at phase t % phases."""
-    period = math.lcm(tiling.rows, tiling.packed)
+    period = math.lcm(tiling.block_m, tiling.packed)
     rows = jnp.tile(sinks.reshape(-1, tiling.packed), (1, period // tiling.packed))
-    rows = rows.reshape(len(rows), -1, tiling.rows, 1)
+    rows = rows.reshape(len(rows), -1, tiling.block_m, 1)
     return jnp.broadcast_to(rows, (*rows.shape[:3], LANES))
 
 
@@ -159,9 +159,9 @@ def align_sequences(
     Where a sequence lies in a ragged batch would otherwise decide how its sums are grouped.
     """
     side = functools.partial(alignment, spec)
-    tokens = tiling.rows // math.gcd(tiling.rows, tiling.packed)
+    tokens = tiling.block_m // math.gcd(tiling.block_m, tiling.packed)
     q = side(spec.layout_q, spec.extent_q, sequences.q_start, sequences.q_len, tokens)
-    kv = side(spec.layout_kv, spec.extent_kv, sequences.kv_start, sequences.kv_len, tiling.keys)
+    kv = side(spec.layout_kv, spec.extent_kv, sequences.kv_start, sequences.kv_len, tiling.block_n)
     spec = dataclasses.replace(spec, extent_q=q.aligned_extent, extent_kv=kv.aligned_extent)
     sequences = sequences._replace(
         q_start=q.aligned_starts, q_len=q.lengths, kv_start=kv.aligned_starts, kv_len=kv.lengths

@@ -16,13 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import arrays, mask, matmul, softmax
 from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
 from pallas_fa.attention.tpu.launch import CORES, IN_HBM, Grid, Step
 from pallas_fa.attention.tpu.operands import Optional, prepare
 from pallas_fa.attention.tpu.producer import Buffers, Producer
-from pallas_fa.attention.tpu.schedule import EMPTY, FULL, Item, block_range
-from pallas_fa.attention.tpu.softmax import ScoreScale, tile_lanes
+from pallas_fa.attention.tpu.schedule import EMPTY, FULL, WorkTile, block_range
+from pallas_fa.attention.tpu.softmax import tile_lanes
 from pallas_fa.attention.tpu.tiling import LANES, Tiling, backward_tiling
 from pallas_fa.attention.tpu.types import Index, Ref, aligned, vmem
 
@@ -53,7 +54,7 @@ class Scratch(NamedTuple):
     producer: Buffers
     ranges: mask.RowRanges
     staged: tuple[tuple[Ref, ...], ...]  # hi and lo of q, dout and their transposes
-    lse: Ref  # see `_lse_unit`; inf in inactive rows: padding, others' and those with no key
+    lse: Ref  # times `lse_factor`; inf in rows that are padding, others' or have no key
     delta: Ref  # (rows, 128), like the LSE
     dq: Ref
     dkv: tuple[Ref, ...]  # (stages, D or rows, keys): blocks of dk, dv and dbias
@@ -82,7 +83,7 @@ def backward(
     )
     k, v = (arrays.key_source(keys.align(x), spec, tiling) for x in (k, v))
     lse, delta = (arrays.pack_row_stats(queries.align(x, 1), spec, tiling) for x in (lse, delta))
-    whole_blocks = pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys
+    whole_blocks = pl.cdiv(spec.extent_kv, tiling.block_n) * tiling.block_n
     zeros = tuple(
         jnp.zeros_like(delta, shape=(*x.shape[:2], x.shape[3], whole_blocks)) for x in (k, v)
     )
@@ -99,8 +100,8 @@ def backward(
     def body(step: Step, inputs: Inputs[Ref], results: Results[Ref], scratch: Scratch) -> None:
         kv, streams = (inputs.k, inputs.v), inputs.optional.streams
         blocks = Producer(spec, tiling, step, kv, streams, scratch.producer, (True, True))
-        head, scaling = blocks.kv_head(step.group), ScoreScale.of(spec, operands)
-        consumer = _Consumer(spec, tiling, step, head, scaling, inputs, results, scratch)
+        head, mod = blocks.kv_head(step.group), softmax.score_mod(spec, operands)
+        consumer = _Consumer(spec, tiling, step, head, mod, inputs, results, scratch)
         consumer.prologue()
         blocks.mainloop(consumer.step)
         consumer.epilogue()
@@ -111,7 +112,7 @@ def backward(
         None,
         (inputs, input_blocks),
         (results, Results(input_blocks.q, *hbm)),
-        _scratch(spec, tiling, inputs, grid.items, columns),
+        _scratch(spec, tiling, inputs, grid.work_tiles, columns),
         interpret,
         in_place=len(zeros),
     )
@@ -138,20 +139,22 @@ def _dbias_shape(grid: Grid, bias: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _scratch(
-    spec: Spec, tiling: Tiling, inputs: Inputs, items: Item, columns: dict[str, Ref]
+    spec: Spec, tiling: Tiling, inputs: Inputs, work_tiles: WorkTile, columns: dict[str, Ref]
 ) -> Scratch:
     floats = functools.partial(vmem, jnp.float32)
     widths, terms = (spec.head_dim, spec.head_dim_v), 2 if spec.dtype == jnp.float16 else 1
-    shapes = [(tiling.rows, width) for width in widths] + [(width, tiling.rows) for width in widths]
-    heights = *widths, *(min(dbias.shape[3], tiling.rows) for dbias in inputs.zeros[2:])
+    shapes = [(tiling.block_m, width) for width in widths] + [
+        (width, tiling.block_m) for width in widths
+    ]
+    heights = *widths, *(min(dbias.shape[3], tiling.block_m) for dbias in inputs.zeros[2:])
     return Scratch(
         producer=Buffers.scratch(tiling, (inputs.k, inputs.v), inputs.optional.streams),
-        ranges=mask.RowRanges.scratch(spec, tiling, items),
+        ranges=mask.RowRanges.scratch(spec, tiling, work_tiles),
         staged=tuple((vmem(jnp.bfloat16, *shape),) * terms for shape in shapes),
-        lse=floats(tiling.rows, LANES),
-        delta=floats(tiling.rows, LANES),
-        dq=floats(tiling.rows, spec.head_dim),
-        dkv=tuple(floats(_NUM_STAGES, height, tiling.keys) for height in heights),
+        lse=floats(tiling.block_m, LANES),
+        delta=floats(tiling.block_m, LANES),
+        dq=floats(tiling.block_m, spec.head_dim),
+        dkv=tuple(floats(_NUM_STAGES, height, tiling.block_n) for height in heights),
         transfers=pltpu.SemaphoreType.DMA((_NUM_STAGES,)),
         columns=columns,
     )
@@ -163,34 +166,29 @@ class _Consumer:
     tiling: Tiling
     place: Step
     head: Index  # the KV head
-    scaling: ScoreScale
+    mod: ScoreMod
     inputs: Inputs[Ref]
     results: Results[Ref]
     scratch: Scratch
 
     @property
-    def item(self) -> Item:
-        return self.place.item
-
-    @property
-    def _lse_unit(self) -> float:
-        """The LSE is kept to base 2, unless a bias could make that overflow."""
-        return 1.0 if self.scaling.modified else softmax.LOG2_E
+    def work(self) -> WorkTile:
+        return self.place.work
 
     @property
     def _rows(self) -> pl.Slice:
-        return pl.ds(0, self.tiling.rows)
+        return pl.ds(0, self.tiling.block_m)
 
     def prologue(self) -> None:
         inputs, scratch = self.inputs, self.scratch
-        first, stop = block_range(self.item, self.tiling.keys)
+        first, stop = block_range(self.work, self.tiling.block_n)
         pl.when(stop > first)(lambda: self._fetch(stop - 1))
-        scratch.ranges.fill(self.spec, self.tiling, self.item, self._rows)
+        scratch.ranges.fill(self.spec, self.tiling, self.work, self._rows)
         load_columns(inputs.optional, scratch.columns, self._rows)
-        lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
+        lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.block_m), 1)
         lse = inputs.lse[0]
-        active = mask.owned(self.item, lane) & (lse != -jnp.inf)
-        lse = softmax.lanes_to_rows(jnp.where(active, lse * self._lse_unit, jnp.inf))
+        active = mask.owned(self.work, lane) & (lse != -jnp.inf)
+        lse = softmax.lanes_to_rows(jnp.where(active, lse * self.mod.lse_factor, jnp.inf))
         scratch.lse[...] = lse
         scratch.delta[...] = softmax.lanes_to_rows(jnp.where(active, inputs.delta[0], 0))
         q, dout, q_t, dout_t = scratch.staged
@@ -204,8 +202,8 @@ class _Consumer:
         scratch.dq[...] = jnp.zeros(scratch.dq.shape, jnp.float32)
 
     def step(self, block: Index, k: Ref, v: Ref, streams: dict[str, Ref]) -> None:
-        keys = self.tiling.keys
-        first, stop = block_range(self.item, keys)
+        keys = self.tiling.block_n
+        first, stop = block_range(self.work, keys)
 
         @pl.when(block > first)
         def _() -> None:
@@ -219,13 +217,13 @@ class _Consumer:
         add = functools.partial(self._add, block, k, v, streams)
         if self.place.kind is not None:
             kind = self.place.kind(block)
-            whole = (kind == FULL) & mask.is_full(self.item, block * keys, keys)
+            whole = (kind == FULL) & mask.is_full(self.work, block * keys, keys)
             pl.when(whole)(lambda: add(masked=False))
             pl.when(~whole & (kind != EMPTY))(lambda: add(masked=True))
         elif self.scratch.ranges.stop is None:
             add(masked=False)
         elif self.spec.max_kv > keys:
-            full = mask.is_full(self.item, block * keys, keys)
+            full = mask.is_full(self.work, block * keys, keys)
             lax.cond(full, lambda: add(masked=False), lambda: add(masked=True))
         else:
             add(masked=True)
@@ -233,28 +231,28 @@ class _Consumer:
             pltpu.make_async_copy(buffer, hbm, semaphore).start()
 
     def epilogue(self) -> None:
-        item, dq = self.item, self.results.dq
+        work, dq = self.work, self.results.dq
         values = self.scratch.dq[...] * self.spec.scale
         others: float | jax.Array = 0.0
         if self.spec.layout_q == "TND":
-            others = jnp.where(item.first_in_tile == 1, 0, dq[0].astype(jnp.float32))
+            others = jnp.where(work.first_in_tile == 1, 0, dq[0].astype(jnp.float32))
         active = tile_lanes(self.scratch.lse[...], values) != jnp.inf
         dq[0] = jnp.where(active, values, others).astype(dq.dtype)
-        # The next item may read the blocks that are still being written.
-        first, stop = block_range(item, self.tiling.keys)
+        # The next work tile may read the blocks that are still being written.
+        first, stop = block_range(work, self.tiling.block_n)
         pl.loop(first, jnp.minimum(first + _NUM_STAGES, stop))(self._wait)
 
     def _transfers(self, block: Index) -> list[tuple[Ref, Ref, Ref]]:
         """A block of dk, dv and dbias: each one's place in HBM and in VMEM, and its semaphore."""
-        keys, stage = self.tiling.keys, lax.rem(block, _NUM_STAGES)
-        outer = 0 if self.spec.layout_kv == "TND" else self.item.sequence
+        keys, stage = self.tiling.block_n, lax.rem(block, _NUM_STAGES)
+        outer = 0 if self.spec.layout_kv == "TND" else self.work.sequence
         index = outer, self.head, slice(None), pl.ds(aligned(block * keys, keys), keys)
         places = [self.results.dk.at[index], self.results.dv.at[index]]
         if (dbias := self.results.dbias) is not None and self.spec.bias_shape is not None:
-            owners = self.place.core, self.item.sequence, self.place.group
+            owners = self.place.core, self.work.sequence, self.place.group
             leading = (i if n > 1 else 0 for i, n in zip(owners, dbias.shape, strict=False))
-            size, column = self.tiling.rows, stage if self.spec.bias_shape[3] == 1 else block
-            rows = pl.ds(aligned(self.item.tile * size, size), size)
+            size, column = self.tiling.block_m, stage if self.spec.bias_shape[3] == 1 else block
+            rows = pl.ds(aligned(self.work.tile * size, size), size)
             part = rows if dbias.shape[3] > 1 else slice(None)
             places.append(dbias.at[*leading, part, pl.ds(aligned(column * keys, keys), keys)])
         return [
@@ -275,20 +273,19 @@ class _Consumer:
         self, block: Index, k_ref: Ref, v_ref: Ref, streams: dict[str, Ref], masked: bool
     ) -> None:
         """One block's gradients."""
-        scratch, scaling, rows = self.scratch, self.scaling, self._rows
-        key = block * self.tiling.keys
+        scratch, mod, rows = self.scratch, self.mod, self._rows
+        key = block * self.tiling.block_n
         q, dout, q_t, dout_t = (tuple(half[...] for half in x) for x in scratch.staged)
         k, v = matmul.hi_lo(k_ref[0]), matmul.hi_lo(v_ref[0])
         operands = self.inputs.optional, scratch.columns, streams
-        options = Block(self.spec, *operands, 0, rows, pl.ds(0, self.tiling.keys), key)
-        scores, dcap = options.scores(matmul.dot_nt(q, k), scaling)
+        options = Block(self.spec, *operands, 0, rows, pl.ds(0, self.tiling.block_n), key)
+        scores, capped = options.scores(matmul.dot_nt(q, k), mod)
         if masked:
             scores = scratch.ranges.apply_mask(scores, rows, key, options.visible(scores))
         lse = tile_lanes(scratch.lse[...], scores)
-        if scaling.modified:  # inactive rows may lie past the end of the array, and hold anything
-            probs = jnp.where(lse == jnp.inf, 0, jnp.exp2((scores - lse) * softmax.LOG2_E))
-        else:
-            probs = jnp.exp2(scores * scaling.scale_log2 - lse)
+        probs = mod.probs(scores, lse)
+        if mod.natural:  # inactive rows may lie past the end of the array, and hold anything
+            probs = jnp.where(lse == jnp.inf, 0, probs)
         dprobs, kept = matmul.dot_nt(dout, v), probs
         if (keep := options.keep(probs)) is not None:
             factor = jnp.where(keep, 1 / (1 - self.spec.dropout_rate), 0.0)
@@ -297,14 +294,12 @@ class _Consumer:
         transfers = self._transfers(block)
         for _, dbias, _ in transfers[2:]:
             dbias[...] += dscores if dbias.shape[0] > 1 else dscores.sum(0, keepdims=True)
-        if dcap is not None:
-            dscores *= dcap
-        hi_lo = matmul.split(dscores, len(k))
+        hi_lo = matmul.split(mod.softcap_bwd(capped, dscores), len(k))
         scratch.dq[...] += matmul.dot(hi_lo, k)
         terms = matmul.dot(q_t, hi_lo), matmul.dot(dout_t, matmul.split(kept, len(k)))
         for (_, buffer, _), term in zip(transfers[:2], terms, strict=True):
             if masked:  # a NaN in this sequence must not reach keys that it cannot see
                 own = key + lax.broadcasted_iota(jnp.int32, term.shape, 1)
-                seen = (own >= self.item.first_key) & (own < self.item.stop_key)
+                seen = (own >= self.work.first_key) & (own < self.work.stop_key)
                 term = jnp.where(seen, term, 0)
             buffer[...] += term

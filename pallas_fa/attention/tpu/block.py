@@ -8,17 +8,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention import dropout, scores
+from pallas_fa.attention import dropout
 from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import mask
 from pallas_fa.attention.tpu.operands import Optional
-from pallas_fa.attention.tpu.softmax import ScoreScale, lanes_to_rows, tile_lanes
+from pallas_fa.attention.tpu.softmax import lanes_to_rows, tile_lanes
 from pallas_fa.attention.tpu.tiling import LANES, tree_period
 from pallas_fa.attention.tpu.types import Heads, Index, Ref
 
 
 def load_columns(inputs: Optional[Ref], columns: dict[str, Ref], rows: pl.Slice) -> None:
-    """Spreads each row's values over the lanes, once for all the blocks of an item."""
+    """Spreads each row's values over the lanes, once for all the blocks of a work tile."""
     if inputs.by_row is None:
         return
     for number, name in enumerate(sorted(columns)):
@@ -70,17 +71,15 @@ class Block:
             return qk * self._stream(name)
         return qk * self._column(name, qk) if name in self.columns else qk
 
-    def scores(self, qk: jax.Array, scaling: ScoreScale) -> tuple[jax.Array, jax.Array | None]:
-        """In the units of `scaling`, before the masks; and the softcap's derivative."""
-        if not scaling.modified:
-            x = scaling.apply(qk)
-            return x, 1 - x * x if scaling.capped else None
-        bias = self._stream("bias") if "bias" in self.streams else None
-        if "slope" not in self.columns:
-            return scores.score_mod(self.spec, qk, scores.Block(None, None, bias))
-        position, slope = (self._column(name, qk) for name in ("position", "slope"))
-        keys = self._stream("position") if "position" in self.streams else self._keys()
-        return scores.score_mod(self.spec, qk, scores.Block(position, keys, bias, slope))
+    def scores(self, qk: jax.Array, mod: ScoreMod) -> tuple[jax.Array, jax.Array]:
+        """The results of `mod.add`, before the masks, and of `mod.cap`."""
+        bias, alibi = self._stream("bias") if "bias" in self.streams else None, None
+        if "slope" in self.columns:
+            position, slope = (self._column(name, qk) for name in ("position", "slope"))
+            keys = self._stream("position") if "position" in self.streams else self._keys()
+            alibi = slope, position - keys
+        capped = mod.cap(qk)
+        return mod.add(capped, bias, alibi), capped
 
     def visible(self, like: jax.Array) -> list[jax.Array]:
         """One array for each mask that is not a range."""

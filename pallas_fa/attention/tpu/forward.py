@@ -11,13 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.attention.problem import Lse, Operands, Spec
+from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import arrays, mask, matmul, prefill, softmax
 from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
 from pallas_fa.attention.tpu.launch import IN_HBM, Step
 from pallas_fa.attention.tpu.operands import Optional, by_query_head, fold_channel_scale, prepare
 from pallas_fa.attention.tpu.producer import Buffers, Producer
-from pallas_fa.attention.tpu.schedule import EMPTY, FULL, Item, block_range
-from pallas_fa.attention.tpu.softmax import ScoreScale, tile_lanes
+from pallas_fa.attention.tpu.schedule import EMPTY, FULL, WorkTile, block_range
+from pallas_fa.attention.tpu.softmax import tile_lanes
 from pallas_fa.attention.tpu.tiling import (
     FEW_ROWS,
     LANES,
@@ -46,7 +47,7 @@ class Inputs[T](NamedTuple):
 
 class Results[T](NamedTuple):
     out: T  # (heads, rows, Dv)
-    lse: Lse[T] | None  # (heads, 1, rows)
+    lse: Lse | None  # (heads, 1, rows)
 
 
 class Accumulators[T](NamedTuple):
@@ -57,7 +58,7 @@ class Accumulators[T](NamedTuple):
 class Scratch(NamedTuple):
     producer: Buffers
     ranges: mask.RowRanges
-    q: tuple[Ref, ...] | None  # hi and lo of a float16 q, made once an item
+    q: tuple[Ref, ...] | None  # hi and lo of a float16 q, made once a work tile
     row_max: Ref
     acc: Accumulators[Ref]
     saved_acc: Accumulators[Ref] | None  # one head's, from before a step that may be undone
@@ -74,7 +75,7 @@ def forward(
     plan: object,
     interpret: bool,
     tiling: Tiling | None = None,
-) -> tuple[jax.Array, Lse[jax.Array] | None]:
+) -> tuple[jax.Array, Lse | None]:
     del plan  # it is for a GPU's SMs; the TPU has its own scheduler
     if tiling is None and prefill.takes(spec, operands) and (own := prefill_tiling(spec)):
         return prefill.forward(spec, (q, k, v), operands, interpret, own)
@@ -115,8 +116,8 @@ def forward(
     result_blocks = Results(grid.blocks(results.out, "shr."), lse_blocks)
 
     def body(step: Step, inputs: Inputs[Ref], results: Results[Ref], scratch: Scratch) -> None:
-        scaling, kv = ScoreScale.of(spec, operands), (inputs.k, inputs.v)
-        consumer = _Consumer(spec, tiling, step.item, step.kind, scaling, inputs, results, scratch)
+        mod, kv = softmax.score_mod(spec, operands), (inputs.k, inputs.v)
+        consumer = _Consumer(spec, tiling, step.work, step.kind, mod, inputs, results, scratch)
         streams, zeroed = inputs.optional.streams, (latent, not latent)
         blocks = Producer(spec, tiling, step, kv, streams, scratch.producer, zeroed)
         consumer.prologue(step.first)
@@ -129,7 +130,7 @@ def forward(
         operands.block_table,
         (inputs, input_blocks),
         (results, result_blocks),
-        _scratch(spec, tiling, inputs, grid.items, columns),
+        _scratch(spec, tiling, inputs, grid.work_tiles, columns),
         interpret,
     )
     out = arrays.unpack_rows(out, spec, tiling)
@@ -143,17 +144,17 @@ def forward(
 
 
 def _scratch(
-    spec: Spec, tiling: Tiling, inputs: Inputs, items: Item, columns: dict[str, Ref]
+    spec: Spec, tiling: Tiling, inputs: Inputs, work_tiles: WorkTile, columns: dict[str, Ref]
 ) -> Scratch:
     def acc(*heads: int) -> Accumulators:
         widths = (LANES, spec.head_dim_v)
-        return Accumulators(*(vmem(jnp.float32, *heads, tiling.rows, n) for n in widths))
+        return Accumulators(*(vmem(jnp.float32, *heads, tiling.block_m, n) for n in widths))
 
-    q_half = vmem(jnp.bfloat16, tiling.heads, tiling.rows, spec.head_dim)
-    has_full_blocks = tiling.rows > FEW_ROWS and spec.max_kv > tiling.keys
+    q_half = vmem(jnp.bfloat16, tiling.heads, tiling.block_m, spec.head_dim)
+    has_full_blocks = tiling.block_m > FEW_ROWS and spec.max_kv > tiling.block_n
     return Scratch(
         producer=Buffers.scratch(tiling, (inputs.k, inputs.v), inputs.optional.streams),
-        ranges=mask.RowRanges.scratch(spec, tiling, items),
+        ranges=mask.RowRanges.scratch(spec, tiling, work_tiles),
         q=(q_half, q_half) if spec.dtype == jnp.float16 else None,
         row_max=acc(tiling.heads).row_sum,
         acc=acc(tiling.heads),
@@ -165,24 +166,24 @@ def _scratch(
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
-    """Computes one work item. Methods act on some `heads` and `rows` of its tile."""
+    """Computes one work tile. Methods act on some `heads` and `rows` of its tile."""
 
     spec: Spec
     tiling: Tiling
-    item: Item
+    work: WorkTile
     kind: Callable[[Index], jax.Array] | None
-    scaling: ScoreScale
+    mod: ScoreMod
     inputs: Inputs[Ref]
     results: Results[Ref]
     scratch: Scratch
 
     def prologue(self, first: Flag) -> None:
         if self.scratch.saved_acc is not None:
-            # A backoff that outlasts an item lets one sequence change the last bits of the next.
+            # A backoff that outlasts its tile lets one sequence change the last bits of the next.
             backoff = self.scratch.backoff
             backoff[0] = 0 if self.spec.deterministic else jnp.where(first, 0, backoff[0])
         if self._shares_tile:
-            pl.when(self.item.first_in_tile == 1)(self._clear_tile)
+            pl.when(self.work.first_in_tile == 1)(self._clear_tile)
         self._with_rows(self._prologue)
 
     def step(self, block: Index, k: Ref, v: Ref, streams: dict[str, Ref]) -> None:
@@ -194,19 +195,19 @@ class _Consumer:
     def _step(
         self, block: Index, k: Ref, v: Ref, streams: dict[str, Ref], unmasked: Flag | None
     ) -> None:
-        key, may_try = block * self.tiling.keys, None
+        key, may_try = block * self.tiling.block_n, None
         if "real" in streams:
             zero_padding((k, v), streams["real"])
         if self.scratch.saved_acc is not None:
             backoff = self.scratch.backoff[0]
             self.scratch.backoff[0] = jnp.maximum(backoff - 1, 0)
-            has_max = block < block_range(self.item, self.tiling.keys)[1] - 1
-            may_try = has_max & mask.is_full(self.item, key, self.tiling.keys) & (backoff == 0)
+            has_max = block < block_range(self.work, self.tiling.block_n)[1] - 1
+            may_try = has_max & mask.is_full(self.work, key, self.tiling.block_n) & (backoff == 0)
             may_try = may_try if unmasked is None else may_try & unmasked
 
         def advance(heads: Heads, rows: pl.Slice) -> None:
             operands = self.inputs.optional, self.scratch.columns, streams
-            whole = Block(self.spec, *operands, heads, rows, pl.ds(0, self.tiling.keys), key)
+            whole = Block(self.spec, *operands, heads, rows, pl.ds(0, self.tiling.block_n), key)
             done: Index = False
             if may_try is not None and rows.size > FEW_ROWS:
                 done = lax.cond(may_try, lambda: self._try_full_step(whole, k, v), lambda: 0)
@@ -219,20 +220,20 @@ class _Consumer:
 
     @property
     def _shares_tile(self) -> bool:
-        """Whether an item may write only some of the tile's rows."""
+        """Whether a work tile may write only some of the tile's rows."""
         return self.spec.layout_q == "TND" or self.tiling.narrow > 0
 
     def _with_rows(self, action: Callable[[pl.Slice], None]) -> None:
-        """Acts on the whole tile, or on a narrow part that holds all the item's rows."""
-        rows, narrow = self.tiling.rows, self.tiling.narrow
+        """Acts on the whole tile, or on a narrow part that holds all the work tile's rows."""
+        rows, narrow = self.tiling.block_m, self.tiling.narrow
         if not narrow:
             return action(pl.ds(0, rows))
         start: Index = 0
-        if not isinstance(self.item.first_row, int):
+        if not isinstance(self.work.first_row, int):
             start = pl.multiple_of(
-                jnp.minimum(self.item.first_row & -ROW_STEP, rows - narrow), ROW_STEP
+                jnp.minimum(self.work.first_row & -ROW_STEP, rows - narrow), ROW_STEP
             )
-        fits = self.item.stop_row <= start + narrow
+        fits = self.work.stop_row <= start + narrow
         lax.cond(fits, lambda: action(pl.ds(start, narrow)), lambda: action(pl.ds(0, rows)))
 
     def _over_heads(self, action: Callable[[Heads, pl.Slice], None], rows: pl.Slice) -> None:
@@ -249,13 +250,13 @@ class _Consumer:
                 result[...] = jnp.full(result.shape, value, result.dtype)
 
     def _prologue(self, rows: pl.Slice) -> None:
-        self.scratch.ranges.fill(self.spec, self.tiling, self.item, rows)
+        self.scratch.ranges.fill(self.spec, self.tiling, self.work, rows)
         load_columns(self.inputs.optional, self.scratch.columns, rows)
         if self.scratch.q is not None:
             self._over_heads(self._split_queries, rows)
         # Under an infinite row_max, whatever the other rows hold cannot look like an overflow.
         row_max = jnp.where(
-            mask.owned(self.item, mask.row_numbers(rows)), self.scaling.lowest, jnp.inf
+            mask.owned(self.work, mask.row_numbers(rows)), softmax.lowest(self.mod), jnp.inf
         )
         shape = self.tiling.heads, rows.size
         self.scratch.row_max[:, rows] = jnp.broadcast_to(row_max, (*shape, LANES))
@@ -274,26 +275,26 @@ class _Consumer:
         if self.inputs.q_rope is not None:
             rope = matmul.dot_nt(matmul.hi_lo(self.inputs.q_rope[rows]), matmul.hi_lo(v))
             qk += block.dequantise("k_rope_scale", rope)
-        return block.scores(qk, self.scaling)[0]
+        return block.scores(qk, self.mod)[0]
 
     def _softmax_pv(
         self, block: Block, scores: jax.Array, row_max: jax.Array, k: jax.Array, v: jax.Array
     ) -> Accumulators:
-        probs, row_sum = softmax.exponentiate(scores, row_max, self.scaling.scale_log2)
+        probs, row_sum = softmax.exponentiate(scores, row_max, self.mod.scale_log2)
         values = matmul.hi_lo(v if self.inputs.q_rope is None else k)
         terms = matmul.split(block.for_values(probs), 1 if self.scratch.q is None else 2)
         return Accumulators(row_sum, matmul.dot(terms, values))
 
     def _masked_step(self, whole: Block, k: Ref, v: Ref) -> None:
         """The usual online softmax. A long block is split, so that MXU and VPU work overlap."""
-        keys = self.tiling.keys
+        keys = self.tiling.block_n
         size = keys if whole.rows.size <= FEW_ROWS else min(keys, _MASKED_KEYS)
         for start in range(0, keys, size):
             block = dataclasses.replace(whole, part=pl.ds(start, size), key=whole.key + start)
             self._add_masked(block, k[block.heads, block.part], v[block.heads, block.part])
 
     def _add_masked(self, block: Block, k: jax.Array, v: jax.Array) -> None:
-        scratch, scale_log2 = self.scratch, self.scaling.scale_log2
+        scratch, scale_log2 = self.scratch, self.mod.scale_log2
         heads, rows, scores = block.heads, block.rows, self._scores(block, k, v)
         scores = scratch.ranges.apply_mask(scores, rows, block.key, block.visible(scores))
         row_max, rescale = softmax.update_max(scores, scratch.row_max[heads, rows], scale_log2)
@@ -327,21 +328,21 @@ class _Consumer:
         return jnp.where(overflowed, 0, 1)
 
     def _epilogue(self, heads: Heads, rows: pl.Slice) -> None:
-        scratch, (out, lses), item = self.scratch, self.results, self.item
+        scratch, (out, lses), work = self.scratch, self.results, self.work
         sink = None if self.inputs.sinks is None else self.inputs.sinks[heads, rows]
         row_sum, values = (buffer[heads, rows] for buffer in scratch.acc)
         row_max = scratch.row_max[heads, rows]
-        factor, row_lse = softmax.finalize(self.spec, row_max, row_sum, self.scaling, sink)
+        factor, row_lse = softmax.finalize(row_max, row_sum, self.mod, sink)
         if self.spec.dropout_rate:
             factor *= 1 / (1 - self.spec.dropout_rate)
         others = out[heads, rows].astype(jnp.float32) if self._shares_tile else 0.0
-        own = mask.owned(item, mask.row_numbers(rows, values.shape[-1]))
+        own = mask.owned(work, mask.row_numbers(rows, values.shape[-1]))
         values = values * tile_lanes(factor, values)
         out[heads, rows] = jnp.where(own, values, others).astype(out.dtype)
         for lse, term in zip(jax.tree.leaves(lses), jax.tree.leaves(row_lse), strict=False):
-            lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1)
+            lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.block_m), 1)
             others = lse[heads] if self._shares_tile else -jnp.inf
-            lse[heads] = jnp.where(mask.owned(item, lane), _rows_to_lanes(term, rows, lane), others)
+            lse[heads] = jnp.where(mask.owned(work, lane), _rows_to_lanes(term, rows, lane), others)
 
 
 def _rows_to_lanes(values: jax.Array, rows: pl.Slice, lane: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The grid that both kernels run on: (cores, groups of heads, items), and its blocks."""
+"""The grid that both kernels run on: (cores, groups of heads, work tiles), and its blocks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pallas_fa.attention.problem import Ints, Sequences, Shaped, Spec
 from pallas_fa.attention.scans import array_module
 from pallas_fa.attention.tpu.mask import divide
 from pallas_fa.attention.tpu.prefetch import Table, TableReader
-from pallas_fa.attention.tpu.schedule import Item, balance_cores, count_tiles, list_items
+from pallas_fa.attention.tpu.schedule import WorkTile, balance_cores, count_tiles, list_work_tiles
 from pallas_fa.attention.tpu.tiling import Tiling
 from pallas_fa.attention.tpu.types import Flag, Index
 
@@ -30,11 +30,11 @@ type Tree = Any  # a pytree of arrays, of their block specs, or of the kernel's 
 class Step(NamedTuple):
     """What a kernel's body knows of its step of the grid."""
 
-    item: Item
+    work: WorkTile
     group: Index  # of heads
     first: Flag  # whether it is its core's first
     last: Flag
-    next_item: Item  # only its sequence, its tile and its range of keys
+    next_item: WorkTile  # only its sequence, its tile and its range of keys
     next_group: Index
     block_table: TableReader | None  # with a row an entry
     core: Index
@@ -45,22 +45,22 @@ class Step(NamedTuple):
 class _IndexScalars(NamedTuple):
     """What the index maps read from scalar memory."""
 
-    split: Tree  # the second core's first item; None unless the cores share the items
-    tiles: Tree  # each item's, in a ragged batch
+    split: Tree  # the second core's first work tile; None unless the cores share the work tiles
+    tiles: Tree  # each work tile's, in a ragged batch
 
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """Two cores share the heads or else the items.
+    """Two cores share the heads or else the work tiles.
 
     They never share a tile, nor, in a kernel that `writes_keys`, a block of keys.
     """
 
     spec: Spec
     tiling: Tiling
-    items: Item
+    work_tiles: WorkTile
     shares_heads: bool
-    split: Ints | None  # the second core's first item
+    split: Ints | None  # the second core's first work tile
     kinds: jax.Array | None
 
     @classmethod
@@ -73,28 +73,33 @@ class Grid:
         kinds: jax.Array | None = None,
         has_tree: bool = False,
     ) -> Grid:
-        items, ragged = list_items(spec, sequences, tiling, kinds, has_tree), spec.layout_q == "TND"
+        work_tiles, ragged = (
+            list_work_tiles(spec, sequences, tiling, kinds, has_tree),
+            spec.layout_q == "TND",
+        )
         shares_heads = spec.heads_kv // tiling.heads % CORES == 0
         if writes_keys:
-            divisible, allowed = not ragged and spec.batch > 1, items.tile == 0
+            divisible, allowed = not ragged and spec.batch > 1, work_tiles.tile == 0
         elif ragged:
-            divisible, allowed = count_tiles(spec, tiling) > 1, items.first_in_tile
+            divisible, allowed = count_tiles(spec, tiling) > 1, work_tiles.first_in_tile
         else:
-            divisible, allowed = len(items.tile) > 1, np.ones(len(items.tile), bool)
+            divisible, allowed = len(work_tiles.tile) > 1, np.ones(len(work_tiles.tile), bool)
         split = (
-            balance_cores(items, tiling.keys, allowed) if divisible and not shares_heads else None
+            balance_cores(work_tiles, tiling.block_n, allowed)
+            if divisible and not shares_heads
+            else None
         )
-        return cls(spec, tiling, items, shares_heads, split, kinds)
+        return cls(spec, tiling, work_tiles, shares_heads, split, kinds)
 
     def blocks(self, array: Shaped | None, axes: str, **sizes: int | None) -> pl.BlockSpec | None:
-        """An item's part of `array`. An axis of size 1 is shared by all.
+        """A work tile's part of `array`. An axis of size 1 is shared by all.
 
         `axes` has a letter an axis: s(equence), h(eads), r(ows), t(ile, cyclic), or "." for whole.
         `sizes` replaces a letter's size in a block. None drops the axis.
         """
         if array is None:
             return None
-        sizes = {"s": None, "h": self.tiling.heads, "r": self.tiling.rows, "t": None} | sizes
+        sizes = {"s": None, "h": self.tiling.heads, "r": self.tiling.block_m, "t": None} | sizes
         pairs = list(zip(axes, array.shape, strict=True))
         shape = [n if axis == "." or (axis, n) == ("h", 1) else sizes[axis] for axis, n in pairs]
 
@@ -129,12 +134,12 @@ class Grid:
         interpret: bool,
         in_place: int = 0,
     ) -> Tree:
-        """Runs `body(step, inputs, results, scratch)` on every item.
+        """Runs `body(step, inputs, results, scratch)` on every work tile.
 
         `inputs` and `results` pair a tree of arrays, or of their types, with one of block specs.
         The last `in_place` inputs are the first values of the last results.
         """
-        columns = [getattr(self.items, name) for name in self._stored]
+        columns = [getattr(self.work_tiles, name) for name in self._stored]
         tables = [array_module(*columns).stack(columns, axis=1)]
         if block_table is not None:
             tables.append(block_table.reshape(-1, 1))
@@ -143,7 +148,7 @@ class Grid:
             placed.append(Table.of(self.kinds.reshape(-1, 1), share=4))
         scalars = _IndexScalars(
             None if self.split is None else jnp.asarray(self.split, jnp.int32).reshape(1),
-            jnp.asarray(self.items.tile, jnp.int32) if self.spec.layout_q == "TND" else None,
+            jnp.asarray(self.work_tiles.tile, jnp.int32) if self.spec.layout_q == "TND" else None,
         )
 
         def kernel(scalars: _IndexScalars, prefetched: Tree, in_hbm: Tree, *buffers: Tree) -> None:
@@ -188,7 +193,7 @@ class Grid:
         body: Callable[[Step], None],
         scalars: _IndexScalars,
         kinds: TableReader | None,
-        items: TableReader,
+        work_tiles: TableReader,
         block_table: TableReader | None = None,
     ) -> None:
         core, head_step, step = map(pl.program_id, range(3))
@@ -200,11 +205,11 @@ class Grid:
         )
         wraps = index + 1 == stop
 
-        def read(index: Index, names: Sequence[str]) -> Item:
+        def read(index: Index, names: Sequence[str]) -> WorkTile:
             names = [name for name in self._stored if name in names]
-            values = items.read(index, [self._stored.index(name) for name in names])
+            values = work_tiles.read(index, [self._stored.index(name) for name in names])
             sequence, tile = self._locate(scalars, index)
-            fixed = Item(*(x if isinstance(x, int) else None for x in self.items))
+            fixed = WorkTile(*(x if isinstance(x, int) else None for x in self.work_tiles))
             return fixed._replace(
                 sequence=sequence, tile=tile, **dict(zip(names, values, strict=True))
             )
@@ -215,9 +220,9 @@ class Grid:
 
         @pl.when(self.split is None or index < stop)  # idle steps pad the shorter share
         def _() -> None:
-            for reader in filter(None, (items, block_table, kinds)):
+            for reader in filter(None, (work_tiles, block_table, kinds)):
                 reader.reset(when=first)
-            item = read(index, Item._fields)
+            work = read(index, WorkTile._fields)
             upcoming = read(jnp.where(wraps, start, index + 1), ("first_key", "stop_key"))
             last, next_group = (
                 wraps & (head_step == self._head_steps - 1),
@@ -225,7 +230,7 @@ class Grid:
             )
             body(
                 Step(
-                    item,
+                    work,
                     group,
                     first,
                     last,
@@ -239,8 +244,8 @@ class Grid:
 
     @property
     def _stored(self) -> list[str]:
-        """The columns of the table of items: the fields that the kernel cannot work out."""
-        fields = self.items._replace(sequence=0, tile=0)._asdict()
+        """The columns of the table of work tiles: the fields that the kernel cannot work out."""
+        fields = self.work_tiles._replace(sequence=0, tile=0)._asdict()
         return [name for name, column in fields.items() if not isinstance(column, int)]
 
     @property
@@ -250,7 +255,7 @@ class Grid:
 
     @property
     def _shape(self) -> tuple[Index, ...]:
-        count = len(self.items.tile)
+        count = len(self.work_tiles.tile)
         if self.split is None:
             return CORES if self.shares_heads else 1, self._head_steps, count
         if isinstance(self.split, jax.Array):
@@ -265,14 +270,14 @@ class Grid:
         return core * self._head_steps + head_step if self.shares_heads else head_step
 
     def _core_items(self, scalars: _IndexScalars, core: Index) -> tuple[Index, Index]:
-        """A core's items [start, stop)."""
+        """A core's work tiles [start, stop)."""
         if self.split is None:
-            return 0, len(self.items.tile)
+            return 0, len(self.work_tiles.tile)
         split = scalars.split[0] if isinstance(self.split, jax.Array) else int(self.split)
-        return core * split, jnp.where(core == 0, split, len(self.items.tile))
+        return core * split, jnp.where(core == 0, split, len(self.work_tiles.tile))
 
     def _locate(self, scalars: _IndexScalars, index: Index) -> tuple[Index, Index]:
-        """An item's sequence and tile."""
+        """A work tile's sequence and tile."""
         if scalars.tiles is not None:
             tile = scalars.tiles[index]
             return index - tile, tile

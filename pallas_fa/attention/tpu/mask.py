@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_fa.attention.masks import Position, key_range
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.tpu.schedule import Item, block_range
+from pallas_fa.attention.tpu.schedule import WorkTile, block_range
 from pallas_fa.attention.tpu.softmax import lanes_to_rows, tile_lanes
 from pallas_fa.attention.tpu.tiling import FEW_ROWS, LANES, MASK_KEYS, Tiling
 from pallas_fa.attention.tpu.types import Flag, Heads, Index, Ref, vmem
@@ -26,21 +26,23 @@ class RowRanges(NamedTuple):
     stop: Ref | None
 
     @classmethod
-    def scratch(cls, spec: Spec, tiling: Tiling, items: Item) -> RowRanges:
-        if spec.by_depth or all_full(items, tiling.keys):  # a tree's ranges are among its columns
+    def scratch(cls, spec: Spec, tiling: Tiling, work_tiles: WorkTile) -> RowRanges:
+        if spec.by_depth or all_full(
+            work_tiles, tiling.block_n
+        ):  # a tree's ranges are among its columns
             return cls(None, None)
-        buffer = vmem(jnp.int32, tiling.rows, LANES)
+        buffer = vmem(jnp.int32, tiling.block_m, LANES)
         return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)
 
-    def fill(self, spec: Spec, tiling: Tiling, item: Item, rows: pl.Slice) -> None:
-        """Rows that the item does not own get ranges too, and their results are dropped."""
+    def fill(self, spec: Spec, tiling: Tiling, work: WorkTile, rows: pl.Slice) -> None:
+        """Rows that the work tile does not own get ranges too, and their results are dropped."""
         wide = rows.size > FEW_ROWS  # then it pays to do the arithmetic with the rows in lanes
         row = lax.broadcasted_iota(jnp.int32, (1, rows.size), 1) if wide else row_numbers(rows)
-        position = divide(row + item.tile * tiling.rows, tiling.packed) + item.shift
-        bounds = key_range(spec, position, item.kv_len, item.prefix)
+        position = divide(row + work.tile * tiling.block_m, tiling.packed) + work.shift
+        bounds = key_range(spec, position, work.kv_len, work.prefix)
         for buffer, bound in zip(self, bounds, strict=True):
             if buffer is not None:
-                key = bound + item.kv_start
+                key = bound + work.kv_start
                 buffer[rows] = lanes_to_rows(key) if wide else key
 
     def apply_mask(
@@ -74,24 +76,24 @@ def row_numbers(rows: pl.Slice, width: int = LANES) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, (rows.size, width), 0) + rows.start
 
 
-def owned(item: Item, row: jax.Array) -> jax.Array:
-    """Whether rows of the tile belong to the item's sequence."""
-    if isinstance(item.first_row, int):
-        return row < item.stop_row
-    return (row >= item.first_row) & (row < item.stop_row)
+def owned(work: WorkTile, row: jax.Array) -> jax.Array:
+    """Whether rows of the tile belong to the work tile's sequence."""
+    if isinstance(work.first_row, int):
+        return row < work.stop_row
+    return (row >= work.first_row) & (row < work.stop_row)
 
 
-def is_full(item: Item, key: Index, keys: Index) -> Flag:
-    """Whether every row of the item sees all the keys [key, key + keys)."""
-    return (key >= item.first_full) & (key + keys <= item.stop_full)
+def is_full(work: WorkTile, key: Index, keys: Index) -> Flag:
+    """Whether every row of the work tile sees all the keys [key, key + keys)."""
+    return (key >= work.first_full) & (key + keys <= work.stop_full)
 
 
-def all_full(items: Item, keys: int) -> bool:
-    """Whether it is known while tracing that no block of any item needs a mask."""
-    if isinstance(items.stop_key, jax.Array):
+def all_full(work_tiles: WorkTile, keys: int) -> bool:
+    """Whether it is known while tracing that no block of any work tile needs a mask."""
+    if isinstance(work_tiles.stop_key, jax.Array):
         return False
-    first, stop = block_range(items, keys)
-    return bool(np.all(is_full(items, first * keys, (stop - first) * keys)))
+    first, stop = block_range(work_tiles, keys)
+    return bool(np.all(is_full(work_tiles, first * keys, (stop - first) * keys)))
 
 
 def divide(x: Position, divisor: int) -> Position:

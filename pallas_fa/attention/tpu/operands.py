@@ -64,7 +64,7 @@ def prepare(
         dict.fromkeys(streams, IN_HBM),
     )
     heads = 1 if by_row is None else min(by_row.shape[1], tiling.heads)
-    scratch = {name: vmem(x.dtype, heads, tiling.rows, LANES) for name, x in columns.items()}
+    scratch = {name: vmem(x.dtype, heads, tiling.block_m, LANES) for name, x in columns.items()}
     return Prepared(grid, Optional(bits, drafts, by_row, streams), blocks, scratch)
 
 
@@ -93,8 +93,8 @@ def _locate_queries(spec: Spec, sequences: Sequences) -> tuple[jax.Array, jax.Ar
     if spec.layout_q == "TND":
         starts = lax.cummax(jnp.asarray(sequences.q_start))
         sequence = jnp.maximum(count_up_to(starts, place[0, 0]) - 1, 0)[None, None]
-    own = Sequences(*(jnp.asarray(field)[sequence] for field in sequences))
-    return sequence, place - own.q_start, own
+    seqlens = Sequences(*(jnp.asarray(field)[sequence] for field in sequences))
+    return sequence, place - seqlens.q_start, seqlens
 
 
 def _columns(spec: Spec, operands: Operands, sequences: Sequences) -> Named:
@@ -110,7 +110,7 @@ def _columns(spec: Spec, operands: Operands, sequences: Sequences) -> Named:
     slopes, seeds = operands.alibi_slopes, operands.dropout_seeds
     if slopes is None and seeds is None and operands.tree_mask is None:
         return columns
-    sequence, query, own = _locate_queries(spec, sequences)
+    sequence, query, seqlens = _locate_queries(spec, sequences)
 
     def by_sequence(x: jax.Array) -> jax.Array:
         return x[jnp.minimum(sequence, len(x) - 1), jnp.arange(x.shape[1])[:, None]]
@@ -118,24 +118,29 @@ def _columns(spec: Spec, operands: Operands, sequences: Sequences) -> Named:
     row = query
     if spec.by_depth:
         row = tree.depths(operands).at[sequence, query].get(mode="clip")
-        first, stop = slot_range(spec, own, row)
-        columns |= {"first_key": own.kv_start + first, "stop_key": own.kv_start + stop}
+        first, stop = slot_range(spec, seqlens, row)
+        columns |= {"first_key": seqlens.kv_start + first, "stop_key": seqlens.kv_start + stop}
     if slopes is not None:
-        columns |= {"slope": by_sequence(slopes), "position": row + own.offset + own.kv_start}
+        columns |= {
+            "slope": by_sequence(slopes),
+            "position": row + seqlens.offset + seqlens.kv_start,
+        }
     if seeds is not None:
         words = jnp.broadcast_to(by_sequence(seeds), (len(query), seeds.shape[1], spec.extent_q, 2))
-        words = dropout.shift(words, query, -own.kv_start)
+        words = dropout.shift(words, query, -seqlens.kv_start)
         columns |= {"query_counter": words[..., 0], "key_seed": words[..., 1]}
     if operands.tree_mask is not None:
-        columns["first_draft"] = jnp.asarray(own.kv_start + own.kv_len - own.q_len)
+        columns["first_draft"] = jnp.asarray(seqlens.kv_start + seqlens.kv_len - seqlens.q_len)
     return columns
 
 
 def _tree_bits(spec: Spec, tree_mask: jax.Array, sequences: Sequences) -> jax.Array:
     """Each query's row of the tree, rotated so that a draft key lies at its place in k."""
-    sequence, query, own = jax.tree.map(lambda x: x[..., None], _locate_queries(spec, sequences))
+    sequence, query, seqlens = jax.tree.map(
+        lambda x: x[..., None], _locate_queries(spec, sequences)
+    )
     period = tree_period(spec)
-    draft = (jnp.arange(period) - (own.kv_start + own.kv_len - own.q_len)) % period
+    draft = (jnp.arange(period) - (seqlens.kv_start + seqlens.kv_len - seqlens.q_len)) % period
     return arrays.to_bits(tree_mask.at[sequence, query, draft].get(mode="clip"))
 
 
@@ -179,8 +184,10 @@ def _real_keys(spec: Spec, operands: Operands) -> jax.Array | None:
 def _token_scale(scale: jax.Array, spec: Spec, operands: Operands, tiling: Tiling) -> jax.Array:
     """In the order in which the kernel counts keys: by sequence, and not by page."""
     if spec.layout_kv == "TND":
-        own = operands.sequences
-        keys = arrays.alignment(spec, "TND", len(scale), own.kv_start, own.kv_len, tiling.keys)
+        seqlens = operands.sequences
+        keys = arrays.alignment(
+            spec, "TND", len(scale), seqlens.kv_start, seqlens.kv_len, tiling.block_n
+        )
         scale = keys.align(scale)
     scale = arrays.to_heads(scale, layouts.scale_layout(spec.layout_kv))[..., 0]
     if operands.block_table is not None:
@@ -194,7 +201,7 @@ def _stream(x: jax.Array, spec: Spec, tiling: Tiling) -> jax.Array:
         narrow = x.shape[2] > 1 and x.dtype in (jnp.bool_, jnp.bfloat16)
         x = x.astype(jnp.bfloat16 if narrow else jnp.float32)
     if x.shape[2] > 1:
-        x = arrays.pad_to(x, 2, count_tiles(spec, tiling) * tiling.rows)
+        x = arrays.pad_to(x, 2, count_tiles(spec, tiling) * tiling.block_m)
     if x.shape[3] == 1:
-        return jnp.broadcast_to(x, (*x.shape[:3], tiling.keys))
-    return arrays.pad_to(x, 3, pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys)
+        return jnp.broadcast_to(x, (*x.shape[:3], tiling.block_n))
+    return arrays.pad_to(x, 3, pl.cdiv(spec.extent_kv, tiling.block_n) * tiling.block_n)

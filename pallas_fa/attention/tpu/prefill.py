@@ -17,12 +17,12 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_fa.attention import layouts
 from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.scores import LOG2_E, ScoreMod
 from pallas_fa.attention.tpu import matmul, softmax, token_major
 from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
 from pallas_fa.attention.tpu.mask import all_full, divide
 from pallas_fa.attention.tpu.producer import NUM_STAGES, Buffers, KeyRange, Producer
-from pallas_fa.attention.tpu.schedule import Item
-from pallas_fa.attention.tpu.softmax import ScoreScale
+from pallas_fa.attention.tpu.schedule import WorkTile
 from pallas_fa.attention.tpu.tiling import LANES, Tiling, stored_order
 from pallas_fa.attention.tpu.types import Flag, Index, Ref, aligned, vmem
 
@@ -66,14 +66,14 @@ def takes(spec: Spec, operands: Operands) -> bool:
 def forward(
     spec: Spec, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool, tiling: Tiling
 ) -> tuple[jax.Array, jax.Array | None]:
-    tokens, heads = tiling.rows // spec.group, tiling.heads * spec.group
+    tokens, heads = tiling.block_m // spec.group, tiling.heads * spec.group
     orders = _Orders.of(spec)
     grid = Grid.of(spec, operands.sequences, tiling, writes_keys=False)
     q = _arrange(qkv[0], spec.layout_q, orders.q, tokens)
     keys = (
         spec.extent_kv
         if spec.extent_kv % LANES == 0
-        else pl.cdiv(spec.extent_kv, tiling.keys) * tiling.keys
+        else pl.cdiv(spec.extent_kv, tiling.block_n) * tiling.block_n
     )
     k, v = (
         _arrange(x, spec.layout_kv, own, keys) for x, own in zip(qkv[1:], orders[1:3], strict=True)
@@ -83,7 +83,7 @@ def forward(
     lse_type = jax.ShapeDtypeStruct((len(q), spec.heads_q // heads, heads, sizes["S"]), jnp.float32)
     sinks = operands.sinks
     if sinks is not None:
-        sinks = jnp.repeat(sinks, tokens).reshape(spec.heads_kv, 1, tiling.rows)
+        sinks = jnp.repeat(sinks, tokens).reshape(spec.heads_kv, 1, tiling.block_m)
 
     def blocks(x: jax.Array | jax.ShapeDtypeStruct, order: str) -> pl.BlockSpec | None:
         return grid.blocks(
@@ -91,9 +91,9 @@ def forward(
         )
 
     def body(step: Step, inputs: Inputs[Ref], results: tuple[Ref, Ref], scratch: Scratch) -> None:
-        masked = not all_full(grid.items, tiling.keys)
+        masked = not all_full(grid.work_tiles, tiling.block_n)
         consumer = _Consumer(
-            spec, tiling, ScoreScale.of(spec, operands), orders, masked, step.item, scratch
+            spec, tiling, softmax.score_mod(spec, operands), orders, masked, step.work, scratch
         )
         sources, zeroed = (inputs.k, inputs.v), (masked, masked)
         producer = _Producer(spec, tiling, step, sources, {}, scratch.producer, zeroed, orders[1:3])
@@ -158,7 +158,7 @@ def _arrange(x: jax.Array, layout: str, order: str, least_tokens: int) -> jax.Ar
 
 
 def _scratch(spec: Spec, tiling: Tiling, orders: _Orders) -> Scratch:
-    heads, keys, columns = tiling.heads, tiling.keys, tiling.rows
+    heads, keys, columns = tiling.heads, tiling.block_n, tiling.block_m
 
     def stages(order: str, dim: int) -> Ref:
         sizes = {"S": keys, "N": heads, "D": LANES if order == "SND" else dim}
@@ -206,7 +206,7 @@ class _Producer(Producer):
     @property
     def _dma_keys(self) -> int:
         tokens = self.sources[0].shape[1 + self.orders[0].index("S")]
-        return min(tokens & -tokens, self.tiling.keys)
+        return min(tokens & -tokens, self.tiling.block_n)
 
     def _blocks(self, stage: Index) -> list[_Block]:
         return [
@@ -238,7 +238,7 @@ class _Producer(Producer):
 
     def _receive(self, span: KeyRange, stage: Index) -> list[_Block]:  # type: ignore[override]
         self._wait(span, stage)
-        keys, blocks = self.tiling.keys, self._blocks(stage)
+        keys, blocks = self.tiling.block_n, self._blocks(stage)
         first, stop = (key - span.block * keys for key in (span.first_key, span.stop_key))
 
         @pl.when(any(self.zeroed) and (first > 0) | (stop < keys))
@@ -261,27 +261,27 @@ def _select(condition: jax.Array, x: jax.Array, otherwise: jax.Array | float) ->
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
-    """Computes one work item."""
+    """Computes one work tile."""
 
     spec: Spec
     tiling: Tiling
-    scale: ScoreScale
+    mod: ScoreMod
     orders: _Orders
-    masked: bool  # whether any block of any item needs a mask
-    item: Item
+    masked: bool  # whether any block of any work tile needs a mask
+    work: WorkTile
     scratch: Scratch
 
     @property
     def _tokens(self) -> int:
-        return self.tiling.rows // self.spec.group
+        return self.tiling.block_m // self.spec.group
 
     def _token(self) -> jax.Array:
         """(1, columns): each column's token in the tile."""
-        return lax.broadcasted_iota(jnp.int32, (1, self.tiling.rows), 1) & (self._tokens - 1)
+        return lax.broadcasted_iota(jnp.int32, (1, self.tiling.block_m), 1) & (self._tokens - 1)
 
     def _owns(self, token: jax.Array) -> jax.Array:
         row = token * self.spec.group
-        return (row >= self.item.first_row) & (row < self.item.stop_row)
+        return (row >= self.work.first_row) & (row < self.work.stop_row)
 
     def _columns(self, head: int) -> tuple[int, slice, pl.Slice]:
         """Where a query head of the tile lies in a scratch buffer."""
@@ -298,10 +298,10 @@ class _Consumer:
             buffer[...] = jnp.zeros(buffer.shape, jnp.float32)
 
     def step(self, block: Index, k: _Block, v: _Block, _streams: object) -> None:
-        item, scratch, keys = self.item, self.scratch, self.tiling.keys
-        position = self._token() + item.tile * self._tokens + item.shift
-        bounds = key_range(self.spec, position, item.kv_len, item.prefix)
-        visible = tuple(bound + item.kv_start - block * keys for bound in bounds)
+        work, scratch, keys = self.work, self.scratch, self.tiling.block_n
+        position = self._token() + work.tile * self._tokens + work.shift
+        bounds = key_range(self.spec, position, work.kv_len, work.prefix)
+        visible = tuple(bound + work.kv_start - block * keys for bound in bounds)
         backoff = scratch.backoff[0]
         scratch.backoff[0] = jnp.maximum(backoff - 1, 0)
         done = lax.cond(backoff == 0, lambda: self._try_stale_step(k, v, visible), lambda: 0)
@@ -309,17 +309,17 @@ class _Consumer:
 
     def _scores(self, head: Index, k: jax.Array) -> jax.Array:
         """(keys, columns)."""
-        return self.scale.apply(matmul.dot((k,), (self.scratch.q[head],)))
+        return self.mod.cap(matmul.dot((k,), (self.scratch.q[head],)))
 
     def _seen(self, visible: tuple[jax.Array, ...]) -> jax.Array:
         """(keys, columns), from each column's `visible` keys [first, stop)."""
-        key = lax.broadcasted_iota(jnp.int32, (self.tiling.keys, self.tiling.rows), 0)
+        key = lax.broadcasted_iota(jnp.int32, (self.tiling.block_n, self.tiling.block_m), 0)
         if self.spec.left is None and self.spec.layout_kv != "TND":
             return key < visible[1]
         return (key >= visible[0]) & (key < visible[1])
 
     def _terms(self, scores: jax.Array, row_max: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
-        probs = jnp.exp2((scores - row_max) * self.scale.scale_log2)
+        probs = jnp.exp2((scores - row_max) * self.mod.scale_log2)
         row_sum = probs.reshape(-1, SUBLANES, probs.shape[1]).sum(axis=0)
         return row_sum, matmul.dot((v,), matmul.split(probs, 1))
 
@@ -331,7 +331,7 @@ class _Consumer:
         """
         scratch, heads = self.scratch, self.tiling.heads
         keys, values = k.heads(False), v.heads(True)
-        sees_any = jnp.minimum(visible[1], self.tiling.keys) > jnp.maximum(visible[0], 0)
+        sees_any = jnp.minimum(visible[1], self.tiling.block_n) > jnp.maximum(visible[0], 0)
         least, failed = jnp.where(sees_any, _LEAST_SUM, 0.0), jnp.zeros(sees_any.shape, jnp.float32)
         # Added to all heads, it takes fewer instructions than a select. A NaN undoes the step.
         mask = jnp.where(self._seen(visible), 0.0, -jnp.inf)
@@ -363,7 +363,7 @@ class _Consumer:
 
     def _online_step(self, k: _Block, v: _Block, visible: tuple[jax.Array, ...]) -> None:
         """The usual online softmax, a head at a time."""
-        scratch, scale_log2 = self.scratch, self.scale.scale_log2
+        scratch, scale_log2 = self.scratch, self.mod.scale_log2
         scratch.k[...] = jnp.stack(k.heads(False))
         scratch.v[...] = jnp.stack(v.heads(True))
 
@@ -382,11 +382,11 @@ class _Consumer:
 
     def epilogue(self, out: Ref, lse: Ref | None, sinks: Ref | None) -> None:
         scratch, order, shared = self.scratch, self.orders.out, self.spec.layout_q == "TND"
-        scale_log2, own = self.scale.scale_log2, self._owns(self._token())
+        scale_log2, own = self.mod.scale_log2, self._owns(self._token())
         outs, lses = list[jax.Array](), list[jax.Array]()
         for head in range(self.tiling.heads):
             row_sum = scratch.state.row_sum[head].sum(axis=0, keepdims=True)
-            row_lse = scratch.row_max[head] * (scale_log2 / softmax.LOG2_E) + jnp.log(row_sum)
+            row_lse = scratch.row_max[head] * (scale_log2 / LOG2_E) + jnp.log(row_sum)
             factor = 1 / jnp.where(row_sum == 0, 1, row_sum)
             if sinks is not None:
                 top = jnp.maximum(jnp.maximum(row_lse, sinks[head]), softmax.LOWEST)
@@ -403,11 +403,11 @@ class _Consumer:
             self._store(lse, jnp.concatenate(lses)[None, None], 3, shared)
 
     def _store(self, result: Ref, values: jax.Array, token_axis: int, shared: bool) -> None:
-        """In a ragged batch, a tile's earlier items have written its earlier tokens."""
+        """In a ragged batch, a tile's earlier work tiles have written its earlier tokens."""
         if not shared:
             result[...] = values
             return
         token = lax.broadcasted_iota(jnp.int32, values.shape, token_axis)
-        first = jnp.where(self.item.first_in_tile == 1, 0, self.item.first_row)
+        first = jnp.where(self.work.first_in_tile == 1, 0, self.work.first_row)
         is_new = token >= divide(first, self.spec.group)
         result[...] = _select(is_new, values, result[...].astype(jnp.float32))

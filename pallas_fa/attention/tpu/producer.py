@@ -1,6 +1,6 @@
 """The producer: double-buffered DMA of K and V from HBM, page by page, one block ahead.
 
-The copy of an item's first block starts during the item before it. Blocks go from the
+The copy of a work tile's first block starts during the work tile before it. Blocks go from the
 last to the first, so that a causal row meets its one masked block first.
 """
 
@@ -44,13 +44,13 @@ class Buffers(NamedTuple):
         def converted(x: jax.Array) -> Ref | None:
             dtype = jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype
             needed = tiling.token_major or dtype != x.dtype
-            return vmem(dtype, tiling.heads, tiling.keys, x.shape[-1]) if needed else None
+            return vmem(dtype, tiling.heads, tiling.block_n, x.shape[-1]) if needed else None
 
         def stream(x: jax.Array) -> Ref:
-            heads, rows = map(min, x.shape[1:3], (tiling.heads, tiling.rows))
-            return vmem(x.dtype, NUM_STAGES, heads, rows, tiling.keys)
+            heads, rows = map(min, x.shape[1:3], (tiling.heads, tiling.block_m))
+            return vmem(x.dtype, NUM_STAGES, heads, rows, tiling.block_n)
 
-        shape = (tiling.heads, tiling.keys)[:: -1 if tiling.token_major else 1]
+        shape = (tiling.heads, tiling.block_n)[:: -1 if tiling.token_major else 1]
         return cls(
             tuple(vmem(x.dtype, NUM_STAGES, *shape, x.shape[-1]) for x in sources),
             tuple(map(converted, sources)),
@@ -79,14 +79,14 @@ class Producer:
     sources: tuple[Ref, Ref]  # K and V; in latent attention, kv and k_rope
     streams: dict[str, Ref]
     buffers: Buffers
-    zeroed: tuple[bool, bool]  # whether K and V are zeroed outside the item's keys
+    zeroed: tuple[bool, bool]  # whether K and V are zeroed outside the work tile's keys
 
     def mainloop(self, action: Callable[[Index, Ref, Ref, dict[str, Ref]], None]) -> None:
         """Calls `action(block, k, v, streams)` for each block. k and v are (heads, keys, D)."""
-        step, keys = self.step, self.tiling.keys
-        item, after = step.item, step.next_item
-        first, stop = block_range(item, keys)
-        own = KeyRange(item.sequence, step.group, item.first_key, item.stop_key, 0, item.tile)
+        step, keys = self.step, self.tiling.block_n
+        work, after = step.work, step.next_item
+        first, stop = block_range(work, keys)
+        own = KeyRange(work.sequence, step.group, work.first_key, work.stop_key, 0, work.tile)
         stop_key = jnp.where(step.last, 0, after.stop_key)
         top = divide(jnp.maximum(stop_key - 1, 0), keys)
         upcoming = KeyRange(
@@ -105,7 +105,7 @@ class Producer:
 
             return 1 - stage
 
-        # Iteration 0 only starts the first DMA. It is skipped if the item before started it.
+        # Iteration 0 only starts the first DMA. It is skipped if the work tile before started it.
         start = jnp.where(step.first | (stop == first), 0, 1)
         stage = jnp.where(step.first, 0, self.buffers.stage[0])
         self.buffers.stage[0] = lax.fori_loop(start, stop - first + 1, iteration, stage)
@@ -119,10 +119,10 @@ class Producer:
     def _dma_keys(self) -> int:
         """Keys in one DMA: it never crosses the edge of a page, of the array or of a block."""
         tiling = self.tiling
-        return math.gcd(self.sources[0].shape[1 if tiling.token_major else 2], tiling.keys)
+        return math.gcd(self.sources[0].shape[1 if tiling.token_major else 2], tiling.block_n)
 
     def _for_dmas(self, span: KeyRange, action: Callable[[Index], None]) -> None:
-        keys, size = self.tiling.keys, self._dma_keys
+        keys, size = self.tiling.block_n, self._dma_keys
         first = jnp.maximum(span.first_key, span.block * keys)
         stop = jnp.minimum(span.stop_key, (span.block + 1) * keys)
         if size == keys:
@@ -168,7 +168,7 @@ class Producer:
         return copies
 
     def _start(self, span: KeyRange, stage: Index) -> None:
-        spec, keys, size = self.spec, self.tiling.keys, self._dma_keys
+        spec, keys, size = self.spec, self.tiling.block_n, self._dma_keys
         head = self.kv_head(span.group)
 
         def start(number: Index) -> None:
@@ -202,7 +202,7 @@ class Producer:
 
     def _receive(self, span: KeyRange, stage: Index) -> list[Ref]:
         self._wait(span, stage)
-        keys, copies = self.tiling.keys, self.buffers.copies
+        keys, copies = self.tiling.block_n, self.buffers.copies
         first, stop = (key - span.block * keys for key in (span.first_key, span.stop_key))
         if_partial = pl.when((first > 0) | (stop < keys))
         if self.tiling.token_major and all(map(token_major.fits, copies)):

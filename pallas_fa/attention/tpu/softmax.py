@@ -6,57 +6,37 @@ row_max is (..., rows, 128), the same in every lane. row_sum holds a partial sum
 from __future__ import annotations
 
 import functools
-import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_fa._math import cdiv
 from pallas_fa.attention.problem import Lse, Operands, Spec
+from pallas_fa.attention.scores import FLOAT_MAX, LOG2_E, ScoreMod
 from pallas_fa.attention.tpu.tiling import LANES
 
-LOG2_E = math.log2(math.e)
 LOWEST = -1e38  # row_max before the first key; finite, so that differences are not NaN
 # Unnormalised probs may exceed 1 by this much: float32 and bfloat16 have the range for it.
 _LARGEST_PROB = 2.0**32
 _CHECKED_ROWS = 32  # at a time: four chains of selects, and a short reduction after them
 
 
-class ScoreScale(NamedTuple):
-    """An unnormalised prob is exp2(scale_log2 * apply(q k^T)), with scale_log2 above 0."""
+def score_mod(spec: Spec, operands: Operands) -> ScoreMod:
+    return ScoreMod(spec, natural=operands.bias is not None or operands.alibi_slopes is not None)
 
-    factor: float
-    capped: bool
-    scale_log2: float
-    modified: bool = False  # a bias or ALiBi is added, so `score_mod` takes the place of `apply`
 
-    @property
-    def lowest(self) -> float:
-        """row_max before the first key. A bias may hold the lowest float32 for a whole row."""
-        return float(jnp.finfo(jnp.float32).min) if self.modified else LOWEST
-
-    @classmethod
-    def of(cls, spec: Spec, operands: Operands) -> ScoreScale:
-        if operands.bias is not None or operands.alibi_slopes is not None:
-            return cls(1.0, False, LOG2_E, modified=True)
-        if spec.softcap is not None:
-            return cls(spec.scale / spec.softcap, True, spec.softcap * LOG2_E)
-        if spec.scale > 1e-20:
-            return cls(1.0, False, spec.scale * LOG2_E)
-        return cls(spec.scale, False, LOG2_E)
-
-    def apply(self, qk: jax.Array) -> jax.Array:
-        scores = qk if self.factor == 1 else qk * self.factor
-        return jnp.tanh(scores) if self.capped else scores
+def lowest(mod: ScoreMod) -> float:
+    """row_max before the first key. A bias may hold the lowest float32 for a whole row."""
+    return -FLOAT_MAX if mod.natural else LOWEST
 
 
 def tile_lanes(rows: jax.Array, like: jax.Array) -> jax.Array:
     """Each row's value in as many lanes as `like` has."""
     width = like.shape[-1]
     if width > LANES:
-        rows = jnp.concatenate([rows] * -(-width // LANES), axis=-1)
+        rows = jnp.concatenate([rows] * cdiv(width, LANES), axis=-1)
     return rows if rows.shape[-1] == width else rows[..., :width]
 
 
@@ -91,19 +71,19 @@ def any_too_large(row_sum: jax.Array) -> jax.Array:
 
 
 def finalize(
-    spec: Spec, row_max: jax.Array, row_sum: jax.Array, scaling: ScoreScale, sink: jax.Array | None
-) -> tuple[jax.Array, Lse[jax.Array]]:
+    row_max: jax.Array, row_sum: jax.Array, mod: ScoreMod, sink: jax.Array | None
+) -> tuple[jax.Array, Lse]:
     """The factor that normalises a row's output, and its LSE: -inf with no key or sink."""
     row_sum = jnp.broadcast_to(row_sum.sum(axis=-1, keepdims=True), row_max.shape)
-    top = max_score = row_max * (scaling.scale_log2 / LOG2_E)
+    top = max_score = row_max * (mod.scale_log2 / LOG2_E)
     if sink is None:
         factor = _reciprocal(row_sum)
     else:
-        top = jnp.maximum(jnp.maximum(max_score, sink), scaling.lowest)
+        top = jnp.maximum(jnp.maximum(max_score, sink), lowest(mod))
         rescale = jnp.exp(max_score - top)
         row_sum = row_sum * rescale + jnp.exp(sink - top)
         factor = rescale * _reciprocal(row_sum)
-    return factor, (top, jnp.log(row_sum)) if spec.split_lse else top + jnp.log(row_sum)
+    return factor, (top, jnp.log(row_sum)) if mod.spec.split_lse else top + jnp.log(row_sum)
 
 
 def _reciprocal(row_sum: jax.Array) -> jax.Array:

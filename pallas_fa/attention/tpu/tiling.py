@@ -26,8 +26,8 @@ _STEP_SCORES = 2 << 20  # a step of a prefill is straight-line code, and more ta
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    rows: int  # in a tile; a power of two
-    keys: int  # in a block; a power of two
+    block_m: int  # rows in a tile; a power of two
+    block_n: int  # keys in a block; a power of two
     packed: int = 1  # query heads of one KV head that are interleaved in a tile's rows (GQA)
     heads: int = 1  # KV heads that a tile takes together
     token_major: bool = False  # K and V are read as (tokens, heads, D), and transposed in VMEM
@@ -65,14 +65,14 @@ def forward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = Non
         ):
             return larger
     tiling = _shrink(spec, Tiling(rows, keys, packed, heads, token_major), dense_mask, measure)
-    longer = dataclasses.replace(tiling, keys=2 * tiling.keys)
+    longer = dataclasses.replace(tiling, block_n=2 * tiling.block_n)
     if _is_long(spec, tiling) and not dense_mask and measure(spec, longer) <= _VMEM_BYTES:
         tiling = longer
     narrow = pl.cdiv(packed, ROW_STEP) * ROW_STEP
     if ROW_STEP % packed and packed % ROW_STEP:
         narrow += ROW_STEP  # a token's rows may start anywhere in a register
     mixed = spec.layout_q == "TND" or spec.paged or spec.deterministic
-    if mixed and narrow <= FEW_ROWS < tiling.rows:
+    if mixed and narrow <= FEW_ROWS < tiling.block_m:
         return dataclasses.replace(tiling, narrow=narrow)
     return tiling
 
@@ -83,9 +83,9 @@ def _long_decode(
     """Larger blocks where VMEM has room, so that a DMA's fixed cost matters less."""
     room = vmem_bytes()
     for factor in (4, 2):
-        larger = dataclasses.replace(tiling, keys=factor * tiling.keys, vmem_limit=room)
-        block_bytes = 2 * larger.heads * larger.keys * sum(_widths(spec)[:2])
-        is_long = spec.max_kv >= 2 * larger.keys and larger.keys <= MASK_KEYS
+        larger = dataclasses.replace(tiling, block_n=factor * tiling.block_n, vmem_limit=room)
+        block_bytes = 2 * larger.heads * larger.block_n * sum(_widths(spec)[:2])
+        is_long = spec.max_kv >= 2 * larger.block_n and larger.block_n <= MASK_KEYS
         if is_long and block_bytes <= _DECODE_BYTES and measure(spec, larger) <= room * 7 // 8:
             return larger
     return None
@@ -117,7 +117,10 @@ def prefill_tiling(spec: Spec) -> Tiling | None:
         tiling = Tiling(tokens * spec.group, keys, spec.group, heads, vmem_limit=room)
         most_scores = _STEP_SCORES * (1 if keys > _PREFILL_TILE // 2 else 2)
         # The compiler has taken up to a tenth more than this count.
-        if 1.2 * _prefill_bytes(spec, tiling) <= room and heads * tiling.rows * keys <= most_scores:
+        if (
+            1.2 * _prefill_bytes(spec, tiling) <= room
+            and heads * tiling.block_m * keys <= most_scores
+        ):
             return tiling
     return None
 
@@ -140,8 +143,10 @@ def vmem_bytes() -> int:
 def _prefill_bytes(spec: Spec, tiling: Tiling) -> int:
     column = 6 * spec.head_dim + 12 * spec.head_dim_v + 128  # q, out and two states
     key = 6 * (spec.head_dim + spec.head_dim_v)
-    spills = 12 * tiling.rows * tiling.keys + tiling.heads * tiling.rows * 2 * spec.head_dim_v
-    return tiling.heads * (tiling.rows * column + tiling.keys * key) + spills
+    spills = (
+        12 * tiling.block_m * tiling.block_n + tiling.heads * tiling.block_m * 2 * spec.head_dim_v
+    )
+    return tiling.heads * (tiling.block_m * column + tiling.block_n * key) + spills
 
 
 def backward_tiling(spec: Spec, dense_mask: bool, operands: Operands | None = None) -> Tiling:
@@ -188,7 +193,7 @@ def _largest(spec: Spec, packed: int) -> tuple[int, int]:
 def _is_long(spec: Spec, tiling: Tiling) -> bool:
     """Whether rows have enough unmasked steps for blocks of 1024 keys to outweigh their waste."""
     all_see_many = spec.layout_kv in PADDED_LAYOUTS and spec.left is None and spec.max_kv >= 4096
-    return all_see_many and tiling.rows == 1024 and (tiling.packed == 1 or not spec.causal)
+    return all_see_many and tiling.block_m == 1024 and (tiling.packed == 1 or not spec.causal)
 
 
 def _power_of_two(size: int, least: int) -> int:
@@ -200,13 +205,13 @@ def _shrink(
     spec: Spec, tiling: Tiling, dense_mask: bool, measure: Callable[[Spec, Tiling], int]
 ) -> Tiling:
     """Halves the longer side until the buffers fit, and then the rows until a mask fits too."""
-    while measure(spec, tiling) > _VMEM_BYTES and max(tiling.rows, tiling.keys) > LANES:
-        side = "keys" if tiling.keys > max(tiling.rows, LANES) else "rows"
+    while measure(spec, tiling) > _VMEM_BYTES and max(tiling.block_m, tiling.block_n) > LANES:
+        side = "block_n" if tiling.block_n > max(tiling.block_m, LANES) else "block_m"
         tiling = dataclasses.replace(tiling, **{side: getattr(tiling, side) // 2})
-    while tiling.rows > ROW_STEP and (
+    while tiling.block_m > ROW_STEP and (
         measure(spec, tiling) + dense_mask * _mask_bytes(spec, tiling) > _VMEM_BYTES
     ):
-        tiling = dataclasses.replace(tiling, rows=tiling.rows // 2)
+        tiling = dataclasses.replace(tiling, block_m=tiling.block_m // 2)
     return tiling
 
 
@@ -223,17 +228,19 @@ def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
         4 * key * terms + 4 * value * (1 + terms) + 16 * LANES
     )  # q, out, its accumulator, row stats, sinks
     copies = 3 if tiling.token_major else 2
-    buffers = tiling.heads * (tiling.rows * row + tiling.keys * (key + value) * 2 * copies)
-    at_once = tiling.heads if tiling.rows <= FEW_ROWS or tiling.token_major else 1
-    spills = 6 * terms * tiling.rows * tiling.keys + at_once * tiling.keys * key * 4 * terms
-    return buffers + spills + tiling.rows * (4 * value + 12 * LANES)
+    buffers = tiling.heads * (tiling.block_m * row + tiling.block_n * (key + value) * 2 * copies)
+    at_once = tiling.heads if tiling.block_m <= FEW_ROWS or tiling.token_major else 1
+    spills = (
+        6 * terms * tiling.block_m * tiling.block_n + at_once * tiling.block_n * key * 4 * terms
+    )
+    return buffers + spills + tiling.block_m * (4 * value + 12 * LANES)
 
 
 def _backward_bytes(spec: Spec, tiling: Tiling) -> int:
     key, value, terms = _widths(spec)
     row = (key + value) * (4 + 6 * terms) + 4 * key * (1 + terms) + 16 * LANES
-    spills = (8 + 4 * terms) * tiling.rows * tiling.keys
-    return tiling.rows * row + tiling.keys * (key + value) * (20 + 4 * terms) + spills
+    spills = (8 + 4 * terms) * tiling.block_m * tiling.block_n
+    return tiling.block_m * row + tiling.block_n * (key + value) * (20 + 4 * terms) + spills
 
 
 def _with_operands(
@@ -251,8 +258,8 @@ def _with_operands(
     streams = sum(x is not None for x in (operands.bias, operands.dropout_mask))
     spills = 8 * (spec.dropout_rate > 0) + 4 * (columns + streams > 0)
     score = 8 * streams * tiling.heads + 12 * spec.bias_grad + spills
-    return measure(spec, tiling) + tiling.rows * (row + tiling.keys * score)
+    return measure(spec, tiling) + tiling.block_m * (row + tiling.block_n * score)
 
 
 def _mask_bytes(spec: Spec, tiling: Tiling) -> int:
-    return 2 * tiling.heads * tiling.rows * pl.cdiv(spec.extent_kv, MASK_KEYS) * LANES * 4
+    return 2 * tiling.heads * tiling.block_m * pl.cdiv(spec.extent_kv, MASK_KEYS) * LANES * 4

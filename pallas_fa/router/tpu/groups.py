@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_fa._math import cdiv
 from pallas_fa.router.problem import Spec
 from pallas_fa.topk.keys import MIN_KEY
 from pallas_fa.topk.tpu import tiles
@@ -20,7 +21,7 @@ def mask_losing_groups(spec: Spec, scores: jax.Array, keys: jax.Array, axis: int
 
     sums = []
     for start, end in spans:
-        covering = slice(start // size, -(-end // size))
+        covering = slice(start // size, cdiv(end, size))
         members = stack[covering]
         if start % size or end % size:
             members = jnp.where(inside(start, end, covering), members, -jnp.inf)
@@ -29,7 +30,7 @@ def mask_losing_groups(spec: Spec, scores: jax.Array, keys: jax.Array, axis: int
 
     key_tiles = list(tiles.split(keys, axis, MIN_KEY))
     for (start, end), loses in zip(spans, losing, strict=True):
-        for t in range(start // size, -(-end // size)):
+        for t in range(start // size, cdiv(end, size)):
             whole = start <= t * size and (t + 1) * size <= end
             key_tiles[t] = jnp.where(
                 loses if whole else loses & inside(start, end, t), MIN_KEY, key_tiles[t]

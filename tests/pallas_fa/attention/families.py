@@ -89,9 +89,9 @@ class Family:
         """(sequence, head, token, block) of every block that holds a visible pair."""
         blocks = []
         for b, seen in enumerate(self.dense_masks(lengths)):
-            for token in range(0, len(seen), tiling.tokens):
-                columns = np.flatnonzero(seen[token : token + tiling.tokens].any(axis=0))
-                found = np.unique(columns // tiling.keys).tolist()
+            for token in range(0, len(seen), tiling.block_m):
+                columns = np.flatnonzero(seen[token : token + tiling.block_m].any(axis=0))
+                found = np.unique(columns // tiling.block_n).tolist()
                 blocks += itertools.product([b], range(0, self.heads, tiling.heads), [token], found)
         return sorted(blocks)
 
@@ -104,5 +104,5 @@ class Family:
             (b, head, token)
             for b, span in enumerate(spans)
             for head in range(0, self.heads, tiling.heads)
-            for token in range(0, span, tiling.tokens)
+            for token in range(0, span, tiling.block_m)
         }

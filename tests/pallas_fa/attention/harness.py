@@ -11,6 +11,7 @@ import pallas_fa
 from pallas_fa import backends
 from pallas_fa.attention import dropout
 from pallas_fa.attention.arguments import check_arguments
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.transforms import unsupported
 
 
@@ -39,10 +40,10 @@ class Backend:
 
     def takes(self, case):
         """Whether the backend states every option of the case."""
-        spec, extras = check_arguments(case.q, case.k, case.v, **case.keywords)
+        spec, aux = check_arguments(case.q, case.k, case.v, Options(**case.keywords))
         bias_grad = case.dout is not None and "bias" in case.keywords
         spec = dataclasses.replace(spec, bias_grad=bias_grad)
-        return not unsupported(self.name, spec, None, extras)
+        return not unsupported(self.name, spec, None, aux)
 
     def run(self, case, **overrides):
         """Every output of a case as NumPy arrays, with gradients if it has cotangents."""
@@ -96,8 +97,8 @@ def as_latent(q, kv, keywords):
 
 def mask_of_key(case):
     """The weights that the case's `dropout_key` keeps, as the `dropout_mask` of a padded call."""
-    spec, extras = check_arguments(case.q, case.k, case.v, **case.keywords)
-    seeds = np.asarray(extras.arrays["dropout_seeds"])[:, :, None, None]
+    spec, aux = check_arguments(case.q, case.k, case.v, Options(**case.keywords))
+    seeds = np.asarray(aux.arrays["dropout_seeds"])[:, :, None, None]
     index = np.arange(spec.extent_q)[:, None], np.arange(spec.extent_kv)
     return np.asarray(dropout.keep(seeds[..., 0], seeds[..., 1], *index, spec.dropout_rate))
 

@@ -10,6 +10,7 @@ import pytest
 from pallas_fa import flash_attention, latent_attention, plan_attention
 from pallas_fa.attention import api
 from pallas_fa.attention.arguments import check_arguments, describe
+from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import Spec
 
 
@@ -125,11 +126,11 @@ def test_every_backend_refuses_a_made_up_option(monkeypatch, backend, option):
     wider = dataclasses.make_dataclass(
         "Wider", [("temperature", float, 1.0)], bases=(Spec,), frozen=True
     )
-    spec, extras = check_arguments(**PADDED)
+    spec, aux = check_arguments(*map(PADDED.get, "qkv"), Options())
     spec = wider(**vars(spec), temperature=2.0 if option == "temperature" else 1.0)
     if option == "gates":
-        extras.arrays["gates"] = zeros(4)
-    monkeypatch.setattr(api, "check_arguments", lambda **_: (spec, extras))
+        aux.arrays["gates"] = zeros(4)
+    monkeypatch.setattr(api, "check_arguments", lambda *_: (spec, aux))
     with pytest.raises(ValueError, match=f"does not take {option}$"):
         flash_attention(**PADDED, backend=backend)
 

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from pallas_fa.attention.arguments import describe
-from pallas_fa.attention.gpu.bwd_work import Work
+from pallas_fa.attention.gpu.bwd_work import Mainloop
 from pallas_fa.attention.gpu.scheduler.backward import (
-    BLOCK_QUERIES,
+    BLOCK_M,
+    bwd_block_n,
     choose_splits,
     make_backward_table,
-    tile_keys,
 )
-from pallas_fa.attention.gpu.scheduler.work import BackwardItem
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import BwdWorkTile
 from pallas_fa.attention.problem import Sequences
 from tests.pallas_fa.attention.families import Family
 
@@ -26,24 +26,22 @@ UNPAGED = [seed for seed in range(24) if seed % 4 != 1]
 def schedules(spec, plan):
     """For each split: its item, and the (head, token) of its queries in the order it reads them."""
     table = np.asarray(plan)
-    table = table[: BackwardItem(*table[0]).num_items]
-    items = BackwardItem(*table.T[..., None])
-    queries, _ = Work(items, spec, 0, 0).queries(
-        np.arange((items.stop - items.first).max(initial=0))
+    table = table[: BwdWorkTile(*table[0]).num_tiles]
+    work_tiles = BwdWorkTile(*table.T[..., None])
+    queries, _ = Mainloop(work_tiles, spec, 0, 0).queries(
+        np.arange((work_tiles.m_block_max - work_tiles.m_block_min).max(initial=0))
     )
     pairs = np.stack([queries.head, queries.token], axis=-1).tolist()
-    for item, steps in zip(map(BackwardItem._make, table.tolist()), pairs, strict=True):
-        yield item, [tuple(step) for step in steps[: item.stop - item.first]]
+    for work, steps in zip(map(BwdWorkTile._make, table.tolist()), pairs, strict=True):
+        yield work, [tuple(step) for step in steps[: work.m_block_max - work.m_block_min]]
 
 
 def check(family, lengths, spec, plan):
-    keys, expected = tile_keys(spec), []
+    keys, expected = bwd_block_n(spec), []
     for b, seen in enumerate(family.dense_masks(lengths)):
         for key in range(0, seen.shape[1], keys):
-            blocks = np.unique(
-                np.flatnonzero(seen[:, key : key + keys].any(axis=1)) // BLOCK_QUERIES
-            )
-            expected += itertools.product([b], [key], range(family.heads), blocks * BLOCK_QUERIES)
+            blocks = np.unique(np.flatnonzero(seen[:, key : key + keys].any(axis=1)) // BLOCK_M)
+            expected += itertools.product([b], [key], range(family.heads), blocks * BLOCK_M)
     taken = [(i.sequence, i.token, *step) for i, steps in schedules(spec, plan) for step in steps]
     assert sorted(taken) == sorted(expected)
 
@@ -99,6 +97,6 @@ def test_under_a_window_all_readers_of_a_block_come_to_it_at_the_same_step():
 
 def test_the_tiles_of_a_short_sequence_start_side_by_side():
     spec, sequences = causal(16, 32, 8, 1024)
-    items = [item for item, _ in schedules(spec, make_backward_table(spec, sequences, 132, 1))]
-    streams = [(item.sequence, item.head) for item in items[:-132]]
+    work_tiles = [work for work, _ in schedules(spec, make_backward_table(spec, sequences, 132, 1))]
+    streams = [(work.sequence, work.head) for work in work_tiles[:-132]]
     assert streams == sorted(streams)

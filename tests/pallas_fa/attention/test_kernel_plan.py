@@ -23,7 +23,7 @@ def write_tables(plan, interpret, lengths):
     def body(lengths, tables):
         launch.on_first_warp(lambda: plan.write(lengths, tables))
 
-    options = {"out_type": [plan.table_types()], "grid": (plan.cores,), "grid_names": ("sm",)}
+    options = {"out_type": [plan.table_types()], "grid": (plan.num_sms,), "grid_names": ("sm",)}
     return launch.kernel(body, "plan", interpret, **options)(lengths)[0]
 
 
@@ -32,8 +32,8 @@ def written_plan(backend, tensors, cores, **keywords):
     tiling = choose_tiling(spec, cores)
     cores += -cores % (spec.group // tiling.heads)  # only whole teams plan for themselves
     plan = KernelPlan(spec, tiling, cores)
-    items, merges = write_tables(plan, backend.interpret, operands.lengths)
-    return Plan(items[0], merges, spec, plan.tiling, plan.cores, max_splits=None)
+    work_tiles, merges = write_tables(plan, backend.interpret, operands.lengths)
+    return Plan(work_tiles[0], merges, spec, plan.tiling, plan.num_sms, max_splits=None)
 
 
 def decodes(seed, most_sequences, cores):
@@ -91,7 +91,12 @@ def test_a_causal_prefill_is_shared_evenly(backend, cached):
     queries = np.array([2500, 700])
     lengths = {"seqused_q": queries, "seqused_kv": queries + cached}
     plan = written_plan(backend, (q, k, k), 12, causal=True, **lengths)
-    costs = np.array([sum(max(i.stop - i.first, 0) + 1 for i in sm) for sm in plan.core_items()])
+    costs = np.array(
+        [
+            sum(max(i.n_block_max - i.n_block_min, 0) + 1 for i in sm)
+            for sm in plan.work_tiles_by_sm()
+        ]
+    )
     assert costs.max() <= 1.06 * costs.mean()
 
 
@@ -103,8 +108,8 @@ def test_a_causal_prefill_is_shared_evenly(backend, cached):
 def test_sms_get_equal_shares_and_even_rows_stay_whole(backend, keys, splits, most_keys):
     q, k = shaped(4, 1, 8, 128), shaped(4, 9000, 1, 128)
     plan = written_plan(backend, (q, k, k), 4, seqused_kv=np.array(keys))
-    assert blocks_per_core(plan).max() * plan.tiling.keys == most_keys
-    assert len(plan.merge_items()) == splits
+    assert blocks_per_core(plan).max() * plan.tiling.block_n == most_keys
+    assert len(plan.merged_tiles()) == splits
 
 
 @pytest.mark.parametrize("backend", [b.param() for b in GPUS])

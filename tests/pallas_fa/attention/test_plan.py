@@ -14,24 +14,28 @@ from pallas_fa.attention.gpu.scheduler.plan import make_plan
 from tests.pallas_fa.attention.families import Family
 
 
-def tile_of(item):
-    return item.sequence, item.head, item.token
+def tile_of(work):
+    return work.sequence, work.head, work.token
 
 
 def visited_blocks(plan):
-    items = itertools.chain(*plan.core_items())
-    return sorted((*tile_of(i), block) for i in items for block in range(i.first, i.stop))
+    work_tiles = itertools.chain(*plan.work_tiles_by_sm())
+    return sorted(
+        (*tile_of(i), block) for i in work_tiles for block in range(i.n_block_min, i.n_block_max)
+    )
 
 
 def check(family, lengths, plan):
     assert visited_blocks(plan) == family.visible_blocks(lengths, plan.tiling)
     slots = collections.defaultdict(list)
-    for item in sorted(itertools.chain(*plan.core_items()), key=lambda item: item.first):
-        slots[tile_of(item)].append(item.slot)
+    for work in sorted(
+        itertools.chain(*plan.work_tiles_by_sm()), key=lambda work: work.n_block_min
+    ):
+        slots[tile_of(work)].append(work.slot)
     assert set(slots) == family.output_tiles(lengths, plan.tiling)
     # A tile is either written whole by one core, or merged from exactly its own partial results.
     cut = {tile: found for tile, found in slots.items() if found != [NONE]}
-    assert cut == {tile_of(item): parts for item, parts in plan.merge_items()}
+    assert cut == {tile_of(work): parts for work, parts in plan.merged_tiles()}
     used = list(itertools.chain(*cut.values()))
     assert len(set(used)) == len(used)
     assert not (cut and family.static["deterministic"])
@@ -68,10 +72,10 @@ def test_a_calls_own_plan_may_shorten_the_first_tile_but_stores_each_row_once(qu
     spec, operands = describe(q, q, q, causal=True)
     regular, own = (make_plan(spec, operands.sequences, 7, regular=x) for x in (True, False))
     seen = np.zeros((2, 8, queries), int)
-    for item in itertools.chain(*own.core_items()):
-        rows = np.arange(item.token, min(item.token + own.tiling.tokens, item.q_span))
-        first, stop = (block * own.tiling.keys for block in (item.first, item.stop))
-        seen[item.sequence, item.head, rows] += np.clip(rows + 1, first, stop) - first
+    for work in itertools.chain(*own.work_tiles_by_sm()):
+        rows = np.arange(work.token, min(work.token + own.tiling.block_m, work.q_span))
+        first, stop = (block * own.tiling.block_n for block in (work.n_block_min, work.n_block_max))
+        seen[work.sequence, work.head, rows] += np.clip(rows + 1, first, stop) - first
     assert (seen == np.arange(queries) + 1).all()
     assert (
         blocks_per_core(own).sum()
@@ -80,7 +84,12 @@ def test_a_calls_own_plan_may_shorten_the_first_tile_but_stores_each_row_once(qu
 
 
 def blocks_per_core(plan):
-    return np.array([sum(i.stop - i.first for i in items) for items in plan.core_items()])
+    return np.array(
+        [
+            sum(i.n_block_max - i.n_block_min for i in work_tiles)
+            for work_tiles in plan.work_tiles_by_sm()
+        ]
+    )
 
 
 def shaped(*shape):
@@ -138,7 +147,7 @@ def test_a_traced_batch_is_sorted_and_cut_only_if_it_is_long(mean, sorts, cuts):
     totals = np.array([0, mean // 4, 2 * mean])
     q, lengths = shaped(2 * mean, 8, 128), {"cu_seqlens_q": totals, "cu_seqlens_kv": totals}
     plan = plan_attention(q, q, q, cores=7, layout="TND", **lengths)
-    assert plan.core_items()[0][0].sequence == sorts
+    assert plan.work_tiles_by_sm()[0][0].sequence == sorts
     assert (plan.merges is not None) == cuts
 
 
@@ -150,8 +159,12 @@ def test_readers_of_a_cache_too_long_for_l2_are_cut_at_the_same_blocks(queries, 
     plan = plan_attention(q, k, k, cores=132, **lengths)
     visited, blocks = visited_blocks(plan), -(-(100_000 if traced else 120_000) // 128)
     assert len(set(visited)) == len(visited) == queries // 4 * blocks
-    pieces = [item for item in itertools.chain(*plan.core_items()) if item.stop - item.first > 32]
-    assert len({round(item.first / blocks, 1) for item in pieces}) == starts
+    pieces = [
+        work
+        for work in itertools.chain(*plan.work_tiles_by_sm())
+        if work.n_block_max - work.n_block_min > 32
+    ]
+    assert len({round(work.n_block_min / blocks, 1) for work in pieces}) == starts
 
 
 @pytest.mark.parametrize(("group", "cores"), [(128, 132), (192, 6), (128, 2)])
@@ -165,9 +178,11 @@ def test_a_traced_decode_reads_a_block_on_all_of_its_head_tiles_at_the_same_step
         plan = jax.jit(family.traced_plan)(lengths := family.lengths())
         check(family, lengths, plan)
         readers = collections.Counter()
-        for items in plan.core_items():
+        for work_tiles in plan.work_tiles_by_sm():
             blocks = [
-                (i.sequence, i.head // group, n) for i in items for n in range(i.first, i.stop)
+                (i.sequence, i.head // group, n)
+                for i in work_tiles
+                for n in range(i.n_block_min, i.n_block_max)
             ]
             readers.update(enumerate(blocks))
         assert set(readers.values()) <= {group // plan.tiling.heads}

@@ -12,7 +12,7 @@ from pallas_fa import _jax_compat
 from pallas_fa.attention.arguments import describe
 from pallas_fa.attention.tpu import matmul, prefetch, prefill, tiling
 from pallas_fa.attention.tpu.operands import prepare
-from pallas_fa.attention.tpu.schedule import Item, list_items
+from pallas_fa.attention.tpu.schedule import WorkTile, list_work_tiles
 from tests.pallas_fa.attention.cases import (
     FP16,
     Case,
@@ -127,8 +127,8 @@ def test_blocks_that_documents_leave_empty_or_full_are_known(as_mask):
     grid = prepare(spec, operands, operands.sequences, tiles, False).grid
     blocks = sees.reshape(6, 128, 6, 128)
     np.testing.assert_array_equal(grid.kinds[0], 1 * blocks.any((1, 3)) + blocks.all((1, 3)))
-    assert grid.items.first_key.tolist() == [0, 0, 256, 256, 0, 0]
-    assert grid.items.stop_key.tolist() == [640, 640, 512, 512, 640, 0]
+    assert grid.work_tiles.first_key.tolist() == [0, 0, 256, 256, 0, 0]
+    assert grid.work_tiles.stop_key.tolist() == [640, 640, 512, 512, 640, 0]
 
 
 def test_every_float16_is_widened_exactly_and_is_the_sum_of_two_bfloat16():
@@ -148,13 +148,13 @@ def test_items_hold_exactly_the_keys_that_their_rows_see(seed):
     x = jax.ShapeDtypeStruct((3, 100, 1, 64), jnp.bfloat16)
     spec, operands = describe(x, x, x, window=(left, right), seqused_q=q_len, seqused_kv=kv_len)
     sequences = jax.tree.map(np.asarray, operands.sequences)
-    items = list_items(spec, sequences, tiling.Tiling(32, 128))
-    for item in map(Item._make, zip(*np.broadcast_arrays(*items), strict=True)):
-        rows = np.arange(q_len[item.sequence])[32 * item.tile :][:32]
-        assert item.stop_row - item.first_row == len(rows)
-        keys = np.arange(kv_len[item.sequence])
-        distance = keys - (rows + len(keys) - q_len[item.sequence])[:, None]
+    work_tiles = list_work_tiles(spec, sequences, tiling.Tiling(32, 128))
+    for work in map(WorkTile._make, zip(*np.broadcast_arrays(*work_tiles), strict=True)):
+        rows = np.arange(q_len[work.sequence])[32 * work.tile :][:32]
+        assert work.stop_row - work.first_row == len(rows)
+        keys = np.arange(kv_len[work.sequence])
+        distance = keys - (rows + len(keys) - q_len[work.sequence])[:, None]
         sees = (distance >= -left) & (distance <= right)
-        assert list(range(item.first_key, item.stop_key)) == list(keys[sees.any(0)])
+        assert list(range(work.first_key, work.stop_key)) == list(keys[sees.any(0)])
         shared = keys[sees.all(0) & sees.any(0)]
-        assert list(range(item.first_full, item.stop_full)) == list(shared)
+        assert list(range(work.first_full, work.stop_full)) == list(shared)

@@ -5,15 +5,16 @@ Costs are counted in steps. A step is one block of queries of one query head.
 
 import numpy as np
 
+from pallas_fa._math import cdiv
 from pallas_fa.attention import scans
-from pallas_fa.attention.gpu.scheduler import balance, work
+from pallas_fa.attention.gpu.scheduler import balance, tile_scheduler
 from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, Tiles
 from pallas_fa.attention.gpu.scheduler.tiling import CONSUMER_ROWS
 from pallas_fa.attention.masks import query_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
 
 NUM_CONSUMERS = 2
-BLOCK_QUERIES = 64
+BLOCK_M = 64
 _MOST_WAVES = 8  # of splits over the SMs; with more tiles than that, whole ones even out
 # In steps: starting and storing a tile or a split; and clearing and rounding the float32 sums.
 _TILE_STEPS, _SPLIT_STEPS = 1, 2
@@ -27,12 +28,12 @@ def is_wide(spec: Spec) -> bool:
     return max(spec.head_dim, spec.head_dim_v) > 128
 
 
-def tile_keys(spec: Spec) -> int:
+def bwd_block_n(spec: Spec) -> int:
     return CONSUMER_ROWS if is_wide(spec) else NUM_CONSUMERS * CONSUMER_ROWS
 
 
 def make_backward_table(spec: Spec, sequences: Sequences, num_sms: int, num_splits: int) -> Ints:
-    """A row of `BackwardItem` for each tile or split, in the order to start them.
+    """A row of `BwdWorkTile` for each tile or split, in the order to start them.
 
     The longest tile gets `num_splits` splits, and the others splits as long as those.
     """
@@ -46,10 +47,12 @@ def make_backward_table(spec: Spec, sequences: Sequences, num_sms: int, num_spli
         first, steps = (first[tile] + start)[order], (stop - start)[order]
     else:
         if sequences.alike and spec.layout_kv != "TND":
-            order, ends_together = work.head_major_order(spec, coords, steps, coords.head, num_sms)
+            order, ends_together = tile_scheduler.head_major_order(
+                spec, coords, steps, coords.head, num_sms
+            )
         else:  # the longest sequence first, and one head at a time
-            band = xp.asarray(sequences.q_len)[coords.sequence] // BLOCK_QUERIES
-            order = work.banded_order(coords, band, spec.heads_kv, spec.batch)
+            band = xp.asarray(sequences.q_len)[coords.sequence] // BLOCK_M
+            order = tile_scheduler.banded_order(coords, band, spec.heads_kv, spec.batch)
         coords = coords.reordered(order)
         first, steps = _measure(spec, sequences, coords)
     index = xp.arange(len(steps))
@@ -58,9 +61,16 @@ def make_backward_table(spec: Spec, sequences: Sequences, num_sms: int, num_spli
     # that end together read them last, so that all find them in the L2 cache. The direction depends
     # on the batch and changes a tile's bits, so `deterministic` fixes it.
     ascending = 0 * index + (ends_together & (not spec.deterministic))
-    own = {"first": first, "stop": first + steps, "rotation": rotation, "ascending": ascending}
-    return work.tabulate(
-        work.BackwardItem, spec, sequences, coords, index, **own, num_items=coords.num_real
+    fields = {"m_block_min": first, "m_block_max": first + steps, "rotation": rotation}
+    return tile_scheduler.tabulate(
+        tile_scheduler.BwdWorkTile,
+        spec,
+        sequences,
+        coords,
+        index,
+        **fields,
+        ascending=ascending,
+        num_tiles=coords.num_real,
     )
 
 
@@ -103,27 +113,29 @@ def _even_lengths(spec: Spec) -> Sequences:
     return Sequences(q_start, q_len, kv_start, kv_len, offset=kv_len - q_len, prefix=0 * index)
 
 
-def _place(spec: Spec, sequences: Sequences, num_sms: int) -> work.TileCoords:
-    heads, keys = range(spec.heads_kv), tile_keys(spec)
-    return work.enumerate_tiles(
+def _place(spec: Spec, sequences: Sequences, num_sms: int) -> tile_scheduler.TileCoords:
+    heads, keys = range(spec.heads_kv), bwd_block_n(spec)
+    return tile_scheduler.enumerate_tiles(
         sequences.kv_start, spec.layout_kv, spec.extent_kv, keys, heads, num_sms
     )
 
 
-def _measure(spec: Spec, sequences: Sequences, coords: work.TileCoords) -> tuple[Ints, Ints]:
+def _measure(
+    spec: Spec, sequences: Sequences, coords: tile_scheduler.TileCoords
+) -> tuple[Ints, Ints]:
     """Each tile's first step, and its number of steps."""
     xp = scans.array_module(*sequences)
-    own = Sequences(*(xp.asarray(field)[coords.sequence] for field in sequences))
-    last = xp.minimum(coords.token + tile_keys(spec), own.kv_len) - 1
-    start = query_range(spec, own, coords.token, xp)[0]
-    stop = query_range(spec, own, last, xp)[1]
+    seqlens = Sequences(*(xp.asarray(field)[coords.sequence] for field in sequences))
+    last = xp.minimum(coords.token + bwd_block_n(spec), seqlens.kv_len) - 1
+    start = query_range(spec, seqlens, coords.token, xp)[0]
+    stop = query_range(spec, seqlens, last, xp)[1]
     seen = (last >= coords.token) & (stop > start) & (xp.arange(len(last)) < coords.num_real)
-    first = xp.where(seen, start // BLOCK_QUERIES, 0)
-    return first * spec.group, xp.where(seen, -(-stop // BLOCK_QUERIES) - first, 0) * spec.group
+    first = xp.where(seen, start // BLOCK_M, 0)
+    return first * spec.group, xp.where(seen, cdiv(stop, BLOCK_M) - first, 0) * spec.group
 
 
 def _rotation(
-    spec: Spec, sequences: Sequences, coords: work.TileCoords, first: Ints, steps: Ints
+    spec: Spec, sequences: Sequences, coords: tile_scheduler.TileCoords, first: Ints, steps: Ints
 ) -> Ints:
     """How far to rotate a tile's steps so that all tiles reach a block of queries at the same time.
 
@@ -134,7 +146,7 @@ def _rotation(
     xp = scans.array_module(*sequences)
     if spec.left is None:
         return 0 * steps
-    last = -(-xp.asarray(sequences.q_len)[coords.sequence] // BLOCK_QUERIES) * spec.group
+    last = cdiv(xp.asarray(sequences.q_len)[coords.sequence], BLOCK_M) * spec.group
     return (last - first) % xp.maximum(steps, 1)
 
 
@@ -143,7 +155,7 @@ def _split(steps: Ints, num_splits: int) -> tuple[Ints, Ints, Ints]:
 
     Causal tiles share their last step, so splits counted from there read the same queries.
     """
-    xp, length = scans.array_module(steps), -(-steps.max() // num_splits)
+    xp, length = scans.array_module(steps), cdiv(steps.max(), num_splits)
     split, tile = xp.divmod(xp.arange(num_splits * len(steps)), len(steps))
     start, stop = (xp.maximum(steps[tile] - n * length, 0) for n in (split + 1, split))
     return tile, start, stop

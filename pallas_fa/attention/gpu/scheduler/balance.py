@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pallas_fa._math import cdiv
 from pallas_fa.attention.problem import Ints
 from pallas_fa.attention.scans import array_module, count_up_to, running_total
 
@@ -39,8 +40,8 @@ class Chunks(NamedTuple):
     """Tiles or splits of tiles, in one linked list for each SM. SM c starts at entry c."""
 
     tile: Ints  # NONE for an idle SM
-    first: Ints  # blocks [first, stop) of the tile
-    stop: Ints
+    n_block_min: Ints  # counted from the tile's first
+    n_block_max: Ints
     slot: Ints  # where the partial result goes; NONE for a whole tile
     next: Ints
 
@@ -61,8 +62,8 @@ def assign_whole(tiles: Tiles, num_sms: int) -> Chunks:
     none = xp.full_like(index, NONE)
     return Chunks(
         tile=xp.where(index < tiles.num_real, index, NONE),
-        first=0 * index,
-        stop=tiles.blocks,
+        n_block_min=0 * index,
+        n_block_max=tiles.blocks,
         slot=none,
         next=xp.where(following < tiles.num_real, following, NONE),
     )
@@ -85,7 +86,7 @@ def _mirrored(index: Ints, num_sms: int) -> Ints:
     return (index // num_sms + 2) * num_sms - 1 - index % num_sms
 
 
-def split_evenly(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
+def stream_k(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
     """Stream-K: equal shares of the tiles laid end to end. Each `run` of tiles is alike."""
     xp = array_module(*tiles)
     blocks = tiles.blocks[: tiles.num_real if isinstance(tiles.num_real, int) else None : run]
@@ -127,8 +128,8 @@ def split_evenly(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
     goes_on = (tile != NONE) & (end < limit) & (tile + 1 < tiles.num_real)
     chunks = Chunks(
         tile=tile,
-        first=first,
-        stop=xp.minimum(stop, limit - start),
+        n_block_min=first,
+        n_block_max=xp.minimum(stop, limit - start),
         slot=xp.where(first > 0, owner, xp.where(end > limit, num_sms + owner, NONE)),
         next=xp.where(goes_on, num_sms + tile + 1, NONE),
     )
@@ -142,35 +143,40 @@ def split_evenly(tiles: Tiles, num_sms: int, run: int) -> tuple[Chunks, Merges]:
     return chunks, Merges(xp.where(opens, cut, NONE), sm, xp.where(opens, splits, 0))
 
 
-def split_in_lockstep(tiles: Tiles, num_sms: int, readers: int, run: int) -> tuple[Chunks, Merges]:
-    """`split_evenly` for tiles of which each `readers` in a row read the same blocks.
+def grouped_stream_k(tiles: Tiles, num_sms: int, readers: int, run: int) -> tuple[Chunks, Merges]:
+    """`stream_k` for tiles of which each `readers` in a row read the same blocks.
 
-    Each of those goes to its own team of num_sms / readers SMs. All teams are split alike, so that
-    a block leaves HBM once.
+    Each of those goes to its own group of num_sms / readers SMs. All groups are split alike, so
+    that a block leaves HBM once.
     """
-    xp, team = array_module(*tiles), num_sms // readers
+    xp, group_sms = array_module(*tiles), num_sms // readers
     firsts = Tiles(tiles.blocks[::readers], tiles.block_cost, tiles.num_real // readers)
-    chunks, merges = split_evenly(firsts, team, run)
-    # The teams' first entries come first, as SM c starts at entry c; then the others of each team.
-    others, index = len(chunks.tile) - team, np.arange(len(chunks.tile) * readers)
+    chunks, merges = stream_k(firsts, group_sms, run)
+    # The groups' first entries come first, as SM c starts at entry c; then each group's others.
+    others, index = len(chunks.tile) - group_sms, np.arange(len(chunks.tile) * readers)
     late = index >= num_sms
-    reader, entry = np.divmod(index - late * num_sms, np.where(late, others, team))
-    own = Chunks(*(field[entry + late * team] for field in chunks))
+    reader, entry = np.divmod(index - late * num_sms, np.where(late, others, group_sms))
+    local = Chunks(*(field[entry + late * group_sms] for field in chunks))
 
     def moved(values: Ints, to: Ints) -> Ints:
         return xp.where(values == NONE, NONE, to)
 
-    all_chunks = own._replace(
-        tile=moved(own.tile, own.tile * readers + reader),
-        slot=moved(own.slot, own.slot + reader * team + (own.slot >= team) * (num_sms - team)),
-        next=moved(own.next, own.next - team + num_sms + reader * others),
+    all_chunks = local._replace(
+        tile=moved(local.tile, local.tile * readers + reader),
+        slot=moved(
+            local.slot,
+            local.slot + reader * group_sms + (local.slot >= group_sms) * (num_sms - group_sms),
+        ),
+        next=moved(local.next, local.next - group_sms + num_sms + reader * others),
     )
     reader, entry = np.divmod(np.arange(len(merges.tile) * readers), len(merges.tile))
     tile, sm, num_splits = (field[entry] for field in merges)
-    return all_chunks, Merges(moved(tile, tile * readers + reader), sm + reader * team, num_splits)
+    return all_chunks, Merges(
+        moved(tile, tile * readers + reader), sm + reader * group_sms, num_splits
+    )
 
 
-def assign_and_split(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Chunks, Merges]:
+def hybrid_stream_k(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Chunks, Merges]:
     """Assigns whole waves while no SM exceeds its share, and splits up the rest.
 
     SMs that start at different blocks read their common data at different times. If the rest
@@ -186,7 +192,7 @@ def assign_and_split(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Ch
     totals = running_total(within[:, -1])
     ends = (within + (totals - within[:, -1])[:, None]).ravel()
     loads = running_total(xp.where(xp.arange(len(grid)) % 2, grid.T[::-1], grid.T))
-    share = -(-totals[-1] // num_sms)
+    share = cdiv(totals[-1], num_sms)
     waves = xp.minimum((loads.max(axis=0) <= share).sum(), tiles.num_real // num_sms)
     least = LEAST_CHUNK * tiles.block_cost
     room = xp.where(waves > 0, share - loads[:, waves - 1], xp.maximum(share, least))
@@ -206,8 +212,10 @@ def assign_and_split(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Ch
         goes_on = tile + 1 < end[owner] + (leave[owner] > 0)
         return Chunks(
             tile=tile,
-            first=first,
-            stop=xp.where(split_here, leave[owner], tiles.blocks[xp.minimum(tile, size - 1)]),
+            n_block_min=first,
+            n_block_max=xp.where(
+                split_here, leave[owner], tiles.blocks[xp.minimum(tile, size - 1)]
+            ),
             slot=xp.where(first > 0, owner, xp.where(split_here, num_sms + owner, NONE)),
             next=xp.where(goes_on, num_sms + tile + 1, NONE),
         )
@@ -254,6 +262,6 @@ def walk(following: np.ndarray, sm: int) -> list[int]:
 
 def longest_load(tiles: Tiles, chunks: Chunks, num_sms: int) -> int:
     """The cost of the busiest SM. For NumPy arrays."""
-    costs = np.maximum(chunks.stop - chunks.first, 1) * tiles.block_cost + TILE_COST
+    costs = np.maximum(chunks.n_block_max - chunks.n_block_min, 1) * tiles.block_cost + TILE_COST
     costs = np.where(chunks.tile == NONE, 0, costs)
     return max(int(costs[walk(np.asarray(chunks.next), sm)].sum()) for sm in range(num_sms))

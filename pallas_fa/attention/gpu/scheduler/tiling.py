@@ -18,7 +18,7 @@ _CLUSTER_STEP_TIME = 1.3  # of latent attention, when two thread blocks share ea
 class Tiling:
     num_consumers: int  # warpgroups in a thread block, each with its own 64 rows
     heads: int  # query heads of one KV head, packed into the rows of a tile (GQA packing)
-    keys: int  # in a block
+    block_n: int  # keys in a block
     cluster: int = 1  # thread blocks that run a tile together, and share its K and V by multicast
 
     @property
@@ -30,22 +30,23 @@ class Tiling:
         return CONSUMER_ROWS // self.consumer_heads
 
     @property
-    def tokens(self) -> int:
+    def block_m(self) -> int:
+        """The tokens in a tile, each with a row for each of its `heads`."""
         rows = self.cluster * self.num_consumers * self.consumer_tokens * self.consumer_heads
         return rows // self.heads
 
-    def cores(self, num_sms: int) -> int:
+    def num_clusters(self, num_sms: int) -> int:
         """What a plan shares the tiles among: SMs, or clusters of them."""
         return max(num_sms // self.cluster, 1)
 
     @property
     def block_shape(self) -> BlockShape:
-        return BlockShape(self.tokens, self.heads, self.keys)
+        return BlockShape(self.block_m, self.heads, self.block_n)
 
     def is_decode(self, spec: Spec) -> bool:
         """Whether a sequence's queries fit in one tile, with few exceptions or none."""
         few = spec.layout_q == "TND" and spec.extent_q <= _DECODE_TOKENS * spec.batch
-        return few or spec.max_q <= self.tokens
+        return few or spec.max_q <= self.block_m
 
     def shares_keys(self, spec: Spec) -> bool:
         """Whether tiles read the same keys, as a rule."""
@@ -53,49 +54,49 @@ class Tiling:
 
     def streams_keys(self, spec: Spec) -> bool:
         """Whether the kernel just waits for TMA to bring each key once."""
-        return self.num_consumers == 1 and not (self.shares_keys(spec) or converts_cache(spec))
+        return self.num_consumers == 1 and not (self.shares_keys(spec) or dequantises_kv(spec))
 
 
-def converts_cache(spec: Spec) -> bool:
-    """Whether K and V reach SMEM through a producer's registers, since TMA cannot bring them."""
+def dequantises_kv(spec: Spec) -> bool:
+    """Whether K and V pass through a producer's registers: 8-bit ones, and NZ ones as if so."""
     return spec.kv_dtype is not None or spec.layout_kv == "PA_NZ"
 
 
 def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
     """The tiling whose tiles, in waves over the SMs, take the least time."""
-    keys = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
+    block_n = 128 if spec.head_dim_v <= 128 and spec.head_dim <= 192 else 64 if spec.paged else 80
     # Short rows mostly fill and drain the pipeline, which small blocks do sooner. But the block
     # size changes a row's bits, and `max_kv` depends on the batch.
     if spec.max_kv <= SHORT_ROW and not spec.deterministic:
-        keys = 64
+        block_n = 64
     widest = max(spec.head_dim, spec.head_dim_v)
-    if widest > 128 and (spec.rope_dim or spec.bias_shape or converts_cache(spec)):
-        keys = 64  # these need the SMEM or the registers
-    max_consumers = 1 if spec.rope_dim else 2 if widest > 64 or converts_cache(spec) else 3
+    if widest > 128 and (spec.rope_dim or spec.bias_shape or dequantises_kv(spec)):
+        block_n = 64  # these need the SMEM or the registers
+    max_consumers = 1 if spec.rope_dim else 2 if widest > 64 or dequantises_kv(spec) else 3
     typical, ragged = spec.max_q, spec.layout_q == "TND"
     if ragged:
         typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))
     mean_share = 1.0  # a tile's blocks, of those that the longest has
     if spec.causal and spec.left is None and spec.max_kv:
-        mean_share -= max(min(typical, spec.max_kv) - keys, 0) / (2 * spec.max_kv)
+        mean_share -= max(min(typical, spec.max_kv) - block_n, 0) / (2 * spec.max_kv)
 
     def time(tiling: Tiling) -> tuple[float, int]:
-        per_sequence: float = math.ceil(typical / tiling.tokens)
-        if ragged and spec.max_q > tiling.tokens:
-            per_sequence = max(typical / tiling.tokens + 0.5, 1)
+        per_sequence: float = math.ceil(typical / tiling.block_m)
+        if ragged and spec.max_q > tiling.block_m:
+            per_sequence = max(typical / tiling.block_m + 0.5, 1)
         waves = spec.batch * spec.heads_q // tiling.heads * per_sequence / num_sms
         waves *= tiling.cluster
-        if spec.max_kv <= 16 * keys:  # longer rows are split to fill the last wave
+        if spec.max_kv <= 16 * block_n:  # longer rows are split to fill the last wave
             waves = max(math.ceil(waves) * mean_share, 1)
         step = _STEP_TIME[tiling.num_consumers] if tiling.cluster == 1 else _CLUSTER_STEP_TIME
         return waves * step, -tiling.heads
 
     packs = [heads for heads in range(1, CONSUMER_ROWS + 1) if spec.group % heads == 0]
-    options = [Tiling(n, heads, keys) for n in range(1, max_consumers + 1) for heads in packs]
-    if spec.rope_dim and not converts_cache(spec):
+    options = [Tiling(n, heads, block_n) for n in range(1, max_consumers + 1) for heads in packs]
+    if spec.rope_dim and not dequantises_kv(spec):
         packs += [2 * CONSUMER_ROWS] * (spec.group % (2 * CONSUMER_ROWS) == 0)
-        options += [Tiling(1, heads, keys, cluster=2) for heads in packs]
+        options += [Tiling(1, heads, block_n, cluster=2) for heads in packs]
     best = min(options, key=time)
     if best.streams_keys(spec) and widest > 64 and not spec.deterministic:
-        best = dataclasses.replace(best, keys=64)  # HBM delivers more with less in flight
+        best = dataclasses.replace(best, block_n=64)  # HBM delivers more with less in flight
     return best

@@ -1,4 +1,4 @@
-"""The table of work that a kernel runs from: one row says all that it needs about one item."""
+"""The tile scheduler's table: one row says all that a kernel needs about one work tile."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from pallas_fa import backends
+from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.problem import Ints, Sequences, Spec
 from pallas_fa.attention.scans import (
@@ -17,19 +17,18 @@ from pallas_fa.attention.scans import (
     sorted_order,
 )
 
-H100_SMS = 132
 L2_BYTES = 50 << 20
 _PAIRED_READERS = 24  # of one KV head; fewer, spread over two waves, share too little
 
 
-class Item(NamedTuple):
-    """A tile of queries against key blocks [first, stop). Each field is an int32 scalar."""
+class WorkTile(NamedTuple):
+    """A tile of queries against a range of key blocks. Each field is an int32 scalar."""
 
     sequence: jax.Array
     head: jax.Array  # the tile's first
     token: jax.Array  # the tile's first, counted from the start of the sequence
-    first: jax.Array
-    stop: jax.Array
+    n_block_min: jax.Array
+    n_block_max: jax.Array  # one past the last
     slot: jax.Array  # for a partial result, or NONE
     next: jax.Array  # the row that this SM runs next, or NONE
     num_splits: jax.Array  # in a table of merges, how many partial results there are
@@ -43,18 +42,18 @@ class Item(NamedTuple):
     prefix: jax.Array
 
 
-class BackwardItem(NamedTuple):
-    """A tile of keys against steps [first, stop). Step n is query block n // G of head n % G."""
+class BwdWorkTile(NamedTuple):
+    """A tile of keys against a range of m blocks: number n is block n // G of head n % G."""
 
     sequence: jax.Array
     head: jax.Array  # a KV head, with G query heads
     token: jax.Array
-    first: jax.Array
-    stop: jax.Array
+    m_block_min: jax.Array
+    m_block_max: jax.Array  # one past the last
     rotation: jax.Array  # under a window, the order of the steps is rotated by this many
     ascending: jax.Array  # 1 if the steps run from first to last, else 0
-    num_items: jax.Array  # in the whole table
-    q_start: jax.Array  # these are as in `Item`
+    num_tiles: jax.Array  # in the whole table
+    q_start: jax.Array  # these are as in `WorkTile`
     q_len: jax.Array
     q_span: jax.Array
     kv_start: jax.Array
@@ -64,7 +63,7 @@ class BackwardItem(NamedTuple):
     prefix: jax.Array
 
 
-type AnyItem = Item | BackwardItem
+type AnyWorkTile = WorkTile | BwdWorkTile
 
 
 class TileCoords(NamedTuple):
@@ -79,12 +78,6 @@ class TileCoords(NamedTuple):
         return TileCoords(self.sequence[order], self.head[order], self.token[order], self.num_real)
 
 
-def default_num_sms(interpret: bool = False) -> int:
-    if interpret:
-        return 3  # the interpreter runs SMs one after another; a few still exercise the splits
-    return backends.num_sms() or H100_SMS
-
-
 def spans(starts: Ints, layout: str, extent: int) -> Ints:
     """Each sequence's length with the padding after it."""
     xp = array_module(starts)
@@ -97,7 +90,7 @@ def most_runs(layout: str, batch: int, extent: int, tokens: int) -> int:
     """How many runs of `tokens` it can take to cover every sequence."""
     if layout == "TND":
         return min(extent, (extent + batch * (tokens - 1)) // tokens)
-    return batch * -(-extent // tokens)
+    return batch * cdiv(extent, tokens)
 
 
 def enumerate_tiles(
@@ -107,13 +100,13 @@ def enumerate_tiles(
     xp, batch = array_module(starts), len(starts)
     count: int | Ints
     if layout == "TND":
-        counts = -(-spans(starts, layout, extent) // tokens)
+        counts = cdiv(spans(starts, layout, extent), tokens)
         ends = running_total(counts)
         most = int(ends[-1]) if xp is np else most_runs(layout, batch, extent, tokens)
         count = xp.minimum(ends[-1], most)
     else:
         count = most = most_runs(layout, batch, extent, tokens)
-    index = xp.arange(max(-(-most * len(heads) // num_sms), 1) * num_sms)
+    index = xp.arange(max(cdiv(most * len(heads), num_sms), 1) * num_sms)
     run = index // len(heads)
     if layout == "TND":
         sequence = xp.minimum(count_up_to(ends, xp.arange(len(index) // len(heads) + 1)), batch - 1)
@@ -193,7 +186,7 @@ def paired_order(coords: TileCoords, cost: Ints, batch: int, heads: int, num_sms
 
 
 def tabulate(
-    kind: type[AnyItem],
+    kind: type[AnyWorkTile],
     spec: Spec,
     sequences: Sequences,
     coords: TileCoords,
@@ -220,5 +213,7 @@ def tabulate(
     return xp.asarray(table).astype(np.int32)
 
 
-def read_item[T: (Item, BackwardItem)](kind: type[T], table: jax.Ref, row: int | jax.Array) -> T:
+def read_work_tile[T: (WorkTile, BwdWorkTile)](
+    kind: type[T], table: jax.Ref, row: int | jax.Array
+) -> T:
     return kind(*(table[row, field] for field in range(len(kind._fields))))
