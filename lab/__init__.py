@@ -8,9 +8,16 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from lab import cases, reference
-    from lab.checks import check_attention, check_latent_attention, check_op, check_route
+    from lab.checks import (
+        BlindPassWarning,
+        check_attention,
+        check_latent_attention,
+        check_op,
+        check_route,
+    )
 
 __all__ = [
+    "BlindPassWarning",
     "cases",
     "check_attention",
     "check_latent_attention",
@@ -23,6 +30,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'lab' has no attribute {name!r}")
-    if name.startswith("check_"):
+    if name not in ("cases", "reference"):
         return getattr(importlib.import_module("lab.checks"), name)
     return importlib.import_module(f"lab.{name}")

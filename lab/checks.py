@@ -1,5 +1,6 @@
 """One-line checks of a kernel against the reference, for use in tests."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,16 +21,20 @@ from npu_runner.core.binding import Binding
 from npu_runner.worker import Unsupported
 
 
+class BlindPassWarning(UserWarning):
+    """A check passed on inputs on which a faulty kernel would pass too."""
+
+
 def check_attention(
     outputs: object, q: ArrayLike, k: ArrayLike, v: ArrayLike, **keywords: object
 ) -> Verdict:
     """Raises AssertionError, saying why, unless `outputs` agree with the reference.
 
-    `outputs` is `out`, `(out, lse)`, a dict of any of out, lse, dq, dk, dv, dsinks and dbias, or a
+    `outputs` is `out`, `(out, lse)`, a dict of out, lse, dq, dk, dv, dsinks and dbias, or a
     kernel that returns one of those when called with the other arguments. `keywords` are those of
     `pallas_fa.flash_attention`, with `dout` and `dlse` for gradients and `sample_rows` for big
     cases. Arrays may be NumPy's, JAX's or PyTorch's. Pass q, k and v in the dtype that the kernel
-    saw: it sets the allowance.
+    saw: it sets the allowance. `outputs` must hold all that the keywords ask for.
     """
     __tracebackhide__ = True
     # Copied first if a kernel is to run, since it may write into its inputs.
@@ -37,9 +42,8 @@ def check_attention(
     if callable(outputs):
         outputs = outputs(q, k, v, **{n: x for n, x in keywords.items() if n != "sample_rows"})
     arrays = _named(outputs, attention.TENSORS)
-    return _require(
-        attention.judge(arrays, surveyed(reference.attention)(**given), given["q"].dtype)
-    )
+    verdict = attention.judge(arrays, surveyed(reference.attention)(**given), given["q"].dtype)
+    return _require(verdict, OPS["attention"].asked_for(given), arrays)
 
 
 def check_latent_attention(
@@ -61,7 +65,8 @@ def check_latent_attention(
         _named(outputs, ("out", "lse")),
         surveyed(reference.latent_attention)(**given),
     )
-    return _require(attention.judge(arrays, expected, given["q"].dtype))
+    verdict = attention.judge(arrays, expected, given["q"].dtype)
+    return _require(verdict, OPS["latent_attention"].asked_for(given), arrays)
 
 
 def check_route(
@@ -82,7 +87,7 @@ def check_route(
     arrays = _named(outputs, router.TENSORS)
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
-    return _require(router.judge(arrays, **given))
+    return _require(router.judge(arrays, **given), OPS["router"].asked_for(given), arrays)
 
 
 def check_op(
@@ -101,9 +106,21 @@ def check_op(
     with `arguments` and `keywords`, which are the reference's tensors and constants. Give tensors
     (NumPy's, JAX's or PyTorch's) in the dtype that the kernel saw: it sets the allowance, unless
     `precision` names the dtype that the kernel may round to, or `rtol` and `atol` replace it.
+
+    Given a `dout` that the reference does not take, the outputs must also hold dX for each float
+    tensor X, or for those that `wrt` names.
     """
     __tracebackhide__ = True
     function = Reference(reference, getattr(reference, "__name__", "the reference"))
+    if "dout" in keywords and not function.takes("dout"):
+        wrt = keywords.pop("wrt", None)
+        keywords, arguments = dict(function.by_name(arguments, keywords)), ()
+        floats = [
+            n
+            for n, x in keywords.items()
+            if "float" in str(getattr(x, "dtype", "")) and n != "dout" and not np.isscalar(x)
+        ]
+        function = function.differentiated(floats, wrt)
     given = function.ordered(function.by_name(arguments, keywords))
     # Copied, since the kernel may write into its inputs. A NumPy scalar is a constant.
     tensors = {n: x for n, x in given.items() if hasattr(x, "shape") and not np.isscalar(x)}
@@ -118,8 +135,7 @@ def check_op(
     names, op, stored = list(custom.outputs(case.params)), OPS[case.op], case.params | case.tensors
     arrays = {n: np.asarray(x) for n, x in _on_host(custom.named_results(outputs, names)).items()}
     verdict = op.verdict(arrays, stored, op.expect(stored, None), "sorted")
-    verdict.problems += [f"it gave no {name}" for name in names if name not in arrays]
-    return _require(verdict)
+    return _require(verdict, names, arrays)
 
 
 def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:
@@ -144,10 +160,15 @@ def _named(outputs: object, known: tuple[str, ...]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _require(verdict: Verdict) -> Verdict:
+def _require(verdict: Verdict, asked_for: list[str], outputs: Mapping[str, object]) -> Verdict:
     __tracebackhide__ = True
+    if missing := [name for name in asked_for if name not in outputs]:
+        verdict.problems.append(f"it gave no {', '.join(missing)}")
     if not verdict.passed:
         raise AssertionError("; ".join(verdict.problems))
     if verdict.unjudged:
         raise AssertionError(verdict.unjudged)
+    if verdict.blind_to:
+        blind = f"it passed, but on inputs that are blind to {', '.join(verdict.blind_to)}"
+        warnings.warn(blind, BlindPassWarning, stacklevel=3)
     return verdict

@@ -9,10 +9,10 @@ from lab.intake import arrays
 from lab.intake.formats import Formats, converted, holds_bits
 from lab.ops import OPS
 from lab.ops.custom.cases import Reference, from_reference
-from lab.ops.custom.op import unseen_note
 from lab.ops.op import Op
 from lab.ops.recipe import OPTIONAL
 from lab.verdicts.findings import Tensors
+from lab.verdicts.measured import unseen_note
 from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
 from npu_runner.store import Case

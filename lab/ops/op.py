@@ -10,6 +10,7 @@ import numpy as np
 
 from lab.ops import shrinkers
 from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
+from lab.verdicts.judges import Call, Numbers, Selection
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature
 from npu_runner.store import Run
@@ -30,6 +31,7 @@ class Op:
     # Sizes of axes, and arguments; see `recipe.drawn`. The first gives the command its defaults.
     samples: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
     function: str = ""  # MODULE:FUNCTION, if it is not pallas_fa's of the op's name
+    judge: Numbers | Selection = dataclasses.field(default_factory=Numbers)
 
     aliases: ClassVar[Mapping[str, str]] = {}  # names that users' files give its tensors -> ours
     most_interpreted: ClassVar[int] = 2**16  # a case with more elements is interpreted on request
@@ -88,22 +90,21 @@ class Op:
 
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
         """What a verdict needs of the reference. It is computed once a case, and stored."""
-        return self.reference(**arguments)
+        return self.judge.expect(self.signature, self.reference, arguments)
 
     def verdict(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Verdict:
-        raise NotImplementedError(f"{self.name} has no judge")
+        return self.judge.verdict(outputs, Call(self.signature, arguments, expected, order))
 
     def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
         """Each element's error over its allowance, for the outputs that have the right shape."""
-        return {}
+        return self.judge.error_ratios(outputs, Call(self.signature, arguments, expected))
 
     def explain(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Explanation:
-        ratios = self.verdict(outputs, arguments, expected, order).ratios
-        return Explanation(unexplained=[name for name, ratio in ratios.items() if ratio > 1])
+        return self.judge.explain(outputs, Call(self.signature, arguments, expected, order))
 
     def sharpen(self, stored: Arguments, rng: np.random.Generator) -> Tensors:
         """Tensors on which every standard fault shows. The inputs are zeros, and may be filled."""

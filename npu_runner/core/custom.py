@@ -6,19 +6,22 @@ and constants keep their own names, and a name with a dot is the lab's (docs/sto
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from npu_runner.core import allowance
 from npu_runner.core.signature import Arguments
 from npu_runner.core.tensors import Arrays, as_stored, dtype_name
+from npu_runner.ops.custom import MEASURED, allowance, faults, integers
+from npu_runner.ops.custom.trials import Subject, gap
 from npu_runner.store import Json
 
 ARGUMENTS, OUTPUTS, PRECISION = "op.arguments", "op.outputs", "op.precision"
 RTOL, ATOL, UNSEEN = "op.rtol", "op.atol", "op.unseen"
 EXPECTED, ALLOWANCE = "expected.", "allowance."
+BOUNDS, SEEN, WITNESSES = "bounds.", "seen.", "witnesses."
 # No accelerator computes in 8 bits or in 64.
 _COMPUTED_IN = {"float8_e4m3fn": "bfloat16", "float8_e5m2": "bfloat16", "float64": "float32"}
 
@@ -31,6 +34,7 @@ def describe(
     rtol: float | None = None,
     atol: float | None = None,
     widen: Callable[[np.ndarray], np.ndarray] = lambda array: array.astype(np.float64),
+    varies_integers: bool = True,
 ) -> tuple[dict[str, Json], Arrays]:
     """The parameters and tensors for `Store.write_case(name, CUSTOM_OP, ...)`, or ValueError.
 
@@ -38,6 +42,7 @@ def describe(
     The reference gets them by name, floats as float64. `precision` is the dtype that a kernel may
     round to, by default each input's own. `rtol` and `atol` replace the derived allowance.
     `widen` makes a stored float array float64, which NumPy cannot do without ml_dtypes.
+    Without `varies_integers`, the reference is never given other lengths or indices.
     """
     tensors = {n: as_stored(n, x) for n, x in given.items() if isinstance(x, np.ndarray)}
     constants = {name: value for name, value in given.items() if name not in tensors}
@@ -49,49 +54,67 @@ def describe(
         raise ValueError(f"precision={precision!r} must be one of {', '.join(allowance.EPS)}")
     floats = {name: dtype_name(x) for name, x in tensors.items() if _is_float(x)}
     precisions = {n: precision or _COMPUTED_IN.get(dtype, dtype) for n, dtype in floats.items()}
-    coarsest = precision or max(
-        precisions.values(), key=allowance.EPS.__getitem__, default="float32"
-    )
+    by_step = sorted(precisions.values(), key=allowance.EPS.__getitem__) or [precision or "float32"]
+    finest, coarsest = by_step[0], by_step[-1]
     inputs = tensors | {name: widen(tensors[name]) for name in floats}
 
-    def call(arrays: Arrays, changed: Arguments = constants) -> Arrays:
-        copies = {name: x.copy() for name, x in arrays.items()}  # it may write into them
-        return _as_arrays(reference(**copies, **{n: _frozen(x) for n, x in changed.items()}))
+    def call(changed: Arguments) -> Arrays:
+        named = {**inputs, **constants, **changed}.items()
+        # Copies, since it may write into them
+        own = {n: x.copy() if isinstance(x, np.ndarray) else _frozen(x) for n, x in named}
+        return _as_arrays(reference(**own))
 
-    def evaluate(arrays: Arrays, changed: Arguments = constants) -> Arrays:
-        return {n: widen(x) if _is_float(x) else x for n, x in call(arrays, changed).items()}
+    def evaluate(changed: Arguments) -> Arrays:
+        return {n: widen(x) if _is_float(x) else x for n, x in call(changed).items()}
 
-    expected, dtypes = evaluate(inputs), {}
-    for name, again in call(inputs).items():
+    expected, dtypes, least = evaluate({}), {}, {}
+    for name, again in call({}).items():
         dtypes[name] = _result_dtype(again, coarsest)
+        if _is_float(again):
+            own = _result_dtype(again, finest)
+            least[name] = min(allowance.EPS.get(own, math.inf), allowance.EPS[coarsest])
         if not np.array_equal(widen(again), widen(expected[name]), equal_nan=True):
             raise ValueError(
                 f"the reference's {name} changes from call to call; make its random values an input"
             )
     params = {**constants, ARGUMENTS: list(given), OUTPUTS: list(map(list, dtypes.items()))}
     params[PRECISION] = coarsest
-    stored = tensors | {EXPECTED + name: x for name, x in expected.items()}
+    numbers = {name: x for name, x in constants.items() if isinstance(x, float) and x}
+    subject = Subject(evaluate, inputs, numbers, expected, varies_integers)
     if rtol is not None or atol is not None:
-        return params | tolerances(rtol, atol), stored
-    try:
-        allowed = allowance.derive(evaluate, inputs, expected, precisions)
-    except ValueError as error:
-        raise ValueError(
-            f"{error}, on inputs that were moved by one rounding to derive the allowance; let it "
-            "take those, or give rtol or atol"
-        ) from error
-    params[UNSEEN] = [
-        name
-        for name, value in constants.items()
-        if isinstance(value, float) and value
-        if _hardly_matters(
-            lambda x: evaluate(inputs, {**constants, **x}), name, value, expected, allowed
-        )
-    ]
-    most = np.finfo(np.float32).max
-    return params, stored | {
-        ALLOWANCE + name: np.asarray(np.minimum(x, most), np.float32) for name, x in allowed.items()
+        params |= tolerances(rtol, atol)
+        keys = {
+            n: next(integers.keys_of(x, inputs), None)
+            for n, x in expected.items()
+            if n not in least
+        }
+        found = allowance.Measured({}, {n: integers.Acceptable(x) for n, x in keys.items()}, [])
+    else:
+        try:
+            found = allowance.measure(subject, precisions, precision or "float32", least)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}, on inputs that were moved by one to three ulps for the allowance; "
+                "let it take those, or give rtol or atol"
+            ) from error
+        params[UNSEEN] = _try_constants(subject, found)
+    planted, witnesses = faults.survey(subject, found.allowances, found.integers)
+    params[MEASURED] = {
+        "finest": finest,
+        "coupled": sorted(set(found.coupled)),
+        "keys": {n: dataclasses.asdict(x.key) for n, x in found.integers.items() if x.key},
+        "faults": planted,
     }
+    with np.errstate(over="ignore"):
+        allowances = {n: np.asarray(x, np.float32) for n, x in found.allowances.items()}
+    kinds = {
+        EXPECTED: expected,
+        ALLOWANCE: allowances,
+        BOUNDS: {n: x.bounds for n, x in found.integers.items() if x.bounds is not None},
+        SEEN: {n: x.seen for n, x in found.integers.items() if x.seen is not None},
+        WITNESSES: witnesses,
+    }
+    return params, tensors | {kind + n: x for kind, each in kinds.items() for n, x in each.items()}
 
 
 def tolerances(rtol: float | None, atol: float | None) -> dict[str, float]:
@@ -160,18 +183,17 @@ def _result_dtype(result: np.ndarray, precision: str) -> str:
     return precision if is_finer else name
 
 
-def _hardly_matters(
-    evaluate: Callable[[Arguments], Arrays],
-    name: str,
-    value: float,
-    expected: Arrays,
-    allowed: Arrays,
-) -> bool:
-    """Whether a kernel with ten times this constant could pass, as with eps on large inputs."""
-    try:
-        with np.errstate(all="ignore"):
-            results = evaluate({name: 10 * value})
-            gaps = {n: np.subtract(results[n], x, dtype=np.float64) for n, x in expected.items()}
-    except Exception:  # the reference refuses that value, so it does matter
-        return False
-    return not any((np.abs(gap) > 2 * allowed[n]).any() for n, gap in gaps.items())
+def _try_constants(subject: Subject, found: allowance.Measured) -> list[str]:
+    """The constants that could be ten times larger and pass, as eps on large inputs.
+
+    One that most of a result hangs on makes it coupled, since a kernel may round it.
+    """
+    unseen = []
+    for name, value in subject.constants.items():
+        if (results := subject.attempt({name: 10 * value})) is None:
+            continue  # the reference refuses that value, so it does matter
+        gaps = {n: gap(results[n], x) for n, x in subject.expected.items()}
+        moved = {n: x > 2 * found.allowances.get(n, 0.0) for n, x in gaps.items()}
+        found.coupled += [n for n, x in moved.items() if 2 * x.sum() > x.size]
+        unseen += [name] * (not any(x.any() for x in moved.values()))
+    return unseen

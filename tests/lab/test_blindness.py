@@ -179,18 +179,19 @@ def test_a_nan_excuses_only_the_rows_that_see_it(name):
     for tensor in ("out", "dq"):
         with pytest.raises(AssertionError, match=rf"{tensor} is wrong in 6[234] of 64 rows"):
             lab.check_attention({tensor: np.zeros_like(inputs["q"])}, **inputs, causal=True)
-    found = lab.check_attention(right["out"], **inputs, causal=True)
+    found = lab.check_attention(right["out"], **inputs | {"dout": None}, causal=True)
     assert (found.rows, found.rows_judged) == (64, 63 if name == "k" else 64)
 
 
 def test_a_nan_may_leak_along_its_column_and_no_further():
     inputs = with_nan("v", (0, 63, 0, 5))
+    del inputs["dout"]
     out = attention_kernel.attention(**inputs, causal=True)["out"]
     assert "63 elements of out" in lab.check_attention(out, **inputs, causal=True).notes[0]
     with pytest.raises(AssertionError, match="NaN or inf that the reference lacks"):
         lab.check_attention(out + np.nan, **inputs, causal=True)
     with pytest.raises(AssertionError, match="no row could be judged"):
-        lab.check_attention(out + np.nan, **with_nan("v", (0, 63)), causal=True)
+        lab.check_attention(out + np.nan, **with_nan("v", (0, 63)) | {"dout": None}, causal=True)
 
 
 def test_the_commands_take_sharp(tmp_path):

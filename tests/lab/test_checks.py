@@ -74,3 +74,23 @@ def test_the_reference_and_xla_take_32768_tokens_within_2_gib(rows, repository):
     variables = os.environ | {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
     peak = subprocess.check_output(command, cwd=repository, env=variables)
     assert int(peak) < 2 * 2**30
+
+
+def test_what_the_keywords_ask_for_must_be_there():
+    inputs = small().inputs()
+    out = lab.reference.attention(**inputs)["out"]
+    with pytest.raises(AssertionError, match="it gave no lse, dq, dk, dv"):
+        lab.check_attention(out, **inputs, dout=inputs["q"], return_lse=True)
+    logits = np.array([[0, 2, 1, -1]], np.float32)
+    routed = lab.reference.route(logits, None, 2)
+    with pytest.raises(AssertionError, match="it gave no routed_weights"):
+        lab.check_route({"indices": routed["indices"]}, logits, None, 2)
+    with pytest.raises(AssertionError, match="it gave no dlogits"):
+        lab.check_route(routed, logits, None, 2, drouted_weights=logits[:, :2])
+
+
+def test_a_blind_pass_warns_at_the_callers_line():
+    logits = np.array([[3, 2, 1, 0]], np.float32)
+    with pytest.warns(lab.BlindPassWarning, match="blind to order") as caught:
+        lab.check_route(lab.reference.route(logits, None, 2), logits, None, 2)
+    assert caught[0].filename == __file__

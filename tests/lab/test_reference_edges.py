@@ -51,7 +51,7 @@ def test_a_draft_gives_what_decoding_its_path_alone_gives(seed):
 def test_drafts_that_sit_at_their_index_are_named_or_declared(option):
     recipe = cases.attention("x", 1, 2, 1, 8, 28, 32, tree_mask=True, **option)
     inputs = recipe.inputs()
-    given = cases.arguments_of(recipe, inputs)
+    given = cases.arguments_of(recipe, inputs) | {"return_lse": False}
     dense = np.pad(given["tree_mask"], ((0, 0), (0, 0), (20, 0)), constant_values=True)
     by_index = reference.attention(**given | {"tree_mask": None, "mask": dense[:, None]})
     found = explain_outputs(recipe, inputs, {"out": by_index["out"].astype(np.float16)})

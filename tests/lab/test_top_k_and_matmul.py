@@ -51,11 +51,11 @@ def test_top_k_faults_are_told_apart(tmp_path):
         put_run(Store(tmp_path), "t", name, {"values": values, "indices": indices})
     rows = oplab("compare", tmp_path, "--json").rows
     assert {row["backend"]: row["reason"].partition(" in ")[0] for row in rows} == {
-        "xla": "equal values are not",
+        "xla": "equal scores",
         "any-ties": "",
         "unsorted": "values are wrong",
         "next-best": "values are wrong",
-        "repeated": "indices are repeated",
+        "repeated": "indices are repeated or outside 0..39",
         "outside": "indices do not point at their values",
     }
     rows = oplab("compare", tmp_path, "--json", "--unordered").rows

@@ -5,6 +5,7 @@ from numpy.typing import DTypeLike
 
 from lab.ops.attention import blindness
 from lab.ops.op import Tensors
+from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 
 TENSORS = ("out", "lse", "dq", "dk", "dv", "dsinks", "dbias")
@@ -33,7 +34,7 @@ def judge(outputs: Tensors, expected: Tensors, dtype: DTypeLike) -> Verdict:
                         "inputs leaked into them, as 0 times NaN, from a key that they do not see"
                     )
             allowance, wide = expected[f"allowance.{name}"], expected.get(f"wide.{name}")
-            verdict.check(name, got, wanted, allowance, own, wide=wide)
+            Wanted(name, wanted, allowance, own, wide=wide).check(verdict, got)
     # Its type tells, even where the rounding happens to be small.
     if verdict.passed and "lse" in outputs and outputs["lse"].itemsize < 4:
         verdict.problems.append(NARROW_LSE)

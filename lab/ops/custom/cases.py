@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from lab import room
 from lab.ops.custom.op import OP
 from lab.ops.op import Arguments, Tensors
 from lab.ops.recipe import Recipe
+from lab.verdicts.gradients import with_gradients
 from npu_runner.core import custom, loading
 from npu_runner.store import Json, check_name
 from npu_runner.worker import Unavailable, one_line
 
 # The float64 copies of a tensor that exist at once while the allowance is derived
-_COPIES = 8
+_COPIES = 14
 
 
 class Reference:
@@ -56,6 +58,18 @@ class Reference:
             frames = traceback.extract_tb(error.__traceback__)[1:2]
             line = f", line {frames[0].lineno}," if frames else ""
             raise ValueError(f"{self.label}{line} failed: {one_line(error)}") from error
+
+    def differentiated(self, floats: Sequence[str], wrt: object) -> "Reference":
+        """Also takes `dout`, and returns the gradients of `wrt`, or else of all the `floats`."""
+        names = floats if wrt is None else np.atleast_1d(np.array(wrt)).tolist()
+        if odd := [name for name in names if name not in floats]:
+            raise ValueError(f"wrt names {odd[0]!r}, and the float tensors are {', '.join(floats)}")
+        function: Any = with_gradients(self, ["out"], [n for n in self.parameters if n in names])
+        listed = [x.replace(kind=x.KEYWORD_ONLY) for x in self._signature.parameters.values()]
+        function.__signature__ = inspect.Signature(
+            [*listed, Parameter("dout", Parameter.KEYWORD_ONLY)]
+        )
+        return Reference(function, self.label)
 
     def by_name(self, arguments: Sequence[object], keywords: Arguments) -> Arguments:
         named = dict(zip(self.parameters, arguments, strict=False))

@@ -23,6 +23,9 @@ class Router(Op):
         **dict.fromkeys(("weights", "topk_weights"), "routed_weights"),
     }
 
+    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+        return self.reference(**arguments)
+
     def verdict(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Verdict:

@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 from lab.ops.router import faults, tolerance
 from lab.ops.router import reference as router_op
 from lab.ops.router.tolerance import NEAR_TIE_ULPS
+from lab.verdicts import selections
+from lab.verdicts.findings import Order
+from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
 
 TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
 MAX_GROUP_CHOICES = 1000
-# How a row's choice can differ from the reference's, mildest first.
-NEAR_TIE, TIE_ORDER, WRONG = range(3)
 
 
 def judge(
@@ -46,40 +47,16 @@ def judge(
         verdict.problems.append(f"indices has dtype {indices.dtype}, not an integer type")
         return verdict
     indices = indices.astype(np.int64)
-    invalid = ((indices < 0) | (indices >= n_routed)).any(axis=1)
-    invalid |= (np.diff(np.sort(indices, axis=1), axis=1) == 0).any(axis=1)
-    if invalid.any():
-        row = int(invalid.argmax())
-        verdict.problems.append(
-            f"indices are repeated or outside 0..{n_routed - 1} in {invalid.sum()} of "
-            f"{len(best)} rows: row {row} is {indices[row].tolist()}"
-        )
+    ranking = selections.Scores(
+        scores,
+        NEAR_TIE_ULPS * ulps,
+        eligible_sets=lambda row, chosen: _eligible_sets(chosen, scores[row], ulps[row], *groups),
+    )
+    order: Order = "any" if not ordered else "exact" if ordered_ties else "sorted"
+    if selections.INVALID in selections.check(verdict, "indices", indices, best, ranking, order):
         return verdict
 
-    # With a NaN score, the contract promises only distinct indices in range.
-    unspecified = np.isnan(scores).any(axis=1)
-    ranked = indices
-    if not ordered:
-        by_score = np.lexsort((indices, -np.take_along_axis(scores, indices, axis=1)), axis=1)
-        ranked = np.take_along_axis(indices, by_score, axis=1)
-    found: dict[int, list[int]] = {}
-    for row in np.flatnonzero((ranked != best).any(axis=1) & ~unspecified).tolist():
-        kind = min(
-            (
-                _classify(ranked[row], scores[row], ulps[row], eligible)
-                for eligible in _eligible_sets(indices[row], scores[row], ulps[row], *groups)
-            ),
-            default=WRONG,
-        )
-        found.setdefault(kind, []).append(row)
-    for kind, rows in found.items():
-        what = ("near-ties swapped", "equal scores in another order", "indices are wrong")[kind]
-        fails = kind == WRONG or (kind == TIE_ORDER and ordered_ties and ordered)
-        (verdict.problems if fails else verdict.notes).append(
-            f"{what} in {len(rows)} of {len(best)} rows: row {rows[0]} is "
-            f"{indices[rows[0]].tolist()}, not {best[rows[0]].tolist()}"
-        )
-
+    unspecified = ranking.unspecified
     expected = router_op.route(logits, bias, k, indices=indices, **keywords)
     flat, flat_rtol = Verdict(), tolerance.flat_rtol(logits.dtype)
     atol, rtol = tolerance.of_weights(logits, logits.dtype)
@@ -92,11 +69,11 @@ def judge(
                 # Its terms cancel, so its error follows their size and not its own.
                 room = np.minimum(2 * rtol, flat_rtol)
                 cancelled = room[:, 0] * expected["size.dlogits"] + atol
-                verdict.check(name, got, wanted, cancelled, logits.dtype, room)
+                Wanted(name, wanted, cancelled, logits.dtype, room).check(verdict, got)
             else:
-                verdict.check(name, got, wanted, atol, logits.dtype, rtol)
+                Wanted(name, wanted, atol, logits.dtype, rtol).check(verdict, got)
                 flat_atol = np.full(len(best), tolerance.FLAT_ATOL)
-                flat.check(name, got, wanted, flat_atol, logits.dtype, flat_rtol)
+                Wanted(name, wanted, flat_atol, logits.dtype, flat_rtol).check(flat, got)
                 verdict.flat_rule = flat.passed
     if "routed_weights" not in outputs:
         verdict.rows, verdict.rows_judged = len(best), int((~unspecified).sum())
@@ -139,17 +116,3 @@ def _eligible_sets(
     others = [group for group in contenders if group not in taken]
     for extra in islice(combinations(others, top_groups - len(taken)), MAX_GROUP_CHOICES):
         yield np.repeat(np.isin(np.arange(n_groups), [*taken, *extra]), size)
-
-
-def _classify(
-    chosen: np.ndarray, scores: np.ndarray, ulps: np.ndarray, eligible: np.ndarray
-) -> int:
-    left, kind = eligible.copy(), NEAR_TIE
-    for expert in chosen:
-        left[expert] = False
-        slack = NEAR_TIE_ULPS * np.maximum(ulps, ulps[expert])
-        if (left & (scores > scores[expert] + slack)).any():
-            return WRONG
-        if (left & (scores == scores[expert]))[:expert].any():
-            kind = TIE_ORDER
-    return kind

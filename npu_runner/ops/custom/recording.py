@@ -192,7 +192,10 @@ class _Operands:
         card = {} if device.type == "cpu" else {"device_type": device.type}
         with torch.random.fork_rng([device] if card else [], **card):
             params, tensors = custom.describe(
-                reference, self._given, widen=lambda x: to_torch(x).double().numpy()
+                reference,
+                self._given,
+                widen=lambda x: to_torch(x).double().numpy(),
+                varies_integers=is_aten,
             )
         params[ATEN_OP] = str(self.op)
         outputs = dict(custom.named_results(_arrays(result), list(custom.outputs(params))))

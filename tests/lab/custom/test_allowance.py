@@ -13,6 +13,7 @@ import lab
 BF16, FP16, FP32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 every_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+pytestmark = pytest.mark.filterwarnings("ignore::lab.BlindPassWarning")
 
 
 def const(value, like):
@@ -146,7 +147,11 @@ def test_honest_kernels_pass(name, dtype):
         return kernel(*inputs, **constants, how="in turn")
 
     for seed, honest in enumerate((kernel, rounded_once, added_in_turn)):
-        assert not check(name, honest, dtype, seed).blind_to
+        # 16 bits show neither one lost term in 4096, nor ones in place of terms near 1.
+        hidden = {"x cut short along axis 1", "x ignored"} if "sum" in name else set()
+        assert set(check(name, honest, dtype, seed).blind_to) <= (
+            set() if dtype == FP32 else hidden
+        )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)

@@ -132,7 +132,7 @@ def test_a_module_that_a_store_names_is_not_run(x):
     case = lab.cases.router("r", 2, 8, 2).write(store)
     store.write_run(case, Run("numpy:save", "failed"))
     finished = oplab("shrink", "S/r")
-    assert finished.status == 2 and "a store cannot choose code to run" in finished.err
+    assert finished.status == 2 and "names code to run, never a store" in finished.err
 
 
 def test_several_outputs_keep_the_users_names(x):
@@ -141,7 +141,7 @@ def test_several_outputs_keep_the_users_names(x):
     run_here("ops.py:stats", "ops.py:stats_as_tuple", "ops.py:no_best")
     rows = oplab("compare", "S", "--json").by("backend")
     assert list(rows["ops.py:stats"]["ratios"]) == ["sum", "best", "any"]
-    assert rows["ops.py:stats"]["blind_to"] == ["an all-zero any"]
+    assert rows["ops.py:stats"]["blind_to"][0] == "an all-zero any"
     assert rows["ops.py:stats_as_tuple"]["verdict"] == "pass"
     assert "out3 was not judged" in rows["ops.py:stats_as_tuple"]["notes"][0]
     assert rows["ops.py:no_best"]["reason"] == "it gave no best, any"

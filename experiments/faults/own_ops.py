@@ -1,0 +1,188 @@
+"""Does the judge of a user's own op fail no honest kernel, and pass no planted fault unmarked?"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from experiments import tables
+from experiments.faults.user_ops import OPS, UserOp
+from lab import devices, output
+from lab.ops.custom.cases import Reference, from_reference
+from lab.ops.custom.op import OP
+from npu_runner.core.custom import EXPECTED, named_results
+
+NAME = "own_op_faults"
+BF16, FP16, FP32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
+# The dtype of the inputs, and that of an op's `wide` ones
+DTYPES = {"float32": (FP32, FP32), "float16": (FP16, FP16), "bfloat16": (BF16, BF16)}
+DTYPES |= {"bfloat16 with float32": (BF16, FP32), "float16 with float32": (FP16, FP32)}
+COLUMNS = ("honest", "false alarms", "faults", "caught", "marked", "under 2 ulps", "unmarked")
+MANY = 512  # distinct values in a result, for a fault of rounding to be planted in it
+
+type Arrays = dict[str, np.ndarray]
+
+
+class Stepwise(np.ndarray):
+    """Rounds each step and each constant to its dtype, as JAX does. Sums are in float32."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        own = max((x.dtype for x in inputs if isinstance(x, np.ndarray)), key=lambda x: x.itemsize)
+        wide = [np.asarray(x).astype(own).astype(FP32) for x in inputs]
+        result = np.asarray(getattr(ufunc, method)(*wide, **options))
+        return result.astype(own).view(Stepwise) if result.dtype == FP32 else result
+
+
+class InTurn(np.ndarray):
+    """Adds the terms of a sum one by one."""
+
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> Any:  # type: ignore[override]
+        sums = np.take(np.cumsum(np.asarray(self), axis), -1, axis or 0)
+        return np.reshape(
+            sums, np.add.reduce(np.asarray(self), axis, keepdims=keepdims).shape
+        ).view(InTurn)
+
+
+def is_float(x: np.ndarray) -> bool:
+    return "float" in x.dtype.name
+
+
+class Kernels:
+    """One op on one set of inputs."""
+
+    def __init__(self, op: UserOp, dtypes: tuple[np.dtype, np.dtype], rng: np.random.Generator):
+        self.op, self.rng, self.eps = op, rng, float(ml_dtypes.finfo(dtypes[0]).eps)
+        rows, columns = (int(np.exp(rng.uniform(*np.log(x)))) for x in ((1, 48), (24, op.longest)))
+        drawn = {name: draw(rng, rows, columns) for name, draw in op.draws.items()}
+        self.inputs = {
+            name: x.astype(dtypes[name in op.wide]) if is_float(x) else x
+            for name, x in drawn.items()
+        }
+        # A result has the dtype that promotion gives it.
+        self.dtypes = {name: x.dtype for name, x in self.run(self.inputs, Stepwise, None).items()}
+
+    def run(self, inputs: Arrays, kind: type, dtype: Any = FP32, bug: str = "") -> Arrays:
+        given = {
+            n: x.astype(dtype or x.dtype).view(kind) if is_float(x) else x
+            for n, x in inputs.items()
+        }
+        results = self.op.function(**given, **self.op.constants, bug=bug)
+        return {name: np.asarray(x) for name, x in named_results(results).items()}
+
+    def rounded(self, results: Arrays) -> Arrays:
+        return {n: x.astype(self.dtypes[n]) if x.dtype == FP32 else x for n, x in results.items()}
+
+    def honest(self) -> Iterator[tuple[str, Arrays]]:
+        yield "rounds once", self.rounded(self.run(self.inputs, np.ndarray))
+        yield "adds in turn", self.rounded(self.run(self.inputs, InTurn))
+        yield "rounds every step", self.run(self.inputs, Stepwise, None)
+
+    def faulty(self) -> Iterator[tuple[str, Arrays]]:
+        for bug in self.op.bugs:
+            yield bug, self.rounded(self.run(self.inputs, np.ndarray, bug=bug))
+        for name, x in self.inputs.items():
+            axis = int(self.rng.integers(x.ndim))
+            tail = np.indices(x.shape)[axis] >= x.shape[axis] * self.rng.uniform(0.7, 0.97)
+            changes = {"ignored": np.full_like(x, self.rng.integers(2))}
+            changes |= {"shifted": np.roll(x, self.rng.choice([-1, 1, 2]), axis)}
+            changes |= {"cut short": np.where(tail, np.zeros_like(x), x)}
+            for fault, changed in changes.items():
+                yield (
+                    f"{name} {fault}",
+                    self.rounded(self.run(self.inputs | {name: changed}, np.ndarray)),
+                )
+        exact = self.run(self.inputs, np.ndarray)
+        right = self.rounded(exact)
+        for name, y in right.items():
+            for key, x in self.inputs.items():
+                if x.shape == y.shape and is_float(x) and is_float(y):
+                    yield f"{name} is {key}", right | {name: x.astype(y.dtype)}
+            if len(np.unique(exact[name])) < MANY or not is_float(y):
+                continue
+            if y.dtype in (FP16, FP32) and all(x.dtype != BF16 for x in self.inputs.values()):
+                yield f"{name} through bfloat16", right | {name: y.astype(BF16).astype(y.dtype)}
+            if y.itemsize == 2:
+                bits, is_over = y.view(np.uint16), abs(y.astype(FP32)) > abs(exact[name])
+                yield f"{name} truncated", right | {name: (bits - is_over).view(y.dtype)}
+                yield f"{name} an ulp larger", right | {name: (bits + (y != 0)).view(y.dtype)}
+
+
+def outcomes(op: UserOp, dtypes: str, seed: int) -> Iterator[tuple[str, str, str]]:
+    """For each kernel: its column, its name, and what the verdict says."""
+    kernels = Kernels(
+        op, DTYPES[dtypes], np.random.default_rng([seed, *op.function.__name__.encode()])
+    )
+    reference = Reference(functools.partial(op.function, bug=""), op.function.__name__)
+    case = from_reference("case", reference, kernels.inputs, op.constants)
+    stored: dict[str, Any] = case.params | case.tensors
+    judge = functools.partial(
+        OP.verdict, arguments=stored, expected=OP.expect(stored, None), order="sorted"
+    )
+    honest = dict(kernels.honest())
+    for name, results in honest.items():
+        verdict = judge(results)
+        said = "; ".join([*verdict.problems, *verdict.blind_to, verdict.unjudged or ""])
+        yield "honest" if verdict.passed and not verdict.unjudged else "false alarms", name, said
+        if name == "rounds once" and verdict.blind_to:
+            yield "blind cases", name, said
+    for name, results in kernels.faulty():
+        if any(
+            all(np.array_equal(x, right[n]) for n, x in results.items())
+            for right in honest.values()
+        ):
+            continue  # on these inputs it changes nothing
+        verdict = judge(results)
+        if not verdict.passed or verdict.unjudged:
+            yield "caught", name, ""
+        elif verdict.blind_to:
+            yield "marked", name, ", ".join(verdict.blind_to)
+        else:
+            is_small = name in op.bugs and all(
+                _relative_error(x, stored[EXPECTED + key]) <= 2 * kernels.eps
+                for key, x in results.items()
+            )
+            yield "under 2 ulps" if is_small else "unmarked", name, str(verdict.ratios)
+
+
+def _relative_error(got: np.ndarray, exact: np.ndarray) -> float:
+    return float(np.linalg.norm(got.astype(np.float64) - exact) / np.linalg.norm(exact))
+
+
+def count(op: UserOp, seeds: range) -> collections.Counter[str]:
+    found: collections.Counter[str] = collections.Counter()
+    for dtypes, seed in itertools.product(list(DTYPES)[: 5 if op.wide else 3], seeds):
+        with np.errstate(all="ignore"):
+            for column, kernel, said in outcomes(op, dtypes, seed):
+                found[column] += 1
+                if column in ("false alarms", "unmarked"):
+                    output.note(
+                        f"{column}: {op.function.__name__}, {dtypes}, seed {seed}: {kernel}: {said}"
+                    )
+        found["cases"] += 1
+    found["honest"] += found["false alarms"]
+    found["faults"] = sum(found[column] for column in COLUMNS[3:])
+    return found
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = tables.parser(NAME)
+    parser.add_argument(
+        "--seeds", type=int, nargs=2, default=(1000, 1010), metavar=("FIRST", "STOP")
+    )
+    seeds = range(*parser.parse_args(argv).seeds)
+    counts = {name: count(OPS[name], seeds) for name in output.track("ops", list(OPS))}
+    total = counts["all"] = sum(counts.values(), collections.Counter())
+    keys = ("cases", "blind cases", *COLUMNS)
+    tables.write(
+        NAME,
+        "A user's own op: honest kernels and planted faults",
+        [{"op": name} | {key: found[key] for key in keys} for name, found in counts.items()],
+        device=devices.cpu_name(),
+        versions={"numpy": np.__version__},
+        method="METHOD",
+    )
+    return int(bool(total["false alarms"] or total["unmarked"]))

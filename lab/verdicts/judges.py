@@ -1,0 +1,138 @@
+"""The two judges that an op's record can name. Each is told the op only by its signature."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+
+import numpy as np
+
+from lab.verdicts import gradients, integers, measured, patterns, selections
+from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
+from lab.verdicts.gradients import Reference
+from lab.verdicts.numbers import Wanted
+from lab.verdicts.verdict import Verdict
+from npu_runner.core import custom
+from npu_runner.core.signature import Arguments, Signature
+from npu_runner.ops.custom import MEASURED
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What a judge knows of a case. `order` is what the backend promises of its indices."""
+
+    signature: Signature
+    arguments: Arguments
+    expected: Tensors
+    order: Order = "sorted"
+
+
+class Numbers:
+    """Holds each element of each result and gradient to what honest rounding causes.
+
+    A reference may state that, as `allowance.NAME` for each result. Otherwise it is measured, and
+    a pass then names the faults of any op that it is blind to. If the reference takes no
+    cotangents, JAX differentiates it.
+    """
+
+    def expect(
+        self, signature: Signature, reference: Reference, arguments: Arguments
+    ) -> dict[str, np.ndarray]:
+        of = [name for name in signature.cotangents if f"d{name}" in arguments]
+        if of and f"d{of[0]}" not in inspect.signature(reference).parameters:
+            wrt = [name for name in signature.differentiable if arguments.get(name) is not None]
+            reference = gradients.with_gradients(reference, of, wrt)
+        floats = [n for n, x in arguments.items() if "float" in str(getattr(x, "dtype", ""))]
+        results = reference(**{**arguments, **{n: arguments[n].astype(np.float64) for n in floats}})
+        if any(name.startswith(custom.ALLOWANCE) for name in results):
+            return dict(results)
+        params, tensors = custom.describe(reference, arguments)
+        return measured.as_expected(params | tensors)
+
+    def results(self, outputs: Tensors, call: Call) -> list[Wanted]:
+        if MEASURED in call.expected:
+            return measured.Rule(call.arguments, call.expected, call.order).results(outputs)
+        own = call.arguments[call.signature.tensors[0]].dtype.name
+        kinds = {n: call.signature.row(n).kind for n in call.expected if n in outputs}
+        dtypes = {name: kind if kind == "float32" else own for name, kind in kinds.items()}
+        return [measured.by_element(name, call.expected, dtype) for name, dtype in dtypes.items()]
+
+    def verdict(self, outputs: Tensors, call: Call) -> Verdict:
+        if MEASURED in call.expected:
+            return measured.Rule(call.arguments, call.expected, call.order).judge(outputs)
+        verdict = Verdict()
+        for wanted in self.results(outputs, call):
+            wanted.check(verdict, outputs[wanted.name])
+            verdict.blind_to += measured.plain_faults(wanted)
+        return verdict
+
+    def error_ratios(self, outputs: Tensors, call: Call) -> Tensors:
+        results = [x for x in self.results(outputs, call) if x.values.size]
+        fitting = [x for x in results if outputs[x.name].shape == x.values.shape]
+        return {x.name: x.ratios(outputs[x.name]) for x in fitting}
+
+    def explain(self, outputs: Tensors, call: Call) -> Explanation:
+        found = Explanation(self.verdict(outputs, call).problems)
+        patterns.explain(found, outputs, self.results(outputs, call))
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """Holds the result that `indexes` an axis to the best `scores`, apart from near-ties.
+
+    `scores` takes the op's arguments. `as_set` says that the op promises no order.
+    """
+
+    scores: Callable[..., selections.Scores]
+    as_set: bool = False
+
+    def expect(
+        self, signature: Signature, reference: Reference, arguments: Arguments
+    ) -> dict[str, np.ndarray]:
+        return dict(reference(**arguments))
+
+    def verdict(self, outputs: Tensors, call: Call) -> Verdict:
+        verdict, name = Verdict(), _index_result(call)
+        if name not in outputs or not verdict.has_shape(name, outputs[name], call.expected[name]):
+            return verdict
+        indices, best, scores, order = self._selection(outputs[name], call)
+        selections.check(verdict, name, indices, best, scores, order)
+        verdict.rows, verdict.rows_judged = len(best), int((~scores.unspecified).sum())
+        verdict.ratios[name] = 0.0 if verdict.passed else np.inf
+        first = np.where(best == selections.PADDING, best, np.arange(best.shape[1]))
+        if (selections.classify(first, best, scores, order) < selections.WRONG).all():
+            verdict.blind_to.append("taking the first k")
+        return verdict
+
+    def error_ratios(self, outputs: Tensors, call: Call) -> Tensors:
+        name = _index_result(call)
+        if name not in outputs or outputs[name].shape != call.expected[name].shape:
+            return {}
+        wrong = selections.wrong_places(*self._selection(outputs[name], call))
+        return {name: integers.WRONG * wrong.reshape(outputs[name].shape)}
+
+    def explain(self, outputs: Tensors, call: Call) -> Explanation:
+        found = Explanation(self.verdict(outputs, call).problems)
+        if not found.problems:
+            return found
+        for ratios in self.error_ratios(outputs, call).values():
+            wrong = ratios.reshape(-1, ratios.shape[-1]) > 1
+            axes = zip(("row", "place"), np.nonzero(wrong), wrong.shape, strict=True)
+            found.where += ["; ".join(among(*axis) for axis in axes)] if wrong.any() else []
+        if self.verdict(outputs, dataclasses.replace(call, order="sorted")).passed:
+            what = "it gives equal values in another order"
+            found.causes = [Cause("tie-order", what, "prefer the lower index")]
+        elif self.verdict(outputs, dataclasses.replace(call, order="any")).passed:
+            fix = "sort them in descending order, or compare with --unordered"
+            found.causes = [Cause("unsorted", "it gives the right k in another order", fix)]
+        found.unexplained = [] if found.causes else list(outputs)
+        return found
+
+    def _selection(self, got: np.ndarray, call: Call) -> selections.Choice:
+        best = call.expected[_index_result(call)]
+        got, best = (x.reshape(-1, best.shape[-1]) for x in (got, best))
+        return got, best, self.scores(**call.arguments), "any" if self.as_set else call.order
+
+
+def _index_result(call: Call) -> str:
+    return next(name for name, row in call.signature.results.items() if row.indexes)

@@ -1,0 +1,232 @@
+"""Judging results whose allowance was measured by calling the reference; see docs/any_op.md."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+
+import ml_dtypes
+import numpy as np
+
+from lab.verdicts import integers, lean
+from lab.verdicts.findings import Order, Tensors
+from lab.verdicts.numbers import Wanted, error_ratios
+from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
+from npu_runner.core import custom
+from npu_runner.core.signature import Arguments
+from npu_runner.ops.custom import MEASURED
+from npu_runner.ops.custom.integers import Key
+from npu_runner.ops.custom.trials import magnitude
+
+MOST_UNJUDGED = 0.25  # of a result's elements, in a pass that is not blind
+
+
+def as_expected(described: Arguments) -> dict[str, np.ndarray]:
+    """The parameters and tensors from `custom.describe`, as the tensors of a stored reference."""
+    expected = {
+        key: np.array(described[key]) for key in (custom.RTOL, custom.ATOL) if key in described
+    }
+    for key, x in described.items():
+        if "." in key and isinstance(x, np.ndarray):
+            expected[key.removeprefix(custom.EXPECTED)] = x
+    facts = described[MEASURED] | {
+        "outputs": custom.outputs(described),
+        "precision": described[custom.PRECISION],
+        "unseen": described.get(custom.UNSEEN, []),
+    }
+    return expected | {MEASURED: np.frombuffer(json.dumps(facts).encode(), np.uint8)}
+
+
+def by_element(name: str, expected: Tensors, dtype: str, more: np.ndarray | float = 0.0) -> Wanted:
+    """A float result under its `allowance.NAME` and `more`, or under the user's tolerances."""
+    values = expected[name]
+    if custom.RTOL in expected:
+        atol = np.broadcast_to(expected[custom.ATOL], values.shape)
+        return Wanted(name, values, atol, dtype, float(expected[custom.RTOL]), by_element=True)
+    allowance = np.broadcast_to(expected[custom.ALLOWANCE + name] + more, values.shape)
+    if (is_free := np.isposinf(allowance)).any():  # rounding decides whether it is finite
+        values, allowance = np.where(is_free, np.nan, values), np.where(is_free, 0.0, allowance)
+    wanted = Wanted(name, values, allowance, dtype, by_element=True)
+    if not values.size:
+        return wanted
+    # A wide row would pass as zeros, and is allowed more than an ordinary element.
+    size, limit = np.abs(wanted.as_rows(values)), wanted.as_rows(allowance)
+    wide = (limit >= size).all(axis=1)
+    if wide.any() and len(nonzero := size[np.isfinite(size) & (size > 0)]):
+        return dataclasses.replace(wanted, wide=wide & (np.median(limit, 1) > np.median(nonzero)))
+    return wanted
+
+
+def plain_faults(wanted: Wanted) -> list[str]:
+    """What could pass in place of a result, going by that result alone."""
+    name, values = wanted.name, wanted.values
+    if not values.size:
+        return []
+    if wanted.passes(np.zeros_like(values), SURE_TO_SHOW):
+        return [f"an all-zero {name}"]
+    if values.dtype.kind != "f":
+        is_blind = isinstance(wanted, integers.Amounts) and wanted.hides_truncation()
+        return [f"a truncated {name}"] * is_blind
+    if wanted.passes(values * 2, SURE_TO_SHOW):
+        return [f"a doubled {name}"]
+    unjudged = np.isnan(wanted.as_rows(values))
+    unjudged |= False if wanted.wide is None else wanted.wide[:, None]
+    return [f"any value in {unjudged.mean():.0%} of {name}"] * int(unjudged.mean() > MOST_UNJUDGED)
+
+
+def unseen_note(constant: str) -> str:
+    return f"on these inputs, a kernel with 10 times this {constant} could pass too"
+
+
+class Rule:
+    """For one case, whose tensors are among its `arguments`."""
+
+    def __init__(self, arguments: Arguments, expected: Tensors, order: Order) -> None:
+        self._expected, self._order = expected, order
+        self._facts = json.loads(expected[MEASURED].tobytes())
+        self._inputs = {
+            n: x for n, x in arguments.items() if "." not in n and isinstance(x, np.ndarray)
+        }
+        self._finest, self._coarsest = self._facts["finest"], self._facts["precision"]
+        self._dequantises = any(x.dtype.name in ("int8", "uint8") for x in self._inputs.values())
+
+    def results(self, outputs: Tensors) -> list[Wanted]:
+        return [self._wanted(n, outputs[n]) for n in self._facts["outputs"] if n in outputs]
+
+    def judge(self, outputs: Tensors) -> Verdict:
+        verdict, results = Verdict(), self.results(outputs)
+        for wanted in results:
+            before, got = len(verdict.problems), outputs[wanted.name]
+            wanted.check(verdict, got)
+            if self._is_derived_float(wanted):
+                self._check_rounding(verdict, wanted, got, len(verdict.problems) == before)
+        if verdict.passed:
+            verdict.blind_to = list(dict.fromkeys(self._blind_to(results, outputs)))
+            verdict.notes += map(
+                unseen_note, self._facts["unseen"] * (custom.RTOL not in self._expected)
+            )
+        if extra := [name for name in outputs if name not in self._facts["outputs"]]:
+            verdict.notes.append(
+                f"{', '.join(extra)} was not judged: the reference has no such result"
+            )
+        return verdict
+
+    def _is_derived_float(self, wanted: Wanted) -> bool:
+        return wanted.values.dtype.kind == "f" and wanted.rtol is None and wanted.values.size > 0
+
+    def _wanted(self, name: str, got: np.ndarray) -> Wanted:
+        expected, values = self._expected, self._expected[name]
+        if values.dtype.kind == "f":
+            dtype = self._dtype(name, got.dtype)
+            # A kernel that returns a dtype may compute in it, unless that is only a cast.
+            is_own = _eps(dtype) > _eps(self._finest) and not self._is_cast(dtype)
+            return by_element(
+                name, expected, dtype, _eps(dtype) * magnitude(values) if is_own else 0.0
+            )
+        exact = (name, values, np.zeros(values.shape), values.dtype)
+        if key := self._facts["keys"].get(name):
+            return integers.Keyed(
+                *exact, by_element=True, key=Key(**key), inputs=self._inputs, order=self._order
+            )
+        if (seen := expected.get(custom.SEEN + name)) is not None:
+            return integers.Choices(*exact, by_element=True, seen=seen)
+        if custom.ATOL in expected:
+            return integers.Amounts(
+                name, values, expected[custom.ATOL], values.dtype, 0.0, by_element=True
+            )
+        bounds, slack = expected.get(custom.BOUNDS + name), np.zeros(values.shape)
+        if bounds is not None and values.itemsize <= 2:
+            # It is quantised: a kernel may round the scale, and the sum with a zero point.
+            step, middle = _eps(self._coarsest), abs(np.median(values))
+            zero_point = middle if middle > values.std() else 0.0
+            slack = np.maximum(2 * step * magnitude(values) // 1, step * zero_point > 1 / 64)
+        return integers.Amounts(
+            name,
+            values,
+            slack,
+            values.dtype,
+            by_element=True,
+            bounds=bounds,
+            coupled=name in self._facts["coupled"],
+        )
+
+    def _dtype(self, name: str, got: np.dtype) -> str:
+        """The dtype whose ulp a result is allowed: the reference's own, or else an input's.
+
+        One that is narrower still is a fault, except in the two ways of quantised ops: into FP8,
+        and from 8-bit integers into 16 bits.
+        """
+        if (declared := self._facts["outputs"][name]) != self._coarsest:
+            return str(declared)
+        if _eps(got) <= _eps(self._finest):
+            return str(self._finest)
+        is_quantised = got.itemsize == 1 or (self._dequantises and self._coarsest == "float32")
+        return got.name if is_quantised or _eps(got) <= _eps(declared) else str(declared)
+
+    def _is_cast(self, dtype: str) -> bool:
+        is_dequantised = self._dequantises and np.dtype(dtype).itemsize > 1
+        return _eps(dtype) > _eps(self._coarsest) and not is_dequantised
+
+    def _check_rounding(
+        self, verdict: Verdict, wanted: Wanted, got: np.ndarray, is_close: bool
+    ) -> None:
+        name, dtype, problem = wanted.name, str(wanted.dtype), None
+        if _eps(got.dtype) > _eps(dtype):
+            if dtype != self._coarsest:
+                verdict.problems.append(f"{name} is {got.dtype}, and the reference returns {dtype}")
+                return
+            if not is_close:
+                verdict.notes.append(
+                    f"{name} is {got.dtype}, and the case is {dtype}; if that is meant, add the "
+                    f"case with --precision {got.dtype}"
+                )
+        if is_close and self._is_cast(dtype):
+            problem = lean.of_cast(wanted, got)
+        elif is_close and np.dtype(dtype).itemsize == 2:
+            problem = lean.of_16_bits(wanted, got, name in self._facts["coupled"])
+        if is_close and not problem:
+            problem = lean.of_fewer_bits(wanted, got, max(_eps(self._coarsest), _eps(dtype)))
+        verdict.problems += [lean.PROBLEM.format(name) + problem] if problem else []
+
+    def _blind_to(self, results: list[Wanted], outputs: Tensors) -> Iterator[str]:
+        if not any(wanted.values.size for wanted in results):
+            yield "any fault: the results are empty"
+        plain = [plain_faults(wanted) for wanted in results]
+        yield from itertools.chain(*plain)
+        if all(plain):
+            return  # the rest would add nothing
+        for wanted in results:
+            yield from self._shortcuts(wanted, outputs[wanted.name])
+        shown = np.zeros(len(self._facts["faults"]), bool)
+        for wanted in results:
+            if (witnesses := self._expected.get(custom.WITNESSES + wanted.name)) is not None:
+                at, values = witnesses[..., 0].astype(np.int64), witnesses[..., 1]
+                right, limit = wanted.values.flat[at], wanted.allowance.flat[at]
+                ratios, _ = error_ratios(values, right, limit, wanted.dtype, wanted.rtol)
+                shown |= (ratios > SURE_TO_SHOW).any(axis=1)
+        yield from np.array(self._facts["faults"], str)[~shown].tolist()
+
+    def _shortcuts(self, wanted: Wanted, got: np.ndarray) -> Iterator[str]:
+        """Returning an input, and keeping a wide input's result in a narrow one's dtype."""
+        name, values = wanted.name, wanted.values
+        is_float = values.dtype.kind == "f"
+        for key, x in self._inputs.items() if values.size else ():
+            if x.shape != values.shape or ("float" in x.dtype.name) != is_float:
+                continue
+            # An op may pass an input on, or only cast it.
+            as_result = x.astype(wanted.dtype if lean.is_in(wanted.dtype, got).all() else x.dtype)
+            is_meant = any(
+                np.array_equal(y.astype(values.dtype), values, equal_nan=True)
+                for y in (x, as_result)
+            )
+            if not is_meant and wanted.passes(x, SURE_TO_SHOW):
+                yield f"returning {key} as {name}"
+        if self._is_derived_float(wanted) and wanted.dtype == self._coarsest != self._finest:
+            measured = self._expected[custom.ALLOWANCE + name]
+            if (measured < _eps(self._coarsest) / 8 * magnitude(values)).mean() > 0.5:
+                yield f"an error in {name} that rounding it to {wanted.dtype} hides"
+
+
+def _eps(dtype: object) -> float:
+    kind = np.dtype(dtype)  # type: ignore[call-overload]
+    return float(ml_dtypes.finfo(kind).eps) if "float" in kind.name else 0.0
