@@ -20,6 +20,7 @@ type Arguments = Mapping[str, Any]
 IMPROVEMENT = 2.0
 # What the reference raises for a fault that makes no sense in this case, such as a page too far.
 INAPPLICABLE = (ValueError, IndexError)
+TOO_LARGE_FOR_PAIRS = "pairs of mistakes were not tried on a case this large; shrink it first"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,10 @@ class Fault:
 
     def changed(self, arguments: Any) -> Arguments:
         return self.changes(arguments) if callable(self.changes) else self.changes
+
+
+# An op's list: the reference's arguments -> the faults that could change that call
+type Faults = Callable[[Arguments], Iterable[Fault]]
 
 
 def planted[T](

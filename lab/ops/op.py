@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lab.faults import Faults
 from lab.ops import shrinkers
+from lab.ops.planting import BLIND, Planting
 from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
 from lab.verdicts.judges import Call, Numbers, Selection
 from lab.verdicts.verdict import Verdict
@@ -32,6 +34,7 @@ class Op:
     samples: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
     function: str = ""  # MODULE:FUNCTION, if it is not pallas_fa's of the op's name
     judge: Numbers | Selection = dataclasses.field(default_factory=Numbers)
+    faults: Faults | None = None  # its own; the judge tries those that any op can have
 
     aliases: ClassVar[Mapping[str, str]] = {}  # names that users' files give its tensors -> ours
     most_interpreted: ClassVar[int] = 2**16  # a case with more elements is interpreted on request
@@ -90,12 +93,21 @@ class Op:
 
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
         """What a verdict needs of the reference. It is computed once a case, and stored."""
-        return self.judge.expect(self.signature, self.reference, arguments)
+        expected = self.judge.expect(self.signature, self.reference, arguments)
+        planting = self._planting(Call(self.signature, arguments, expected))
+        return expected | planting.blind_to(self.asked_for(arguments))
+
+    def _planting(self, call: Call) -> Planting:
+        listed = list(self.faults(call.arguments)) if self.faults else []
+        return Planting(listed, self.reference, self.judge, call)
 
     def verdict(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Verdict:
-        return self.judge.verdict(outputs, Call(self.signature, arguments, expected, order))
+        verdict = self.judge.verdict(outputs, Call(self.signature, arguments, expected, order))
+        if verdict.passed:
+            verdict.blind_to += sorted(x[len(BLIND) :] for x in expected if x.startswith(BLIND))
+        return verdict
 
     def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
         """Each element's error over its allowance, for the outputs that have the right shape."""
@@ -104,7 +116,11 @@ class Op:
     def explain(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Explanation:
-        return self.judge.explain(outputs, Call(self.signature, arguments, expected, order))
+        call = Call(self.signature, arguments, expected, order)
+        found = self.judge.explain(outputs, call)
+        if self.faults and found.problems:
+            self._planting(call).explain(outputs, found)
+        return found
 
     def sharpen(self, stored: Arguments, rng: np.random.Generator) -> Tensors:
         """Tensors on which every standard fault shows. The inputs are zeros, and may be filled."""

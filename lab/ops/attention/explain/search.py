@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lab.faults import IMPROVEMENT, INAPPLICABLE, evidence
+from lab.faults import IMPROVEMENT, INAPPLICABLE, TOO_LARGE_FOR_PAIRS, evidence
 from lab.ops.attention import faults
 from lab.ops.attention.explain import backward_faults, output_faults, places, precision
 from lab.ops.attention.explain.trial import Spot, Trial
@@ -72,7 +72,7 @@ def _search(given: Trial, base: Trial, found: Explanation) -> None:
         return
     elements, keys = sum(call[x].size for x in "qkv"), call.keys.lengths.max() * call.head_dim
     if not fits and (elements > MOST_FOR_PAIRS or keys > MOST_KEYS_FOR_PAIRS):
-        found.notes.append("pairs of mistakes were not tried on a case this large; shrink it first")
+        found.notes.append(TOO_LARGE_FOR_PAIRS)
     elif not fits:
         fits = _fits(base, _pairs(start), spots, name, found)
     _conclude(given, _closest(fits) or [base], found)
