@@ -19,6 +19,8 @@ import transformers
 from safetensors.torch import save_file
 
 from npu_runner import cli
+from npu_runner.core import skipped
+from npu_runner.store import Store
 
 STEPS = 12
 WORDS = [f"w{number}" for number in range(96)]
@@ -150,10 +152,12 @@ def capture_twice(folder, sizes):
         transformers.AutoModel.from_config(config).save_pretrained(path)
         transformers.AutoTokenizer.from_pretrained(folder / "llama").save_pretrained(path)
     short = folder / "two_models", "--text=w1 w2"
+    earlier = skipped.Skipped("HashRouter", "layers.1.mlp", "no router ran in it", 1)
+    skipped.write(Store(short[0]), "checkpoint-100", [earlier])
     return {
-        "first": captured(first, *short),
+        "first": captured(first, *short, "--layers=0"),
         "second": captured(second, *short),
-        "first_again": captured(first, short[0], "--text=w1 w2 w3"),
+        "first_again": captured(first, short[0], "--text=w1 w2 w3", "--layers=0"),
         "second_by_name": captured(second, *short, "--name=checkpoint-100"),
         "long": captured(first, folder / "long", f"--text={'w1 ' * 600}"),
         "too_long": captured(first, folder / "too_long", f"--text={'w1 ' * 701}"),

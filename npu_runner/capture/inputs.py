@@ -15,7 +15,7 @@ from npu_runner.core import tensors
 from npu_runner.pytorch.convert import Tensors, to_torch
 from npu_runner.store import Json
 
-_OWN_TOKENS = 512  # at most, where the user gave no text
+_DEFAULT_TOKENS = 512  # at most, where the user gave no text
 _SAMPLES = 16_000  # of audio: a second, at the usual rate
 
 
@@ -79,7 +79,7 @@ def _tokens(
     config = model.config.get_text_config()
     limits = ("max_position_embeddings", "max_target_positions", "max_seq_len")
     limit = min((n for x in limits if (n := getattr(config, x, None) or 0) > 0), default=None)
-    own = min(max_tokens or _OWN_TOKENS, limit or sys.maxsize)
+    default_length = min(max_tokens or _DEFAULT_TOKENS, limit or sys.maxsize)
     name = model.name_or_path
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -91,12 +91,12 @@ def _tokens(
             reason = f"no tokenizer of {name} loads: {error}"
             raise ValueError(f"give --inputs, since {reason}") from error
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(config.vocab_size, (1, own), generator=generator), {}
+        return torch.randint(config.vocab_size, (1, default_length), generator=generator), {}
     if limit:  # some models keep a few positions for themselves
         limit = min(limit, tokenizer.model_max_length)
     if text is None:
         text = (pkgutil.get_data("npu_runner.capture", "passage.txt") or b"").decode()
-        max_tokens = min(own, limit or own)
+        max_tokens = min(default_length, limit or sys.maxsize)
     cut = {"truncation": True, "max_length": max_tokens} if max_tokens else {"truncation": False}
     tokens = tokenizer(text, return_tensors="pt", **cut)["input_ids"]
     if limit and tokens.shape[1] > limit:

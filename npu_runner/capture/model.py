@@ -21,6 +21,7 @@ from npu_runner.capture import inputs
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.modules import Frame, layer_of
 from npu_runner.capture.recorder import Recorder, Site
+from npu_runner.core import skipped
 from npu_runner.core.tensors import dtype_name
 from npu_runner.ops import OPS
 from npu_runner.pytorch.convert import Tensors
@@ -52,6 +53,9 @@ class Capture(Recorder):
         self._has_two_stacks = model.config.is_encoder_decoder
         self.summaries: dict[str, Mapping[str, Json]] = {}
         self._ran: set[torch.nn.Module] = set()
+        for call in skipped.read(store, prefix) if layers else ():
+            if layer_of(call.module)[1] not in (layers or ()):  # its layer is not captured again
+                self._skips[call.call, call.module, call.reason] = call.count
         self.begin_step(0)
 
     def begin_step(self, step: int) -> None:
@@ -126,7 +130,7 @@ def capture(
         raise ValueError(f"--inputs holds {unknown[0]!r}, but the model takes {', '.join(takes)}")
     given, source = from_file or inputs.made_for(model, text, max_tokens)
     versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-    identity = _identity(model_name, model)
+    identity = _identity(model_name)
     prefix = _free_prefix(store, prefix, may_rename, identity)
     shown = Path(model_name).resolve().name if Path(model_name).is_dir() else model_name
     source = {"kind": "capture", "model": shown, _MODEL: identity, **source, "versions": versions}
@@ -139,8 +143,10 @@ def capture(
         carried: Values = {}
         if decode and model.config.is_encoder_decoder:  # as in `generate`, it runs once
             encoder = model.get_encoder()
-            own = {name: x for name, x in given.items() if not name.startswith("decoder_")}
-            carried["encoder_outputs"] = _forward(encoder, own)
+            encoder_inputs = {
+                name: x for name, x in given.items() if not name.startswith("decoder_")
+            }
+            carried["encoder_outputs"] = _forward(encoder, encoder_inputs)
         for step, arguments in enumerate(steps):
             if step:
                 recorder.begin_step(step)
@@ -176,11 +182,12 @@ def _summary(call: Recorded) -> dict[str, Json]:
     return {"dtype": dtype_name(first), "features": features}
 
 
-def _identity(model_name: str, model: PreTrainedModel) -> str:
+def _identity(model_name: str) -> str:
     """A hash of a checkpoint's files, since its path tells nothing; on the hub, of its revision."""
     folder = Path(model_name)
     if not folder.is_dir():
-        revision = getattr(model.config, "_commit_hash", "")
+        cached = transformers.utils.cached_file(model_name, "config.json", local_files_only=True)
+        revision = Path(cached).parent.name
         return hashlib.sha256(f"{model_name}@{revision}".encode()).hexdigest()
     digest = hashlib.sha256()
     for path in sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern)):

@@ -157,10 +157,10 @@ class Signature:
             if row.axes is None and row.kind in _TYPES and not _is_of(row.kind, value):
                 raise ValueError(f"{name}={value!r} must be of type {row.kind}")
         sizes, first = self.sizes(given), self.tensors[0]
-        own = dtype_name(given[first])
+        dtype = dtype_name(given[first])
         for name in self.tensors:
             kind = self.options[name].kind
-            kinds = {"input": (own,), "float": (own, "float32")}.get(kind, (kind,))
+            kinds = {"input": (dtype,), "float": (dtype, "float32")}.get(kind, (kind,))
             allowed = self.dtypes if name == first else kinds
             if hasattr(given.get(name), "dtype") and dtype_name(given[name]) not in allowed:
                 raise ValueError(

@@ -50,7 +50,7 @@ def metadata_words(abi: str, cores: int, batch: int, heads_kv: int) -> int:
     words = 16 * (1 + max(cores, _FIRST_CORES) * batch * heads_kv)
     if abi == "C":
         words += 930 + 32 * batch
-    return -(-words // 4096) * 4096
+    return words + -words % 4096
 
 
 def _as_c(name: str, value: Tensor | str | float | None) -> object:

@@ -253,10 +253,9 @@ class AttentionCall:
         lq, key = len(first), self.positions(sequence)[1]
         visible = (key >= first[rows, None]) & (key < end[rows, None])
         if "segment_ids" in self:
-            own = self.of_sequence("segment_ids", sequence)[:lq][rows, None]
-            visible &= (own == self.of_sequence("segment_ids_kv", sequence)[: len(key)]) & (
-                own >= 0
-            )
+            q_ids = self.of_sequence("segment_ids", sequence)[:lq][rows, None]
+            kv_ids = self.of_sequence("segment_ids_kv", sequence)[: len(key)]
+            visible &= (q_ids == kv_ids) & (q_ids >= 0)
         if "tree_mask" in self:
             visible &= self.tree(sequence)[rows]
         visible = visible[None] if isinstance(head, slice) else visible

@@ -5,6 +5,7 @@ import pytest
 
 from lab import cli, reference
 from npu_runner.capture.cli import parse_layers
+from npu_runner.core import skipped
 from npu_runner.store import Store
 from tests.npu_runner.capture.test_record import agreeing_cases
 
@@ -69,6 +70,7 @@ def test_a_second_model_of_one_name_replaces_nothing(folder):
     assert second.source["recording"] in report["second"][1] and second.source["tokens"] == 2
     assert first.source["recording"] != second.source["recording"]
     assert first.source["model"] == "checkpoint-100"
+    assert [call.module for call in skipped.read(Store(folder / "two_models"))] == ["layers.1.mlp"]
     assert report["second_by_name"][0] == 2 and "--name" in report["second_by_name"][1]
 
 

@@ -84,7 +84,7 @@ def _padded(work: Repacking, alignment: int = 16) -> Keywords:
     _arrange(work, heads_first=layout == "BNSD")
     if decode or layout != "BNSD":
         work.match_layout_out()
-    width = -(-max(work.dims) // alignment) * alignment  # k and v must have one shape
+    width = max(work.dims) + -max(work.dims) % alignment  # k and v must have one shape
     work.pad_dims((width, width))
 
     call, window = work.call, work.window

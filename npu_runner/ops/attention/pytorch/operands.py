@@ -94,9 +94,9 @@ class Operands:
         if "bias" in call.mask_tensors:
             visible = visible & (self.block(others["bias"], part) != -torch.inf)
         if "segment_ids" in call:
-            own = self.block(others["segment_ids"][:, None, :, None], part)
-            theirs = self.block(others["segment_ids_kv"][:, None, None], part)
-            visible = visible & (own == theirs) & (own >= 0)
+            q_ids = self.block(others["segment_ids"][:, None, :, None], part)
+            kv_ids = self.block(others["segment_ids_kv"][:, None, None], part)
+            visible = visible & (q_ids == kv_ids) & (q_ids >= 0)
         if "tree_mask" in call:
             slot = torch.arange(part.keys.start, part.keys.stop, device=self.device)
             draft = slot - int(call.keys.lengths[b] - call.queries.lengths[b])
