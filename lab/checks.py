@@ -16,8 +16,8 @@ from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.op import Arguments
 from lab.ops.router import verdict as router
 from lab.verdicts.verdict import Verdict
-from npu_runner.core import custom
-from npu_runner.core.binding import Binding
+from npu_runner.ops.custom import case as custom
+from npu_runner.ops.custom.function import Binding
 from npu_runner.worker import Unsupported
 
 

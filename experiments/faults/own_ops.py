@@ -14,7 +14,7 @@ from experiments.faults.user_ops import OPS, UserOp
 from lab import devices, output
 from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.custom.op import OP
-from npu_runner.core.custom import EXPECTED, named_results
+from npu_runner.ops.custom.case import EXPECTED, named_results
 
 NAME = "own_op_faults"
 BF16, FP16, FP32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from lab.backends.on_jax import Arrays, Call
-from npu_runner.core import custom
 from npu_runner.ops.custom import ATEN_OP
+from npu_runner.ops.custom import case as custom
 from npu_runner.store import Case
 from npu_runner.worker import Unsupported
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from lab import devices, output, turns
 from lab.backends import tpu_profile
-from npu_runner.core import custom
 from npu_runner.core.signature import Signature
 from npu_runner.core.user_function import UserFunction
 from npu_runner.ops import OPS
+from npu_runner.ops.custom import case as custom
 from npu_runner.store import Case, Json, Timing
 from npu_runner.worker import (
     DeviceLost,

@@ -13,8 +13,9 @@ from lab.ops import OPS
 from lab.ops.recipe import OPTIONAL
 from lab.verdicts.findings import Order, Tensors
 from lab.verdicts.verdict import Verdict
-from npu_runner.core import custom, tensors
+from npu_runner.core import tensors
 from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
+from npu_runner.ops.custom import case as custom
 from npu_runner.store import LAST_CALL, OUTPUTS_FILE, UNORDERED, Case, Run, Store, StoreError
 
 WRONG_LATER = "the first call is right, and the last timed call is not"

@@ -13,8 +13,8 @@ from lab.ops.op import Op
 from lab.ops.recipe import OPTIONAL
 from lab.verdicts.findings import Tensors
 from lab.verdicts.measured import unseen_note
-from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
+from npu_runner.ops.custom import case as custom
 from npu_runner.store import Case
 
 BUILT_IN = {name: op for name, op in OPS.items() if op.inputs}

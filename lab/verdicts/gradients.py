@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lab.verdicts.findings import Tensors
-from npu_runner.core import custom
+from npu_runner.ops.custom import case as custom
 from npu_runner.worker import one_line
 
 type Reference = Callable[..., Any]

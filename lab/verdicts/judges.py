@@ -11,9 +11,9 @@ from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
 from lab.verdicts.gradients import Reference
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
-from npu_runner.core import custom
 from npu_runner.core.signature import Arguments, Signature
 from npu_runner.ops.custom import MEASURED
+from npu_runner.ops.custom import case as custom
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,9 +12,9 @@ from lab.verdicts import integers, lean
 from lab.verdicts.findings import Order, Tensors
 from lab.verdicts.numbers import Wanted, error_ratios
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
-from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import MEASURED
+from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom.integers import Key
 from npu_runner.ops.custom.trials import magnitude
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from lab.verdicts.findings import Tensors
 from lab.verdicts.verdict import Verdict
-from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import MEASURED
+from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom.allowance import EPS
 from npu_runner.ops.custom.integers import keys_of
 from npu_runner.ops.custom.trials import gap, magnitude

@@ -9,9 +9,9 @@ from lab.ops.op import Op, Shapes
 from lab.verdicts import measured
 from lab.verdicts.findings import Order, Tensors
 from lab.verdicts.verdict import Verdict
-from npu_runner.core import custom
 from npu_runner.core.signature import Arguments, Signature, tensor
 from npu_runner.ops.custom import BLIND_TO, CUSTOM, MEASURED
+from npu_runner.ops.custom import case as custom
 
 
 def _stored_results(**stored: object) -> dict[str, np.ndarray]:

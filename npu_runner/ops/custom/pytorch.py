@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch._ops import OpOverload
 
-from npu_runner.core import custom
 from npu_runner.core.signature import Arguments
 from npu_runner.core.tensors import Arrays
 from npu_runner.ops.custom import ATEN_OP
+from npu_runner.ops.custom import case as custom
 from npu_runner.pytorch.calls import Prepared
 from npu_runner.pytorch.convert import to_torch
 from npu_runner.store import Case

@@ -18,8 +18,8 @@ from npu_runner.capture.calls import Recorded, Values, storage_of
 from npu_runner.capture.dataflow import op_name
 from npu_runner.capture.modules import Frame
 from npu_runner.capture.recorder import Follower, Function, Recorder
-from npu_runner.core import custom
 from npu_runner.ops.custom import ATEN_OP, BLIND_TO, CUSTOM_OP
+from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom import pytorch as aten
 from npu_runner.pytorch.convert import to_numpy, to_torch
 from npu_runner.worker import require

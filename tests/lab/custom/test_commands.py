@@ -12,7 +12,7 @@ from lab import backends
 from lab.backends import on_numpy
 from npu_runner import worker
 from npu_runner.core import loading
-from npu_runner.core.binding import Binding
+from npu_runner.ops.custom.function import Binding
 from npu_runner.store import Run, Store
 from tests.lab.workbench import oplab, put_run
 
