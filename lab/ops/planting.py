@@ -10,7 +10,7 @@ from lab import faults
 from lab.verdicts.findings import Explanation, Tensors
 from lab.verdicts.judges import Call, Numbers, Selection
 from lab.verdicts.verdict import SURE_TO_SHOW
-from npu_runner.core.custom import ALLOWANCE
+from npu_runner.ops.custom.case import ALLOWANCE
 
 BLIND = "blind."  # a stored reference holds this and the name of each fault that could pass
 MOST_FOR_PAIRS = 2**23  # elements of the arguments
