@@ -60,7 +60,7 @@ GROUPS = {"n_groups": 8, "top_groups": 3}
 @dataclasses.dataclass(frozen=True)
 class Fault:
     bug: str  # a function of attention_kernel.py or router_kernel.py
-    causes: str  # joined by " + "; "" where no hypothesis covers it
+    causes: str  # joined by " + "; "" where `explain` knows no such fault
     shapes: str
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     where: str = ""  # must be among the words about where the errors lie
@@ -169,7 +169,7 @@ FAULTS = (
     Fault("raw_gates", "renormalize", ROUTERS),
     Fault("half_ranking", "low-precision-scores", "r128 many64 many256"),
     Fault("biased_weights__by_index", "indices-unsorted + bias-in-weights", ROUTERS),
-    # No hypothesis covers these, so the right answer is that nothing fits.
+    # `explain` names none of these, so the right answer is that nothing fits.
     Fault("no_rescale", "", USUAL),
     Fault("page_start_lost", "", "paged paged-bnbd paged-tnd", where="page boundary"),
     Fault("block_lost", "", "bsnd ragged paged-bnbd"),
