@@ -76,3 +76,14 @@ def test_the_same_arguments_stored_today_have_format_3_and_stale_runs(second):
     manifest = json.loads((second.case_dir(old.name) / "case.json").read_text())
     assert (new.inputs_sha256, manifest["format_version"]) == (old.inputs_sha256, 3)
     assert second.read_run(old.name, "torch-cpu").stale_reason(second.read_case(old.name))
+
+
+def test_a_migrated_case_runs_on_another_host(second, tmp_path, runner_python):
+    ssh = tmp_path / "ssh"  # it runs the host's command here
+    ssh.write_text(f'#!/bin/bash\ncd "{tmp_path}" && HOME=$PWD exec sh -c "${{@: -1}}"\n')
+    ssh.chmod(0o755)
+    case = str(second.case_dir("tree-window"))
+    shutil.rmtree(second.run_dir("tree-window", "torch-cpu"))
+    host = ["--host", "here", "--ssh", str(ssh), "--runner-python", runner_python]
+    assert cli.main(["run", case, "--backends", "torch-cpu", "--repeats", "0", *host]) == 0
+    assert cli.main(["compare", case]) == 0

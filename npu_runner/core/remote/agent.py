@@ -86,9 +86,8 @@ class Agent:
             file.write(manifest.encode())
         with contextlib.suppress(FileExistsError):
             (folder / INPUTS_FILE).symlink_to(os.path.relpath(inputs / INPUTS_FILE, folder))
-        case = self._store.read_case(name)
-        try:
-            self._store.verify_inputs(case)
+        try:  # reading a case of an earlier format may need its inputs too
+            self._store.verify_inputs(self._store.read_case(name))
         except StoreError:
             return False
         return True

@@ -74,6 +74,17 @@ def write(store, name, op, arguments):
     store.write_case(name, op, params, arrays)
 
 
+# 20 cached keys with v = 0..19, a root with 20, and five children with 30.
+STAR = {
+    "q": np.zeros((1, 6, 1, 16), np.float32),
+    "k": np.zeros((1, 26, 1, 16), np.float32),
+    "v": np.float32([*range(21), *[30] * 5]).repeat(16).reshape(1, 26, 1, 16),
+    "tree_mask": (np.eye(6, dtype=bool) | (np.arange(6) == 0))[None],
+}
+TREES = {
+    "tree-window": ({"window": (7, 0)}, 18.625),
+    "tree-alibi": ({"alibi_slopes": np.float32([0.25])}, 19.568),
+}
 FAULTY = {
     "unknown-argument": ({"dropout": 0.1}, "unsupported", "dropout"),
     "long-length": ({"seqused_kv": np.int32([9, 999])}, "failed", "seqused_kv"),
@@ -92,6 +103,8 @@ def stored_run(request, tmp_path_factory, run_runner):
         write(store, name, "router", router_arguments(name))
     for name, (change, _, _) in FAULTY.items():
         write(store, name, "attention", attention_arguments("plain") | change)
+    for name, (options, _) in TREES.items():
+        write(store, name, "attention", STAR | options)
     untimed = store.case_names()
     write(store, "timed", "attention", attention_arguments("plain") | {"dout": None})
     common = ("--store", store.root, "--backend", request.param, "--warmup=0")
@@ -127,6 +140,11 @@ def test_router_agrees_with_the_reference(stored_run, name):
     lab.check_route(
         outputs, **arguments, drouted_weights=dout, dshared_weights=dshared, ordered_ties=False
     )
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_a_draft_lies_at_its_depth(stored_run, name):
+    np.testing.assert_allclose(stored_run(name)[1]["out"][0, 1:], TREES[name][1], atol=1e-3)
 
 
 def test_a_run_names_its_kernel_its_repacking_and_its_timer(stored_run):
