@@ -13,9 +13,9 @@ from lab.ops import OPS
 from lab.ops.attention import verdict as attention
 from lab.ops.attention.sizing import surveyed
 from lab.ops.custom.cases import Reference, from_reference
-from lab.ops.op import Arguments
 from lab.ops.router import verdict as router
 from lab.verdicts.verdict import Verdict
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom.function import Binding
 from npu_runner.worker import Unsupported

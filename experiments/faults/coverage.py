@@ -13,8 +13,8 @@ from experiments import tables
 from experiments.faults import attention_kernel, honest_kernels, router_kernel
 from lab import cases, compare, devices, expected, output
 from lab.ops import OPS
-from lab.ops.op import Tensors
 from lab.ops.values import Distribution, Random
+from lab.verdicts.findings import Tensors
 from lab.verdicts.verdict import Verdict
 
 NAME = "fault_coverage"

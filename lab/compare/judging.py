@@ -73,8 +73,8 @@ class Policy:
         return expected.load(store, case, inputs) | given
 
     def stale_reason(self, case: Case, run: Run) -> str | None:
-        if self.current and (edited := user_files.edited_reference(case)):
-            return f"{', '.join(edited)} changed after this case was added; add it with --replace"
+        if self.current and (files := user_files.edited_reference(case)):
+            return f"{', '.join(files)} changed after this case was added; add it with --replace"
         if self.current and (edited := backends.edited_files(run, self.files.get(run.backend))):
             return f"{', '.join(edited)} changed after this run; run it again"
         return run.stale_reason(case)

@@ -9,9 +9,9 @@ import numpy as np
 
 from lab import cases, reference
 from lab.intake.dumps import read_dump
-from lab.ops.op import Arguments
 from lab.verdicts import ascend_rule
 from npu_runner.core.files import Replacement
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.store import Case, Run
 

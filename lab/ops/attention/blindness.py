@@ -15,9 +15,10 @@ from lab.ops.attention.faults.softmax import IN_16_BITS, forward
 from lab.ops.attention.reference.arithmetic import Arrays
 from lab.ops.attention.reference.head import Head, Solver, solve
 from lab.ops.attention.reference.problem import Problem
-from lab.ops.op import Arguments, Tensors
+from lab.verdicts.findings import Tensors
 from lab.verdicts.numbers import error_ratios
 from lab.verdicts.verdict import SURE_TO_SHOW
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
 
 STANDARD, PRECISION = "blind.", "blind16."  # prefixes of the two kinds of fault in a result

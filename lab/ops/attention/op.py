@@ -64,8 +64,8 @@ class Attention(Op):
         latent = arguments.renamed(k="kv", v="kv", k_scale="kv_scale")
         with latent if "k_rope" in call else contextlib.nullcontext():
             keywords = ATTENTION.keywords(call.arguments)
-            qkv = [keywords.pop(name) for name in "qkv"]
-            spec, _ = arguments.check_arguments(*qkv, options.Options(**keywords))
+            q, k, v = map(keywords.pop, "qkv")
+            spec, _ = arguments.check_arguments(q, k, v, options.Options(**keywords))
         if spec.kv_dtype and "dout" in tensors:
             raise ValueError(f"a cache of {spec.kv_dtype} has no gradients; leave out dout")
         if spec.paged and "dout" in tensors:

@@ -12,7 +12,8 @@ import numpy as np
 
 from lab.ops.attention.blindness import KEY_BLOCK
 from lab.ops.attention.faults.fault import KEY_TILES
-from lab.ops.op import Arguments, Tensors
+from lab.verdicts.findings import Tensors
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention import layouts
 from npu_runner.ops.attention.call import AttentionCall
 

@@ -10,7 +10,7 @@ from lab.ops.attention import reference
 from lab.ops.attention.blindness import Survey
 from lab.ops.attention.reference import head, sampling
 from lab.ops.attention.reference.arithmetic import Arrays
-from lab.ops.op import Arguments
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
 
 # Visible scores over all heads, above which a case goes to a GPU, or is sampled without one.

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lab.ops.attention import blindness
-from lab.ops.op import Tensors
+from lab.verdicts.findings import Tensors
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from lab import room
 from lab.ops.custom.op import OP
-from lab.ops.op import Arguments, Tensors
 from lab.ops.recipe import Recipe
+from lab.verdicts.findings import Tensors
 from lab.verdicts.gradients import with_gradients
 from npu_runner.core import loading
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import case as custom
 from npu_runner.store import Json, check_name
 from npu_runner.worker import Unavailable, one_line

@@ -6,9 +6,10 @@ Many tokens of several kinds are drawn, and those that together show the most ar
 import numpy as np
 
 from lab.faults import planted
-from lab.ops.op import Arguments, Tensors
 from lab.ops.router import faults
 from lab.ops.router.model import Model
+from lab.verdicts.findings import Tensors
+from npu_runner.core.signature import Arguments
 
 CANDIDATES = 768
 # Far above float32's rounding of a score, and below that of any 16-bit type.

@@ -6,8 +6,8 @@ import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.attention.faults.fault import TILES
-from lab.ops.op import Arguments, Tensors
-from lab.verdicts.findings import ErrorMap, among, ranges
+from lab.verdicts.findings import ErrorMap, Tensors, among, ranges
+from npu_runner.core.signature import Arguments
 
 # An error points at one key if its direction is this close to that key's.
 ONE_KEY_COSINE = 0.98

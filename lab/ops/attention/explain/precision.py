@@ -13,8 +13,8 @@ from lab.ops.attention import faults
 from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.attention.faults.softmax import SUMS, Rounding
 from lab.ops.attention.reference.head import Head
-from lab.ops.op import Arguments
 from lab.verdicts.findings import Cause, Explanation
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
 
 ROWS_WANTED, MAX_SPOTS, MIN_ROWS = 48, 16, 4

@@ -13,8 +13,8 @@ from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.attention.faults import masks, softmax
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import NARROW_LSE, judge
-from lab.ops.op import Arguments, Tensors
-from lab.verdicts.findings import Explanation
+from lab.verdicts.findings import Explanation, Tensors
+from npu_runner.core.signature import Arguments
 
 # Output faults that another fault can cause (lengths ignored, sinks dropped) -> the tensor hit.
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}

@@ -14,8 +14,8 @@ from lab.ops.attention.reference.arithmetic import Arrays
 from lab.ops.attention.reference.head import Head, solve
 from lab.ops.attention.reference.problem import Problem
 from lab.ops.attention.verdict import judge
-from lab.ops.op import Arguments, Tensors
-from lab.verdicts.findings import Cause
+from lab.verdicts.findings import Cause, Tensors
+from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
 
 SPOT_ROWS = 8
