@@ -43,6 +43,13 @@ def attention_arguments(name):
     return {"q": case.q, "k": case.k, "v": case.v, **case.keywords, **cotangents}
 
 
+def left_padded():
+    """As model code writes it: the first 8 rows have only keys under a finite bias."""
+    case, (i, j) = make_case([64], [64], grad=True), np.ogrid[:64, :64]
+    bias = np.where((j <= i) & (j >= 8), 0, -1e9).astype(np.float32)
+    return {"q": case.q, "k": case.k, "v": case.v, "dout": case.dout, "bias": bias}
+
+
 def router_arguments(name):
     seed = ROUTERS.index(name)
     rng = np.random.default_rng(seed)
@@ -105,6 +112,7 @@ def stored_run(request, tmp_path_factory, run_runner):
         write(store, name, "attention", attention_arguments("plain") | change)
     for name, (options, _) in TREES.items():
         write(store, name, "attention", STAR | options)
+    write(store, "left-padded", "attention", left_padded())
     untimed = store.case_names()
     write(store, "timed", "attention", attention_arguments("plain") | {"dout": None})
     common = ("--store", store.root, "--backend", request.param, "--warmup=0")
@@ -145,6 +153,10 @@ def test_router_agrees_with_the_reference(stored_run, name):
 @pytest.mark.parametrize("name", TREES)
 def test_a_draft_lies_at_its_depth(stored_run, name):
     np.testing.assert_allclose(stored_run(name)[1]["out"][0, 1:], TREES[name][1], atol=1e-3)
+
+
+def test_rows_under_a_huge_bias_have_the_right_gradients(stored_run):
+    lab.check_attention(stored_run("left-padded")[1], **left_padded())
 
 
 def test_a_run_names_its_kernel_its_repacking_and_its_timer(stored_run):

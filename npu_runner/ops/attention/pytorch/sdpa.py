@@ -158,8 +158,12 @@ def math(call: Call) -> Forward:
     if call.visible is not None:
         scores.masked_fill_(~call.visible, -torch.inf)
 
+    keys_lse = scores.logsumexp(-1, keepdim=True)
+
     def backward(dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Gradients:
-        p, delta = torch.exp(scores - lse), (dout.float() * out).sum(-1, keepdim=True)
+        # Not exp(scores - lse): under a bias of -1e9, a float32 LSE has lost the row's sum.
+        p = scores.softmax(-1) * torch.exp(keys_lse - lse)
+        delta = (dout.float() * out).sum(-1, keepdim=True)
         if call.dlse is not None:
             delta = delta - call.dlse
         dbias = p * (dropped(ungrouped(grouped(dout) @ v.mT)) - delta)
@@ -167,7 +171,7 @@ def math(call: Call) -> Forward:
         return ungrouped(dscores @ k), dscores.mT @ q, grouped(dropped(p)).mT @ grouped(dout), dbias
 
     out = ungrouped(grouped(dropped(scores.softmax(-1))) @ v)
-    return out, scores.logsumexp(-1, keepdim=True), backward
+    return out, keys_lse, backward
 
 
 OP_NAMES: dict[Callable[[Call], Forward], str] = {
