@@ -98,7 +98,7 @@ def test_layers_share_one_plan(monkeypatch):
     for _ in range(2):
         ascend.flash_attn(case.q, case.k, case.v, metadata=metadata, backend="gpu")
     assert plans[0] is plans[1]
-    assert sum(len(items) for items in plans[0].core_items()) > 0
+    assert sum(len(items) for items in plans[0].work_tiles_by_sm()) > 0
 
 
 def test_lengths_changed_in_place_do_not_match_old_metadata():
