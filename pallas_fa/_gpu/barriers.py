@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa._gpu.launch import (
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
     divide,
+    inline,
     interpreted,
     run_ptx,
     shared_address,
@@ -78,7 +80,8 @@ class Pipeline:
             return barriers.at[self.stage(count)]
         return barriers + self.stage(count) * _BARRIER_BYTES
 
-    def _acquire(self, count: jax.Array) -> None:
+    def acquire(self, count: jax.Array) -> None:
+        """Waits for a free stage."""
         empty = self._barrier(self.empty, count)
         if interpreted():
             pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(empty))
@@ -90,7 +93,7 @@ class Pipeline:
         self, count: jax.Array, size: int, edit: Edit | None = None
     ) -> Iterator[Barrier]:
         """Waits for a free stage and yields the barrier for copies of `size` bytes in all."""
-        self._acquire(count)
+        self.acquire(count)
         full = self._barrier(self.full, count)
         if interpreted():
             yield full
@@ -121,7 +124,7 @@ class Pipeline:
     @contextlib.contextmanager
     def producer_store(self, count: jax.Array) -> Iterator[None]:
         """Waits for a free stage for the stores made inside the block, and publishes them."""
-        self._acquire(count)
+        self.acquire(count)
         yield
         if not interpreted():
             run_ptx(_PUBLISH)
@@ -156,7 +159,7 @@ class Pipeline:
         The interpreter demands it, and a thread block must outlive the arrivals from its cluster.
         """
         if interpreted() or self.multicast > 1:
-            pl.loop(count, count + self.stages, step=step)(self._acquire)
+            pl.loop(count, count + self.stages, step=step)(self.acquire)
 
 
 def _arrive(barrier: Barrier, when: jax.Array | None, blocks: int = 1) -> None:
@@ -207,6 +210,14 @@ class PingPong:
             run_ptx(f"bar.arrive $0, {2 * WARPGROUP_THREADS};", _FIRST_NAMED_BARRIER + following)
 
 
+def sync_warpgroup(for_async: bool = False) -> None:
+    """`for_async` lets wgmma and TMA read what any of its threads has stored before."""
+    if not interpreted():
+        if for_async:
+            run_ptx("fence.proxy.async.shared::cta;")
+        inline(mgpu_utils.warpgroup_barrier)
+
+
 def barrier_scratch(shapes: Sequence[PipelineShape], num_consumers: int, interpret: bool) -> object:
     """The scratch type that `init_barriers` takes."""
     if not interpret:  # a spare word follows the last pipeline's barriers
@@ -214,7 +225,10 @@ def barrier_scratch(shapes: Sequence[PipelineShape], num_consumers: int, interpr
             (sum(2 * shape.stages + shape.edited for shape in shapes) + 1, 2), jnp.int32
         )
     pipelines = [
-        [plgpu.Barrier(num_arrivals=n, num_barriers=s.stages) for n in (s.producers, s.consumers)]
+        [
+            plgpu.Barrier(num_arrivals=n, num_barriers=s.stages)
+            for n in (s.producers, s.consumers or s.consumer_warps)
+        ]
         for s in shapes
     ]
     return pipelines, plgpu.Barrier(num_barriers=num_consumers)

@@ -149,7 +149,7 @@ def repeat_row(ref: Ref, row: Index, column: Index, columns: int) -> jax.Array:
 
 
 def store(region: Slice, values: jax.Array, column: Index = 0) -> None:
-    """Stores float32 registers, rounded to the tensor's dtype: a matrix, or one value a row."""
+    """Stores registers, rounded to the tensor's dtype: a matrix, or one float32 a row."""
     if interpreted():
         store_interpreted(region, values.reshape(ROWS, -1), column)
         return
@@ -159,7 +159,8 @@ def store(region: Slice, values: jax.Array, column: Index = 0) -> None:
     elif region.ref.dtype == jnp.float32:
         emit = functools.partial(_store_float32, operation="st.global")
     else:
-        emit, values = _store_16_bit, downcast(values, region.ref.dtype)
+        emit = _store_16_bit
+        values = values if values.dtype == region.ref.dtype else downcast(values, region.ref.dtype)
     inline(emit, *region.row_addresses(), column, values, refs=[region.ref], write=True)
 
 

@@ -57,7 +57,8 @@ def _by_warp(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a, b, precision="highest").reshape(ROWS, -1)
 
 
-def _mma(dtype: DTypeLike, a: Registers, b: Registers, acc: Registers) -> Registers:
+def emit_mma(dtype: DTypeLike, a: Registers, b: Registers, acc: Registers) -> Registers:
+    """One instruction: (16, 8) sums over a depth of 16."""
     kind = ptx_type(dtype)
     text = f"""mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32
     {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"""
@@ -73,7 +74,7 @@ def mma_transposed(a: jax.Array, b: jax.Array) -> jax.Array:
         sums = [[mgpu.c(0.0, f32())] * 4] * 2
         for at in range(0, len(left), 4):
             pairs = right[at : at + 4 : 2], right[at + 1 : at + 4 : 2]
-            sums = [_mma(a.dtype, left[at : at + 4], *x) for x in zip(pairs, sums, strict=True)]
+            sums = [emit_mma(a.dtype, left[at : at + 4], *x) for x in zip(pairs, sums, strict=True)]
         return [sums[0] + sums[1]]
 
     return inline(emit, a, b, returns=[jax.ShapeDtypeStruct((ROWS, WARP_ROWS), jnp.float32)])[0]
@@ -88,6 +89,6 @@ def mma(a: jax.Array, b: jax.Array, acc: jax.Array) -> jax.Array:
         text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
         right = [ptx(text, register, results=[i32()])[0] for register in right]
         blocks = [(right[at : at + 2], sums[2 * at : 2 * at + 4]) for at in range(0, len(right), 2)]
-        return [[register for block in blocks for register in _mma(a.dtype, left, *block)]]
+        return [[register for block in blocks for register in emit_mma(a.dtype, left, *block)]]
 
     return inline(emit, a, b, acc, returns=[acc])[0]

@@ -299,3 +299,17 @@ def downcast(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
         return [[ptx(text, *pair, results=[i32()], pure=True)[0] for pair in pairs]]
 
     return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, dtype)])[0]
+
+
+def upcast(matrix: jax.Array) -> jax.Array:
+    """The float32 matrix of a 16-bit one."""
+    if interpreted():
+        return matrix.astype(jnp.float32)
+    text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    if matrix.dtype == jnp.float16:
+        text = ".reg .b16 x, y; mov.b32 {x, y}, $2; cvt.f32.f16 $0, x; cvt.f32.f16 $1, y;"
+
+    def emit(pairs: Registers) -> list[Registers]:
+        return [[x for pair in pairs for x in ptx(text, pair, results=[f32()] * 2, pure=True)]]
+
+    return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, jnp.float32)])[0]

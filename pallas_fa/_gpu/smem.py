@@ -31,7 +31,7 @@ from pallas_fa._gpu.launch import (
     run_ptx,
     shared_address,
 )
-from pallas_fa._gpu.registers import first_column, row_index
+from pallas_fa._gpu.registers import first_column, row_index, split_rows
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
 
 SWIZZLE_COLUMNS = 64
@@ -100,33 +100,42 @@ _LANE_ROW = """.reg .b32 t, row, chunk, at; mov.b32 t, %tid.x;
 and.b32 row, t, 96; shr.u32 row, row, 1; and.b32 at, t, 15; add.s32 row, row, at;
 bfe.u32 chunk, t, 4, 1; and.b32 at, t, 7; xor.b32 chunk, chunk, at;
 shl.b32 chunk, chunk, 4; mad.lo.s32 row, row, 128, ${}; add.s32 row, row, chunk;"""
+# The same for a transposed tile, of which a warp moves 16 columns.
+_LANE_COLUMN = """.reg .b32 t, row, chunk, at; mov.b32 t, %tid.x; and.b32 at, t, 7;
+bfe.u32 row, t, 4, 1; mad.lo.s32 row, row, 8, at; bfe.u32 chunk, t, 5, 2; bfe.u32 t, t, 3, 1;
+mad.lo.s32 chunk, chunk, 2, t; xor.b32 chunk, chunk, at;
+mad.lo.s32 row, row, 128, ${}; mad.lo.s32 row, chunk, 16, row;"""
 
 
 def _move_blocks(tile: Tile, instruction: str, address: int, first_register: int) -> str:
-    """PTX for `instruction` on each 16 columns. The numbers are those of operands."""
-    lines = [_LANE_ROW.format(address)]
-    for step in range(tile.columns // 16):
+    """PTX for `instruction` on each 16 columns of the matrix. The numbers are those of operands."""
+    lines = [(_LANE_COLUMN if tile.transposed else _LANE_ROW).format(address)]
+    kind = "sync.aligned.m8n8.x4" + ".trans" * tile.transposed + ".shared.b16"
+    for step in range(tile.shape[1] // 16):
         panel, within = divmod(step * 16, SWIZZLE_COLUMNS)
+        offset = panel * tile.panel_bytes
+        if tile.transposed:
+            offset, within = step * 16 * SWIZZLE_BYTES, 0
         four = ", ".join(f"${first_register + 4 * step + i}" for i in range(4))
-        move = instruction.format(at=f"[at + {panel * tile.panel_bytes}]", registers=f"{{{four}}}")
+        move = instruction.format(kind=kind, at=f"[at + {offset}]", registers=f"{{{four}}}")
         lines.append(f"xor.b32 at, row, {within * 2}; {move}")
     return "\n".join(lines)
 
 
 def store_tile(tile: Tile, matrix: jax.Array) -> None:
-    """Writes a matrix from `downcast` into shared memory."""
+    """Writes a matrix from `downcast` into shared memory. The tile may be transposed."""
     if interpreted():
-        tile.view[...] = matrix
+        tile.view[...] = matrix.T if tile.transposed else matrix
         return
-    text = _move_blocks(tile, "stmatrix.sync.aligned.m8n8.x4.shared.b16 {at}, {registers};", 0, 1)
+    text = _move_blocks(tile, "stmatrix.{kind} {at}, {registers};", 0, 1)
     inline(lambda at, registers: ptx(text, at, *registers), tile.address(), matrix)
 
 
 def load_tile(tile: Tile) -> jax.Array:
-    """Reads 64 rows into registers, as wgmma's A operand."""
+    """Reads 64 rows into registers, as wgmma's A operand. The tile may be transposed."""
     if interpreted():
-        return tile.view[...]
-    count, load = tile.columns // 4, "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers}, {at};"
+        return tile.view[...].T if tile.transposed else tile.view[...]
+    count, load = tile.shape[1] // 4, "ldmatrix.{kind} {registers}, {at};"
     text, matrix = _move_blocks(tile, load, count, 0), jax.ShapeDtypeStruct(tile.shape, tile.dtype)
     return inline(
         lambda at: [ptx(text, at, results=[i32()] * count)], tile.address(), returns=[matrix]
@@ -165,6 +174,25 @@ def gather_rows(tile: Tile, rows: jax.Array) -> jax.Array:
 
     matrix = jax.ShapeDtypeStruct((ROWS, tile.columns), jnp.float32)
     return inline(emit, tile.address(), rows, returns=[matrix])[0]
+
+
+def store_float32(tile: Tile, matrix: jax.Array) -> None:
+    """Writes a matrix into a float32 tile."""
+    if interpreted():
+        tile.view[...] = matrix
+        return
+
+    def emit(address: Value, rows: Registers, values: Registers) -> None:
+        lane = arith.muli(first_column(), mgpu.c(4, i32()))
+        for row, own in zip(rows, split_rows(values), strict=True):
+            start = _swizzled(address, row, lane)
+            for at in range(0, len(own), 2):
+                panel, byte = divmod(16 * at, SWIZZLE_BYTES)
+                text = f""".reg .b32 at; xor.b32 at, $0, {byte};
+                st.shared.v2.f32 [at + {panel * tile.panel_bytes}], {{$1, $2}};"""
+                ptx(text, start, *own[at : at + 2])
+
+    inline(emit, tile.address(), row_index(), matrix)
 
 
 def load_transposed(tile: Tile) -> jax.Array:

@@ -1,4 +1,4 @@
-"""TMA: asynchronous loads from global into shared memory, and atomic adds the other way."""
+"""TMA: asynchronous loads from global into shared memory, and stores and adds the other way."""
 
 import dataclasses
 
@@ -122,6 +122,25 @@ def load(
     inline(emit, *scalars, refs=[region.ref], with_context=True)
 
 
+def store(region: Slice, tile: Tile, column: Index = 0) -> None:
+    """Starts a TMA copy of the tile to the slice's columns from `column`. One warp calls it."""
+    if interpreted():
+        gmem.store_interpreted(region, tile.view[...], column)
+        return
+    text = ".reg .b32 column;" + ONE_LANE
+    for panel, start in enumerate(range(0, tile.columns, SWIZZLE_BYTES // tile.dtype.itemsize)):
+        text += f"""add.s32 column, $6, {start};
+        @lane cp.async.bulk.tensor.5d.global.shared::cta.tile.bulk_group
+        [$0, {{column, $2, $3, $4, $5}}], [$1 + {panel * tile.panel_bytes}];"""
+    text += "cp.async.bulk.commit_group;"
+
+    def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
+        ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
+
+    scalars = tile.address(), *_coordinates(region), column
+    inline(emit, *scalars, refs=[region.ref], write=True, with_context=True)
+
+
 def prefetch(region: Slice, first: int) -> None:
     """Starts bringing a slice's columns from `first` on into the L2 cache. One warp calls it."""
     if interpreted():
@@ -195,7 +214,7 @@ def _stage_and_send(panels: range, row_panels: int) -> str:
     return f"{_STAGING_IS_FREE} {stores} {publish} {sends} cp.async.bulk.commit_group;"
 
 
-def reduce_wait() -> None:
-    """A warpgroup's last call: its staging must outlive the copies."""
+def store_wait() -> None:
+    """Until this warp's stores and adds have read shared memory, which must outlive them."""
     if not interpreted():
         launch.run_ptx(_STAGING_IS_FREE)

@@ -120,7 +120,7 @@ class NarrowConsumer(_Consumer):
         self.ping_pong.finish(self.consumer)
         if self._with_dq:
             self.pipelines.exchange.producer_tail(count)
-            tma.reduce_wait()
+            tma.store_wait()
 
     def _run_tile(self, mainloop: Mainloop) -> None:
         steps, step = mainloop.steps, functools.partial(self._step, mainloop)
