@@ -255,7 +255,7 @@ def _add_tensors(
         with contextlib.redirect_stdout(sys.stderr):  # what it prints must not spoil --json
             reference = Reference.load(which.op)
             source |= user_files.fingerprint(Path(which.op.rpartition(":")[0]))
-            found = arrays.read_tensors(files, renames, formats, as_named=True)
+            found = arrays.read_tensors(files, renames, formats, CUSTOM_OP)
             recipe, results = assigning.custom_case(
                 name, reference, found, constants, formats, source, which.rule
             )
@@ -267,8 +267,9 @@ def _add_tensors(
         if op is not None and op not in assigning.BUILT_IN:
             known = ", ".join(assigning.BUILT_IN)
             raise ValueError(f"--op {which.op} must be one of {known}, or FILE.py:FUNCTION")
-        own = op is None and target.backend is not None and _has_own_op(target.store, name)
-        found = arrays.read_tensors(files, renames, formats, as_named=own)
+        stored = _stored_op(target.store, name) if op is None and target.backend else None
+        own = stored == CUSTOM_OP
+        found = arrays.read_tensors(files, renames, formats, op or stored)
         if own or (op := op or assigning.guess_op(found, str(files[0]))) is None:
             _refuse_flags(params, "outputs take the parameters of their stored case")
             return [_add_outputs(target, _stored_case(target.store, name), found, formats, files)]
@@ -282,8 +283,8 @@ def _add_tensors(
     return rows
 
 
-def _has_own_op(store: Store, name: str) -> bool:
-    return (store.case_dir(name) / CASE_FILE).exists() and store.read_case(name).op == CUSTOM_OP
+def _stored_op(store: Store, name: str) -> str | None:
+    return store.read_case(name).op if (store.case_dir(name) / CASE_FILE).exists() else None
 
 
 def _add_outputs(

@@ -29,7 +29,7 @@ class TableFlags:
         return {
             row.name: value if row.kind in TYPES else numbers(flag_of(row), value, row)
             for row in self.rows
-            if (value := getattr(self, row.name)) is not getattr(type(self), row.name)
+            if (value := getattr(self, row.name)) is not None
         }
 
 
@@ -38,12 +38,10 @@ def flags_of(rows: Iterable[Option]) -> type[TableFlags]:
     chosen = {row.name: row for row in rows if row.help}
     fields = []
     for row in chosen.values():
-        switch = row.kind == "bool"
         names = flag_of(row) + f"/--no-{flag_of(row)[2:]}" * (row.default is True), row.alias
         metavar = None if row.kind in TYPES else "LEFT,RIGHT" if row.kind == "window" else "N,.."
         flag = option(*filter(None, names), help=row.help, metavar=metavar)
-        kind = bool if switch else TYPES.get(row.kind, str) | None
-        fields.append((row.name, Annotated[kind, flag], bool(row.default) if switch else None))
+        fields.append((row.name, Annotated[TYPES.get(row.kind, str) | None, flag], None))
     namespace = {"rows": tuple(chosen.values())}
     return dataclasses.make_dataclass("Flags", fields, bases=(TableFlags,), namespace=namespace)
 
@@ -78,7 +76,8 @@ def _of_all_ops() -> Iterator[Option]:
     for rows in found.values():
         ops, row = ", ".join(name for name, _ in rows), rows[0][1]
         if flag_of(row) not in aliases:
-            yield dataclasses.replace(row, help=f"{ops}: {row.help}")
+            is_on = any(each.default is True for _, each in rows)  # then it has a --no- form
+            yield dataclasses.replace(row, help=f"{ops}: {row.help}", default=is_on)
 
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Users' tensors from safetensors, npz, npy, pt and raw files. The lab never opens a pickle."""
 
+import functools
 import math
 import re
 import zipfile
@@ -17,6 +18,7 @@ from lab.ops import OPS
 from lab.ops.op import Op
 from lab.records import canonical_key
 from npu_runner.core import tensors
+from npu_runner.ops.custom import CUSTOM_OP
 
 RAW_SUFFIX = ".bin"
 SUFFIXES = (".safetensors", ".npz", ".npy", RAW_SUFFIX, *pt_files.SUFFIXES)
@@ -50,33 +52,35 @@ def is_raw(path: Path) -> bool:
 
 
 def read_tensors(
-    paths: Sequence[Path], renames: Mapping[str, str], formats: Formats, as_named: bool = False
+    paths: Sequence[Path], renames: Mapping[str, str], formats: Formats, op: str | None = None
 ) -> dict[str, np.ndarray]:
-    """The tensors of all the files together, under the library's names unless `as_named`.
+    """The tensors of all the files together, under the names of `op` or of the op that fits best.
 
     A file's one tensor is named after the file. A `--dtype` with a name is applied.
     """
-    aliases = {alias: name for op in OPS.values() for alias, name in op.aliases.items()}
-
-    stems = [path.stem for path in paths]
-
-    def name_of(key: str) -> str:
-        name = renames.get(key) or renames.get(_short(key, stems)) or _short(key, stems)
-        if as_named or name.partition(".")[0] in _PLACES.values():
-            return name
-        return aliases.get(canonical_key(name), canonical_key(name))
-
     for path in paths:
         room.require_memory(path.stem, path.stat().st_size)
     pickled = [path for path in paths if path.suffix.lower() in pt_files.SUFFIXES]
     loaded = pt_files.read(pickled, formats.runner_python)
+    loaded |= {path: _read(path) for path in paths if path not in loaded and not is_raw(path)}
+    stems = [path.stem for path in paths]
+    keys = [key for path in paths for key in loaded.get(path, [path.stem])]
+
+    def name_under(its: Op, key: str) -> str:
+        name = renames.get(key) or renames.get(_short(key, stems)) or _short(key, stems)
+        if its.name == CUSTOM_OP or name.partition(".")[0] in _PLACES.values():
+            return name
+        return its.aliases.get(canonical_key(name), canonical_key(name))
+
+    best = max(OPS.values(), key=lambda its: fit(its, [name_under(its, key) for key in keys]))
+    name_of = functools.partial(name_under, OPS[op] if op else best)
     found: dict[str, np.ndarray] = {}
     origins: dict[str, str] = {}
     unused = set(renames)
     for path in paths:
         if is_raw(path):
             loaded[path] = {path.stem: _raw_array(path, name_of(path.stem), formats)}
-        for key, array in (loaded[path] if path in loaded else _read(path)).items():
+        for key, array in loaded[path].items():
             unused -= {key, _short(key, stems)}
             if (name := name_of(key)) == "none":
                 continue
@@ -98,6 +102,12 @@ def read_tensors(
             f"--shape is only for .bin files, which here hold: {', '.join(raw) or '-'}"
         )
     return found
+
+
+def fit(op: Op, names: Collection[str]) -> tuple[bool, int, int]:
+    """Ranks the ops that tensors of these names may be for."""
+    inputs, outputs = (len({*names} & {*its}) for its in (op.inputs, op.outputs))
+    return 0 < inputs == len(op.inputs), inputs, outputs
 
 
 def _short(key: str, stems: Collection[str]) -> str:

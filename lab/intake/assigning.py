@@ -22,7 +22,7 @@ BUILT_IN = {name: op for name, op in OPS.items() if op.inputs}
 
 def guess_op(found: Tensors, file: str) -> str | None:
     """The built-in op whose inputs these are; None for outputs alone."""
-    name = max(BUILT_IN, key=lambda name: len(found.keys() & BUILT_IN[name].inputs))
+    name = max(BUILT_IN, key=lambda name: arrays.fit(BUILT_IN[name], found))
     if found.keys() & BUILT_IN[name].inputs:
         return name
     mains = dict.fromkeys(key for op in BUILT_IN.values() for key in op.asked_for({}))

@@ -38,6 +38,7 @@ class Option:
     needs: str = ""  # the option without which this one means nothing
     choices: tuple[str, ...] = ()
     broadcasts: bool = False  # its axes may be 1, or missing on the left
+    quantised: bool = False  # it may also have 8 bits; the library says with which scales
     indexes: str = ""  # the axis along which its values are positions
     cotangent: str = ""  # of a result that is differentiated: the tensor that holds its cotangent
     help: str = ""  # of its flag
@@ -162,6 +163,7 @@ class Signature:
             kind = self.options[name].kind
             kinds = {"input": (dtype,), "float": (dtype, "float32")}.get(kind, (kind,))
             allowed = self.dtypes if name == first else kinds
+            allowed += ("int8", "float8_e4m3fn") * self.options[name].quantised
             if hasattr(given.get(name), "dtype") and dtype_name(given[name]) not in allowed:
                 raise ValueError(
                     f"{name} has dtype {dtype_name(given[name])}; use {' or '.join(allowed)}"

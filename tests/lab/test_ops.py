@@ -107,7 +107,7 @@ def test_the_files_of_a_case_are_added_as_that_case(name, alone, tmp_path):
     case = store.read_case(name)
     settings = [f"--set={key}={value!r}" for key, value in case.params.items()]
     files = [tmp_path / name / x for x in ("inputs.safetensors", "runs/xla/outputs.safetensors")]
-    added = oplab("add", *files, "--op", case.op, "--name", name, "--store", other.root, *settings)
+    added = oplab("add", *files, "--name", name, "--store", other.root, *settings)
     assert added.status == 0, added.err
     assert other.read_case(name).inputs_sha256 == case.inputs_sha256
     assert rows_of(other, "imported")[name]["ok"]

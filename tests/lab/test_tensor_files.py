@@ -53,7 +53,7 @@ def test_an_msprobe_dump_is_a_case_and_a_run(saved, tmp_path):
 
 def test_what_torch_save_writes_is_read_bit_for_bit(saved, capsys):
     paths = [saved / name for name in ("dict.pt", "tuple.PTH", "alone.pt")]
-    found = arrays.read_tensors(paths, {"m.f": "f"}, Formats(), as_named=True)
+    found = arrays.read_tensors(paths, {"m.f": "f"}, Formats(), "custom")
     wanted = {"t": X.T, "p": X, "f": X.astype(ml_dtypes.float8_e4m3fn), "alone": X}
     wanted |= {"input.0": X, "input.1": np.array(3)}
     assert {n: (x.dtype, x.tolist()) for n, x in found.items()} == {

@@ -46,3 +46,12 @@ def test_a_bad_argument_is_named(changes, message):
 def test_leading_axes_broadcast_between_tensors():
     a, b = np.zeros((5, 1, 2, 3), np.float32), np.zeros((6, 3, 4), np.float32)
     assert OPS["matmul"].shape("out", OPS["matmul"].check({"a": a, "b": b})) == (5, 6, 2, 4)
+
+
+def test_only_a_quantised_tensor_may_have_8_bits():
+    rows = [tensor("x", "M K"), tensor("w", "K N", quantised=True), tensor("bias", "N")]
+    op, half = Signature("linear", rows), np.ones((2, 2), np.float16)
+    given = {"x": half, "w": half.astype(np.int8), "bias": half[0]}
+    assert op.check(given)["N"] == 2
+    with pytest.raises(ValueError, match="bias has dtype int8"):
+        op.check(given | {"bias": given["w"][0]})
