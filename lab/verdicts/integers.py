@@ -9,7 +9,6 @@ from lab.verdicts.findings import Order
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
 from npu_runner.ops.custom.integers import Key
-from npu_runner.ops.custom.trials import magnitude
 
 WRONG = 64.0  # the ratio that stands for a wrong index, which has no size
 
@@ -33,7 +32,11 @@ class Amounts(Wanted):
     def ratios(self, got: np.ndarray) -> np.ndarray:
         beyond = self._beyond(got.reshape(self.values.shape))
         with np.errstate(all="ignore"):
-            return np.where(beyond == 0, 0.0, beyond / self.allowance)
+            ratios = np.where(beyond == 0, 0.0, beyond / self.allowance)
+        # Among many near-ties, the trials miss a few.
+        if self.bounds is not None and (ratios > 1).sum() <= got.size // 10000:
+            return np.where(beyond == 1, np.minimum(ratios, 1), ratios)
+        return ratios
 
     def check(self, verdict: Verdict, got: np.ndarray) -> None:
         if not verdict.has_shape(self.name, got, self.values) or not got.size:
@@ -65,7 +68,9 @@ class Amounts(Wanted):
     def _lean(self, got: np.ndarray) -> str | None:
         if self.bounds is None:
             return None
-        steady = self.bounds[0] == self.bounds[1]  # no rounding of an input changes these
+        # No rounding of an input changes these. Those at the ends can err only inwards.
+        steady = self.bounds[0] == self.bounds[1]
+        steady &= (self.values > self.values.min()) & (self.values < self.values.max())
         for way, leaning in lean.directions(got.astype(np.float64) - self.values, self.values):
             along, against = leaning > 0, leaning < 0
             if along[steady].sum() >= np.max([8, steady.sum() / 8, 20 * against[steady].sum()]):
@@ -115,9 +120,8 @@ class Keyed(Wanted):
     def _selection(self, got: np.ndarray) -> selections.Choice:
         scores = self.key.scores(self.inputs)
         got, best = (self.key.rows(x, self.inputs) for x in (got, self.values))
-        slack = self.key.rounding * magnitude(scores)
         order: Order = "sorted" if self.key.ordered and self.order != "any" else "any"
-        return got, best.astype(np.int64), selections.Scores(scores, slack), order
+        return got, best.astype(np.int64), selections.Scores(scores, self.key.slack(scores)), order
 
     def ratios(self, got: np.ndarray) -> np.ndarray:
         wrong = selections.wrong_places(*self._selection(got.reshape(self.values.shape)))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lab.verdicts.numbers import Wanted, ulp
+from npu_runner.ops.custom.faults import SURE_TILT
 
 PROBLEM = "{} is wrong as a whole: "
 _SAMPLE = 2**16
@@ -55,12 +56,11 @@ def of_16_bits(wanted: Wanted, got: np.ndarray, coupled: bool) -> str | None:
     """`coupled`: all elements hang on a few numbers, whose honest rounding tilts them all."""
     values, errors, allowance = _in_ulps(wanted, got)
     # Values with the same mantissa round alike, and count once.
-    _, firsts = np.unique(np.frexp(values)[0], return_index=True)
+    _, firsts = np.unique(np.frexp(np.abs(values))[0], return_index=True)
     values, errors, allowance = values[firsts], errors[firsts], allowance[firsts]
     inexact = (~is_in(wanted.dtype, values)).sum()
     for way, leaning in directions(errors, values) if len(values) >= 16 else ():
-        used = leaning / (1 + allowance)
-        if used.mean() - 4 * used.std() / len(used) ** 0.5 > (0.5 if coupled else 0.3):
+        if _is_far(values, leaning, allowance, coupled):
             return f"its errors lean {way}, by {leaning.mean():.2g} ulps on average"
         is_near = np.abs(leaning) < 4  # the others have cancelled
         near = np.sort(leaning[is_near])
@@ -68,15 +68,36 @@ def of_16_bits(wanted: Wanted, got: np.ndarray, coupled: bool) -> str | None:
         # Rounding to nearest also errs one way where every result is just off a round number.
         if along < 48 or (near > 0.5 + _NOISE).sum() < (inexact * 0.15 or len(values) * 0.42):
             continue
-        # A tilt is a share of each value, and so spreads the errors over more than one ulp.
-        spread = np.ptp(near[len(near) // 128 : len(near) - len(near) // 128])
         unevenness, doubt = _unevenness(values[is_near], leaning[is_near])
-        is_tight = inexact and along >= 96 and 0.7 < spread < 1 + 2 * _NOISE and unevenness < 1 / 4
+        is_tight = inexact and along >= 96 and _is_one_ulp_wide(near)
         if (against <= along / 100 and (is_tight or not coupled)) or (
-            against <= along / 4 and unevenness + 3.5 * doubt < 1 / 3
+            against <= along / 4 and unevenness + (3.5 if coupled else 2.5) * doubt < 1 / 3
         ):
             return f"its errors lean {way}, by {near.mean():.2g} ulps on average"
     return None
+
+
+def _is_far(values: np.ndarray, leaning: np.ndarray, allowance: np.ndarray, coupled: bool) -> bool:
+    """Whether the lean is more than a rounded constant causes, or a norm's rounded factor."""
+    used = leaning / (1 + allowance)
+    if used.mean() - 4 * used.std() / len(used) ** 0.5 > (0.5 if coupled else 0.3):
+        return True
+    tilt = leaning / (2 * np.frexp(np.abs(values))[0])  # in units of the dtype's eps
+    is_most = len(tilt) >= 48 and (tilt > 0).mean() > 0.9
+    return bool(is_most and np.median(tilt) > SURE_TILT[coupled] - 0.2)
+
+
+def _is_one_ulp_wide(leaning: np.ndarray) -> bool:
+    """Whether sorted errors fill 0 to 1 ulp, as truncation's do, or the ulp past the nearest value.
+
+    A tilt is a share of each value, and so spreads them wider.
+    """
+    # A few of the second kind cross into the next binade.
+    windows = (0.0, leaning), (0.5, leaning[: -len(leaning) // 64])
+    return any(
+        x[0] > low - _NOISE and x[-1] < low + 1 + _NOISE and x[-1] - x[0] > 0.8
+        for low, x in windows
+    )
 
 
 def _unevenness(values: np.ndarray, leaning: np.ndarray) -> tuple[float, float]:

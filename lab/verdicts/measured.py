@@ -182,8 +182,10 @@ class Rule:
                 )
         if is_close and self._is_cast(dtype):
             problem = lean.of_cast(wanted, got)
-        elif is_close and np.dtype(dtype).itemsize == 2:
-            problem = lean.of_16_bits(wanted, got, name in self._facts["coupled"])
+        elif is_close and np.dtype(coarser := max(dtype, self._coarsest, key=_eps)).itemsize == 2:
+            problem = lean.of_16_bits(
+                dataclasses.replace(wanted, dtype=coarser), got, name in self._facts["coupled"]
+            )
         if is_close and not problem:
             problem = lean.of_fewer_bits(wanted, got, max(_eps(self._coarsest), _eps(dtype)))
         verdict.problems += [lean.PROBLEM.format(name) + problem] if problem else []

@@ -3,6 +3,7 @@
 Its allowance is used as stored. Where that could let a wrong result through, the pass is blind.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -38,50 +39,50 @@ def upgraded(stored: Arguments) -> Arguments:
 
 def qualify(verdict: Verdict, outputs: Tensors, stored: Arguments) -> None:
     verdict.notes.append(f"an earlier release measured its allowance; {ADVICE}")
-    inputs, results = _inputs(stored), _results(stored)
     if verdict.passed:
         verdict.blind_to += _untried(stored)
-    elif any((x == np.rint(x)).all() for x in inputs.values()) and all(
-        x.dtype.kind == "f"
-        and name in outputs
-        and outputs[name].shape == x.shape
-        and (
-            gap(outputs[name].astype(np.float64), x) <= _close(stored) * magnitude(x).max(initial=0)
-        ).all()
-        for name, x in results.items()
-    ):
+    elif _has_whole_data(stored) and _is_close(outputs, stored):
         verdict.problems = []
         verdict.undecided = f"it is close, and the case allows whole numbers no rounding; {ADVICE}"
 
 
-def _close(stored: Arguments) -> float:
-    return max(2.0**-10, 2 * EPS[stored[custom.PRECISION]])
+def _has_whole_data(stored: Arguments) -> bool:
+    largest = max(x.size for x in _results(stored).values())
+    data = [x for x in _inputs(stored).values() if x.size >= largest and x.dtype != bool]
+    return any((x == np.rint(x)).all() for x in data)
+
+
+def _is_close(outputs: Tensors, stored: Arguments) -> bool:
+    share = max(2.0**-10, 2 * EPS[stored[custom.PRECISION]])
+    for name, x in _results(stored).items():
+        if not _is_float(x) or name not in outputs or outputs[name].shape != x.shape:
+            return False
+        if (gap(outputs[name].astype(np.float64), x) > share * magnitude(x).max(initial=0)).any():
+            return False
+    return True
 
 
 def _untried(stored: Arguments) -> Iterator[str]:
-    inputs, results, step = _inputs(stored), _results(stored), EPS[stored[custom.PRECISION]]
-    allowances = {name: stored[custom.ALLOWANCE + name] for name in results}
-    for name, x in results.items():
-        if (
-            x.itemsize > 1
-            and x.dtype.kind != "f"
-            and allowances[name].any()
-            and not any(keys_of(x, inputs))
-        ):
+    inputs, step = _inputs(stored), EPS[stored[custom.PRECISION]]
+    floats, errors = [], []
+    for name, y in _results(stored).items():
+        allowance = stored[custom.ALLOWANCE + name]
+        if _is_float(y) and y.size:
+            floats.append(y)
+            errors.append(np.median(allowance))
+        elif y.itemsize > 1 and allowance.any() and not any(keys_of(y, inputs)):
             yield f"a wrong index in {name} near a tie"
-    sums = [x for x in results.values() if x.dtype.kind == "f"]
-    least = min((np.median(x) for x in allowances.values() if x.size), default=0.0)
     for name, x in inputs.items():
-        if not x.size or not _is_float(x):
+        if not (floats and x.size and _is_float(x)):
             continue
-        values = x.astype(np.float64)
         if x.size > 1 and x.itemsize > 2 and step > EPS["float32"]:
             yield f"rounding {name} to {stored[custom.PRECISION]}"
-        if np.allclose(values, 1, rtol=8 * step, atol=0) or magnitude(values).max() <= 2 * least:
+        is_ones = np.allclose(x.astype(np.float64), 1, rtol=8 * step, atol=0)
+        if is_ones or magnitude(x).max() <= 2 * min(errors):
             yield f"{name} ignored"
-        for axis, size in enumerate(x.shape):
-            if size * step > 1 and sums and all(size not in y.shape for y in sums):
-                yield f"{name} cut short along axis {axis}"
+        summed = [size for size in x.shape if all(size not in y.shape for y in floats)]
+        if math.prod(summed) * step > 1 / 4:
+            yield f"{name} shifted or cut short"
 
 
 def _is_float(array: np.ndarray) -> bool:

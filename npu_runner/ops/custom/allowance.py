@@ -32,6 +32,7 @@ class Measured:
     integers: dict[str, integers.Acceptable]
     # The results whose elements all hang on a few numbers, so that one rounding tilts them all
     coupled: list[str]
+    step: float = 0.0  # the coarsest rounding of any input
 
 
 def measure(
@@ -44,7 +45,7 @@ def measure(
     floats = {name: x for name, x in subject.expected.items() if is_float(x)}
     spreads = {name: subject.spread(name) for name in subject.varied if name in precisions}
     fine = min(EPS[default], EPS["float32"])
-    # Adding values in turn errs by about this much, and by twice that if one dominates.
+    # Adding values in turn errs by about this much, and by more if one dominates.
     summing = fine * max(8.0, math.sqrt(_longest_sum(subject, spreads)) / 3)
     roundings = {name: _rounding(subject, name, precisions, default) for name in subject.varied}
     steps = {name: max(x, summing) for name, x in roundings.items() if x}
@@ -75,7 +76,10 @@ def measure(
         # A formula may cancel where its function does not, as 1 + erf(x) does. So an element also
         # gets its row's usual error, to which a constant such as a mask's -1e9 adds nothing.
         usual = _typical_of_row(np.minimum(own, 4 * slopes[name]))
-        floor = np.maximum(2 * summing * size, 8 * fine * min(input_size, size.max(initial=0)))
+        dominance = size / (size.sum(-1, keepdims=True) + 1e-300) if size.ndim else 1.0
+        floor = np.maximum(
+            2 * summing * size * (1 + dominance), 8 * fine * min(input_size, size.max(initial=0))
+        )
         allowances[name] = np.maximum(own + usual, floor) + jumps[name]
         if angle_error:
             in_row = size.max(-1, keepdims=True, initial=0) if size.ndim else size
@@ -91,7 +95,7 @@ def measure(
         for name, x in subject.expected.items()
         if any(spread is None or 3 * spread[name] > x.size for spread in spreads.values())
     ]
-    return Measured(allowances, acceptable, coupled)
+    return Measured(allowances, acceptable, coupled, max(roundings.values(), default=0.0))
 
 
 def _rounding(subject: Subject, name: str, precisions: Mapping[str, str], default: str) -> float:
@@ -167,4 +171,6 @@ def _typical_of_row(allowance: np.ndarray) -> np.ndarray:
     if not allowance.ndim or not allowance.size:
         return np.zeros(())
     upper_quartile = np.quantile(allowance, 0.75, axis=-1, keepdims=True)
-    return np.minimum(allowance.mean(axis=-1, keepdims=True), upper_quartile)
+    typical = np.minimum(allowance.mean(axis=-1, keepdims=True), upper_quartile)
+    # A short row may be small by chance.
+    return np.clip(np.median(typical), typical, typical * (1 + 4 / allowance.shape[-1] ** 0.5))

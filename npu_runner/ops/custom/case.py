@@ -98,7 +98,7 @@ def describe(
                 "let it take those, or give rtol or atol"
             ) from error
         params[UNSEEN] = _try_constants(subject, found)
-    planted, witnesses = faults.survey(subject, found.allowances, found.integers)
+    planted, witnesses = faults.survey(subject, found)
     params[MEASURED] = {
         "finest": finest,
         "coupled": sorted(set(found.coupled)),

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from npu_runner.core.tensors import Arrays
+from npu_runner.ops.custom.trials import as_data, gap, magnitude
 
 _FEWEST_CHANGES = 8  # that can show a result to be an amount
 
@@ -22,7 +23,7 @@ class Key:
     sign: int  # -1: the smallest come first
     absolute: bool
     ordered: bool  # False: the best k, in no order of value
-    rounding: float = 0.0  # values that differ by this much of themselves are tied
+    rounding: float = 0.0  # the input's, as a share of a value
 
     def scores(self, inputs: Arrays) -> np.ndarray:
         """(rows, choices), the largest best. A NaN is the largest value, as in a sort."""
@@ -30,6 +31,11 @@ class Key:
         x = x.reshape(-1) if self.axis is None else np.moveaxis(x, self.axis, -1)
         x = np.where(np.isnan(x), np.inf, np.abs(x) if self.absolute else x)
         return self.sign * x.reshape(-1, x.shape[-1])
+
+    def slack(self, scores: np.ndarray) -> np.ndarray:
+        """The rounding of a score and of its row's usual one, as a softmax in between makes it."""
+        usual = np.median(np.abs(as_data(scores)), axis=1, keepdims=True)
+        return self.rounding * (magnitude(scores) + 1.5 * usual)
 
     def rows(self, indices: np.ndarray, inputs: Arrays) -> np.ndarray:
         """The indices as (rows, k)."""
@@ -88,7 +94,8 @@ class Acceptable:
             rows = [key.rows(x, inputs).clip(0, scores.shape[1] - 1) for x in (got, wanted)]
             a, b = (np.take_along_axis(scores, x, 1) for x in rows)
             a, b = (a, b) if key.ordered else (np.sort(a), np.sort(b))
-            return not np.isclose(a, b, rtol=2 * key.rounding, atol=0).all()
+            slack = np.take_along_axis(key.slack(scores), rows[1], 1)
+            return bool((gap(a, b) > 2 * slack).any())
         if self.bounds is not None:
             low, high = self.bounds.astype(np.float64)
             return bool(((got < 2 * low - wanted) | (got > 2 * high - wanted)).any())
@@ -115,7 +122,8 @@ class Watch:
         seen = np.stack(self._seen)
         if not (changed := (seen != self._wanted).any(axis=0)).any():
             return Acceptable()
-        if changed.sum() < _FEWEST_CHANGES or self._wanted.dtype == bool:
+        is_wide = self._wanted.itemsize > 1
+        if self._wanted.dtype == bool or (is_wide and changed.sum() < _FEWEST_CHANGES):
             return Acceptable(seen=seen)
         # Opposite moves change an amount in opposite ways, and send an index anywhere.
         moves = np.subtract(seen[1:, changed], self._wanted[changed], dtype=np.float64)

@@ -61,7 +61,7 @@ class Subject:
         The two moves of a pair are opposite. Each element goes nearly all the way in some pair.
         """
         rng = np.random.default_rng(seed)
-        data = {name: _data(self.inputs[name]) for name in steps}
+        data = {name: as_data(self.inputs[name]) for name in steps}
         orders = rng.permuted(np.tile(np.arange(PAIRS), (256, 1)), axis=1)
         order_of = {name: rng.integers(0, 256, x.shape, np.uint8) for name, x in data.items()}
         for pair in range(PAIRS if steps else 0):
@@ -80,7 +80,7 @@ class Subject:
         x = self.inputs[name]
         # Data may meet exact ties, where a length or a label has an edge that must stay sharp.
         may_jump = 0.1 if is_float(x) and x.size >= self.largest_result else 0.0
-        move = _data(x) * _signs(np.random.default_rng(0), x.shape, _TINY)
+        move = as_data(x) * _signs(np.random.default_rng(0), x.shape, _TINY)
         for sign in (1, -1):
             if (results := self.attempt({name: np.asarray(x + sign * move)})) is None:
                 return False
@@ -92,7 +92,7 @@ class Subject:
     def spread(self, name: str) -> dict[str, int] | None:
         """How many elements of each result the first and last elements of this input reach."""
         poked = self.inputs[name].copy()
-        poked.flat[[0, -1]] = 2 * magnitude(_data(poked)).max() + 1
+        poked.flat[[0, -1]] = 2 * magnitude(as_data(poked)).max() + 1
         if (results := self.attempt({name: poked})) is None:
             return None
         return {n: int(differs(results[n], x, 0.0).sum()) for n, x in self.expected.items()}
@@ -144,7 +144,7 @@ def _signs(rng: np.random.Generator, shape: tuple[int, ...], size: float) -> np.
     return np.where(rng.integers(0, 2, shape, bool), size, -size)
 
 
-def _data(array: np.ndarray) -> np.ndarray:
+def as_data(array: np.ndarray) -> np.ndarray:
     """As float64, with 0 for what only marks a place: NaN, inf, or a mask's -1e9."""
     data = np.where(np.isfinite(array), array.astype(np.float64), 0.0)
     if (lowest := data.min()) < 0.99 * _LOWEST_DATA and (marks := data == lowest).sum() > 1:

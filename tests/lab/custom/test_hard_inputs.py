@@ -147,6 +147,23 @@ def test_a_long_sum_shows_a_fault_or_says_that_it_cannot():
     assert "labels shifted along axis 0" in lab.check_op(late, mean_loss, logits, labels).blind_to
 
 
+def test_a_long_row_whose_sum_stops_short_is_no_clean_pass():
+    def log_softmax(x, stop=None):
+        return x - special.logsumexp(x[:, :stop], -1, keepdims=True)
+
+    def rms_norm(x, stop=None):
+        return x / np.sqrt((x * x)[:, :stop].sum(-1, keepdims=True) / x.shape[1])
+
+    for op in (log_softmax, rms_norm):
+        x = normal(2, 20000, dtype=BF16, std=2)
+        assert outcome(op(x.astype(FP32), -200).astype(BF16), op, x) != "pass"
+        assert outcome(op(x.astype(FP32), -200), op, x, precision="float32") == "mismatch"
+        assert outcome(op(x[:, :512].astype(FP32)).astype(BF16), op, x[:, :512]) == "pass"
+    x = normal(4, 4096, dtype=BF16, std=3)
+    assert outcome(rms_norm(x.astype(FP32)).astype(BF16), rms_norm, x) == "pass"
+    assert outcome(rms_norm(x.astype(FP32), -128).astype(BF16), rms_norm, x) == "mismatch"
+
+
 @pytest.mark.parametrize("dtype", [FP32, np.uint8])
 def test_whole_numbers_get_float32s_rounding(dtype):
     def layer_norm(x):

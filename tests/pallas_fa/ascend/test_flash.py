@@ -88,6 +88,7 @@ def test_metadata_passes_through_jit_and_gradients_are_right():
         )
 
     outputs = dict(zip(("dq", "dk", "dv", "dsinks"), gradients(metadata_for(case)), strict=True))
+    outputs["out"] = lab.reference.attention(case.q, case.k, case.v, **case.keywords)["out"]
     lab.check_attention(outputs, case.q, case.k, case.v, dout=case.dout, **case.keywords)
 
 
