@@ -54,6 +54,8 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
     ("router_agreement", "router.agreement", "cuda", 1, f"{_LAB} {_ROUTER}", VERDICTS),
     ("planted_faults", "faults.planted", "", 5, _LAB, COUNTS),
     ("fault_coverage", "faults.coverage", "", 15, _LAB, COUNTS),
+    ("own_op_faults", "faults.own_ops", "", 1,
+     "lab/verdicts lab/ops/custom npu_runner/ops/custom", COUNTS),
     ("model_capture", "oplab.model_capture", "runner:transformers", 10, _LAB, COUNTS),
     ("compare_scaling", "oplab.compare_scaling", "", 2, _LAB,
      Check(("cases", "reference"), "CPU s", 0.25)),

@@ -23,6 +23,21 @@ DTYPES = {"float32": (FP32, FP32), "float16": (FP16, FP16), "bfloat16": (BF16, B
 DTYPES |= {"bfloat16 with float32": (BF16, FP32), "float16 with float32": (FP16, FP32)}
 COLUMNS = ("honest", "false alarms", "faults", "caught", "marked", "under 2 ulps", "unmarked")
 MANY = 512  # distinct values in a result, for a fault of rounding to be planted in it
+METHOD = f"""\
+The ops are in `experiments/faults/user_ops.py`, and are judged as `lab.check_op` and `oplab add
+--op` do. Each has 1 to 47 rows of a random length, in float32, float16 and bfloat16. One with a
+weight or a state also has that in float32 beside each 16-bit dtype.
+
+The honest kernels are NumPy: one works in float32 and rounds once, one also adds in turn, and
+one rounds every step and constant, with float32 only inside a sum, a mean or a log-softmax.
+They order ties the other way.
+
+The faults are each op's own bugs; each input ignored, shifted or cut short, at random; and a
+result that is an input. A result with {MANY} distinct values is also truncated, made an ulp
+larger, or passed through bfloat16. A fault that changes no bit is left out. `under 2 ulps` is a
+bug whose root mean square error is at most 2 eps of the result's, such as GELU's tanh form in
+16 bits: honest rounding errs as much, so it passes, and only a float32 case shows it. A blind
+case is one whose honest pass is marked."""
 
 type Arrays = dict[str, np.ndarray]
 
@@ -41,10 +56,8 @@ class InTurn(np.ndarray):
     """Adds the terms of a sum one by one."""
 
     def sum(self, axis: int | None = None, keepdims: bool = False) -> Any:  # type: ignore[override]
-        sums = np.take(np.cumsum(np.asarray(self), axis), -1, axis or 0)
-        return np.reshape(
-            sums, np.add.reduce(np.asarray(self), axis, keepdims=keepdims).shape
-        ).view(InTurn)
+        sums = np.take(np.cumsum(self, axis), [-1] if keepdims else -1, axis or 0)
+        return np.asarray(sums).view(InTurn)
 
 
 def is_float(x: np.ndarray) -> bool:
@@ -171,7 +184,7 @@ def count(op: UserOp, seeds: range) -> collections.Counter[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = tables.parser(NAME)
     parser.add_argument(
-        "--seeds", type=int, nargs=2, default=(1000, 1010), metavar=("FIRST", "STOP")
+        "--seeds", type=int, nargs=2, default=(1000, 1020), metavar=("FIRST", "STOP")
     )
     seeds = range(*parser.parse_args(argv).seeds)
     counts = {name: count(OPS[name], seeds) for name in output.track("ops", list(OPS))}
@@ -183,6 +196,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         [{"op": name} | {key: found[key] for key in keys} for name, found in counts.items()],
         device=devices.cpu_name(),
         versions={"numpy": np.__version__},
-        method="METHOD",
+        method=f"Measured. In {total['cases']} cases of {len(OPS)} ops, {total['false alarms']} of "
+        f"{total['honest']} honest kernels failed. Of {total['faults']} faulty ones, "
+        f"{total['caught']} were caught, {total['marked']} passed marked as blind, "
+        f"{total['under 2 ulps']} passed with a bug of under 2 ulps, and {total['unmarked']} "
+        f"others passed unmarked.\n\n{METHOD} The seeds are {seeds.start} to {seeds.stop - 1}.",
     )
     return int(bool(total["false alarms"] or total["unmarked"]))
