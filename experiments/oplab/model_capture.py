@@ -9,7 +9,9 @@ from pathlib import Path
 
 from experiments import agreement, tables
 from lab import backends, devices, runner_process, sweep
-from lab.compare import Row, compare_case, skipped_calls
+from lab.compare import Row, compare_case
+from lab.compare.coverage import percent
+from npu_runner.core import coverage, skipped
 from npu_runner.store import Store
 
 NAME = "model_capture"
@@ -66,10 +68,14 @@ def counts(folder: Path, family: str, dtype: str) -> Row:
         Store(folder / family / dtype),
     )
     stored = [(x.op, x.source["module"]) for x in map(store.read_case, store.case_names())]
+    (modules,) = coverage.read(store).values()
+    held = sum(flops for module in modules for flops in module.cases.values())
     return {
         **{f"{kind} calls": len(paths) for kind, paths in made.items()},
         "stored": len(stored),
-        "skipped": sum(row["skipped_calls"] for row in skipped_calls(store)),
+        "skipped": sum(call.count for call in skipped.read(store)),
+        "FLOPs in cases": percent(held / sum(module.flops for module in modules)),
+        "fails --strict at": ", ".join(dict.fromkeys(x.type for x in modules if x.unchecked)),
         "same modules": Counter(stored) == Counter((k, x) for k in made for x in made[k]),
     }
 

@@ -14,6 +14,7 @@ from lab.commands import options
 from lab.commands.run_flags import RunFlags, run_and_compare
 from lab.compare import Row, skipped_calls
 from lab.compare.display import Display, wrapped
+from lab.compare.layers import Layers
 from lab.intake.text import read_text
 from npu_runner.store import Case, Store
 
@@ -102,9 +103,10 @@ def command(
 def _compare(
     store: Store, names: Sequence[str], flags: RunFlags, skipped: list[Row], as_json: bool
 ) -> int:
+    recording = store.read_case(names[0]).source["recording"]
     own = [name for name in store.run_names(names[0]) if name.startswith("recorded-")]
     compared = run_and_compare(store, names, flags, own)
-    display = Display(as_json, by_layer=True)
+    display = Display(as_json, by_layer=True, layers=Layers.of(store, recording))
     display.show([*compared, skipped])
     return display.status
 

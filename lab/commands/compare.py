@@ -12,6 +12,7 @@ from lab.commands import options
 from lab.compare import Policy, Row, compare_case, junit, skipped_calls, spreadsheet
 from lab.compare import baseline as regressions
 from lab.compare.display import Display
+from lab.compare.layers import Layers
 
 
 def command(
@@ -44,7 +45,8 @@ def command(
     listed = backends.split(named)
     chosen = listed and [backends.stored_name(name) for name in listed]
     policy = Policy.of(store, listed, unordered, strict).within(rtol, atol, store, names)
-    display, matched = Display(as_json, pairs, verbose), False
+    layers = Layers.of(store) if store.root == store_path else None
+    display, matched = Display(as_json, pairs, verbose, layers=layers), False
     with contextlib.ExitStack() as stack:
         add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None
         add_row = stack.enter_context(spreadsheet.writing(csv_path)) if csv_path else lambda _: None

@@ -8,6 +8,7 @@ import typer
 from lab import backends, cases, output
 from lab.commands import options
 from lab.compare import Policy, skipped_calls
+from lab.compare.layers import Layers
 from lab.report import contents, page, text
 from npu_runner.core.files import Replacement
 
@@ -49,16 +50,18 @@ def command(
     policy = Policy.of(store, wanted, unordered, strict).within(rtol, atol, store, names)
     report = contents.gather(store, names, stored, policy)
     if store.root == path:
+        report.layers.modules = Layers.of(store).modules
         report.skipped = output.without_folders(skipped_calls(store, strict))
     for file in files:
         rendered = RENDERERS[file.suffix.lower()](report)
         with Replacement(file.parent) as folder, folder.open(file.name) as stream:
             stream.write(rendered.encode())
     if as_json:
-        output.print_json({"file": file, "ok": report.agrees} for file in files)
+        about = {"ok": report.agrees, "flops_covered": report.layers.least_covered()}
+        output.print_json({"file": file, **about} for file in files)
     else:
         output.say(f"{report.headline}.")
-        for line in report.layers.departures():
+        for line in (*report.layers.departures(), *report.layers.covered()):
             output.say(output.printable(line))
         for file in files:
             output.say(f"Wrote {output.printable(str(file))}")

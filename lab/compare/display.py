@@ -148,6 +148,7 @@ class Display:
         details: bool = False,
         precision: bool = True,
         by_layer: bool = False,
+        layers: Layers | None = None,
     ) -> None:
         """`details` shows every column and, with `precision`, Ascend's report of each run."""
         self._as_json, self._pairs, self._details, self._precision = (
@@ -156,7 +157,7 @@ class Display:
             details,
             precision,
         )
-        self._by_layer, self._layers = by_layer, Layers()
+        self._by_layer, self._layers = by_layer, layers or Layers()
         self._skipped: list[Row] = []  # calls that a recording left out
         self.verdicts: collections.Counter[str] = collections.Counter()
         self.failed = False
@@ -172,6 +173,8 @@ class Display:
     def show(self, cases: Iterable[Sequence[Row]]) -> None:
         if self._as_json:
             output.print_json(row for page in self._pages(cases) for row in page)
+            for line in self._layers.covered():
+                output.note(wrapped(line))
         else:
             for page in self._pages(cases):
                 self._print(page)
@@ -253,6 +256,7 @@ class Display:
         if kept := [f"16-bit {x} in {n}" for x in ("scores", "sums") if (n := self._passes[x])]:
             yield f"Lost precision could hide in the passes: {', '.join(kept)}."
         yield from self._layers.departures()
+        yield from self._layers.covered()
         yield from (row["reason"] for row in self._skipped)
         if count := sum(row["skipped_calls"] for row in self._skipped):
             yield f"No verdict covers the {calls(count)} that the recording skipped."

@@ -1,56 +1,123 @@
-"""A recorded model's verdicts by layer, and the first call at which each backend departs."""
+"""A recorded model's verdicts by layer, what they cover, and where each backend first departs."""
 
+import collections
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 
-from lab.compare.rows import Row, verdict_and_ratio
+from lab.compare.coverage import Coverage, percent
+from lab.compare.rows import JUDGED, Row, verdict_and_ratio
+from lab.output import cell
+from npu_runner.core import coverage
+from npu_runner.store import Store, StoreError
+
+_KEPT = (
+    *("recording", "order", "layer", "module", "case", "backend", "verdict", "ok", "op"),
+    *("ratio", "blind_to", "sampled"),
+)
 
 
+@dataclasses.dataclass
 class Layers:
     """Takes the rows of a comparison in any order. Only those of recorded calls count."""
 
-    def __init__(self) -> None:
-        self._rows: list[Row] = []
+    # By recording. None where only some cases are compared, which says nothing of the model.
+    modules: dict[str, list[coverage.Module]] | None = None
+    rows: list[Row] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, store: Store, recording: str | None = None) -> "Layers":
+        with contextlib.suppress(StoreError):  # `skipped_calls` has a row for a damaged file
+            return cls(coverage.read(store, recording))
+        return cls({})
 
     def add(self, row: Row) -> None:
         if row["recording"] and row["backend"] and row["verdict"] != "skipped":
-            keys = ("recording", "order", "layer", "module", "case", "backend", "verdict", "ok")
-            self._rows.append({key: row[key] for key in (*keys, "ratio", "blind_to", "sampled")})
+            self.rows.append({key: row[key] for key in _KEPT})
+
+    def recordings(self) -> dict[str, dict[str, list[Row]]]:
+        """The rows of each backend in each recording, as the model made the calls."""
+        found: dict[str, dict[str, list[Row]]] = {name: {} for name in self.modules or ()}
+        for row in self.rows:
+            found.setdefault(row["recording"], {}).setdefault(row["backend"], []).append(row)
+        for backends in found.values():
+            for rows in backends.values():
+                rows.sort(key=lambda row: row["order"])
+        return found
+
+    def coverage(self, recording: str, rows: list[Row]) -> Coverage | None:
+        modules = (self.modules or {}).get(recording)
+        return Coverage(modules, rows) if modules else None
 
     def table(self) -> tuple[list[Row], dict[str, str]]:
         """A line for each layer, as the model ran them, with each backend's worst verdict."""
-        layers: dict[tuple[str, str], list[Row]] = {}
-        for row in self._in_order():
-            if row["layer"]:
-                layers.setdefault((row["recording"], row["layer"]), []).append(row)
-        backends = dict.fromkeys(row["backend"] for row in self._rows)
-        lines = [
-            {"recording": recording, "layer": layer, "calls": len({row["case"] for row in rows})}
-            | {f":{name}": _worst([x for x in rows if x["backend"] == name]) for name in backends}
-            for (recording, layer), rows in layers.items()
-        ]
-        several = len({recording for recording, _ in layers}) > 1
+        lines: dict[tuple[str, str], Row] = {}
+        for recording, backends in self.recordings().items():
+            modules = collections.defaultdict(list)
+            for module in (self.modules or {}).get(recording, ()):
+                modules[module.layer].append(module)
+            for backend, rows in backends.items():
+                covered = self.coverage(recording, rows)
+                layers: dict[str | None, list[Row]] = {layer: [] for layer in modules}
+                for row in rows:
+                    layers.setdefault(row["layer"], []).append(row)
+                for layer, own in ((layer, own) for layer, own in layers.items() if layer):
+                    share = covered.share(modules[layer]) if covered and modules[layer] else None
+                    blank = {"recording": recording, "layer": layer, "calls": 0}
+                    line = lines.setdefault((recording, layer), blank)
+                    line["calls"] = max(line["calls"], len(own))
+                    line[f":{backend}"] = worst_cell(own, share)
+        several = len({recording for recording, _ in lines}) > 1
         columns = {key: key for key in ["recording"] * several + ["layer", "calls"]}
-        return lines, columns | {f":{backend}": backend for backend in backends}
+        return [*lines.values()], columns | {f":{x['backend']}": x["backend"] for x in self.rows}
 
     def departures(self) -> Iterator[str]:
         """Every call is judged on the model's own inputs, so an error does not spread."""
-        first: dict[tuple[str, str], Row] = {}
-        for row in self._in_order():
-            if row["verdict"] == "mismatch":
-                first.setdefault((row["recording"], row["backend"]), row)
-        for row in first.values():
-            where = f"{row['module']} ({row['case']})" if row["module"] else row["case"]
-            yield f"{row['backend']} first departs at {where}."
-        if not first and self._rows and all(row["ok"] for row in self._rows):
+        for backends in self.recordings().values():
+            for backend, rows in backends.items():
+                if row := next((x for x in rows if x["verdict"] == "mismatch"), None):
+                    where = f"{row['module']} ({row['case']})" if row["module"] else row["case"]
+                    yield f"{backend} first departs at {where}."
+        if self.rows and all(row["ok"] for row in self.rows):
             yield "No recorded call departs."
 
-    def _in_order(self) -> list[Row]:
-        return sorted(self._rows, key=lambda row: (row["recording"], row["order"]))
+    def least_covered(self) -> float | None:
+        """The smallest share of a recording's FLOPs that a backend's verdicts cover."""
+        found = (x for name in self.recordings() for x in self._coverages(name).values())
+        return min((x.share() for x in found), default=None)
+
+    def covered(self) -> Iterator[str]:
+        """Sentences on the share of each recording that has verdicts, and on the rest."""
+        for recording in self.recordings() if self.modules is not None else ():
+            if not (found := self._coverages(recording)):
+                yield f"{recording} does not say what else its model computed; record it again."
+                continue
+            least = min(found.values(), key=Coverage.share)
+            shares = {backend: percent(x.share()) for backend, x in found.items()}
+            each = ", ".join(f"{backend} {share}" for backend, share in shares.items())
+            total = cell(sum(x.flops for x in least.modules) / 1e9)
+            yield (
+                f"Verdicts cover {percent(least.share())} of the FLOPs of {recording} "
+                f"({total} GFLOP{f'; {each}' if len(set(shares.values())) > 1 else ''})."
+            )
+            yield from least.rest()
+
+    def _coverages(self, recording: str) -> dict[str, Coverage]:
+        backends = self.recordings()[recording] or {"": []}
+        found = {backend: self.coverage(recording, rows) for backend, rows in backends.items()}
+        return {backend: x for backend, x in found.items() if x}
 
 
-def _worst(rows: list[Row]) -> str | None:
-    if not rows:
-        return None
+def worst(rows: list[Row]) -> Row:
     row = max(rows, key=lambda x: (x["verdict"] == "mismatch", not x["ok"], x["ratio"] or 0))
-    limits = {key: any(x[key] for x in rows) for key in ("blind_to", "sampled")}  # of any call
-    return verdict_and_ratio(row | limits)
+    return row | {key: any(x[key] for x in rows) for key in ("blind_to", "sampled")}  # of any call
+
+
+def worst_cell(rows: list[Row], share: float | None) -> str:
+    """`share` is that of the FLOPs which the rows cover, if it is known. Only all is a pass."""
+    if not any(row["verdict"] in JUDGED or not row["ok"] for row in rows):
+        return "unchecked"
+    text = verdict_and_ratio(row := worst(rows))
+    if row["verdict"] != "pass" or share == 1:
+        return text
+    return text.replace("pass", f"{percent(share)} checked" if share else "partly checked", 1)

@@ -15,12 +15,14 @@ from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.findings import Tensors
 from lab.verdicts.verdict import Verdict, chunks
-from npu_runner.core import skipped
+from npu_runner.core import coverage, skipped
 from npu_runner.store import ESTIMATE, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
 
 UNJUDGED_OK = ("skipped", ESTIMATE)
+JUDGED = ("pass", "mismatch", "blind", "sampled", "regression")
+MODULE_OP = "module"
 PASSING = ("pass", *UNJUDGED_OK)
 UNFINISHED = "a sweep set out to run it and has not; `oplab run` with the same backends resumes"
 _MOST_MODULES_NAMED = 4
@@ -68,7 +70,12 @@ def compare_case(
 def skipped_calls(store: Store, strict: bool = False, recording: str | None = None) -> list[Row]:
     """A row with no case for each reason why a recording left calls out. They fail if `strict`."""
     try:
-        listed = skipped.read(store, recording)
+        listed = skipped.read(store, recording) + [
+            skipped.Skipped(x.type, x.path, x.reason, x.unchecked_calls)
+            for modules in coverage.read(store, recording).values()
+            for x in modules
+            if x.unchecked
+        ]
     except StoreError as error:
         return [_row(skipped.SUFFIX, "", "error", str(error))]
     grouped = collections.defaultdict(list)

@@ -10,6 +10,7 @@ import numpy as np
 
 from lab import cases, compare, output
 from lab.compare import Policy, Row, display
+from lab.compare.coverage import percent
 from lab.compare.judging import judge_calls
 from lab.compare.layers import Layers
 from lab.compare.rows import calls, limits_of
@@ -110,6 +111,8 @@ class Report:
         passes = [row for row in self.rows if row["verdict"] == "pass"]
         limits = collections.Counter(word for row in passes for word in limits_of(row))
         but = " and ".join(f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in limits.items())
+        if (share := self.layers.least_covered()) is not None and share < 1:
+            cases += f" that cover {percent(share)} of the model's FLOPs"
         return f"Every run agrees with the reference, on {cases}{but and f', but {but}'}"
 
     def machines(self) -> list[Row]:

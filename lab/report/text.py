@@ -50,6 +50,7 @@ def _model(report: Report) -> list[str]:
             "\n".join(f"- {markdown(x['reason'])}" for x in report.skipped),
         ]
     parts += ["## Layers"] * bool(lines) + [*map(markdown, report.layers.departures())]
+    parts += map(markdown, report.layers.covered())
     return [*parts, markdown_table(lines, columns)] if lines else parts
 
 

@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,9 +20,9 @@ from transformers import PreTrainedModel
 
 from npu_runner.capture import inputs
 from npu_runner.capture.calls import Recorded, Values
-from npu_runner.capture.modules import Frame, layer_of
+from npu_runner.capture.modules import layer_of
 from npu_runner.capture.recorder import Recorder, Site
-from npu_runner.core import skipped
+from npu_runner.core import coverage, skipped
 from npu_runner.core.tensors import dtype_name
 from npu_runner.ops import OPS
 from npu_runner.pytorch.convert import Tensors
@@ -52,7 +53,6 @@ class Capture(Recorder):
         self.recording, self._source, self._layers = prefix, source, layers
         self._has_two_stacks = model.config.is_encoder_decoder
         self.summaries: dict[str, Mapping[str, Json]] = {}
-        self._ran: set[torch.nn.Module] = set()
         for call in skipped.read(store, prefix) if layers else ():
             if layer_of(call.module)[1] not in (layers or ()):  # its layer is not captured again
                 self._skips[call.call, call.module, call.reason] = call.count
@@ -65,15 +65,14 @@ class Capture(Recorder):
         self._places: dict[int, tuple[str, int | None]] = {}
         self._taken: collections.Counter[str] = collections.Counter()
 
-    def idle_stacks(self, model: PreTrainedModel) -> list[str]:
-        """Those with calls to record that never ran, as a vision tower's do not on a text."""
-        idle = ((p, type(x).__name__) for p, x in model.named_modules() if x not in self._ran)
-        pattern = "|".join(rule.modules for rule in self.rules.values())
-        return sorted({layer_of(path)[0] for path, name in idle if re.search(pattern, name)})
+    def _left_out(self, module: coverage.Module) -> bool:
+        return self._layers is not None and layer_of(module.path)[1] not in self._layers
 
-    def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
-        self._ran.add(frame.module)
-        super()._leave_module(frame, args, result)
+    def _save_coverage(self, modules: Sequence[coverage.Module]) -> None:
+        """A layer that is not captured again keeps its cases."""
+        earlier = coverage.read(self.store, self._prefix) if self._layers else {}
+        kept = {x.path: x for x in earlier.get(self._prefix, ()) if x.cases and self._left_out(x)}
+        super()._save_coverage([kept.get(x.path, x) for x in modules])
 
     def wants(self, site: Site) -> bool:
         super().wants(site)
@@ -157,10 +156,10 @@ def capture(
                 # Otherwise a masked decode step passes each KV head's queries as one head's rows.
                 os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
     os.environ.pop("TRANSFORMERS_SDPA_FORCE_GQA", None)
-    if idle := recorder.idle_stacks(model):
+    if idle := ", ".join(module.path for module in recorder.census.idle()):
         warnings.warn(
-            f"modules in {', '.join(idle)} did not run on this input, so no case "
-            "covers them; give tensors that reach them with --inputs",
+            f"{textwrap.shorten(idle, 200)} did not run on this input, so no case covers that; "
+            "give tensors that reach it with --inputs",
             stacklevel=2,
         )
     return recorder

@@ -56,6 +56,7 @@ class ModuleStack:
         root: Module | None = None,
     ) -> None:
         self.frames: list[Frame] = []
+        self.root: Module | None = None  # the model that last ran
         self._on_exit, self._elsewhere = on_exit, elsewhere
         self._paths = WeakIdKeyDictionary()
         self._fast: Module | None = None  # which is running its fast path, with the recorder off
@@ -88,6 +89,7 @@ class ModuleStack:
             frame.seen.add(kind)
 
     def _learn(self, root: Module) -> None:
+        self.root = root
         for path, module in root.named_modules():
             self._paths[module] = path or type(root).__name__
 

@@ -14,6 +14,7 @@ import sys
 import types
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,14 +38,14 @@ from npu_runner.capture.calls import (
 )
 from npu_runner.capture.dataflow import PRODUCTS, Dataflow, Step, op_name
 from npu_runner.capture.modules import Frame, ModuleStack, in_backward, layer_of
-from npu_runner.core import skipped
+from npu_runner.capture.work import HELPERS, Census, Work
+from npu_runner.core import coverage, skipped
 from npu_runner.core.tensors import dtype_name
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.store import UNORDERED, Json, Run, Store, StoreError, check_name
 from npu_runner.worker import one_line, require
 
 Function = Callable[..., object]
-_HELPERS = re.compile(r"metadata|workspace|_grad|backward")  # of an op, in a function's name
 
 
 class Site(NamedTuple):
@@ -54,6 +55,7 @@ class Site(NamedTuple):
     call: str
     module: str
     order: int
+    work: Sequence[Work]  # the ops that its case holds
 
 
 class Follower:
@@ -86,7 +88,6 @@ class Rule(NamedTuple):
     kind: str  # the first op of its folder
     readers: Mapping[str, Callable[[Call], Recorded]] = {}  # by the name of a function or an op
     unread: str = "(?!)"  # matches other functions that compute it, which are listed as skipped
-    modules: str = "(?!)"  # matches classes that are listed if they run with no such call
     follower: type[Follower] = Follower
     is_layer: bool = False  # a capture counts these calls as layers, and names them by that alone
     tidy: Callable[[Recorded], Recorded] = lambda call: call  # as a capture stores it
@@ -124,6 +125,9 @@ class Recorder(TorchFunctionMode):
         self.skipped: list[tuple[str, str]] = []
         self.rules, self.flow = _rules(), Dataflow()
         self.modules = ModuleStack(self._leave_module, self._run_elsewhere, model)
+        self.census, self.work = Census(self.modules), Work("")  # the call that is being made
+        self._work_of: weakref.WeakKeyDictionary[Step, Work] = weakref.WeakKeyDictionary()
+        self._unseen: set[int] = set()  # modules of other threads that have been listed
         self.named = [*filter(str.strip, ops.split(","))] if isinstance(ops, str) else [*ops]
         self.awaited: set[str] = set()  # kinds that give a warning if the model never calls them
         self._prefix, self._limit, self._numbers = check_name(prefix), limit, itertools.count()
@@ -150,24 +154,28 @@ class Recorder(TorchFunctionMode):
         self.modules.stop()
         super().__exit__(error_type, *rest)
         self._undo.close()
-        self.flush()
+        self._settle()
         self.flow = Dataflow()
         if error_type is None and not self._is_full:
             for name in sorted(self.awaited - self._seen):
-                _warn(f"the model made no call of {name}")
+                self._warn(f"the model made no call of {name}")
             if not self._seen and not self.skipped:
                 kinds = " or ".join(kind for kind, rule in self.rules.items() if rule.readers)
-                _warn(
+                self._warn(
                     f"no call of {kinds} was seen, so nothing was recorded; the model must run "
                     "eagerly, in this thread, or in the workers of a vLLM `engine=`"
                 )
         self._save_skips()
+        try:
+            self._save_coverage([*self.census.tally.values(), *self.census.idle()])
+        except StoreError as error:
+            self._warn(str(error))
 
     def __torch_function__(
         self, func: Function, _: object, args: Sequence[object] = (), kwargs: Values | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if self.is_idle:
+        if self._is_blind:
             return func(*args, **kwargs)
         if inner := _transparent(func):
             super().__enter__()
@@ -176,10 +184,17 @@ class Recorder(TorchFunctionMode):
             finally:
                 super().__exit__(None, None, None)
         name = getattr(func, "__name__", "").partition(".")[0]
+        self.work = work = Work(name)
+        result = func(*args, **kwargs) if self._is_full else self._record(name, func, args, kwargs)
+        with contextlib.suppress(Exception):  # as for a nested tensor, which has no sizes
+            self.census.see(work, args, kwargs, result)
+        return result
+
+    def _record(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
         for rule in self.rules.values():
             if name in rule.readers:
                 return self._read(rule, name, func, args, kwargs)
-        if not _HELPERS.search(name) and not any(x.claims(name, func) for x in self._followers):
+        if not HELPERS.search(name) and not any(x.claims(name, func) for x in self._followers):
             for rule in self.rules.values():
                 if re.search(rule.unread, name):
                     self.flush()
@@ -191,11 +206,16 @@ class Recorder(TorchFunctionMode):
 
     @property
     def is_idle(self) -> bool:
-        return self._busy or self._is_full or in_backward() or _is_capturing_a_graph()
+        return self._is_blind or self._is_full
 
-    def site(self, kind: str, call: str) -> Site:
+    @property
+    def _is_blind(self) -> bool:
+        return self._busy or in_backward() or _is_capturing_a_graph()
+
+    def site(self, kind: str, call: str, covers: Iterable[Step | Work]) -> Site:
         self.modules.note(kind)
-        return Site(kind, call, self.modules.path, next(self._orders))
+        work = [x if isinstance(x, Work) else self._work_of.get(x, Work("")) for x in covers]
+        return Site(kind, call, self.modules.path, next(self._orders), work)
 
     def wants(self, site: Site) -> bool:
         self._seen.add(site.kind)
@@ -208,7 +228,7 @@ class Recorder(TorchFunctionMode):
                 self._store(site, read(), where)
 
     def refuse(self, kind: str, call: str, reason: str) -> None:
-        with self.attempt(site := self.site(kind, call)):
+        with self.attempt(site := self.site(kind, call, [self.work])):
             require(not self.wants(site), reason)
 
     def flush(self) -> None:
@@ -227,6 +247,8 @@ class Recorder(TorchFunctionMode):
                 self._skip(site, self.modules.path, one_line(error))
             else:
                 self._skip(site.call, site.module, one_line(error))
+                for work in site.work:
+                    work.listed = True
         finally:
             self._busy = was
 
@@ -241,13 +263,21 @@ class Recorder(TorchFunctionMode):
                 self.store.case_dir(name).mkdir()
                 return name, {"kind": "recorded", "recording": self.recording}, call
 
+    def _save_coverage(self, modules: Sequence[coverage.Module]) -> None:
+        if self.cases or any(module.path for module in modules):
+            coverage.write(self.store, self.recording, modules)
+
+    def _left_out(self, module: coverage.Module) -> bool:
+        """Whether the user asked for no case of it, so that it needs no warning."""
+        return self._is_full
+
     # The program's calls.
 
     def _read(
         self, rule: Rule, name: str, func: Function, args: Sequence[object], kwargs: Values
     ) -> object:
         self.flush()
-        site, call = self.site(rule.kind, name), None
+        site, call = self.site(rule.kind, name, [self.work]), None
         with self.attempt(site):
             written = written_by(name, func, args, kwargs)
             self.flow.protect(written)
@@ -265,7 +295,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _follow(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
-        step, factors = None, []
+        step, factors, work = None, [], self.work
         with self.attempt(name):
             if op_name(name) in PRODUCTS:
                 operands = list(tensors_in([*args, *kwargs.values()]))[-2:]
@@ -278,30 +308,35 @@ class Recorder(TorchFunctionMode):
         if step is not None:
             with self.attempt(name):
                 if made := self.flow.after(step, result):
+                    self._work_of[made[0]] = work
                     for follower in self._followers:
                         follower.see(*made, factors)
         return result
 
     def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
-        name = type(frame.module).__name__
-        expected = [x.kind for x in self.rules.values() if re.search(x.modules, name)]
-        if expected and _is_capturing_a_graph() and not self._is_full:
+        name, is_outermost = type(frame.module).__name__, len(self.modules.frames) == 1
+        if is_outermost and _is_capturing_a_graph() and not self._is_full:
             self._skip(name, frame.path, "it went into a graph, whose replays are not seen")
-        if self.is_idle or result is None:  # None: it raised
-            return
-        with self.attempt(name):
-            for follower in self._followers:
-                follower.leave(frame, args, result)
-        for kind in expected:
-            if kind not in frame.seen:
-                self.refuse(kind, name, f"no {kind} that a case can express ran in it")
-        if len(self.modules.frames) == 1:
-            self.flush()
+        if not self.is_idle and result is not None:  # None: it raised
+            with self.attempt(name):
+                for follower in self._followers:
+                    follower.leave(frame, args, result)
+        self.census.leave(frame)
+        if is_outermost and not self._is_blind:
+            self._settle()
+
+    def _settle(self) -> None:
+        self.flush()
+        for module in self.census.settle(spare_covered=self._is_full):
+            if not self._left_out(module):
+                self._tell(module.type, module.reason)
 
     def _run_elsewhere(self, module: Module) -> None:
-        name = type(module).__name__
-        if not self._is_full and any(re.search(x.modules, name) for x in self.rules.values()):
-            self._skip(name, "", "it ran in another thread; enter `record` in that one")
+        """A module with no parameters is more likely a data loader's than the model's."""
+        if not (self._is_full or id(module) in self._unseen) and [*module.parameters()]:
+            self._unseen.update(map(id, module.modules()))
+            reason = "it ran in another thread; enter `record` in that one"
+            self._skip(type(module).__name__, "", reason)
 
     # The store.
 
@@ -309,10 +344,19 @@ class Recorder(TorchFunctionMode):
     def _is_full(self) -> bool:
         return self._limit is not None and len(self.cases) >= self._limit
 
-    def _skip(self, op: str, module: str, reason: str) -> None:
+    def _warn(self, message: str) -> None:
+        try:
+            warnings.warn(message, stacklevel=3)
+        except Warning:  # the program has made warnings errors, and must still go on
+            print(f"warning: {message}", file=sys.stderr)
+
+    def _tell(self, op: str, reason: str) -> None:
         if (op, reason) not in self.skipped:
-            _warn(f"a call of {op} was not recorded: {reason}")
+            self._warn(f"a call of {op} was not recorded: {reason}")
         self.skipped.append((op, reason))
+
+    def _skip(self, op: str, module: str, reason: str) -> None:
+        self._tell(op, reason)
         self._skips[op, module, reason] += 1
         if self._skips[op, module, reason] == 1:
             self._save_skips()  # now, in case the model is killed
@@ -322,7 +366,7 @@ class Recorder(TorchFunctionMode):
         try:
             skipped.write(self.store, self.recording, calls)
         except StoreError as error:
-            _warn(str(error))
+            self._warn(str(error))
 
     def _store(self, site: Site, call: Recorded, where: torch.device) -> None:
         call = call._replace(arguments=_on_host(call.arguments), outputs=_on_host(call.outputs))
@@ -339,6 +383,8 @@ class Recorder(TorchFunctionMode):
         case = self.store.write_case(name, call.op, params, tensors, source)
         self.store.write_run(case, _run(site.call, where, call), call.outputs)
         self.cases.append(name)
+        for work in site.work:
+            work.case = name
 
 
 @contextlib.contextmanager
@@ -363,13 +409,6 @@ def _is_capturing_a_graph() -> bool:
     modules: list[Argument] = [vars(torch).get(name) for name in ("cuda", "npu")]
     known = (x for x in modules if hasattr(x, "is_current_stream_capturing"))
     return any(x.is_initialized() and x.is_current_stream_capturing() for x in known)
-
-
-def _warn(message: str) -> None:
-    try:
-        warnings.warn(message, stacklevel=3)
-    except Warning:  # the program has made warnings errors, and must still go on
-        print(f"warning: {message}", file=sys.stderr)
 
 
 def _on_host(values: Values) -> Values:

@@ -70,7 +70,9 @@ class NamedOps(Follower):
         if self._ops.isdisjoint({("", name), (op.namespace, name)}):
             return run()
         operands = None
-        with recorder.attempt(site := recorder.site(name, str(op))):
+        # An op inside a function, such as the `mul` of an einsum, does not stand for all of it.
+        is_whole = op_name(recorder.work.name) == name or name.endswith("mm")
+        with recorder.attempt(site := recorder.site(name, str(op), [recorder.work] * is_whole)):
             operands = _Operands(*call) if recorder.wants(site) else None
         result = run()
         if operands is not None:
@@ -84,7 +86,7 @@ class NamedOps(Follower):
             return
         # The op alone does not show whether 1 was added to the weight that it got.
         if "rms_norm" not in frame.seen or any(re.match(_ZERO_CENTRED, x) for x in classes):
-            site = self.recorder.site("rms_norm", classes[-1])
+            site = self.recorder.site("rms_norm", classes[-1], self.recorder.census.running)
             where = getattr(result, "device", torch.device("cpu"))
             self.recorder.keep(site, where, lambda: _rms_norm(frame, classes, args, result))
 

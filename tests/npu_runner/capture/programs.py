@@ -233,6 +233,62 @@ def limited():
     plain()
 
 
+class Part(nn.Module):
+    """Its name says nothing of what it computes."""
+
+    def __init__(self, function, *shape):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.randn(shape))
+
+    def forward(self, x):
+        return self.function(x, self.weight)
+
+
+class Parts(nn.ModuleDict):
+    def forward(self, x):
+        return [part(x) for name, part in self.items() if name != "tower"]
+
+
+def recurrence(x, decay):
+    state = 0
+    for row in x:
+        state = decay * state + row
+    return state
+
+
+@program()
+def hard_parts():
+    parts = Parts(
+        {
+            "convolution": Part(lambda x, w: F.conv1d(x, w), 3, 7, 2),
+            "cumulative": Part(lambda x, w: x.cumsum(0)),
+            "recurrence": Part(recurrence, 16),
+            "sorting": Part(lambda x, w: x.argsort()[:, :2]),
+            "best": Part(lambda x, w: F.one_hot(x.max(-1).indices)),
+            "scores": Part(lambda x, w: F.linear(x, x).relu()),
+            "experts": Part(lambda x, w: x @ w[1], 2, 16, 4),
+            "triton": Part(lambda x, w: [out := torch.empty_like(x), out.data_ptr()]),
+            # None of these is one.
+            "widened": Part(lambda x, w: x.double() @ w.double().T, 4, 16),
+            "angles": Part(lambda x, w: (w[:, None] @ x[:1]).cos(), 8),
+            "positions": Part(lambda x, w: (x > 0).cumsum(0).argmax()),
+            "shifted": Part(lambda x, w: x - x.max(-1, keepdim=True).values),
+            "chunked": Part(lambda x, w: [2 * row + w for row in x]),
+        }
+    )
+    parts(logits)
+
+
+attends = Part(lambda x, w: F.scaled_dot_product_attention(x, k, v))
+layers = nn.Sequential(nn.Sequential(nn.Linear(16, 16), attends), nn.Linear(16, 16))
+two_towers = Parts({"layers": layers, "tower": nn.Conv1d(1, 2, 4)})
+
+
+@program()
+def partly_covered():
+    two_towers(q)
+
+
 @program()
 def compiled():
     torch.compile(plain, backend="eager", fullgraph=True)()

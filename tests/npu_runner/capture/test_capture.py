@@ -40,7 +40,7 @@ def test_a_captured_case_gives_what_the_models_own_attention_gave(folder, kind, 
     ("name", "cases", "says"),
     [
         ("dual_encoder", ["layer00", "vision_model-layer00"], "pixel_values"),
-        ("vision_tower", ["layer00"], "modules in vision_tower.encoder.layers did not run"),
+        ("vision_tower", ["layer00"], "vision_tower"),
         ("tokenizer_needs_a_library", ["layer00"], "noise as input_ids"),
         ("names_its_attention", ["layer00"], "noise as input_ids"),
         (

@@ -59,5 +59,13 @@ def test_one_command_captures_runs_and_compares(folder, tmp_path, capfd):
     assert cli.main(["capture", model, "--store", str(tmp_path), *flags]) == 0
     text = capfd.readouterr().out
     (line,) = (line.split() for line in text.splitlines() if line.startswith("layers.1 "))
-    assert line[1] == "7" and line[2::3] == ["pass"] * 2 and line[3::3] == ["(blind)"] * 2
+    assert line[1] == "7" and line[3::4] == ["checked"] * 2 and line[4::4] == ["(blind)"] * 2
     assert "m-layer01 (layers.1.self_attn)" in text and "No recorded call departs" in text
+
+
+def test_strict_fails_on_the_modules_that_compute_what_no_case_holds(folder):
+    def unchecked(family):
+        return model_capture.counts(folder, family, "float32")["fails --strict at"]
+
+    assert unchecked("qwen3_next") == "Qwen3NextGatedDeltaNet, Qwen3NextExperts"
+    assert [unchecked(x) for x in ("gemma3_text", "t5", "bloom", "bert")] == [""] * 4

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from lab import cases, cli, runner_process
-from lab.compare import compare_case
+from lab.compare import compare_case, skipped_calls
 from npu_runner.store import Run, Store
 
 
@@ -123,7 +123,7 @@ def test_seeing_no_call_is_a_warning(folder, report, program):
 def test_skipped_calls_are_stored_and_shown(folder, report, tmp_path, capsys):
     store = shutil.copytree(folder / "inexpressible", tmp_path / "store")
     reasons = ["through relu", "through mul", "through a view", "dropout", "float64", "best one"]
-    reasons += ["no attention", "no attention", "no router"]
+    reasons += ["its matmul", "its matmul", "its selection"]
     skipped = report["inexpressible"]["skipped"]
     assert sorted(next(x for x in reasons if x in why) for _, why in skipped) == sorted(reasons)
     assert len(report["inexpressible"]["warned"]) == 8 and len(agreeing_cases(store)) == 1
@@ -183,7 +183,35 @@ def test_the_report_has_a_line_a_layer_and_names_the_first_that_departs(folder, 
     section = (store.root / "report.md").read_text().split("## Layers")[1].split("##")[0]
     cells = [line.replace("|", " ").split() for line in section.splitlines() if "|" in line]
     assert cells[0] == ["layer", "calls", "port", "recorded-cpu"]
-    assert [row[:3] for row in cells[2:]] == [["0", "4", "pass"], ["1", "4", "MISMATCH"]]
+    assert [row[:3] for row in cells[2:]] == [["0", "4", cells[2][2]], ["1", "4", "MISMATCH"]]
+    assert cells[2][3] == "checked" and "pass" not in section  # its residual sum has no case
     assert cli.main(["compare", str(store.root)]) == 1
     text = capsys.readouterr().out
     assert "port first departs at 1.up (z)." in text and "call-0000 (0.norm)" in text
+
+
+def test_what_no_case_covers_is_found_by_its_ops_and_fails_strict(folder):
+    rows = skipped_calls(Store(folder / "hard_parts"), strict=True)
+    kinds = {row["module"]: row["reason"].partition("covers its ")[2].split()[0] for row in rows}
+    assert kinds == {
+        **{"convolution": "convolution", "cumulative": "scan", "recurrence": "scan"},
+        **{"sorting": "selection", "best": "selection", "scores": "matmul", "experts": "matmul"},
+        "triton": "kernel",
+    }
+    assert not any(row["ok"] for row in rows)
+
+
+def test_the_share_of_flops_and_the_parts_that_did_not_run_are_stated(folder, tmp_path, capsys):
+    store = shutil.copytree(folder / "partly_covered", tmp_path / "store")
+    attention, linear = 4 * 2 * 4 * 6 * 9 * 16, 2 * 2 * 4 * 6 * 16 * 16
+    share = 100 * attention / (attention + 2 * linear)
+    for command in ("compare", "report"):
+        assert cli.main([command, str(store)]) == 0
+        text = " ".join(capsys.readouterr().out.split())
+        assert f"cover {share:.3g}% of the FLOPs" in text and f"Linear {100 - share:.3g}%" in text
+        assert "Conv1d (tower, 10 parameters)" in text
+    layers = (store / "report.md").read_text().split("## Layers")[1].split("##")[0]
+    assert "52.9% checked" in layers and "unchecked" in layers and "pass" not in layers
+    next(store.glob("*.coverage.json")).unlink()  # as an earlier release left it
+    assert cli.main(["report", str(store)]) == 0
+    assert "partly checked" in (store / "report.md").read_text()

@@ -130,5 +130,4 @@ READERS = {
     **{name: functools.partial(_ascend, reader) for name, reader in _ASCEND_READERS.items()},
 }
 UNREAD = r"attention|flash_attn|sparse_attn|ring_mla|lightning_indexer|delta_rule"
-MODULES = r"(Attention|Attn)$"
 FOLLOWER, IS_LAYER, TIDY = eager.AttentionFollower, True, _tidy

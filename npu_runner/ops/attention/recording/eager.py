@@ -38,7 +38,8 @@ class AttentionFollower(Follower):
                 self.recorder.flow.forget(value)
                 self.recorder.flush()
                 read = functools.partial(_read, weights, step, place == 0, value)
-                self.recorder.keep(self.recorder.site("attention", NAME), value.device, read)
+                site = self.recorder.site("attention", NAME, [*weights.history, step])
+                self.recorder.keep(site, value.device, read)
                 return
 
 

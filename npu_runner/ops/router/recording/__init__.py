@@ -55,5 +55,4 @@ READERS = {
     **{f"npu_moe_gating_top_k_softmax{v}": gating_softmax for v in ("", "_v2")},
 }
 UNREAD = r"moe_gating|topk_softmax|grouped_topk"
-MODULES = r"(Router|Top[kK]Gat(e|ing)|MoE|Mo[eE](\w*Gate|Block))$"
 FOLLOWER, TIDY = eager.RouterFollower, _summarised

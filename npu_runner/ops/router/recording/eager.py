@@ -5,7 +5,6 @@ Each option is read from the ops that ran, and none is fitted to the outputs.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,7 +47,6 @@ class RouterFollower(Follower):
     _router: EagerRouter | None = None
     _groups: Step | None = None
     _site: Site
-    _expected: bool  # the router's module is named as one
 
     def see(self, step: Step, value: Tensor, factors: Sequence[Step | None]) -> None:
         if step.name != "topk":
@@ -61,15 +59,14 @@ class RouterFollower(Follower):
         if _chooses_groups(step):
             self._groups = step
             return
-        recorder = self.recorder
-        names = (type(frame.module).__name__ for frame in recorder.modules.frames[-2:])
-        self._expected = any(re.search(recorder.rules["router"].modules, name) for name in names)
-        self._site = recorder.site("router", "topk")
+        steps = (*step.history, *(self._groups.history if self._groups else ()))
+        chose = (x for x in steps if x.name in (*GATES, "topk"))
+        self._site = self.recorder.site("router", "topk", chose)
         self._router, self._groups = EagerRouter(step, value, self._groups), None
 
     def flush(self) -> None:
         router, self._router = self._router, None
-        if router and (self._expected or router.is_router):
+        if router and router.is_router:
             self.recorder.keep(self._site, router.topk.device, router.read)
 
 
