@@ -22,7 +22,7 @@ from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
 BACKENDS = MappingProxyType(
     {
-        "gpu": "pallas_fa.attention.gpu",
+        "gpu": "pallas_fa.attention.gpu.passes",
         "tpu": "pallas_fa.attention.tpu",
         "cudnn": "pallas_fa.attention.cudnn",
         "xla": "pallas_fa.attention.xla",

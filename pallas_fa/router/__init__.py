@@ -1,6 +1,5 @@
-"""The mixture-of-experts router: `route`, and its three stages as pure functions."""
+"""The mixture-of-experts router. Its three stages are also pure functions."""
 
-from pallas_fa.router.api import route
 from pallas_fa.router.stages import finalize, score, select
 
-__all__ = ["finalize", "route", "score", "select"]
+__all__ = ["finalize", "score", "select"]

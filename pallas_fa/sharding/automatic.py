@@ -70,13 +70,14 @@ def _batch(
         return jax.vmap(functools.partial(op.function, inner), in_axes)(*arrays)
 
     inputs = (
-        own if axis is None else label + own for own, axis in zip(op.inputs, axes, strict=True)
+        roles if axis is None else label + roles
+        for roles, axis in zip(op.inputs, axes, strict=True)
     )
     arrays = [
         x if axis is None else jax.numpy.moveaxis(x, axis, 0)
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    batched = Op(mapped, tuple(inputs), [label + own for own in op.outputs], op.by_platform)
+    batched = Op(mapped, tuple(inputs), [label + roles for roles in op.outputs], op.by_platform)
     # Inside vmap, types did not show an explicit mesh axis that shards the mapped axis.
     outer = dataclasses.replace(batched, function=lambda _, *local: _bind(batched, list(local)))
     results = over_explicit_axes(outer, *arrays)
@@ -100,8 +101,8 @@ def _shard_program(op: Op, split: Split) -> partitioner.ShardProgram:
 
     def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         # custom_partitioning refuses the effects of a launch's own refs. The primitive hides them.
-        own = dataclasses.replace(op, function=lambda _, *local: op.function(split, *local))
-        return tuple(map(all_reduce, _bind(own, list(arrays)), op.outputs))
+        shard = dataclasses.replace(op, function=lambda _, *local: op.function(split, *local))
+        return tuple(map(all_reduce, _bind(shard, list(arrays)), op.outputs))
 
     spec = functools.partial(splits.partition_spec, split)
     return on_shard, tuple(map(spec, op.inputs)), tuple(map(spec, op.outputs))

@@ -73,8 +73,8 @@ def infer_split(
     """Follows annotations on arrays of the op's shapes or, failing that, of its batch size."""
     sizes = splits.label_sizes(labels, shapes)
     alike = [
-        (own, each.spec)
-        for own, shape in zip(labels, shapes, strict=True)
+        (roles, each.spec)
+        for roles, shape in zip(labels, shapes, strict=True)
         for each in annotated
         if each.shape == shape
     ]
@@ -88,7 +88,7 @@ def infer_split(
         for each in annotated
         if len(each.shape) > 1 and sizes[label] in itertools.accumulate(each.shape, operator.mul)
     ]
-    unannotated = [label for label in batches if all(label != own for own, _ in leading)]
+    unannotated = [label for label in batches if all(label != roles for roles, _ in leading)]
     # Sharding over a mesh axis that no other array uses would only add an all-gather.
     named = {axis for each in annotated for axes in each.spec for axis in axes}
     spare = tuple(axis for axis in free if axis in named or not named)

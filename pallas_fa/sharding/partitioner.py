@@ -82,7 +82,7 @@ def _sharding_rule(op: Op, sizes: dict[str, int]) -> str:
         return f"shared{label.lower() if sizes[label] == sizes[label.lower()] else label}"
 
     sides = (
-        ", ".join(" ".join(map(name, own)) for own in side) for side in (op.inputs, op.outputs)
+        ", ".join(" ".join(map(name, roles)) for roles in side) for side in (op.inputs, op.outputs)
     )
     return " -> ".join(sides)
 

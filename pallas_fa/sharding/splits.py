@@ -50,7 +50,7 @@ def mesh_of(arrays: Iterable[object]) -> AbstractMesh:
 
 
 def label_sizes(labels: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
-    pairs = (zip(own, shape, strict=True) for own, shape in zip(labels, shapes, strict=True))
+    pairs = (zip(roles, shape, strict=True) for roles, shape in zip(labels, shapes, strict=True))
     return {label: size for label, size in itertools.chain(*pairs) if label != WHOLE}
 
 

@@ -24,12 +24,7 @@ from pallas_fa.attention.gpu.bias import BiasPipeline, add_to_gradient
 from pallas_fa.attention.gpu.block import TransposedBlock
 from pallas_fa.attention.gpu.bwd_producer import Buffers, Pipelines, lse_delta_slots
 from pallas_fa.attention.gpu.bwd_work import Mainloop, TileLoop
-from pallas_fa.attention.gpu.scheduler.backward import (
-    BLOCK_M,
-    NUM_CONSUMERS,
-    bwd_block_n,
-    is_wide,
-)
+from pallas_fa.attention.gpu.scheduler.backward import BLOCK_M, NUM_CONSUMERS, bwd_block_n, is_wide
 from pallas_fa.attention.gpu.score_operands import ListEntry
 from pallas_fa.attention.problem import Spec
 
@@ -140,9 +135,8 @@ class NarrowConsumer(_Consumer):
             dk, dv = lax.fori_loop(0, steps, step, zeros)
         self.pipelines.kv.release(mainloop.number)
         self._store(mainloop, self.gradients.dk, dk * (self.spec.scale * self._undrop))
-        self._store(
-            mainloop, self.gradients.dv, dv * self._undrop if self.spec.dropout_rate else dv
-        )
+        dv = dv * self._undrop if self.spec.dropout_rate else dv
+        self._store(mainloop, self.gradients.dv, dv)
 
     def _step(
         self, mainloop: Mainloop, index: jax.Array, totals: _Totals, behind: bool = False

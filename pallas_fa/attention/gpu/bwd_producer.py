@@ -17,12 +17,7 @@ from pallas_fa.attention.gpu import bias, softmax, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.bwd_work import Mainloop, TileLoop
 from pallas_fa.attention.gpu.producer import zero_padding
-from pallas_fa.attention.gpu.scheduler.backward import (
-    BLOCK_M,
-    NUM_CONSUMERS,
-    bwd_block_n,
-    is_wide,
-)
+from pallas_fa.attention.gpu.scheduler.backward import BLOCK_M, NUM_CONSUMERS, bwd_block_n, is_wide
 from pallas_fa.attention.gpu.score_operands import ScoreOperands, block_words
 from pallas_fa.attention.problem import Spec
 

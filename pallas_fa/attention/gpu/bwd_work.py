@@ -59,18 +59,16 @@ class TileLoop:
 
     def run(self, body: Callable[[Mainloop], None], fetches: bool = False) -> tuple[jax.Array, ...]:
         """Returns the number of tiles and of steps. Of a thread block's warps, one `fetches`."""
-        num_sms, num_tiles = (
-            lax.axis_size("sm"),
-            read_work_tile(BwdWorkTile, self.table, 0).num_tiles,
-        )
+        num_sms = lax.axis_size("sm")
+        num_tiles = read_work_tile(BwdWorkTile, self.table, 0).num_tiles
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, number, count = carry
             work = read_work_tile(BwdWorkTile, self.table, row)
-            own = Mainloop(work, self.spec, number, count, self.operands)
-            body(own)
+            mainloop = Mainloop(work, self.spec, number, count, self.operands)
+            body(mainloop)
             taken = (self.counter.fetch if fetches else self.counter.read)(number)
-            return num_sms + taken, number + 1, count + own.steps
+            return num_sms + taken, number + 1, count + mainloop.steps
 
         start: tuple[jax.Array, ...] = lax.axis_index("sm"), jnp.int32(0), jnp.int32(0)
         return lax.while_loop(lambda carry: carry[0] < num_tiles, run_tile, start)[1:]

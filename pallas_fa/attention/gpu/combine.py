@@ -35,9 +35,8 @@ def _block_shape(plan: AnyPlan, merges: int, width: int) -> tuple[int, int, int]
     tiles = max(spec.batch, tokens // tiling.block_m) * spec.heads_q // tiling.heads
     splits = plan.max_splits or cdiv(plan.num_sms, tiles) + 1
     places = min(tiling.block_m, cdiv(tokens, spec.batch)) * tiling.heads * width // ALIGNMENT
-    room = (
-        plan.num_sms * WARPGROUP_THREADS // (merges * places)
-    )  # threads for each, at a block an SM
+    # The threads that each place can have, with one thread block on each SM.
+    room = plan.num_sms * WARPGROUP_THREADS // (merges * places)
     lanes = min(pl.next_power_of_2(room + 1) // 2 or 1, pl.next_power_of_2(splits), WARP_THREADS)
     blocks = min(cdiv(places * lanes, WARPGROUP_THREADS), max(_BLOCKS * plan.num_sms // merges, 1))
     return lanes, min(cdiv(splits, lanes), _AT_ONCE), blocks

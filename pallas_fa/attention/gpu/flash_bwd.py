@@ -16,7 +16,6 @@ from pallas_fa.attention.gpu import bwd_producer, score_operands, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.bwd_consumers import Gradients, NarrowConsumer, WideConsumer
 from pallas_fa.attention.gpu.bwd_work import TileLoop
-from pallas_fa.attention.gpu.scheduler import tile_scheduler
 from pallas_fa.attention.gpu.scheduler.backward import (
     BLOCK_M,
     NUM_CONSUMERS,
@@ -26,6 +25,7 @@ from pallas_fa.attention.gpu.scheduler.backward import (
     make_backward_table,
 )
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape, restrict
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import BwdWorkTile
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.problem import Operands, Spec
 
@@ -61,7 +61,7 @@ def bwd_dkdv(
     shape = BlockShape(bwd_block_n(spec), spec.group, BLOCK_M)
     scores, lists = score_operands.prepare(spec, operands, shape, transposed=True)
     if lists:
-        table = restrict(tile_scheduler.BwdWorkTile, table, lists, shape.rows, 1, steps=spec.group)
+        table = restrict(BwdWorkTile, table, lists, shape.rows, 1, steps=spec.group)
     inputs = _Inputs(jnp.asarray(table), tile_counter.new_counter(), saved, scores, dbias)
     dq_shape = (*saved.q.shape[:3], round_up(spec.head_dim, tma.REDUCE_COLUMNS))
     dq_sum = _zeros(dq_shape) if computes_dq(spec) else None

@@ -92,9 +92,8 @@ def bwd_dq(
         return [functools.partial(_consume, *shared), producers]
 
     name, dq = "flash_attention_backward_queries", jax.ShapeDtypeStruct(saved.q.shape, spec.dtype)
-    kernel = Kernel(
-        name, plan.num_sms, consumers_and_producer(tiling.num_consumers), buffers, shapes
-    )
+    warpgroups = consumers_and_producer(tiling.num_consumers)
+    kernel = Kernel(name, plan.num_sms, warpgroups, buffers, shapes)
     return kernel.launch(roles, interpret, [dq], plan.work_tiles_in(lists), saved, scores, dbias)[0]
 
 

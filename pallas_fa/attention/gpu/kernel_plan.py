@@ -17,10 +17,10 @@ from pallas_fa._gpu import lanes, threads
 from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa._math import cdiv
-from pallas_fa.attention.gpu.scheduler import plan, tile_scheduler
+from pallas_fa.attention.gpu.scheduler import plan
 from pallas_fa.attention.gpu.scheduler.balance import EVEN, LEAST_CHUNK, NONE
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockLists
-from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, most_runs
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.lengths import GivenLengths
 from pallas_fa.attention.masks import n_block_range
@@ -114,9 +114,7 @@ class KernelPlan:
     def _most_tiles(self) -> int:
         """An upper bound on the tiles of one SM group, whatever the lengths."""
         spec = self.spec
-        runs = tile_scheduler.most_runs(
-            spec.layout_q, spec.batch, spec.extent_q, self.tiling.block_m
-        )
+        runs = most_runs(spec.layout_q, spec.batch, spec.extent_q, self.tiling.block_m)
         return runs * self._head_tiles
 
     @property
@@ -127,11 +125,9 @@ class KernelPlan:
     def table_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
         """Each thread block of a cluster has its own table, so that neither waits for the other."""
         tiles, fields = self._most_tiles * self._num_groups, len(WorkTile._fields)
-        work_tiles = jax.ShapeDtypeStruct(
-            (self.tiling.cluster, self.num_sms + tiles, fields), jnp.int32
-        )
+        table = jax.ShapeDtypeStruct((self.tiling.cluster, self.num_sms + tiles, fields), jnp.int32)
         rows = tiles if self._merges_by_tile else self.num_sms
-        return work_tiles, jax.ShapeDtypeStruct((rows, fields), jnp.int32) if self.splits else None
+        return table, jax.ShapeDtypeStruct((rows, fields), jnp.int32) if self.splits else None
 
     @property
     def _rank(self) -> Index:
@@ -145,9 +141,8 @@ class KernelPlan:
         seqlens, span = lengths.sequence(spec, index), jnp.int32(spec.extent_q)
         if spec.layout_q == "TND":
             following = lengths.sequence(spec, index + 1).q_start
-            span = jnp.maximum(
-                jnp.where(index + 1 < spec.batch, following, span) - seqlens.q_start, 0
-            )
+            end = jnp.where(index + 1 < spec.batch, following, span)
+            span = jnp.maximum(end - seqlens.q_start, 0)
         first, stop = self._visible_blocks(seqlens, 0, spec.max_q)
         tiles = _cdiv(span, self.tiling.block_m) * self._head_tiles
         runs = _cdiv(jnp.asarray(seqlens.q_len), self.tiling.block_m)
@@ -269,13 +264,10 @@ class KernelPlan:
         """The share's part of a `tile` that counts as the blocks [start, end)."""
         (sm, group, low, high, size), merges = share, tables[1]
         number, opens, closes = tile * self._num_groups + group, start >= low, end <= high
+        first, stop = whole.n_block_min, whole.n_block_max
         work = whole._replace(
-            n_block_min=whole.n_block_min + jnp.maximum(low - start, 0),
-            n_block_max=jnp.where(
-                closes,
-                whole.n_block_max,
-                jnp.minimum(whole.n_block_max, whole.n_block_min + high - start),
-            ),
+            n_block_min=first + jnp.maximum(low - start, 0),
+            n_block_max=jnp.where(closes, stop, jnp.minimum(stop, first + high - start)),
             slot=jnp.where(opens, jnp.where(closes, NONE, self.num_sms + sm), sm),
             next=jnp.where(end < high, self.num_sms + number + self._num_groups, NONE),
         )

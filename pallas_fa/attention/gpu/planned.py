@@ -36,9 +36,8 @@ class Planned:
         scores, lists = prepare(spec, operands, tiling.block_shape)
         in_kernel = KernelPlan(spec, tiling, tiling.num_clusters(num_sms))
         if not given and in_kernel.suits(operands.sequences, lists):
-            return cls(
-                spec, in_kernel, jax.tree.map(jnp.atleast_1d, operands.lengths), scores, interpret
-            )
+            lengths = jax.tree.map(jnp.atleast_1d, operands.lengths)
+            return cls(spec, in_kernel, lengths, scores, interpret)
         plan = given or make_plan(
             spec, operands.sequences, num_sms, tiling, lists=lists, regular=bool(lists)
         )

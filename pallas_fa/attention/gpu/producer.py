@@ -31,7 +31,7 @@ from pallas_fa.attention.problem import Spec
 def for_each_work_tile[T](
     work_tiles: Ref, sm: jax.Array, visit: Callable[[WorkTile, T], T], start: T
 ) -> T:
-    """Runs `carry = visit(work tile, carry)` down this SM's list."""
+    """Runs `carry = visit(work, carry)` down this SM's list."""
 
     def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         work = read_work_tile(WorkTile, work_tiles, state[0])
@@ -203,9 +203,7 @@ class Producer:
         def own_from(count: jax.Array) -> jax.Array:
             return count if parity is None else count + (count + parity & 1)
 
-        def load(
-            work: WorkTile, counts: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
+        def load(work: WorkTile, counts: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             reader, (tiles, first_count) = self.reader(work), counts
             if q:
                 pl.when(leads)(lambda: launch.on_first_warp(lambda: q[0](work, tiles)))
@@ -230,9 +228,7 @@ class Producer:
             pl.loop(own_from(first_count), stop, step=stride)(load_block)
             return tiles + 1, stop
 
-        tiles, count = for_each_work_tile(
-            self.work_tiles, self.sm, load, (jnp.int32(0), jnp.int32(0))
-        )
+        tiles, count = for_each_work_tile(self.work_tiles, self.sm, load, (jnp.int32(0),) * 2)
         for stream in streams:
             stream.pipeline.producer_tail(own_from(count) * stream.parts, stride)
         if bias:

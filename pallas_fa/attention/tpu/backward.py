@@ -143,9 +143,8 @@ def _scratch(
 ) -> Scratch:
     floats = functools.partial(vmem, jnp.float32)
     widths, terms = (spec.head_dim, spec.head_dim_v), 2 if spec.dtype == jnp.float16 else 1
-    shapes = [(tiling.block_m, width) for width in widths] + [
-        (width, tiling.block_m) for width in widths
-    ]
+    shapes = [(tiling.block_m, width) for width in widths]
+    shapes += [shape[::-1] for shape in shapes]
     heights = *widths, *(min(dbias.shape[3], tiling.block_m) for dbias in inputs.zeros[2:])
     return Scratch(
         producer=Buffers.scratch(tiling, (inputs.k, inputs.v), inputs.optional.streams),
@@ -299,7 +298,7 @@ class _Consumer:
         terms = matmul.dot(q_t, hi_lo), matmul.dot(dout_t, matmul.split(kept, len(k)))
         for (_, buffer, _), term in zip(transfers[:2], terms, strict=True):
             if masked:  # a NaN in this sequence must not reach keys that it cannot see
-                own = key + lax.broadcasted_iota(jnp.int32, term.shape, 1)
-                seen = (own >= self.work.first_key) & (own < self.work.stop_key)
+                column = key + lax.broadcasted_iota(jnp.int32, term.shape, 1)
+                seen = (column >= self.work.first_key) & (column < self.work.stop_key)
                 term = jnp.where(seen, term, 0)
             buffer[...] += term

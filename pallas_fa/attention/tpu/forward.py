@@ -77,8 +77,8 @@ def forward(
     tiling: Tiling | None = None,
 ) -> tuple[jax.Array, Lse | None]:
     del plan  # it is for a GPU's SMs; the TPU has its own scheduler
-    if tiling is None and prefill.takes(spec, operands) and (own := prefill_tiling(spec)):
-        return prefill.forward(spec, (q, k, v), operands, interpret, own)
+    if tiling is None and prefill.takes(spec, operands) and (tiling := prefill_tiling(spec)):
+        return prefill.forward(spec, (q, k, v), operands, interpret, tiling)
     sinks, latent = operands.sinks, operands.k_rope is not None
     tiling = tiling or forward_tiling(spec, operands.mask is not None, operands)
     spec, sequences, queries, keys = arrays.align_sequences(spec, operands.sequences, tiling)
@@ -336,9 +336,9 @@ class _Consumer:
         if self.spec.dropout_rate:
             factor *= 1 / (1 - self.spec.dropout_rate)
         others = out[heads, rows].astype(jnp.float32) if self._shares_tile else 0.0
-        own = mask.owned(work, mask.row_numbers(rows, values.shape[-1]))
+        owned = mask.owned(work, mask.row_numbers(rows, values.shape[-1]))
         values = values * tile_lanes(factor, values)
-        out[heads, rows] = jnp.where(own, values, others).astype(out.dtype)
+        out[heads, rows] = jnp.where(owned, values, others).astype(out.dtype)
         for lse, term in zip(jax.tree.leaves(lses), jax.tree.leaves(row_lse), strict=False):
             lane = lax.broadcasted_iota(jnp.int32, (1, self.tiling.block_m), 1)
             others = lse[heads] if self._shares_tile else -jnp.inf

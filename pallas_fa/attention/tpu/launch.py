@@ -73,10 +73,8 @@ class Grid:
         kinds: jax.Array | None = None,
         has_tree: bool = False,
     ) -> Grid:
-        work_tiles, ragged = (
-            list_work_tiles(spec, sequences, tiling, kinds, has_tree),
-            spec.layout_q == "TND",
-        )
+        work_tiles = list_work_tiles(spec, sequences, tiling, kinds, has_tree)
+        ragged = spec.layout_q == "TND"
         shares_heads = spec.heads_kv // tiling.heads % CORES == 0
         if writes_keys:
             divisible, allowed = not ragged and spec.batch > 1, work_tiles.tile == 0

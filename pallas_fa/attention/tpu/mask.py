@@ -27,9 +27,8 @@ class RowRanges(NamedTuple):
 
     @classmethod
     def scratch(cls, spec: Spec, tiling: Tiling, work_tiles: WorkTile) -> RowRanges:
-        if spec.by_depth or all_full(
-            work_tiles, tiling.block_n
-        ):  # a tree's ranges are among its columns
+        # A tree's ranges are among its columns.
+        if spec.by_depth or all_full(work_tiles, tiling.block_n):
             return cls(None, None)
         buffer = vmem(jnp.int32, tiling.block_m, LANES)
         return cls(buffer if spec.left is not None or spec.layout_kv == "TND" else None, buffer)

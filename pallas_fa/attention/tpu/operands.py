@@ -121,10 +121,8 @@ def _columns(spec: Spec, operands: Operands, sequences: Sequences) -> Named:
         first, stop = slot_range(spec, seqlens, row)
         columns |= {"first_key": seqlens.kv_start + first, "stop_key": seqlens.kv_start + stop}
     if slopes is not None:
-        columns |= {
-            "slope": by_sequence(slopes),
-            "position": row + seqlens.offset + seqlens.kv_start,
-        }
+        position = row + seqlens.offset + seqlens.kv_start
+        columns |= {"slope": by_sequence(slopes), "position": position}
     if seeds is not None:
         words = jnp.broadcast_to(by_sequence(seeds), (len(query), seeds.shape[1], spec.extent_q, 2))
         words = dropout.shift(words, query, -seqlens.kv_start)
@@ -184,10 +182,8 @@ def _real_keys(spec: Spec, operands: Operands) -> jax.Array | None:
 def _token_scale(scale: jax.Array, spec: Spec, operands: Operands, tiling: Tiling) -> jax.Array:
     """In the order in which the kernel counts keys: by sequence, and not by page."""
     if spec.layout_kv == "TND":
-        seqlens = operands.sequences
-        keys = arrays.alignment(
-            spec, "TND", len(scale), seqlens.kv_start, seqlens.kv_len, tiling.block_n
-        )
+        spans = operands.sequences.kv_start, operands.sequences.kv_len
+        keys = arrays.alignment(spec, "TND", len(scale), *spans, tiling.block_n)
         scale = keys.align(scale)
     scale = arrays.to_heads(scale, layouts.scale_layout(spec.layout_kv))[..., 0]
     if operands.block_table is not None:

@@ -76,7 +76,8 @@ def forward(
         else pl.cdiv(spec.extent_kv, tiling.block_n) * tiling.block_n
     )
     k, v = (
-        _arrange(x, spec.layout_kv, own, keys) for x, own in zip(qkv[1:], orders[1:3], strict=True)
+        _arrange(x, spec.layout_kv, order, keys)
+        for x, order in zip(qkv[1:], orders[1:3], strict=True)
     )
     sizes = {"S": q.shape[1 + orders.q.index("S")], "N": spec.heads_q, "D": spec.head_dim_v}
     out_type = jax.ShapeDtypeStruct((len(q), *map(sizes.__getitem__, orders.out)), spec.dtype)
@@ -221,8 +222,8 @@ class _Producer(Producer):
 
     def _copies(self, stage: Index, outer: Index, head: Index, token: Index, row: Index) -> list:
         size, heads, whole = self._dma_keys, self.tiling.heads, slice(None)
-        own = pl.ds(aligned(head, heads), heads) if heads < self.spec.heads_kv else whole
-        sources = {"S": pl.ds(aligned(token, size), size), "N": own, "D": whole}
+        local = pl.ds(aligned(head, heads), heads) if heads < self.spec.heads_kv else whole
+        sources = {"S": pl.ds(aligned(token, size), size), "N": local, "D": whole}
         targets = {"S": pl.ds(aligned(row, size), size), "N": whole, "D": whole}
         copies = []
         for source, block in zip(self.sources, self._blocks(stage), strict=True):
@@ -382,7 +383,7 @@ class _Consumer:
 
     def epilogue(self, out: Ref, lse: Ref | None, sinks: Ref | None) -> None:
         scratch, order, shared = self.scratch, self.orders.out, self.spec.layout_q == "TND"
-        scale_log2, own = self.mod.scale_log2, self._owns(self._token())
+        scale_log2, owned = self.mod.scale_log2, self._owns(self._token())
         outs, lses = list[jax.Array](), list[jax.Array]()
         for head in range(self.tiling.heads):
             row_sum = scratch.state.row_sum[head].sum(axis=0, keepdims=True)
@@ -393,10 +394,10 @@ class _Consumer:
                 weight = jnp.exp(row_lse - top)
                 total = weight + jnp.exp(sinks[head] - top)
                 factor, row_lse = factor * weight / jnp.maximum(total, 1), top + jnp.log(total)
-            values = jnp.where(own, scratch.state.out[head] * factor, 0).astype(out.dtype)
+            values = jnp.where(owned, scratch.state.out[head] * factor, 0).astype(out.dtype)
             members = [self._tokens] * self.spec.group
             outs += [x if order == "NDS" else x.T for x in lax.split(values, members, 1)]
-            lses += lax.split(jnp.where(own, row_lse, -jnp.inf), members, 1)
+            lses += lax.split(jnp.where(owned, row_lse, -jnp.inf), members, 1)
         values = jnp.stack(outs).swapaxes(0, 1) if order == "SND" else jnp.stack(outs)
         self._store(out, values[None], 1 + order.index("S"), shared)
         if lse is not None:

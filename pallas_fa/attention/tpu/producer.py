@@ -86,7 +86,7 @@ class Producer:
         step, keys = self.step, self.tiling.block_n
         work, after = step.work, step.next_item
         first, stop = block_range(work, keys)
-        own = KeyRange(work.sequence, step.group, work.first_key, work.stop_key, 0, work.tile)
+        current = KeyRange(work.sequence, step.group, work.first_key, work.stop_key, 0, work.tile)
         stop_key = jnp.where(step.last, 0, after.stop_key)
         top = divide(jnp.maximum(stop_key - 1, 0), keys)
         upcoming = KeyRange(
@@ -95,12 +95,12 @@ class Producer:
 
         def iteration(count: Index, stage: Index) -> Index:
             block = stop - count
-            pairs = zip(own._replace(block=block - 1), upcoming, strict=True)
+            pairs = zip(current._replace(block=block - 1), upcoming, strict=True)
             self._start(KeyRange(*(jnp.where(block > first, *pair) for pair in pairs)), 1 - stage)
 
             @pl.when(count > 0)
             def _() -> None:
-                k, v = self._receive(own._replace(block=block), stage)
+                k, v = self._receive(current._replace(block=block), stage)
                 action(block, k, v, {n: x.at[stage] for n, x in self.buffers.streams.items()})
 
             return 1 - stage

@@ -117,10 +117,8 @@ def prefill_tiling(spec: Spec) -> Tiling | None:
         tiling = Tiling(tokens * spec.group, keys, spec.group, heads, vmem_limit=room)
         most_scores = _STEP_SCORES * (1 if keys > _PREFILL_TILE // 2 else 2)
         # The compiler has taken up to a tenth more than this count.
-        if (
-            1.2 * _prefill_bytes(spec, tiling) <= room
-            and heads * tiling.block_m * keys <= most_scores
-        ):
+        fits = 1.2 * _prefill_bytes(spec, tiling) <= room
+        if fits and heads * tiling.block_m * keys <= most_scores:
             return tiling
     return None
 
@@ -143,9 +141,7 @@ def vmem_bytes() -> int:
 def _prefill_bytes(spec: Spec, tiling: Tiling) -> int:
     column = 6 * spec.head_dim + 12 * spec.head_dim_v + 128  # q, out and two states
     key = 6 * (spec.head_dim + spec.head_dim_v)
-    spills = (
-        12 * tiling.block_m * tiling.block_n + tiling.heads * tiling.block_m * 2 * spec.head_dim_v
-    )
+    spills = tiling.block_m * (12 * tiling.block_n + tiling.heads * 2 * spec.head_dim_v)
     return tiling.heads * (tiling.block_m * column + tiling.block_n * key) + spills
 
 
@@ -230,9 +226,7 @@ def _forward_bytes(spec: Spec, tiling: Tiling) -> int:
     copies = 3 if tiling.token_major else 2
     buffers = tiling.heads * (tiling.block_m * row + tiling.block_n * (key + value) * 2 * copies)
     at_once = tiling.heads if tiling.block_m <= FEW_ROWS or tiling.token_major else 1
-    spills = (
-        6 * terms * tiling.block_m * tiling.block_n + at_once * tiling.block_n * key * 4 * terms
-    )
+    spills = terms * tiling.block_n * (6 * tiling.block_m + at_once * key * 4)
     return buffers + spills + tiling.block_m * (4 * value + 12 * LANES)
 
 

@@ -16,7 +16,8 @@ from tests.pallas_fa.attention.test_hard_inputs import uniform
 def test_siblings_sit_at_one_position(compiled, options, expected):
     tree = np.eye(6, dtype=bool) | (np.arange(6) == 0)
     case = uniform(6, [*range(21), *[30] * 5], tree_mask=tree, **options)
-    np.testing.assert_allclose(np.float32(compiled.run(case)["out"][0, 1:]), expected, atol=2**-4)
+    case.q, case.k, case.v = (x.astype(np.float16) for x in (case.q, case.k, case.v))
+    np.testing.assert_allclose(np.float32(compiled.run(case)["out"][0, 1:]), expected, atol=2**-6)
 
 
 def shuffled_tree(rng, drafts, size):

@@ -9,9 +9,10 @@ from pallas_fa._math import cdiv
 from pallas_fa.attention import scans
 from pallas_fa.attention.gpu.scheduler import balance, tile_scheduler
 from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, Tiles
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import BwdWorkTile, TileCoords
 from pallas_fa.attention.gpu.scheduler.tiling import CONSUMER_ROWS
 from pallas_fa.attention.masks import query_range
-from pallas_fa.attention.problem import Ints, Sequences, Spec
+from pallas_fa.attention.problem import Int, Ints, Sequences, Spec
 
 NUM_CONSUMERS = 2
 BLOCK_M = 64
@@ -61,17 +62,13 @@ def make_backward_table(spec: Spec, sequences: Sequences, num_sms: int, num_spli
     # that end together read them last, so that all find them in the L2 cache. The direction depends
     # on the batch and changes a tile's bits, so `deterministic` fixes it.
     ascending = 0 * index + (ends_together & (not spec.deterministic))
-    fields = {"m_block_min": first, "m_block_max": first + steps, "rotation": rotation}
-    return tile_scheduler.tabulate(
-        tile_scheduler.BwdWorkTile,
-        spec,
-        sequences,
-        coords,
-        index,
-        **fields,
-        ascending=ascending,
-        num_tiles=coords.num_real,
-    )
+    fields: dict[str, Int] = {
+        "m_block_min": first,
+        "m_block_max": first + steps,
+        "rotation": rotation,
+    }
+    fields |= {"ascending": ascending, "num_tiles": coords.num_real}
+    return tile_scheduler.tabulate(BwdWorkTile, spec, sequences, coords, index, **fields)
 
 
 def choose_splits(spec: Spec, sequences: Sequences, num_sms: int) -> int:
@@ -113,16 +110,14 @@ def _even_lengths(spec: Spec) -> Sequences:
     return Sequences(q_start, q_len, kv_start, kv_len, offset=kv_len - q_len, prefix=0 * index)
 
 
-def _place(spec: Spec, sequences: Sequences, num_sms: int) -> tile_scheduler.TileCoords:
+def _place(spec: Spec, sequences: Sequences, num_sms: int) -> TileCoords:
     heads, keys = range(spec.heads_kv), bwd_block_n(spec)
     return tile_scheduler.enumerate_tiles(
         sequences.kv_start, spec.layout_kv, spec.extent_kv, keys, heads, num_sms
     )
 
 
-def _measure(
-    spec: Spec, sequences: Sequences, coords: tile_scheduler.TileCoords
-) -> tuple[Ints, Ints]:
+def _measure(spec: Spec, sequences: Sequences, coords: TileCoords) -> tuple[Ints, Ints]:
     """Each tile's first step, and its number of steps."""
     xp = scans.array_module(*sequences)
     seqlens = Sequences(*(xp.asarray(field)[coords.sequence] for field in sequences))
@@ -135,7 +130,7 @@ def _measure(
 
 
 def _rotation(
-    spec: Spec, sequences: Sequences, coords: tile_scheduler.TileCoords, first: Ints, steps: Ints
+    spec: Spec, sequences: Sequences, coords: TileCoords, first: Ints, steps: Ints
 ) -> Ints:
     """How far to rotate a tile's steps so that all tiles reach a block of queries at the same time.
 

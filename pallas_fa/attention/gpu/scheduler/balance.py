@@ -149,31 +149,26 @@ def grouped_stream_k(tiles: Tiles, num_sms: int, readers: int, run: int) -> tupl
     Each of those goes to its own group of num_sms / readers SMs. All groups are split alike, so
     that a block leaves HBM once.
     """
-    xp, group_sms = array_module(*tiles), num_sms // readers
+    xp, sms = array_module(*tiles), num_sms // readers
     firsts = Tiles(tiles.blocks[::readers], tiles.block_cost, tiles.num_real // readers)
-    chunks, merges = stream_k(firsts, group_sms, run)
+    chunks, merges = stream_k(firsts, sms, run)
     # The groups' first entries come first, as SM c starts at entry c; then each group's others.
-    others, index = len(chunks.tile) - group_sms, np.arange(len(chunks.tile) * readers)
+    others, index = len(chunks.tile) - sms, np.arange(len(chunks.tile) * readers)
     late = index >= num_sms
-    reader, entry = np.divmod(index - late * num_sms, np.where(late, others, group_sms))
-    local = Chunks(*(field[entry + late * group_sms] for field in chunks))
+    reader, entry = np.divmod(index - late * num_sms, np.where(late, others, sms))
+    local = Chunks(*(field[entry + late * sms] for field in chunks))
 
     def moved(values: Ints, to: Ints) -> Ints:
         return xp.where(values == NONE, NONE, to)
 
     all_chunks = local._replace(
         tile=moved(local.tile, local.tile * readers + reader),
-        slot=moved(
-            local.slot,
-            local.slot + reader * group_sms + (local.slot >= group_sms) * (num_sms - group_sms),
-        ),
-        next=moved(local.next, local.next - group_sms + num_sms + reader * others),
+        slot=moved(local.slot, local.slot + reader * sms + (local.slot >= sms) * (num_sms - sms)),
+        next=moved(local.next, local.next - sms + num_sms + reader * others),
     )
     reader, entry = np.divmod(np.arange(len(merges.tile) * readers), len(merges.tile))
     tile, sm, num_splits = (field[entry] for field in merges)
-    return all_chunks, Merges(
-        moved(tile, tile * readers + reader), sm + reader * group_sms, num_splits
-    )
+    return all_chunks, Merges(moved(tile, tile * readers + reader), sm + reader * sms, num_splits)
 
 
 def hybrid_stream_k(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Chunks, Merges]:
@@ -210,12 +205,11 @@ def hybrid_stream_k(tiles: Tiles, num_sms: int, cached: int | None) -> tuple[Chu
     def chunk(owner: Ints, tile: Ints, first: Ints) -> Chunks:
         split_here = (end[owner] == tile) & (leave[owner] > 0)
         goes_on = tile + 1 < end[owner] + (leave[owner] > 0)
+        blocks = tiles.blocks[xp.minimum(tile, size - 1)]
         return Chunks(
             tile=tile,
             n_block_min=first,
-            n_block_max=xp.where(
-                split_here, leave[owner], tiles.blocks[xp.minimum(tile, size - 1)]
-            ),
+            n_block_max=xp.where(split_here, leave[owner], blocks),
             slot=xp.where(first > 0, owner, xp.where(split_here, num_sms + owner, NONE)),
             next=xp.where(goes_on, num_sms + tile + 1, NONE),
         )

@@ -14,6 +14,7 @@ from pallas_fa.attention import scans
 from pallas_fa.attention.gpu.scheduler import balance, tile_scheduler
 from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, NONE, Chunks, Merges, Tiles
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockLists, restrict
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import TileCoords, WorkTile
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling, choose_tiling
 from pallas_fa.attention.masks import n_block_range
 from pallas_fa.attention.problem import Ints, Sequences, Spec
@@ -70,29 +71,22 @@ class Plan:
         """The work tiles for a kernel, with their blocks counted in the lists if there are any."""
         if lists is None:
             return jnp.asarray(self.work_tiles)
-        return restrict(
-            tile_scheduler.WorkTile, self.work_tiles, lists, self.tiling.block_m, self.tiling.heads
-        )
+        return restrict(WorkTile, self.work_tiles, lists, self.tiling.block_m, self.tiling.heads)
 
-    def work_tiles_by_sm(self) -> list[list[tile_scheduler.WorkTile]]:
+    def work_tiles_by_sm(self) -> list[list[WorkTile]]:
         """Each SM's work tiles in the order it runs them, as plain ints. Not under `jit`."""
         table = np.asarray(self.work_tiles)
-        following = table[:, tile_scheduler.WorkTile._fields.index("next")]
+        following = table[:, WorkTile._fields.index("next")]
         lists = [table[balance.walk(following, sm)].tolist() for sm in range(self.num_sms)]
-        return [
-            [work for work in map(tile_scheduler.WorkTile._make, rows) if work.q_span]
-            for rows in lists
-        ]
+        return [[work for work in map(WorkTile._make, rows) if work.q_span] for rows in lists]
 
-    def merged_tiles(self) -> list[tuple[tile_scheduler.WorkTile, list[int]]]:
+    def merged_tiles(self) -> list[tuple[WorkTile, list[int]]]:
         """Each split tile with the slots of its partial results. Not under `jit`."""
         rows = [] if self.merges is None else np.asarray(self.merges).tolist()
+        merges = ((work, int(work.slot) - self.num_sms) for work in map(WorkTile._make, rows))
         return [
-            (
-                work,
-                [int(work.slot) + (n - self.num_sms if n else 0) for n in range(work.num_splits)],
-            )
-            for work in map(tile_scheduler.WorkTile._make, rows)
+            (work, [self.num_sms + sm, *range(sm + 1, sm + work.num_splits)])
+            for work, sm in merges
             if work.num_splits
         ]
 
@@ -166,7 +160,7 @@ def _plan(
         coords = coords._replace(token=np.maximum(coords.token - shift, 0))
     block_cost = BLOCK_COST if tiling.shares_keys(spec) else _UNSHARED_BLOCK_COST
 
-    def measure(coords: tile_scheduler.TileCoords) -> tuple[Ints, Tiles]:
+    def measure(coords: TileCoords) -> tuple[Ints, Tiles]:
         seqlens = Sequences(*(field[coords.sequence] for field in sequences))
         first, blocks = _blocks(spec, seqlens, tiling, coords.token, shift)
         return first, Tiles(blocks, block_cost, coords.num_real)
@@ -201,7 +195,7 @@ def _plan(
             is_first = coords.token[np.clip(chunks.tile, 0, len(first) - 1)] == 0
             fields["q_span"] = np.where(is_first, tiling.block_m - shift, spec.extent_q)
         return tile_scheduler.tabulate(
-            tile_scheduler.WorkTile, spec, sequences, coords, **fields, num_splits=num_splits
+            WorkTile, spec, sequences, coords, **fields, num_splits=num_splits
         )
 
     work_tiles = tabulate(chunks)
@@ -233,7 +227,7 @@ def short_rows(spec: Spec) -> bool:
 def _order(
     spec: Spec,
     sequences: Sequences,
-    coords: tile_scheduler.TileCoords,
+    coords: TileCoords,
     tiles: Tiles,
     num_sms: int,
     tiling: Tiling,
@@ -244,9 +238,8 @@ def _order(
     # Under a causal mask, this many blocks lie between the first and last of a band's readers.
     width = max(_READERS * tiling.block_m * tiling.heads // (tiling.block_n * spec.group), 1)
     band = cdiv(tiles.blocks, width)
-    return tile_scheduler.banded_order(
-        coords, band, spec.heads_q // tiling.heads, len(sequences.q_len)
-    )
+    heads = spec.heads_q // tiling.heads
+    return tile_scheduler.banded_order(coords, band, heads, len(sequences.q_len))
 
 
 def _balance(

@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu.scheduler.balance import NONE
-from pallas_fa.attention.problem import Ints, Sequences, Spec
+from pallas_fa.attention.problem import Int, Ints, Sequences, Spec
 from pallas_fa.attention.scans import (
     array_module,
     count_up_to,
@@ -213,7 +213,5 @@ def tabulate(
     return xp.asarray(table).astype(np.int32)
 
 
-def read_work_tile[T: (WorkTile, BwdWorkTile)](
-    kind: type[T], table: jax.Ref, row: int | jax.Array
-) -> T:
+def read_work_tile[T: (WorkTile, BwdWorkTile)](kind: type[T], table: jax.Ref, row: Int) -> T:
     return kind(*(table[row, field] for field in range(len(kind._fields))))
