@@ -165,7 +165,10 @@ def staging(warpgroups: int, panels: int) -> Scratch:
 
 def lane_order(x: jax.Array) -> jax.Array:
     """Reorders each panel's columns so that a lane's eight are adjacent. It is its own inverse."""
-    return x.reshape(*x.shape[:-1], -1, 4, 4, 2).swapaxes(-2, -3).reshape(x.shape)
+    # As a transpose, it takes 11 times as long wherever XLA's autotuner is off.
+    column = jax.lax.iota("int32", x.shape[-1])
+    source = column & ~0b11110 | (column & 0b110) << 2 | column >> 2 & 0b110
+    return x.at[..., source].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def reduce_add(region: Slice, values: jax.Array, column: Index, buffer: Ref) -> None:

@@ -27,6 +27,8 @@ from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands, block_words
 from pallas_fa.attention.problem import Spec
 
+type _Counts = tuple[jax.Array, jax.Array]  # of the tiles and of the blocks so far
+
 
 def for_each_work_tile[T](
     work_tiles: Ref, sm: jax.Array, visit: Callable[[WorkTile, T], T], start: T
@@ -203,7 +205,7 @@ class Producer:
         def own_from(count: jax.Array) -> jax.Array:
             return count if parity is None else count + (count + parity & 1)
 
-        def load(work: WorkTile, counts: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def load(work: WorkTile, counts: _Counts) -> _Counts:
             reader, (tiles, first_count) = self.reader(work), counts
             if q:
                 pl.when(leads)(lambda: launch.on_first_warp(lambda: q[0](work, tiles)))

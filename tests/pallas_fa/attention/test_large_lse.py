@@ -52,7 +52,9 @@ def assert_like_jax(outputs, case):
         pytest.param(
             -1e8, {"dtype": FP16, "deterministic": True}, id="1e8", marks=pytest.mark.slow
         ),
-        pytest.param(-1e4, {"dtype": FP16, "dims": (192, 192)}, id="1e4-wide", marks=pytest.mark.slow),
+        pytest.param(
+            -1e4, {"dtype": FP16, "dims": (192, 192)}, id="1e4-wide", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_left_padding_as_a_finite_bias(backend, hidden, options):
