@@ -1,13 +1,12 @@
 """Ascend's router calls, as `torch_npu` has them."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_fa.ascend import arguments
-from pallas_fa.attention.lengths import as_array, is_int
+from pallas_fa.attention.lengths import as_array
 from pallas_fa.router import stages
 from pallas_fa.router.api import route
 
@@ -49,22 +48,18 @@ def npu_moe_gating_top_k(
     by_best_two = arguments.check_choice("group_select_mode", group_select_mode, (0, 1))
     logits = x.astype(jnp.float32)
     bias = None if bias is None else bias.astype(jnp.float32)
-    groups = {"n_groups": group_count, "top_groups": k_group}
-
-    def choose(logits: jax.Array, bias: jax.Array | None, k: int, **keywords: Any) -> Any:
-        with arguments.renamed(logits="x", n_groups="group_count", top_groups="k_group"):
-            return route(logits, bias, k, scoring=scoring, renormalize=False, **keywords)[:2]
-
-    if by_best_two or (is_int(k_group) and k_group == group_count):
-        gates, experts = choose(logits, bias, k, backend=backend, interpret=interpret, **groups)
-    elif backend in ("auto", "xla"):
-        jax.eval_shape(lambda: choose(logits, bias, k, backend="xla", **groups))  # the checks
-        experts = _choose_by_best(stages.score(logits, bias, scoring=scoring), k, **groups)
-        gates = stages.finalize(logits, experts, scoring=scoring, renormalize=False)[0]
-    else:
-        raise arguments.UnsupportedArgument(
-            f"group_select_mode=0 with groups has no kernel on backend={backend!r}; "
-            "use group_select_mode=1, or backend='xla'"
+    with arguments.renamed(logits="x", n_groups="group_count", top_groups="k_group"):
+        gates, experts, _ = route(
+            logits,
+            bias,
+            k,
+            scoring=scoring,
+            renormalize=False,
+            n_groups=group_count,
+            top_groups=k_group,
+            group_score="top2" if by_best_two else "max",
+            backend=backend,
+            interpret=interpret,
         )
     if renorm or scoring == "sigmoid":
         gates /= gates.sum(-1, keepdims=True) + eps
@@ -111,14 +106,3 @@ def npu_moe_gating_top_k_softmax(
         chosen = jnp.where(done.reshape(tokens, 1), jnp.int32(experts), chosen)
     rows = jnp.arange(tokens * k, dtype=jnp.int32).reshape(k, tokens).T
     return y.reshape(*outer, k), chosen.reshape(*outer, k), rows.reshape(*outer, k)
-
-
-def _choose_by_best(scores: jax.Array, k: int, n_groups: int, top_groups: int) -> jax.Array:
-    size = scores.shape[1] // n_groups
-    best = scores.reshape(len(scores), n_groups, size).max(-1)
-    groups = jnp.sort(stages.select(best, top_groups))  # in order, so ties go to the lower index
-    open_experts = (groups[..., None] * size + jnp.arange(size)[None, None]).reshape(
-        len(scores), top_groups * size
-    )
-    chosen = stages.select(jnp.take_along_axis(scores, open_experts, 1), k)
-    return jnp.take_along_axis(open_experts, chosen, 1).astype(jnp.int32)

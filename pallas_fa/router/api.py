@@ -1,5 +1,6 @@
 """The router's front door: it checks a call, describes it, and hands it to a backend."""
 
+import dataclasses
 import functools
 import numbers
 from types import ModuleType
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from pallas_fa import _op, backends, sharding
 from pallas_fa.router import xla
-from pallas_fa.router.problem import SCORINGS, Routing, Spec
+from pallas_fa.router.problem import GROUP_SCORES, SCORINGS, Routing, Spec
 from pallas_fa.router.stages import FLOAT_MAX, score
 
 BACKENDS = {name: f"pallas_fa.router.{name}" for name in ("gpu", "tpu", "xla")}
@@ -36,6 +37,7 @@ def route(
     renormalize: bool = True,
     n_groups: int = 1,
     top_groups: int = 1,
+    group_score: str = "top2",
     return_scores: bool = False,
     backend: str = "auto",
     interpret: bool = False,
@@ -49,11 +51,13 @@ def route(
       n_shared: how many experts every token gets. They count in the sum that renormalises.
       route_scale: a number that multiplies every weight.
       global_scale: another such factor: a number, or a one-element array, which may be traced.
-      scoring: the gate: "sigmoid" of each logit, or "softmax" over a row (no shared experts).
+      scoring: the gate: "sigmoid" or "sqrtsoftplus" of each logit, or "softmax" over a row (no
+        shared experts).
       renormalize: whether to divide the k + n_shared gates by their sum. No epsilon is added, and
         the ratios survive when every gate underflows.
-      n_groups: splits the experts into equal, contiguous groups, each scoring its top-2 sum.
+      n_groups: splits the experts into equal, contiguous groups.
       top_groups: only experts in this many best groups can be chosen.
+      group_score: a group scores the sum of its best two ("top2"), or its best expert ("max").
       return_scores: also return every routed expert's gate, for a load-balancing loss.
       backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
       interpret: runs the Pallas kernel in JAX's CPU interpreter.
@@ -63,7 +67,7 @@ def route(
       the dtype of `logits`. Indices are in descending order of gate + bias, ties to the lower
       index, with NaN counting as -inf; they are always distinct and in range. The weights are
       differentiable in `logits` and `global_scale`. With `return_scores`, a fourth result: the
-      differentiable float32[T, N] sigmoids or softmax, without bias, group mask or scales.
+      differentiable float32[T, N] gates, without bias, group mask or scales.
 
     Raises:
       ValueError: an argument has the wrong type, shape, dtype or value.
@@ -77,7 +81,15 @@ def route(
     backends.refuse_symbolic("logits", logits.shape)
     constant, scale = split_scales(route_scale, global_scale)
     spec = describe(
-        logits.shape[1], k, n_shared, constant, scoring, renormalize, n_groups, top_groups
+        logits.shape[1],
+        k,
+        n_shared,
+        constant,
+        scoring,
+        renormalize,
+        n_groups,
+        top_groups,
+        group_score,
     )
     if bias is not None:
         bias = _float_array("bias", bias, ("float32",))
@@ -127,6 +139,7 @@ def describe(
     renormalize: object,
     n_groups: object,
     top_groups: object,
+    group_score: object,
 ) -> Spec:
     if not width:
         raise ValueError("logits has 0 columns; it needs one for each expert")
@@ -135,22 +148,28 @@ def describe(
     have = f"there are {experts} routed experts"
     k = _integer("k", k, 1, experts, have)
     if not isinstance(scoring, str) or scoring not in SCORINGS:
-        raise ValueError(f"scoring={scoring!r} must be 'sigmoid' or 'softmax'")
+        raise ValueError(f"scoring={scoring!r} must be 'sigmoid', 'softmax' or 'sqrtsoftplus'")
     if scoring == "softmax" and n_shared:
         raise ValueError(f"n_shared={n_shared} must be 0 with scoring='softmax'")
     if not isinstance(renormalize, bool | np.bool_):
         raise ValueError(f"renormalize={_show(renormalize)} must be True or False")
+    if not isinstance(group_score, str) or group_score not in GROUP_SCORES:
+        raise ValueError(f"group_score={group_score!r} must be 'top2' or 'max'")
+    most, why = max(experts // 2, 1), f"{have}, and a group scores its best two"
     n_groups = _integer(
-        "n_groups", n_groups, 1, max(experts // 2, 1), f"{have}, and a group scores its best two"
+        "n_groups", n_groups, 1, *((most, why) if group_score == "top2" else (experts, have))
     )
     if experts % n_groups:
         raise ValueError(f"n_groups={n_groups} must divide the {experts} routed experts evenly")
     top_groups = _integer("top_groups", top_groups, 1, n_groups, f"n_groups={n_groups}")
     size = experts // n_groups
     _integer("k", k, 1, top_groups * size, f"top_groups={top_groups} groups hold {size} each")
-    if top_groups == n_groups:
-        n_groups = top_groups = 1
-    return Spec(experts, k, n_shared, scale, scoring, bool(renormalize), n_groups, top_groups)
+    spec = Spec(experts, k, n_shared, scale, scoring, bool(renormalize))
+    if top_groups == n_groups or size == 1:  # the groups then bar none of the k best
+        return spec
+    return dataclasses.replace(
+        spec, groups=n_groups, top_groups=top_groups, group_score=group_score
+    )
 
 
 def split_scales(route_scale: object, global_scale: object) -> tuple[float, ArrayLike | None]:

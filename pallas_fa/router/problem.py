@@ -14,7 +14,8 @@ import jax
 
 type Routing = tuple[jax.Array, jax.Array, jax.Array]  # (T, k), int32 (T, k), (T, shared)
 
-SCORINGS = ("sigmoid", "softmax")
+SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
+GROUP_SCORES = ("top2", "max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Spec:
     renormalize: bool = True
     groups: int = 1  # 1 whenever every group is kept
     top_groups: int = 1
+    group_score: str = "top2"
 
     @property
     def group_size(self) -> int:

@@ -15,7 +15,13 @@ def forward(
     interpret: bool = False,
 ) -> Routing:
     scores = stages.score(logits[:, : spec.experts], bias, scoring=spec.scoring)
-    indices = stages.select(scores, spec.k, n_groups=spec.groups, top_groups=spec.top_groups)
+    indices = stages.select(
+        scores,
+        spec.k,
+        n_groups=spec.groups,
+        top_groups=spec.top_groups,
+        group_score=spec.group_score,
+    )
     routed, shared = weights(spec, logits, indices, scale)
     return routed, indices, shared
 

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,13 @@ from pallas_fa._gpu.threads import MAX_VEC_SIZE, add_offsets, broadcast, take
 from pallas_fa._gpu.types import Ref
 from pallas_fa.router.gpu.tiling import Tiling, choose_tiling
 from pallas_fa.router.problem import Routing, Spec
-from pallas_fa.router.stages import clip_finite, from_key, to_key
+from pallas_fa.router.stages import clip_finite, from_key, sqrt_softplus, to_key
 from pallas_fa.topk.keys import MIN_KEY, NO_INDEX
 
 SMEM_BANKS = 32
 
 type Pair = tuple[Array, Array]
-type SoftmaxStats = tuple[Array, ...]  # row_max and 1 / row_sum; empty when the gate is a sigmoid
+type SoftmaxStats = tuple[Array, ...]  # row_max and 1 / row_sum; empty for the other gates
 
 
 def forward(
@@ -151,6 +152,8 @@ class Block:
             own_row = (self.subwarp & (tiling.score_rows - 1)) - first
             own = add_offsets(own_row, -np.arange(batch)) == 0
             stats = tuple(threads.reduce("sum", jnp.where(own, v, 0)) for v in (row_max, inverse))
+        elif spec.scoring == "sqrtsoftplus":
+            scores = sqrt_softplus(clip_finite(x), reciprocal=threads.reciprocal)
         else:
             scores = threads.sigmoid(x)
         if bias is not None:
@@ -213,7 +216,7 @@ class Block:
             second = jnp.maximum(jnp.maximum(second, other_second), jnp.minimum(first, other_first))
             first = jnp.maximum(first, other_first)
         masks = range(lanes, self.tiling.lanes, lanes)
-        others = threads.shuffle_xor(key := _group_key(first, second), masks)
+        others = threads.shuffle_xor(key := _group_key(self.spec, first, second), masks)
         lane = broadcast(self.lane, others)
         comes_first = ((lane ^ threads.constant(masks)) < lane).astype(jnp.int32)  # it wins a tie
         beats = others + comes_first > broadcast(key, others)
@@ -269,7 +272,7 @@ class Block:
             return _without(keys, groups, self.find(keys, self.row_max(keys), groups))
 
         lowest = threads.constant([MIN_KEY] * len(groups))
-        keys = _group_key(*_loop(vectors, update_top2, (lowest, lowest)))
+        keys = _group_key(spec, *_loop(vectors, update_top2, (lowest, lowest)))
         lost = _loop(spec.top_groups, pop, jnp.where(in_range, keys, MIN_KEY)) != MIN_KEY
         threads.sync_warp()
         _loop(vectors, lambda i, _: self.mask_keys(smem, vector_start(i), vec_size, lost), None)
@@ -324,11 +327,19 @@ class Block:
         def largest() -> Array:
             return from_key(reduce_row("max", jnp.maximum, [to_key(x) for x in xs]))
 
+        shift: Any
+        shifts: list[Any]
         if stats:
             shift, inverse = stats
             if self.spec.renormalize:
                 shift = largest()
             gates = [threads.exp(x - broadcast(shift, x)) * broadcast(inverse, x) for x in xs]
+        elif self.spec.scoring == "sqrtsoftplus":
+            shift = jnp.minimum(largest(), 0) if self.spec.renormalize else None
+            shifts = [0.0 if shift is None else broadcast(shift, x) for x in xs]
+            gates = [
+                sqrt_softplus(*pair, threads.reciprocal) for pair in zip(xs, shifts, strict=True)
+            ]
         elif self.spec.renormalize:
             # sigmoid(x) / exp(shift): the largest is at least 1/2, however far all would underflow.
             shift = jnp.minimum(largest(), 0)
@@ -369,7 +380,9 @@ def _top2(keys: Array, segments: int, top2: Pair) -> Pair:
     return first, second
 
 
-def _group_key(first: Array, second: Array) -> Array:
+def _group_key(spec: Spec, first: Array, second: Array) -> Array:
+    if spec.group_score == "max":
+        return first
     return to_key(threads.nan_to_neg_inf(from_key(first) + from_key(second)))
 
 

@@ -25,7 +25,10 @@ def mask_losing_groups(spec: Spec, scores: jax.Array, keys: jax.Array, axis: int
         members = stack[covering]
         if start % size or end % size:
             members = jnp.where(inside(start, end, covering), members, -jnp.inf)
-        sums.append(_top2_sum(members, axis))
+        if spec.group_score == "max":
+            sums.append(tiles.all_reduce(jnp.max, jnp.max(members, axis=0), axis))
+        else:
+            sums.append(_top2_sum(members, axis))
     losing = _losing(sums, spec.top_groups, axis)
 
     key_tiles = list(tiles.split(keys, axis, MIN_KEY))

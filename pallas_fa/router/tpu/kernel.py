@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_fa.router.problem import Routing, Spec
-from pallas_fa.router.stages import clip_finite
+from pallas_fa.router.stages import clip_finite, sqrt_softplus
 from pallas_fa.router.tpu import groups
 from pallas_fa.topk import keys
 from pallas_fa.topk.tpu import plans, tiles
@@ -74,7 +74,7 @@ def route_block(
         ranking = groups.mask_losing_groups(spec, scores, ranking, axis)
     indices = plan.select(ranking, spec.k)[1]
 
-    if spec.shared:  # then the gate is a sigmoid, and `sources` are the logits
+    if spec.shared:  # then the gate is no softmax, and `sources` are the logits
         sources = logits
     sources = plan.orient(sources)
     routed = lax.slice_in_dim(sources, 0, spec.experts, axis=axis)
@@ -90,6 +90,8 @@ def _score(spec: Spec, x: jax.Array, bias: jax.Array | None) -> tuple[jax.Array,
     """The scores, with no NaN, and what `_finalize` needs of each expert."""
     if spec.scoring == "sigmoid":
         gates, sources = _sigmoid(x), x
+    elif spec.scoring == "sqrtsoftplus":
+        gates, sources = sqrt_softplus(clip_finite(x)), x
     else:
         x = clip_finite(x)
         exps = jnp.exp(x - jnp.max(x, axis=1, keepdims=True))
@@ -109,6 +111,8 @@ def _sigmoid(x: jax.Array) -> jax.Array:
 
 def _finalize(spec: Spec, chosen: list[jax.Array], axis: int) -> list[jax.Array]:
     """The gates of the chosen experts and of the shared ones."""
+    if not spec.renormalize and spec.scoring == "sqrtsoftplus":
+        return [sqrt_softplus(clip_finite(x)) for x in chosen]
     if not spec.renormalize:
         return chosen if spec.scoring == "softmax" else [_sigmoid(x) for x in chosen]
 
@@ -121,6 +125,8 @@ def _finalize(spec: Spec, chosen: list[jax.Array], axis: int) -> list[jax.Array]
     row_max = reduce_row(jnp.max, jnp.maximum, chosen)
     if spec.scoring == "softmax":
         gates = [jnp.exp(x - row_max) for x in chosen]
+    elif spec.scoring == "sqrtsoftplus":
+        gates = [sqrt_softplus(x, jnp.minimum(row_max, 0)) for x in chosen]
     else:
         # sigmoid(x) / exp(shift): the largest is at least a half, however far the row underflows.
         shift = jnp.minimum(row_max, 0)

@@ -181,3 +181,23 @@ def test_scores_are_the_differentiable_gates_of_the_routed_experts(run, normal_i
     assert scores.dtype == np.float32
     np.testing.assert_allclose(scores, gates, rtol=1e-5)
     np.testing.assert_allclose(gradient[:, 0], gates[:, 0] * (1 - gates[:, 0]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("renormalize", "groups"), [(True, 5), (False, 40)])
+def test_sqrtsoftplus_with_groups_that_score_their_best(run, normal_inputs, renormalize, groups):
+    logits, bias = normal_inputs(12, 120, 1, np.float32)
+    logits[0], logits[1], logits[2, 7], logits[3, 9:] = 9 * logits[0], logits[1] - 400, 0, -INF
+    options = {"n_groups": groups, "top_groups": 2, "group_score": "max", "n_shared": 1}
+    outputs = run(logits, bias, 4, scoring="sqrtsoftplus", renormalize=renormalize, **options)
+
+    gates = np.sqrt(np.logaddexp(0, logits.astype(np.float64)))
+    scores = (gates[:, :-1] + bias).reshape(12, groups, -1)
+    best = scores.max(2, keepdims=True)
+    scores = np.where(best >= np.sort(best, 1)[:, -2:-1], scores, -INF).reshape(12, -1)
+    indices = np.argsort(-scores, stable=True)[:, :4]
+    np.testing.assert_array_equal(outputs[1], indices)
+    chosen = np.hstack([np.take_along_axis(gates, indices, 1), gates[:, -1:]])
+    with np.errstate(invalid="ignore"):  # where all are -inf, the weights are equal
+        wanted = np.nan_to_num(chosen / chosen.sum(1, keepdims=True), nan=0.2)
+    weights = np.hstack([outputs[0], outputs[2]])
+    np.testing.assert_allclose(weights, wanted if renormalize else chosen, rtol=2e-6, atol=1e-37)

@@ -60,3 +60,11 @@ def test_finalize_has_the_reference_gradient(normal_inputs, scoring, renormalize
         return jnp.vdot(finalize(logits, expected["indices"], **options)[0], cotangent)
 
     np.testing.assert_allclose(jax.jit(jax.grad(loss))(logits), expected["dlogits"], atol=2e-6)
+
+
+def test_sqrtsoftplus_and_its_slope_are_exact_to_float32():
+    x = np.float32([*np.linspace(-30, 30, 601), -170, 1e30])
+    gates, slopes = jax.jvp(lambda x: score(x, scoring="sqrtsoftplus"), [x], [np.ones_like(x)])
+    exact = np.sqrt(np.logaddexp(0, x.astype(np.float64)))
+    np.testing.assert_allclose(gates, exact, rtol=2e-6)
+    np.testing.assert_allclose(slopes, 0.5 / exact / (1 + np.exp(-x.astype(np.float64))), rtol=4e-6)
