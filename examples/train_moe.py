@@ -29,12 +29,15 @@ class Ops:
 
     attend: Callable[..., jax.Array]  # q, k, v, segment_ids -> out
     route: Callable[..., tuple[jax.Array, ...]]  # logits, bias -> routed, indices, shared
+    experts: Callable[..., jax.Array]  # x, w_in, w_out, weights, indices -> y
 
 
 def our_ops(**kernel: Any) -> Ops:
+    on_tpu = kernel.get("backend") == "tpu"  # where the expert layer has no kernel
     return Ops(
         functools.partial(pallas_fa.flash_attention, causal=True, **kernel),
         functools.partial(pallas_fa.route, k=CHOSEN, n_shared=SHARED, **kernel),
+        functools.partial(pallas_fa.moe, **({"backend": "xla"} if on_tpu else kernel)),
     )
 
 
@@ -51,7 +54,17 @@ def _plain_route(logits: jax.Array, bias: jax.Array) -> tuple[jax.Array, ...]:
     return routed / total, indices, shared / total
 
 
-PLAIN_OPS = Ops(_plain_attend, _plain_route)
+def _plain_experts(
+    x: jax.Array, w_in: jax.Array, w_out: jax.Array, weights: jax.Array, indices: jax.Array
+) -> jax.Array:
+    """Runs every expert on every token."""
+    x, w_in, w_out = (each.astype(jnp.float32) for each in (x, w_in, w_out))
+    gate, up = jnp.split(jnp.einsum("td,edf->tef", x, w_in), 2, -1)
+    out = jnp.einsum("tef,efd->ted", jax.nn.silu(gate) * up, w_out)
+    return (weights[..., None] * jnp.take_along_axis(out, indices[..., None], 1)).sum(1)
+
+
+PLAIN_OPS = Ops(_plain_attend, _plain_route, _plain_experts)
 
 
 def initial_weights() -> Weights:
@@ -71,7 +84,7 @@ def initial_weights() -> Weights:
             "out": matrix(LAYERS, HEADS * HEAD_DIM, WIDTH) / 4,
             "router": matrix(LAYERS, WIDTH, EXPERTS + SHARED),
             "bias": 0.1 * rng.standard_normal((LAYERS, EXPERTS), np.float32),  # has no gradient
-            "up": matrix(LAYERS, EXPERTS + SHARED, WIDTH, EXPERT_WIDTH),
+            "gate_up": matrix(LAYERS, EXPERTS + SHARED, WIDTH, 2 * EXPERT_WIDTH),
             "down": matrix(LAYERS, EXPERTS + SHARED, EXPERT_WIDTH, WIDTH) / 4,
         },
     }
@@ -96,9 +109,9 @@ def batches() -> Iterator[Batch]:
 
 
 def loss(weights: Weights, batch: Batch, ops: Ops, dtype: DTypeLike) -> jax.Array:
-    """The mean cross-entropy of the next token. Only attention runs in `dtype`."""
+    """The mean cross-entropy of the next token. Attention and the experts run in `dtype`."""
 
-    # The backward pass recomputes a layer, all but attention's output and LSE.
+    # The backward pass recomputes a layer, all but attention and the experts.
     @functools.partial(jax.checkpoint, policy=pallas_fa.checkpoint_policy)
     def layer(x: jax.Array, w: Weights) -> tuple[jax.Array, None]:
         h = jax.nn.standardize(x)
@@ -106,11 +119,12 @@ def loss(weights: Weights, batch: Batch, ops: Ops, dtype: DTypeLike) -> jax.Arra
         x += ops.attend(q, k, v, segment_ids=batch["segment_ids"]).reshape(len(x), -1) @ w["out"]
         h = jax.nn.standardize(x)
         routed, indices, shared = ops.route(h @ w["router"], w["bias"])
-        # At this size every expert may see every token. A large model would dispatch them.
-        routed = (routed[..., None] * jax.nn.one_hot(indices, EXPERTS)).sum(1)
-        hidden = jax.nn.gelu(jnp.einsum("td,edf->tef", h, w["up"]))
-        hidden *= jnp.concatenate([routed, shared], 1)[..., None]
-        return x + jnp.einsum("tef,efd->td", hidden, w["down"]), None
+        # Here the shared experts are as wide as the others, so they are just more slots.
+        indices = jnp.hstack(
+            [indices, jnp.broadcast_to(EXPERTS + jnp.arange(SHARED), shared.shape)]
+        )
+        operands = (each.astype(dtype) for each in (h, w["gate_up"], w["down"]))
+        return x + ops.experts(*operands, jnp.hstack([routed, shared]), indices), None
 
     x = weights["tokens"][batch["tokens"]] + weights["positions"][batch["positions"]]
     x, _ = jax.lax.scan(layer, x.reshape(-1, WIDTH), weights["layers"])

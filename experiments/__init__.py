@@ -47,6 +47,7 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
     ("router_speed", "router.speed", "cuda", 2, _ROUTER, RATIOS),
     ("router_grouped", "router.grouped", "cuda", 2, _ROUTER, RATIOS),
     ("topk_speed", "topk.speed", "cuda", 1, _TOP_K, RATIOS),
+    ("moe_speed", "moe.speed", "cuda", 5, f"{_ON_GPU} pallas_fa/moe", Check(("case",), "ours_us")),
     ("attention_agreement", "attention.agreement", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
     ("captured_agreement", "attention.captured", "cuda runner:transformers", 2,
      f"{_LAB} {_ATTENTION}", VERDICTS),

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,17 @@ def jax_timer(call: Callable[..., object], *arguments: object) -> Timer:
         return time.perf_counter() - start
 
     return Timer(device_times, wall_time)
+
+
+def each_once(call: Callable[..., object], arguments: Sequence[Sequence[object]]) -> list[float]:
+    """The device time of a compiled call on each set of arguments, with no warm-up on that set."""
+    turns = itertools.cycle(arguments)
+
+    def rotate() -> None:
+        jax.block_until_ready(call(*next(turns)))
+
+    vars(rotate).update(lower=rotate, trace=rotate)  # or the profiler would put it in a jit
+    return jax_timer(rotate).device_times(len(arguments))
 
 
 def alternate(timers: Mapping[str, Timer]) -> dict[str, list[float]]:

@@ -16,7 +16,7 @@ PROGRAMS = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("attention", "training", "serving", "router", "drop_in", "sharding")
+        for n in ("attention", "training", "serving", "router", "moe", "drop_in", "sharding")
     ),
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -46,6 +46,9 @@ class PipelineShape(NamedTuple):
     consumer_warps: int = 0  # single warps, besides the warpgroups
     edited: bool = False  # whether the producer may pass an `Edit` to `producer_tma`
     multicast: int = 1  # thread blocks of a cluster, each of which loads a share for all
+    async_threads: int = (
+        0  # threads that also fill each stage by cp.async, and arrive when it lands
+    )
 
 
 class Edit(NamedTuple):
@@ -252,7 +255,7 @@ def init_barriers(
         empty = full + shape.stages * _BARRIER_BYTES
         pipelines.append(Pipeline(shape.stages, full, empty, shape.multicast))
         # One lane of each warp arrives.
-        arrivals += [shape.producers * shape.producer_warps] * shape.stages
+        arrivals += [shape.producers * shape.producer_warps + shape.async_threads] * shape.stages
         warps = shape.consumers * WARPGROUP_WARPS + shape.consumer_warps
         arrivals += [warps * shape.multicast] * shape.stages
     initialise = "".join(

@@ -210,6 +210,14 @@ def thread_index() -> jax.Array:
     return thread & (WARPGROUP_THREADS - 1)
 
 
+def warp_index() -> Index:
+    """Within the warpgroup; 0 in the interpreter. ptxas knows that a warp's lanes agree on it."""
+    if interpreted():
+        return 0
+    (warp,) = inline(lambda: [mgpu_utils.warp_idx(sync=True)], returns=[INT32_SCALAR])
+    return warp & (WARPGROUP_WARPS - 1)
+
+
 def on_first_warp(function: Callable[[], None]) -> None:
     """Within a warpgroup. The interpreter has one thread for it, which counts as the first warp."""
     if interpreted():

@@ -214,6 +214,31 @@ def sync_warp() -> None:
         launch.inline(utils.warp_barrier)
 
 
+def take_tickets(counters: Ref, keys: jax.Array) -> jax.Array:
+    """`counters[warp, key]++` in SMEM, for each key: register by register, and lane by lane."""
+    if interpreted():
+        by_warp = keys.reshape(len(keys), -1, WARP_THREADS).swapaxes(0, 1)
+        hits = by_warp.reshape(len(by_warp), -1, 1) == jnp.arange(counters.shape[1])
+        after = counters[...][:, None] + jnp.cumsum(hits, 1, jnp.int32)
+        counters[...] = after[:, -1]
+        tickets = jnp.where(hits, after - 1, 0).sum(-1)
+        return tickets.reshape(by_warp.shape).swapaxes(0, 1).reshape(keys.shape)
+    text = """.reg .pred first; .reg .b32 earlier, count, old; mov.b32 earlier, %lanemask_lt;
+    and.b32 earlier, earlier, $2; popc.b32 earlier, earlier; setp.eq.b32 first, earlier, 0;
+    popc.b32 count, $2; ld.shared.b32 old, [$1]; add.s32 count, count, old; bar.warp.sync -1;
+    @first st.shared.b32 [$1], count; bar.warp.sync -1; add.s32 $0, old, earlier;"""
+
+    def emit(addresses: Registers) -> Registers:
+        match = "match.any.sync.b32 $0, $1, -1;"
+        peers = [launch.ptx(match, at, results=[i32()])[0] for at in addresses]
+        return [
+            launch.ptx(text, *x, results=[i32()])[0] for x in zip(addresses, peers, strict=True)
+        ]
+
+    row = broadcast(thread_index() >> 5, keys) * counters.shape[1]
+    return _inline(emit, len(keys), jnp.int32, (row + keys) * 4 + launch.shared_address(counters))
+
+
 def exp(x: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.exp(x)

@@ -217,7 +217,7 @@ def _stage_and_send(panels: range, row_panels: int) -> str:
     return f"{_STAGING_IS_FREE} {stores} {publish} {sends} cp.async.bulk.commit_group;"
 
 
-def store_wait() -> None:
-    """Until this warp's stores and adds have read shared memory, which must outlive them."""
+def store_wait(pending: int = 0) -> None:
+    """Until all but the last `pending` of this warp's stores and adds have read shared memory."""
     if not interpreted():
-        launch.run_ptx(_STAGING_IS_FREE)
+        launch.run_ptx(f"cp.async.bulk.wait_group.read {pending}; bar.warp.sync 0xffffffff;")

@@ -30,7 +30,9 @@ BACKENDS = MappingProxyType(
 )
 
 CHECKPOINT_NAMES = ("pallas_fa_out", "pallas_fa_lse")
-checkpoint_policy = jax.checkpoint_policies.save_only_these_names(*CHECKPOINT_NAMES)
+checkpoint_policy = jax.checkpoint_policies.save_only_these_names(
+    *CHECKPOINT_NAMES, "pallas_fa_moe_out", "pallas_fa_moe_hidden"
+)
 _BATCH_MAY_BE_1 = ("mask", "bias", "alibi_slopes", "dropout_seeds", "dropout_mask", "tree_mask")
 _LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted to base 2
 # From here on, the rounding of an LSE that is one number can change a kernel's probs by 1%.

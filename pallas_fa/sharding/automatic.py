@@ -95,8 +95,7 @@ def _shard_program(op: Op, split: Split) -> partitioner.ShardProgram:
     """The function of one shard, and the specs of its arguments and of its results."""
 
     def all_reduce(x: jax.Array, labels: str) -> jax.Array:
-        kept = {axis for label in labels for axis in split.get(label, ())}
-        summed = tuple(axis for axis in splits.sharded_axes(split) if axis not in kept)
+        summed = splits.summed_axes(split, labels)
         return jax.lax.psum(x, summed) if summed else x
 
     def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:

@@ -26,6 +26,13 @@ def vary_alike(tree: PyTree) -> PyTree:
     return jax.tree.map(vary, tree)
 
 
+def _all_reduce(split: Split, x: jax.Array, labels: str) -> jax.Array:
+    summed = tuple(
+        a for a in splits.summed_axes(split, labels) if a in varying_axes([jax.typeof(x)])
+    )
+    return jax.lax.psum(x, summed) if summed else x
+
+
 def over_explicit_axes(op: Op, *arguments: PyTree, also: Split | None = None) -> PyTree:
     """Runs `op` on each shard of the explicit axes, and of those that `also` assigns to labels.
 
@@ -35,7 +42,10 @@ def over_explicit_axes(op: Op, *arguments: PyTree, also: Split | None = None) ->
     mesh, also = splits.mesh_of(arrays), also or {}
 
     def on_shard(split: Split, *arguments: PyTree) -> PyTree:
-        return op.function(split, *vary_alike(arguments))
+        results = op.function(split, *vary_alike(arguments))
+        if not split:
+            return results
+        return jax.tree.map(functools.partial(_all_reduce, split), results, op.outputs)
 
     manual = {*mesh.explicit_axes, *splits.sharded_axes(also)}
     if not manual:

@@ -66,25 +66,24 @@ def partitioned(
 
     unsplit = jax.jit(jaxpr_as_fun(jaxpr))
     function = custom_partitioning(lambda *arrays: tuple(unsplit(*arrays)))
-    function.def_partition(partition, sharding_rule=_sharding_rule(op, sizes))
+    function.def_partition(partition, sharding_rule=_sharding_rule(op, jaxpr))
     # The callback uses devices only to count and number them, so any will do.
     devices = tuple(_devices(module)[: mesh.size])
     return mlir.ShardingContext(mesh.size, devices, _prime_mesh(mesh, sizes)), function
 
 
-def _sharding_rule(op: Op, sizes: dict[str, int]) -> str:
-    """Shardy's einsum-like rule. Axes with one name pass their shardings on to each other."""
+def _sharding_rule(op: Op, jaxpr: ClosedJaxpr) -> str:
+    """Shardy's einsum-like rule. Axes of one label and size pass their shardings to each other."""
     fresh = (f"own{number}" for number in itertools.count())
 
-    def name(label: str) -> str:
-        if label == splits.WHOLE:
-            return next(fresh)
-        return f"shared{label.lower() if sizes[label] == sizes[label.lower()] else label}"
+    def name(label: str, size: int) -> str:
+        return next(fresh) if label == splits.WHOLE else f"shared{label.lower()}_{size}"
 
-    sides = (
-        ", ".join(" ".join(map(name, roles)) for roles in side) for side in (op.inputs, op.outputs)
+    sides = zip((op.inputs, op.outputs), (jaxpr.in_avals, jaxpr.out_avals), strict=True)
+    return " -> ".join(
+        ", ".join(" ".join(map(name, roles, x.shape)) for roles, x in zip(*side, strict=True))
+        for side in sides
     )
-    return " -> ".join(sides)
 
 
 def _prime_mesh(mesh: AbstractMesh, sizes: dict[str, int]) -> AbstractMesh:

@@ -71,6 +71,12 @@ def sharded_axes(split: Split) -> Axes:
     return tuple(dict.fromkeys(itertools.chain(*split.values())))
 
 
+def summed_axes(split: Split, labels: str) -> Axes:
+    """Those that shard the work but not a result with these labels."""
+    kept = {axis for label in labels for axis in split.get(label, ())}
+    return tuple(axis for axis in sharded_axes(split) if axis not in kept)
+
+
 def propagate(
     mesh: AnyMesh,
     free: Collection[Hashable],

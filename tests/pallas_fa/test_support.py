@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_fa import dot_product_attention, plan_attention, route, top_k
+from pallas_fa import dot_product_attention, grouped_matmul, moe, plan_attention, route, top_k
 from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, make_case
 from tests.pallas_fa.attention.harness import Backend
+from tests.pallas_fa.moe import layers
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "xla": "cpu"}
@@ -39,6 +40,24 @@ def router(transform=lambda function: function, width=16, k=2, dtype=FP16, **opt
     def call(**kernel):
         function = transform(lambda logits: route(logits, None, k, **options, **kernel)[0])
         return function(np.zeros((8, width), dtype))
+
+    return call
+
+
+def experts(transform=lambda function: function, count=2, width=16, **options):
+    def call(**kernel):
+        layer = layers.make_layer(4, 16, width, count, 2, **options)
+        return transform(lambda x: moe(**layer | {"x": x}, **kernel))(layer["x"])
+
+    return call
+
+
+def grouped(transform=lambda function: function, **options):
+    def call(**kernel):
+        product = layers.make_product([1, 3], 4, 16, 16, **options)
+        if product["x"].itemsize == 1:
+            product["x_scale"] = np.ones((4, 1), np.float32)
+        return transform(lambda x: grouped_matmul(**product | {"x": x}, **kernel))(product["x"])
 
     return call
 
@@ -116,8 +135,9 @@ CALLS = {
     },
     "route": {
         "float16, bfloat16, float32": [router(dtype=dtype) for dtype in (FP16, BF16, np.float32)],
-        "softmax, groups, no renormalising": [
-            router(scoring="softmax", n_groups=4, top_groups=2, renormalize=False)
+        "softmax, sqrtsoftplus, groups, no renormalising": [
+            router(scoring="sqrtsoftplus", n_groups=4, top_groups=2, group_score="max"),
+            router(scoring="softmax", n_groups=4, top_groups=2, renormalize=False),
         ],
         "vmap, derivatives in both modes": [router(lambda f: mapped(forward(reverse(f))))],
         "1024 experts, 32 chosen, 32 shared": [router(width=1056, k=32, n_shared=32)],
@@ -126,6 +146,24 @@ CALLS = {
             router(width=64, k=33),
             router(width=64, n_shared=33),
         ],
+    },
+    "moe": {
+        "float16, bfloat16; biases, grad, vmap": [
+            experts(lambda f: mapped(reverse(f)), dtype=FP16, bias=True)
+        ],
+        "int8 and float8_e4m3fn weights": [experts(w_dtype=FP8, blocks=layers.by_channel)],
+        "float32; over 1024 experts; widths that are no multiple of 8": [
+            experts(dtype=np.float32),
+            experts(count=1025),
+            experts(width=12),
+        ],
+    },
+    "grouped_matmul": {
+        "float16, bfloat16, grad; 8-bit weights": [
+            grouped(reverse, dtype=FP16),
+            grouped(w_dtype=np.int8, blocks=(2, 1, 16)),
+        ],
+        "float32; an 8-bit x": [grouped(dtype=np.float32), grouped(dtype=FP8, blocks=(2, 1, 16))],
     },
     "top_k": {
         "floats and integers of up to 32 bits, any width": [
@@ -137,6 +175,7 @@ CALLS = {
 }
 # Not any error: each of these is a refusal in words.
 REFUSAL = "use backend='xla'|no gradient|no second derivative|forward-mode|not supported|from 1 to"
+REFUSAL += "|is not a backend of"
 
 
 def cells():

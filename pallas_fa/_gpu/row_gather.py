@@ -1,0 +1,69 @@
+"""Gathering rows into an SMEM tile with cp.async, since Hopper's TMA cannot.
+
+A warpgroup copies 16 rows of a panel at a time, eight threads to a row.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_fa._gpu.barriers import Barrier
+from pallas_fa._gpu.gmem import row_pointer
+from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx, run_ptx, thread_index
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
+
+_PASS_ROWS = 16
+_COPY_COLUMNS = 8  # 16 bytes
+
+type Rows = list[jax.Array]  # this thread's row of each pass; in the interpreter, one vector of all
+
+
+def read_rows(indices: Ref, first: Index, count: Index, rows: int) -> Rows:
+    """`indices[first:][:rows]`, with -1 after the first `count`."""
+    if interpreted():
+        return [jnp.where(jnp.arange(rows) < count, indices[pl.ds(first, rows)], -1)]
+    passes, own = rows // _PASS_ROWS, thread_index() >> 3
+    text = ".reg .pred p;" + "".join(
+        f"""setp.gt.s32 p, ${passes + 1}, {n * _PASS_ROWS}; mov.b32 ${n}, -1;
+        @p ld.global.nc.b32 ${n}, [${passes} + {4 * n * _PASS_ROWS}];"""
+        for n in range(passes)
+    )
+
+    def emit(tensor: Value, zero: Value, at: Value, left: Value) -> Registers:
+        return ptx(text, row_pointer(tensor, zero, at), left, results=[i32()] * passes)
+
+    scalars = 0, first + own, count - own
+    return inline(emit, *scalars, refs=[indices], returns=[INT32_SCALAR] * passes)
+
+
+def copy(source: Ref, rows: Rows, column: Index, tile: Tile) -> None:
+    """Starts copying `source[rows, column:]`. Row -1, and columns past the end, become zeros."""
+    width = source.shape[1]
+    if interpreted():
+        columns = column + jnp.arange(tile.columns)
+        values = source[...][rows[0]].at[:, columns].get(mode="fill", fill_value=0)
+        tile.view[...] = jnp.where(rows[0][:, None] >= 0, values, 0)
+        return
+    thread = thread_index()
+    own, piece = thread >> 3, thread & 7
+    target = tile.address() + own * SWIZZLE_BYTES + ((piece ^ own & 7) << 4)
+    text = ".reg .pred past, none; .reg .b64 from;"
+    for panel, start in enumerate(range(0, tile.columns, SWIZZLE_COLUMNS)):
+        text += f"setp.ge.s32 past, $2, {width - start};"
+        for n in range(len(rows)):
+            offset = panel * tile.panel_bytes + n * _PASS_ROWS * SWIZZLE_BYTES
+            text += f"""setp.lt.or.s32 none, ${3 + n}, 0, past;
+            mad.wide.s32 from, ${3 + n}, {2 * width}, $0;
+            cp.async.cg.shared.global.L2::256B [$1 + {offset}], [from + {2 * start}], 16, none;"""
+
+    def emit(tensor: Value, zero: Value, address: Value, at: Value, *indices: Value) -> None:
+        ptx(text, row_pointer(tensor, zero, at), address, at, *indices)
+
+    inline(emit, 0, target, column + piece * _COPY_COLUMNS, *rows, refs=[source])
+
+
+def arrive(barrier: Barrier) -> None:
+    """Each thread arrives once its copies have landed: see `PipelineShape.async_threads`."""
+    if not interpreted():
+        run_ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
