@@ -1,14 +1,17 @@
 """One-line checks of a kernel against the reference, for use in tests."""
 
+import contextlib
+import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lab import reference
+from lab import frameworks, reference
+from lab.frameworks import Function, Values
 from lab.ops import OPS
 from lab.ops.attention import verdict as attention
 from lab.ops.attention.sizing import surveyed
@@ -19,6 +22,9 @@ from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom.function import Binding
 from npu_runner.worker import Unsupported
+
+# How a function fails on an argument, or a kind of array, that it does not take
+_REFUSALS = (TypeError, AttributeError, ValueError)
 
 
 class BlindPassWarning(UserWarning):
@@ -34,13 +40,15 @@ def check_attention(
     kernel that returns one of those when called with the other arguments. `keywords` are those of
     `pallas_fa.flash_attention`, with `dout` and `dlse` for gradients and `sample_rows` for big
     cases. Arrays may be NumPy's, JAX's or PyTorch's. Pass q, k and v in the dtype that the kernel
-    saw: it sets the allowance. `outputs` must hold all that the keywords ask for.
+    saw: it sets the allowance. `outputs` must hold all that the keywords ask for. A JAX or PyTorch
+    kernel that does not take `dout` is differentiated here.
     """
     __tracebackhide__ = True
     # Copied first if a kernel is to run, since it may write into its inputs.
     given = _on_host({"q": q, "k": k, "v": v, **keywords}, copy=callable(outputs))
     if callable(outputs):
-        outputs = outputs(q, k, v, **{n: x for n, x in keywords.items() if n != "sample_rows"})
+        keywords.pop("sample_rows", None)
+        outputs = _run_op(outputs, "attention", {"q": q, "k": k, "v": v, **keywords})
     arrays = _named(outputs, attention.TENSORS)
     verdict = attention.judge(arrays, surveyed(reference.attention)(**given), given["q"].dtype)
     return _require(verdict, OPS["attention"].asked_for(given), arrays)
@@ -60,7 +68,7 @@ def check_latent_attention(
     given = _on_host(tensors | keywords, copy=callable(outputs))
     if callable(outputs):
         keywords.pop("sample_rows", None)
-        outputs = outputs(*tensors.values(), **keywords)
+        outputs = _run_op(outputs, "latent_attention", tensors | keywords)
     arrays, expected = (
         _named(outputs, ("out", "lse")),
         surveyed(reference.latent_attention)(**given),
@@ -83,7 +91,7 @@ def check_route(
     given = _on_host({"logits": logits, "bias": bias, "k": k, **keywords}, copy=callable(outputs))
     if callable(outputs):
         its_own = {n: x for n, x in keywords.items() if n not in ("ordered_ties", "ordered")}
-        outputs = outputs(logits, bias, k, **its_own)
+        outputs = _run_op(outputs, "router", {"logits": logits, "bias": bias, "k": k, **its_own})
     arrays = _named(outputs, router.TENSORS)
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
@@ -100,7 +108,7 @@ def check_op(
     atol: float | None = None,
     **keywords: object,
 ) -> Verdict:
-    """Raises AssertionError, saying why, unless `outputs` agree with a NumPy `reference`.
+    """Raises AssertionError unless `outputs` agree with a NumPy or PyTorch `reference`.
 
     `outputs` is an array, a tuple or a dict, or a kernel that returns one of those when called
     with `arguments` and `keywords`, which are the reference's tensors and constants. Give tensors
@@ -112,30 +120,101 @@ def check_op(
     """
     __tracebackhide__ = True
     function = Reference(reference, getattr(reference, "__name__", "the reference"))
+    keywords = dict(function.by_name(arguments, keywords))
+    floats = [n for n, x in keywords.items() if _is_tensor(x) and "float" in str(x.dtype)]
+    wrt: Sequence[str] = ()
     if "dout" in keywords and not function.takes("dout"):
-        wrt = keywords.pop("wrt", None)
-        keywords, arguments = dict(function.by_name(arguments, keywords)), ()
-        floats = [
-            n
-            for n, x in keywords.items()
-            if "float" in str(getattr(x, "dtype", "")) and n != "dout" and not np.isscalar(x)
-        ]
-        function = function.differentiated(floats, wrt)
-    given = function.ordered(function.by_name(arguments, keywords))
-    # Copied, since the kernel may write into its inputs. A NumPy scalar is a constant.
-    tensors = {n: x for n, x in given.items() if hasattr(x, "shape") and not np.isscalar(x)}
+        wrt = function.chosen([n for n in floats if n != "dout"], keywords.pop("wrt", None))
+    plain = {n: x for n, x in keywords.items() if not (wrt and n == "dout")}
+    if _is_pytorch(reference, function, function.ordered(plain)):
+        function = function.in_pytorch(wrt)
+    elif wrt:
+        function = function.differentiated(wrt)
+    given = function.ordered(keywords)
+    # Copied, since the kernel may write into its inputs.
+    tensors = {n: x for n, x in given.items() if _is_tensor(x)}
     constants = {name: value for name, value in given.items() if name not in tensors}
     rule: Arguments = {"precision": precision, "rtol": rtol, "atol": atol}
     case = from_reference("check", function, _on_host(tensors, copy=True), constants, **rule)
-    if callable(outputs):
+    names, op, stored = list(custom.outputs(case.params)), OPS[case.op], case.params | case.tensors
+    if callable(kernel := outputs):
+
+        def call(given: Values) -> Values:
+            return custom.named_results(
+                Binding(kernel, "the kernel", [*given], tensors)(given), names
+            )
+
         try:
-            outputs = Binding(outputs, "the kernel", list(given), tensors)(given)
+            outputs = _run(kernel, call, given, wrt, {"dout": "out"} if wrt else {})
         except Unsupported as refusal:
             raise ValueError(str(refusal)) from None
-    names, op, stored = list(custom.outputs(case.params)), OPS[case.op], case.params | case.tensors
     arrays = {n: np.asarray(x) for n, x in _on_host(custom.named_results(outputs, names)).items()}
     verdict = op.verdict(arrays, stored, op.expect(stored, None), "sorted")
     return _require(verdict, names, arrays)
+
+
+def _is_tensor(value: Any) -> bool:
+    """A NumPy scalar is a constant."""
+    return hasattr(value, "shape") and not np.isscalar(value)
+
+
+def _is_pytorch(written: object, reference: Reference, given: Values) -> bool:
+    """One that names no framework, and only calls methods, is NumPy's if it runs as such."""
+    if not frameworks.has_torch():
+        return False
+    wide = {
+        name: x.astype(np.float64) if _is_tensor(x) and "float" in str(x.dtype) else x
+        for name, x in _on_host(given, copy=True).items()
+    }
+    ways = {False: reference, True: reference.in_pytorch(())}
+    named = "torch" in frameworks.of_function(written)
+    for is_pytorch in (named, not named):
+        with contextlib.suppress(ValueError):
+            ways[is_pytorch](**wide)
+            return is_pytorch
+    return named
+
+
+def _run_op(kernel: Callable[..., object], op: str, given: Values) -> Values:
+    signature = OPS[op].signature
+    wrt = [name for name in signature.differentiable if given.get(name) is not None]
+    cotangents = {f"d{x}": x for x in signature.cotangents if given.get(f"d{x}") is not None}
+    names = [*signature.results, *(f"d{name}" for name in signature.differentiable)]
+
+    def call(given: Values) -> Values:
+        keywords = {name: x for name, x in given.items() if name not in signature.positional}
+        results = kernel(*(given[name] for name in signature.positional), **keywords)
+        if isinstance(results, Mapping):
+            return results
+        listed = results if isinstance(results, tuple | list) else [results]
+        return {name: x for name, x in zip(names, listed, strict=False) if x is not None}
+
+    return _run(kernel, call, given, wrt if cotangents else (), cotangents)
+
+
+def _run(
+    kernel: Any, call: Function, given: Values, wrt: Sequence[str], cotangents: Mapping[str, str]
+) -> Values:
+    """The kernel's results and gradients. `cotangents` name the result that each belongs to."""
+    own = frameworks.of_values(given.values())
+    framework = max(own or frameworks.of_function(kernel), default="jax")
+    parameters: Mapping[str, inspect.Parameter] = {}
+    with contextlib.suppress(ValueError):  # a built-in function has no signature
+        parameters = inspect.signature(kernel).parameters
+    is_named = not parameters.keys().isdisjoint(cotangents)
+    if not wrt or is_named:
+        try:
+            return call(given)
+        except _REFUSALS:
+            if own or framework != "torch":
+                raise
+        return frameworks.call(framework, call, given, (), {})  # NumPy's arrays, as tensors
+    if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):  # it may take them unnamed
+        with contextlib.suppress(*_REFUSALS):
+            if f"d{wrt[0]}" in (results := call(given)):
+                return results
+    rest = {name: x for name, x in given.items() if name not in cotangents}
+    return frameworks.call(framework, call, rest, wrt, {x: given[n] for n, x in cotangents.items()})
 
 
 def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:

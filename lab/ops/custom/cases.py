@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lab import room
+from lab import frameworks, room
 from lab.ops.custom.op import OP
 from lab.ops.recipe import Recipe
 from lab.verdicts.findings import Tensors
@@ -31,7 +31,7 @@ class Reference:
     def __init__(self, function: Callable[..., object], label: str) -> None:
         self._function, self.label = function, label
         try:
-            self._signature = inspect.signature(function)
+            self._signature = inspect.signature(getattr(function, "forward", function))
         except (TypeError, ValueError):
             raise ValueError(f"{label} does not name its parameters; wrap it in a def") from None
         starred = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -61,16 +61,34 @@ class Reference:
             line = f", line {frames[0].lineno}," if frames else ""
             raise ValueError(f"{self.label}{line} failed: {one_line(error)}") from error
 
-    def differentiated(self, floats: Sequence[str], wrt: object) -> "Reference":
-        """Also takes `dout`, and returns the gradients of `wrt`, or else of all the `floats`."""
+    def chosen(self, floats: Sequence[str], wrt: object) -> list[str]:
+        """The tensors whose gradients are wanted: those in `wrt`, or else all the `floats`."""
         names = floats if wrt is None else np.atleast_1d(np.array(wrt)).tolist()
         if odd := [name for name in names if name not in floats]:
             raise ValueError(f"wrt names {odd[0]!r}, and the float tensors are {', '.join(floats)}")
-        function: Any = with_gradients(self, ["out"], [n for n in self.parameters if n in names])
-        listed = [x.replace(kind=x.KEYWORD_ONLY) for x in self._signature.parameters.values()]
-        function.__signature__ = inspect.Signature(
-            [*listed, Parameter("dout", Parameter.KEYWORD_ONLY)]
-        )
+        return [name for name in self.parameters if name in names]
+
+    def differentiated(self, wrt: Sequence[str]) -> "Reference":
+        """Also takes `dout`, and returns the gradients of `wrt`."""
+        return self._as(with_gradients(self, ["out"], wrt), takes_dout=True)
+
+    def in_pytorch(self, wrt: Sequence[str]) -> "Reference":
+        """As `differentiated`, if `wrt` names any, for a function of PyTorch's tensors."""
+
+        def function(**given: Any) -> object:
+            cotangents = {"out": given.pop("dout")} if wrt else {}
+            return frameworks.in_float64(
+                lambda tensors: custom.named_results(self(**tensors)), given, wrt, cotangents
+            )
+
+        return self._as(function, takes_dout=bool(wrt))
+
+    def _as(self, function: Any, takes_dout: bool) -> "Reference":
+        own = self._signature.parameters.values()
+        listed = [x.replace(kind=x.KEYWORD_ONLY) for x in own if x.name in self.parameters]
+        listed += [Parameter("dout", Parameter.KEYWORD_ONLY)] * takes_dout
+        listed += [x for x in own if x.kind is x.VAR_KEYWORD]
+        function.__signature__ = inspect.Signature(listed)
         return Reference(function, self.label)
 
     def by_name(self, arguments: Sequence[object], keywords: Arguments) -> Arguments:
