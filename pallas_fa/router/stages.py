@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from pallas_fa.router.problem import GROUP_SCORES, SCORINGS
-from pallas_fa.topk.keys import MIN_KEY, decode, encode
+from pallas_fa.topk.keys import MIN_KEY
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
@@ -18,14 +18,19 @@ def _check(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}")
 
 
+def _flip_negatives(bits: jax.Array) -> jax.Array:
+    # On an H100, `topk.keys`' select slows the router by 2%, and this form slows top_k by 1.6%.
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
 def to_key(scores: jax.Array) -> jax.Array:
     """int32 keys that sort as the float32 `scores` do, which must not hold NaN."""
-    return encode(scores, jnp.float32)
+    return _flip_negatives(lax.bitcast_convert_type(scores, jnp.int32))
 
 
 def from_key(keys: jax.Array) -> jax.Array:
     """The inverse of `to_key`."""
-    return decode(keys, jnp.float32, jnp.float32)
+    return lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
 
 
 def clip_finite(x: jax.Array) -> jax.Array:
