@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_fa.attention.arguments import renamed as renamed
 from pallas_fa.attention.lengths import as_array, is_int, known
 from pallas_fa.attention.problem import Array
 

@@ -13,7 +13,7 @@ from pallas_fa import backends
 from pallas_fa.ascend import arguments
 from pallas_fa.attention import layouts
 from pallas_fa.attention.api import flash_attention, plan_attention
-from pallas_fa.attention.arguments import check_arguments
+from pallas_fa.attention.arguments import check_arguments, renamed
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.lengths import as_ints, is_int, known
 from pallas_fa.attention.options import Options
@@ -218,7 +218,7 @@ def flash_attn(
         "return_lse": return_softmax_lse,
         **arguments.dropout_keywords(dropout_p, seed, offset),
     }
-    with arguments.renamed(**_NAMES, plan="metadata", dropout_rate="dropout_p"):
+    with renamed(**_NAMES, plan="metadata", dropout_rate="dropout_p"):
         plan = None
         if isinstance(metadata, Metadata):
             spec, _ = check_arguments(q, k, v, Options(**keywords))

@@ -11,6 +11,7 @@ import numpy as np
 from pallas_fa.ascend import arguments, axes, sparse
 from pallas_fa.ascend.sparse import UNBOUNDED
 from pallas_fa.attention.api import flash_attention
+from pallas_fa.attention.arguments import renamed
 from pallas_fa.attention.layouts import logical_shape
 from pallas_fa.attention.lengths import as_array, known
 from pallas_fa.attention.problem import Ints
@@ -101,7 +102,7 @@ def npu_fusion_attention(
     elif mode != sparse.DEFAULT or min(band.values()) < UNBOUNDED:
         sparse.warn_ignored(mode, band, "atten_mask is None")
     attend = _attend_padded if layout == "TND" and "mask" in keywords else flash_attention
-    with arguments.renamed(**sparse.NAMES, sinks="sink", bias="pse"):
+    with renamed(**sparse.NAMES, sinks="sink", bias="pse"):
         out, lse = attend(
             q, k, v, return_lse=True, backend=backend, interpret=interpret, **keywords
         )

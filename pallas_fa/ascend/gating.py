@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa.ascend import arguments
+from pallas_fa.attention.arguments import renamed
 from pallas_fa.attention.lengths import as_array
 from pallas_fa.router import stages
 from pallas_fa.router.api import route
@@ -48,7 +49,7 @@ def npu_moe_gating_top_k(
     by_best_two = arguments.check_choice("group_select_mode", group_select_mode, (0, 1))
     logits = x.astype(jnp.float32)
     bias = None if bias is None else bias.astype(jnp.float32)
-    with arguments.renamed(logits="x", n_groups="group_count", top_groups="k_group"):
+    with renamed(logits="x", n_groups="group_count", top_groups="k_group"):
         gates, experts, _ = route(
             logits,
             bias,
@@ -86,7 +87,7 @@ def npu_moe_gating_top_k_softmax(
         raise ValueError(f"x has shape {x.shape}; it must be (T, N) or (B, S, N)")
     *outer, experts = x.shape
     tokens = math.prod(outer)
-    with arguments.renamed(logits="x"):
+    with renamed(logits="x"):
         y, chosen, _ = route(
             x.reshape(tokens, experts),
             None,

@@ -11,7 +11,7 @@ import numpy as np
 from pallas_fa.ascend import arguments, axes, dequant, sparse
 from pallas_fa.ascend.sparse import UNBOUNDED
 from pallas_fa.attention.api import flash_attention
-from pallas_fa.attention.arguments import MAX_HEAD_DIM
+from pallas_fa.attention.arguments import MAX_HEAD_DIM, renamed
 from pallas_fa.attention.latent import latent_attention
 from pallas_fa.attention.layouts import logical_shape
 
@@ -174,7 +174,7 @@ def npu_fused_infer_attention_score_v2(
 
     keywords |= {"layout_out": axes.native(layout_out), "return_lse": return_softmax_lse}
     keywords |= {"backend": backend, "interpret": interpret}
-    with arguments.renamed(**_NAMES):
+    with renamed(**_NAMES):
         if rope:
             shared = value is key and dequant_scale_value is dequant_scale_key
             result = _attend_with_rope(q, k, v, *rope, shared, keywords)
