@@ -79,7 +79,12 @@ def _take(signature: Signature, stored: Arguments, axis: str, kept: Sequence[int
                 lengths = [sizes[part] if part else 1 for part in parts]
                 runs = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
                 chosen = [x[kept] if n == axis else x for n, x in zip(parts, runs, strict=True)]
-                array = array.take(np.concatenate(chosen), place)
+                taken = np.concatenate(chosen)
+                if row.blocks:  # the largest equal blocks that keep each element's value
+                    taken //= sum(lengths) // array.shape[place]
+                    edges = np.flatnonzero(np.diff(taken, append=-1)) + 1
+                    taken = taken[:: np.gcd.reduce(edges)]
+                array = array.take(taken, place)
         if row.indexes == axis:  # one that pointed at a dropped position points at its neighbour
             moved = np.searchsorted(kept, array).clip(max=len(kept) - 1).astype(array.dtype)
             array = np.where((array >= 0) & (array < sizes[axis]), moved, array)

@@ -38,6 +38,7 @@ class Option:
     needs: str = ""  # the option without which this one means nothing
     choices: tuple[str, ...] = ()
     broadcasts: bool = False  # its axes may be 1, or missing on the left
+    blocks: bool = False  # each axis may be a divisor of its size: one value for each equal block
     quantised: bool = False  # it may also have 8 bits; the library says with which scales
     indexes: str = ""  # the axis along which its values are positions
     cotangent: str = ""  # of a result that is differentiated: the tensor that holds its cotangent
@@ -161,7 +162,8 @@ class Signature:
         dtype = dtype_name(given[first])
         for name in self.tensors:
             kind = self.options[name].kind
-            kinds = {"input": (dtype,), "float": (dtype, "float32")}.get(kind, (kind,))
+            floats = (dtype, "float32") if dtype in FLOATS else FLOATS
+            kinds = {"input": (dtype,), "float": floats}.get(kind, (kind,))
             allowed = self.dtypes if name == first else kinds
             allowed += ("int8", "float8_e4m3fn") * self.options[name].quantised
             if hasattr(given.get(name), "dtype") and dtype_name(given[name]) not in allowed:
@@ -186,6 +188,7 @@ class Signature:
                     where = ", ".join(f"{name} = {known[name]}" for name in names)
                     raise ValueError(
                         f"{row.name} has shape {shape}; it must be ({', '.join(axes)})"
+                        + " or divide that" * row.blocks
                         + f", where {where}" * bool(where)
                     )
         return sizes
@@ -220,6 +223,8 @@ def _bind(row: Option, shape: tuple[int, ...], sizes: Sizes) -> bool:
         return False
     for axis, size in zip(axes[::-1], shape[::-1]):
         if size == 1 and row.broadcasts:
+            continue
+        if row.blocks and size and _total(terms(axis), sizes) % size == 0:
             continue
         known = [term for term in terms(axis) if not term[1] or term[1] in sizes]
         rest = size - _total(known, sizes)
