@@ -1,0 +1,1 @@
+"""Consecutive groups of rows, each times its own matrix. The expert layer builds on this folder."""

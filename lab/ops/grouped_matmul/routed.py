@@ -1,0 +1,205 @@
+"""An op whose rows go to experts: what the grouped matmul and the expert layer share.
+
+A whole reference may take seconds, and a row needs only its own experts. So a fault is tried on a
+few rows first, and on all only if that settles nothing.
+"""
+
+import dataclasses
+from typing import ClassVar
+
+import numpy as np
+
+from lab import faults
+from lab.ops.grouped_matmul import misrouting
+from lab.ops.op import Op, Shapes
+from lab.ops.planting import BLIND
+from lab.verdicts import measured
+from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
+from lab.verdicts.judges import Call, Numbers
+from lab.verdicts.numbers import Wanted
+from lab.verdicts.verdict import SURE_TO_SHOW
+from npu_runner.core.signature import Arguments
+from npu_runner.ops.grouped_matmul import result_dtype
+
+FIRST_ROWS = 2
+SMALL = 2**22  # elements of the arguments, up to which pairs and the backward pass are searched
+MOST_PRODUCTS = 10**11  # of running every expert on the wrong rows
+MOST_KEPT = 2**25  # elements of what that gives
+_UNWRITTEN = Cause("padding-unwritten", "rows that no expert takes are not 0", "write zeros there")
+
+
+class _Judge(Numbers):
+    """An 8-bit x does not give the result its dtype."""
+
+    def results(self, outputs: Tensors, call: Call) -> list[Wanted]:
+        dtype = result_dtype(call.arguments)
+        return [measured.by_element(n, call.expected, dtype) for n in call.expected if n in outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Routed(Op):
+    """Its second input holds a matrix for each expert. Its reference takes `indices`."""
+
+    judge: Numbers = dataclasses.field(default_factory=_Judge)
+
+    by_row: ClassVar[tuple[str, ...]]  # the arguments that have a row for each of x's
+    takes_tolerances = True
+
+    def indices(self, arguments: Arguments) -> np.ndarray:
+        """(rows, k): each row's experts. One that is out of range is padding."""
+        return np.asarray(arguments["indices"])
+
+    def shapes(self, stored: Arguments) -> Shapes:
+        shapes = super().shapes(stored)
+        if "dout" in stored and any(name.endswith("_scale") for name in stored):
+            raise ValueError("8-bit weights have no gradients; leave out dout or --grad")
+        return shapes
+
+    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+        expected = self.reference(**arguments)
+        call, given = Call(self.signature, arguments, expected), self._routed(arguments)
+
+        def shows(faulty: Arguments) -> bool:
+            touched = _touched(given, faulty)
+            for rows in (touched[:FIRST_ROWS], touched[FIRST_ROWS:]):
+                out = self._of_rows(faulty, rows)["out"]
+                right = {name: expected[name][rows] for name in ("out", "allowance.out")}
+                if (self._ratios({"out": out}, right, call) > SURE_TO_SHOW).any():
+                    return True
+            return False
+
+        blind = faults.blind_to(self._listed(given), dict, given, shows)
+        return expected | {BLIND + name: np.ones(1, bool) for name in blind}
+
+    def explain(
+        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
+    ) -> Explanation:
+        call = Call(self.signature, arguments, expected, order)
+        found, ratios = self.judge.explain(outputs, call), self.judge.error_ratios(outputs, call)
+        wrong = [name for name, each in ratios.items() if (each > 1).any()]
+        if not wrong:
+            return found
+        is_small = sum(map(np.size, arguments.values())) <= SMALL
+        own = Explanation(notes=found.notes, where=found.where)
+        with np.errstate(all="ignore"):
+            if "out" in wrong:
+                self._explain_rows(outputs["out"], ratios["out"], call, own, is_small)
+            elif is_small:
+                self._explain_gradients({name: outputs[name] for name in wrong}, call, own)
+        found.tried += own.tried
+        if own.causes:
+            found.causes, found.alternatives = own.causes, own.alternatives
+            found.evidence = own.evidence
+            found.unexplained = [name for name in found.unexplained if name not in ratios]
+            if "out" in wrong and (others := [name for name in wrong if name != "out"]):
+                found.notes.append(f"{', '.join(others)} could not be checked under this cause")
+        elif found.unexplained and not is_small:
+            found.notes.append("more mistakes are tried on a smaller case; shrink it first")
+        return found
+
+    def _explain_rows(
+        self, got: np.ndarray, ratios: np.ndarray, call: Call, found: Explanation, is_small: bool
+    ) -> None:
+        given, wrong = self._routed(call.arguments), np.flatnonzero((ratios > 1).any(axis=1))
+        indices, count = given["indices"], len(given[self.inputs[1]])
+        is_taken = misrouting.present(indices, count)
+        if not is_taken[wrong].any():
+            if not np.isnan(given["x"][wrong].astype(np.float32)).any() or "weights" not in given:
+                found.causes.append(_UNWRITTEN)
+                return
+        elif len(wrong) < len(got):
+            shared = [e for e in np.unique(indices[wrong[0]]) if (indices[wrong] == e).any(1).all()]
+            if shared and len(wrong) > 1:
+                found.where.append(
+                    f"every wrong row goes to {among('expert', np.array(shared), count)}"
+                )
+
+        def errors(faulty: Arguments) -> dict[str, float]:
+            if faulty is given:
+                return {"out": float(ratios.max())}
+            first = np.union1d(wrong[:FIRST_ROWS], _touched(given, faulty)[:FIRST_ROWS])
+            worst = 0.0
+            for rows in (first, np.setdiff1d(np.union1d(wrong, _touched(given, faulty)), first)):
+                supposed = self._of_rows(faulty, rows)
+                # What a kernel never wrote may hold NaN.
+                is_lost = (is_taken & ~misrouting.present(faulty["indices"], count))[rows].any(1)
+                seen = np.where(is_lost[:, None] & np.isnan(got[rows]), supposed["out"], got[rows])
+                each = self._ratios({"out": seen}, supposed, call)
+                # The judge lets anything pass where the reference is NaN.
+                is_free = ~np.isfinite(supposed["allowance.out"]) & np.isfinite(seen)
+                is_free &= np.isfinite(call.expected["allowance.out"][rows])
+                if (worst := max(worst, np.inf if is_free.any() else each.max(initial=0.0))) > 1:
+                    break
+            return {"out": float(worst)}
+
+        listed = self._listed(given)
+        faults.explain(listed, lambda x: x, given, errors, found, most=1)
+        size = sum(given[name].size for name in self.inputs if given[name].ndim == 3)
+        is_few = len(wrong) * size <= MOST_PRODUCTS and got[wrong].size * count <= MOST_KEPT
+        if not found.causes and is_few:
+            residuals = got[wrong].astype(np.float64) - call.expected["out"][wrong]
+            fitted = misrouting.fitted(given, wrong, residuals, self._every_expert(given, wrong))
+            faults.explain(fitted, lambda x: x, given, errors, found, most=1)
+        if not found.causes and is_small:
+            faults.explain(listed, lambda x: x, given, errors, found, most=2)
+
+    def _explain_gradients(self, wrong: Tensors, call: Call, found: Explanation) -> None:
+        """The result is right, so a fault is in the backward pass, and perhaps in one kernel."""
+
+        def errors(results: Tensors) -> dict[str, float]:
+            ratios = self.judge.error_ratios(wrong, dataclasses.replace(call, expected=results))
+            is_free = any((np.isnan(results[n]) > np.isnan(call.expected[n])).any() for n in wrong)
+            return {name: np.inf if is_free else float(x.max()) for name, x in ratios.items()}
+
+        given = self._routed(call.arguments)
+        faults.explain(self._listed(given), lambda x: self.reference(**x), given, errors, found, 1)
+        where = f"in the backward pass of {', '.join(wrong)}, "
+        found.causes = [dataclasses.replace(x, what=where + x.what) for x in found.causes]
+        idle = np.setdiff1d(np.arange(len(given[self.inputs[1]])), given["indices"])
+        if not found.causes and all(self.signature.row(n).axes[0] == "E" for n in wrong):  # type: ignore[index]
+            cleared = {name: x.copy() for name, x in wrong.items()}
+            for gradient in cleared.values():
+                gradient[idle] = 0
+            if all((x <= 1).all() for x in self.judge.error_ratios(cleared, call).values()):
+                what = "the gradient of an expert that has no row is not 0"
+                found.causes.append(Cause("empty-expert", what, "write zeros there"))
+
+    def _routed(self, arguments: Arguments) -> Arguments:
+        return {**arguments, "indices": self.indices(arguments)}
+
+    def _listed(self, given: Arguments) -> list[faults.Fault]:
+        count = len(given[self.inputs[1]])
+        own = self.faults(given) if self.faults else ()
+        return [*own, *misrouting.listed(given["indices"], count)]
+
+    def _of_rows(self, given: Arguments, rows: np.ndarray) -> dict[str, np.ndarray]:
+        cut = {name: given[name][rows] for name in self.by_row if given.get(name) is not None}
+        return self.reference(**{**given, **cut, "dout": None})
+
+    def _ratios(self, outputs: Tensors, expected: Tensors, call: Call) -> np.ndarray:
+        tolerances = {name: x for name, x in call.expected.items() if name.startswith("op.")}
+        call = dataclasses.replace(call, expected={**expected, **tolerances})
+        return self.judge.error_ratios(outputs, call).get("out", np.zeros(outputs["out"].shape))
+
+    def _every_expert(self, given: Arguments, rows: np.ndarray) -> np.ndarray:
+        """(experts, rows, columns), before any weights."""
+        ones = np.ones((len(given["x"]), 1), np.int32)
+        alone = {"weights": ones.astype(np.float32)} if "weights" in given else {}
+        each = ({**given, **alone, "indices": e * ones} for e in range(len(given[self.inputs[1]])))
+        return np.stack([self._of_rows(x, rows)["out"] for x in each])
+
+    def work(self, arguments: Arguments, grad: bool) -> tuple[float, float]:
+        """Only the experts that have rows are read."""
+        indices, count = self.indices(arguments), len(arguments[self.inputs[1]])
+        taken = indices[misrouting.present(indices, count)]
+        weights = [x for x in arguments.values() if np.ndim(x) == 3]
+        idle = sum(x.nbytes for x in weights) * (1 - len(np.unique(taken)) / count)
+        terms = sum(arguments[n][0].size for n in self.inputs if arguments[n].ndim == 3)
+        return 2 * len(taken) * terms * (3 if grad else 1), super().work(arguments, grad)[1] - idle
+
+
+def _touched(given: Arguments, faulty: Arguments) -> np.ndarray:
+    """The rows that a fault can change."""
+    if all(faulty[name] is given.get(name) for name in faulty.keys() - {"indices"}):
+        return np.flatnonzero((faulty["indices"] != given["indices"]).any(axis=1))
+    return np.arange(len(given["x"]))
