@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from pallas_fa import backends
+from pallas_fa.moe.limits import on_scalars
 from pallas_fa.moe.problem import Activation, Layer, Matrices, Product, swiglu
 from pallas_fa.moe.transforms import BACKENDS, GROUPED_MATMUL, MOE, Spec, Starts
 
@@ -231,7 +232,7 @@ def _in_32_bits(x: Any) -> Any:
 def _elementwise(activation: Activation) -> Activation:
     advice = "it must be an elementwise JAX function of (gate, up)"
     try:
-        traced = jax.make_jaxpr(activation)(*[jax.ShapeDtypeStruct((), jnp.float32)] * 2)
+        traced = on_scalars(activation, 2)
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"activation fails on two scalars ({error}); {advice}") from None
     if [x.shape for x in traced.out_avals] != [()]:

@@ -1,13 +1,14 @@
 """Why the GPU kernels cannot run a call, if they cannot."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from pallas_fa import backends
 from pallas_fa.moe.problem import Activation, Layer, Matrices, Product
 
 MAX_EXPERTS = 1024
@@ -19,11 +20,22 @@ gt integer_pow le log log1p logistic lt max min mul ne neg not one_minus_square 
 sign sin sqrt square stop_gradient sub tanh"""
 
 
+def in_float32(activation: Activation, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jnp.float32(activation(gate, up))
+
+
 def with_gradients(
     activation: Activation, gate: jax.Array, up: jax.Array, d_act: jax.Array
 ) -> tuple[jax.Array, ...]:
-    act, pull_back = jax.vjp(lambda *xs: jnp.float32(activation(*xs)), gate, up)
+    act, pull_back = jax.vjp(functools.partial(in_float32, activation), gate, up)
     return act, *pull_back(d_act)
+
+
+def on_scalars(function: Callable[..., object], count: int) -> ClosedJaxpr:
+    """Traced apart from the caller's mesh, which would add operations that move nothing."""
+    no_mesh = jax.sharding.AbstractMesh((), ())
+    with backends.own_settings(), jax.sharding.use_abstract_mesh(no_mesh):
+        return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), jnp.float32)] * count)
 
 
 def callee(equation: JaxprEqn) -> ClosedJaxpr | None:
@@ -45,12 +57,9 @@ def _foreign(traced: ClosedJaxpr) -> Iterator[str]:
 
 
 def _of_activation(activation: Activation) -> str | None:
-    with jax.enable_x64(False):
-        scalars = [jax.ShapeDtypeStruct((), jnp.float32)] * 3
-        forward = jax.make_jaxpr(activation)(*scalars[:2])
-        name = next(_foreign(forward), None) or next(
-            _foreign(jax.make_jaxpr(functools.partial(with_gradients, activation))(*scalars)), None
-        )
+    name = next(_foreign(on_scalars(activation, 2)), None) or next(
+        _foreign(on_scalars(functools.partial(with_gradients, activation), 3)), None
+    )
     return name and f"the activation uses {name}, which the kernel does not have"
 
 

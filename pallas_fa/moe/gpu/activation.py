@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from pallas_fa._gpu.launch import f32, inline, interpreted, ptx, with_layout
-from pallas_fa.moe.limits import callee
+from pallas_fa.moe.limits import callee, on_scalars
 
 _LOG2_E = float(np.log2(np.e))
 
@@ -56,8 +56,7 @@ _OWN: dict[str, Callable[..., jax.Array]] = {
 
 def on_matrices(function: Callable[..., object], *matrices: jax.Array) -> list[jax.Array]:
     """The results of a function of float32 scalars, for each element."""
-    traced = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), jnp.float32)] * len(matrices))
-    return _evaluate(traced, matrices, matrices[0].shape)
+    return _evaluate(on_scalars(function, len(matrices)), matrices, matrices[0].shape)
 
 
 def _evaluate(

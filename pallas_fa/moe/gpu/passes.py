@@ -16,7 +16,7 @@ from pallas_fa.moe.gpu.mainloop import BLOCKS, Tiling
 from pallas_fa.moe.gpu.row_matmul import Inputs, row_matmul
 from pallas_fa.moe.gpu.schedule import Schedule
 from pallas_fa.moe.gpu.weight_grad import Operands, weight_grad
-from pallas_fa.moe.limits import with_gradients
+from pallas_fa.moe.limits import in_float32, with_gradients
 from pallas_fa.moe.problem import Activation, Gradients, Layer, Matrices, Product
 
 
@@ -56,10 +56,11 @@ def forward(
     else:
         x, tokens, positions = layer.x[None, :, None], None, indices
         schedules = dict.fromkeys(sizes, Schedule(indices.ravel(), None))
+    activate = functools.partial(on_matrices, functools.partial(in_float32, activation))
     act, *hidden = row_matmul(
         "moe_up",
         _inputs(schedules[sizes[0]], x, layer.w_in, layer.b_in)._replace(tokens=tokens),
-        functools.partial(epilogues.gated, functools.partial(on_matrices, activation)),
+        functools.partial(epilogues.gated, activate),
         [_rows(indices.size, halves, width, layer.x) for halves in range(1, 2 + saves)],
         tiles.up,
         interpret,

@@ -52,7 +52,8 @@ def make_layer(tokens, hidden, width, experts, k, *, dtype=BF16, pair=False, bia
     indices = rng.integers(-1, experts + 1, (tokens, k), np.int32)
     indices[(indices == 1) | (rng.random(indices.shape) < more.pop("skew", 0.2))] = experts - 1
     indices[0, 0], indices[3::11] = 0, -7
-    x, weights = normal(tokens, hidden), rng.uniform(0.5, 1, (tokens, k)).astype(FP32)
+    x, weights = normal(tokens, hidden), rng.uniform(0.5, 1, (tokens, k))
+    weights = weights.astype(dtype if pair else FP32)
     x[3::11], weights[(indices < 0) | (indices >= experts)] = np.nan, np.nan
     w_in, w_in_scale = weight(experts, hidden, 2 * width)
     if pair:

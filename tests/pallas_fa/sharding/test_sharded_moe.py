@@ -69,3 +69,46 @@ def test_a_grouped_matmul_with_sharded_weights(kind):
         results, used = run(step, placed, place(mesh, dy, P(None, "data")))
     layers.assert_close(results, layers.exact_product(product, dy), FP32)
     assert used == {"all-reduce"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_the_interpreted_kernels_on_sharded_experts(kind):
+    mesh, kernel = make_mesh(kind, shape=(1, 2)), {"backend": "gpu", "interpret": True}
+    layer, product = make_layer(12, 16, 8, 4, 2), layers.make_product([3, 9, 0, 4], 24, 16, 16)
+    for whole, cut, step, exact in (
+        (layer, specs(layer, experts="model"), layers.run_layer, layers.exact_layer),
+        (
+            product,
+            {"x": P(), "w": P("model"), "group_sizes": P()},
+            layers.run_product,
+            layers.exact_product,
+        ),
+    ):
+        dy = layers.cotangent(whole)
+        with jax.set_mesh(mesh):
+            results = jax.jit(functools.partial(step, **kernel))(place(mesh, whole, cut), dy)
+        layers.assert_close(results, exact(whole, dy), layers.BF16)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(AUTO, marks=pytest.mark.slow), EXPLICIT])
+def test_the_sharded_kernels_lower_for_cuda(kind):
+    layer, mesh = make_layer(12, 16, 8, 4, 2), make_mesh(kind, shape=(2, 2))
+    placed = place(mesh, layer, specs(layer, tokens="data", experts="model"))
+    with jax.set_mesh(mesh):
+        traced = jax.jit(functools.partial(layers.run_layer, backend="gpu")).trace(
+            placed, placed["x"]
+        )
+        assert "moe_d_w_in" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_in_a_callers_shard_map(backend):
+    layer, mesh = make_layer(12, 16, 8, 4, 2, bias=True), make_mesh(shape=(2, 1))
+    dy, cut = layers.cotangent(layer), specs(layer, tokens="data")
+    out = {"y": P("data")} | {f"d_{name}": cut[name] for name in layers.LEARNED}
+    options = {"activation": layers.GPT_OSS, "backend": backend, "interpret": backend == "gpu"}
+    step = functools.partial(layers.run_layer, **options)
+    step = jax.shard_map(step, mesh=mesh, in_specs=(cut, P("data")), out_specs=out)
+    exact = layers.exact_layer(layer, dy, layers.GPT_OSS)
+    layers.assert_close(jax.jit(step)(layer, dy), exact, layers.BF16)
