@@ -14,14 +14,14 @@ from experiments.faults.user_ops import OPS, UserOp
 from lab import devices, output
 from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.custom.op import OP
-from npu_runner.ops.custom.case import EXPECTED, named_results
+from npu_runner.ops.custom.case import named_results
 
 NAME = "own_op_faults"
 BF16, FP16, FP32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
 # The dtype of the inputs, and that of an op's `wide` ones
 DTYPES = {"float32": (FP32, FP32), "float16": (FP16, FP16), "bfloat16": (BF16, BF16)}
 DTYPES |= {"bfloat16 with float32": (BF16, FP32), "float16 with float32": (FP16, FP32)}
-COLUMNS = ("honest", "false alarms", "faults", "caught", "marked", "under 2 ulps", "unmarked")
+COLUMNS = ("honest", "honest marked", "false alarms", "faults", "caught", "marked", "unmarked")
 MANY = 512  # distinct values in a result, for a fault of rounding to be planted in it
 METHOD = f"""\
 The ops are in `experiments/faults/user_ops.py`, and are judged as `lab.check_op` and `oplab add
@@ -34,10 +34,11 @@ They order ties the other way.
 
 The faults are each op's own bugs; each input ignored, shifted or cut short, at random; and a
 result that is an input. A result with {MANY} distinct values is also truncated, made an ulp
-larger, or passed through bfloat16. A fault that changes no bit is left out. `under 2 ulps` is a
-bug whose root mean square error is at most 2 eps of the result's, such as GELU's tanh form in
-16 bits: honest rounding errs as much, so it passes, and only a float32 case shows it. A blind
-case is one whose honest pass is marked."""
+larger, or passed through bfloat16. Every fault is counted, however small, with one exception: one
+whose results have the same bits as an honest kernel's, which no judge could tell from it.
+
+Not measured here: a small bug in a kernel that also rounds every step. The faulty kernels work in
+float32, and such noise hides more."""
 
 type Arrays = dict[str, np.ndarray]
 
@@ -68,7 +69,7 @@ class Kernels:
     """One op on one set of inputs."""
 
     def __init__(self, op: UserOp, dtypes: tuple[np.dtype, np.dtype], rng: np.random.Generator):
-        self.op, self.rng, self.eps = op, rng, float(ml_dtypes.finfo(dtypes[0]).eps)
+        self.op, self.rng = op, rng
         rows, columns = (int(np.exp(rng.uniform(*np.log(x)))) for x in ((1, 48), (24, op.longest)))
         drawn = {name: draw(rng, rows, columns) for name, draw in op.draws.items()}
         self.inputs = {
@@ -140,8 +141,8 @@ def outcomes(op: UserOp, dtypes: str, seed: int) -> Iterator[tuple[str, str, str
         verdict = judge(results)
         said = "; ".join([*verdict.problems, *verdict.blind_to, verdict.unjudged or ""])
         yield "honest" if verdict.passed and not verdict.unjudged else "false alarms", name, said
-        if name == "rounds once" and verdict.blind_to:
-            yield "blind cases", name, said
+        if verdict.blind_to:
+            yield "honest marked", name, said
     for name, results in kernels.faulty():
         if any(
             all(np.array_equal(x, right[n]) for n, x in results.items())
@@ -154,15 +155,7 @@ def outcomes(op: UserOp, dtypes: str, seed: int) -> Iterator[tuple[str, str, str
         elif verdict.blind_to:
             yield "marked", name, ", ".join(verdict.blind_to)
         else:
-            is_small = name in op.bugs and all(
-                _relative_error(x, stored[EXPECTED + key]) <= 2 * kernels.eps
-                for key, x in results.items()
-            )
-            yield "under 2 ulps" if is_small else "unmarked", name, str(verdict.ratios)
-
-
-def _relative_error(got: np.ndarray, exact: np.ndarray) -> float:
-    return float(np.linalg.norm(got.astype(np.float64) - exact) / np.linalg.norm(exact))
+            yield "unmarked", name, str(verdict.ratios)
 
 
 def count(op: UserOp, seeds: range) -> collections.Counter[str]:
@@ -177,7 +170,7 @@ def count(op: UserOp, seeds: range) -> collections.Counter[str]:
                     )
         found["cases"] += 1
     found["honest"] += found["false alarms"]
-    found["faults"] = sum(found[column] for column in COLUMNS[3:])
+    found["faults"] = sum(found[column] for column in COLUMNS[4:])
     return found
 
 
@@ -189,7 +182,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     seeds = range(*parser.parse_args(argv).seeds)
     counts = {name: count(OPS[name], seeds) for name in output.track("ops", list(OPS))}
     total = counts["all"] = sum(counts.values(), collections.Counter())
-    keys = ("cases", "blind cases", *COLUMNS)
+    keys = ("cases", *COLUMNS)
     tables.write(
         NAME,
         "A user's own op: honest kernels and planted faults",
@@ -197,9 +190,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         device=devices.cpu_name(),
         versions={"numpy": np.__version__},
         method=f"Measured. In {total['cases']} cases of {len(OPS)} ops, {total['false alarms']} of "
-        f"{total['honest']} honest kernels failed. Of {total['faults']} faulty ones, "
-        f"{total['caught']} were caught, {total['marked']} passed marked as blind, "
-        f"{total['under 2 ulps']} passed with a bug of under 2 ulps, and {total['unmarked']} "
-        f"others passed unmarked.\n\n{METHOD} The seeds are {seeds.start} to {seeds.stop - 1}.",
+        f"{total['honest']} honest kernels failed, and {total['honest marked']} passed marked as "
+        f"blind. Of {total['faults']} faulty ones, {total['caught']} were caught, "
+        f"{total['marked']} passed marked, and {total['unmarked']} "
+        f"passed unmarked.\n\n{METHOD} The seeds are {seeds.start} to {seeds.stop - 1}.",
     )
     return int(bool(total["false alarms"] or total["unmarked"]))

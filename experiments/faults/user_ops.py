@@ -170,6 +170,13 @@ def mean_loss(logits: Array, labels: Array, bug: str = "") -> Array:
     return losses[: -1 if bug == "last row lost" else None].sum() / len(losses)
 
 
+@op("next label, no softmax", logits=X, labels=labels, longest=4000)
+def cross_entropy_backward(logits: Array, labels: Array, bug: str = "") -> Array:
+    is_label = np.arange(logits.shape[1]) == labels[:, None] - (bug == "next label")
+    logs = logits if bug == "no softmax" else log_softmax(logits)
+    return np.exp(logs) - is_label.astype(logits.dtype)
+
+
 @op("reversed", "teacher", student=normal(std=2), teacher=normal(std=2))
 def kl_divergence(student: Array, teacher: Array, bug: str = "") -> Array:
     q, p = (log_softmax(x) for x in (student, teacher)[:: -1 if bug == "reversed" else 1])
@@ -259,6 +266,12 @@ def choose_experts(x: Array, bias: Array, k: int, bug: str = "") -> Array:
     return ranking(scores)[:, [*range(k - 1), -1 if bug == "worst last" else k - 1]]
 
 
+@op("one more, unsorted", x=normal(std=2))
+def top_p_count(x: Array, bug: str = "") -> Array:
+    weights = softmax(x if bug == "unsorted" else at(x, ranking(x)))
+    return np.asarray(np.add.accumulate(weights, -1) < 0.9).sum(-1) + (bug == "one more")
+
+
 @op("by dot product", "codes", x=X, codes=lambda rng, r, c: rng.normal(size=(40, c)), longest=64)
 def nearest_code(x: Array, codes: Array, bug: str = "") -> Array:
     gaps = x[:, None] - codes
@@ -288,6 +301,12 @@ def adamw(p: Array, g: Array, m: Array, v: Array, lr: float, decay: float, bug: 
     first, second = (1, 1) if bug == "no bias correction" else (1 - 0.9**5, 1 - 0.95**5)
     step = (m if bug == "old moment" else new_m) / first / (np.sqrt(new_v / second) + 1e-8)
     return p - lr * (step + (0 if bug == "no decay" else decay) * p), new_m, new_v
+
+
+@op("swapped, no decay", "average", average=X, x=X)
+def moving_average(average: Array, x: Array, bug: str = "") -> Array:
+    average, x = (x, average) if bug == "swapped" else (average, x)
+    return (1 if bug == "no decay" else 0.9) * average + 0.1 * x
 
 
 @op("by row, norm squared", g=X, most=1.0)

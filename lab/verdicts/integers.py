@@ -9,6 +9,7 @@ from lab.verdicts.findings import Order
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
 from npu_runner.ops.custom.integers import Key
+from npu_runner.ops.custom.trials import PAIRS
 
 WRONG = 64.0  # the ratio that stands for a wrong index, which has no size
 
@@ -57,6 +58,14 @@ class Amounts(Wanted):
             why = "where rounding decides" if self.rtol is None else "within atol"
             verdict.notes.append(f"{self.name} differs in {differing} {among}, {why}")
 
+    def doubt(self, got: np.ndarray) -> str | None:
+        """As in `doubts`: errors that all lean one way, but are too few to fail for it."""
+        errors = (got.astype(np.float64) - self.values)[got != self.values]
+        is_many = self.bounds is not None and len(errors) >= max(min(4, got.size), got.size / 5)
+        ways = lean.directions(errors, self.values[got != self.values]) if is_many else ()
+        way = next((way for way, x in ways if (x > 0).all()), None)
+        return way and f"a bias in {self.name}: its few errors all lean {way}"
+
     def hides_truncation(self) -> bool:
         """Whether a third of the elements could be one lower, or one nearer to zero."""
         if self.bounds is None:
@@ -73,6 +82,8 @@ class Amounts(Wanted):
         steady &= (self.values > self.values.min()) & (self.values < self.values.max())
         for way, leaning in lean.directions(got.astype(np.float64) - self.values, self.values):
             along, against = leaning > 0, leaning < 0
+            if got.size >= 8 and (leaning == 1).all():
+                return way
             if along[steady].sum() >= np.max([8, steady.sum() / 8, 20 * against[steady].sum()]):
                 return way
             if not self.coupled and along.sum() >= np.max([48, got.size / 8, 100 * against.sum()]):
@@ -84,7 +95,12 @@ class Amounts(Wanted):
 class Choices(Amounts):
     """Indices of computed scores. Each is right if the reference chose it on rounded inputs."""
 
-    seen: np.ndarray  # (trials, ...)
+    seen: np.ndarray  # (trials, ...), those with the smaller moves first
+
+    def doubt(self, got: np.ndarray) -> str | None:
+        if dataclasses.replace(self, seen=self.seen[: 1 + 2 * PAIRS]).passes(got):
+            return None
+        return f"a wrong index in {self.name}, which only a wide rounding of its scores explains"
 
     def ratios(self, got: np.ndarray) -> np.ndarray:
         got = self.as_rows(got)

@@ -77,6 +77,21 @@ def of_16_bits(wanted: Wanted, got: np.ndarray, coupled: bool) -> str | None:
     return None
 
 
+def could_be_a_constant(wanted: Wanted, got: np.ndarray, has_one: bool) -> bool:
+    """Whether a lean is no more than rounding one constant causes, and is not truncation's.
+
+    `has_one`: the function is known to multiply by a constant.
+    """
+    values, errors, _ = _in_ulps(wanted, got)
+    tilt = (errors / (2 * np.frexp(values)[0]))[np.abs(errors) < 4]
+    if not len(tilt) or abs(tilt.mean()) + 2 * tilt.std() / len(tilt) ** 0.5 > 0.49:
+        return False
+    is_whole_ulp = np.abs(np.abs(errors) - 1) < 1e-6
+    outside = (is_whole_ulp | (abs(x - 0.5) > 0.5 + _NOISE) for _, x in directions(errors, values))
+    is_truncated = any(x.mean() <= 0.002 for x in outside)
+    return not is_truncated and (has_one or not of_16_bits(wanted, got, coupled=True))
+
+
 def _is_far(values: np.ndarray, leaning: np.ndarray, allowance: np.ndarray, coupled: bool) -> bool:
     """Whether the lean is more than a rounded constant causes, or a norm's rounded factor."""
     used = leaning / (1 + allowance)
@@ -117,15 +132,18 @@ def _unevenness(values: np.ndarray, leaning: np.ndarray) -> tuple[float, float]:
 
 
 def _in_ulps(wanted: Wanted, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A sample of the reference's values, with their errors and allowances.
+    """A sample of the reference's values, with their errors and allowances."""
+    at = sample(wanted, got)
+    values, actual = wanted.values.flat[at], got.flat[at].astype(np.float64)
+    step = ulp(values, wanted.dtype)
+    return values, (actual - values) / step, wanted.allowance.flat[at] / step
 
-    Zeros are left out, and so is what a kernel may flush to zero.
-    """
+
+def sample(wanted: Wanted, got: np.ndarray) -> np.ndarray:
+    """Flat indices. Zeros are left out, and so is what a kernel may flush to zero."""
     at = np.arange(got.size)
     if got.size > _SAMPLE:
         at = np.random.default_rng(0).integers(0, got.size, _SAMPLE)
     values, actual = wanted.values.flat[at], got.flat[at].astype(np.float64)
     step = ulp(values, wanted.dtype)
-    kept = np.isfinite(values) & np.isfinite(actual) & (step > ulp(np.zeros(1), wanted.dtype))
-    values, step = values[kept], step[kept]
-    return values, (actual[kept] - values) / step, wanted.allowance.flat[at][kept] / step
+    return at[np.isfinite(values) & np.isfinite(actual) & (step > ulp(np.zeros(1), wanted.dtype))]

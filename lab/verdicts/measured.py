@@ -5,16 +5,16 @@ import itertools
 import json
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
-from lab.verdicts import integers, lean
+from lab.verdicts import doubts, integers, lean
 from lab.verdicts.findings import Order, Tensors
-from lab.verdicts.numbers import Wanted, error_ratios
+from lab.verdicts.numbers import Wanted, eps_of, error_ratios, ulp
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import MEASURED
 from npu_runner.ops.custom import case as custom
+from npu_runner.ops.custom.faults import CUT_SHORT
 from npu_runner.ops.custom.integers import Key
 from npu_runner.ops.custom.trials import magnitude
 
@@ -87,6 +87,7 @@ class Rule:
         self._inputs = {
             n: x for n, x in arguments.items() if "." not in n and isinstance(x, np.ndarray)
         }
+        self._floats = [x for x in self._inputs.values() if eps_of(x.dtype)]
         self._finest, self._coarsest = self._facts["finest"], self._facts["precision"]
         self._dequantises = any(x.dtype.name in ("int8", "uint8") for x in self._inputs.values())
 
@@ -95,13 +96,24 @@ class Rule:
 
     def judge(self, outputs: Tensors) -> Verdict:
         verdict, results = Verdict(), self.results(outputs)
-        for wanted in results:
+        doubted: list[str | None] = []
+        for at, wanted in enumerate(results):
             before, got = len(verdict.problems), outputs[wanted.name]
+            if excused := self._excused(wanted, got):
+                results[at], doubt = excused
+                results[at].check(verdict, got)
+                doubted.append(doubt)
+                continue
             wanted.check(verdict, got)
             if self._is_derived_float(wanted):
-                self._check_rounding(verdict, wanted, got, len(verdict.problems) == before)
+                doubted.append(
+                    self._check_rounding(verdict, wanted, got, len(verdict.problems) == before)
+                )
+            elif isinstance(wanted, integers.Amounts) and verdict.passed and got.size:
+                doubted.append(wanted.doubt(got))
         if verdict.passed:
-            verdict.blind_to = list(dict.fromkeys(self._blind_to(results, outputs)))
+            blind_to = [*self._blind_to(results, outputs), *filter(None, doubted)]
+            verdict.blind_to = list(dict.fromkeys(blind_to))
             verdict.notes += map(
                 unseen_note, self._facts["unseen"] * (custom.RTOL not in self._expected)
             )
@@ -114,14 +126,24 @@ class Rule:
     def _is_derived_float(self, wanted: Wanted) -> bool:
         return wanted.values.dtype.kind == "f" and wanted.rtol is None and wanted.values.size > 0
 
+    def _excused(self, wanted: Wanted, got: np.ndarray) -> tuple[Wanted, str] | None:
+        is_16_bit = (
+            self._is_derived_float(wanted)
+            and wanted.dtype == self._coarsest == got.dtype.name
+            and got.itemsize == 2
+        )
+        if not is_16_bit or got.shape != wanted.values.shape or wanted.passes(got):
+            return None
+        return doubts.of_failure(wanted, got, self._floats)
+
     def _wanted(self, name: str, got: np.ndarray) -> Wanted:
         expected, values = self._expected, self._expected[name]
         if values.dtype.kind == "f":
             dtype = self._dtype(name, got.dtype)
             # A kernel that returns a dtype may compute in it, unless that is only a cast.
-            is_own = _eps(dtype) > _eps(self._finest) and not self._is_cast(dtype)
+            is_own = eps_of(dtype) > eps_of(self._finest) and not self._is_cast(dtype)
             return by_element(
-                name, expected, dtype, _eps(dtype) * magnitude(values) if is_own else 0.0
+                name, expected, dtype, eps_of(dtype) * magnitude(values) if is_own else 0.0
             )
         exact = (name, values, np.zeros(values.shape), values.dtype)
         if key := self._facts["keys"].get(name):
@@ -137,7 +159,7 @@ class Rule:
         bounds, slack = expected.get(custom.BOUNDS + name), np.zeros(values.shape)
         if bounds is not None and values.itemsize <= 2:
             # It is quantised: a kernel may round the scale, and the sum with a zero point.
-            step, middle = _eps(self._coarsest), abs(np.median(values))
+            step, middle = eps_of(self._coarsest), abs(np.median(values))
             zero_point = middle if middle > values.std() else 0.0
             slack = np.maximum(2 * step * magnitude(values) // 1, step * zero_point > 1 / 64)
         return integers.Amounts(
@@ -158,23 +180,24 @@ class Rule:
         """
         if (declared := self._facts["outputs"][name]) != self._coarsest:
             return str(declared)
-        if _eps(got) <= _eps(self._finest):
+        if eps_of(got) <= eps_of(self._finest):
             return str(self._finest)
         is_quantised = got.itemsize == 1 or (self._dequantises and self._coarsest == "float32")
-        return got.name if is_quantised or _eps(got) <= _eps(declared) else str(declared)
+        return got.name if is_quantised or eps_of(got) <= eps_of(declared) else str(declared)
 
     def _is_cast(self, dtype: str) -> bool:
         is_dequantised = self._dequantises and np.dtype(dtype).itemsize > 1
-        return _eps(dtype) > _eps(self._coarsest) and not is_dequantised
+        return eps_of(dtype) > eps_of(self._coarsest) and not is_dequantised
 
     def _check_rounding(
         self, verdict: Verdict, wanted: Wanted, got: np.ndarray, is_close: bool
-    ) -> None:
-        name, dtype, problem = wanted.name, str(wanted.dtype), None
-        if _eps(got.dtype) > _eps(dtype):
+    ) -> str | None:
+        """Adds the faults that no one element shows, and returns one that is only suspected."""
+        name, dtype, problem, doubt = wanted.name, str(wanted.dtype), None, None
+        if eps_of(got.dtype) > eps_of(dtype):
             if dtype != self._coarsest:
                 verdict.problems.append(f"{name} is {got.dtype}, and the reference returns {dtype}")
-                return
+                return None
             if not is_close:
                 verdict.notes.append(
                     f"{name} is {got.dtype}, and the case is {dtype}; if that is meant, add the "
@@ -182,13 +205,20 @@ class Rule:
                 )
         if is_close and self._is_cast(dtype):
             problem = lean.of_cast(wanted, got)
-        elif is_close and np.dtype(coarser := max(dtype, self._coarsest, key=_eps)).itemsize == 2:
-            problem = lean.of_16_bits(
-                dataclasses.replace(wanted, dtype=coarser), got, name in self._facts["coupled"]
-            )
+        elif is_close and np.dtype(coarser := max(dtype, self._coarsest, key=eps_of)).itemsize == 2:
+            coarse = dataclasses.replace(wanted, dtype=coarser)
+            problem = lean.of_16_bits(coarse, got, name in self._facts["coupled"])
+            if problem and lean.could_be_a_constant(
+                coarse, got, name in self._facts.get("scaled", [])
+            ):
+                problem, doubt = None, f"a wrong constant in {name}: {problem}"
+            elif not problem and 0 < eps_of(got.dtype) <= eps_of(coarser):
+                shared = self._expected.get(custom.SHARED + name, np.zeros(()))
+                doubt = doubts.of_pass(coarse, got, self._floats, shared)
         if is_close and not problem:
-            problem = lean.of_fewer_bits(wanted, got, max(_eps(self._coarsest), _eps(dtype)))
+            problem = lean.of_fewer_bits(wanted, got, max(eps_of(self._coarsest), eps_of(dtype)))
         verdict.problems += [lean.PROBLEM.format(name) + problem] if problem else []
+        return doubt
 
     def _blind_to(self, results: list[Wanted], outputs: Tensors) -> Iterator[str]:
         if not any(wanted.values.size for wanted in results):
@@ -201,12 +231,28 @@ class Rule:
             yield from self._shortcuts(wanted, outputs[wanted.name])
         shown = np.zeros(len(self._facts["faults"]), bool)
         for wanted in results:
-            if (witnesses := self._expected.get(custom.WITNESSES + wanted.name)) is not None:
-                at, values = witnesses[..., 0].astype(np.int64), witnesses[..., 1]
-                right, limit = wanted.values.flat[at], wanted.allowance.flat[at]
-                ratios, _ = error_ratios(values, right, limit, wanted.dtype, wanted.rtol)
-                shown |= (ratios > SURE_TO_SHOW).any(axis=1)
+            if custom.WITNESSES + wanted.name in self._expected:
+                shown |= self._shown(wanted, outputs[wanted.name])
         yield from np.array(self._facts["faults"], str)[~shown].tolist()
+
+    def _shown(self, wanted: Wanted, got: np.ndarray) -> np.ndarray:
+        """For each planted fault, whether this result rules it out.
+
+        Few cases would fail one lost term, but a run that is exact enough has lost none.
+        """
+        witnesses = self._expected[custom.WITNESSES + wanted.name]
+        at, values = witnesses[..., 0].astype(np.int64), witnesses[..., 1]
+        right, is_cut = wanted.values.flat[at], [CUT_SHORT in x for x in self._facts["faults"]]
+        if right.dtype.kind != "f":
+            return is_cut & (values != right).any(axis=1) & np.array_equal(got, wanted.values)
+        limit = wanted.allowance.flat[at]
+        shown = error_ratios(values, right, limit, wanted.dtype, wanted.rtol)[0] > SURE_TO_SHOW
+        if wanted.rtol is None and eps_of(got.dtype):
+            ratios, _ = error_ratios(
+                values, right, 64 * _used(wanted, got) * limit, got.dtype, None
+            )
+            shown[is_cut] |= ratios[is_cut] > 1
+        return shown.any(axis=1)
 
     def _shortcuts(self, wanted: Wanted, got: np.ndarray) -> Iterator[str]:
         """Returning an input, and keeping a wide input's result in a narrow one's dtype."""
@@ -225,10 +271,13 @@ class Rule:
                 yield f"returning {key} as {name}"
         if self._is_derived_float(wanted) and wanted.dtype == self._coarsest != self._finest:
             measured = self._expected[custom.ALLOWANCE + name]
-            if (measured < _eps(self._coarsest) / 8 * magnitude(values)).mean() > 0.5:
+            if (measured < eps_of(self._coarsest) / 8 * magnitude(values)).mean() > 0.5:
                 yield f"an error in {name} that rounding it to {wanted.dtype} hides"
 
 
-def _eps(dtype: object) -> float:
-    kind = np.dtype(dtype)  # type: ignore[call-overload]
-    return float(ml_dtypes.finfo(kind).eps) if "float" in kind.name else 0.0
+def _used(wanted: Wanted, got: np.ndarray) -> float:
+    """The largest share of its allowance that an element needs, beyond its last rounding."""
+    actual = got.astype(np.float64)
+    with np.errstate(all="ignore"):
+        beyond = np.abs(actual - wanted.values) - ulp(actual, got.dtype) / 2
+        return float(np.fmax.reduce(beyond / wanted.allowance, axis=None, initial=0))

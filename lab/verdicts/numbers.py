@@ -105,6 +105,12 @@ class Wanted:
             verdict.problems.append(f"{name} is wrong in {wrong} of {among}: {worst}")
 
 
+def eps_of(dtype: DTypeLike) -> float:
+    """0 for an integer."""
+    kind = np.dtype(dtype)
+    return float(ml_dtypes.finfo(kind).eps) if "float" in kind.name else 0.0
+
+
 def ulp(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """The spacing of `dtype` at these float64 values. No kernel keeps float32's subnormals."""
     info = ml_dtypes.finfo(dtype)

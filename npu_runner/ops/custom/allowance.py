@@ -8,7 +8,6 @@ rounding. docs/any_op.md has the rule and what it misses.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from npu_runner.core.tensors import Arrays
-from npu_runner.ops.custom import integers
+from npu_runner.ops.custom import angles, integers
 from npu_runner.ops.custom.trials import Subject, gap, is_float, magnitude
 
 # The dtypes that a kernel may compute in, and the relative spacing of each one's values.
@@ -33,6 +32,7 @@ class Measured:
     # The results whose elements all hang on a few numbers, so that one rounding tilts them all
     coupled: list[str]
     step: float = 0.0  # the coarsest rounding of any input
+    shared: Arrays = dataclasses.field(default_factory=dict)  # what each row adds to an allowance
 
 
 def measure(
@@ -66,16 +66,17 @@ def measure(
             slopes[name] = np.maximum(slopes[name], slope / OVERSHOOT)
             jumps[name] = np.maximum(jumps[name], jump)
 
-    input_size = min((np.median(magnitude(subject.inputs[name])) for name in steps), default=0.0)
-    angle_error = 2 * fine * subject.own_angle(moved) if floats else 0.0
+    sizes = [np.median(magnitude(subject.inputs[name])) for name in steps]
+    input_size = min(filter(None, sizes), default=0.0)
+    angle_error = 2 * fine * angles.largest(subject, moved) if floats else 0.0
     shares = _coarse_shares(subject, {n: x for n, x in steps.items() if x > 2 * summing}, least)
-    allowances = {}
+    allowances, shared = {}, {}
     for name, wanted in floats.items():
         size = magnitude(wanted)
         own = np.maximum(np.maximum(slopes[name], least[name] * size), shares.get(name, 0.0))
         # A formula may cancel where its function does not, as 1 + erf(x) does. So an element also
         # gets its row's usual error, to which a constant such as a mask's -1e9 adds nothing.
-        usual = _typical_of_row(np.minimum(own, 4 * slopes[name]))
+        usual = shared[name] = _typical_of_row(np.minimum(own, 4 * slopes[name]))
         dominance = size / (size.sum(-1, keepdims=True) + 1e-300) if size.ndim else 1.0
         floor = np.maximum(
             2 * summing * size * (1 + dominance), 8 * fine * min(input_size, size.max(initial=0))
@@ -84,31 +85,57 @@ def measure(
         if angle_error:
             in_row = size.max(-1, keepdims=True, initial=0) if size.ndim else size
             allowances[name] = allowances[name] + angle_error * in_row
-    acceptable = {name: x.acceptable() for name, x in watched.items()}
-    # Hidden scores may be flat in the inputs, as a sigmoid is, so their ties reach farther.
-    if hidden := [name for name, x in acceptable.items() if x.seen is not None]:
-        for pair in subject.pairs({name: 2 * OVERSHOOT * x for name, x in steps.items()}, seed=1):
-            for name, (_, results) in itertools.product(hidden, pair):
-                acceptable[name] = acceptable[name].including(results[name])
+    acceptable = {
+        name: integers.widened(x.acceptable(), name, subject, steps) for name, x in watched.items()
+    }
     coupled = [
         name
         for name, x in subject.expected.items()
         if any(spread is None or 3 * spread[name] > x.size for spread in spreads.values())
     ]
-    return Measured(allowances, acceptable, coupled, max(roundings.values(), default=0.0))
+    longest = max(x.size for x in subject.inputs.values())
+    coupled += [name for name, x in others.items() if 4 * x.size < longest]  # counts
+    return Measured(allowances, acceptable, coupled, max(roundings.values(), default=0.0), shared)
+
+
+def scaled(subject: Subject) -> list[str]:
+    """The results that are a polynomial with constants of its own, as `0.3 * x` is."""
+    floats = [name for name, x in subject.inputs.items() if is_float(x)]
+    samples = []
+    for size in range(1, 5):
+        filled = {n: np.full_like(subject.inputs[n], size << at) for at, n in enumerate(floats)}
+        if (results := subject.attempt(filled)) is None:
+            return []
+        samples.append(
+            {
+                n: np.nan_to_num(x.flat[:256], posinf=0, neginf=0)
+                for n, x in results.items()
+                if is_float(x)
+            }
+        )
+    lines = {name: np.array([x[name] for x in samples]) for name in samples[0]}
+    return [
+        name
+        for name, x in lines.items()
+        if (np.abs(np.diff(x, 3, axis=0)) <= 1e-12 * np.abs(x).max(axis=0)).all()
+        and (np.abs(np.diff(x, axis=0) * 256 % 1 - 0.5) < 0.5 - 1e-9).any()
+        and len(np.unique(x[0])) <= 4  # more are a table, whose roundings differ
+    ]
 
 
 def _rounding(subject: Subject, name: str, precisions: Mapping[str, str], default: str) -> float:
-    """The relative rounding that an input is allowed. A mask, a length or an index has none."""
+    """The relative rounding that an input is allowed. What is compared or indexes has none."""
     x = subject.inputs[name]
     if is_float(x) and not (np.isnan(x) | (x == np.rint(x))).all():
         return EPS[precisions[name]]
     is_mask = x.size > 4 * _MASK_VALUES and len(np.unique(x)) <= _MASK_VALUES
-    if x.dtype == bool or is_mask or not subject.is_smooth_in(name):
+    is_data = x.size >= subject.largest_result and not is_mask
+    # Data may meet exact ties, where a length or a label has an edge that must stay sharp.
+    if x.dtype == bool or not subject.is_smooth_in(name, 0.1 * (is_data and is_float(x))):
         return 0.0
     own = EPS[precisions.get(name, default)]
-    # Pixels are rounded as any data is. Positions and counts are held in float32.
-    return own if x.size >= subject.largest_result else min(own, EPS["float32"])
+    # Pixels are rounded as any data is. Positions, counts and masks are held in float32.
+    return own if is_data else min(own, EPS["float32"])
 
 
 def _longest_sum(subject: Subject, spreads: Mapping[str, dict[str, int] | None]) -> int:

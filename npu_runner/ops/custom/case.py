@@ -21,7 +21,7 @@ from npu_runner.store import Json
 ARGUMENTS, OUTPUTS, PRECISION = "op.arguments", "op.outputs", "op.precision"
 RTOL, ATOL, UNSEEN = "op.rtol", "op.atol", "op.unseen"
 EXPECTED, ALLOWANCE = "expected.", "allowance."
-BOUNDS, SEEN, WITNESSES = "bounds.", "seen.", "witnesses."
+BOUNDS, SEEN, SHARED, WITNESSES = "bounds.", "seen.", "shared.", "witnesses."
 # No accelerator computes in 8 bits or in 64.
 _COMPUTED_IN = {"float8_e4m3fn": "bfloat16", "float8_e5m2": "bfloat16", "float64": "float32"}
 
@@ -99,9 +99,11 @@ def describe(
             ) from error
         params[UNSEEN] = _try_constants(subject, found)
     planted, witnesses = faults.survey(subject, found)
+    scaled = allowance.scaled(subject)
     params[MEASURED] = {
         "finest": finest,
-        "coupled": sorted(set(found.coupled)),
+        "coupled": sorted({*found.coupled, *scaled}),
+        "scaled": scaled,
         "keys": {n: dataclasses.asdict(x.key) for n, x in found.integers.items() if x.key},
         "faults": planted,
     }
@@ -112,6 +114,7 @@ def describe(
         ALLOWANCE: allowances,
         BOUNDS: {n: x.bounds for n, x in found.integers.items() if x.bounds is not None},
         SEEN: {n: x.seen for n, x in found.integers.items() if x.seen is not None},
+        SHARED: {n: np.asarray(x) for n, x in found.shared.items()},
         WITNESSES: witnesses,
     }
     return params, tensors | {kind + n: x for kind, each in kinds.items() for n, x in each.items()}

@@ -1,6 +1,6 @@
 """The faults that any op can have, planted in its inputs: one is ignored, shifted or cut short.
 
-A run is judged without the reference. So of each fault's float results, the elements that differ
+A run is judged without the reference. So of each fault's results, the elements that differ
 most are kept as witnesses, and a run is blind to the fault if none of them would fail it.
 """
 
@@ -22,18 +22,19 @@ Plant = Callable[[Arrays], Arguments]  # all the inputs -> the arguments that th
 _LARGEST_GUARD = 1e-3  # a smaller constant, such as eps, is meant to change next to nothing
 _NOISE = 1e-10  # of float64 sums in another order
 _TILE = 128
+CUT_SHORT = " cut short along axis "
 # A 16-bit result that is off by this many eps is sure to fail, by whether it is coupled.
 SURE_TILT = {False: 0.9, True: 1.7}
 
 
 def survey(subject: Subject, measured: Measured) -> tuple[list[str], Arrays]:
-    """The faults that no integer result shows, and the witnesses of each float result.
+    """The faults that no integer result is sure to fail, and the witnesses of each result.
 
     Those are (faults, witnesses, 2): an element's flat index, and its value under the fault.
     """
-    floats = {n: x for n, x in subject.expected.items() if is_float(x) and x.size}
+    judged = {n: x for n, x in subject.expected.items() if x.size}
     names: list[str] = []
-    rows: dict[str, list[np.ndarray]] = {name: [] for name in floats}
+    rows: dict[str, list[np.ndarray]] = {name: [] for name in judged}
     for faults in (_of_inputs(subject), _of_statistics(subject, measured)):
         for label, results in faults:
             if not any(
@@ -41,7 +42,7 @@ def survey(subject: Subject, measured: Measured) -> tuple[list[str], Arrays]:
                 for name, x in measured.integers.items()
             ):
                 names.append(label)
-                for name, wanted in floats.items():
+                for name, wanted in judged.items():
                     allowance = measured.allowances.get(name, 0.0)
                     rows[name].append(_witnesses(results[name], wanted, allowance))
     return names, {name: np.array(found) for name, found in rows.items() if found}
@@ -50,8 +51,12 @@ def survey(subject: Subject, measured: Measured) -> tuple[list[str], Arrays]:
 def _of_inputs(subject: Subject) -> Iterator[tuple[str, Arrays]]:
     others = cache(partial(_other_case, subject))
     for label, forms in _plants(subject):
-        attempts = ((plant, subject.attempt(plant(subject.inputs))) for plant in forms)
-        plant, results = next((x for x in attempts if x[1] is not None), (forms[0], None))
+        plant, results = forms[0], None
+        for form in forms:
+            if (found := subject.attempt(form(subject.inputs))) is not None:
+                plant, results = form, found
+                if not _agree(found, subject.expected):
+                    break
         # No values show a shift along the axis that a sum runs over: that is no fault.
         if results is not None and not (
             _agree(results, subject.expected)
@@ -64,7 +69,7 @@ def _of_inputs(subject: Subject) -> Iterator[tuple[str, Arrays]]:
 
 
 def _plants(subject: Subject) -> Iterator[tuple[str, list[Plant]]]:
-    """Each fault's name and how to plant it, with a second way if the reference may refuse one."""
+    """Each fault's name and how to plant it, with a second way if the first does nothing."""
     for name, value in subject.constants.items():
         for other in sorted({0.0, 1.0, 10 * value} - {value}) * (abs(value) > _LARGEST_GUARD):
             yield f"{name} ignored", [partial(_replaced, name, other)]
@@ -77,36 +82,45 @@ def _plants(subject: Subject) -> Iterator[tuple[str, list[Plant]]]:
             yield f"{name} shifted along axis {axis}", [partial(_shifted, name, axis)]
             # Along an axis that a result keeps, a kernel that stops short leaves a hole there.
             if all(y.shape.count(size) < x.shape.count(size) for y in subject.expected.values()):
-                zeroed = partial(_filled, name, _along(axis, -1, None), 0)
-                yield f"{name} cut short along axis {axis}", [partial(_cut, name, axis, 1), zeroed]
+                # A maximum is seldom the last element.
+                cuts: list[Plant] = [partial(_cut, name, axis, n) for n in (1, max(size // 8, 1))]
+                label = f"{name}{CUT_SHORT}{axis}"
+                if subject.attempt(cuts[0](subject.inputs)) is not None:
+                    yield label, cuts
+                    continue
+                for last in (size - 1, size - 2):  # a label may point at one of them
+                    yield label, [partial(_filled, name, _along(axis, last, last + 1), 0)]
 
 
 def _of_statistics(subject: Subject, measured: Measured) -> Iterator[tuple[str, Arrays]]:
-    """A norm or a softmax that writes all of a long row, but leaves its last tile out of a sum."""
+    """A norm or a softmax that writes all of a row, but leaves its last tile out of a sum."""
     expected = subject.expected
     by_shape: dict[tuple[int, ...], list[str]] = {}
     for name, x in subject.varied.items():
         by_shape.setdefault(x.shape, []).extend([name] * is_float(x))
     for shape, names in by_shape.items():
         kept = [n for n, y in expected.items() if y.shape == shape and n in measured.allowances]
-        for axis in [at for at, size in enumerate(shape) if size > 2 * _TILE and kept and names]:
+        for axis in [at for at, size in enumerate(shape) if size >= 16 and kept and names]:
             # A zero is lost to a sum, and not to a sum of exponentials.
-            tile = _along(axis, -_TILE, None)
+            count = _TILE if shape[axis] > 2 * _TILE else shape[axis] // 8
+            tile = _along(axis, -count, None)
             zeroed = {n: _filled(n, tile, 0, subject.inputs)[n] for n in names}
-            forms = zeroed, _cut(names[0], axis, _TILE, subject.inputs)
-            found = [_written_whole(subject, form, kept, axis) for form in forms]
+            forms = zeroed, _cut(names[0], axis, count, subject.inputs)
+            found = [_written_whole(subject, form, kept, axis, count) for form in forms]
             tilts = [max(_tilt(y[n], expected[n], n, measured) for n in kept) for y in found]
             worst = found[int(np.argmax(tilts))]
             if max(tilts) < 1 and not _agree(worst, expected):
-                yield f"{names[0]} cut short along axis {axis}", worst
+                yield f"{names[0]}{CUT_SHORT}{axis}", worst
 
 
-def _written_whole(subject: Subject, changed: Arrays, kept: list[str], axis: int) -> Arrays:
+def _written_whole(
+    subject: Subject, changed: Arrays, kept: list[str], axis: int, count: int
+) -> Arrays:
     """The results on these inputs, but with the right values in the last tile of those `kept`."""
     size = subject.expected[kept[0]].shape[axis]
     results, head = (
         {n: x.copy() for n, x in subject.expected.items()},
-        _along(axis, 0, size - _TILE),
+        _along(axis, 0, size - count),
     )
     with contextlib.suppress(Exception):  # the reference refuses them
         for name, planted in subject.call(changed).items():

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from npu_runner.core.tensors import Arrays
-from npu_runner.ops.custom.trials import as_data, gap, magnitude
+from npu_runner.ops.custom.trials import Subject, as_data, gap, magnitude
 
 _FEWEST_CHANGES = 8  # that can show a result to be an amount
 
@@ -24,6 +24,7 @@ class Key:
     absolute: bool
     ordered: bool  # False: the best k, in no order of value
     rounding: float = 0.0  # the input's, as a share of a value
+    saturates: bool = False  # what is ranked is a sigmoid of the input, or as flat
 
     def scores(self, inputs: Arrays) -> np.ndarray:
         """(rows, choices), the largest best. A NaN is the largest value, as in a sort."""
@@ -35,7 +36,8 @@ class Key:
     def slack(self, scores: np.ndarray) -> np.ndarray:
         """The rounding of a score and of its row's usual one, as a softmax in between makes it."""
         usual = np.median(np.abs(as_data(scores)), axis=1, keepdims=True)
-        return self.rounding * (magnitude(scores) + 1.5 * usual)
+        flat = np.exp(np.clip(scores, -50, 50)) if self.saturates else 0.0
+        return self.rounding * (magnitude(scores) + 1.5 * usual + flat)
 
     def rows(self, indices: np.ndarray, inputs: Arrays) -> np.ndarray:
         """The indices as (rows, k)."""
@@ -68,6 +70,8 @@ def keys_of(indices: np.ndarray, inputs: Arrays) -> Iterator[Key]:
             kept = [shape[:axis] + shape[axis + 1 :] for shape in (x.shape, indices.shape)]
             if indices.shape == kept[0] or (indices.ndim == x.ndim and kept[0] == kept[1]):
                 axes.append(axis)
+        if not any(axes) and x.size and x.ndim > 1 and indices.size % (x.size // x.shape[-1]) == 0:
+            axes.append(x.ndim - 1)  # the rows were reshaped
         forms = itertools.product((True, False), axes if x.size else [], (1, -1), (False, True))
         for ordered, along, sign, absolute in forms:
             if (key := Key(name, along, sign, absolute, ordered)).holds(indices, inputs):
@@ -81,11 +85,6 @@ class Acceptable:
     key: Key | None = None
     bounds: np.ndarray | None = None  # (2, ...): of an amount, such as a quantised value
     seen: np.ndarray | None = None  # (trials, ...): the choices of any other index
-
-    def including(self, choices: np.ndarray) -> Acceptable:
-        if self.seen is None or choices.shape != self.seen.shape[1:]:
-            return self
-        return Acceptable(seen=np.concatenate([self.seen, choices[None]]))
 
     def refuses(self, got: np.ndarray, wanted: np.ndarray, inputs: Arrays) -> bool:
         """Whether `got` is sure to fail, whichever way its own near-ties fall."""
@@ -140,3 +139,41 @@ class Watch:
                 (np.sign(reach) * np.ceil(np.abs(reach) / 2)).astype(np.int64).astype(bound.dtype)
             )
         return Acceptable(bounds=bounds)
+
+
+def widened(
+    found: Acceptable, name: str, subject: Subject, steps: Mapping[str, float]
+) -> Acceptable:
+    """With what a kernel's rounding of hidden scores and thresholds may give."""
+    wanted, inputs = subject.expected[name], subject.inputs
+    if not steps:
+        return found
+    if (key := found.key) is not None:
+        # Far out, float64 rounds a sigmoid to 1, and the ranking is lost.
+        far = {key.input: inputs[key.input] + key.sign * 64.0} if key.rounding else {}
+        results = subject.attempt(far) if far and not key.absolute else None
+        is_lost = results is not None and not key.holds(results[name], inputs | far)
+        return Acceptable(dataclasses.replace(key, saturates=is_lost))
+    data = max(steps, key=lambda n: inputs[n].size)
+    if wanted.dtype != bool and 0 < 4 * wanted.size < inputs[data].size:
+        # A count, as of top-p, follows the scale of its data. A rounded threshold moves it so too.
+        scales = (1 + 1 / 8, 1 - 1 / 8, 1 + 6 * steps[data], 1 - 6 * steps[data])
+        trials = [subject.attempt({data: inputs[data] * x}) or subject.expected for x in scales]
+        up, down = (np.subtract(x[name], wanted, dtype=np.float64) for x in trials[:2])
+        if ((up * down < 0) & (np.abs(up + down) <= 1 + np.abs(up - down) / 2)).mean() > 0.5:
+            known = next(x for x in (found.bounds, found.seen, wanted[None]) if x is not None)
+            reach = np.stack([*known, *(x[name] for x in trials[2:])])
+            return Acceptable(bounds=np.stack([reach.min(axis=0), reach.max(axis=0)]))
+    if found.seen is None:
+        return found
+    more = []
+    # Hidden scores may be flat in the inputs, so their ties reach farther. A bias, which can be
+    # raised as a whole to no effect, is rounded with the scores that it is added to.
+    scores, least = min(1.0, magnitude(inputs[data]).max()), {}
+    for bias in steps.keys() - {data}:
+        raised = subject.attempt({bias: inputs[bias] + 4 * scores})
+        if raised is not None and inputs[bias].size > 1 and (raised[name] == wanted).mean() > 0.9:
+            least[bias] = scores * steps[data] / steps[bias] / 3
+    for pair in subject.pairs({n: 6 * x for n, x in steps.items()}, 1, least):
+        more += [x[name] for _, x in pair if x[name].shape == wanted.shape]
+    return Acceptable(seen=np.stack([*found.seen, *more]))

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
@@ -17,7 +14,6 @@ from npu_runner.core.tensors import Arrays
 PAIRS = 8
 _TINY = 2.0**-30
 _LOWEST_DATA = -1e4  # a lower value that repeats is a mask's
-_MONITOR = 4  # a tool id of sys.monitoring that no debugger or profiler is given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +50,16 @@ class Subject:
         return results if _form(results) == _form(self.expected) else None
 
     def pairs(
-        self, steps: Mapping[str, float], seed: int = 0
+        self, steps: Mapping[str, float], seed: int = 0, least: Mapping[str, float] | None = None
     ) -> Iterator[list[tuple[Arrays, Arrays]]]:
         """Inputs that are moved at random by up to their relative `steps`, and their results.
 
-        The two moves of a pair are opposite. Each element goes nearly all the way in some pair.
+        The two moves of a pair are opposite. Each element goes nearly all the way in some pair,
+        and moves as if it were at least as large as its input's `least`.
         """
         rng = np.random.default_rng(seed)
         data = {name: as_data(self.inputs[name]) for name in steps}
+        data |= {name: np.maximum(np.abs(data[name]), x) for name, x in (least or {}).items()}
         orders = rng.permuted(np.tile(np.arange(PAIRS), (256, 1)), axis=1)
         order_of = {name: rng.integers(0, 256, x.shape, np.uint8) for name, x in data.items()}
         for pair in range(PAIRS if steps else 0):
@@ -75,11 +73,9 @@ class Subject:
             ]
             yield [(self.inputs | moved, self.call(moved)) for moved in both]
 
-    def is_smooth_in(self, name: str) -> bool:
+    def is_smooth_in(self, name: str, may_jump: float) -> bool:
         """Whether whole numbers are amounts, as pixels are, and not compared or indexed with."""
         x = self.inputs[name]
-        # Data may meet exact ties, where a length or a label has an edge that must stay sharp.
-        may_jump = 0.1 if is_float(x) and x.size >= self.largest_result else 0.0
         move = as_data(x) * _signs(np.random.default_rng(0), x.shape, _TINY)
         for sign in (1, -1):
             if (results := self.attempt({name: np.asarray(x + sign * move)})) is None:
@@ -96,19 +92,6 @@ class Subject:
         if (results := self.attempt({name: poked})) is None:
             return None
         return {n: int(differs(results[n], x, 0.0).sum()) for n, x in self.expected.items()}
-
-    def own_angle(self, moved: Arrays) -> float:
-        """The largest angle that the reference makes for itself, as from `arange`.
-
-        A kernel holds it in float32, and no move of an input shows what that costs.
-        """
-        with _angles() as before:
-            self.call({})
-        if not before:
-            return 0.0
-        with _angles() as after:
-            self.attempt(moved)
-        return max(set(before) & set(after), default=0.0)
 
 
 def is_float(array: np.ndarray) -> bool:
@@ -150,35 +133,3 @@ def as_data(array: np.ndarray) -> np.ndarray:
     if (lowest := data.min()) < 0.99 * _LOWEST_DATA and (marks := data == lowest).sum() > 1:
         data[marks] = 0.0
     return data
-
-
-@contextlib.contextmanager
-def _angles() -> Iterator[list[float]]:
-    """Notes the size of what this thread passes to any sine or cosine. It changes nothing."""
-    found: list[float] = []
-    monitoring, thread = getattr(sys, "monitoring", None), threading.get_ident()  # Python 3.12
-
-    def watch(code: object, offset: int, function: object, argument: object) -> None:
-        try:  # an error here would be raised in the reference
-            name = function.__name__  # type: ignore[attr-defined]
-            if name in ("sin", "cos", "exp") and threading.get_ident() == thread:
-                angle = np.imag(np.asarray(argument)) if name == "exp" else np.asarray(argument)
-                found.extend(filter(None, [float(magnitude(angle).max())]))
-        except Exception:
-            return
-
-    with _WATCHING:
-        if monitoring is None or monitoring.get_tool(_MONITOR):
-            yield found
-            return
-        monitoring.use_tool_id(_MONITOR, "oplab")
-        try:
-            monitoring.register_callback(_MONITOR, monitoring.events.CALL, watch)
-            monitoring.set_events(_MONITOR, monitoring.events.CALL)
-            yield found
-        finally:
-            monitoring.set_events(_MONITOR, 0)
-            monitoring.free_tool_id(_MONITOR)
-
-
-_WATCHING = threading.RLock()

@@ -128,7 +128,7 @@ def test_errors_within_an_ulp_may_not_all_lean_one_way(dtype, rows):
         lab.check_op(truncated(exact, dtype), norm, x, w)
     # One rounded factor tilts a whole row, but cannot tilt all rows alike.
     tilted = (exact * (1 + float(ml_dtypes.finfo(dtype).eps) / 2)).astype(dtype)
-    assert outcome(tilted, norm, x, w) == ("pass" if rows == 1 else "mismatch")
+    assert outcome(tilted, norm, x, w) == ("blind" if rows == 1 else "mismatch")
 
 
 def test_a_long_sum_shows_a_fault_or_says_that_it_cannot():
