@@ -14,10 +14,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The pages whose Python blocks, in order, make a program that needs only the library.
 PROGRAMS = [
     "README.md",
-    *(
-        f"docs/{n}.md"
-        for n in ("attention", "training", "serving", "router", "moe", "drop_in", "sharding")
-    ),
+    *(f"docs/{n}.md" for n in ("attention", "training", "serving", "router", "moe", "delta_rule")),
+    *(f"docs/{n}.md" for n in ("drop_in", "sharding")),
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

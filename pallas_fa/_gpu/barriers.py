@@ -136,6 +136,22 @@ class Pipeline:
     def publish(self, count: jax.Array) -> None:
         _arrive(self._barrier(self.full, count), None)
 
+    def publish_to_pair(self, count: jax.Array, blocks: Sequence[tuple[jax.Array, int]]) -> None:
+        """On the device: publishes a stage in both thread blocks of a cluster. One warp calls it.
+
+        It copies each (address, bytes) of shared memory to the same place in the other block.
+        """
+        total = sum(size for _, size in blocks)
+        text = f"""{ONE_LANE} .reg .b32 rank, barrier, to; mov.b32 rank, %cluster_ctarank;
+        xor.b32 rank, rank, 1; mapa.shared::cluster.u32 barrier, $0, rank;
+        @lane mbarrier.arrive.shared::cta.b64 _, [$0];
+        @lane mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], {total};"""
+        for index, (_, size) in enumerate(blocks, 1):
+            text += f"""mapa.shared::cluster.u32 to, ${index}, rank;
+            @lane cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
+            [to], [${index}], {size}, [barrier];"""
+        run_ptx(text, self._barrier(self.full, count), *(address for address, _ in blocks))
+
     def wait(self, count: jax.Array) -> None:
         full = self._barrier(self.full, count)
         if interpreted():

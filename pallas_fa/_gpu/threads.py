@@ -41,21 +41,21 @@ def kernel(
 def thread_index() -> jax.Array:
     if interpreted():
         return jax.lax.broadcasted_iota(jnp.int32, (1, THREADS), 1)
-    return _inline(lambda: [arith.andi(utils.thread_idx(), utils.c(THREADS - 1, i32()))], 1)
+    return inline(lambda: [arith.andi(utils.thread_idx(), utils.c(THREADS - 1, i32()))], 1)
 
 
 def constant(values: Static) -> jax.Array:
     """Register i of every thread holds `values[i]`."""
     if interpreted():
         return _literals(values)[jax.lax.broadcasted_iota(jnp.int32, (len(values), THREADS), 0)]
-    return _inline(lambda: [utils.c(int(value), i32()) for value in values], len(values))
+    return inline(lambda: [utils.c(int(value), i32()) for value in values], len(values))
 
 
 def take(x: jax.Array, registers: Static) -> jax.Array:
     """Register i of the result is register `registers[i]` of x."""
     if interpreted():
         return x[_literals(registers)]
-    return _inline(lambda xs: [xs[i] for i in registers], len(registers), x.dtype, x)
+    return inline(lambda xs: [xs[i] for i in registers], len(registers), x.dtype, x)
 
 
 def broadcast(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -91,7 +91,7 @@ def reduce(op: str, x: jax.Array, *, lanes: int = 1, segments: int = 1) -> jax.A
     def emit(xs: Registers) -> Registers:
         return [reduce_segment(each) for each in itertools.batched(xs, len(xs) // segments)]
 
-    return _inline(emit, segments, x.dtype, x)
+    return inline(emit, segments, x.dtype, x)
 
 
 _COMBINE: dict[tuple[str, str], Callable[[Value, Value], Value]] = {
@@ -116,7 +116,7 @@ def count_at_least(x: jax.Array, bound: jax.Array) -> jax.Array:
             counts += launch.ptx(text, counts.pop(0), each, *bounds, results=[f32()], pure=True)
         return [arith.fptosi(i32(), functools.reduce(arith.addf, counts))]
 
-    return _inline(emit, 1, jnp.int32, x, bound)
+    return inline(emit, 1, jnp.int32, x, bound)
 
 
 def shuffle_xor(x: jax.Array, masks: Sequence[int]) -> jax.Array:
@@ -128,7 +128,7 @@ def shuffle_xor(x: jax.Array, masks: Sequence[int]) -> jax.Array:
     def emit(xs: Registers) -> Registers:
         return [utils.shfl_bfly(each, mask) for each in xs for mask in masks]
 
-    return _inline(emit, len(x) * len(masks), x.dtype, x)
+    return inline(emit, len(x) * len(masks), x.dtype, x)
 
 
 def exclusive_sum(x: jax.Array, *, lanes: int) -> jax.Array:
@@ -141,7 +141,7 @@ def exclusive_sum(x: jax.Array, *, lanes: int) -> jax.Array:
     for step in range(lanes.bit_length() - 1):
         other = shuffle_xor(total, [1 << step])
         total, earlier = total + other, earlier + other * (thread >> step & 1)
-    own = jnp.cumsum(x, 0, x.dtype) - x if interpreted() else _inline(emit, len(x), x.dtype, x)
+    own = jnp.cumsum(x, 0, x.dtype) - x if interpreted() else inline(emit, len(x), x.dtype, x)
     return own + broadcast(earlier, x)
 
 
@@ -156,7 +156,7 @@ def load(ref: Ref, index: Coordinates, *, vec_size: int = 1) -> jax.Array:
         loaded = [llvm.load(kind, at, alignment=utils.bytewidth(kind)) for at in pointers]
         return [vector.extract(each, [], [i]) for each in loaded for i in range(vec_size)]
 
-    return _inline(emit, len(index[0]) * vec_size, ref.dtype, *index, refs=[ref])
+    return inline(emit, len(index[0]) * vec_size, ref.dtype, *index, refs=[ref])
 
 
 def store(
@@ -204,7 +204,7 @@ def store(
         *(() if where is None else (where,)),
         refs=[ref],
         write=True,
-        layout=_layout,
+        layout=layout,
     )
 
 
@@ -236,7 +236,7 @@ def take_tickets(counters: Ref, keys: jax.Array) -> jax.Array:
         ]
 
     row = broadcast(thread_index() >> 5, keys) * counters.shape[1]
-    return _inline(emit, len(keys), jnp.int32, (row + keys) * 4 + launch.shared_address(counters))
+    return inline(emit, len(keys), jnp.int32, (row + keys) * 4 + launch.shared_address(counters))
 
 
 def exp(x: jax.Array) -> jax.Array:
@@ -305,14 +305,14 @@ def _elementwise(text: str, x: jax.Array) -> jax.Array:
     def emit(xs: Registers) -> Registers:
         return [launch.ptx(text, each, results=[f32()], pure=True)[0] for each in xs]
 
-    return _inline(emit, len(x), x.dtype, x)
+    return inline(emit, len(x), x.dtype, x)
 
 
-def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> object:
+def layout(value: jax.Array | jax.ShapeDtypeStruct) -> object:
     return plgpu.Layout.WG_STRIDED(value.shape, vec_size=1)
 
 
-def _inline(
+def inline(
     emit: Callable[..., Registers],
     count: int,
     dtype: DTypeLike = jnp.int32,
@@ -322,5 +322,5 @@ def _inline(
     """`launch.inline` for an `emit` that returns `count` registers of `dtype`."""
     result = jax.ShapeDtypeStruct((count, THREADS), dtype)
     return launch.inline(
-        lambda *operands: [emit(*operands)], *values, refs=refs, returns=[result], layout=_layout
+        lambda *operands: [emit(*operands)], *values, refs=refs, returns=[result], layout=layout
     )[0]

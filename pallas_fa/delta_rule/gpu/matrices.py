@@ -1,0 +1,95 @@
+"""Operations on a chunk's matrices that only the delta rule needs."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir.dialects import arith
+
+from pallas_fa._gpu import registers, smem
+from pallas_fa._gpu.launch import ROWS, f32, inline, interpreted, ptx
+from pallas_fa._gpu.mma import emit_mma
+from pallas_fa._gpu.registers import broadcast_rows, total_row_sum
+from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Index, Registers
+from pallas_fa.delta_rule.problem import NORM_EPSILON, Spec
+
+_PER_ROW = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
+# From a lane's two columns of an 8 x 8 block, the element on its row's diagonal.
+_ON_DIAGONAL = """.reg .b32 t, r; .reg .pred p; mov.b32 t, %tid.x; and.b32 r, t, 4;
+setp.eq.b32 p, r, 0; selp.f32 $0, $1, $2, p; bfe.u32 r, t, 3, 2; and.b32 t, t, 28;
+or.b32 t, t, r; shfl.sync.idx.b32 $0, $0, t, 31, -1;"""
+
+
+def panel(tile: Tile, index: Index) -> Tile:
+    """Its 64 columns from 64 * `index` on."""
+    return dataclasses.replace(tile, column=index * ROWS, columns=ROWS)
+
+
+def times_rows(matrix: jax.Array, factor: jax.Array) -> jax.Array:
+    return matrix * broadcast_rows(factor, matrix)
+
+
+def inverse_norm(spec: Spec, sum_of_squares: Callable[[], jax.Array]) -> jax.Array:
+    """What normalises each row, or 1 if the call does not."""
+    return lax.rsqrt(sum_of_squares() + NORM_EPSILON) if spec.normalize_qk else registers.full(1.0)
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    if interpreted():
+        return jnp.diagonal(matrix)
+    select = """.reg .b32 t; .reg .pred odd, high; .reg .f32 a, b; mov.b32 t, %tid.x;
+    and.b32 t, t, 32; setp.ne.b32 odd, t, 0; mov.b32 t, %tid.x; and.b32 t, t, 64;
+    setp.ne.b32 high, t, 0; selp.f32 a, $2, $1, odd; selp.f32 b, $4, $3, odd;
+    selp.f32 $0, b, a, high;"""
+
+    def emit(x: Registers) -> list[Registers]:
+        own = [ptx(select, *x[at::8], results=[f32()], pure=True)[0] for at in (0, 1, 6, 7)]
+        return [[ptx(_ON_DIAGONAL, *pair, results=[f32()])[0] for pair in (own[:2], own[2:])]]
+
+    return inline(emit, matrix, returns=[_PER_ROW])[0]
+
+
+def sum_of_squares(tile: Tile) -> jax.Array:
+    """Of each row of a 16-bit tile: the diagonal of each warp's rows times themselves."""
+    matrix = smem.load_tile(tile)
+    if interpreted():
+        return jnp.square(matrix.astype(jnp.float32)).sum(1)
+
+    def emit(x: Registers) -> list[Registers]:
+        sums = [[mgpu.c(0.0, f32())] * 4] * 2
+        for at in range(0, len(x), 4):
+            a = x[at : at + 4]
+            sums = [emit_mma(matrix.dtype, a, a[half::2], sums[half]) for half in range(2)]
+        pairs = sums[0][:2], sums[1][2:]
+        return [[ptx(_ON_DIAGONAL, *pair, results=[f32()])[0] for pair in pairs]]
+
+    return inline(emit, matrix, returns=[_PER_ROW])[0]
+
+
+def reciprocal(matrix: jax.Array) -> jax.Array:
+    """Each call computes it afresh, which takes fewer registers than keeping an earlier result."""
+    if interpreted():
+        return 1 / matrix
+    text = "rcp.approx.ftz.f32 $0, $1;"
+    return inline(
+        lambda xs: [[ptx(text, x, results=[f32()])[0] for x in xs]], matrix, returns=[matrix]
+    )[0]
+
+
+def row_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    if interpreted():
+        return (a * b).sum(1)
+
+    def emit(left: Registers, right: Registers) -> list[Registers]:
+        sums = [mgpu.c(0.0, f32())] * 4
+        for at, pair in enumerate(zip(left, right, strict=True)):
+            (sums[at % 4],) = ptx(
+                "fma.rn.f32 $0, $1, $2, $3;", *pair, sums[at % 4], results=[f32()], pure=True
+            )
+        return [[arith.addf(*sums[:2]), arith.addf(*sums[2:])]]
+
+    return total_row_sum(inline(emit, a, b, returns=[_PER_ROW])[0])

@@ -1,0 +1,233 @@
+"""The scan over a sequence's chunks: its thread blocks, and the warps that load and store."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_fa import backends
+from pallas_fa._gpu import smem, tma
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS, divide
+from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, on_warps
+from pallas_fa._gpu.smem import VECTOR_BYTES, Tile
+from pallas_fa._gpu.types import Ref
+from pallas_fa._math import cdiv
+from pallas_fa.delta_rule.gpu import inverse, solver, vectors, warp
+from pallas_fa.delta_rule.gpu.prepare import Prepared, of_chunk
+from pallas_fa.delta_rule.gpu.scanner import Results, scan_sequence
+from pallas_fa.delta_rule.gpu.work import Buffers, Mode, Pipelines, Vector, Work
+from pallas_fa.delta_rule.problem import CHUNK, Lengths, Spec, Tokens
+
+
+class Scan[T](NamedTuple):
+    v: T  # in reverse, the output's gradient
+    initial: T | None  # a pool of states is a Ref, and is updated
+
+
+type Scans = dict[Mode, Scan[Any]]
+
+
+class _Config(NamedTuple):
+    scanners: int
+    registers: tuple[int | None, ...]  # of a scanner, the solver if there is one, and the producer
+    stages: tuple[int, int, int]  # of the keys, what is solved, and the results; v has two
+
+
+# By whether the decay is per channel: with one scanner, and with two.
+_CONFIGS = {
+    False: (_Config(1, (232, 200, 72), (4, 2, 1)), _Config(2, (176, 128, 32), (3, 2, 2))),
+    True: (_Config(1, (None, None), (2, 2, 2)), _Config(2, (232, 40), (2, 2, 2))),
+}
+_TWO_SCANNERS = 1.8  # a chunk's time, in units of that with one
+
+
+def _choose(spec: Spec, scans: int, interpret: bool) -> _Config:
+    """Chunks follow one another, so with few heads each is best spread over more SMs."""
+
+    def time(config: _Config) -> float:
+        blocks = scans * spec.sequences * spec.heads_v * cdiv(spec.dim_v, config.scanners * ROWS)
+        return cdiv(blocks, backends.num_sms(interpret)) * _TWO_SCANNERS ** (config.scanners - 1)
+
+    return min(_CONFIGS[spec.per_channel], key=time)
+
+
+def _scratch(
+    spec: Spec, config: _Config, dtype: jnp.dtype, cluster: int
+) -> tuple[Buffers[Any], Pipelines[PipelineShape]]:
+    scanners, (keys, solved, out) = config.scanners, config.stages
+    buffers = Buffers(
+        smem.tile_buffer(keys, (2 + spec.per_channel) * CHUNK, spec.dim_k, dtype),
+        smem.tile_buffer(solved, CHUNK, 3 * CHUNK, dtype),
+        smem.vector_buffer(keys * (2 if spec.per_channel else len(Vector))),
+        smem.tile_buffer(2, CHUNK, scanners * ROWS, dtype),
+        smem.tile_buffer(out, CHUNK, scanners * ROWS, dtype),
+        None if spec.per_channel else smem.tile_buffer(1, CHUNK, CHUNK, inverse.DTYPE),
+    )
+    publishers = 1 if spec.per_channel or cluster > 1 else WARPGROUP_WARPS
+    return buffers, Pipelines(
+        PipelineShape(keys, scanners),
+        PipelineShape(keys, 1, producers=1 + spec.normalize_qk),
+        PipelineShape(solved, scanners, producer_warps=publishers, multicast=cluster),
+        PipelineShape(2, scanners),
+        PipelineShape(out, 0, scanners, WARPGROUP_WARPS, consumer_warps=1),
+    )
+
+
+def scan(
+    spec: Spec,
+    scans: Scans,
+    tokens: Tokens[jax.Array],
+    prepared: Prepared[jax.Array] | None,
+    lengths: Lengths[jax.Array],
+    interpret: bool,
+) -> dict[Mode, Results[jax.Array]]:
+    """The scans run side by side. `spec.return_state` does not apply to a replay."""
+    dtype, config = tokens.q.dtype, _choose(spec, len(scans), interpret)
+    columns = config.scanners * ROWS
+    splits = cdiv(spec.dim_v, columns)
+    # Two thread blocks of a head would solve the same chunks, so they take them in turn.
+    shares = config.scanners == 1 and splits % 2 == 0 and not (spec.per_channel or interpret)
+    cluster = 1 + shares
+    state = jax.ShapeDtypeStruct(spec.state_shape, jnp.float32)
+    chunk_states = (spec.num_chunks(), spec.heads_v, spec.dim_v, spec.dim_k)
+    results = {
+        mode: Results(
+            jax.ShapeDtypeStruct(tokens.v.shape, dtype),
+            state if spec.return_state and spec.pool is None and mode != "replay" else None,
+            None if mode == "forward" else jax.ShapeDtypeStruct(chunk_states, dtype),
+        )
+        for mode in scans
+    }
+
+    def roles(
+        scans: Scans,
+        tokens: Tokens[Ref],
+        prepared: Prepared[Ref] | None,
+        lengths: Lengths[Ref],
+        results: dict[Mode, Results[Ref]],
+        buffers: Buffers[Ref],
+        pipelines: list[Pipeline],
+        _: PingPong,
+    ) -> list[Role]:
+        block, rank = lax.axis_index("sm"), lax.axis_index("rank") if shares else None
+        rest, split = divide(block if rank is None else 2 * block + rank, splits)
+        rest, head = divide(rest, spec.heads_v)
+        chosen, index = divide(rest, spec.sequences)
+        sequence = spec.sequence(lengths, index)
+        place = sequence, spec.first_chunk(index, sequence.start), head, split * columns, rank
+
+        def of_scan(mode: Mode) -> list[Role]:
+            work = Work(spec, mode, buffers, Pipelines(*pipelines), *place)
+            return _roles(work, tokens, prepared, scans[mode], results[mode])
+
+        def either(*alternatives: Role) -> Role:
+            return lambda index: lax.switch(chosen, alternatives, index)
+
+        # The slower scan's thread blocks start first.
+        return list(map(either, *map(of_scan, sorted(scans, reverse=True))))
+
+    warpgroups = list(map(Warpgroups, (config.scanners, 1, 1), config.registers))
+    clusters = len(scans) * spec.sequences * spec.heads_v * splits // cluster
+    name, (buffers, pipelines) = (
+        "_".join(["delta_rule", *scans]),
+        _scratch(spec, config, dtype, cluster),
+    )
+    kernel = Kernel(name, clusters, warpgroups, buffers, pipelines, cluster)
+    inputs = scans, tokens.without_v(), prepared, lengths
+    return kernel.launch(roles, interpret, [results], *inputs)[0]
+
+
+def _roles(
+    work: Work,
+    tokens: Tokens[Ref],
+    prepared: Prepared[Ref] | None,
+    own: Scan[Ref],
+    results: Results[Ref],
+) -> list[Role]:
+    def for_each_solved(job: Callable[[Work, jax.Array], None]) -> Callable[[], None]:
+        first, stride = (0, 1) if work.rank is None else (work.rank, 2)
+        turns = divide(work.steps + stride - 1 - first, stride)[0]
+        return lambda: pl.loop(0, turns)(lambda turn: job(work, first + stride * turn))
+
+    def solve(_: jax.Array) -> None:
+        for_each_solved(solver.solve)()
+        if work.rank is None:
+            work.pipelines.solved.producer_tail(work.steps)
+
+    scanner = functools.partial(scan_sequence, work, own.initial, results)
+    warps = [lambda: _load_and_store(work, own.v, results.out)]
+    if prepared is not None:
+        return [scanner, on_warps(*warps, lambda: _load_prepared(work, prepared))]
+    warps += [lambda: _load_keys(work, tokens), for_each_solved(solver.sum_decays)]
+    warps += [for_each_solved(solver.normalize_queries)] * work.spec.normalize_qk
+    return [scanner, solve, on_warps(*warps)]
+
+
+def _load_keys(work: Work, tokens: Tokens[Ref]) -> None:
+    pipeline, refs = work.pipelines.keys, (tokens.k, tokens.q)[: 1 + work.with_queries]
+
+    @pl.loop(0, work.steps)
+    def _(step: jax.Array) -> None:
+        size = len(refs) * tma.load_bytes(CHUNK, work.spec.dim_k)
+        with pipeline.producer_tma(step, size) as barrier:
+            for ref, vector in ((tokens.g, Vector.G), (tokens.beta, Vector.BETA)):
+                warp.start_copy(work.region(ref, step), *work.slot(vector, step), barrier)
+            for ref, tile in zip(refs, work.keys(step), strict=False):
+                tma.load(work.region(ref, step, of_keys=True), tile, barrier)
+
+    pipeline.producer_tail(work.steps)
+
+
+def _load_prepared(work: Work, prepared: Prepared[Ref]) -> None:
+    """Everything arrives as `solved`, which the scanners wait for."""
+    pipelines = work.pipelines
+    solution = prepared.reverse_solution if work.mode == "reverse" else prepared.solution
+    q, scores = (prepared.q, prepared.scores) if work.with_queries else (None, None)
+    refs = prepared.k, q, prepared.written, solution, scores
+
+    @pl.loop(0, work.steps)
+    def _(step: jax.Array) -> None:
+        (first, _, last), place = work.solved(step), (work.chunk(step), work.head)
+        tiles = *work.keys(step), dataclasses.replace(first, columns=2 * CHUNK), last
+        copies = [(ref, tile) for ref, tile in zip(refs, tiles, strict=True) if ref is not None]
+        size = sum(tma.load_bytes(tile.rows, tile.columns) for _, tile in copies)
+        pipelines.keys.acquire(step)
+        with pipelines.solved.producer_tma(
+            step, size + prepared.decay.shape[2] * VECTOR_BYTES
+        ) as barrier:
+            for ref, tile in copies:
+                tma.load(of_chunk(ref, *place), tile, barrier)
+            vectors.start_load(prepared.decay, *place, *work.slot(Vector.DECAY, step), barrier)
+
+    pipelines.keys.producer_tail(work.steps)
+    pipelines.solved.producer_tail(work.steps)
+
+
+def _load_and_store(work: Work, v: Ref, out: Ref) -> None:
+    """Loads v and stores the results. A step has read the one before it gives the other."""
+    pipelines, columns = work.pipelines, work.buffers.v.shape[2]
+
+    def load(step: jax.Array) -> None:
+        with pipelines.v.producer_tma(step, tma.load_bytes(CHUNK, columns)) as barrier:
+            tile = Tile(work.buffers.v, pipelines.v.stage(step), CHUNK, columns)
+            tma.load(work.region(v, step), tile, barrier, True, work.column)
+
+    pl.loop(0, jnp.minimum(pipelines.v.stages, work.steps))(load)
+
+    @pl.loop(0, work.steps)
+    def _(step: jax.Array) -> None:
+        ahead = step + pipelines.v.stages
+        pl.when(ahead < work.steps)(lambda: load(ahead))
+        pipelines.out.wait(step)
+        tile = Tile(work.buffers.out, pipelines.out.stage(step), CHUNK, columns)
+        tma.store(work.region(out, step), tile, work.column)
+        tma.store_wait()
+        pipelines.out.release(step)
+
+    pipelines.v.producer_tail(work.steps)

@@ -1,0 +1,200 @@
+"""The scanner warpgroups, which carry the state through the chunks, or its gradient back.
+
+The state's value channels are independent. A scanner keeps 64 of them in its registers, transposed,
+so that every matmul takes its left operand from the registers of the one before.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_fa._gpu import gmem, registers, smem
+from pallas_fa._gpu.barriers import Pipeline
+from pallas_fa._gpu.gmem import Slice
+from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.registers import downcast
+from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Ref
+from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
+from pallas_fa.delta_rule.gpu import states
+from pallas_fa.delta_rule.gpu.matrices import times_rows
+from pallas_fa.delta_rule.gpu.work import Vector, Work, padded_width
+from pallas_fa.delta_rule.problem import CHUNK
+
+
+class Results[T](NamedTuple):
+    out: T
+    state: T | None
+    chunk_states: T | None  # (chunk, head, value channel, key channel), in 16 bits
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """One chunk, for one scanner."""
+
+    work: Work
+    results: Results[Ref]
+    scanner: jax.Array
+    index: jax.Array
+
+    def _own(self, buffer: Ref, pipeline: Pipeline) -> Tile:
+        return Tile(buffer, pipeline.stage(self.index), CHUNK, ROWS, column=self.scanner * ROWS)
+
+    def rounded(self, matrix: jax.Array) -> jax.Array:
+        return downcast(matrix, self.work.buffers.keys.dtype)
+
+    def start(self) -> None:
+        if self.work.rank is not None:  # otherwise whoever solved the chunk has waited for its keys
+            self.work.pipelines.keys.wait(self.index)
+        self.work.pipelines.solved.wait(self.index)
+
+    def values(self) -> jax.Array:
+        self.work.pipelines.v.wait(self.index)
+        return smem.load_tile(self._own(self.work.buffers.v, self.work.pipelines.v).T)
+
+    def put(self, matrix: jax.Array) -> None:
+        pipeline = self.work.pipelines.out
+        with pipeline.producer_store(self.index):
+            smem.store_tile(self._own(self.work.buffers.out, pipeline).T, self.rounded(matrix))
+
+    def keep(self, state: jax.Array) -> None:
+        work, column = self.work, self.work.column + self.scanner * ROWS
+        place = work.chunk(self.index), column, work.head, work.spec.dim_v - column
+        assert self.results.chunk_states is not None
+        gmem.store(Slice(self.results.chunk_states, True, *place, ROWS), state)
+
+    def scaler(self, vector: Vector) -> Callable[[jax.Array], jax.Array]:
+        """Loads a factor for each token now, to multiply a matrix by later."""
+        if self.work.spec.per_channel:  # the tiles have their factors already
+            return lambda matrix: matrix
+        factors = smem.load_vector(*self.work.slot(vector, self.index))
+        return lambda matrix: matrix * factors
+
+    def times(self, matrix: jax.Array, vector: Vector) -> jax.Array:
+        return self.scaler(vector)(matrix)
+
+    def decayed(self, state: jax.Array) -> jax.Array:
+        if not self.work.spec.per_channel:
+            return times_rows(state, smem.load_rows(*self.work.slot(Vector.DECAY, self.index)))
+        slots = (self.work.slot(n, self.index) for n in range(state.shape[1] // ROWS))
+        decays = (smem.load_vector(*slot) for slot in slots)
+        return state * functools.reduce(registers.join_columns, decays)
+
+    def residual(self, v: jax.Array, predicted: jax.Array) -> jax.Array:
+        return self.rounded(registers.upcast(v) + self.times(predicted, Vector.READ))
+
+    def solve(self, matrix: jax.Array) -> Pending:
+        terms = self.work.solved(self.index)[:2]
+        first, second = terms if self.work.mode == "reverse" else (term.T for term in terms)
+        return wgmma(matrix, second, wgmma(matrix, first))
+
+    def forward(self, state: jax.Array) -> jax.Array:
+        # Beside a solver, two scanners have too few registers for two matmuls with the state.
+        lean = self.work.buffers.system is not None and self.work.buffers.v.shape[2] > ROWS
+        index, pipelines = self.index, self.work.pipelines
+        (k, q, written), (*_, scores) = self.work.keys(index), self.work.solved(index)
+        first = self.rounded(state)
+        self.start()
+        reading = wgmma(first, k.T)
+        if lean:
+            predicted = wgmma_wait(reading)
+            residual = self.residual(self.values(), predicted)
+            querying = wgmma(first, q.T)
+        else:
+            v, read = registers.upcast(self.values()), self.scaler(Vector.READ)
+            querying = wgmma(first, q.T)
+            residual = self.rounded(v + read(wgmma_wait(reading, pending=1)))
+        out = wgmma_wait(querying)
+        solving = self.solve(residual)
+        state = self.decayed(state)
+        pipelines.v.release(index)
+        out, write = self.times(out, Vector.QUERY), self.scaler(Vector.WRITE)
+        update = wgmma_wait(solving)
+        querying = wgmma(self.rounded(update), scores, out)
+        writing = wgmma(self.rounded(write(update)), written, state)
+        out = wgmma_wait(querying, pending=1)
+        pipelines.solved.release(index)
+        self.put(out)
+        state = wgmma_wait(writing)
+        pipelines.keys.release(index)
+        return state
+
+    def replay(self, state: jax.Array) -> jax.Array:
+        index, pipelines = self.index, self.work.pipelines
+        k, _, written = self.work.keys(index)
+        first = self.rounded(state)
+        self.start()
+        reading = wgmma(first, k.T)
+        self.keep(first)
+        predicted = wgmma_wait(reading)
+        solving = self.solve(self.residual(self.values(), predicted))
+        state = self.decayed(state)
+        pipelines.v.release(index)
+        update = wgmma_wait(solving)
+        pipelines.solved.release(index)
+        writing = wgmma(self.rounded(self.times(update, Vector.WRITE)), written, state)
+        self.put(update)
+        state = wgmma_wait(writing)
+        pipelines.keys.release(index)
+        return state
+
+    def reverse(self, dstate: jax.Array) -> jax.Array:
+        """The transpose of `forward`."""
+        index, pipelines = self.index, self.work.pipelines
+        (k, q, written), (*_, scores) = self.work.keys(index), self.work.solved(index)
+        last = self.rounded(dstate)
+        self.start()
+        writing = wgmma(last, written.T)
+        self.keep(last)
+        dupdate, dout = self.times(wgmma_wait(writing), Vector.WRITE), self.values()
+        writing = wgmma(dout, scores.T, dupdate)
+        dstate = self.decayed(dstate)
+        pipelines.v.release(index)
+        if not self.work.spec.per_channel:
+            dout = self.rounded(self.times(registers.upcast(dout), Vector.QUERY))
+        solving = self.solve(self.rounded(wgmma_wait(writing)))
+        querying = wgmma(dout, q, dstate)
+        dv = wgmma_wait(solving, pending=1)
+        pipelines.solved.release(index)
+        reading = wgmma(self.rounded(self.times(dv, Vector.READ)), k, querying)
+        self.put(dv)
+        dstate = wgmma_wait(reading)
+        pipelines.keys.release(index)
+        return dstate
+
+
+def scan_sequence(
+    work: Work, initial: Ref | None, results: Results[Ref], scanner: jax.Array
+) -> None:
+    spec, sequence, column = work.spec, work.sequence, work.column + scanner * ROWS
+
+    def step(index: jax.Array, state: jax.Array) -> jax.Array:
+        return getattr(_Step(work, results, scanner, index), work.mode)(state)
+
+    state = registers.full(0.0, padded_width(spec))
+    if initial is not None:
+        state = states.load(
+            initial, jnp.maximum(sequence.slot, 0), work.head, column, padded_width(spec)
+        )
+    state = lax.fori_loop(0, work.steps, step, state)
+    work.pipelines.out.producer_tail(work.steps)
+    if work.rank is not None:  # the other thread block's last releases arrive here too
+        work.pipelines.solved.producer_tail(work.steps)
+    final = results.state if spec.pool is None else initial
+    if final is not None:
+        pl.when(sequence.slot >= 0)(
+            lambda: states.store(final, sequence.slot, work.head, column, state)
+        )
+    if work.with_queries:
+
+        @pl.loop(sequence.length, sequence.span, step=CHUNK)
+        def _(token: jax.Array) -> None:
+            place = sequence.batch, sequence.start + token, work.head, sequence.span - token
+            padding = Slice(results.out, spec.heads_first, *place, CHUNK)
+            gmem.store(padding, registers.full(0.0, ROWS), column)

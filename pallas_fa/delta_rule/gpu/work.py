@@ -1,0 +1,109 @@
+"""What a thread block of the scan works on, and the shared memory that its roles meet in."""
+
+import dataclasses
+import enum
+from typing import Literal, NamedTuple
+
+import jax
+
+from pallas_fa._gpu.barriers import Pipeline
+from pallas_fa._gpu.gmem import Slice
+from pallas_fa._gpu.launch import ROWS, divide, round_up
+from pallas_fa._gpu.smem import Tile
+from pallas_fa._gpu.types import Index, Ref
+from pallas_fa.delta_rule.gpu.matrices import panel
+from pallas_fa.delta_rule.problem import CHUNK, Sequence, Spec
+
+# "forward" gives the outputs. For gradients, "replay" gives each token's update β(v - Sᵀk) and
+# each chunk's first state, and "reverse" the gradients of v and of each chunk's last state.
+type Mode = Literal["forward", "replay", "reverse"]
+
+
+class Buffers[T](NamedTuple):
+    keys: T  # k above q. With a decay a channel, k again below them, as it writes the state.
+    # Three squares a stage. The sum of the first two is the solution, (I + βL)⁻¹β, which turns
+    # v - Sᵀk for the chunk's first S into the updates. The third is the scores, transposed.
+    solved: T
+    vectors: T  # some slots for each stage of the keys
+    v: T  # dout, in reverse
+    out: T
+    system: T | None  # -βL, while the solver inverts it
+
+
+class Pipelines[T](NamedTuple):
+    keys: T
+    vectors: T  # never released: they are free when the keys are
+    solved: T
+    v: T
+    out: T
+
+
+class Vector(enum.IntEnum):
+    """A stage's slots. With a decay a channel there are just two, which hold DECAY."""
+
+    DECAY = 0  # the state's, over the whole chunk
+    QUERY = 1  # what a token's q is multiplied by where it meets the state
+    READ = 2  # the same for its k, where it reads the state
+    WRITE = 3  # and where it writes
+    LOG_DECAY = 4  # in base 2. From here on, the scanners do not read them
+    BETA = 5
+    Q_NORM = 6
+    READER = 7  # what a token's row of the system is multiplied by
+    G = 8  # as it was given; then free
+    TOTAL = 9  # the last LOG_DECAY
+
+
+def padded_width(spec: Spec) -> int:
+    """The key channels, with the zeros that fill their last panel."""
+    return round_up(spec.dim_k, ROWS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Some value channels of one head of one sequence. Steps count its chunks in running order."""
+
+    spec: Spec
+    mode: Mode
+    buffers: Buffers[Ref]
+    pipelines: Pipelines[Pipeline]
+    sequence: Sequence
+    first_chunk: jax.Array  # among all sequences'
+    head: jax.Array
+    column: jax.Array  # its first value channel
+    rank: jax.Array | None  # in a cluster of two thread blocks, which share the solving
+
+    @property
+    def steps(self) -> jax.Array:
+        return divide(self.sequence.length + CHUNK - 1, CHUNK)[0]
+
+    @property
+    def with_queries(self) -> bool:
+        return self.mode != "replay"
+
+    def _own_chunk(self, step: Index) -> Index:
+        return self.steps - 1 - step if self.mode == "reverse" else step
+
+    def chunk(self, step: Index) -> jax.Array:
+        return self.first_chunk + self._own_chunk(step)
+
+    def region(self, ref: Ref, step: Index, of_keys: bool = False) -> Slice:
+        """A step's tokens."""
+        sequence, token = self.sequence, self._own_chunk(step) * CHUNK
+        head = divide(self.head, self.spec.group)[0] if of_keys else self.head
+        count = sequence.length - token
+        place = sequence.batch, sequence.start + token, head
+        return Slice(ref, self.spec.heads_first, *place, count, CHUNK)
+
+    def keys(self, step: jax.Array) -> tuple[Tile, Tile, Tile]:
+        """k as it reads the state, q, and k as it writes the state."""
+        stage, width = self.pipelines.keys.stage(step), padded_width(self.spec)
+        k, q, written = (Tile(self.buffers.keys, stage, CHUNK, width, n * CHUNK) for n in range(3))
+        return k, q, written if self.spec.per_channel else k
+
+    def solved(self, step: jax.Array) -> list[Tile]:
+        whole = Tile(self.buffers.solved, self.pipelines.solved.stage(step), CHUNK, 3 * CHUNK)
+        return [panel(whole, n) for n in range(3)]
+
+    def slot(self, vector: int, step: jax.Array) -> tuple[Ref, jax.Array]:
+        ref, pipeline = self.buffers.vectors, self.pipelines.keys
+        return ref, pipeline.stage(step) * (ref.shape[0] // pipeline.stages) + int(vector)

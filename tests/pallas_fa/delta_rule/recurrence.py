@@ -1,0 +1,154 @@
+"""Seeded calls of the delta rule, and their results by the float64 recurrence, token by token."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_fa import gated_delta_rule
+
+TOKEN_ARRAYS = ("q", "k", "v", "g", "beta")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    lengths: tuple[int, ...]
+    heads: tuple[int, int] = (1, 1)
+    dims: tuple[int, int] = (64, 64)
+    kda: bool = False
+    layout: str = "BSND"
+    padding: int = 0  # tokens of NaN after each sequence, besides those up to the longest
+    decay: str = "gentle"  # or "none", "steep", "mixed"
+    beta: float | None = None  # for all tokens, which then have one key
+    normalize_qk: bool = True
+    state: bool = True
+    slots: tuple[int, ...] | None = None
+    dtype: str = "bfloat16"
+    gradients: bool = True
+
+    @property
+    def used(self):
+        slots = self.slots or [0] * len(self.lengths)
+        return np.where(np.array(slots) < 0, 0, self.lengths)
+
+    def pack(self, x, fill):
+        """(B, longest, N, ...) in this case's layout, with `fill` as the padding."""
+        x = np.pad(x, [(0, 0), (0, self.padding)] + [(0, 0)] * (x.ndim - 2))
+        x[np.arange(x.shape[1]) >= self.used[:, None]] = fill
+        if self.layout == "TND":
+            return np.concatenate(
+                [own[: n + self.padding] for own, n in zip(x, self.lengths, strict=True)]
+            )
+        return x.swapaxes(1, 2) if self.layout == "BNSD" else x
+
+    def integers(self):
+        lengths, given = np.int32(self.lengths), {}
+        if self.layout == "TND":
+            given["cu_seqlens_q"] = np.cumsum([0, *(lengths + self.padding)], dtype=np.int32)
+        if self.padding or (self.layout != "TND" and len(set(self.lengths)) > 1):
+            given["seqused_q"] = lengths
+        return given | ({"state_indices": np.int32(self.slots)} if self.slots else {})
+
+
+def draw(case, seed=0):
+    """The float inputs, padded to the longest sequence, and the gradients of both results."""
+    rng, (heads_k, heads_v), (dim_k, dim_v) = np.random.default_rng(seed), case.heads, case.dims
+    normal = functools.partial(rng.standard_normal, dtype=np.float32)
+    rows = len(case.lengths), max(case.lengths)
+    q, k = (normal((*rows, heads_k, dim_k)) for _ in range(2))
+    v, dout = (normal((*rows, heads_v, dim_v)) for _ in range(2))
+    beta = rng.random((*rows, heads_v), np.float32) * (rng.random((*rows, heads_v)) > 0.1)
+    if case.beta:
+        k, beta = np.broadcast_to(k[:, :1], k.shape), np.full_like(beta, case.beta)
+    if not case.normalize_qk:
+        k = k / np.float32(1.5 * dim_k**0.5)
+    rates = rng.uniform(-4, -1, (heads_v, dim_k)[: 1 + case.kda])
+    g = -(10 ** (rates + rng.uniform(-1, 0.5, rows + rates.shape)))
+    if case.decay == "none":
+        g *= 0
+    elif case.decay == "steep":
+        g = -rng.uniform(3, 9, g.shape)
+    elif case.decay == "mixed":  # a few tokens forget all, between many that forget little
+        g = np.where(rng.random(g.shape) < 0.04, rng.choice([-30, -1e4, -np.inf], g.shape), g)
+    states = max(case.slots) + 2 if case.slots else rows[0]
+    state, dstate = (normal((states, heads_v, dim_k, dim_v)) for _ in range(2))
+    q, k, v, dout = (x.astype(jnp.dtype(case.dtype)) for x in (q, k, v, dout))
+    inputs = {"q": q, "k": k, "v": v, "g": np.float32(g), "beta": beta}
+    return inputs | ({"initial_state": state} if case.state else {}), (dout, dstate)
+
+
+def _recurrence(case, inputs):
+    q, k, v, g, beta = (inputs[name].swapaxes(0, 1) for name in TOKEN_ARRAYS)
+    if case.normalize_qk:
+        q, k = (x / jnp.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    key_head = np.arange(case.heads[1]) // (case.heads[1] // case.heads[0])
+
+    def token(old, own):
+        index, q, k, v, g, beta = own
+        q, k, exists = q[:, key_head], k[:, key_head], (index < case.used)[:, None, None]
+        state = old * jnp.exp(g).reshape(*beta.shape, -1, 1)
+        error = v - (state * k[..., None]).sum(2)
+        state += beta[..., None, None] * k[..., None] * error[:, :, None]
+        out = (state * q[..., None]).sum(2) / case.dims[0] ** 0.5
+        return jnp.where(exists[..., None], state, old), out * exists
+
+    pool = inputs.get("initial_state", jnp.zeros((len(case.lengths), case.heads[1], *case.dims)))
+    slots = np.array(case.slots or range(len(pool)))
+    last, out = jax.lax.scan(token, pool[slots], (jnp.arange(len(q)), q, k, v, g, beta))
+    return out.swapaxes(0, 1), pool.at[slots[slots >= 0]].set(last[slots >= 0])
+
+
+def _named_results(function, inputs, cotangents, gradients):
+    if not gradients:
+        return dict(zip(("out", "state"), function(inputs), strict=True))
+    (out, state), pull_back = jax.vjp(function, inputs)
+    return {"out": out, "state": state} | pull_back(cotangents)[0]
+
+
+@functools.cache
+def expected(case):
+    """Both results, and under each input's name its gradient."""
+    with jax.enable_x64():
+        arrays = jax.tree.map(lambda x: x.astype(np.float64), draw(case))
+        run = functools.partial(_named_results, functools.partial(_recurrence, case))
+        results = jax.device_get(jax.jit(run, static_argnums=2)(*arrays, case.gradients))
+    return {n: x if "state" in n else case.pack(x, 0) for n, x in results.items()}
+
+
+def program(case, **options):
+    """A function that gives what `expected` does, and its arguments."""
+    inputs, (dout, dstate) = draw(case)
+    inputs |= {name: case.pack(inputs[name], np.nan) for name in TOKEN_ARRAYS}
+    options |= {"normalize_qk": case.normalize_qk, "return_state": True, "layout": case.layout}
+
+    def run(inputs, cotangents, integers):
+        def call(inputs):
+            return gated_delta_rule(**inputs, **integers, **options)
+
+        return _named_results(call, inputs, cotangents, case.gradients)
+
+    return run, (inputs, (case.pack(dout, np.nan), dstate), case.integers())
+
+
+def errors(results, wanted):
+    """Relative, in the 2-norm."""
+
+    def error(x, exact):
+        x = np.asarray(x, np.float64)
+        assert x.shape == exact.shape
+        return np.linalg.norm(x - exact) / max(np.linalg.norm(exact), 1e-30)
+
+    assert results.keys() == wanted.keys()
+    return {name: error(x, wanted[name]) for name, x in results.items()}
+
+
+def check(case, results, tolerance=None):
+    tolerance = tolerance or {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}[case.dtype]
+    assert {n: e for n, e in errors(results, expected(case)).items() if not e < tolerance} == {}
+    for name in results.keys() - {"state", "initial_state"}:
+        padding = case.pack(np.zeros(draw(case)[0]["beta"].shape, bool), True)
+        if name in ("q", "k"):
+            padding = padding.take(range(case.heads[0]), case.layout.index("N"))
+        assert not np.asarray(results[name], np.float32)[padding].any(), name
