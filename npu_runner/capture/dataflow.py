@@ -18,7 +18,7 @@ from npu_runner.capture.calls import Argument, storage_of, tensors_in, version_o
 from npu_runner.worker import require
 
 PRODUCTS = ("matmul", "bmm", "mm", "baddbmm", "einsum")
-GATES = ("softmax", "sigmoid", "log_sigmoid")
+GATES = ("softmax", "sigmoid", "log_sigmoid", "softplus", "sqrtsoftplus")
 _COPIES = ("contiguous", "clone", "detach")
 CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16", *_COPIES)
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -166,12 +166,20 @@ class Dataflow:
             derived = steps[steps.index(previous) + 1 :] if previous in steps else ()
             return kept(value, derived)
 
+        given = kept(tensors[at]) if name in (*GATES, "topk") else None
+        is_softplus = (
+            previous
+            and previous.name == "softplus"
+            and previous.argument(1, "beta", default=1) == 1
+        )
+        if name == "sqrt" and previous and is_softplus:  # one gate, of the softplus's input
+            name, given = "sqrtsoftplus", previous.kept
         return Pending(
             name,
             [described(value) for value in args],
             {key: described(value) for key, value in kwargs.items()},
             previous.history if previous and len(previous.before) < _LONGEST else (),
-            kept(tensors[at]) if name in (*GATES, "topk") else None,
+            given,
             tensors[0] if name == "setitem" else None,
         )
 

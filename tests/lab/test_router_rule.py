@@ -1,3 +1,4 @@
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lab
+import pallas_fa
 from lab import cases, reference
 from lab.ops.router import verdict
 
@@ -91,3 +93,43 @@ def test_a_pass_says_if_it_would_allow_ranking_in_16_bits():
     for each, hidden in ((recipe, ["scores"]), (recipe.sharpened(), [])):
         outputs, arguments = right(each)
         assert verdict.judge(outputs, **arguments).blind_to_16_bit == hidden
+
+
+V2 = {"scoring": "softmax", "n_groups": 8, "top_groups": 2, "group_score": "max", "bias": False}
+V4 = {"scoring": "sqrtsoftplus"}
+
+
+@pytest.mark.parametrize("size", [2, 40, 400])
+@pytest.mark.parametrize("options", [V2, V4 | {"n_shared": 1}, V4 | {"renormalize": False}])
+def test_deepseeks_routers_pass_with_their_gradients(options, size):
+    case = cases.router(
+        "x", 64, 32, 4, dtype="float32", grad=True, logits=cases.Normal(size), **options
+    )
+    given = cases.arguments_of(case, case.inputs())
+    keywords = {name: x for name, x in cases.keywords(case, given).items() if name[0] != "d"}
+    results, pull_back = jax.vjp(
+        lambda x: pallas_fa.route(**keywords | {"logits": x})[::2], given["logits"]
+    )
+    cotangents = given["drouted_weights"], given.get("dshared_weights", results[1])
+    outputs = dict(
+        zip(verdict.TENSORS, (*pallas_fa.route(**keywords), *pull_back(cotangents)), strict=True)
+    )
+    assert verdict.judge(jax.device_get(outputs), **given).problems == []
+
+
+@pytest.mark.parametrize(
+    ("options", "mistake", "cause"),
+    [
+        (V2, {"group_score": "top2"}, "group-score"),
+        (V4, {"scoring": "sigmoid"}, "wrong-scoring"),
+        ({}, V4, "wrong-scoring"),
+    ],
+)
+def test_one_sharp_token_shows_another_models_routing(options, mistake, cause):
+    case = cases.router("x", 1, 32, 4, sharp=True, **options)
+    given = cases.keywords(case, case.inputs())
+    outputs = dict(
+        zip(verdict.TENSORS, jax.device_get(pallas_fa.route(**given | mistake)), strict=False)
+    )
+    found = case.record.explain(outputs, given, reference.route(**given), "exact")
+    assert found.problems and cause in [x.name for x in (*found.causes, *found.alternatives)]

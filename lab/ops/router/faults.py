@@ -27,11 +27,13 @@ def _has_one_weight(right: Model) -> bool:
 
 
 def _of_both_stages(right: Model) -> Iterator[Fault]:
-    other = "softmax" if right.scoring == "sigmoid" else "sigmoid"
     fix = f"pass scoring={right.scoring!r}. Ascend's default, norm_type=0, is softmax"
     by_rank_alone = right.bias is None and not right.top_groups < right.n_groups < right.experts
     blind_to = "" if _has_one_weight(right) and by_rank_alone else "scoring"
-    yield Fault("wrong-scoring", f"the gate is a {other}", fix, {"scoring": other}, blind_to)
+    others = [x for x in ("sigmoid", "softmax", "sqrtsoftplus") if x != right.scoring]
+    for other in others:  # a pass answers for the likelier one
+        what, is_likely = f"the gate is a {other}", other == others[0]
+        yield Fault("wrong-scoring", what, fix, {"scoring": other}, blind_to * is_likely)
     if right.n_shared:
         yield Fault(
             *("shared-first", "the first columns are taken as the shared experts"),

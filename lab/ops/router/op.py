@@ -55,6 +55,24 @@ SAMPLES = {
         **{"T": 128, "E": 256, "k": 6, "route_scale": 1.5, "global_scale": 2.0, **VALUES},
         "n_shared": lambda given, _: int(given["scoring"] != "softmax"),
     },
+    "sqrtsoftplus": {
+        "T": 8,
+        "E": 32,
+        "k": 4,
+        "scoring": "sqrtsoftplus",
+        "n_shared": 1,
+        "grad": True,
+        **VALUES,
+    },
+    "best-of-group": {
+        "T": 8,
+        "E": 32,
+        "k": 2,
+        "n_groups": 4,
+        "top_groups": 2,
+        "group_score": "max",
+        **VALUES,
+    },
     "groups": {"T": 8, "E": 32, "k": 2, "n_groups": 4, "top_groups": 2, "grad": True, **VALUES},
 }
 OP = Router(ROUTER, reference.route, SAMPLES, function="pallas_fa:route")

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+_TAIL = -40.0  # below this, softplus is exp in float64
+
 
 def route(
     logits: ArrayLike,
@@ -16,6 +18,7 @@ def route(
     renormalize: bool = True,
     n_groups: int = 1,
     top_groups: int = 1,
+    group_score: str = "top2",
     drouted_weights: ArrayLike | None = None,
     dshared_weights: ArrayLike | None = None,
     indices: ArrayLike | None = None,
@@ -33,7 +36,7 @@ def route(
         raise ValueError(f"k={k} must lie between 1 and the {n_routed} routed experts")
     if indices is None:
         scores, _ = selection_scores(logits[:, :n_routed], bias, scoring)
-        indices = choose(scores, k, n_groups, top_groups)
+        indices = choose(scores, k, n_groups, top_groups, group_score)
     shared = np.broadcast_to(np.arange(n_routed, logits.shape[1]), (tokens, n_shared))
     columns = np.concatenate([np.asarray(indices, np.int64), shared], axis=1)
     factor = float(route_scale) * float(np.asarray(global_scale).reshape(()))
@@ -65,6 +68,9 @@ def route(
     np.put_along_axis(dlog_gates, columns, dchosen, axis=1)
     if scoring == "softmax":
         dlogits = dlog_gates - np.exp(log_gates) * dlog_gates.sum(axis=1, keepdims=True)
+    elif scoring == "sqrtsoftplus":  # the slope of softplus is the sigmoid
+        x = logits.clip(_TAIL)
+        dlogits = dlog_gates * np.exp(_log_gates(x, "sigmoid") - 2 * _log_gates(x, scoring)) / 2
     else:
         dlogits = dlog_gates * -np.expm1(log_gates)
     return result | {"dlogits": dlogits, "size.dlogits": size}
@@ -85,22 +91,28 @@ def selection_scores(
         return scores, np.maximum(np.spacing(size.astype(np.float32)).astype(np.float64), 2.0**-126)
 
 
-def group_scores(scores: np.ndarray, n_groups: int) -> np.ndarray:
+def group_scores(scores: np.ndarray, n_groups: int, group_score: str = "top2") -> np.ndarray:
     grouped = scores.reshape(*scores.shape[:-1], n_groups, scores.shape[-1] // n_groups)
     with np.errstate(invalid="ignore"):
-        return np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
+        return np.sort(grouped, axis=-1)[..., -{"top2": 2, "max": 1}[group_score] :].sum(axis=-1)
 
 
-def choose(scores: np.ndarray, k: int, n_groups: int, top_groups: int) -> np.ndarray:
+def choose(
+    scores: np.ndarray, k: int, n_groups: int, top_groups: int, group_score: str = "top2"
+) -> np.ndarray:
     """The k best experts of the best groups, in descending order, ties to the lower index."""
-    ranks = np.argsort(np.argsort(-group_scores(scores, n_groups), axis=1, kind="stable"), axis=1)
+    totals = group_scores(scores, n_groups, group_score)
+    ranks = np.argsort(np.argsort(-totals, axis=1, kind="stable"), axis=1)
     barred = np.repeat(ranks >= top_groups, scores.shape[1] // n_groups, axis=1)
     return np.lexsort((-scores, barred), axis=1)[:, :k]
 
 
 def _log_gates(logits: np.ndarray, scoring: str) -> np.ndarray:
+    if scoring == "sqrtsoftplus":
+        softplus = np.logaddexp(0.0, logits.clip(_TAIL, float(np.finfo(np.float32).max)))
+        return np.where(logits < _TAIL, logits, np.log(softplus)) / 2
     if scoring not in ("sigmoid", "softmax"):
-        raise ValueError(f"scoring={scoring!r}; use 'sigmoid' or 'softmax'")
+        raise ValueError(f"scoring={scoring!r}; use 'sigmoid', 'softmax' or 'sqrtsoftplus'")
     return _log_softmax(logits) if scoring == "softmax" else -np.logaddexp(0.0, -logits)
 
 

@@ -38,7 +38,11 @@ def judge(
     scores, ulps = router_op.selection_scores(
         logits[:, :n_routed], bias, keywords.get("scoring", "sigmoid")
     )
-    groups = keywords.get("n_groups", 1), keywords.get("top_groups", 1)
+    groups = (
+        keywords.get("n_groups", 1),
+        keywords.get("top_groups", 1),
+        keywords.get("group_score", "top2"),
+    )
     best = router_op.choose(scores, k, *groups)
     indices = outputs["indices"]
     if not verdict.has_shape("indices", indices, best):
@@ -102,11 +106,16 @@ def _note_free_choices(
 
 
 def _eligible_sets(
-    chosen: np.ndarray, scores: np.ndarray, ulps: np.ndarray, n_groups: int, top_groups: int
+    chosen: np.ndarray,
+    scores: np.ndarray,
+    ulps: np.ndarray,
+    n_groups: int,
+    top_groups: int,
+    group_score: str,
 ) -> Iterator[np.ndarray]:
     """The experts open to choice, for each way of settling near-ties between groups."""
     size = len(scores) // n_groups
-    totals = router_op.group_scores(scores, n_groups)
+    totals = router_op.group_scores(scores, n_groups, group_score)
     order = np.argsort(-totals, kind="stable")
     cutoff, slack = totals[order[top_groups - 1]], 2 * NEAR_TIE_ULPS * ulps.max()
     taken = set(np.flatnonzero(totals > cutoff + slack)) | set(chosen // size)

@@ -2,6 +2,7 @@
 
 from npu_runner.core.signature import Signature, parameter, tensor
 
+NORM_TYPES = ("softmax", "sigmoid", "sqrtsoftplus")  # the gates, as Ascend's ops number them
 ROUTER = Signature(
     "router",
     inputs=[
@@ -19,12 +20,20 @@ ROUTER = Signature(
             "scoring",
             "str",
             "sigmoid",
-            choices=("sigmoid", "softmax"),
-            help="sigmoid or softmax.",
+            choices=("sigmoid", "softmax", "sqrtsoftplus"),
+            help="sigmoid, softmax or sqrtsoftplus.",
         ),
         parameter("renormalize", "bool", True, help="Divide the weights by their sum."),
         parameter("n_groups", "int", 1, help="Groups of experts."),
         parameter("top_groups", "int", 1, help="Groups to choose from."),
+        parameter(
+            "group_score",
+            "str",
+            "top2",
+            choices=("top2", "max"),
+            help="A group scores its best two (top2), or its best (max).",
+            since=3,
+        ),
     ],
     results=[
         tensor("routed_weights", "T k", cotangent="dout"),

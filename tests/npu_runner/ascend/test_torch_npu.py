@@ -212,9 +212,9 @@ def test_a_missing_library_is_named_in_one_line(runner_python, wheel, tmp_path, 
 def test_recorded_calls_are_cases_whose_runs_agree_with_the_reference(stores):
     store = stores["recorded"]
     report = json.loads((store.root / "report.json").read_text())
-    assert report["cases"] == [f"call-{n:04}" for n in range(13)], report["skipped"]
-    assert store.case_names() == [*report["cases"], "call-0013"] and len(report["second"]) == 1
-    reasons = ["score their best one", "dropout"]
+    assert report["cases"] == [f"call-{n:04}" for n in range(14)], report["skipped"]
+    assert store.case_names() == [*report["cases"], "call-0014"] and len(report["second"]) == 1
+    reasons = ["dropout"]
     assert all(part in why for part, (_, why) in zip(reasons, report["skipped"], strict=True))
     for name in store.case_names():
         case, (run, outputs) = store.read_case(name), read(store, name, "recorded-cpu")

@@ -193,7 +193,7 @@ def inexpressible():
     F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
     F.scaled_dot_product_attention(q.double(), k.double(), v.double())
     gates = logits.softmax(-1)
-    groups = gates.view(7, 4, 4).max(-1).values.topk(2).indices
+    groups = gates.view(7, 4, 4).sum(-1).topk(2).indices
     kept = torch.zeros(7, 4).scatter(1, groups, 1).repeat_interleave(4, 1)
     gates.masked_fill(kept == 0, 0).topk(2)
     for module in (LinearAttention(), LinearAttention(), HashRouter()):

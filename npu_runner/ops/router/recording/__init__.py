@@ -6,29 +6,30 @@ import numpy as np
 from torch import Tensor
 
 from npu_runner.capture.calls import Call, Recorded, Values
+from npu_runner.ops.router import NORM_TYPES
 from npu_runner.ops.router.recording import eager
 from npu_runner.worker import require
 
 
 def gating(call: Call) -> Recorded:
-    """`npu_moe_gating_top_k`, and vllm-ascend's copy of it."""
+    """`npu_moe_gating_top_k`, and vllm-ascend's copies of it."""
     given = call.named()
     for name, value in given.items():
         require(
             name in ("x", "bias", "bias_opt") or not isinstance(value, Tensor), f"it uses {name}"
         )
-    sigmoid, bias = given.get("norm_type", 0) == 1, given.get("bias", given.get("bias_opt"))
-    require(given.get("norm_type", 0) in (0, 1), "its gate is neither softmax nor sigmoid")
-    renormalize = sigmoid or bool(given.get("renorm"))
+    gate, bias = given.get("norm_type", 0), given.get("bias", given.get("bias_opt"))
+    require(gate in range(len(NORM_TYPES)), f"its gate, norm_type={gate}, is not known")
+    renormalize = bool(gate or given.get("renorm"))
     require(not renormalize or given.get("eps", 0) <= 1e-9, "its eps is large enough to matter")
     case = {
         "bias": None if bias is None else bias.float(),
-        "scoring": "sigmoid" if sigmoid else "softmax",
+        "scoring": NORM_TYPES[gate],
         "renormalize": renormalize,
         "route_scale": given.get("routed_scaling_factor", 1.0),
     }
     if given.get("k_group", 1) < given.get("group_count", 1):
-        require(given.get("group_select_mode") == 1, "its groups score their best one, not two")
+        case["group_score"] = None if given.get("group_select_mode") else "max"
         case.update(n_groups=given["group_count"], top_groups=given.get("k_group", 1))
     return _routed(case, given["x"], *call.result[:2])
 
@@ -52,6 +53,7 @@ def _summarised(call: Recorded) -> Recorded:
 
 READERS = {
     **{f"{owner}moe_gating_top_k": gating for owner in ("npu_", "")},
+    "moe_gating_top_k_hash": gating,
     **{f"npu_moe_gating_top_k_softmax{v}": gating_softmax for v in ("", "_v2")},
 }
 UNREAD = r"moe_gating|topk_softmax|grouped_topk"

@@ -24,6 +24,7 @@ from npu_runner.capture.dataflow import (
     scalar,
 )
 from npu_runner.capture.recorder import Follower, Site
+from npu_runner.ops.router import NORM_TYPES
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.worker import Unsupported, require
 
@@ -123,13 +124,14 @@ class EagerRouter:
             require(self._gate, "it ranks by something other than a softmax or sigmoid gate")
             raise Unsupported("its weights are not the gates of the experts that it chose")
         state, weights = self._last
+        require(state.scoring in NORM_TYPES, f"its gate is a {state.scoring}")
         if case.keys() & {"bias", "n_groups"} and self._gate:
             require(state.scoring == self._gate.name, "it chooses and weighs by different gates")
         weights = to_numpy(weights.reshape(len(case["logits"]), -1))
         if weights.shape[1] == k and case["n_shared"]:  # its last columns take no part
-            require(state.scoring == "sigmoid", "its softmax covers experts that it never chooses")
+            require(state.scoring != "softmax", "its softmax covers experts that it never chooses")
             case.update(logits=case["logits"][:, : -case["n_shared"]], n_shared=None)
-        require(state.scoring == "sigmoid" or not case["n_shared"], "it has shared softmax experts")
+        require(state.scoring != "softmax" or not case["n_shared"], "it has shared softmax experts")
         case.update(
             scoring=state.scoring, renormalize=state.renormalize, route_scale=state.route_scale
         )
@@ -170,11 +172,16 @@ class EagerRouter:
         if chosen.shape[1] == count:
             return {}
         best = [step.shape[-1] for step in groups.before if step.name == "topk"]
-        require(best == [2], "its groups score their best one, not two")
+        names = {step.name for step in groups.before}
+        by_best = best == [1] or (not best and "sum" not in names)
+        require(
+            by_best or best == [2], "its groups score neither their best one nor their best two"
+        )
         used = self._indices.reshape(len(chosen), -1, 1) // (self.topk.input.shape[-1] // count)
         inside = (used == chosen[:, None]).any(-1).all()
         require(inside, "it gives barred experts a score of 0, and chose one of them")
-        return {"n_groups": count, "top_groups": chosen.shape[1]}
+        score = "max" if by_best else None
+        return {"n_groups": count, "top_groups": chosen.shape[1], "group_score": score}
 
     def _gathered_gate(self, step: Step) -> Step | None:
         """The gate of all the logits, if this `gather` takes the chosen experts' values of it."""
@@ -199,6 +206,8 @@ class EagerRouter:
             if name in GATES and (name != "softmax" or (whole and step.is_along_last_axis(1))):
                 return state._replace(scoring=name, renormalize=name == "softmax")
             return None
+        if (state.scoring, name) == ("softplus", "sqrtsoftplus"):
+            return state._replace(scoring=name)
         if state.scoring == "log_sigmoid":
             if name == "sub" and is_left and is_total(other, step, "logsumexp"):
                 return state._replace(renormalize=True)
