@@ -217,3 +217,24 @@ def test_judging_never_widens_all_the_weights():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < case.nbytes / 2
+
+
+def test_a_large_gradient_is_judged_an_expert_at_a_time(monkeypatch):
+    case = made("moe", "gradients")
+    op, given = case.record, cases.arguments_of(case, case.inputs())
+    expected = op.expect(given, None)
+    outputs = {name: expected[name].astype(given["x"].dtype) for name in op.outputs}
+    outputs["dw_in"][4, 3, 2] += 1
+    whole = (
+        op.verdict(outputs, given, expected, "sorted"),
+        op.error_ratios(outputs, given, expected),
+    )
+    monkeypatch.setattr("lab.ops.grouped_matmul.verdict.MOST_AT_ONCE", 0)
+    verdict = op.verdict(outputs, given, expected, "sorted")
+    assert (
+        verdict.ratios == whole[0].ratios and "dw_in is wrong for expert 4" in verdict.problems[0]
+    )
+    np.testing.assert_allclose(
+        op.error_ratios(outputs, given, expected)["dw_in"], whole[1]["dw_in"], 1e-6
+    )
+    assert op.explain(outputs, given, expected, "sorted").unexplained == ["dw_in"]

@@ -72,15 +72,16 @@ class Total:
     """A result, or a gradient, that is put together from parts."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.value, self.noise = np.zeros(shape), np.zeros(shape)
+        # The root of the noise fits float32, and a weight's gradient may take much of the memory.
+        self.value, self._error = np.zeros(shape), np.zeros(shape, np.float32)
 
-    def add(self, where: np.ndarray | int | tuple[np.ndarray, ...], part: Noisy) -> None:
+    def add(self, where: np.ndarray | int | slice | tuple[np.ndarray, ...], part: Noisy) -> None:
         """`where` names no place twice."""
         self.value[where] += part.value
-        self.noise[where] += part.noise
+        noise = np.square(self._error[where], dtype=np.float64) + part.noise
+        self._error[where] = np.sqrt(np.where(np.isnan(noise), np.inf, noise))
 
     def named(self, name: str) -> dict[str, np.ndarray]:
         """With its allowance, which is infinite where a step may overflow."""
-        allowance = np.multiply(np.sqrt(self.noise, out=self.noise), MARGIN, out=self.noise)
-        allowance[np.isnan(allowance)] = np.inf
-        return {name: self.value, f"allowance.{name}": allowance}
+        self._error *= MARGIN
+        return {name: self.value, f"allowance.{name}": self._error}

@@ -9,17 +9,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from lab import faults
+from lab import faults, room
 from lab.ops.grouped_matmul import misrouting
+from lab.ops.grouped_matmul.verdict import Judge
 from lab.ops.op import Op, Shapes
 from lab.ops.planting import BLIND
-from lab.verdicts import measured
 from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
 from lab.verdicts.judges import Call, Numbers
-from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.core.signature import Arguments
-from npu_runner.ops.grouped_matmul import result_dtype
 
 FIRST_ROWS = 2
 SMALL = 2**22  # elements of the arguments, up to which pairs and the backward pass are searched
@@ -28,19 +26,11 @@ MOST_KEPT = 2**25  # elements of what that gives
 _UNWRITTEN = Cause("padding-unwritten", "rows that no expert takes are not 0", "write zeros there")
 
 
-class _Judge(Numbers):
-    """An 8-bit x does not give the result its dtype."""
-
-    def results(self, outputs: Tensors, call: Call) -> list[Wanted]:
-        dtype = result_dtype(call.arguments)
-        return [measured.by_element(n, call.expected, dtype) for n in call.expected if n in outputs]
-
-
 @dataclasses.dataclass(frozen=True)
 class Routed(Op):
     """Its second input holds a matrix for each expert. Its reference takes `indices`."""
 
-    judge: Numbers = dataclasses.field(default_factory=_Judge)
+    judge: Numbers = dataclasses.field(default_factory=Judge)
 
     by_row: ClassVar[tuple[str, ...]]  # the arguments that have a row for each of x's
     takes_tolerances = True
@@ -53,6 +43,11 @@ class Routed(Op):
         shapes = super().shapes(stored)
         if "dout" in stored and any(name.endswith("_scale") for name in stored):
             raise ValueError("8-bit weights have no gradients; leave out dout or --grad")
+        if "dout" in stored:
+            weights = [stored[name] for name in self.inputs if len(stored[name].shape) == 3]
+            room.require_memory(
+                self.name, sum(x.nbytes for x in weights), 3 * sum(x.size for x in weights)
+            )
         return shapes
 
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:

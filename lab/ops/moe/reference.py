@@ -57,8 +57,8 @@ def moe(
         if weighs_input:
             rows, weight = rows * weight, Noisy(np.ones_like(weight.value))
         hidden = linear(rows, w_in, w_in_scale, b_in, expert)
-        halves = (np.split(each[:, order], 2, axis=1) for each in _both(hidden))
-        steps = activate(*map(Noisy, *halves), dtype=dtype)
+        gate, up = map(Noisy, *(np.split(each[:, order], 2, axis=1) for each in _both(hidden)))
+        steps = activate(gate, up, dtype)
         act = next(steps)
         if units is not None:
             act.value[:, units:] = 0
@@ -117,4 +117,4 @@ class _SlotSum:
             self._total.add(tokens[own], Noisy(part.value[own], noise[own]))
 
     def finish(self) -> None:
-        self._total.noise += self._share / 2 * self._total.value**2
+        self._total.add(slice(None), Noisy(np.zeros(1), self._share / 2 * self._total.value**2))
