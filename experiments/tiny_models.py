@@ -3,7 +3,7 @@
     python -m experiments tiny_models FOLDER DTYPE FAMILY...
 
 Writes FOLDER/FAMILY/checkpoint, the store FOLDER/FAMILY/DTYPE, and FOLDER/FAMILY/calls.json: the
-attention and router modules that ran in as many plain forward passes, with no recorder.
+attention, router and expert modules that ran in as many plain forward passes, with no recorder.
 """
 
 import json
@@ -80,7 +80,7 @@ def save(family: str, folder: Path) -> transformers.PreTrainedModel:
     model = transformers.AutoModel.from_config(type(config)(**given)).eval()
     for name, weight in model.state_dict().items():
         # These begin as constants, which would hide a fault in reading them.
-        if name.endswith(("sinks", "e_score_correction_bias", "norm.weight")):
+        if name.endswith(("sinks", "e_score_correction_bias", "norm.weight", "proj_bias")):
             weight += torch.randn_like(weight) / 8
         elif name.endswith(("gate.weight", "router.weight")):
             weight.normal_(std=0.1)
@@ -90,11 +90,11 @@ def save(family: str, folder: Path) -> transformers.PreTrainedModel:
 
 def modules_called(model: transformers.PreTrainedModel, steps: int) -> dict[str, list[str]]:
     """By PyTorch's hooks alone. Of nested attention modules, the innermost counts."""
-    called: dict[str, list[str]] = {"attention": [], "router": []}
+    called: dict[str, list[str]] = {"attention": [], "router": [], "moe": []}
     for path, module in model.named_modules():
         for kind, paths in called.items():
             inside = [m for m in module.modules() if type(m).__name__.lower().endswith(kind)]
-            if inside == [module]:
+            if hasattr(module, "_apply_gate") if kind == "moe" else inside == [module]:
                 module.register_forward_hook(lambda *_, to=paths, path=path: to.append(path))
     tokens, config = torch.ones(1, TOKENS, dtype=torch.long), model.config
     given = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}

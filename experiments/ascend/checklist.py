@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from lab import cases
+from lab.ops.moe.op import OP as MOE
+from lab.ops.recipe import drawn
 
 _RAGGED = (None, 8, 2, [70, 1, 130], [200, 90, 130], 128)
 _PREFILL = (2, 8, 2, 130, 200, 128)
@@ -57,4 +59,8 @@ def recipes() -> list[cases.Recipe]:
         *attention,
         cases.router("check-router-groups", 64, 256, 8, n_groups=8, top_groups=4, sharp=True),
         cases.from_tensors("check-router-ties", "router", tied, {"k": 8}, {}),
+        *(
+            drawn(MOE, f"check-moe-{name}", **MOE.samples[name])
+            for name in ("gpt-oss", "int8", "w8a8")
+        ),
     ]

@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
     def named(self, *order: str) -> Values:
         """The arguments that are not None. `order` names the positional ones; a schema can too."""
-        names = order or [argument.name for argument in _schema(self.function).arguments]
+        names = order or [argument.name for argument in schema_of(self.function).arguments]
         given = {**dict(zip(names, self.args)), **self.kwargs}
         return {name: value for name, value in given.items() if value is not None}
 
@@ -60,7 +60,7 @@ def written_by(
 ) -> list[Tensor]:
     """The arguments that this call will write into."""
     targets = [kwargs.get("out")]
-    if schema := _schema(function):
+    if schema := schema_of(function):
         given = {**{x.name: value for x, value in zip(schema.arguments, args)}, **kwargs}
         writes = (x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write)
         targets += [given.get(name) for name in writes if name != "out" or "out" not in kwargs]
@@ -82,5 +82,5 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _schema(function: Argument) -> torch.FunctionSchema | Any:
+def schema_of(function: Argument) -> torch.FunctionSchema | Any:
     return getattr(getattr(function, "default", function), "_schema", None)

@@ -65,7 +65,7 @@ class Follower:
         self.recorder = recorder
 
     def claims(self, name: str, function: Function) -> bool:
-        """Whether its `wrap` takes this function, in place of any rule that has no reader."""
+        """Whether its `wrap` takes this function, in place of any rule."""
         return False
 
     def wrap(self, name: str, function: Function) -> Function:
@@ -90,6 +90,7 @@ class Rule(NamedTuple):
     unread: str = "(?!)"  # matches other functions that compute it, which are listed as skipped
     follower: type[Follower] = Follower
     is_layer: bool = False  # a capture counts these calls as layers, and names them by that alone
+    holds_weights: bool = False  # its cases together may be as large as the model
     tidy: Callable[[Recorded], Recorded] = lambda call: call  # as a capture stores it
 
 
@@ -191,15 +192,15 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _record(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
-        for rule in self.rules.values():
+        rules = [] if any(x.claims(name, func) for x in self._followers) else self.rules.values()
+        for rule in rules:
             if name in rule.readers:
                 return self._read(rule, name, func, args, kwargs)
-        if not HELPERS.search(name) and not any(x.claims(name, func) for x in self._followers):
-            for rule in self.rules.values():
-                if re.search(rule.unread, name):
-                    self.flush()
-                    self.refuse(rule.kind, name, "the recorder has no reader for this op")
-                    return func(*args, **kwargs)
+        for rule in () if HELPERS.search(name) else rules:
+            if re.search(rule.unread, name):
+                self.flush()
+                self.refuse(rule.kind, name, "the recorder has no reader for this op")
+                return func(*args, **kwargs)
         return self._follow(name, func, args, kwargs)
 
     # For followers.

@@ -67,5 +67,5 @@ def test_strict_fails_on_the_modules_that_compute_what_no_case_holds(folder):
     def unchecked(family):
         return model_capture.counts(folder, family, "float32")["fails --strict at"]
 
-    assert unchecked("qwen3_next") == "Qwen3NextGatedDeltaNet, Qwen3NextExperts"
+    assert unchecked("qwen3_next") == "Qwen3NextGatedDeltaNet"
     assert [unchecked(x) for x in ("gemma3_text", "t5", "bloom", "bert")] == [""] * 4

@@ -116,7 +116,7 @@ def test_the_workers_of_an_engine_record_in_their_own_processes(folder, report):
 @pytest.mark.parametrize("program", ["sampling", "another_thread"])
 def test_seeing_no_call_is_a_warning(folder, report, program):
     (warning,) = report[program]["warned"]
-    assert "no call of attention or router was seen" in warning
+    assert "no call of attention or router" in warning
     assert not list((folder / program).iterdir())
 
 

@@ -22,6 +22,7 @@ from scores import LAUNCHES
 from npu_runner import cli
 
 importlib.import_module("npu_ops")
+importlib.import_module("expert_ops")
 KERNEL_US, EVENT_MS = 7.0, 0.25
 
 
