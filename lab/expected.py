@@ -13,6 +13,7 @@ import numpy as np
 from lab import cases, devices, output
 from lab.ops import OPS
 from npu_runner.ops.custom import CUSTOM_OP
+from npu_runner.ops.module import MODULE_OP
 from npu_runner.store import Case, Run, Store, StoreError
 
 type Tensors = dict[str, np.ndarray]
@@ -39,7 +40,7 @@ def compute(
 
 def load(store: Store, case: Case, inputs: Mapping[str, np.ndarray] | None = None) -> Tensors:
     """The stored reference. One that is missing, stale or damaged is computed and stored anew."""
-    if case.op == CUSTOM_OP:  # the case itself holds it
+    if case.op in (CUSTOM_OP, MODULE_OP):  # the case itself holds it
         return compute(case, store.read_inputs(case) if inputs is None else inputs)
     with contextlib.suppress(StoreError, KeyError):
         run = store.read_run(case.name, BACKEND)

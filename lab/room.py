@@ -1,22 +1,9 @@
 """Refusing a case that this machine's memory or disk cannot hold."""
 
-import contextlib
-import os
-import shutil
 from pathlib import Path
 
 from lab.output import size
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def memory_bytes() -> int:
-    """The machine's memory, or its container's limit."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+from npu_runner.core.room import free_bytes, memory_bytes
 
 
 def require_memory(name: str, input_bytes: int, result_elements: int = 0) -> None:
@@ -31,10 +18,8 @@ def require_memory(name: str, input_bytes: int, result_elements: int = 0) -> Non
 
 
 def require_disk(name: str, folder: Path, needed: int) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    free = shutil.disk_usage(existing).free
-    if needed > free:
+    if needed > (free := free_bytes(folder)):
         raise ValueError(
             f"case {name!r} is too large: with one run it takes {size(needed)} of disk, and "
-            f"{existing} has {size(free)} free; free some space, or use another --store"
+            f"{folder} has {size(free)} free; free some space, or use another --store"
         )

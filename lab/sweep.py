@@ -16,12 +16,11 @@ from lab.backends import Entry
 from lab.ops import OPS
 from npu_runner.core import supervisor
 from npu_runner.core.supervisor import Outcome, Supervisor
-from npu_runner.store import Case, Run, Store, StoreError
+from npu_runner.store import UNASKED, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
 
 # In the details of a run that was refused, when nobody had asked for that backend by name.
-UNASKED = "unasked"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 TYPE_CHECKING = False  # `python -m` would look for `typing` in the current folder
 if TYPE_CHECKING:
     import os
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
+    from typing import Any
 
     from npu_runner.capture.recorder import Recorder
     from npu_runner.capture.vllm import EngineRecorder
+    from npu_runner.signoff.names import NameMap
     from npu_runner.store import Store
 
 
@@ -33,3 +35,41 @@ def record(
     if engine is not None:
         return EngineRecorder(engine, store, prefix, limit, ops)
     return Recorder(store, prefix, limit, ops)
+
+
+def golden(
+    store: Store | str | os.PathLike[str],
+    model: Any,
+    /,
+    *,
+    decode: int = 0,
+    loss: Callable[[Any], Any] | None = None,
+    **inputs: Any,
+) -> list[str]:
+    """Runs the trusted PyTorch model on `inputs`, and stores each module's call as a case.
+
+    `decode` feeds that many last tokens one by one through the cache. The backward pass is stored
+    too if the model returns a loss, or `loss` makes one of its result. Returns the cases' names.
+    """
+    from npu_runner.signoff.golden import make
+
+    return make(store, model, inputs, decode=decode, loss=loss)
+
+
+def replay(
+    store: Store | str | os.PathLike[str],
+    port: Any,
+    name: str = "port",
+    *,
+    names: NameMap | None = None,
+    precision: str | None = None,
+) -> list[str]:
+    """Runs a PyTorch port on the golden run's inputs, and stores its values as the backend `name`.
+
+    Each module's result is then replaced by the golden one, so that a fault shows once. `names`
+    maps the port's modules to the golden ones, and `precision` is the dtype that it computes in,
+    if that is not plain from its weights and results. `oplab compare` gives the verdicts.
+    """
+    from npu_runner.signoff.replay import run
+
+    return run(store, port, name, names, precision)

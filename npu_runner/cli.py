@@ -48,9 +48,10 @@ class _WithFunctions(dict):
 
 # Each is a module with a function `main(arguments)`.
 COMMANDS = {
-    "capture": "npu_runner.capture.cli",
+    "capture": "npu_runner.commands.capture",
     "doctor": "npu_runner.pytorch.doctor",
     "read-pt": "npu_runner.pytorch.pt_files",
+    "replay": "npu_runner.commands.replay",
 }
 
 

@@ -42,6 +42,7 @@ PENDING_FILE = "pending.json"
 # An output of the last timed call is stored under this prefix, if it differs from the first call's.
 LAST_CALL = "last."
 UNORDERED = "unordered"  # in a run's details: it was asked for its choices in no order
+UNASKED = "unasked"  # there too: nobody expected it to run this case
 MAX_NAME_BYTES = 200
 MAX_JSON_DEPTH = 32
 MAX_TIME = 1e15  # decades, in µs

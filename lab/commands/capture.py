@@ -29,7 +29,25 @@ class CaptureFlags:
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="Cut the text to this length. Default: all of it.")
     ] = None
-    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16"
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="bfloat16, float16 or float32. Default: the first; the last if --golden."
+        ),
+    ] = None
+    device: Annotated[
+        str | None, typer.Option(help="Such as cpu, cuda:1 or npu. Default: a card, if any.")
+    ] = None
+    device_map: Annotated[
+        str | None,
+        typer.Option(help="auto, balanced, sequential, or JSON from modules to devices."),
+    ] = None
+    golden: Annotated[
+        bool, typer.Option("--golden", help="Store every module's results, for `oplab replay`.")
+    ] = False
+    grad: Annotated[
+        bool, typer.Option("--grad", help="With --golden: store the backward pass too.")
+    ] = False
     name: Annotated[
         str | None, typer.Option(help="Cases are called NAME-layerNN. Default: the model's name.")
     ] = None
@@ -69,14 +87,21 @@ def command(
         if text is not None:
             raise ValueError("give --text or --text-file, not both")
         text = read_text(text_file).rstrip()
+    if capture.golden and flags.listed is not None:
+        raise ValueError(
+            "only a port can run a golden run's cases; use `oplab replay`, not --backends"
+        )
     if flags.listed is not None:
         flags.check()
     elif flags != RunFlags(runner_python=flags.runner_python):
         raise ValueError("the flags of a run, such as --repeats and --option, need --backends")
     given = {"store": store, "ops": ",".join(ops or ()), "text": None if text is None else "-"}
     given |= {flag.replace("_", "-"): value for flag, value in vars(capture).items()}
-    arguments = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
-    output.note(f"Loading {model} and running it once.")
+    given = {
+        flag: value for flag, value in given.items() if value is not None and value is not False
+    }
+    arguments = [f"--{flag}" if x is True else f"--{flag}={x}" for flag, x in given.items()]
+    output.note(f"Loading {model} and running it.")
     finished = subprocess.run(
         runner_process.command(["capture", *arguments, "--", model], flags.runner_python),
         env=runner_process.environment(flags.runner_python),
@@ -88,6 +113,15 @@ def command(
     if finished.returncode:
         return 2 if finished.returncode == 2 else 1
     made, opened = json.loads(finished.stdout), Store(store)
+    if capture.golden:
+        if as_json:
+            sources = ((name, opened.read_case(name).source) for name in made["cases"])
+            rows = (
+                {"case": name, "module": x["module"], "order": x["order"]} for name, x in sources
+            )
+            output.print_rows(rows, (), as_json=True)
+        output.note(f"Stored {len(made['cases'])} modules' calls. Next: oplab replay {store} PORT")
+        return 0
     skipped = skipped_calls(opened, recording=made["recording"])
     if made["cases"] and flags.listed is not None:
         return _compare(opened, made["cases"], flags, skipped, as_json)

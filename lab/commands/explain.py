@@ -15,7 +15,7 @@ from lab.compare import Policy, Row
 from lab.compare.display import WIDTH
 from lab.explain import explain
 from lab.verdicts.findings import Explanation
-from npu_runner.store import Store, StoreError
+from npu_runner.store import UNASKED, Store, StoreError
 
 
 def command(
@@ -80,7 +80,7 @@ def _rows(
                 continue
             try:
                 run = store.read_run(name, backend)
-                if not wanted and run and run.details.get(sweep.UNASKED):
+                if not wanted and run and run.details.get(UNASKED):
                     continue
                 found = explain(store, store.read_case(name), backend, policy)
                 result = found.result

@@ -11,12 +11,11 @@ import numpy as np
 from lab import backends, cases
 from lab.compare.judging import Policy, judge_calls, optional_left_out, read_outputs
 from lab.output import cell
-from lab.sweep import UNASKED
 from lab.verdicts import ascend_rule
 from lab.verdicts.findings import Tensors
 from lab.verdicts.verdict import Verdict, chunks
 from npu_runner.core import coverage, skipped
-from npu_runner.store import ESTIMATE, Case, Run, Store, StoreError
+from npu_runner.store import ESTIMATE, UNASKED, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
 

@@ -13,7 +13,7 @@ from types import ModuleType
 
 from lab.ops.op import Op
 
-FOLDERS = ("attention", "router", "topk", "matmul", "grouped_matmul", "moe", "custom")
+FOLDERS = ("attention", "router", "topk", "matmul", "grouped_matmul", "moe", "custom", "module")
 
 
 def parts(name: str) -> list[ModuleType]:

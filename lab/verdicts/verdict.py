@@ -29,6 +29,7 @@ class Verdict:
     rows_judged: int = 0
     flat_rule: bool | None = None  # the router's weights under a flat 1e-3; it decides nothing
     undecided: str | None = None  # why the case's rule cannot say whether these outputs are right
+    resolution: float | None = None  # a whole result that is off by this share is sure to fail
 
     @property
     def passed(self) -> bool:

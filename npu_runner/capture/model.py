@@ -6,19 +6,19 @@ import collections
 import contextlib
 import hashlib
 import inspect
-import os
 import re
 import sys
 import textwrap
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from transformers import PreTrainedModel
 
-from npu_runner.capture import inputs
+from npu_runner.capture import inputs, placement, steps
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.modules import layer_of
 from npu_runner.capture.recorder import Recorder, Site
@@ -33,7 +33,6 @@ _CROSS = re.compile(r"cross|encdec|encoder_att", re.IGNORECASE)
 _TOWER = re.compile(r"vision|visual|audio")  # beside a language model
 _MODEL = "model_sha256"  # in a case's source
 _WEIGHTS = ("config.json", "*.safetensors", "*model*.bin")
-_CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
@@ -115,47 +114,25 @@ def capture(
     ops: str = "",
     decode: int = 0,
     inputs_file: str | None = None,
+    **placing: Any,
 ) -> Capture:
     """Runs the model on its input, the last `decode` tokens of it one by one through the cache."""
     Recorder(store, prefix, None, ops)  # which refuses an unknown op before a model is loaded
-    from_file = inputs.from_file(inputs_file, max_tokens) if inputs_file else None
-    model = _load(model_name, dtype)
+    model, given, source = prepared(model_name, text, max_tokens, inputs_file, dtype, **placing)
     config = model.config.get_text_config()
     depth = max(getattr(config, name, None) or 0 for name in _DEPTHS)
     if layers and depth and max(layers) >= depth:
         raise ValueError(f"{model_name} has no layer {max(layers)}; it has 0 to {depth - 1}")
-    takes = inspect.signature(model.forward).parameters
-    if unknown := [name for name in (from_file[0] if from_file else ()) if name not in takes]:
-        raise ValueError(f"--inputs holds {unknown[0]!r}, but the model takes {', '.join(takes)}")
-    given, source = from_file or inputs.made_for(model, text, max_tokens)
-    versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-    identity = _identity(model_name)
-    prefix = _free_prefix(store, prefix, may_rename, identity)
-    shown = Path(model_name).resolve().name if Path(model_name).is_dir() else model_name
-    source = {"kind": "capture", "model": shown, _MODEL: identity, **source, "versions": versions}
-    given = {
-        name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype)
-        for name, x in given.items()
-    }
-    steps = list(_steps(model, given, decode))
+    prefix = _free_prefix(store, prefix, may_rename, source[_MODEL])
+    cut = list(steps.cut(model, given, decode))
+
+    def forward(step: int, module: torch.nn.Module, arguments: Values) -> Values:
+        if step:
+            recorder.begin_step(step)
+        return _forward(module, arguments)
+
     with torch.no_grad(), Capture(store, prefix, ops, model, layers, source) as recorder:
-        carried: Values = {}
-        if decode and model.config.is_encoder_decoder:  # as in `generate`, it runs once
-            encoder = model.get_encoder()
-            encoder_inputs = {
-                name: x for name, x in given.items() if not name.startswith("decoder_")
-            }
-            carried["encoder_outputs"] = _forward(encoder, encoder_inputs)
-        for step, arguments in enumerate(steps):
-            if step:
-                recorder.begin_step(step)
-                arguments = _with_positions(model, arguments)
-            output = _forward(model, arguments | carried)
-            if step < decode:
-                carried |= _cache(output)
-                # Otherwise a masked decode step passes each KV head's queries as one head's rows.
-                os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
-    os.environ.pop("TRANSFORMERS_SDPA_FORCE_GQA", None)
+        steps.run(model, cut, forward)
     if idle := ", ".join(module.path for module in recorder.census.idle()):
         warnings.warn(
             f"{textwrap.shorten(idle, 200)} did not run on this input, so no case covers that; "
@@ -163,6 +140,31 @@ def capture(
             stacklevel=2,
         )
     return recorder
+
+
+def prepared(
+    model_name: str,
+    text: str | None,
+    max_tokens: int | None,
+    inputs_file: str | None,
+    dtype: str,
+    **loading: Any,
+) -> tuple[PreTrainedModel, Tensors, dict[str, Json]]:
+    """The model, its arguments, and what a case's source says of both."""
+    from_file = inputs.from_file(inputs_file, max_tokens) if inputs_file else None
+    model = load(model_name, dtype, **loading)
+    takes = inspect.signature(model.forward).parameters
+    if unknown := [name for name in (from_file[0] if from_file else ()) if name not in takes]:
+        raise ValueError(f"--inputs holds {unknown[0]!r}, but the model takes {', '.join(takes)}")
+    given, source = from_file or inputs.made_for(model, text, max_tokens)
+    versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    shown = Path(model_name).resolve().name if Path(model_name).is_dir() else model_name
+    about = {"kind": "capture", "model": shown, _MODEL: _identity(model_name)}
+    given = {
+        name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype)
+        for name, x in given.items()
+    }
+    return model, given, {**about, **source, "versions": versions}
 
 
 def _summary(call: Recorded) -> dict[str, Json]:
@@ -226,77 +228,44 @@ def _forward(model: torch.nn.Module, arguments: Values) -> Values:
         ) from error
 
 
-def _load(model_name: str, dtype: str) -> PreTrainedModel:
+def load(
+    model_name: str,
+    dtype: str,
+    *,
+    device: str | None = None,
+    device_map: str | None = None,
+    attention: str | None = None,
+    with_head: bool = False,
+) -> PreTrainedModel:
+    """`with_head` gives the class that the checkpoint was saved from, and so its logits."""
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     if Path(model_name).is_dir() and not (Path(model_name) / "config.json").is_file():
         raise ValueError(f"the folder {model_name} has no config.json; name a saved checkpoint")
+    if device and device_map:
+        raise ValueError("give --device or --device-map, not both")
+    places = placement.device_map(device_map) if device_map else None
+    target = None if device_map else placement.device(device)
     try:
         config = transformers.AutoConfig.from_pretrained(model_name, trust_remote_code=False)
         # For any other that a checkpoint names, transformers may download a kernel and run it.
-        attention = "eager" if config._attn_implementation == "eager" else None
-        model = transformers.AutoModel.from_pretrained(
+        attention = attention or ("eager" if config._attn_implementation == "eager" else None)
+        model = ((with_head and _saved_class(config)) or transformers.AutoModel).from_pretrained(
             model_name,
             dtype=getattr(torch, dtype),
             attn_implementation=attention,
+            device_map=places,
             trust_remote_code=False,
         )
     except (OSError, ValueError) as error:
         raise ValueError(
             f"cannot load {model_name}; name a Hugging Face model or a checkpoint's folder: {error}"
         ) from error
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    return (model if target is None else model.to(target)).eval()
 
 
-def _steps(model: PreTrainedModel, given: Tensors, decode: int) -> Iterator[Values]:
-    """The arguments of the prefill, and of each decode step."""
-    if not decode:
-        yield given
-        return
-    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-    count = given[name].shape[1] if name in given else 0
-    if not count:
-        raise ValueError("this model reads no tokens, so it has no decode step; leave out --decode")
-    if count <= decode:
-        raise ValueError(f"--decode is {decode}; it must be less than the input's {count} tokens")
-    side = name.removesuffix("input_ids")
-    for key in ("image_token_id", "video_token_id", "audio_token_id"):
-        token = getattr(model.config, key, None)
-        if token is not None and (given[name][:, -decode:] == token).any():
-            raise ValueError(
-                f"--decode is {decode}, but the last tokens stand for {key.partition('_')[0]} "
-                "features, which only the prefill gets; end the input with that many of text"
-            )
-    start = 0
-    for stop in range(count - decode, count + 1):
-        step: Values = {"use_cache": True}
-        for key, x in given.items():
-            if not key.startswith(side):  # the encoder's
-                step[key] = x
-            elif key == f"{side}attention_mask":
-                step[key] = x[..., start:stop, :stop] if x.ndim == 4 else x[:, :stop]
-            elif key == "cross_attention_mask":
-                step[key] = x[:, start:stop]
-            elif key.endswith(("_ids", "cache_position")) and x.shape[-1:] == (count,):
-                step[key] = x[..., start:stop]
-            elif not start:  # images and audio, which are in the cache after the prefill
-                step[key] = x
-        yield step
-        start = stop
-
-
-def _with_positions(model: PreTrainedModel, step: Values) -> Values:
-    """With Qwen-VL's 3D rotary positions, a mask would place all its tokens, not the last."""
-    deltas, mask = getattr(model, "rope_deltas", None), step.get("attention_mask")
-    if deltas is None or mask is None or "position_ids" in step:
-        return step
-    return step | {"position_ids": (mask.sum(-1, keepdim=True) - 1 + deltas).expand(3, -1, -1)}
-
-
-def _cache(output: Values) -> Values:
-    """What the next decode step takes over."""
-    name = next((name for name in _CACHES if name in output), None)
-    if name is None:
-        raise ValueError("this model keeps no cache, so it has no decode step; leave out --decode")
-    return {name: output[name]}
+def _saved_class(config: transformers.PretrainedConfig) -> type[PreTrainedModel] | None:
+    """Only ever one of transformers' own models."""
+    found = getattr(transformers, str((config.architectures or [""])[0]), None)
+    return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None

@@ -19,7 +19,7 @@ from types import ModuleType
 
 from npu_runner.core.signature import Signature
 
-FOLDERS = ("attention", "router", "topk", "matmul", "grouped_matmul", "moe", "custom")
+FOLDERS = ("attention", "router", "topk", "matmul", "grouped_matmul", "moe", "custom", "module")
 
 _FOUND = [
     (value, folder)

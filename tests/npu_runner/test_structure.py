@@ -10,7 +10,8 @@ def test_generic_code_names_no_op(repository):
     names = set(ops.OPS) - {"matmul"}
     folders = tuple(f"npu_runner.ops.{folder}" for folder in ops.FOLDERS)
     root = repository / "npu_runner"
-    paths = [path for path in root.rglob("*.py") if root / "ops" not in path.parents]
+    own = {root / "ops", root / "signoff"}  # a module's call is the op of the latter
+    paths = [path for path in root.rglob("*.py") if not own & set(path.parents)]
     found = [
         f"{path.relative_to(root)}, line {node.lineno}"
         for path in paths

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lab import cli, reference
-from npu_runner.capture.cli import parse_layers
+from npu_runner.commands.capture import parse_layers
 from npu_runner.core import skipped
 from npu_runner.store import Store
 from tests.npu_runner.capture.test_record import agreeing_cases

@@ -1,19 +1,17 @@
-"""`python -m npu_runner capture`. It checks its arguments before it imports PyTorch."""
+"""`python -m npu_runner capture`."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 
 from npu_runner import worker
-from npu_runner.store import Store, StoreError, check_name
+from npu_runner.commands import DTYPES, add_placing, imported, status_of
+from npu_runner.store import Store, check_name
 
-DTYPES = ("bfloat16", "float16", "float32")
 _MOST_LAYERS = 10_000
 
 
@@ -42,11 +40,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", help="- for UTF-8 on standard input; default: a built-in passage")
     add("--layers", default="all", help="such as 0,7,20-29; default: all")
     add("--max-tokens", type=int, help="cut the text to this length; default: all of it")
-    add("--dtype", choices=DTYPES, default=DTYPES[0], help="what the model runs in")
+    add("--dtype", choices=DTYPES, help="default: bfloat16; with --golden, float32")
     add("--name", help="cases are called NAME-layerNN; default: the model's name")
     add("--ops", default="", help="other ATen ops to store, such as rms_norm,silu")
     add("--decode", type=int, default=0, help="the last tokens that are fed one by one")
     add("--inputs", help="a safetensors file of the model's arguments, in place of a text")
+    add("--golden", action="store_true", help="store every module's results, for a port's replay")
+    add("--grad", action="store_true", help="with --golden: the backward pass too")
+    add_placing(parser)
     return parser
 
 
@@ -58,6 +59,10 @@ def _capture(args: argparse.Namespace) -> worker.Event:
         raise ValueError(f"--decode is {args.decode}; use 0 or more")
     if args.inputs and args.text is not None:
         raise ValueError("give a text or --inputs, not both")
+    if args.golden and (layers is not None or args.ops or args.name):
+        raise ValueError("a golden run holds every module; leave out --layers, --ops and --name")
+    if args.grad and not args.golden:
+        raise ValueError("--grad needs --golden")
     prefix = args.name or os.path.basename(os.path.abspath(args.model)).lstrip(".")
     check_name(f"{prefix}-123456-decoder-layer00-cross-step{args.decode}")
     if os.path.exists(args.store) and not os.path.isdir(args.store):
@@ -65,34 +70,26 @@ def _capture(args: argparse.Namespace) -> worker.Event:
     text = sys.stdin.buffer.read().decode("utf-8-sig") if args.text == "-" else args.text
     if text is not None and not text.strip():
         raise ValueError("the text is empty; give some, or none for the built-in passage")
-    try:
-        module = importlib.import_module("npu_runner.capture.model")
-    except ImportError as error:
-        raise ValueError(
-            f"capture needs torch and transformers in {sys.executable} ({error}); install them "
-            "there (in a clone, `make setup` does), or name another Python with --runner-python"
-        ) from error
-    options = {"prefix": prefix, "layers": layers, "max_tokens": args.max_tokens}
+    module, store = imported("npu_runner.capture.model"), Store(args.store)
+    placing = {"device": args.device, "device_map": args.device_map}
+    if args.golden:
+        given = args.model, text, args.max_tokens, args.inputs, args.dtype or "float32"
+        model, inputs, source = module.prepared(*given, with_head=True, **placing)
+        golden = imported("npu_runner.signoff.golden")
+        loss = golden.seeded_loss if args.grad else None
+        names = golden.make(store, model, inputs, decode=args.decode, loss=loss, source=source)
+        return {"cases": names, "recording": golden.RECORDING}
+    options = {"prefix": prefix, "layers": layers, "max_tokens": args.max_tokens, **placing}
     options |= {
         "ops": args.ops,
         "may_rename": not args.name,
         "decode": args.decode,
         "inputs_file": args.inputs,
     }
-    recorder = module.capture(args.model, Store(args.store), text, dtype=args.dtype, **options)
+    recorder = module.capture(args.model, store, text, dtype=args.dtype or "bfloat16", **options)
     return {"cases": recorder.cases, "recording": recorder.recording, "about": recorder.summaries}
 
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    with worker.event_stream() as emit, warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        try:
-            emit(_capture(args))
-        except KeyboardInterrupt:
-            return 130
-        except Exception as error:
-            bad_input = isinstance(error, (ValueError, StoreError, NotImplementedError))
-            print(f"error: {worker.one_line(error).removeprefix('ValueError: ')}", file=sys.stderr)
-            return 2 if bad_input else 1
-    return 0
+    return status_of(lambda: _capture(args))

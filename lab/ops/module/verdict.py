@@ -1,0 +1,198 @@
+"""Holds a port's values at one module to what rounding did to the golden model's."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from lab.verdicts.findings import Tensors
+from lab.verdicts.numbers import Wanted, ulp
+from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
+from npu_runner.core.signature import Arguments
+from npu_runner.signoff import rounding
+from npu_runner.signoff.cases import EXPECTED, FACTS, ROUNDING, call_of, is_float, widened
+from npu_runner.signoff.choices import SLACK, Choice
+from npu_runner.signoff.rounding import as_rows
+
+_FEWEST_FOR_A_MEAN = 32  # elements
+
+
+class Judge:
+    """A run may bring golden values along: those that its module handed on, or took over."""
+
+    def __init__(self, arguments: Arguments, outputs: Tensors) -> None:
+        if FACTS not in outputs:
+            raise ValueError("only a replay of a port can run a module's call")
+        self._facts, self._call = json.loads(outputs[FACTS].tobytes()), call_of(arguments)
+        self._tensors = {**outputs, **arguments}
+        names = sorted((x for x in outputs if EXPECTED + x in self._tensors), key=self._rank)
+        self._got = {name: widened(outputs[name]) for name in names}
+        self._precision = self._facts["precision"]
+        self._unsettled = [
+            (Choice(str(i), outputs), outputs[f"{SLACK}{i}"])
+            for i in range(self._facts["unsettled"])
+        ]
+        self._flipped: dict[str, np.ndarray] = {}  # the rows of weights whose experts are others
+        self._verdict = Verdict()
+
+    def _rank(self, name: str) -> tuple[bool, bool]:
+        return name.startswith("grad("), name not in self._call.outputs
+
+    def verdict(self) -> Verdict:
+        verdict, call = self._verdict, self._call
+        shaped = [x for x, got in self._got.items() if verdict.has_shape(x, got, self._golden(x))]
+        for name in shaped:
+            if not is_float(self._golden(name)):
+                self._check_integers(name)
+        for name in shaped:
+            if is_float(self._golden(name)):
+                self._check_numbers(name)
+        missing = [name for name in call.outputs if name not in self._got]
+        if missing and missing == call.outputs:
+            verdict.problems.append("it gave no result")
+        elif missing:
+            verdict.notes.append(f"it gave no {', '.join(missing)}")
+        if not self._got and verdict.passed:
+            verdict.undecided = "it has no value that the port gave too"
+        gradients = [x for x in self._tensors if x.startswith(EXPECTED + "grad(")]
+        if call.parent is None and gradients and not self._facts["has_gradients"]:
+            verdict.blind_to.append("the backward pass")
+        verdict.blind_to = list(dict.fromkeys(verdict.blind_to + call.blind_to)) * verdict.passed
+        return verdict
+
+    def numbers(self) -> Iterator[tuple[Wanted, np.ndarray]]:
+        for name, got in self._got.items():
+            if is_float(golden := self._golden(name)) and got.shape == golden.shape:
+                yield self._wanted(name, *rounding.unmasked(got, golden), self._honest(name)[0])
+
+    def _golden(self, name: str) -> np.ndarray:
+        return self._tensors[EXPECTED + name]
+
+    def _honest(self, name: str) -> np.ndarray:
+        reach = self._facts["gradient_reach" if "grad(" in name else "reach"]
+        return rounding.honest(self._tensors[ROUNDING + name], self._precision, reach)
+
+    def _wanted(
+        self, name: str, got: np.ndarray, golden: np.ndarray, peak: np.ndarray
+    ) -> tuple[Wanted, np.ndarray]:
+        """A row whose `peak` is NaN may hold anything."""
+        got, values = np.atleast_1d(got, golden.astype(np.float64))
+        as_rows(values)[np.isnan(peak)] = np.nan
+        allowance = np.nan_to_num(rounding.PEAK_MARGIN * peak.astype(np.float64))
+        return Wanted(name, values, allowance.reshape(values.shape[:-1]), self._precision), got
+
+    def _check_numbers(self, name: str) -> None:
+        verdict, (peak, usual) = self._verdict, self._honest(name)
+        got, golden = rounding.unmasked(self._got[name], self._golden(name))
+        with np.errstate(all="ignore"):
+            gaps = np.abs(as_rows(np.atleast_1d(got - golden)))
+            limit = rounding.PEAK_MARGIN * peak + ulp(np.zeros(1), self._precision)
+            ratios = gaps.max(axis=1) / limit
+        skipped = np.isnan(peak) | self._flipped.get(name, False)
+        tied = self._near_ties(len(peak)) & (ratios > 1 / 2) & np.isfinite(ratios) & ~skipped
+        if tied.any() and name not in self._flipped:
+            verdict.blind_to.append("a fault in tokens at a near-tie")
+            verdict.notes.append(
+                f"{tied.sum()} of {len(tied)} rows of {name} were not judged: a near-tie may have "
+                "flipped there, in a selection whose indices the replay lacks"
+            )
+            skipped |= tied
+        ratios[skipped] = 0.0
+        before = len(verdict.problems)
+        if ratios.max() <= 1:  # nearly always, and far cheaper than an ulp for each element
+            if not verdict.rows:
+                verdict.rows, verdict.rows_judged = len(peak), int((~skipped).sum())
+            verdict.ratios[name] = float(ratios.max())
+        else:
+            wanted, got = self._wanted(name, got, golden, np.where(skipped, np.nan, peak))
+            wanted.check(verdict, got)
+        if len(verdict.problems) == before and not skipped.all():
+            kept = ~skipped
+            sizes = rounding.rms(as_rows(np.atleast_1d(golden)))[kept]
+            self._check_whole(name, rounding.rms(gaps)[kept], sizes, usual[kept], limit[kept])
+
+    def _check_whole(
+        self, name: str, errors: np.ndarray, sizes: np.ndarray, usual: np.ndarray, limit: np.ndarray
+    ) -> None:
+        """An error that is small everywhere, as a scale's is, shows in the mean over the rows."""
+        verdict, least = self._verdict, ulp(np.zeros(1), self._precision)
+        size, allowed = np.mean(sizes / limit), 1.0
+        if self._golden(name).size >= _FEWEST_FOR_A_MEAN:
+            error = np.mean(errors / limit)
+            allowed = rounding.whole_margin(len(limit)) * np.mean((usual + least) / limit)
+            verdict.ratios[name] = max(verdict.ratios[name], float(error / allowed))
+            if error > allowed:
+                share = f"{error / size:.2g} of its size" if size else "not 0"
+                verdict.problems.append(
+                    f"{name} is wrong as a whole: its error is {share}, {error / allowed:.2g} "
+                    f"times what rounding in {self._precision} allows"
+                )
+        if name.startswith("grad("):
+            return
+        if size < SURE_TO_SHOW * allowed and (name in self._call.outputs[:1] or size):
+            verdict.blind_to.append(f"an all-zero {name}")
+        elif size:
+            verdict.resolution = max(verdict.resolution or 0.0, float(1.5 * allowed / size))
+
+    def _near_ties(self, rows: int) -> np.ndarray:
+        """The rows of the tokens for which a selection could have gone another way."""
+        tied = np.zeros(rows, bool)
+        for choice, slack in self._unsettled:
+            unsure = choice.unsure(slack) > 0
+            if rows % len(unsure) == 0:
+                tied |= np.repeat(unsure, rows // len(unsure))
+        return tied
+
+    def _check_integers(self, name: str) -> None:
+        verdict, golden, got = self._verdict, as_rows(self._golden(name)), as_rows(self._got[name])
+        wrong = (got != golden).any(axis=1)
+        is_chosen = golden.dtype != bool and len(golden) in self._facts["chosen_rows"]
+        if wrong.any() and is_chosen and (name in self._call.outputs or self._unsettled):
+            flipped = (np.sort(got) != np.sort(golden)).any(axis=1)
+            wrong = flipped & ~self._accepted(got, golden)
+            self._align_weights(name, got, golden, flipped & ~wrong)
+            if count := int((flipped & ~wrong).sum()):
+                verdict.notes.append(f"near-ties swapped in {count} of {len(got)} rows of {name}")
+        elif wrong.any():
+            wrong &= ~self._near_ties(len(wrong))
+        verdict.ratios[name] = np.inf if wrong.any() else 0.0
+        if not verdict.rows:
+            verdict.rows = verdict.rows_judged = len(got)
+        if wrong.any():
+            row = int(wrong.argmax())
+            start = int((got[row] != golden[row]).argmax()) if got.shape[1] > 16 else 0
+            part, where = slice(start, start + 16), f" from place {start}" * bool(start)
+            verdict.problems.append(
+                f"{name} is wrong in {wrong.sum()} of {len(got)} rows: row {row}{where} is "
+                f"{got[row, part].tolist()}, not {golden[row, part].tolist()}"
+            )
+
+    def _accepted(self, got: np.ndarray, golden: np.ndarray) -> np.ndarray:
+        """The rows whose other indices a near-tie explains."""
+        accepted = np.zeros(len(got), bool)
+        choices = [x for x in self._unsettled if len(x[1]) == len(got)]
+        rising = np.sort(got)
+        is_valid = ~((np.diff(rising) == 0) & (rising[:, 1:] >= 0)).any(axis=1)
+        is_valid &= (got >= 0).sum(axis=1) == (golden >= 0).sum(axis=1)
+        for i, (choice, slack) in enumerate(choices):
+            unsure, k = choice.unsure(slack), golden.shape[1]
+            if i + 1 < len(choices):  # an earlier stage, such as a router's groups
+                accepted |= unsure > 0
+            elif k <= choice.k and ((golden == choice.indices[:, :k]) | (golden < 0)).all():
+                accepted |= choice.accepts(got.astype(np.int64), slack)
+            else:  # they were mapped on, as from blocks to keys: only their number is known
+                kept = [np.isin(a, b).sum() for a, b in zip(golden, got, strict=True)]
+                accepted |= k - np.array(kept) <= unsure * -(-k // choice.k)
+        return accepted & is_valid
+
+    def _align_weights(
+        self, name: str, got: np.ndarray, golden: np.ndarray, flipped: np.ndarray
+    ) -> None:
+        """Puts the floats that go with these indices in the golden order."""
+        order = np.take_along_axis(np.argsort(got), np.argsort(np.argsort(golden)), 1)
+        group, shape = name.partition("(")[0] if "(" in name else "", self._golden(name).shape
+        for other, values in self._got.items():
+            is_beside = (other.partition("(")[0] if "(" in other else "") == group
+            if is_beside and is_float(values) and values.shape == shape:
+                self._got[other] = np.take_along_axis(as_rows(values), order, 1).reshape(shape)
+                self._flipped[other] = flipped

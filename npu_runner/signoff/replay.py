@@ -1,0 +1,88 @@
+"""Replays a PyTorch port against a golden run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import platform
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from npu_runner.core.tensors import Arrays, dtype_name
+from npu_runner.signoff import weights
+from npu_runner.signoff.cases import Call, Golden
+from npu_runner.signoff.free import FreeRun
+from npu_runner.signoff.names import NameMap, Names
+from npu_runner.signoff.rounding import UNITS
+from npu_runner.signoff.session import Replay
+from npu_runner.signoff.walk import Walk, placed, unwrapped
+from npu_runner.worker import one_line
+
+
+class _Census(FreeRun):
+    """Also counts the results' dtypes, which under autocast are not the weights'."""
+
+    def __init__(self, golden: Golden) -> None:
+        super().__init__(golden)
+        self.dtypes: collections.Counter[str] = collections.Counter()
+
+    def inputs(self, call: Call, values: Arrays, origins: object = None) -> Arrays:
+        return {}
+
+    def outputs(self, call: Call, values: Arrays) -> Arrays:
+        self.dtypes.update(map(dtype_name, list(values.values())[:1]))
+        return super().outputs(call, values)
+
+
+def run(
+    store: Any, port: nn.Module, name: str, name_map: NameMap | None, precision: str | None
+) -> list[str]:
+    golden, port, names = Golden(store), unwrapped(port), Names(name_map)
+    Replay.check(name, precision := precision and str(precision).removeprefix("torch."))
+    names.check((path for path, _ in port.named_modules()), (x.path for x in golden.calls))
+    dtype = weights.main_dtype(port)
+
+    def given() -> list[dict[str, Any]]:
+        return placed(map(golden.inputs, range(len(golden.roots))), port, dtype)
+
+    free, problem = _Census(golden), None
+    try:
+        with weights.swapped(port, lambda x: x, learns=False):
+            Walk(port, free, names).run(given())
+    except Exception as error:  # with golden values in place, it may get further
+        problem = error
+    common = [
+        x for x, n in free.dtypes.items() if x in UNITS and n >= sum(free.dtypes.values()) / 4
+    ]
+    own = str(dtype).removeprefix("torch.") if dtype.itemsize == 2 else "float32"
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    precision = precision or max([own, *common], key=UNITS.__getitem__)
+    replay = Replay(golden, name, precision, _devices(port), versions)
+    walk, learns = Walk(port, replay, names), golden.has_gradients
+    try:
+        with weights.swapped(port, lambda x: x, learns=learns) as leaves:
+            walk.run(given(), leaves if learns else None)
+    except Exception as error:
+        where = walk.call.path if walk.call and walk.call.path else "its own code"
+        replay.fail(walk.call, one_line(error))
+        raise RuntimeError(f"the port failed in {where}: {one_line(error)}") from error
+    replay.finish(free, problem and f"on its own values, the port raised {one_line(problem)}")
+    if len(golden.calls) > len(golden.roots) == replay.matched:
+        warnings.warn(
+            "no module of the port has a golden one's path, so only its final results are judged; "
+            "map its paths with `names`",
+            stacklevel=3,
+        )
+    return [case.name for case in golden.cases]
+
+
+def _devices(port: nn.Module) -> str:
+    names = []
+    for device in dict.fromkeys(x.device for x in port.parameters()):
+        names.append(device.type)
+        with contextlib.suppress(AttributeError):
+            names[-1] = getattr(torch, device.type).get_device_name(device)
+    return ", ".join(dict.fromkeys(names)) or "cpu"

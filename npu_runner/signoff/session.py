@@ -1,0 +1,225 @@
+"""A port's replay, in any framework: keeps its values, and writes them as runs for the lab."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from npu_runner.core import room
+from npu_runner.core.tensors import Arrays, dtype_name
+from npu_runner.signoff import choices, rounding
+from npu_runner.signoff.cases import (
+    EXPECTED,
+    FACTS,
+    ROUNDING,
+    Call,
+    Golden,
+    Place,
+    as_kept,
+    is_float,
+    widened,
+)
+from npu_runner.signoff.free import FreeRun
+from npu_runner.signoff.observer import Observer
+from npu_runner.signoff.rounding import FREE, LAYER, LOOSE, OWN, UNITS
+from npu_runner.store import UNASKED, Json, Run, check_name
+
+
+class Replay(Observer):
+    """`precision` is the port's dtype. Until `finish`, every case reads as unfinished."""
+
+    golden: Golden
+
+    def __init__(
+        self,
+        golden: Golden,
+        name: str,
+        precision: str,
+        device: str = "",
+        versions: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(golden)
+        self.check(name, precision)
+        self.name, self._own_precision = name, precision
+        # Weights that were rounded before the golden run say nothing of a finer dtype.
+        self.precision = max(precision, golden.about["weights"], key=UNITS.__getitem__)
+        self._run = {"device": device, "versions": dict(versions or {}), "op_called": "replay"}
+        self._seen: dict[int, dict[str, tuple[Place, np.ndarray]]] = collections.defaultdict(dict)
+        self._forced: set[Place] = set()
+        self._finished: set[int] = set()
+        self._has_gradients = False
+        self._children = collections.defaultdict(list)
+        for call in golden.calls:
+            self._children[call.parent].append(call)
+        size = 4 if precision == "float32" else 2
+        room.require_disk("this replay", golden.store.root, golden.about["elements"] * size)
+        for case in golden.cases:
+            golden.store.mark_pending(case.name, name)
+
+    @staticmethod
+    def check(name: str, precision: str | None) -> None:
+        if precision is not None and precision not in UNITS:
+            raise ValueError(f"the precision is {precision!r}; use {', '.join(UNITS)}")
+        if check_name(name, "backend") == "reference":
+            raise ValueError("the name 'reference' is the lab's own; give the port another")
+
+    @property
+    def matched(self) -> int:
+        return len(self._finished)
+
+    def see(self, place: Place, got: np.ndarray, blamed: Call, name: str) -> None:
+        expected = self.golden.value(*place)
+        got = got.reshape(expected.shape) if got.size == expected.size else got
+        is_handed_on = place != (blamed.order, name) and place in self._forced
+        if not (is_handed_on and _is_rounded(got, expected)):
+            self._seen[blamed.order][name] = place, as_kept(got)
+        self._forced.add(place)
+        self._has_gradients |= name.startswith("grad(")
+
+    def outputs(self, call: Call, values: Arrays) -> Arrays:
+        self._finished.add(call.order)
+        return super().outputs(call, values)
+
+    def settle(
+        self, owner: Call, about: Mapping[str, object], scores: np.ndarray, indices: np.ndarray
+    ) -> np.ndarray | None:
+        """Breaks near-ties as the golden run did. Any other choice stays, and shows further on."""
+        choice = self.choice(owner, about)
+        before = [x for x in self._children[owner.order] if x.order < about["after"]]
+        slack = choice.slack(self.precision, self._reach(owner, before))
+        accepted = choice.accepts(indices, slack, bool(about["ordered"]))
+        return (
+            np.where(accepted[:, None], choice.indices, indices) if accepted.mean() > 0.5 else None
+        )
+
+    def fail(self, call: Call | None, reason: str) -> None:
+        """The port stopped in `call`. What had finished is judged; the rest stays pending."""
+        call = call or self.golden.roots[self.step]
+        for done in sorted(self._finished):
+            self._write(self.golden.calls[done], {})
+        run = Run(self.name, "failed", reason, **self._run)
+        self.golden.store.write_run(self.golden.cases[call.order], run)
+
+    def finish(self, free: FreeRun | None = None, problem: str | None = None) -> None:
+        """`problem` is why the free run did not end, and fails the last root."""
+        golden = self.golden
+        self._finished |= {root.order for root in golden.roots}  # without results, a root fails
+        for order in [order for order in self._seen if order not in self._finished]:
+            stray, label = self._seen.pop(order), golden.calls[order].path
+            self._seen[self._judged_at(order).order] |= {
+                f"{label}:{k}": x for k, x in stray.items()
+            }
+        for call in golden.calls:
+            if call.order in self._finished:
+                is_root = free is not None and call.parent is None
+                self._write(call, {"free": self._free(call.step, free)} if is_root else {})
+                continue
+            parent = golden.cases[self._judged_at(call.order).order].source["module"]
+            reason = f"the port has no such call, so it is judged as a part of {parent}"
+            details = {UNASKED: True, "judged_at": parent}
+            run = Run(self.name, "unsupported", reason, details=details, **self._run)
+            golden.store.write_run(golden.cases[call.order], run)
+        if problem:
+            golden.store.write_run(golden.cases[-1], Run(self.name, "failed", problem, **self._run))
+
+    def _judged_at(self, order: int) -> Call:
+        call = self.golden.calls[order]
+        while call.order not in self._finished and call.parent is not None:
+            call = self.golden.calls[call.parent]
+        return call
+
+    def _free(self, step: int, free: FreeRun | None) -> dict[str, Json]:
+        theirs = self.golden.about["free"].get(self._own_precision)
+        port = free and free.figures[step]
+        return {"precision": self._own_precision, "port": port, "golden": theirs and theirs[step]}
+
+    def _write(self, call: Call, details: dict[str, Json]) -> None:
+        golden, outputs = self.golden, {}
+        for name, (place, got) in self._seen.pop(call.order, {}).items():
+            outputs[name] = got
+            if place != (call.order, name):  # the lab judges a run by its own case, which lacks it
+                tensors = golden.tensors(place[0])
+                kept = (x for x in (EXPECTED, ROUNDING) if x + place[1] in tensors)
+                outputs |= {x + name: tensors[x + place[1]] for x in kept}
+        reach = self._reach(call, self._children[call.order])
+        unsettled = list(self._unsettled(call, reach))
+        for i, (owner, about) in enumerate(unsettled):
+            choice, tensors = self.choice(owner, about), golden.tensors(owner.order)
+            for prefix in (choices.INDICES, choices.CANDIDATES, choices.SCORES):
+                outputs[f"{prefix}{i}"] = tensors[prefix + about["slot"]]
+            own_reach = self._reach(owner, self._children[owner.order])
+            outputs[f"{choices.SLACK}{i}"] = choice.slack(self.precision, own_reach)
+        if unsettled and reach == FREE:
+            reach = LOOSE
+        inside = (x for owner, x in self._choices if call.start <= owner.order <= call.order)
+        facts = {
+            "precision": self.precision,
+            "reach": reach,
+            "gradient_reach": self._gradient_reach(call, reach),
+            "unsettled": len(unsettled),
+            "has_gradients": self._has_gradients,
+            "chosen_rows": sorted({about["rows"] for about in inside}),
+        }
+        outputs[FACTS] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
+        notes = []
+        if self.precision != self._own_precision:
+            notes = [f"judged as {self.precision}, in which the golden model's weights were"]
+        run = Run(self.name, "ok", notes=notes, details=details, **self._run)
+        golden.store.write_run(golden.cases[call.order], run, outputs)
+
+    def _is_forced(self, call: Call) -> bool:
+        places = ((call.order, slot) for slot in call.outputs)
+        return call.order in self._finished and self._forced.issuperset(places)
+
+    def _layers(self, call: Call, until: int) -> list[Call]:
+        """The last layer before this call, and those inside it."""
+        calls = self.golden.calls
+        earlier = (
+            calls[i] for i in range(call.start - 1, self.golden.roots[call.step].start - 1, -1)
+        )
+        last = next((x for x in earlier if x.is_layer), None)
+        return [x for x in (last, *calls[call.start : until]) if x and x.is_layer]
+
+    def _reach(self, call: Call, children: list[Call]) -> str:
+        floats = (place for place in call.inputs.values() if self._spec(place)[1])
+        if self._forced.issuperset(floats) and all(map(self._is_forced, children)):
+            return OWN
+        layers = self._layers(call, children[-1].order + 1 if children else call.start)
+        return (
+            LAYER
+            if all((x.order, slot) in self._forced for x in layers for slot in x.outputs[:1])
+            else FREE
+        )
+
+    def _gradient_reach(self, call: Call, reach: str) -> str:
+        if not self.golden.has_gradients:
+            return reach
+        places = [call.of_gradient(key) for key in call.outputs if call.parent is not None]
+        places += [x.of_gradient(key) for x in self._children[call.order] for key in x.inputs]
+        if reach == OWN and self._forced.issuperset(filter(self.golden.spec, places)):
+            return OWN
+        layers = (x.of_gradient(k) for x in self.golden.calls if x.is_layer for k in x.outputs[:1])
+        least = LAYER if self._forced.issuperset(filter(self.golden.spec, layers)) else FREE
+        return max(reach, least, key=rounding.REACHES.index)
+
+    def _unsettled(self, call: Call, reach: str) -> Iterator[tuple[Call, dict[str, Json]]]:
+        """The selections whose near-ties the port broke in its own way, and that reach `call`."""
+        for owner, about in self._choices:
+            if (owner.order, about["slot"]) in self._met or about["after"] > call.order:
+                continue
+            closer = owner  # whose golden results end what a flip changes
+            while not self._is_forced(closer) and closer.parent is not None:
+                closer = self.golden.calls[closer.parent]
+            if call is owner or (reach != OWN and closer.start <= call.order <= closer.order):
+                yield owner, about
+
+
+def _is_rounded(got: np.ndarray, expected: np.ndarray) -> bool:
+    if got.shape != expected.shape or not is_float(got):
+        return np.array_equal(got, expected)
+    unit = UNITS.get(dtype_name(got), 0.0) * (got.itemsize == 2)
+    with np.errstate(all="ignore"):
+        return bool((np.abs(widened(got) - expected) <= unit * (np.abs(expected) + 2**-14)).all())

@@ -1,0 +1,88 @@
+"""Runs a PyTorch model in another dtype, and leaves its own tensors and their gradients alone."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from npu_runner.signoff.cases import is_layer
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+Leaves = dict[tuple[str, str], Tensor]  # by a module's path and the parameter's name
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    """That of most of its weights."""
+    counts: collections.Counter[torch.dtype] = collections.Counter()
+    for x in model.parameters():
+        counts[x.dtype] += x.numel() * (x.dtype in FLOATS)
+    return next(iter(+counts and counts.most_common(1)), (torch.float32,))[0]
+
+
+@contextlib.contextmanager
+def swapped(
+    model: nn.Module,
+    cast: Callable[[Tensor], Tensor],
+    *,
+    learns: bool,
+    all_buffers: bool = False,
+    at_once: bool = False,
+) -> Iterator[Leaves]:
+    """Gives each module `cast` of its weights; a layer, only while it runs, unless `at_once`.
+
+    Tied weights come apart, so that each module has a gradient of its own. Buffers that no
+    checkpoint holds, such as rotary frequencies, keep their dtype unless `all_buffers`.
+    """
+    leaves: Leaves = {}
+    originals: dict[nn.Module, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
+
+    def swap(module: nn.Module, path: str = "") -> None:
+        if module in originals:
+            return
+        originals[module] = dict(module._parameters), dict(module._buffers)
+        for name, x in originals[module][0].items():
+            if x is not None and x.dtype in FLOATS:
+                leaf = nn.Parameter(cast(x.detach()), learns and x.requires_grad)
+                vars(leaf).update(vars(x))
+                module._parameters[name] = leaf
+                if leaf.requires_grad:
+                    leaves[path, name] = leaf
+        for name, x in originals[module][1].items():
+            if x is not None:
+                is_cast = all_buffers or name not in module._non_persistent_buffers_set
+                new = cast(x) if x.dtype in FLOATS and is_cast else x
+                module._buffers[name] = x.clone() if module.training and new is x else new
+
+    def restore(module: nn.Module) -> None:
+        parameters, buffers = originals.pop(module)
+        module._parameters.update(parameters)
+        module._buffers.update(buffers)
+
+    entered: list[list[nn.Module]] = []
+
+    def enter(layer: nn.Module, _: object) -> None:
+        entered.append([x for x in layer.modules() if x not in originals])
+        for module in entered[-1]:
+            swap(module)
+
+    def leave(*_: object) -> None:
+        for module in entered.pop():
+            restore(module)
+
+    named = dict(model.named_modules())
+    layers = [] if at_once or learns else [x for path, x in named.items() if is_layer(path)]
+    layers = [x for x in layers if type(x).forward is not nn.Module.forward]
+    later = {part for layer in layers for part in layer.modules()}
+    with contextlib.ExitStack() as undo:
+        undo.callback(lambda: [restore(module) for module in list(originals)])
+        for path, module in named.items():
+            if module not in later:
+                swap(module, path)
+        for layer in layers:
+            undo.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
+            undo.enter_context(layer.register_forward_hook(leave))
+        yield leaves
