@@ -62,9 +62,9 @@ def _replay(args: argparse.Namespace) -> worker.Event:
         with_head = not golden.cases[-1].source["class"].endswith("Model") or any(
             "logits" in slot for slot in golden.roots[0].outputs
         )
-        options = {key: getattr(args, key) for key in ("device", "device_map", "attention")}
+        options = {"device": args.device, "device_map": args.device_map, "with_head": with_head}
         load = imported("npu_runner.capture.model").load
-        port = load(args.port, args.dtype or "bfloat16", with_head=with_head, **options)
+        port = load(args.port, args.dtype or "bfloat16", attention=args.attention, **options)
     run = imported("npu_runner.signoff.replay").run
     return {"name": args.name, "cases": run(golden.store, port, args.name, names, args.precision)}
 
