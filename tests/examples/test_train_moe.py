@@ -21,19 +21,37 @@ def test_float32_loss_on_xla_follows_plain_jax():
     assert ours[-1] < ours[0] / 3
 
 
+def with_our_values(ours, plain):
+    """Plain JAX's derivative at our result."""
+
+    def op(*arrays, **keywords):
+        value, other = ours(*jax.lax.stop_gradient(arrays), **keywords), plain(*arrays, **keywords)
+        return value + (other - jax.lax.stop_gradient(other)).astype(value.dtype)
+
+    return op
+
+
 def differences(steps, **kernel):
     """Trains on our kernels, and evaluates plain JAX at the same weights at each step.
 
-    Two runs of their own would drift apart by rounding alone, since it changes the experts chosen.
+    Rounding alone changes the experts chosen. So plain JAX has no run of its own, and its gradient
+    is taken at our activations.
     """
+    our_ops, plain_ops = train_moe.our_ops(**kernel), train_moe.PLAIN_OPS
+    mixed_ops = train_moe.Ops(
+        with_our_values(our_ops.attend, plain_ops.attend),
+        plain_ops.route,
+        with_our_values(our_ops.experts, plain_ops.experts),
+    )
     start, update, weights_of = adam(train_moe.LEARNING_RATE)
 
     @jax.jit
     def step(number, state, batch):
-        (loss, gradients), (plain_loss, plain_gradients) = (
+        (loss, gradients), (_, plain_gradients) = (
             jax.value_and_grad(train_moe.loss)(weights_of(state), batch, ops, "bfloat16")
-            for ops in (train_moe.our_ops(**kernel), train_moe.PLAIN_OPS)
+            for ops in (our_ops, mixed_ops)
         )
+        plain_loss = train_moe.loss(weights_of(state), batch, plain_ops, "bfloat16")
         ours, plain = (ravel_pytree(x)[0] for x in (gradients, plain_gradients))
         error = jnp.linalg.norm(ours - plain) / jnp.linalg.norm(plain)
         return update(number, gradients, state), (loss, plain_loss, error)
@@ -61,5 +79,5 @@ def test_bfloat16_loss_and_gradients_follow_plain_jax(backend, interpret):
     ours, plain, errors = differences(4 if interpret else 25, backend=backend, interpret=interpret)
     print(f"loss {np.abs(ours / plain - 1).max():.4f}, gradients {np.sort(errors).round(4)}")
     np.testing.assert_allclose(ours, plain, rtol=1e-2)
-    assert np.quantile(errors, 0.25) < 1e-2  # in about half the steps a near-tie swaps an expert
+    assert np.quantile(errors, 0.9) < 1e-2  # a near-tie may still swap an expert
     assert ours[-1] < ours[0] / (1 if interpret else 3)

@@ -88,7 +88,11 @@ def every_primitive(gate, up):
 
 @pytest.mark.parametrize(
     ("options", "activation"),
-    [({"bias": True}, every_primitive), ({"w_dtype": FP8, "blocks": by_block}, None)],
+    [
+        ({}, layers.GPT_OSS),
+        pytest.param({"bias": True}, every_primitive, marks=SLOW),
+        ({"w_dtype": FP8, "blocks": by_block}, None),
+    ],
 )
 def test_it_lowers_for_cuda(options, activation):
     layer = make_layer(8, 128, 128, 4, 2, **options)

@@ -91,7 +91,8 @@ def test_the_interpreted_kernels_on_sharded_experts(kind):
         layers.assert_close(results, exact(whole, dy), layers.BF16)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(AUTO, marks=pytest.mark.slow), EXPLICIT])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_the_sharded_kernels_lower_for_cuda(kind):
     layer, mesh = make_layer(12, 16, 8, 4, 2), make_mesh(kind, shape=(2, 2))
     placed = place(mesh, layer, specs(layer, tokens="data", experts="model"))
@@ -102,7 +103,8 @@ def test_the_sharded_kernels_lower_for_cuda(kind):
         assert "moe_d_w_in" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["xla", "gpu"])
 def test_in_a_callers_shard_map(backend):
     layer, mesh = make_layer(12, 16, 8, 4, 2, bias=True), make_mesh(shape=(2, 1))
     dy, cut = layers.cotangent(layer), specs(layer, tokens="data")
