@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_fa._gpu import launch
 from pallas_fa._gpu.gmem import row_pointer
 from pallas_fa._gpu.launch import INT32_SCALAR, WARP_THREADS, i32, inline, interpreted, ptx
+from pallas_fa._gpu.threads import warp_scan
 from pallas_fa._gpu.types import Index, Ref, Value
 from pallas_fa._math import cdiv
 
@@ -25,10 +26,7 @@ def prefix_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sum over the lanes before this one, and over all."""
     if interpreted():
         return 0 * x, x
-    text = ".reg .pred p; .reg .b32 sum, other; mov.b32 sum, $2;"
-    for bit in range(WARP_THREADS.bit_length() - 1):
-        text += f"shfl.sync.up.b32 other|p, sum, {1 << bit}, 0, -1; @p add.s32 sum, sum, other;"
-    text += "sub.s32 $0, sum, $2; shfl.sync.idx.b32 $1, sum, 31, 31, -1;"
+    text = warp_scan("$2") + "shfl.sync.idx.b32 $1, sum, 31, 31, -1;"
     before, total = inline(
         lambda x: ptx(text, x, results=[i32()] * 2), x, returns=[INT32_SCALAR] * 2
     )

@@ -133,16 +133,25 @@ def shuffle_xor(x: jax.Array, masks: Sequence[int]) -> jax.Array:
 
 def exclusive_sum(x: jax.Array, *, lanes: int) -> jax.Array:
     """The sum of a thread's earlier registers, and of all in its subwarp's earlier threads."""
+    if interpreted():
+        by_subwarp = x.T.reshape(THREADS // lanes, -1)
+        return jnp.cumsum(by_subwarp, 1, x.dtype).reshape(THREADS, -1).T - x
 
     def emit(xs: Registers) -> Registers:
-        return list(itertools.accumulate(xs[:-1], arith.addi, initial=utils.c(0, i32())))
+        *sums, total = itertools.accumulate(xs, arith.addi, initial=utils.c(0, i32()))
+        (earlier,) = launch.ptx(warp_scan("$1", lanes), total, results=[i32()])
+        return [arith.addi(each, earlier) for each in sums]
 
-    thread, total, earlier = thread_index(), reduce("sum", x), constant([0])
-    for step in range(lanes.bit_length() - 1):
-        other = shuffle_xor(total, [1 << step])
-        total, earlier = total + other, earlier + other * (thread >> step & 1)
-    own = jnp.cumsum(x, 0, x.dtype) - x if interpreted() else inline(emit, len(x), x.dtype, x)
-    return own + broadcast(earlier, x)
+    return inline(emit, len(x), x.dtype, x)
+
+
+def warp_scan(value: str, lanes: int = WARP_THREADS) -> str:
+    """PTX that sets $0 to the sum of `value` over a subwarp's earlier lanes. `sum` adds its own."""
+    text = f".reg .pred p; .reg .b32 sum, other; mov.b32 sum, {value};"
+    for bit in range(lanes.bit_length() - 1):
+        text += f"shfl.sync.up.b32 other|p, sum, {1 << bit}, {WARP_THREADS - lanes << 8}, -1;"
+        text += "@p add.s32 sum, sum, other;"
+    return text + f"sub.s32 $0, sum, {value};"
 
 
 def load(ref: Ref, index: Coordinates, *, vec_size: int = 1) -> jax.Array:
