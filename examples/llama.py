@@ -1,9 +1,12 @@
-"""A Llama-style model in JAX (SmolLM2 is one), with a paged cache and ragged batches."""
+"""A Llama-style model in JAX (SmolLM2 is one), with a paged cache and ragged batches.
+
+Its taps name the modules of transformers' model, and do nothing outside a replay.
+"""
 
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from jax.typing import DTypeLike
 from safetensors.numpy import load_file
 
 import pallas_fa
+from lab import tap
 
 PAGE_SIZE = 16
 type Weights = dict[str, Any]  # a pytree of arrays
@@ -96,10 +100,12 @@ class Batch:
         self._cache = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
         self._weights = weights
         step = functools.partial(_step, config, kernel)
-        self._step = jax.jit(step, donate_argnums=1, static_argnames="max_seqlen_q")
+        self._step = jax.jit(
+            step, donate_argnums=1, static_argnames=("max_seqlen_q", "every_token")
+        )
 
-    def step(self, new_tokens: Sequence[Sequence[int]]) -> np.ndarray:
-        """Appends one or more tokens to each sequence; returns the logits of what comes next."""
+    def step(self, new_tokens: Sequence[Sequence[int]], every_token: bool = False) -> np.ndarray:
+        """Appends tokens to each sequence; returns the logits after its last, or after each."""
         counts = np.array([len(tokens) for tokens in new_tokens], np.int32)
         sequence = np.repeat(np.arange(len(counts)), counts)
         positions = np.concatenate(
@@ -116,10 +122,21 @@ class Batch:
             positions=positions,
             table=self._table.copy(),
             cu_seqlens_q=np.cumsum([0, *counts], dtype=np.int32),
+            every_token=every_token,
             seqused_kv=self._lengths,
             max_seqlen_q=int(counts.max()),  # 1 gets a decode's narrow tiles
         )
         return np.asarray(logits)
+
+
+def port(config: Config, weights: Weights, longest: int, **kernel: Any) -> Callable[..., Any]:
+    """The model as a function of transformers' inputs, for `lab.replay`."""
+
+    def forward(input_ids: jax.Array, cache: Batch | None) -> tuple[np.ndarray, Batch]:
+        batch = cache or Batch(config, weights, [longest] * len(input_ids), **kernel)
+        return batch.step(input_ids.tolist(), every_token=True), batch
+
+    return forward
 
 
 def _step(
@@ -131,34 +148,45 @@ def _step(
     tokens: jax.Array,
     positions: jax.Array,
     table: jax.Array,
+    every_token: bool,
     **lengths: Any,
 ) -> tuple[jax.Array, Cache]:
     """Prefill and decode alike. The lengths are traced, so every decode step shares a program."""
-    x = weights["embedding"][tokens]
+    x = tap("model.embed_tokens", weights["embedding"][tokens])
     call: dict[str, Any] = {"layout": "TND", "layout_kv": "PA_ND", **lengths, **kernel}
     q_shape = jax.ShapeDtypeStruct((len(tokens), config.heads, config.head_dim), x.dtype)
     plan = pallas_fa.plan_attention(q_shape, *cache, block_table=table, causal=True, **call)
 
     def layer(state: State, numbered: tuple[jax.Array, Weights]) -> tuple[State, None]:
         (x, cache), (number, w) = state, numbered
-        first_page = number * (len(cache[0]) // config.layers)
-        h = _norm(config, x, w["input_layernorm"])
-        q, k, v = (_linear(h, w[f"{n}_proj"]).reshape(len(x), -1, config.head_dim) for n in "qkv")
+
+        def named(path: str, x: jax.Array, input: bool = False) -> jax.Array:
+            return tap("model.layers.{}" + path, x, number, input=input)
+
+        def project(path: str, x: jax.Array) -> jax.Array:
+            return named(path, _linear(x, w[path.rpartition(".")[2]]))
+
+        h = named(".input_layernorm", _norm(config, x, w["input_layernorm"]))
+        heads = len(x), -1, config.head_dim
+        q, k, v = (project(f".self_attn.{n}_proj", h).reshape(heads) for n in "qkv")
         q, k = _rope(config, q, positions), _rope(config, k, positions)
-        pages = first_page + table
+        pages = number * (len(cache[0]) // config.layers) + table
         cache = pallas_fa.append_kv(*cache, k, v, block_table=pages, **call)
         out = pallas_fa.flash_attention(
             q, *cache, block_table=pages, causal=True, plan=plan, **call
         )
-        x += _linear(out.reshape(len(x), -1), w["o_proj"])
-        h = _norm(config, x, w["post_attention_layernorm"])
-        h = jax.nn.silu(_linear(h, w["gate_proj"])) * _linear(h, w["up_proj"])
-        return (x + _linear(h, w["down_proj"]), cache), None
+        out = named(".self_attn.o_proj", out.reshape(len(x), -1), input=True)
+        x += named(".self_attn", project(".self_attn.o_proj", out))
+        h = named(".post_attention_layernorm", _norm(config, x, w["post_attention_layernorm"]))
+        h = jax.nn.silu(project(".mlp.gate_proj", h)) * project(".mlp.up_proj", h)
+        x += named(".mlp", _linear(h, w["down_proj"]))
+        return (named("", x), cache), None
 
     (x, cache), _ = jax.lax.scan(layer, (x, cache), (jnp.arange(config.layers), weights["layers"]))
-    last = _norm(config, x[lengths["cu_seqlens_q"][1:] - 1], weights["norm"])
+    x = x if every_token else x[lengths["cu_seqlens_q"][1:] - 1]
+    x = tap("model.norm", _norm(config, x, weights["norm"]))
     head = weights["embedding"] if weights["head"] is None else weights["head"]
-    return _linear(last, head, jnp.float32), cache
+    return _linear(x, head, jnp.float32), cache
 
 
 def _linear(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

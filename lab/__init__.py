@@ -15,6 +15,8 @@ if TYPE_CHECKING:
         check_op,
         check_route,
     )
+    from lab.ports import tap
+    from lab.ports.replay import replay
 
 __all__ = [
     "BlindPassWarning",
@@ -24,12 +26,15 @@ __all__ = [
     "check_op",
     "check_route",
     "reference",
+    "replay",
+    "tap",
 ]
+_HOMES = {"tap": "lab.ports", "replay": "lab.ports.replay"}
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'lab' has no attribute {name!r}")
     if name not in ("cases", "reference"):
-        return getattr(importlib.import_module("lab.checks"), name)
+        return getattr(importlib.import_module(_HOMES.get(name, "lab.checks")), name)
     return importlib.import_module(f"lab.{name}")

@@ -1,0 +1,89 @@
+"""What a tap becomes in a replay's program: a trip to the host, with a gradient of its own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+
+from lab.ports import on_host
+from lab.ports.on_host import Arrays
+from lab.ports.reporter import Refused, Reporter, Site
+from npu_runner.signoff.cases import flatten, mapped
+
+
+class Taps:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        # While gradients are taken, every tap depends on it, so that none is left out of them.
+        self.anchor: jax.Array | None = None
+        self._running: list[tuple[str, object]] = []  # Flax's modules
+
+    def tap(self, path: str, x: Any, index: Sequence[Any], is_input: bool, spec: Any) -> Any:
+        if not flatten(x):
+            raise Refused(f"lab.tap({path!r}) got no array, but {type(x).__name__}")
+        site = self._reporter.named_site(path, len(index), is_input)
+        if site.is_parameter and self.anchor is None:
+            return x
+        return self._through(site, x, index, spec)
+
+    def around(self, path: str, module: object, method: Callable[..., Any], *given: Any) -> Any:
+        """A Flax module's call. Its first argument and its result are tapped."""
+        (args, kwargs), level = given, sum(path == x for x, _ in self._running)
+        if not path or (self._running and self._running[-1][1] is module):  # as from `super()`
+            return method(*args, **kwargs)
+        sites = self._reporter.module_sites(path, level)
+        if sites and args and hasattr(args[0], "shape") and on_host.is_whole(args[0]):
+            args = (self._through(sites[0], args[0]), *args[1:])
+        self._running.append((path, module))
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._running.pop()
+        is_whole = all(map(on_host.is_whole, flatten(result).values()))
+        return self._through(sites[1], result) if sites and is_whole else result
+
+    def _through(self, site: Site, x: Any, index: Sequence[Any] = (), spec: Any = None) -> Any:
+        found = {key: x for key, x in flatten(x).items() if isinstance(x, jax.typing.ArrayLike)}
+        keys, arrays = list(found), [on_host.gather(jnp.asarray(x), spec) for x in found.values()]
+        if not all(map(on_host.is_whole, arrays)):
+            raise Refused(
+                f"lab.tap({site.path!r}) got a part of an array, under shard_map; give it "
+                "spec=PartitionSpec(...), or tap a sum after its psum"
+            )
+        if self.anchor is None:
+            report = functools.partial(self._reporter.forward, site, keys)
+            arrays, _ = on_host.through(report, arrays, index)
+        else:
+            arrays = _edge(self._reporter, site, tuple(keys), arrays, list(index), self.anchor)
+        parts = {key: on_host.own_part(y, spec) for key, y in zip(keys, arrays, strict=True)}
+        return mapped(x, parts.get)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _edge(reporter: Reporter, site: Site, keys: Sequence[str], *given: Any) -> Arrays:
+    return _edge_forward(reporter, site, keys, *given)[0]
+
+
+def _edge_forward(
+    reporter: Reporter, site: Site, keys: Sequence[str], *given: Any
+) -> tuple[Arrays, Any]:
+    arrays, index, _ = given
+    if site.is_parameter:
+        return arrays, index
+    arrays, ticket = on_host.through(functools.partial(reporter.again, site, keys), arrays, index)
+    return arrays, [ticket]
+
+
+def _edge_backward(
+    reporter: Reporter, site: Site, keys: Sequence[str], numbers: Arrays, cotangents: Arrays
+) -> tuple[Arrays, None, jax.Array]:
+    floats = {k: x for k, x in zip(keys, cotangents, strict=True) if x.dtype != jax.float0}
+    report = functools.partial(reporter.backward, site, list(floats))
+    arrays, done = on_host.through(report, list(floats.values()), numbers)
+    forced = dict(zip(floats, arrays, strict=True))
+    return [forced.get(key) for key in keys], None, done.astype(jnp.float32)
+
+
+_edge.defvjp(_edge_forward, _edge_backward)

@@ -1,0 +1,133 @@
+"""`lab.tap` and `lab.replay`."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import lab
+from lab.compare import compare_case
+from npu_runner.signoff.cases import Golden
+from npu_runner.store import Store
+from tests.lab.ports import in_jax
+
+
+@pytest.fixture(scope="module")
+def weights(folder):
+    return in_jax.load(folder / "weights.npz", jnp.bfloat16)
+
+
+def verdicts(store):
+    rows = (x for name in Store(store).case_names() for x in compare_case(Store(store), name))
+    return {row["module"]: row["verdict"] for row in rows}
+
+
+def departing(store):
+    return [module for module, x in verdicts(store).items() if x not in ("pass", "skipped")]
+
+
+def jitted(weights, **options):
+    return jax.jit(lambda input_ids: in_jax.model(weights, input_ids, **options))
+
+
+@pytest.mark.parametrize("is_indexed", [True, False])
+@pytest.mark.parametrize(
+    ("fault", "blamed"), [(None, []), ("norm", ["layers.1.norm"]), ("scale", ["layers.1.attn"])]
+)
+def test_under_jit_and_scan_a_fault_shows_once(store, weights, fault, blamed, is_indexed):
+    lab.replay(store, jitted(weights, fault=fault, is_indexed=is_indexed))
+    assert departing(store) == blamed
+    assert [x for x, verdict in verdicts(store).items() if verdict == "skipped"] == ["head"]
+
+
+def test_with_no_jit_and_under_vmap(store, weights):
+    def eager(input_ids):
+        x = weights["embed"][input_ids]
+        for i in range(in_jax.LAYERS):
+            x = in_jax.block(x, jax.tree.map(lambda w, i=i: w[i], weights["layers"]), i, "norm")
+        return x @ weights["head"].T
+
+    for port in (eager, jax.jit(lambda input_ids: jax.vmap(eager)(input_ids))):
+        lab.replay(store, port)
+        assert departing(store) == ["layers.1.norm"]
+
+
+def test_outside_a_replay_a_tap_leaves_no_trace(store, weights):
+    port, ids = jitted(weights, fault="norm"), jnp.zeros((2, 12), jnp.int32)
+    before = port(ids)  # what it compiles must not stand in for the replay's program
+    lab.replay(store, port)
+    assert departing(store) == ["layers.1.norm"]
+    assert "callback" not in port.lower(ids).as_text() and (port(ids) == before).all()
+    assert lab.tap("anything", ids) is ids
+    loaded = "import sys; from lab import tap; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", loaded]).returncode == 0
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_sharded_port(with_gradients, weights, how, factor):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+    spec = P("data") if how == "shard_map" else None
+
+    def head(x):
+        x = lab.tap("layers.2", x, spec=spec)
+        return lab.tap("head", factor * x @ weights["head"].T, spec=spec)
+
+    def trunk(input_ids):
+        x = weights["embed"][input_ids]
+        for i in range(in_jax.LAYERS):
+            x = in_jax.block(x, jax.tree.map(lambda w, i=i: w[i], weights["layers"]), i)
+        return jax.device_put(x, NamedSharding(mesh, P("data")))
+
+    x = trunk(Golden(with_gradients).inputs()["input_ids"])
+    if how == "shard_map":
+        head = jax.shard_map(head, mesh=mesh, in_specs=spec, out_specs=spec)
+    with jax.set_mesh(mesh):
+        lab.replay(with_gradients, lambda: jax.jit(head)(x))
+    assert ("head" in departing(with_gradients)) == (factor == 2)
+    assert factor == 2 or not departing(with_gradients)
+
+
+@pytest.mark.parametrize(
+    ("options", "blamed"),
+    [
+        ({"wrap": jax.remat, "is_indexed": False}, []),
+        ({"fault": "gradient"}, ["layers.1"]),
+        ({"fault": "parameter"}, ["layers.1.down"]),
+    ],
+)
+def test_gradients(with_gradients, weights, options, blamed):
+    lab.replay(with_gradients, jitted(weights, **options))
+    assert departing(with_gradients) == blamed
+
+
+def test_a_tap_that_cannot_be_judged_is_refused(store, weights):
+    x = weights["embed"][Golden(store).inputs()["input_ids"]]
+
+    def in_a_loop(x):
+        return jax.lax.scan(lambda x, _: (lab.tap("layers.0", x), None), x, length=3)[0]
+
+    for port, says in (
+        (lambda: lab.tap("layers.0.atn", x), r"like layers.0.attn"),
+        (lambda: in_a_loop(x), r"more often .* as \{\}"),
+        (lambda tokens: x, "gets input_ids by name, and is missing .* 'tokens'"),
+        (lambda cache: x, r"must return \(result, cache\)"),
+    ):
+        with pytest.raises(ValueError, match=says):
+            lab.replay(store, port)
+    assert set(verdicts(store).values()) == {"skipped"}
+    with pytest.warns(UserWarning, match="embed never ran"):
+        lab.replay(store, jax.jit(lambda: [lab.tap("embed", x), x][1]))
+    assert departing(store) == ["Net"]
+
+
+def test_a_port_that_raises_leaves_no_earlier_pass(store, weights):
+    lab.replay(store, jitted(weights))
+    with pytest.raises(ZeroDivisionError):
+        lab.replay(store, lambda: 1 / 0)
+    assert set(verdicts(store).values()) == {"missing", "failed"}
