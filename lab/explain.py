@@ -6,6 +6,9 @@ from lab import cases, compare
 from lab import expected as references
 from lab.compare.judging import WRONG_LATER, Policy, judge_calls
 from lab.verdicts.findings import Cause, Explanation, Order, Tensors
+from npu_runner.core import coverage
+from npu_runner.ops.module import MODULE_OP
+from npu_runner.signoff.cases import EXPECTED, is_float
 from npu_runner.store import Case, Store
 
 _STATEFUL = Cause(
@@ -67,7 +70,56 @@ def explain(store: Store, case: Case, backend: str, policy: Policy | None = None
     (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)
     expected = policy.expected(store, case, inputs)
     found = explain_outputs(case, inputs, outputs, expected, policy.order(run))
+    if case.op == MODULE_OP and found.problems:
+        _explain_its_op(store, case, inputs, outputs, found)
     if edited and not found.problems:
         raise ValueError(f"{edited}; run it again")
     found.notes += [edited] if edited else []
     return found
+
+
+def _explain_its_op(
+    store: Store, case: Case, golden: Tensors, port: Tensors, found: Explanation
+) -> None:
+    """Adds the causes that the module's attention or router shows, as a case of that op.
+
+    The golden run recorded the call. A slot that held its result then holds the port's now.
+    """
+    calls = coverage.calls_of(store, str(case.source["recording"]))
+    slots = {x: golden[EXPECTED + x] for x in port if EXPECTED + x in golden}
+    slots = {slot: x for slot, x in slots.items() if x.shape == port[slot].shape}
+
+    def in_port(tensors: Tensors) -> dict[str, np.ndarray]:
+        return {
+            name: port[slot].reshape(x.shape)
+            for name, x in tensors.items()
+            for slot, wanted in slots.items()
+            if x.size == wanted.size and x.size and (x.ravel() == wanted.ravel()).all()
+        }
+
+    for call in map(calls.read_case, calls.case_names() if calls.root.is_dir() else ()):
+        if call.source.get("module") != case.source["module"]:
+            continue
+        run = calls.read_run(call.name, next(iter(calls.run_names(call.name)), "recorded"))
+        recorded, op = calls.read_outputs(call, run) if run else {}, cases.op_of(call)
+        if op.outputs[0] not in (got := in_port(recorded)):
+            continue
+        inputs = calls.read_inputs(call)
+        own = in_port({name: inputs[name] for name in op.inputs[:1]})  # such as a router's logits
+        dtype = next(iter((own or {"": got[op.outputs[0]]}).values())).dtype
+        for name in inputs.keys() & op.signature.options.keys():
+            if op.signature.options[name].kind == "input":
+                inputs[name] = own.get(name, inputs[name]).astype(dtype)
+        got = {n: x if is_float(x) else x.astype(recorded[n].dtype) for n, x in got.items()}
+        rounded = cases.from_tensors(call.name, call.op, inputs, call.params)
+        inner = explain_outputs(rounded, inputs, recorded | got, order="any")
+        if inner.causes:
+            found.causes, found.alternatives = inner.causes, inner.alternatives
+            found.evidence, found.unexplained = inner.evidence, inner.unexplained
+        elif inner.problems:
+            found.tried += inner.tried
+            found.notes.append(
+                f"its {call.op} gives another result, in none of that op's usual ways; look also "
+                "at what the module does to the op's inputs"
+            )
+        found.where += [f"in its {call.op}: {place}" for place in inner.where]

@@ -61,7 +61,7 @@ def command(
         output.print_json({"file": file, **about} for file in files)
     else:
         output.say(f"{report.headline}.")
-        for line in (*report.layers.departures(), *report.layers.covered()):
+        for line in report.layers.sentences():
             output.say(output.printable(line))
         for file in files:
             output.say(f"Wrote {output.printable(str(file))}")

@@ -3,9 +3,10 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
-from lab.compare.rows import JUDGED, MODULE_OP, Row
+from lab.compare.rows import JUDGED, Row
 from lab.output import cell
 from npu_runner.core.coverage import Module
+from npu_runner.ops.module import MODULE_OP
 
 
 class Coverage:

@@ -8,6 +8,7 @@ from lab import output
 from lab.compare.layers import Layers
 from lab.compare.rows import Row, calls, limits_of, verdict_cell
 from lab.output import cell
+from npu_runner.ops.module import MODULE_OP
 
 PAGE_ROWS = 200
 WIDTH = 100
@@ -68,9 +69,19 @@ def _too_strict(row: Row) -> str:
     return f"a correctly rounded kernel fails it too, at {_percent(row['rounded_failing_share'])}"
 
 
+def reference_of(ops: Iterable[str | None]) -> str:
+    """What cases of these ops are judged against."""
+    names = {"the golden run" if op == MODULE_OP else "the float64 reference" for op in ops if op}
+    return " and ".join(sorted(names)) or "the float64 reference"
+
+
 def labelled(row: Row) -> str:
     """A recorded case goes with the module that made the call."""
-    return f"{row['case']} ({row['module']})" if row["module"] else row["case"]
+    return (
+        f"{row['case']} ({row['module']})"
+        if (row["module"] or "") not in row["case"]
+        else row["case"]
+    )
 
 
 def remarks(row: Row, details: bool = True) -> list[str]:
@@ -161,6 +172,7 @@ class Display:
         self._skipped: list[Row] = []  # calls that a recording left out
         self.verdicts: collections.Counter[str] = collections.Counter()
         self.failed = False
+        self._ops: set[str | None] = set()
         self._passes: collections.Counter[str] = collections.Counter()  # their rows and limits
         self._ranked = False
         self._devices: dict[str, dict[str, None]] = collections.defaultdict(dict)
@@ -190,14 +202,21 @@ class Display:
         for rows in cases:
             for row in rows:
                 self._count(row)
-            page += [row for row in rows if self._as_json or not row["skipped_calls"]]
+            page += [row for row in rows if self._as_json or self._is_listed(row)]
             if len(page) >= PAGE_ROWS:
                 yield page
                 page = []
         if page:
             yield page
 
+    def _is_listed(self, row: Row) -> bool:
+        """A model has hundreds of modules, so the table of layers stands for those that pass."""
+        is_quiet = row["op"] == MODULE_OP and row["ok"] and not self._details
+        return not (row["skipped_calls"] or is_quiet)
+
     def _count(self, row: Row) -> None:
+        self._by_layer |= row["op"] == MODULE_OP
+        self._ops.add(row["op"])
         self.failed |= not row["ok"]
         self._ranked |= bool(row["speedup"])
         if row["skipped_calls"]:
@@ -247,7 +266,7 @@ class Display:
         if limited := [f"{self._passes[x]} {x}" for x in ("blind", "sampled") if self._passes[x]]:
             counts["pass"] += f" ({', '.join(limited)})"
         if counts:
-            yield f"Against the float64 reference: {', '.join(counts.values())}."
+            yield f"Against {reference_of(self._ops)}: {', '.join(counts.values())}."
         if rows := self._passes["rows"]:
             some = "All" if (judged := self._passes["judged"]) == rows else f"{judged} of the"
             yield f"{some} {rows} rows of the passes were judged."
@@ -255,8 +274,7 @@ class Display:
             yield "A blind case would also pass the faults named; other values (--sharp) show them."
         if kept := [f"16-bit {x} in {n}" for x in ("scores", "sums") if (n := self._passes[x])]:
             yield f"Lost precision could hide in the passes: {', '.join(kept)}."
-        yield from self._layers.departures()
-        yield from self._layers.covered()
+        yield from self._layers.sentences()
         yield from (row["reason"] for row in self._skipped)
         if count := sum(row["skipped_calls"] for row in self._skipped):
             yield f"No verdict covers the {calls(count)} that the recording skipped."

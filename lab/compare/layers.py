@@ -13,7 +13,7 @@ from npu_runner.store import Store, StoreError
 
 _KEPT = (
     *("recording", "order", "layer", "module", "case", "backend", "verdict", "ok", "op"),
-    *("ratio", "blind_to", "sampled"),
+    *("ratio", "blind_to", "sampled", "resolution", "free"),
 )
 
 
@@ -62,11 +62,10 @@ class Layers:
                 for row in rows:
                     layers.setdefault(row["layer"], []).append(row)
                 for layer, own in ((layer, own) for layer, own in layers.items() if layer):
-                    share = covered.share(modules[layer]) if covered and modules[layer] else None
                     blank = {"recording": recording, "layer": layer, "calls": 0}
                     line = lines.setdefault((recording, layer), blank)
                     line["calls"] = max(line["calls"], len(own))
-                    line[f":{backend}"] = worst_cell(own, share)
+                    line[f":{backend}"] = _layer_cell(own, modules[layer], covered)
         several = len({recording for recording, _ in lines}) > 1
         columns = {key: key for key in ["recording"] * several + ["layer", "calls"]}
         return [*lines.values()], columns | {f":{x['backend']}": x["backend"] for x in self.rows}
@@ -80,6 +79,22 @@ class Layers:
                     yield f"{backend} first departs at {where}."
         if self.rows and all(row["ok"] for row in self.rows):
             yield "No recorded call departs."
+
+    def free_runs(self) -> Iterator[str]:
+        """Sentences on each port's run with no golden results put in, where errors add up."""
+        for backends in self.recordings().values():
+            for backend, rows in backends.items():
+                steps = [row["free"] for row in rows if row["free"]]
+                for when, runs in (("", steps[:1]), (" in the decode steps", steps[1:])):
+                    if runs:
+                        text = f"{backend}, running freely{when}: {_free(runs, 'port')}"
+                        if all(run["golden"] for run in runs):
+                            honest = _free(runs, "golden")
+                            text += f". The golden model in {runs[0]['precision']}: {honest}"
+                        yield f"{text}."
+
+    def sentences(self) -> list[str]:
+        return [*self.departures(), *self.free_runs(), *self.covered()]
 
     def least_covered(self) -> float | None:
         """The smallest share of a recording's FLOPs that a backend's verdicts cover."""
@@ -106,6 +121,31 @@ class Layers:
         backends = self.recordings()[recording] or {"": []}
         found = {backend: self.coverage(recording, rows) for backend, rows in backends.items()}
         return {backend: x for backend, x in found.items() if x}
+
+
+def _free(runs: list[Row], side: str) -> str:
+    """The mean of each figure. One that is missing was not finite, unless there are no logits."""
+    parts = []
+    for key, name in (("top1", "top-1 agreement"), ("kl", "KL divergence"), ("error", "error")):
+        values = [run[side][key] for run in runs]
+        if None not in values:
+            mean = sum(values) / len(values)
+            parts.append(f"{name} {cell(mean) if key == 'kl' else percent(mean)}")
+        elif key == "error":
+            parts.append("results that are not finite")
+    return ", ".join(parts)
+
+
+def _layer_cell(rows: list[Row], modules: list[coverage.Module], covered: Coverage | None) -> str:
+    ran = [module for module in modules if not module.idle_parameters]
+    if not (covered and modules):
+        return worst_cell(rows, None)
+    if not ran:
+        return "did not run"
+    if not rows and (holder := covered.judged_at(ran[0])):
+        return f"judged at {holder}"
+    share = covered.share(ran)
+    return worst_cell(rows, None if share == 1 and ran != modules else share)
 
 
 def worst(rows: list[Row]) -> Row:

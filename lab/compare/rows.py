@@ -15,13 +15,13 @@ from lab.verdicts import ascend_rule
 from lab.verdicts.findings import Tensors
 from lab.verdicts.verdict import Verdict, chunks
 from npu_runner.core import coverage, skipped
+from npu_runner.ops.module import MODULE_OP
 from npu_runner.store import ESTIMATE, UNASKED, Case, Run, Store, StoreError
 
 type Row = dict[str, Any]
 
 UNJUDGED_OK = ("skipped", ESTIMATE)
 JUDGED = ("pass", "mismatch", "blind", "sampled", "regression")
-MODULE_OP = "module"
 PASSING = ("pass", *UNJUDGED_OK)
 UNFINISHED = "a sweep set out to run it and has not; `oplab run` with the same backends resumes"
 _MOST_MODULES_NAMED = 4
@@ -35,6 +35,7 @@ _BLANK: Row = dict.fromkeys(
         *("timer", "time_us", "spread_us", "min_us", "max_us", "compile_s", "parts_us", "speedup"),
         *("tflops", "gb_per_s", "device", "versions", "op_called", "notes"),
         *("module", "layer", "recording", "order", "skipped_calls", "blind_to_16_bit"),
+        *("resolution", "judged_at", "free"),
     )
 )
 
@@ -60,7 +61,7 @@ def compare_case(
         return [_row(name, "", "error", str(error))]
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         return [_row(name, "", "error", f"its files do not describe a case or a run: {error!r}")]
-    if policy.strict and all(row["verdict"] in UNJUDGED_OK for row in rows):
+    if policy.strict and all(x["verdict"] in UNJUDGED_OK and not x["judged_at"] for x in rows):
         rows.append(_row(name, "", "missing", "no backend has run it", op=case.op))
     rows = rows or [_row(name, "", "skipped", "no backend has run it", op=case.op)]
     return [row | _place_in_model(case) for row in rows]
@@ -170,6 +171,7 @@ class _Comparison:
             device = "" if run.device == _UNNAMED_DEVICE else run.device
             about |= {"device": device, "versions": run.versions, "op_called": run.op_called}
             if run.status != "ok" and run.details.get(UNASKED):
+                about["judged_at"] = str(run.details.get("judged_at") or "") or None
                 return _row(case.name, backend, "skipped", run.reason, **about)
             if reason := self._policy.stale_reason(case, run):
                 return _row(case.name, backend, "stale", reason, **about)
@@ -185,8 +187,12 @@ class _Comparison:
             return _row(case.name, backend, "error", str(error), **about)
         order = self._policy.order(run)
         verdict, judged = judge_calls(case, self._inputs, outputs, self._wanted, order)
-        self._outputs[backend] = judged
-        about |= _figures(verdict) | self._ascend_rule(judged) | self._timing(run)
+        about |= _figures(verdict) | self._timing(run)
+        if case.op == MODULE_OP:
+            about["free"] = _free_run(run.details["free"]) if run.details.get("free") else None
+        else:
+            self._outputs[backend] = judged
+            about |= self._ascend_rule(judged)
         about["notes"] = [*verdict.notes, *run.notes]
         if backends.edited_files(run, self._policy.files.get(backend)) is None:
             about["notes"].append("its file is not here, so a later edit would go unseen")
@@ -252,10 +258,28 @@ class _Comparison:
         }
 
 
+def _free_run(stored: Row) -> Row:
+    """A replay's figures for the port and for the golden model, each checked to be a number."""
+
+    def numbers(values: Row) -> Row:
+        return {name: None if x is None else float(x) for name, x in values.items()}
+
+    def figures(side: Row) -> Row:
+        totals = numbers({key: side[key] for key in ("top1", "kl", "error")})
+        return totals | {"layers": numbers(side["layers"])}
+
+    golden = figures(stored["golden"]) if stored["golden"] else None
+    return {
+        "precision": str(stored["precision"]),
+        "port": figures(stored["port"]),
+        "golden": golden,
+    }
+
+
 def _figures(verdict: Verdict) -> Row:
     worst = max(verdict.ratios.values(), default=None)
     return {
-        **{key: getattr(verdict, key) for key in ("sampled", "ratios", "blind_to")},
+        **{key: getattr(verdict, key) for key in ("sampled", "ratios", "blind_to", "resolution")},
         **{key: getattr(verdict, key) for key in ("rows", "rows_judged", "blind_to_16_bit")},
         # Wrong indices, a wrong shape and a missing tensor have no such figure.
         "ratio": worst if verdict.passed or (worst or 0) > 1 else None,

@@ -13,10 +13,11 @@ from lab.compare import Policy, Row, display
 from lab.compare.coverage import percent
 from lab.compare.judging import judge_calls
 from lab.compare.layers import Layers
-from lab.compare.rows import calls, limits_of
+from lab.compare.rows import JUDGED, calls, limits_of
 from lab.explain import explain
 from lab.report import heat
 from lab.verdicts.findings import Explanation
+from npu_runner.ops.module import MODULE_OP
 from npu_runner.store import Case, Store, StoreError
 
 # A page of thousands of maps helps nobody, and explaining takes seconds a mismatch.
@@ -44,6 +45,10 @@ class Section:
     @property
     def module(self) -> str | None:
         return self.results[0].row["module"]
+
+    @property
+    def op(self) -> str | None:
+        return self.results[0].row["op"]
 
     @property
     def ok(self) -> bool:
@@ -74,6 +79,16 @@ class Report:
     @property
     def rows(self) -> list[Row]:
         return [result.row for section in self.sections for result in section.results]
+
+    @property
+    def listed(self) -> list[Section]:
+        """The tree of modules stands for those of their cases that pass."""
+        in_tree = bool(self.layers.modules)
+        return [x for x in self.sections if not (in_tree and x.ok and x.op == MODULE_OP)]
+
+    @property
+    def reference(self) -> str:
+        return display.reference_of(section.op for section in self.sections)
 
     @property
     def backends(self) -> list[str]:
@@ -142,8 +157,8 @@ def gather(
             case = store.read_case(name)
             section.summary = output.without_folders(summarize(case))
             for result in section.results:
-                if result.row["verdict"] in ("pass", "mismatch", "blind", "sampled"):
-                    passed = result.row["verdict"] != "mismatch"
+                passed = result.row["verdict"] != "mismatch"
+                if result.row["verdict"] in JUDGED and not (passed and case.op == MODULE_OP):
                     done[passed] += 1
                     within = done[passed] <= (MAX_PASSING_MAPPED if passed else MAX_EXPLAINED)
                     report.omitted["pass" if passed else "mismatch"] += not within
@@ -163,6 +178,8 @@ def _shareable(row: Row) -> Row:
 
 
 def summarize(case: Case) -> str:
+    if case.op == MODULE_OP:
+        return str(case.source.get("class"))
     main = cases.op_of(case).inputs[:2]
     words = [f"{name} {'×'.join(map(str, case.tensors[name]['shape']))}" for name in main]
     words.append(case.tensors[main[0]]["dtype"])

@@ -6,7 +6,7 @@ import jinja2
 
 from lab import output
 from lab.compare import Row, display
-from lab.report import contents, heat
+from lab.report import contents, heat, model
 from lab.report.contents import Report, Result, Section
 
 COLUMNS = (
@@ -35,6 +35,8 @@ def render(report: Report) -> str:
         runs=_runs,
         holds_numbers=lambda rows, key: any(isinstance(row.get(key), float) for row in rows),
         span=_span,
+        model=model,
+        places={section.name: place for place, section in enumerate(report.listed)},
     )
 
 

@@ -19,24 +19,27 @@ def render(report: Report) -> str:
             "": display.labelled(section.results[0].row)
             + "".join(f" ({x.row['verdict']})" for x in section.results if not x.row["backend"])
         }
-        for section in report.sections
+        for section in report.listed
     ]
     legend = {level[2]: level[3].removeprefix("up to ") for level in heat.LEVELS}
     parts = [
         f"# oplab report: {markdown(report.title)}",
         f"**{report.headline}.** Runs: {totals or 'none'}.",
         *_model(report),
-        "## Verdicts",
-        "Against the float64 reference. The figure is the worst error over what honest rounding "
-        "allows: above 1 fails.",
-        markdown_table(matrix, columns),
-        "## Cases",
-        "Heat maps are drawn for mismatches. The error over the allowance is at most: "
-        + ", ".join(f"`{mark}` {bound}" for mark, bound in legend.items())
-        + ". A blank was not sampled.",
-        *contents.omissions(report),
     ]
-    for section in report.sections:
+    if report.listed:
+        parts += [
+            "## Verdicts",
+            f"Against {report.reference}. The figure is the worst error over what honest rounding "
+            "allows: above 1 fails.",
+            markdown_table(matrix, columns),
+            "## Cases",
+            "Heat maps are drawn for mismatches. The error over the allowance is at most: "
+            + ", ".join(f"`{mark}` {bound}" for mark, bound in legend.items())
+            + ". A blank was not sampled.",
+            *contents.omissions(report),
+        ]
+    for section in report.listed:
         parts += _section(section)
     parts += ["## Devices and versions", markdown_table(report.machines())]
     return "\n\n".join(filter(None, parts)) + f"\n\nMade by oplab {output.version('pallas-fa')}.\n"
@@ -49,8 +52,7 @@ def _model(report: Report) -> list[str]:
             "## Skipped calls",
             "\n".join(f"- {markdown(x['reason'])}" for x in report.skipped),
         ]
-    parts += ["## Layers"] * bool(lines) + [*map(markdown, report.layers.departures())]
-    parts += map(markdown, report.layers.covered())
+    parts += ["## Layers"] * bool(lines) + [*map(markdown, report.layers.sentences())]
     return [*parts, markdown_table(lines, columns)] if lines else parts
 
 
