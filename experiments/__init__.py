@@ -60,6 +60,8 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
     ("own_op_faults", "faults.own_ops", "", 1,
      "lab/verdicts lab/ops/custom npu_runner/ops/custom", COUNTS),
     ("model_capture", "oplab.model_capture", "runner:transformers", 10, _LAB, COUNTS),
+    ("llama_sign_off", "oplab.llama_sign_off", "runner:transformers", 5,
+     f"{_LAB} examples/llama.py", Check(("port", "verdict", "first departs at"))),
     ("compare_scaling", "oplab.compare_scaling", "", 2, _LAB,
      Check(("cases", "reference"), "CPU s", 0.25)),
     ("doctor", "oplab.doctor", "cuda", 1, "lab/doctor npu_runner/core/checkup.py", VERDICTS),

@@ -1,0 +1,107 @@
+"""Does `examples/llama.py` agree with transformers on real weights, and is a wrong one found?"""
+
+import contextlib
+import dataclasses
+import io
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import lab
+from examples import generate, llama
+from experiments import tables
+from lab import cli, devices
+from lab.compare import Row, compare_case
+from lab.compare.coverage import Coverage, percent
+from npu_runner.core import coverage
+from npu_runner.signoff.cases import Golden
+from npu_runner.store import Store
+
+NAME = "llama_sign_off"
+DECODE_STEPS = 2
+# Each port's dtype, and the factor on its rotary base
+PORTS = {
+    "bfloat16": (jnp.bfloat16, 1.0),
+    "float32": (jnp.float32, 1.0),
+    "bfloat16, rotary base 10,000": (jnp.bfloat16, 0.1),
+    "bfloat16, rotary base 110,000": (jnp.bfloat16, 1.1),
+}
+
+
+def oplab(*arguments: object) -> float:
+    """Runs a command, and returns its seconds."""
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        if status := cli.main(list(map(str, arguments))):
+            tables.not_run(NAME, f"oplab {arguments[0]} gave the exit status {status}")
+    return time.perf_counter() - start
+
+
+def summary(store: Store) -> Row:
+    rows = [row for name in store.case_names() for row in compare_case(store, name, ["port"])]
+    rows.sort(key=lambda row: row["order"])
+    wrong = [row for row in rows if not row["ok"]]
+    classes = Counter(store.read_case(row["case"]).source["class"] for row in wrong)
+    free = next(row["free"] for row in rows if row["free"])
+    (modules,) = coverage.read(store).values()
+    return {
+        "verdict": "mismatch" if wrong else "pass",
+        "calls judged": sum(row["verdict"] != "skipped" for row in rows),
+        "FLOPs covered": percent(Coverage(modules, rows).share()),
+        "worst error/allowed": max(row["ratio"] or 0 for row in rows),
+        "first departs at": wrong[0]["module"] if wrong else None,
+        "departing calls": ", ".join(f"{count} of {name}" for name, count in classes.items()),
+        "top-1": percent(free["port"]["top1"]),
+        "KL": free["port"]["kl"],
+        "top-1 of transformers": free["golden"] and percent(free["golden"]["top1"]),
+        "KL of transformers": free["golden"] and free["golden"]["kl"],
+    }
+
+
+def main(argv: list[str]) -> int:
+    parser = tables.parser(NAME)
+    parser.add_argument("--tokens", type=int, default=128, help="of the built-in passage")
+    tokens = parser.parse_args(argv).tokens
+    tables.require(NAME)
+    checkpoint, seconds = generate.find_checkpoint(generate.MODEL), {}
+    table: list[Row] = []
+    with tempfile.TemporaryDirectory() as folder:
+        store, flags = Store(Path(folder, "store")), [f"--decode={DECODE_STEPS}", "--golden"]
+        flags.append(f"--max-tokens={tokens}")
+        seconds["the golden run"] = oplab("capture", checkpoint, "--store", store.root, *flags)
+        for title, (dtype, factor) in PORTS.items():
+            config, weights = llama.load(checkpoint, dtype)
+            config = dataclasses.replace(config, rope_theta=factor * config.rope_theta)
+            start = time.perf_counter()
+            lab.replay(store, llama.port(config, weights, tokens))
+            if not table:
+                seconds["the first replay"] = time.perf_counter() - start
+                seconds["its report"] = oplab("report", store.root)
+            table.append({"port": title, **summary(store)})
+        versions = Golden(store).cases[-1].source.get("versions")
+    device = jax.devices()[0]
+    is_cpu = device.platform == "cpu"
+    tables.write(
+        NAME,
+        "Signing off the JAX Llama against transformers",
+        table,
+        device=devices.cpu_name() if is_cpu else device.device_kind,
+        method=(
+            f"Measured, with the weights of {generate.MODEL}, whose rotary base is 100,000. The "
+            f"golden run is transformers' on {tokens} tokens of the built-in passage, of which the "
+            f"last {DECODE_STEPS} are decode steps. The port runs under `jit` and `lax.scan` with "
+            "a paged cache. Top-1 agreement and KL divergence are of the prefill's logits when "
+            "the port runs freely, beside those of transformers in the same dtype."
+            + " On a CPU its attention is the `xla` backend, so no GPU kernel is judged."
+            * is_cpu
+        ),
+        versions=versions,
+        flags=argv,
+        notes=["Wall time: " + ", ".join(f"{x} {s:.0f} s" for x, s in seconds.items()) + "."],
+    )
+    expected = ["pass" if factor == 1 else "mismatch" for _, factor in PORTS.values()]
+    return int([row["verdict"] for row in table] != expected)
