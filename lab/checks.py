@@ -121,7 +121,7 @@ def check_op(
     __tracebackhide__ = True
     function = Reference(reference, getattr(reference, "__name__", "the reference"))
     keywords = dict(function.by_name(arguments, keywords))
-    floats = [n for n, x in keywords.items() if _is_tensor(x) and "float" in str(x.dtype)]
+    floats = [n for n, x in keywords.items() if _is_float(x)]
     wrt: Sequence[str] = ()
     if "dout" in keywords and not function.takes("dout"):
         wrt = function.chosen([n for n in floats if n != "dout"], keywords.pop("wrt", None))
@@ -158,12 +158,16 @@ def _is_tensor(value: Any) -> bool:
     return hasattr(value, "shape") and not np.isscalar(value)
 
 
+def _is_float(value: Any) -> bool:
+    return _is_tensor(value) and "float" in str(value.dtype)
+
+
 def _is_pytorch(written: object, reference: Reference, given: Values) -> bool:
     """One that names no framework, and only calls methods, is NumPy's if it runs as such."""
     if not frameworks.has_torch():
         return False
     wide = {
-        name: x.astype(np.float64) if _is_tensor(x) and "float" in str(x.dtype) else x
+        name: x.astype(np.float64) if _is_float(x) else x
         for name, x in _on_host(given, copy=True).items()
     }
     ways = {False: reference, True: reference.in_pytorch(())}

@@ -29,6 +29,7 @@ COMMANDS: dict[str, str] = {
     "compare": "Judge the stored runs, and show their times.",
     "report": "Write an HTML page and Markdown of a store's results.",
     "capture": "Store a Hugging Face model's calls, or its golden run.",
+    "replay": "Judge each module of a model's port against a golden run.",
     "cycles": "Compile for a TPU without one, and estimate the cycles.",
     "plan": "Show how an attention call is split over the cores, or decode Ascend's split.",
     "pack": "Write the runner and the cases to one file, for a host with no route.",

@@ -152,10 +152,11 @@ def launch(entry: Entry, arguments: Sequence[str], runner_python: str | None = N
         )
     # -P: the working folder must not shadow a package. Ours is found in a plain checkout too.
     command = [sys.executable, "-P", "-m", "lab.backends", entry.factory, *arguments]
-    return Launch(command, _environment(entry))
+    return Launch(command, environment(entry.device))
 
 
-def _environment(entry: Entry) -> dict[str, str]:
+def environment(device: str) -> dict[str, str]:
+    """For a JAX process on this kind of device."""
     variables = dict(os.environ)
     root = Path(__file__).resolve().parents[2]
     if (root / "pyproject.toml").exists():
@@ -164,8 +165,8 @@ def _environment(entry: Entry) -> dict[str, str]:
     present = [kind for kind in ("tpu", "cuda") if not devices.absent(kind)]
     if "tpu" not in present:
         variables["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud's metadata server
-    if entry.device != "any":
-        variables["JAX_PLATFORMS"] = f"{entry.device},cpu" if entry.device in present else "cpu"
+    if device != "any":
+        variables["JAX_PLATFORMS"] = f"{device},cpu" if device in present else "cpu"
     elif not present:
         variables.setdefault("JAX_PLATFORMS", "cpu")
     variables.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

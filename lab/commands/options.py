@@ -31,7 +31,8 @@ Backends = Annotated[
     typer.Option(
         "--backends",
         metavar="A,B",
-        help="Names, FILE.py:FUNCTION or MODULE:FUNCTION. Default: all that this machine has.",
+        help="Names, FILE.py:FUNCTION or MODULE:FUNCTION. Default: all that this machine has; "
+        "in `capture`, none.",
     ),
 ]
 RunnerPython = Annotated[

@@ -47,8 +47,8 @@ def read(store: Store, recording: str | None = None) -> dict[str, list[Module]]:
 
 
 def _module(entry: Json) -> Module:
-    texts = (x if x is None else str(x) for x in (entry["parent"], entry["layer"]))
-    module = Module(str(entry["path"]), str(entry["type"]), *texts)
+    parent, layer = (x if x is None else str(x) for x in (entry["parent"], entry["layer"]))
+    module = Module(str(entry["path"]), str(entry["type"]), parent, layer)
     module.cases = {name: int(flops) for name, flops in dict(entry["cases"]).items()}
     module.unchecked = {name: str(kind) for name, kind in dict(entry["unchecked"]).items()}
     for name in ("flops", "unchecked_calls", "idle_parameters"):

@@ -1,9 +1,11 @@
-"""The host's end of `oplab run --host`. It answers two requests, over `wire`:
+"""The host's end of `oplab run --host`. It answers three requests, over `wire`:
 
     start   program, arguments, ...  ->  why that backend cannot run here, or nothing
     run     a case's manifest        ->  whether its inputs are missing
             the inputs, if they are  ->  the run's files
             an acknowledgement
+    replay  a port and its cases' names
+            each manifest and its inputs, as above  ->  the exit status, then each case's run
 
 Inputs stay in FOLDER/inputs, and a user's files in FOLDER/sources, under their SHA-256. A run stays
 in FOLDER/store until it has been acknowledged, so one that finishes while the connection is down is
@@ -19,6 +21,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 from npu_runner.core import supervisor
@@ -38,6 +41,8 @@ class Agent:
 
     def serve(self) -> None:
         request = self._wire.receive()
+        if "port" in request:
+            return self._replay(request)
         while True:
             started = request
             with supervisor.Supervisor(self._launch(started), started["timeout_s"]) as worker:
@@ -63,9 +68,7 @@ class Agent:
         # Named for all that decides the result, so that a waiting run answers only its question.
         question = json.dumps([self._bundle, start, request["manifest"]]).encode()
         name, backend = hashlib.sha256(question).hexdigest()[:32], start["program"]["name"]
-        inputs = self._folder / "inputs" / json.loads(request["manifest"])["inputs_sha256"]
-        self._wire.send({"send_inputs": not self._place(name, request["manifest"], inputs)})
-        self._wire.receive(inputs, [INPUTS_FILE])
+        self._take_case(name, request["manifest"])
 
         lock, run_dir = self._store.case_dir(name) / "lock", self._store.run_dir(name, backend)
         lock.mkdir(exist_ok=True)
@@ -73,10 +76,30 @@ class Agent:
         with locked(lock, shared=False):  # the agent of a dropped connection may still be running
             if request["again"] or not (run_dir / RUN_FILE).exists():
                 supervisor.record(self._store, backend, worker.run(name))
-        files = [run_dir / RUN_FILE, run_dir / OUTPUTS_FILE]
-        self._wire.send({}, [path for path in files if path.exists()])
+        self._send_run(run_dir)
         self._wire.receive()
         shutil.rmtree(self._store.case_dir(name), ignore_errors=True)
+
+    def _replay(self, request: dict[str, Json]) -> None:
+        port, runner = request["port"], [sys.executable, self._bundle]
+        with tempfile.TemporaryDirectory(prefix="replay-", dir=self._folder) as root:
+            self._store = Store(root)
+            for name in request["cases"]:
+                self._take_case(name, self._wire.receive()["manifest"])
+            signal.alarm(0)
+            sources, python = self._folder / "sources", request["lab_python"]
+            self._wire.send({"status": programs.replay(port, Path(root), sources, runner, python)})
+            for name in request["cases"]:
+                self._send_run(self._store.run_dir(name, port["name"]))
+
+    def _take_case(self, name: str, manifest: str) -> None:
+        inputs = self._folder / "inputs" / json.loads(manifest)["inputs_sha256"]
+        self._wire.send({"send_inputs": not self._place(name, manifest, inputs)})
+        self._wire.receive(inputs, [INPUTS_FILE])
+
+    def _send_run(self, run_dir: Path) -> None:
+        files = [run_dir / RUN_FILE, run_dir / OUTPUTS_FILE]
+        self._wire.send({}, [path for path in files if path.exists()])
 
     def _place(self, name: str, manifest: str, inputs: Path) -> bool:
         """Makes the case, with a link for its inputs. True if those are already here, intact."""

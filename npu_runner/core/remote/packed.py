@@ -47,10 +47,12 @@ def main(path: str, argv: Sequence[str]) -> int:
                 item.name: tar.extractfile(item) for item in tar if item.isfile()
             }
             settings = json.load(members[SETTINGS_MEMBER])
-            args = _parse(archive, settings, argv)
+            args = (_parse_replay if "port" in settings else _parse)(archive, settings, argv)
             store = Store(args.work)
             names = _unpack(members, store)
         try:
+            if "port" in settings:
+                return _replay(archive, store, names, args)
             return int(not _run(archive, store, names, args, settings["programs"]))
         finally:
             _collect(store, names, args.out)
@@ -64,22 +66,59 @@ def main(path: str, argv: Sequence[str]) -> int:
     return 2
 
 
-def _parse(archive: Path, settings: dict[str, Json], argv: Sequence[str]) -> argparse.Namespace:
+def _parser(archive: Path, what: str, timeout_s: float) -> argparse.ArgumentParser:
+    def new_file(text: str) -> Path:
+        if Path(text).is_dir() or Path(text).resolve() == archive.resolve():
+            parser.error(f"--out {text} is a folder or the archive itself; name a new file")
+        return Path(text)
+
     parser = argparse.ArgumentParser(
         f"python {archive.name}",
-        description="Run the packed cases, and write their runs to one file for `oplab merge`.",
+        description=f"{what}, and write the runs to one file for `oplab merge`.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
+    add = parser.add_argument
+    add("--timeout", type=float, default=timeout_s, help="seconds for one case, or for a replay")
+    add("--lab-python", default=sys.executable, help="has pallas-fa, for JAX or NumPy functions")
+    add("--work", type=Path, default=f"{archive.stem}.store", help="where to unpack the cases")
+    add("--out", type=new_file, default=f"{archive.stem}.runs.zip", help="the file to carry back")
+    return parser
+
+
+def _parse_replay(
+    archive: Path, settings: dict[str, Json], argv: Sequence[str]
+) -> argparse.Namespace:
+    port = settings["port"]
+    parser = _parser(archive, "Replay a port against the packed golden run", port["timeout_s"])
+    parser.epilog = "Other flags, such as --device and --dtype, go to the replay."
+    parser.allow_abbrev = False
+    parser.add_argument("--port", help="a checkpoint or a PyTorch FILE.py:FUNCTION that is here")
+    parser.add_argument("--name", default=port["name"], help="the port's name as a backend")
+    args, flags = parser.parse_known_args(argv)
+    port |= {"name": args.name, "timeout_s": args.timeout, "flags": [*port["flags"], *flags]}
+    if args.port:
+        port |= {"checkpoint": args.port, "in_lab": False, "sources": {}}
+    if not (port["sources"] or port["checkpoint"]):
+        parser.error("no port was packed; name one with --port")
+    args.port = port
+    return args
+
+
+def _replay(archive: Path, store: Store, names: Sequence[str], args: argparse.Namespace) -> int:
+    for name in names:
+        store.mark_pending(name, args.name)
+    runner = [sys.executable, str(archive), _AS_RUNNER]
+    return programs.replay(args.port, store.root, store.root / ".sources", runner, args.lab_python)
+
+
+def _parse(archive: Path, settings: dict[str, Json], argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser(archive, "Run the packed cases", settings["timeout_s"])
     add, known = parser.add_argument, [*{**cli.BACKENDS, **settings["programs"]}]
     add("--backends", default=",".join(settings["backends"]), help=", ".join(known))
     add("--option", action="append", default=settings["options"], help="KEY=VALUE for a backend")
     add("--device", help="the card's number; short for --option device=N")
     add("--repeats", type=int, default=settings["repeats"], help="timed calls; 0 for no timing")
-    add("--timeout", type=float, default=settings["timeout_s"], help="seconds for one case")
-    add("--lab-python", default=sys.executable, help="has pallas-fa, for JAX or NumPy functions")
     add("--again", action="store_true", help="also run what has already succeeded")
-    add("--work", type=Path, default=f"{archive.stem}.store", help="where to unpack the cases")
-    add("--out", type=Path, default=f"{archive.stem}.runs.zip", help="the file to carry back")
     args = parser.parse_args(argv)
     args.backends = [x.strip() if ":" in x else x.strip().lower() for x in args.backends.split(",")]
     args.option += [f"device={args.device}"] if args.device else []
@@ -89,8 +128,6 @@ def _parse(archive: Path, settings: dict[str, Json], argv: Sequence[str]) -> arg
         parser.error(f"--option {bad[0]!r} is not KEY=VALUE")
     if args.repeats < 0 or not args.timeout > 0:
         parser.error("--repeats must be 0 or more, and --timeout more than 0")
-    if args.out.is_dir() or args.out.resolve() == archive.resolve():
-        parser.error(f"--out {args.out} is a folder or the archive itself; name a new file")
     return args
 
 

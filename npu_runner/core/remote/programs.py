@@ -11,9 +11,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from npu_runner.core.files import Replacement
+from npu_runner.core.remote import ports
 from npu_runner.store import Json
 
 NEEDS_LAB = "must name a Python there that has pallas-fa"
+LAB_REPLAY = ("-P", "-m", "lab.ports")
 
 
 def place(program: Mapping[str, Json], folder: Path) -> Path | None:
@@ -44,6 +46,18 @@ def command(
     arguments = [*arguments, *(f"--option={key}={value}" for key, value in options.items())]
     if not program["in_lab"]:
         return [*runner, *arguments]
-    python = os.path.expanduser(lab_python)
-    python = shutil.which(os.path.join(python, "bin", "python")) or python
+    python = _executable(lab_python)
     return [python, "-P", "-m", "lab.remote", str(file.parent / name) if file else name, *arguments]
+
+
+def replay(
+    port: Mapping[str, Json], store: Path, folder: Path, runner: Sequence[str], lab_python: str
+) -> int:
+    """Replays a port that was sent here. Its files go below `folder`."""
+    program = [_executable(lab_python), *LAB_REPLAY] if port["in_lab"] else [*runner, "replay"]
+    return ports.replay(port, place(port, folder), store, program)
+
+
+def _executable(python: str) -> str:
+    python = os.path.expanduser(python)
+    return shutil.which(os.path.join(python, "bin", "python")) or python

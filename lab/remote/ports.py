@@ -1,0 +1,102 @@
+"""Replaying a port against a store's golden run, here or on a host."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from lab import backends, output, runner_process
+from lab.remote import merge, programs
+from lab.remote.ssh import Access, Connection
+from npu_runner.core.remote import ports
+from npu_runner.core.remote.programs import LAB_REPLAY, NEEDS_LAB
+from npu_runner.core.remote.wire import Disconnected, Wire
+from npu_runner.signoff.cases import stored_cases
+from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store
+
+type Port = Mapping[str, Json]
+
+
+def golden_cases(store: Store) -> list[str]:
+    return [case.name for case in stored_cases(store)]
+
+
+def describe(port: str, framework: str | None, is_sent: bool) -> dict[str, Json]:
+    """A checkpoint is only named. A function's files go with it, if it `is_sent`."""
+    if ".py:" not in port:
+        if port.endswith(".py"):
+            raise ValueError(f"name the port's function too, as in {port}:FUNCTION")
+        if framework not in (None, "torch"):
+            raise ValueError(f"a checkpoint runs in PyTorch; leave out --framework {framework}")
+        return {"checkpoint": port, "in_lab": False, "options": {}, "sources": {}}
+    entry = backends.resolve(port, framework)
+    if entry.options["framework"] == "numpy" and framework is None:
+        raise ValueError(f"{port} imports neither PyTorch nor JAX itself; give --framework")
+    local = {"in_lab": entry.factory != backends.RUNNER, "options": dict(entry.options)}
+    return programs.describe(entry) if is_sent else local
+
+
+def run_here(store: Store, names: Sequence[str], port: Port, runner_python: str | None) -> int:
+    if port["in_lab"]:
+        program, environment = [sys.executable, *LAB_REPLAY], backends.environment("any")
+    else:
+        program = runner_process.command(["replay"], runner_python)
+        environment = runner_process.environment(runner_python)
+    file = Path(port["options"]["file"]) if port["options"] else None
+    with _pending(store, names, port["name"]) as marked:
+        status = ports.replay(port, file, store.root, program, environment)
+        if status != 2:
+            marked.clear()
+    return status
+
+
+def run_on(host: str, access: Access, store: Store, names: Sequence[str], port: Port) -> int:
+    access.ssh_command(host)
+    python = access.lab_python if port["in_lab"] else access.runner_python
+    connection, status, trouble = Connection(host, access, python), 1, ""
+    with _pending(store, names, port["name"]) as marked:
+        try:
+            connection.greet(port["timeout_s"])
+            status = _exchange(connection.wire, host, access, store, names, port)
+        except Disconnected as error:
+            trouble = f"{error}: "
+        finally:
+            last_words = connection.close()
+        if status != 2:
+            marked.clear()
+    if status:
+        hint = f"; --host-python {NEEDS_LAB}" * ("No module named 'lab'" in last_words)
+        output.note(f"{host}: {trouble}{last_words}{hint}".rstrip(": "))
+    return status
+
+
+def _exchange(
+    wire: Wire, host: str, access: Access, store: Store, names: Sequence[str], port: Port
+) -> int:
+    wire.send({"port": port, "cases": names, "lab_python": access.lab_python})
+    for name in output.track("sending", names):
+        store.verify_inputs(store.read_case(name))
+        folder = store.case_dir(name)
+        wire.send({"manifest": json.dumps(json.loads((folder / CASE_FILE).read_bytes()))})
+        wire.send({}, [folder / INPUTS_FILE] if wire.receive()["send_inputs"] else [])
+    status = wire.receive()["status"]
+    for name in output.track("fetching", names):
+        with merge.staging(store) as incoming:
+            if wire.receive(incoming.run_dir(name, port["name"]), [RUN_FILE, OUTPUTS_FILE])[
+                "files"
+            ]:
+                merge.adopt(store, store.read_case(name), incoming, port["name"], {"host": host})
+    return status if status in (0, 2) else 1
+
+
+@contextlib.contextmanager
+def _pending(store: Store, names: Sequence[str], backend: str) -> Iterator[list[str]]:
+    """So that an earlier replay does not stand in for one that dies. What is left in the list
+    is unmarked again, as it should be for a port that was refused."""
+    marked = [name for name in names if not store.is_pending(name, backend)]
+    for name in marked:
+        store.mark_pending(name, backend)
+    yield marked
+    for name in marked:
+        store.clear_pending(name, backend)
