@@ -18,14 +18,14 @@ from npu_runner.store import Store
 
 Config = dict[str, object]
 TOKENS, DECODE_STEPS = 24, 2
-_TINY: Config = {
+TINY: Config = {
     "vocab_size": 96,
     "hidden_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
 }
-_TINY |= {"intermediate_size": 64, "initializer_range": 0.1}
-_TINY |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+TINY |= {"intermediate_size": 64, "initializer_range": 0.1}
+TINY |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
 _GQA: Config = {"num_key_value_heads": 2, "head_dim": 32}
 _MOE: Config = {"num_experts_per_tok": 4, "moe_intermediate_size": 16}
 _GROUPED: Config = _MOE | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}
@@ -76,7 +76,7 @@ def save(family: str, folder: Path) -> transformers.PreTrainedModel:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family)
     names = config.attribute_map
-    given = {names.get(name, name): x for name, x in (_TINY | FAMILIES[family]).items()}
+    given = {names.get(name, name): x for name, x in (TINY | FAMILIES[family]).items()}
     model = transformers.AutoModel.from_config(type(config)(**given)).eval()
     for name, weight in model.state_dict().items():
         # These begin as constants, which would hide a fault in reading them.

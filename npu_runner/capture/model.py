@@ -132,7 +132,11 @@ def capture(
         return _forward(module, arguments)
 
     with torch.no_grad(), Capture(store, prefix, ops, model, layers, source) as recorder:
-        steps.run(model, cut, forward)
+        carried: Values = {}
+        if decode and model.config.is_encoder_decoder:  # some encoders refuse `use_cache`
+            own = {name: x for name, x in given.items() if not name.startswith("decoder_")}
+            carried["encoder_outputs"] = _forward(model.get_encoder(), own)
+        steps.run(model, cut, forward, carried)
     if idle := ", ".join(module.path for module in recorder.census.idle()):
         warnings.warn(
             f"{textwrap.shorten(idle, 200)} did not run on this input, so no case covers that; "

@@ -15,19 +15,21 @@ _CACHES = ("cache", "past_key_values", "cache_params")  # by release and by fami
 
 
 def run(
-    model: Module, steps: Sequence[Values], forward: Callable[[int, Module, Values], Any]
+    model: Module,
+    steps: Sequence[Values],
+    forward: Callable[[int, Module, Values], Any],
+    carried: Values | None = None,
 ) -> Any:
     """Calls `forward(step, model, arguments)` for each step, and returns the last result."""
-    carried: Values = {}
+    carried = dict(carried or {})
     with mock.patch.dict(os.environ):
         for step, arguments in enumerate(steps):
             arguments = _with_positions(model, arguments) if step else arguments
             output = forward(step, model, arguments | carried)
             if step + 1 < len(steps):
                 carried |= _cache(output)
-                if _has_encoder(model):  # as in `generate`, it runs once
-                    states = output["encoder_last_hidden_state"]
-                    carried.setdefault("encoder_outputs", (states,))
+                if _has_encoder(model) and "encoder_outputs" not in carried:  # it runs once
+                    carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
                 # Otherwise a masked decode step passes each KV head's queries as one head's rows.
                 os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
     return output

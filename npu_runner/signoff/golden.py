@@ -62,6 +62,7 @@ def make(
     about["weights"] = str(own).removeprefix("torch.") if own.itemsize == 2 else "float32"
 
     with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        torch.default_generator.manual_seed(0)  # so that the same run gives the same cases
         golden, dtype = _recorded(store, model, cut, about, loss or _own_loss, learns)
         for root, tensors in zip(golden.roots, given):
             golden.held[root] |= tensors

@@ -121,15 +121,17 @@ class Observer:
 
     def choose(self, inside: Call, scores: np.ndarray, indices: np.ndarray) -> np.ndarray | None:
         """For k of each row's n scores, the largest best: other indices to go on with, or None."""
-        for owner, about in self._choices:
-            place = owner.order, about["slot"]
-            if (
-                inside.start <= owner.order <= inside.order
-                and place not in self._met
-                and (about["rows"], about["n"], about["k"]) == (*scores.shape, indices.shape[1])
-                and (settled := self.settle(owner, about, scores, indices)) is not None
-            ):
-                self._met.add(place)
+        fitting = [
+            (owner, about)
+            for owner, about in self._choices
+            if inside.start <= owner.order <= inside.order
+            and (about["rows"], about["n"], about["k"]) == (*scores.shape, indices.shape[1])
+        ]
+        met = [x for x in fitting if (x[0].order, x[1]["slot"]) in self._met]
+        # The last may have been met by another of its shape, whose indices nothing uses.
+        for owner, about in [x for x in fitting if x not in met] + met[-1:]:
+            if (settled := self.settle(owner, about, scores, indices)) is not None:
+                self._met.add((owner.order, about["slot"]))
                 return None if settled is indices else settled
         return None
 

@@ -91,7 +91,7 @@ def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> T
         options = {"learns": learns, "all_buffers": all_buffers, "at_once": at_once}
         try:
             with weights.swapped(model, _cast(dtype, runs_in), **options) as leaves:
-                _TrialWalk(model, trial, plan.is_rough).run(given, leaves if learns else None)
+                _TrialWalk(model, trial).run(given, leaves if learns else None)
             break
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             if way + 1 == len(ways) or "out of memory" in str(error):
@@ -170,16 +170,18 @@ class Trial(FreeRun):
 
 
 class _TrialWalk(Walk):
-    def __init__(self, model: nn.Module, trial: Trial, is_rough: bool) -> None:
+    def __init__(self, model: nn.Module, trial: Trial) -> None:
         super().__init__(model, trial)
-        self._is_rough = is_rough
+        self._is_rough, self._unit = trial.plan.is_rough, UNITS[trial.plan.dtype]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention and self._is_rough:
             if not (args[0].requires_grad and args[0].shape[-2] ** 2 > _MOST_SAVED_SCORES):
-                return _written_out(*args, **(kwargs or {}))
+                return _written_out(self._unit, *args, **(kwargs or {}))
+        elif getattr(func, "__name__", "") == "softmax" and self._is_rough and args[0].ndim > 3:
+            return _as_if_fused(self._unit, args[0], lambda x: func(x, *args[1:], **(kwargs or {})))
         elif func is torch.nn.functional.linear and not kwargs and _is_slow(args[1]):
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
         return super().__torch_function__(func, types, args, kwargs)
@@ -190,7 +192,24 @@ def _is_slow(weight: Tensor) -> bool:
     return weight.dtype == torch.float16 and weight.is_cpu
 
 
+def _as_if_fused(unit: float, scores: Tensor, softmax: Callable[[Tensor], Tensor]) -> Tensor:
+    """A fused backward pass takes Δ from the rounded output, so dS = P (dP - Δ) does not cancel."""
+    if not scores.requires_grad:
+        return softmax(scores)
+    probs, errors = softmax(scores := scores.view_as(scores)), []
+    weights = probs.detach().float()
+
+    def note(gradient: Tensor) -> None:
+        size = (weights * gradient.float() ** 2).sum(-1, keepdim=True).sqrt()
+        errors.append(weights * size * unit * (2 * torch.rand(size.shape) - 1).sign().to(size))
+
+    probs.register_hook(note)
+    scores.register_hook(lambda gradient: gradient + errors.pop().to(gradient))
+    return probs
+
+
 def _written_out(
+    unit: float,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -219,6 +238,6 @@ def _written_out(
         elif mask is not None:
             scores = scores + mask.to(dtype)
         is_empty = scores.amax(-1, keepdim=True) == -torch.inf
-        probs = scores.masked_fill(is_empty, 0).float().softmax(-1).masked_fill(is_empty, 0)
-        parts.append((probs.to(dtype).float() @ value).to(dtype))
+        probs = _as_if_fused(unit, scores.masked_fill(is_empty, 0).float(), lambda x: x.softmax(-1))
+        parts.append((probs.masked_fill(is_empty, 0).to(dtype).float() @ value).to(dtype))
     return torch.cat(parts, -2)

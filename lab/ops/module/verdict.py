@@ -15,6 +15,7 @@ from npu_runner.signoff.choices import SLACK, Choice
 from npu_runner.signoff.rounding import as_rows
 
 _FEWEST_FOR_A_MEAN = 32  # elements
+_GRADIENT_TAIL = 1.5  # terms cancel there, so a row's largest error varies more
 
 
 class Judge:
@@ -69,8 +70,10 @@ class Judge:
         return self._tensors[EXPECTED + name]
 
     def _honest(self, name: str) -> np.ndarray:
-        reach = self._facts["gradient_reach" if "grad(" in name else "reach"]
-        return rounding.honest(self._tensors[ROUNDING + name], self._precision, reach)
+        is_gradient = "grad(" in name
+        reach = self._facts["gradient_reach" if is_gradient else "reach"]
+        honest = rounding.honest(self._tensors[ROUNDING + name], self._precision, reach)
+        return honest * np.float32([[_GRADIENT_TAIL if is_gradient else 1], [1]])
 
     def _wanted(
         self, name: str, got: np.ndarray, golden: np.ndarray, peak: np.ndarray
