@@ -23,6 +23,9 @@ CASES = [  # rows, width, k, dtype
     (64, 131072, 50, "float32"),
     (256, 151936, 50, "bfloat16"),
     (1, 50257, 256, "float32"),
+    (4096, 8192, 512, "float32"),
+    (4096, 32768, 2048, "float32"),
+    (4096, 131072, 2048, "float32"),
 ]
 COLUMNS = {
     "case": "rows, width, k, dtype",
@@ -35,7 +38,7 @@ COLUMNS = {
 
 def measure(pytorch: timing.PeerProcess, rows: int, width: int, k: int, dtype: str) -> Row:
     name = f"{rows}, {width}, {k}, {dtype}"
-    x = jnp.asarray(np.random.default_rng(0).normal(size=(rows, width)).astype(jnp.dtype(dtype)))
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((rows, width), np.float32), dtype)
     ours, xla = (
         jax.jit(functools.partial(pallas_fa.top_k, k=k, backend=backend))
         for backend in ("gpu", "xla")

@@ -20,7 +20,7 @@ BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu")} | {"xla":
 METHODS = ("auto", "masked", "lifted", "rank")
 KERNEL_DTYPES = ("float32", "bfloat16", "float16", "int32", "uint32")
 _WIDENED = ("int16", "uint16", "int8", "uint8", "bool")
-KERNEL_MAX_K = 256
+KERNEL_MAX_K = {"gpu": 4096, "tpu": 256}
 
 type Inputs = tuple[jax.Array]
 
@@ -41,7 +41,7 @@ def top_k(
     Args:
       x: an array with at least one axis. The kernels take floats of 16 and 32 bits, integers of up
         to 32 bits and bool.
-      k: from 0 to the length of the last axis; on the kernels at most 256.
+      k: from 0 to the length of the last axis; at most 4096 on "gpu" and 256 on "tpu".
       method: how the TPU kernel selects: "masked", "lifted", "rank", or "auto" for the one with the
         fewest estimated cycles on this shape. The other backends choose for themselves.
       backend: "gpu", "tpu", "xla" or "auto". A named backend never falls back.
@@ -81,7 +81,8 @@ def _unsupported(backend: str, spec: Spec, x: jax.Array) -> str | None:
         return f"x has the symbolic shape {x.shape}, and the kernel's tiles need the sizes"
     if jax.dtypes.canonicalize_dtype(dtype).name not in (*KERNEL_DTYPES, *_WIDENED):
         return f"x has dtype {dtype}, and the kernel takes {', '.join(KERNEL_DTYPES + _WIDENED)}"
-    return f"k is {k}, and the kernel takes at most {KERNEL_MAX_K}" if k > KERNEL_MAX_K else None
+    most = KERNEL_MAX_K[backend]
+    return f"k is {k}, and the kernel takes at most {most}" if k > most else None
 
 
 def _labels(_: Spec, x: jax.Array) -> tuple[tuple[str], tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""The top-k kernel, and the pruning of a row that is too wide for it.
+"""The top-k kernel for a small k, and the pruning of a row that is too wide for it.
 
 A subwarp of up to 32 threads holds a row's keys in registers. Values are (registers, 128) arrays:
 see `pallas_fa._gpu.threads`.
@@ -19,9 +19,10 @@ from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS
 from pallas_fa._gpu.threads import MAX_VEC_SIZE, add_offsets, broadcast
 from pallas_fa._gpu.types import Ref
 from pallas_fa.topk import keys
-from pallas_fa.topk.gpu import methods
+from pallas_fa.topk.gpu import methods, radix
 from pallas_fa.topk.keys import MAX_WIDTH, MIN_KEY, NO_INDEX, Pair
 
+_SUBWARP_MAX_K = 256
 _ROUNDS_PER_BYTE = 4  # of the dtype: a radix select takes as long as that many rounds of argmax
 
 
@@ -32,17 +33,30 @@ def top_k(x: jax.Array, k: int, method: str, interpret: bool) -> Pair:
     return lax.bitcast_convert_type(values, x.dtype), columns
 
 
+def _suits_radix(rows: int, width: int, k: int) -> bool:
+    """Pruning reads a row only once, but takes several launches and gains less as k grows."""
+    pruning_gains_little = 4 * MAX_WIDTH < width <= k * MAX_WIDTH and (k >= 128 or rows <= 512)
+    return k > _SUBWARP_MAX_K or pruning_gains_little
+
+
 def _select(bits: jax.Array, dtype: np.dtype, k: int, interpret: bool) -> Pair:
     """The top k of rows of any width."""
     rows, width = bits.shape
-    if width <= MAX_WIDTH:
+    by_radix = _suits_radix(rows, width, k)
+    if width <= MAX_WIDTH and not by_radix:
         return _launch(bits, dtype, k, interpret, sort=True)
+    if width <= radix.MAX_WIDTH and by_radix:
+        return radix.sorted_top_k(bits, dtype, k, interpret)
     # The top k lie in the k chunks with the largest maxima, if ties go to the earlier chunk.
-    chunk = pl.next_power_of_2(max(pl.cdiv(width, MAX_WIDTH), math.isqrt(width // k) // 2))
+    widest = radix.MAX_WIDTH if by_radix else MAX_WIDTH
+    chunk = pl.next_power_of_2(max(pl.cdiv(width, widest), math.isqrt(width // k) // 2))
     padding = (0, 0), (0, -width % chunk)
     padded = jnp.pad(keys.encode(bits, dtype), padding, constant_values=MIN_KEY)
     maxima = keys.decode(padded.reshape(rows, -1, chunk).max(-1), dtype, bits.dtype)
-    _, chunks = _launch(maxima, dtype, k, interpret, sort=False)
+    if by_radix:
+        chunks = jnp.sort(radix.sorted_top_k(maxima, dtype, k, interpret)[1])
+    else:
+        _, chunks = _launch(maxima, dtype, k, interpret, sort=False)
     columns = (chunks[..., None] * chunk + jnp.arange(chunk, dtype=jnp.int32)).reshape(rows, -1)
     gathered = jnp.take_along_axis(bits, columns, 1, mode="clip")
     lowest = keys.decode(jnp.asarray(MIN_KEY), dtype, bits.dtype)

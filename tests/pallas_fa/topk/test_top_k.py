@@ -58,6 +58,26 @@ def test_a_large_k(run, dtype, width, k):
     assert_top_k(run(x, k), x, k)
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(functools.partial(interpreted, "gpu"), id="gpu-interpret"),
+        pytest.param(native_gpu, id="gpu", marks=on_gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    ("dtype", "width", "k"),
+    [
+        ("float32", 2101, 260),
+        pytest.param("bfloat16", 300, 300, marks=pytest.mark.slow),
+        pytest.param("uint32", 4096, 513, marks=pytest.mark.slow),
+    ],
+)
+def test_a_k_over_256(run, dtype, width, k):
+    x = awkward_rows(k, 6, width, dtype)
+    assert_top_k(run(x, k), x, k)
+
+
 @every_backend
 def test_floats_sort_in_total_order(run):
     x = np.float32([-0.0, np.inf, -np.nan, 0.0, np.nan, -np.inf, 0.0, 1e-45])
@@ -107,10 +127,24 @@ def test_random_shapes_on_the_gpu(seed):
 
 
 @pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=on_gpu + [pytest.mark.slow] * (n >= 5)) for n in range(20)]
+)
+def test_random_shapes_with_a_large_k_on_the_gpu(seed):
+    rng = np.random.default_rng(seed)
+    k = int(2 ** rng.uniform(8, 12))
+    rows, width = int(2 ** rng.uniform(3, 9)), int(k * 2 ** rng.uniform(0, 5))
+    x = awkward_rows(seed, rows, width, DTYPES[seed % 5])
+    assert_top_k(native_gpu(x, k), x, k)
+
+
+@pytest.mark.parametrize(
     ("rows", "width", "k"),
     [
         pytest.param(12, *case, marks=on_gpu)
-        for case in [(1024, 256), (1025, 256), (151_936, 50), (50_257, 256), (262_145, 1)]
+        for case in [
+            *((1024, 256), (1025, 256), (151_936, 50), (50_257, 256), (262_145, 1)),
+            *((4096, 4096), (524_288, 4096), (524_289, 300)),
+        ]
     ],
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -132,6 +166,7 @@ def test_the_largest_k_and_a_vocabulary_on_the_gpu(rows, width, k, dtype):
         ((np.ones(4), 1), {"method": "sort"}, "method='sort' must be one of"),
         ((np.ones(4), 1), {"backend": "npu"}, "not a backend of top_k"),
         ((np.ones(300), 257), {"backend": "tpu"}, "at most 256; use backend='xla'"),
+        ((np.ones(5000), 4097), {"backend": "gpu"}, "at most 4096; use backend='xla'"),
         ((np.ones(4, jnp.float8_e5m2), 1), {"backend": "gpu"}, "dtype float8_e5m2"),
     ],
 )

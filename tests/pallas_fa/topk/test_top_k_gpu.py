@@ -15,6 +15,8 @@ from pallas_fa import top_k
         ("int8", 20, 3),
         ("int8", 20, 20),
         ("bool", 5, 5),
+        ("float16", 5001, 300),
+        ("float32", 1 << 19, 4096),
     ],
 )
 def test_lowers_for_cuda(dtype, width, k):

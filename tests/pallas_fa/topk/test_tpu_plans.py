@@ -85,7 +85,7 @@ def test_compiles(build, name, chip, dtype, rows, width):
         ("u8[2,3,50]", 4),
         ("f16[2,3000]", 2),
         pytest.param("bf16[4,151936]", 50, marks=slow),
-        pytest.param(f"f32[8,{MAX_WIDTH}]", KERNEL_MAX_K, marks=slow),
+        pytest.param(f"f32[8,{MAX_WIDTH}]", KERNEL_MAX_K["tpu"], marks=slow),
     ],
 )
 def test_the_front_door_compiles(build, shape, k):
@@ -113,7 +113,7 @@ def test_every_shape_gets_a_plan_of_its_method():
     rng = np.random.default_rng(0)
     for _ in range(300):
         rows, width = int(2 ** rng.uniform(0, 20)), int(2 ** rng.uniform(0, 10))
-        k = int(rng.integers(1, min(width, KERNEL_MAX_K) + 1))
+        k = int(rng.integers(1, min(width, KERNEL_MAX_K["tpu"]) + 1))
         for method in ("masked", "lifted", "rank"):
             assert plans.choose(method, rows, width, k).name.startswith(method)
         plan = plans.choose("auto", rows, width, k)
