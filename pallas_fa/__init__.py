@@ -9,6 +9,7 @@ from pallas_fa.attention.merge import merge_attention
 from pallas_fa.attention.parallel.context import context_parallel_attention, zigzag_order
 from pallas_fa.attention.transforms import checkpoint_policy
 from pallas_fa.delta_rule.api import gated_delta_rule
+from pallas_fa.indexer.api import lightning_indexer
 from pallas_fa.moe.api import grouped_matmul, moe
 from pallas_fa.router.api import route
 from pallas_fa.topk.api import top_k
@@ -23,6 +24,7 @@ __all__ = [
     "gated_delta_rule",
     "grouped_matmul",
     "latent_attention",
+    "lightning_indexer",
     "merge_attention",
     "moe",
     "plan_attention",

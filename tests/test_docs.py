@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = [
     "README.md",
     *(f"docs/{n}.md" for n in ("attention", "training", "serving", "router", "moe", "delta_rule")),
-    *(f"docs/{n}.md" for n in ("drop_in", "sharding")),
+    *(f"docs/{n}.md" for n in ("sparse", "drop_in", "sharding")),
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -66,6 +66,7 @@ class Pipeline:
     full: Barrier  # the first of `stages`
     empty: Barrier
     multicast: int = 1  # in the interpreter always 1: each thread block loads all for itself
+    by_thread: bool = False  # on the device, whether `async_threads` are its only producers
 
     def share(self, rows: int) -> tuple[int, Index]:
         """How many of a stage's rows this thread block loads, and the first of them."""
@@ -131,7 +132,22 @@ class Pipeline:
         yield
         if not interpreted():
             run_ptx(_PUBLISH)
-        self.publish(count)
+        if self.by_thread:
+            run_ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(self.full, count))
+        else:
+            self.publish(count)
+
+    @contextlib.contextmanager
+    def producer_async(self, count: jax.Array) -> Iterator[None]:
+        """The same for cp.async copies, where the `async_threads` are the only producers."""
+        self.acquire(count)
+        yield
+        if interpreted():
+            self.publish(count)
+        else:
+            assert self.by_thread
+            full = self._barrier(self.full, count)
+            run_ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
 
     def publish(self, count: jax.Array) -> None:
         _arrive(self._barrier(self.full, count), None)
@@ -231,10 +247,16 @@ class PingPong:
 
 def sync_warpgroup(for_async: bool = False) -> None:
     """`for_async` lets wgmma and TMA read what any of its threads has stored before."""
+    if for_async:
+        fence_for_async()
     if not interpreted():
-        if for_async:
-            run_ptx("fence.proxy.async.shared::cta;")
         inline(mgpu_utils.warpgroup_barrier)
+
+
+def fence_for_async() -> None:
+    """Orders this thread's earlier accesses to SMEM before later ones of wgmma and TMA."""
+    if not interpreted():
+        run_ptx("fence.proxy.async.shared::cta;")
 
 
 def barrier_scratch(shapes: Sequence[PipelineShape], num_consumers: int, interpret: bool) -> object:
@@ -269,7 +291,9 @@ def init_barriers(
         arrivals += [1] * shape.edited
         full = base + len(arrivals) * _BARRIER_BYTES
         empty = full + shape.stages * _BARRIER_BYTES
-        pipelines.append(Pipeline(shape.stages, full, empty, shape.multicast))
+        pipelines.append(
+            Pipeline(shape.stages, full, empty, shape.multicast, not shape.producer_warps)
+        )
         # One lane of each warp arrives.
         arrivals += [shape.producers * shape.producer_warps + shape.async_threads] * shape.stages
         warps = shape.consumers * WARPGROUP_WARPS + shape.consumer_warps

@@ -42,12 +42,30 @@ class Group(NamedTuple):
     target: Tile
     column: int = 0  # the first of the row's that the target gets
     hidden: Index = 0  # row r becomes zeros if bit r is set
-    by_token: Slice | None = None  # float32 scales, of width 1
+    by_token: Slice | None = None  # float32 scales: a column for each block of channels
     by_channel: tuple[Ref, Index] | None = None  # a row of float32 scales: 1, or whole panels
+    scattered: bool = False  # whether the slices are of one token each: that of `own_row`
 
     @property
     def width(self) -> int:
         return self.source.heads * self.source.width
+
+    @property
+    def scale_column(self) -> int:
+        """The target's columns lie in one block of channels."""
+        return self.column * self.by_token.width // self.width if self.by_token else 0
+
+    def token(self, row: jax.Array) -> Index:
+        return 0 if self.scattered else row
+
+    def read(self, region: Slice) -> jax.Array:
+        """One of its slices as 16 rows of float32: the interpreter's load."""
+        if not self.scattered:
+            values = region.read(GROUP_ROWS * region.heads, region.width)
+            return values.astype(jnp.float32).reshape(GROUP_ROWS, -1)
+        pieces = jnp.arange(region.heads)[:, None] * region.row_strides[2] + region.first_row()
+        values = region.ref[...].reshape(-1, region.width)[pieces.T].astype(jnp.float32)
+        return jnp.where(jnp.asarray(region.count)[:, None] > 0, values.reshape(GROUP_ROWS, -1), 0)
 
     @property
     def runs(self) -> int:
@@ -60,6 +78,13 @@ class Group(NamedTuple):
         """The first column in the row of every `runs` panels."""
         stop = min(self.column + self.target.columns, self.width)
         return range(self.column, stop, self.runs * SWIZZLE_COLUMNS)
+
+
+def own_row() -> jax.Array:
+    """The row of a group that this thread loads; in the interpreter, all of them."""
+    if interpreted():
+        return jnp.arange(GROUP_ROWS)
+    return divide(thread_index(), SWIZZLE_COLUMNS // _RUN)[0]
 
 
 class Job(NamedTuple):
@@ -98,11 +123,10 @@ def copy(jobs: Sequence[Job], registers: int) -> None:
 
 
 def _copy_interpreted(group: Group) -> None:
-    source, columns = group.source, round_up(group.width, SWIZZLE_COLUMNS)
-    values = source.read(GROUP_ROWS * source.heads, source.width).astype(jnp.float32)
-    values = jnp.pad(values.reshape(GROUP_ROWS, -1), [(0, 0), (0, columns - group.width)])
+    columns = round_up(group.width, SWIZZLE_COLUMNS)
+    values = jnp.pad(group.read(group.source), [(0, 0), (0, columns - group.width)])
     if group.by_token:
-        values *= group.by_token.read(GROUP_ROWS, 1)
+        values *= group.read(group.by_token)[:, group.scale_column, None]
     if group.by_channel:
         values *= group.by_channel[0][pl.ds(group.by_channel[1], 1)]
     values = jnp.where(group.hidden >> jnp.arange(GROUP_ROWS)[:, None] & 1, 0, values)
@@ -117,7 +141,7 @@ def _place(group: Group) -> tuple[jax.Array, jax.Array, jax.Array]:
     return (
         row,
         run * (_RUN * group.runs),
-        (row < group.source.count) & (group.hidden >> row & 1 == 0),
+        (group.token(row) < group.source.count) & (group.hidden >> row & 1 == 0),
     )
 
 
@@ -141,7 +165,7 @@ def _load(group: Group, panel_column: int) -> list[jax.Array]:
     size, (_, token_stride, piece_stride) = source.ref.dtype.itemsize, source.row_strides
     if panel_column + SWIZZLE_COLUMNS > group.width:
         exists &= column < group.width - panel_column
-    first, offset = source.first_row() + row * token_stride, panel_column * size
+    first, offset = source.first_row() + group.token(row) * token_stride, panel_column * size
     if source.heads > 1:  # a piece divides a panel
         piece, column = divide(column, source.width)
         first, offset = first + piece * piece_stride, offset * piece_stride
@@ -165,7 +189,8 @@ def _token_scale(group: Group) -> list[jax.Array]:
     if (scales := group.by_token) is None:
         return []
     row, _, exists = _place(group)
-    return _load_words(scales.ref, scales.first_row() + row * scales.row_strides[1], 0, exists, 1)
+    first = scales.first_row() + group.token(row) * scales.row_strides[1]
+    return _load_words(scales.ref, first, 0, exists, 1, 4 * group.scale_column)
 
 
 def _channel_scale(group: Group, panel_column: int, column: jax.Array) -> list[jax.Array]:
@@ -203,13 +228,26 @@ def _store(
     target, row, (panel, column) = group.target, _place(group)[0], divide(column, SWIZZLE_COLUMNS)
     address = target.address() + panel * target.panel_bytes + row * SWIZZLE_BYTES
     address += 2 * column ^ (row & 7) << 4
-    store = f"st.shared.v4.b32 [$0 + {panel_column // SWIZZLE_COLUMNS * target.panel_bytes}],"
-    if group.source.ref.dtype == target.dtype:
+    offset = panel_column // SWIZZLE_COLUMNS * target.panel_bytes
+    store_run(address, offset, words, scales, group.source.ref.dtype, target.dtype)
+
+
+def store_run(
+    address: jax.Array,
+    offset: int,
+    words: list[jax.Array],
+    scales: list[jax.Array],
+    stored: jnp.dtype,
+    dtype: jnp.dtype,
+) -> None:
+    """Puts 8 values in SMEM as `dtype`, times the float32 whose bits are `scales`: 0, 1 or 8."""
+    store = f"st.shared.v4.b32 [$0 + {offset}],"
+    if stored == dtype:
         run_ptx(store + "{$1, $2, $3, $4};", address, *words)
         return
-    text = ".reg .b32 t, x<8>, y<4>; .reg .b16 h<2>;" + _widen(group.source.ref.dtype)
+    text = ".reg .b32 t, x<8>, y<4>; .reg .b16 h<2>;" + _widen(stored)
     for n in range(_RUN if scales else 0):
         text += f"mov.b32 t, ${3 + n % len(scales)}; mul.f32 x{n}, x{n}, t;"
     for n in range(_RUN // 2):
-        text += f"cvt.rn.{ptx_type(target.dtype)}x2.f32 y{n}, x{2 * n + 1}, x{2 * n};"
+        text += f"cvt.rn.{ptx_type(dtype)}x2.f32 y{n}, x{2 * n + 1}, x{2 * n};"
     run_ptx(text + store + "{y0, y1, y2, y3};", address, *words, *scales)

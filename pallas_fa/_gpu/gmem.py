@@ -13,7 +13,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_fa._gpu.launch import ROWS, divide, f32, i32, inline, interpreted, ptx
+from pallas_fa._gpu.launch import INT32_SCALAR, ROWS, divide, f32, i32, inline, interpreted, ptx
 from pallas_fa._gpu.registers import downcast, first_column, row_index, split_rows
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
@@ -119,22 +119,48 @@ def load(region: Slice) -> jax.Array:
 
 
 def gather(ref: Ref, rows: jax.Array, column: Index = 0) -> jax.Array:
-    """`ref[rows, column]` for each row in registers, with leading axes flattened. 32-bit only."""
+    """`ref[rows, column]` for each row in registers, with leading axes flattened. 32-bit only.
+
+    A vector counts as one column.
+    """
+    order = -1 if ref.ndim == 1 else 1
     if interpreted():
-        return ref[...].reshape(-1, ref.shape[-1]).at[rows, column].get(mode="fill")
+        return ref[...].reshape(-1, ref.shape[-1]).at[(rows, column)[::order]].get(mode="fill")
 
     def emit(tensor: Value, indices: Registers, at: Value) -> list[Registers]:
         text, results = "ld.global.nc.b32 $0, [$1];", [tensor.type.element_type]
-        return [[ptx(text, row_pointer(tensor, row, at), results=results)[0] for row in indices]]
+        pointers = (row_pointer(tensor, *(row, at)[::order]) for row in indices)
+        return [[ptx(text, pointer, results=results)[0] for pointer in pointers]]
 
     result = jax.ShapeDtypeStruct((ROWS,), ref.dtype)
     return inline(emit, rows, column, refs=[ref], returns=[result])[0]
 
 
-def repeat_row(ref: Ref, row: Index, column: Index, columns: int) -> jax.Array:
-    """int32 `ref[row, column:][:columns]`, repeated down a matrix. `column` and widths are even."""
+def post(word: Ref, value: jax.Array) -> None:
+    """Stores an int32 that other thread blocks may `peek` at, with no ordering at all."""
     if interpreted():
-        return jnp.broadcast_to(ref[row, pl.ds(column, columns)], (ROWS, columns))
+        word[0] = value
+        return
+    text = "st.relaxed.gpu.global.b32 [$0], $1;"
+    inline(lambda at, x: ptx(text, mgpu_utils.memref_ptr(at), x), value, refs=[word], write=True)
+
+
+def peek(word: Ref) -> jax.Array:
+    if interpreted():
+        return word[0]
+
+    def emit(at: Value) -> Registers:
+        text = "ld.relaxed.gpu.global.b32 $0, [$1];"
+        return ptx(text, mgpu_utils.memref_ptr(at), results=[i32()])
+
+    return inline(emit, refs=[word], write=True, returns=[INT32_SCALAR])[0]
+
+
+def repeat_row(ref: Ref, row: Index, column: Index, columns: int) -> jax.Array:
+    """So many int32 from `ref[row, column]` on, which is an even place, repeated down a matrix."""
+    if interpreted():
+        values = lax.dynamic_slice(ref[...].ravel(), (row * ref.shape[1] + column,), (columns,))
+        return jnp.broadcast_to(values, (ROWS, columns))
 
     def emit(tensor: Value, index: Value, start: Value) -> list[Registers]:
         pointer = row_pointer(tensor, index, arith.addi(start, first_column()))
@@ -267,12 +293,12 @@ def _store_16_bit(
             quad = [row[min(index + i, len(row) - 1)] for i in range(4)]
             for distance, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
                 for low, high in pairs:
-                    quad[low], quad[high] = _exchange(quad[low], quad[high], distance)
+                    quad[low], quad[high] = exchange(quad[low], quad[high], distance)
             text = f"@p st.global.v4.b32 [$0 + {index * 16}], {{$2, $3, $4, $5}};"
             ptx(_guard(1, index * 8) + text, pointer, left, *quad)
 
 
-def _exchange(low: Value, high: Value, distance: int) -> Registers:
+def exchange(low: Value, high: Value, distance: int) -> Registers:
     """Swaps a lane's `high` with the `low` of the lane `distance` above it."""
     text = f""".reg .pred upper; .reg .b32 t; mov.b32 t, %tid.x; and.b32 t, t, {distance};
     setp.ne.b32 upper, t, 0; selp.b32 t, $2, $3, upper;

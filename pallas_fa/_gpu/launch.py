@@ -169,7 +169,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def ptx_type(dtype: DTypeLike) -> str:
-    return {"float16": "f16", "bfloat16": "bf16"}[jnp.dtype(dtype).name]
+    return {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}[jnp.dtype(dtype).name]
 
 
 def i32() -> ir.Type:

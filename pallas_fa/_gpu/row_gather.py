@@ -9,11 +9,20 @@ from jax.experimental import pallas as pl
 
 from pallas_fa._gpu.barriers import Barrier
 from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx, run_ptx, thread_index
+from pallas_fa._gpu.launch import (
+    INT32_SCALAR,
+    WARP_THREADS,
+    i32,
+    inline,
+    interpreted,
+    ptx,
+    run_ptx,
+    thread_index,
+)
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
-_PASS_ROWS = 16
+PASS_ROWS = 16
 _COPY_COLUMNS = 8  # 16 bytes
 
 type Rows = list[jax.Array]  # this thread's row of each pass; in the interpreter, one vector of all
@@ -23,10 +32,10 @@ def read_rows(indices: Ref, first: Index, count: Index, rows: int) -> Rows:
     """`indices[first:][:rows]`, with -1 after the first `count`."""
     if interpreted():
         return [jnp.where(jnp.arange(rows) < count, indices[pl.ds(first, rows)], -1)]
-    passes, own = rows // _PASS_ROWS, thread_index() >> 3
+    passes, own = rows // PASS_ROWS, thread_index() >> 3
     text = ".reg .pred p;" + "".join(
-        f"""setp.gt.s32 p, ${passes + 1}, {n * _PASS_ROWS}; mov.b32 ${n}, -1;
-        @p ld.global.nc.b32 ${n}, [${passes} + {4 * n * _PASS_ROWS}];"""
+        f"""setp.gt.s32 p, ${passes + 1}, {n * PASS_ROWS}; mov.b32 ${n}, -1;
+        @p ld.global.nc.b32 ${n}, [${passes} + {4 * n * PASS_ROWS}];"""
         for n in range(passes)
     )
 
@@ -43,19 +52,21 @@ def copy(source: Ref, rows: Rows, column: Index, tile: Tile) -> None:
     if interpreted():
         columns = column + jnp.arange(tile.columns)
         values = source[...][rows[0]].at[:, columns].get(mode="fill", fill_value=0)
-        tile.view[...] = jnp.where(rows[0][:, None] >= 0, values, 0)
+        tile.view[...] = jnp.where(rows[0][:, None] >= 0, values, 0).astype(tile.dtype)
         return
     thread = thread_index()
     own, piece = thread >> 3, thread & 7
     target = tile.address() + own * SWIZZLE_BYTES + ((piece ^ own & 7) << 4)
+    ahead = 256 if width > SWIZZLE_COLUMNS else 128  # bytes that the L2 cache fetches together
     text = ".reg .pred past, none; .reg .b64 from;"
     for panel, start in enumerate(range(0, tile.columns, SWIZZLE_COLUMNS)):
         text += f"setp.ge.s32 past, $2, {width - start};"
         for n in range(len(rows)):
-            offset = panel * tile.panel_bytes + n * _PASS_ROWS * SWIZZLE_BYTES
+            offset = panel * tile.panel_bytes + n * PASS_ROWS * SWIZZLE_BYTES
             text += f"""setp.lt.or.s32 none, ${3 + n}, 0, past;
             mad.wide.s32 from, ${3 + n}, {2 * width}, $0;
-            cp.async.cg.shared.global.L2::256B [$1 + {offset}], [from + {2 * start}], 16, none;"""
+            cp.async.cg.shared.global.L2::{ahead}B [$1 + {offset}], [from + {2 * start}],
+            16, none;"""
 
     def emit(tensor: Value, zero: Value, address: Value, at: Value, *indices: Value) -> None:
         ptx(text, row_pointer(tensor, zero, at), address, at, *indices)
@@ -67,3 +78,33 @@ def arrive(barrier: Barrier) -> None:
     """Each thread arrives once its copies have landed: see `PipelineShape.async_threads`."""
     if not interpreted():
         run_ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+
+def consecutive(first: Index, count: Index, rows: int) -> Rows:
+    """So many rows from `first`, with -1 after the first `count`."""
+    if interpreted():
+        own = [jnp.arange(rows)]
+    else:
+        own = [(thread_index() >> 3) + n for n in range(0, rows, PASS_ROWS)]
+    return [jnp.where(row < count, first + row, -1) for row in own]
+
+
+def read_by_lane(indices: Ref, first: Index, count: Index) -> jax.Array:
+    """`read_rows` for 32 rows, one to each lane of every warp."""
+    if interpreted():
+        return read_rows(indices, first, count, WARP_THREADS)[0]
+    lane = thread_index() & WARP_THREADS - 1
+    text = ".reg .pred p; setp.gt.s32 p, $2, 0; mov.b32 $0, -1; @p ld.global.nc.b32 $0, [$1];"
+
+    def emit(tensor: Value, zero: Value, at: Value, left: Value) -> Registers:
+        return ptx(text, row_pointer(tensor, zero, at), left, results=[i32()])
+
+    return inline(emit, 0, first + lane, count - lane, refs=[indices], returns=[INT32_SCALAR])[0]
+
+
+def used_bits(by_lane: jax.Array) -> jax.Array:
+    """A word with a bit for each lane whose row is not -1."""
+    if interpreted():
+        return jnp.where(by_lane >= 0, 1 << jnp.arange(WARP_THREADS), 0).sum()
+    text = ".reg .pred p; setp.ge.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff;"
+    return inline(lambda x: ptx(text, x, results=[i32()]), by_lane, returns=[INT32_SCALAR])[0]

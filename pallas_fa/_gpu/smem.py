@@ -239,6 +239,14 @@ def zero_rows(tile: Tile, words: list[jax.Array]) -> None:
     run_ptx(text, tile.address(), *words)
 
 
+def store_word(ref: Ref, value: jax.Array) -> None:
+    """Sets an int32 buffer's first entry, from whichever warp calls it."""
+    if interpreted():
+        ref[0] = value
+    else:
+        run_ptx("st.shared.b32 [$0], $1;", shared_address(ref), value)
+
+
 def vector_buffer(slots: int) -> Scratch:
     """Each slot holds one float32 value for each of a matrix's 64 columns, or of its rows."""
     return plgpu.SMEM((slots, VECTOR_LENGTH), jnp.float32)
@@ -271,6 +279,31 @@ def copy_vector(region: Slice, ref: Ref, slot: Index, factor: float, absent: flo
     address = shared_address(ref) + slot * VECTOR_BYTES
     constants = jnp.float32(factor), jnp.float32(absent)
     inline(emit, region.first_row(), 0, region.count, address, *constants, refs=[region.ref])
+
+
+def start_vector_copies(regions: list[Slice], ref: Ref, slot: Index, barrier: jax.Array) -> None:
+    """Copies slices of one column end to end from `slot` on, for `load_rows`. One warp calls it.
+
+    The barrier waits for them too, provided that the TMA loads which it expects start later.
+    Nothing is copied for tokens that do not exist.
+    """
+    if interpreted():
+        values = jnp.concatenate([region.read(region.tokens, 1) for region in regions])
+        ref[pl.ds(slot, len(values) // VECTOR_LENGTH)] = values.reshape(-1, VECTOR_LENGTH)
+        return
+    text = """.reg .pred p; .reg .b32 lane, to, left; .reg .b64 from; mov.b32 lane, %laneid;
+    mad.wide.u32 from, lane, 4, $0; mad.lo.s32 to, lane, 4, $1; sub.s32 left, $2, lane;"""
+    for n in range(0, regions[0].tokens, WARP_THREADS):
+        copy = f"cp.async.ca.shared.global [to + {4 * n}], [from + {4 * n}], 4;"
+        text += f"setp.gt.s32 p, left, {n}; @p {copy}"
+
+    def emit(tensor: Value, row: Value, zero: Value, *operands: Value) -> None:
+        ptx(text, row_pointer(tensor, row, zero), *operands)
+
+    for n, region in enumerate(regions):
+        address = shared_address(ref) + slot * VECTOR_BYTES + 4 * n * region.tokens
+        inline(emit, region.first_row(), 0, address, region.valid_tokens(), refs=[region.ref])
+    run_ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0]; bar.warp.sync 0xffffffff;", barrier)
 
 
 def load_vector(ref: Ref, slot: Index) -> jax.Array:

@@ -185,7 +185,7 @@ def store(
         rows, columns = _checked_elements(ref, index, vec_size)
         active = jnp.repeat(active, vec_size, axis=0)
         start = rows.max() // block_rows * block_rows
-        _fault_if(ref, (active & (rows < start)).any())
+        fault_if(ref, (active & (rows < start)).any())
 
         def rewrite(height: int) -> None:
             block = pl.ds(start, height)
@@ -280,12 +280,12 @@ def _checked_elements(ref: Ref, index: Coordinates, vec_size: int) -> Coordinate
     bad = (index[-1] % vec_size != 0).any() | (len(index) > 1 and ref.shape[-1] % vec_size != 0)
     for i, size in zip(index, ref.shape, strict=True):
         bad |= ((i < 0) | (i >= size)).any()
-    _fault_if(ref, bad)
+    fault_if(ref, bad)
     *outer, last = (jnp.repeat(i, vec_size, axis=0) for i in index)
     return (*outer, last + jax.lax.broadcasted_iota(jnp.int32, last.shape, 0) % vec_size)
 
 
-def _fault_if(ref: Ref, bad: jax.Array) -> None:
+def fault_if(ref: Ref, bad: jax.Array) -> None:
     @pl.when(bad)
     def read_past_the_end() -> None:  # which the interpreter raises on
         ref[pl.ds(bad * ref.shape[0], 1)]

@@ -8,10 +8,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_fa._gpu.launch import ROWS, f32, inline, interpreted, ptx_type
-from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Registers, Value
 
-WGMMA_K = 16  # one instruction contracts over this many elements
+WGMMA_K = 16  # one instruction contracts over this many 16-bit elements
+_STEP_BYTES = 2 * WGMMA_K
 _SWIZZLE_ROWS = 8
 # The high word of a matrix descriptor: the stride between groups of 8 rows, and the swizzle mode.
 _DESCRIPTOR_HIGH = (_SWIZZLE_ROWS * SWIZZLE_BYTES >> 4) | 1 << 30
@@ -27,6 +28,7 @@ def wgmma(
     """Starts `acc + a @ b` in float32. `a` is (64, k); in registers it is from `downcast`.
 
     If the int32 `accumulate` is 0, `acc` only lends its registers, and need not be cleared.
+    FP8 operands are both in SMEM with k along their rows: `a` as it is, and `b` transposed.
     """
     if interpreted():
 
@@ -48,14 +50,14 @@ def wgmma(
     count = width // 2
     accumulator = ", ".join(f"${index}" for index in range(count))
     first_input = count if acc is None else 2 * count
-    kind = ptx_type(b.dtype)
+    kind, step_depth = ptx_type(b.dtype), _STEP_BYTES // b.dtype.itemsize
     lines = [".reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
     add = str(int(acc is not None))
     if accumulate is not None:
         last_input = first_input + 1 + (1 if isinstance(a, Tile) else depth // 4)
         lines.append(f".reg .pred add; setp.ne.b32 add, ${last_input}, 0;")
         add = "add"
-    for step in range(depth // WGMMA_K):
+    for step in range(depth // step_depth):
         lines.append(_descriptor("b", first_input, b, step, k_is_rows=not b.transposed))
         if isinstance(a, Tile):
             lines.append(_descriptor("a", first_input + 1, a, step, k_is_rows=a.transposed))
@@ -63,9 +65,10 @@ def wgmma(
         else:
             registers = ", ".join(f"${first_input + 1 + 4 * step + i}" for i in range(4))
             left, flags = f"{{{registers}}}", f"{int(not b.transposed)}"
+        transposes = f", {flags}" if b.dtype.itemsize == 2 else ""
         lines.append(
-            f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{accumulator}}},"
-            f" {left}, b, {1 if step else add}, 1, 1, {flags};"
+            f"wgmma.mma_async.sync.aligned.m64n{width}k{step_depth}.f32.{kind}.{kind}"
+            f" {{{accumulator}}}, {left}, b, {1 if step else add}, 1, 1{transposes};"
         )
     lines.append("wgmma.commit_group.sync.aligned;")
 
@@ -83,11 +86,11 @@ def wgmma(
 
 
 def _descriptor(name: str, operand: int, tile: Tile, step: int, k_is_rows: bool) -> str:
-    start = step * WGMMA_K
+    start = step * _STEP_BYTES
     if k_is_rows:
-        offset, panel_stride = start * SWIZZLE_BYTES, tile.panel_bytes >> 4
+        offset, panel_stride = start // 2 * SWIZZLE_BYTES, tile.panel_bytes >> 4
     else:
-        offset = start // SWIZZLE_COLUMNS * tile.panel_bytes + start % SWIZZLE_COLUMNS * 2
+        offset = start // SWIZZLE_BYTES * tile.panel_bytes + start % SWIZZLE_BYTES
         panel_stride = 1  # unused: one step stays inside a panel
     low = (offset >> 4) + (panel_stride << 16)
     return f"add.s32 low, ${operand}, {low}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"

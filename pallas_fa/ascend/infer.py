@@ -11,9 +11,10 @@ import numpy as np
 from pallas_fa.ascend import arguments, axes, dequant, sparse
 from pallas_fa.ascend.sparse import UNBOUNDED
 from pallas_fa.attention.api import flash_attention
-from pallas_fa.attention.arguments import MAX_HEAD_DIM, renamed
+from pallas_fa.attention.arguments import renamed
 from pallas_fa.attention.latent import latent_attention
 from pallas_fa.attention.layouts import logical_shape
+from pallas_fa.attention.problem import MAX_HEAD_DIM
 
 INFER_LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BSH_BNSD", "BSND_BNSD", "BNSD_BSND"),

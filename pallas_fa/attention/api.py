@@ -68,8 +68,8 @@ def flash_attention(
     or in an unused page, NaN included, never reaches a result.
 
     Args:
-      q, k, v: float16, bfloat16 or (on "xla") float32. Head dims go up to 256, and on "xla"
-        beyond; v's may differ. k and v may instead be int8 or float8_e4m3fn.
+      q, k, v: float16, bfloat16 or (on "xla") float32. Head dims go up to 256, forward on "gpu"
+        to 512, and on "xla" beyond; v's may differ. k and v may instead be int8 or float8_e4m3fn.
       scale: any finite number; None is 1/sqrt(D).
       causal: keep keys j <= p.
       window: (left, right) keeps p - left <= j <= p + right; a side of None is unbounded.

@@ -27,8 +27,6 @@ from pallas_fa.attention.problem import PAGED_LAYOUTS, Ints, Operands, Shaped, S
 
 DTYPES = ("float16", "bfloat16", "float32")
 QUANTISED_DTYPES = ("int8", "float8_e4m3fn")
-MAX_HEAD_DIM = 256  # of the Pallas kernels, outside latent attention
-PAGE_SIZES = range(16, 1024 + 1, 16)
 MAX_WINDOW_SIDE = 2**30
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _FLOAT_TINY = float(np.finfo(np.float32).tiny)
@@ -65,20 +63,25 @@ def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, Aux
     query_side = options.cu_seqlens_q, options.seqused_q
     check_side("q", spec.extent_q, spec.max_q, *query_side)
     check_side("kv", spec.extent_kv, spec.max_kv, options.cu_seqlens_kv, options.seqused_kv)
-    if any(x is not None for x in (options.q_rope, options.k_rope, options.k_rope_scale)):
-        rope_dim = _rope_dim(spec, q, k, options.q_rope, options.k_rope)
+    has_rope = any(x is not None for x in (options.q_rope, options.k_rope, options.k_rope_scale))
+    if has_rope or options.latent:
+        if (heads := spec.heads_kv) != 1:
+            raise ValueError(f"k has {heads} heads (shape {k.shape}); a latent cache has one")
+        rope_dim = _rope_dim(spec, q, k, options.q_rope, options.k_rope) if has_rope else 0
         spec = dataclasses.replace(spec, rope_dim=rope_dim)
     arrays = ({} if table is None else {"block_table": table}) | _arrays(spec, k, v, options)
     if "bias" in arrays:
         shape, dtype = arrays["bias"].shape, arrays["bias"].dtype
         spec = dataclasses.replace(spec, bias_shape=shape, bias_dtype=dtype, split_lse=True)
+    if "k_scale" in arrays and len(arrays["k_scale"].shape) > 2:
+        spec = dataclasses.replace(spec, scale_blocks=arrays["k_scale"].shape[-1])
     if "tree_mask" in arrays:
         windowed = (spec.left, spec.right) != (None, None)
         by_depth = spec.causal or windowed or "alibi_slopes" in arrays
         max_q = min(spec.max_q, arrays["tree_mask"].shape[-1])
         spec = dataclasses.replace(spec, max_q=max_q, by_depth=by_depth)
         check_side("q", spec.extent_q, max_q, *query_side, "tree_mask's M")
-    check_block_table(spec, options.block_table, k.shape[0], given, _key_masks(arrays))
+    check_block_table(spec, options.block_table, k.shape[0], given, _key_masks(spec, given, arrays))
 
     lengths: Lengths = given
     if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
@@ -140,7 +143,7 @@ def _spec(q: Any, k: Any, v: Any, options: Options, given: GivenLengths, table: 
 def _arrays(spec: Spec, k: Shaped, v: Shaped, options: Options) -> dict[str, Any]:
     """The optional operands, by their names in `Operands`."""
     arrays = {}
-    for name in ("mask", "sinks", "bias", "alibi_slopes", "dropout_mask", "tree_mask"):
+    for name in ("mask", "sinks", "bias", "alibi_slopes", "dropout_mask", "tree_mask", "indices"):
         if (value := getattr(options, name)) is not None:
             arrays[name] = getattr(operands, name)(spec, value)
     if spec.dropout_rate and options.dropout_key is not None:
@@ -153,22 +156,34 @@ def _arrays(spec: Spec, k: Shaped, v: Shaped, options: Options) -> dict[str, Any
         arrays |= {"q_rope": options.q_rope, "k_rope": options.k_rope}
     for name, stored in (("k_scale", k), ("v_scale", v), ("k_rope_scale", options.k_rope)):
         if (value := getattr(options, name)) is not None:
-            arrays[name] = operands.scale(name, value, stored, spec.layout_kv)
+            in_blocks = spec.latent and name != "k_rope_scale"
+            arrays[name] = operands.scale(name, value, stored, spec.layout_kv, in_blocks)
     return arrays
 
 
-def _key_masks(arrays: dict[str, Any]) -> Iterator[np.ndarray | None]:
+def _key_masks(
+    spec: Spec, given: GivenLengths, arrays: dict[str, Any]
+) -> Iterator[np.ndarray | None]:
     """False where an operand hides a key, or None for one whose values are not known."""
     for name, hidden_from in (("mask", False), ("bias", -np.inf), ("kv_segment_ids", -1)):
         if name in arrays:
             yield None if (x := known(arrays[name])) is None else ~(x <= hidden_from)
+    if "indices" in arrays:
+        yield None if (x := known(arrays["indices"])) is None else _listed(spec, given, x)
+
+
+def _listed(spec: Spec, given: GivenLengths, indices: np.ndarray) -> np.ndarray:
+    """bool (B, Skv): the keys that some query of each sequence lists."""
+    listed, own = np.zeros((spec.batch, spec.extent_kv), bool), given.sequences(spec, np)
+    for sequence, (start, length) in enumerate(zip(own.q_start, own.q_len, strict=True)):
+        keys = (indices if spec.layout_q == "TND" else indices[sequence])[start : start + length]
+        listed[sequence, keys[(keys >= 0) & (keys < spec.extent_kv)]] = True
+    return listed
 
 
 def _rope_dim(spec: Spec, q: Shaped, k: Shaped, q_rope: Shaped, k_rope: Shaped) -> int:
     _check_tensor("q_rope", q_rope, "layout", spec.layout_q, (q.dtype.name,))
     _check_tensor("k_rope", k_rope, "layout_kv", spec.layout_kv, (q.dtype.name, *QUANTISED_DTYPES))
-    if spec.heads_kv != 1:
-        raise ValueError(f"k has {spec.heads_kv} heads (shape {k.shape}); a latent cache has one")
     if q_rope.shape[:-1] != q.shape[:-1] or not q_rope.shape[-1]:
         raise ValueError(
             f"q_rope has shape {q_rope.shape}; it must match q's, {q.shape}, on every axis but "
@@ -281,11 +296,8 @@ def _ragged_batch(cu_seqlens_q: Ints) -> int:
 
 
 def _paged_extent(batch: int, page_size: int, block_table: Ints, k: tuple[int, ...]) -> int:
-    if page_size not in PAGE_SIZES:
-        raise ValueError(
-            f"k has block size {page_size} (shape {k}); it must be a multiple of "
-            f"{PAGE_SIZES.step} from {PAGE_SIZES[0]} to {PAGE_SIZES[-1]}"
-        )
+    if not page_size:
+        raise ValueError(f"k has block size 0 (shape {k}); it must be 1 or more")
     if len(block_table.shape) != 2 or block_table.shape[0] != batch:
         raise ValueError(
             f"block_table has shape {block_table.shape}; for a batch of {batch} it must be "

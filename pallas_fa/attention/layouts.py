@@ -132,6 +132,8 @@ def operand_roles(spec: Spec, name: str, ndim: int) -> str:
     """
     if name == "q_rope":
         return tensor_roles(spec.layout_q, "hq")
+    if name == "indices":
+        return "bq."[-ndim:]
     if name == "k_rope":
         return tensor_roles(spec.layout_kv, "Hk")
     if name.endswith("_scale"):

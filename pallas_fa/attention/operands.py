@@ -4,6 +4,7 @@ Any of them may be a ShapeDtypeStruct, and the result is then one too.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from pallas_fa.attention import dropout, layouts
 from pallas_fa.attention.lengths import as_array, as_ints
 from pallas_fa.attention.problem import Array, Shaped, Spec
 
+_MOST_INDICES = 2**30  # so that int32 counts them, padding and all
 _seeds = jax.jit(dropout.seeds, static_argnums=(1, 2))
 
 
@@ -129,16 +131,39 @@ def tree_mask(spec: Spec, value: object) -> Shaped:
     return _apply(lambda x: x.reshape(-1, size, size), x)
 
 
-def scale(name: str, value: object, stored: Shaped, layout: str) -> Shaped:
-    """The scale of the 8-bit array `stored`, as one by channel or one by token."""
+def indices(spec: Spec, value: object) -> Shaped:
+    x: Shaped = as_ints("indices", value)
+    queries = (spec.extent_q,) if spec.layout_q == "TND" else (spec.batch, spec.extent_q)
+    if x.shape[:-1] != queries:
+        axes = "(T, K)" if spec.layout_q == "TND" else "(B, Sq, K)"
+        raise ValueError(
+            f"indices has shape {x.shape}; it must be {axes} = ({', '.join(map(str, queries))}, K)"
+        )
+    if math.prod(x.shape) > _MOST_INDICES:
+        raise ValueError(
+            f"indices has shape {x.shape}; it may have {_MOST_INDICES} entries: split the queries"
+        )
+    return x if x.shape[-1] else np.full((*queries, 1), -1, np.int32)
+
+
+def scale(name: str, value: object, stored: Shaped, layout: str, in_blocks: bool = False) -> Shaped:
+    """The scale of the 8-bit array `stored`, as one by channel or one by token.
+
+    If `in_blocks`, a last axis that divides the channels gives a token a scale for each block.
+    """
     tensor = name.removesuffix("_scale")
     if stored.dtype.itemsize > 1:
         raise ValueError(
             f"{name} was given, but {tensor} has dtype {stored.dtype}; it is only for int8 and "
             "float8_e4m3fn"
         )
-    axes = layouts.axis_roles(layout)
-    x = broadcastable(name, _typed(name, value, np.float32), stored.shape, f"{tensor}'s shape")
+    axes, given = layouts.axis_roles(layout), _typed(name, value, np.float32)
+    blocks, width = given.shape[-1] if given.shape else 1, stored.shape[-1]
+    if in_blocks and 1 < blocks < width and width % blocks == 0 and "NZ" not in layout:
+        shape = [*stored.shape[:-1], blocks]
+        x = broadcastable(name, given, tuple(shape), f"{tensor}'s shape, with blocks for channels")
+        return _apply(functools.partial(_spread, shape=shape, final=shape), x)
+    x = broadcastable(name, given, stored.shape, f"{tensor}'s shape")
     varying = {axis for axis, n in zip(axes, x.shape, strict=True) if n != 1} - {"N"}
     if "D" in varying and len(varying) > 1:
         raise ValueError(

@@ -28,6 +28,8 @@ class Options:
     v_scale: ArrayLike | None = None
     tree_mask: ArrayLike | None = None
     broadcast_dropout: bool = False  # Flax's: all sequences and heads drop alike
+    latent: bool = False  # implied by a rotary part
+    indices: ArrayLike | None = None
     q_rope: Any = None
     k_rope: Any = None
     k_rope_scale: ArrayLike | None = None

@@ -9,7 +9,8 @@ A backend is a module with two functions and a set::
 `plan` is the caller's, or None. `lse` may come back None unless `spec.return_lse`; with
 `spec.split_lse` it comes back as its two terms, (row_max, log(row_sum)). `delta` is float32 and
 shaped like the LSE: the row sums of out * dout, less the cotangent of the LSE. `dbias` is returned
-if `spec.bias_grad`, in the bias's shape and any float dtype. A backend may also have
+if `spec.bias_grad`, in the bias's shape and any float dtype. A rotary part's two gradients come in
+its place. A backend may also have
 `unsupported(spec)`, which gives the reason why it cannot run a call, or None.
 """
 
@@ -26,6 +27,7 @@ type Array = np.ndarray | jax.Array
 type Lse = Any  # one array, or with `Spec.split_lse` a pair
 type Shaped = Array | jax.ShapeDtypeStruct
 
+MAX_HEAD_DIM = 256  # for which the Pallas kernels take every option
 PADDED_LAYOUTS = ("BSND", "BNSD")
 PAGED_LAYOUTS = ("PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 # Fields of `Spec` that describe an operand, and count as the same option.
@@ -88,7 +90,12 @@ class Spec(Shapes):
     by_depth: bool = False  # a mask or ALiBi uses positions, and in a tree those are depths
     dropout_rate: float = 0.0
     kv_dtype: np.dtype | None = None  # int8 or float8_e4m3fn, if k and v do not have q's
-    rope_dim: int | None = None  # in latent attention, where v is k
+    rope_dim: int | None = None  # in latent attention, where v is k; 0 with no rotary part
+    scale_blocks: int = 1  # of channels, in a latent cache's scale by token
+
+    @property
+    def latent(self) -> bool:
+        return self.rope_dim is not None
 
     @property
     def options(self) -> list[str]:
@@ -141,10 +148,11 @@ class Operands(NamedTuple):
     q_rope: jax.Array | None = None  # like q, with rope_dim as its last axis
     k_rope: jax.Array | None = None  # likewise like k; in q's dtype, or 8-bit
     # A scale is float32, and None stands for 1. With two axes it is (Nkv or 1, D or 1). With more
-    # it is by token: in `layouts.scale_layout`, with Nkv or 1 heads and a head dim of 1.
+    # it is by token: in `layouts.scale_layout`, with Nkv or 1 heads and `scale_blocks` columns.
     k_scale: jax.Array | None = None
     v_scale: jax.Array | None = None  # in latent attention, the same as k_scale
     k_rope_scale: jax.Array | None = None
+    indices: jax.Array | None = None  # int32 (B, Sq, K) or (T, K), as given, with K >= 1
 
     @property
     def options(self) -> set[str]:

@@ -27,7 +27,7 @@ def as_op(
     plan: object,
     tokens: str = WHOLE,
 ) -> Op:
-    """`step` as an op. It gives `Results` for three tensors, and (dq, dk, dv[, dbias]) for six.
+    """`step` as an op. It gives `Results` for three tensors, and a backend's gradients for six.
 
     `tokens` labels the token axes, for a step that communicates along them.
     """
@@ -82,7 +82,8 @@ def as_op(
         )
 
     inputs = (q, kv, kv, rows, rows, out)[: len(tensors)], aux_labels, whole(plan)
-    gradients = (q, kv, kv, labels["bias"]) if spec.bias_grad else (q, kv, kv)
+    others = (labels["bias"],) if spec.bias_grad else (q, kv) if spec.rope_dim else ()
+    gradients = q, kv, kv, *others
     lse = rows if spec.return_lse else None
     return Op(
         on_shard, inputs, gradients if backward else (out, lse, lse if spec.split_lse else None)

@@ -16,9 +16,9 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from pallas_fa import _op, backends
 from pallas_fa._op import Call, Launch
 from pallas_fa.attention import shards
-from pallas_fa.attention.arguments import MAX_HEAD_DIM, AuxTensors
+from pallas_fa.attention.arguments import AuxTensors
 from pallas_fa.attention.layouts import operand_roles, swap_lse_order
-from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
+from pallas_fa.attention.problem import MAX_HEAD_DIM, PADDED_LAYOUTS, Operands, Spec
 
 BACKENDS = MappingProxyType(
     {
@@ -34,6 +34,8 @@ checkpoint_policy = jax.checkpoint_policies.save_only_these_names(
     *CHECKPOINT_NAMES, "pallas_fa_moe_out", "pallas_fa_moe_hidden"
 )
 _BATCH_MAY_BE_1 = ("mask", "bias", "alibi_slopes", "dropout_seeds", "dropout_mask", "tree_mask")
+_WIDE_OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
+_WIDE_OPTIONS |= {"block_table", "sinks", "tree_mask"}  # what "gpu" takes with wide heads
 _LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted to base 2
 # From here on, the rounding of an LSE that is one number can change a kernel's probs by 1%.
 _LARGEST_LSE = 2.0**16
@@ -52,19 +54,23 @@ def attention(name: str) -> _op.Op:
     return _op.Op(name, table, _FORWARD, vjp=(_attend_fwd, _attend_bwd))
 
 
+def _has_wide_heads(spec: Spec) -> bool:
+    return max(spec.head_dim, spec.head_dim_v) > MAX_HEAD_DIM and not spec.latent
+
+
 def unsupported(
     backend: str, spec: Spec, tensors: object, aux: AuxTensors, *_: object
 ) -> str | None:
     """Why `backend` cannot run the call, if it cannot."""
-    if backend != "xla":
-        if spec.dtype.name == "float32":
-            return "q has dtype float32, and the kernels take float16 and bfloat16"
-        if (widest := max(spec.head_dim, spec.head_dim_v)) > MAX_HEAD_DIM and not spec.rope_dim:
-            return f"it has head dim {widest}, and the kernels take from 1 to {MAX_HEAD_DIM}"
+    if backend != "xla" and spec.dtype.name == "float32":
+        return "q has dtype float32, and the kernels take float16 and bfloat16"
     module = backends.load(BACKENDS, backend)
     options = dict.fromkeys((*spec.options, *aux.arrays))
     if lacking := [option for option in options if option not in module.OPTIONS]:
         return f"it does not take {', '.join(lacking)}"
+    others = [option for option in options if option not in _WIDE_OPTIONS]
+    if backend == "gpu" and others and _has_wide_heads(spec):
+        return f"with a head dim over {MAX_HEAD_DIM} it does not take {', '.join(others)}"
     reason = module.unsupported(spec) if hasattr(module, "unsupported") else None
     if not reason and hasattr(module, "unsupported_lengths"):
         return module.unsupported_lengths(spec, aux.lengths)
@@ -75,10 +81,16 @@ def _no_gradient(
     backend: str, spec: Spec, tensors: object, aux: AuxTensors, *_: object
 ) -> str | None:
     """Why `backend` cannot run the call's backward pass, if it cannot."""
+    if spec.latent and spec.layout_kv.startswith("PA_NZ"):
+        return "no gradient for a latent cache in an NZ layout"
     if backend != "xla" and spec.paged:
         return f"no gradient for layout_kv={spec.layout_kv!r}, only for BSND, BNSD and TND keys"
     if backend != "xla" and "tree_mask" in aux.arrays:
         return "no gradient for tree_mask, only for a dense mask"
+    if backend != "xla" and _has_wide_heads(spec):
+        return f"no gradient for a head dim over {MAX_HEAD_DIM}"
+    if backend == "tpu" and spec.latent:
+        return "no gradient for latent attention"
     return unsupported(backend, spec, tensors, aux)
 
 
@@ -131,7 +143,7 @@ def _backward(
             lost &= aux.arrays["sinks"][:, None] < lse
         lse = jnp.where(lost, jnp.nan, lse)
     gradients = module.backward(spec, q, k, v, operands, lse, delta, dout, interpret)
-    return tuple(gradients[: 3 + spec.bias_grad])
+    return tuple(gradients[: 3 + spec.bias_grad + 2 * bool(spec.rope_dim)])
 
 
 def _vmap(launch: Launch, spec: Spec, size: int, mapped: Any, *arrays: Any) -> Any:
@@ -179,9 +191,9 @@ def _fold_into_batch(
 
 def check_gradient(call: Call, aux: AuxTensors) -> None:
     spec = call.spec
-    if spec.rope_dim or spec.kv_dtype is not None:
-        what = "latent_attention has" if spec.rope_dim else f"k and v of {spec.kv_dtype} have"
-        raise NotImplementedError(f"{what} no gradient; train with 16-bit flash_attention")
+    rope = aux.arrays.get("k_rope")
+    if stored := spec.kv_dtype or (rope is not None and rope.dtype != spec.dtype and rope.dtype):
+        raise NotImplementedError(f"keys of {stored} have no gradient; train with 16-bit ones")
     if call.backend != "auto" and (reason := _no_gradient(call.backend, spec, None, aux)):
         raise NotImplementedError(
             f"backend={call.backend!r} cannot differentiate this call: {reason}; use backend='xla'"
@@ -274,12 +286,14 @@ def _coalesced_sum(x: jax.Array) -> jax.Array:
 
 
 def operand_gradients(
-    arrays: dict[str, jax.Array], dbias: Tensors, lse: jax.Array, delta: jax.Array
+    arrays: dict[str, jax.Array], others: Tensors, lse: jax.Array, delta: jax.Array
 ) -> dict[str, jax.Array | None]:
-    """`dbias` is what the backend returned after dv: one array or none."""
+    """`others` is what the backend returned after dv."""
     gradients: dict[str, jax.Array | None] = dict.fromkeys(arrays)
-    if dbias:
-        gradients["bias"] = dbias[0].astype(arrays["bias"].dtype)
+    if "q_rope" in arrays:
+        gradients["q_rope"], gradients["k_rope"] = others
+    elif others:
+        gradients["bias"] = others[0].astype(arrays["bias"].dtype)
     if (sinks := arrays.get("sinks")) is not None:
         by_row = jax.lax.broadcast_in_dim(sinks, lse.shape, (lse.ndim - 2,))
         exponent = jnp.where(by_row >= lse, 0, by_row - lse)  # both may be infinite

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa.attention import dropout, layouts, tree
+from pallas_fa.attention import dropout, layouts, tree, xla_sparse
 from pallas_fa.attention.masks import key_range, sees, visible_keys
 from pallas_fa.attention.problem import COMMON_OPTIONS, Int, Lse, Operands, Sequences, Spec
 from pallas_fa.attention.scores import ScoreMod
 
-OPTIONS = COMMON_OPTIONS
+OPTIONS = COMMON_OPTIONS | {"indices", "scale_blocks"}
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
 _SCORES_PER_GPU_TILE = 2**26  # a GPU waits for the host at each step of a loop
 _HALVED_QUERIES = 1024  # in a smaller tile, one more step costs more than a masked quarter
@@ -76,11 +76,11 @@ class _Tile:
         index = layouts.locate(layout, array.shape, self.outer, self.heads, self.slots)
         vectors = _gather(array, index).astype(jnp.float32)
         vectors = vectors.reshape(*vectors.shape[:3], dim)
-        if scale is not None:
-            by_token = scale.ndim > 2
-            vectors *= (
-                self.read(scale, layouts.scale_layout(layout)) if by_token else scale[:, None]
-            )
+        if scale is not None and scale.ndim > 2:
+            by_token = self.read(scale, layouts.scale_layout(layout))
+            vectors *= by_token.repeat(dim // scale.shape[-1], -1)
+        elif scale is not None:
+            vectors *= scale[:, None]
         return jnp.where(self.valid[:, None], vectors, 0)
 
     def write(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
@@ -432,6 +432,11 @@ def _unshifted_softmax(tile: _QueryTile, queries: jax.Array, k: jax.Array, v: ja
     return lax.fori_loop(0, shifted.any().astype(jnp.int32), again, (out, *lse))
 
 
+def _gathers(spec: Spec, operands: Operands) -> bool:
+    """With no query or no key, `indices` changes nothing."""
+    return operands.indices is not None and bool(spec.batch and spec.max_q and spec.max_kv)
+
+
 def forward(
     spec: Spec,
     q: jax.Array,
@@ -441,6 +446,8 @@ def forward(
     plan: object,
     interpret: bool,
 ) -> tuple[jax.Array, Lse]:
+    if _gathers(spec, operands):
+        return xla_sparse.forward(spec, q, k, operands)
     narrow = _on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
     unshifted = narrow and spec.max_q > 16 and not spec.deterministic
 
@@ -468,6 +475,9 @@ def backward(
     dout: jax.Array,
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
+    if _gathers(spec, operands):
+        return xla_sparse.backward(spec, q, k, operands, delta, dout)
+
     def query_step(tile: _QueryTile, gradients: Carry) -> Carry:
         rows = tile.rows
         row_lse, row_delta = (_gather(x, rows.row_index(x))[..., None] for x in (lse, delta))
@@ -497,9 +507,16 @@ def backward(
         return rows.add(gradients[0], spec.layout_q, row_dq), *others
 
     biases = [operands.bias] if spec.bias_grad and operands.bias is not None else []
-    zeros = tuple(_full(q, x.shape, 0) for x in (q, k, v, *biases))
+    shapes = [x.shape for x in (q, k, v, *biases)]
+    if spec.rope_dim:  # a tile has its rotary part joined on
+        shapes[:2] = [(*shape[:-1], spec.head_dim + spec.rope_dim) for shape in shapes[:2]]
+    zeros = tuple(_full(q, shape, 0) for shape in shapes)
     gradients = _over_queries(spec, operands, query_step, zeros, backward=True)
-    return *(x.astype(spec.dtype) for x in gradients[:3]), *gradients[3:]
+    dq, dk, dv = (x.astype(spec.dtype) for x in gradients[:3])
+    if not spec.rope_dim:
+        return dq, dk, dv, *gradients[3:]
+    (dq, dq_rope), (dk, dk_rope) = (jnp.split(x, [spec.head_dim], -1) for x in (dq, dk))
+    return dq, dk, dv, dq_rope, dk_rope
 
 
 def _normaliser(tile: _QueryTile, queries: jax.Array, k: jax.Array, lse: jax.Array) -> Carry:

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_fa import dot_product_attention, grouped_matmul, moe, plan_attention, route, top_k
+from pallas_fa import (
+    dot_product_attention,
+    grouped_matmul,
+    latent_attention,
+    lightning_indexer,
+    moe,
+    plan_attention,
+    route,
+    top_k,
+)
 from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, make_case
 from tests.pallas_fa.attention.harness import Backend
 from tests.pallas_fa.moe import layers
@@ -70,6 +79,25 @@ def selection(width, k, dtype):
     return functools.partial(top_k, np.zeros((8, width), dtype), k)
 
 
+def latent(transform=lambda function: function, dtype=BF16, **options):
+    def call(backend):
+        def attend(q):
+            kv = np.zeros((1, 16, 1, 512), dtype)
+            return latent_attention(q, None, kv, None, scale=1.0, **options, backend=backend)
+
+        return transform(attend)(np.zeros((1, 1, 2, 512), BF16))
+
+    return call
+
+
+def indexer(dtype, heads=2, dim=8, top_k=4, keys=16):
+    def call(backend):
+        q, k = jnp.zeros((1, 2, heads, dim), dtype), jnp.zeros((1, keys, 1, dim), dtype)
+        return lightning_indexer(q, k, q[..., 0], top_k, backend=backend)
+
+    return call
+
+
 def reverse(function):
     def gradients(*primals):
         out, pull_back = jax.vjp(function, *primals)
@@ -96,10 +124,22 @@ CALLS = {
         "BSND, BNSD, grouped heads, head dims to 256, another for v": [
             attention(layout="BNSD", layout_kv="BSND", dims=(256, 21))
         ],
-        "head dims over 256": [attention(dims=(264, 264))],
+        "head dims to 512: 16-bit, no PA_NZ, with causal, window, sinks, softcap, tree_mask": [
+            attention(dims=(512, 264), causal=True, window=(5, 0), softcap=2.0, with_sinks=True),
+            attention(dims=(264, 512), layout_kv="PA_ND", with_tree=True),
+        ],
+        "head dims over 256 with other options or grad; over 512": [
+            attention(dims=(264, 264), mask_axes="K"),
+            attention(reverse, dims=(264, 264)),
+            attention(dims=(520, 64)),
+        ],
         "TND, traced lengths, a plan": [attention(layout="TND", slack=1, planned=True)],
         "paged keys in PA_ND, PA_BNBD, PA_NZ, PA_NZ_TOKENS": [
             attention(layout_kv=layout) for layout in PAGED
+        ],
+        "pages that are no multiple of 16 (head dims to 256), or over 1024": [
+            attention(layout_kv="PA_ND", page_size=1),
+            attention(layout_kv="PA_ND", page_size=2048),
         ],
         "causal, window, offset, prefix, dense mask, sinks, softcap, LSE": [
             attention(with_sinks=True, softcap=9.0, return_lse=True, **EVERY_MASK)
@@ -125,7 +165,14 @@ CALLS = {
     "latent_attention": {
         "512 latent and 64 rotary dims": [attention(causal=True, **LATENT)],
         "an 8-bit cache; tree_mask": [attention(kv_dtype=FP8, with_tree=True, **LATENT)],
-        "grad": [attention(reverse, **LATENT)],
+        "no rotary part, sinks, window": [latent(sinks=np.zeros(2), window=(4, 0))],
+        "indices; a scale for each block of channels": [
+            latent(indices=[[[0]]]),
+            latent(dtype=FP8, kv_scale=np.ones((1, 16, 1, 4))),
+        ],
+        "grad, with or without indices": [latent(reverse), latent(reverse, indices=[[[0]]])],
+        "grad with paged keys": [attention(reverse, **LATENT)],
+        "grad with an 8-bit cache": [latent(reverse, FP8)],
     },
     "dot_product_attention": {
         "bias, dropout": [
@@ -170,7 +217,18 @@ CALLS = {
             selection(3000, 2, np.float32),
             selection(5, 2, np.int8),
         ],
-        "k over 256": [selection(300, 257, np.float32)],
+        "k from 257 to 4096": [selection(300, 257, np.float32), selection(4096, 4096, BF16)],
+        "k over 4096": [selection(5000, 4097, np.float32)],
+    },
+    "lightning_indexer": {
+        "float16, bfloat16, float8_e4m3fn; up to 128 heads of 256, 4096 chosen of 524,288": [
+            indexer(FP8, 128, 256, 4096),
+            indexer(FP16, keys=524_288),
+        ],
+        "float32, more than that, or pages that are no multiple of 16": [
+            indexer(np.float32),
+            indexer(BF16, heads=129),
+        ],
     },
 }
 # Not any error: each of these is a refusal in words.

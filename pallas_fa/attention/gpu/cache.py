@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_fa._gpu.convert import GROUP_ROWS, Group
+from pallas_fa._gpu.convert import GROUP_ROWS, Group, own_row
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import divide
 from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
@@ -14,6 +14,7 @@ from pallas_fa._gpu.types import Ref
 from pallas_fa.attention.gpu import tensors
 from pallas_fa.attention.gpu.scheduler.block_lists import WORD_BITS
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
+from pallas_fa.attention.gpu.scheduler.tiling import has_small_pages
 from pallas_fa.attention.gpu.score_operands import element
 from pallas_fa.attention.masks import visible_keys
 from pallas_fa.attention.problem import Spec
@@ -24,7 +25,7 @@ class Cache[T](NamedTuple):
     """K, V or a latent's rotary part."""
 
     values: T  # from `tensors.for_kernel`
-    scale: T | None = None  # (Nkv or 1, whole panels or 1); or like `values`, with one column
+    scale: T | None = None  # (Nkv or 1, whole panels or 1); or like `values`, with few columns
     outer_scale: T | None = None  # (Nkv or 1, 1): it multiplies a matmul's result, not the values
 
     def with_outer_scale(self) -> "Cache[T]":
@@ -67,7 +68,8 @@ class KeyReader:
             return region
         table, (entry, token) = self.block_table, divide(region.token, spec.page_size)
         entry = jnp.minimum(entry, table.shape[1] - 1)
-        page = jnp.minimum(jnp.maximum(table[region.batch, entry], 0), tensor.shape[0] - 1)
+        page = table[region.batch][entry] if entry.shape else table[region.batch, entry]
+        page = jnp.minimum(jnp.maximum(page, 0), tensor.shape[0] - 1)
         return dataclasses.replace(region, batch=page, token=token)
 
     def groups(
@@ -79,10 +81,12 @@ class KeyReader:
         padding: list[jax.Array] | None,
     ) -> list[Group]:
         """A block from `key`, for `convert.copy`. The bits of `padding` are keys to zero."""
-        groups, scale = [], cache.scale
+        groups, scale, scattered = [], cache.scale, has_small_pages(self.spec)
         for row in range(0, target.rows, GROUP_ROWS):
-            source = self.slice(cache.values, key + row, GROUP_ROWS)
-            group = Group(source, dataclasses.replace(target, row=row, rows=GROUP_ROWS), column)
+            first, count = (key + row + own_row(), 1) if scattered else (key + row, GROUP_ROWS)
+            source = self.slice(cache.values, first, count)
+            rows = dataclasses.replace(target, row=row, rows=GROUP_ROWS)
+            group = Group(source, rows, column, scattered=scattered)
             if padding:
                 group = group._replace(hidden=padding[row // WORD_BITS] >> row % WORD_BITS)
             if scale is not None and scale.ndim == 2:

@@ -48,6 +48,15 @@ def result_types(spec: Spec, plan: AnyPlan) -> Results[jax.ShapeDtypeStruct]:
     return Results(out, lse, (outs, lses) if plan.splits else None)
 
 
+def read_sinks(sinks: Ref | None, work: WorkTile, rows: tensors.Rows) -> jax.Array | None:
+    """Each row's. Of a tile's splits only the first counts the sink."""
+    if sinks is None:
+        return None
+    first_split = (work.slot == NONE) | (work.slot >= lax.axis_size("sm"))  # its slot is high
+    sink = gmem.gather(sinks, rows.head + gmem.row_token_and_head(rows.heads)[1])
+    return sink + jnp.where(first_split, 0.0, -jnp.inf)
+
+
 def store_result(
     spec: Spec,
     tiling: Tiling,

@@ -26,7 +26,7 @@ from pallas_fa.attention.gpu import bias, cache, softmax, tensors
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.block import Block
 from pallas_fa.attention.gpu.cache import Cache
-from pallas_fa.attention.gpu.epilogue import Results, store_result
+from pallas_fa.attention.gpu.epilogue import Results, read_sinks, store_result
 from pallas_fa.attention.gpu.planned import Planned
 from pallas_fa.attention.gpu.producer import Producer, Stream, block_at, query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
@@ -328,14 +328,8 @@ class _Consumer:
         """Returns what it stored, whose registers the next tile takes over."""
         shared, spec = self.shared, self.shared.spec
         rows = query_rows(shared.tiling, work, self.consumer)
-        row_token, row_head = gmem.row_token_and_head(rows.heads)
-        sink = None
-        if shared.inputs.sinks is not None:
-            # With split-KV only the first split counts the sink. It alone has a high slot.
-            first_split = (work.slot == NONE) | (work.slot >= lax.axis_size("sm"))
-            sink = gmem.gather(shared.inputs.sinks, rows.head + row_head)
-            sink = sink + jnp.where(first_split, 0.0, -jnp.inf)
-        factor, lse = softmax.normalise(spec, state, sink)
+        row_token, _ = gmem.row_token_and_head(rows.heads)
+        factor, lse = softmax.normalise(spec, state, read_sinks(shared.inputs.sinks, work, rows))
         factor = shared.inputs.v.scaled(spec, work, factor)
         real = rows.token + row_token < work.q_len
         out = out * broadcast_rows(jnp.where(real, factor, 0.0), out)

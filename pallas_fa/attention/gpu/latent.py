@@ -5,53 +5,50 @@ warpgroup does the QK matmul and the softmax, and passes the probs through SMEM 
 each do half of the PV matmul's columns. The first holds most of Q in its registers, which leaves
 SMEM to the cache. Where a tile has 128 rows, two thread blocks take 64 each and share the cache by
 multicast.
+
+It also runs attention with a head dim over 256, where V has a pipeline of its own.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import gmem, registers, smem, tma
-from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
-from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS
+from pallas_fa._gpu import gmem, registers, row_widen, smem
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, fence_for_async
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, on_warps
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
-from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
-from pallas_fa.attention.gpu import cache, softmax, tensors
+from pallas_fa.attention.gpu import cache, key_lists, softmax, tensors
 from pallas_fa.attention.gpu.block import Block
-from pallas_fa.attention.gpu.cache import Cache
-from pallas_fa.attention.gpu.epilogue import Results, store_result
-from pallas_fa.attention.gpu.planned import Planned
-from pallas_fa.attention.gpu.producer import (
-    Producer,
-    Stream,
-    for_each_work_tile,
-    query_rows,
-    stop_block,
+from pallas_fa.attention.gpu.epilogue import Results, read_sinks, store_result
+from pallas_fa.attention.gpu.key_lists import BLOCK_KEYS
+from pallas_fa.attention.gpu.latent_producer import (
+    LATENT_DIM,
+    PART_COLUMNS,
+    PARTS,
+    ROPE_DIM,
+    Inputs,
+    Pipelines,
+    ThreadBlock,
 )
+from pallas_fa.attention.gpu.planned import Planned
+from pallas_fa.attention.gpu.producer import Producer, query_rows, stop_block
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
 from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv
-from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
+from pallas_fa.attention.gpu.score_operands import ListEntry
 from pallas_fa.attention.problem import Operands, Spec
 
-LATENT_DIM, ROPE_DIM = 512, 64
-_KEYS = 64  # in a block; with 32, the QK matmul is slower for each key
-# A block passes through the pipeline in parts, so that SMEM holds nearly three. A part is also the
-# widest wgmma that ptxas accepts in a kernel of four warpgroups.
-_PART_COLUMNS = 128
-_PARTS, _PV_WARPGROUPS, _ROPE_STAGES = LATENT_DIM // _PART_COLUMNS, 2, 2
+_PV_WARPGROUPS, _ROPE_STAGES = 2, 2
 _RESCALE_SLOT, _FACTOR_SLOT, _LSE_SLOT = range(3)
-_LOAD_REGISTERS = 64  # that a converting producer fills with loads
 _PROBS_AFTER_PART = 1  # of the next block's QK matmul
 
 
@@ -61,87 +58,99 @@ class _Budget(NamedTuple):
     # by the rotary part.
     held_parts: int
     stages: int
+    # Whether half of a block's PV matmul starts at once, and not after the next QK matmul. It is
+    # then not hidden under a softmax, but frees its stages sooner.
+    eager_pv: bool = False
+    slots: int = 0  # where gathered 8-bit rows land
 
 
 _BY_TMA, _CONVERTING = _Budget((168, 160, 24), 3, 10), _Budget((80, 160, 112), 0, 8)
 _IN_CLUSTER = _BY_TMA._replace(stages=11)  # alone, HBM delivers more with less in flight
-
-
-class _Inputs[T](NamedTuple):
-    q: T
-    q_rope: T
-    kv: Cache[T]
-    k_rope: Cache[T]
-    block_table: T | None
-    scores: ScoreOperands[T]
-
-
-class _Pipelines[T](NamedTuple):
-    kv: T  # the QK warpgroup waits for a part, and the PV warpgroup that reads it releases it
-    k_rope: T
-    q: T
-    probs: T
-    tile_end: T  # the output's factor and the LSE
-    turn: T  # only ever published: the PV matmul may start
+_WITH_V = _BY_TMA._replace(stages=6)  # and as many for V
+_GATHERING = _Budget((160, 160, 32), 3, 11)
+_WIDENING = _Budget((128, 160, 64), 2, 8, eager_pv=True, slots=3)
 
 
 def latent_fwd(
-    spec: Spec, plan: Plan | None, q: jax.Array, kv: jax.Array, operands: Operands, interpret: bool
+    spec: Spec, plan: Plan | None, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    assert operands.q_rope is not None and operands.k_rope is not None
-    planned = Planned.of(spec, plan, operands, interpret)
-    tiling = planned.plan.tiling
-    inputs = _Inputs(
+    q, kv, v = qkv
+    planned, q_rope, k_rope = Planned.of(spec, plan, operands, interpret), None, None
+    if operands.q_rope is not None and operands.k_rope is not None:
+        q_rope = tensors.for_kernel(operands.q_rope, spec.layout_q)
+        k_rope = cache.with_scale(spec, operands.k_rope, operands.k_rope_scale)
+    inputs = Inputs(
         tensors.for_kernel(q, spec.layout_q),
-        tensors.for_kernel(operands.q_rope, spec.layout_q),
+        q_rope,
         cache.with_scale(spec, kv, operands.k_scale),
-        cache.with_scale(spec, operands.k_rope, operands.k_rope_scale),
+        k_rope,
         operands.block_table,
         planned.scores,
+        operands.sinks,
+        v=None if spec.latent else tensors.for_kernel(v, spec.layout_kv),
     )
-    converts = dequantises_kv(spec) or operands.k_rope.dtype != spec.dtype
-    budget = _CONVERTING if converts else _IN_CLUSTER if tiling.cluster > 1 else _BY_TMA
-    held_columns = budget.held_parts * _PART_COLUMNS
-    loads = PipelineShape(budget.stages, consumers=1, multicast=tiling.cluster)
-    if converts:
-        loads = PipelineShape(budget.stages, consumers=1, producer_warps=WARPGROUP_WARPS)
-    shapes = _Pipelines(
-        loads,
-        loads._replace(stages=_ROPE_STAGES),
-        PipelineShape(1, consumers=1),
-        PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
-        PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
-        PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS),
+    return launch(planned, inputs)
+
+
+def _loads(planned: Planned, inputs: Inputs[jax.Array]) -> tuple[_Budget, list[PipelineShape]]:
+    """With the pipelines of the latent cache, the rotary cache and Q."""
+    spec, cluster, by_tma = planned.spec, planned.plan.tiling.cluster, PipelineShape(1, 1)
+    by_stores = by_tma._replace(producer_warps=WARPGROUP_WARPS)
+    by_copies = by_tma._replace(producer_warps=0, async_threads=WARPGROUP_THREADS)
+    if inputs.lists is not None:
+        return _GATHERING if inputs.kv.values.dtype == spec.dtype else _WIDENING, [by_copies] * 3
+    if dequantises_kv(spec) or (inputs.k_rope and inputs.k_rope.values.dtype != spec.dtype):
+        return _CONVERTING, [by_stores, by_stores, by_tma]
+    shared = by_tma._replace(multicast=cluster)
+    budget = _WITH_V if inputs.v is not None else _IN_CLUSTER if cluster > 1 else _BY_TMA
+    return budget, [shared, shared, by_tma]
+
+
+def launch(planned: Planned, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+    spec, tiling, (budget, (kv, k_rope, q)) = (
+        planned.spec,
+        planned.plan.tiling,
+        _loads(planned, inputs),
     )
+    to_pv = PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS)
+    loads = kv._replace(stages=budget.stages), k_rope._replace(stages=_ROPE_STAGES), q
+    q_columns = LATENT_DIM - budget.held_parts * PART_COLUMNS + (spec.rope_dim or 0)
+    parts = smem.tile_buffer(budget.stages, BLOCK_KEYS, PART_COLUMNS, spec.dtype)
     buffers = [
-        smem.tile_buffer(budget.stages, _KEYS, _PART_COLUMNS, spec.dtype),
-        smem.tile_buffer(_ROPE_STAGES, _KEYS, ROPE_DIM, spec.dtype),
-        smem.tile_buffer(1, ROWS, LATENT_DIM - held_columns + ROPE_DIM, spec.dtype),
-        smem.tile_buffer(1, ROWS, _KEYS, spec.dtype),
+        parts,
+        None if inputs.v is None else parts,
+        smem.tile_buffer(_ROPE_STAGES, BLOCK_KEYS, ROPE_DIM, spec.dtype) if spec.rope_dim else None,
+        smem.tile_buffer(1, ROWS, q_columns, spec.dtype),
+        row_widen.landing_buffer(budget.slots, inputs.kv.values.dtype) if budget.slots else None,
+        smem.vector_buffer(2 * PARTS) if budget.slots else None,
+        smem.tile_buffer(1, ROWS, BLOCK_KEYS, spec.dtype),
         smem.vector_buffer(_LSE_SLOT + 1),
     ]
 
     def roles(
         work_tiles: Ref,
-        inputs: _Inputs[Ref],
+        inputs: Inputs[Ref],
         results: Results[Ref],
         buffers: list[Ref],
         pipelines: list[Pipeline],
         _: PingPong,
     ) -> list[Role]:
-        sm, table = lax.axis_index("sm"), inputs.block_table
-        producer = Producer(spec, tiling, work_tiles, sm, inputs.scores, table)
-        own = _ThreadBlock(
-            producer, inputs, results, budget.held_parts, _Pipelines(*pipelines), *buffers
+        sm, (*loaded, probs, vectors) = lax.axis_index("sm"), buffers
+        producer = Producer(spec, tiling, work_tiles, sm, inputs.scores, inputs.block_table)
+        shared = ThreadBlock(producer, inputs, budget.held_parts, Pipelines(*pipelines), *loaded)
+        own = _Consumers(
+            shared, results, budget.eager_pv, Tile(probs, 0, ROWS, BLOCK_KEYS), vectors
         )
-        if converts:
-            return [own.run_qk, own.run_pv, own.convert]
-        rope = functools.partial(
-            producer.load_kv, inputs.k_rope.values, own.k_rope, own.pipelines.k_rope
+        load = on_warps(
+            shared.load_latent,
+            shared.load_v if shared.pipelines.v else shared.load_rope,
+            shared.load_q,
         )
-        return [own.run_qk, own.run_pv, on_warps(own.load_latent, rope, own.load_q)]
+        load = shared.gather if inputs.lists else shared.convert if budget is _CONVERTING else load
+        return [own.run_qk, own.run_pv, load]
 
     warpgroups = list(map(Warpgroups, (1, _PV_WARPGROUPS, 1), budget.registers))
+    shapes = [*loads, to_pv, to_pv, to_pv, *loads[: inputs.v is not None]]
     kernel = Kernel(
         "latent_attention", planned.plan.num_sms, warpgroups, buffers, shapes, tiling.cluster
     )
@@ -149,107 +158,20 @@ def latent_fwd(
 
 
 class _Probs(NamedTuple):
-    values: jax.Array
-    rescale: jax.Array
+    values: jax.Array | None = None  # None once they are stored
+    rescale: jax.Array | None = None
 
 
 type _Carry = tuple[softmax.RowState, _Probs | None]  # with the last block's
-type _Counts = tuple[jax.Array, jax.Array]  # of the tiles and of the blocks so far
 
 
 @dataclasses.dataclass(frozen=True)
-class _ThreadBlock:
-    producer: Producer
-    inputs: _Inputs[Ref]
+class _Consumers:
+    shared: ThreadBlock
     results: Results[Ref]
-    held_parts: int
-    pipelines: _Pipelines[Pipeline]
-    kv: Ref
-    k_rope: Ref
-    q: Ref
-    probs: Ref
+    eager_pv: bool
+    probs: Tile
     vectors: Ref
-
-    def _part(self, position: jax.Array) -> Tile:
-        return Tile(self.kv, self.pipelines.kv.stage(position), _KEYS, _PART_COLUMNS)
-
-    def _position(self, tiles: Index, blocks: jax.Array) -> jax.Array:
-        """In the pipeline of parts, after so many tiles of Q and blocks of the cache."""
-        return tiles * self.held_parts + blocks * _PARTS
-
-    @property
-    def _probs(self) -> Tile:
-        return Tile(self.probs, 0, ROWS, _KEYS)
-
-    def _for_each_work_tile(
-        self, visit: Callable[[WorkTile, jax.Array, jax.Array], None]
-    ) -> _Counts:
-        """Runs `visit(work tile, tiles before it, blocks before it)`."""
-
-        def step(work: WorkTile, counts: _Counts) -> _Counts:
-            visit(work, *counts)
-            return counts[0] + 1, counts[1] + stop_block(work) - work.n_block_min
-
-        return for_each_work_tile(
-            self.producer.work_tiles, self.producer.sm, step, (jnp.int32(0),) * 2
-        )
-
-    def _load_q_tile(self, work: WorkTile, tiles: jax.Array) -> None:
-        rows, layout = query_rows(self.producer.tiling, work, 0), self.producer.spec.layout_q
-        size, rest = (
-            tma.load_bytes(rows.tokens * rows.heads, self.q.shape[2]),
-            LATENT_DIM - (self.held_parts * _PART_COLUMNS),
-        )
-        with self.pipelines.q.producer_tma(tiles, size) as barrier:
-            latent, rope = Tile(self.q, 0, ROWS, rest), Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest)
-            tma.load(
-                rows.of_queries(self.inputs.q, layout),
-                latent,
-                barrier,
-                column=(self.held_parts * _PART_COLUMNS),
-            )
-            tma.load(rows.of_queries(self.inputs.q_rope, layout), rope, barrier)
-
-    def load_q(self) -> None:
-        tiles, _ = self._for_each_work_tile(lambda work, tiles, _: self._load_q_tile(work, tiles))
-        self.pipelines.q.producer_tail(tiles)
-
-    def load_latent(self) -> None:
-        """The producer warp of a 16-bit cache."""
-        producer, pipeline = self.producer, self.pipelines.kv
-
-        def load_tile(work: WorkTile, tiles: jax.Array, blocks: jax.Array) -> None:
-            q = query_rows(producer.tiling, work, 0).of_queries(
-                self.inputs.q, producer.spec.layout_q
-            )
-            size, reader = tma.load_bytes(q.tokens * q.heads, _PART_COLUMNS), producer.reader(work)
-            for part in range(self.held_parts):
-                at = self._position(tiles, blocks) + part
-                with pipeline.producer_tma(at, size) as barrier:
-                    tma.load(q, self._part(at), barrier, column=part * _PART_COLUMNS)
-
-            @pl.loop(work.n_block_min, stop_block(work))
-            def _(block: jax.Array) -> None:
-                pages = producer.pages(reader, self.inputs.kv.values, block, pipeline)
-                for part in range(_PARTS):
-                    # Its stage is freed too late for a trip to HBM, unless HBM is the limit anyway.
-                    if part == _PARTS - 1 and producer.tiling.cluster > 1:
-                        for page in pages:
-                            tma.prefetch(page, part * _PART_COLUMNS)
-                    at = self._position(tiles + 1, blocks + block - work.n_block_min) + part
-                    producer.load_pages(
-                        pages, self._part(at), pipeline, at, column=part * _PART_COLUMNS
-                    )
-
-        pipeline.producer_tail(self._position(*self._for_each_work_tile(load_tile)))
-
-    def convert(self, _: jax.Array) -> None:
-        """The producer warpgroup of an 8-bit or NZ cache."""
-        streams = [
-            Stream(self.inputs.k_rope, self.k_rope, self.pipelines.k_rope),
-            Stream(self.inputs.kv, self.kv, self.pipelines.kv, _PARTS),
-        ]
-        self.producer.convert_kv(streams, _LOAD_REGISTERS, (self._load_q_tile, self.pipelines.q))
 
     def _qk(
         self, q: list[Tile | jax.Array], tiles: jax.Array, count: jax.Array, last: _Probs | None
@@ -259,112 +181,138 @@ class _ThreadBlock:
         That then runs under this block's softmax. The rotary part goes before the last part, which
         is the one that waits for a free stage.
         """
-        pipelines, partial = self.pipelines, None
-        for part in range(_PARTS):
-            if part == _PARTS - 1:
+        shared, pipelines, partial = self.shared, self.shared.pipelines, None
+        has_rope = shared.inputs.k_rope is not None
+        for part in range(PARTS):
+            if part == PARTS - 1 and has_rope:
                 pipelines.k_rope.wait(count)
-                k_rope = Tile(self.k_rope, pipelines.k_rope.stage(count), _KEYS, ROPE_DIM)
-                partial = wgmma(q[_PARTS], k_rope.T, partial)
-            at = self._position(tiles + 1, count) + part
+                partial = wgmma(q[PARTS], shared.rope(count).T, partial)
+            at = shared.position(tiles + 1, count) + part
             pipelines.kv.wait(at)
-            partial = wgmma(q[part], self._part(at).T, partial)
+            partial = wgmma(q[part], shared.part(at).T, partial)
             if last and part == _PROBS_AFTER_PART:
                 self._store_probs(count - 1, last)
         if last:
             pipelines.turn.publish(count - 1)
         assert partial is not None
         qk = wgmma_wait(partial)
-        pipelines.k_rope.release(count)
+        if has_rope:
+            pipelines.k_rope.release(count)
+        for part in range(PARTS if pipelines.v else 0):
+            pipelines.kv.release(shared.position(tiles + 1, count) + part)
         return qk
 
     def _store_probs(self, count: jax.Array, probs: _Probs) -> None:
-        with self.pipelines.probs.producer_store(count):
-            smem.store_tile(self._probs, probs.values)
+        if probs.values is None or probs.rescale is None:
+            return
+        with self.shared.pipelines.probs.producer_store(count):
+            smem.store_tile(self.probs, probs.values)
             smem.store_rows(self.vectors, _RESCALE_SLOT, probs.rescale)
 
     def run_qk(self, _: jax.Array) -> None:
-        spec, tiling, pipelines = self.producer.spec, self.producer.tiling, self.pipelines
-        rest = self.q.shape[2] - ROPE_DIM
+        shared, pipelines, inputs = self.shared, self.shared.pipelines, self.shared.inputs
+        spec, (rest, rope) = shared.producer.spec, shared.q_tiles
 
-        def hold(position: jax.Array) -> jax.Array:
-            pipelines.kv.wait(position)
-            part = smem.load_tile(self._part(position))
-            pipelines.kv.release(position)
-            return part
+        def hold(first: jax.Array) -> list[jax.Array]:
+            positions, parts = [first + n for n in range(shared.held_parts)], []
+            for position in positions:
+                pipelines.kv.wait(position)
+                parts.append(smem.load_tile(shared.part(position)))
+            if parts:
+                fence_for_async()  # TMA can fill a stage with zeros before those loads are done
+            for position in positions:
+                pipelines.kv.release(position)
+            return parts
 
         def run_tile(work: WorkTile, tiles: jax.Array, blocks: jax.Array) -> None:
-            queries, to_count = query_rows(tiling, work, 0), blocks - work.n_block_min
+            queries, first = query_rows(shared.producer.tiling, work, 0), work.n_block_min
             q: list[Tile | jax.Array] = [
-                *(hold(self._position(tiles, blocks) + part) for part in range(self.held_parts)),
+                *hold(shared.position(tiles, blocks)),
                 *(
-                    Tile(self.q, 0, ROWS, _PART_COLUMNS, 0, n)
-                    for n in range(0, rest, _PART_COLUMNS)
+                    dataclasses.replace(rest, columns=PART_COLUMNS, column=n)
+                    for n in range(0, rest.columns, PART_COLUMNS)
                 ),
-                Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest),
+                rope,
             ]
 
             def step(index: jax.Array, carry: _Carry) -> _Carry:
-                qk = self._qk(q, tiles, index + to_count, carry[1])
-                block = Block(spec, self.inputs.scores, queries, ListEntry(index, None), _KEYS)
-                scores = block.scores(softmax.softcap(spec, qk), None)
+                used = inputs.lists and inputs.lists.to_mask(work.sequence, index)
+                count = index + (blocks - first)
+                scores = softmax.softcap(spec, self._qk(q, tiles, count, carry[1]))
+                if used:
+                    scores = key_lists.mask(scores, used)
+                else:
+                    block = Block(spec, inputs.scores, queries, ListEntry(index, None), BLOCK_KEYS)
+                    scores = block.scores(scores, None)
                 step = softmax.begin(spec, carry[0], scores)
                 probs = step.probs(scores)
-                return step.end(probs), _Probs(registers.downcast(probs, spec.dtype), step.rescale)
+                state = step.end(probs)
+                last = _Probs(registers.downcast(probs, spec.dtype), step.rescale)
+                if not self.eager_pv:
+                    return state, last
+                self._store_probs(count, last)
+                return state, _Probs()
 
             pipelines.q.wait(tiles)
-            first = step(work.n_block_min, (softmax.initial_state(spec), None))
-            state, last = lax.fori_loop(work.n_block_min + 1, work.n_block_max, step, first)
-            self._store_probs(stop_block(work) - 1 + to_count, last)
-            pipelines.turn.publish(stop_block(work) - 1 + to_count)
+            carry = step(first, (softmax.initial_state(spec), None))
+            state, last = lax.fori_loop(first + 1, work.n_block_max, step, carry)
+            self._store_probs(stop_block(work) - 1 + (blocks - first), last)
+            pipelines.turn.publish(stop_block(work) - 1 + (blocks - first))
             pipelines.q.release(tiles)
-            factor, lse = softmax.normalise(spec, state, None)
+            factor, lse = softmax.normalise(spec, state, read_sinks(inputs.sinks, work, queries))
             real = queries.token + gmem.row_token_and_head(queries.heads)[0] < work.q_len
             with pipelines.tile_end.producer_store(tiles):
                 smem.store_rows(self.vectors, _FACTOR_SLOT, jnp.where(real, factor, 0.0))
                 smem.store_rows(self.vectors, _LSE_SLOT, jnp.where(real, lse, -jnp.inf))
 
-        tiles, blocks = self._for_each_work_tile(run_tile)
+        tiles, blocks = shared.for_each_work_tile(run_tile)
         pipelines.probs.producer_tail(blocks)
         pipelines.tile_end.producer_tail(tiles)
 
     def run_pv(self, half: jax.Array) -> None:
-        spec, tiling, pipelines = self.producer.spec, self.producer.tiling, self.pipelines
-        parts = [first + half for first in range(0, _PARTS, _PV_WARPGROUPS)]
+        shared = self.shared
+        spec, tiling, pipelines = shared.producer.spec, shared.producer.tiling, shared.pipelines
+        parts = [first + half for first in range(0, PARTS, _PV_WARPGROUPS)]
 
         def step(tiles: jax.Array, count: jax.Array, outs: list[jax.Array]) -> list[jax.Array]:
             pipelines.probs.wait(count)
             rescale = smem.load_rows(self.vectors, _RESCALE_SLOT)
             outs = [out * broadcast_rows(rescale, out) for out in outs]
+            first = count * PARTS if pipelines.v else shared.position(tiles + 1, count)
+
+            def multiply(which: range) -> None:
+                pending = [
+                    wgmma(self.probs, shared.value_part(first + parts[n]), outs[n]) for n in which
+                ]
+                for n, matmul in zip(which, pending, strict=True):
+                    outs[n] = wgmma_wait(matmul, pending=which[-1] - n)
+                    (pipelines.v or pipelines.kv).release(first + parts[n])
+
+            multiply(range(self.eager_pv))
             pipelines.turn.wait(count)
-            positions = [self._position(tiles + 1, count) + part for part in parts]
-            values = map(self._part, positions)
-            pending = [wgmma(self._probs, *pair) for pair in zip(values, outs, strict=True)]
-            for n, position in enumerate(positions):
-                outs[n] = wgmma_wait(pending[n], pending=len(parts) - 1 - n)
-                pipelines.kv.release(position)
+            multiply(range(self.eager_pv, len(parts)))
             pipelines.probs.release(count)
             return outs
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, tiles, blocks = carry
-            work = read_work_tile(WorkTile, self.producer.work_tiles, row)
+            work = shared.trimmed(read_work_tile(WorkTile, shared.producer.work_tiles, row))
             stop = blocks + stop_block(work) - work.n_block_min
             outs = lax.fori_loop(
                 blocks,
                 stop,
                 functools.partial(step, tiles),
-                [registers.full(0.0, _PART_COLUMNS)] * len(parts),
+                [registers.full(0.0, PART_COLUMNS)] * len(parts),
             )
-            work = read_work_tile(
-                WorkTile, self.producer.work_tiles, row
-            )  # again, to spare the loop's registers
+            # Read again, to spare the loop's registers.
+            work = read_work_tile(WorkTile, shared.producer.work_tiles, row)
             pipelines.tile_end.wait(tiles)
             factor, lse = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, _LSE_SLOT))
             pipelines.tile_end.release(tiles)
             for part, out in zip(parts, outs, strict=True):
                 out *= broadcast_rows(factor, out)
-                store_result(spec, tiling, self.results, work, 0, out, lse, part * _PART_COLUMNS)
+                store_result(spec, tiling, self.results, work, 0, out, lse, part * PART_COLUMNS)
             return work.next, tiles + 1, stop
 
-        start: tuple[jax.Array, ...] = self.producer.sm, jnp.int32(0), jnp.int32(0)
+        start: tuple[jax.Array, ...] = shared.producer.sm, jnp.int32(0), jnp.int32(0)
         lax.while_loop(lambda carry: carry[0] != NONE, run_tile, start)

@@ -7,17 +7,30 @@ from pallas_fa.attention.gpu import bias, decode, latent, tensors
 from pallas_fa.attention.gpu.flash_bwd import bwd_dkdv, computes_dq
 from pallas_fa.attention.gpu.flash_bwd_dq import bwd_dq
 from pallas_fa.attention.gpu.flash_fwd import flash_fwd
+from pallas_fa.attention.gpu.latent_bwd import latent_bwd
+from pallas_fa.attention.gpu.latent_producer import LATENT_DIM, PARTS, ROPE_DIM
 from pallas_fa.attention.gpu.scheduler.plan import Plan
+from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv, is_wide
+from pallas_fa.attention.gpu.sparse import sparse_fwd
 from pallas_fa.attention.layouts import lse_shape
 from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Spec
 
-OPTIONS = COMMON_OPTIONS
+OPTIONS = COMMON_OPTIONS | {"indices", "scale_blocks"}
 
 
 def unsupported(spec: Spec) -> str | None:
-    dims, taken = (spec.head_dim, spec.rope_dim), (latent.LATENT_DIM, latent.ROPE_DIM)
-    if spec.rope_dim and dims != taken:
-        return f"it has latent and rotary dims {dims}, and the kernel takes {taken}"
+    dims = spec.head_dim, spec.rope_dim
+    if spec.latent and dims not in ((LATENT_DIM, ROPE_DIM), (LATENT_DIM, 0)):
+        return (
+            f"it has latent and rotary dims {dims}, and the kernel takes {LATENT_DIM} with "
+            f"{ROPE_DIM} or 0"
+        )
+    if (widest := max(spec.head_dim, spec.head_dim_v)) > LATENT_DIM:
+        return f"it has head dim {widest}, and the kernels take from 1 to {LATENT_DIM}"
+    if is_wide(spec) and not spec.latent and dequantises_kv(spec):
+        return f"with head dim {widest}, the kernel takes no PA_NZ, and pages of 16, 32, ... keys"
+    if PARTS % spec.scale_blocks:
+        return f"its scale has {spec.scale_blocks} blocks of channels, and the kernel takes 2 or 4"
     return None
 
 
@@ -34,8 +47,10 @@ def forward(
     plan: Plan | None,
     interpret: bool,
 ) -> tuple[jax.Array, Lse | None]:
-    if spec.rope_dim:
-        out, lse = latent.latent_fwd(spec, plan, q, k, operands, interpret)
+    if operands.indices is not None:
+        return sparse_fwd(spec, q, k, operands, interpret)
+    if is_wide(spec):
+        out, lse = latent.latent_fwd(spec, plan, (q, k, v), operands, interpret)
     elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
         out, lse = decode.decode(spec, splits, _for_kernel(spec, q, k, v), operands, interpret)
     else:
@@ -56,6 +71,10 @@ def backward(
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
     """One kernel of five matmuls, or two kernels for wide heads or when the bits must repeat."""
+    if spec.latent and spec.deterministic:  # the kernel's atomics add in any order
+        return xla.backward(spec, q, k, v, operands, lse, delta, dout, False)
+    if spec.latent:
+        return latent_bwd(spec, q, k, operands, lse, delta, dout, interpret)
     matrices = *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out)
     saved = tensors.Saved(*matrices, *map(tensors.row_stats_for_kernel, (lse, delta)))
     # The kernels sum a broadcast bias's gradient with atomics, whose order varies.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
+from pallas_fa.attention.problem import MAX_HEAD_DIM, PADDED_LAYOUTS, Operands, Spec
 
 LANES = 128
 ROW_STEP = 16  # rows of 16-bit values in a vector register
@@ -36,8 +36,12 @@ class Tiling:
 
 
 def unsupported(spec: Spec) -> str | None:
-    if spec.rope_dim and (spec.head_dim > 512 or spec.rope_dim > 128):
+    if spec.rope_dim is not None and (spec.head_dim > 512 or spec.rope_dim > 128):
         return "the kernel takes up to 512 latent and 128 rotary dims"
+    if (widest := max(spec.head_dim, spec.head_dim_v)) > MAX_HEAD_DIM and not spec.latent:
+        return f"it has head dim {widest}, and the kernels take from 1 to {MAX_HEAD_DIM}"
+    if spec.page_size is not None and spec.page_size not in range(16, 1025, 16):
+        return f"it has block size {spec.page_size}, and the kernel takes 16, 32, ... 1024"
     return None
 
 

@@ -85,7 +85,7 @@ REFUSALS = [
     (PAGED, {"seqused_kv": [17, 17]}, "block_table[1, 1]=-1 must be from 0 to 2"),
     (PAGED, {"block_table": [[0, 1]]}, "block_table has shape (1, 2)"),
     (PAGED, {"block_table": [[0, 1], [2]]}, "block_table=[[0, 1], [2]] must be an array"),
-    (PAGED, keys(3, 24, 2, 32), "k has block size 24"),
+    (PAGED, keys(3, 0, 2, 32), "k has block size 0"),
     (PAGED, keys(3, 2, 3, 16, 16) | {"layout_kv": "PA_NZ"}, "(blocks, N, D/16, block_size, 16) or"),
     (PAGED, {"block_table": [[2**32, 1], [2, 0]]}, "block_table[0, 0]=4294967296 must be"),
     (PAGED, {"block_table": [[-1, 1], [2, 0]], "window": (5, 0)}, "block_table[0, 0]=-1 must be"),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pallas_fa
-from tests.pallas_fa.attention.cases import FP16, make_case
+from tests.pallas_fa.attention.cases import FP8, FP16, make_case
 from tests.pallas_fa.attention.harness import BACKENDS, assert_same_bits, judge
 
 # name: (query lengths, key lengths, options). Lengths grow on hardware, except a decode's 1.
@@ -74,10 +74,39 @@ ON_HARDWARE |= {
     )
     for batch, keys in ((2, 900), (7, 300), (15, 200), (40, 100), (300, 150))
 }
+_PAGED = {"layout_kv": "PA_ND", "causal": True, "heads": (8, 2)}
+NOT_ON_TPU = {
+    "dims-512": ([20], [70], {"dims": (512, 512), "causal": True, "with_sinks": True}),
+    "pages-of-1": ([1, 3], [70, 9], _PAGED | {"page_size": 1, "window": (50, None)}),
+}
+ON_GPU = {
+    "dims-512-train": ([150] * 2, [150] * 2, {"dims": (512, 512), "heads": (8, 1), "causal": True}),
+    "dims-512-decode": ([1, 1], [2000, 30], _PAGED | {"dims": (512, 512), "softcap": 3.0}),
+    "dims-320-64": ([90, 1], [200, 900], _PAGED | {"dims": (320, 64), "layout": "TND"}),
+    "dims-64-400": ([33], [70], {"dims": (64, 400), "layout": "BNSD", "window": (100, 7)}),
+    "pages-of-1-prefill": ([90, 1], [200, 90], _PAGED | {"page_size": 1, "dims": (128, 128)}),
+    "pages-of-5-fp8": ([1, 1], [300, 17], _PAGED | {"page_size": 5, "kv_dtype": FP8}),
+    "pages-of-24-nz": ([3], [50], _PAGED | {"page_size": 24, "layout_kv": "PA_NZ"}),
+    "pages-of-2000": ([3], [500], _PAGED | {"page_size": 2000, "layout_kv": "PA_BNBD"}),
+    "pages-of-1-latent": (
+        [1, 2],
+        [200, 17],
+        _PAGED | {"page_size": 1, "heads": (16, 1), "dims": (512, 512), "rope_dim": 64},
+    ),
+}
+
+
+def features_of(backend):
+    features = FEATURES | ON_HARDWARE if backend.full_size else FEATURES
+    if backend.name == "tpu":
+        return features
+    return features | NOT_ON_TPU | (ON_GPU if backend.full_size else {})
+
+
 ROWS = [
     backend.param(*feature, id=name)
     for backend in BACKENDS
-    for name, feature in (FEATURES | ON_HARDWARE if backend.full_size else FEATURES).items()
+    for name, feature in features_of(backend).items()
 ]
 
 

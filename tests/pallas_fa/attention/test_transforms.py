@@ -173,10 +173,9 @@ def test_the_checkpoint_policy_saves_a_forward_kernel():
     assert [launches(policy) for policy in (None, checkpoint_policy, both)] == [3, 2, 2]
 
 
-@pytest.mark.parametrize("options", [{"kv_dtype": np.int8}, {"rope_dim": 8}], ids=str)
-def test_a_serving_call_has_no_gradient(options):
+def test_an_8_bit_cache_has_no_gradient():
     with pytest.raises(NotImplementedError, match="no gradient"):
-        Backend("xla").run(make_case([1], [20], grad=True, **options))
+        Backend("xla").run(make_case([1], [20], grad=True, kv_dtype=np.int8))
 
 
 def test_pallas_backends_refuse_a_paged_gradient():

@@ -30,7 +30,15 @@ _READERS = 8  # tiles on one KV head at a time: fewer load HBM, and more make wa
 _UNSORTED_LENGTH, _UNSPLIT_LENGTH = 512, 4096
 # From this many waves on, tiles are sorted by their block lists' lengths, unless all are short.
 _SPARSE_WAVES, _SHORT_LIST = 2, 4
-_IRRELEVANT = ("scale", "softcap", "return_lse", "layout_out", "dtype", "dropout_rate")
+_IRRELEVANT = (
+    "scale",
+    "softcap",
+    "return_lse",
+    "layout_out",
+    "dtype",
+    "dropout_rate",
+    "scale_blocks",
+)
 
 
 @functools.partial(

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import MAX_HEAD_DIM, Spec
 
 CONSUMER_ROWS = 64  # one warpgroup's rows
 SHORT_ROW = 256  # keys
@@ -20,6 +20,7 @@ class Tiling:
     heads: int  # query heads of one KV head, packed into the rows of a tile (GQA packing)
     block_n: int  # keys in a block
     cluster: int = 1  # thread blocks that run a tile together, and share its K and V by multicast
+    in_waves: bool = False  # SMs take neighbouring tiles together, though each is a decode
 
     @property
     def consumer_heads(self) -> int:
@@ -50,16 +51,26 @@ class Tiling:
 
     def shares_keys(self, spec: Spec) -> bool:
         """Whether tiles read the same keys, as a rule."""
-        return not self.is_decode(spec) or spec.group > self.heads
+        return self.in_waves or not self.is_decode(spec) or spec.group > self.heads
 
     def streams_keys(self, spec: Spec) -> bool:
         """Whether the kernel just waits for TMA to bring each key once."""
         return self.num_consumers == 1 and not (self.shares_keys(spec) or dequantises_kv(spec))
 
 
+def has_small_pages(spec: Spec) -> bool:
+    """Whether a page may end inside a run of 16 keys, so that each key is looked up."""
+    return bool(spec.page_size and spec.page_size % 16)
+
+
 def dequantises_kv(spec: Spec) -> bool:
-    """Whether K and V pass through a producer's registers: 8-bit ones, and NZ ones as if so."""
-    return spec.kv_dtype is not None or spec.layout_kv == "PA_NZ"
+    """Whether K and V pass through a producer's registers: 8-bit ones, and others as if so."""
+    return spec.kv_dtype is not None or spec.layout_kv == "PA_NZ" or has_small_pages(spec)
+
+
+def is_wide(spec: Spec) -> bool:
+    """Whether the latent kernel runs the call, since one warpgroup cannot hold a tile's output."""
+    return spec.latent or max(spec.head_dim, spec.head_dim_v) > MAX_HEAD_DIM
 
 
 def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
@@ -70,9 +81,9 @@ def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
     if spec.max_kv <= SHORT_ROW and not spec.deterministic:
         block_n = 64
     widest = max(spec.head_dim, spec.head_dim_v)
-    if widest > 128 and (spec.rope_dim or spec.bias_shape or dequantises_kv(spec)):
+    if widest > 128 and (is_wide(spec) or spec.bias_shape or dequantises_kv(spec)):
         block_n = 64  # these need the SMEM or the registers
-    max_consumers = 1 if spec.rope_dim else 2 if widest > 64 or dequantises_kv(spec) else 3
+    max_consumers = 1 if is_wide(spec) else 2 if widest > 64 or dequantises_kv(spec) else 3
     typical, ragged = spec.max_q, spec.layout_q == "TND"
     if ragged:
         typical = min(typical, math.ceil(spec.extent_q / max(spec.batch, 1)))
@@ -93,7 +104,7 @@ def choose_tiling(spec: Spec, num_sms: int) -> Tiling:
 
     packs = [heads for heads in range(1, CONSUMER_ROWS + 1) if spec.group % heads == 0]
     options = [Tiling(n, heads, block_n) for n in range(1, max_consumers + 1) for heads in packs]
-    if spec.rope_dim and not dequantises_kv(spec):
+    if is_wide(spec) and not dequantises_kv(spec):
         packs += [2 * CONSUMER_ROWS] * (spec.group % (2 * CONSUMER_ROWS) == 0)
         options += [Tiling(1, heads, block_n, cluster=2) for heads in packs]
     best = min(options, key=time)

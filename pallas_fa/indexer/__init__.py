@@ -1,0 +1,1 @@
+"""The lightning indexer, which chooses the keys of sparse attention."""
