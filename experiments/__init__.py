@@ -50,6 +50,8 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
     ("moe_speed", "moe.speed", "cuda", 5, f"{_ON_GPU} pallas_fa/moe", Check(("case",), "ours_us")),
     ("delta_rule_speed", "delta_rule.speed", "cuda", 3, f"{_ON_GPU} pallas_fa/delta_rule",
      Check(("case", "pass"), "ours_us")),
+    ("sparse_speed", "sparse.speed", "cuda", 2, f"{_ATTENTION} {_TOP_K} pallas_fa/indexer",
+     Check(("case",), "ours_us")),
     ("attention_agreement", "attention.agreement", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
     ("captured_agreement", "attention.captured", "cuda runner:transformers", 2,
      f"{_LAB} {_ATTENTION}", VERDICTS),

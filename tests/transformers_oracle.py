@@ -2,6 +2,7 @@
 
 generate FOLDER [MODEL PROMPT...]   greedy tokens and logits; a tiny random Llama by default
 deepseek FOLDER                     a tiny DeepSeek-V3's weights, greedy tokens and logits
+sparse FOLDER                       what a tiny DeepSeek-V3.2's and V4's attention gets and gives
 capture FOLDER                      tiny models of several kinds, captured into FOLDER/store
 """
 
@@ -11,6 +12,7 @@ import io
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tokenizers
@@ -118,6 +120,52 @@ def deepseek(folder):
     (folder / "expected.json").write_text(
         json.dumps({"prompts": prompts, "answers": answers, **sizes})
     )
+
+
+def sparse(folder):
+    """Runs one layer of each on a whole sequence."""
+    shared = {name: x for name, x in TINY.items() if name != "head_dim"} | {"num_hidden_layers": 1}
+    shared |= {"index_n_heads": 16, "index_head_dim": 128, "index_topk": 5}
+    v4 = {"num_key_value_heads": 1, "q_lora_rank": 48, "sliding_window": 6, "o_groups": 2}
+    v4 |= {"o_lora_rank": 8, "moe_intermediate_size": 16, "n_routed_experts": 8}
+    v4 |= {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
+    for kind, sizes in {"deepseek_v32": DEEPSEEK, "deepseek_v4": v4}.items():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **shared | sizes)
+        model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+        with torch.no_grad():
+            seen = attention_tensors(model)
+        np.savez(folder / f"{kind}.npz", **{name: x.detach().numpy() for name, x in seen.items()})
+
+
+def attention_tensors(model):
+    layer, seen = model.layers[0].self_attn, {}
+    source = sys.modules[type(layer).__module__]
+    attend = source.eager_attention_forward
+
+    def record(module, q, k, *others, **keywords):
+        results = attend(module, q, k, *others, **keywords)
+        seen.update(q=q[0].transpose(0, 1), k=k[0].transpose(0, 1), out=results[0][0])
+        return results
+
+    def watch(name, module):
+        def hook(_, inputs, output):
+            seen.update({f"{name}{n}": x[0] for n, x in enumerate(inputs)} | {name: output[0]})
+
+        module.register_forward_hook(hook)
+
+    if hasattr(layer, "sinks"):
+        seen["sinks"], scorer = layer.sinks.normal_(), layer.compressor.indexer.scorer
+        parts = {"scorer": scorer, "weights": scorer.weights_proj}
+    else:
+        seen["up"], indexer = layer.kv_b_proj.weight, layer.indexer
+        parts = {"kv": layer.kv_a_layernorm, "weights": indexer.weights_proj}
+        parts |= {"index_q": indexer.wq_b, "index_k": indexer.k_norm}
+    for name, module in parts.items():
+        watch(name, module)
+    with mock.patch.object(source, "eager_attention_forward", record):
+        model(torch.tensor([[WORDS.index(word) for word in TEXT.split()]]), use_cache=False)
+    return seen
 
 
 def capture(folder):

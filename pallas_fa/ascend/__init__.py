@@ -11,6 +11,7 @@ from pallas_fa.ascend.infer import (
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_v2,
 )
+from pallas_fa.ascend.sparse_attention import npu_lightning_indexer, npu_sparse_flash_attention
 
 __all__ = [
     "Metadata",
@@ -21,6 +22,8 @@ __all__ = [
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",
     "npu_fusion_attention",
+    "npu_lightning_indexer",
     "npu_moe_gating_top_k",
     "npu_moe_gating_top_k_softmax",
+    "npu_sparse_flash_attention",
 ]
