@@ -120,7 +120,10 @@ def random_layer(seed):
 
 
 @GPU
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize(
+    "seed",
+    [n if n in (0, 1, 2, 3, 4, 5, 8, 10) else pytest.param(n, marks=SLOW) for n in range(18)],
+)
 def test_random_layers(seed):
     activation = (None, layers.GPT_OSS, None, layers.KIMI)[seed % 4]
     check_layer(random_layer(seed), gradients=seed % 6 != 3, activation=activation, backend="gpu")
@@ -137,6 +140,7 @@ def test_many_tiles_give_the_same_bits_every_time(shape):
 
 
 @GPU
+@SLOW
 def test_every_primitive_of_an_activation():
     layer = make_layer(300, 64, 64, 4, 2)
     # Gate and up are then exact in 16 bits, so both backends fall on the same side of each jump.
