@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import io
+import os
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -32,13 +32,18 @@ PORTS = {
 }
 
 
+def cpu_seconds() -> float:
+    """Of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
+
+
 def oplab(*arguments: object) -> float:
-    """Runs a command, and returns its seconds."""
-    start = time.perf_counter()
+    """Runs a command, and returns its CPU seconds."""
+    start = cpu_seconds()
     with contextlib.redirect_stdout(io.StringIO()):
         if status := cli.main(list(map(str, arguments))):
             tables.not_run(NAME, f"oplab {arguments[0]} gave the exit status {status}")
-    return time.perf_counter() - start
+    return cpu_seconds() - start
 
 
 def summary(store: Store) -> Row:
@@ -76,10 +81,10 @@ def main(argv: list[str]) -> int:
         for title, (dtype, factor) in PORTS.items():
             config, weights = llama.load(checkpoint, dtype)
             config = dataclasses.replace(config, rope_theta=factor * config.rope_theta)
-            start = time.perf_counter()
+            start = cpu_seconds()
             lab.replay(store, llama.port(config, weights, tokens))
             if not table:
-                seconds["the first replay"] = time.perf_counter() - start
+                seconds["the first replay"] = cpu_seconds() - start
                 seconds["its report"] = oplab("report", store.root)
             table.append({"port": title, **summary(store)})
         versions = Golden(store).cases[-1].source.get("versions")
@@ -101,7 +106,7 @@ def main(argv: list[str]) -> int:
         ),
         versions=versions,
         flags=argv,
-        notes=["Wall time: " + ", ".join(f"{x} {s:.0f} s" for x, s in seconds.items()) + "."],
+        notes=["CPU time, over all cores: " + ", ".join(f"{x} {s:.0f} s" for x, s in seconds.items()) + "."],
     )
     expected = ["pass" if factor == 1 else "mismatch" for _, factor in PORTS.values()]
     return int([row["verdict"] for row in table] != expected)

@@ -16,6 +16,7 @@ from lab.verdicts.verdict import Verdict
 from npu_runner.core import tensors
 from npu_runner.ops.custom import ATEN_OP, CUSTOM_OP
 from npu_runner.ops.custom import case as custom
+from npu_runner.ops.module import MODULE_OP
 from npu_runner.store import LAST_CALL, OUTPUTS_FILE, UNORDERED, Case, Run, Store, StoreError
 
 WRONG_LATER = "the first call is right, and the last timed call is not"
@@ -86,7 +87,9 @@ class Policy:
 
 
 def _family(case: Case) -> str:
-    """A user's op has backends of its own, so its cases are apart from all others."""
+    """A user's op has backends of its own, as a golden run has, so its cases are apart."""
+    if case.op == MODULE_OP:
+        return MODULE_OP
     is_users = case.op == CUSTOM_OP and ATEN_OP not in case.params
     return str(case.source.get("reference")) if is_users else ""
 

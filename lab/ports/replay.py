@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from lab import devices, output, ports
+from lab import devices, frameworks, output, ports
 from lab.ports import flax_modules
 from lab.ports.reporter import Refused, Reporter
 from lab.ports.taps import Taps
@@ -47,6 +47,8 @@ def replay(
     maps the port's names to the golden model's. `precision` is the dtype that the port may round
     to; by default, that of most tapped values. `versions` are stored. Returns the cases' names.
     """
+    if "torch" in frameworks.of_values([function]):
+        raise Refused("lab.replay takes a JAX port; give a PyTorch one to npu_runner.replay")
     try:
         port = _Port(Golden(store), function, Names(names))
         if precision not in (None, *UNITS):

@@ -128,6 +128,8 @@ class Report:
         but = " and ".join(f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in limits.items())
         if (share := self.layers.least_covered()) is not None and share < 1:
             cases += f" that cover {percent(share)} of the model's FLOPs"
+        if any(x.idle_parameters for own in (self.layers.modules or {}).values() for x in own):
+            but = " and ".join(filter(None, [but, "a part of the model did not run"]))
         return f"Every run agrees with the reference, on {cases}{but and f', but {but}'}"
 
     def machines(self) -> list[Row]:

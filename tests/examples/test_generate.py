@@ -1,10 +1,15 @@
+import dataclasses
 import json
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import lab
 from examples import generate, llama
+from lab import cli
+from lab.compare import compare_case
+from npu_runner.store import Store
 from pallas_fa import backends
 
 
@@ -71,3 +76,17 @@ def test_another_architecture_is_refused_by_name(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         generate.main(["--model", str(tmp_path)])
     assert "model_type='gpt2'" in capsys.readouterr().err
+
+
+def test_it_is_signed_off_with_decode_steps_and_a_wrong_rotary_base_is_found(model, tmp_path):
+    flags = ["--golden", "--decode=1", "--max-tokens=18", f"--store={tmp_path}"]
+    assert cli.main(["capture", str(model[0]), *flags]) == 0
+    config, weights = llama.load(model[0], jnp.bfloat16)
+    lab.replay(tmp_path, llama.port(config, weights, 18))
+    assert cli.main(["compare", str(tmp_path), "--strict"]) == 0
+    wrong = dataclasses.replace(config, rope_theta=config.rope_theta / 10)
+    lab.replay(tmp_path, llama.port(wrong, weights, 18))
+    store = Store(tmp_path)
+    rows = [row for name in store.case_names() for row in compare_case(store, name)]
+    blamed = {row["module"] for row in rows if not row["ok"]}
+    assert blamed == {f"model.layers.{i}.self_attn" for i in range(config.layers)}
