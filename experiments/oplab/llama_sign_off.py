@@ -88,6 +88,7 @@ def main(argv: list[str]) -> int:
                 seconds["its report"] = oplab("report", store.root)
             table.append({"port": title, **summary(store)})
         versions = Golden(store).cases[-1].source.get("versions")
+    times = ", ".join(f"{step} {took:.0f} s" for step, took in seconds.items())
     device = jax.devices()[0]
     is_cpu = device.platform == "cpu"
     tables.write(
@@ -106,7 +107,7 @@ def main(argv: list[str]) -> int:
         ),
         versions=versions,
         flags=argv,
-        notes=["CPU time, over all cores: " + ", ".join(f"{x} {s:.0f} s" for x, s in seconds.items()) + "."],
+        notes=[f"CPU time, over all cores: {times}."],
     )
     expected = ["pass" if factor == 1 else "mismatch" for _, factor in PORTS.values()]
     return int([row["verdict"] for row in table] != expected)

@@ -36,7 +36,11 @@ class CaptureFlags:
         ),
     ] = None
     device: Annotated[
-        str | None, typer.Option(help="Such as cpu, cuda:1 or npu. Default: a card, if any.")
+        str | None,
+        typer.Option(
+            help="The model's, such as cpu, cuda:1 or npu. Default: a card, if any. A bare number "
+            "is the card of --backends."
+        ),
     ] = None
     device_map: Annotated[
         str | None,
@@ -87,6 +91,8 @@ def command(
         if text is not None:
             raise ValueError("give --text or --text-file, not both")
         text = read_text(text_file).rstrip()
+    if capture.device and capture.device.isdecimal():
+        flags.device, capture.device = int(capture.device), None
     if capture.golden and flags.listed is not None:
         raise ValueError(
             "only a port can run a golden run's cases; use `oplab replay`, not --backends"

@@ -81,7 +81,10 @@ def parse_settings(settings: Sequence[str]) -> dict[str, object]:
 
 
 def flag_groups[Result](command: Callable[..., Result]) -> Callable[..., Result]:
-    """Gives a command one flag for each field of its dataclass parameters."""
+    """Gives a command one flag for each field of its dataclass parameters.
+
+    Of two fields with one name, the first is the flag, and the second keeps its default.
+    """
     parameters: list[inspect.Parameter] = []
     groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
@@ -89,14 +92,16 @@ def flag_groups[Result](command: Callable[..., Result]) -> Callable[..., Result]
             parameter.annotation
         ):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
+            fields, taken = inspect.signature(groups[name]).parameters, {x.name for x in parameters}
+            parameters += [field for field in fields.values() if field.name not in taken]
         else:
             parameters.append(parameter)
 
     @functools.wraps(command)
     def with_groups(**given: Any) -> Result:
         for name, group in groups.items():
-            given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
+            own = [field.name for field in dataclasses.fields(group) if field.name in given]
+            given[name] = group(**{field: given.pop(field) for field in own})
         return command(**given)
 
     flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
