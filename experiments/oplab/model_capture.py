@@ -44,7 +44,7 @@ OWN = "recorded-cpu"
 METHOD = (
     "Measured. Each model is a tiny random-weight checkpoint of its family, built by "
     "`experiments/tiny_models.py` and captured with `--max-tokens 24 --decode 2` (BERT and "
-    "ViT have no decode step). `attention calls` and `router calls` are counted apart from the "
+    "ViT have no decode step). The attention, router and moe calls are counted apart from the "
     "recorder, by forward hooks on the model's own modules in plain passes. `same modules` says "
     "that the stored cases name exactly those modules, as often. The verdicts are against the "
     "float64 reference, with the worst error over the allowance in brackets; above 1 fails."

@@ -2,10 +2,12 @@
 
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
 from lab import cases, shrink
+from lab.backends.on_jax import with_gradients
 from lab.ops import OPS, recipe
 from lab.ops.values import Normal, Uniform
 from tests.lab import expert_kernels
@@ -238,3 +240,23 @@ def test_a_large_gradient_is_judged_an_expert_at_a_time(monkeypatch):
         op.error_ratios(outputs, given, expected)["dw_in"], whole[1]["dw_in"], 1e-6
     )
     assert op.explain(outputs, given, expected, "sorted").unexplained == ["dw_in"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"x": Uniform(0.7, 0.7), "w_in": Uniform(0.013, 0.013), "w_out": Uniform(0.03, 0.03)},
+        {"x": Normal(0.003), "dtype": "float16"},
+    ],
+    ids=["equal units", "subnormal activations"],
+)
+def test_honest_gradients_pass_where_errors_are_not_relative_or_independent(values):
+    case = made("moe", "default", T=60, H=150, I=80, k=6, grad=True, **values)
+    op, inputs = case.record, case.inputs()
+
+    def forward(arrays):
+        return {"out": op.library()(**cases.keywords(case, arrays), backend="xla")}
+
+    outputs = jax.device_get(jax.jit(with_gradients(forward, op.signature))(inputs))
+    given = cases.arguments_of(case, inputs)
+    assert op.verdict(outputs, given, op.expect(given, None), "sorted").problems == []

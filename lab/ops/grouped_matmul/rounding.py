@@ -47,11 +47,31 @@ class Noisy:
         return Noisy(self.value * other.value, noise)
 
     def __matmul__(self, other: "Noisy") -> "Noisy":
-        """Summed in float32: each addition rounds, and a tensor core truncates once in 16 terms."""
+        return self.times(other, self.value)
+
+    def times(self, other: "Noisy", source: np.ndarray) -> "Noisy":
+        """Summed in float32: each addition rounds, and a tensor core truncates once in 16 terms.
+
+        Columns that are equal in `source` share their errors.
+        """
         terms, value, squares = len(other.value), self.value @ other.value, self.value**2
         summing = FLOAT32_UNIT**2 * (4 * terms + (terms / 16) ** 2)
-        noise = (self.noise + summing * squares) @ other.value**2 + summing * value**2
-        return Noisy(value, noise + squares @ other.noise if np.ndim(other.noise) else noise)
+        repeats = _repeats(source, other.value)
+        noise = (repeats * self.noise + summing * squares) @ other.value**2 + summing * value**2
+        if np.ndim(other.noise):
+            noise += (repeats * squares) @ other.noise
+        return Noisy(value, noise)
+
+
+def _repeats(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """How often each term of a product occurs. Equal terms round alike, and so err in step."""
+    sides = left[:8].T, right[:, :8]
+    real, imaginary = (x @ np.cos(np.arange(x.shape[1]) + 1.0) for x in sides)
+    fingerprints = (real + 1j * imaginary).astype(np.complex64)
+    _, which, counts = np.unique(
+        fingerprints, return_inverse=True, return_counts=True, equal_nan=False
+    )
+    return counts[which]
 
 
 def times_weights(

@@ -98,16 +98,11 @@ class Routed(Op):
         given, wrong = self._routed(call.arguments), np.flatnonzero((ratios > 1).any(axis=1))
         indices, count = given["indices"], len(given[self.inputs[1]])
         is_taken = misrouting.present(indices, count)
-        if not is_taken[wrong].any():
-            if not np.isnan(given["x"][wrong].astype(np.float32)).any() or "weights" not in given:
-                found.causes.append(_UNWRITTEN)
-                return
-        elif len(wrong) < len(got):
-            shared = [e for e in np.unique(indices[wrong[0]]) if (indices[wrong] == e).any(1).all()]
-            if shared and len(wrong) > 1:
-                found.where.append(
-                    f"every wrong row goes to {among('expert', np.array(shared), count)}"
-                )
+        shared = [e for e in np.unique(indices[wrong[0]]) if (indices[wrong] == e).any(1).all()]
+        if shared and is_taken[wrong].all() and 1 < len(wrong) < len(got):
+            found.where.append(
+                f"every wrong row goes to {among('expert', np.array(shared), count)}"
+            )
 
         def errors(faulty: Arguments) -> dict[str, float]:
             if faulty is given:
@@ -129,6 +124,8 @@ class Routed(Op):
 
         listed = self._listed(given)
         faults.explain(listed, lambda x: x, given, errors, found, most=1)
+        if not found.causes and not is_taken[wrong].any():
+            found.causes.append(_UNWRITTEN)
         size = sum(given[name].size for name in self.inputs if given[name].ndim == 3)
         is_few = len(wrong) * size <= MOST_PRODUCTS and got[wrong].size * count <= MOST_KEPT
         if not found.causes and is_few:

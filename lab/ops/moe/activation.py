@@ -66,4 +66,5 @@ def _softcapped(x: np.ndarray, cap: float | None) -> tuple[np.ndarray, np.ndarra
 def _spread(below: np.ndarray, value: np.ndarray, above: np.ndarray) -> Noisy:
     """From a function at both ends of its argument's allowance. A slope jumps at a limit."""
     smooth, jump = (above - below) / 2, above + below - 2 * value
-    return Noisy(value, (smooth**2 + 4 * jump**2) / MARGIN**2)
+    # About a fifth of the values this near a limit cross it, so 10 makes the usual 7 deviations.
+    return Noisy(value, (smooth**2 + 10 * jump**2) / MARGIN**2)

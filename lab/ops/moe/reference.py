@@ -72,20 +72,21 @@ def moe(
         parts = zip(*(_both(dact * weight * slope) for slope in steps), strict=True)
         dhidden = Noisy(*(np.hstack(each)[:, np.argsort(order)] for each in parts))
         dhidden = dhidden.rounded(dtype)
-        sums["dx"].add(tokens, slots, (dhidden @ Noisy.of(w_in[expert].T)).rounded(dtype, 3))
+        dx = dhidden.times(Noisy.of(w_in[expert].T), np.tile(dact.value, 2))
+        sums["dx"].add(tokens, slots, dx.rounded(dtype, 3))
         # A kernel takes dy · y, or dact · act and the bias's part.
         terms = (dy * Noisy(y.value)).rounded(dtype, 4)
         noise = np.sum(terms.noise, axis=1) + np.sum((dact * act).noise, axis=1)
         dweights = Noisy(terms.value.sum(axis=1), noise).rounded(dtype, 3)
         totals["dweights"].add((tokens, slots), dweights)
-        for name, left, right in (
-            *(("dw_in", rows.T, dhidden), ("dw_out", act.T, weighed)),
-            *(("db_in", ones, dhidden), ("db_out", ones, weighed)),
-        ):
-            if name in totals:  # equal tokens round alike, so the sum gets roundings of its own
-                part = _both((left @ right).rounded(dtype, 3))
-                shape = totals[name].value.shape[1:]
-                totals[name].add(expert, Noisy(*(each.reshape(shape) for each in part)))
+        # The weight may go on dy or on the activation, and either product may underflow.
+        flushed = Noisy(np.zeros_like(weight.value)).rounded(dtype)
+        dw_out = act.T @ weighed + Noisy(np.zeros(1), (flushed.T @ dy).noise)
+        products = {"dw_in": rows.T @ dhidden, "dw_out": dw_out}
+        products |= {"db_in": ones @ dhidden, "db_out": ones @ weighed}
+        for name in products.keys() & totals:
+            part, shape = _both(products[name].rounded(dtype, 3)), totals[name].value.shape[1:]
+            totals[name].add(expert, Noisy(*(each.reshape(shape) for each in part)))
     for each in sums.values():
         each.finish()
     if columns is not None:
