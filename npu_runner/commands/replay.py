@@ -11,6 +11,7 @@ from typing import Any
 from npu_runner import worker
 from npu_runner.commands import DTYPES, add_placing, imported, status_of
 from npu_runner.core import loading
+from npu_runner.core.sources import source_hash
 from npu_runner.signoff.cases import Golden
 from npu_runner.signoff.names import Names
 from npu_runner.store import check_name
@@ -55,8 +56,10 @@ def _replay(args: argparse.Namespace) -> worker.Event:
         raise ValueError(f"cannot read --names {args.names}: {error}") from error
     Names(names)
     golden = Golden(args.store)
-    if args.port.rpartition(":")[0].endswith(".py"):
+    versions = {}
+    if (file := Path(args.port.rpartition(":")[0])).suffix == ".py":
         port = _from_function(args)
+        versions = {"file": str(file.resolve()), "source": source_hash(file)}
     else:
         # A checkpoint is loaded as the golden model was, so that their paths agree.
         with_head = not golden.cases[-1].source["class"].endswith("Model") or any(
@@ -66,7 +69,8 @@ def _replay(args: argparse.Namespace) -> worker.Event:
         load = imported("npu_runner.capture.model").load
         port = load(args.port, args.dtype or "bfloat16", attention=args.attention, **options)
     run = imported("npu_runner.signoff.replay").run
-    return {"name": args.name, "cases": run(golden.store, port, args.name, names, args.precision)}
+    cases = run(golden.store, port, args.name, names, args.precision, **versions)
+    return {"name": args.name, "cases": cases}
 
 
 def main(argv: Sequence[str]) -> int:

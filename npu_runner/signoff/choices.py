@@ -36,6 +36,11 @@ def described(slot: str, scores: np.ndarray, indices: np.ndarray) -> Arrays:
     }
 
 
+def aligning(indices: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The order along the last axis that makes `indices` into `wanted`, where the sets agree."""
+    return np.take_along_axis(np.argsort(indices), np.argsort(np.argsort(wanted)), -1)
+
+
 def floored(scores: np.ndarray) -> np.ndarray:
     return np.where(scores > MASKED, scores, np.float32(MASKED))
 

@@ -38,7 +38,12 @@ class _Census(FreeRun):
 
 
 def run(
-    store: Any, port: nn.Module, name: str, name_map: NameMap | None, precision: str | None
+    store: Any,
+    port: nn.Module,
+    name: str,
+    name_map: NameMap | None,
+    precision: str | None,
+    **versions: str,
 ) -> list[str]:
     golden, port, names = Golden(store), unwrapped(port), Names(name_map)
     Replay.check(name, precision := precision and str(precision).removeprefix("torch."))
@@ -58,7 +63,7 @@ def run(
         x for x, n in free.dtypes.items() if x in UNITS and n >= sum(free.dtypes.values()) / 4
     ]
     own = str(dtype).removeprefix("torch.") if dtype.itemsize == 2 else "float32"
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     precision = precision or max([own, *common], key=UNITS.__getitem__)
     replay = Replay(golden, name, precision, _devices(port), versions)
     walk, learns = Walk(port, replay, names), golden.has_gradients

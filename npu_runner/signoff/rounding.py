@@ -54,7 +54,7 @@ def errors(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.stack([peak, rms(gaps)])
 
 
-def pool(measured: Sequence[np.ndarray], values: Sequence[np.ndarray]) -> None:
+def pool(measured: Sequence[np.ndarray], values: Sequence[np.ndarray], is_gradient: bool) -> None:
     """Raises each row's errors to what is usual for that value, over all of its module's calls.
 
     A row that is NaN, as padding is, stays so.
@@ -68,7 +68,8 @@ def pool(measured: Sequence[np.ndarray], values: Sequence[np.ndarray]) -> None:
     is_narrow = width < _NARROW
     base = np.median(size[real & (size > 0)]) * (1.0 if is_narrow else 0.1)
     relative = every[..., real] / (size[real] + base)
-    peak = np.quantile(relative[:, 0], 1.0 if is_narrow else 0.9, axis=-1)
+    # A gradient jumps in whichever row rounding carries over a kink, such as a ReLU's.
+    peak = np.quantile(relative[:, 0], 1.0 if is_narrow or is_gradient else 0.9, axis=-1)
     peak *= 1 + 8 / (real.sum() * width)  # a handful of samples may all be lucky
     usual = np.stack([peak, np.median(relative[:, 1], axis=-1)], axis=1)[..., None]
     units = np.float32([UNITS.get(trial, UNITS["bfloat16"]) for trial in TRIALS])

@@ -14,6 +14,7 @@ from npu_runner.signoff import choices, rounding
 from npu_runner.signoff.cases import (
     EXPECTED,
     FACTS,
+    OUT,
     ROUNDING,
     Call,
     Golden,
@@ -51,6 +52,7 @@ class Replay(Observer):
         self._forced: set[Place] = set()
         self._finished: set[int] = set()
         self._has_gradients = False
+        self._orders: dict[int, np.ndarray] = {}
         self._children = collections.defaultdict(list)
         for call in golden.calls:
             self._children[call.parent].append(call)
@@ -81,7 +83,18 @@ class Replay(Observer):
 
     def outputs(self, call: Call, values: Arrays) -> Arrays:
         self._finished.add(call.order)
-        return super().outputs(call, values)
+        forced = super().outputs(call, values)
+        for key in forced if call.choices and self.golden.has_gradients else ():
+            if not is_float(values[key]) and values[key].shape == forced[key].shape:
+                self._orders[call.order] = choices.aligning(forced[key], values[key])
+        return forced
+
+    def gradient(self, call: Call, key: str, got: np.ndarray) -> np.ndarray | None:
+        """A router that lists its experts in another order gets their gradients in that order."""
+        forced, order = super().gradient(call, key, got), self._orders.get(call.order)
+        if forced is None or order is None or order.shape != forced.shape or OUT not in key:
+            return forced
+        return np.take_along_axis(forced, order, -1)
 
     def settle(
         self, owner: Call, about: Mapping[str, object], scores: np.ndarray, indices: np.ndarray

@@ -22,6 +22,7 @@ from npu_runner.signoff.rounding import FREE, LAYER, LOOSE, OWN, TRIALS, UNITS
 from npu_runner.signoff.walk import Walk, placed
 from npu_runner.worker import one_line
 
+_KINKED = {"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
 _QUERY_BLOCK = 256
 _MOST_SAVED_SCORES = 2**22  # of a head, for the backward pass
 
@@ -75,8 +76,8 @@ def _pool(golden: Recording, measured: dict[Place, np.ndarray]) -> None:
             if padding is not None and not slot.startswith("grad(self."):
                 own[..., padding] = np.nan
             alike[call.path, slot].append((own, value))
-    for pairs in alike.values():
-        rounding.pool(*zip(*pairs))
+    for (_, slot), pairs in alike.items():
+        rounding.pool([x for x, _ in pairs], [x for _, x in pairs], slot.startswith("grad("))
 
 
 def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> Trial:
@@ -177,14 +178,37 @@ class _TrialWalk(Walk):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        name = getattr(func, "__name__", "")
         if func is torch.nn.functional.scaled_dot_product_attention and self._is_rough:
             if not (args[0].requires_grad and args[0].shape[-2] ** 2 > _MOST_SAVED_SCORES):
                 return _written_out(self._unit, *args, **(kwargs or {}))
-        elif getattr(func, "__name__", "") == "softmax" and self._is_rough and args[0].ndim > 3:
+        elif name.removesuffix("_") in _KINKED and self._may_cross_kink(args):
+            return _across_kinks(
+                self._unit, args[0], lambda x: func(x, *args[1:], **(kwargs or {}))
+            )
+        elif name == "softmax" and self._is_rough and args[0].ndim > 3:
             return _as_if_fused(self._unit, args[0], lambda x: func(x, *args[1:], **(kwargs or {})))
         elif func is torch.nn.functional.linear and not kwargs and _is_slow(args[1]):
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _may_cross_kink(self, args: Sequence[Any]) -> bool:
+        """A golden value, however it is rounded, stays on its side of 0."""
+        return self._is_rough and bool(args) and args[0].requires_grad and not self.origin(args[0])
+
+
+def _across_kinks(unit: float, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Its gradient is the other side's for every element that rounding could carry over a kink.
+
+    A trial alone would often meet none of them, and a port might.
+    """
+    step = 2 * unit * x.detach().float().square().mean().sqrt().to(x.dtype)
+    if not step.isfinite():
+        return function(x)
+    plain = function(copy := x.clone())
+    crossed = function(x + step) + function(x - step) - plain
+    result = plain.detach() + (crossed - crossed.detach())
+    return x.copy_(result) if plain is copy else result
 
 
 def _is_slow(weight: Tensor) -> bool:

@@ -11,7 +11,7 @@ from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.signoff import rounding
 from npu_runner.signoff.cases import EXPECTED, FACTS, ROUNDING, call_of, is_float, widened
-from npu_runner.signoff.choices import SLACK, Choice
+from npu_runner.signoff.choices import SLACK, Choice, aligning
 from npu_runner.signoff.rounding import as_rows
 
 _FEWEST_FOR_A_MEAN = 32  # elements
@@ -34,6 +34,7 @@ class Judge:
             for i in range(self._facts["unsettled"])
         ]
         self._flipped: dict[str, np.ndarray] = {}  # the rows of weights whose experts are others
+        self._known_flips: np.ndarray | None = None  # by token, if the module gives its indices
         self._verdict = Verdict()
 
     def _rank(self, name: str) -> tuple[bool, bool]:
@@ -92,14 +93,18 @@ class Judge:
             limit = rounding.PEAK_MARGIN * peak + ulp(np.zeros(1), self._precision)
             ratios = gaps.max(axis=1) / limit
         skipped = np.isnan(peak) | self._flipped.get(name, False)
-        tied = self._near_ties(len(peak)) & (ratios > 1 / 2) & np.isfinite(ratios) & ~skipped
-        if tied.any() and name not in self._flipped:
-            verdict.blind_to.append("a fault in tokens at a near-tie")
+        # A parameter's gradient sums over all tokens.
+        tied = self._near_ties(None if "grad(self." in name else len(peak))
+        tied = tied & (ratios > 1 / 2) & np.isfinite(ratios) & ~skipped
+        if tied.any():
+            verdict.blind_to += ["a fault in tokens at a near-tie"] * (self._known_flips is None)
             verdict.notes.append(
                 f"{tied.sum()} of {len(tied)} rows of {name} were not judged: a near-tie may have "
-                "flipped there, in a selection whose indices the replay lacks"
+                "flipped there, in a selection that the replay could not settle"
             )
             skipped |= tied
+        if "grad(self." in name and tied.any():
+            skipped[:] = True
         ratios[skipped] = 0.0
         before = len(verdict.problems)
         if ratios.max() <= 1:  # nearly always, and far cheaper than an ulp for each element
@@ -137,22 +142,25 @@ class Judge:
         elif size:
             verdict.resolution = max(verdict.resolution or 0.0, float(1.5 * allowed / size))
 
-    def _near_ties(self, rows: int) -> np.ndarray:
-        """The rows of the tokens for which a selection could have gone another way."""
-        tied = np.zeros(rows, bool)
-        for choice, slack in self._unsettled:
-            unsure = choice.unsure(slack) > 0
-            if rows % len(unsure) == 0:
-                tied |= np.repeat(unsure, rows // len(unsure))
+    def _near_ties(self, rows: int | None) -> np.ndarray:
+        """The rows of the tokens for which a selection may have gone another way; or if any has."""
+        tied, found = np.zeros(rows or 1, bool), [self._known_flips]
+        if self._known_flips is None:
+            found = [choice.unsure(slack) > 0 for choice, slack in self._unsettled]
+        for unsure in found:
+            if unsure is not None and (rows is None or rows % len(unsure) == 0):
+                tied |= unsure.any() if rows is None else np.repeat(unsure, rows // len(unsure))
         return tied
 
     def _check_integers(self, name: str) -> None:
         verdict, golden, got = self._verdict, as_rows(self._golden(name)), as_rows(self._got[name])
         wrong = (got != golden).any(axis=1)
         is_chosen = golden.dtype != bool and len(golden) in self._facts["chosen_rows"]
-        if wrong.any() and is_chosen and (name in self._call.outputs or self._unsettled):
+        if is_chosen and (name in self._call.outputs or self._unsettled):
             flipped = (np.sort(got) != np.sort(golden)).any(axis=1)
-            wrong = flipped & ~self._accepted(got, golden)
+            wrong = flipped & ~self._accepted(got, golden) if flipped.any() else flipped
+            if self._facts["reach"] == rounding.OWN:
+                self._known_flips = flipped & ~wrong
             self._align_weights(name, got, golden, flipped & ~wrong)
             if count := int((flipped & ~wrong).sum()):
                 verdict.notes.append(f"near-ties swapped in {count} of {len(got)} rows of {name}")
@@ -192,7 +200,7 @@ class Judge:
         self, name: str, got: np.ndarray, golden: np.ndarray, flipped: np.ndarray
     ) -> None:
         """Puts the floats that go with these indices in the golden order."""
-        order = np.take_along_axis(np.argsort(got), np.argsort(np.argsort(golden)), 1)
+        order = aligning(got, golden)
         group, shape = name.partition("(")[0] if "(" in name else "", self._golden(name).shape
         for other, values in self._got.items():
             is_beside = (other.partition("(")[0] if "(" in other else "") == group
