@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +40,8 @@ def differences(steps, **kernel):
     is taken at our activations.
     """
     our_ops, plain_ops = train_moe.our_ops(**kernel), train_moe.PLAIN_OPS
+    if kernel["interpret"]:  # the expert layer would take minutes; its own tests interpret it
+        our_ops = dataclasses.replace(our_ops, experts=train_moe.our_ops(backend="xla").experts)
     mixed_ops = train_moe.Ops(
         with_our_values(our_ops.attend, plain_ops.attend),
         plain_ops.route,
