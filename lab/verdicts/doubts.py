@@ -1,6 +1,6 @@
 """Errors that may be 16-bit rounding or a fault. They pass, marked; a float32 case settles them.
 
-Each public function returns the entry for `blind_to`, if it has one.
+A doubt is an entry for `blind_to`.
 """
 
 import dataclasses
@@ -14,49 +14,104 @@ from lab.verdicts.numbers import Wanted, eps_of, ulp
 _FEW = 128  # distinct values, among which no pattern of errors can be told from chance
 
 
-def of_pass(
-    wanted: Wanted, got: np.ndarray, inputs: Sequence[np.ndarray], shared: np.ndarray
-) -> str | None:
-    """`shared` is the part of the allowance that an element has from its row."""
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """What is known of a result, besides its values and their allowance."""
+
+    inputs: Sequence[np.ndarray]  # the float ones
+    shared: np.ndarray  # the part of the allowance that an element has from its row
+    coupled: bool  # as in `lean.of_16_bits`
+    scaled: bool  # the function multiplies by a constant of its own
+
+
+def of_pass(wanted: Wanted, got: np.ndarray, known: Known) -> tuple[str | None, str | None]:
+    """For a result whose every element passes: a problem with the whole, or else a doubt."""
     name, eps, at = wanted.name, eps_of(wanted.dtype), lean.sample(wanted, got)
     values, actual, allowance, shared = (
         np.broadcast_to(x, got.shape).flat[at].astype(np.float64)
-        for x in (wanted.values, got, wanted.allowance, shared)
+        for x in (wanted.values, got, wanted.allowance, known.shared)
     )
     size, step, errors = np.abs(values), ulp(values, wanted.dtype), actual - values
     # What float32 arithmetic and one last rounding cause
-    room = ulp(actual, got.dtype) / 2 + 2.0**-18 * (allowance / eps + size)
+    last = ulp(actual, got.dtype if eps_of(got.dtype) else np.float32) / 2
+    room = last + 2.0**-18 * (allowance / eps + size)
     if not (np.abs(errors) > room).any():
-        return None
+        return None, None
+    alike = [np.broadcast_to(x, got.shape).flat[at] for x in known.inputs if _spreads_to(x, got)]
+    factor, is_constant = _fitting_factor(values, errors, room, alike, known, eps)
+    if is_constant and known.scaled:
+        return None, None
 
-    # Was the result, what it adds to an input, or an input scaled, and then rounded once?
-    counts = np.array([n for x in inputs for n in x.shape if n > 1])
+    # The share of each value, in eps, by which errors go away from zero; and whether they are those
+    # of rounding in one direction, or to the neighbour of the nearest value
+    distinct = np.unique(values, return_index=True)[1]
+    near = distinct[np.abs(errors[distinct]) < 4 * step[distinct]]
+    tilts = errors[near] / values[near] / eps if len(near) else np.zeros(1)
+    tilt, noise = abs(tilts.mean()), tilts.std() / len(tilts) ** 0.5
+    ways = dict(lean.directions(errors / step, values))
+    directed = [way for way, x in ways.items() if len(distinct) >= 12 and _is_directed(x)]
+    if problem := lean.of_16_bits(wanted, got, known.coupled):
+        is_tilt = not directed and abs(ways["up"].mean()) <= 1.25 * abs(ways["towards zero"].mean())
+        limit = 1.0 if known.scaled else 0.49 * (not lean.of_16_bits(wanted, got, coupled=True))
+        if not (is_tilt and tilt + 2 * noise < limit):
+            return problem, None
+        return None, f"a wrong constant in {name}: {problem}"
+    if factor:
+        return None, f"a factor of {factor:.5g} in {name}, which its errors fit"
+    if directed:
+        return None, f"rounding {name} {directed[-1]}, which its errors fit"
+    if is_constant and len(distinct) >= _FEW:
+        return None, None
+    if not (known.coupled or known.scaled) and len(tilts) >= _FEW and tilt > 0.2 + 3 * noise:
+        return None, f"a wrong constant in {name}: it is off by {tilt * eps:.2%} on average"
+    # A row's share is for a formula that cancels. That errs both ways, and in large values too.
+    if (np.abs(errors) < 0.9 * step)[size >= np.quantile(size, 0.75)].all():
+        far = (np.abs(errors) > (allowance - shared) / 2 + 5 * step + shared / 256) & (actual != 0)
+        outward = np.sign(errors * values)[distinct[far[distinct]]]
+        if len(outward) >= 3 and abs(outward.mean()) >= 0.9:
+            return None, f"another formula for {name}: its small values all err one way"
+    is_reduced = all(x.shape != got.shape for x in known.inputs)  # a sum and its use round twice
+    is_few = got.itemsize == 2 and len(distinct) < _FEW
+    if is_few and (np.abs(errors) > room + is_reduced * step).any():
+        return None, f"a fault of an ulp or two in {name}, which has too few values to tell"
+    return None, None
+
+
+def _is_directed(ulps: np.ndarray) -> bool:
+    outside = ((np.abs(ulps - middle) > 0.52).mean() for middle in (0.5, 1.0))
+    return bool(ulps.mean() > 0.25 and min(outside) <= 0.002)
+
+
+def _fitting_factor(
+    values: np.ndarray,
+    errors: np.ndarray,
+    room: np.ndarray,
+    alike: Sequence[np.ndarray],
+    known: Known,
+    eps: float,
+) -> tuple[float | None, bool]:
+    """Whether the result, what it adds to an input, or an input was scaled and then rounded once.
+
+    Returns the factor if it is a miscount, such as N - 1 for N, or more than rounding a constant
+    makes it; and whether such a constant does explain the errors.
+    """
+    counts = np.array([n for x in known.inputs for n in x.shape if n > 1])
     miscounts = (1 + np.r_[1 / counts, -1 / counts][:, None]) ** np.array([1, 0.5, -0.5, -1]) - 1
     parts = [values]
-    for x in (np.broadcast_to(x, got.shape) for x in inputs if _spreads_to(x, got)):
-        x = np.nan_to_num(x.flat[at].astype(np.float64), posinf=0, neginf=0)
+    for x in (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in alike):
         parts += [values - x, x * (values.std() / (x.std() or np.inf))]
     for part in parts:
         with np.errstate(all="ignore"):
             ends = np.sort([(errors - room) / part, (errors + room) / part], axis=0)
         if (low := np.fmax.reduce(ends[0])) <= (high := np.fmin.reduce(ends[1])):
-            if max(-low, high) > eps / 2 or ((low <= miscounts) & (miscounts <= high)).any():
-                return f"a factor of {1 + (low + high) / 2:.5g} in {name}, which its errors fit"
+            if known.scaled and part is values and max(low, -high) <= eps / 2:
+                return None, True
+            is_miscount = ((low <= miscounts) & (miscounts <= high)).any()
+            if is_miscount or max(-low, high) > eps / 2:
+                return 1 + (low + high) / 2, False
             if part is values:
-                break  # one rounded constant explains them
-
-    # A row's share is for a formula that cancels. That errs both ways, and in large values too.
-    if (np.abs(errors) < 0.9 * step)[size >= np.quantile(size, 0.75)].all():
-        far = np.abs(errors) > (allowance - shared) / 2 + 5 * step + shared / 256
-        _, firsts = np.unique(values[far := far & (actual != 0)], return_index=True)
-        outward = np.sign(errors * values)[far][firsts]
-        if len(outward) >= 3 and abs(outward.mean()) >= 0.9:
-            return f"another formula for {name}: its small values all err one way"
-    is_few = got.itemsize == 2 and len(np.unique(values)) < _FEW
-    is_reduced = all(x.shape != got.shape for x in inputs)  # a sum and its use round twice
-    if is_few and (np.abs(errors) > room + is_reduced * step).any():
-        return f"a fault of an ulp or two in {name}, which has too few values to tell"
-    return None
+                return None, True
+    return None, False
 
 
 def of_failure(

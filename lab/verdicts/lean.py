@@ -23,7 +23,7 @@ def directions(errors: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[str, np
 
 def of_cast(wanted: Wanted, got: np.ndarray) -> str | None:
     """A result that is narrower than all that it is made from must be the nearest value."""
-    values, errors, allowance = _in_ulps(wanted, got)
+    values, errors, allowance = in_ulps(wanted, got)
     # The allowance may have missed a rare near-tie.
     if (beyond := np.abs(errors) > 0.5 + allowance).sum() <= len(values) / 500:
         return None
@@ -36,7 +36,7 @@ def of_cast(wanted: Wanted, got: np.ndarray) -> str | None:
 
 def of_fewer_bits(wanted: Wanted, got: np.ndarray, eps: float) -> str | None:
     """Values that went through a dtype coarser than `eps` show it, however wide their allowance."""
-    values, errors, _ = _in_ulps(wanted, got)
+    values, errors, _ = in_ulps(wanted, got)
     actual = values + errors * ulp(values, wanted.dtype)
     for narrow in map(np.dtype, (ml_dtypes.bfloat16, np.float16)):
         if float(ml_dtypes.finfo(narrow).eps) > eps and is_in(narrow, actual).all():
@@ -54,7 +54,7 @@ def is_in(dtype: DTypeLike, array: np.ndarray) -> np.ndarray:
 
 def of_16_bits(wanted: Wanted, got: np.ndarray, coupled: bool) -> str | None:
     """`coupled`: all elements hang on a few numbers, whose honest rounding tilts them all."""
-    values, errors, allowance = _in_ulps(wanted, got)
+    values, errors, allowance = in_ulps(wanted, got)
     # Values with the same mantissa round alike, and count once.
     _, firsts = np.unique(np.frexp(np.abs(values))[0], return_index=True)
     values, errors, allowance = values[firsts], errors[firsts], allowance[firsts]
@@ -75,21 +75,6 @@ def of_16_bits(wanted: Wanted, got: np.ndarray, coupled: bool) -> str | None:
         ):
             return f"its errors lean {way}, by {near.mean():.2g} ulps on average"
     return None
-
-
-def could_be_a_constant(wanted: Wanted, got: np.ndarray, has_one: bool) -> bool:
-    """Whether a lean is no more than rounding one constant causes, and is not truncation's.
-
-    `has_one`: the function is known to multiply by a constant.
-    """
-    values, errors, _ = _in_ulps(wanted, got)
-    tilt = (errors / (2 * np.frexp(values)[0]))[np.abs(errors) < 4]
-    if not len(tilt) or abs(tilt.mean()) + 2 * tilt.std() / len(tilt) ** 0.5 > 0.49:
-        return False
-    is_whole_ulp = np.abs(np.abs(errors) - 1) < 1e-6
-    outside = (is_whole_ulp | (abs(x - 0.5) > 0.5 + _NOISE) for _, x in directions(errors, values))
-    is_truncated = any(x.mean() <= 0.002 for x in outside)
-    return not is_truncated and (has_one or not of_16_bits(wanted, got, coupled=True))
 
 
 def _is_far(values: np.ndarray, leaning: np.ndarray, allowance: np.ndarray, coupled: bool) -> bool:
@@ -131,7 +116,7 @@ def _unevenness(values: np.ndarray, leaning: np.ndarray) -> tuple[float, float]:
     return max(gaps) / abs(leaning.mean()), doubt / abs(leaning.mean())
 
 
-def _in_ulps(wanted: Wanted, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def in_ulps(wanted: Wanted, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A sample of the reference's values, with their errors and allowances."""
     at = sample(wanted, got)
     values, actual = wanted.values.flat[at], got.flat[at].astype(np.float64)

@@ -206,15 +206,13 @@ class Rule:
         if is_close and self._is_cast(dtype):
             problem = lean.of_cast(wanted, got)
         elif is_close and np.dtype(coarser := max(dtype, self._coarsest, key=eps_of)).itemsize == 2:
-            coarse = dataclasses.replace(wanted, dtype=coarser)
-            problem = lean.of_16_bits(coarse, got, name in self._facts["coupled"])
-            if problem and lean.could_be_a_constant(
-                coarse, got, name in self._facts.get("scaled", [])
-            ):
-                problem, doubt = None, f"a wrong constant in {name}: {problem}"
-            elif not problem and 0 < eps_of(got.dtype) <= eps_of(coarser):
-                shared = self._expected.get(custom.SHARED + name, np.zeros(()))
-                doubt = doubts.of_pass(coarse, got, self._floats, shared)
+            known = doubts.Known(
+                self._floats,
+                self._expected.get(custom.SHARED + name, np.zeros(())),
+                name in self._facts["coupled"],
+                name in self._facts.get("scaled", []),
+            )
+            problem, doubt = doubts.of_pass(dataclasses.replace(wanted, dtype=coarser), got, known)
         if is_close and not problem:
             problem = lean.of_fewer_bits(wanted, got, max(eps_of(self._coarsest), eps_of(dtype)))
         verdict.problems += [lean.PROBLEM.format(name) + problem] if problem else []

@@ -99,11 +99,10 @@ def describe(
             ) from error
         params[UNSEEN] = _try_constants(subject, found)
     planted, witnesses = faults.survey(subject, found)
-    scaled = allowance.scaled(subject)
     params[MEASURED] = {
         "finest": finest,
-        "coupled": sorted({*found.coupled, *scaled}),
-        "scaled": scaled,
+        "coupled": sorted(set(found.coupled)),
+        "scaled": allowance.scaled(subject),
         "keys": {n: dataclasses.asdict(x.key) for n, x in found.integers.items() if x.key},
         "faults": planted,
     }

@@ -188,27 +188,61 @@ def test_the_edge_of_a_length_stays_sharp():
         assert outcome(masked(x, lengths + 1), masked, x, lengths) == "mismatch"
 
 
+@pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize(
     "turn",
     [
         lambda x: cos(x) + 1j * sin(x),
         lambda x: np.cos(x) + 1j * np.sin(x),
         lambda x: np.exp(1j * x),
+        lambda x: np.e ** (1j * x),
+        lambda x: special.cosdg(np.degrees(x)) + 1j * special.sindg(np.degrees(x)),
         lambda x: np.array([[complex(math.cos(y), math.sin(y)) for y in row] for row in x]),
     ],
 )
-def test_how_a_reference_spells_its_angles_changes_nothing(turn):
+def test_how_a_reference_spells_its_angles_changes_nothing(turn, rows):
     def rope(x, positions, dtype=np.float64):
         assert np.cos is cos
         speeds = dtype(1e4) ** -np.linspace(0, 1, 16, endpoint=False, dtype=dtype)
         turned = (x[:, :16] + 1j * x[:, 16:]) * turn(positions.astype(dtype)[:, None] * speeds)
         return np.concatenate([turned.real, turned.imag], -1)
 
-    x, positions = normal(8, 32), np.arange(4000, 4008)
+    x, positions = normal(rows, 32), 4000 + np.arange(rows)
     right, late = (rope(x, at, np.float32).astype(FP32) for at in (positions, positions + 1))
     for case in ((rope, x, positions), (lambda x: rope(x, positions), x)):
         assert (outcome(right, *case), outcome(late, *case)) == ("pass", "mismatch")
     assert sys.monitoring.get_tool(4) is None
+
+
+def test_a_table_of_angles_may_be_made_before_the_reference_runs():
+    def table(dtype):
+        angles = np.arange(4096, dtype=dtype)[:, None] * (0.7 ** np.arange(16)).astype(dtype)
+        return np.hstack([sin(angles), cos(angles)])
+
+    exact, x, at = table(np.float64), normal(3, 32), np.array([7, 4000, 90])
+    assert outcome(x + table(FP32)[at], lambda x, at: x + exact[at], x, at) == "pass"
+    assert outcome(x + table(FP16)[at], lambda x, at: x + exact[at], x, at) == "mismatch"
+
+
+def test_data_of_one_to_three_whole_values_gets_float32s_rounding():
+    x, w = (np.random.default_rng(0).integers(-1, 2, s).astype(FP32) for s in ((32, 700), (700, 8)))
+    assert outcome((x / 3) @ (w / 7), lambda x, w: (x / 3) @ (w / 7), x, w) == "pass"
+    grey = np.full((4, 64), 124, FP32)
+    assert outcome(grey / 255 - 0.485, lambda x: x / 255 - 0.485, grey) != "mismatch"
+
+
+def test_ties_may_come_in_any_order_in_a_reshaped_result():
+    x = np.rint(normal(16, 256, std=3))
+    other_ties = np.argsort(x, kind="stable")[:, :-9:-1].ravel()
+    flat = lambda x: np.argsort(-x, kind="stable")[:, :8].ravel()  # noqa: E731
+    assert [outcome(y, flat, x) for y in (other_ties, other_ties[::-1])] == ["pass", "mismatch"]
+
+
+def test_a_run_that_is_exact_enough_has_lost_no_term():
+    x, lse = normal(64, 500, dtype=BF16, std=2), lambda x: special.logsumexp(x, -1)
+    assert outcome(lse(x.astype(FP32)), lse, x) == "pass"
+    assert outcome(lse(x.astype(FP32)[:, :-1]), lse, x) == "blind"
+    assert outcome(x.argmax(-1), lambda x: x.argmax(-1), x) == "pass"
 
 
 def test_a_reference_that_is_mostly_nan_is_blind():
