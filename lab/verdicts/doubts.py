@@ -78,8 +78,9 @@ def of_pass(wanted: Wanted, got: np.ndarray, known: Known) -> tuple[str | None, 
 
 
 def _is_directed(ulps: np.ndarray) -> bool:
-    outside = ((np.abs(ulps - middle) > 0.52).mean() for middle in (0.5, 1.0))
-    return bool(ulps.mean() > 0.25 and min(outside) <= 0.002)
+    inside, past = ((np.abs(ulps - middle) > 0.52).mean() for middle in (0.5, 1.0))
+    # A few of the second kind cross into another binade.
+    return bool(ulps.mean() > 0.25 and (inside <= 0.002 or past <= 0.02))
 
 
 def _fitting_factor(
@@ -107,7 +108,7 @@ def _fitting_factor(
             if known.scaled and part is values and max(low, -high) <= eps / 2:
                 return None, True
             is_miscount = ((low <= miscounts) & (miscounts <= high)).any()
-            if is_miscount or max(-low, high) > eps / 2:
+            if is_miscount or max(-low, high) > eps / 2 * (known.scaled or part is values):
                 return 1 + (low + high) / 2, False
             if part is values:
                 return None, True
@@ -123,6 +124,8 @@ def of_failure(
     """
     eps, size, actual = eps_of(wanted.dtype), np.abs(wanted.values), got.astype(np.float64)
     alike = [x.astype(np.float64) for x in inputs if x.shape == got.shape]
+    if lean.of_fewer_bits(wanted, got, eps):
+        return None
     is_wrong, found = wanted.ratios(got) > 1, []
     with np.errstate(all="ignore"):
         if got.ndim and _has_rounded_logs(wanted, actual, alike):
@@ -131,7 +134,7 @@ def of_failure(
         # The difference of two values near x, or x times that of two near 1, has few bits.
         for x in alike:
             grids = (2 * actual / ulp(x, wanted.dtype))[is_wrong], (4 * actual / x / eps)[is_wrong]
-            if any((np.abs(n - np.rint(n)) <= eps * np.abs(n)).all() for n in grids):
+            if any((np.abs(n - np.rint(n)) <= np.fmin(eps * np.abs(n), 0.25)).all() for n in grids):
                 more = np.minimum(eps * np.abs(x), 4 * wanted.allowance)
                 found.append((more * (size < np.abs(x) / 8), "cancellation"))
     for more, cause in found:
@@ -145,7 +148,7 @@ def _has_rounded_logs(wanted: Wanted, actual: np.ndarray, alike: Sequence[np.nda
     """Whether a result is `exp(y)` of a 16-bit y, or `exp(x - lse)` of a 16-bit LSE."""
     eps, at = eps_of(wanted.dtype), lean.sample(wanted, actual)
     got, exact = np.log(np.abs(actual)), np.log(np.abs(wanted.values))
-    if len(at) < 64:
+    if len(at := at[np.abs(exact.flat[at]) > 3]) < 64:
         return False
     for step in eps * np.array([4, 8, 16]):  # the spacing of values from 4 to 32
         on_grid = [abs(np.exp(2j * np.pi * x.flat[at] / step).mean()) for x in (got, exact)]
