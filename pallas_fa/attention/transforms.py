@@ -265,6 +265,8 @@ def row_deltas(
         sums = jax.lax.platform_dependent(terms, cuda=_coalesced_sum, default=_pairwise_sum)
     else:
         sums = terms.sum(-1)
+    if spec.latent:  # XLA would fuse the sum into later transposes, which is several times slower
+        sums = jax.lax.optimization_barrier(sums)
     delta = swap_lse_order(spec.layout_out, sums)
     # Padding and empty rows are dropped by selection: their cotangents may be NaN.
     return jnp.where(lse != -jnp.inf, delta if dlse is None else delta - dlse, 0)
