@@ -127,22 +127,29 @@ def with_backward(case: Case, arrays: dict[str, jax.Array], cu_seqlens: np.ndarr
     return out, pull_back(arrays["v"])
 
 
-def measure(case: Case, noise: np.ndarray) -> list[Row]:
-    arrays = jax.jit(inputs, static_argnums=0)(case, noise)
-    arguments, rows = (arrays, np.cumsum([0, *case.lengths], dtype=np.int32)), []
-    passes: dict[str, Callable[..., Any]] = {"forward": forward, "with backward": with_backward}
-    for (name, function), peer in zip(passes.items(), case.peers, strict=False):
-        call = jax.jit(functools.partial(function, case))
-        results = call(*jax.device_put(arguments))
-        moved = sum(x.nbytes for x in jax.tree.leaves((arrays, results)))
-        timer = timing.jax_timer(call, *jax.device_put(arguments))
-        us = statistics.median(timing.alternate({"ours": timer})["ours"])
-        rows.append(
-            {"case": case.name, "pass": name, "ours_us": us, "floor_us": moved / BYTES_PER_US}
-        )
-        if peer:
-            rows[-1] |= {"peer": peer[0], "peer_us": float(peer[1]), "ratio": peer[1] / us}
-    return rows
+def compile_case(case: Case) -> Callable[[], list[Row]]:
+    """Returns the function that measures it."""
+    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+    make = jax.jit(functools.partial(inputs, case)).lower(noise).compile()
+    cu_seqlens = np.cumsum([0, *case.lengths], dtype=np.int32)
+    calls = [
+        jax.jit(functools.partial(function, case)).lower(make.out_info, cu_seqlens).compile()
+        for function in (forward, with_backward)[: len(case.peers)]
+    ]
+
+    def measure() -> list[Row]:
+        arguments, rows = (make(noise), jax.device_put(cu_seqlens)), []
+        for name, call, peer in zip(("forward", "with backward"), calls, case.peers, strict=False):
+            moved = sum(x.nbytes for x in jax.tree.leaves((arguments, call(*arguments))))
+            times = timing.alternate({"ours": timing.jax_timer(call, *arguments)})["ours"]
+            us = statistics.median(times)
+            row = {"case": case.name, "pass": name, "ours_us": us, "floor_us": moved / BYTES_PER_US}
+            if peer:
+                row |= {"peer": peer[0], "peer_us": float(peer[1]), "ratio": peer[1] / us}
+            rows.append(row)
+        return rows
+
+    return measure
 
 
 def write(rows: list[Row]) -> None:
@@ -152,5 +159,4 @@ def write(rows: list[Row]) -> None:
 
 
 def main() -> None:
-    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
-    write([row for case in CASES for row in measure(case, noise)])
+    write([row for case in CASES for row in compile_case(case)()])

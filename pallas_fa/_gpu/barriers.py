@@ -245,6 +245,20 @@ class PingPong:
             run_ptx(f"bar.arrive $0, {2 * WARPGROUP_THREADS};", _FIRST_NAMED_BARRIER + following)
 
 
+def wait_for_all(pipelines: Sequence[Pipeline], count: jax.Array) -> None:
+    """Like each one's `wait`, but in the time of one."""
+    if interpreted():
+        for pipeline in pipelines:
+            pipeline.wait(count)
+        return
+    text, operands = ".reg .pred all, done; AGAIN: setp.eq.b32 all, 0, 0;", list[jax.Array]()
+    for n, each in enumerate(pipelines):
+        text += f"mbarrier.try_wait.parity.shared::cta.b64 done, [${2 * n}], ${2 * n + 1};"
+        text += "and.pred all, all, done;"
+        operands += [each._barrier(each.full, count), each._phase(count)]
+    run_ptx(text + "@!all bra AGAIN;", *operands)
+
+
 def sync_warpgroup(for_async: bool = False) -> None:
     """`for_async` lets wgmma and TMA read what any of its threads has stored before."""
     if for_async:

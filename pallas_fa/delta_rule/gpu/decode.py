@@ -66,7 +66,7 @@ class _Block:
             block = ref[slot, head, :, pl.ds(self.first, self.columns)]
             block = block.reshape(-1, self.rows, self.across, VECTOR)
             return block.transpose(3, 1, 0, 2).reshape(-1, WARPGROUP_THREADS)
-        text = "ld.global.cs.v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
+        text = "ld.global.v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
 
         def emit(tensor: Value, row: Registers, column: Registers) -> Registers:
             at, offsets = row_pointer(tensor, *row, *column), self._offsets(ref)
@@ -81,7 +81,7 @@ class _Block:
             block = state.reshape(VECTOR, self.rows, -1, self.across).transpose(2, 1, 3, 0)
             ref[slot, head, :, pl.ds(self.first, self.columns)] = block.reshape(self.dim_k, -1)
             return
-        text = "st.global.cs.v4.f32 [$0 + {}], {{$1, $2, $3, $4}};"
+        text = "st.global.v4.f32 [$0 + {}], {{$1, $2, $3, $4}};"
 
         def emit(tensor: Value, row: Registers, column: Registers, values: Registers) -> None:
             at = row_pointer(tensor, *row, *column)

@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa._gpu import gmem, registers, smem
 from pallas_fa._gpu.barriers import sync_warpgroup
+from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, run_ptx
 from pallas_fa._gpu.registers import broadcast_rows, downcast, row_index
 from pallas_fa._gpu.smem import Tile
@@ -105,13 +106,32 @@ class Consumer:
             gmem.store(item.region(self.results[n], True, True), gradient, self.half * ROWS)
         item.pipelines.qk.release(item.count)
 
+    def clear(self, item: Item) -> None:
+        """For a chunk of mere padding."""
+        zeros, column = registers.full(0.0, ROWS), self.half * ROWS
+        for ref in self.results[:2]:
+            gmem.store(item.region(ref, of_keys=True, padding=True), zeros, column)
+
+        @pl.loop(0, item.spec.group)
+        def _(member: jax.Array) -> None:
+            for ref in self.results[2:]:
+                region = dataclasses.replace(item, member=member).region(ref, padding=True)
+                if region.width > 1:
+                    gmem.store(region, zeros, column)
+                else:
+                    self._store_once(region, registers.full(0.0))
+
+    def _store_once(self, region: Slice, values: jax.Array) -> None:
+        """The second warpgroup's value for each token."""
+        gmem.store(dataclasses.replace(region, count=region.count * self.half), values)
+
     def _pairs(self, item: Item) -> jax.Array:
         """This warpgroup's matrix over pairs. The diagonal of the second gives beta's gradient."""
         pairs = wgmma_wait(wgmma(item.value_tile(self.half), item.value_tile(2).T))
         region = item.region(self.results.beta, padding=True)
         beta = vectors.by_row(self.slots, BETA_SLOT)
         dbeta = matrices.diagonal(pairs) / jnp.square(solver.nonzero(beta))
-        gmem.store(dataclasses.replace(region, count=region.count * self.half), dbeta)
+        self._store_once(region, dbeta)
         return pairs
 
     def _kept(self, item: Item) -> jax.Array:
@@ -228,9 +248,9 @@ class Consumer:
         dq, dk, dlog_decay = levels.fold(
             depth.astype(jnp.int32), _RANGE, add_level, (dq, dk, dlog_decay)
         )
-        item.pipelines.values.release(step)
         smem.store_float32(g, dlog_decay)
         sync_warpgroup(for_async=True)
+        item.pipelines.values.release(step)
         region = item.region(self.results.g, padding=True)
         sums.store_channel_gradients(
             region, self.half * ROWS, item.place[2], g, *self.slot(_ADDED), _SLOTS - _ADDED

@@ -4,7 +4,6 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from pallas_fa._gpu.barriers import Pipeline
 from pallas_fa._gpu.gmem import Slice
@@ -79,8 +78,7 @@ class Item:
         )
 
     def state(self, ref: Ref) -> Slice:
-        rows = jnp.where(self.place[2] > 0, self.spec.dim_v, 0)  # the scans skip mere padding
-        return Slice(ref, True, self.chunk, 0, self.head, rows, self.depth)
+        return Slice(ref, True, self.chunk, 0, self.head, self.spec.dim_v, self.depth)
 
     def qk_tiles(self) -> list[Tile]:
         stage = self.pipelines.qk.stage(self.count)

@@ -58,32 +58,41 @@ def gradients(
         sm = lax.axis_index("sm")
         mine = divide(items + num_sms - 1 - sm, num_sms)[0]
 
-        def item_at(count: jax.Array) -> Item:
-            chunk, key_head = divide(sm + count * num_sms, spec.heads_k)
-            place = tuple(saved.chunks[chunk, n] for n in range(4))
-            return Item(spec, saved, buffers[0], Stages(*pipelines), count, chunk, key_head, place)
+        def for_each_item(
+            run: Callable[[Item], None], skip: Callable[[Item], None] | None = None
+        ) -> jax.Array:
+            """Returns how many it ran. It skips the chunks that hold no token."""
+
+            def turn(index: jax.Array, count: jax.Array) -> jax.Array:
+                chunk, key_head = divide(sm + index * num_sms, spec.heads_k)
+                place = tuple(saved.chunks[chunk, n] for n in range(4))
+                item = Item(
+                    spec, saved, buffers[0], Stages(*pipelines), count, chunk, key_head, place
+                )
+                lax.cond(place[2] > 0, lambda: run(item), lambda: skip and skip(item))
+                return count + (place[2] > 0).astype(jnp.int32)
+
+            return lax.fori_loop(0, mine, turn, jnp.int32(0))
 
         def producer(pipeline: Pipeline, copies: Callable[[Item], _Copies], each: int) -> None:
-            @pl.loop(0, mine * each)
-            def _(step: jax.Array) -> None:
-                count, member = divide(step, each)
-                item = dataclasses.replace(item_at(count), member=member)
+            def load(item: Item, member: jax.Array) -> None:
+                item = dataclasses.replace(item, member=member)
                 pairs = copies(item)
                 size = sum(t.rows * t.columns * t.dtype.itemsize for _, t in pairs)
-                with pipeline.producer_tma(step, size) as barrier:
+                with pipeline.producer_tma(item.count * each + member, size) as barrier:
                     if copies is _copy_values:
-                        for ref, slot in ((saved.beta, BETA_SLOT), (saved.g, G_SLOT))[
-                            : 2 - spec.per_channel
-                        ]:
+                        gates = (saved.beta, BETA_SLOT), (saved.g, G_SLOT)
+                        for ref, slot in gates[: 2 - spec.per_channel]:
                             warp.start_copy(item.region(ref), buffers[2], slot, barrier)
                     for region, tile in pairs:
                         tma.load(region, tile, barrier, once=True)
 
-            pipeline.producer_tail(mine * each)
+            count = for_each_item(lambda item: pl.loop(0, each)(functools.partial(load, item)))
+            pipeline.producer_tail(count * each)
 
         def consumer(half: jax.Array) -> None:
             own = Consumer(results, buffers[1], buffers[2], buffers[3], half)
-            pl.loop(0, mine)(lambda count: own.run(item_at(count)))
+            for_each_item(own.run, own.clear)
 
         loads = [(_copy_qk, 1), (_copy_values, spec.group), (_copy_states, spec.group)]
         loads += [(_copy_g, spec.group)] * spec.per_channel

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_fa import backends
 from pallas_fa._gpu import smem, tma
-from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, fence_for_async
 from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS, divide
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, on_warps
 from pallas_fa._gpu.smem import VECTOR_BYTES, Tile
@@ -36,13 +36,13 @@ type Scans = dict[Mode, Scan[Any]]
 class _Config(NamedTuple):
     scanners: int
     registers: tuple[int | None, ...]  # of a scanner, the solver if there is one, and the producer
-    stages: tuple[int, int, int]  # of the keys, what is solved, and the results; v has two
+    stages: tuple[int, int, int]  # of the keys, what is solved, and v
 
 
 # By whether the decay is per channel: with one scanner, and with two.
 _CONFIGS = {
-    False: (_Config(1, (232, 200, 72), (4, 2, 1)), _Config(2, (176, 128, 32), (3, 2, 2))),
-    True: (_Config(1, (None, None), (2, 2, 2)), _Config(2, (232, 40), (2, 2, 2))),
+    False: (_Config(1, (232, 200, 72), (4, 2, 3)), _Config(2, (176, 128, 32), (3, 2, 4))),
+    True: (_Config(1, (None, None), (3, 2, 3)), _Config(2, (232, 40), (2, 2, 4))),
 }
 _TWO_SCANNERS = 1.8  # a chunk's time, in units of that with one
 
@@ -60,22 +60,22 @@ def _choose(spec: Spec, scans: int, interpret: bool) -> _Config:
 def _scratch(
     spec: Spec, config: _Config, dtype: jnp.dtype, cluster: int
 ) -> tuple[Buffers[Any], Pipelines[PipelineShape]]:
-    scanners, (keys, solved, out) = config.scanners, config.stages
+    scanners, (keys, solved, v) = config.scanners, config.stages
     buffers = Buffers(
         smem.tile_buffer(keys, (2 + spec.per_channel) * CHUNK, spec.dim_k, dtype),
         smem.tile_buffer(solved, CHUNK, 3 * CHUNK, dtype),
         smem.vector_buffer(keys * (2 if spec.per_channel else len(Vector))),
-        smem.tile_buffer(2, CHUNK, scanners * ROWS, dtype),
-        smem.tile_buffer(out, CHUNK, scanners * ROWS, dtype),
+        smem.tile_buffer(v, CHUNK, scanners * ROWS, dtype),
         None if spec.per_channel else smem.tile_buffer(1, CHUNK, CHUNK, inverse.DTYPE),
     )
     publishers = 1 if spec.per_channel or cluster > 1 else WARPGROUP_WARPS
     return buffers, Pipelines(
         PipelineShape(keys, scanners),
-        PipelineShape(keys, 1, producers=1 + spec.normalize_qk),
+        PipelineShape(keys, 1),
+        PipelineShape(keys, 1),
         PipelineShape(solved, scanners, producer_warps=publishers, multicast=cluster),
-        PipelineShape(2, scanners),
-        PipelineShape(out, 0, scanners, WARPGROUP_WARPS, consumer_warps=1),
+        PipelineShape(v, scanners),
+        PipelineShape(v, 1, scanners, WARPGROUP_WARPS),
     )
 
 
@@ -163,9 +163,14 @@ def _roles(
     scanner = functools.partial(scan_sequence, work, own.initial, results)
     warps = [lambda: _load_and_store(work, own.v, results.out)]
     if prepared is not None:
-        return [scanner, on_warps(*warps, lambda: _load_prepared(work, prepared))]
+        warps += [
+            functools.partial(load, work, prepared) for load in (_load_prepared_keys, _load_solved)
+        ]
+        return [scanner, on_warps(*warps)]
     warps += [lambda: _load_keys(work, tokens), for_each_solved(solver.sum_decays)]
-    warps += [for_each_solved(solver.normalize_queries)] * work.spec.normalize_qk
+    warps += [for_each_solved(solver.normalize_queries)] * (
+        work.spec.normalize_qk and work.with_queries
+    )
     return [scanner, solve, on_warps(*warps)]
 
 
@@ -184,33 +189,42 @@ def _load_keys(work: Work, tokens: Tokens[Ref]) -> None:
     pipeline.producer_tail(work.steps)
 
 
-def _load_prepared(work: Work, prepared: Prepared[Ref]) -> None:
-    """Everything arrives as `solved`, which the scanners wait for."""
-    pipelines = work.pipelines
-    solution = prepared.reverse_solution if work.mode == "reverse" else prepared.solution
-    q, scores = (prepared.q, prepared.scores) if work.with_queries else (None, None)
-    refs = prepared.k, q, prepared.written, solution, scores
+def _load_prepared_keys(work: Work, prepared: Prepared[Ref]) -> None:
+    pipeline, refs = work.pipelines.keys, (prepared.k, prepared.q, prepared.written)
+    size = (2 + work.with_queries) * tma.load_bytes(CHUNK, work.spec.dim_k)
 
     @pl.loop(0, work.steps)
     def _(step: jax.Array) -> None:
-        (first, _, last), place = work.solved(step), (work.chunk(step), work.head)
-        tiles = *work.keys(step), dataclasses.replace(first, columns=2 * CHUNK), last
-        copies = [(ref, tile) for ref, tile in zip(refs, tiles, strict=True) if ref is not None]
-        size = sum(tma.load_bytes(tile.rows, tile.columns) for _, tile in copies)
-        pipelines.keys.acquire(step)
-        with pipelines.solved.producer_tma(
-            step, size + prepared.decay.shape[2] * VECTOR_BYTES
-        ) as barrier:
-            for ref, tile in copies:
-                tma.load(of_chunk(ref, *place), tile, barrier)
+        place = work.chunk(step), work.head
+        with pipeline.producer_tma(step, size + prepared.decay.shape[2] * VECTOR_BYTES) as barrier:
             vectors.start_load(prepared.decay, *place, *work.slot(Vector.DECAY, step), barrier)
+            for ref, tile in zip(refs, work.keys(step), strict=True):
+                if work.with_queries or ref is not prepared.q:
+                    tma.load(of_chunk(ref, *place), tile, barrier)
 
-    pipelines.keys.producer_tail(work.steps)
-    pipelines.solved.producer_tail(work.steps)
+    pipeline.producer_tail(work.steps)
+
+
+def _load_solved(work: Work, prepared: Prepared[Ref]) -> None:
+    pipeline, size = work.pipelines.solved, (2 + work.with_queries) * tma.load_bytes(CHUNK, CHUNK)
+    solution = prepared.reverse_solution if work.mode == "reverse" else prepared.solution
+    assert solution is not None
+
+    @pl.loop(0, work.steps)
+    def _(step: jax.Array) -> None:
+        (first, _, scores), place = work.solved(step), (work.chunk(step), work.head)
+        with pipeline.producer_tma(step, size) as barrier:
+            tma.load(
+                of_chunk(solution, *place), dataclasses.replace(first, columns=2 * CHUNK), barrier
+            )
+            if work.with_queries:
+                tma.load(of_chunk(prepared.scores, *place), scores, barrier)
+
+    pipeline.producer_tail(work.steps)
 
 
 def _load_and_store(work: Work, v: Ref, out: Ref) -> None:
-    """Loads v and stores the results. A step has read the one before it gives the other."""
+    """Each stage of v in turn: loads it, and stores the results that it then holds."""
     pipelines, columns = work.pipelines, work.buffers.v.shape[2]
 
     def load(step: jax.Array) -> None:
@@ -222,12 +236,12 @@ def _load_and_store(work: Work, v: Ref, out: Ref) -> None:
 
     @pl.loop(0, work.steps)
     def _(step: jax.Array) -> None:
-        ahead = step + pipelines.v.stages
-        pl.when(ahead < work.steps)(lambda: load(ahead))
         pipelines.out.wait(step)
-        tile = Tile(work.buffers.out, pipelines.out.stage(step), CHUNK, columns)
+        fence_for_async()  # here, so that the scanners need not wait for one
+        tile = Tile(work.buffers.v, pipelines.v.stage(step), CHUNK, columns)
         tma.store(work.region(out, step), tile, work.column)
         tma.store_wait()
-        pipelines.out.release(step)
+        ahead = step + pipelines.v.stages
+        pl.when(ahead < work.steps)(lambda: load(ahead))
 
     pipelines.v.producer_tail(work.steps)

@@ -15,14 +15,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_fa._gpu import gmem, registers, smem
-from pallas_fa._gpu.barriers import Pipeline
+from pallas_fa._gpu.barriers import wait_for_all
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS
 from pallas_fa._gpu.registers import downcast
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
-from pallas_fa.delta_rule.gpu import states
+from pallas_fa.delta_rule.gpu import states, warp
 from pallas_fa.delta_rule.gpu.matrices import times_rows
 from pallas_fa.delta_rule.gpu.work import Vector, Work, padded_width
 from pallas_fa.delta_rule.problem import CHUNK
@@ -43,25 +43,33 @@ class _Step:
     scanner: jax.Array
     index: jax.Array
 
-    def _own(self, buffer: Ref, pipeline: Pipeline) -> Tile:
-        return Tile(buffer, pipeline.stage(self.index), CHUNK, ROWS, column=self.scanner * ROWS)
+    @property
+    def lean(self) -> bool:
+        """Beside a solver, two scanners have few registers, and can overlap less."""
+        return self.work.buffers.system is not None and self.work.buffers.v.shape[2] > ROWS
+
+    def _values_tile(self) -> Tile:
+        stage = self.work.pipelines.v.stage(self.index)
+        return Tile(self.work.buffers.v, stage, CHUNK, ROWS, column=self.scanner * ROWS).T
 
     def rounded(self, matrix: jax.Array) -> jax.Array:
         return downcast(matrix, self.work.buffers.keys.dtype)
 
     def start(self) -> None:
-        if self.work.rank is not None:  # otherwise whoever solved the chunk has waited for its keys
-            self.work.pipelines.keys.wait(self.index)
-        self.work.pipelines.solved.wait(self.index)
+        pipelines = self.work.pipelines
+        # A solver in this thread block has waited for the keys already.
+        keys = self.work.rank is not None or self.work.spec.per_channel
+        wait_for_all([pipelines.solved, pipelines.v, *[pipelines.keys] * keys], self.index)
 
     def values(self) -> jax.Array:
-        self.work.pipelines.v.wait(self.index)
-        return smem.load_tile(self._own(self.work.buffers.v, self.work.pipelines.v).T)
+        return smem.load_tile(self._values_tile())
 
     def put(self, matrix: jax.Array) -> None:
-        pipeline = self.work.pipelines.out
-        with pipeline.producer_store(self.index):
-            smem.store_tile(self._own(self.work.buffers.out, pipeline).T, self.rounded(matrix))
+        """A warp overwrites just the values that it has read."""
+        smem.store_tile(self._values_tile(), self.rounded(matrix))
+        warp.sync()
+        self.work.pipelines.v.release(self.index)
+        self.work.pipelines.out.publish(self.index)
 
     def keep(self, state: jax.Array) -> None:
         work, column = self.work, self.work.column + self.scanner * ROWS
@@ -95,25 +103,20 @@ class _Step:
         return wgmma(matrix, second, wgmma(matrix, first))
 
     def forward(self, state: jax.Array) -> jax.Array:
-        # Beside a solver, two scanners have too few registers for two matmuls with the state.
-        lean = self.work.buffers.system is not None and self.work.buffers.v.shape[2] > ROWS
         index, pipelines = self.index, self.work.pipelines
         (k, q, written), (*_, scores) = self.work.keys(index), self.work.solved(index)
         first = self.rounded(state)
         self.start()
-        reading = wgmma(first, k.T)
-        if lean:
-            predicted = wgmma_wait(reading)
-            residual = self.residual(self.values(), predicted)
+        reading, v = wgmma(first, k.T), self.values()
+        if self.lean:
+            residual = self.residual(v, wgmma_wait(reading))
             querying = wgmma(first, q.T)
         else:
-            v, read = registers.upcast(self.values()), self.scaler(Vector.READ)
-            querying = wgmma(first, q.T)
-            residual = self.rounded(v + read(wgmma_wait(reading, pending=1)))
+            read, querying = self.scaler(Vector.READ), wgmma(first, q.T)
+            residual = self.rounded(registers.upcast(v) + read(wgmma_wait(reading, pending=1)))
         out = wgmma_wait(querying)
         solving = self.solve(residual)
         state = self.decayed(state)
-        pipelines.v.release(index)
         out, write = self.times(out, Vector.QUERY), self.scaler(Vector.WRITE)
         update = wgmma_wait(solving)
         querying = wgmma(self.rounded(update), scores, out)
@@ -135,7 +138,6 @@ class _Step:
         predicted = wgmma_wait(reading)
         solving = self.solve(self.residual(self.values(), predicted))
         state = self.decayed(state)
-        pipelines.v.release(index)
         update = wgmma_wait(solving)
         pipelines.solved.release(index)
         writing = wgmma(self.rounded(self.times(update, Vector.WRITE)), written, state)
@@ -152,10 +154,12 @@ class _Step:
         self.start()
         writing = wgmma(last, written.T)
         self.keep(last)
-        dupdate, dout = self.times(wgmma_wait(writing), Vector.WRITE), self.values()
+        dupdate = self.times(wgmma_wait(writing), Vector.WRITE)
+        if self.lean:
+            pipelines.v.scheduling_fence(index)
+        dout = self.values()
         writing = wgmma(dout, scores.T, dupdate)
         dstate = self.decayed(dstate)
-        pipelines.v.release(index)
         if not self.work.spec.per_channel:
             dout = self.rounded(self.times(registers.upcast(dout), Vector.QUERY))
         solving = self.solve(self.rounded(wgmma_wait(writing)))
@@ -183,7 +187,6 @@ def scan_sequence(
             initial, jnp.maximum(sequence.slot, 0), work.head, column, padded_width(spec)
         )
     state = lax.fori_loop(0, work.steps, step, state)
-    work.pipelines.out.producer_tail(work.steps)
     if work.rank is not None:  # the other thread block's last releases arrive here too
         work.pipelines.solved.producer_tail(work.steps)
     final = results.state if spec.pool is None else initial

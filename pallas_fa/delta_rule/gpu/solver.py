@@ -8,9 +8,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_fa._gpu import launch, registers, smem
-from pallas_fa._gpu.barriers import sync_warpgroup
+from pallas_fa._gpu.barriers import sync_warpgroup, wait_for_all
 from pallas_fa._gpu.registers import broadcast_rows, downcast
 from pallas_fa._gpu.smem import VECTOR_BYTES, Tile
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
@@ -33,17 +34,16 @@ def sum_decays(work: Work, step: jax.Array) -> None:
     warp.store_vector(*work.slot(Vector.LOG_DECAY, step), log_decays)
     warp.store_vector(*work.slot(Vector.TOTAL, step), [0 * x + total for x in log_decays])
     warp.sync()
-    work.pipelines.vectors.publish(step)
+    work.pipelines.decays.publish(step)
 
 
 def normalize_queries(work: Work, step: jax.Array) -> None:
     work.pipelines.keys.wait(step)
-    if work.with_queries:
-        squares = warp.sum_of_squares(work.keys(step)[1])
-        norms = [warp.rsqrt(x + NORM_EPSILON) * work.spec.scale for x in squares]
-        warp.store_vector(*work.slot(Vector.Q_NORM, step), norms)
-        warp.sync()
-    work.pipelines.vectors.publish(step)
+    squares = warp.sum_of_squares(work.keys(step)[1])
+    norms = [warp.rsqrt(x + NORM_EPSILON) * work.spec.scale for x in squares]
+    warp.store_vector(*work.slot(Vector.Q_NORM, step), norms)
+    warp.sync()
+    work.pipelines.norms.publish(step)
 
 
 def solve(work: Work, step: jax.Array) -> None:
@@ -61,17 +61,17 @@ def solve(work: Work, step: jax.Array) -> None:
         vectors.store(*work.slot(vector, step), values)
 
     # One matmul gives k's products with k and with q. A pair's earlier token is the row.
-    work.pipelines.keys.wait(step)
+    # In a cluster the chunks come faster, and q's norms would not be ready yet.
+    norms = [work.pipelines.norms] * (work.with_queries and spec.normalize_qk)
+    early, late = (norms, []) if work.rank is None else ([], norms)
+    wait_for_all([work.pipelines.decays, *early], step)  # and so for the keys
     pairs = wgmma(k, dataclasses.replace(k, rows=CHUNK * (1 + work.with_queries)).T)
-    work.pipelines.vectors.wait(step)
     log_decay, total, beta = map(by_row, (Vector.LOG_DECAY, Vector.TOTAL, Vector.BETA))
     beta = beta if mode == "forward" else nonzero(beta)
     since_start, until_end = jnp.exp2(log_decay), jnp.exp2(total - log_decay)
     put(Vector.DECAY, jnp.exp2(total))
-    if work.with_queries:
-        put(
-            Vector.QUERY, since_start * (by_row(Vector.Q_NORM) if spec.normalize_qk else spec.scale)
-        )
+    later = by_column(Vector.LOG_DECAY)
+    decay = jnp.exp2(later - broadcast_rows(log_decay, later))
     kk = wgmma_wait(pairs)
     if work.with_queries:
         kk, kq = registers.split_columns(kk, CHUNK)
@@ -86,11 +86,16 @@ def solve(work: Work, step: jax.Array) -> None:
         put(Vector.G, beta)
     sync_warpgroup()
 
-    decay = jnp.exp2(by_column(Vector.LOG_DECAY) - broadcast_rows(log_decay, kk))
     decay = times_rows(decay, writer)
     smem.store_tile(system.T, downcast(kk * decay * by_column(Vector.READER), system.dtype))
     scores = []
     if work.with_queries:
+        q_norm: jax.Array | float = spec.scale
+        if spec.normalize_qk:
+            for pipeline in late:
+                pipeline.wait(step)
+            q_norm = by_row(Vector.Q_NORM)
+        put(Vector.QUERY, since_start * q_norm)
         kq *= decay * (by_column(Vector.Q_NORM) if spec.normalize_qk else spec.scale)
         scores = [downcast(registers.mask_columns(kq, registers.row_index(), None, 0.0), k.dtype)]
     solution = inverse.inverse(system)
@@ -117,4 +122,4 @@ def _publish(work: Work, step: jax.Array, solved: list[jax.Array]) -> None:
     sync_warpgroup(for_async=True)
     blocks = [(tiles[0].address(), len(tiles) * tiles[0].panel_bytes)]
     blocks += [(vectors.address(*work.slot(Vector.DECAY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
-    launch.on_first_warp(lambda: pipeline.publish_to_pair(step, blocks))
+    pl.when(launch.warp_index() == 0)(lambda: pipeline.publish_to_pair(step, blocks))

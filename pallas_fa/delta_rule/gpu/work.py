@@ -25,17 +25,17 @@ class Buffers[T](NamedTuple):
     # v - Sᵀk for the chunk's first S into the updates. The third is the scores, transposed.
     solved: T
     vectors: T  # some slots for each stage of the keys
-    v: T  # dout, in reverse
-    out: T
+    v: T  # dout, in reverse. The results take its place.
     system: T | None  # -βL, while the solver inverts it
 
 
 class Pipelines[T](NamedTuple):
     keys: T
-    vectors: T  # never released: they are free when the keys are
+    decays: T  # this and the next are never released: they are free when the keys are
+    norms: T  # of q
     solved: T
     v: T
-    out: T
+    out: T  # never released: it is free when v is loaded
 
 
 class Vector(enum.IntEnum):

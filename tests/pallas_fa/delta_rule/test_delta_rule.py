@@ -113,7 +113,7 @@ def test_error_does_not_grow_over_32k_tokens(kda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", quick(range(12), 0, 1, 2))
 def test_random_calls_agree(seed):
     rng = np.random.default_rng(seed)
     heads, group = rng.integers(1, 5, 2).tolist()
