@@ -301,6 +301,15 @@ def test_with_no_key_the_lse_is_the_sink(keys, slots):
     np.testing.assert_array_equal(lse[0, :, 0], sinks)
 
 
+def test_listing_every_key_changes_nothing_in_a_tree_whose_drafts_sit_at_their_depths():
+    q, kv = (np.random.default_rng(n).standard_normal((2, n, 1, 8), np.float32) for n in (3, 9))
+    masks = {"tree_mask": np.bool_([[1, 0, 1], [0, 1, 0], [0, 0, 1]]), "window": (2, 0)}
+    every = np.broadcast_to(np.arange(9), (2, 3, 9))
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        listed = attend(q, None, kv, None, indices=every, **masks)
+    np.testing.assert_allclose(listed, attend(q, None, kv, None, **masks), atol=1e-6)
+
+
 def test_a_page_that_no_query_lists_may_be_freed():
     pages = {"layout_kv": "PA_ND", "block_table": np.int32([[-1, 0]]), "seqused_kv": [32]}
     assert (attend(Q, None, KV, None, indices=[[[16], [31]]], **pages) == 1).all()
