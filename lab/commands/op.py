@@ -96,6 +96,8 @@ def _flags(op: Op) -> Iterator[tuple[str, object]]:
         elif row.role == "option" and _drawn_as(op, name) is not None:
             given = "With" if name in sample else "Without"
             yield flag(name, bool, f"{given} this tensor by default.", switch)
+    for name, text in op.switches.items():
+        yield flag(name, bool, text, f"--{name}")
     yield flag("dtype", str, f"Of {op.inputs[0]}.", "--dtype")
     if signature.cotangents:
         yield flag("grad", bool, "Also compare gradients, and time them.", "--grad")

@@ -13,7 +13,17 @@ from types import ModuleType
 
 from lab.ops.op import Op
 
-FOLDERS = ("attention", "router", "topk", "matmul", "grouped_matmul", "moe", "custom", "module")
+FOLDERS = (
+    "attention",
+    "router",
+    "topk",
+    "matmul",
+    "grouped_matmul",
+    "moe",
+    "delta_rule",
+    "custom",
+    "module",
+)
 
 
 def parts(name: str) -> list[ModuleType]:

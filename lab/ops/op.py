@@ -37,6 +37,9 @@ class Op:
     faults: Faults | None = None  # its own; the judge tries those that any op can have
 
     aliases: ClassVar[Mapping[str, str]] = {}  # names that users' files give its tensors -> ours
+    # Settings of its samples that only say how tensors are drawn, with the help of their flags
+    switches: ClassVar[Mapping[str, str]] = {}
+    untraced: ClassVar[tuple[str, ...]] = ()  # tensors whose values the library checks
     most_interpreted: ClassVar[int] = 2**16  # a case with more elements is interpreted on request
     takes_tolerances: ClassVar[bool] = False  # whether op.rtol and op.atol in `expected` count
 
@@ -79,7 +82,11 @@ class Op:
         # Traced, so that no device is opened: a backend's process will need it.
         jax.eval_shape(
             lambda traced: self.library()(**given | traced, backend="xla", interpret=False),
-            {key: jax.ShapeDtypeStruct(x.shape, x.dtype) for key, x in arrays.items()},
+            {
+                key: jax.ShapeDtypeStruct(x.shape, x.dtype)
+                for key, x in arrays.items()
+                if key not in self.untraced
+            },
         )
         return {name: self.signature.shape(name, sizes) for name in self.signature.results}
 

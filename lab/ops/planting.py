@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.ops.custom.case import ALLOWANCE
 
 BLIND = "blind."  # a stored reference holds this and the name of each fault that could pass
-MOST_FOR_PAIRS = 2**23  # elements of the arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Planting:
     reference: Callable[..., Tensors]
     judge: Numbers | Selection
     call: Call
+
+    most_for_pairs: ClassVar[int] = 2**23  # elements of the arguments
 
     def _results(self, arguments: faults.Arguments) -> Tensors:
         """In float64, with gradients only if the reference has its own."""
@@ -67,7 +69,7 @@ class Planting:
             return {name: float(x.max(initial=0.0)) for name, x in each.items()}
 
         own, size = Explanation(), sum(map(np.size, self.call.arguments.values()))
-        most = 2 if size <= MOST_FOR_PAIRS else 1
+        most = 2 if size <= self.most_for_pairs else 1
         faults.explain(self.listed, self._results, self.call.arguments, errors, own, most)
         found.tried += own.tried
         if own.causes:

@@ -87,7 +87,7 @@ def drawn(
             others = {"dtype": own, **signature.defaults, **settings}
             settings[key] = value(others, np.random.default_rng(abs(seed)))
     sizes = signature.defaults | settings | {"...": tuple(np.ravel(settings.get("...", ())))}
-    axes = axes_of(signature)
+    axes = {*axes_of(signature), *signature.axes, *op.switches}
     given = {key: x for key, x in settings.items() if key in signature.options or key not in axes}
 
     def random(key: str, shape: tuple[int, ...], how: values.Distribution) -> values.Random:

@@ -25,10 +25,10 @@ def of(signature: Signature) -> list[Shrinker]:
     first, *others = (
         functools.partial(_fewer_leading, signature)
         if axis == "..."
-        else functools.partial(_shorter, signature, axis)
+        else functools.partial(shorter, signature, axis)
         for axis in axes_of(signature)
     )
-    return [first, functools.partial(_fewer_options, signature), *others]
+    return [first, functools.partial(fewer_options, signature), *others]
 
 
 def portions(count: int) -> Iterator[range]:
@@ -40,7 +40,7 @@ def portions(count: int) -> Iterator[range]:
         cut //= 2
 
 
-def _fewer_options(signature: Signature, stored: Arguments) -> Iterator[Arguments]:
+def fewer_options(signature: Signature, stored: Arguments) -> Iterator[Arguments]:
     """Each alone, then in pairs: a count of groups cannot go before the count to choose."""
     optional = signature.names("cotangent", "option")
     used = signature.in_use({name: stored.get(name) for name in optional})
@@ -55,7 +55,7 @@ def _fewer_options(signature: Signature, stored: Arguments) -> Iterator[Argument
         }
 
 
-def _shorter(signature: Signature, axis: str, stored: Arguments) -> Iterator[Arguments]:
+def shorter(signature: Signature, axis: str, stored: Arguments) -> Iterator[Arguments]:
     size = signature.sizes(stored).get(axis, 0)
     choices: list[Sequence[int]] = list(portions(size))
     if size > 2:

@@ -19,7 +19,17 @@ from types import ModuleType
 
 from npu_runner.core.signature import Signature
 
-FOLDERS = ("attention", "router", "topk", "matmul", "grouped_matmul", "moe", "custom", "module")
+FOLDERS = (
+    "attention",
+    "router",
+    "topk",
+    "matmul",
+    "grouped_matmul",
+    "moe",
+    "delta_rule",
+    "custom",
+    "module",
+)
 
 _FOUND = [
     (value, folder)

@@ -1,4 +1,4 @@
-"""Seeded calls of the delta rule, and their results by the float64 recurrence, token by token."""
+"""Seeded calls of the delta rule, and their results by the lab's float64 recurrence."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lab.ops.delta_rule import reference
 from pallas_fa import gated_delta_rule
 
 TOKEN_ARRAYS = ("q", "k", "v", "g", "beta")
@@ -79,27 +80,6 @@ def draw(case, seed=0):
     return inputs | ({"initial_state": state} if case.state else {}), (dout, dstate)
 
 
-def _recurrence(case, inputs):
-    q, k, v, g, beta = (inputs[name].swapaxes(0, 1) for name in TOKEN_ARRAYS)
-    if case.normalize_qk:
-        q, k = (x / jnp.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-    key_head = np.arange(case.heads[1]) // (case.heads[1] // case.heads[0])
-
-    def token(old, own):
-        index, q, k, v, g, beta = own
-        q, k, exists = q[:, key_head], k[:, key_head], (index < case.used)[:, None, None]
-        state = old * jnp.exp(g).reshape(*beta.shape, -1, 1)
-        error = v - (state * k[..., None]).sum(2)
-        state += beta[..., None, None] * k[..., None] * error[:, :, None]
-        out = (state * q[..., None]).sum(2) / case.dims[0] ** 0.5
-        return jnp.where(exists[..., None], state, old), out * exists
-
-    pool = inputs.get("initial_state", jnp.zeros((len(case.lengths), case.heads[1], *case.dims)))
-    slots = np.array(case.slots or range(len(pool)))
-    last, out = jax.lax.scan(token, pool[slots], (jnp.arange(len(q)), q, k, v, g, beta))
-    return out.swapaxes(0, 1), pool.at[slots[slots >= 0]].set(last[slots >= 0])
-
-
 def _named_results(function, inputs, cotangents, gradients):
     if not gradients:
         return dict(zip(("out", "state"), function(inputs), strict=True))
@@ -110,11 +90,11 @@ def _named_results(function, inputs, cotangents, gradients):
 @functools.cache
 def expected(case):
     """Both results, and under each input's name its gradient."""
-    with jax.enable_x64():
-        arrays = jax.tree.map(lambda x: x.astype(np.float64), draw(case))
-        run = functools.partial(_named_results, functools.partial(_recurrence, case))
-        results = jax.device_get(jax.jit(run, static_argnums=2)(*arrays, case.gradients))
-    return {n: x if "state" in n else case.pack(x, 0) for n, x in results.items()}
+    _, (inputs, (dout, dstate), integers) = program(case)
+    cotangents = {"dout": dout, "dstate": dstate} if case.gradients else {}
+    options = {"normalize_qk": case.normalize_qk, "layout": case.layout}
+    results = reference.gated_delta_rule(**inputs, **integers, **cotangents, **options)
+    return {name.removeprefix("d"): x for name, x in results.items()}
 
 
 def program(case, **options):
