@@ -85,14 +85,14 @@ def gated_delta_rule(
         lengths.cu_seqlens.ndim != 1 or not lengths.cu_seqlens.size
     ):
         raise ValueError(f"cu_seqlens_q has shape {lengths.cu_seqlens.shape}; it must be (B + 1,)")
-    if state_indices is not None and (initial is None or initial.ndim != 4):
-        raise ValueError("state_indices needs initial_state, a pool of shape (slots, Nv, Dk, Dv)")
+    if state_indices is not None and (initial is None or initial.ndim != 4 or not len(initial)):
+        raise ValueError("state_indices needs initial_state, a pool of one or more (Nv, Dk, Dv)")
     returns = bool(return_state) or state_indices is not None
     options = Options(layout, _scale(scale, tokens.q.shape[-1]), bool(normalize_qk), returns)
     spec = describe(options, tokens, lengths, initial)
     _check_sequences(spec, lengths, initial)
     check_side("q", spec.extent, spec.extent, cu_seqlens_q, seqused_q)
-    empty = not (tokens.v.size and spec.sequences) or spec.pool == 0
+    empty = not (tokens.v.size and spec.sequences)
     out, state = OP(
         options, tokens, lengths, initial, backend=backend, interpret=interpret, trivial=empty
     )

@@ -11,6 +11,7 @@ import pytest
 
 from pallas_fa import (
     dot_product_attention,
+    gated_delta_rule,
     grouped_matmul,
     latent_attention,
     lightning_indexer,
@@ -67,6 +68,14 @@ def grouped(transform=lambda function: function, **options):
         if product["x"].itemsize == 1:
             product["x_scale"] = np.ones((4, 1), np.float32)
         return transform(lambda x: grouped_matmul(**product | {"x": x}, **kernel))(product["x"])
+
+    return call
+
+
+def delta_rule(transform=lambda function: function, tokens=9, dims=(16, 32), dtype=BF16):
+    def call(**kernel):
+        q, v = (np.zeros((1, tokens, 1, dim), dtype) for dim in dims)
+        return transform(lambda v: gated_delta_rule(q, q, v, q[..., 0], q[..., 0], **kernel))(v)
 
     return call
 
@@ -211,6 +220,17 @@ CALLS = {
             grouped(w_dtype=np.int8, blocks=(2, 1, 16)),
         ],
         "float32; an 8-bit x": [grouped(dtype=np.float32), grouped(dtype=FP8, blocks=(2, 1, 16))],
+    },
+    "gated_delta_rule": {
+        "bfloat16, grad, vmap; a decode in any dtype": [
+            delta_rule(lambda f: mapped(reverse(f))),
+            delta_rule(tokens=8, dtype=np.float32),
+        ],
+        "a prefill in float16 or float32, or with Dk over 128; grad with Dv over 128": [
+            delta_rule(dtype=FP16),
+            delta_rule(dims=(136, 32)),
+            delta_rule(reverse, dims=(16, 136)),
+        ],
     },
     "top_k": {
         "floats and integers of up to 32 bits, any width": [

@@ -39,6 +39,7 @@ RAGGED = {name: x[0] for name, x in arguments().items()} | {"layout": "TND"}
         ({"initial_state": zeros(2, 4, 8, 16, dtype=np.float32)}, r"must be \(2, 4, 16, 8\)"),
         ({"initial_state": zeros(2, 4, 16, 8)}, "must be float32"),
         ({"state_indices": [0, 1]}, "needs initial_state"),
+        ({"initial_state": POOL["initial_state"][:0], "state_indices": [-1, -1]}, "one or more"),
         (POOL | {"state_indices": [0]}, r"must be \(2,\)"),
         (POOL | {"state_indices": [0, 3]}, "holds 3 states"),
         (POOL | {"state_indices": [1, 1]}, "has 1 twice"),
