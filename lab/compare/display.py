@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lab import output
 from lab.compare.layers import Layers
-from lab.compare.rows import Row, calls, limits_of, verdict_cell
+from lab.compare.rows import Row, calls, counted_as, limits_of, verdict_cell
 from lab.output import cell
 from npu_runner.ops.module import MODULE_OP
 
@@ -222,7 +222,7 @@ class Display:
         if row["skipped_calls"]:
             self._skipped.append(row)
             return
-        self.verdicts[row["verdict"]] += 1
+        self.verdicts[counted_as(row)] += 1
         self._layers.add(row)
         if row["verdict"] == "pass":
             self._passes.update(limits_of(row), rows=row["rows"], judged=row["rows_judged"])

@@ -54,8 +54,11 @@ class Layers:
         lines: dict[tuple[str, str], Row] = {}
         for recording, backends in self.recordings().items():
             modules = collections.defaultdict(list)
+            named = {row["layer"] for rows in backends.values() for row in rows}
             for module in (self.modules or {}).get(recording, ()):
-                modules[module.layer].append(module)
+                # A module outside the layers, such as an embedding, has a line if it has a case.
+                own_line = module.path if module.path in named else None
+                modules[module.layer or own_line].append(module)
             for backend, rows in backends.items():
                 covered = self.coverage(recording, rows)
                 layers: dict[str | None, list[Row]] = {layer: [] for layer in modules}

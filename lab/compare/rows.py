@@ -22,6 +22,7 @@ type Row = dict[str, Any]
 
 UNJUDGED_OK = ("skipped", ESTIMATE)
 JUDGED = ("pass", "mismatch", "blind", "sampled", "regression")
+AT_PARENT = "judged at a parent"
 PASSING = ("pass", *UNJUDGED_OK)
 UNFINISHED = "a sweep or a replay set out to run it and has not; `oplab run` resumes a sweep"
 _MOST_MODULES_NAMED = 4
@@ -109,6 +110,10 @@ def _place_in_model(case: Case) -> Row:
     )
     texts = {key: str(source.get(key) or "") or None for key in ("module", "recording")}
     return texts | {"layer": layer or None, "order": source["order"]}
+
+
+def counted_as(row: Row) -> str:
+    return AT_PARENT if row["judged_at"] else row["verdict"]
 
 
 def verdict_cell(row: Row) -> str:

@@ -13,7 +13,7 @@ from lab.compare import Policy, Row, display
 from lab.compare.coverage import percent
 from lab.compare.judging import judge_calls
 from lab.compare.layers import Layers
-from lab.compare.rows import JUDGED, calls, limits_of
+from lab.compare.rows import JUDGED, calls, counted_as, limits_of
 from lab.explain import explain
 from lab.report import heat
 from lab.verdicts.findings import Explanation
@@ -96,7 +96,7 @@ class Report:
 
     @property
     def counts(self) -> collections.Counter[str]:
-        return collections.Counter(row["verdict"] for row in self.rows)
+        return collections.Counter(map(counted_as, self.rows))
 
     @property
     def agrees(self) -> bool:

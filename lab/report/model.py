@@ -125,7 +125,8 @@ def plots(layers: Layers) -> Iterator[Plot]:
         for backend, rows in backends.items():
             by_layer = collections.defaultdict(list)
             for row in rows:
-                if row["layer"] and (row["ratio"] is not None or row["verdict"] == "mismatch"):
+                is_numbered = (row["layer"] or "").rpartition(".")[2].isdecimal()
+                if is_numbered and (row["ratio"] is not None or row["verdict"] == "mismatch"):
                     by_layer[row["layer"]].append(row)
             ratios = {layer: worst(own)["ratio"] for layer, own in by_layer.items()}
             marked = [x for x, own in by_layer.items() if worst(own)["verdict"] == "mismatch"]

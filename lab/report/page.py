@@ -6,6 +6,7 @@ import jinja2
 
 from lab import output
 from lab.compare import Row, display
+from lab.compare.rows import AT_PARENT
 from lab.report import contents, heat, model
 from lab.report.contents import Report, Result, Section
 
@@ -42,9 +43,8 @@ def render(report: Report) -> str:
 
 def _tone(verdict: str) -> str:
     """A verdict's CSS class."""
-    return {"pass": "good", "mismatch": "bad", "skipped": "idle", "estimate": "idle"}.get(
-        verdict, "warn"
-    )
+    tones = dict.fromkeys(("skipped", "estimate", AT_PARENT), "idle")
+    return (tones | {"pass": "good", "mismatch": "bad"}).get(verdict, "warn")
 
 
 def _runs(section: Section) -> tuple[list[Row], dict[str, str]]:
