@@ -11,6 +11,7 @@ from npu_runner.ops.module import MODULE_OP
 from npu_runner.signoff.cases import EXPECTED, is_float
 from npu_runner.store import Case, Store
 
+_OF_ORDER = ("tie-order", "unsorted", "indices-unsorted")  # no fault in a module's choice
 _STATEFUL = Cause(
     "changes-between-calls",
     "it gives another result when it is called again on the same inputs",
@@ -113,6 +114,7 @@ def _explain_its_op(
         got = {n: x if is_float(x) else x.astype(recorded[n].dtype) for n, x in got.items()}
         rounded = cases.from_tensors(call.name, call.op, inputs, call.params)
         inner = explain_outputs(rounded, inputs, recorded | got, order="any")
+        inner.causes = [cause for cause in inner.causes if cause.name not in _OF_ORDER]
         if inner.causes:
             found.causes, found.alternatives = inner.causes, inner.alternatives
             found.evidence, found.unexplained = inner.evidence, inner.unexplained

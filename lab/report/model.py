@@ -21,6 +21,9 @@ class Node:
     cells: list[Row]  # for each backend: verdict, text, hint, and the case if it has one
     children: list["Node"]
 
+    def modules(self) -> list[Module]:
+        return [self.module, *(x for child in self.children for x in child.modules())]
+
     @property
     def failures_inside(self) -> int:
         return sum(x.fails + x.failures_inside for x in self.children)
@@ -90,17 +93,15 @@ class _Tree:
             self._backends.append((layers.coverage(recording, rows), by_module))
 
     def below(self, parent: str | None, depth: int = 0) -> list[Node]:
-        return [
-            Node(
-                x.path.removeprefix(f"{parent}."),
-                x,
-                list(self._cells(x)),
-                self.below(x.path, depth + 1) if depth < _DEEPEST else [],
-            )
-            for x in self._children.pop(parent, ())
-        ]
+        nodes = []
+        for module in self._children.pop(parent, ()):
+            children = self.below(module.path, depth + 1) if depth < _DEEPEST else []
+            node = Node(module.path.removeprefix(f"{parent}."), module, [], children)
+            node.cells += self._cells(module, node.modules())
+            nodes.append(node)
+        return nodes
 
-    def _cells(self, module: Module) -> Iterator[Row]:
+    def _cells(self, module: Module, inside: Sequence[Module]) -> Iterator[Row]:
         for covered, by_module in self._backends:
             assert covered is not None
             rows, hint = by_module[module.path], module.reason if module.unchecked else ""
@@ -109,14 +110,15 @@ class _Tree:
                 text, row = worst_cell(rows, covered.share([module])), worst(rows)
                 cell |= {key: row[key] for key in ("ok", "case")}
                 cell["verdict"] = row["verdict"] if "checked" not in text else "unchecked"
-                if finest := max((x["resolution"] or 0 for x in rows), default=0):
+                if row["ok"] and (finest := max(x["resolution"] or 0 for x in rows)):
                     cell["hint"] = f"an error of {percent(finest)} would fail"
             elif module.idle_parameters:
                 text = "did not run"
             elif holder := covered.judged_at(module):
                 text, cell["verdict"] = f"judged at {holder}", "skipped"
             else:
-                text, cell["verdict"] = ("unchecked", "unchecked") if module.flops else ("", "")
+                share = covered.share(inside) if any(x.flops for x in inside) else 0
+                text = f"{percent(share)} checked" if share else "unchecked"
             yield cell | {"text": text}
 
 
