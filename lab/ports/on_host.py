@@ -46,8 +46,16 @@ def gather(x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
     """The whole array, of which `x` is this device's part under `shard_map`."""
     for dim, axes in enumerate(spec or ()):
         if axes:
-            x = lax.all_gather(x, axes, axis=dim, tiled=True, to="invarying")
+            x = lax.all_gather(
+                x, axes, axis=dim, tiled=True, to="varying" if unchecked_axes() else "invarying"
+            )
     return x
+
+
+def unchecked_axes() -> tuple[str, ...]:
+    """Those of a `shard_map` with `check_vma=False`, where a gradient is the sum over devices."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return axes if axes and is_whole(lax.axis_index(axes)) else ()
 
 
 def is_whole(x: Any) -> bool:

@@ -142,7 +142,11 @@ class _Port:
             warnings.warn(f"no gradient is judged: the port does not return {starts}", stacklevel=3)
             return
         self._reporter.begin(observer, 0)
-        results, pull_back = jax.vjp(forward, jnp.zeros((), jnp.float32))
+        try:
+            results, pull_back = jax.vjp(forward, jnp.zeros((), jnp.float32))
+        except jax.errors.TracerArrayConversionError:
+            warnings.warn("no gradient is judged: the port goes through NumPy", stacklevel=3)
+            return
         seeds = {
             key: x * 0 + jnp.asarray(observer.gradient(root, key, np.asarray(x)), x.dtype)
             for key, x in results.items()

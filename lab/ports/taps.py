@@ -81,7 +81,9 @@ def _edge_backward(
 ) -> tuple[Arrays, None, jax.Array]:
     floats = {k: x for k, x in zip(keys, cotangents, strict=True) if x.dtype != jax.float0}
     report = functools.partial(reporter.backward, site, list(floats))
-    arrays, done = on_host.through(report, list(floats.values()), numbers)
+    arrays, axes = list(floats.values()), on_host.unchecked_axes()
+    arrays, done = on_host.through(report, jax.lax.psum(arrays, axes), numbers)
+    arrays = [x / jax.lax.axis_size(axes) for x in arrays] if axes else arrays
     forced = dict(zip(floats, arrays, strict=True))
     return [forced.get(key) for key in keys], None, done.astype(jnp.float32)
 

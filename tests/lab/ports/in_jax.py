@@ -46,9 +46,12 @@ def block(x, w, i, fault=None, is_indexed=True):
     return tap("", x + tap(".down", h @ down.T))
 
 
-def model(weights, input_ids, wrap=lambda f: f, **options):
+def model(weights, input_ids, **options):
+    return from_embedded(weights, lab.tap("embed", weights["embed"][input_ids]), **options)
+
+
+def from_embedded(weights, x, wrap=lambda f: f, **options):
     layer = wrap(functools.partial(block, **options))
-    x = lab.tap("embed", weights["embed"][input_ids])
     layers = weights["layers"], jnp.arange(LAYERS)
     x, _ = jax.lax.scan(lambda x, own: (layer(x, *own), None), x, layers)
     return x @ weights["head"].T

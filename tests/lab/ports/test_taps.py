@@ -67,30 +67,48 @@ def test_outside_a_replay_a_tap_leaves_no_trace(store, weights):
     assert subprocess.run([sys.executable, "-c", loaded]).returncode == 0
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("factor", [1, 2])
-def test_a_sharded_port(with_gradients, weights, how, factor):
-    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])
-    spec = P("data") if how == "shard_map" else None
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_port_that_is_sharded_under_jit(store, weights, kind):
+    mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2])
 
-    def head(x):
-        x = lab.tap("layers.2", x, spec=spec)
-        return lab.tap("head", factor * x @ weights["head"].T, spec=spec)
+    def port(input_ids):
+        x = jax.device_put(weights["embed"][input_ids], NamedSharding(mesh, P("data")))
+        with jax.set_mesh(mesh):
+            return jax.jit(in_jax.from_embedded, static_argnames="fault")(weights, x, fault="norm")
 
-    def trunk(input_ids):
-        x = weights["embed"][input_ids]
-        for i in range(in_jax.LAYERS):
-            x = in_jax.block(x, jax.tree.map(lambda w, i=i: w[i], weights["layers"]), i)
-        return jax.device_put(x, NamedSharding(mesh, P("data")))
+    lab.replay(store, port)
+    assert departing(store) == ["layers.1.norm"]
 
-    x = trunk(Golden(with_gradients).inputs()["input_ids"])
-    if how == "shard_map":
-        head = jax.shard_map(head, mesh=mesh, in_specs=spec, out_specs=spec)
-    with jax.set_mesh(mesh):
-        lab.replay(with_gradients, lambda: jax.jit(head)(x))
-    assert ("head" in departing(with_gradients)) == (factor == 2)
-    assert factor == 2 or not departing(with_gradients)
+
+@pytest.mark.parametrize(("check_vma", "factor"), [(True, 1), (False, 1), (True, 2)])
+def test_tensor_parallel_layers_under_shard_map(with_gradients, weights, check_vma, factor):
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4]
+    )
+
+    def layer(x, numbered):
+        w, i = numbered
+        h = x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * w["norm"]
+        h = in_jax.attend(*(h @ w[f"attn.{name}"].T for name in "qkv")) @ w["attn.o"].T
+        x += lab.tap("layers.{}.attn", h, i, spec=P("data"))
+        h = lab.tap("layers.{}.up", x @ w["up"].T, i, spec=P("data", None, "model"))
+        h = jax.lax.psum(jnp.tanh(h) @ w["down"].T, "model") * jnp.where(i == 1, factor, 1)
+        x += lab.tap("layers.{}.down", h, i, spec=P("data"))
+        return lab.tap("layers.{}", x, i, spec=P("data")), None
+
+    def model(layers, x):
+        return jax.lax.scan(layer, x, (layers, jnp.arange(in_jax.LAYERS)))[0] @ weights["head"].T
+
+    split = dict.fromkeys(in_jax.PARTS, P()) | {
+        "up": P(None, "model"),
+        "down": P(None, None, "model"),
+    }
+    specs = {"in_specs": (split, P("data")), "out_specs": P("data")}
+    model = jax.jit(jax.shard_map(model, mesh=mesh, check_vma=check_vma, **specs))
+    lab.replay(
+        with_gradients, lambda input_ids: model(weights["layers"], weights["embed"][input_ids])
+    )
+    assert departing(with_gradients)[:1] == ["layers.1.down"] * (factor == 2)
 
 
 @pytest.mark.parametrize(
