@@ -11,7 +11,7 @@ from lab.intake.text import read_text
 from lab.remote import ports
 from npu_runner.store import Json, check_name
 
-_PYTORCH_ONLY = ("device", "device_map", "dtype", "attention")
+_OUR_OWN = ("name", "names", "framework")  # the others go to the port's process as they are
 
 
 @dataclasses.dataclass
@@ -33,7 +33,7 @@ class PortFlags:
 
     def describe(self, port: str, timeout_s: float, is_sent: bool) -> dict[str, Json]:
         described = ports.describe(port, self.framework, is_sent)
-        given = {key: x for key in ("precision", *_PYTORCH_ONLY) if (x := getattr(self, key))}
+        given = {key: x for key, x in vars(self).items() if x and key not in _OUR_OWN}
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in given.items()]
         if described["in_lab"] and given.keys() - {"precision"}:
             raise ValueError(
