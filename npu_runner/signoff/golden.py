@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -61,8 +62,7 @@ def make(
     own = weights.main_dtype(model)
     about["weights"] = str(own).removeprefix("torch.") if own.itemsize == 2 else "float32"
 
-    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
-        torch.default_generator.manual_seed(0)  # so that the same run gives the same cases
+    with _exact(model):
         golden, dtype = _recorded(store, model, cut, about, loss or _own_loss, learns)
         for root, tensors in zip(golden.roots, given):
             golden.held[root] |= tensors
@@ -83,6 +83,21 @@ def seeded_loss(result: Any) -> Tensor:
     first = next(x for x in cases.flatten(result).values() if x.requires_grad)
     noise = torch.randn(first.shape, generator=torch.Generator().manual_seed(0))
     return (first * noise.to(first.device)).sum() / first.shape[-1] ** 0.5
+
+
+@contextlib.contextmanager
+def _exact(model: nn.Module) -> Iterator[None]:
+    """No autocast or TF32, and seeded, so that the same run gives the same cases."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)
+        kinds = {x.device.type for x in model.parameters()}
+        for kind in kinds:
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        for flags in (torch.backends.cudnn, torch.backends.cuda.matmul) if "cuda" in kinds else ():
+            undo.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+            flags.allow_tf32 = False
+        yield
 
 
 def _own_loss(result: Any) -> Tensor | None:

@@ -63,6 +63,7 @@ def run(
         x for x, n in free.dtypes.items() if x in UNITS and n >= sum(free.dtypes.values()) / 4
     ]
     own = str(dtype).removeprefix("torch.") if dtype.itemsize == 2 else "float32"
+    own = "float16" if own == "float32" and _uses_tf32(port) else own  # which has as many bits
     versions |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     precision = precision or max([own, *common], key=UNITS.__getitem__)
     replay = Replay(golden, name, precision, _devices(port), versions)
@@ -82,6 +83,14 @@ def run(
             stacklevel=3,
         )
     return [case.name for case in golden.cases]
+
+
+def _uses_tf32(port: nn.Module) -> bool:
+    """PyTorch's convolutions and recurrent layers do by default."""
+    if not any(x.is_cuda for x in port.parameters()):
+        return False
+    has_cudnn = any(isinstance(x, (nn.modules.conv._ConvNd, nn.RNNBase)) for x in port.modules())
+    return torch.backends.cuda.matmul.allow_tf32 or (has_cudnn and torch.backends.cudnn.allow_tf32)
 
 
 def _devices(port: nn.Module) -> str:

@@ -1,0 +1,116 @@
+"""Do honest ports of whole models pass, and is each planted bug blamed on its own module?"""
+
+import json
+import subprocess
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from experiments import agreement, tables
+from lab import devices, output, runner_process
+from lab.compare import Row, compare_case
+from npu_runner.core.tensors import as_float32
+from npu_runner.signoff.cases import FACTS, is_float
+from npu_runner.store import Store
+
+NAME = "port_sign_off"
+FAMILIES = {
+    "qwen3_5_moe": "Qwen3.5-MoE, with its vision tower",
+    "deepseek_v32": "DeepSeek-V3.2",
+    "deepseek_v4": "DeepSeek-V4",
+    "glm_moe_dsa": "GLM-5",
+    "kimi_linear": "Kimi Linear",
+    "gpt_oss": "gpt-oss",
+    "gemma4_text": "Gemma 4",
+    "nemotron_h": "Nemotron-H",
+}
+HONEST = ("bfloat16-eager", "bfloat16-fused", "float16-eager", "float16-fused")
+OUTCOMES = CAUGHT, MARKED, MISBLAMED, MISSED = ("caught", "marked", "misblamed", "missed")
+METHOD = (
+    "Measured. Each model is a tiny random-weight one of its family, built by "
+    "`experiments/planted_ports.py`, with two golden runs in float32 on 40 tokens: one with two "
+    "decode steps, and one with a loss and the backward pass. An honest port is the model cast to "
+    "that dtype. A fused one has `sdpa`, if transformers has that for the family, and grouped "
+    "experts. Its cell counts the modules' calls by verdict, with the worst error over the "
+    "allowance in brackets; above 1 fails. `at parent` are calls that it lacks, such as one "
+    "expert's activation. Each bug is planted in a bfloat16 port, in a module drawn at random from "
+    "those that can have it. `caught`: that module fails, and no other. `marked`: nothing fails, and "
+    "the module's pass is blind, or the bug moved its values by less than the resolution that the "
+    "pass states. `misblamed`: another module fails. `missed`: none of these."
+)
+
+
+def outcome(store: Store, rows: list[Row], bug: Row) -> str:
+    if failing := {row["module"] for row in rows if not row["ok"]}:
+        return CAUGHT if failing == {bug["module"]} else MISBLAMED
+    own = [row for row in rows if row["module"] == bug["module"] and row["verdict"] == "pass"]
+    is_said = all(x["blind_to"] or _effect(store, x) < (x["resolution"] or 0) for x in own)
+    return MARKED if own and is_said else MISSED
+
+
+def _effect(store: Store, row: Row) -> float:
+    """The largest relative change that the bug makes to one of the call's values."""
+    case = store.read_case(row["case"])
+    runs = (store.read_run(case.name, name) for name in (row["backend"], HONEST[0]))
+    faulty, honest = (store.read_outputs(case, run) for run in runs if run)
+    changes = [0.0]
+    for name in (faulty.keys() & honest.keys()) - {FACTS}:
+        a, b = as_float32(faulty[name]), as_float32(honest[name])
+        change = np.linalg.norm(a - b) / np.linalg.norm(b) if (a != b).any() else 0.0
+        changes.append(float(change) if is_float(honest[name]) or not change else np.inf)
+    return max(changes)
+
+
+def _tally(rows: list[Row]) -> str:
+    words = Counter("blind" if row["blind_to"] else row["verdict"] for row in rows).most_common()
+    counts = ", ".join(f"{n} {word.replace('skipped', 'at parent')}" for word, n in words)
+    return f"{counts} ({max(row['ratio'] or 0 for row in rows):.2g})"
+
+
+def main(argv: list[str]) -> int:
+    parser = tables.parser(NAME)
+    parser.add_argument("--seed", default="7", help="of the weights, the tokens and the modules")
+    parser.add_argument("--families", default=",".join(FAMILIES), help="or those of model_capture")
+    arguments = parser.parse_args(argv)
+    families, table, remarks = arguments.families.split(","), [], []
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    with tempfile.TemporaryDirectory() as temporary:
+        command = [runner_process.find_python(), "-m", "experiments.planted_ports", temporary]
+        subprocess.run(
+            [*command, arguments.seed, *families],
+            cwd=Path(__file__).parents[2],
+            env=runner_process.environment() | {"CUDA_VISIBLE_DEVICES": ""},
+            check=True,
+        )
+        for family in families:
+            stores = {name: Store(Path(temporary, family, name)) for name in ("decode", "backward")}
+            rows = defaultdict(list)
+            for store in stores.values():
+                for row in (x for case in store.case_names() for x in compare_case(store, case)):
+                    rows[row["backend"]].append(row)
+            title, found = FAMILIES.get(family, family), Counter[str]()
+            for bug in json.loads(Path(temporary, family, "bugs.json").read_text()):
+                word = outcome(stores[bug["store"]], rows[bug["name"]], bug)
+                found[word] += 1
+                kinds[bug["kind"]][word] += 1
+                remarks += [f"{word}: {title}, {bug['module']}: {bug['kind']}"] * (word != CAUGHT)
+            alarms = [row for name in HONEST for row in rows[name] if not row["ok"]]
+            remarks += [f"false alarm: {title}, {x['module']}: {x['reason']}" for x in alarms]
+            tallies = {name.replace("-", ", "): _tally(rows[name]) for name in HONEST}
+            counts = {"false alarms": len(alarms), "bugs": found.total()}
+            table.append({"model": title, **tallies, **counts, **{x: found[x] for x in OUTCOMES}})
+    by_kind = [{"bug": kind, **{x: n[x] for x in OUTCOMES}} for kind, n in kinds.items()]
+    notes = ["By kind of bug:", output.markdown_table(by_kind, None)]
+    tables.write(
+        NAME,
+        "Signing off ports: honest ones, and planted bugs",
+        table,
+        device=devices.cpu_name(),
+        method=METHOD,
+        versions={"torch": rows[HONEST[0]][0]["versions"]["torch"]},
+        flags=argv,
+        notes=notes + ["All that was not caught:", agreement.bullets(remarks)] * bool(remarks),
+    )
+    return int(any(line["false alarms"] or line[MISBLAMED] or line[MISSED] for line in table))
