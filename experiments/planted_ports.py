@@ -271,7 +271,9 @@ def replayed(family: str, folder: Path, seed: int) -> Iterator[dict[str, str]]:
             call, name = draw.choice(calls), f"bug{number}"
             bug.plant(port.get_submodule(call.path))
             npu_runner.replay(golden.store, port, name)
-            blamed = golden.cases[call.parent if bug.is_parents else call.order].source["module"]
+            blamed = golden.cases[(call.parent or 0) if bug.is_parents else call.order].source[
+                "module"
+            ]
             yield {"store": bug.store, "name": name, "kind": kind, "module": blamed}
 
 

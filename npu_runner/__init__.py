@@ -40,7 +40,6 @@ def record(
 def golden(
     store: Store | str | os.PathLike[str],
     model: Any,
-    /,
     *,
     decode: int = 0,
     loss: Callable[[Any], Any] | None = None,

@@ -36,9 +36,9 @@ METHOD = (
     "experts. Its cell counts the modules' calls by verdict, with the worst error over the "
     "allowance in brackets; above 1 fails. `at parent` are calls that it lacks, such as one "
     "expert's activation. Each bug is planted in a bfloat16 port, in a module drawn at random from "
-    "those that can have it. `caught`: that module fails, and no other. `marked`: nothing fails, and "
-    "the module's pass is blind, or the bug moved its values by less than the resolution that the "
-    "pass states. `misblamed`: another module fails. `missed`: none of these."
+    "those that can have it. `caught`: that module fails, and no other. `marked`: nothing fails, "
+    "and the module's pass is blind, or the bug moved its values by less than the resolution that "
+    "the pass states. `misblamed`: another module fails. `missed`: none of these."
 )
 
 

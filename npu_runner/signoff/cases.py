@@ -210,7 +210,9 @@ def sketch(gradient: np.ndarray) -> np.ndarray:
     gradient = as_float32(gradient)
     if gradient.ndim < 2 or gradient.shape[-1] <= _SKETCH:
         return gradient.reshape(-1)
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), (_SKETCH, gradient.shape[-1]))
+    signs = np.random.RandomState(0).choice(
+        np.array([-1, 1], np.float32), (_SKETCH, gradient.shape[-1])
+    )
     return signs @ gradient.reshape(-1, gradient.shape[-1]).T
 
 

@@ -179,7 +179,8 @@ def _write(store: Store, golden: Recording, source: dict[str, Json]) -> list[str
     for call in golden.calls:
         kind = golden.kinds.get(call, "")
         stack, layer = layer_of(call.path or kind)
-        place = {"recording": RECORDING, "run": run, "module": call.path or kind, "class": kind}
+        place: dict[str, Json] = {"recording": RECORDING, "run": run}
+        place |= {"module": call.path or kind, "class": kind}
         place |= {"order": call.order, "parent": call.parent, "step": call.step}
         params = {CALL: dataclasses.asdict(call)}
         params |= {"about": golden.about} if call is golden.roots[0] else {}

@@ -12,6 +12,7 @@ from npu_runner.core.tensors import Arrays
 from npu_runner.signoff import rounding
 from npu_runner.signoff.cases import Call, Calls, Place, is_float, sketch, widened
 from npu_runner.signoff.choices import Choice
+from npu_runner.store import Json
 
 Spec = tuple[tuple[int, ...], bool]
 
@@ -28,8 +29,10 @@ class Observer:
         self._counts: collections.Counter[tuple[str, int]] = collections.Counter()
         self._keys: dict[tuple[int, str], str] = {}  # the golden name of each that was reported
         self._met: set[Place] = set()  # the selections that had a counterpart
-        self._choices = [(call, x) for call in golden.calls for x in call.choices]
-        self._choices.sort(key=lambda pair: pair[1]["after"])
+        self._choices: dict[int, list[tuple[Call, Json]]] = collections.defaultdict(list)  # by step
+        made = [(call, about) for call in golden.calls for about in call.choices]
+        for call, about in sorted(made, key=lambda pair: pair[1]["after"]):
+            self._choices[call.step].append((call, about))
 
     def forces(self, call: Call, is_result: bool) -> bool:
         return True
@@ -41,7 +44,7 @@ class Observer:
         return value
 
     def settle(
-        self, owner: Call, about: Mapping[str, object], scores: np.ndarray, indices: np.ndarray
+        self, owner: Call, about: Json, scores: np.ndarray, indices: np.ndarray
     ) -> np.ndarray | None:
         """The indices to go on with, if this selection is the counterpart of `about`."""
         return indices
@@ -123,7 +126,7 @@ class Observer:
         """For k of each row's n scores, the largest best: other indices to go on with, or None."""
         fitting = [
             (owner, about)
-            for owner, about in self._choices
+            for owner, about in self._choices[inside.step]
             if inside.start <= owner.order <= inside.order
             and (about["rows"], about["n"], about["k"]) == (*scores.shape, indices.shape[1])
         ]
@@ -135,8 +138,8 @@ class Observer:
                 return None if settled is indices else settled
         return None
 
-    def choice(self, owner: Call, about: Mapping[str, object]) -> Choice:
-        return Choice(str(about["slot"]), self.golden.tensors(owner.order))
+    def choice(self, owner: Call, about: Json) -> Choice:
+        return Choice(about["slot"], self.golden.tensors(owner.order))
 
     def _given(self, call: Call, key: str, place: Place, shape: tuple[int, ...]) -> np.ndarray:
         self.origins[call.order, key] = place

@@ -82,7 +82,7 @@ class Recorder(Observer):
             place: Any = (origins or {}).get(name)
             if place is None and not _is_mask(value):
                 place = self._parents[call], call.passed(name)
-                self.golden.keep(*place, value)
+                self.golden.keep(place[0], place[1], value)
             if place is not None:
                 call.inputs[name] = self.places[call, name] = place
         return {}
@@ -176,9 +176,9 @@ class RecordingWalk(Walk):
     def _results(self, call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         module = self.frames[-1].module
         self.observer.golden.kinds[call] = type(module).__name__
-        window, first = getattr(module, "sliding_window", None), next(iter(tensors.values()), None)
-        is_prefill = not call.step and first is not None and first.ndim == 3
-        if is_prefill and isinstance(window, int) and window >= first.shape[1]:
+        window = getattr(module, "sliding_window", None)
+        lengths = [x.shape[1] for x in list(tensors.values())[:1] if x.ndim == 3 and not call.step]
+        if lengths and isinstance(window, int) and window >= lengths[0]:
             call.blind_to.append("window-edge")
         return super()._results(call, tensors)
 

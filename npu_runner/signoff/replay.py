@@ -58,7 +58,7 @@ def run(
         with weights.swapped(port, lambda x: x, learns=False):
             Walk(port, free, names).run(given())
     except Exception as error:  # with golden values in place, it may get further
-        problem = error
+        problem = f"on its own values, the port raised {one_line(error)}"
     common = [
         x for x, n in free.dtypes.items() if x in UNITS and n >= sum(free.dtypes.values()) / 4
     ]
@@ -75,7 +75,7 @@ def run(
         where = walk.call.path if walk.call and walk.call.path else "its own code"
         replay.fail(walk.call, one_line(error))
         raise RuntimeError(f"the port failed in {where}: {one_line(error)}") from error
-    replay.finish(free, problem and f"on its own values, the port raised {one_line(problem)}")
+    replay.finish(free, problem)
     if len(golden.calls) > len(golden.roots) == replay.matched:
         warnings.warn(
             "no module of the port has a golden one's path, so only its final results are judged; "

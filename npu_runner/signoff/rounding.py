@@ -72,8 +72,10 @@ def pool(measured: Sequence[np.ndarray], values: Sequence[np.ndarray], is_gradie
     peak = np.quantile(relative[:, 0], 1.0 if is_narrow or is_gradient else 0.9, axis=-1)
     peak *= 1 + 8 / (real.sum() * width)  # a handful of samples may all be lucky
     usual = np.stack([peak, np.median(relative[:, 1], axis=-1)], axis=1)[..., None]
-    units = np.float32([UNITS.get(trial, UNITS["bfloat16"]) for trial in TRIALS])
-    least = units[:, None, None] * np.float32([[1.0], [0.5]])  # that of rounding the result
+    units = np.array([UNITS.get(trial, UNITS["bfloat16"]) for trial in TRIALS], np.float32)
+    least = units[:, None, None] * np.array(
+        [[1.0], [0.5]], np.float32
+    )  # that of rounding the result
     for own, rows in zip(measured, sizes):
         np.maximum(own, np.maximum(usual * (rows + base), least * rows), out=own)
 

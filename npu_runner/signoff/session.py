@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -47,11 +47,12 @@ class Replay(Observer):
         self.name, self._own_precision = name, precision
         # Weights that were rounded before the golden run say nothing of a finer dtype.
         self.precision = max(precision, golden.about["weights"], key=UNITS.__getitem__)
-        self._run = {"device": device, "versions": dict(versions or {}), "op_called": "replay"}
+        self._run: dict[str, Json] = {"device": device, "versions": dict(versions or {})}
+        self._run["op_called"] = "replay"
         self._seen: dict[int, dict[str, tuple[Place, np.ndarray]]] = collections.defaultdict(dict)
         self._forced: set[Place] = set()
         self._finished: set[int] = set()
-        self._has_gradients = False
+        self._has_gradients = self._has_wrong_shape = False
         self._orders: dict[int, np.ndarray] = {}
         self._children = collections.defaultdict(list)
         for call in golden.calls:
@@ -75,6 +76,7 @@ class Replay(Observer):
     def see(self, place: Place, got: np.ndarray, blamed: Call, name: str) -> None:
         expected = self.golden.value(*place)
         got = got.reshape(expected.shape) if got.size == expected.size else got
+        self._has_wrong_shape |= got.size != expected.size
         is_handed_on = place != (blamed.order, name) and place in self._forced
         if not (is_handed_on and _is_rounded(got, expected)):
             self._seen[blamed.order][name] = place, as_kept(got)
@@ -97,13 +99,13 @@ class Replay(Observer):
         return np.take_along_axis(forced, order, -1)
 
     def settle(
-        self, owner: Call, about: Mapping[str, object], scores: np.ndarray, indices: np.ndarray
+        self, owner: Call, about: Json, scores: np.ndarray, indices: np.ndarray
     ) -> np.ndarray | None:
         """Breaks near-ties as the golden run did. Any other choice stays, and shows further on."""
         choice = self.choice(owner, about)
         before = [x for x in self._children[owner.order] if x.order < about["after"]]
         slack = choice.slack(self.precision, self._reach(owner, before))
-        accepted = choice.accepts(indices, slack, bool(about["ordered"]))
+        accepted = choice.accepts(indices, slack, about["ordered"])
         return (
             np.where(accepted[:, None], choice.indices, indices) if accepted.mean() > 0.5 else None
         )
@@ -117,7 +119,7 @@ class Replay(Observer):
         self.golden.store.write_run(self.golden.cases[call.order], run)
 
     def finish(self, free: FreeRun | None = None, problem: str | None = None) -> None:
-        """`problem` is why the free run did not end, and fails the last root."""
+        """`problem` is why the free run stopped. It fails the model, unless a shape is wrong."""
         golden = self.golden
         self._finished |= {root.order for root in golden.roots}  # without results, a root fails
         for order in [order for order in self._seen if order not in self._finished]:
@@ -135,7 +137,7 @@ class Replay(Observer):
             details = {UNASKED: True, "judged_at": parent}
             run = Run(self.name, "unsupported", reason, details=details, **self._run)
             golden.store.write_run(golden.cases[call.order], run)
-        if problem:
+        if problem and not self._has_wrong_shape:
             golden.store.write_run(golden.cases[-1], Run(self.name, "failed", problem, **self._run))
 
     def _judged_at(self, order: int) -> Call:
@@ -167,7 +169,8 @@ class Replay(Observer):
             outputs[f"{choices.SLACK}{i}"] = choice.slack(self.precision, own_reach)
         if unsettled and reach == FREE:
             reach = LOOSE
-        inside = (x for owner, x in self._choices if call.start <= owner.order <= call.order)
+        made = self._choices[call.step]
+        inside = (x for owner, x in made if call.start <= owner.order <= call.order)
         facts = {
             "precision": self.precision,
             "reach": reach,
@@ -182,6 +185,9 @@ class Replay(Observer):
             notes = [f"judged as {self.precision}, in which the golden model's weights were"]
         run = Run(self.name, "ok", notes=notes, details=details, **self._run)
         golden.store.write_run(golden.cases[call.order], run, outputs)
+
+    def _all_forced(self, places: Iterable[Place]) -> bool:
+        return all(place in self._forced for place in places if self.golden.spec(place))
 
     def _is_forced(self, call: Call) -> bool:
         places = ((call.order, slot) for slot in call.outputs)
@@ -212,15 +218,15 @@ class Replay(Observer):
             return reach
         places = [call.of_gradient(key) for key in call.outputs if call.parent is not None]
         places += [x.of_gradient(key) for x in self._children[call.order] for key in x.inputs]
-        if reach == OWN and self._forced.issuperset(filter(self.golden.spec, places)):
+        if reach == OWN and self._all_forced(places):
             return OWN
         layers = (x.of_gradient(k) for x in self.golden.calls if x.is_layer for k in x.outputs[:1])
-        least = LAYER if self._forced.issuperset(filter(self.golden.spec, layers)) else FREE
+        least = LAYER if self._all_forced(layers) else FREE
         return max(reach, least, key=rounding.REACHES.index)
 
     def _unsettled(self, call: Call, reach: str) -> Iterator[tuple[Call, dict[str, Json]]]:
         """The selections whose near-ties the port broke in its own way, and that reach `call`."""
-        for owner, about in self._choices:
+        for owner, about in self._choices[call.step]:
             if (owner.order, about["slot"]) in self._met or about["after"] > call.order:
                 continue
             closer = owner  # whose golden results end what a flip changes

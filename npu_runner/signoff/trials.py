@@ -20,6 +20,7 @@ from npu_runner.signoff.free import FreeRun
 from npu_runner.signoff.recording import Recording
 from npu_runner.signoff.rounding import FREE, LAYER, LOOSE, OWN, TRIALS, UNITS
 from npu_runner.signoff.walk import Walk, placed
+from npu_runner.store import Json
 from npu_runner.worker import one_line
 
 _KINKED = {"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
@@ -160,12 +161,12 @@ class Trial(FreeRun):
             )
 
     def settle(
-        self, owner: Call, about: Mapping[str, object], scores: np.ndarray, indices: np.ndarray
+        self, owner: Call, about: Json, scores: np.ndarray, indices: np.ndarray
     ) -> np.ndarray:
         choice = self.choice(owner, about)
         if self.plan.reach == LOOSE:
             return indices
-        place = owner.order, str(about["slot"])
+        place = owner.order, about["slot"]
         self.errors[place] = rounding.errors(choice.at_cut(scores), choice.at_cut())
         return choice.indices
 

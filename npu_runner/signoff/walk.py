@@ -112,6 +112,9 @@ class Walk(TorchFunctionMode):
             for path, module in self.model.named_modules():
                 if "parametrizations" in path.split("."):  # these compute weights
                     continue
+                if vars(module).get("gradient_checkpointing"):  # its second run would go unforced
+                    undo.callback(setattr, module, "gradient_checkpointing", True)
+                    module.gradient_checkpointing = False
                 # A user's own hooks count as part of the module, so ours go around them.
                 enter = _quiet(functools.partial(self._enter, self._names.golden(path)))
                 undo.enter_context(
@@ -129,7 +132,7 @@ class Walk(TorchFunctionMode):
         self.frames.append(frame := Frame(module, calls, is_muted))
         if not calls or module is self.model:
             return None
-        names = _argument_names(type(module))
+        names = _argument_names(type(module).forward)
         named = {names[i] if i < len(names) else f"arg{i}": x for i, x in enumerate(args)} | kwargs
         # Each kind of attention wants its own kind of mask, and a dict may be shared state.
         shown = {k: x for k, x in named.items() if "mask" not in k and not isinstance(x, dict)}
@@ -314,9 +317,9 @@ def _tensors(tree: object, key: str) -> dict[str, Tensor]:
 
 
 @functools.cache
-def _argument_names(kind: type[nn.Module]) -> list[str]:
+def _argument_names(forward: Callable[..., Any]) -> list[str]:
     with contextlib.suppress(TypeError, ValueError, AttributeError):
-        parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
         return [
             x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
         ]

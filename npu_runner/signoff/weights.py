@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -57,10 +57,11 @@ def swapped(
                 new = cast(x) if x.dtype in FLOATS and is_cast else x
                 module._buffers[name] = x.clone() if module.training and new is x else new
 
-    def restore(module: nn.Module) -> None:
-        parameters, buffers = originals.pop(module)
-        module._parameters.update(parameters)
-        module._buffers.update(buffers)
+    def restore(modules: Iterable[nn.Module]) -> None:
+        for module in list(modules):
+            parameters, buffers = originals.pop(module)
+            module._parameters.update(parameters)
+            module._buffers.update(buffers)
 
     entered: list[list[nn.Module]] = []
 
@@ -70,15 +71,14 @@ def swapped(
             swap(module)
 
     def leave(*_: object) -> None:
-        for module in entered.pop():
-            restore(module)
+        restore(entered.pop())
 
     named = dict(model.named_modules())
     layers = [] if at_once or learns else [x for path, x in named.items() if is_layer(path)]
     layers = [x for x in layers if type(x).forward is not nn.Module.forward]
     later = {part for layer in layers for part in layer.modules()}
     with contextlib.ExitStack() as undo:
-        undo.callback(lambda: [restore(module) for module in list(originals)])
+        undo.callback(restore, originals)
         for path, module in named.items():
             if module not in later:
                 swap(module, path)

@@ -74,7 +74,7 @@ class Judge:
         is_gradient = "grad(" in name
         reach = self._facts["gradient_reach" if is_gradient else "reach"]
         honest = rounding.honest(self._tensors[ROUNDING + name], self._precision, reach)
-        return honest * np.float32([[_GRADIENT_TAIL if is_gradient else 1], [1]])
+        return honest * np.array([[_GRADIENT_TAIL if is_gradient else 1.0], [1.0]], np.float32)
 
     def _wanted(
         self, name: str, got: np.ndarray, golden: np.ndarray, peak: np.ndarray
