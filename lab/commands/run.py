@@ -9,6 +9,7 @@ from lab.commands import options
 from lab.commands.host_flags import HostFlags
 from lab.commands.run_flags import RunFlags
 from lab.remote import hosts
+from npu_runner.signoff.cases import stored_cases
 
 
 @options.flag_groups
@@ -24,6 +25,9 @@ def command(
     if not names:
         output.note(f"oplab: {store.root} has no cases; `oplab add` or `oplab demo` stores some")
         return 1
+    golden = {case.name for case in stored_cases(store)}
+    if not (names := [name for name in names if name not in golden]):
+        raise ValueError("only a port can run a golden run's cases; use `oplab replay`")
     columns, settings = ["case", "backend", "status", "reason"], flags.settings(again)
     if remote.hosts:
         access = remote.access(flags.runner_python)

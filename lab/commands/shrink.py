@@ -19,6 +19,7 @@ from lab.ops.recipe import OPTIONAL
 from lab.report.contents import options_of
 from lab.shrink import Failure, Shrunk, shrink
 from npu_runner.ops.custom import CUSTOM_OP
+from npu_runner.ops.module import MODULE_OP
 from npu_runner.store import CASE_FILE, MAX_NAME_BYTES, Store
 
 SUFFIX = "-shrunk"
@@ -57,7 +58,7 @@ def command(
     if len(names) != 1:
         raise ValueError(f"{path} holds {len(names)} cases; name one, as in {path}/CASE")
     case = store.read_case(names[0])
-    if case.op == CUSTOM_OP:
+    if case.op in (CUSTOM_OP, MODULE_OP):
         raise ValueError(
             f"a {case.op} case cannot be shrunk; `oplab explain` says where it is wrong"
         )

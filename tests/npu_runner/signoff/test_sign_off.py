@@ -154,6 +154,12 @@ def test_bad_input_is_refused_before_anything_is_written(folder, report, what, s
     assert not (folder / "full").exists()
 
 
+def test_no_kernel_is_run_on_a_golden_runs_cases(folder):
+    finished = oplab("run", folder / "few", "--backends", "xla")
+    assert finished.status == 2 and "oplab replay" in finished.err
+    assert not list(folder.glob("few/*/runs/xla"))
+
+
 def test_a_golden_run_that_lacks_a_case_is_refused(folder, tmp_path):
     shutil.copytree(folder / "fft", tmp_path / "store")
     shutil.rmtree(tmp_path / "store" / "golden-00000-mix")
