@@ -80,6 +80,7 @@ def test_another_architecture_is_refused_by_name(tmp_path, capsys):
 
 def test_it_is_signed_off_with_decode_steps_and_a_wrong_rotary_base_is_found(model, tmp_path):
     flags = ["--golden", "--decode=1", "--max-tokens=18", f"--store={tmp_path}"]
+    flags.append(f"--text={' '.join(3 * model[1]['texts'])}")
     assert cli.main(["capture", str(model[0]), *flags]) == 0
     config, weights = llama.load(model[0], jnp.bfloat16)
     lab.replay(tmp_path, llama.port(config, weights, 18))
