@@ -26,6 +26,8 @@ from npu_runner.store import Case, Json, Store
 RECORDING = "golden"
 # The prefixes of a case's tensors. A root also has the model's inputs, step 0's uncut ones too.
 EXPECTED, ROUNDING, GIVEN, WHOLE = "expected.", "rounding.", "given.", "whole."
+# ROUNDED + DTYPE + "." + SLOT: a table module's result once a cast has rounded its buffers
+ROUNDED = "rounded."
 FACTS = "port"  # in a run: JSON on how its values came about, which decides their allowance
 OUT = "out"
 MASKED = -1e30  # at or below this, a score stands for -inf

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from npu_runner.core.tensors import Arrays
 from npu_runner.signoff import rounding, weights
-from npu_runner.signoff.cases import EXPECTED, ROUNDING, Call, Place, is_float, widened
+from npu_runner.signoff.cases import EXPECTED, ROUNDED, ROUNDING, Call, Place, is_float, widened
 from npu_runner.signoff.choices import Choice
 from npu_runner.signoff.free import FreeRun
 from npu_runner.signoff.recording import Recording
@@ -36,14 +36,17 @@ class Plan:
     # It shakes the values that it is given, so that they round otherwise, and writes attention
     # out, so that the scores are rounded too.
     is_rough: bool = False
+    # As `model.to(dtype)` does. That moves a rotary embedding's late positions so far that an
+    # allowance for it would hide any fault, so such results are kept as a second golden value.
+    rounds_buffers: bool = False
 
 
 def measure(golden: Recording, model: nn.Module, dtype: torch.dtype) -> None:
     """Adds `rounding.SLOT` for each value, and the free runs' figures. `dtype` is the run's own."""
     has_choices = any(call.choices for call in golden.calls)
     plans = [
-        Plan("bfloat16", OWN, ("bfloat16",)),
-        *(Plan(name, OWN, (name,), is_rough=True) for name in UNITS),
+        Plan("bfloat16", OWN, ("bfloat16",), rounds_buffers=True),
+        *(Plan(x, OWN, (x,), is_rough=True, rounds_buffers=x == "float16") for x in UNITS),
         Plan("bfloat16", LAYER, (LAYER,), is_rough=True),
         *[Plan("bfloat16", FREE, (FREE,), is_rough=True)] * has_choices,
         Plan("bfloat16", LOOSE, (LOOSE,) if has_choices else (LOOSE, FREE)),
@@ -51,10 +54,11 @@ def measure(golden: Recording, model: nn.Module, dtype: torch.dtype) -> None:
     ]
     measured: dict[Place, np.ndarray] = {}
     golden.about["free"] = {}
+    tables = {path for path, module in model.named_modules() if weights.is_table(module)}
     for plan in plans:
         if plan.dtype == "float32" and dtype.itemsize < 4:
             continue
-        trial = _run(golden, model, dtype, plan)
+        trial = _run(golden, model, dtype, plan, tables if plan.rounds_buffers else set())
         if plan.reach == LOOSE and not trial.is_imitated:
             golden.about["free"][plan.dtype] = trial.figures
         for place, found in trial.errors.items():
@@ -81,13 +85,15 @@ def _pool(golden: Recording, measured: dict[Place, np.ndarray]) -> None:
         rounding.pool([x for x, _ in pairs], [x for _, x in pairs], slot.startswith("grad("))
 
 
-def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> Trial:
+def _run(
+    golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan, tables: set[str]
+) -> Trial:
     """Where the model does not run in a dtype, its weights are rounded and its values shaken."""
     dtype = getattr(torch, plan.dtype)
     # `model.to(dtype)` rounds every buffer, and is an honest port too.
-    ways = [(dtype, plan.reach == OWN, False), (dtype, True, True), (own, False, True)]
+    ways = [(dtype, plan.rounds_buffers, False), (dtype, True, True), (own, False, True)]
     for way, (runs_in, all_buffers, at_once) in enumerate(ways):
-        trial = Trial(golden, plan, is_imitated=runs_in != dtype)
+        trial = Trial(golden, plan, tables, is_imitated=runs_in != dtype)
         given = placed(map(golden.inputs, range(len(golden.roots))), model, runs_in)
         learns = golden.has_gradients and bool(plan.counts_as)
         options = {"learns": learns, "all_buffers": all_buffers, "at_once": at_once}
@@ -112,9 +118,9 @@ def _cast(through: torch.dtype, to: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 
 class Trial(FreeRun):
-    def __init__(self, golden: Recording, plan: Plan, is_imitated: bool) -> None:
+    def __init__(self, golden: Recording, plan: Plan, tables: set[str], is_imitated: bool) -> None:
         super().__init__(golden)
-        self.plan, self.is_imitated = plan, is_imitated
+        self.plan, self._tables, self.is_imitated = plan, tables, is_imitated
         self.errors: dict[Place, np.ndarray] = {}
         self._shake = UNITS[plan.dtype] * (2.0 if is_imitated else 0.5 * plan.is_rough)
         self._random = np.random.default_rng(TRIALS.index((*plan.counts_as, LOOSE)[0]))
@@ -146,7 +152,10 @@ class Trial(FreeRun):
         expected = self.golden.value(*place)
         if self.plan.counts_as and is_float(got) and got.size == expected.size:
             got = widened(got).reshape(expected.shape)
-            self.errors.setdefault(place, rounding.errors(got, expected))
+            if blamed.path in self._tables and name in blamed.outputs and not self.is_imitated:
+                self.golden.tensors(place[0])[f"{ROUNDED}{self.plan.dtype}.{name}"] = got.copy()
+            else:
+                self.errors.setdefault(place, rounding.errors(got, expected))
 
     def replacement(self, value: np.ndarray) -> np.ndarray:
         if not (self._shake and is_float(value)):

@@ -23,6 +23,12 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     return next(iter(+counts and counts.most_common(1)), (torch.float32,))[0]
 
 
+def is_table(module: nn.Module) -> bool:
+    """Whether it computes from float buffers and no weights, as a rotary embedding does."""
+    has_buffers = any(x.dtype in FLOATS for x in module.buffers(recurse=False))
+    return has_buffers and next(module.parameters(), None) is None
+
+
 @contextlib.contextmanager
 def swapped(
     model: nn.Module,
@@ -35,7 +41,7 @@ def swapped(
     """Gives each module `cast` of its weights; a layer, only while it runs, unless `at_once`.
 
     Tied weights come apart, so that each module has a gradient of its own. Buffers that no
-    checkpoint holds, such as rotary frequencies, keep their dtype unless `all_buffers`.
+    checkpoint holds, and those of a table module, keep their dtype unless `all_buffers`.
     """
     leaves: Leaves = {}
     originals: dict[nn.Module, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
@@ -53,8 +59,8 @@ def swapped(
                     leaves[path, name] = leaf
         for name, x in originals[module][1].items():
             if x is not None:
-                is_cast = all_buffers or name not in module._non_persistent_buffers_set
-                new = cast(x) if x.dtype in FLOATS and is_cast else x
+                is_kept = name in module._non_persistent_buffers_set or is_table(module)
+                new = cast(x) if x.dtype in FLOATS and (all_buffers or not is_kept) else x
                 module._buffers[name] = x.clone() if module.training and new is x else new
 
     def restore(modules: Iterable[nn.Module]) -> None:

@@ -10,7 +10,7 @@ from lab.verdicts.numbers import Wanted, ulp
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.signoff import rounding
-from npu_runner.signoff.cases import EXPECTED, FACTS, ROUNDING, call_of, is_float, widened
+from npu_runner.signoff.cases import EXPECTED, FACTS, ROUNDED, ROUNDING, call_of, is_float, widened
 from npu_runner.signoff.choices import SLACK, Choice, aligning
 from npu_runner.signoff.rounding import as_rows
 
@@ -36,6 +36,20 @@ class Judge:
         self._flipped: dict[str, np.ndarray] = {}  # the rows of weights whose experts are others
         self._known_flips: np.ndarray | None = None  # by token, if the module gives its indices
         self._verdict = Verdict()
+        for name in self._got if self._precision != "float32" else ():
+            self._allow_rounded_buffers(name)
+
+    def _allow_rounded_buffers(self, name: str) -> None:
+        """Holds a value to the golden one of a cast model, if it is nearer to that."""
+        got = self._got[name]
+        for dtype in ("bfloat16", "float16"):
+            rounded = self._tensors.get(f"{ROUNDED}{dtype}.{name}")
+            if rounded is not None and rounded.shape == got.shape:
+                far, near = (np.abs(got - x).mean() for x in (self._golden(name), rounded))
+                if near < far:
+                    self._tensors[EXPECTED + name] = rounded
+                    if far > rounding.UNITS[dtype] * np.abs(rounded).mean():
+                        self._verdict.notes.append(f"{name} comes from buffers rounded to {dtype}")
 
     def _rank(self, name: str) -> tuple[bool, bool]:
         return name.startswith("grad("), name not in self._call.outputs

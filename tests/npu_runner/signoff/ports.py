@@ -182,6 +182,16 @@ class Spectral(nn.Module):
         return torch.fft.fft(self.mix(x)).real * options["gain"]
 
 
+class Rotary(nn.Module):
+    def __init__(self, offset=0):
+        super().__init__()
+        self.offset = offset
+        self.register_buffer("inv_freq", 1e4 ** -torch.linspace(0.03, 1, 16))
+
+    def forward(self, positions):
+        return ((positions + self.offset)[:, None] * self.inv_freq.float()).cos().bfloat16()
+
+
 class Picker(nn.Module):
     def forward(self, x):
         return x.gather(-1, x.topk(min(8, x.shape[-1])).indices)
@@ -238,6 +248,9 @@ def main(folder):
     }
     report |= {name: said(action) for name, action in actions.items()}
     npu_runner.replay(folder / "fft", spectral)
+    npu_runner.golden(folder / "rotary", Rotary(), positions=torch.arange(2000, 2004))
+    for name, port in {"kept": Rotary(), "cast": Rotary().bfloat16(), "late": Rotary(1)}.items():
+        npu_runner.replay(folder / "rotary", port, name)
     npu_runner.golden(folder / "few", Picker(), x=x[:, :8])
     npu_runner.replay(folder / "few", Picker())
     (folder / "report.json").write_text(json.dumps(report))

@@ -93,6 +93,12 @@ def test_what_has_no_counterpart_is_judged_at_its_nearest_parent(folder, store, 
     assert rows["layers.0.moe.router"]["reason"].endswith(f"part of {parent}")
 
 
+def test_rounded_rotary_frequencies_pass_and_hide_no_fault_at_a_late_position(folder):
+    kept, cast, late = (rows_of(folder / "rotary", x)["Rotary"] for x in ("kept", "cast", "late"))
+    assert [x["verdict"] for x in (kept, cast, late)] == ["pass", "pass", "mismatch"]
+    assert "buffers rounded" in cast["notes"][0] and not kept["notes"] + kept["blind_to"]
+
+
 def test_what_the_input_hides_is_marked(folder):
     assert rows_of(folder / "few")["Picker"]["blind_to"] == ["taking the first k"]
     hidden = rows_of(folder / "forward", "blocks")["layers.0.moe"]["blind_to"]
