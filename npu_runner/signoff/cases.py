@@ -53,6 +53,7 @@ class Call:
     choices: list[dict[str, Json]] = dataclasses.field(default_factory=list)  # see `choices`
     parameters: list[str] = dataclasses.field(default_factory=list)  # paths; those with gradients
     blind_to: list[str] = dataclasses.field(default_factory=list)
+    untaken: list[int] = dataclasses.field(default_factory=list)  # such as experts with no token
 
     @property
     def is_layer(self) -> bool:

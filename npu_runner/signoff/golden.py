@@ -66,6 +66,11 @@ def make(
         golden, dtype = _recorded(store, model, cut, about, loss or _own_loss, learns)
         for root, tensors in zip(golden.roots, given):
             golden.held[root] |= tensors
+        if (
+            hasattr(tokens := whole.get("input_ids", ()), "shape")
+            and (tokens == tokens[..., :1]).all()
+        ):
+            golden.roots[0].blind_to.append("positions and masks")
         trials.measure(golden, model, dtype)
         cast = weights.swapped(model, lambda x: x.to(dtype), learns=False, all_buffers=True)
         with cast, torch.no_grad(), Witness(store, RECORDING, model):

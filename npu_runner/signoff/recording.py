@@ -28,6 +28,7 @@ from npu_runner.signoff.walk import Walk
 
 _KEEPS_WEIGHTS = {"to", "type", "type_as", "float", "dropout", "__getitem__", "view", "reshape"}
 _KEEPS_WEIGHTS |= {"contiguous", "clone", "masked_fill"}
+_MOST_EXPERTS = 1024
 _SCORE_MODULES = (nn.Softmax, nn.Dropout, nn.Identity)
 
 
@@ -85,6 +86,7 @@ class Recorder(Observer):
                 self.golden.keep(place[0], place[1], value)
             if place is not None:
                 call.inputs[name] = self.places[call, name] = place
+                call.untaken = call.untaken if is_float(value) else place[0].untaken
         return {}
 
     def outputs(self, call: Call, values: Arrays) -> Arrays:
@@ -196,6 +198,9 @@ class RecordingWalk(Walk):
             held |= choices.described(slot, made.scores, made.chosen)
             if not made.ordered and n > 1 and choices.Choice(slot, held).takes_all():
                 made.call.blind_to.append("taking the first k")
+            is_among_keys = rows % n == 0 and (made.scores <= MASKED)[0, -1]
+            if not (made.call.step or is_among_keys) and n <= _MOST_EXPERTS:
+                made.call.untaken = np.setdiff1d(np.arange(n), made.chosen).tolist()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None

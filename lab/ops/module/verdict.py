@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lab.verdicts.findings import Tensors
+from lab.verdicts.findings import Tensors, ranges
 from lab.verdicts.numbers import Wanted, ulp
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments
@@ -68,6 +68,9 @@ class Judge:
             verdict.problems.append("it gave no result")
         elif missing:
             verdict.notes.append(f"it gave no {', '.join(missing)}")
+        if call.untaken:
+            never = ranges(np.array(call.untaken))
+            verdict.notes.append(f"no token chose {never}, so a fault in those cannot show")
         if not self._got and verdict.passed:
             verdict.undecided = "it has no value that the port gave too"
         gradients = [x for x in self._tensors if x.startswith(EXPECTED + "grad(")]

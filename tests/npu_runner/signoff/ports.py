@@ -192,6 +192,11 @@ class Rotary(nn.Module):
         return ((positions + self.offset)[:, None] * self.inv_freq.float()).cos().bfloat16()
 
 
+class Echo(nn.Module):
+    def forward(self, input_ids):
+        return input_ids.cumsum(1)
+
+
 class Picker(nn.Module):
     def forward(self, x):
         return x.gather(-1, x.topk(min(8, x.shape[-1])).indices)
@@ -251,6 +256,10 @@ def main(folder):
     npu_runner.golden(folder / "rotary", Rotary(), positions=torch.arange(2000, 2004))
     for name, port in {"kept": Rotary(), "cast": Rotary().bfloat16(), "late": Rotary(1)}.items():
         npu_runner.replay(folder / "rotary", port, name)
+    npu_runner.golden(folder / "same", Echo(), input_ids=torch.ones(1, 4, dtype=torch.long))
+    npu_runner.replay(folder / "same", Echo())
+    npu_runner.golden(folder / "one", Picker(), x=torch.arange(10.0)[None])
+    npu_runner.replay(folder / "one", Picker())
     npu_runner.golden(folder / "few", Picker(), x=x[:, :8])
     npu_runner.replay(folder / "few", Picker())
     (folder / "report.json").write_text(json.dumps(report))

@@ -101,6 +101,8 @@ def test_rounded_rotary_frequencies_pass_and_hide_no_fault_at_a_late_position(fo
 
 def test_what_the_input_hides_is_marked(folder):
     assert rows_of(folder / "few")["Picker"]["blind_to"] == ["taking the first k"]
+    assert rows_of(folder / "same")["Echo"]["blind_to"] == ["positions and masks"]
+    assert "no token chose 0-1" in rows_of(folder / "one")["Picker"]["notes"][0]
     hidden = rows_of(folder / "forward", "blocks")["layers.0.moe"]["blind_to"]
     assert hidden == ["a fault in tokens at a near-tie"]
 
