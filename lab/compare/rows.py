@@ -169,8 +169,7 @@ class _Comparison:
         about: Row = {"op": case.op}
         try:
             if store.is_pending(case.name, backend):
-                reason = "its replay ended early" if case.op == MODULE_OP else UNFINISHED
-                return _row(case.name, backend, "missing", reason, **about)
+                return _row(case.name, backend, "missing", UNFINISHED, **about)
             run = store.read_run(case.name, backend)
             if run is None:
                 return _row(case.name, backend, "missing", "it has not run this case", **about)
