@@ -3,7 +3,7 @@
     python -m experiments tiny_models FOLDER DTYPE FAMILY...
 
 Writes FOLDER/FAMILY/checkpoint, the store FOLDER/FAMILY/DTYPE, and FOLDER/FAMILY/calls.json: the
-attention, router and expert modules that ran in as many plain forward passes, with no recorder.
+attention, router and other modules that ran in as many plain forward passes, with no recorder.
 """
 
 import json
@@ -45,6 +45,8 @@ _LINEAR: Config = {
     "linear_key_head_dim": 16,
 }
 _LINEAR |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
+_KDA: Config = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 16}
+_KDA |= {"linear_num_heads": 2, "mlp_layer_types": ["dense"] * 2}
 FAMILIES: dict[str, Config] = {
     "deepseek_v3": _GROUPED | _LATENT,
     "qwen3_moe": _GQA | _MOE | {"num_experts": 16, "norm_topk_prob": True},
@@ -55,6 +57,8 @@ FAMILIES: dict[str, Config] = {
     "bloom": {},
     "bert": {},
     "whisper": _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 20},
+    "qwen3_5_text": _GQA | _LINEAR | {"num_hidden_layers": 4, "linear_num_value_heads": 4},
+    "kimi_linear": _LATENT | _KDA,
     "llama": _GQA,
     "gemma2": _GQA | _WINDOW | {"attn_logit_softcapping": 2.0},
     "mixtral": _GQA | {"num_local_experts": 8},
@@ -91,7 +95,11 @@ def save(family: str, folder: Path) -> transformers.PreTrainedModel:
 def modules_called(model: transformers.PreTrainedModel, steps: int) -> dict[str, list[str]]:
     """By PyTorch's hooks alone. Of nested attention modules, the innermost counts."""
     called: dict[str, list[str]] = {"attention": [], "router": [], "moe": []}
+    linear = called["gated_delta_rule"] = []
     for path, module in model.named_modules():
+        if type(module).__name__.endswith(("DeltaNet", "DeltaAttention")):
+            module.register_forward_hook(lambda *_, path=path: linear.append(path))
+            continue
         for kind, paths in called.items():
             inside = [m for m in module.modules() if type(m).__name__.lower().endswith(kind)]
             if hasattr(module, "_apply_gate") if kind == "moe" else inside == [module]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lab import cases
+from lab.ops.delta_rule.op import OP as DELTA_RULE
 from lab.ops.moe.op import OP as MOE
 from lab.ops.recipe import drawn
 
@@ -55,6 +56,7 @@ def recipes() -> list[cases.Recipe]:
         for name, (sizes, options) in _ATTENTION.items()
     ]
     tied = {"logits": np.zeros((8, 64), np.float16)}
+    dims = {"Dk": 128, "Dv": 128}
     return [
         *attention,
         cases.router("check-router-groups", 64, 256, 8, n_groups=8, top_groups=4, sharp=True),
@@ -62,5 +64,9 @@ def recipes() -> list[cases.Recipe]:
         *(
             drawn(MOE, f"check-moe-{name}", **MOE.samples[name])
             for name in ("gpt-oss", "int8", "w8a8")
+        ),
+        *(
+            drawn(DELTA_RULE, f"check-delta-{name}", **DELTA_RULE.samples[name] | dims)
+            for name in ("default", "decode")
         ),
     ]

@@ -25,6 +25,8 @@ FAMILIES = {
     "bloom": "Bloom",
     "bert": "BERT",
     "whisper": "Whisper",
+    "qwen3_5_text": "Qwen3.5",
+    "kimi_linear": "Kimi Linear",
     "llama": "Llama",
     "gemma2": "Gemma 2",
     "mixtral": "Mixtral",

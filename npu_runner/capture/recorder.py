@@ -64,6 +64,9 @@ class Follower:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
 
+    def start(self, undo: contextlib.ExitStack) -> None:
+        """The recording begins. `undo` is closed when it ends."""
+
     def claims(self, name: str, function: Function) -> bool:
         """Whether its `wrap` takes this function, in place of any rule."""
         return False
@@ -149,6 +152,8 @@ class Recorder(TorchFunctionMode):
         if hasattr(torch.compiler, "set_stance"):  # a compiled graph would hide its calls
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         self.modules.start()
+        for follower in self._followers:
+            follower.start(self._undo)
         return super().__enter__()
 
     def __exit__(self, error_type: type[BaseException] | None, *rest: object) -> None:

@@ -18,8 +18,8 @@ RAGGED = SQUARE | {"layout": "TND", "kda": True}
 POOLED = SQUARE | {"B": 3, "S": 3, "state_indices": np.array([4, -1, 0])}
 
 
-def made(**changes):
-    return recipe.drawn(OP, "case", **{**OP.samples["default"], **changes})
+def made(name="case", **changes):
+    return recipe.drawn(OP, name, **{**OP.samples["default"], **changes})
 
 
 def judged(case, inputs=None, kernel=delta_kernels.outputs, **switches):

@@ -135,7 +135,7 @@ npu.impl("_npu_dropout_gen_mask.Tensor", drawn_mask, "CPU")
 register(npu, torch.ops.npu.npu_fusion_attention_v3, fusion_v3, "AutogradCPU")
 unread = [
     "npu_sparse_attn_sharedkv",
-    *(f"npu_{x}_gated_delta_rule" for x in ("recurrent", "chunk")),
+    "chunk_gated_delta_rule_fwd_h",
 ]
 for name in (*unread, "swish"):
     vendor.define(f"{name}(Tensor x) -> Tensor")

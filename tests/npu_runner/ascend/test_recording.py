@@ -65,4 +65,4 @@ def test_v3s_dropout_and_an_extensions_op_are_stored_and_its_newer_ops_listed(fo
     assert dropped.params["dropout_rate"] == 0.25
     assert swish.params["op.aten"] == "_C_ascend.swish.default"
     listed = " ".join(row["reason"] for row in skipped_calls(Store(folder / "newer")))
-    assert all(name in listed for name in ("sharedkv", "recurrent_gated", "chunk_gated"))
+    assert all(name in listed for name in ("sharedkv", "delta_rule_fwd_h"))

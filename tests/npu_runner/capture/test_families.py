@@ -44,6 +44,8 @@ def test_cases_are_named_by_their_real_layers(folder):
         "qwen3_next-layer03",
         "qwen3_next-layer07",
     ]
+    linear = case("qwen3_next-layer00-gated_delta_rule-step1")
+    assert linear.source["module"] == "layers.0.linear_attn" and "initial_state" in linear.tensors
     cross = case("t5-decoder-layer01-cross-step2")
     assert cross.source["module"] == "decoder.block.1.layer.1.EncDecAttention"
     step = case("gemma3_text-layer01-step2")
@@ -67,5 +69,5 @@ def test_strict_fails_on_the_modules_that_compute_what_no_case_holds(folder):
     def unchecked(family):
         return model_capture.counts(folder, family, "float32")["fails --strict at"]
 
-    assert unchecked("qwen3_next") == "Qwen3NextGatedDeltaNet"
+    assert unchecked("qwen3_next") == "Qwen3NextGatedDeltaNet"  # for its convolution
     assert [unchecked(x) for x in ("gemma3_text", "t5", "bloom", "bert")] == [""] * 4
