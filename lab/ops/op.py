@@ -143,7 +143,7 @@ class Op:
         """Each output's last axis against all its others, with the longer side across."""
         maps = []
         for name, ratios in self.error_ratios(outputs, arguments, expected).items():
-            axes = (self.signature.row(name).axes or "").split()
+            axes = (self.signature.of(arguments).row(name).axes or "").split()
             *rows, column = [self.signature.axes.get(axis, "") for axis in axes] or [""]
             row, column = " × ".join(filter(None, rows)) or "row", column or "column"
             if ratios.size:

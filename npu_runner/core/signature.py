@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -113,6 +113,10 @@ class Signature:
     def defaults(self) -> dict[str, Any]:
         return {row.name: row.default for row in self.options.values() if row.default is not None}
 
+    def of(self, arguments: Arguments) -> Signature:
+        """With the axes of one call."""
+        return self
+
     def row(self, name: str) -> Option:
         """That of an argument, a cotangent or a result. A gradient has its argument's."""
         return self.options.get(name) or self.results.get(name) or self.options[name[1:]]
@@ -198,6 +202,23 @@ class Signature:
         for axis in (self.row(name).axes or "").split():
             shape += sizes[axis] if axis == "..." else [_total(terms(axis), sizes)]
         return tuple(shape)
+
+
+class Varying(Signature):
+    """Its axes depend on the call, as on a layout. `table` gives its keywords of `Signature`."""
+
+    def __init__(self, name: str, table: Callable[[Arguments], Mapping[str, Any]]) -> None:
+        super().__init__(name, **table({}))
+        self._table = table
+
+    def of(self, arguments: Arguments) -> Signature:
+        return Signature(self.name, **self._table(arguments))
+
+    def sizes(self, arguments: Arguments) -> Sizes:
+        return (own := self.of(arguments)).sizes(arguments) | {"signature": own}
+
+    def shape(self, name: str, sizes: Sizes) -> tuple[int, ...]:
+        return (sizes.get("signature") or self.of(sizes)).shape(name, sizes)
 
 
 def _is_of(kind: str, value: object) -> bool:

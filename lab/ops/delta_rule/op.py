@@ -15,7 +15,7 @@ from lab.ops.op import Op, Shapes
 from lab.ops.planting import BLIND, Planting
 from lab.ops.shrinkers import Shrinker
 from lab.ops.values import Normal, Uniform
-from lab.verdicts.findings import Cause, ErrorMap, Explanation, Order, Tensors
+from lab.verdicts.findings import Cause, Explanation, Order, Tensors
 from lab.verdicts.judges import Call
 from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.core.signature import Arguments
@@ -113,12 +113,6 @@ class DeltaRule(Op):
         ):
             found.causes, found.unexplained = [_UNWRITTEN], []
         return found
-
-    def error_maps(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
-    ) -> list[ErrorMap]:
-        own = dataclasses.replace(self, signature=DELTA_RULE.of(arguments))
-        return Op.error_maps(own, outputs, arguments, expected, passed)
 
     def shrinkers(self) -> Sequence[Shrinker]:
         return SHRINKERS

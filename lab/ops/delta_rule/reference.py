@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from npu_runner.ops.delta_rule import DELTA_RULE, spans, tokens_first
-
 type Named = dict[str, np.ndarray]
 
 NORM_EPSILON = 1e-6
@@ -173,52 +171,49 @@ def gated_delta_rule(
     given = {name: x for name, x in given.items() if x is not None}
     fields = (field.name for field in dataclasses.fields(Mistakes))
     mistakes = Mistakes(**{name: given.pop(name) for name in fields if name in given})
-    sizes, layout = DELTA_RULE.sizes(given), given.get("layout", "BSND")
-    scale = given.get("scale", sizes["Dk"] ** -0.5)
-    one = recurrence(scale, bool(given.get("normalize_qk")), mistakes)
-    heads = np.arange(sizes["Nv"])
-    key_heads = (
-        heads % sizes["Nk"] if mistakes.alternates_heads else heads * sizes["Nk"] // len(heads)
-    )
-    first, dlast = (
-        np.array(given[name], np.float64)
-        if name in given
-        else np.zeros(DELTA_RULE.shape("state", sizes))
-        for name in ("initial_state", "dstate")
-    )
+    layout, (dim_k, dim_v) = given.get("layout", "BSND"), (given[x].shape[-1] for x in "qv")
+    heads_k, heads_v = (given[name].shape[layout.index("N")] for name in "qv")
+    one = recurrence(given.get("scale", dim_k**-0.5), bool(given.get("normalize_qk")), mistakes)
+    heads = np.arange(heads_v)
+    key_heads = heads % heads_k if mistakes.alternates_heads else heads // (heads_v // heads_k)
+
+    def of_sequence(x: np.ndarray, b: int) -> np.ndarray:
+        """A view of (S, N, channels), with the padding."""
+        own = x[slice(*given["cu_seqlens_q"][b : b + 2])] if layout == "TND" else x[b]
+        return np.atleast_3d(own.swapaxes(0, 1) if layout == "BNSD" else own)
+
+    count = len(given["cu_seqlens_q"]) - 1 if layout == "TND" else len(given["q"])
+    first = np.asarray(given.get("initial_state", np.zeros((count, heads_v, dim_k, dim_v))), float)
+    dlast = np.asarray(given.get("dstate", np.zeros(first.shape)), float)
     results = {"out": np.zeros(given["v"].shape), "state": first.copy()}
     if "dout" in given:
-        results |= {f"d{name}": np.zeros(given[name].shape) for name in DELTA_RULE.names("input")}
+        results |= {f"d{name}": np.zeros(given[name].shape) for name in Tokens._fields[:5]}
         results |= {"dinitial_state": dlast.copy()} if "initial_state" in given else {}
-
-    def of_tokens(x: np.ndarray, where: tuple[int, slice]) -> np.ndarray:
-        return np.atleast_3d(tokens_first(x, layout)[where])
-
-    last, left = None, given["v"].size if most_tokens is None else most_tokens
-    whole = spans(given | {"seqused_q": None} if mistakes.reads_padding else given)
-    for span, with_padding in zip(spans(given), whole, strict=True):
-        row, taken = with_padding.tokens
-        where = row, slice(taken.start, min(taken.stop, taken.start + left))
-        left -= min(left, span.length)
-        if where[1].start == where[1].stop:
+    last, left = None, given["q"].size if most_tokens is None else most_tokens
+    for b, slot in enumerate(given.get("state_indices", range(count))):
+        held = len(of_sequence(given["q"], b))
+        length = int(given["seqused_q"][b]) if "seqused_q" in given else held
+        taken = min(left, held if mistakes.reads_padding else length)
+        if slot < 0 or not taken:
             continue
+        left -= min(left, length)
         q, k, *rest = (
-            of_tokens(given[name], where).astype(np.float64) if name in given else None
+            of_sequence(given[name], b)[:taken].astype(np.float64) if name in given else None
             for name in Tokens._fields
         )
         tokens: Any = q[:, key_heads], k[:, key_heads], *rest  # type: ignore[index]
-        start = first[span.slot].mT if mistakes.transposes_first else first[span.slot]
+        start = first[slot].mT if mistakes.transposes_first else first[slot]
         start = last if mistakes.leaks and last is not None else start
-        found = one.results(Tokens(*tokens), start, dlast[span.slot])
+        found = one.results(Tokens(*tokens), start, dlast[slot])
         last = found["state"]
         for key, x in found.items():
             if (name := key.rpartition(".")[2]) not in results:
                 continue
             total = results.setdefault(key, np.zeros(results[name].shape))
             if "state" in name:
-                total[span.slot] = x.mT if mistakes.transposes_last and name == "state" else x
+                total[slot] = x.mT if mistakes.transposes_last and name == "state" else x
                 continue
-            own, x = of_tokens(total, span.tokens)[: len(x)], x[: span.length]
+            own, x = of_sequence(total, b)[: min(taken, length)], x[:length]
             if name in ("dq", "dk"):
                 np.add.at(own, (slice(None), key_heads), x)
             else:

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_runner.core.signature import Arguments, Signature, Sizes, parameter, tensor
+from npu_runner.core.signature import Arguments, Varying, parameter, tensor
 
 _ROWS = {"BSND": "B S {}", "BNSD": "B {} S", "TND": "T {}"}
 
 
-def _table(layout: str = "BSND", kda: bool = False, pooled: bool = False) -> dict[str, Any]:
+def _table(given: Arguments) -> dict[str, Any]:
+    """`kda` may stand in for a g that has no shape yet."""
+    layout, pooled = (
+        str(given.get("layout") or "BSND").upper(),
+        given.get("state_indices") is not None,
+    )
+    kda = given.get("kda", len(getattr(given.get("g"), "shape", ())) == len(layout))
     if layout not in _ROWS:
         raise ValueError(f"layout={layout!r} must be one of {', '.join(_ROWS)}")
     keys, values = (_ROWS[layout].format(heads) for heads in ("Nk", "Nv"))
@@ -45,21 +51,7 @@ def _table(layout: str = "BSND", kda: bool = False, pooled: bool = False) -> dic
     }
 
 
-class DeltaRuleSignature(Signature):
-    def of(self, given: Arguments) -> Signature:
-        """With the axes of one call. `kda` may stand in for a g that has no shape yet."""
-        layout = str(given.get("layout") or "BSND").upper()
-        kda = given.get("kda", len(getattr(given.get("g"), "shape", ())) == len(layout))
-        return Signature(self.name, **_table(layout, kda, given.get("state_indices") is not None))
-
-    def sizes(self, arguments: Arguments) -> Sizes:
-        return (own := self.of(arguments)).sizes(arguments) | {"signature": own}
-
-    def shape(self, name: str, sizes: Sizes) -> tuple[int, ...]:
-        return (sizes.get("signature") or self.of(sizes)).shape(name, sizes)
-
-
-DELTA_RULE = DeltaRuleSignature("gated_delta_rule", **_table())
+DELTA_RULE = Varying("gated_delta_rule", _table)
 
 
 class Span(NamedTuple):
