@@ -47,6 +47,7 @@ _LINEAR: Config = {
 _LINEAR |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
 _KDA: Config = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 16}
 _KDA |= {"linear_num_heads": 2, "mlp_layer_types": ["dense"] * 2}
+_INDEXER: Config = {"index_n_heads": 4, "index_head_dim": 32, "index_topk": 8}
 FAMILIES: dict[str, Config] = {
     "deepseek_v3": _GROUPED | _LATENT,
     "qwen3_moe": _GQA | _MOE | {"num_experts": 16, "norm_topk_prob": True},
@@ -59,6 +60,7 @@ FAMILIES: dict[str, Config] = {
     "whisper": _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 20},
     "qwen3_5_text": _GQA | _LINEAR | {"num_hidden_layers": 4, "linear_num_value_heads": 4},
     "kimi_linear": _LATENT | _KDA,
+    "deepseek_v32": _GROUPED | _LATENT | _INDEXER,
     "llama": _GQA,
     "gemma2": _GQA | _WINDOW | {"attn_logit_softcapping": 2.0},
     "mixtral": _GQA | {"num_local_experts": 8},
@@ -73,6 +75,7 @@ FAMILIES: dict[str, Config] = {
     "vit": {"image_size": 32, "patch_size": 8},
     "bart": _TWO_STACKS,
 }
+_ENDINGS = {"gated_delta_rule": ("DeltaNet", "DeltaAttention"), "lightning_indexer": ("Indexer",)}
 ENCODERS = ("bert", "vit")
 
 
@@ -95,15 +98,13 @@ def save(family: str, folder: Path) -> transformers.PreTrainedModel:
 def modules_called(model: transformers.PreTrainedModel, steps: int) -> dict[str, list[str]]:
     """By PyTorch's hooks alone. Of nested attention modules, the innermost counts."""
     called: dict[str, list[str]] = {"attention": [], "router": [], "moe": []}
-    linear = called["gated_delta_rule"] = []
+    called |= {kind: [] for kind in _ENDINGS}
     for path, module in model.named_modules():
-        if type(module).__name__.endswith(("DeltaNet", "DeltaAttention")):
-            module.register_forward_hook(lambda *_, path=path: linear.append(path))
-            continue
-        for kind, paths in called.items():
+        own = [kind for kind, x in _ENDINGS.items() if type(module).__name__.endswith(x)]
+        for kind in own or called:
             inside = [m for m in module.modules() if type(m).__name__.lower().endswith(kind)]
-            if hasattr(module, "_apply_gate") if kind == "moe" else inside == [module]:
-                module.register_forward_hook(lambda *_, to=paths, path=path: to.append(path))
+            if own or (hasattr(module, "_apply_gate") if kind == "moe" else inside == [module]):
+                module.register_forward_hook(lambda *_, to=called[kind], path=path: to.append(path))
     tokens, config = torch.ones(1, TOKENS, dtype=torch.long), model.config
     given = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
     shapes = {"pixel_values": (1, 3, 32, 32), "input_features": (1, 8, 40)}

@@ -6,6 +6,7 @@ import numpy as np
 
 from lab import cases
 from lab.ops.delta_rule.op import OP as DELTA_RULE
+from lab.ops.indexer.op import OP as INDEXER
 from lab.ops.moe.op import OP as MOE
 from lab.ops.recipe import drawn
 
@@ -66,7 +67,8 @@ def recipes() -> list[cases.Recipe]:
             for name in ("gpt-oss", "int8", "w8a8")
         ),
         *(
-            drawn(DELTA_RULE, f"check-delta-{name}", **DELTA_RULE.samples[name] | dims)
+            drawn(DELTA_RULE, f"check-delta-{name}", **{**DELTA_RULE.samples[name], **dims})
             for name in ("default", "decode")
         ),
+        drawn(INDEXER, "check-indexer", **{**INDEXER.samples["default"], "N": 64, "top_k": 160}),
     ]

@@ -27,6 +27,7 @@ FAMILIES = {
     "whisper": "Whisper",
     "qwen3_5_text": "Qwen3.5",
     "kimi_linear": "Kimi Linear",
+    "deepseek_v32": "DeepSeek-V3.2",
     "llama": "Llama",
     "gemma2": "Gemma 2",
     "mixtral": "Mixtral",

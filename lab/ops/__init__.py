@@ -21,6 +21,7 @@ FOLDERS = (
     "grouped_matmul",
     "moe",
     "delta_rule",
+    "indexer",
     "custom",
     "module",
 )

@@ -27,6 +27,7 @@ FOLDERS = (
     "grouped_matmul",
     "moe",
     "delta_rule",
+    "indexer",
     "custom",
     "module",
 )

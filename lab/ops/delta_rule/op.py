@@ -101,9 +101,8 @@ class DeltaRule(Op):
         wrong = {name: each > 1 for name, each in ratios.items() if (each > 1).any()}
         if not wrong or "out" not in ratios:
             return found
-        ranks = _ranks(arguments)[wrong["out"].any(-1)] if "out" in wrong else np.zeros(0)
-        ranks = ranks[np.isfinite(ranks)]
-        first_tokens = int(ranks.min()) + 4 if ranks.size else FIRST_TOKENS
+        earliest = _ranks(arguments)[(ratios["out"] > 1).any(-1)].min(initial=np.inf)
+        first_tokens = int(earliest) + 4 if earliest < np.inf else FIRST_TOKENS
         skipped = _FORWARD if wrong.keys() & self.signature.results else {}
         planted = list(faults.listed(arguments)), self.reference, self.judge, call
         _Planting(*planted, outputs["out"], first_tokens, skipped).explain(outputs, found)
@@ -130,8 +129,8 @@ class DeltaRule(Op):
 def _g(given: Arguments, rng: np.random.Generator) -> np.ndarray:
     """Heads or channels that forget within a few tokens, beside some that keep for hundreds."""
     shape = DELTA_RULE.shape("g", dict(given))
-    rates = np.geomspace(0.003, 1.0, given["Nv"] * (given["Dk"] if given["kda"] else 1))
-    rates = rng.permutation(rates).reshape(given["Nv"], -1)
+    spread = np.geomspace(0.003, 1.0, given["Nv"] * (given["Dk"] if given["kda"] else 1))
+    rates = rng.permutation(spread).reshape(given["Nv"], -1)
     g = -rng.uniform(0.2, 1.8, shape).astype(np.float32)
     by_token = tokens_first(g, given["layout"].upper())
     by_token *= rates if given["kda"] else rates[:, 0]

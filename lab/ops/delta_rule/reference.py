@@ -215,7 +215,7 @@ def gated_delta_rule(
                 continue
             own, x = of_sequence(total, b)[: min(taken, length)], x[:length]
             if name in ("dq", "dk"):
-                np.add.at(own, (slice(None), key_heads), x)
+                np.add.at(own.swapaxes(0, 1), key_heads, x.swapaxes(0, 1))
             else:
                 own[:] = x if own.shape == x.shape else x.sum(-1, keepdims=True)
     return results

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Attempt, Launch
+from npu_runner.core.signature import Arguments
 from npu_runner.core.tensors import Arrays
 from npu_runner.ops.delta_rule import DELTA_RULE, spans, tokens_first
 from npu_runner.ops.delta_rule.pytorch import normalized
@@ -31,7 +32,8 @@ def attempts(case: Case, inputs: Arrays, card: TorchDevice, _: Settings) -> Iter
 def _launch(name: str, case: Case, inputs: Arrays, card: TorchDevice) -> Launch:
     require(not case.grad, "torch_npu gives it no gradient")
     check_takes(case, {case.op: DELTA_RULE.options}, "it")
-    given, op, host = DELTA_RULE.defaults | case.params | inputs, card.op(name), torch.device("cpu")
+    given: Arguments = DELTA_RULE.defaults | case.params | inputs
+    op, host = card.op(name), torch.device("cpu")
     sizes, (heads, dim) = DELTA_RULE.check(given), _MAX_HEADS_AND_DIM[name]
     sequences = [span for span in spans(given) if span.length]
     lengths, slots = [x.length for x in sequences], [x.slot for x in sequences]

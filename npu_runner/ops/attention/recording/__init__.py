@@ -129,5 +129,5 @@ READERS = {
     "scaled_dot_product_attention": _sdpa,
     **{name: functools.partial(_ascend, reader) for name, reader in _ASCEND_READERS.items()},
 }
-UNREAD = r"attention|flash_attn|sparse_attn|ring_mla|lightning_indexer"
+UNREAD = r"attention|flash_attn|sparse_attn|ring_mla"
 FOLLOWER, IS_LAYER, TIDY = eager.AttentionFollower, True, _tidy

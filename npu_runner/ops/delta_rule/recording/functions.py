@@ -119,7 +119,9 @@ def _read(given: Values, out: Tensor, last: Tensor | None) -> Recorded:
     require("gv" not in given, "it decays the value channels")
     require("cp_context" not in given, "its sequences are split between devices")
     require(not given.get("head_first"), "it has head_first")
-    case = {name: given[name] for name in ("q", "k", "v", "g", "gk", "beta") if name in given}
+    case: Values = {
+        name: given[name] for name in ("q", "k", "v", "g", "gk", "beta") if name in given
+    }
     if given.get("use_gate_in_kernel"):
         case["g"] = _gate(given)
     if given.get("use_beta_sigmoid_in_kernel"):

@@ -24,6 +24,7 @@ from npu_runner import cli
 importlib.import_module("npu_ops")
 importlib.import_module("expert_ops")
 importlib.import_module("delta_ops")
+importlib.import_module("indexer_op")
 KERNEL_US, EVENT_MS = 7.0, 0.25
 
 
