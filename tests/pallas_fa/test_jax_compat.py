@@ -45,7 +45,7 @@ def private_uses(tree):
 
     for node in ast.walk(tree) if of_jax else ():
         if isinstance(node, ast.Attribute):
-            foreign = is_private(node.attr) and root(node) not in ("self", "cls")
+            foreign = is_private(node.attr) and root(node) not in ("self", "cls", "super()")
             if foreign or (isinstance(node.ctx, ast.Store) and root(node) in of_jax):
                 yield ast.unparse(node)
         elif isinstance(node, ast.Call):

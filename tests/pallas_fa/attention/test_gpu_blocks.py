@@ -6,6 +6,7 @@ import pytest
 import pallas_fa
 from pallas_fa.attention.gpu.scheduler import block_lists
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape
+from pallas_fa.attention.sparsity import of_segments
 from tests.pallas_fa.attention.cases import make_case, random_options, segments
 from tests.pallas_fa.attention.harness import Backend
 
@@ -39,7 +40,7 @@ def test_a_mask_lists_exactly_its_nonempty_blocks(shape):
 def test_packed_documents_list_exactly_their_nonempty_blocks(seed):
     ids, shape = segments(np.random.default_rng(seed), 2, 1000, 7), BlockShape(128, 1, 64)
     seen = ((ids[:, :, None] == ids[:, None]) & (ids[:, None] >= 0))[:, None]
-    lists = block_lists.make_lists([block_lists.of_segments(ids, ids, shape)])
+    lists = block_lists.make_lists([of_segments(ids, ids, shape.rows, shape.columns)])
     for tile in np.ndindex(lists.entries.shape[:3]):
         assert listed(lists, tile) == occupied(seen, shape, tile)
 

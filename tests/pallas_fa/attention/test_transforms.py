@@ -22,6 +22,15 @@ def judge_each(cases, **outputs):
         judge({name: x[i] for name, x in outputs.items()}, case)
 
 
+def through_a_scan(layer, case, **more):
+    """The output and gradients of one layer, which takes q as its carry and the rest as slices."""
+    operands = {"k": case.k, "v": case.v, **more}
+    slices = [x[None] for x in operands.values()]
+    out, pull_back = jax.vjp(lambda *x: jax.lax.scan(layer, *x)[0], case.q, slices)
+    dq, others = pull_back(case.dout)
+    return {"out": out, "dq": dq} | {f"d{n}": x[0] for n, x in zip(operands, others, strict=True)}
+
+
 def training_cases(**options):
     cases = [
         make_case([20, 20], kv_lengths, causal=True, grad=True, seed=seed, **options)
@@ -37,11 +46,11 @@ def test_vmap_of_grad(backend):
 
     def loss(q, k, v, dout, seqused_kv, mask):
         out = backend.attend(q, k, v, causal=True, seqused_kv=seqused_kv, mask=mask)
-        return jnp.vdot(out.astype(jnp.float32), dout.astype(jnp.float32))
+        return jnp.vdot(out.astype(jnp.float32), dout.astype(jnp.float32)), out
 
     arguments = stacked(cases, "q", "k", "v", "dout", "seqused_kv", "mask")
-    dq, dk, dv = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2))))(*arguments)
-    judge_each(cases, dq=dq, dk=dk, dv=dv)
+    (dq, dk, dv), out = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2), has_aux=True)))(*arguments)
+    judge_each(cases, out=out, dq=dq, dk=dk, dv=dv)
 
 
 def test_grad_of_vmap_with_mapped_sinks(backend):
@@ -102,13 +111,12 @@ def test_remat_in_a_scan_under_strict_rank_promotion():
     case.dlse = None
 
     @jax.checkpoint
-    def layer(q, sinks):
-        return Backend("xla").attend(q, case.k, case.v, sinks=sinks), None
+    def layer(q, operands):
+        k, v, sinks = operands
+        return Backend("xla").attend(q, k, v, sinks=sinks), None
 
     with jax.numpy_rank_promotion("raise"):
-        layers = case.keywords["sinks"][None]
-        dq, dsinks = jax.vjp(lambda *x: jax.lax.scan(layer, *x)[0], case.q, layers)[1](case.dout)
-    judge({"dq": dq, "dsinks": dsinks[0]}, case)
+        judge(through_a_scan(layer, case, sinks=case.keywords["sinks"]), case)
 
 
 @pytest.mark.parametrize("in_axis", [0, None])
@@ -122,9 +130,12 @@ def test_vmap_of_the_gradient_of_a_bias(in_axis, bias_axes):
 
     def one(q, k, v, dout, seqused_kv, bias):
         keywords = options | {"causal": True, "seqused_kv": seqused_kv}
-        return jax.vjp(lambda x: Backend("xla").attend(q, k, v, bias=x, **keywords), bias)[1](dout)
+        out, pull_back = jax.vjp(
+            lambda *x: Backend("xla").attend(*x[:3], bias=x[3], **keywords), q, k, v, bias
+        )
+        return dict(zip(("out", "dq", "dk", "dv", "dbias"), (out, *pull_back(dout)), strict=True))
 
-    judge_each(cases, dbias=jax.vmap(one, (0, 0, 0, 0, 0, in_axis))(*arguments, bias)[0])
+    judge_each(cases, **jax.vmap(one, (0, 0, 0, 0, 0, in_axis))(*arguments, bias))
 
 
 def test_vmap_gives_a_backend_the_ids_of_every_sequence(monkeypatch):
@@ -155,9 +166,8 @@ def test_a_constant_bias_costs_no_gradient(monkeypatch):
 def test_remat_in_a_scan(backend, policy):
     case = make_case([9], [12], grad=True)
     case.dlse = None
-    layer = jax.checkpoint(lambda q, _: (backend.attend(q, case.k, case.v), None), policy=policy)
-    (dq,) = jax.vjp(lambda q: jax.lax.scan(layer, q, length=1)[0], case.q)[1](case.dout)
-    judge({"dq": dq}, case)
+    layer = jax.checkpoint(lambda q, kv: (backend.attend(q, *kv), None), policy=policy)
+    judge(through_a_scan(layer, case), case)
 
 
 def test_the_checkpoint_policy_saves_a_forward_kernel():

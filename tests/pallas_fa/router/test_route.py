@@ -158,6 +158,7 @@ def test_gradient(run, normal_inputs, dtype, keywords):
     dlogits, dbias, dscale = pull_back(cotangents)
     given = dict(zip(("drouted_weights", "dshared_weights"), cotangents, strict=True))
     outputs = {"indices": indices, "dlogits": dlogits}
+    outputs |= zip(("routed_weights", "shared_weights"), weights, strict=True)
     lab.check_route(outputs, logits, bias, 3, global_scale=scale, **given, **keywords)
     assert not dbias.any()
     terms = np.hstack(weights).astype(float) * np.hstack(cotangents).astype(float) / 2
