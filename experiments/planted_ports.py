@@ -212,7 +212,7 @@ BUGS = {
     ),
     "one token wrong": Bug(_named("Linear", "MLP", "Attention", "Norm"), _on_result(_one_token)),
     "a weight transposed": Bug(_is_square, _edit("weight", torch.t).plant),
-    "a norm's `1 +` lost or added": Bug(
+    "a norm's 1 + weight, lost or added": Bug(
         lambda x: _NORM(x) and getattr(x, "weight", None) is not None,
         _edit("weight", lambda x: x - 1 if x.mean() < 0.5 else x + 1).plant,
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,8 @@ def add_placing(parser: argparse.ArgumentParser) -> None:
 
 
 def imported(name: str) -> ModuleType:
+    # PyTorch's idle threads would spin through the NumPy work between its ops.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         return importlib.import_module(name)
     except ImportError as error:

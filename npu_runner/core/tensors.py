@@ -56,7 +56,9 @@ def as_float32(value: ArrayLike) -> np.ndarray:
     """For bfloat16 too, with or without ml_dtypes."""
     array = np.asarray(value)
     if array.dtype == BFLOAT16:
-        return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return np.asarray(np.left_shift(array.view(np.uint16), 16, dtype=np.uint32)).view(
+            np.float32
+        )
     return array.astype(np.float32, copy=False)
 
 
