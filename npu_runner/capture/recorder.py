@@ -39,7 +39,7 @@ from npu_runner.capture.calls import (
 from npu_runner.capture.dataflow import PRODUCTS, Dataflow, Step, op_name
 from npu_runner.capture.modules import Frame, ModuleStack, in_backward, layer_of
 from npu_runner.capture.work import HELPERS, Census, Work
-from npu_runner.core import coverage, skipped
+from npu_runner.core import coverage, room, skipped
 from npu_runner.core.tensors import dtype_name
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.store import UNORDERED, Json, Run, Store, StoreError, check_name
@@ -386,6 +386,9 @@ class Recorder(TorchFunctionMode):
         tensors = {key: x for key, x in call.arguments.items() if isinstance(x, np.ndarray)}
         params = {key: x for key, x in call.arguments.items() if key not in tensors}
         source = {"call": site.call, **place, **source, **call.source}
+        size = sum(x.nbytes for x in (*tensors.values(), *call.outputs.values()))
+        # Half of what is free stays free: the program that is recorded may need the disk too.
+        room.require_disk("with room to spare, its case", self.store.root, 2 * size)
         case = self.store.write_case(name, call.op, params, tensors, source)
         self.store.write_run(case, _run(site.call, where, call), call.outputs)
         self.cases.append(name)

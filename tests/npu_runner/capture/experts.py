@@ -58,6 +58,10 @@ def main(folder):
         experts(folder / "autocast", *qwen, "eager", torch.float32)
     with mock.patch("npu_runner.ops.moe.recording.MOST_WHOLE", 0):
         experts(folder / "decode", "gpt_oss", "GptOssExperts", "eager", tokens=1)
+    with mock.patch("npu_runner.ops.moe.recording.MOST_IN_ALL", 0):
+        experts(folder / "too-many", *qwen, "eager")
+    with mock.patch("npu_runner.core.room.free_bytes", return_value=1000):
+        experts(folder / "full-disk", *qwen, "eager")
     grouped = {"topk_method": "group_limited_greedy", "topk_group": 2}
     routers = [
         built("deepseek_v2", "DeepseekV2TopkRouter", **grouped),

@@ -53,3 +53,9 @@ def test_deepseeks_routers_are_stored(folder):
     v2, v4 = (case.params for case in agreeing_cases(folder / "routers"))
     assert {"scoring": "softmax", "group_score": "max", "top_groups": 2}.items() <= v2.items()
     assert {"scoring": "sqrtsoftplus", "renormalize": True}.items() <= v4.items()
+
+
+@pytest.mark.parametrize(("name", "reason"), [("too-many", "--layers"), ("full-disk", "of disk")])
+def test_weights_that_would_swamp_the_store_or_the_disk_are_listed(folder, name, reason):
+    (row,) = skipped_calls(Store(folder / name))
+    assert reason in row["reason"] and not list((folder / name).rglob("*.safetensors"))
