@@ -76,21 +76,21 @@ class Pipeline:
     def stage(self, count: jax.Array) -> jax.Array:
         return divide(count, self.stages)[1]
 
-    def _phase(self, count: jax.Array) -> jax.Array:
+    def phase(self, count: jax.Array) -> jax.Array:
         return divide(count, self.stages)[0] & 1
 
-    def _barrier(self, barriers: Barrier, count: jax.Array) -> Barrier:
+    def barrier(self, barriers: Barrier, count: jax.Array) -> Barrier:
         if interpreted():
             return barriers.at[self.stage(count)]
         return barriers + self.stage(count) * _BARRIER_BYTES
 
     def acquire(self, count: jax.Array) -> None:
         """Waits for a free stage."""
-        empty = self._barrier(self.empty, count)
+        empty = self.barrier(self.empty, count)
         if interpreted():
             pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(empty))
         else:
-            run_ptx(WAIT, empty, self._phase(count) ^ 1)
+            run_ptx(WAIT, empty, self.phase(count) ^ 1)
 
     @contextlib.contextmanager
     def producer_tma(
@@ -98,7 +98,7 @@ class Pipeline:
     ) -> Iterator[Barrier]:
         """Waits for a free stage and yields the barrier for copies of `size` bytes in all."""
         self.acquire(count)
-        full = self._barrier(self.full, count)
+        full = self.barrier(self.full, count)
         if interpreted():
             yield full
             if edit:
@@ -133,7 +133,7 @@ class Pipeline:
         if not interpreted():
             run_ptx(_PUBLISH)
         if self.by_thread:
-            run_ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(self.full, count))
+            run_ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self.barrier(self.full, count))
         else:
             self.publish(count)
 
@@ -146,11 +146,11 @@ class Pipeline:
             self.publish(count)
         else:
             assert self.by_thread
-            full = self._barrier(self.full, count)
+            full = self.barrier(self.full, count)
             run_ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
 
     def publish(self, count: jax.Array) -> None:
-        _arrive(self._barrier(self.full, count), None)
+        _arrive(self.barrier(self.full, count), None)
 
     def publish_to_pair(self, count: jax.Array, blocks: Sequence[tuple[jax.Array, int]]) -> None:
         """On the device: publishes a stage in both thread blocks of a cluster. One warp calls it.
@@ -166,14 +166,14 @@ class Pipeline:
             text += f"""mapa.shared::cluster.u32 to, ${index}, rank;
             @lane cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
             [to], [${index}], {size}, [barrier];"""
-        run_ptx(text, self._barrier(self.full, count), *(address for address, _ in blocks))
+        run_ptx(text, self.barrier(self.full, count), *(address for address, _ in blocks))
 
     def wait(self, count: jax.Array) -> None:
-        full = self._barrier(self.full, count)
+        full = self.barrier(self.full, count)
         if interpreted():
             plgpu.barrier_wait(full)
         else:
-            run_ptx(WAIT, full, self._phase(count))
+            run_ptx(WAIT, full, self.phase(count))
 
     def scheduling_fence(self, count: jax.Array) -> None:
         """Waits again for a stage that is held. It is free, but ptxas moves nothing up past it."""
@@ -181,7 +181,7 @@ class Pipeline:
             self.wait(count)
 
     def release(self, count: jax.Array, when: jax.Array | None = None) -> None:
-        _arrive(self._barrier(self.empty, count), when, self.multicast)
+        _arrive(self.barrier(self.empty, count), when, self.multicast)
 
     @property
     def spare_word(self) -> jax.Array:
@@ -255,7 +255,7 @@ def wait_for_all(pipelines: Sequence[Pipeline], count: jax.Array) -> None:
     for n, each in enumerate(pipelines):
         text += f"mbarrier.try_wait.parity.shared::cta.b64 done, [${2 * n}], ${2 * n + 1};"
         text += "and.pred all, all, done;"
-        operands += [each._barrier(each.full, count), each._phase(count)]
+        operands += [each.barrier(each.full, count), each.phase(count)]
     run_ptx(text + "@!all bra AGAIN;", *operands)
 
 

@@ -86,7 +86,7 @@ def _batch(
 
 def _refuse_derivative(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError(
-        "pallas_fa's attention has first derivatives in reverse mode only (jax.grad, jax.vjp); "
+        "this op of pallas_fa has first derivatives in reverse mode only (jax.grad, jax.vjp); "
         "it has no second derivative"
     )
 

@@ -105,7 +105,7 @@ def test_lost_precision_takes_one_line_and_does_not_fail_strict(store, limit):
 def test_a_layer_is_blind_if_any_of_its_calls_is():
     layers = Layers()
     call = {"recording": "m", "layer": "0", "module": "", "backend": "b", "sampled": False}
-    call |= {"verdict": "pass", "ok": True, "op": "attention"}
+    call |= {"verdict": "pass", "ok": True, "op": "attention", "resolution": None, "free": None}
     layers.add(call | {"order": 0, "case": "x", "ratio": 0.5, "blind_to": []})
     assert layers.table()[0][0][":b"] == "pass 0.5"
     layers.add(call | {"order": 1, "case": "y", "ratio": 0.1, "blind_to": ["sinks"]})
