@@ -6,10 +6,11 @@ import pytest
 
 from lab import cases
 from lab.ops import OPS, recipe
+from lab.ops.values import Uniform
 from tests.lab.test_delta_rule import names
 
 OP = OPS["lightning_indexer"]
-PAGED = {"layout_kv": "PA_BBND", "fp8": True}
+PAGED = {"layout_kv": "PA_BBND", "fp8": True, "k_scale": Uniform(0.5, 2)}
 COMPRESSED = {"ratio": 4, "Skv": 24, "top_k": 20, "Sq": 64}
 
 

@@ -84,7 +84,9 @@ class _WithVariances(Recurrence):
         for name, x in self.run(noisy, *states).items():
             x, right = (y.swapaxes(0, 1) if "state" in name else y for y in (x, exact[name]))
             errors = x.reshape(len(x), trials, *right.shape[1:]) - right[:, None]
-            variance = _pooled((errors**2).mean(1), right**2) + (unit(self.dtype) * right / 2) ** 2
+            own = tokens.v if name == "out" else right
+            variance = _pooled((errors**2).mean(1), right**2, own**2)
+            variance += (unit(self.dtype) * right / 2) ** 2
             variances[name] = variance.swapaxes(0, 1) if "state" in name else variance
         if "dg" in exact:
             for name in ("dk", "dv", "dbeta"):  # the solve's gradient mixes a chunk's errors
@@ -94,12 +96,21 @@ class _WithVariances(Recurrence):
         return exact | {_VARIANCE + name: x for name, x in variances.items()}
 
 
-def _pooled(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """From squares that are (rows, heads, channels): a row's mean, and more in large elements."""
-    rows = errors.mean(-1, keepdims=True)
-    shares = (np.nan_to_num(x / x.mean(-1, keepdims=True)).mean(0) for x in (errors, values))
+def _pooled(errors: np.ndarray, values: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """From squares that are (rows, heads, channels): a row's mean, and more in large elements.
+
+    An error in a token's score with itself reaches each element in proportion to its `own`.
+    """
+    of_errors, of_values, of_own = (
+        np.nan_to_num(x / x.mean(-1, keepdims=True)) for x in (errors, values, own)
+    )
+    by_channel = np.maximum(of_errors.mean(0), of_values.mean(0)) + FLOAT32_UNIT
+    shares = np.maximum(np.maximum(of_errors, of_own), by_channel.clip(1))
+    # One large channel would make a row's mean a single sample, so the channels are also levelled.
+    levels = (by_channel / np.median(by_channel, axis=-1, keepdims=True)).clip(1)
+    levelled = (errors / levels).mean(-1, keepdims=True) * levels
     floor = FLOAT32_UNIT**2 * np.nan_to_num(values).mean((0, 2), keepdims=True)
-    return np.maximum(rows * np.maximum(*shares).clip(1), errors) + floor
+    return np.maximum(errors.mean(-1, keepdims=True) * shares, levelled) + floor
 
 
 def _nearby(x: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ _TAIL = Cause("tail-unwritten", "the places past the visible keys are not -1", "
 @dataclasses.dataclass(frozen=True)
 class Indexer(Op):
     aliases: ClassVar[Mapping[str, str]] = {"query": "q", "key": "k", "topk_indices": "indices"}
-    switches: ClassVar[Mapping[str, str]] = {"fp8": "q and k in FP8, with a scale for each key."}
+    switches: ClassVar[Mapping[str, str]] = {"fp8": "q and k in FP8."}
     untraced = (*(x for x in INDEXER.tensors if INDEXER.row(x).kind == "int32"),)
 
     def shapes(self, stored: Arguments) -> Shapes:
@@ -101,9 +101,10 @@ def _cu_seqlens(side: int, given: Arguments, _: object) -> np.ndarray | None:
     return edges if layouts(given)[side] == "TND" else None
 
 
-def _seqused_kv(given: Arguments, rng: np.random.Generator) -> np.ndarray | None:
-    lengths = given["Skv"] - rng.integers(given["Skv"] // 4 + 1, size=given["B"])
-    return None if layouts(given)[1] == "TND" else lengths
+def _seqused_kv(given: Arguments, rng: np.random.Generator) -> np.ndarray:
+    edges = given["cu_seqlens_kv"]
+    held = np.full(given["B"], given["Skv"]) if edges is None else np.diff(edges)
+    return held - rng.integers(held // 4 + 1)
 
 
 def _block_table(given: Arguments, rng: np.random.Generator) -> np.ndarray | None:
@@ -116,14 +117,14 @@ _DEFAULT = {"B": 2, "Sq": 32, "Skv": 200, "N": 8, "D": 128, "top_k": 32, "fp8": 
     "Tkv": lambda given, _: given["B"] * given["Skv"],
     **{"page": PAGE, "P": lambda given, _: given["B"] * math.ceil(given["Skv"] / PAGE)},
     **{name: functools.partial(_values, name) for name in "qk"},
-    "k_scale": lambda given, _: Uniform(0.5, 2) if given["fp8"] else None,
     **{f"cu_seqlens_{x}": functools.partial(_cu_seqlens, n) for n, x in enumerate(("q", "kv"))},
     **{"seqused_kv": _seqused_kv, "block_table": _block_table},
 }
 _SMALL = _DEFAULT | {"Sq": 12, "Skv": 40, "top_k": 8}
 SAMPLES: dict[str, Arguments] = {
     "default": _DEFAULT,
-    "paged-fp8": _SMALL | {"layout": "TND", "layout_kv": "PA_BBND", "fp8": True},
+    "paged-fp8": _SMALL
+    | {"layout": "TND", "layout_kv": "PA_BBND", "fp8": True, "k_scale": Uniform(0.5, 2)},
     "compressed": _SMALL | {"layout": "TND", "Sq": 24, "Skv": 10, "top_k": 6, "ratio": 4, "D": 16},
 }
 JUDGE = Selection(reference.scores, as_set=True)
