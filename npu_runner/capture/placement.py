@@ -30,7 +30,7 @@ def device(name: str | None) -> torch.device:
         raise ValueError(f"cannot use the device {name}: {error}") from error
     if found.type != "cpu":
         backend = getattr(torch, found.type, None)
-        count = backend.device_count() if hasattr(backend, "device_count") else 0
+        count = getattr(backend, "device_count", lambda: 0)()
         if (found.index or 0) >= count:
             raise ValueError(f"cannot use the device {name}: this host has {count} of that kind")
     return found

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lab import cases
-from lab.compare.layers import Layers
+from lab.compare.layers import worst_cell
 from lab.ops import OPS
 from npu_runner.store import Run, Timing
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
@@ -103,13 +103,11 @@ def test_lost_precision_takes_one_line_and_does_not_fail_strict(store, limit):
 
 
 def test_a_layer_is_blind_if_any_of_its_calls_is():
-    layers = Layers()
-    call = {"recording": "m", "layer": "0", "module": "", "backend": "b", "sampled": False}
-    call |= {"verdict": "pass", "ok": True, "op": "attention", "resolution": None, "free": None}
-    layers.add(call | {"order": 0, "case": "x", "ratio": 0.5, "blind_to": []})
-    assert layers.table()[0][0][":b"] == "pass 0.5"
-    layers.add(call | {"order": 1, "case": "y", "ratio": 0.1, "blind_to": ["sinks"]})
-    assert layers.table()[0][0][":b"] == "pass (blind) 0.5"
+    call = {"verdict": "pass", "ok": True, "sampled": False}
+    calls = [call | {"ratio": 0.5, "blind_to": []}, call | {"ratio": 0.1, "blind_to": ["sinks"]}]
+    assert worst_cell(calls[:1], share=1) == "pass 0.5"
+    assert worst_cell(calls, share=1) == "pass (blind) 0.5"
+    assert worst_cell(calls[:1], share=None) == "partly checked 0.5"
 
 
 @pytest.mark.parametrize(
