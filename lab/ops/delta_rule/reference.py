@@ -11,6 +11,8 @@ type Named = dict[str, np.ndarray]
 
 NORM_EPSILON = 1e-6
 KEPT_STATES = 64  # the backward pass holds the states of so many tokens, and replays the others
+_TAKES = {"q", "k", "v", "g", "beta", "scale", "normalize_qk", "dout", "dstate"}
+_TAKES |= {"initial_state", "return_state", "state_indices", "layout", "cu_seqlens_q", "seqused_q"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +173,8 @@ def gated_delta_rule(
     given = {name: x for name, x in given.items() if x is not None}
     fields = (field.name for field in dataclasses.fields(Mistakes))
     mistakes = Mistakes(**{name: given.pop(name) for name in fields if name in given})
+    if unknown := sorted(given.keys() - _TAKES):
+        raise TypeError(f"the delta rule's reference has no argument {', '.join(unknown)}")
     layout, (dim_k, dim_v) = given.get("layout", "BSND"), (given[x].shape[-1] for x in "qv")
     heads_k, heads_v = (given[name].shape[layout.index("N")] for name in "qv")
     one = recurrence(given.get("scale", dim_k**-0.5), bool(given.get("normalize_qk")), mistakes)

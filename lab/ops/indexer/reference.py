@@ -8,12 +8,17 @@ from lab.verdicts.selections import PADDING, Scores
 
 # Of Σ |weight| ‖q‖ ‖k‖: how far float32 sums may move a score. Tensor cores sum FP8 in 14 bits.
 SLACK, FP8_SLACK = 2.0**-20, 2.0**-13
+_TAKES = {"q", "k", "weights", "top_k", "causal", "ratio", "q_offset", "k_scale", "block_table"}
+_TAKES |= {"layout", "layout_kv"}
+_TAKES |= {f"{x}_{side}" for x in ("cu_seqlens", "seqused", "max_seqlen") for side in ("q", "kv")}
 
 
 @np.errstate(all="ignore")
 def scores(*, without_relu: bool = False, rounding: float = 0.0, **given: Any) -> Scores:
     """It takes the library's arguments. The others plant faults; `rounding` is a score's own."""
     given = {name: x for name, x in given.items() if x is not None}
+    if unknown := sorted(given.keys() - _TAKES):
+        raise TypeError(f"the indexer's reference has no argument {', '.join(unknown)}")
     layout, ratio = given.get("layout", "BSND"), given.get("ratio", 1)
     q, weights, k = (given[name].astype(np.float64) for name in ("q", "weights", "k"))
     q, weights = (x.swapaxes(1, 2) if layout == "BNSD" else x for x in (q, weights))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,9 +10,25 @@ from npu_runner.ops.indexer import INDEXER, by_query, sequences
 OP_CALLED = "matmuls and torch.topk, one sequence and head at a time"
 
 
-def lightning_indexer(q: Tensor, k: Tensor, weights: Tensor, top_k: int, **options: Any) -> Tensor:
-    given = {"q": q, "k": k, "weights": weights, "top_k": top_k, **options}
-    scale = torch.as_tensor(options.get("k_scale", 1.0), device=k.device).reshape(-1, 1)
+def lightning_indexer(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    top_k: int,
+    causal: bool = True,
+    ratio: int = 1,
+    q_offset: Tensor | int | None = None,
+    k_scale: Tensor | float | None = None,
+    layout: str = "BSND",
+    layout_kv: str | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_kv: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    given = {name: x for name, x in locals().items() if x is not None}
+    scale = torch.as_tensor(given.get("k_scale", 1.0), device=k.device).reshape(-1, 1)
     q, weights = (by_query(x.float(), given) for x in (q, weights))
     k = k.float().reshape(-1, k.shape[-1]) * scale
     indices = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
