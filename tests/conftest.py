@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import subprocess
@@ -49,6 +50,11 @@ def pytest_collection_modifyitems(config, items):
         for marker, reason in skips.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_sessionfinish():
+    # pytest's last collections of so large a heap outlast the 5 s after which xdist interrupts.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
