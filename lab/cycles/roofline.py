@@ -90,7 +90,7 @@ def of_attention(arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Work:
     pairs = queries = keys = 0
     for each in map(Sequences._make, np.array(operands.sequences, np.int64).T):
         positions = np.arange(int(each.q_len)) + each.offset
-        first, stop = masks.key_range(spec, positions, each.kv_len, each.prefix, np)
+        first, stop = masks.key_range(spec, each, positions, np)
         seeing = stop > first
         pairs += int((stop - first)[seeing].sum())
         queries += int(seeing.sum())

@@ -1,5 +1,6 @@
 """Scalar code that each lane of one warp runs on its own values. The interpreter has one lane."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -41,14 +42,15 @@ def maximum(x: jax.Array) -> jax.Array:
 
 
 def store_row(table: Ref, row: Index, values: Sequence[Index]) -> None:
-    """Into an int32 matrix in global memory, whose width is a multiple of 4."""
+    """As many as fit, into an int32 matrix in global memory, whose width is even."""
+    values = values[: table.shape[1]]
     if interpreted():
         table[row] = jnp.stack(list(map(jnp.int32, values)))
         return
-    text = "".join(
-        f"st.global.v4.b32 [$0 + {4 * n}], {{${n + 1}, ${n + 2}, ${n + 3}, ${n + 4}}};"
-        for n in range(0, len(values), 4)
-    )
+    size, text = math.gcd(len(values), 4), ""
+    for n in range(0, len(values), size):
+        words = ", ".join(f"${n + 1 + i}" for i in range(size))
+        text += f"st.global.v{size}.b32 [$0 + {4 * n}], {{{words}}};"
 
     def emit(tensor: Value, row: Value, zero: Value, *words: Value) -> None:
         ptx(text, row_pointer(tensor, row, zero), *words)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from pallas_fa import backends, sharding
 from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
-from pallas_fa.attention.options import Options
+from pallas_fa.attention.options import Options, Window
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS, attention
 from pallas_fa.sharding.splits import mesh_of
@@ -28,7 +28,7 @@ def flash_attention(
     *,
     scale: float | None = None,
     causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window | None = None,
     q_offset: ArrayLike | None = None,
     prefix: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -72,7 +72,8 @@ def flash_attention(
         to 512, and on "xla" beyond; v's may differ. k and v may instead be int8 or float8_e4m3fn.
       scale: any finite number; None is 1/sqrt(D).
       causal: keep keys j <= p.
-      window: (left, right) keeps p - left <= j <= p + right; a side of None is unbounded.
+      window: (left, right) keeps p - left <= j <= p + right; a side of None is unbounded. A side
+        may be traced. It is then unbounded if negative, or no shorter than the sequence.
       q_offset: int or int32[B]; makes p = i + q_offset, so 0 aligns masks top-left.
       prefix: int or int32[B]; the causal mask lets every query see the keys j < prefix.
       mask: bool, True = attend, broadcast to (B, Nq, Sq, Skv). Not for TND.
@@ -125,6 +126,7 @@ def run_attention(
         if isinstance(array, jax.ShapeDtypeStruct):
             raise ValueError(f"{name}={array} must be an array with values; or use jax.eval_shape")
     if plan is not None:
+        _refuse_traced_window(spec)
         if not hasattr(plan, "check"):
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
@@ -133,6 +135,11 @@ def run_attention(
     arrays = (q, k, v), aux, None if backend in ("xla", "cudnn") else plan
     out, lse, _ = attention(op)(spec, *arrays, backend=backend, interpret=interpret, trivial=empty)
     return (out, lse) if spec.return_lse else out
+
+
+def _refuse_traced_window(spec: Spec) -> None:
+    if spec.traced_window:  # a layer would silently get the window that the plan was made for
+        raise ValueError("window is traced, so the call plans itself; leave the plan out")
 
 
 def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
@@ -145,7 +152,7 @@ def _check_planned_lengths(plan: Plan, spec: Spec, lengths: Lengths) -> None:
     busy = WorkTile(*table[WorkTile(*table.T).q_span > 0].T)  # the others are idle
     for name, values in lengths.sequences(spec, np)._asdict().items():
         planned, given = getattr(busy, name), values[busy.sequence]
-        if (wrong := np.flatnonzero(planned != given)).size:
+        if planned is not None and (wrong := np.flatnonzero(planned != given)).size:
             row = wrong[0]
             raise ValueError(
                 f"plan was made for {name}={planned[row]} in sequence {busy.sequence[row]}, but "
@@ -174,6 +181,7 @@ def plan_attention(
     if cores is not None and (not is_int(cores) or cores < 1):
         raise ValueError(f"cores={cores!r} must be an int, 1 or more, or None for the device's")
     spec, operands = describe(q, k, v, **keywords)
+    _refuse_traced_window(spec)
     with backends.own_settings(), backends.beside(q):
         return _plan_on_every_device(spec, operands.sequences, cores or backends.num_sms(interpret))
 

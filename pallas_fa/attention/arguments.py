@@ -23,11 +23,10 @@ from pallas_fa.attention.lengths import (
     known,
 )
 from pallas_fa.attention.options import Options
-from pallas_fa.attention.problem import PAGED_LAYOUTS, Ints, Operands, Shaped, Spec
+from pallas_fa.attention.problem import MAX_WINDOW_SIDE, PAGED_LAYOUTS, Ints, Operands, Shaped, Spec
 
 DTYPES = ("float16", "bfloat16", "float32")
 QUANTISED_DTYPES = ("int8", "float8_e4m3fn")
-MAX_WINDOW_SIDE = 2**30
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _FLOAT_TINY = float(np.finfo(np.float32).tiny)
 
@@ -53,8 +52,9 @@ def describe(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Spec, Operands]:
 
 
 def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, AuxTensors]:
-    values = [getattr(options, name) for name in GivenLengths._fields]
-    given = GivenLengths(*map(as_ints, GivenLengths._fields, values))
+    names = GivenLengths._fields[:-2]
+    values = [getattr(options, name) for name in names]
+    given = GivenLengths(*map(as_ints, names, values), *_window(options.window)[1])
     table = as_ints("block_table", options.block_table)
     spec = _spec(q, k, v, options, given, table)
     if options.prefix is not None and not spec.causal:
@@ -84,7 +84,8 @@ def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, Aux
     check_block_table(spec, options.block_table, k.shape[0], given, _key_masks(spec, given, arrays))
 
     lengths: Lengths = given
-    if all(x is None for x in values[:4]) and all(x is None or is_int(x) for x in values[4:]):
+    full = all(x is None for x in values[:4]) and not spec.traced_window
+    if full and all(x is None or is_int(x) for x in values[4:]):
         offset, shared = (int(x) if is_int(x) else None for x in values[4:])
         lengths = FullLengths(offset, shared or 0)
     return spec, AuxTensors(lengths, arrays)
@@ -112,7 +113,7 @@ def _spec(q: Any, k: Any, v: Any, options: Options, given: GivenLengths, table: 
         extent_kv *= outer_kv > 0  # a cache with no pages has no keys, whatever the table says
     elif layout_kv != "TND" and outer_kv != batch:
         raise ValueError(f"k has batch size {outer_kv} (shape {k.shape}); it must be q's, {batch}")
-    left, right = _window(options.window)
+    (left, right), _ = _window(options.window)
     return Spec(
         batch=batch,
         heads_q=heads_q,
@@ -132,6 +133,7 @@ def _spec(q: Any, k: Any, v: Any, options: Options, given: GivenLengths, table: 
         causal=flag("causal", options.causal),
         left=left,
         right=right,
+        traced_window=given.left is not None or given.right is not None,
         softcap=_softcap(options.softcap),
         return_lse=flag("return_lse", options.return_lse),
         deterministic=flag("deterministic", options.deterministic),
@@ -354,14 +356,22 @@ def _longest(argument: str, bound: object, extent: int) -> int:
     return extent if longest is None else longest
 
 
-def _window(window: object) -> tuple[int | None, int | None]:
-    if window is None:
-        return None, None
+def _window(window: Any) -> tuple[list[int | None], list[Ints | None]]:
+    """The most that each side can be; and each as an int32 scalar if it is traced, else None."""
     complaint = f"window={window!r} must be (left, right), each 0 or more, or None for unbounded"
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    sides = (None, None) if window is None else window
+    shape = (len(sides),) if isinstance(sides, tuple | list) else getattr(sides, "shape", ())
+    if shape != (2,):
         raise ValueError(complaint)
-    left, right = (_count("window", side, MAX_WINDOW_SIDE, complaint) for side in window)
-    return left, right
+    bounds, traced = list[int | None](), list[Ints | None]()
+    for side in sides:
+        is_traced = isinstance(side, jax.core.Tracer)
+        if is_traced and side.size != 1:
+            raise ValueError(f"window has a side of shape {side.shape}; each must be one int")
+        widest = MAX_WINDOW_SIDE if is_traced else side
+        bounds.append(_count("window", widest, MAX_WINDOW_SIDE, complaint))
+        traced.append(as_ints("window", side.reshape(())) if is_traced else None)
+    return bounds, traced
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pallas_fa import backends
 from pallas_fa.attention import arguments, dropout, operands
 from pallas_fa.attention.api import run_attention
 from pallas_fa.attention.lengths import as_array, as_ints, is_int
-from pallas_fa.attention.problem import Array
+from pallas_fa.attention.problem import MAX_WINDOW_SIDE, Array
 from pallas_fa.attention.transforms import BACKENDS
 
 _DTYPES = (*arguments.DTYPES, "float64")
@@ -303,7 +303,7 @@ def _attend_dense(options: _Options, x: _Arrays) -> _Results:
         visible &= True if x.seqused_kv is None else key < x.seqused_kv[:, None, None, None]
         visible &= key <= query if options.causal else True
         if options.window is not None:
-            left, right = (min(side, arguments.MAX_WINDOW_SIDE) for side in options.window)
+            left, right = (min(side, MAX_WINDOW_SIDE) for side in options.window)
             visible &= (key >= query - left) & (key <= query + right)
         scores = jnp.where(visible & (scores != -jnp.inf), scores, float(_MASKED_SCORE))
         weights = kept = jax.nn.softmax(scores)

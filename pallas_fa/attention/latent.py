@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from pallas_fa.attention.api import run_attention
 from pallas_fa.attention.arguments import renamed
+from pallas_fa.attention.options import Window
 
 if TYPE_CHECKING:
     from pallas_fa.attention.gpu.scheduler.plan import Plan
@@ -21,7 +22,7 @@ def latent_attention(
     *,
     scale: float,
     causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window | None = None,
     indices: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     tree_mask: ArrayLike | None = None,

@@ -11,7 +11,7 @@ import numpy as np
 
 from pallas_fa import backends
 from pallas_fa.attention.masks import visible_keys
-from pallas_fa.attention.problem import Array, Ints, Sequences, Spec
+from pallas_fa.attention.problem import MAX_WINDOW_SIDE, Array, Ints, Sequences, Spec
 
 MAX_OFFSET = 2**29
 _INT32 = np.iinfo(np.int32)
@@ -29,7 +29,8 @@ class FullLengths:
         offset = spec.extent_kv - spec.extent_q if self.q_offset is None else self.q_offset
         offset = min(max(offset, -MAX_OFFSET), MAX_OFFSET)
         fields = (0, spec.extent_q, 0, spec.extent_kv, offset, min(self.prefix, spec.extent_kv))
-        return Sequences(*(np.full(spec.batch, field, np.int32) for field in fields))
+        window = MAX_WINDOW_SIDE, MAX_WINDOW_SIDE
+        return Sequences(*(np.full(spec.batch, field, np.int32) for field in fields + window))
 
 
 class GivenLengths(NamedTuple):
@@ -41,6 +42,8 @@ class GivenLengths(NamedTuple):
     seqused_kv: Ints | None = None
     q_offset: Ints | None = None
     prefix: Ints | None = None
+    left: Ints | None = None  # the window's traced sides
+    right: Ints | None = None
 
     def sequences(self, spec: Spec, xp: ModuleType = jnp) -> Sequences:
         def read(values: Ints, ahead: int) -> Ints:
@@ -73,7 +76,13 @@ class GivenLengths(NamedTuple):
         offset = kv_len - q_len if self.q_offset is None else read(self.q_offset, 0)
         offset = xp.clip(offset, -MAX_OFFSET, MAX_OFFSET)
         prefix = xp.int32(0) if self.prefix is None else xp.clip(read(self.prefix, 0), 0, kv_len)
-        return Sequences(q_start, q_len, kv_start, kv_len, offset, prefix)
+        widest = xp.int32(MAX_WINDOW_SIDE)
+
+        def side(value: Ints) -> Ints:
+            return xp.where(value < 0, widest, xp.minimum(value, widest))
+
+        window = (widest if x is None else side(read(x, 0)) for x in (self.left, self.right))
+        return Sequences(q_start, q_len, kv_start, kv_len, offset, prefix, *window)
 
 
 type Lengths = FullLengths | GivenLengths
@@ -179,7 +188,7 @@ def check_lengths(spec: Spec, given: GivenLengths) -> None:
         if isinstance(array, jax.ShapeDtypeStruct):
             raise ValueError(f"{argument}={array} must be an array with values")
         size = spec.batch + argument.startswith("cu_")
-        scalar_allowed = argument in ("q_offset", "prefix")
+        scalar_allowed = argument in ("q_offset", "prefix", "left", "right")
         if array.shape != (size,) and not (scalar_allowed and array.shape == ()):
             raise ValueError(
                 f"{argument} has shape {array.shape}; for a batch of {spec.batch} it must be "

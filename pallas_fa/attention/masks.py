@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_fa.attention.problem import Int, Spec
+from pallas_fa.attention.problem import MAX_WINDOW_SIDE, Int, Spec
 
 # Anything with the fields of `Sequences`, such as a kernel's work item.
 type Sequence = Any
@@ -15,28 +15,38 @@ type Sequence = Any
 type Position = Any
 
 
+def _window(spec: Spec, sequence: Sequence) -> tuple[Position, Position]:
+    """The sides, as constants unless they are traced. None is unbounded."""
+    if not spec.traced_window:
+        return spec.left, spec.right
+    left = sequence.left if spec.left == MAX_WINDOW_SIDE else spec.left
+    return left, sequence.right if spec.right == MAX_WINDOW_SIDE else spec.right
+
+
 def key_range(
-    spec: Spec, position: Position, kv_len: Int, prefix: Int, xp: ModuleType = jnp
+    spec: Spec, sequence: Sequence, position: Position, xp: ModuleType = jnp
 ) -> tuple[Position, Position]:
     """The keys [first, stop) seen by a query that sits at key `position`; none if stop <= first.
 
     Neither bound falls as the position rises, so a block of rows is bounded by its end rows.
     """
-    first = 0 * position if spec.left is None else xp.maximum(position - spec.left, 0)
-    stop = 0 * position + kv_len
+    left, right = _window(spec, sequence)
+    first = 0 * position if left is None else xp.maximum(position - left, 0)
+    stop = 0 * position + sequence.kv_len
     if spec.causal:
-        stop = xp.minimum(stop, xp.maximum(position + 1, prefix))
-    if spec.right is not None:
-        stop = xp.minimum(stop, position + spec.right + 1)
+        stop = xp.minimum(stop, xp.maximum(position + 1, sequence.prefix))
+    if right is not None:
+        stop = xp.minimum(stop, position + right + 1)
     return first, stop
 
 
-def sees(spec: Spec, position: Position, key: Position, prefix: Int) -> Position:
+def sees(spec: Spec, sequence: Sequence, position: Position, key: Position) -> Position:
     """The same rule for one query and one key, which may sit before 0."""
-    seen = True if spec.left is None else key >= position - spec.left
+    left, right = _window(spec, sequence)
+    seen = True if left is None else key >= position - left
     if spec.causal:
-        seen &= (key <= position) | (key >= 0) & (key < prefix)
-    return seen if spec.right is None else seen & (key <= position + spec.right)
+        seen &= (key <= position) | (key >= 0) & (key < sequence.prefix)
+    return seen if right is None else seen & (key <= position + right)
 
 
 def slot_range(
@@ -47,7 +57,7 @@ def slot_range(
     A draft's slot is not its position, so the range then has all drafts or none, and
     `tree.visible_drafts` chooses among them.
     """
-    first, stop = key_range(spec, row + sequence.offset, sequence.kv_len, sequence.prefix, xp)
+    first, stop = key_range(spec, sequence, row + sequence.offset, xp)
     if not spec.by_depth:
         return first, stop
     cached = sequence.kv_len - sequence.q_len
@@ -90,8 +100,9 @@ def query_range(
     first, stop = 0 * key, 0 * key + sequence.q_len
     if spec.causal:
         first = xp.where(key < sequence.prefix, first, xp.maximum(first, own))
-    if spec.right is not None:
-        first = xp.maximum(first, own - spec.right)
-    if spec.left is not None:
-        stop = xp.minimum(stop, own + spec.left + 1)
+    left, right = _window(spec, sequence)
+    if right is not None:
+        first = xp.maximum(first, own - right)
+    if left is not None:
+        stop = xp.minimum(stop, own + left + 1)
     return first, stop

@@ -5,6 +5,8 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
+type Window = tuple[ArrayLike | None, ArrayLike | None] | ArrayLike
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
@@ -12,7 +14,7 @@ class Options:
 
     scale: float | None = None
     causal: bool = False
-    window: tuple[int | None, int | None] | None = None
+    window: Window | None = None
     q_offset: ArrayLike | None = None
     prefix: ArrayLike | None = None
     mask: ArrayLike | None = None

@@ -28,6 +28,7 @@ type Lse = Any  # one array, or with `Spec.split_lse` a pair
 type Shaped = Array | jax.ShapeDtypeStruct
 
 MAX_HEAD_DIM = 256  # for which the Pallas kernels take every option
+MAX_WINDOW_SIDE = 2**30  # which hides no key
 PADDED_LAYOUTS = ("BSND", "BNSD")
 PAGED_LAYOUTS = ("PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 # Fields of `Spec` that describe an operand, and count as the same option.
@@ -35,7 +36,7 @@ _PART_OF = dict.fromkeys(("bias_shape", "bias_dtype", "split_lse"), "bias")
 _PART_OF |= {"rope_dim": "q_rope", "by_depth": "tree_mask"}
 # What "gpu", "tpu" and "xla" all take. A new option is refused until a backend adds it to its own.
 COMMON_OPTIONS = frozenset(
-    {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
+    {"scale", "causal", "left", "right", "traced_window", "softcap", "return_lse", "deterministic"}
     | {"block_table", "mask", "sinks", "bias", "bias_grad", "alibi_slopes", "tree_mask"}
     | {"q_segment_ids", "kv_segment_ids", "dropout_rate", "dropout_seeds", "dropout_mask"}
     | {"kv_dtype", "k_scale", "v_scale", "q_rope", "k_rope", "k_rope_scale"}
@@ -79,6 +80,7 @@ class Spec(Shapes):
     causal: bool = False
     left: int | None = None  # the window's sides
     right: int | None = None
+    traced_window: bool = False  # a side of MAX_WINDOW_SIDE then stands for that in `Sequences`
     softcap: float | None = None
     return_lse: bool = False
     deterministic: bool = False
@@ -118,6 +120,8 @@ class Sequences(NamedTuple):
     kv_len: Ints
     offset: Ints
     prefix: Ints
+    left: Ints  # the window's sides if they are traced, and else MAX_WINDOW_SIDE
+    right: Ints
 
     @property
     def static(self) -> bool:

@@ -22,7 +22,7 @@ def visible_drafts(spec: Spec, operands: Operands) -> jax.Array:
         return operands.tree_mask
     seqlens, depth = Sequences(*(x[:, None, None] for x in operands.sequences)), depths(operands)
     key = seqlens.kv_len - seqlens.q_len + depth[:, None]
-    return operands.tree_mask & sees(spec, seqlens.offset + depth[..., None], key, seqlens.prefix)
+    return operands.tree_mask & sees(spec, seqlens, seqlens.offset + depth[..., None], key)
 
 
 def key_positions(operands: Operands, shape: tuple[int, int], kv_start: Int = 0) -> jax.Array:

@@ -127,7 +127,7 @@ class _QueryTile:
 
     def key_bounds(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         sequence = self.sequence
-        return key_range(self.spec, tokens + sequence.offset, sequence.kv_len, sequence.prefix)
+        return key_range(self.spec, sequence, tokens + sequence.offset)
 
     def _visible_keys(self) -> tuple[jax.Array, jax.Array]:
         tokens = self.rows.tokens
@@ -216,7 +216,7 @@ class _Block:
         else:
             own, other = (_gather(tile.depths, (outer, x)) for x in (query, key - cached))
             self.positions = own + sequence.offset, jnp.where(key < cached, key, cached + other)
-            self.visible &= sees(self.spec, *self.positions, sequence.prefix)
+            self.visible &= sees(self.spec, sequence, *self.positions)
         if operands.mask is not None:
             self.visible &= _gather_broadcast(operands.mask, *self.index)
         self.mod, self.bias = ScoreMod(self.spec, natural=True), None

@@ -142,7 +142,10 @@ CALLS = {
             attention(reverse, dims=(264, 264)),
             attention(dims=(520, 64)),
         ],
-        "TND, traced lengths, a plan": [attention(layout="TND", slack=1, planned=True)],
+        "TND, traced lengths, a traced window, a plan": [
+            attention(layout="TND", slack=1, planned=True),
+            attention(window=np.int32([3, 0])),
+        ],
         "paged keys in PA_ND, PA_BNBD, PA_NZ, PA_NZ_TOKENS": [
             attention(layout_kv=layout) for layout in PAGED
         ],

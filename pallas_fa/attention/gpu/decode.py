@@ -140,7 +140,7 @@ class _Head:
         real = token < seqlens.q_len
         q = mma.load(qkv[0], _row(qkv[0], spec.layout_q, self.sequence, token, head), real)
         first_key, stop_key = visible_keys(spec, seqlens, 0, spec.extent_q)
-        first, stop = key_range(spec, token + seqlens.offset, seqlens.kv_len, seqlens.prefix)
+        first, stop = key_range(spec, seqlens, token + seqlens.offset)
         start, stride = first_key & -WARP_ROWS, num_splits * WARP_ROWS
 
         def add_keys(index: jax.Array, carry: _Sums) -> _Sums:

@@ -20,7 +20,7 @@ from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu.scheduler import plan
 from pallas_fa.attention.gpu.scheduler.balance import EVEN, LEAST_CHUNK, NONE
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockLists
-from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, most_runs
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, columns, most_runs
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.lengths import GivenLengths
 from pallas_fa.attention.masks import n_block_range
@@ -124,7 +124,7 @@ class KernelPlan:
 
     def table_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
         """Each thread block of a cluster has its own table, so that neither waits for the other."""
-        tiles, fields = self._most_tiles * self._num_groups, len(WorkTile._fields)
+        tiles, fields = self._most_tiles * self._num_groups, len(columns(WorkTile, self.spec))
         table = jax.ShapeDtypeStruct((self.tiling.cluster, self.num_sms + tiles, fields), jnp.int32)
         rows = tiles if self._merges_by_tile else self.num_sms
         return table, jax.ShapeDtypeStruct((rows, fields), jnp.int32) if self.splits else None

@@ -38,7 +38,7 @@ class KeyLists:
             return cls(pad_to_multiple(rows, 1, BLOCK_KEYS, -1).ravel(), counts)
         places = sparse.Places.of(spec, operands.sequences)
         own = places.of_sequence
-        first, stop = key_range(spec, places.token + own.offset, own.kv_len, own.prefix)
+        first, stop = key_range(spec, own, places.token + own.offset)
         counts = jnp.where(places.real & (stop > first), stop - first, 0)
         firsts = jnp.where(counts > 0, places.first_row(spec) + first, 0)
         return cls(jnp.arange(num_rows + BLOCK_KEYS), counts.ravel(), firsts.ravel())

@@ -24,7 +24,7 @@ from pallas_fa.attention import dropout, layouts, shards, transforms
 from pallas_fa.attention.arguments import AuxTensors, check_arguments
 from pallas_fa.attention.lengths import GivenLengths, is_int
 from pallas_fa.attention.merge import merge_attention
-from pallas_fa.attention.options import Options
+from pallas_fa.attention.options import Options, Window
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Sequences, Spec
 from pallas_fa.attention.transforms import Results, Tensors
 from pallas_fa.sharding.explicit import vary_alike
@@ -47,7 +47,7 @@ def context_parallel_attention(
     order: str = "contiguous",
     scale: float | None = None,
     causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window | None = None,
     q_offset: ArrayLike | None = None,
     prefix: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
@@ -240,6 +240,8 @@ def _pair(
         q_offset=whole.offset + first_q - first_key,
         prefix=whole.prefix - first_key,
     )
+    if spec.traced_window:
+        lengths = lengths._replace(left=whole.left, right=whole.right)
     arrays = {n: x for n, x in (shared | queries | keys).items() if n != "chunk"}
     for name in arrays.keys() & _BY_SCORE:
         where = _key_slice(spec, ring, arrays[name], keys["chunk"])

@@ -38,7 +38,7 @@ class RowRanges(NamedTuple):
         wide = rows.size > FEW_ROWS  # then it pays to do the arithmetic with the rows in lanes
         row = lax.broadcasted_iota(jnp.int32, (1, rows.size), 1) if wide else row_numbers(rows)
         position = divide(row + work.tile * tiling.block_m, tiling.packed) + work.shift
-        bounds = key_range(spec, position, work.kv_len, work.prefix)
+        bounds = key_range(spec, work, position)
         for buffer, bound in zip(self, bounds, strict=True):
             if buffer is not None:
                 key = bound + work.kv_start

@@ -301,7 +301,7 @@ class _Consumer:
     def step(self, block: Index, k: _Block, v: _Block, _streams: object) -> None:
         work, scratch, keys = self.work, self.scratch, self.tiling.block_n
         position = self._token() + work.tile * self._tokens + work.shift
-        bounds = key_range(self.spec, position, work.kv_len, work.prefix)
+        bounds = key_range(self.spec, work, position)
         visible = tuple(bound + work.kv_start - block * keys for bound in bounds)
         backoff = scratch.backoff[0]
         scratch.backoff[0] = jnp.maximum(backoff - 1, 0)

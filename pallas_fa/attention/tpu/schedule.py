@@ -36,6 +36,8 @@ class WorkTile(NamedTuple):
     kv_start: Position
     kv_len: Position
     prefix: Position
+    left: Position
+    right: Position
 
 
 def count_tiles(spec: Spec, tiling: Tiling) -> int:
@@ -92,7 +94,8 @@ def list_work_tiles(
     keys = [xp.where(busy, seqlens.kv_start + key, 0) for key in bounds]
     rows = sequence, tile, first_in_tile, first_row, stop_row
     kv_start = seqlens.kv_start if spec.layout_kv == "TND" else 0
-    work_tiles = WorkTile._make((*rows, *keys, shift, kv_start, seqlens.kv_len, seqlens.prefix))
+    masks = seqlens.prefix, *((seqlens.left, seqlens.right) if spec.traced_window else (0, 0))
+    work_tiles = WorkTile._make((*rows, *keys, shift, kv_start, seqlens.kv_len, *masks))
     fixed = {"first_row": 0} if spec.layout_q != "TND" else {}
     if spec.left is None and spec.layout_kv != "TND" and kinds is None:
         fixed |= {"first_key": 0, "first_full": 0}

@@ -222,7 +222,7 @@ def test_shapes_alone_describe_a_plain_call():
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in PADDED.items()}
     spec, operands = describe(**shapes, causal=True, prefix=10**12, window=(10**12, None))
     assert (spec.left, spec.scale, operands.sequences.static) == (2**30, 32**-0.5, True)
-    assert [field[0] for field in operands.sequences] == [0, 5, 0, 7, 2, 7]
+    assert [field[0] for field in operands.sequences[:6]] == [0, 5, 0, 7, 2, 7]
 
 
 def test_traced_lengths_are_clamped_to_the_arrays():

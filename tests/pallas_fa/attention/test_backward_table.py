@@ -32,7 +32,7 @@ def schedules(spec, plan):
         np.arange((work_tiles.m_block_max - work_tiles.m_block_min).max(initial=0))
     )
     pairs = np.stack([queries.head, queries.token], axis=-1).tolist()
-    for work, steps in zip(map(BwdWorkTile._make, table.tolist()), pairs, strict=True):
+    for work, steps in zip((BwdWorkTile(*row) for row in table.tolist()), pairs, strict=True):
         yield work, [tuple(step) for step in steps[: work.m_block_max - work.m_block_min]]
 
 

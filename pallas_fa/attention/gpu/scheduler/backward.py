@@ -12,7 +12,7 @@ from pallas_fa.attention.gpu.scheduler.balance import BLOCK_COST, Tiles
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import BwdWorkTile, TileCoords
 from pallas_fa.attention.gpu.scheduler.tiling import CONSUMER_ROWS
 from pallas_fa.attention.masks import query_range
-from pallas_fa.attention.problem import Int, Ints, Sequences, Spec
+from pallas_fa.attention.problem import MAX_WINDOW_SIDE, Int, Ints, Sequences, Spec
 
 NUM_CONSUMERS = 2
 BLOCK_M = 64
@@ -107,7 +107,8 @@ def _even_lengths(spec: Spec) -> Sequences:
         length = min(most, extent // spec.batch if layout == "TND" else extent)
         fields += [index * length * (layout == "TND"), 0 * index + length]
     q_start, q_len, kv_start, kv_len = fields
-    return Sequences(q_start, q_len, kv_start, kv_len, offset=kv_len - q_len, prefix=0 * index)
+    masks = (0 * index + value for value in (0, MAX_WINDOW_SIDE, MAX_WINDOW_SIDE))
+    return Sequences(q_start, q_len, kv_start, kv_len, kv_len - q_len, *masks)
 
 
 def _place(spec: Spec, sequences: Sequences, num_sms: int) -> TileCoords:

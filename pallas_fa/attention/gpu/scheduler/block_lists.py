@@ -84,7 +84,7 @@ def restrict(
     if isinstance(work, BwdWorkTile):
         first, stop = changes.values()
         changes["rotation"] = work.rotation % jnp.maximum(stop - first, 1)
-    column = jnp.arange(len(work))
+    column = jnp.arange(table.shape[1])
     for name, values in changes.items():
         table = jnp.where(column == kind._fields.index(name), values[:, None], table)
     return jnp.asarray(table)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from itertools import starmap
 
 import jax
 import jax.numpy as jnp
@@ -86,12 +87,12 @@ class Plan:
         table = np.asarray(self.work_tiles)
         following = table[:, WorkTile._fields.index("next")]
         lists = [table[balance.walk(following, sm)].tolist() for sm in range(self.num_sms)]
-        return [[work for work in map(WorkTile._make, rows) if work.q_span] for rows in lists]
+        return [[work for work in starmap(WorkTile, rows) if work.q_span] for rows in lists]
 
     def merged_tiles(self) -> list[tuple[WorkTile, list[int]]]:
         """Each split tile with the slots of its partial results. Not under `jit`."""
         rows = [] if self.merges is None else np.asarray(self.merges).tolist()
-        merges = ((work, int(work.slot) - self.num_sms) for work in map(WorkTile._make, rows))
+        merges = ((work, int(work.slot) - self.num_sms) for work in starmap(WorkTile, rows))
         return [
             (work, [self.num_sms + sm, *range(sm + 1, sm + work.num_splits)])
             for work, sm in merges

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,6 +40,8 @@ class WorkTile(NamedTuple):
     kv_span: jax.Array
     offset: jax.Array
     prefix: jax.Array
+    left: Any = None  # a table has these two columns only if the window is traced
+    right: Any = None
 
 
 class BwdWorkTile(NamedTuple):
@@ -61,9 +63,15 @@ class BwdWorkTile(NamedTuple):
     kv_span: jax.Array
     offset: jax.Array
     prefix: jax.Array
+    left: Any = None
+    right: Any = None
 
 
 type AnyWorkTile = WorkTile | BwdWorkTile
+
+
+def columns(kind: type[AnyWorkTile], spec: Spec) -> tuple[str, ...]:
+    return kind._fields if spec.traced_window else kind._fields[:-2]
 
 
 class TileCoords(NamedTuple):
@@ -193,7 +201,7 @@ def tabulate(
     tile: Ints,
     **fields: int | Ints,
 ) -> Ints:
-    """int32 (len(tile), fields of `kind`). `fields` are those that do not follow from the tile."""
+    """int32 (len(tile), `columns`). `fields` are those that do not follow from the tile."""
     xp = array_module(tile, *sequences)
     busy = (tile != NONE) & (tile < coords.num_real)
     tile = xp.clip(tile, 0, len(coords.sequence) - 1)
@@ -206,12 +214,12 @@ def tabulate(
     fields = {name: xp.asarray(values)[sequence] for name, values in of_sequence.items()} | fields
     fields |= {"sequence": sequence, "head": coords.head[tile], "token": coords.token[tile]}
     # Selecting compiles to one small kernel, where stacking would repeat the work for each column.
-    table, column = 0, xp.arange(len(kind._fields))
-    for index, name in enumerate(kind._fields):
+    table, column = 0, xp.arange(len(columns(kind, spec)))
+    for index, name in enumerate(columns(kind, spec)):
         idle = NONE if name in ("slot", "next") else 0
         table = xp.where(column == index, xp.where(busy, fields[name], idle)[:, None], table)
     return xp.asarray(table).astype(np.int32)
 
 
 def read_work_tile[T: (WorkTile, BwdWorkTile)](kind: type[T], table: jax.Ref, row: Int) -> T:
-    return kind(*(table[row, field] for field in range(len(kind._fields))))
+    return kind(*(table[row, field] for field in range(table.shape[1])))
