@@ -20,7 +20,7 @@ type Arguments = Mapping[str, Any]
 IMPROVEMENT = 2.0
 # What the reference raises for a fault that makes no sense in this case, such as a page too far.
 INAPPLICABLE = (ValueError, IndexError)
-TOO_LARGE_FOR_PAIRS = "pairs of mistakes were not tried on a case this large; shrink it first"
+TOO_LARGE_FOR_PAIRS = "more mistakes are tried on a smaller case; shrink it first"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,6 @@ class Fault:
     # The reference's arguments that differ. A function of the arguments puts off a costly copy.
     changes: Arguments | Callable[[Any], Arguments] = field(default_factory=dict)
     blind_to: str = ""  # what a pass calls it; without one, it is not tried on a pass
-    edit: Callable[[Any], Any] | None = None  # the reference's results -> the faulty ones
 
     @property
     def cause(self) -> Cause:
@@ -47,51 +46,43 @@ class Fault:
 type Faults = Callable[[Arguments], Iterable[Fault]]
 
 
-def planted[T](
-    faults: Sequence[Fault], reference: Callable[[Arguments], T], arguments: Arguments
-) -> T:
-    """The reference's results with all these faults in it."""
-    with np.errstate(all="ignore"):
-        for fault in faults:
-            arguments = {**arguments, **fault.changed(arguments)}
-        results = reference(arguments)
-        for fault in faults:
-            results = fault.edit(results) if fault.edit else results
-    return results
+def planted(faults: Sequence[Fault], arguments: Arguments) -> Arguments:
+    """The reference's arguments with all these faults in them."""
+    for fault in faults:
+        arguments = {**arguments, **fault.changed(arguments)}
+    return arguments
 
 
-def blind_to[T](
-    faults: Iterable[Fault],
-    reference: Callable[[Arguments], T],
-    arguments: Arguments,
-    shows: Callable[[T], bool],
+@np.errstate(all="ignore")
+def blind_to(
+    faults: Iterable[Fault], arguments: Arguments, shows: Callable[[Arguments], bool]
 ) -> list[str]:
-    """The faults that could pass. `shows` says whether faulty results are sure to fail.
+    """The faults that could pass. `shows` says whether faulty arguments are sure to fail.
 
     Faults that share a `blind_to` are forms of one, which is listed if any form could pass.
     """
     blind: list[str] = []
     for fault in faults:
         is_open = fault.blind_to and fault.blind_to not in blind
-        if is_open and not shows(planted([fault], reference, arguments)):
+        if is_open and not shows(planted([fault], arguments)):
             blind.append(fault.blind_to)
     return blind
 
 
-def explain[T](
+@np.errstate(all="ignore")
+def explain(
     faults: Iterable[Fault],
-    reference: Callable[[Arguments], T],
     arguments: Arguments,
-    errors: Callable[[T], Mapping[str, float]],
+    errors: Callable[[Arguments], Mapping[str, float]],
     found: Explanation,
     most: int = 2,
 ) -> None:
     """Adds to `found` the fewest faults, up to `most`, under which the backend is right.
 
-    `errors` gives each of its outputs' worst error against some results, over the allowance.
+    `errors` gives each of its outputs' worst error under some arguments, over the allowance.
     Of two faults that fit equally, the earlier is the cause.
     """
-    before = errors(planted([], reference, arguments))
+    before = errors(arguments)
     if not (wrong := [name for name, error in before.items() if error > 1]):
         return
     named, worst = [fault for fault in faults if fault.name], max(before.values())
@@ -100,7 +91,7 @@ def explain[T](
         for chosen in itertools.combinations(named, count):
             found.tried += 1
             with contextlib.suppress(*INAPPLICABLE):
-                left = max(errors(planted(chosen, reference, arguments)).values())
+                left = max(errors(planted(chosen, arguments)).values())
                 if left <= min(1.0, worst / IMPROVEMENT):
                     fits.append((left, [fault.cause for fault in chosen]))
         if fits:

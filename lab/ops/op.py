@@ -1,6 +1,8 @@
 """One record an op. What else the lab needs to know of it follows from its signature."""
 
 import dataclasses
+import functools
+import inspect
 import math
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,16 +10,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lab.faults import Faults
+from lab import faults as listing
+from lab.faults import Fault, Faults
 from lab.ops import shrinkers
-from lab.ops.planting import BLIND, Planting
 from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
-from lab.verdicts.judges import Call, Numbers, Selection
-from lab.verdicts.verdict import Verdict
+from lab.verdicts.judges import Call, Numbers, Selection, in_float64
+from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments, Signature
 from npu_runner.store import Run
 
 type Shapes = dict[str, tuple[int, ...]]
+
+BLIND = "blind."  # a stored reference holds this and the name of each fault that could pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Op:
     switches: ClassVar[Mapping[str, str]] = {}
     untraced: ClassVar[tuple[str, ...]] = ()  # tensors whose values the library checks
     most_interpreted: ClassVar[int] = 2**16  # a case with more elements is interpreted on request
+    most_for_pairs: ClassVar[int] = 2**23  # elements of the arguments, for pairs of faults
     takes_tolerances: ClassVar[bool] = False  # whether op.rtol and op.atol in `expected` count
 
     @property
@@ -100,13 +105,10 @@ class Op:
 
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
         """What a verdict needs of the reference. It is computed once a case, and stored."""
-        expected = self.judge.expect(self.signature, self.reference, arguments)
-        planting = self._planting(Call(self.signature, arguments, expected))
-        return expected | planting.blind_to(self.asked_for(arguments))
-
-    def _planting(self, call: Call) -> Planting:
-        listed = list(self.faults(call.arguments)) if self.faults else []
-        return Planting(listed, self.reference, self.judge, call)
+        call = Call(self.signature, arguments, expected := self._results(arguments))
+        shows = functools.partial(self._shows, call)
+        blind = listing.blind_to(self._listed(arguments), arguments, shows)
+        return expected | {BLIND + name: np.ones(1, bool) for name in blind}
 
     def verdict(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
@@ -123,13 +125,32 @@ class Op:
     def explain(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Explanation:
+        """A listed fault that fits replaces the causes that the judge found by itself."""
         call = Call(self.signature, arguments, expected, order)
         found = self.judge.explain(outputs, call)
-        if self.faults and found.problems:
-            self._planting(call).explain(outputs, found)
+        ratios = self.judge.error_ratios(outputs, call) if self.faults else {}
+        if not (wrong := [name for name, each in ratios.items() if (each > 1).any()]):
+            return found
+        # The gradients decide only if the results are right: a changed input has other gradients.
+        names = [name for name in ratios if name in self.signature.results]
+        names = names if {*names} & {*wrong} else list(ratios)
+        most = 2 if sum(map(np.size, arguments.values())) <= self.most_for_pairs else 1
+        own = Explanation(notes=found.notes, where=found.where)
+        with np.errstate(all="ignore"):
+            self._search({name: outputs[name] for name in names}, ratios, call, own, most)
+        found.tried += own.tried
+        if own.causes:
+            found.causes, found.alternatives = own.causes, own.alternatives
+            found.evidence, others = own.evidence, [name for name in wrong if name not in names]
+            found.unexplained = [name for name in found.unexplained if name not in ratios]
+            found.notes += [f"{', '.join(others)} could not be checked under this cause"] * bool(
+                others
+            )
+        elif most == 1 and found.unexplained:
+            found.notes.append(listing.TOO_LARGE_FOR_PAIRS)
         return found
 
-    def sharpen(self, stored: Arguments, rng: np.random.Generator) -> Tensors:
+    def sharpen(self, arguments: Arguments, rng: np.random.Generator) -> Tensors:
         """Tensors on which every standard fault shows. The inputs are zeros, and may be filled."""
         return {}
 
@@ -181,6 +202,53 @@ class Op:
     def from_dump(self, stored: Arguments, values: np.ndarray) -> tuple[Arguments, Tensors] | None:
         """The call that a vendor's text dump answers, and its outputs; None if it fits none."""
         return None
+
+    # The steps of `expect` and `explain`. An op whose reference is slow tries a few rows first.
+
+    def _results(self, arguments: Arguments) -> dict[str, np.ndarray]:
+        return self.judge.expect(self.signature, self.reference, arguments)
+
+    def _listed(self, arguments: Arguments) -> list[Fault]:
+        return list(self.faults(arguments)) if self.faults else []
+
+    def _planted(self, faulty: Arguments) -> Tensors:
+        """The results in float64, with gradients only if the reference has its own."""
+        takes = inspect.signature(self.reference).parameters
+        unused = {f"d{name}" for name in self.signature.cotangents} - takes.keys()
+        return self.reference(**in_float64({n: x for n, x in faulty.items() if n not in unused}))
+
+    def _shows(self, call: Call, faulty: Arguments) -> bool:
+        """Whether a kernel that is right for the `faulty` arguments is sure to fail."""
+        results, own = self._planted(faulty), call.arguments[self.inputs[0]].dtype
+        kinds = {
+            n: self.signature.row(n).kind for n in self.asked_for(call.arguments) if n in results
+        }
+        return self._is_sure_to_fail(
+            {n: results[n].astype(own if x in ("input", "float") else x) for n, x in kinds.items()},
+            call,
+        )
+
+    def _is_sure_to_fail(self, outputs: Tensors, call: Call) -> bool:
+        return any(
+            (x > SURE_TO_SHOW).any() for x in self.judge.error_ratios(outputs, call).values()
+        )
+
+    def _search(
+        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
+    ) -> None:
+        """Adds the faults, `most` at once, under which `outputs` are right. `ratios` are of all."""
+
+        def errors(faulty: Arguments) -> dict[str, float]:
+            return self._errors(outputs, call, self._planted(faulty))
+
+        listing.explain(self._listed(call.arguments), call.arguments, errors, found, most)
+
+    def _errors(self, outputs: Tensors, call: Call, results: Tensors) -> dict[str, float]:
+        """Each output's worst error over its allowance, if `results` were right."""
+        if any(results[n].shape != x.shape for n, x in outputs.items() if n in results):
+            return dict.fromkeys(outputs, np.inf)
+        ratios = self.judge.error_ratios(outputs, call.supposing(results, outputs))
+        return {name: float(x.max(initial=0.0)) for name, x in ratios.items()}
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: Sequence[str]) -> None:

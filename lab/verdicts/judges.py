@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -25,6 +25,22 @@ class Call:
     expected: Tensors
     order: Order = "sorted"
 
+    def supposing(self, faulty: Tensors, names: Iterable[str]) -> "Call":
+        """With these of the `faulty` results. An allowance widens in the rows that grew."""
+        expected = dict(self.expected)
+        for name in faulty.keys() & names:
+            got, right, key = faulty[name], expected[name], custom.ALLOWANCE + name
+            if key in expected:
+                sizes = (
+                    np.linalg.norm(np.atleast_1d(x), axis=-1, keepdims=True) for x in (got, right)
+                )
+                growth = np.nan_to_num(np.divide(*sizes), nan=1.0, posinf=1.0).clip(1.0)
+                expected[key] = faulty.get(key, (self.expected[key] * growth).reshape(right.shape))
+                # The judge lets anything pass where the reference is NaN.
+                got = np.where(np.isnan(got) & ~np.isnan(right), np.inf, got)
+            expected[name] = got
+        return dataclasses.replace(self, expected=expected)
+
 
 class Numbers:
     """Holds each element of each result and gradient to what honest rounding causes.
@@ -41,8 +57,7 @@ class Numbers:
         if of and f"d{of[0]}" not in inspect.signature(reference).parameters:
             wrt = [name for name in signature.differentiable if arguments.get(name) is not None]
             reference = gradients.with_gradients(reference, of, wrt)
-        floats = [n for n, x in arguments.items() if "float" in str(getattr(x, "dtype", ""))]
-        results = reference(**{**arguments, **{n: arguments[n].astype(np.float64) for n in floats}})
+        results = reference(**in_float64(arguments))
         if any(name.startswith(custom.ALLOWANCE) for name in results):
             return dict(results)
         params, tensors = custom.describe(reference, arguments)
@@ -132,6 +147,11 @@ class Selection:
         best = call.expected[_index_result(call)]
         got, best = (x.reshape(-1, best.shape[-1]) for x in (got, best))
         return got, best, self.scores(**call.arguments), "any" if self.as_set else call.order
+
+
+def in_float64(arguments: Arguments) -> Arguments:
+    floats = [name for name, x in arguments.items() if "float" in str(getattr(x, "dtype", ""))]
+    return {**arguments, **{name: arguments[name].astype(np.float64) for name in floats}}
 
 
 def _index_result(call: Call) -> str:

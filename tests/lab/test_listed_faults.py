@@ -38,7 +38,6 @@ def scan_faults(given):
         "no-decay", "no decay", "apply it", lambda x: {"decay": 1 + 0 * x["decay"]}, "decay"
     )
     yield Fault("gain-ignored", "gain is ignored", "apply it", {"gain": 1.0})
-    yield Fault("reversed", "reversed", "flip it", edit=lambda x: {"out": x["out"][::-1]})
 
 
 OP = Op(SCAN, scan, faults=scan_faults)
@@ -83,9 +82,9 @@ def test_a_mismatch_gets_the_fewest_faults_that_fit(changes, causes):
 
 def test_gradients_do_not_stand_in_the_way_of_a_fault_in_the_results():
     given = drawn(dout=np.ones((12, 16)))
-    outputs = {"out": run(given)["out"][::-1], "dx": np.ones_like(given["x"])}
+    outputs = {"out": run(given, gain=1.0)["out"], "dx": np.ones_like(given["x"])}
     found = OP.explain(outputs, given, OP.expect(given, None), "sorted")
-    assert [cause.name for cause in found.causes] == ["reversed"] and "dx" in found.notes[0]
+    assert [cause.name for cause in found.causes] == ["gain-ignored"] and "dx" in found.notes[0]
 
 
 def test_a_selection_has_faults_too():

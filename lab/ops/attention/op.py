@@ -14,7 +14,7 @@ from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Op, Shapes, refuse_unknown
 from lab.ops.shrinkers import Shrinker
 from lab.ops.values import Normal, Random
-from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
+from lab.verdicts.findings import Order, Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention import ATTENTION, LATENT_ATTENTION
@@ -86,29 +86,14 @@ class Attention(Op):
             raise ValueError("dlse was given without dout; give dout too, zeros if need be")
         return shapes
 
-    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
-        return sizing.expect(arguments, sample_rows)
+    expect, sharpen = staticmethod(sizing.expect), staticmethod(sharp.sharpen)
+    explain, error_maps = staticmethod(search.explain), staticmethod(places.error_maps)
+    honest_rows = staticmethod(precision.honest_rows)
 
     def verdict(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Verdict:
         return rule.judge(outputs, expected, arguments["q"].dtype)
-
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        return search.explain(outputs, arguments, expected, order == "exact")
-
-    def sharpen(self, stored: Arguments, rng: np.random.Generator) -> Tensors:
-        return sharp.sharpen(stored, rng)
-
-    def error_maps(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
-    ) -> list[ErrorMap]:
-        return places.error_maps(outputs, arguments, expected, passed)
-
-    def honest_rows(self, arguments: Arguments) -> list[tuple[np.ndarray, np.ndarray]]:
-        return precision.honest_rows(arguments)
 
     def shrinkers(self) -> Sequence[Shrinker]:
         return cuts.CUTS

@@ -40,21 +40,23 @@ def surveyed(
 
 
 def expect(
-    given: Arguments, sample_rows: int | None, plant: Callable[[head.Head], head.Head] | None = None
+    arguments: Arguments,
+    sample_rows: int | None,
+    plant: Callable[[head.Head], head.Head] | None = None,
 ) -> Arrays:
     """The reference's result for `sample_rows` positions of each sequence: 0 all, None by size.
 
     `plant` puts faults in each head. Without it, the result says what the case is blind to.
     """
-    call = AttentionCall(given)
+    call = AttentionCall(arguments)
     scores = call.visible_counts()[0] * call.heads
     threads = min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS)
 
     def run(solver: head.Solver, **sample: int) -> Arrays:
-        arguments = {**call.arguments, **sample, "threads": threads}
+        given = {**call.arguments, **sample, "threads": threads}
         if plant:
-            return reference.attention(**arguments, solver=lambda each: solver(plant(each)))
-        return surveyed(reference.attention, solver)(**arguments)
+            return reference.attention(**given, solver=lambda each: solver(plant(each)))
+        return surveyed(reference.attention, solver)(**given)
 
     large = scores > (MOST_SCORES_WITH_GRADIENTS if "dout" in call else MOST_SCORES)
     if large and not sample_rows and _suits_a_gpu(call, scores):

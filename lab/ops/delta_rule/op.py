@@ -7,17 +7,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from lab.faults import blind_to
+from lab.faults import explain
 from lab.ops.delta_rule import faults, reference
 from lab.ops.delta_rule.allowance import with_allowances
 from lab.ops.delta_rule.shrinkers import SHRINKERS
 from lab.ops.op import Op, Shapes
-from lab.ops.planting import BLIND, Planting
 from lab.ops.shrinkers import Shrinker
 from lab.ops.values import Normal, Uniform
-from lab.verdicts.findings import Cause, Explanation, Order, Tensors
+from lab.verdicts.findings import Cause, Explanation, Tensors
 from lab.verdicts.judges import Call
-from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.delta_rule import DELTA_RULE, spans, tokens_first
 
@@ -37,27 +35,6 @@ def _ranks(arguments: Arguments) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Planting(Planting):
-    """Drops a fault as soon as its first tokens are far from the backend's."""
-
-    out: np.ndarray
-    first_tokens: int
-    skipped: Arguments
-
-    most_for_pairs = 2**19
-
-    def _results(self, arguments: Arguments) -> Tensors:
-        if arguments is self.call.arguments:
-            return self.call.expected
-        first = self.reference(**{**arguments, **_FORWARD}, most_tokens=self.first_tokens)["out"]
-        rows = _ranks(arguments) < self.first_tokens
-        room = 4 * self.call.expected["allowance.out"] + np.abs(first).max(-1, keepdims=True) / 10
-        if (np.abs(self.out - first) > room)[rows].any():
-            raise ValueError("it does not fit")
-        return with_allowances(**{**arguments, **self.skipped})
-
-
-@dataclasses.dataclass(frozen=True)
 class DeltaRule(Op):
     aliases: ClassVar[Mapping[str, str]] = {
         **{"query": "q", "key": "k", "value": "v", "o": "out", "do": "dout"},
@@ -65,6 +42,7 @@ class DeltaRule(Op):
     }
     switches: ClassVar[Mapping[str, str]] = {"kda": "A decay for each key channel."}
     untraced = ("cu_seqlens_q", "seqused_q", "state_indices")
+    most_for_pairs = 2**19
     takes_tolerances = True
 
     def shapes(self, stored: Arguments) -> Shapes:
@@ -76,42 +54,44 @@ class DeltaRule(Op):
         is_pooled = arguments.get("state_indices") is not None
         return super().asked_for({**arguments, "return_state": True} if is_pooled else arguments)
 
-    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
-        expected = with_allowances(**arguments)
-        call, first = Call(self.signature, arguments, expected), _ranks(arguments) < FIRST_TOKENS
-        names = [name for name in self.asked_for(arguments) if name in self.signature.results]
+    def _results(self, arguments: Arguments) -> dict[str, np.ndarray]:
+        return with_allowances(**arguments)
 
-        def differ(results: Tensors) -> bool:
-            ratios = self.judge.error_ratios({x: results[x] for x in names if x in results}, call)
-            return any((each > SURE_TO_SHOW).any() for each in ratios.values())
-
-        def shows(faulty: Arguments) -> bool:
-            out = self.reference(**faulty, most_tokens=FIRST_TOKENS)["out"]
-            out = np.where(first[..., None], out, expected["out"])
-            return differ({"out": out}) or differ(self.reference(**faulty))
-
-        blind = blind_to(faults.listed(arguments), dict, {**arguments, **_FORWARD}, shows)
-        return expected | {BLIND + name: np.ones(1, bool) for name in blind}
-
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        call = Call(self.signature, arguments, expected, order)
-        found, ratios = self.judge.explain(outputs, call), self.judge.error_ratios(outputs, call)
-        wrong = {name: each > 1 for name, each in ratios.items() if (each > 1).any()}
-        if not wrong or "out" not in ratios:
-            return found
-        earliest = _ranks(arguments)[(ratios["out"] > 1).any(-1)].min(initial=np.inf)
-        first_tokens = int(earliest) + 4 if earliest < np.inf else FIRST_TOKENS
-        skipped = _FORWARD if wrong.keys() & self.signature.results else {}
-        planted = list(faults.listed(arguments)), self.reference, self.judge, call
-        _Planting(*planted, outputs["out"], first_tokens, skipped).explain(outputs, found)
-        if not found.causes and not any(
-            "state" in name or expected[f"allowance.{name}"][places].any()
-            for name, places in wrong.items()
+    def _shows(self, call: Call, faulty: Arguments) -> bool:
+        faulty, first = {**faulty, **_FORWARD}, _ranks(call.arguments) < FIRST_TOKENS
+        out = self.reference(**faulty, most_tokens=FIRST_TOKENS)["out"]
+        if self._is_sure_to_fail(
+            {"out": np.where(first[..., None], out, call.expected["out"])}, call
         ):
-            found.causes, found.unexplained = [_UNWRITTEN], []
-        return found
+            return True
+        results, asked = self.reference(**faulty), self.asked_for(call.arguments)
+        return self._is_sure_to_fail({name: results[name] for name in results.keys() & asked}, call)
+
+    def _search(
+        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
+    ) -> None:
+        """Drops a fault as soon as its first tokens are far from the backend's."""
+        if "out" not in ratios:
+            return
+        given, expected = call.arguments, call.expected
+        earliest = _ranks(given)[(ratios["out"] > 1).any(-1)].min(initial=np.inf)
+        count = int(earliest) + 4 if earliest < np.inf else FIRST_TOKENS
+        skipped = _FORWARD if outputs.keys() <= self.signature.results.keys() else {}
+
+        def errors(faulty: Arguments) -> dict[str, float]:
+            if faulty is given:
+                return self._errors(outputs, call, expected)
+            first = self.reference(**{**faulty, **_FORWARD}, most_tokens=count)["out"]
+            room = 4 * expected["allowance.out"] + np.abs(first).max(-1, keepdims=True) / 10
+            if (np.abs(outputs["out"] - first) > room)[_ranks(faulty) < count].any():
+                raise ValueError("it does not fit")
+            return self._errors(outputs, call, with_allowances(**{**faulty, **skipped}))
+
+        explain(self._listed(given), given, errors, found, most)
+        wrong = {name: each > 1 for name, each in ratios.items() if (each > 1).any()}
+        is_real = ("state" in n or expected[f"allowance.{n}"][at].any() for n, at in wrong.items())
+        if not found.causes and not any(is_real):
+            found.causes = [_UNWRITTEN]
 
     def shrinkers(self) -> Sequence[Shrinker]:
         return SHRINKERS

@@ -13,14 +13,12 @@ from lab import faults, room
 from lab.ops.grouped_matmul import misrouting
 from lab.ops.grouped_matmul.verdict import Judge
 from lab.ops.op import Op, Shapes
-from lab.ops.planting import BLIND
-from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
+from lab.verdicts.findings import Cause, Explanation, Tensors, among
 from lab.verdicts.judges import Call, Numbers
 from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.core.signature import Arguments
 
 FIRST_ROWS = 2
-SMALL = 2**22  # elements of the arguments, up to which pairs and the backward pass are searched
 MOST_PRODUCTS = 10**11  # of running every expert on the wrong rows
 MOST_KEPT = 2**25  # elements of what that gives
 _UNWRITTEN = Cause("padding-unwritten", "rows that no expert takes are not 0", "write zeros there")
@@ -33,6 +31,7 @@ class Routed(Op):
     judge: Numbers = dataclasses.field(default_factory=Judge)
 
     by_row: ClassVar[tuple[str, ...]]  # the arguments that have a row for each of x's
+    most_for_pairs = 2**22  # and for faults of the backward pass
     takes_tolerances = True
 
     def indices(self, arguments: Arguments) -> np.ndarray:
@@ -50,50 +49,29 @@ class Routed(Op):
             )
         return shapes
 
-    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
-        expected = self.reference(**arguments)
-        call, given = Call(self.signature, arguments, expected), self._routed(arguments)
+    def _results(self, arguments: Arguments) -> dict[str, np.ndarray]:
+        return self.reference(**arguments)
 
-        def shows(faulty: Arguments) -> bool:
-            touched = _touched(given, faulty)
-            for rows in (touched[:FIRST_ROWS], touched[FIRST_ROWS:]):
-                out = self._of_rows(faulty, rows)["out"]
-                right = {name: expected[name][rows] for name in ("out", "allowance.out")}
-                if (self._ratios({"out": out}, right, call) > SURE_TO_SHOW).any():
-                    return True
-            return False
+    def _shows(self, call: Call, faulty: Arguments) -> bool:
+        given = self._routed(call.arguments)
+        touched = _touched(given, faulty := {**given, **faulty})
+        for rows in (touched[:FIRST_ROWS], touched[FIRST_ROWS:]):
+            right = {name: call.expected[name][rows] for name in ("out", "allowance.out")}
+            if (self._ratios(self._of_rows(faulty, rows)["out"], right, call) > SURE_TO_SHOW).any():
+                return True
+        return False
 
-        blind = faults.blind_to(self._listed(given), dict, given, shows)
-        return expected | {BLIND + name: np.ones(1, bool) for name in blind}
-
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        call = Call(self.signature, arguments, expected, order)
-        found, ratios = self.judge.explain(outputs, call), self.judge.error_ratios(outputs, call)
-        wrong = [name for name, each in ratios.items() if (each > 1).any()]
-        if not wrong:
-            return found
-        is_small = sum(map(np.size, arguments.values())) <= SMALL
-        own = Explanation(notes=found.notes, where=found.where)
-        with np.errstate(all="ignore"):
-            if "out" in wrong:
-                self._explain_rows(outputs["out"], ratios["out"], call, own, is_small)
-            elif is_small:
-                self._explain_gradients({name: outputs[name] for name in wrong}, call, own)
-        found.tried += own.tried
-        if own.causes:
-            found.causes, found.alternatives = own.causes, own.alternatives
-            found.evidence = own.evidence
-            found.unexplained = [name for name in found.unexplained if name not in ratios]
-            if "out" in wrong and (others := [name for name in wrong if name != "out"]):
-                found.notes.append(f"{', '.join(others)} could not be checked under this cause")
-        elif found.unexplained and not is_small:
-            found.notes.append("more mistakes are tried on a smaller case; shrink it first")
-        return found
+    def _search(
+        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
+    ) -> None:
+        wrong = {name: x for name, x in outputs.items() if (ratios[name] > 1).any()}
+        if "out" in wrong:
+            self._explain_rows(outputs["out"], ratios["out"], call, found, most)
+        elif most > 1:
+            self._explain_gradients(wrong, call, found)
 
     def _explain_rows(
-        self, got: np.ndarray, ratios: np.ndarray, call: Call, found: Explanation, is_small: bool
+        self, got: np.ndarray, ratios: np.ndarray, call: Call, found: Explanation, most: int
     ) -> None:
         given, wrong = self._routed(call.arguments), np.flatnonzero((ratios > 1).any(axis=1))
         indices, count = given["indices"], len(given[self.inputs[1]])
@@ -114,7 +92,7 @@ class Routed(Op):
                 # What a kernel never wrote may hold NaN.
                 is_lost = (is_taken & ~misrouting.present(faulty["indices"], count))[rows].any(1)
                 seen = np.where(is_lost[:, None] & np.isnan(got[rows]), supposed["out"], got[rows])
-                each = self._ratios({"out": seen}, supposed, call)
+                each = self._ratios(seen, supposed, call)
                 # The judge lets anything pass where the reference is NaN.
                 is_free = ~np.isfinite(supposed["allowance.out"]) & np.isfinite(seen)
                 is_free &= np.isfinite(call.expected["allowance.out"][rows])
@@ -123,7 +101,7 @@ class Routed(Op):
             return {"out": float(worst)}
 
         listed = self._listed(given)
-        faults.explain(listed, lambda x: x, given, errors, found, most=1)
+        faults.explain(listed, given, errors, found, most=1)
         if not found.causes and not is_taken[wrong].any():
             found.causes.append(_UNWRITTEN)
         size = sum(given[name].size for name in self.inputs if given[name].ndim == 3)
@@ -131,20 +109,21 @@ class Routed(Op):
         if not found.causes and is_few:
             residuals = got[wrong].astype(np.float64) - call.expected["out"][wrong]
             fitted = misrouting.fitted(given, wrong, residuals, self._every_expert(given, wrong))
-            faults.explain(fitted, lambda x: x, given, errors, found, most=1)
-        if not found.causes and is_small:
-            faults.explain(listed, lambda x: x, given, errors, found, most=2)
+            faults.explain(fitted, given, errors, found, most=1)
+        if not found.causes and most > 1:
+            faults.explain(listed, given, errors, found, most)
 
     def _explain_gradients(self, wrong: Tensors, call: Call, found: Explanation) -> None:
         """The result is right, so a fault is in the backward pass, and perhaps in one kernel."""
 
-        def errors(results: Tensors) -> dict[str, float]:
+        def errors(faulty: Arguments) -> dict[str, float]:
+            results = self.reference(**faulty)
             ratios = self.judge.error_ratios(wrong, dataclasses.replace(call, expected=results))
             is_free = any((np.isnan(results[n]) > np.isnan(call.expected[n])).any() for n in wrong)
             return {name: np.inf if is_free else float(x.max()) for name, x in ratios.items()}
 
         given = self._routed(call.arguments)
-        faults.explain(self._listed(given), lambda x: self.reference(**x), given, errors, found, 1)
+        faults.explain(self._listed(given), given, errors, found, 1)
         where = f"in the backward pass of {', '.join(wrong)}, "
         found.causes = [dataclasses.replace(x, what=where + x.what) for x in found.causes]
         idle = np.setdiff1d(np.arange(len(given[self.inputs[1]])), given["indices"])
@@ -159,19 +138,18 @@ class Routed(Op):
     def _routed(self, arguments: Arguments) -> Arguments:
         return {**arguments, "indices": self.indices(arguments)}
 
-    def _listed(self, given: Arguments) -> list[faults.Fault]:
-        count = len(given[self.inputs[1]])
-        own = self.faults(given) if self.faults else ()
-        return [*own, *misrouting.listed(given["indices"], count)]
+    def _listed(self, arguments: Arguments) -> list[faults.Fault]:
+        count = len(arguments[self.inputs[1]])
+        return [*super()._listed(arguments), *misrouting.listed(self.indices(arguments), count)]
 
     def _of_rows(self, given: Arguments, rows: np.ndarray) -> dict[str, np.ndarray]:
         cut = {name: given[name][rows] for name in self.by_row if given.get(name) is not None}
         return self.reference(**{**given, **cut, "dout": None})
 
-    def _ratios(self, outputs: Tensors, expected: Tensors, call: Call) -> np.ndarray:
+    def _ratios(self, out: np.ndarray, expected: Tensors, call: Call) -> np.ndarray:
         tolerances = {name: x for name, x in call.expected.items() if name.startswith("op.")}
         call = dataclasses.replace(call, expected={**expected, **tolerances})
-        return self.judge.error_ratios(outputs, call).get("out", np.zeros(outputs["out"].shape))
+        return self.judge.error_ratios({"out": out}, call).get("out", np.zeros(out.shape))
 
     def _every_expert(self, given: Arguments, rows: np.ndarray) -> np.ndarray:
         """(experts, rows, columns), before any weights."""

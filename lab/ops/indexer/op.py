@@ -15,7 +15,7 @@ from lab.ops.indexer import reference
 from lab.ops.indexer.faults import listed
 from lab.ops.op import Op, Shapes
 from lab.ops.values import Normal, Random, Uniform
-from lab.verdicts.findings import Cause, Explanation, Order, Tensors
+from lab.verdicts.findings import Cause, Explanation, Tensors
 from lab.verdicts.judges import Call, Selection
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.indexer import INDEXER, counts, layouts, with_tail_cleared
@@ -38,23 +38,18 @@ class Indexer(Op):
         room.require_memory(self.name, size, COPIES * _scores(stored))
         return shapes
 
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        call = Call(self.signature, arguments, expected, order)
-        found, got = self.judge.explain(outputs, call), outputs.get("indices")
-        if not found.problems or got is None or got.shape != expected["indices"].shape:
-            return found
+    def _search(
+        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
+    ) -> None:
+        given, got = call.arguments, outputs["indices"]
 
-        def errors(given: Arguments, got: np.ndarray = got) -> dict[str, float]:
-            supposed = Call(self.signature, given, self.reference(**given), order)
-            return {"indices": self.judge.verdict({"indices": got}, supposed).ratios["indices"]}
+        def errors(faulty: Arguments, got: np.ndarray = got) -> dict[str, float]:
+            supposed = Call(self.signature, faulty, self.reference(**faulty), call.order)
+            return self.judge.verdict({"indices": got}, supposed).ratios
 
-        found.unexplained, most = [], 2 if _scores(arguments) <= MOST_FOR_PAIRS else 1
-        faults.explain(listed(arguments), dict, arguments, errors, found, most)
-        if not found.causes and not errors(arguments, with_tail_cleared(got, arguments))["indices"]:
-            found.causes, found.unexplained = [_TAIL], []
-        return found
+        faults.explain(listed(given), given, errors, found, 1 + (_scores(given) <= MOST_FOR_PAIRS))
+        if not found.causes and not errors(given, with_tail_cleared(got, given))["indices"]:
+            found.causes = [_TAIL]
 
     def shrinkers(self) -> Sequence[shrinkers.Shrinker]:
         axes = ("B", "N", "Sq", "Tq", "Skv", "Tkv", "top_k", "D", "P")

@@ -26,12 +26,6 @@ def router(
     for argument, value, least in (("tokens", tokens, 0), ("experts", experts, 1)):
         if value < least:
             raise ValueError(f"{argument}={value} must be {least} or more")
-    settings: dict[str, Any] = VALUES | {
-        "T": tokens,
-        "E": experts,
-        "k": k,
-        "n_shared": n_shared,
-        "dtype": dtype,
-    }
-    settings |= {} if bias else {"bias": None}
+    settings = VALUES | {"T": tokens, "E": experts, "k": k, "n_shared": n_shared}
+    settings |= {"dtype": dtype} | ({} if bias else {"bias": None})
     return drawn(OP, name, grad=grad, sharp=sharp, seed=seed, **(settings | keywords))

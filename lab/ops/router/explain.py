@@ -5,21 +5,19 @@ import contextlib
 import numpy as np
 
 from lab import faults as search
-from lab.ops.router import faults, reference, tolerance
+from lab.ops.router import faults, reference
 from lab.ops.router import verdict as rule
 from lab.ops.router.model import Model
-from lab.verdicts.findings import Cause, ErrorMap, Explanation, Tensors, among
+from lab.verdicts.findings import Cause, ErrorMap, Explanation, Order, Tensors, among
 from npu_runner.core.signature import Arguments
 
 WEIGHTS = ("routed_weights", "shared_weights")
 
 
-def explain(
-    outputs: Tensors, arguments: Arguments, expected: Tensors, ordered_ties: bool
-) -> Explanation:
+def explain(outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order) -> Explanation:
     if "indices" not in outputs:
         return Explanation()
-    verdict = rule.judge(outputs, ordered_ties=ordered_ties, **arguments)
+    verdict = rule.judge(outputs, ordered_ties=order == "exact", **arguments)
     found = Explanation(verdict.problems, notes=list(verdict.notes))
     in_order = rule.judge({"indices": outputs["indices"]}, ordered_ties=True, **arguments).passed
     if verdict.passed and in_order:
@@ -62,10 +60,8 @@ def _explain_choice(right: Model, indices: np.ndarray, found: Explanation) -> np
         found.unexplained.append("indices")
         return indices
     named = [fault for fault in faults.of_choice(right) if fault.name]
-    models = [
-        ([], right),
-        *(([x.cause], search.planted([x], Model.of, vars(right))) for x in named),
-    ]
+    models = [(list[Cause](), right)]
+    models += [([x.cause], Model.of(search.planted([x], vars(right)))) for x in named]
     found.tried += len(models)
     if not (fits := [each for each in models if each[1].would_choose(indices, ordered=False)]):
         found.unexplained.append("indices")
@@ -79,7 +75,7 @@ def _explain_choice(right: Model, indices: np.ndarray, found: Explanation) -> np
         fix += ", or compare them as sets, with --unordered"
         found.causes.append(Cause("indices-unsorted", what, fix))
     elif not causes:
-        backwards = np.argsort(-right.in_groups(right.scores[0])[:, ::-1], axis=1, kind="stable")
+        backwards = np.argsort(-right.open_scores[:, ::-1], axis=1, kind="stable")
         is_higher = (right.experts - 1 - backwards[:, : right.k] == indices).all()
         how = "to the higher index" if is_higher else "in another order"
         fix = "give ties to the lower index, as a stable sort does; torch.topk promises no order"
@@ -94,30 +90,28 @@ def _explain_weights(
     arguments: Arguments, indices: np.ndarray, outputs: Tensors, found: Explanation
 ) -> None:
     """Judged for the backend's own indices, so that a wrong choice is not counted again."""
-    logits, exact = arguments["logits"], reference.route(**arguments, indices=indices)
+    right, exact = Model.of(arguments), reference.route(**arguments, indices=indices)
     names = [name for name in WEIGHTS if name in outputs]
     found.unexplained += [name for name in names if outputs[name].shape != exact[name].shape]
-    names = [name for name in names if name not in found.unexplained]
+    names = [name for name in names if name not in found.unexplained and exact[name].size]
 
-    def weights(given: Arguments) -> Tensors:
-        if given is arguments:
-            return exact
-        both = Model.of(given).weights(indices)
-        return dict(zip(WEIGHTS, np.split(both, [given["k"]], axis=1), strict=True))
+    def ratios(name: str, weights: Tensors) -> np.ndarray:
+        # The judge lets anything pass where the reference is NaN.
+        each = np.where(
+            np.isnan(weights[name]), np.inf, right.wanted(weights[name]).ratios(outputs[name])
+        )
+        return np.where(np.isnan(exact[name]), 0.0, each)
 
-    def ratios(name: str, wanted: Tensors) -> np.ndarray:
-        each = tolerance.weight_ratios(outputs[name], wanted[name], logits, logits.dtype)
-        return np.where(np.isnan(exact[name]), 0.0, np.nan_to_num(each, nan=np.inf, posinf=np.inf))
+    def errors(given: Arguments) -> dict[str, float]:
+        both = np.split(Model.of(given).weights(indices), [right.k], axis=1)
+        weights = exact if given is arguments else dict(zip(WEIGHTS, both, strict=True))
+        return {name: ratios(name, weights).max() for name in names}
 
     for name in names:
         if (wrong := ratios(name, exact) > 1).any():
             places = map(among, ("token", "slot"), np.nonzero(wrong), wrong.shape)
             found.where.append(f"{name}: {'; '.join(places)}")
-
-    def errors(wanted: Tensors) -> dict[str, float]:
-        return {name: ratios(name, wanted).max(initial=0.0) for name in names}
-
-    search.explain(faults.of_weights(Model.of(arguments)), weights, arguments, errors, found)
+    search.explain(faults.of_weights(right), arguments, errors, found)
 
 
 def error_maps(
@@ -130,8 +124,8 @@ def error_maps(
     maps = []
     got, chosen = outputs.get("routed_weights"), outputs.get("indices")
     if got is not None and got.shape == weights.shape and got.size:
-        ratios = tolerance.weight_ratios(
-            got, weights, arguments["logits"], arguments["logits"].dtype
+        ratios = np.where(
+            np.isnan(weights), np.nan, Model.of(arguments).wanted(weights).ratios(got)
         )
         maps.append(ErrorMap("routed_weights", ratios.T, "slot", "token"))
     # A run that passes may still swap near-ties, which is no error.

@@ -8,8 +8,7 @@ import numpy as np
 
 from lab import faults
 from lab.faults import Fault
-from lab.ops.router import tolerance
-from lab.ops.router.model import Model
+from lab.ops.router.model import NEAR_TIE_ULPS, Model
 from lab.verdicts.verdict import SURE_TO_SHOW
 from npu_runner.core.signature import Arguments
 
@@ -123,15 +122,12 @@ def shows(right: Model, faulty: Model, ordered: bool = True) -> Iterator[np.ndar
     got, wanted = (np.take_along_axis(scores, x.choice, axis=1) for x in (faulty, right))
     if not ordered:
         got, wanted = np.sort(got, axis=1), np.sort(wanted, axis=1)
-    slack = SURE_TO_SHOW * tolerance.NEAR_TIE_ULPS * ulps.max(axis=1, keepdims=True)
+    slack = SURE_TO_SHOW * NEAR_TIE_ULPS * ulps.max(axis=1, keepdims=True)
     yield (np.abs(got - wanted) > slack).any(axis=1)
-    weights = faulty.weights(right.choice), right.weights(right.choice)
-    yield (tolerance.weight_ratios(*weights, right.logits, right.logits.dtype) > SURE_TO_SHOW).any(
-        1
-    )
+    weights = right.wanted(right.weights(right.choice))
+    yield (weights.ratios(faulty.weights(right.choice)) > SURE_TO_SHOW).any(axis=1)
 
 
-@np.errstate(all="ignore")
 def blind_to(arguments: Arguments, ordered: bool = True) -> tuple[list[str], list[str]]:
     """The standard faults of which some form would show on no token, and the 16-bit ones."""
     every = standard(Model.of(arguments), ordered)
@@ -140,7 +136,7 @@ def blind_to(arguments: Arguments, ordered: bool = True) -> tuple[list[str], lis
         given = {**arguments, "logits": arguments["logits"][:tokens]}
         right = Model.of(given)
         return faults.blind_to(
-            among, Model.of, given, lambda x: any(map(np.any, shows(right, x, ordered)))
+            among, given, lambda x: any(map(np.any, shows(right, Model.of(x), ordered)))
         )
 
     blind = unseen(every, FIRST_TOKENS)

@@ -1,4 +1,4 @@
-"""A router with a switch for each thing that a port gets wrong."""
+"""A router call, with how far its results may stray, and a switch for each usual mistake."""
 
 import dataclasses
 from functools import cached_property
@@ -7,8 +7,14 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lab.ops.router import reference, tolerance
+from lab.ops.router import reference
+from lab.verdicts.numbers import Wanted, eps_of
 from npu_runner.core.signature import Arguments
+
+NEAR_TIE_ULPS = 4
+GATE_ERROR = 2.0**-17  # two float32 exponentials, a sum and a quotient
+# An exponent's rounding error grows with its size; past this the gate is 0 or 1 in float32.
+LARGEST_EXPONENT = 128.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,32 +60,30 @@ class Model:
         scores, ulps = reference.selection_scores(routed, bias, self.scoring)
         if self.score_dtype is not None:
             size = np.maximum(np.abs(scores), scores - (0 if bias is None else bias))
-            ulps = size * float(ml_dtypes.finfo(self.score_dtype).eps) / 2
+            ulps = size * eps_of(self.score_dtype) / 2
         return scores, ulps
 
-    def in_groups(self, scores: np.ndarray) -> np.ndarray:
+    def _barred(self, scores: np.ndarray) -> np.ndarray:
+        return reference.barred(scores, self.n_groups, self.top_groups, self.group_score)
+
+    @cached_property
+    def open_scores(self) -> np.ndarray:
         """-inf outside the chosen groups."""
-        if self.top_groups == self.n_groups:
-            return scores
-        size = self.experts // self.n_groups
-        terms = {"top2": 2, "max": 1, "sum": size}[self.group_score]
-        totals = np.sort(scores.reshape(-1, self.n_groups, size))[..., -terms:].sum(axis=-1)
-        ranks = np.argsort(np.argsort(-totals, axis=1, kind="stable"), axis=1)
-        return np.where(np.repeat(ranks < self.top_groups, size, axis=1), scores, -np.inf)
+        return np.where(self._barred(self.scores[0]), -np.inf, self.scores[0])
 
     @cached_property
     def choice(self) -> np.ndarray:
         scores = self.scores[0].astype(self.score_dtype).astype(np.float64)
-        chosen = np.argsort(-self.in_groups(scores), axis=1, kind="stable")[:, : self.k]
+        chosen = np.lexsort((-scores, self._barred(scores)))[:, : self.k]
         return np.sort(chosen, axis=1) if self.by_index else chosen
 
     def would_choose(self, indices: np.ndarray, *, ordered: bool) -> bool:
         """Whether `indices` are every token's best, near-ties apart."""
-        scores, ulps = self.in_groups(self.scores[0]), self.scores[1]
+        scores, ulps = self.open_scores, self.scores[1]
         chosen, errors = (np.take_along_axis(x, indices, axis=1) for x in (scores, ulps))
         chosen = chosen if ordered else -np.sort(-chosen, axis=1)
         best = -np.sort(-scores, axis=1)[:, : self.k]
-        near = np.abs(chosen - best) <= tolerance.NEAR_TIE_ULPS * errors.max(axis=1)[:, None]
+        near = np.abs(chosen - best) <= NEAR_TIE_ULPS * errors.max(axis=1)[:, None]
         return bool(((chosen == best) | near | np.isnan(scores).any(axis=1)[:, None]).all())
 
     def weights(self, indices: np.ndarray) -> np.ndarray:
@@ -94,3 +98,17 @@ class Model:
         factor = self.route_scale * float(np.reshape(self.global_scale, ()))
         shared = shared * factor**self.shared_scaled / total**self.shared_divided
         return np.concatenate([chosen * factor / total, shared], axis=1)
+
+    @cached_property
+    def tolerances(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of each token's weights: the absolute (tokens,) and the relative (tokens, 1).
+
+        A weight is computed in float32 and rounded at most twice, before and after its scale.
+        """
+        info, size = ml_dtypes.finfo(self.logits.dtype), np.abs(self.logits.astype(np.float32))
+        size = np.fmin(size, LARGEST_EXPONENT).max(axis=1, keepdims=True).astype(np.float64)
+        atol = np.full(len(size), max(2 * float(info.smallest_subnormal), 2.0**-120))
+        return atol, float(info.eps) + GATE_ERROR + 2.0**-22 * size
+
+    def wanted(self, weights: np.ndarray, name: str = "") -> Wanted:
+        return Wanted(name, weights, self.tolerances[0], self.logits.dtype, self.tolerances[1])

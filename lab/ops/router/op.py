@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lab.ops.op import Op
-from lab.ops.router import explain, reference, sharp
-from lab.ops.router import verdict as rule
+from lab.ops.router import reference, sharp
+from lab.ops.router.explain import error_maps, explain
+from lab.ops.router.verdict import judge as by_its_rule
 from lab.ops.values import Normal
-from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
+from lab.verdicts.findings import Order, Tensors
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.router import ROUTER
@@ -29,50 +30,24 @@ class Router(Op):
     def verdict(
         self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
     ) -> Verdict:
-        if "indices" not in outputs:
-            return Verdict()
-        return rule.judge(
+        return by_its_rule(
             outputs, ordered_ties=order == "exact", ordered=order != "any", **arguments
         )
 
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        return explain.explain(outputs, arguments, expected, order == "exact")
-
-    def sharpen(self, stored: Arguments, rng: np.random.Generator) -> Tensors:
-        return sharp.sharpen(stored, rng)
-
-    def error_maps(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
-    ) -> list[ErrorMap]:
-        return explain.error_maps(outputs, arguments, expected, passed)
+    explain, error_maps = staticmethod(explain), staticmethod(error_maps)
+    sharpen = staticmethod(sharp.sharpen)
 
 
 VALUES: dict[str, Any] = {"dtype": "float16", "logits": Normal(2.0), "bias": Normal(0.1)}
+_SMALL = VALUES | {"T": 8, "E": 32}
+_GROUPS = _SMALL | {"k": 2, "n_groups": 4, "top_groups": 2}
 SAMPLES = {
     "default": {
         **{"T": 128, "E": 256, "k": 6, "route_scale": 1.5, "global_scale": 2.0, **VALUES},
         "n_shared": lambda given, _: int(given["scoring"] != "softmax"),
     },
-    "sqrtsoftplus": {
-        "T": 8,
-        "E": 32,
-        "k": 4,
-        "scoring": "sqrtsoftplus",
-        "n_shared": 1,
-        "grad": True,
-        **VALUES,
-    },
-    "best-of-group": {
-        "T": 8,
-        "E": 32,
-        "k": 2,
-        "n_groups": 4,
-        "top_groups": 2,
-        "group_score": "max",
-        **VALUES,
-    },
-    "groups": {"T": 8, "E": 32, "k": 2, "n_groups": 4, "top_groups": 2, "grad": True, **VALUES},
+    "sqrtsoftplus": _SMALL | {"k": 4, "scoring": "sqrtsoftplus", "n_shared": 1, "grad": True},
+    "best-of-group": _GROUPS | {"group_score": "max"},
+    "groups": _GROUPS | {"grad": True},
 }
 OP = Router(ROUTER, reference.route, SAMPLES, function="pallas_fa:route")

@@ -36,7 +36,8 @@ def route(
         raise ValueError(f"k={k} must lie between 1 and the {n_routed} routed experts")
     if indices is None:
         scores, _ = selection_scores(logits[:, :n_routed], bias, scoring)
-        indices = choose(scores, k, n_groups, top_groups, group_score)
+        # In descending order, and ties to the lower index
+        indices = np.lexsort((-scores, barred(scores, n_groups, top_groups, group_score)))[:, :k]
     shared = np.broadcast_to(np.arange(n_routed, logits.shape[1]), (tokens, n_shared))
     columns = np.concatenate([np.asarray(indices, np.int64), shared], axis=1)
     factor = float(route_scale) * float(np.asarray(global_scale).reshape(()))
@@ -91,20 +92,22 @@ def selection_scores(
         return scores, np.maximum(np.spacing(size.astype(np.float32)).astype(np.float64), 2.0**-126)
 
 
-def group_scores(scores: np.ndarray, n_groups: int, group_score: str = "top2") -> np.ndarray:
-    grouped = scores.reshape(*scores.shape[:-1], n_groups, scores.shape[-1] // n_groups)
+def group_scores(scores: np.ndarray, n_groups: int, group_score: str) -> np.ndarray:
+    """`group_score` may also be "sum", which plants a fault."""
+    size = scores.shape[-1] // n_groups
+    terms, grouped = (
+        {"top2": 2, "max": 1, "sum": size}[group_score],
+        (*scores.shape[:-1], n_groups, size),
+    )
     with np.errstate(invalid="ignore"):
-        return np.sort(grouped, axis=-1)[..., -{"top2": 2, "max": 1}[group_score] :].sum(axis=-1)
+        return np.sort(scores.reshape(grouped))[..., -terms:].sum(axis=-1)
 
 
-def choose(
-    scores: np.ndarray, k: int, n_groups: int, top_groups: int, group_score: str = "top2"
-) -> np.ndarray:
-    """The k best experts of the best groups, in descending order, ties to the lower index."""
+def barred(scores: np.ndarray, n_groups: int, top_groups: int, group_score: str) -> np.ndarray:
+    """Flags of the experts outside each token's best groups."""
     totals = group_scores(scores, n_groups, group_score)
     ranks = np.argsort(np.argsort(-totals, axis=1, kind="stable"), axis=1)
-    barred = np.repeat(ranks >= top_groups, scores.shape[1] // n_groups, axis=1)
-    return np.lexsort((-scores, barred), axis=1)[:, :k]
+    return np.repeat(ranks >= top_groups, scores.shape[1] // n_groups, axis=1)
 
 
 def _log_gates(logits: np.ndarray, scoring: str) -> np.ndarray:

@@ -31,7 +31,7 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     right = Model.of(given)
     every = faults.standard(right)
     with np.errstate(all="ignore"):
-        stages = [[*faults.shows(right, planted([x], Model.of, given))] for x in every]
+        stages = [[*faults.shows(right, Model.of(planted([x], given)))] for x in every]
     shows = np.any(stages, axis=1)
     worth = np.array([1 if fault.blind_to == faults.IN_16_BITS else 2 for fault in every])
     for token in range(min(len(logits), len(shows))):

@@ -1,15 +1,16 @@
 """The router's rule: exact indices apart from near-ties, and weights within a tolerance."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from itertools import combinations, islice
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lab.ops.router import faults, tolerance
-from lab.ops.router import reference as router_op
-from lab.ops.router.tolerance import NEAR_TIE_ULPS
+from lab.ops.router import faults, reference
+from lab.ops.router.model import NEAR_TIE_ULPS, Model
 from lab.verdicts import selections
 from lab.verdicts.findings import Order
 from lab.verdicts.numbers import Wanted
@@ -17,6 +18,7 @@ from lab.verdicts.verdict import Verdict
 
 TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
 MAX_GROUP_CHOICES = 1000
+FLAT_ATOL = 1e-3
 
 
 def judge(
@@ -33,37 +35,25 @@ def judge(
 
     Without `ordered` it promises no order at all, and each token's experts are judged as a set.
     """
-    verdict = Verdict()
-    n_routed = logits.shape[1] - keywords.get("n_shared", 0)
-    scores, ulps = router_op.selection_scores(
-        logits[:, :n_routed], bias, keywords.get("scoring", "sigmoid")
-    )
-    groups = (
-        keywords.get("n_groups", 1),
-        keywords.get("top_groups", 1),
-        keywords.get("group_score", "top2"),
-    )
-    best = router_op.choose(scores, k, *groups)
-    indices = outputs["indices"]
+    verdict, given = Verdict(), {"logits": logits, "bias": bias, "k": k, **keywords}
+    if "indices" not in outputs:
+        return verdict
+    right, best, indices = Model.of(given), reference.route(**given)["indices"], outputs["indices"]
     if not verdict.has_shape("indices", indices, best):
         return verdict
     if indices.dtype.kind not in "iu":
         verdict.problems.append(f"indices has dtype {indices.dtype}, not an integer type")
         return verdict
-    indices = indices.astype(np.int64)
-    ranking = selections.Scores(
-        scores,
-        NEAR_TIE_ULPS * ulps,
-        eligible_sets=lambda row, chosen: _eligible_sets(chosen, scores[row], ulps[row], *groups),
-    )
+    (scores, ulps), indices = right.scores, indices.astype(np.int64)
+    sets = functools.partial(_eligible_sets, right)
+    ranking = selections.Scores(scores, NEAR_TIE_ULPS * ulps, eligible_sets=sets)
     order: Order = "any" if not ordered else "exact" if ordered_ties else "sorted"
     if selections.INVALID in selections.check(verdict, "indices", indices, best, ranking, order):
         return verdict
 
-    unspecified = ranking.unspecified
-    expected = router_op.route(logits, bias, k, indices=indices, **keywords)
-    flat, flat_rtol = Verdict(), tolerance.flat_rtol(logits.dtype)
-    atol, rtol = tolerance.of_weights(logits, logits.dtype)
+    unspecified, expected = ranking.unspecified, reference.route(**given, indices=indices)
+    flat, flat_rtol = Verdict(), 2.0**-7 if logits.dtype == ml_dtypes.bfloat16 else 1e-3
+    atol, rtol = right.tolerances
     for name in ("routed_weights", "shared_weights", "dlogits"):
         if name in outputs and name not in expected:
             verdict.problems.append(f"the reference has no {name}: it needs drouted_weights")
@@ -75,24 +65,22 @@ def judge(
                 cancelled = room[:, 0] * expected["size.dlogits"] + atol
                 Wanted(name, wanted, cancelled, logits.dtype, room).check(verdict, got)
             else:
-                Wanted(name, wanted, atol, logits.dtype, rtol).check(verdict, got)
-                flat_atol = np.full(len(best), tolerance.FLAT_ATOL)
+                right.wanted(wanted, name).check(verdict, got)
+                flat_atol = np.full(len(best), FLAT_ATOL)
                 Wanted(name, wanted, flat_atol, logits.dtype, flat_rtol).check(flat, got)
                 verdict.flat_rule = flat.passed
     if "routed_weights" not in outputs:
         verdict.rows, verdict.rows_judged = len(best), int((~unspecified).sum())
     if verdict.passed:
-        given = {"logits": logits, "bias": bias, "k": k, **keywords}
         verdict.blind_to, verdict.blind_to_16_bit = faults.blind_to(given, ordered)
-        if ordered or k < n_routed:
-            _note_free_choices(verdict, logits[:, :n_routed], scores, ulps, ordered_ties)
+        if ordered or k < right.experts:
+            _note_free_choices(verdict, right, ordered_ties)
     return verdict
 
 
-def _note_free_choices(
-    verdict: Verdict, logits: np.ndarray, scores: np.ndarray, ulps: np.ndarray, ordered_ties: bool
-) -> None:
+def _note_free_choices(verdict: Verdict, right: Model, ordered_ties: bool) -> None:
     """Tokens whose scores are all one near-tie, as with a huge bias or saturated gates."""
+    logits, (scores, ulps) = right.logits[:, : right.experts], right.scores
     with np.errstate(invalid="ignore"):
         spread = np.ptp(scores, axis=1)
     free = (spread <= NEAR_TIE_ULPS * ulps.min(axis=1)) & (logits != logits[:, :1]).any(axis=1)
@@ -105,19 +93,15 @@ def _note_free_choices(
         verdict.blind_to += ["any choice of experts"] * bool(free.all())
 
 
-def _eligible_sets(
-    chosen: np.ndarray,
-    scores: np.ndarray,
-    ulps: np.ndarray,
-    n_groups: int,
-    top_groups: int,
-    group_score: str,
-) -> Iterator[np.ndarray]:
+def _eligible_sets(right: Model, row: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
     """The experts open to choice, for each way of settling near-ties between groups."""
-    size = len(scores) // n_groups
-    totals = router_op.group_scores(scores, n_groups, group_score)
+    n_groups, top_groups, (scores, ulps) = right.n_groups, right.top_groups, right.scores
+    size, totals = (
+        right.experts // n_groups,
+        reference.group_scores(scores[row], n_groups, right.group_score),
+    )
     order = np.argsort(-totals, kind="stable")
-    cutoff, slack = totals[order[top_groups - 1]], 2 * NEAR_TIE_ULPS * ulps.max()
+    cutoff, slack = totals[order[top_groups - 1]], 2 * NEAR_TIE_ULPS * ulps[row].max()
     taken = set(np.flatnonzero(totals > cutoff + slack)) | set(chosen // size)
     contenders = [group for group in order if totals[group] >= cutoff - slack]
     if len(taken) > top_groups or not taken <= set(contenders):

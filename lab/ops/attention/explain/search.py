@@ -13,7 +13,7 @@ from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.attention.faults import masks, softmax
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import NARROW_LSE, judge
-from lab.verdicts.findings import Explanation, Tensors
+from lab.verdicts.findings import Explanation, Order, Tensors
 from npu_runner.core.signature import Arguments
 
 # Output faults that another fault can cause (lengths ignored, sinks dropped) -> the tensor hit.
@@ -24,9 +24,7 @@ MAX_FULL_CHECKS = 24
 MOST_FOR_PAIRS, MOST_KEYS_FOR_PAIRS = 2**23, 2**19
 
 
-def explain(
-    outputs: Tensors, arguments: Arguments, expected: Tensors, ordered_ties: bool
-) -> Explanation:
+def explain(outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order) -> Explanation:
     found = Explanation(judge(outputs, expected, arguments["q"].dtype).problems)
     if not found.problems:
         return found
