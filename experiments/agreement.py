@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from experiments import tables
 from lab import backends, cases, devices, output, sweep
-from lab.compare import Row, compare_case, display
+from lab.compare import display
+from lab.compare.rows import Row, compare_case
 from npu_runner.store import Store, StoreError
 
 SUBJECT = "pallas-gpu"

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lab import cases, compare
+from lab import cases
 from lab import expected as references
-from lab.compare.judging import WRONG_LATER, Policy, judge_calls
+from lab.compare.judging import WRONG_LATER, Policy, judge_calls, read_outputs
 from lab.verdicts.findings import Cause, Explanation, Order, Tensors
 from npu_runner.core import coverage
 from npu_runner.ops.module import MODULE_OP
@@ -68,7 +68,7 @@ def explain(store: Store, case: Case, backend: str, policy: Policy | None = None
         raise ValueError("its run is an estimate of time, and has no outputs")
     if run.status != "ok":
         raise ValueError(f"its run gave no outputs ({run.status}): {run.reason}")
-    (outputs, edited), inputs = compare.read_outputs(store, case, run), store.read_inputs(case)
+    (outputs, edited), inputs = read_outputs(store, case, run), store.read_inputs(case)
     expected = policy.expected(store, case, inputs)
     found = explain_outputs(case, inputs, outputs, expected, policy.order(run))
     if case.op == MODULE_OP and found.problems:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from experiments import agreement, tables
 from lab import cases, devices, sweep
-from lab.compare import Row, compare_case, display
+from lab.compare import display
+from lab.compare.rows import Row, compare_case
 from npu_runner.store import Store, StoreError
 
 BACKEND = "ascend"

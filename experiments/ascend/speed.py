@@ -2,7 +2,8 @@
 
 from experiments.ascend import published_times, running
 from lab import cases, sweep
-from lab.compare import Row, display
+from lab.compare import display
+from lab.compare.rows import Row
 from lab.ops.attention import standard
 from lab.ops.router import standard as routing
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from experiments import agreement, tables
 from lab import cases, cli
-from lab.compare import Row, compare_case
+from lab.compare.rows import Row, compare_case
 
 NAME = "captured_agreement"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

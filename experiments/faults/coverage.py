@@ -11,7 +11,8 @@ import numpy as np
 
 from experiments import tables
 from experiments.faults import attention_kernel, honest_kernels, router_kernel
-from lab import cases, compare, devices, expected, output
+from lab import cases, devices, expected, output
+from lab.compare.judging import judge
 from lab.ops import OPS
 from lab.ops.values import Distribution, Random
 from lab.verdicts.findings import Tensors
@@ -132,7 +133,7 @@ class Trial:
         return results if arguments["return_lse"] else {"out": results["out"]}
 
     def judge(self, outputs: Tensors) -> Verdict:
-        return compare.judge(self.recipe, self.inputs, outputs, self.expected, "exact")
+        return judge(self.recipe, self.inputs, outputs, self.expected, "exact")
 
     def rms_error(self, outputs: Tensors) -> float:
         """Of attention's `out`, with each row in units of its allowance."""

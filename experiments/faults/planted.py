@@ -7,7 +7,7 @@ from experiments import tables
 from experiments.faults import catalogue
 from experiments.faults.catalogue import Fault
 from lab import backends, cases, devices, output, sweep
-from lab.compare import Row, compare_case
+from lab.compare.rows import Row, compare_case
 from lab.explain import explain
 from npu_runner.store import Store
 

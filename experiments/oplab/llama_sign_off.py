@@ -15,8 +15,8 @@ import lab
 from examples import generate, llama
 from experiments import tables
 from lab import cli, devices
-from lab.compare import Row, compare_case
 from lab.compare.coverage import Coverage, percent
+from lab.compare.rows import Row, compare_case
 from npu_runner.core import coverage
 from npu_runner.signoff.cases import Golden
 from npu_runner.store import Store

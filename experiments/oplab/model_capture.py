@@ -9,8 +9,8 @@ from pathlib import Path
 
 from experiments import agreement, tables
 from lab import backends, devices, runner_process, sweep
-from lab.compare import Row, compare_case
 from lab.compare.coverage import percent
+from lab.compare.rows import Row, compare_case
 from npu_runner.core import coverage, skipped
 from npu_runner.store import Store
 

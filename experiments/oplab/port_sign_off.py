@@ -10,7 +10,7 @@ import numpy as np
 
 from experiments import agreement, tables
 from lab import devices, output, runner_process
-from lab.compare import Row, compare_case
+from lab.compare.rows import Row, compare_case
 from npu_runner.core.tensors import as_float32
 from npu_runner.signoff.cases import FACTS, is_float
 from npu_runner.store import Store

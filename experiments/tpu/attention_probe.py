@@ -16,6 +16,7 @@ from experiments.tpu import calls, contenders
 from experiments.tpu.contenders import Setting
 from experiments.tpu.steps import Steps, price
 from lab import output
+from lab._math import cdiv
 from lab.cycles import machine
 
 LENGTHS = (1024, 4096, 16384)
@@ -100,7 +101,7 @@ def probe(setting: Setting) -> Row:
 def _description(setting: Setting) -> Row:
     tile = setting.rows, setting.keys
     matmuls = 5 if setting.backward else 7 if setting.dtype == "float16" else 2
-    passes = matmuls * setting.keys // 128 * -(-setting.head_dim // 128)
+    passes = matmuls * setting.keys // 128 * cdiv(setting.head_dim, 128)
     return dataclasses.asdict(setting) | {
         "pass": "backward" if setting.backward else "forward",
         "tile": f"{setting.rows} × {setting.keys}",

@@ -12,9 +12,9 @@ import typer
 from lab import output, runner_process
 from lab.commands import options
 from lab.commands.run_flags import RunFlags, run_and_compare
-from lab.compare import Row, skipped_calls
 from lab.compare.display import Display, wrapped
 from lab.compare.layers import Layers
+from lab.compare.rows import Row, skipped_calls
 from lab.intake.text import read_text
 from npu_runner.store import Case, Store
 

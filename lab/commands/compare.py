@@ -9,10 +9,12 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
-from lab.compare import Policy, Row, compare_case, junit, skipped_calls, spreadsheet
 from lab.compare import baseline as regressions
+from lab.compare import junit, spreadsheet
 from lab.compare.display import Display
+from lab.compare.judging import Policy
 from lab.compare.layers import Layers
+from lab.compare.rows import Row, compare_case, skipped_calls
 
 
 def command(

@@ -11,8 +11,9 @@ import typer
 
 from lab import backends, cases, output, sweep
 from lab.commands import options
-from lab.compare import Policy, Row
 from lab.compare.display import WIDTH
+from lab.compare.judging import Policy
+from lab.compare.rows import Row
 from lab.explain import explain
 from lab.verdicts.findings import Explanation
 from npu_runner.store import UNASKED, Store, StoreError

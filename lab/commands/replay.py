@@ -9,9 +9,10 @@ from lab import output
 from lab.commands import options
 from lab.commands.host_flags import HostFlags
 from lab.commands.port_flags import PortFlags
-from lab.compare import Policy, compare_case
 from lab.compare.display import Display
+from lab.compare.judging import Policy
 from lab.compare.layers import Layers
+from lab.compare.rows import compare_case
 from lab.remote import ports
 from npu_runner.core.remote.ports import TIMEOUT_S
 from npu_runner.store import Store

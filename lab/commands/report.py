@@ -7,8 +7,9 @@ import typer
 
 from lab import backends, cases, output
 from lab.commands import options
-from lab.compare import Policy, skipped_calls
+from lab.compare.judging import Policy
 from lab.compare.layers import Layers
+from lab.compare.rows import skipped_calls
 from lab.report import contents, page, text
 from npu_runner.core.files import Replacement
 

@@ -8,8 +8,9 @@ import typer
 
 from lab import backends, cases, output, sweep
 from lab.commands import options
-from lab.compare import Policy, Row, compare_case
 from lab.compare.display import Display, wrapped
+from lab.compare.judging import Policy
+from lab.compare.rows import Row, compare_case
 from npu_runner.store import CASE_FILE, Case, Store, StoreError
 
 

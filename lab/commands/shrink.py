@@ -12,7 +12,8 @@ import typer
 from lab import backends, cases, output, sweep
 from lab.commands import options
 from lab.commands.run_flags import RunFlags
-from lab.compare import Policy, Row
+from lab.compare.judging import Policy
+from lab.compare.rows import Row
 from lab.explain import explain
 from lab.intake import storing
 from lab.ops.recipe import OPTIONAL

@@ -8,12 +8,12 @@ from pathlib import PurePath
 
 import numpy as np
 
-from lab import cases, compare, output
-from lab.compare import Policy, Row, display
+from lab import cases, output
+from lab.compare import display
 from lab.compare.coverage import percent
-from lab.compare.judging import judge_calls
+from lab.compare.judging import Policy, judge_calls, read_outputs
 from lab.compare.layers import Layers
-from lab.compare.rows import JUDGED, calls, counted_as, limits_of
+from lab.compare.rows import JUDGED, Row, calls, compare_case, counted_as, limits_of
 from lab.explain import explain
 from lab.report import heat
 from lab.verdicts.findings import Explanation
@@ -150,7 +150,7 @@ def gather(
 ) -> Report:
     report, done = Report(store.root.resolve().name), collections.Counter[bool]()
     for name in output.track("reporting", names):
-        rows = list(map(_shareable, compare.compare_case(store, name, named, policy)))
+        rows = list(map(_shareable, compare_case(store, name, named, policy)))
         for row in rows:
             report.layers.add(row)
         section = Section(name, "", [Result(row) for row in rows])
@@ -208,7 +208,7 @@ def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_fu
         result.quartiles_us = low, high
     if not in_full:
         return
-    inputs, (outputs, _) = store.read_inputs(case), compare.read_outputs(store, case, run)
+    inputs, (outputs, _) = store.read_inputs(case), read_outputs(store, case, run)
     arguments, wanted = cases.arguments_of(case, inputs), policy.expected(store, case, inputs)
     verdict, judged = judge_calls(case, inputs, outputs, wanted, policy.order(run))
     maps = cases.op_of(case).error_maps(judged, arguments, wanted, verdict.passed)

@@ -5,9 +5,9 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from lab.compare import Row
 from lab.compare.coverage import percent
 from lab.compare.layers import Layers, worst, worst_cell
+from lab.compare.rows import Row
 from npu_runner.core.coverage import Module
 
 WIDTH, HEIGHT = 480, 150  # of a plot's frame

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jinja2
 
 from lab import output
-from lab.compare import Row, display
-from lab.compare.rows import AT_PARENT
+from lab.compare import display
+from lab.compare.rows import AT_PARENT, Row
 from lab.report import contents, heat, model
 from lab.report.contents import Report, Result, Section
 

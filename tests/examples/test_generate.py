@@ -8,7 +8,7 @@ import pytest
 import lab
 from examples import generate, llama
 from lab import cli
-from lab.compare import compare_case
+from lab.compare.rows import compare_case
 from npu_runner.store import Store
 from pallas_fa import backends
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from experiments.faults import attention_kernel, catalogue, coverage, planted, router_kernel
-from lab import cases, compare, expected
+from lab import cases, expected
+from lab.compare.judging import judge
 from lab.explain import explain_outputs
 from npu_runner.ops.router import ROUTER
 from npu_runner.store import Store
@@ -34,7 +35,7 @@ def test_no_false_alarm_on_random_right_cases():
     for recipe in map(catalogue.random_case, range(planted.RANDOM_CASES)):
         inputs = recipe.inputs()
         wanted = expected.compute(recipe, inputs)
-        verdict = compare.judge(recipe, inputs, outputs_of(recipe, inputs), wanted, "exact")
+        verdict = judge(recipe, inputs, outputs_of(recipe, inputs), wanted, "exact")
         assert verdict.passed, (recipe.name, verdict.problems)
 
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import lab
 from experiments.faults import attention_kernel, honest_kernels
-from lab import cases, compare, expected, reference
+from lab import cases, expected, reference
+from lab.compare.judging import judge
 from tests.lab.workbench import honest_outputs, oplab, put_run, small, store_of
 
 WIDE = cases.ExampleUniform(-10, 10)
@@ -23,7 +24,7 @@ def verdict_of(recipe, lse=False, **changes):
         got = reference.attention(**cases.keywords(recipe, inputs) | changes)
     outputs = {"out": got["out"].astype(inputs["q"].dtype)}
     outputs |= {"lse": got["lse"].astype(np.float32)} if lse else {}
-    return compare.judge(recipe, inputs, outputs, wanted)
+    return judge(recipe, inputs, outputs, wanted)
 
 
 def test_wide_values_hide_sinks_and_say_so():

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from lab import cases, compare, expected, reference
+from lab import cases, expected, reference
+from lab.compare.judging import judge
 from lab.ops.attention import on_gpu, sizing
 from lab.ops.attention.reference import sampling
 
@@ -38,7 +39,7 @@ def test_no_tile_of_any_head_can_go_unwritten(sampled):
     recipe = cases.attention("x", 1, 4, 2, 1500, 1500, 16, window=(30, 0), grad=True)
     inputs = recipe.inputs()
     wanted, right = expected.compute(recipe, inputs), exact(recipe, inputs)
-    assert compare.judge(recipe, inputs, right, wanted).sampled
+    assert judge(recipe, inputs, right, wanted).sampled
     for name in ("dq", "dk", "dv"):
         checked = np.isfinite(wanted[f"allowance.{name}"])
         assert checked.mean() < 0.02
@@ -46,7 +47,7 @@ def test_no_tile_of_any_head_can_go_unwritten(sampled):
         np.testing.assert_allclose(wanted[name][checked], right[name][checked], atol=1e-12)
         wrong = right[name].copy()
         wrong[0, 640:704, 1] = 0
-        found = compare.judge(recipe, inputs, right | {name: wrong}, wanted)
+        found = judge(recipe, inputs, right | {name: wrong}, wanted)
         assert found.problems[0].startswith(f"{name} is wrong in 1 of")
 
 

@@ -12,7 +12,8 @@ from lab.commands import options
 from lab.commands.attention import example_dumps
 from lab.commands.attention.flags import AttentionFlags
 from lab.commands.run_flags import RunFlags, run_and_compare, store_generated
-from lab.compare import Row, display
+from lab.compare import display
+from lab.compare.rows import Row
 from lab.verdicts import ascend_rule
 from npu_runner.store import Case, Store
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lab._math import cdiv
 from lab.commands.plan.metadata import Metadata, Position
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
@@ -134,6 +135,6 @@ def _key_blocks(metadata: Metadata, spec: Spec, sequence: Sequences) -> list[tup
         # Rows follow the layout: a head's tokens lie together in BNSD, a token's heads elsewhere.
         tokens = rows % length if spec.layout_q == "BNSD" else rows // group
         first, stop = visible_keys(spec, sequence, tokens.min(), int(np.ptp(tokens)) + 1, np)
-        blocks = int(first) // metadata.key_block, -(-int(stop) // metadata.key_block)
+        blocks = int(first) // metadata.key_block, cdiv(int(stop), metadata.key_block)
         ranges.append(blocks if stop > first else (0, 0))
     return ranges

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lab._math import cdiv
 from lab.ops.attention import faults
 from lab.ops.attention.faults.fault import KEY_TILES, Fault, only, with_rows
 from lab.ops.attention.faults.softmax import IN_16_BITS, forward
@@ -154,7 +155,7 @@ def _shows(
 
 def _has_unseen_block(head: Head, solved: Arrays, lse_is_enough: bool) -> np.ndarray:
     """Whether some block of keys that a row sees could be lost unnoticed, without and with LSE."""
-    n_blocks = -(-len(head.keys.k) // KEY_BLOCK)
+    n_blocks = cdiv(len(head.keys.k), KEY_BLOCK)
     seen = np.zeros((2, n_blocks), bool)
     order, budget = np.flatnonzero(head.rows.n_keys)[::-1], MOST_SCORES_FOR_BLOCKS
     reached = np.zeros(len(head.keys.k), bool)
@@ -166,7 +167,7 @@ def _has_unseen_block(head: Head, solved: Arrays, lse_is_enough: bool) -> np.nda
             break
         part = head.forward_of(chosen)
         for rows, keys in reversed(list(part.blocks())):
-            at = slice(keys.start // KEY_BLOCK, -(-keys.stop // KEY_BLOCK))
+            at = slice(keys.start // KEY_BLOCK, cdiv(keys.stop, KEY_BLOCK))
             if seen[int(lse_is_enough), at].all():
                 continue
             if head.terms.hides:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lab import room
+from lab._math import cdiv
 from lab.ops.attention import drawn_options
 from lab.ops.attention.op import LATENT_OP, OP
 from lab.ops.recipe import OPTIONAL, Recipe, checked
@@ -75,7 +76,7 @@ def attention(
             derived[f"cu_seqlens_{side}"] = np.append(0, np.cumsum(each))
             derived[f"max_seqlen_{side}"] = axes["S"]
         elif form.startswith("PA_"):
-            pages = -(-each // block_size)
+            pages = cdiv(each, block_size)
             derived |= {"seqused_kv": each, "block_table_shape": (batch, max(int(pages.max()), 1))}
             axes |= {"blocks": int(pages.sum()) + 1, "block_size": block_size}
             axes["block_size/16"] = block_size // 16
@@ -191,7 +192,7 @@ def _shuffled_table(
     used = keywords.get("seqused_kv")
     if used is None:
         raise ValueError(f"seqused_kv=None, but layout_kv={layout!r} needs each sequence's length")
-    pages = -(-np.ravel(used).astype(np.int64) // max(block_size, 1))
+    pages = cdiv(np.ravel(used).astype(np.int64), max(block_size, 1))
     if shape is None:
         shape = (len(pages), int(pages.max(initial=1)))
     shape = _shape("block_table_shape", shape)

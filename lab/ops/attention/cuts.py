@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from lab._math import cdiv
 from lab.ops.shrinkers import Shrinker, portions
 from npu_runner.ops.attention import ATTENTION
 from npu_runner.ops.attention.call import AttentionCall
@@ -53,7 +54,7 @@ def keep_tokens(call: AttentionCall, side: str, kept: range) -> AttentionCall:
         call = call.without(f"max_seqlen_{side}")
     if side == "kv" and (page := call.page_size):
         kept = range(kept.start // page * page, kept.stop)  # a sequence starts with a whole page
-        pages = slice(kept.start // page, -(-kept.stop // page))
+        pages = slice(kept.start // page, cdiv(kept.stop, page))
         columns = range(kept.start, pages.stop * page)
         call = call.but(block_table=call["block_table"][:, pages])
     if side == "q" and "tree_mask" in call:

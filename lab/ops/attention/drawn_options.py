@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lab._math import cdiv
 from lab.ops.recipe import Recipe
 from lab.ops.values import Bernoulli, Distribution, Normal, Quantised, Random, Uniform
 from npu_runner.ops.attention.call import AttentionCall
@@ -88,7 +89,7 @@ def _trees(batch: int, size: int, rng: np.random.Generator) -> np.ndarray:
 def _with_dim(call: AttentionCall, name: str, dim: int, tile: int = 16) -> tuple[int, ...]:
     shape = list(call[name].shape)
     if name != "q" and call.layout_kv == "PA_NZ":
-        shape[2], shape[4] = -(-dim // tile), tile
+        shape[2], shape[4] = cdiv(dim, tile), tile
     else:
         shape[call.axes(name).index("D")] = dim
     return tuple(shape)

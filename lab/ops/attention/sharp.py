@@ -10,6 +10,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
+from lab._math import cdiv
 from lab.ops.attention.blindness import KEY_BLOCK
 from lab.ops.attention.faults.fault import KEY_TILES
 from lab.verdicts.findings import Tensors
@@ -178,7 +179,7 @@ def _seen_and_edges(call: AttentionCall, sequence: int) -> tuple[np.ndarray, np.
     seen = np.flatnonzero(call.visible(sequence, 0, slice(row, row + 1))[0])
     ends = np.concatenate([first[live[[0, -1]]], end[live[[0, -1]]], seen[:1], seen[-1:] + 1])
     if page := call.page_size:
-        ends = np.append(ends, max(-(-first[live[0]] // page), 1) * page)
+        ends = np.append(ends, max(cdiv(first[live[0]], page), 1) * page)
     edges = np.unique([ends - 1, ends])
     return seen, edges[(edges >= 0) & (edges < call.keys.lengths[sequence])]
 

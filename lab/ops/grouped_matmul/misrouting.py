@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from lab._math import cdiv
 from lab.faults import Fault
 from lab.verdicts.findings import among
 from npu_runner.core.signature import Arguments
@@ -78,7 +79,7 @@ def _every(order: _Sorted, count: int) -> Iterator[Fault]:
         what = f"the sorted rows past the last whole tile of {tile} are lost"
         yield lost_tile(what, changes=order.without(order.rows >= len(order.rows) // tile * tile))
     if len(order.rows):
-        capacity = -(-len(order.rows) // count)
+        capacity = cdiv(len(order.rows), count)
         what = f"an expert takes at most the average, {capacity} rows"
         yield Fault("capacity", what, "drop no row", order.without(order.place >= capacity))
 

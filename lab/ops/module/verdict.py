@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lab._math import cdiv
 from lab.verdicts.findings import Tensors, ranges
 from lab.verdicts.numbers import Wanted, ulp
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
@@ -210,7 +211,7 @@ class Judge:
                 accepted |= choice.accepts(got.astype(np.int64), slack)
             else:  # they were mapped on, as from blocks to keys: only their number is known
                 kept = [np.isin(a, b).sum() for a, b in zip(golden, got, strict=True)]
-                accepted |= k - np.array(kept) <= unsure * -(-k // choice.k)
+                accepted |= k - np.array(kept) <= unsure * cdiv(k, choice.k)
         return accepted & is_valid
 
     def _align_weights(

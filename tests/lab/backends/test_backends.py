@@ -4,7 +4,7 @@ import pytest
 
 from lab import backends, cases, expected
 from lab.backends import cudnn
-from lab.compare import judge
+from lab.compare.judging import judge
 from lab.ops.attention.cudnn import fused
 from npu_runner.worker import Unsupported
 from tests.lab.workbench import kernel, oplab, small, store_of

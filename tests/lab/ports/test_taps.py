@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lab
-from lab.compare import compare_case
+from lab.compare.rows import compare_case
 from npu_runner.signoff.cases import Golden
 from npu_runner.store import Store
 from tests.lab.ports import in_jax

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.compare import skipped_calls
+from lab.compare.rows import skipped_calls
 from lab.ops import OPS, recipe
 from npu_runner.store import Store
 from tests.lab.test_ops import rows_of

@@ -5,7 +5,7 @@ import pytest
 
 from examples.port import reference
 from lab import cases
-from lab.compare import compare_case
+from lab.compare.rows import compare_case
 from lab.ops.custom.cases import Reference, from_reference
 from tests.lab.workbench import store_of
 from tests.npu_runner.ascend.workloads import SOCS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lab import cases
-from lab.compare import compare_case
+from lab.compare.rows import compare_case
 from npu_runner.store import Store
 from tests.lab import option_cases
 from tests.npu_runner.ascend.workloads import SOCS, argv, read, refusals_by_cann

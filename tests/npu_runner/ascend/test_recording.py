@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.compare import compare_case, skipped_calls
+from lab.compare.rows import compare_case, skipped_calls
 from npu_runner.store import Store
 from tests.npu_runner.ascend.test_options import NAMED, named
 from tests.npu_runner.ascend.workloads import SOCS

@@ -14,7 +14,7 @@ import lab
 from experiments.ascend import checklist
 from experiments.ascend import speed as ascend_speed
 from lab import cases, devices, runner_process
-from lab.compare import compare_case
+from lab.compare.rows import compare_case
 from lab.intake.case_lists import read_case_list
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.store import Store

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from lab import runner_process
-from lab.compare import skipped_calls
+from lab.compare.rows import skipped_calls
 from npu_runner.store import Store
 from tests.npu_runner.capture.test_record import agreeing_cases
 

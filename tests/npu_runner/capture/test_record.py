@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from lab import cases, cli, runner_process
-from lab.compare import compare_case, skipped_calls
+from lab.compare.rows import compare_case, skipped_calls
 from npu_runner.store import Run, Store
 
 

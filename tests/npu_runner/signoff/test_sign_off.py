@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from lab import runner_process
-from lab.compare import compare_case
+from lab.compare.rows import compare_case
 from npu_runner.signoff.names import Names
 from npu_runner.store import Store
 from tests.lab.workbench import oplab

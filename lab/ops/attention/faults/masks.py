@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lab._math import cdiv
 from lab.ops.attention.faults import fault
 from lab.ops.attention.faults.fault import KEY_TILES, TILES, Fault, only, with_rows
 from lab.ops.attention.reference.head import Head
@@ -209,7 +210,7 @@ def _zeros_attended(tile: int, head: Head) -> Head:
 def _page_start_lost(page: int, at_first: bool, head: Head) -> Head:
     """At the first boundary that a row sees: a fault at every boundary is at this one too."""
     rows, terms, n_keys = head.rows, head.terms, len(head.keys.k)
-    key = max(-(-int(rows.first_key[rows.n_keys > 0].min(initial=n_keys)) // page), 1) * page
+    key = max(cdiv(int(rows.first_key[rows.n_keys > 0].min(initial=n_keys)), page), 1) * page
     own, of_keys = terms.segment_ids or (np.zeros(terms.query.max() + 1), np.zeros(n_keys))
     ids = own, np.where(np.arange(len(of_keys)) == key, -1, of_keys)
     sees_it = (rows.first_key <= key) & (key < rows.end_key) & (at_first == (key == page))
@@ -257,7 +258,7 @@ def _padded(call: AttentionCall, name: str, mode: Literal["constant", "edge"]) -
 def block_table(call: AttentionCall) -> Iterator[Fault]:
     if not call.page_size:
         return
-    table, pages = np.asarray(call["block_table"]), -(-call.keys.lengths // call.page_size)
+    table, pages = np.asarray(call["block_table"]), cdiv(call.keys.lengths, call.page_size)
     fix = "read key j from block block_table[b, j // block_size]"
     for firsts, how in (
         (np.arange(call.batch) * table.shape[1], "from block b * max_blocks on"),

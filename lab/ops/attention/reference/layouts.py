@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lab._math import cdiv
+
 DENSE_LAYOUTS = ("BSND", "BNSD", "TND")
 PAGED_LAYOUTS = ("PA_ND", "PA_BBND", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 
@@ -29,7 +31,7 @@ class Sequences:
         if self.layout == "TND":
             return array[self.starts[sequence] : self.starts[sequence] + length, head]
         assert self.table is not None
-        used = self.table[sequence, : -(-length // page_size(array, self.layout))]
+        used = self.table[sequence, : cdiv(length, page_size(array, self.layout))]
         freed = (used < 0) | (used >= len(array))  # such as a page that a window has passed
         used = np.where(freed, 0, used)
         if self.layout in ("PA_ND", "PA_BBND"):

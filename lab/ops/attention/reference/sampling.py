@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from lab._math import cdiv
+
 TILE = 64  # the fewest rows that a kernel writes at once
 
 
 def tiles(length: int) -> int:
-    return -(-length // TILE)
+    return cdiv(length, TILE)
 
 
 def choose(length: int, count: int | None, seed: int) -> np.ndarray:
