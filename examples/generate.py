@@ -1,6 +1,7 @@
 """Greedy generation from a Hugging Face checkpoint: one ragged prefill, then paged decode steps."""
 
 import argparse
+import json
 import statistics
 import sys
 import time
@@ -14,6 +15,8 @@ import jax.numpy as jnp
 from tokenizers import Tokenizer
 
 from examples import llama
+from examples.qwen import checkpoint as qwen_checkpoint
+from examples.qwen import model as qwen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = (
@@ -24,14 +27,15 @@ PROMPTS = (
 
 
 def generate(
-    config: llama.Config,
+    config: llama.Config | qwen_checkpoint.Config,
     weights: llama.Weights,
     prompts: Sequence[Sequence[int]],
     steps: int,
     **options: Any,
 ) -> tuple[list[list[int]], list[float]]:
     """Up to `steps` new tokens for each prompt, ending at any end token; and each step's time."""
-    batch = llama.Batch(config, weights, [len(prompt) + steps for prompt in prompts], **options)
+    make: Any = llama.Batch if isinstance(config, llama.Config) else qwen.Batch
+    batch = make(config, weights, [len(prompt) + steps for prompt in prompts], **options)
     seconds = []
     answers: list[list[int]] = [[] for _ in prompts]
     running, new_tokens = set(range(len(prompts))), prompts
@@ -58,7 +62,7 @@ def find_checkpoint(model: str) -> Path:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m examples.generate", description=__doc__)
     parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
-    parser.add_argument("--model", default=MODEL, help="a Llama-style model's name or folder")
+    parser.add_argument("--model", default=MODEL, help="a Llama or Qwen3.5-MoE: name or folder")
     parser.add_argument("--steps", type=int, default=24, help="new tokens for each prompt")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--fp8-cache", action="store_true", help="keys and values in 8 bits")
@@ -69,7 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--steps must be 1 or more, and no prompt may be empty")
     try:
         folder = find_checkpoint(args.model)
-        config, weights = llama.load(folder, jnp.dtype(args.dtype))
+        kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        load = qwen_checkpoint.load if kind in qwen_checkpoint.MODEL_TYPES else llama.load
+        config, weights = load(folder, jnp.dtype(args.dtype))
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
         prompts = [tokenizer.encode(prompt).ids for prompt in args.prompts]
         options = {name: getattr(args, name) for name in ("fp8_cache", "backend", "interpret")}

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from safetensors.numpy import load_file
 
 import pallas_fa
+from examples.pages import Pages
 from lab import tap
 
 PAGE_SIZE = 16
@@ -79,7 +80,7 @@ def load(folder: Path, dtype: DTypeLike) -> tuple[Config, Weights]:
 
 
 class Batch:
-    """Sequences that grow together. Each takes a page from a shared pool when it needs one."""
+    """Sequences that are generated together."""
 
     def __init__(
         self,
@@ -90,11 +91,8 @@ class Batch:
         **kernel: Any,
     ) -> None:
         """`longest` bounds each sequence's length; `kernel` is `backend` and `interpret`."""
-        pages = [-(-length // PAGE_SIZE) for length in longest]
-        self._free = iter(range(sum(pages)))
-        self._table = np.full((len(pages), max(pages)), -1, np.int32)
-        self._lengths = np.zeros(len(pages), np.int32)
-        shape = (config.layers * sum(pages), PAGE_SIZE, config.kv_heads, config.head_dim)
+        self._pages = Pages(longest, PAGE_SIZE)
+        shape = (config.layers * self._pages.count, PAGE_SIZE, config.kv_heads, config.head_dim)
         # FP8 needs no scale here: these keys and values lie well within its range of 448.
         dtype = jnp.float8_e4m3fn if fp8_cache else weights["norm"].dtype
         self._cache = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
@@ -106,25 +104,14 @@ class Batch:
 
     def step(self, new_tokens: Sequence[Sequence[int]], every_token: bool = False) -> np.ndarray:
         """Appends tokens to each sequence; returns the logits after its last, or after each."""
-        counts = np.array([len(tokens) for tokens in new_tokens], np.int32)
-        sequence = np.repeat(np.arange(len(counts)), counts)
-        positions = np.concatenate(
-            [start + np.arange(count) for start, count in zip(self._lengths, counts, strict=True)]
-        )
-        for row, position in zip(sequence, positions, strict=True):
-            if position % PAGE_SIZE == 0:
-                self._table[row, position // PAGE_SIZE] = next(self._free)
-        self._lengths = self._lengths + counts
+        counts = [len(tokens) for tokens in new_tokens]
         logits, self._cache = self._step(
             self._weights,
             self._cache,
             tokens=np.concatenate(new_tokens),
-            positions=positions,
-            table=self._table.copy(),
-            cu_seqlens_q=np.cumsum([0, *counts], dtype=np.int32),
             every_token=every_token,
-            seqused_kv=self._lengths,
-            max_seqlen_q=int(counts.max()),  # 1 gets a decode's narrow tiles
+            max_seqlen_q=max(counts),  # 1 gets a decode's narrow tiles
+            **self._pages.append(counts)._asdict(),
         )
         return np.asarray(logits)
 
@@ -147,7 +134,7 @@ def _step(
     *,
     tokens: jax.Array,
     positions: jax.Array,
-    table: jax.Array,
+    block_table: jax.Array,
     every_token: bool,
     **lengths: Any,
 ) -> tuple[jax.Array, Cache]:
@@ -155,7 +142,7 @@ def _step(
     x = tap("model.embed_tokens", weights["embedding"][tokens])
     call: dict[str, Any] = {"layout": "TND", "layout_kv": "PA_ND", **lengths, **kernel}
     q_shape = jax.ShapeDtypeStruct((len(tokens), config.heads, config.head_dim), x.dtype)
-    plan = pallas_fa.plan_attention(q_shape, *cache, block_table=table, causal=True, **call)
+    plan = pallas_fa.plan_attention(q_shape, *cache, block_table=block_table, causal=True, **call)
 
     def layer(state: State, numbered: tuple[jax.Array, Weights]) -> tuple[State, None]:
         (x, cache), (number, w) = state, numbered
@@ -170,7 +157,7 @@ def _step(
         heads = len(x), -1, config.head_dim
         q, k, v = (project(f".self_attn.{n}_proj", h).reshape(heads) for n in "qkv")
         q, k = _rope(config, q, positions), _rope(config, k, positions)
-        pages = number * (len(cache[0]) // config.layers) + table
+        pages = number * (len(cache[0]) // config.layers) + block_table
         cache = pallas_fa.append_kv(*cache, k, v, block_table=pages, **call)
         out = pallas_fa.flash_attention(
             q, *cache, block_table=pages, causal=True, plan=plan, **call

@@ -1,0 +1,1 @@
+"""Qwen3.5-MoE's text model in JAX."""
