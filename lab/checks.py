@@ -57,12 +57,15 @@ def check_attention(
 def check_latent_attention(
     outputs: object,
     q: ArrayLike,
-    q_rope: ArrayLike,
+    q_rope: ArrayLike | None,
     kv: ArrayLike,
-    k_rope: ArrayLike,
+    k_rope: ArrayLike | None,
     **keywords: object,
 ) -> Verdict:
-    """As `check_attention`, for the arguments of `pallas_fa.latent_attention`."""
+    """As `check_attention`, for the arguments of `pallas_fa.latent_attention`.
+
+    The gradients are dq, dq_rope, dkv, dk_rope and dsinks.
+    """
     __tracebackhide__ = True
     tensors = {"q": q, "q_rope": q_rope, "kv": kv, "k_rope": k_rope}
     given = _on_host(tensors | keywords, copy=callable(outputs))
@@ -70,7 +73,7 @@ def check_latent_attention(
         keywords.pop("sample_rows", None)
         outputs = _run_op(outputs, "latent_attention", tensors | keywords)
     arrays, expected = (
-        _named(outputs, ("out", "lse")),
+        _named(outputs, attention.LATENT_TENSORS),
         surveyed(reference.latent_attention)(**given),
     )
     verdict = attention.judge(arrays, expected, given["q"].dtype)
@@ -183,7 +186,14 @@ def _run_op(kernel: Callable[..., object], op: str, given: Values) -> Values:
     signature = OPS[op].signature
     wrt = [name for name in signature.differentiable if given.get(name) is not None]
     cotangents = {f"d{x}": x for x in signature.cotangents if given.get(f"d{x}") is not None}
-    names = [*signature.results, *(f"d{name}" for name in signature.differentiable)]
+    names = [
+        *signature.results,
+        *dict.fromkeys(
+            f"d{x}"
+            for x in (*signature.positional, *signature.differentiable)
+            if x in signature.differentiable
+        ),
+    ]
 
     def call(given: Values) -> Values:
         keywords = {name: x for name, x in given.items() if name not in signature.positional}

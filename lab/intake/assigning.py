@@ -61,13 +61,19 @@ def built_in_case(
 ) -> tuple[cases.Recipe, Tensors]:
     """The case, and the outputs that came with it."""
     op, file = BUILT_IN[op_name], source["files"][0]
-    found = _placed_outputs(op, placed(found, "input", op.inputs))
+    # Optional tensors that go by position, such as rotary parts, are given all together or not.
+    leading: Sequence[str] = [key for key in op.signature.positional if key in op.signature.tensors]
+    numbered = sum(key.startswith("input.") for key in found)
+    leading = (
+        leading if (numbered or len(found.keys() - set(op.outputs))) >= len(leading) else op.inputs
+    )
+    found = _placed_outputs(op, placed(found, "input", leading))
     found = _numbered(found, "cotangent", [row.cotangent for row in op.signature.results.values()])
     results = {key: found.pop(key) for key in op.outputs if key in found}
-    if len(found) == len(op.inputs) and not found.keys() & op.signature.tensors:
-        pairs = zip(found, op.inputs, strict=True)
+    if len(found) == len(leading) and not found.keys() & op.signature.tensors:
+        pairs = zip(found, leading, strict=True)
         output.note(f"note: {', '.join(f'{old} is taken as {new}' for old, new in pairs)}")
-        found = dict(zip(op.inputs, found.values(), strict=True))
+        found = dict(zip(leading, found.values(), strict=True))
     known = op.signature.tensors
     numbers = [key for key, x in found.items() if x.size == 1 and key in op.signature.options]
     if unknown := [key for key in found if key not in (*known, *numbers)]:

@@ -51,6 +51,39 @@ def random_recipe(seed):
             return cases.attention(f"options-{seed}", *sizes, block_size=32, seed=seed, **options)
 
 
+@functools.cache
+def sparse_recipe(seed, **changes):
+    """Latent attention with any of key lists, a window, sinks, no rotary part and gradients."""
+    rng = np.random.default_rng(seed)
+
+    def one_of(*values):
+        return values[rng.integers(len(values))]
+
+    options = {
+        "layout": one_of("BSND", "BNSD", "TND"),
+        "dtype": one_of("float16", "bfloat16"),
+        "rope_dim": one_of(0, 16),
+        "indices": one_of(3, 20, 40) if seed % 5 else None,
+        "causal": one_of(False, True),
+        "window": one_of(None, None, (20, 0), (9, 3)),
+        "sinks": one_of(False, False, True),
+        "tree_mask": one_of(False, False, False, True),
+        "return_lse": one_of(False, True),
+    }
+    if seed % 2:
+        options |= {"grad": True, "lse_grad": seed % 6 == 1}
+    else:
+        layout = one_of(None, "PA_BBND", "PA_BNBD", "PA_NZ")
+        options |= {"layout_kv": layout, "block_size": 32 if layout == "PA_NZ" else one_of(1, 16)}
+        scales = one_of("token", "channel") if layout == "PA_NZ" else "block"
+        options |= one_of({}, {}, {"kv_dtype": one_of("int8", "fp8"), "kv_scales": scales})
+    batch = one_of(1, 2, 3)
+    lengths = [rng.integers(1, most, one_of(1, batch)) for most in (9, 70)]
+    return cases.attention(
+        f"sparse-{seed}", batch, 4, 1, *lengths, 32, seed=seed, **options | changes
+    )
+
+
 def with_padding_of_nan():
     """Negative segment ids hide NaN, and have no sink."""
     given = cases.attention("x", 2, 2, 1, 9, 9, 32, sinks=True, lse_grad=True).inputs()

@@ -63,10 +63,14 @@ class AttentionFlags(_TableFlags):
     tree: Annotated[bool, Option("--tree", help="The queries are a random draft tree.")] = False
     kv_dtype: Annotated[str | None, Option(help="An 8-bit cache: int8 or fp8.")] = None
     kv_scales: Annotated[
-        str | None, Option(help="Its scales: one a tensor, head, channel (default) or token.")
+        str | None,
+        Option(help="Its scales: one a tensor, head, channel (default), token or block."),
     ] = None
     rope_dim: Annotated[
-        int | None, Option(help="Latent attention, with this many rotary dims. Needs --N2 1.")
+        int | None, Option(help="Latent attention, with this many rotary dims, or 0. Needs --N2 1.")
+    ] = None
+    indices: Annotated[
+        int | None, Option(metavar="K", help="Latent attention to a random list of K keys a query.")
     ] = None
     lse: Annotated[
         bool | None, Option(help="Require the LSE. Default: judge it where a backend gives it.")
@@ -118,6 +122,7 @@ class AttentionFlags(_TableFlags):
             kv_dtype=self.kv_dtype,
             kv_scales=self.kv_scales,
             rope_dim=self.rope_dim,
+            indices=self.indices,
             return_lse=self.lse,
             grad=self.grad,
             lse_grad=self.lse_grad,

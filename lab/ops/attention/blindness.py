@@ -76,6 +76,8 @@ class Survey:
 
     def _try(self, fault: Fault, head: Head, solved: Arrays) -> None:
         planted = fault.plant(head) if fault.plant else _as_in(self._problem(fault), head)
+        if head.terms.indices is not None and fault.least_keys is None:
+            planted = only(planted, _sees_others(head, planted))
         if not len(rows := np.flatnonzero(~planted.unjudged)):
             return
         width = max(float(head.rows.n_keys[rows].mean()), 1.0)
@@ -103,13 +105,17 @@ def _as_in(problem: Problem, head: Head) -> Head:
     count = min(length, head.n_stored, n_keys + KEY_TILES[-1])
     terms = problem.terms(was.sequence, was.head, was.query)
     diagonal = terms.diagonal - (length - count) * (problem.q_offset is None)
-    terms = replace(terms, position=was.position, diagonal=diagonal, first_draft=was.first_draft)
+    terms = replace(
+        terms, position=was.position, diagonal=diagonal, first_draft=was.first_draft, length=count
+    )
     first, end = terms.key_ranges(count)
     sinks = np.where(np.isfinite(right.sinks), problem.sink_logits[was.head], -np.inf)
     head = with_rows(head, sinks=sinks, first_key=first, end_key=end)
     head = replace(head, constants=problem.constants, terms=terms)
-    if count > n_keys and (end > n_keys).any():
+    if count > n_keys and (was.indices is not None or (end > n_keys).any()):
         head = replace(head, keys=head.stored_keys(int(was.head[0]) // problem.group, count))
+    if was.indices is not None:
+        return head
     moved = (first != right.first_key) | (end != right.end_key)
     if count > n_keys or (moved.any() and was.depth is None):
         return only(head, end > n_keys if count > n_keys else moved)
@@ -119,10 +125,24 @@ def _as_in(problem: Problem, head: Head) -> Head:
 def _applies(fault: Fault, head: Head, rows: np.ndarray, faulty: Head) -> np.ndarray:
     """Flags of the rows whose result the fault changes for some values."""
     count, first, last = keys = _visible_keys(head.forward_of(rows))
+    if fault.least_keys is None and head.terms.indices is not None:
+        return np.ones(len(rows), bool)  # by `_sees_others`
     if fault.least_keys is None:
         return (keys != _visible_keys(faulty)).any(axis=0)
     applies = (count > 0) & (count + np.isfinite(head.rows.sinks[rows]) >= fault.least_keys)
     return applies & (first // fault.tile < last // fault.tile) if fault.tile else applies
+
+
+def _sees_others(head: Head, faulty: Head) -> np.ndarray:
+    """Flags of the rows that get other keys than their list's in any order."""
+
+    def keys(of: Head, row: int) -> np.ndarray:
+        at, span = slice(row, row + 1), slice(of.rows.first_key[row], of.rows.end_key[row])
+        places, visible = of.places(at, span), of.visible(at, span) if of.rows.n_keys[row] else None
+        return np.sort(places if visible is None else places[visible[0]])
+
+    _, firsts, of_row = np.unique(head.terms.query, return_index=True, return_inverse=True)
+    return np.array([not np.array_equal(keys(head, x), keys(faulty, x)) for x in firsts])[of_row]
 
 
 def _visible_keys(head: Head) -> np.ndarray:
@@ -155,10 +175,11 @@ def _shows(
 
 def _has_unseen_block(head: Head, solved: Arrays, lse_is_enough: bool) -> np.ndarray:
     """Whether some block of keys that a row sees could be lost unnoticed, without and with LSE."""
-    n_blocks = cdiv(len(head.keys.k), KEY_BLOCK)
+    n_keys = len(head.keys.k) if head.terms.indices is None else head.terms.indices.shape[1]
+    n_blocks = cdiv(n_keys, KEY_BLOCK)
     seen = np.zeros((2, n_blocks), bool)
     order, budget = np.flatnonzero(head.rows.n_keys)[::-1], MOST_SCORES_FOR_BLOCKS
-    reached = np.zeros(len(head.keys.k), bool)
+    reached = np.zeros(n_keys, bool)
     if len(order) and not head.terms.hides:
         reached[head.rows.first_key[order].min() : head.rows.end_key[order].max()] = True
     # First a few rows throughout, which are nearly always enough; then the others.
@@ -182,12 +203,16 @@ def _blocks_shown(
     head: Head, solved: Arrays, part: Head, chosen: np.ndarray, rows: slice, keys: slice
 ) -> np.ndarray:
     """(2, blocks): whether the loss of each block shows, in the row where it weighs most."""
-    softmax, padding = part.softmax(rows, keys), (keys.start % KEY_BLOCK, -keys.stop % KEY_BLOCK)
+    own = part.keys_of(rows, keys)
+    softmax, padding = (
+        part.softmax(rows, keys, own),
+        (keys.start % KEY_BLOCK, -keys.stop % KEY_BLOCK),
+    )
 
     def by_block(per_score: np.ndarray) -> np.ndarray:
         return np.pad(per_score, ((0, 0), padding)).reshape(len(chosen), -1, KEY_BLOCK)
 
-    v = np.pad(head.keys.v[keys], (padding, (0, 0)))
+    v = np.pad(own.v, (padding, (0, 0)))
     p = by_block(softmax.p)
     kept = p if softmax.dropout is None else by_block(softmax.dropped(softmax.p))
     shares, block = p.sum(axis=2), np.arange(p.shape[1])

@@ -125,8 +125,9 @@ def attention_of_shapes(
 
     These draw an option's values: `bias="NQK"` (the axes that it has, of B, N, Q and K),
     `alibi_slopes=True`, `segment_ids=3` (documents), `dropout_rate` with no mask, `tree_mask=True`,
-    and `kv_dtype` with `kv_scales` ("tensor", "head", "channel" or "token"). `rope_dim` makes it a
-    case of `latent_attention`, whose cache is k.
+    and `kv_dtype` with `kv_scales` ("tensor", "head", "channel", "token" or "block"). `rope_dim`,
+    which may be 0, makes it a case of `latent_attention`, whose cache is k. So does `indices`: an
+    array, or the length of the lists to draw.
     """
     dtype = float_dtype(dtype)
     each = values if isinstance(values, Sequence) else [values] * 3
@@ -151,7 +152,7 @@ def attention_of_shapes(
     if wanted:
         tensors, keywords = drawn_options.with_drawn(recipe, wanted), {}
         recipe = checked(
-            LATENT_OP if "q_rope" in tensors else OP, name, tensors, keywords, source, seed
+            LATENT_OP if "kv" in tensors else OP, name, tensors, keywords, source, seed
         )
     if not (grad or lse_grad):
         return recipe.sharpened() if sharp else recipe

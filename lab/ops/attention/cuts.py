@@ -57,6 +57,9 @@ def keep_tokens(call: AttentionCall, side: str, kept: range) -> AttentionCall:
         pages = slice(kept.start // page, cdiv(kept.stop, page))
         columns = range(kept.start, pages.stop * page)
         call = call.but(block_table=call["block_table"][:, pages])
+    if side == "kv" and "indices" in call:
+        keys = call["indices"]
+        call = call.but(indices=np.where(keys < 0, keys, np.maximum(keys - kept.start, -1)))
     if side == "q" and "tree_mask" in call:
         drafts = slice(kept.start, kept.stop)
         call = call.but(tree_mask=call["tree_mask"][..., drafts, drafts])
@@ -92,16 +95,33 @@ def fewer_tokens(call: AttentionCall) -> Calls:
 
 
 def fewer_options(call: AttentionCall) -> Calls:
-    for name in ATTENTION.names("cotangent", "option", "hint"):
+    for name in (*ATTENTION.names("cotangent", "option", "hint"), "indices", "k_rope"):
         kept = name in ("return_lse", "segment_ids_kv", "dropout_mask") or name.startswith(
             "max_seqlen"
         )
+        kept |= bool(call["latent"]) and name in ("scale", "v_scale")
         if call[name] is not None and call[name] is not False and not kept:
             yield call.without(name)
     if call["k"].itemsize == 1 and not call.layout_kv.startswith("PA_NZ"):
         yield _dequantised(call)
     if call.page_size or call.layout == "TND":
         yield _padded(call)
+
+
+def shorter_lists(call: AttentionCall) -> Calls:
+    """And without the keys that no query lists."""
+    if "indices" not in call:
+        return
+    indices, count = call["indices"], call.keys.extent
+    yield from (call.but(indices=indices[..., kept]) for kept in portions(indices.shape[-1]))
+    for left_out in range(1, indices.shape[-1] - 1) if indices.shape[-1] <= 8 else ():
+        yield call.but(indices=np.delete(indices, left_out, -1))
+    used = np.unique(indices[(indices >= 0) & (indices < count)])
+    if call.layout_kv in ("BSND", "BNSD") and 0 < len(used) < count:
+        lengths = np.searchsorted(used, call.keys.lengths) if "seqused_kv" in call else None
+        renumbered = np.where(indices < 0, indices, np.searchsorted(used, indices))
+        changes = {"indices": renumbered, "seqused_kv": lengths, "max_seqlen_kv": None}
+        yield call.but(**call.take("Skv", used), **changes)
 
 
 def narrower_window(call: AttentionCall) -> Calls:
@@ -132,12 +152,21 @@ def smaller_head_dim(call: AttentionCall) -> Calls:
             names = [
                 name for name in call.tensors if "D" in call.axes(name) and np.ndim(call[name])
             ]
-            yield call.but(**{name: call[name][..., :dim] for name in names})
+            changes = {name: call[name][..., :dim] for name in names}
+            if (blocks := _blocks(call)) > 1:
+                changes["k_scale"] = call["k_scale"][..., : cdiv(dim * blocks, call.head_dim)]
+            yield call.but(**changes)
+
+
+def _blocks(call: AttentionCall) -> int:
+    """Of a token's channels, each with its own scale."""
+    count = np.atleast_1d(call["k_scale"]).shape[-1]
+    return count if count < call.head_dim else 1
 
 
 def _dequantised(call: AttentionCall) -> AttentionCall:
     for name in {"k", "v", "k_rope"} & call.arguments.keys():
-        real = call[name].astype(np.float32) * call.arguments.get(f"{name}_scale", 1)
+        real = call[name].astype(np.float32) * call.scales(name)
         call = call.but(**{name: real.astype(call["q"].dtype), f"{name}_scale": None})
     return call
 
@@ -159,9 +188,15 @@ def _padded(call: AttentionCall) -> AttentionCall:
                 if scales.shape[:2] == (1, 1):  # the same for every token
                     changes[name] = in_layout(scales, layout)
                     continue
-                shape, dims = call[name.removesuffix("_scale")].shape, slice(1)
-                tensor = np.broadcast_to(tensor, shape)
-            rows = [call.rows(name, tensor, b, slice(None))[..., dims] for b in range(call.batch)]
+                tensor = call.scales(name.removesuffix("_scale"))
+                is_blocked = name != "k_rope_scale" and _blocks(call) > 1
+                dims = slice(None, None, call.head_dim // _blocks(call)) if is_blocked else slice(1)
+            rows = [
+                call.lists(b)
+                if name == "indices"
+                else call.rows(name, tensor, b, slice(None))[..., dims]
+                for b in range(call.batch)
+            ]
             array = np.zeros(
                 (call.batch, max(1, *map(len, rows)), *rows[0].shape[1:]), rows[0].dtype
             )
@@ -180,6 +215,7 @@ _CUTS = (
     fewer_heads,
     fewer_options,
     fewer_tokens,
+    shorter_lists,
     narrower_window,
     fewer_pages,
     smaller_head_dim,

@@ -1,12 +1,14 @@
-"""Seeded values for a bias, ALiBi, segments, dropout, a draft tree, an 8-bit or latent cache."""
+"""Seeded values for a bias, ALiBi, segments, dropout, a tree, key lists, or another cache."""
 
 import dataclasses
+import math
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lab import room
 from lab._math import cdiv
 from lab.ops.recipe import Recipe
 from lab.ops.values import Bernoulli, Distribution, Normal, Quantised, Random, Uniform
@@ -25,12 +27,16 @@ _SCALE_AXES = {
     "channel": ("Nkv", "D"),
     "token": ("Nkv", "B", "Skv", "Tkv", "P", "L"),
 }
+_SCALE_AXES["block"] = _SCALE_AXES["token"]
+_BLOCKS = 4  # of a token's channels, as in DeepSeek's FP8 cache
 _NZ_TILE_8_BIT = 32
+_LEAST_FOR_ODD_ENTRIES = 8  # slots of a list
 
 
 def pop_wanted(keywords: dict[str, Any]) -> Wanted:
     """Takes out the keywords that ask for values to be drawn, and those that depend on them."""
     kinds = {"bias": str, "alibi_slopes": bool, "segment_ids": int, "tree_mask": bool}
+    kinds |= {"indices": object}
     names = [name for name, kind in kinds.items() if isinstance(keywords.get(name), kind)]
     names += ["kv_dtype", "kv_scales", "rope_dim", "k_scale", "v_scale"]
     names += ["dropout_rate"] * (keywords.get("dropout_mask") is None)
@@ -57,9 +63,19 @@ def with_drawn(plain: Recipe, wanted: Wanted) -> dict[str, Any]:
         drawn["dropout_mask"] = Random(scores, np.dtype(bool), Bernoulli(1 - rate))
     if "tree_mask" in wanted:
         drawn["tree_mask"] = _trees(call.batch, int(call.queries.lengths.max()), rng)
-    if (rope_dim := drawn.pop("rope_dim", None)) is not None:
-        drawn |= _rope(call, rope_dim)
+    if (rope_dim := drawn.pop("rope_dim", 0 if "indices" in wanted else None)) is not None:
+        drawn |= _latent(call, rope_dim)
+    if isinstance(wanted.get("indices"), int | np.integer):
+        drawn["indices"] = _lists(
+            call.but(tree_mask=drawn.get("tree_mask")), wanted["indices"], rng
+        )
     cache_dtype, scales = drawn.pop("kv_dtype", None), drawn.pop("kv_scales", None)
+    if scales == "block" and not (
+        rope_dim is not None and call.head_dim % _BLOCKS == 0 and "NZ" not in call.layout_kv
+    ):
+        raise ValueError(
+            f"kv_scales='block' needs a latent cache, not NZ, whose dim {_BLOCKS} divides"
+        )
     if cache_dtype is not None:
         for name in "kv":
             drawn = _quantised(call, name, cache_dtype, scales or "channel", rng) | drawn
@@ -86,6 +102,28 @@ def _trees(batch: int, size: int, rng: np.random.Generator) -> np.ndarray:
     return trees
 
 
+def _lists(call: AttentionCall, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Distinct visible keys in any order, as an indexer gives them.
+
+    Then a few slots of most lists get what else may stand there: -1, a repeat, a key that a mask
+    may hide, and a position past the length.
+    """
+    if count < 1:
+        raise ValueError(f"indices={count} must be the length of a query's list, 1 or more")
+    queries = (call.queries.extent,) if call.layout == "TND" else (call.batch, call.queries.extent)
+    room.require_memory("indices", 4 * math.prod(queries) * count)
+    indices = np.full((*queries, count), -1, np.int32)
+    for b, length in enumerate(call.keys.lengths.tolist()):
+        rows = zip(call.lists(b, indices), *call.key_range(b), strict=True)
+        for query, (own, first, end) in enumerate(rows):
+            used = min(max(end - first, 0), count)
+            own[:used] = first + rng.choice(max(end - first, 0), used, replace=False)
+            if query % 4 < 3 and count >= _LEAST_FOR_ODD_ENTRIES:
+                odd = [-1, own[0], min(end, length - 1), max(first - 1, 0), length]
+                own[1 + rng.choice(count - 1, len(odd), replace=False)] = odd
+    return indices
+
+
 def _with_dim(call: AttentionCall, name: str, dim: int, tile: int = 16) -> tuple[int, ...]:
     shape = list(call[name].shape)
     if name != "q" and call.layout_kv == "PA_NZ":
@@ -95,11 +133,15 @@ def _with_dim(call: AttentionCall, name: str, dim: int, tile: int = 16) -> tuple
     return tuple(shape)
 
 
-def _rope(call: AttentionCall, dim: int) -> Wanted:
-    if dim < 1 or call.head_dim_v != call.head_dim:
-        raise ValueError(f"rope_dim={dim} must be 1 or more, and v has the latent cache's head dim")
+def _latent(call: AttentionCall, dim: int) -> Wanted:
+    if dim < 0 or call.head_dim_v != call.head_dim:
+        raise ValueError(f"rope_dim={dim} must be 0 or more, and v has the latent cache's head dim")
     parts = {f"{n}_rope": dataclasses.replace(call[n], shape=_with_dim(call, n, dim)) for n in "qk"}
-    return parts | ({} if "scale" in call else {"scale": (call.head_dim + dim) ** -0.5})
+    return (
+        {"latent": True}
+        | (parts if dim else {})
+        | ({} if "scale" in call else {"scale": (call.head_dim + dim) ** -0.5})
+    )
 
 
 def _quantised(
@@ -125,6 +167,7 @@ def _quantised(
     sizes = [
         n if a in _SCALE_AXES[scales] else 1 for a, n in zip(call.axes(name), shape, strict=True)
     ]
+    sizes[-1] = _BLOCKS if scales == "block" else sizes[-1]
     # Ascend's op takes most kinds of scale only in q's dtype.
     scale = (step * rng.uniform(0.5, 1.5, sizes)).astype(call["q"].dtype).astype(np.float32)
     cache = Random(shape, stored, Quantised(values, step, most))

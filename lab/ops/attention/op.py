@@ -34,6 +34,7 @@ class Attention(Op):
         **{"cu_seqlens_k": "cu_seqlens_kv", "seqused_k": "seqused_kv"},
         **{"query_rope": "q_rope", "key_rope": "k_rope", "q_segment_ids": "segment_ids"},
         **{"kv_segment_ids": "segment_ids_kv", "do": "dout", "dsink": "dsinks"},
+        **dict.fromkeys(("sparse_indices", "topk_indices"), "indices"),
         **dict.fromkeys(("o", "output", "attn_out", "attn_output"), "out"),
     }
     most_interpreted = 2**19
@@ -59,15 +60,16 @@ class Attention(Op):
             if name not in cotangents.values()
         }
         call = AttentionCall({**params, **arrays})
-        if "k_rope" in call and "scale" not in call:
+        if call["latent"] and "scale" not in call:
             raise ValueError("latent attention needs scale: a model takes it from its own head dim")
         latent = arguments.renamed(k="kv", v="kv", k_scale="kv_scale")
-        with latent if "k_rope" in call else contextlib.nullcontext():
+        with latent if call["latent"] else contextlib.nullcontext():
             keywords = ATTENTION.keywords(call.arguments)
             q, k, v = map(keywords.pop, "qkv")
             spec, _ = arguments.check_arguments(q, k, v, options.Options(**keywords))
-        if spec.kv_dtype and "dout" in tensors:
-            raise ValueError(f"a cache of {spec.kv_dtype} has no gradients; leave out dout")
+        for cache in (call[name].dtype for name in ("k", "k_rope") if name in call):
+            if cache.itemsize == 1 and "dout" in tensors:
+                raise ValueError(f"a cache of {cache} has no gradients; leave out dout")
         if spec.paged and "dout" in tensors:
             raise ValueError(
                 f"layout_kv={spec.layout_kv!r} has no gradients; use an unpaged layout"
@@ -105,8 +107,9 @@ class Attention(Op):
         rope = call.rope_dim
         dims = call.head_dim + rope + call.head_dim_v
         key_bytes = dims * call["k"].itemsize
-        if rope:  # the latent cache is read once, as both key and value
-            key_bytes = call.head_dim * call["k"].itemsize + rope * call["k_rope"].itemsize
+        if call["latent"]:  # it is read once, as both key and value
+            key_bytes = call.head_dim * call["k"].itemsize
+            key_bytes += rope and rope * call["k_rope"].itemsize
         flops, traffic = 2.0 * pairs * call.heads * dims, keys * call.kv_heads * key_bytes
         traffic += int(call.queries.lengths.sum()) * call.heads * dims * call["q"].itemsize
         # The backward pass reads all four tensors again, and moves a gradient for each.
@@ -133,14 +136,14 @@ class Attention(Op):
         return answered, {"out": out.astype(call["q"].dtype)}
 
 
-def _normal(**shapes: tuple[int, ...]) -> Arguments:
+def _normal(**shapes: tuple[int, ...]) -> dict[str, object]:
     return {name: Random(x, np.dtype(np.float16), Normal()) for name, x in shapes.items()}
 
 
 _GQA = _normal(q=(1, 24, 2, 64), k=(1, 40, 1, 64), v=(1, 40, 1, 64))
 _LATENT = _normal(
     q=(2, 1, 16, 128), q_rope=(2, 1, 16, 64), kv=(2, 40, 1, 128), k_rope=(2, 40, 1, 64)
-)
+) | {"scale": 1 / math.sqrt(192)}
 OP = Attention(
     ATTENTION,
     reference.attention,
@@ -153,5 +156,12 @@ OP = Attention(
 LATENT_OP = Attention(
     LATENT_ATTENTION,
     reference.latent_attention,
-    {"decode": {**_LATENT, "scale": 1 / math.sqrt(192), "seqused_kv": [40, 17]}},
+    {
+        "decode": {**_LATENT, "seqused_kv": [40, 17]},
+        "shared-key": _normal(q=(1, 5, 4, 128), kv=(1, 40, 1, 128))
+        | {"scale": 128**-0.5, "window": (9, 0), "sinks": np.float32([-1, 0, 1, 2])},
+        "sparse": _LATENT
+        | {"indices": lambda _, rng: rng.integers(-4, 44, (2, 1, 24))}
+        | {"dtype": "float16", "grad": True},
+    },
 )

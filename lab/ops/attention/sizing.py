@@ -79,6 +79,8 @@ def expect(
 
 
 def _suits_a_gpu(call: AttentionCall, scores: int) -> bool:
-    if devices.absent("cuda") or ("dout" in call and "bias" in call):  # the host sums dbias
+    if devices.absent("cuda") or "indices" in call:
+        return False
+    if "dout" in call and "bias" in call:  # the host sums dbias
         return False
     return scores <= (MOST_ON_GPU_WITH_TERMS if call.has_score_tensors else MOST_ON_GPU)

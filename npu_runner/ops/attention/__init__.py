@@ -3,6 +3,8 @@
 A backend lists the rows that it implements, so it refuses a new row until it is taught that one.
 """
 
+import dataclasses
+
 from npu_runner.core.signature import Option, Signature, parameter, tensor
 
 
@@ -72,19 +74,21 @@ _SHARED_WITH_LATENT = (
 LATENT_ATTENTION = Signature(
     "latent_attention",
     inputs=[
-        *(tensor(name, "layout") for name in ("q", "q_rope")),
-        *(tensor(name, "layout_kv") for name in ("kv", "k_rope")),
+        tensor("q", "layout", differentiable=True),
+        tensor("kv", "layout_kv", differentiable=True),
     ],
     options=[
+        tensor("q_rope", "layout", differentiable=True, needs="k_rope"),
+        tensor("k_rope", "layout_kv", differentiable=True, needs="q_rope"),
+        tensor("indices", "B Sq K", "int32", since=3),  # (T, K) in TND
+        *(dataclasses.replace(ATTENTION.options[name], since=3) for name in ("window", "sinks")),
         _scale("kv"),
         _scale("k_rope"),
         *(ATTENTION.options[name] for name in _SHARED_WITH_LATENT),
     ],
-    results=[
-        tensor("out", "layout_out"),
-        tensor("lse", "layout_lse", "float32", needs="return_lse"),
-    ],
+    results=[*ATTENTION.results.values()],
     axes=ATTENTION.axes,
+    positional=("q", "q_rope", "kv", "k_rope"),
 )
 # What every built-in backend takes. Spelled out, so that a new row joins neither.
 BASIC_ATTENTION = (
@@ -96,5 +100,5 @@ RUNNER_ATTENTION = (
     *BASIC_ATTENTION,
     *("dlse", "sinks", "block_table", "cu_seqlens_q", "cu_seqlens_kv", "bias", "alibi_slopes"),
     *("segment_ids", "dropout_rate", "dropout_mask", "tree_mask", "k_scale", "v_scale"),
-    *("q_rope", "kv", "k_rope", "kv_scale", "k_rope_scale"),
+    *("q_rope", "kv", "k_rope", "kv_scale", "k_rope_scale", "indices"),
 )

@@ -15,7 +15,7 @@ from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Attempt, Keywords, Launch
 from npu_runner.core.tensors import Arrays
 from npu_runner.ops.attention import RUNNER_ATTENTION, aclnn
-from npu_runner.ops.attention.cann import flash, fusion, infer
+from npu_runner.ops.attention.cann import flash, fusion, infer, sparse
 from npu_runner.ops.attention.cann.repack import Repacking, checked
 from npu_runner.pytorch.convert import download, to_numpy, to_torch
 from npu_runner.store import Case
@@ -28,6 +28,7 @@ OPS = {
     "flash": "aclnnFlashAttn",
     "infer": "npu_fused_infer_attention_score_v2",
     "fusion": "npu_fusion_attention",
+    "sparse": "npu_sparse_flash_attention",
 }
 
 
@@ -43,6 +44,9 @@ def attempts(
         work = Repacking(call)
         return name, lambda: work.around(launch(card, work))
 
+    if chosen == "sparse" or (chosen == "auto" and "indices" in call):
+        yield attempt(OPS["sparse"], _launch_sparse)
+        return
     if chosen == "flash" or (chosen, card.family) == ("auto", "950"):
         yield attempt(OPS["flash"], _launch_flash)
     if chosen in ("auto", "infer"):
@@ -132,6 +136,31 @@ def _launch_infer(device: TorchDevice, work: Repacking, in_place: bool = True) -
     version = f"aclnnFusedInferAttentionScoreV{5 if device.family == '950' else 4}"
     called = f"npu_fused_infer_attention_score_v2 ({version})"
     return Launch(called, lambda: op(*qkv, **keywords), fetch)
+
+
+def _launch_sparse(device: TorchDevice, work: Repacking) -> Launch:
+    op = device.op(OPS["sparse"])
+    keywords = _upload(sparse.arguments(work, device.family == "950"))
+    if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
+        raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
+    dout = _upload({"dout": work.call["dout"]})["dout"]
+    names = {"dq": "query", "dq_rope": "query_rope", "dk": "key", "dk_rope": "key_rope"}
+    variables = [keywords[name].requires_grad_(dout is not None) for name in names.values()]
+    leading = [keywords.pop(name) for name in ("query", "key", "sparse_indices", "scale_value")]
+
+    def run() -> tuple[Results, Results]:
+        results = op(*leading[:2], *leading[1:], **keywords)  # the key is the value too
+        return results, () if dout is None else torch.autograd.grad(results[0], variables, dout)
+
+    def fetch(called: tuple[Results, Results]) -> Arrays:
+        (out, row_max, row_sum), gradients = called
+        outputs = download({"out": out, **dict(zip(names, gradients))})
+        if work.call["return_lse"]:
+            outputs["lse"] = sparse.lse_of(to_numpy(row_max), to_numpy(row_sum), is_ragged=True)
+        return outputs
+
+    backward = "" if dout is None else " and its backward"
+    return Launch(f"{OPS['sparse']} (aclnnSparseFlashAttention){backward}", run, fetch)
 
 
 def _launch_fusion(device: TorchDevice, work: Repacking) -> Launch:

@@ -24,7 +24,7 @@ _LATENT = {"kv": ("k", "v"), "kv_scale": ("k_scale", "v_scale")}
 class AttentionCall:
     """The arguments of `flash_attention` and any cotangents. One that is absent reads as None.
 
-    Those of `latent_attention` are held as a call with `q_rope` and `k_rope`, whose v is its k.
+    Those of `latent_attention` are held as a call with `latent=True`, whose v is its k.
     `segment_ids` are always held as two tensors.
     """
 
@@ -32,6 +32,8 @@ class AttentionCall:
 
     def __post_init__(self) -> None:
         given = ATTENTION.unpaired(self.arguments)
+        if "kv" in given:
+            given["latent"] = True
         for name in _LATENT.keys() & given.keys():
             given |= dict.fromkeys(_LATENT[name], given.pop(name))
         if given.get("segment_ids") is not None and given.get("segment_ids_kv") is None:
@@ -43,9 +45,10 @@ class AttentionCall:
         given = dict(self.arguments)
         if np.array_equal(self["segment_ids"], self["segment_ids_kv"]):
             given.pop("segment_ids_kv", None)
-        for name, (key, value) in _LATENT.items():
-            if "k_rope" in self and key in self:
-                given[name], _ = given.pop(key), given.pop(value, None)
+        for name, (key, value) in _LATENT.items() if given.pop("latent", None) else ():
+            given.pop(value, None)
+            if key in self:
+                given[name] = given.pop(key)
         return given
 
     def __getitem__(self, name: str) -> Any:
@@ -61,8 +64,8 @@ class AttentionCall:
 
     def without(self, name: str) -> AttentionCall:
         """A copy that lacks this option, and those that need it."""
-        needing = [row.name for row in ATTENTION.options.values() if row.needs == name]
-        return self.but(**dict.fromkeys([name, *needing]))
+        needing = [row.name for row in self._rows.values() if row.needs == name]
+        return self.but(**dict.fromkeys([name, *needing, f"{name}_scale"]))
 
     def checked(self) -> AttentionCall:
         """ValueError for what would make a kernel that trusts its arguments read out of bounds.
@@ -75,6 +78,10 @@ class AttentionCall:
             raise ValueError(f"q has {self.batch} sequences and k has {len(self.keys.lengths)}")
         if self.kv_heads and self.heads % self.kv_heads:
             raise ValueError(f"q has {self.heads} heads, not a multiple of k's {self.kv_heads}")
+        if "indices" in self:
+            queries = layouts.logical_shape(self.layout, self["q"].shape)[self.layout == "TND" : 2]
+            if (shape := self["indices"].shape)[:-1] != queries:
+                raise ValueError(f"indices has shape {shape}; it must start with {queries}")
         keys = self.keys
         freed = keys.used_entries & ((keys.table < 0) | (keys.table >= keys.pages))
         for b in np.flatnonzero(freed.any(1)).tolist():
@@ -139,7 +146,7 @@ class AttentionCall:
 
     @property
     def rope_dim(self) -> int:
-        """0 unless the cache is latent."""
+        """0 unless the cache is latent, and has a rotary part."""
         return int(self["q_rope"].shape[-1]) if "q_rope" in self else 0
 
     @property
@@ -225,7 +232,33 @@ class AttentionCall:
         square = self.of_sequence("tree_mask", sequence)[:lq, max(lq - lkv, 0) : lq].astype(bool)
         return np.concatenate([np.ones((lq, max(lkv - lq, 0)), bool), square], 1)
 
+    def lists(self, sequence: int, indices: np.ndarray | None = None) -> np.ndarray:
+        """A view of the real queries' rows of `indices`, or of an array of that shape."""
+        indices = np.asarray(self["indices"] if indices is None else indices)
+        start, own = self.queries.starts[sequence], ... if self.layout == "TND" else sequence
+        return indices[own][start : start + self.queries.lengths[sequence]]
+
+    def listed(self, sequence: int, rows: slice = ALL) -> np.ndarray:
+        """`lists`, with -1 for every entry that is unused or that a mask hides."""
+        keys, position = self.lists(sequence)[rows], self.positions(sequence)[1]
+        if not len(position):
+            return np.full_like(keys, -1)
+        (first, end), at = self.band(sequence), keys.clip(0, len(position) - 1)
+        seen = (keys == at) & (position[at] >= first[rows, None]) & (position[at] < end[rows, None])
+        if "tree_mask" in self:
+            seen &= np.take_along_axis(self.tree(sequence)[rows], at, 1)
+        return np.where(seen, keys, -1)
+
+    def with_masks_in_lists(self) -> AttentionCall:
+        """The same question with no mask, and with -1 for all that is unused or hidden."""
+        indices = np.full_like(self["indices"], -1)
+        for sequence in range(self.batch):
+            self.lists(sequence, indices)[:] = self.listed(sequence)
+        return self.but(indices=indices, causal=None, window=None, tree_mask=None)
+
     def _seen_keys(self, sequence: int) -> np.ndarray:
+        if "indices" in self:
+            return np.flatnonzero(np.bincount(self.listed(sequence).ravel() + 1)[1:])
         if self.mask_tensors:
             return np.flatnonzero(self.visible(sequence).any((0, 1)))
         first, end = self.key_range(sequence)
@@ -234,7 +267,7 @@ class AttentionCall:
     @cached_property
     def mask_tensors(self) -> tuple[str, ...]:
         """The tensors that hide keys within `key_range`."""
-        names = [name for name in ("mask", "segment_ids", "tree_mask") if name in self]
+        names = [name for name in ("mask", "segment_ids", "tree_mask", "indices") if name in self]
         hides = "bias" in self and np.isneginf(as_float32(self["bias"])).any()
         return (*names, "bias") if hides else tuple(names)
 
@@ -258,6 +291,10 @@ class AttentionCall:
             visible &= (q_ids == kv_ids) & (q_ids >= 0)
         if "tree_mask" in self:
             visible &= self.tree(sequence)[rows]
+        if "indices" in self:
+            is_listed = np.zeros((len(visible), len(key) + 1), bool)
+            np.put_along_axis(is_listed, self.listed(sequence, rows), True, 1)
+            visible = is_listed[:, :-1]
         visible = visible[None] if isinstance(head, slice) else visible
         if "mask" in self:
             visible = visible & self.per_score("mask", sequence, head, rows)
@@ -295,11 +332,14 @@ class AttentionCall:
         return x[:, : self.queries.lengths[sequence], : self.keys.lengths[sequence]][head, rows]
 
     def visible_counts(self) -> tuple[int, int]:
-        """By `key_range`: the (query, key) pairs of one head, and the keys that some query sees."""
+        """By `key_range` or `listed`: one head's (query, key) pairs, and the keys in them."""
         pairs = keys = 0
         for sequence in range(self.batch):
             first, end = self.key_range(sequence)
-            if (live := end > first).any():
+            if "indices" in self:
+                counts = np.bincount(self.listed(sequence).ravel() + 1)[1:]
+                pairs, keys = pairs + int(counts.sum()), keys + int(np.count_nonzero(counts))
+            elif (live := end > first).any():
                 pairs += int((end - first)[live].sum())
                 keys += int(end[live].max() - first[live].min())
         return pairs, keys
@@ -322,6 +362,8 @@ class AttentionCall:
     def axes(self, name: str) -> tuple[str, ...]:
         """Named as in the table, or Tq, Tkv (packed tokens), P (page), L (slot) and D."""
         stated = self._stated_axes(name)
+        if name == "indices" and self.layout == "TND":
+            return "Tq", "K"
         if not stated.startswith("layout"):
             return tuple(stated.split())
         side = "kv" if stated == "layout_kv" else "q"
@@ -362,5 +404,28 @@ class AttentionCall:
         rows = self.rows(name, self[name], sequence, head).astype(np.float64)
         if f"{name}_scale" not in self:
             return rows
-        scales = np.broadcast_to(np.float32(self[f"{name}_scale"]), self[name].shape)
-        return rows * self.rows(name, scales, sequence, head)
+        return rows * self.rows(name, self.scales(name), sequence, head)
+
+    def scales(self, name: str) -> np.ndarray:
+        """That of each element of a cache, whose own may be one for each block of channels."""
+        scale, shape = (
+            np.atleast_1d(np.float32(self.arguments.get(f"{name}_scale", 1))),
+            self[name].shape,
+        )
+        if 1 < scale.shape[-1] < shape[-1]:
+            scale = scale.repeat(shape[-1] // scale.shape[-1], -1)
+        return np.broadcast_to(scale, shape)
+
+    def latent_gradients(self, results: Arguments) -> dict[str, Any]:
+        """From those of attention, where dk includes dv. Both may end in the rotary dims."""
+        if not (self["latent"] and "dq" in results):
+            return dict(results)
+        found, dim = dict(results), self.head_dim
+        dq, dk = found["dq"], found.pop("dk")
+        found = {"dq_rope": dq[..., dim:], "dk_rope": dk[..., dim:]} | found
+        found |= {"dq": dq[..., :dim], "dkv": dk[..., :dim]}
+        return {
+            name: x
+            for name, x in found.items()
+            if name != "dv" and (self.rope_dim or "rope" not in name)
+        }

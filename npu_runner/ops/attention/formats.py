@@ -1,4 +1,7 @@
-"""Since store format 3, a draft's position is its depth in the tree. Before, it was its row."""
+"""Since store format 3, a draft's position is its depth in the tree. Before, it was its row.
+
+Only since then may a latent case lack a rotary part, or have gradients or scales for blocks.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,27 @@ from npu_runner.ops.attention.call import AttentionCall
 
 def version(given: Arguments) -> int:
     """The first format in which a case with these arguments means what it does now."""
+    if "kv" in given and ("k_rope" not in given or "dout" in given or _has_blocks(given)):
+        return 3
     uses_positions = any(given.get(name) for name in ("causal", "window", "alibi_slopes"))
     return 3 if "tree_mask" in given and uses_positions else 1
+
+
+def _has_blocks(given: Arguments) -> bool:
+    """A manifest that is being read may hold anything."""
+    try:
+        return bool(1 < given["kv_scale"]["shape"][-1] < given["kv"]["shape"][-1])
+    except (LookupError, TypeError):
+        return False
 
 
 def migrated(params: Arguments, inputs: Arrays) -> Arrays:
     """Inputs that ask today what these asked in an earlier format, or ValueError."""
     new = AttentionCall({**params, **inputs})
     shape = (new.batch, 1, new.queries.extent, new.keys.extent)
-    if all(_is_unchanged(new, b) for b in range(new.batch)):
+    if "tree_mask" not in new or all(_is_unchanged(new, b) for b in range(new.batch)):
         return inputs
-    if new.layout == "TND" or new.rope_dim:  # these take no dense mask
+    if new.layout == "TND" or new["latent"]:  # these take no dense mask
         raise ValueError(
             "it was stored when a draft's position was its row in tree_mask. That is now its "
             "depth, which gives this case other results; make it anew, and run it again"

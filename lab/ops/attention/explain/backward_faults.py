@@ -14,9 +14,10 @@ import ml_dtypes
 import numpy as np
 
 from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.attention.reference.arithmetic import OF_KEYS, OF_QUERIES
+from lab.ops.attention.reference.head import Head
 from lab.verdicts.findings import Cause, Explanation
 
-GRADIENTS = ("dq", "dk", "dv")
 MOST_SCORES = 2**25  # of one KV head, all of which dk and dv need
 REPRODUCED = 0.25  # of the error may be left
 AS_GOOD = 0.02  # of the error more than the best fault leaves
@@ -35,6 +36,9 @@ class _Backward:
     save_lse: Callable[[np.ndarray], np.ndarray] | None = None
     members: slice = dataclasses.field(default_factory=lambda: slice(None))  # of a GQA group
     swapped: bool = False
+    as_key: bool = True  # a latent cache's gradient has these two terms
+    as_value: bool = True
+    sums_queries: bool = True  # or each query's terms overwrite the earlier ones'
 
 
 def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Backward]:
@@ -59,7 +63,14 @@ def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Backward]:
     for which, one in (("first", slice(1)), ("last", slice(-1, None))) if call.group > 1 else ():
         what = f"only the {which} query head of each GQA group counts"
         yield fault("gqa-not-summed", what, "add up dk and dv over the group", members=one)
-    if call["k"].shape == call["v"].shape:
+    if call["latent"]:
+        fix = "the cache is both key and value, so dkv = dk + dv"
+        yield fault("dkv-without-dk", "the key's term is left out", fix, as_key=False)
+        yield fault("dkv-without-dv", "the value's term is left out", fix, as_value=False)
+    if "indices" in call:
+        what, fix = "a key keeps only the last query's term", "add to a listed key, atomically"
+        yield fault("scatter-overwrites", what, fix, sums_queries=False)
+    if call["k"].shape == call["v"].shape and not call["latent"]:
         yield fault("dk-dv-swapped", "they are exchanged", "return dq, dk, dv", swapped=True)
     for other in others:
         same_rows = np.array_equal(other.call.queries.lengths, call.queries.lengths)
@@ -75,34 +86,62 @@ def _saved(trial: Trial, sequence: int, heads: slice, queries: slice) -> np.ndar
     saved = np.zeros((3, len(head.rows.q)))
     saved[1] = head.rows.sinks
     for rows, keys in head.blocks():
-        softmax = head.softmax(rows, keys)
-        delta = np.vecdot(head.rows.dout[rows], softmax.dropped(softmax.p) @ head.keys.v[keys])
+        softmax = head.softmax(rows, keys, own := head.keys_of(rows, keys))
+        delta = np.vecdot(head.rows.dout[rows], softmax.dropped(softmax.p) @ own.v)
         saved[:, rows] = softmax.shift, softmax.shifted_lse, delta
     return saved
 
 
 def _gradient(fault: _Backward, name: str, spot: Spot, saved: Callable[..., Any]) -> np.ndarray:
-    """At a spot, whose head and rows are a KV head and its keys unless the gradient is dq."""
+    """At a spot, whose head and rows are a KV head and its keys if the gradient is of those."""
     heads, rows, keys = range(spot.head, spot.head + 1), spot.rows, slice(None)
-    if name != "dq":
+    if name in OF_KEYS:
         group, rows, keys = fault.backward.call.group, keys, rows
         heads = range(spot.head * group, (spot.head + 1) * group)[fault.members]
         name = {"dk": "dv", "dv": "dk"}[name] if fault.swapped else name
     place = spot.sequence, slice(heads.start, heads.stop), rows
     head, (shift, lse, delta) = fault.backward.head(*place), saved(fault.forward, *place)
-    k, v, q, dout = head.keys.k[keys], head.keys.v[keys], head.rows.q, head.rows.dout
-    if not len(k):
+    if not (wanted := range(len(head.keys.k))[keys]):
         return np.zeros((0, 1))
     if fault.save_lse:
         lse = fault.save_lse(shift + lse) - shift
-    softmax = head.softmax(slice(None), slice(*keys.indices(len(head.keys.k))[:2]))
-    gain = np.where(np.isfinite(lse), softmax.shift - shift + softmax.shifted_lse - lse, -np.inf)
-    p = softmax.p * np.exp(gain)[:, None]
-    ds = p * (softmax.dropped(dout @ v.T) - (delta * fault.delta - head.rows.dlse)[:, None])
-    if fault.dsoftcap and softmax.dsoftcap is not None:
-        ds *= softmax.dsoftcap
-    ds *= head.constants.scale
-    return ds @ k if name == "dq" else ds.T @ q if name == "dk" else softmax.dropped(p).T @ dout
+    columns = (head.constants.parts("dq") | head.constants.parts("dk")).get(name, slice(0))
+    width = head.rows.q[:, columns].shape[1] or head.rows.dout.shape[1]
+    total = np.zeros((len(wanted) if name in OF_KEYS else len(lse), width))
+    for at, some in _blocks(head, wanted):
+        own, q, dout = head.keys_of(at, some), head.rows.q[at, columns], head.rows.dout[at]
+        softmax = head.softmax(at, some, own)
+        gain = softmax.shift - shift[at] + softmax.shifted_lse - lse[at]
+        p = softmax.p * np.exp(np.where(np.isfinite(lse[at]), gain, -np.inf))[:, None]
+        ds = (
+            softmax.dropped(dout @ own.v.T)
+            - (delta[at] * fault.delta - head.rows.dlse[at])[:, None]
+        )
+        ds *= p * head.constants.scale
+        if fault.dsoftcap and softmax.dsoftcap is not None:
+            ds *= softmax.dsoftcap
+        if name in OF_QUERIES:
+            total[at] = ds @ own.k[:, columns]
+            continue
+        places = head.places(at, some) - wanted.start
+        if not fault.sums_queries:
+            total[places] = 0
+        if name != "dv" and (fault.as_key or name != "dkv"):
+            np.add.at(total, places, ds.T @ q)
+        if name in ("dv", "dkv") and fault.as_value:
+            np.add.at(total, places, softmax.dropped(p).T @ dout)
+    return total
+
+
+def _blocks(head: Head, wanted: range) -> Iterator[tuple[slice, Any]]:
+    """Rows with those of their keys, or the slots of their list, that lie in `wanted`."""
+    if head.terms.indices is None:
+        yield slice(None), slice(wanted.start, wanted.stop)
+        return
+    for rows, slots in head.blocks():
+        places = head.places(rows, slots)
+        if len(some := np.flatnonzero((places >= wanted.start) & (places < wanted.stop))):
+            yield rows, some
 
 
 def _left_over(trial: Trial, name: str, spots: list[Spot], emulate: Callable[..., Any]) -> float:
@@ -126,12 +165,13 @@ def _left_over(trial: Trial, name: str, spots: list[Spot], emulate: Callable[...
 def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
     """Names what it can of `found.unexplained`. `others` are mistaken calls to try."""
     call = trial.call
-    wrong = [x for x in trial.well_shaped(*GRADIENTS) if x in found.unexplained]
+    wrong = [x for x in trial.well_shaped(*OF_QUERIES, *OF_KEYS) if x in found.unexplained]
     spots = {x: trial.spots(x) for x in wrong if trial.outputs[x].any()}
-    if (call.queries.lengths * call.keys.lengths).max() * call.group > MOST_SCORES:
-        if spots.keys() - {"dq"}:
+    keys = call["indices"].shape[-1] if "indices" in call else call.keys.lengths
+    if (call.queries.lengths * keys).max() * call.group > MOST_SCORES:
+        if spots.keys() & OF_KEYS:
             found.notes.append("dk and dv were not emulated on a case this large; shrink it first")
-        spots = {name: each for name, each in spots.items() if name == "dq"}
+        spots = {name: each for name, each in spots.items() if name in OF_QUERIES}
     saved, fits = functools.cache(_saved), []
     for fault in _faults(trial, others) if any(spots.values()) else ():
         found.tried += 1
@@ -139,7 +179,7 @@ def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
         emulate = functools.partial(_gradient, fault, saved=saved)
         for name in filter(spots.get, spots):
             # Running the forward pass again takes long, and would change dq too.
-            may_fit = name == "dq" or fault.forward is trial or "dq" in shares
+            may_fit = name in OF_QUERIES or fault.forward is trial or "dq" in shares
             if may_fit and (share := _left_over(trial, name, spots[name], emulate)) < math.inf:
                 shares[name] = share
         fits.append((fault.cause, shares))

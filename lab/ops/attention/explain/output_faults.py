@@ -11,6 +11,7 @@ import numpy as np
 from lab.faults import IMPROVEMENT, INAPPLICABLE
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.attention.faults.fault import TILES
+from lab.ops.attention.reference.arithmetic import OF_KEYS, OF_QUERIES
 from lab.verdicts.findings import Cause
 
 MIN_VALUES_TO_FIT = 16
@@ -44,7 +45,7 @@ def _put_right(trial: Trial, name: str, rows: np.ndarray) -> np.ndarray:
 
 
 def padding(trial: Trial) -> Iterator[Trial]:
-    names = trial.well_shaped("out", "lse", "dq", "dk", "dv")
+    names = trial.well_shaped("out", "lse", *OF_QUERIES, *OF_KEYS)
     outputs = {name: _put_right(trial, name, ~trial.real_rows(name)) for name in names}
     what = "the padding rows, past a sequence's length, are not 0: is seqused_q ignored?"
     fix = "write 0 (LSE -inf) to the rows i >= seqused_q[b]"
@@ -63,7 +64,7 @@ def unwritten_tail(trial: Trial) -> Iterator[Trial]:
             what = f"the rows of the last, partial tile of {size} queries are never written"
             fix = f"launch ceil(Lq / {size}) tiles, and mask the last one's stores"
             cause = Cause("partial-tile-unwritten", what, fix)
-            yield trial.suppose(cause, _corrected(trial, tails, "out", "lse", "dq"))
+            yield trial.suppose(cause, _corrected(trial, tails, "out", "lse", *OF_QUERIES))
 
 
 def empty_rows(trial: Trial) -> Iterator[Trial]:
@@ -78,7 +79,7 @@ def empty_rows(trial: Trial) -> Iterator[Trial]:
     if not any(each.any() for each in empty):
         return
     held = trial.outputs["out"][trial.marked("out", empty)]
-    outputs = _corrected(trial, empty, "out", "lse", "dq")
+    outputs = _corrected(trial, empty, "out", "lse", *OF_QUERIES)
     cause = partial(Cause, fix="where a row sees no key, write 0 and an LSE of -inf")
     if not np.isfinite(held).any():
         yield trial.suppose(cause("empty-rows-nan", "rows with no key are NaN (0 / 0)"), outputs)

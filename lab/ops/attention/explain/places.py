@@ -6,6 +6,7 @@ import numpy as np
 
 from lab.ops.attention.explain.trial import Trial
 from lab.ops.attention.faults.fault import TILES
+from lab.ops.attention.reference.arithmetic import OF_KEYS
 from lab.verdicts.findings import ErrorMap, Tensors, among, ranges
 from npu_runner.core.signature import Arguments
 
@@ -115,7 +116,7 @@ class _Rows:
 
     def keys_seen(self) -> Iterator[str]:
         call, page = self.call, self.call.page_size
-        if self.name in ("dk", "dv") or call.mask_tensors:
+        if self.name in OF_KEYS or call.mask_tensors:
             return
         spans = np.concatenate([np.stack(call.key_range(b), 1) for b in range(call.batch)])
         starts = np.cumsum(call.queries.lengths) - call.queries.lengths

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from lab.ops.attention.faults import masks, options, softmax, tensors
+from lab.ops.attention.faults import lists, masks, options, softmax, tensors
 from lab.ops.attention.faults.fault import Fault
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -11,6 +11,7 @@ type Family = Callable[[AttentionCall], Iterable[Fault]]
 
 # Where two fit equally, the earlier is reported as the cause.
 FAMILIES: tuple[Family, ...] = (
+    *(lists.entries, lists.unused_entries, lists.owner, lists.positions),
     *(tensors.layout, tensors.head_pairing, masks.block_table),
     *(masks.alignment, masks.window, masks.causal, masks.padded_diagonal, masks.dense_mask),
     *(masks.lengths, masks.tiles, options.sinks, options.bias, options.alibi, options.segments),

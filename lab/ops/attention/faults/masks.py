@@ -43,7 +43,7 @@ def alignment(call: AttentionCall) -> Iterator[Fault]:
         fix = "put query i at key i + q_offset"
         yield Fault("q-offset-ignored", what, fix, {"q_offset": None}, _edge(call))
     # The query heads of a KV head are packed into rows, or q is read in another layout.
-    for by_head in (True, False) if call.group > 1 else ():
+    for by_head in (True, False) if call.group > 1 and "indices" not in call else ():
         yield Fault(blind_to=_edge(call), plant=partial(_rows_mixed_up, call, by_head))
 
 
@@ -173,6 +173,8 @@ def lengths(call: AttentionCall) -> Iterator[Fault]:
 
 def tiles(call: AttentionCall) -> Iterator[Fault]:
     """The last tile or page of keys is lost, or is not masked."""
+    if "indices" in call:  # its tiles are those of the lists
+        return
     used, page, in_place = call.keys.lengths, call.page_size, {"q_offset": call.offsets}
     for size in dict.fromkeys(filter(None, (page, *TILES))):
         unit, extra = "page" if size == page else "tile", -used % size
@@ -223,9 +225,9 @@ def padded_tail(call: AttentionCall) -> Iterator[Fault]:
     These copy the cache, so `explain` alone tries them, and only when no other fault fits.
     """
     used, fix = call.keys.lengths, "give the keys j >= Lkv a score of -inf"
-    by_key = any(call.axes(name)[-1] in ("Skv", "M") for name in call.tensors)
+    by_key = any(call.axes(name)[-1] in ("Skv", "M", "K") for name in call.tensors)
     large = call.batch * used.max() * call.kv_heads * call.head_dim > MAX_DENSE_ELEMENTS
-    if by_key or large or "k_rope" in call or call["k"].itemsize == 1:
+    if by_key or large or call["latent"] or call["k"].itemsize == 1:
         return
     unpaged = {"layout_kv": "BSND", "block_table": None, "cu_seqlens_kv": None}
     for mode, fill in _FILLS.items():

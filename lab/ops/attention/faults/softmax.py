@@ -38,6 +38,7 @@ def scale(call: AttentionCall) -> Iterator[Fault]:
     for value, how in (
         (1.0, "no scaling"),
         (dim**-0.5, "the default, 1/sqrt(D)"),
+        ((dim + call.rope_dim) ** -0.5, "from the latent and rotary dims together"),
         (right**2, "applied twice"),
         (right * dim**-0.5, "applied on top of 1/sqrt(D)"),
         (right * math.log(2), "exp2 without the factor log2(e)"),
@@ -93,8 +94,8 @@ def forward(head: Head, accumulate: Callable[..., np.ndarray] = _plain_sum) -> A
     """`out` and `lse`, without the cost of their allowances."""
     out, lse = np.zeros((len(head.rows.q), head.keys.v.shape[1])), head.rows.sinks.copy()
     for rows, keys in head.blocks():
-        softmax = head.softmax(rows, keys)
-        out[rows], lse[rows] = accumulate(softmax, head.keys.v[keys], keys.start), softmax.lse
+        softmax = head.softmax(rows, keys, own := head.keys_of(rows, keys))
+        out[rows], lse[rows] = accumulate(softmax, own.v, keys.start), softmax.lse
     return {"out": out, "lse": lse}
 
 
@@ -133,9 +134,10 @@ class Rounding:
     def __call__(self, head: Head) -> Arrays:
         result = head.without_keys()
         for rows, keys in head.blocks():
-            scores, sink = self._scores(head, rows, keys), head.rows.sinks[rows, None]
+            own = head.keys_of(rows, keys)
+            scores, sink = self._scores(head, rows, keys, own.k), head.rows.sinks[rows, None]
             row_max = np.maximum(scores.max(axis=1, keepdims=True, initial=-1e300), sink)
-            p, v = np.exp(scores - row_max), np.nan_to_num(head.keys.v[keys])
+            p, v = np.exp(scores - row_max), np.nan_to_num(own.v)
             row_sum = _stepwise(p, np.ones((len(v), 1)), self.sums * self.row_sum, self.dtype)
             row_sum += np.exp(sink - row_max)
             if self.probs:
@@ -150,8 +152,8 @@ class Rounding:
     def _low(self, x: np.ndarray | float, rounds: bool = True) -> np.ndarray:
         return np.asarray(x).astype(self.dtype).astype(np.float64) if rounds else np.asarray(x)
 
-    def _scores(self, head: Head, rows: slice, keys: slice) -> np.ndarray:
-        q, k = (self._low(x, self.inputs) for x in (head.rows.q[rows], head.keys.k[keys]))
+    def _scores(self, head: Head, rows: slice, keys: slice, k: np.ndarray) -> np.ndarray:
+        q, k = (self._low(x, self.inputs) for x in (head.rows.q[rows], k))
         scale = float(self._low(head.constants.scale, self.constants))
         if self.prescale:
             q, scale = self._low(q * scale * self.prescale), 1 / self.prescale

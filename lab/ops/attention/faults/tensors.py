@@ -52,7 +52,7 @@ def layout(call: AttentionCall) -> Iterator[Fault]:
         if other != call.layout_kv:
             what = f"the {call.layout_kv} cache is taken as {other}"
             yield misread(what, fix, partial(_cache_taken_as, other))
-    if call["k"].shape == call["v"].shape:
+    if call["k"].shape == call["v"].shape and not call["latent"]:
         swap = {"dk": "dv", "dv": "dk"}
         yield Fault(
             *("k-v-swapped", "k and v are exchanged", "pass q, k, v in that order"),
@@ -114,6 +114,12 @@ def quantised_cache(call: AttentionCall) -> Iterator[Fault]:
         ):
             what = f"{' and '.join(names)}: the scale {how}"
             yield Fault(f"cache-scale-{kind}", what, fix, mapped(change, *names))
+    if call["latent"] and np.shape(call["k_scale"])[-1:] > (1,):
+        what, first = (
+            "a token's first scale is used for all its channels",
+            mapped(lambda x: x[..., :1], "k_scale", "v_scale"),
+        )
+        yield Fault("cache-scale-blocks", what, "give each block of channels its own", first)
     swapped = {"k_scale": call["v_scale"], "v_scale": call["k_scale"]}
     yield Fault("cache-scales-swapped", "k_scale and v_scale are exchanged", fix, swapped)
     others = (np.uint8,) if call["k"].dtype == np.int8 else (ml_dtypes.float8_e4m3fnuz, np.int8)

@@ -41,7 +41,7 @@ def attention(
     honest rounding in q's dtype may cause on each row of NAME (each element of `dbias`).
 
     Dropout needs `dropout_mask`. `segment_ids_kv` is the second of a pair of `segment_ids`, and
-    `q_rope`, `k_rope` and `k_rope_scale` are as in `latent_attention`.
+    with `latent=True` it takes the arguments that only `latent_attention` has.
 
     What a NaN or inf in the inputs reaches is NaN. `leaks.NAME` then flags the other elements
     that a kernel's 0 times NaN may reach. `wide.NAME`, if there are any, flags the rows whose
@@ -81,14 +81,17 @@ def attention(
 
 def latent_attention(
     q: ArrayLike,
-    q_rope: ArrayLike,
+    q_rope: ArrayLike | None,
     kv: ArrayLike,
-    k_rope: ArrayLike,
+    k_rope: ArrayLike | None,
     *,
     scale: float,
     kv_scale: ArrayLike | None = None,
     **keywords: Any,
 ) -> dict[str, np.ndarray]:
-    """What `pallas_fa.latent_attention` must return, in the form of `attention`'s result."""
-    scales = {"scale": scale, "k_scale": kv_scale, "v_scale": kv_scale}
+    """What `pallas_fa.latent_attention` must return, in the form of `attention`'s result.
+
+    Its gradients are `dq`, `dkv`, and any of `dq_rope`, `dk_rope` and `dsinks`.
+    """
+    scales = {"latent": True, "scale": scale, "k_scale": kv_scale, "v_scale": kv_scale}
     return attention(q, kv, kv, q_rope=q_rope, k_rope=k_rope, **scales, **keywords)  # type: ignore[arg-type]

@@ -14,6 +14,8 @@ from lab.ops.attention.reference.rounding import FLOAT32_ULP, MARGIN, Precision,
 
 type Arrays = dict[str, np.ndarray]
 
+# The gradients that have a row for each query, and those that have one for each key
+OF_QUERIES, OF_KEYS = ("dq", "dq_rope"), ("dk", "dv", "dkv", "dk_rope")
 # Far below anything float32 can hold, and high enough that no slow float64 subnormal appears.
 LOWEST_EXPONENT = -150.0
 # Beside a bias this large, float32 cannot keep a score to within 1.
@@ -30,6 +32,14 @@ class Constants(NamedTuple):
     # The relative error of each element of an 8-bit k or v, once it is scaled into q's dtype
     k_rounding: float
     v_rounding: float
+    rope_dim: int | None = None  # of a latent cache, whose rotary dims end q and k
+
+    def parts(self, name: str) -> dict[str, slice]:
+        """The tensors that "dq" or "dk" is made of, with their columns."""
+        own = {"dk": "dkv"}.get(name, name) if self.rope_dim is not None else name
+        if not self.rope_dim:
+            return {own: slice(None)}
+        return {own: slice(-self.rope_dim), f"{name}_rope": slice(-self.rope_dim, None)}
 
 
 class Rows(NamedTuple):
@@ -60,6 +70,11 @@ class Keys(NamedTuple):
         of_k = rounding.repeats(k)
         both = (of_k if (of_k == 1).all() else rounding.repeats(k, v))[:, None]
         return cls(k, v, norms(k), of_k, both, max_abs(v), v**2 * both)
+
+    def repeated(self, times: np.ndarray) -> "Keys":
+        """Each key occurs that many times as often."""
+        repeats, v_squares = (x * times[:, None] for x in (self.repeats, self.v_squares))
+        return self._replace(k_repeats=self.k_repeats * times, repeats=repeats, v_squares=v_squares)
 
 
 class ScoreTerms(NamedTuple):
@@ -244,7 +259,6 @@ def backward(
     dp_minus_delta = softmax.dropped(dout @ v.T) - (delta - dlse)[:, None]
     weight = p * (c.scale if softmax.dsoftcap is None else softmax.dsoftcap * c.scale)
     ds = weight * dp_minus_delta
-    dq = ds @ k
 
     # Kernels take delta from the rounded output, so its error is shared by the whole row.
     delta_spread = norms(dout * xp.hypot(output.spread, unit * out)) + norms(dout) * output.drift
@@ -264,14 +278,18 @@ def backward(
     dsinks = softmax.p_sink * (dlse - delta)
     dsinks_error = softmax.p_sink * delta_error + abs(dsinks) * MARGIN * softmax.lse_error
     of_rows = {
-        "dq": dq,
-        "allowance.dq": MARGIN * xp.sqrt(max_abs(ds_error**2 @ (k**2 * keys.repeats)))
-        + delta_error * max_abs(weight @ k)
-        + ds_lost @ max_abs(k)
-        + (coherent + softmax.lse_error) * max_abs(dq),
         "dsinks": dsinks,
         "allowance.dsinks": dsinks_error * xp.sqrt(rows.repeats[:, 0]),
     }
+    for name, columns in c.parts("dq").items():
+        part = k[:, columns]
+        of_rows[name] = dq = ds @ part
+        of_rows[f"allowance.{name}"] = (
+            MARGIN * xp.sqrt(max_abs(ds_error**2 @ (part**2 * keys.repeats)))
+            + delta_error * max_abs(weight @ part)
+            + ds_lost @ max_abs(part)
+            + (coherent + softmax.lse_error) * max_abs(dq)
+        )
     dk_variance = ds_error**2 + (weight * delta_spread[:, None]) ** 2
     dv_error = softmax.dropped(p * p_error + underflow)
     of_keys = {
@@ -301,14 +319,18 @@ def key_sums(keys: Keys) -> Arrays:
 
 
 def finish_keys(c: Constants, sums: Arrays, n_rows: int) -> Arrays:
-    """dk and dv with their allowances."""
-    result = {}
-    for name in ("dk", "dv"):
-        result[name] = sums[name]
-        result[f"allowance.{name}"] = (
-            MARGIN * np.sqrt(max_abs(sums[f"variance.{name}"]))
-            + sums[f"drift.{name}"]
-            + c.precision.coherent(np.asarray(n_rows)) * max_abs(sums[name])
-        )
-    result["allowance.dk"] += max_abs(sums["delta_drift"])
+    """dk and dv with their allowances. A latent cache is both, so it gets their sum."""
+    result: Arrays = {}
+    of_v = {"dv" if c.rope_dim is None else "dkv": slice(None)}
+    for source, parts in (("dk", c.parts("dk")), ("dv", of_v)):
+        for name, columns in parts.items():
+            value = sums[source][:, columns]
+            allowance = (
+                MARGIN * np.sqrt(max_abs(sums[f"variance.{source}"][:, columns]))
+                + sums[f"drift.{source}"]
+                + c.precision.coherent(np.asarray(n_rows)) * max_abs(value)
+                + (max_abs(sums["delta_drift"][:, columns]) if source == "dk" else 0.0)
+            )
+            for key, term in ((name, value), (f"allowance.{name}", allowance)):
+                result[key] = result[key] + term if key in result else term
     return result

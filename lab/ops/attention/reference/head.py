@@ -1,15 +1,26 @@
 """Attention for one KV head of one sequence, with the rounding allowance of every row.
 
-Each block of query rows takes a plain softmax over all the keys that it can see.
+Each block of query rows takes a plain softmax over all the keys that it can see. With
+`indices` a block is one query's heads and its list, so the work follows queries × listed keys.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lab.ops.attention.reference import arithmetic
-from lab.ops.attention.reference.arithmetic import Arrays, Constants, Keys, Rows, ScoreTerms, take
+from lab.ops.attention.reference.arithmetic import (
+    OF_KEYS,
+    OF_QUERIES,
+    Arrays,
+    Constants,
+    Keys,
+    Rows,
+    ScoreTerms,
+    take,
+)
 from lab.ops.attention.reference.terms import BiasGradient, Terms
 
 type Solver = Callable[[Head], Arrays]
@@ -46,6 +57,12 @@ class Head:
 
     def blocks(self, most_rows: int = 0, most_elements: int = 0) -> Iterator[tuple[slice, slice]]:
         """Rows and their keys. Rows far apart under a window go to different blocks."""
+        if self.terms.indices is not None:
+            starts = np.flatnonzero(np.diff(self.terms.query, prepend=-1, append=-1)).tolist()
+            for start, stop in itertools.pairwise(starts):
+                if end := int(self.rows.end_key[start]):
+                    yield slice(start, stop), slice(0, end)
+            return
         most_rows, start = most_rows or BLOCK_ROWS, 0
         while start < len(self.rows.q):
             first, end = (x[start : start + most_rows] for x in self.rows[2:4])
@@ -58,8 +75,27 @@ class Head:
                 yield slice(start, start + count), keys
             start += count
 
+    def places(self, rows: slice, keys: slice) -> np.ndarray:
+        """Where a block's keys lie in the sequence. -1 is an unused slot of a list."""
+        if self.terms.indices is None:
+            return np.arange(keys.start, keys.stop)
+        return self.terms.listed(rows.start, keys)
+
+    def keys_of(self, rows: slice, keys: slice) -> Keys:
+        """Those of a block. An unused slot of a list holds zeros."""
+        if self.terms.indices is None:
+            return take(self.keys, keys)
+        places = self.places(rows, keys)
+        found = take(self.keys, places)
+        for x in found:
+            x[places < 0] = 0
+        times = _times_listed(places)
+        return found.repeated(times) if (times > 1).any() else found
+
     def visible(self, rows: slice, keys: slice) -> np.ndarray | None:
         """Which of these keys each row sees; None if all."""
+        if self.terms.indices is not None:
+            return self.terms.shown(rows, keys)
         first, end = self.rows.first_key[rows, None], self.rows.end_key[rows, None]
         shown = self.terms.shown(rows, keys)
         if first.max() <= keys.start and end.min() >= keys.stop:
@@ -67,11 +103,12 @@ class Head:
         key = np.arange(keys.start, keys.stop)
         return (key >= first) & (key < end) & (True if shown is None else shown)
 
-    def softmax(self, rows: slice, keys: slice) -> arithmetic.Softmax:
+    def softmax(self, rows: slice, keys: slice, own: Keys | None = None) -> arithmetic.Softmax:
+        """`own` is `keys_of` the block, if the caller has them."""
         added, dropout = self.terms.added(rows, keys), self.terms.dropout(rows, keys)
         terms = ScoreTerms(self.visible(rows, keys), added, dropout)
         return arithmetic.softmax(
-            np, self.constants, take(self.rows, rows), take(self.keys, keys), terms
+            np, self.constants, take(self.rows, rows), own or self.keys_of(rows, keys), terms
         )
 
     def without_keys(self) -> Arrays:
@@ -82,9 +119,24 @@ class Head:
         result |= {"allowance.out": np.zeros(n_rows), "allowance.lse": error}
         if self.wants_gradients:
             dsinks = np.where(np.isfinite(sinks), self.rows.dlse, 0.0)
-            result |= {"dq": np.zeros_like(self.rows.q), "allowance.dq": np.zeros(n_rows)}
+            for name, columns in self.constants.parts("dq").items():
+                result[name] = np.zeros_like(self.rows.q[:, columns])
+                result[f"allowance.{name}"] = np.zeros(n_rows)
             result |= {"dsinks": dsinks, "allowance.dsinks": np.abs(dsinks) * error}
         return result
+
+
+def _times_listed(places: np.ndarray) -> np.ndarray:
+    _, which, counts = np.unique(places, return_inverse=True, return_counts=True)
+    return np.where(places < 0, 1, counts[which])
+
+
+def _add_listed(sums: Arrays, places: np.ndarray, terms: Arrays) -> None:
+    """A key that is listed n times gets n equal terms, whose errors are in step."""
+    keys, slots, times = np.unique(places, return_index=True, return_counts=True)
+    keys, slots, times = (x[keys >= 0] for x in (keys, slots, times))
+    for name, term in terms.items():
+        sums[name][keys] += (term[slots].T * times ** (1 + name.startswith("variance"))).T
 
 
 def solve(head: Head) -> Arrays:
@@ -92,26 +144,26 @@ def solve(head: Head) -> Arrays:
     c, result = head.constants, head.without_keys()
     sums = arithmetic.key_sums(head.keys) if head.wants_gradients else {}
     for at, of_keys in head.blocks():
-        rows, keys, softmax = (
-            take(head.rows, at),
-            take(head.keys, of_keys),
-            head.softmax(at, of_keys),
-        )
+        rows, keys = take(head.rows, at), head.keys_of(at, of_keys)
+        softmax, places = head.softmax(at, of_keys, keys), head.places(at, of_keys)
         output = arithmetic.output(np, c, rows, keys, softmax)
         found = arithmetic.forward_results(c, rows, softmax, output)
         if sums:
             columns: slice | np.ndarray = slice(None)
             narrow = softmax
             if head.sample is not None:
-                columns = np.flatnonzero(head.sample[1][of_keys])
+                columns = np.flatnonzero(head.sample[1][places])
                 narrow = softmax.of_keys(columns)
             with_dbias = head.dbias is not None
             grads = arithmetic.backward(
                 np, c, rows, take(keys, columns), narrow, output, with_dbias
             )
             found |= grads.of_rows
-            for name, term in grads.of_keys.items():
-                sums[name][of_keys][columns] += term
+            if head.terms.indices is None:
+                for name, term in grads.of_keys.items():
+                    sums[name][of_keys][columns] += term
+            else:
+                _add_listed(sums, places[columns], grads.of_keys)
             if head.dbias is not None:
                 head.dbias.add(head.terms, at, of_keys, *grads.of_scores)
             if head.sample is not None and (chosen := head.sample[0][at]).any():
@@ -123,6 +175,7 @@ def solve(head: Head) -> Arrays:
     if sums:
         result |= arithmetic.finish_keys(c, sums, len(head.rows.q))
     if head.sample is not None:
-        for name, chosen in zip(("dq", "dk", "dv"), (*head.sample, head.sample[1]), strict=True):
+        for name in result.keys() & {*OF_QUERIES, *OF_KEYS}:
+            chosen = head.sample[name in OF_KEYS]
             result[name][~chosen], result[f"allowance.{name}"][~chosen] = 0.0, np.inf
     return result

@@ -42,6 +42,8 @@ class Problem:
     k_scale: ArrayLike | None = None
     v_scale: ArrayLike | None = None
     tree_mask: ArrayLike | None = None
+    latent: bool = False  # k is v; only then are the next four given
+    indices: ArrayLike | None = None
     q_rope: ArrayLike | None = None
     k_rope: ArrayLike | None = None
     k_rope_scale: ArrayLike | None = None
@@ -84,8 +86,15 @@ class Problem:
         self.wants_gradients = self.dout is not None or self.dlse is not None
         if self.wants_gradients and of_kv in layouts.PAGED_LAYOUTS:
             raise ValueError(f"layout_kv={of_kv!r} has no gradients; use an unpaged layout")
-        if self.wants_gradients and (k.itemsize == 1 or self.q_rope is not None):
-            raise ValueError("8-bit and latent caches have no gradients; leave out dout")
+        caches = [x for x in (k, self.k_rope) if x is not None]
+        if self.wants_gradients and any(np.asarray(x).itemsize == 1 for x in caches):
+            raise ValueError("an 8-bit cache has no gradients; leave out dout")
+        if (self.q_rope is None) != (self.k_rope is None):
+            raise ValueError("give both q_rope and k_rope, or neither")
+        rope_dim = 0 if self.q_rope is None else np.shape(self.q_rope)[-1]
+        self.latent = self.latent or bool(rope_dim)
+        if self.indices is not None:
+            self._check_indices()
         no_sinks = np.full(self.heads, -np.inf)
         self.sink_logits = no_sinks if self.sinks is None else np.asarray(self.sinks, np.float64)
         precision = rounding.Precision.of(q.dtype)
@@ -95,7 +104,17 @@ class Problem:
             precision,
             k_rounding=precision.unit * (self.k_scale is not None or self.k_rope_scale is not None),
             v_rounding=precision.unit * (self.v_scale is not None),
+            rope_dim=rope_dim if self.latent else None,
         )
+
+    def _check_indices(self) -> None:
+        self.indices = x = np.asarray(self.indices)
+        queries = (self.length,) if self.queries.layout == "TND" else (self.batch, self.length)
+        if x.shape[:-1] != queries or x.dtype.kind not in "iu":
+            raise ValueError(f"indices is {x.dtype} {x.shape}; it must be int32 {(*queries, 'K')}")
+        others = self.mask, self.bias, self.alibi_slopes, self.segment_ids, self.dropout_mask
+        if not self.latent or any(other is not None for other in others):
+            raise ValueError("indices go only with the arguments of latent_attention")
 
     @np.errstate(all="ignore")
     def head(self, sequence: int, heads: slice, chosen: np.ndarray) -> Head:
@@ -134,8 +153,10 @@ class Problem:
         def dequantised(array: ArrayLike, scale: ArrayLike | None) -> np.ndarray:
             stored = place.head(np.asarray(array), sequence, kv_head).astype(np.float64)
             if scale is not None:
-                scales = np.broadcast_to(np.asarray(scale, np.float32), np.shape(array))
-                stored *= place.head(scales, sequence, kv_head)
+                scale, (*outer, width) = np.array(scale, np.float32, ndmin=1), np.shape(array)
+                blocks = scale.shape[-1] if 1 < scale.shape[-1] < width else width
+                scales = place.head(np.broadcast_to(scale, (*outer, blocks)), sequence, kv_head)
+                stored *= scales.repeat(width // blocks, axis=1)
             stored[: len(padding)][padding] = 0.0
             return stored
 
@@ -169,6 +190,10 @@ class Problem:
         if tree is not None:
             tree = tree[:n_queries, :n_queries].astype(bool)
             depth = tree.sum(axis=1) - tree.diagonal()
+        lists = None if self.indices is None else np.asarray(self.indices)
+        if lists is not None:
+            lists = lists[self.queries.starts[sequence] :] if lists.ndim == 2 else lists[sequence]
+            lists = lists if self.keys.lengths[sequence] else lists[:, :0]
         position = offset + (query if depth is None else depth[query])
         band = Band(self.causal, self.window or (None, None), _of_sequence(self.prefix, sequence))
         return Terms(
@@ -182,6 +207,8 @@ class Problem:
             segment_ids=None if ids is None else pair,
             tree_mask=tree,
             depth=depth,
+            indices=lists,
+            length=int(self.keys.lengths[sequence]),
         )
 
 

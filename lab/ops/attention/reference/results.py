@@ -3,7 +3,7 @@
 import numpy as np
 
 from lab.ops.attention.reference import layouts, width
-from lab.ops.attention.reference.arithmetic import Arrays
+from lab.ops.attention.reference.arithmetic import OF_KEYS, Arrays
 from lab.ops.attention.reference.problem import Problem
 from lab.ops.attention.reference.terms import BiasGradient
 
@@ -24,8 +24,11 @@ class Results:
             "lse": np.full((*rows[p.lses.layout], 1), -np.inf),
         }
         if p.wants_gradients:
-            self._places |= {"dq": p.queries, "dk": p.keys, "dv": p.keys}
-            self._values |= {f"d{name}": np.zeros(getattr(p, name).shape) for name in "qkv"}
+            caches = {"dkv": p.k, "dk_rope": p.k_rope} if p.latent else {"dk": p.k, "dv": p.v}
+            for name, x in ({"dq": p.q, "dq_rope": p.q_rope} | caches).items():
+                if x is not None:
+                    self._places[name] = p.keys if name in caches else p.queries
+                    self._values[name] = np.zeros(np.shape(x))
         self._allowances = {name: np.zeros(x.shape[:-1]) for name, x in self._values.items()}
         self._wide = {name: np.zeros(x.shape[:-1], bool) for name, x in self._values.items()}
         self._leaks = {name: np.zeros(x.shape, bool) for name, x in self._values.items()}
@@ -39,7 +42,7 @@ class Results:
         complete = len(chosen) == self._problem.queries.lengths[sequence]
         kv_head = slice(heads.start // group, heads.stop // group)
         for name, place in self._places.items():
-            of_keys = name in ("dk", "dv")
+            of_keys = name in OF_KEYS
             values, allowances, wide, leaks = (
                 place.head(each[name], sequence, kv_head if of_keys else heads)
                 for each in (self._values, self._allowances, self._wide, self._leaks)

@@ -40,7 +40,10 @@ class Band(NamedTuple):
 
 @dataclass
 class Terms:
-    """For some query rows of one sequence. A method gives a block, or None if it has no effect."""
+    """For some query rows of one sequence. A method gives a block, or None if it has no effect.
+
+    With `indices`, a block is of one query, and its "keys" are slots of that query's list.
+    """
 
     sequence: int
     # Per row:
@@ -61,11 +64,13 @@ class Terms:
     segment_ids: tuple[np.ndarray, np.ndarray] | None  # (Sq,) and (Skv,)
     tree_mask: np.ndarray | None  # (Lq, Lq)
     depth: np.ndarray | None  # (Lq,): a draft sits this far past the first, as query and as key
+    indices: np.ndarray | None = None  # (Sq, K)
+    length: int = 0  # an entry of `indices` from this on is unused
 
     @property
     def hides(self) -> bool:
         """Whether `shown` gives anything."""
-        tensors = self.mask, self.bias, self.segment_ids, self.tree_mask, self.depth
+        tensors = self.mask, self.bias, self.segment_ids, self.tree_mask, self.depth, self.indices
         return any(x is not None for x in tensors)
 
     def covered(self, n_keys: int) -> int:
@@ -80,14 +85,29 @@ class Terms:
 
     def key_ranges(self, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's keys [first, end). Drafts are in no order, so `shown` picks among them."""
+        if self.indices is not None:
+            queries, of_row = np.unique(self.query, return_inverse=True)
+            ends = np.arange(1, self.indices.shape[1] + 1) * (self.indices[queries] >= 0)
+            return np.zeros_like(self.query), ends.max(axis=1, initial=0)[of_row]
         first, end = self.band.key_ranges(self.diagonal, n_keys)
         if self.depth is None:
             return first, end
         first = first.clip(0, max(self.first_draft, 0))
         return first, np.where(np.maximum(end, 0) > self.first_draft, n_keys, end)
 
-    def _key_positions(self, keys: slice) -> np.ndarray:
-        key = np.arange(keys.start, keys.stop)
+    def listed(self, row: int, slots: slice | np.ndarray = slice(None)) -> np.ndarray:
+        """The keys in these slots of a row's list, with -1 for the unused and the hidden."""
+        assert self.indices is not None
+        key = self.indices[self.query[row], slots].astype(np.int64)
+        seen = (key >= 0) & (key < self.length)
+        seen[seen] = self.band.shows(self.diagonal[row], self._key_positions(key[seen]))
+        if self.tree_mask is not None:
+            drafts = seen & (key >= self.first_draft)
+            seen[drafts] = self.tree_mask[self.query[row], key[drafts] - self.first_draft]
+        return np.where(seen, key, -1)
+
+    def _key_positions(self, keys: slice | np.ndarray) -> np.ndarray:
+        key = np.arange(keys.start, keys.stop) if isinstance(keys, slice) else keys.copy()
         if self.depth is not None:
             drafts = key >= self.first_draft
             key[drafts] = self.first_draft + self.depth[key[drafts] - self.first_draft]
@@ -97,6 +117,8 @@ class Terms:
         return tensor[self.head[rows], self.query[rows], keys]
 
     def shown(self, rows: slice, keys: slice) -> np.ndarray | None:
+        if self.indices is not None:
+            return np.tile(self.listed(rows.start, keys) >= 0, (len(self.query[rows]), 1))
         masks = []
         if self.mask is not None:
             masks.append(self._block(self.mask, rows, keys).astype(bool, copy=False))

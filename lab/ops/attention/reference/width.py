@@ -26,11 +26,12 @@ def wide_rows(head: Head, solved: Arrays) -> Arrays:
         ds = abs(head.constants.scale) * (dp + _typical(abs(rows.dlse)))
         # The root-sum-square of a key's weights over all rows
         of_key = np.sqrt(np.sum((rows.n_keys > 0) / n_keys) / max(len(keys.k), 1))
-        ordinary |= {
-            "dq": ds * _typical(max_abs(keys.k)) / np.sqrt(n_keys),
-            "dk": ds * _typical(max_abs(rows.q)) * of_key,
-            "dv": _typical(max_abs(rows.dout)) * of_key,
-        }
+        for name, columns in head.constants.parts("dq").items():
+            ordinary[name] = ds * _typical(max_abs(keys.k[:, columns])) / np.sqrt(n_keys)
+        for name, columns in head.constants.parts("dk").items():
+            ordinary[name] = ds * _typical(max_abs(rows.q[:, columns])) * of_key
+        of_v = "dv" if "dv" in solved else "dkv"
+        ordinary[of_v] = ordinary.get(of_v, 0.0) + _typical(max_abs(rows.dout)) * of_key
     sizes = {name: max_abs(np.where(np.isnan(solved[name]), 0, solved[name])) for name in ordinary}
     return {
         f"wide.{name}": too_wide(size, solved[f"allowance.{name}"], ordinary[name])

@@ -129,11 +129,13 @@ def _latent(work: Repacking) -> Keywords:
     require(
         call.heads in LATENT_HEADS, f"with rope it takes {LATENT_HEADS} heads, not {call.heads}"
     )
+    require("sinks" not in call, "with rope it takes no sinks")
     fits = call.head_dim <= LATENT_DIM and call.rope_dim <= ROPE_DIM
     require(fits, f"it takes up to {LATENT_DIM} latent and {ROPE_DIM} rotary dims")
     keywords = _draft_masks(work)
     require(
-        keywords is not None, "with rope it needs a key in every row, and a lower-triangular tree"
+        keywords is not None,
+        "with rope it needs no window, a key in every row, and a lower-triangular tree",
     )
     work.pad_dims((LATENT_DIM, LATENT_DIM), ROPE_DIM)
     if work.call.layout_kv != "PA_NZ":
@@ -153,6 +155,7 @@ def is_int8_nz(call: AttentionCall) -> bool:
 def _int8(work: Repacking, in_place: bool) -> Keywords:
     call = work.call
     require(call["k"].dtype == np.int8, f"it takes no cache of {dtype_name(call['k'])}")
+    require(not call["latent"], "an 8-bit latent cache needs an int8 q")
     require(not call.adds_to_scores, "it takes no bias with an int8 cache")
     require("sinks" not in call, "it takes no sinks with an int8 cache")
     scales = scores.CacheScales(call)

@@ -23,6 +23,8 @@ def causal_as_window(call: AttentionCall) -> AttentionCall:
 
 def has_key(call: AttentionCall, sequence: int) -> np.ndarray:
     """Which rows see a key: bool (Lq, Nq or 1)."""
+    if "indices" in call:
+        return (call.listed(sequence) >= 0).any(1, keepdims=True)
     if call.mask_tensors:
         return call.visible(sequence).any(-1).T
     return np.less(*call.key_range(sequence))[:, None]

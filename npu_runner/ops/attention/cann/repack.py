@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from npu_runner.ascend.launch import Launch
 from npu_runner.core.signature import Arguments
-from npu_runner.core.tensors import Arrays
+from npu_runner.core.tensors import Arrays, as_float32
 from npu_runner.ops.attention import ATTENTION, BASIC_ATTENTION
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.cann.masks import (
@@ -25,10 +25,10 @@ from npu_runner.ops.attention.layouts import Sequences, by_token, in_layout
 from npu_runner.worker import require
 
 MAX_MASK_BYTES = 2**31
-_ALWAYS = {*BASIC_ATTENTION, *ATTENTION.names("layout"), "sinks", "segment_ids_kv"}
+_ALWAYS = {*BASIC_ATTENTION, *ATTENTION.names("layout"), "sinks", "segment_ids_kv", "latent"}
 _TENSORS = {
-    "q": ("q", "q_rope", "dout", "out", "lse", "dq"),
-    "kv": ("k", "v", "k_rope", "dk", "dv"),
+    "q": ("q", "q_rope", "dout", "out", "lse", "dq", "dq_rope"),
+    "kv": ("k", "v", "k_rope", "dk", "dv", "dk_rope"),
 }
 
 
@@ -146,6 +146,7 @@ class Repacking:
             **{name: _widened(old[name], width) for name, width in wide.items() if name in old},
         )
         widths = {"dq": was[0], "dk": was[0], "dv": was[1], "out": was[1]}
+        widths |= dict.fromkeys(("dq_rope", "dk_rope"), old.rope_dim)
         self._undo.append(
             lambda outputs: {n: x[..., : widths[n]] for n, x in outputs.items() if n in widths}
         )
@@ -248,15 +249,19 @@ class Repacking:
         keyless = np.broadcast_to(~_has_key(call), (len(places[0]), call.heads))
         if self._fills_keyless_rows:
             token, head = keyless.nonzero()
-            out = by_token(outputs["out"], call.layout_out)
-            out[places[0][token], places[1][token], head] = np.zeros((), out.dtype)
+            for name in outputs.keys() & {"out", "dq", "dq_rope"}:
+                rows = by_token(outputs[name], call.place(name).layout)
+                rows[places[0][token], places[1][token], head] = np.zeros((), rows.dtype)
         if "lse" in outputs:
             lse = by_token(outputs["lse"][..., None], call.layout_lse)[..., 0]
             marked = keyless & (self._fills_keyless_rows | np.isposinf(lse[places]))
             lse[places] = np.where(marked, call.arguments.get("sinks", -np.inf), lse[places])
             if "segment_ids" in call:
                 lse[call["segment_ids"] < 0] = -np.inf
-        return outputs
+        if call["latent"] and "dv" in outputs:
+            outputs["dk"] = np.array(as_float32(outputs["dk"]))
+            outputs["dk"][..., : call.head_dim] += as_float32(outputs["dv"])
+        return call.latent_gradients(outputs)
 
 
 def _has_key(call: AttentionCall) -> np.ndarray:

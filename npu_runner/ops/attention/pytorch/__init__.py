@@ -45,6 +45,7 @@ class Block:
     options: dict[str, Any]  # fields of `sdpa.Call`
     mask_part: Part | None = None  # if the masks are built as a dense tensor
     empty_rows: torch.Tensor | None = None  # where a kernel's own mask leaves no key
+    listed: torch.Tensor | None = None  # (rows, K): each query's own among `keys`, or -1
 
 
 class Attention:
@@ -53,17 +54,20 @@ class Attention:
     def __init__(self, call: AttentionCall, device: torch.device, kernel: str = "auto") -> None:
         self.call, self.notes = call, list[str]()
         self.operands, self.device = Operands(call, device), device
-        self.batched, self.sinks = call.is_uniform, self.operands.row_sinks(call.is_uniform)
+        self.batched = call.is_uniform and "indices" not in call
+        self.sinks = self.operands.row_sinks(self.batched)
         self.dims = call.head_dim + call.rope_dim, call.head_dim_v
         self.ranges = [call.key_range(b) for b in range(1 if self.batched else call.batch)]
         self.kernel = self._choose_kernel(kernel)
         self.op_called = sdpa.OP_NAMES[self.kernel]
-        self.blocks = list(self._flash_block() if self.kernel is sdpa.flash else self._blocks())
+        blocks = self._listed_blocks if "indices" in call else self._blocks
+        self.blocks = list(self._flash_block() if self.kernel is sdpa.flash else blocks())
         self._describe_repacking()
 
     def _choose_kernel(self, wanted: str) -> Callable[[sdpa.Call], sdpa.Forward]:
         call = self.call
         unsupported = {
+            "indices": "indices" in call,
             "softcap": bool(call["softcap"]),
             "a gradient through the LSE": bool(np.any(call["dlse"])),
             "a given dropout mask": bool(call["dropout_rate"]),
@@ -162,6 +166,18 @@ class Attention:
                         Part(sequences, rows, keys) if options is None else None,
                     )
 
+    def _listed_blocks(self) -> Iterator[Block]:
+        call = self.call
+        gathered = max(call["indices"].shape[-1] * (call.heads + self.dims[0]), 1)
+        step = max(BLOCK_ELEMENTS[self.device.type] // gathered, 1)
+        for b in range(call.batch):
+            listed, first = call.listed(b), int(call.queries.cu_seqlens[b])
+            keys = slice(*call.keys.cu_seqlens[b : b + 2].tolist())
+            for start in range(0, len(listed), step):
+                if ((part := listed[start : start + step]) >= 0).any():
+                    rows = slice(first + start, first + start + len(part))
+                    yield Block(rows, keys, {}, listed=to_torch(part, self.device).long())
+
     def _block_rows(self, sequences: slice) -> int:
         call = self.call
         per_row = max(int(call.keys.lengths[sequences.start]), 1)
@@ -175,6 +191,7 @@ class Attention:
             "cache dequantised": call["k"].itemsize == 1,
             "rope joined to q and k": bool(call.rope_dim),
             "pages gathered": call.keys.paged,
+            "each query's keys gathered": "indices" in call,
             "padding dropped": not call.queries.gapless
             or not (call.keys.gapless or call.keys.paged),
             f"run as {len(self.blocks)} calls": len(self.blocks) > 1,
@@ -203,14 +220,16 @@ class Attention:
 
     def __call__(self) -> Tensors:
         tokens = self.operands.real_tokens(self.batched)
+        tokens |= {} if self.sinks is None else {"sinks": self.sinks}
+        attend = self._attend_listed if "indices" in self.call else self._attend
         bias = self.operands.others.get("bias") if "dout" in tokens else None
         dbias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         if len(self.blocks) == 1 and self._covers_all(self.blocks[0], tokens):
-            results = self._attend(self.blocks[0], tokens, dbias)
+            results = attend(self.blocks[0], tokens, dbias)
         else:
             results = self._blank_results(tokens)
             for block in self.blocks:
-                for name, part in self._attend(block, tokens, dbias).items():
+                for name, part in attend(block, tokens, dbias).items():
                     if name in ("dk", "dv"):
                         results[name][:, :, block.keys] += part
                     else:
@@ -218,6 +237,10 @@ class Attention:
         summed = {"dsinks": results.pop("dsinks").sum((0, 2, 3))} if "dsinks" in results else {}
         if bias is not None and dbias is not None:
             summed["dbias"] = dbias.to(bias.dtype).reshape(self.call["bias"].shape)
+        if self.call["latent"] and "dk" in results:
+            results["dk"] = results["dk"].float()
+            results["dk"][..., : self.call.head_dim] += results["dv"]
+        results = self.call.latent_gradients(results)
         return {name: self.operands.as_stored(name, x) for name, x in results.items()} | summed
 
     @staticmethod
@@ -237,6 +260,27 @@ class Attention:
             if sinks is not None:
                 dlse = tokens.get("dlse", torch.zeros_like(lse))
                 results["dsinks"] = torch.where(lse.isfinite(), dlse, 0.0)
+        return results
+
+    def _attend_listed(self, block: Block, tokens: Tensors, dbias: None) -> Tensors:
+        """As `_attend`. Each query becomes a sequence, whose keys are those that it lists."""
+        assert block.listed is not None
+        seen, keys = block.listed >= 0, block.listed.clamp(0)
+        empty = ~seen.any(-1)[:, None, None, None]
+        own = {
+            name: x[0, 0, block.keys][keys].masked_fill_(~seen[..., None], 0)[:, None]
+            if name in "kv"
+            else x[:, :, block.rows].transpose(0, 2)
+            for name, x in tokens.items()
+        }
+        own["q"], options = own["q"].masked_fill(empty, 0), {"visible": seen[:, None, None] | empty}
+        results = self._attend(Block(slice(None), slice(None), options, None, empty), own, None)
+        for name, x in results.items():
+            if name in ("dk", "dv"):
+                total = x.new_zeros(block.keys.stop - block.keys.start, x.shape[-1])
+                results[name] = total.index_put_((keys[seen],), x[:, 0][seen], True)[None, None]
+            else:
+                results[name] = x.transpose(0, 2)
         return results
 
     def _attend(self, block: Block, tokens: Tensors, dbias: torch.Tensor | None) -> Tensors:
@@ -270,7 +314,7 @@ class Attention:
             kernel_call = dataclasses.replace(kernel_call, dlse=blanked(dlse))
         out, kernel_lse, backward = self.kernel(kernel_call)
         out, lse = blanked(out), blanked(kernel_lse, -torch.inf)
-        sinks = None if self.sinks is None else self.sinks[:, :, block.rows]
+        sinks = tokens["sinks"][:, :, block.rows] if "sinks" in tokens else None
         if sinks is not None:
             out = (out * blanked(torch.sigmoid(lse - sinks))).to(out.dtype)
             lse = torch.logaddexp(lse, sinks)

@@ -13,8 +13,8 @@ from npu_runner.ops.attention.layouts import Sequences, by_token, in_layout
 from npu_runner.pytorch.convert import Tensors, to_torch
 
 _TOKENS = {
-    "q": ("q", "q_rope", "dout", "dlse", "out", "lse", "dq"),
-    "kv": ("k", "v", "k_rope", "dk", "dv"),
+    "q": ("q", "q_rope", "dout", "dlse", "out", "lse", "dq", "dq_rope"),
+    "kv": ("k", "v", "k_rope", "dk", "dv", "dkv", "dk_rope"),
 }
 _OTHERS = (
     *("mask", "bias", "alibi_slopes", "segment_ids", "segment_ids_kv", "dropout_mask"),
@@ -127,6 +127,8 @@ class Operands:
             side, places = self._sides[name]
             if tensor.element_size() == 1:
                 scale = self.others.get(f"{name}_scale")
+                if scale is not None and 1 < (blocks := scale.shape[-1]) < tensor.shape[-1]:
+                    scale = scale.repeat_interleave(tensor.shape[-1] // blocks, -1)
                 tensor = (tensor if scale is None else tensor.float() * scale.float()).to(
                     self.dtype
                 )

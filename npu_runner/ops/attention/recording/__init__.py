@@ -14,7 +14,7 @@ from npu_runner.ascend import device
 from npu_runner.capture.calls import Argument, Call, Recorded, Values
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.cann.repack import Repacking, checked
-from npu_runner.ops.attention.recording import ascend_calls, dense, eager
+from npu_runner.ops.attention.recording import ascend_calls, dense, eager, sparse_calls
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.worker import require
 
@@ -37,7 +37,7 @@ def _sdpa(call: Call) -> Recorded:
 def _ascend(reader: Reader, call: Call) -> Recorded:
     given = call.named()
     out, _ = given.pop("out", None), given.pop("workspace", None)
-    results = list(call.written or [out]) if isinstance(out, Tensor) else list(call.result)
+    results = list(call.written or [out]) if isinstance(out, Tensor) else _listed(call.result)
     if given.get("keep_prob", 1) < 1 and "dropout_mask" not in given:
         given |= _dropout_mask(given, results)
     on_host = [_on_host("", x) for x in results]
@@ -48,6 +48,14 @@ def _ascend(reader: Reader, call: Call) -> Recorded:
 
     recorded = read(_with_used_pages(read, given) if "block_table" in given else given)
     return _checked(recorded, is_ascend=True)
+
+
+def _shared_kv(call: Call) -> Recorded:
+    return _checked(sparse_calls.shared_kv(call.named(), _listed(call.result)[0]), is_ascend=True)
+
+
+def _listed(result: Argument) -> list[Argument]:
+    return [result] if isinstance(result, Tensor) else list(result)
 
 
 def _present(values: Values) -> Values:
@@ -96,8 +104,11 @@ def _checked(recorded: Recorded, is_ascend: bool) -> Recorded:
     require(k.dtype == call["q"].dtype or "k_scale" in call, f"its keys are {k.dtype}")
     call, outputs = call.checked(), recorded.outputs
     if is_ascend:
-        outputs = Repacking(checked(call.arguments)).restore(outputs)
-    op = "latent_attention" if call.rope_dim else "attention"
+        work = Repacking(checked(call.arguments))
+        if "indices" in call:
+            work.fill_keyless_rows()
+        outputs = work.restore(outputs)
+    op = "latent_attention" if call["latent"] else "attention"
     return recorded._replace(arguments=dict(call.stored()), outputs=outputs, op=op)
 
 
@@ -124,9 +135,11 @@ _ASCEND_READERS: dict[str, Reader] = {
     "npu_fused_infer_attention_score": ascend_calls.infer_v1,
     "npu_fused_infer_attention_score_v2": ascend_calls.infer,
     "_npu_paged_attention": ascend_calls.paged_attention,
+    "npu_sparse_flash_attention": sparse_calls.sparse_flash_attention,
 }
 READERS = {
     "scaled_dot_product_attention": _sdpa,
+    "npu_sparse_attn_sharedkv": _shared_kv,
     **{name: functools.partial(_ascend, reader) for name, reader in _ASCEND_READERS.items()},
 }
 UNREAD = r"attention|flash_attn|sparse_attn|ring_mla"

@@ -160,7 +160,8 @@ def infer(given: Values, results: list[np.ndarray]) -> Recorded:
     if "query_rope" in given:
         q_rope, k_rope = _native(given["query_rope"], layout, heads_q), cache(given["key_rope"])
         if heads_kv == 1 and _is_latent(case):
-            return Recorded("attention", case | {"q_rope": q_rope, "k_rope": k_rope}, outputs)
+            latent = {"latent": True, "q_rope": q_rope, "k_rope": k_rope}
+            return Recorded("attention", case | latent, outputs)
         case.update(_joined(case, q_rope, k_rope))
     return Recorded("attention", case, outputs)
 

@@ -25,6 +25,7 @@ importlib.import_module("npu_ops")
 importlib.import_module("expert_ops")
 importlib.import_module("delta_ops")
 importlib.import_module("indexer_op")
+importlib.import_module("sparse_ops")
 KERNEL_US, EVENT_MS = 7.0, 0.25
 
 
