@@ -110,6 +110,8 @@ def backward(
 
     parts = [range(2)] if len(layer.w_in) == 1 else [range(1), range(1, 2)]
     d_w_in = tuple(times_d_hidden("moe_d_w_in", layer.x, halves) for halves in parts)
+    # Or XLA copies w_in, lest an update in place overtake the kernel that reads it for dx.
+    dx, d_w_in = lax.optimization_barrier((dx, d_w_in))
     d_b_in = None
     if layer.b_in is not None:
         d_b_in = times_d_hidden("moe_d_b_in", jnp.ones((len(dy), 8), dy.dtype), range(2))[:, 0]
