@@ -48,6 +48,11 @@ _LINEAR |= {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 16}
 _KDA: Config = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 16}
 _KDA |= {"linear_num_heads": 2, "mlp_layer_types": ["dense"] * 2}
 _INDEXER: Config = {"index_n_heads": 4, "index_head_dim": 32, "index_topk": 8}
+_COMPRESSED: Config = {"num_hidden_layers": 3, "n_routed_experts": 8, "index_topk": 3}
+_COMPRESSED |= {"head_dim": 32, "qk_rope_head_dim": 16, "q_lora_rank": 32, "sliding_window": 8}
+_COMPRESSED |= {"o_groups": 2, "o_lora_rank": 16, "mlp_layer_types": ["moe"] * 3}
+_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+_COMPRESSED |= {"layer_types": ["sliding_attention", *_RATES], "compress_rates": _RATES}
 FAMILIES: dict[str, Config] = {
     "deepseek_v3": _GROUPED | _LATENT,
     "qwen3_moe": _GQA | _MOE | {"num_experts": 16, "norm_topk_prob": True},
@@ -61,6 +66,8 @@ FAMILIES: dict[str, Config] = {
     "qwen3_5_text": _GQA | _LINEAR | {"num_hidden_layers": 4, "linear_num_value_heads": 4},
     "kimi_linear": _LATENT | _KDA,
     "deepseek_v32": _GROUPED | _LATENT | _INDEXER,
+    "deepseek_v4": _MOE | _INDEXER | _COMPRESSED,
+    "glm_moe_dsa": _GROUPED | _LATENT | _INDEXER | {"indexer_types": ["full", "shared", "full"]},
     "llama": _GQA,
     "gemma2": _GQA | _WINDOW | {"attn_logit_softcapping": 2.0},
     "mixtral": _GQA | {"num_local_experts": 8},

@@ -28,6 +28,8 @@ FAMILIES = {
     "qwen3_5_text": "Qwen3.5",
     "kimi_linear": "Kimi Linear",
     "deepseek_v32": "DeepSeek-V3.2",
+    "deepseek_v4": "DeepSeek-V4",
+    "glm_moe_dsa": "GLM-5",
     "llama": "Llama",
     "gemma2": "Gemma 2",
     "mixtral": "Mixtral",
@@ -70,7 +72,8 @@ def counts(folder: Path, family: str, dtype: str) -> Row:
         json.loads((folder / family / "calls.json").read_text()),
         Store(folder / family / dtype),
     )
-    stored = [(x.op, x.source["module"]) for x in map(store.read_case, store.case_names())]
+    cases = map(store.read_case, store.case_names())
+    stored = [(x.op.removeprefix("latent_"), x.source["module"]) for x in cases]
     (modules,) = coverage.read(store).values()
     held = sum(flops for module in modules for flops in module.cases.values())
     return {

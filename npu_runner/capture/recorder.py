@@ -81,6 +81,10 @@ class Follower:
     def leave(self, frame: Frame, args: Sequence[object], result: object) -> None:
         """A module has returned."""
 
+    def revise(self, call: Recorded) -> Recorded:
+        """A call that has been read, in the form in which it is to be stored."""
+        return call
+
     def flush(self) -> None:
         """The model has moved on, so whatever was being followed has ended."""
 
@@ -231,7 +235,10 @@ class Recorder(TorchFunctionMode):
         """Stores what `read` gives, or lists the call as skipped."""
         with self.attempt(site):
             if self.wants(site):
-                self._store(site, read(), where)
+                call = read()
+                for follower in self._followers:
+                    call = follower.revise(call)
+                self._store(site, call, where)
 
     def refuse(self, kind: str, call: str, reason: str) -> None:
         with self.attempt(site := self.site(kind, call, [self.work])):

@@ -1,12 +1,15 @@
+import subprocess
+
+import numpy as np
 import pytest
 
 from experiments.oplab import model_capture
-from lab import cli
+from lab import cli, runner_process
 from npu_runner.store import Store
 from tests.npu_runner.capture.test_record import agreeing_cases
 
 FAMILIES = list(model_capture.FAMILIES)
-QUICK = [*FAMILIES[:9], "llama4_text", "vit"]
+QUICK = [*FAMILIES[:9], "llama4_text", "vit", "deepseek_v4", "glm_moe_dsa"]
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +55,32 @@ def test_cases_are_named_by_their_real_layers(folder):
     assert [step.tensors[name]["shape"] for name in "qk"] == [[1, 1, 4, 32], [1, 24, 2, 32]]
     router = case("deepseek_v3-layer02-router")
     assert {"n_groups": 4, "top_groups": 2, "route_scale": 2.5}.items() <= router.params.items()
+
+
+def test_sparse_attention_is_stored_as_it_is_served(folder):
+    def read(name):
+        store = Store(folder / name.partition("-")[0] / "float32")
+        return store, (case := store.read_case(name)), store.read_inputs(case)
+
+    for step, keys in (("", 22), ("-step2", 24)):
+        store, indexer, _ = read(f"glm_moe_dsa-layer00-lightning_indexer{step}")
+        chosen = store.read_outputs(indexer, store.read_run(indexer.name, "recorded-cpu"))
+        for layer in (0, 1):  # the second has no indexer of its own
+            _, case, inputs = read(f"glm_moe_dsa-layer0{layer}{step}")
+            assert case.op == "latent_attention" and inputs["kv"].shape == (1, keys, 1, 32)
+            np.testing.assert_array_equal(inputs["indices"], chosen["indices"])
+        assert read(f"deepseek_v4-layer01{step}")[2].keys() == {"q", "kv", "indices", "sinks"}
+        assert read(f"deepseek_v4-layer01-lightning_indexer{step}")[1].params["ratio"] == 4
+    assert read("deepseek_v4-layer00")[1].params["window"] == [7, None]
+
+
+@pytest.mark.slow
+def test_sparse_models_on_a_padded_batch(tmp_path, runner_python, repository):
+    command = [runner_python, "-m", "tests.npu_runner.capture.sparse", tmp_path]
+    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+    for name, counts in {"v4": (6, 2), "v4-short": (3, 1), "sdpa": (6, 6), "eager": (6, 6)}.items():
+        ops = [case.op for case in agreeing_cases(tmp_path / name)]
+        assert (ops.count("latent_attention"), ops.count("lightning_indexer")) == counts
 
 
 def test_one_command_captures_runs_and_compares(folder, tmp_path, capfd):

@@ -14,7 +14,7 @@ from npu_runner.ascend import device
 from npu_runner.capture.calls import Argument, Call, Recorded, Values
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.cann.repack import Repacking, checked
-from npu_runner.ops.attention.recording import ascend_calls, dense, eager, sparse_calls
+from npu_runner.ops.attention.recording import ascend_calls, dense, latent, sparse_calls
 from npu_runner.pytorch.convert import to_numpy
 from npu_runner.worker import require
 
@@ -143,4 +143,4 @@ READERS = {
     **{name: functools.partial(_ascend, reader) for name, reader in _ASCEND_READERS.items()},
 }
 UNREAD = r"attention|flash_attn|sparse_attn|ring_mla"
-FOLLOWER, IS_LAYER, TIDY = eager.AttentionFollower, True, _tidy
+FOLLOWER, IS_LAYER, TIDY = latent.SparseFollower, True, _tidy
