@@ -29,6 +29,7 @@ MOST_HEIGHT = 1.2  # of that gap, for the heaviest key of a long row with sinks
 HEAVY_SHARE = 0.7  # of a long row's weight
 LONG_ROW = 256  # keys for each column of v
 CHUNK_ELEMENTS = 2**22
+QUIET = 2.0**-7  # of the columns of a 16-bit latent cache that set the scores
 
 
 class _KeyPlan:
@@ -79,7 +80,7 @@ class _KeyPlan:
             self.column[page, slot], self.spike[page, slot] = column, spike
             # One heavy key near the middle stands out, so that a running maximum must rise.
             height = OTHER_HEAVY * heavy
-            if len(heavies := seen[heavy[seen]]):
+            if len(heavies := seen if "indices" in call else seen[heavy[seen]]):
                 # It must also top the sinks, where some kernels start that maximum.
                 over_sinks = (_tenth(len(seen)) + 1) / GAP * ("sinks" in call)
                 tops = _tops(call, b, heavies[len(heavies) // 2])
@@ -92,7 +93,7 @@ class _KeyPlan:
 def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     """Writes into the inputs, and returns the other tensors that change."""
     call = AttentionCall(arguments)
-    cap, scale, latent = call["softcap"], call.scale or 1.0, "k_rope" in call
+    cap, scale, latent = call["softcap"], call.scale or 1.0, call["latent"]
     # Scaling an 8-bit k rounds it, and that error grows with the score.
     gap, depth = GAP, DEPTH / 2 if call["k"].itemsize == 1 else DEPTH
     if cap:  # deep enough for the softcap to bend the scores, but not to flatten them
@@ -106,9 +107,8 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
 
     # q and k lie some way along one direction, which sets the level of their score. Their noise
     # is orthogonal to it.
-    q, k = ("q_rope", "k_rope") if latent else "qk"
-    direction = rng.choice(np.array([-1, 1], np.float32), call[q].shape[-1])
-    dim = len(direction)
+    dim = (call.rope_dim or max(call.head_dim // 2, 1)) if latent else call.head_dim
+    direction = rng.choice(np.array([-1, 1], np.float32), dim)
     noise = math.sqrt(SCORE_NOISE / (abs(scale) * dim**0.5))
     along = math.sqrt(-light / (abs(scale) * dim))
 
@@ -124,17 +124,32 @@ def sharpen(arguments: Arguments, rng: np.random.Generator) -> Tensors:
     def values(x: np.ndarray, part: Part) -> np.ndarray:
         chosen = plan.column[part][..., None, None] == np.arange(x.shape[3])
         x += chosen * plan.spike[part][..., None, None]
-        x[..., 0] += plan.shift[part][..., None]
+        x[..., :1] += plan.shift[part][..., None, None]
         x[plan.quiet[part]] *= math.exp(-gap)
         return x
 
-    k_gain = _fill(call, k, rng, keys, along + 4 * noise)
-    _fill(call, q, rng, lambda x, _: (orthogonal(x) + along * direction) / k_gain)
-    v_gain = _fill(call, "v", rng, values, plan.tallest + 4)
+    def queries(x: np.ndarray, gain: float) -> np.ndarray:
+        return (orthogonal(x) + along * direction) / gain
+
+    def latents(x: np.ndarray, part: Part) -> np.ndarray:
+        """With no rotary part, the last columns stand in for it, too small to show in `out`."""
+        return np.concatenate([values(x[..., :-dim], part), quiet * keys(x[..., -dim:], part)], -1)
+
+    has_own_k, quiet = bool(call.rope_dim) or not latent, QUIET if call["k"].itemsize > 1 else 1.0
+    if has_own_k:
+        q, k = ("q_rope", "k_rope") if latent else "qk"
+        k_gain = _fill(call, k, rng, keys, along + 4 * noise)
+        _fill(call, q, rng, lambda x, _: queries(x, k_gain))
+    v_gain = _fill(call, "v", rng, values if has_own_k else latents, plan.tallest + 4)
     if latent:
         size = np.full(call.head_dim, SCORE_NOISE / (2 * scale * call.head_dim**0.5 * v_gain))
         size[:columns] /= plan.tallest
-        _fill(call, "q", rng, lambda x, _: x * size)
+
+        def latent_queries(x: np.ndarray, _: Part) -> np.ndarray:
+            tail = [] if has_own_k else [queries(x[..., -dim:], quiet * v_gain)]
+            return np.concatenate([(x * size)[..., : None if has_own_k else -dim], *tail], -1)
+
+        _fill(call, "q", rng, latent_queries)
     changed = {}
     if "bias" in call:
         changed["bias"] = (SCORE_NOISE * call["bias"]).astype(call["bias"].dtype)
@@ -152,6 +167,9 @@ def _tenth(n_keys: int) -> float:
 
 def _tops(call: AttentionCall, sequence: int, top: int) -> list[int]:
     """`top`, and a second key if no row meets that one after a boundary of the largest tiles."""
+    if "indices" in call:  # its tiles are of slots: the key that a list reaches latest
+        listed = _fullest_list(call, sequence)
+        return [listed[np.unique(listed, return_index=True)[1].max()]]
     first, end = call.key_range(sequence)
     for tile in reversed(KEY_TILES):
         if len(crossing := np.flatnonzero(first // tile < (end - 1) // tile)):
@@ -159,6 +177,13 @@ def _tops(call: AttentionCall, sequence: int, top: int) -> list[int]:
                 break
             return [top, (end[crossing[0]] - 1) // tile * tile]
     return [top]
+
+
+def _fullest_list(call: AttentionCall, sequence: int) -> np.ndarray:
+    """Its keys, in order."""
+    lists = call.listed(sequence)
+    fullest = lists[(lists >= 0).sum(axis=1).argmax()] if len(lists) else lists
+    return fullest[fullest >= 0]
 
 
 def _block_ends(key: np.ndarray, seen: np.ndarray) -> np.ndarray:
@@ -177,6 +202,7 @@ def _seen_and_edges(call: AttentionCall, sequence: int) -> tuple[np.ndarray, np.
         return live, live
     row = len(first) - 1 - int((end - first)[::-1].argmax())
     seen = np.flatnonzero(call.visible(sequence, 0, slice(row, row + 1))[0])
+    seen = np.unique(_fullest_list(call, sequence)) if "indices" in call else seen
     ends = np.concatenate([first[live[[0, -1]]], end[live[[0, -1]]], seen[:1], seen[-1:] + 1])
     if page := call.page_size:
         ends = np.append(ends, max(cdiv(first[live[0]], page), 1) * page)
@@ -202,7 +228,7 @@ def _fill(
         scales = np.asarray(call.arguments.get(f"{name}_scale", 1.0), np.float32)
         most = 127 if array.dtype == np.int8 else 448
         gain = most * float(np.abs(scales).min()) / largest
-        scales = layouts.by_token(np.broadcast_to(scales, array.shape), layout)
+        scales = layouts.by_token(call.scales(name), layout)
     pages, slots, heads, dim = tokens.shape
     some_slots = max(CHUNK_ELEMENTS // max(heads * dim, 1), 1)
     some_pages = max(some_slots // max(slots, 1), 1)
