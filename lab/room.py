@@ -1,9 +1,7 @@
-"""Refusing a case that this machine's memory or disk cannot hold."""
-
-from pathlib import Path
+"""Refusing a case that this machine's memory cannot hold."""
 
 from lab.output import size
-from npu_runner.core.room import free_bytes, memory_bytes
+from npu_runner.core.room import memory_bytes
 
 
 def require_memory(name: str, input_bytes: int, result_elements: int = 0) -> None:
@@ -14,12 +12,4 @@ def require_memory(name: str, input_bytes: int, result_elements: int = 0) -> Non
             f"case {name!r} is too large: its inputs take {size(input_bytes)}, checking it needs "
             f"{size(needed)} of memory, and this machine has {size(have)}; use a smaller batch, "
             "fewer heads or shorter sequences"
-        )
-
-
-def require_disk(name: str, folder: Path, needed: int) -> None:
-    if needed > (free := free_bytes(folder)):
-        raise ValueError(
-            f"case {name!r} is too large: with one run it takes {size(needed)} of disk, and "
-            f"{folder} has {size(free)} free; free some space, or use another --store"
         )

@@ -1,12 +1,11 @@
 """Launching `npu_runner` in its own Python, as one bundle that needs nothing installed."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import io
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import zipfile
@@ -22,10 +21,6 @@ _ENTRY_POINT = "import npu_runner.__main__\n"
 _LEAKING_VARIABLES = ("PYTHONHOME", "PYTHONSTARTUP", "VIRTUAL_ENV", "__PYVENV_LAUNCHER__")
 
 
-class RunnerNotFound(ValueError):
-    """The Python that was named for the runner does not exist."""
-
-
 def find_python(named: str | os.PathLike[str] | None = None) -> str:
     """The runner's Python: `named`, $OPLAB_RUNNER_PYTHON, the checkout's .venv-runner, or ours.
 
@@ -38,7 +33,7 @@ def find_python(named: str | os.PathLike[str] | None = None) -> str:
     found = shutil.which(path) or shutil.which(os.path.join(path, "bin", "python"))
     if found is None:
         origin = "--runner-python" if named else PYTHON_VARIABLE
-        raise RunnerNotFound(
+        raise ValueError(
             f"{origin} is {choice!r}, which is not an executable; name a Python that has PyTorch"
         )
     # Not resolved: a virtual environment is recognised by where its link lies.
@@ -93,6 +88,14 @@ def environment(python: str | os.PathLike[str] | None = None) -> dict[str, str]:
     if kept := [entry for entry in entries if entry and not _holds_our_packages(Path(entry))]:
         variables["PYTHONPATH"] = os.pathsep.join(kept)
     return variables
+
+
+def run(
+    arguments: Sequence[str], python: str | None, text: bytes = b"", stderr: int | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """One of the runner's commands, with `text` as its input."""
+    argv, variables = command(arguments, python), environment(python)
+    return subprocess.run(argv, env=variables, input=text, stdout=subprocess.PIPE, stderr=stderr)
 
 
 def _holds_our_packages(folder: Path) -> bool:

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,9 @@ from lab.backends import Entry
 from lab.ops import OPS
 from npu_runner.core import supervisor
 from npu_runner.core.supervisor import Outcome, Supervisor
-from npu_runner.store import UNASKED, Case, Run, Store, StoreError
+from npu_runner.store import UNASKED, Case, Store, StoreError
 
 type Row = dict[str, Any]
-
-# In the details of a run that was refused, when nobody had asked for that backend by name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +63,6 @@ class Session(Supervisor):
             backends.launch(backend, arguments, settings.runner_python), settings.timeout_s
         )
 
-    def __enter__(self) -> "Session":
-        return self
-
     def run(self, case: str) -> Outcome:
         outcome = super().run(case)
         with contextlib.suppress(StoreError):  # the outcome already says what is wrong
@@ -93,12 +90,12 @@ def is_done(store: Store, case: Case, entry: Entry, settings: Settings) -> bool:
     """Whether the store holds an intact run that answers the same question."""
     if settings.again or store.is_pending(case.name, entry.name):
         return False
+    run = store.good_run(case, entry.name)
+    if run is None or run.versions.get("source") != entry.source:
+        return False
+    if entry.source and backends.edited_files(run, Path(entry.options["file"])):
+        return False
     try:
-        run = store.read_run(case.name, entry.name)
-        if run is None or run.status != "ok" or run.versions.get("source") != entry.source:
-            return False
-        if entry.source and backends.edited_files(run, Path(entry.options["file"])):
-            return False
         if not run.is_estimate:
             store.read_outputs(case, run)
     except StoreError:
@@ -124,105 +121,133 @@ def run(
         if settings.jobs:
             options = {**settings.options, turns.OPTION: folder}
             settings = dataclasses.replace(settings, options=options)
-        rows = _Sweep(store, settings, asked=named is not None).run(entries, names)
-    places = {name: place for place, name in enumerate([*names, None])}
-    order = [entry.name for entry in entries]
-    return sorted(rows, key=lambda row: (places[row["case"]], order.index(row["backend"])))
+        board = _Sweep(store, settings, entries, names, asked=named is not None)
+        board.run()
+    return board.rows()
 
 
-class _Sweep:
-    def __init__(self, store: Store, settings: Settings, asked: bool) -> None:
-        self._store, self._settings, self._asked = store, settings, asked
+def in_parallel(jobs: Iterable[Callable[[], None]], at_once: int, stop: Callable[[], None]) -> None:
+    """If a job fails, or on Ctrl-C, `stop` must make the others end."""
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            for future in as_completed([pool.submit(job) for job in jobs]):
+                future.result()
+        except BaseException:
+            stop()
+            raise
+
+
+class Board:
+    """What a sweep has done and what is waiting. Backends that were not `asked` for may decline."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        entries: Sequence[Entry],
+        names: Sequence[str],
+        asked: bool = True,
+    ) -> None:
+        self.store, self.settings, self.entries, self._names, self._asked = (
+            store,
+            settings,
+            entries,
+            names,
+            asked,
+        )
         self._rows: dict[tuple[str | None, str], Row] = {}
-        self._waiting: dict[str, collections.deque[str]] = {}
         self._marked: set[tuple[str, str]] = set()  # as pending, and by this sweep
-        self._sessions: list[Session] = []
-        self._stopping = threading.Event()
-        self._progress = output.Progress("running", 0)
+        self.waiting = {x.name: collections.deque(self._still_to_run(x)) for x in entries}
+        self.progress = output.Progress("running", sum(map(len, self.waiting.values())))
+        self.stopping = threading.Event()
 
-    def run(self, entries: Sequence[Entry], names: Sequence[str]) -> list[Row]:
-        for entry in entries:
-            self._waiting[entry.name] = collections.deque(self._still_to_run(entry, names))
-        self._progress = output.Progress("running", sum(map(len, self._waiting.values())))
-        with self._progress:
-            if jobs := self._settings.jobs:
-                # The runner compiles little, so it gains nothing from a second process.
-                shared = [entry for entry in entries if entry.factory != backends.RUNNER]
-                self._run_lanes([*entries, *shared * (min(jobs, len(names)) - 1)], jobs)
-            else:
-                self._run_lanes(
-                    [entry for entry in entries if not entry.timed], devices.cpu_count()
-                )
-                self._run_lanes([entry for entry in entries if entry.timed], 1)
-        return list(self._rows.values())
+    def take(self, entry: Entry) -> str | None:
+        """The backend's next case, unless another thread took the last."""
+        with contextlib.suppress(IndexError):
+            return None if self.stopping.is_set() else self.waiting[entry.name].popleft()
+        return None
 
-    def _still_to_run(self, entry: Entry, names: Sequence[str]) -> list[str]:
+    def add(
+        self, case: str | None, entry: Entry, status: str, reason: str = "", **more: str
+    ) -> None:
+        ok = status in ("ok", "stored") or (not self._asked and status != "failed")
+        row = {"case": case, "backend": entry.name, "status": status, "reason": reason, "ok": ok}
+        self._rows[case, entry.name] = row | more
+
+    def rows(self) -> list[Row]:
+        keys = itertools.product(dict.fromkeys([*self._names, None]), self.waiting)
+        return [self._rows[key] for key in keys if key in self._rows]
+
+    def _still_to_run(self, entry: Entry) -> list[str]:
         if not self._asked and (reason := devices.absent(entry.device)):
-            self._add(None, entry, "unavailable", reason)
+            self.add(None, entry, "unavailable", reason)
             return []
         waiting = []
-        for name in names:
+        for name in self._names:
             try:
-                case = self._store.read_case(name)
+                case = self.store.read_case(name)
                 most = OPS[case.op].most_interpreted
             except (StoreError, ValueError) as error:
-                self._add(name, entry, "failed", str(error))
+                self.add(name, entry, "failed", str(error))
                 continue
             elements = sum(math.prod(tensor["shape"]) for tensor in case.tensors.values())
-            if is_done(self._store, case, entry, self._settings):
-                self._add(name, entry, "stored")
+            if is_done(self.store, case, entry, self.settings):
+                self.add(name, entry, "stored")
             elif entry.interpreted and not self._asked and elements > most:
                 reason = "large for an interpreter; name it in --backends to run it"
-                self._add(name, entry, "skipped", reason)
+                self.add(name, entry, "skipped", reason)
             else:
                 waiting.append(name)
-                if not self._store.is_pending(name, entry.name):
-                    self._store.mark_pending(name, entry.name)
+                if not self.store.is_pending(name, entry.name):
+                    self.store.mark_pending(name, entry.name)
                     self._marked.add((name, entry.name))
         return waiting
 
+
+class _Sweep(Board):
+    """On this machine."""
+
+    def run(self) -> None:
+        entries, self._sessions = self.entries, list[Session]()
+        with self.progress:
+            if jobs := self.settings.jobs:
+                # The runner compiles little, so it gains nothing from a second process.
+                shared = [entry for entry in entries if entry.factory != backends.RUNNER]
+                self._run_lanes([*entries, *shared * (min(jobs, len(self._names)) - 1)], jobs)
+            else:
+                self._run_lanes([x for x in entries if not x.timed], devices.cpu_count())
+                self._run_lanes([x for x in entries if x.timed], 1)
+
     def _run_lanes(self, lanes: Sequence[Entry], at_once: int) -> None:
-        with ThreadPoolExecutor(at_once) as pool:
-            try:
-                for future in as_completed([pool.submit(self._lane, entry) for entry in lanes]):
-                    future.result()
-            except BaseException:
-                self._stopping.set()
-                for session in self._sessions:
-                    session.cancel()
-                raise
+        def stop() -> None:
+            self.stopping.set()
+            for session in self._sessions:
+                session.cancel()
+
+        in_parallel((functools.partial(self._lane, entry) for entry in lanes), at_once, stop)
 
     def _lane(self, entry: Entry) -> None:
         """One process, which takes cases until its backend has none left."""
-        waiting = self._waiting[entry.name]
-        with Session(self._store, entry, self._settings) as session:
+        with Session(self.store, entry, self.settings) as session:
             self._sessions.append(session)
-            while waiting and not self._stopping.is_set():
+            while self.waiting[entry.name] and not self.stopping.is_set():
                 refusal = session.start()
                 if refusal and refusal[0] == "unavailable" and not self._asked:
-                    self._add(None, entry, *refusal)
-                    for name, backend in self._marked:
+                    self.add(None, entry, *refusal)
+                    for case, backend in self._marked:
                         if backend == entry.name:
-                            self._store.clear_pending(name, backend)
+                            self.store.clear_pending(case, backend)
                     return
-                try:
-                    name = waiting.popleft()
-                except IndexError:
-                    return
-                in_runner = entry.factory == backends.RUNNER
-                with turns.take(self._settings.options if in_runner else {}):
-                    outcome = session.run(name)
-                self._finish(entry, outcome)
+                if name := self.take(entry):
+                    with turns.take(
+                        self.settings.options if entry.factory == backends.RUNNER else {}
+                    ):
+                        outcome = session.run(name)
+                    self._finish(entry, outcome)
 
     def _finish(self, entry: Entry, outcome: Outcome) -> None:
         if outcome.status == "unsupported" and not self._asked:
-            run = Run(entry.name, outcome.status, outcome.reason, outcome.device, outcome.versions)
-            case = self._store.read_case(outcome.case)
-            self._store.write_run(case, dataclasses.replace(run, details={UNASKED: True}))
-        self._add(outcome.case, entry, outcome.status, outcome.reason)
-        self._progress.advance(f"{entry.name} on {outcome.case}")
-
-    def _add(self, case: str | None, entry: Entry, status: str, reason: str = "") -> None:
-        ok = status in ("ok", "stored") or (not self._asked and status != "failed")
-        row = {"case": case, "backend": entry.name, "status": status, "reason": reason, "ok": ok}
-        self._rows[case, entry.name] = row
+            run = dataclasses.replace(outcome.as_run(entry.name), details={UNASKED: True})
+            self.store.write_run(self.store.read_case(outcome.case), run)
+        self.add(outcome.case, entry, outcome.status, outcome.reason)
+        self.progress.advance(f"{entry.name} on {outcome.case}")

@@ -77,9 +77,7 @@ class Case:
     def sha256(self) -> str:
         """Identifies the question that a run answers: the op, the parameters and the inputs."""
         question: list[Json] = [self.op, self.params, self.inputs_sha256]
-        if (
-            self.format_version > 2
-        ):  # from 3 on, a version may give the same arguments a new meaning
+        if self.format_version > 2:  # such a version may give the same arguments a new meaning
             question.append(self.format_version)
         return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
 
@@ -149,6 +147,9 @@ class Store:
 
     def run_dir(self, name: str, backend: str) -> Path:
         return self.case_dir(name) / "runs" / check_name(backend, "backend")
+
+    def has_case(self, name: str) -> bool:
+        return (self.case_dir(name) / CASE_FILE).exists()
 
     def case_names(self) -> list[str]:
         if not self.root.is_dir():
@@ -262,6 +263,27 @@ class Store:
             with files.open(RUN_FILE) as file:
                 file.write(_manifest(run, named_by_folder="backend"))
         return run
+
+    def offer_run(
+        self,
+        case: Case,
+        run: Run,
+        outputs: Mapping[str, ArrayLike] | None = None,
+        tried: bool = True,
+    ) -> bool:
+        """Whether it was stored: a backend that could not try spares a good run from elsewhere."""
+        if (run.status == "unavailable" or not tried) and self.good_run(case, run.backend):
+            self.clear_pending(case.name, run.backend)
+            return False
+        self.write_run(case, run, outputs)
+        return True
+
+    def good_run(self, case: Case, backend: str) -> Run | None:
+        """The stored run, if it is readable, succeeded and is not stale."""
+        with contextlib.suppress(StoreError):
+            run = self.read_run(case.name, backend)
+            return run if run and run.status == "ok" and not run.stale_reason(case) else None
+        return None
 
     def read_run(self, name: str, backend: str) -> Run | None:
         """The stored run, or None. Ask `Run.stale_reason` before comparing it."""

@@ -1,6 +1,6 @@
 """The loop that every backend process runs. Needs only NumPy.
 
-A process is started once for many cases, and calls `main` with its table of backends::
+A process is started once for many cases, and calls `main` with its maker of backends::
 
     PROGRAM --store S --backend NAME [--repeats N] [--warmup N] [--option KEY=VALUE]...
             [--cases-from FILE] [--] [CASE]...
@@ -55,6 +55,7 @@ from npu_runner.store import LAST_CALL, Case, Json, Run, Store, StoreError, Timi
 Event = dict[str, Json]
 _Value = TypeVar("_Value")
 MAX_REASON_LENGTH = 600
+BUDGET_US = 1e6  # for the warm-up, and again for the timed calls
 
 
 class Unsupported(Exception):
@@ -140,12 +141,12 @@ class KeepLast(Generic[_Value]):
         return self.last
 
 
-def time_wall(call: Callable[[], object], settings: Settings, budget_s: float = 1.0) -> list[float]:
+def time_wall(call: Callable[[], object], settings: Settings) -> list[float]:
     """Wall times in µs of `call`, which must wait for its device. Slow calls get fewer samples."""
     samples: list[float] = []
     for count in (settings.warmup, settings.repeats):
         samples = []
-        while len(samples) < count and sum(samples) < budget_s * 1e6:
+        while len(samples) < count and sum(samples) < BUDGET_US:
             start = time.perf_counter()
             call()
             samples.append((time.perf_counter() - start) * 1e6)
@@ -194,11 +195,7 @@ def serve(
                 run, outputs, lost = _attempt(store, case, backend, blank)
             if imports:  # after the call, since a function may import more
                 run = dataclasses.replace(run, details={**run.details, "imports": imports.so_far()})
-            if run.status != "unavailable" or not has_good_run(store, case, name):
-                store.write_run(case, run, outputs)
-                stored = True
-            else:
-                store.clear_pending(case_name, name)
+            stored = store.offer_run(case, run, outputs)
         except StoreError as error:
             run = dataclasses.replace(blank, status="failed", reason=one_line(error))
         all_ok &= run.status == "ok"
@@ -250,13 +247,6 @@ def _differ(a: np.ndarray, b: np.ndarray) -> bool:
     return (a.shape, a.dtype) != (b.shape, b.dtype) or a.tobytes() != b.tobytes()
 
 
-def has_good_run(store: Store, case: Case, backend: str) -> bool:
-    with contextlib.suppress(StoreError):
-        run = store.read_run(case.name, backend)
-        return run is not None and run.status == "ok" and not run.stale_reason(case)
-    return False
-
-
 @contextlib.contextmanager
 def event_stream() -> Iterator[Callable[[Event], None]]:
     """Reserve standard output for events; from now on, all else printed goes to standard error."""
@@ -294,17 +284,16 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
 
 
 def main(
-    backends: Mapping[str, Callable[[Settings], Backend]],
+    make: Callable[[str, Settings], Backend],
     argv: Sequence[str] | None = None,
     prog: str | None = None,
+    known: Collection[str] = (),
 ) -> int:
-    """The command line of a backend process; returns its exit status."""
+    """The command line of a backend process. If names are `known`, any other is a function's."""
     parser = _parser(prog)
     args = parser.parse_args(argv)
-    try:
-        make_backend = backends[args.backend]
-    except KeyError:
-        parser.error(f"unknown backend {args.backend!r}; use one of {', '.join(backends)}")
+    if known and args.backend not in known and ":" not in args.backend:
+        parser.error(f"unknown backend {args.backend!r}; use one of {', '.join(known)}")
     store = Store(args.store)
     if args.device is not None:
         args.option.append(("device", str(args.device)))
@@ -326,6 +315,8 @@ def main(
             parser.error(str(error))
         emit = stack.enter_context(event_stream())
         try:
-            return int(not serve(store, args.backend, lambda: make_backend(settings), cases, emit))
+            return int(
+                not serve(store, args.backend, lambda: make(args.backend, settings), cases, emit)
+            )
         except KeyboardInterrupt:
             return 130

@@ -257,15 +257,8 @@ def _lost_precision(found: Tally) -> list[str]:
     ]
 
 
-def _counted(seeds: range) -> Iterator[int]:
-    with output.Progress("cases", len(seeds)) as progress:
-        for seed in seeds:
-            yield seed
-            progress.advance(f"seed {seed}")
-
-
 def main() -> int:
-    found = tally(_counted(range(CASES)))
+    found = tally(output.track("cases", range(CASES)))
     rows = _rows(found)
     total = {key: sum(row[key] for row in rows) for key in rows[0] if key != "fault"}
     honest: list[tables.Row] = [

@@ -1,6 +1,5 @@
 """A backend's process: python -m lab.backends MODULE:FACTORY, then the worker's arguments."""
 
-import collections
 import os
 import pkgutil
 import sys
@@ -17,10 +16,10 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _make(settings: worker.Settings) -> worker.Backend:
+def _make(_: str, settings: worker.Settings) -> worker.Backend:
     return pkgutil.resolve_name(sys.argv[1])(settings)
 
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    sys.exit(worker.main(collections.defaultdict(lambda: _make), sys.argv[2:], "lab.backends"))
+    sys.exit(worker.main(_make, sys.argv[2:], "lab.backends"))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from lab import devices, output, turns
+from lab import devices, frameworks, output, turns
 from lab.backends import tpu_profile
 from npu_runner.core.signature import Signature
 from npu_runner.core.user_function import UserFunction
@@ -192,15 +192,10 @@ def _profile(function: Program, arrays: Arrays, count: int) -> list[list[tuple[s
 
 def with_gradients(forward: Program, op: Signature) -> Program:
     def both(arrays: Arrays) -> Arrays:
-        def with_cotangents(leaves: Arrays) -> tuple[Arrays, Arrays]:
-            results = forward(arrays | leaves)
-            return {n: x for n, x in results.items() if op.cotangents.get(n) in arrays}, results
-
-        leaves = {name: arrays[name] for name in op.differentiable if name in arrays}
-        chosen, pull_back, results = jax.vjp(with_cotangents, leaves, has_aux=True)
-        (gradients,) = pull_back(
-            {n: arrays[op.cotangents[n]].astype(x.dtype) for n, x in chosen.items()}
+        wrt = [name for name in op.differentiable if name in arrays]
+        cotangents = {name: arrays[x] for name, x in op.cotangents.items() if x in arrays}
+        return dict(
+            frameworks.call("jax", lambda given: forward(dict(given)), arrays, wrt, cotangents)
         )
-        return results | {f"d{name}": value for name, value in gradients.items()}
 
     return both

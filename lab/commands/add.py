@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lab import cases, output, room
+from lab import cases, output
 from lab.backends import user_files
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
@@ -22,8 +22,9 @@ from lab.ops.custom.cases import Reference
 from lab.ops.recipe import OPTIONAL
 from lab.ops.values import Tensor
 from lab.verdicts.findings import Tensors
+from npu_runner.core.room import require_disk
 from npu_runner.ops.custom import CUSTOM_OP
-from npu_runner.store import CASE_FILE, Case, Run, Store
+from npu_runner.store import Case, Run, Store
 
 type Row = dict[str, Any]
 
@@ -181,7 +182,7 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
     ]
     if new:
         label = new[0].name if len(new) == 1 else f"{new[0].name} and {len(new) - 1} more"
-        room.require_disk(label, target.store.root, sum(recipe.nbytes for recipe in new))
+        require_disk(label, target.store.root, sum(recipe.nbytes for recipe in new))
     for recipe in output.track("storing", new):
         recipe.write(target.store)
     return [
@@ -284,7 +285,7 @@ def _add_tensors(
 
 
 def _stored_op(store: Store, name: str) -> str | None:
-    return store.read_case(name).op if (store.case_dir(name) / CASE_FILE).exists() else None
+    return store.read_case(name).op if store.has_case(name) else None
 
 
 def _add_outputs(
@@ -297,7 +298,7 @@ def _add_outputs(
 
 
 def _stored_case(store: Store, name: str) -> Case:
-    if not (store.case_dir(name) / "case.json").exists():
+    if not store.has_case(name):
         raise ValueError(
             f"these are outputs, and {store.root} has no case {name!r} for them; store its inputs "
             "first (oplab add, or oplab attention with the example's flags) and give its --name"

@@ -1,67 +1,25 @@
 """`oplab capture`: the runner stores a model's calls, and this lists or compares the new cases."""
 
-import dataclasses
 import json
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from lab import output, runner_process
 from lab.commands import options
+from lab.commands.parameter_flags import flags_of
 from lab.commands.run_flags import RunFlags, run_and_compare
 from lab.compare.display import Display, wrapped
 from lab.compare.layers import Layers
 from lab.compare.rows import Row, skipped_calls
 from lab.intake.text import read_text
+from npu_runner.commands.capture import FLAGS
 from npu_runner.store import Case, Store
 
 _COLUMNS = ("case", "module", "tokens", "heads", "kv_heads", "head_dim", "dtype", "features")
-
-
-@dataclasses.dataclass
-class CaptureFlags:
-    """Those that the runner takes as they are."""
-
-    layers: Annotated[str, typer.Option(help="Such as 0,7,20-29.")] = "all"
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Cut the text to this length. Default: all of it.")
-    ] = None
-    dtype: Annotated[
-        str | None,
-        typer.Option(
-            help="bfloat16, float16 or float32. Default: the first; the last if --golden."
-        ),
-    ] = None
-    device: Annotated[
-        str | None,
-        typer.Option(
-            help="The model's, such as cpu, cuda:1 or npu. Default: a card, if any. A bare number "
-            "is the card of --backends."
-        ),
-    ] = None
-    device_map: Annotated[
-        str | None,
-        typer.Option(help="auto, balanced, sequential, or JSON from modules to devices."),
-    ] = None
-    golden: Annotated[
-        bool, typer.Option("--golden", help="Store every module's results, for `oplab replay`.")
-    ] = False
-    grad: Annotated[
-        bool, typer.Option("--grad", help="With --golden: store the backward pass too.")
-    ] = False
-    name: Annotated[
-        str | None, typer.Option(help="Cases are called NAME-layerNN. Default: the model's name.")
-    ] = None
-    decode: Annotated[
-        int, typer.Option(min=0, help="Feed this many last tokens one by one, through the cache.")
-    ] = 0
-    inputs: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The model's arguments as safetensors, not a text."),
-    ] = None
+CaptureFlags: Any = flags_of(FLAGS)  # the runner takes them as they are
 
 
 @options.flag_groups
@@ -85,7 +43,8 @@ def command(
 ) -> int:
     """Store a Hugging Face model's calls, each with the model's own output.
 
-    With --backends, also run those on every call, and say at which layer each first departs.
+    With --backends, also run those on every call, and say at which layer each first departs. A
+    --device that is a bare number is then their card.
     """
     if text_file is not None:
         if text is not None:
@@ -101,18 +60,16 @@ def command(
         flags.check()
     elif flags != RunFlags(runner_python=flags.runner_python):
         raise ValueError("the flags of a run, such as --repeats and --option, need --backends")
-    given = {"store": store, "ops": ",".join(ops or ()), "text": None if text is None else "-"}
-    given |= {flag.replace("_", "-"): value for flag, value in vars(capture).items()}
-    given = {
-        flag: value for flag, value in given.items() if value is not None and value is not False
-    }
-    arguments = [f"--{flag}" if x is True else f"--{flag}={x}" for flag, x in given.items()]
+    given = {"store": store, "ops": ",".join(ops or ()), **capture.given()}
+    given |= {} if text is None else {"text": "-"}
+    arguments = [
+        f"--{key.replace('_', '-')}" + f"={x}" * (x is not True) for key, x in given.items()
+    ]
     output.note(f"Loading {model} and running it.")
-    finished = subprocess.run(
-        runner_process.command(["capture", *arguments, "--", model], flags.runner_python),
-        env=runner_process.environment(flags.runner_python),
-        input=(text or "").encode(errors="replace"),
-        stdout=subprocess.PIPE,
+    finished = runner_process.run(
+        ["capture", *arguments, "--", model],
+        flags.runner_python,
+        (text or "").encode(errors="replace"),
     )
     if finished.returncode < 0:
         output.note(f"oplab: the runner died of signal {-finished.returncode}; is memory short?")

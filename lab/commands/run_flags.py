@@ -11,7 +11,7 @@ from lab.commands import options
 from lab.compare.display import Display, wrapped
 from lab.compare.judging import Policy
 from lab.compare.rows import Row, compare_case
-from npu_runner.store import CASE_FILE, Case, Store, StoreError
+from npu_runner.store import Case, Store, StoreError
 
 
 @dataclasses.dataclass
@@ -71,7 +71,7 @@ class RunFlags:
 
 def store_generated(store: Store, recipe: cases.Recipe) -> Case:
     """Stores a seeded case. It may replace another such, but never tensors from outside."""
-    if (store.case_dir(recipe.name) / CASE_FILE).exists():
+    if store.has_case(recipe.name):
         try:
             made_here = "values" in store.read_case(recipe.name).source
         except StoreError as error:

@@ -21,7 +21,7 @@ from lab.report.contents import options_of
 from lab.shrink import Failure, Shrunk, shrink
 from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.ops.module import MODULE_OP
-from npu_runner.store import CASE_FILE, MAX_NAME_BYTES, Store
+from npu_runner.store import MAX_NAME_BYTES, Store
 
 SUFFIX = "-shrunk"
 _SCRATCH = "candidate"
@@ -68,7 +68,7 @@ def command(
     if backend is None:
         output.note(f"every stored run of {case.name!r} agrees: there is nothing to shrink")
         return _nothing(as_json)
-    if name is not None and (store.case_dir(name) / CASE_FILE).exists():
+    if name is not None and store.has_case(name):
         raise ValueError(f"the store already has a case {name!r}; give another --name")
     # A backend whose bits change may fail only on a later call.
     stored = store.read_run(case.name, backends.stored_name(backend))

@@ -6,7 +6,7 @@ from lab.compare.judging import Policy
 from lab.compare.rows import Row, compare_case
 from lab.ops import OPS
 from lab.output import cell
-from npu_runner.store import CASE_FILE, Store, StoreError
+from npu_runner.store import Store, StoreError
 
 ERROR_GROWTH = 1.5
 LEAST_ERROR = 1e-7  # float32 noise
@@ -20,7 +20,7 @@ def check(store: Store, baseline: Store, rows: Sequence[Row], unordered: bool = 
     earlier: dict[str, Row] = {}
     absent = "not in the baseline"
     try:
-        if (baseline.case_dir(name) / CASE_FILE).exists():
+        if baseline.has_case(name):
             if baseline.read_case(name).sha256 == store.read_case(name).sha256:
                 named = [row["backend"] for row in rows if row["backend"]]
                 # The baseline's kernel has been edited since: that is what is being checked.

@@ -1,7 +1,5 @@
 """One op's listing as basic blocks, each with its scalar code and its time."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """What bounds a call: the share of its time that each resource would need on its own."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Mapping

@@ -6,8 +6,6 @@ COMPILER: read from its listings and its `critical-path` dump.
 FITTED: to whole calls timed on that chip, by `python -m experiments tpu_accuracy`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from typing import NamedTuple

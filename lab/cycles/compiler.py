@@ -1,7 +1,5 @@
 """Compiles for a TPU in a child process: libtpu is set up once, at load, and can abort."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

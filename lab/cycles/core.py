@@ -4,8 +4,6 @@ The scalar side issues a bundle first and hands its vector instructions to a sho
 scalar side runs a little ahead of a vector stall, and the vector side never passes it.
 """
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """The DMAs in flight. Their fixed costs overlap, and those on one bus share it equally."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

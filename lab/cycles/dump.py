@@ -1,7 +1,5 @@
 """Turns the files that the TPU compiler dumped for one program into a row."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """Reads one of the TPU compiler's listings: one VLIW bundle a line."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """One core's way through one op: its branches, its loops, and its waits for DMAs."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """What is known about one program after compiling it."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

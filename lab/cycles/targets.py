@@ -1,18 +1,15 @@
 """What `oplab cycles` can be pointed at: one of our ops by name, or FILE.py:FUNCTION."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib
 import inspect
-import sys
-import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from lab.cycles import roofline
 from lab.cycles.programs import BadProgram, Shape, parse_shape
 from npu_runner.core import loading
+from npu_runner.worker import Unavailable
 
 # Our op -> its function in pallas_fa, and its default arguments and keywords.
 OPS: dict[str, tuple[str, list[str], dict[str, object]]] = {
@@ -20,8 +17,6 @@ OPS: dict[str, tuple[str, list[str], dict[str, object]]] = {
     "route": ("route", ["f32[128,256]", "f32[256]"], {"k": 8}),
     "attention": ("flash_attention", ["bf16[1,1024,8,128]"] * 3, {}),
 }
-_MODULE = "_oplab_cycles_target"
-_ALIASES = {"topk": "top_k", "top-k": "top_k", "router": "route", "flash_attention": "attention"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,11 +81,11 @@ def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, object])
     positional = [shape for name, shape in pairs if not name]
     for _, shape in pairs:
         parse_shape(shape)
-    if (op := _ALIASES.get(text, text)) in OPS:
-        function, defaults, settings = OPS[op]
+    if text in OPS:
+        function, defaults, settings = OPS[text]
         shapes = [*(positional or defaults), *named.values()]
         settings = {"backend": "tpu", **settings, **keywords}
-        return Target(op, None, function, shapes, settings, tuple(named))
+        return Target(text, None, function, shapes, settings, tuple(named))
     file, _, function = text.rpartition(":")
     if not file or not function:
         raise BadProgram(f"{text!r} is neither FILE.py:FUNCTION nor one of {', '.join(OPS)}")
@@ -104,16 +99,8 @@ def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, object])
 def _load(path: Path, name: str) -> Callable[..., object]:
     import jax
 
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-    module.__file__ = str(path)
-    sys.path.append(str(path.parent))  # last, so that no file beside it shadows a package
     try:
         with jax.core.eval_context():  # its constants are values, not part of the program
-            loading.execute(path, module, name, "jax")
-    except (Exception, SystemExit) as error:
-        raise BadProgram(f"{path} cannot be imported: {type(error).__name__}: {error}") from None
-    function = getattr(module, name, None)
-    if not callable(function):
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == _MODULE]
-        raise BadProgram(f"{path} has no function {name!r}; it has: {', '.join(own) or 'none'}")
-    return function
+            return loading.from_file(path, name, "jax")
+    except Unavailable as error:
+        raise BadProgram(str(error)) from None

@@ -1,7 +1,5 @@
 """A whole call: its top level runs one op after another, each on all the chip's cores."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import math

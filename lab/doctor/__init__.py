@@ -1,14 +1,12 @@
 """What each platform has and lacks on this machine, found by one process for each framework."""
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from lab import devices, output, runner_process
+from lab import backends, devices, output, runner_process
 from lab.cycles import compiler
 from npu_runner.core.supervisor import last_words
 
@@ -29,7 +27,6 @@ _WITHOUT_THE_DEVICE = {
     "tpu": "pallas-tpu-interpret and `oplab cycles` run without one",
 }
 _HOPPER = "9.0"
-_PACKAGE_FOLDER = str(Path(__file__).resolve().parents[2])
 
 
 def examine(
@@ -58,7 +55,7 @@ def _probe(
         variables = runner_process.environment(runner_python)
     else:
         command = [sys.executable, "-P", "-m", "lab.doctor.jax_probe", *arguments]
-        variables = _jax_environment(platform)
+        variables = backends.environment(platform)
     lines, trouble = _run(command, variables, timeout_s)
     versions = lines[0]["versions"] if lines else {}
     rows = lines[1:]
@@ -76,15 +73,6 @@ def _probe(
         if row["versions"].get("compute capability", _HOPPER) != _HOPPER and not row["problem"]:
             row["problem"] = "pallas-gpu needs a Hopper GPU (H100, H200); use xla on this one"
         yield row
-
-
-def _jax_environment(platform: str) -> dict[str, str]:
-    paths = [_PACKAGE_FOLDER, *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {"JAX_PLATFORMS": platform, "PYTHONPATH": os.pathsep.join(paths)}
-    variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if platform != "tpu":
-        variables["TPU_SKIP_MDS_QUERY"] = "1"
-    return os.environ | variables
 
 
 def _run(command: list[str], variables: dict[str, str], timeout_s: float) -> tuple[list[Row], str]:

@@ -18,17 +18,11 @@ def read(paths: Sequence[Path], runner_python: str | None) -> dict[Path, Arrays]
     if not paths:
         return {}
     with tempfile.TemporaryDirectory(prefix="oplab-pt-") as folder:
-        finished = subprocess.run(
-            runner_process.command(["read-pt", folder, *map(str, paths)], runner_python),
-            env=runner_process.environment(runner_python),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        arguments = ["read-pt", folder, *map(str, paths)]
+        finished = runner_process.run(arguments, runner_python, stderr=subprocess.PIPE)
         if finished.returncode:
             died = f"the runner ended with status {finished.returncode} on reading {paths[0]}"
-            raise ValueError([died, *finished.stderr.splitlines()][-1])
+            raise ValueError([died, *finished.stderr.decode(errors="replace").splitlines()][-1])
         found = {}
         others = json.loads(finished.stdout.splitlines()[-1])
         for number, path in enumerate(paths):

@@ -11,7 +11,7 @@ from lab.cases import Recipe
 from lab.intake import arrays
 from lab.ops import OPS
 from npu_runner.core import tensors
-from npu_runner.store import CASE_FILE, Case, Run, Store, StoreError, check_name
+from npu_runner.store import Case, Run, Store, StoreError, check_name
 
 
 def _digest(given: Mapping[str, np.ndarray]) -> str:
@@ -21,7 +21,7 @@ def _digest(given: Mapping[str, np.ndarray]) -> str:
 
 def standing(store: Store, recipe: Recipe) -> str:
     """What storing the case would be: "added", "unchanged" or "replaced"."""
-    if not (store.case_dir(recipe.name) / CASE_FILE).exists():
+    if not store.has_case(recipe.name):
         return "added"
     try:
         old = store.read_case(recipe.name)
@@ -75,12 +75,8 @@ def write_run(
 ) -> str:
     """Stores outputs that were computed elsewhere; returns what `standing` would."""
     outputs = OPS[case.op].from_vendor(run, outputs)
-    try:
-        old = store.read_run(case.name, run.backend)
-    except StoreError:
-        old = None
     result = "added"
-    if old is not None and old.status == "ok" and not old.stale_reason(case):
+    if old := store.good_run(case, run.backend):
         result = "unchanged" if old.outputs_sha256 == _digest(outputs) else "replaced"
         if result == "unchanged" and old.timing is not None:
             return result

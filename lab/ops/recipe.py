@@ -12,6 +12,7 @@ from lab.ops import values
 from lab.ops.op import Op
 from lab.ops.shrinkers import axes_of
 from lab.ops.values import Tensor
+from npu_runner.core.room import require_disk
 from npu_runner.core.signature import Arguments, Option, Signature
 from npu_runner.store import Case, Store, StoreError, check_name
 
@@ -60,7 +61,8 @@ class Recipe:
 
     def write(self, store: Store) -> Case:
         """Stores the case, in place of any with its name. Runs of the same inputs stay valid."""
-        room.require_disk(self.name, store.root, self.nbytes + 2 * self.result_elements)
+        needed = self.nbytes + 2 * self.result_elements
+        require_disk(f"case {self.name!r} with one run", store.root, needed)
         return store.write_case(self.name, self.op, self.params, self.inputs(), self.source)
 
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from lab import room
+from npu_runner.core import room
 from npu_runner.store import (
     OUTPUTS_FILE,
     PENDING_FILE,
@@ -25,7 +25,6 @@ from npu_runner.store import (
     Store,
     StoreError,
 )
-from npu_runner.worker import has_good_run
 
 type Row = dict[str, Json]
 
@@ -50,11 +49,8 @@ def adopt(
         raise StoreError(reason)
     has_outputs = run.outputs_sha256 or (run.status == "ok" and not run.is_estimate)
     outputs = source.read_outputs(case, run) if has_outputs else None
-    if run.status == "unavailable" and has_good_run(store, case, backend):
-        store.clear_pending(case.name, backend)
-        return run, False
     run = dataclasses.replace(run, details={**run.details, **details})
-    return store.write_run(case, run, outputs), True
+    return run, store.offer_run(case, run, outputs)
 
 
 def merge(store: Store, returned: Path) -> list[Row]:

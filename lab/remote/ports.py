@@ -1,19 +1,17 @@
 """Replaying a port against a store's golden run, here or on a host."""
 
-import contextlib
-import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from lab import backends, output, runner_process
 from lab.remote import merge, programs
-from lab.remote.ssh import Access, Connection
+from lab.remote.ssh import Access, Connection, send_case
 from npu_runner.core.remote import ports
 from npu_runner.core.remote.programs import LAB_REPLAY, NEEDS_LAB
-from npu_runner.core.remote.wire import Disconnected, Wire
+from npu_runner.core.remote.wire import Wire
 from npu_runner.signoff.cases import stored_cases
-from npu_runner.store import CASE_FILE, INPUTS_FILE, OUTPUTS_FILE, RUN_FILE, Json, Store
+from npu_runner.store import OUTPUTS_FILE, RUN_FILE, Json, Store
 
 type Port = Mapping[str, Json]
 
@@ -44,31 +42,28 @@ def run_here(store: Store, names: Sequence[str], port: Port, runner_python: str 
         program = runner_process.command(["replay"], runner_python)
         environment = runner_process.environment(runner_python)
     file = Path(port["options"]["file"]) if port["options"] else None
-    with _pending(store, names, port["name"]) as marked:
-        status = ports.replay(port, file, store.root, program, environment)
-        if status != 2:
-            marked.clear()
-    return status
+    return _pending(
+        store, names, port, lambda: ports.replay(port, file, store.root, program, environment)
+    )
 
 
 def run_on(host: str, access: Access, store: Store, names: Sequence[str], port: Port) -> int:
     access.ssh_command(host)
     python = access.lab_python if port["in_lab"] else access.runner_python
-    connection, status, trouble = Connection(host, access, python), 1, ""
-    with _pending(store, names, port["name"]) as marked:
-        try:
+
+    def replay() -> int:
+        status = 1
+        with Connection(host, access, python) as connection:
             connection.greet(port["timeout_s"])
             status = _exchange(connection.wire, host, access, store, names, port)
-        except Disconnected as error:
-            trouble = f"{error}: "
-        finally:
-            last_words = connection.close()
-        if status != 2:
-            marked.clear()
-    if status:
-        hint = f"; --host-python {NEEDS_LAB}" * ("No module named 'lab'" in last_words)
-        output.note(f"{host}: {trouble}{last_words}{hint}".rstrip(": "))
-    return status
+        if status:
+            hint = f"; --host-python {NEEDS_LAB}" * (
+                "No module named 'lab'" in connection.last_words
+            )
+            output.note(f"{host}: {connection.trouble or connection.last_words}{hint}".rstrip(": "))
+        return status
+
+    return _pending(store, names, port, replay)
 
 
 def _exchange(
@@ -76,27 +71,22 @@ def _exchange(
 ) -> int:
     wire.send({"port": port, "cases": names, "lab_python": access.lab_python})
     for name in output.track("sending", names):
-        store.verify_inputs(store.read_case(name))
-        folder = store.case_dir(name)
-        wire.send({"manifest": json.dumps(json.loads((folder / CASE_FILE).read_bytes()))})
-        wire.send({}, [folder / INPUTS_FILE] if wire.receive()["send_inputs"] else [])
+        send_case(wire, store, name)
     status = wire.receive()["status"]
     for name in output.track("fetching", names):
         with merge.staging(store) as incoming:
-            if wire.receive(incoming.run_dir(name, port["name"]), [RUN_FILE, OUTPUTS_FILE])[
-                "files"
-            ]:
+            folder = incoming.run_dir(name, port["name"])
+            if wire.receive(folder, [RUN_FILE, OUTPUTS_FILE])["files"]:
                 merge.adopt(store, store.read_case(name), incoming, port["name"], {"host": host})
     return status if status in (0, 2) else 1
 
 
-@contextlib.contextmanager
-def _pending(store: Store, names: Sequence[str], backend: str) -> Iterator[list[str]]:
-    """So that an earlier replay does not stand in for one that dies. What is left in the list
-    is unmarked again, as it should be for a port that was refused."""
-    marked = [name for name in names if not store.is_pending(name, backend)]
+def _pending(store: Store, names: Sequence[str], port: Port, replay: Callable[[], int]) -> int:
+    """So that no earlier replay stands in for one that dies. A refused port leaves no mark."""
+    marked = [name for name in names if not store.is_pending(name, port["name"])]
     for name in marked:
-        store.mark_pending(name, backend)
-    yield marked
-    for name in marked:
-        store.clear_pending(name, backend)
+        store.mark_pending(name, port["name"])
+    status = replay()
+    for name in marked if status == 2 else ():
+        store.clear_pending(name, port["name"])
+    return status

@@ -13,6 +13,7 @@ from importlib import resources
 
 from lab import runner_process
 from npu_runner.core.remote.wire import GREETING, Disconnected, Wire
+from npu_runner.store import CASE_FILE, INPUTS_FILE, Case, Json, Store
 
 # They follow the user's own options, which therefore win. A silent link is given up in a minute.
 _OPTIONS = ("ConnectTimeout=20", "ServerAliveInterval=15", "ServerAliveCountMax=4")
@@ -45,10 +46,13 @@ class Access:
 
 
 class Connection:
-    """`abort` may be called from any thread, and makes whoever uses `wire` get `Disconnected`."""
+    """`abort` may be called from any thread, and makes whoever uses `wire` get `Disconnected`.
+
+    That ends the `with` block, and becomes `trouble`, with the last errors of ssh and the host.
+    """
 
     def __init__(self, host: str, access: Access, python: str) -> None:
-        self._access, self._aborted = access, False
+        self._access, self._aborted, self.trouble, self.last_words = access, False, "", ""
         self._boot = resources.files("npu_runner.core.remote").joinpath("boot.py").read_bytes()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -83,8 +87,10 @@ class Connection:
         self._aborted = True
         self._process.terminate()
 
-    def close(self) -> str:
-        """Ends the connection, and returns the last that ssh and the host wrote as errors."""
+    def __enter__(self) -> "Connection":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         for pipe in (self._input, self._output):
             with contextlib.suppress(OSError):
                 pipe.close()
@@ -96,7 +102,19 @@ class Connection:
         with self._errors:
             self._errors.seek(max(self._errors.seek(0, 2) - 4096, 0))
             lines = self._errors.read().decode(errors="replace").splitlines()
-        return "; ".join([line.strip() for line in lines if line.strip()][-_REASON_LINES:])
+        self.last_words = "; ".join([x.strip() for x in lines if x.strip()][-_REASON_LINES:])
+        if isinstance(error, Disconnected):
+            self.trouble = f"{error}: {self.last_words}".rstrip(": ")
+        return bool(self.trouble)
+
+
+def send_case(wire: Wire, store: Store, name: str, **request: Json) -> Case:
+    """Its inputs follow only if the host lacks them."""
+    case, folder = store.read_case(name), store.case_dir(name)
+    store.verify_inputs(case)
+    wire.send({"manifest": json.dumps(json.loads((folder / CASE_FILE).read_bytes())), **request})
+    wire.send({}, [folder / INPUTS_FILE] if wire.receive()["send_inputs"] else [])
+    return case
 
 
 def _remote_command(setup: str | None, python: str, boot_bytes: int) -> str:

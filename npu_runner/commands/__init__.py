@@ -7,20 +7,32 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 from npu_runner import worker
+from npu_runner.core.signature import Option, parameter
 from npu_runner.store import StoreError
 
 DTYPES = ("bfloat16", "float16", "float32")
+PLACING = (
+    parameter("device", "str", help="Such as cpu, cuda:1 or npu. Default: a card, if any."),
+    parameter(
+        "device_map", "str", help="auto, balanced, sequential, or JSON from modules to devices."
+    ),
+)
 
 
-def add_placing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu, cuda:1 or npu; default: a card, if any")
-    parser.add_argument(
-        "--device-map", help="auto, balanced, sequential, or JSON: module -> device"
-    )
+def add_flags(parser: argparse.ArgumentParser, rows: Iterable[Option]) -> None:
+    """`oplab` makes its own flags of the same rows, and passes them on."""
+    for row in rows:
+        typed: dict[str, Any] = {
+            "type": int if row.kind == "int" else str,
+            "choices": row.choices or None,
+        }
+        how = {"action": "store_true"} if row.kind == "bool" else typed | {"default": row.default}
+        parser.add_argument(f"--{row.name.replace('_', '-')}", help=row.help, **how)
 
 
 def imported(name: str) -> ModuleType:

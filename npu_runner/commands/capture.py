@@ -9,10 +9,22 @@ import sys
 from collections.abc import Sequence
 
 from npu_runner import worker
-from npu_runner.commands import DTYPES, add_placing, imported, status_of
+from npu_runner.commands import DTYPES, PLACING, add_flags, imported, status_of
+from npu_runner.core.signature import parameter
 from npu_runner.store import Store, check_name
 
 _MOST_LAYERS = 10_000
+FLAGS = (
+    parameter("layers", "str", "all", help="Such as 0,7,20-29. Default: all."),
+    parameter("max_tokens", "int", help="Cut the text to this length. Default: all of it."),
+    parameter("dtype", "str", choices=DTYPES, help="Default: bfloat16; with --golden, float32."),
+    *PLACING,
+    parameter("golden", "bool", help="Store every module's results, for `oplab replay`."),
+    parameter("grad", "bool", help="With --golden: store the backward pass too."),
+    parameter("name", "str", help="Cases are called NAME-layerNN. Default: the model's name."),
+    parameter("decode", "int", 0, help="Feed this many last tokens one by one, through the cache."),
+    parameter("inputs", "str", help="A safetensors file of the model's arguments, not a text."),
+)
 
 
 def parse_layers(text: str) -> set[int] | None:
@@ -38,16 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     add("model", help="a Hugging Face model's name, or a checkpoint's folder")
     add("--store", required=True, help="the store's folder")
     add("--text", help="- for UTF-8 on standard input; default: a built-in passage")
-    add("--layers", default="all", help="such as 0,7,20-29; default: all")
-    add("--max-tokens", type=int, help="cut the text to this length; default: all of it")
-    add("--dtype", choices=DTYPES, help="default: bfloat16; with --golden, float32")
-    add("--name", help="cases are called NAME-layerNN; default: the model's name")
     add("--ops", default="", help="other ATen ops to store, such as rms_norm,silu")
-    add("--decode", type=int, default=0, help="the last tokens that are fed one by one")
-    add("--inputs", help="a safetensors file of the model's arguments, in place of a text")
-    add("--golden", action="store_true", help="store every module's results, for a port's replay")
-    add("--grad", action="store_true", help="with --golden: the backward pass too")
-    add_placing(parser)
+    add_flags(parser, FLAGS)
     return parser
 
 
@@ -80,12 +84,8 @@ def _capture(args: argparse.Namespace) -> worker.Event:
         names = golden.make(store, model, inputs, decode=args.decode, loss=loss, source=source)
         return {"cases": names, "recording": golden.RECORDING}
     options = {"prefix": prefix, "layers": layers, "max_tokens": args.max_tokens, **placing}
-    options |= {
-        "ops": args.ops,
-        "may_rename": not args.name,
-        "decode": args.decode,
-        "inputs_file": args.inputs,
-    }
+    options |= {"ops": args.ops, "decode": args.decode, "inputs_file": args.inputs}
+    options["may_rename"] = not args.name
     recorder = module.capture(args.model, store, text, dtype=args.dtype or "bfloat16", **options)
     return {"cases": recorder.cases, "recording": recorder.recording, "about": recorder.summaries}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_runner import worker
-from npu_runner.commands import DTYPES, add_placing, imported, status_of
+from npu_runner.commands import DTYPES, PLACING, add_flags, imported, status_of
 from npu_runner.core import loading
 from npu_runner.core.sources import source_hash
 from npu_runner.signoff.cases import Golden
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--attention", choices=("eager", "sdpa"), help="for a checkpoint; default: transformers'")
     add("--names", metavar="FILE", help="JSON from the port's modules to the golden model's")
     add("--precision", choices=DTYPES, help="what it computes in, if that is not its dtype")
-    add_placing(parser)
+    add_flags(parser, PLACING)
     return parser
 
 

@@ -34,21 +34,24 @@ def from_module(module: str, name: str) -> Callable[..., object]:
 
 
 def from_file(path: Path, name: str, framework: str | None = None) -> Callable[..., object]:
-    sys.path.append(str(path.parent))
+    sys.path.append(str(path.parent))  # last, so that no file beside it shadows a package
     module_name = "oplab_user_file" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     try:
-        execute(path, module, name, framework)
+        _execute(path, module, name, framework)
     except (Exception, SystemExit) as error:
         raise Unavailable(f"{path.name} could not be imported: {one_line(error)}") from error
     if not callable(function := getattr(module, name, None)):
-        raise Unavailable(f"{path.name} has no function {name!r}")
+        own = [k for k, x in vars(module).items() if getattr(x, "__module__", "") == module_name]
+        raise Unavailable(
+            f"{path.name} has no function {name!r}; it has: {', '.join(own) or 'none'}"
+        )
     return function
 
 
-def execute(path: Path, module: ModuleType, name: str, framework: str | None) -> None:
+def _execute(path: Path, module: ModuleType, name: str, framework: str | None) -> None:
     """Runs a file in `module`, for its function `name`.
 
     One file may hold a function for each framework, although no Python here has them all. So a

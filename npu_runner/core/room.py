@@ -29,5 +29,5 @@ def require_disk(what: str, folder: Path, needed: int) -> None:
     if needed > (free := free_bytes(folder)):
         raise ValueError(
             f"{what} needs {needed / 1e6:,.0f} MB of disk, and {folder} has {free / 1e6:,.0f} MB "
-            "free; free some space, use another store, or give the model fewer tokens"
+            "free; free some space, use another store, or make it smaller"
         )

@@ -16,14 +16,15 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, TypeVar
 
 from npu_runner.store import Json, Run, Store
-from npu_runner.worker import MAX_REASON_LENGTH, has_good_run
+from npu_runner.worker import MAX_REASON_LENGTH
 
 START_ALLOWANCE_S = 30.0  # beyond a case's limit, to import a framework and open a device
 EXIT_GRACE_S = 5.0
 _POLL_S = 0.2
+_Self = TypeVar("_Self")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Outcome:
     versions: dict[str, str] = field(default_factory=dict)
     started: bool = True  # False if the backend never came up
 
+    def as_run(self, backend: str) -> Run:
+        return Run(backend, self.status, self.reason, self.device, self.versions)
+
 
 class _Lost(Exception):
     """The process died or ran out of time; the message says which."""
@@ -62,7 +66,7 @@ class Supervisor:
         self._refusal: tuple[str, str] | None = None
         self._cancelled = threading.Event()
 
-    def __enter__(self) -> Supervisor:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -207,14 +211,8 @@ def last_words(log: str) -> str:
 
 
 def record(store: Store, backend: str, outcome: Outcome) -> None:
-    """Writes the run that the worker could not. One that never started spares a good run."""
-    if outcome.stored:
-        return
-    case = store.read_case(outcome.case)
-    could_not_try = not outcome.started or outcome.status == "unavailable"
-    if could_not_try and has_good_run(store, case, backend):
-        store.clear_pending(case.name, backend)
-    else:
-        store.write_run(
-            case, Run(backend, outcome.status, outcome.reason, outcome.device, outcome.versions)
+    """Writes the run that the worker could not."""
+    if not outcome.stored:
+        store.offer_run(
+            store.read_case(outcome.case), outcome.as_run(backend), tried=outcome.started
         )

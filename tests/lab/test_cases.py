@@ -100,7 +100,7 @@ def test_a_case_too_large_for_the_disk_is_refused_before_it_is_drawn(tmp_path, m
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2**20))
     finished = oplab("attention", "--store", tmp_path / "s")
-    assert finished.status == 2 and "15.4 MiB of disk" in finished.err
+    assert finished.status == 2 and "16 MB of disk" in finished.err
     assert not (tmp_path / "s").exists()
 
 

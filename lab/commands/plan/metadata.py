@@ -1,7 +1,5 @@
 """Ascend's metadata buffer: the work split that aclnnFlashAttnMetadata writes."""
 
-from __future__ import annotations
-
 import codecs
 import dataclasses
 import io

@@ -1,7 +1,5 @@
 """A split as rows: one summary, then a row for each busy core and for each merge."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

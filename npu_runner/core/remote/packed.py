@@ -28,7 +28,6 @@ from npu_runner.store import (
     Store,
     StoreError,
 )
-from npu_runner.worker import has_good_run
 
 SETTINGS_MEMBER = ".settings.json"  # no case's name starts with a dot
 _AS_RUNNER = "runner"
@@ -151,7 +150,7 @@ def _run(
     packed: dict[str, Json],
 ) -> bool:
     """`packed` describes the backends that `oplab pack` was given."""
-    all_ok, commands = True, {}
+    all_ok, commands, waiting = True, {}, set()
     for backend in args.backends:
         plain = {"name": backend, "in_lab": False, "options": {}, "sources": {}}
         program = packed.get(backend, plain)
@@ -161,37 +160,25 @@ def _run(
         runner = [sys.executable, str(archive), _AS_RUNNER]
         commands[backend] = programs.command(program, file, arguments, runner, args.lab_python)
         for name in names:
-            if args.again or not _is_done(store, name, backend, file):
+            run = store.good_run(store.read_case(name), backend)
+            # The folder of a user's file is named for its contents, so an edit shows in its path.
+            if args.again or not run or (file and run.versions.get("file") != str(file)):
                 store.mark_pending(name, backend)
+                waiting.add((name, backend))
     for backend, command in commands.items():
         with supervisor.Supervisor(supervisor.Launch(command), args.timeout) as worker:
             for number, name in enumerate(names, start=1):
                 result = "already done"
-                if store.is_pending(name, backend) or not has_good_run(
-                    store, store.read_case(name), backend
-                ):
+                if (name, backend) in waiting or store.is_pending(name, backend):
                     outcome = worker.run(name)
                     supervisor.record(store, backend, outcome)
                     all_ok &= outcome.status == "ok"
                     result = f"{outcome.status} {outcome.reason}".strip()
-                    if (
-                        not outcome.started
-                        and outcome.status == "failed"
-                        and "lab.remote" in command
-                    ):
+                    never_started = outcome.status == "failed" and not outcome.started
+                    if never_started and "lab.remote" in command:
                         result += f"; --lab-python {programs.NEEDS_LAB}"
                 _say(f"[{number}/{len(names)}] {backend} on {name}: {result}")
     return all_ok
-
-
-def _is_done(store: Store, name: str, backend: str, file: Path | None) -> bool:
-    """The folder of a user's `file` is named for its contents, so an edit shows in its path."""
-    run = (
-        store.read_run(name, backend)
-        if has_good_run(store, store.read_case(name), backend)
-        else None
-    )
-    return run is not None and (file is None or run.versions.get("file") == str(file))
 
 
 def _collect(store: Store, names: Sequence[str], out: Path) -> None:

@@ -43,7 +43,7 @@ class Scripted:
             os.abort()
         return worker.Result({"total": inputs["x"].sum()}, "sum", worker.Timing("wall", [1.0]))
 
-sys.exit(worker.main({"xla": Scripted}, sys.argv[2:]))
+sys.exit(worker.main(lambda _, settings: Scripted(settings), sys.argv[2:]))
 """
 
 
