@@ -36,19 +36,9 @@ def choose(
     table: Table,
     backend: str,
     interpret: bool,
-    unsupported: str | Callable[[str], str | None] | None = None,
+    reason_against: Callable[[str], str | None],
 ) -> str:
-    """The name of the backend that runs this call of `op`.
-
-    `unsupported` says why the Pallas kernels cannot take the call, if they cannot. As a function,
-    it says so of the backend that it is asked about.
-    """
-
-    def reason_against(name: str) -> str | None:
-        return (
-            unsupported(name) if callable(unsupported) else None if name == "xla" else unsupported
-        )
-
+    """The backend that runs this call of `op`. `reason_against` says why one cannot, if so."""
     check_choice(op, table, backend, interpret)
     if backend == "auto":
         device, target, backend = _default_device(), _target.get(), "xla"

@@ -1,4 +1,4 @@
-"""JAX's twins of common ATen ops, so that `xla` can run what a capture's `--ops` stored."""
+"""JAX's equivalents of common ATen ops, so that `xla` can run what `capture --ops` stored."""
 
 import inspect
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def _matmul(a: Array, b: Array) -> Array:
 
 
 # By the names of ATen's arguments. They compute in float32, as PyTorch's kernels do.
-TWINS: dict[str, Callable[..., Array]] = {
+EQUIVALENTS: dict[str, Callable[..., Array]] = {
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
     "gelu": lambda input, approximate="none": jax.nn.gelu(input, approximate == "tanh"),
@@ -56,14 +56,14 @@ TWINS: dict[str, Callable[..., Array]] = {
 
 def call(case: Case, inputs: dict[str, np.ndarray]) -> Call:
     space, _, name = str(case.params[ATEN_OP]).rpartition(".")[0].partition(".")
-    twin = TWINS.get(name) if space == "aten" else None
+    equivalent = EQUIVALENTS.get(name) if space == "aten" else None
     given = custom.arguments(case.params, inputs)
-    if twin is None or not given.keys() <= inspect.signature(twin).parameters.keys():
-        raise Unsupported(f"xla has no twin of {space}.{name}; name one as FILE.py:FUNCTION")
+    if equivalent is None or not given.keys() <= inspect.signature(equivalent).parameters.keys():
+        raise Unsupported(f"xla has no equivalent of {space}.{name}; name FILE.py:FUNCTION")
     ((output, dtype),) = custom.outputs(case.params).items()
 
     def forward(arrays: Arrays) -> Arrays:
         wide = {key: x.astype(jnp.float32) for key, x in arrays.items()}
-        return {output: twin(**{**given, **wide}).astype(dtype)}
+        return {output: equivalent(**{**given, **wide}).astype(dtype)}
 
     return Call(forward, custom.inputs_only(inputs), f"jax.numpy's {name}")

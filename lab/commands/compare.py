@@ -75,7 +75,7 @@ def command(
         display.show(compared())
         whole = None if display.verdicts["pass"] or display.failed else "nothing to compare"
         if earlier and not matched:
-            whole = f"no run of {store.root} has a passing twin in the baseline {baseline}"
+            whole = f"no run of {store.root} also passed in the baseline {baseline}"
             output.note(f"oplab: {whole}")
         if whole:
             add_test({"case": "store", "backend": "", "verdict": "error", "reason": whole})

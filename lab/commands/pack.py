@@ -12,7 +12,7 @@ from lab.commands.port_flags import PortFlags
 from lab.commands.run_flags import RunFlags
 from lab.remote import ports, programs
 from lab.remote.pack import pack
-from npu_runner.core.remote.ports import TIMEOUT_S
+from npu_runner.core.remote.programs import REPLAY_TIMEOUT_S
 from npu_runner.store import Json
 
 PACKABLE = [name for name, entry in backends.BACKENDS.items() if entry.factory == backends.RUNNER]
@@ -62,7 +62,7 @@ def command(
         given = [*filter(None, [port]), *(chosen or ())]
         if option or repeats != sweep.Settings.repeats or given[1:] or {*given} & {*PACKABLE}:
             raise ValueError("a golden run takes one --port, and no backend, --option or --repeats")
-        described = flags.describe("".join(given), timeout or TIMEOUT_S, is_sent=True)
+        described = flags.describe("".join(given), timeout or REPLAY_TIMEOUT_S, is_sent=True)
         names, settings = golden, {"port": described}
     else:
         names = [name for name in names if name not in golden]

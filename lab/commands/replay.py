@@ -14,7 +14,7 @@ from lab.compare.judging import Policy
 from lab.compare.layers import Layers
 from lab.compare.rows import compare_case
 from lab.remote import ports
-from npu_runner.core.remote.ports import TIMEOUT_S
+from npu_runner.core.remote.programs import REPLAY_TIMEOUT_S
 from npu_runner.store import Store
 
 
@@ -31,7 +31,9 @@ def command(
     flags: PortFlags,
     remote: HostFlags,
     runner_python: options.RunnerPython = None,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds for the replay.")] = TIMEOUT_S,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds for the replay.")
+    ] = REPLAY_TIMEOUT_S,
     as_json: options.Json = False,
 ) -> int:
     """Run a port of a model, and judge each of its modules against the golden run."""

@@ -7,8 +7,7 @@ from pathlib import Path
 from lab import backends, output, runner_process
 from lab.remote import merge, programs
 from lab.remote.ssh import Access, Connection, send_case
-from npu_runner.core.remote import ports
-from npu_runner.core.remote.programs import LAB_REPLAY, NEEDS_LAB
+from npu_runner.core.remote.programs import LAB_REPLAY, NEEDS_LAB, run_replay
 from npu_runner.core.remote.wire import Wire
 from npu_runner.signoff.cases import stored_cases
 from npu_runner.store import OUTPUTS_FILE, RUN_FILE, Json, Store
@@ -43,7 +42,7 @@ def run_here(store: Store, names: Sequence[str], port: Port, runner_python: str 
         environment = runner_process.environment(runner_python)
     file = Path(port["options"]["file"]) if port["options"] else None
     return _pending(
-        store, names, port, lambda: ports.replay(port, file, store.root, program, environment)
+        store, names, port, lambda: run_replay(port, file, store.root, program, environment)
     )
 
 

@@ -95,8 +95,10 @@ class _Followed(np.lib.mixins.NDArrayOperatorsMixin):
         import jax.scipy
 
         name, (out,) = ufunc.__name__, kwargs.pop("out", (None,))
-        twin = getattr(jax.numpy, name, None) or getattr(jax.scipy.special, name)
-        result = _follow(twin if method == "__call__" else getattr(twin, method), *args, **kwargs)
+        in_jax = getattr(jax.numpy, name, None) or getattr(jax.scipy.special, name)
+        result = _follow(
+            in_jax if method == "__call__" else getattr(in_jax, method), *args, **kwargs
+        )
         if out is None:
             return result
         out[...] = result

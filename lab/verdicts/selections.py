@@ -23,7 +23,7 @@ class Scores:
     values: np.ndarray
     slack: np.ndarray | float = 0.0  # two scores are a near-tie within the larger of theirs
     eligible: np.ndarray | bool = True
-    # (a row, its indices) -> each `eligible` that near-ties allow, as between a router's groups
+    # (a row, its indices) -> each `eligible` that near-ties allow, if groups are chosen first
     eligible_sets: Callable[[int, np.ndarray], Iterable[np.ndarray]] | None = None
 
     @property

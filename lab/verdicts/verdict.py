@@ -27,7 +27,7 @@ class Verdict:
     # allowance is so wide that any plausible value passes.
     rows: int = 0
     rows_judged: int = 0
-    flat_rule: bool | None = None  # the router's weights under a flat 1e-3; it decides nothing
+    flat_rule: bool | None = None  # under a flat 1e-3, if the op says; it decides nothing
     undecided: str | None = None  # why the case's rule cannot say whether these outputs are right
     resolution: float | None = None  # a whole result that is off by this share is sure to fail
 

@@ -33,7 +33,7 @@ class Module:
 
 
 def calls_of(store: Store, recording: str) -> Store:
-    """The attention and router calls of a golden run, which only `explain` reads."""
+    """A golden run's calls of the built-in ops, which only `explain` reads."""
     return Store(store.root / f"{recording}.ops")
 
 

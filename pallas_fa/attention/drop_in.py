@@ -112,7 +112,8 @@ def dot_product_attention(
     if module is not None or _accumulator(query) == np.float64:
         need = "module (sown weights) needs" if module is not None else "float64 needs"
         reason = f"{need} the whole matrix of scores, which the kernels never hold"
-        backends.choose("dot_product_attention", BACKENDS, backend, interpret, reason)
+        refusals = dict.fromkeys(BACKENDS.keys() - {"xla"}, reason)
+        backends.choose("dot_product_attention", BACKENDS, backend, interpret, refusals.get)
         attend = _attend_dense
     options = _Options(
         scale=None if scale is None else arguments.finite("scale", scale),

@@ -221,7 +221,7 @@ def test_a_baseline_flags_only_what_is_worse_beyond_the_noise(tmp_path):
     assert finished.status == 1 and compare(old, "--baseline", old.root).status == 0
     small(seed=5).write(old)
     unrelated = compare(new, "--baseline", old.root)
-    assert unrelated.status == 1 and "twin" in unrelated.err
+    assert unrelated.status == 1 and "also passed in the baseline" in unrelated.err
 
 
 def test_memory_does_not_grow_with_the_number_of_cases(tmp_path, monkeypatch, capfd):

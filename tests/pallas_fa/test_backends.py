@@ -35,10 +35,11 @@ def on(monkeypatch):
 )
 def test_choice_and_its_one_warning(on, device, backend, interpret, unsupported, chosen, warning):
     on(device)
+    refusals = dict.fromkeys(("gpu", "tpu"), unsupported)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert backends.choose("op", TABLE, backend, interpret, unsupported) == chosen
+            assert backends.choose("op", TABLE, backend, interpret, refusals.get) == chosen
     assert [warning in str(w.message) for w in caught] == ([True] if warning else [])
 
 
@@ -56,7 +57,7 @@ def test_auto_takes_cudnn_only_where_our_kernel_cannot_run(on, device, refusing,
 def test_a_named_backend_never_falls_back(on):
     on(H100)
     with pytest.raises(ValueError, match="backend='gpu' cannot run this op call: too wide"):
-        backends.choose("op", TABLE, "gpu", False, "too wide")
+        backends.choose("op", TABLE, "gpu", False, {"gpu": "too wide"}.get)
 
 
 def guarded(x):

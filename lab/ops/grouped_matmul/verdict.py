@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from lab.verdicts import measured, patterns
+from lab.verdicts import measured
 from lab.verdicts.findings import Explanation, Tensors, among
 from lab.verdicts.judges import Call, Numbers
 from lab.verdicts.numbers import Wanted
@@ -43,11 +43,10 @@ class Judge(Numbers):
         return ratios
 
     def explain(self, outputs: Tensors, call: Call) -> Explanation:
-        verdict = self.verdict(outputs, call)
-        patterns.explain(
-            found := Explanation(verdict.problems), outputs, self.results(outputs, call)
-        )
-        found.unexplained += [name for name in _large(outputs, call) if verdict.ratios[name] > 1]
+        found, large = super().explain(outputs, call), _large(outputs, call)
+        found.unexplained += [
+            x for x in large if any(y.startswith(f"{x} ") for y in found.problems)
+        ]
         return found
 
     def _of_expert(self, name: str, expert: int, outputs: Tensors, call: Call) -> np.ndarray:

@@ -26,6 +26,6 @@ def router(
     for argument, value, least in (("tokens", tokens, 0), ("experts", experts, 1)):
         if value < least:
             raise ValueError(f"{argument}={value} must be {least} or more")
-    settings = VALUES | {"T": tokens, "E": experts, "k": k, "n_shared": n_shared}
+    settings: dict[str, Any] = {"T": tokens, "E": experts, "k": k, "n_shared": n_shared}
     settings |= {"dtype": dtype} | ({} if bias else {"bias": None})
-    return drawn(OP, name, grad=grad, sharp=sharp, seed=seed, **(settings | keywords))
+    return drawn(OP, name, grad=grad, sharp=sharp, seed=seed, **(VALUES | settings | keywords))

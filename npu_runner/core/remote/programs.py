@@ -1,4 +1,4 @@
-"""How a backend is started on a host, from what `lab.remote.programs.describe` says of it."""
+"""How a backend or a port is started, from what `describe` in `lab.remote` says of it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from npu_runner.core.files import Replacement
-from npu_runner.core.remote import ports
 from npu_runner.store import Json
 
 NEEDS_LAB = "must name a Python there that has pallas-fa"
 LAB_REPLAY = ("-P", "-m", "lab.ports")
+REPLAY_TIMEOUT_S = 3600.0
 
 
 def place(program: Mapping[str, Json], folder: Path) -> Path | None:
@@ -55,7 +58,43 @@ def replay(
 ) -> int:
     """Replays a port that was sent here. Its files go below `folder`."""
     program = [_executable(lab_python), *LAB_REPLAY] if port["in_lab"] else [*runner, "replay"]
-    return ports.replay(port, place(port, folder), store, program)
+    return run_replay(port, place(port, folder), store, program)
+
+
+def run_replay(
+    port: Mapping[str, Json],
+    file: Path | None,
+    store: Path,
+    program: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+) -> int:
+    """Runs `program`, which is the runner's `replay` or the lab's, and returns 0, 1 or 2.
+
+    `file` holds the port's function, unless the port is a checkpoint.
+    """
+    named = f"{file}:{port['options']['function']}" if file else port["checkpoint"]
+    with tempfile.TemporaryDirectory(prefix="oplab-") as folder:
+        flags = [f"--name={port['name']}", *port["flags"]]
+        if port["names"] is not None:
+            (names := Path(folder, "names.json")).write_text(json.dumps(port["names"]))
+            flags.append(f"--names={names}")
+        try:
+            status = subprocess.run(
+                [*program, *flags, "--", str(store), named],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                timeout=port["timeout_s"],
+            ).returncode
+        except subprocess.TimeoutExpired:
+            status, problem = 1, f"the replay took over {port['timeout_s']:g} s; see --timeout"
+        except OSError as error:
+            status, problem = 2, f"cannot run {program[0]}: {error.strerror}"
+        else:
+            problem = f"the replay died of signal {-status}; is memory short?" * (status < 0)
+    if problem:
+        print(f"error: {problem}", file=sys.stderr, flush=True)
+    return status if status in (0, 2) else 1
 
 
 def _executable(python: str) -> str:
