@@ -14,6 +14,7 @@ _RAGGED = (None, 8, 2, [70, 1, 130], [200, 90, 130], 128)
 _PREFILL = (2, 8, 2, 130, 200, 128)
 _TND_CAUSAL = {"layout": "TND", "causal": True}
 _LATENT = {"rope_dim": 64, "layout_kv": "PA_BNBD"}
+_LISTS = {"indices": 64, **_TND_CAUSAL}
 _INT8 = {"kv_dtype": "int8", "dtype": "bfloat16", "layout": "BNSD"}
 
 # Name -> (B, Nq, Nkv, Sq, Skv, D), and the other arguments.
@@ -43,6 +44,8 @@ _ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
         (2, 16, 1, [4, 3], [300, 77], 512),
         _LATENT | {"layout": "TND", "tree_mask": True},
     ),
+    "sparse": ((2, 16, 1, 3, [300, 77], 512), _LATENT | _LISTS | {"return_lse": False}),
+    "sparse-grad": ((2, 16, 1, 3, [300, 77], 512), _LISTS | {"rope_dim": 64, "grad": True}),
     "int8-nz": ((2, 8, 2, 1, [300, 77], 128), _INT8 | {"layout_kv": "PA_NZ"}),
     "int8-tokens": (
         (2, 8, 2, 1, [300, 77], 128),

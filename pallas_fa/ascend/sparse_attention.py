@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa.ascend import arguments
-from pallas_fa.ascend.arguments import UnsupportedArgument
 from pallas_fa.ascend.sparse import running_totals
 from pallas_fa.attention.arguments import renamed
 from pallas_fa.attention.latent import latent_attention
@@ -98,17 +97,15 @@ def npu_sparse_flash_attention(
     backend: str = "auto",
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Latent attention to the listed runs of `sparse_block_size` keys. `value` is `key`, or None.
+    """Latent attention to the listed runs of `sparse_block_size` keys.
+
+    `value` is `key`, or None for that. One that may differ from it costs a copy of the cache.
 
     Returns:
       out, and float32 softmax_max and softmax_sum: (B, 1, S, N) or (1, T, N), or without
       `return_softmax_lse` no elements. The first holds the LSE and the second ones.
     """
-    if value is not None and value is not key:
-        raise UnsupportedArgument(
-            "value is another array than key, but one cache is both; pass key itself, or None"
-        )
-    arguments.check_tensors(query=query, key=key)
+    arguments.check_tensors(query=query, key=key, value=key if value is None else value)
     arguments.check_choice("attention_mode", attention_mode, (0, 2))  # alike when value is key
     q_names = "layout_query", "actual_seq_lengths_query"
     k_names = "layout_kv", "actual_seq_lengths_kv"
@@ -117,6 +114,13 @@ def npu_sparse_flash_attention(
     keywords |= {"causal": _is_causal(sparse_mode, pre_tokens=pre_tokens, next_tokens=next_tokens)}
     keywords |= {"block_table": block_table, "backend": backend, "interpret": interpret}
     keywords |= {"indices": _positions(sparse_indices, sparse_block_size, query.shape[:-2])}
+    if value is not None and not _is_same(value, key):
+        # The whole key then acts as the rotary part, and the value adds nothing to a score.
+        query_rope, key_rope = (
+            x if rope is None else jnp.concatenate([x, rope], -1)
+            for x, rope in ((query, query_rope), (key, key_rope))
+        )
+        query, key = jnp.zeros_like(query), value
     tensors = {"q": "query", "kv": "key", "q_rope": "query_rope", "k_rope": "key_rope"}
     with renamed(**tensors, scale="scale_value", **_names(q_names, k_names)):
         out, lse = latent_attention(
@@ -131,6 +135,17 @@ def npu_sparse_flash_attention(
         )
     lse = lse.swapaxes(-1, -2)[..., None, :, :] if return_softmax_lse else jnp.zeros(0, lse.dtype)
     return out, lse, jnp.ones_like(lse)
+
+
+def _is_same(value: jax.Array, key: jax.Array) -> bool:
+    if (value.shape, value.dtype) != (key.shape, key.dtype):
+        raise ValueError(
+            f"value is {value.dtype} {value.shape}; it must be like key, {key.dtype} {key.shape}"
+        )
+    if value is key or any(isinstance(x, jax.core.Tracer) for x in (value, key)):
+        return value is key
+    with jax.ensure_compile_time_eval():
+        return bool(jnp.array_equal(value, key, equal_nan=True))
 
 
 def _positions(sparse_indices: object, size: object, queries: tuple[int, ...]) -> jax.Array:

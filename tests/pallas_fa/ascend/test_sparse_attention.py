@@ -26,10 +26,10 @@ def test_the_indexer_lists_the_best_visible_keys():
         assert sorted(indices[token, 0]) == sorted([*np.argsort(-scores), -1, -1][:4])
 
 
-@pytest.mark.parametrize("size", [1, 4])
-def test_attention_sees_the_listed_keys_that_are_not_in_its_future(size):
+@pytest.mark.parametrize(("size", "value"), [(1, KEY.copy()), (4, KEY), (1, KEY[..., ::-1])])
+def test_attention_sees_the_listed_keys_that_are_not_in_its_future(size, value):
     out, top, total = npu_sparse_flash_attention(
-        *(Q, KEY, KEY, np.tile(np.int32([2, 0, -1]), (5, 1, 1)), 0.3),
+        *(Q, KEY, value, np.tile(np.int32([2, 0, -1]), (5, 1, 1)), 0.3),
         **SERVING | {"actual_seq_lengths_kv": LENGTHS, "layout_kv": "PA_BSND"},
         **{"query_rope": Q_ROPE, "key_rope": KEY_ROPE, "sparse_block_size": size},
         attention_mode=2,
@@ -37,9 +37,9 @@ def test_attention_sees_the_listed_keys_that_are_not_in_its_future(size):
     )
     for token, (page, visible) in enumerate(PAGE_AND_VISIBLE):
         keys = [j for j in range(visible) if j // size in (0, 2)]
-        kv, rope = (np.float64(x[page, keys, 0]) for x in (KEY, KEY_ROPE))
+        kv, rope, v = (np.float64(x[page, keys, 0]) for x in (KEY, KEY_ROPE, value))
         terms = np.exp(0.3 * (Q[token] @ kv.T + Q_ROPE[token] @ rope.T))
-        np.testing.assert_allclose(out[token], terms @ kv / terms.sum(1)[:, None], atol=1e-5)
+        np.testing.assert_allclose(out[token], terms @ v / terms.sum(1)[:, None], atol=1e-5)
         np.testing.assert_allclose((total * np.exp(top))[0, token], terms.sum(1), rtol=1e-5)
 
 
@@ -51,7 +51,7 @@ def test_what_we_lack_is_refused_and_errors_use_ascends_names():
             npu_lightning_indexer(q, key, weights, **changes)
     with pytest.raises(ValueError, match=r"actual_seq_lengths_key\[0\]=17"):
         npu_lightning_indexer(q, key, weights, actual_seq_lengths_key=[17])
-    with pytest.raises(UnsupportedArgument, match="value is another array"):
-        npu_sparse_flash_attention(q, key, key + 1, indices, 1.0)
+    with pytest.raises(ValueError, match="value is float32"):
+        npu_sparse_flash_attention(q, key, key[:, 1:], indices, 1.0)
     with pytest.raises(ValueError, match="sparse_indices has shape"):
         npu_sparse_flash_attention(q, key, None, indices[:, :, 0], 1.0)
