@@ -69,8 +69,9 @@ def assert_same(got, wanted):
     [
         {"causal": True, "sinks": True, "softcap": 20.0, "grad": True},
         {"window": (70, 5), "dense_mask": 0.7, "alibi_slopes": True, "dropout_rate": 0.1},
+        {"indices": 20, "rope_dim": 8, "causal": True, "sinks": True, "lse_grad": True},
     ],
-    ids=["gradients", "terms"],
+    ids=["gradients", "terms", "lists"],
 )
 def test_the_compiled_reference_is_the_reference(options, monkeypatch):
     for name, value in (("LEAST_SCORES", 1), ("BLOCK_ROWS", 64)):
@@ -78,7 +79,8 @@ def test_the_compiled_reference_is_the_reference(options, monkeypatch):
     recipe = cases.attention("x", 1, 2, 1, 150, 333, 32, **options)
     arguments = cases.arguments_of(recipe, recipe.inputs())
     solver = functools.partial(on_gpu.solve, gpu=jax.devices()[0])
-    assert_same(reference.attention(**arguments, solver=solver), reference.attention(**arguments))
+    function = recipe.record.reference
+    assert_same(function(**arguments, solver=solver), function(**arguments))
 
 
 @pytest.mark.gpu

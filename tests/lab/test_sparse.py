@@ -86,6 +86,17 @@ def test_the_references_memory_follows_the_lists_and_not_the_keys():
     assert peak < 2 * 300 * 2**15  # less than a byte for each score
 
 
+def test_a_sample_has_the_whole_references_values():
+    recipe = cases.attention("x", 1, 2, 1, 40, 200, 16, indices=12, rope_dim=8, grad=True)
+    given = recipe.params | recipe.inputs()
+    whole, part = expected_of(given), expected_of(given | {"sample_rows": 9, "sample_heads": 1})
+    for name in ("dq", "dq_rope", "dkv", "dk_rope"):
+        judged = np.isfinite(part[f"allowance.{name}"])
+        assert judged.any() and not judged.all()
+        for key in (name, f"allowance.{name}"):
+            np.testing.assert_allclose(part[key][judged], whole[key][judged], atol=1e-12)
+
+
 def test_a_key_that_no_query_lists_may_hold_nan():
     given = made(grad=True)
     clean, unlisted = expected_of(given), np.setdiff1d(np.arange(60), given["indices"][0])

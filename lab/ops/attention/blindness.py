@@ -27,6 +27,7 @@ KEY_BLOCK = KEY_TILES[0]  # the smallest tile or page in use; a larger one holds
 FIRST_ROWS = 16  # most faults show on these, and the search ends
 # Scores of one head on which a fault is tried: a share of them all, within these bounds.
 SHARE, LEAST_SCORES, MOST_SCORES = 1 / 16, 2**18, 2**22
+MOST_LISTS = 64  # on which it is tried, since each one's keys must be gathered
 MOST_SCORES_FOR_BLOCKS = 2**25
 
 
@@ -80,6 +81,9 @@ class Survey:
             planted = only(planted, _sees_others(head, planted))
         if not len(rows := np.flatnonzero(~planted.unjudged)):
             return
+        if head.terms.indices is not None:
+            queries = np.unique(head.terms.query[rows])
+            rows = rows[np.isin(head.terms.query[rows], queries[:: cdiv(len(queries), MOST_LISTS)])]
         width = max(float(head.rows.n_keys[rows].mean()), 1.0)
         most = int(np.clip(SHARE * width * len(rows), LEAST_SCORES, MOST_SCORES) / width)
         if fault.blind_to in IN_16_BITS:  # it is in every row alike

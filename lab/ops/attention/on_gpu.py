@@ -39,6 +39,8 @@ def solve(head: Head, gpu: jax.Device) -> Arrays:
     height = min(max(most_rows, 1), BLOCK_ROWS, _power_of_two(n_rows))
     blocks = list(head.blocks(height, 2**62))
     width = _power_of_two(max(keys.stop - keys.start for _, keys in blocks))
+    if is_listed := head.terms.indices is not None:
+        height = max(rows.stop - rows.start for rows, _ in blocks)
     room = _power_of_two(n_keys)
     result, found = head.without_keys(), []
     keys = Keys(*(_padded(x, room) for x in head.keys))
@@ -46,14 +48,19 @@ def solve(head: Head, gpu: jax.Device) -> Arrays:
     with _one_head_at_a_time, turns.take(turns.OF_THIS_PROCESS), jax.enable_x64(True):
         keys, sums = jax.device_put((keys, sums), gpu)
         for at, of_keys in blocks:
-            start = min(of_keys.start, room - width)
             rows = Rows(*(_padded(x, height) for x in take(head.rows, at)))
-            of, block = head.terms, (at, of_keys)
-            terms = ScoreTerms(of.shown(*block), of.added(*block), of.dropout(*block))
-            placed = functools.partial(_padded, size=height, columns=(of_keys.start - start, width))
-            of_rows, sums = _block(
-                head.constants, width, start, rows, keys, jax.tree.map(placed, terms), sums
-            )
+            if is_listed:
+                places = _padded(head.places(at, of_keys) + 1, width) - 1
+                times = on_host.times_listed(places)
+                of_rows, sums = _list(head.constants, places, times, rows, keys, sums)
+            else:
+                start, of, block = min(of_keys.start, room - width), head.terms, (at, of_keys)
+                terms = ScoreTerms(of.shown(*block), of.added(*block), of.dropout(*block))
+                columns = of_keys.start - start, width
+                terms = jax.tree.map(
+                    functools.partial(_padded, size=height, columns=columns), terms
+                )
+                of_rows, sums = _block(head.constants, width, start, rows, keys, terms, sums)
             found.append(jax.device_get(of_rows))
         sums = jax.device_get(sums)
     for (at, _), of_rows in zip(blocks, found, strict=True):
@@ -74,16 +81,40 @@ def _block(
     keys, key = jax.tree.map(cut, keys), start + jnp.arange(width)
     visible = (key >= rows.first_key[:, None]) & (key < rows.end_key[:, None])
     visible &= True if terms.visible is None else terms.visible
-    softmax = arithmetic.softmax(jnp, c, rows, keys, terms._replace(visible=visible))  # type: ignore[arg-type]
+    of_rows, of_keys = _solved(c, rows, keys, terms._replace(visible=visible), bool(sums))  # type: ignore[arg-type]
+    return of_rows, {
+        name: jax.lax.dynamic_update_slice_in_dim(sums[name], cut(sums[name]) + term, start, 0)
+        for name, term in of_keys.items()
+    }
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=5)
+def _list(
+    c: Constants, places: np.ndarray, times: np.ndarray, rows: Rows, keys: Keys, sums: Arrays
+) -> tuple[Arrays, dict[str, jax.Array]]:
+    """One query's heads against the keys at `places`, each of which it lists so many `times`."""
+    seen = places >= 0
+    keys = jax.tree.map(lambda x: jnp.where(seen, x[places].T, 0).T, keys).repeated(times)
+    of_rows, of_keys = _solved(c, rows, keys, ScoreTerms(seen[None], (), None), bool(sums))
+    return of_rows, {
+        name: jnp.asarray(sums[name])
+        .at[places]
+        .add((x.T * seen * times ** name.startswith("variance")).T)
+        for name, x in of_keys.items()
+    }
+
+
+def _solved(
+    c: Constants, rows: Rows, keys: Keys, terms: ScoreTerms, grad: bool
+) -> tuple[Arrays, Arrays]:
+    """The rows' results, and the terms of the keys' gradients."""
+    softmax = arithmetic.softmax(jnp, c, rows, keys, terms)
     output = arithmetic.output(jnp, c, rows, keys, softmax)
     of_rows = arithmetic.forward_results(c, rows, softmax, output)
-    if not sums:
+    if not grad:
         return of_rows, {}
     grads = arithmetic.backward(jnp, c, rows, keys, softmax, output)
-    return of_rows | grads.of_rows, {
-        name: jax.lax.dynamic_update_slice_in_dim(sums[name], cut(sums[name]) + term, start, 0)
-        for name, term in grads.of_keys.items()
-    }
+    return of_rows | grads.of_rows, grads.of_keys
 
 
 def _power_of_two(n: int) -> int:

@@ -21,6 +21,7 @@ SAMPLED_SCORES = 2**26
 LEAST_SAMPLED_ROWS = 16
 # One key's gradient needs the forward pass of its whole head. Heads get one up to this total.
 FORWARD_SCORES = 2**32
+HEADS_A_GATHER = 64  # gathering a listed key takes as long as scoring it for this many heads
 SCORES_A_THREAD = 2**20
 MAX_THREADS = 8
 _OF_THE_REFERENCE = ("sample_rows", "sample_heads", "threads")
@@ -49,7 +50,7 @@ def expect(
     `plant` puts faults in each head. Without it, the result says what the case is blind to.
     """
     call = AttentionCall(arguments)
-    scores = call.visible_counts()[0] * call.heads
+    scores = call.visible_counts()[0] * (call.heads + HEADS_A_GATHER * ("indices" in call))
     threads = min(1 + scores // SCORES_A_THREAD, devices.cpu_count(), MAX_THREADS)
 
     def run(solver: head.Solver, **sample: int) -> Arrays:
@@ -79,8 +80,6 @@ def expect(
 
 
 def _suits_a_gpu(call: AttentionCall, scores: int) -> bool:
-    if devices.absent("cuda") or "indices" in call:
-        return False
-    if "dout" in call and "bias" in call:  # the host sums dbias
+    if devices.absent("cuda") or ("dout" in call and "bias" in call):  # the host sums dbias
         return False
     return scores <= (MOST_ON_GPU_WITH_TERMS if call.has_score_tensors else MOST_ON_GPU)

@@ -89,7 +89,7 @@ class Head:
         found = take(self.keys, places)
         for x in found:
             x[places < 0] = 0
-        times = _times_listed(places)
+        times = times_listed(places)
         return found.repeated(times) if (times > 1).any() else found
 
     def visible(self, rows: slice, keys: slice) -> np.ndarray | None:
@@ -126,7 +126,7 @@ class Head:
         return result
 
 
-def _times_listed(places: np.ndarray) -> np.ndarray:
+def times_listed(places: np.ndarray) -> np.ndarray:
     _, which, counts = np.unique(places, return_inverse=True, return_counts=True)
     return np.where(places < 0, 1, counts[which])
 
