@@ -1,4 +1,4 @@
-"""Faults of the backward pass alone: the forward results are right, and gradients are not.
+"""The search for a fault of the backward pass alone, where the forward results are right.
 
 A flash backward pass rebuilds P from the saved LSE, so its faults are those of no forward call and
 the reference cannot make them. They are emulated here, on a few of the wrong rows.
@@ -8,12 +8,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from lab.ops.attention import faults
 from lab.ops.attention.explain.trial import Spot, Trial
+from lab.ops.attention.faults.fault import Backward
 from lab.ops.attention.reference.arithmetic import OF_KEYS, OF_QUERIES
 from lab.ops.attention.reference.head import Head
 from lab.verdicts.findings import Cause, Explanation
@@ -24,60 +26,24 @@ AS_GOOD = 0.02  # of the error more than the best fault leaves
 SLACK_ULPS = 8  # of a faulty row, which may be far larger than the one that the allowance is for
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Backward:
-    """A backward pass with a switch for each thing that goes wrong. The defaults are right."""
-
+class _Faulty(NamedTuple):
     cause: Cause
+    switches: Backward
     backward: Trial  # the call as the backward pass sees it
     forward: Trial  # the call whose LSE and output it uses
-    delta: bool = True
-    dsoftcap: bool = True
-    save_lse: Callable[[np.ndarray], np.ndarray] | None = None
-    members: slice = dataclasses.field(default_factory=lambda: slice(None))  # of a GQA group
-    swapped: bool = False
-    as_key: bool = True  # a latent cache's gradient has these two terms
-    as_value: bool = True
-    sums_queries: bool = True  # or each query's terms overwrite the earlier ones'
 
 
-def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Backward]:
-    def fault(name: str, what: str, fix: str, **switches: Any) -> _Backward:
-        switches = {"backward": trial, "forward": trial} | switches
-        return _Backward(Cause(f"backward-{name}", what, fix), **switches)
-
-    call, fix = trial.call, "use dS = P * (dP - delta), with delta = sum(dout * out) over D"
-    yield fault("delta-dropped", "delta is left out", fix, delta=False)
-    what, fix = "the saved LSE is in another base", "rebuild P as exp(scores - lse) in one base"
-    for factor in (math.log(2), 1 / math.log(2)):
-        yield fault("lse-base", what, fix, save_lse=functools.partial(np.multiply, factor))
-    what = "the saved LSE is too large for float32 to keep log(row sum), as under a bias of -1e9"
-    fix = "save the row's maximum and its sum apart, or mask with -inf"
-    yield fault("lse-rounded", what, fix, save_lse=lambda lse: lse.astype(np.float32))
-    if call["softcap"]:
-        what, fix = "the softcap's derivative is left out", "multiply dS by 1 - tanh(s / cap)**2"
-        yield fault("softcap-derivative", what, fix, dsoftcap=False)
-    if "dlse" in call:
-        what, without = "the LSE's cotangent is ignored", Trial(call.but(dlse=None), {})
-        yield fault("dlse-ignored", what, "subtract dlse from delta", backward=without)
-    for which, one in (("first", slice(1)), ("last", slice(-1, None))) if call.group > 1 else ():
-        what = f"only the {which} query head of each GQA group counts"
-        yield fault("gqa-not-summed", what, "add up dk and dv over the group", members=one)
-    if call["latent"]:
-        fix = "the cache is both key and value, so dkv = dk + dv"
-        yield fault("dkv-without-dk", "the key's term is left out", fix, as_key=False)
-        yield fault("dkv-without-dv", "the value's term is left out", fix, as_value=False)
-    if "indices" in call:
-        what, fix = "a key keeps only the last query's term", "add to a listed key, atomically"
-        yield fault("scatter-overwrites", what, fix, sums_queries=False)
-    if call["k"].shape == call["v"].shape and not call["latent"]:
-        yield fault("dk-dv-swapped", "they are exchanged", "return dq, dk, dv", swapped=True)
+def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Faulty]:
+    call = trial.call
+    for fault in faults.faults(call):
+        if fault.backward:
+            yield _Faulty(fault.cause, fault.backward, trial, trial)
     for other in others:
         same_rows = np.array_equal(other.call.queries.lengths, call.queries.lengths)
         if same_rows and all(other.call[name] is call[name] for name in "qkv"):
             name, what, fix, _ = dataclasses.astuple(other.causes[0])
-            yield fault(name, what, fix, backward=other)
-            yield fault(name, what, fix, backward=other, forward=other)
+            for forward in (trial, other):
+                yield _Faulty(Cause(f"backward-{name}", what, fix), Backward(), other, forward)
 
 
 def _saved(trial: Trial, sequence: int, heads: slice, queries: slice) -> np.ndarray:
@@ -92,15 +58,16 @@ def _saved(trial: Trial, sequence: int, heads: slice, queries: slice) -> np.ndar
     return saved
 
 
-def _gradient(fault: _Backward, name: str, spot: Spot, saved: Callable[..., Any]) -> np.ndarray:
+def _gradient(faulty: _Faulty, name: str, spot: Spot, saved: Callable[..., Any]) -> np.ndarray:
     """At a spot, whose head and rows are a KV head and its keys if the gradient is of those."""
+    _, fault, backward, forward = faulty
     heads, rows, keys = range(spot.head, spot.head + 1), spot.rows, slice(None)
     if name in OF_KEYS:
-        group, rows, keys = fault.backward.call.group, keys, rows
+        group, rows, keys = backward.call.group, keys, rows
         heads = range(spot.head * group, (spot.head + 1) * group)[fault.members]
         name = {"dk": "dv", "dv": "dk"}[name] if fault.swapped else name
     place = spot.sequence, slice(heads.start, heads.stop), rows
-    head, (shift, lse, delta) = fault.backward.head(*place), saved(fault.forward, *place)
+    head, (shift, lse, delta) = backward.head(*place), saved(forward, *place)
     if not (wanted := range(len(head.keys.k))[keys]):
         return np.zeros((0, 1))
     if fault.save_lse:
@@ -113,10 +80,8 @@ def _gradient(fault: _Backward, name: str, spot: Spot, saved: Callable[..., Any]
         softmax = head.softmax(at, some, own)
         gain = softmax.shift - shift[at] + softmax.shifted_lse - lse[at]
         p = softmax.p * np.exp(np.where(np.isfinite(lse[at]), gain, -np.inf))[:, None]
-        ds = (
-            softmax.dropped(dout @ own.v.T)
-            - (delta[at] * fault.delta - head.rows.dlse[at])[:, None]
-        )
+        per_row = delta[at] * fault.delta - head.rows.dlse[at] * fault.dlse
+        ds = softmax.dropped(dout @ own.v.T) - per_row[:, None]
         ds *= p * head.constants.scale
         if fault.dsoftcap and softmax.dsoftcap is not None:
             ds *= softmax.dsoftcap

@@ -125,12 +125,12 @@ def _fits(
 
 
 def _singles(trial: Trial, families: Sequence[faults.Family]) -> Iterator[Trial]:
-    """Faults in the arithmetic are left to `precision`, since few can be reproduced exactly."""
+    """Those that the reference can make: `precision` and `backward_faults` emulate the others."""
     for family in families:
         with contextlib.suppress(*INAPPLICABLE):
             for fault in family(trial.call):
                 with contextlib.suppress(*INAPPLICABLE):
-                    if fault.name and not fault.solver:
+                    if fault.name and not fault.solver and not fault.backward:
                         yield trial.with_fault(fault)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from lab.ops.attention.faults import lists, masks, options, softmax, tensors
+from lab.ops.attention.faults import backward, lists, masks, options, softmax, tensors
 from lab.ops.attention.faults.fault import Fault
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -16,7 +16,7 @@ FAMILIES: tuple[Family, ...] = (
     *(masks.alignment, masks.window, masks.causal, masks.padded_diagonal, masks.dense_mask),
     *(masks.lengths, masks.tiles, options.sinks, options.bias, options.alibi, options.segments),
     *(options.dropout, options.tree, tensors.quantised_cache, tensors.rope),
-    *(softmax.scale, softmax.softcap, softmax.online, softmax.rounding),
+    *(softmax.scale, softmax.softcap, softmax.online, softmax.rounding, backward.mistakes),
 )
 
 

@@ -1,7 +1,7 @@
 """A fault of attention, and the changes that several options share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,21 @@ KEY_TILES = TILES[:4]  # those that `blind_to` answers for
 
 
 @dataclass(frozen=True, eq=False)
+class Backward:
+    """A backward pass with a switch for each thing that goes wrong. The defaults are right."""
+
+    delta: bool = True
+    dlse: bool = True
+    dsoftcap: bool = True
+    save_lse: Callable[[np.ndarray], np.ndarray] | None = None
+    members: slice = field(default_factory=lambda: slice(None))  # of a GQA group
+    swapped: bool = False
+    as_key: bool = True  # a latent cache's gradient has these two terms
+    as_value: bool = True
+    sums_queries: bool = True  # or each query's terms overwrite the earlier ones'
+
+
+@dataclass(frozen=True, eq=False)
 class Fault(faults.Fault):
     """Every case lists its faults, so `changes` that copy a large tensor must be a function.
 
@@ -26,6 +41,7 @@ class Fault(faults.Fault):
 
     plant: Callable[[Head], Head] | None = None  # for what no argument expresses
     solver: Solver | None = None  # for a fault in the arithmetic: gives `out` and `lse`
+    backward: Backward | None = None  # for a fault of the backward pass alone
     # The backend's outputs -> the same, arranged as the changed call's are
     arrange: Callable[[Outputs], Outputs] = dict
     # For `blind_to`. A row is affected if the fault changes which keys it sees, or else:
