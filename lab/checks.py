@@ -18,13 +18,14 @@ from lab.ops.attention.sizing import surveyed
 from lab.ops.custom.cases import Reference, from_reference
 from lab.ops.router import verdict as router
 from lab.verdicts.verdict import Verdict
-from npu_runner.core.signature import Arguments
+from npu_runner.core.signature import Arguments, Signature
 from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom.function import Binding
 from npu_runner.worker import Unsupported
 
 # How a function fails on an argument, or a kind of array, that it does not take
 _REFUSALS = (TypeError, AttributeError, ValueError)
+_FOR_THE_JUDGE = ("sample_rows", "ordered_ties", "ordered")  # keywords that no kernel is given
 
 
 class BlindPassWarning(UserWarning):
@@ -44,12 +45,7 @@ def check_attention(
     kernel that does not take `dout` is differentiated here.
     """
     __tracebackhide__ = True
-    # Copied first if a kernel is to run, since it may write into its inputs.
-    given = _on_host({"q": q, "k": k, "v": v, **keywords}, copy=callable(outputs))
-    if callable(outputs):
-        keywords.pop("sample_rows", None)
-        outputs = _run_op(outputs, "attention", {"q": q, "k": k, "v": v, **keywords})
-    arrays = _named(outputs, attention.TENSORS)
+    given, arrays = _gathered("attention", outputs, {"q": q, "k": k, "v": v, **keywords})
     verdict = attention.judge(arrays, surveyed(reference.attention)(**given), given["q"].dtype)
     return _require(verdict, OPS["attention"].asked_for(given), arrays)
 
@@ -68,14 +64,8 @@ def check_latent_attention(
     """
     __tracebackhide__ = True
     tensors = {"q": q, "q_rope": q_rope, "kv": kv, "k_rope": k_rope}
-    given = _on_host(tensors | keywords, copy=callable(outputs))
-    if callable(outputs):
-        keywords.pop("sample_rows", None)
-        outputs = _run_op(outputs, "latent_attention", tensors | keywords)
-    arrays, expected = (
-        _named(outputs, attention.LATENT_TENSORS),
-        surveyed(reference.latent_attention)(**given),
-    )
+    given, arrays = _gathered("latent_attention", outputs, tensors | keywords)
+    expected = surveyed(reference.latent_attention)(**given)
     verdict = attention.judge(arrays, expected, given["q"].dtype)
     return _require(verdict, OPS["latent_attention"].asked_for(given), arrays)
 
@@ -91,11 +81,9 @@ def check_route(
     scores in any order, and `ordered=False` judges each token's experts as a set.
     """
     __tracebackhide__ = True
-    given = _on_host({"logits": logits, "bias": bias, "k": k, **keywords}, copy=callable(outputs))
-    if callable(outputs):
-        its_own = {n: x for n, x in keywords.items() if n not in ("ordered_ties", "ordered")}
-        outputs = _run_op(outputs, "router", {"logits": logits, "bias": bias, "k": k, **its_own})
-    arrays = _named(outputs, router.TENSORS)
+    given, arrays = _gathered(
+        "router", outputs, {"logits": logits, "bias": bias, "k": k, **keywords}
+    )
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
     return _require(router.judge(arrays, **given), OPS["router"].asked_for(given), arrays)
@@ -182,18 +170,23 @@ def _is_pytorch(written: object, reference: Reference, given: Values) -> bool:
     return named
 
 
-def _run_op(kernel: Callable[..., object], op: str, given: Values) -> Values:
-    signature = OPS[op].signature
+def _gathered(op: str, outputs: object, given: Values) -> tuple[Values, dict[str, np.ndarray]]:
+    """The arguments and the outputs on the host. A kernel is run to get its outputs."""
+    # Copied first if a kernel is to run, since it may write into its inputs.
+    on_host, signature = _on_host(given, copy=callable(outputs)), OPS[op].signature
+    ordered = dict.fromkeys((*signature.positional, *signature.differentiable))
+    names = [*signature.results, *(f"d{x}" for x in ordered if x in signature.differentiable)]
+    if callable(outputs):
+        its_own = {name: x for name, x in given.items() if name not in _FOR_THE_JUDGE}
+        outputs = _run_op(outputs, signature, names, its_own)
+    return on_host, _named(outputs, names)
+
+
+def _run_op(
+    kernel: Callable[..., object], signature: Signature, names: list[str], given: Values
+) -> Values:
     wrt = [name for name in signature.differentiable if given.get(name) is not None]
     cotangents = {f"d{x}": x for x in signature.cotangents if given.get(f"d{x}") is not None}
-    names = [
-        *signature.results,
-        *dict.fromkeys(
-            f"d{x}"
-            for x in (*signature.positional, *signature.differentiable)
-            if x in signature.differentiable
-        ),
-    ]
 
     def call(given: Values) -> Values:
         keywords = {name: x for name, x in given.items() if name not in signature.positional}
@@ -243,7 +236,7 @@ def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:
     return {name: convert(value) for name, value in values.items()}
 
 
-def _named(outputs: object, known: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _named(outputs: object, known: list[str]) -> dict[str, np.ndarray]:
     if not isinstance(outputs, Mapping):
         results = outputs if isinstance(outputs, tuple | list) else [outputs]
         outputs = dict(zip(known, results, strict=False))

@@ -10,6 +10,8 @@ import pallas_fa
 from lab import cases, reference
 from lab.ops.router import verdict
 
+TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
+
 
 def right(recipe):
     arguments = cases.keywords(recipe, recipe.inputs())
@@ -112,7 +114,7 @@ def test_deepseeks_routers_pass_with_their_gradients(options, size):
     )
     cotangents = given["drouted_weights"], given.get("dshared_weights", results[1])
     outputs = dict(
-        zip(verdict.TENSORS, (*pallas_fa.route(**keywords), *pull_back(cotangents)), strict=True)
+        zip(TENSORS, (*pallas_fa.route(**keywords), *pull_back(cotangents)), strict=True)
     )
     assert verdict.judge(jax.device_get(outputs), **given).problems == []
 
@@ -128,8 +130,6 @@ def test_deepseeks_routers_pass_with_their_gradients(options, size):
 def test_one_sharp_token_shows_another_models_routing(options, mistake, cause):
     case = cases.router("x", 1, 32, 4, sharp=True, **options)
     given = cases.keywords(case, case.inputs())
-    outputs = dict(
-        zip(verdict.TENSORS, jax.device_get(pallas_fa.route(**given | mistake)), strict=False)
-    )
+    outputs = dict(zip(TENSORS, jax.device_get(pallas_fa.route(**given | mistake)), strict=False))
     found = case.record.explain(outputs, given, reference.route(**given), "exact")
     assert found.problems and cause in [x.name for x in (*found.causes, *found.alternatives)]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from experiments.faults import catalogue
 from lab import cases, reference
 from lab.commands import shrink as command
-from lab.ops.attention import cuts
+from lab.ops.attention import shrinkers
 from npu_runner.ops.attention.call import AttentionCall
 from tests.lab.workbench import KERNELS, kernel, oplab, put_run, small, store_of
 
@@ -94,8 +94,8 @@ def test_cuts_of_sequences_heads_and_pages_keep_the_result_of_what_is_left(seed)
     call = AttentionCall({}).but(**recipe.params, **recipe.inputs())
     b, kv_head = call.batch - 1, call.kv_heads - 1
     wanted = call.rows("out", reference.attention(**call.arguments)["out"], b, call.heads - 1)
-    less = cuts.keep_heads(cuts.keep_sequences(call, [b]), [kv_head], [call.group - 1])
-    for each in (less, *cuts.fewer_pages(less)):
+    less = shrinkers.keep_heads(shrinkers.keep_sequences(call, [b]), [kv_head], [call.group - 1])
+    for each in (less, *shrinkers.fewer_pages(less)):
         cases.from_tensors("valid", "attention", each.arguments)
         got = each.rows("out", reference.attention(**each.arguments)["out"], 0, 0)
         np.testing.assert_allclose(got, wanted, atol=1e-12)

@@ -10,7 +10,7 @@ import pytest
 import lab
 from lab import cases, shrink
 from lab.backends.on_jax import with_gradients
-from lab.ops.attention import cuts
+from lab.ops.attention import shrinkers
 from lab.ops.attention.op import LATENT_OP
 from npu_runner.ops.attention.call import AttentionCall
 from tests.lab.kernels import sparse
@@ -158,10 +158,15 @@ def test_a_check_differentiates_the_kernel_and_says_what_it_cannot_see():
 def test_every_cut_is_a_case_and_unpacking_keeps_the_result(seed):
     recipe = sparse_recipe(seed)
     given = recipe.params | recipe.inputs()
-    for cut in (cuts.fewer_sequences, cuts.fewer_tokens, cuts.shorter_lists, cuts.smaller_head_dim):
+    for cut in (
+        shrinkers.fewer_sequences,
+        shrinkers.fewer_tokens,
+        shrinkers.shorter_lists,
+        shrinkers.smaller_head_dim,
+    ):
         for smaller in cut(AttentionCall(given)):
             cases.from_tensors("x", recipe.op, smaller.stored())
-    whole, padded = AttentionCall(given), cuts._padded(AttentionCall(given))
+    whole, padded = AttentionCall(given), shrinkers._padded(AttentionCall(given))
     outs = [
         [x.rows("out", expected_of(x.stored())["out"], b, 0) for b in range(x.batch)]
         for x in (whole, padded)

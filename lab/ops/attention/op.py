@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from lab.ops.attention import cuts, reference, sharp, sizing
+from lab.ops.attention import reference, sharp, shrinkers, sizing
 from lab.ops.attention import verdict as rule
 from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Op, Shapes, refuse_unknown
@@ -98,7 +98,7 @@ class Attention(Op):
         return rule.judge(outputs, expected, arguments["q"].dtype)
 
     def shrinkers(self) -> Sequence[Shrinker]:
-        return cuts.CUTS
+        return shrinkers.SHRINKERS
 
     def work(self, arguments: Arguments, grad: bool) -> tuple[float, float]:
         """A mask that is a tensor is not discounted, nor is a bias or a scale counted."""
@@ -132,7 +132,9 @@ class Attention(Op):
         if call.layout == "TND" or values.ndim != 4:
             return None
         out = values.swapaxes(1, 2) if call.layout_out == "BSND" else values
-        answered = stored if len(out) == call.batch else cuts.keep_sequences(call, [0]).stored()
+        answered = (
+            stored if len(out) == call.batch else shrinkers.keep_sequences(call, [0]).stored()
+        )
         return answered, {"out": out.astype(call["q"].dtype)}
 
 

@@ -16,7 +16,6 @@ from lab.verdicts.findings import Order
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
 
-TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
 MAX_GROUP_CHOICES = 1000
 FLAT_ATOL = 1e-3
 

@@ -206,11 +206,11 @@ def _padded(call: AttentionCall) -> AttentionCall:
     return call.but(**changes)
 
 
-def _on_arguments(cut: Callable[[AttentionCall], Calls]) -> Shrinker:
-    return lambda arguments: (smaller.stored() for smaller in cut(AttentionCall(arguments)))
+def _on_arguments(shrink: Callable[[AttentionCall], Calls]) -> Shrinker:
+    return lambda arguments: (smaller.stored() for smaller in shrink(AttentionCall(arguments)))
 
 
-_CUTS = (
+_SHRINKERS = (
     fewer_sequences,
     fewer_heads,
     fewer_options,
@@ -220,4 +220,4 @@ _CUTS = (
     fewer_pages,
     smaller_head_dim,
 )
-CUTS = tuple(map(_on_arguments, _CUTS))
+SHRINKERS = tuple(map(_on_arguments, _SHRINKERS))
