@@ -67,7 +67,7 @@ def built_in_case(
     leading = (
         leading if (numbered or len(found.keys() - set(op.outputs))) >= len(leading) else op.inputs
     )
-    found = _placed_outputs(op, placed(found, "input", leading))
+    found = op.from_files(_placed_outputs(op, placed(found, "input", leading)))
     found = _numbered(found, "cotangent", [row.cotangent for row in op.signature.results.values()])
     results = {key: found.pop(key) for key in op.outputs if key in found}
     if len(found) == len(leading) and not found.keys() & op.signature.tensors:

@@ -195,6 +195,10 @@ class Op:
         """The parameters that are worth a word in a line about the case."""
         return {key: params[key] for key in self.signature.in_use(params)}
 
+    def from_files(self, tensors: Tensors) -> Tensors:
+        """A user's inputs, and any outputs beside them, in our shapes."""
+        return tensors
+
     def from_vendor(self, run: Run, outputs: Tensors) -> Tensors:
         """Outputs that were computed elsewhere, in our conventions."""
         return outputs
@@ -249,6 +253,13 @@ class Op:
             return dict.fromkeys(outputs, np.inf)
         ratios = self.judge.error_ratios(outputs, call.supposing(results, outputs))
         return {name: float(x.max(initial=0.0)) for name, x in ratios.items()}
+
+
+def without_head_axis(tensors: Tensors) -> Tensors:
+    """Ascend's ops and FlashMLA give `indices` an axis for their one key head."""
+    q, indices = (np.shape(tensors.get(name, ())) for name in ("q", "indices"))
+    has_it = len(q) == len(indices) > 2 and indices[-2] == 1
+    return {**tensors, "indices": tensors["indices"][..., 0, :]} if has_it else tensors
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: Sequence[str]) -> None:

@@ -190,6 +190,29 @@ def test_a_mismatch_shrinks_to_the_entries_that_show_it():
     assert state.recipe.tensors.keys() == {"q", "kv", "indices"}
 
 
+def test_files_with_ascends_names_and_shapes_are_added(tmp_path):
+    given = made(sinks=False)
+    names = {
+        "query": "q",
+        "key": "kv",
+        "query_rope": "q_rope",
+        "key_rope": "k_rope",
+        "seqused_kv": "seqused_kv",
+    }
+    theirs = {name: given[ours] for name, ours in names.items()}
+    theirs |= {"sparse_indices": given["indices"][:, :, None], "out": outputs_of(given)["out"]}
+    np.savez(tmp_path / "x.npz", **theirs)
+    oplab(
+        "add",
+        tmp_path / "x.npz",
+        "--store",
+        tmp_path / "s",
+        "--causal",
+        f"--scale={given['scale']}",
+    )
+    assert oplab("compare", tmp_path / "s", "--json").by("backend")["imported"]["verdict"] == "pass"
+
+
 NEWER = [{"indices": 4}, {"rope_dim": 0}, {"sinks": True}, {"window": (3, 0)}, {"grad": True}]
 
 

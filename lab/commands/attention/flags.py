@@ -26,7 +26,7 @@ else:
 class AttentionFlags(_TableFlags):
     batch: Annotated[int | None, Option("--B", help="Batch size. Default: 1.")] = None
     heads: Annotated[int, Option("--N1", help="Query heads.")] = 19
-    kv_heads: Annotated[int, Option("--N2", help="KV heads; -1 is N1.")] = -1
+    kv_heads: Annotated[int, Option("--N2", help="KV heads; -1 is N1, or 1 if latent.")] = -1
     q_len: Annotated[str, Option("--S1", metavar="N", help=f"Query length, {_LENGTHS}.")] = "640"
     kv_len: Annotated[str, Option("--S2", metavar="N", help=f"Key length, {_LENGTHS}.")] = "1024"
     head_dim: Annotated[int, Option("--D", help="Head dim.")] = 128
@@ -67,7 +67,7 @@ class AttentionFlags(_TableFlags):
         Option(help="Its scales: one a tensor, head, channel (default), token or block."),
     ] = None
     rope_dim: Annotated[
-        int | None, Option(help="Latent attention, with this many rotary dims, or 0. Needs --N2 1.")
+        int | None, Option(help="Latent attention, with this many rotary dims, or 0.")
     ] = None
     indices: Annotated[
         int | None, Option(metavar="K", help="Latent attention to a random list of K keys a query.")

@@ -49,7 +49,8 @@ def attention(
     kv = layouts.canonical_layout("layout_kv", layout_kv or layout, layouts.KEY_LAYOUTS)
     if batch is None:
         batch = max(np.size(q_len), np.size(kv_len))
-    kv_heads = heads if kv_heads is None else kv_heads
+    if kv_heads is None:
+        kv_heads = heads if options.get("rope_dim") is options.get("indices") is None else 1
     head_dim_v = head_dim if head_dim_v is None else head_dim_v
     sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "block_size": block_size}
     for argument, value in (sizes | {"head_dim": head_dim, "head_dim_v": head_dim_v}).items():

@@ -11,7 +11,7 @@ import numpy as np
 from lab.ops.attention import reference, sharp, shrinkers, sizing
 from lab.ops.attention import verdict as rule
 from lab.ops.attention.explain import places, precision, search
-from lab.ops.op import Op, Shapes, refuse_unknown
+from lab.ops.op import Op, Shapes, refuse_unknown, without_head_axis
 from lab.ops.shrinkers import Shrinker
 from lab.ops.values import Normal, Random
 from lab.verdicts.findings import Order, Tensors
@@ -34,7 +34,6 @@ class Attention(Op):
         **{"cu_seqlens_k": "cu_seqlens_kv", "seqused_k": "seqused_kv"},
         **{"query_rope": "q_rope", "key_rope": "k_rope", "q_segment_ids": "segment_ids"},
         **{"kv_segment_ids": "segment_ids_kv", "do": "dout", "dsink": "dsinks"},
-        **dict.fromkeys(("sparse_indices", "topk_indices"), "indices"),
         **dict.fromkeys(("o", "output", "attn_out", "attn_output"), "out"),
     }
     most_interpreted = 2**19
@@ -52,7 +51,7 @@ class Attention(Op):
             raise ValueError(f"{self.name} needs the tensors {needed}; {missing[0]} is missing")
         params = {name: x for name, x in stored.items() if name not in tensors}
         refuse_unknown(
-            "parameter of attention", params, signature.names("option", "layout", "hint")
+            f"parameter of {self.name}", params, signature.names("option", "layout", "hint")
         )
         arrays = {
             name: x if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -138,6 +137,16 @@ class Attention(Op):
         return answered, {"out": out.astype(call["q"].dtype)}
 
 
+class LatentAttention(Attention):
+    aliases: ClassVar[Mapping[str, str]] = {
+        **Attention.aliases,
+        **{"key": "kv", "kv_cache": "kv", "sparse_indices": "indices", "topk_indices": "indices"},
+    }
+
+    def from_files(self, tensors: Tensors) -> Tensors:
+        return without_head_axis(tensors)
+
+
 def _normal(**shapes: tuple[int, ...]) -> dict[str, object]:
     return {name: Random(x, np.dtype(np.float16), Normal()) for name, x in shapes.items()}
 
@@ -155,13 +164,13 @@ OP = Attention(
     },
     function="pallas_fa:flash_attention",
 )
-LATENT_OP = Attention(
+LATENT_OP = LatentAttention(
     LATENT_ATTENTION,
     reference.latent_attention,
     {
         "decode": {**_LATENT, "seqused_kv": [40, 17]},
         "shared-key": _normal(q=(1, 5, 4, 128), kv=(1, 40, 1, 128))
-        | {"scale": 128**-0.5, "window": (9, 0), "sinks": np.float32([-1, 0, 1, 2])},
+        | {"scale": 128**-0.5, "window": (9, 0), "sinks": np.arange(4.0)},
         "sparse": _LATENT
         | {"indices": lambda _, rng: rng.integers(-4, 44, (2, 1, 24))}
         | {"dtype": "float16", "grad": True},

@@ -13,7 +13,7 @@ from lab import faults, room
 from lab.ops import shrinkers
 from lab.ops.indexer import reference
 from lab.ops.indexer.faults import listed
-from lab.ops.op import Op, Shapes
+from lab.ops.op import Op, Shapes, without_head_axis
 from lab.ops.values import Normal, Random, Uniform
 from lab.verdicts.findings import Cause, Explanation, Tensors
 from lab.verdicts.judges import Call, Selection
@@ -28,7 +28,12 @@ _TAIL = Cause("tail-unwritten", "the places past the visible keys are not -1", "
 
 @dataclasses.dataclass(frozen=True)
 class Indexer(Op):
-    aliases: ClassVar[Mapping[str, str]] = {"query": "q", "key": "k", "topk_indices": "indices"}
+    aliases: ClassVar[Mapping[str, str]] = {
+        "query": "q",
+        "key": "k",
+        "topk_indices": "indices",
+        "sparse_indices": "indices",
+    }
     switches: ClassVar[Mapping[str, str]] = {"fp8": "q and k in FP8."}
     untraced = (*(x for x in INDEXER.tensors if INDEXER.row(x).kind == "int32"),)
 
@@ -50,6 +55,9 @@ class Indexer(Op):
         faults.explain(listed(given), given, errors, found, 1 + (_scores(given) <= MOST_FOR_PAIRS))
         if not found.causes and not errors(given, with_tail_cleared(got, given))["indices"]:
             found.causes = [_TAIL]
+
+    def from_files(self, tensors: Tensors) -> Tensors:
+        return without_head_axis(tensors)
 
     def shrinkers(self) -> Sequence[shrinkers.Shrinker]:
         axes = ("B", "N", "Sq", "Tq", "Skv", "Tkv", "top_k", "D", "P")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_runner.capture.calls import Call, Recorded, Values
+from npu_runner.capture.calls import Call, Recorded, Values, tensors_in
 from npu_runner.capture.dataflow import CASTS, RESHAPES, Step, scalar
 from npu_runner.capture.recorder import Follower, Recorder
 from npu_runner.ops.indexer import INDEXER, with_tail_cleared
@@ -22,12 +22,12 @@ _SUMMED = re.compile(r"matmul (mul )*relu (mul )+sum ")
 
 
 def of_ascend(call: Call) -> Recorded:
-    given = call.named()
+    given, indices = call.named(), next(tensors_in([call.result]))  # vllm-ascend's may be bare
     require(given.get("sparse_mode", 3) in (0, 3), "its sparse_mode is neither 0 nor 3")
     sides = (given.get(name, math.inf) for name in ("pre_tokens", "next_tokens"))
     require(min(sides) >= 2**31 - 1, "it has a window")
     case: Values = {"q": given["query"], "k": given["key"], "weights": given["weights"]}
-    case |= {"top_k": call.result[0].shape[-1], "causal": given.get("sparse_mode", 3) == 3}
+    case |= {"top_k": indices.shape[-1], "causal": given.get("sparse_mode", 3) == 3}
     for name, side, theirs in (("layout", "q", "query"), ("layout_kv", "kv", "key")):
         case[name] = _LAYOUTS[given.get(f"layout_{theirs}", "BSND")]
         if (lengths := given.get(f"actual_seq_lengths_{theirs}")) is None:
@@ -42,7 +42,7 @@ def of_ascend(call: Call) -> Recorded:
             return_inverse=True
         )
         case |= {"k": case["k"][used.long()], "block_table": table.int()}
-    outputs = {"indices": with_tail_cleared(to_numpy(call.result[0]), case)}
+    outputs = {"indices": with_tail_cleared(to_numpy(indices), case)}
     return Recorded(INDEXER.name, case, outputs, summary={"tokens": case["q"].shape[:-2].numel()})
 
 

@@ -60,8 +60,8 @@ class Head:
         if self.terms.indices is not None:
             starts = np.flatnonzero(np.diff(self.terms.query, prepend=-1, append=-1)).tolist()
             for start, stop in itertools.pairwise(starts):
-                if end := int(self.rows.end_key[start]):
-                    yield slice(start, stop), slice(0, end)
+                if slots := int(self.rows.end_key[start]):
+                    yield slice(start, stop), slice(0, slots)
             return
         most_rows, start = most_rows or BLOCK_ROWS, 0
         while start < len(self.rows.q):

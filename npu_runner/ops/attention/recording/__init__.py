@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_runner.ascend import device
-from npu_runner.capture.calls import Argument, Call, Recorded, Values
+from npu_runner.capture.calls import Argument, Call, Recorded, Values, tensors_in
 from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.cann.repack import Repacking, checked
 from npu_runner.ops.attention.recording import ascend_calls, dense, latent, sparse_calls
@@ -37,7 +37,8 @@ def _sdpa(call: Call) -> Recorded:
 def _ascend(reader: Reader, call: Call) -> Recorded:
     given = call.named()
     out, _ = given.pop("out", None), given.pop("workspace", None)
-    results = list(call.written or [out]) if isinstance(out, Tensor) else _listed(call.result)
+    returned = [call.result] if isinstance(call.result, Tensor) else call.result
+    results = list(call.written or [out]) if isinstance(out, Tensor) else list(returned)
     if given.get("keep_prob", 1) < 1 and "dropout_mask" not in given:
         given |= _dropout_mask(given, results)
     on_host = [_on_host("", x) for x in results]
@@ -51,11 +52,9 @@ def _ascend(reader: Reader, call: Call) -> Recorded:
 
 
 def _shared_kv(call: Call) -> Recorded:
-    return _checked(sparse_calls.shared_kv(call.named(), _listed(call.result)[0]), is_ascend=True)
-
-
-def _listed(result: Argument) -> list[Argument]:
-    return [result] if isinstance(result, Tensor) else list(result)
+    return _checked(
+        sparse_calls.shared_kv(call.named(), next(tensors_in([call.result]))), is_ascend=True
+    )
 
 
 def _present(values: Values) -> Values:

@@ -46,7 +46,7 @@ def sparse_flash_attention(given: Values, results: list[np.ndarray]) -> Recorded
             case[f"seqused_{side}"] = np.array(lengths, np.int32)
     outputs = {"out": results[0]}
     if given.get("return_softmax_lse") and "block_table" not in given:
-        outputs["lse"] = lse_of(*results[1:3], is_ragged=case["layout"] == "TND")
+        outputs["lse"] = lse_of(results[1], results[2], is_ragged=case["layout"] == "TND")
     return Recorded("attention", case, outputs)
 
 
@@ -95,8 +95,8 @@ def shared_kv(given: Values, out: Tensor) -> Recorded:
         keys.append(torch.cat(own))
         lists.append(np.hstack(listed))
     indices = np.full((*q.shape[:-2], 1, max(x.shape[1] for x in lists)), -1, np.int32)
-    for b, listed in enumerate(lists):
-        queries.head(indices, b, 0)[:, : listed.shape[1]] = listed
+    for b, entries in enumerate(lists):
+        queries.head(indices, b, 0)[:, : entries.shape[1]] = entries
     counts = np.array([len(x) for x in keys], np.int32)
     if layout == "TND":
         kv, lengths["cu_seqlens_kv"] = (
