@@ -127,6 +127,12 @@ def test_a_planted_bug_is_named(bug):
     assert causes(given, outputs_of(given, bug)) == ([bug], [])
 
 
+def test_wrong_gradients_are_searched_past_the_faults_that_fit_no_such_call():
+    given = made(grad=True, window=(30, 0), seqused_q=[6, 5])
+    outputs = {name: x for name, x in expected_of(given).items() if name in ("out", "dq")}
+    assert causes(given, outputs | {"dq": outputs["dq"][:, :, ::-1]}) == ([], ["dq"])
+
+
 def test_misread_positions_are_named():
     given = made(layout="TND")
     keys = given["indices"]

@@ -36,6 +36,8 @@ class AttentionCall:
             given["latent"] = True
         for name in _LATENT.keys() & given.keys():
             given |= dict.fromkeys(_LATENT[name], given.pop(name))
+        if isinstance(given.get("indices"), (list, tuple)):
+            given["indices"] = np.array(given["indices"])
         if given.get("segment_ids") is not None and given.get("segment_ids_kv") is None:
             given["segment_ids_kv"] = given["segment_ids"]
         object.__setattr__(self, "arguments", given)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from lab.faults import INAPPLICABLE
 from lab.ops.attention import faults
 from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.attention.faults.fault import Backward
@@ -39,7 +40,10 @@ def _faults(trial: Trial, others: Iterable[Trial]) -> Iterator[_Faulty]:
         if fault.backward:
             yield _Faulty(fault.cause, fault.backward, trial, trial)
     for other in others:
-        same_rows = np.array_equal(other.call.queries.lengths, call.queries.lengths)
+        try:
+            same_rows = np.array_equal(other.problem.queries.lengths, call.queries.lengths)
+        except INAPPLICABLE:
+            continue
         if same_rows and all(other.call[name] is call[name] for name in "qkv"):
             name, what, fix, _ = dataclasses.astuple(other.causes[0])
             for forward in (trial, other):

@@ -136,7 +136,9 @@ def _shared_key(call: Recorded, has_indexer: bool) -> Recorded | None:
 
 
 def _latent(bnsd: Values, options: Values, notes: tuple[str, ...]) -> Recorded:
-    case: Values = {name: x.swapaxes(1, 2) for name, x in bnsd.items()} | options | {"layout": "BSND"}
+    case: Values = (
+        {name: x.swapaxes(1, 2) for name, x in bnsd.items()} | options | {"layout": "BSND"}
+    )
     outputs = {"out": case.pop("out")}
     sizes = dict(zip(("tokens", "heads", "head_dim"), case["q"].shape[1:]), kv_heads=1)
     return Recorded("latent_attention", case, outputs, notes, summary=sizes)
