@@ -1,17 +1,21 @@
 """Why a backend's outputs differ from the reference's; see docs/explain.md."""
 
+import dataclasses
+
 import numpy as np
 
 from lab import cases
 from lab import expected as references
 from lab.compare.judging import WRONG_LATER, Policy, judge_calls, read_outputs
-from lab.verdicts.findings import Cause, Explanation, Order, Tensors
+from lab.ops.module import inner_op
+from lab.verdicts.findings import Cause, Explanation, Order, Tensors, loosened
 from npu_runner.core import coverage
 from npu_runner.ops.module import MODULE_OP
-from npu_runner.signoff.cases import EXPECTED, is_float
 from npu_runner.store import Case, Store
 
 _OF_ORDER = ("tie-order", "unsorted", "indices-unsorted")  # no fault in a module's choice
+_SLACK = 6.0  # on an op's allowance: written out in 16 bits, it rounds every step
+_FIRST = Cause("first-k", "it takes the first k, whatever they score", "take the best k")
 _STATEFUL = Cause(
     "changes-between-calls",
     "it gives another result when it is called again on the same inputs",
@@ -82,39 +86,32 @@ def explain(store: Store, case: Case, backend: str, policy: Policy | None = None
 def _explain_its_op(
     store: Store, case: Case, golden: Tensors, port: Tensors, found: Explanation
 ) -> None:
-    """Adds the causes that the module's attention or router shows, as a case of that op.
+    """Adds the causes that an op of ours inside the module shows, as a case of that op.
 
-    The golden run recorded the call. A slot that held its result then holds the port's now.
+    The golden run recorded the call.
     """
     calls = coverage.calls_of(store, str(case.source["recording"]))
-    slots = {x: golden[EXPECTED + x] for x in port if EXPECTED + x in golden}
-    slots = {slot: x for slot, x in slots.items() if x.shape == port[slot].shape}
-
-    def in_port(tensors: Tensors) -> dict[str, np.ndarray]:
-        return {
-            name: port[slot].reshape(x.shape)
-            for name, x in tensors.items()
-            for slot, wanted in slots.items()
-            if x.size == wanted.size and x.size and (x.ravel() == wanted.ravel()).all()
-        }
-
     for call in map(calls.read_case, calls.case_names() if calls.root.is_dir() else ()):
         if call.source.get("module") != case.source["module"]:
             continue
         run = calls.read_run(call.name, next(iter(calls.run_names(call.name)), "recorded"))
         recorded, op = calls.read_outputs(call, run) if run else {}, cases.op_of(call)
-        if op.outputs[0] not in (got := in_port(recorded)):
+        ours = inner_op.in_port(op, call.source, calls.read_inputs(call), recorded, golden, port)
+        if ours is None:
             continue
-        inputs = calls.read_inputs(call)
-        own = in_port({name: inputs[name] for name in op.inputs[:1]})  # such as a router's logits
-        dtype = next(iter((own or {"": got[op.outputs[0]]}).values())).dtype
-        for name in inputs.keys() & op.signature.options.keys():
-            if op.signature.options[name].kind == "input":
-                inputs[name] = own.get(name, inputs[name]).astype(dtype)
-        got = {n: x if is_float(x) else x.astype(recorded[n].dtype) for n, x in got.items()}
-        rounded = cases.from_tensors(call.name, call.op, inputs, call.params)
-        inner = explain_outputs(rounded, inputs, recorded | got, order="any")
+        absent = {row.needs for name, row in op.signature.results.items() if name not in ours[1]}
+        params = {name: x for name, x in call.params.items() if name not in absent}
+        rounded = cases.from_tensors(call.name, call.op, ours[0], params)
+        expected = references.compute(rounded, ours[0])
+        inner = explain_outputs(rounded, *ours, expected, "any")
+        if inner.problems and not inner.causes:
+            wider = loosened(expected, _SLACK) | {"slack": np.array(_SLACK)}
+            inner.causes = explain_outputs(rounded, *ours, wider, "any").causes
+            inner.unexplained *= not inner.causes
+            inner.causes = [dataclasses.replace(x, exact=False) for x in inner.causes]
         inner.causes = [cause for cause in inner.causes if cause.name not in _OF_ORDER]
+        if inner.problems and inner_op.takes_the_first(ours[1].values()):
+            inner.causes, inner.alternatives, inner.unexplained = [_FIRST], [], []
         if inner.causes:
             found.causes, found.alternatives = inner.causes, inner.alternatives
             found.evidence, found.unexplained = inner.evidence, inner.unexplained

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import io
 import os
 import tempfile
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import lab
 from examples import generate, llama
 from experiments import tables
-from lab import cli, devices
+from lab import cli, devices, output
 from lab.compare.coverage import Coverage, percent
 from lab.compare.rows import Row, compare_case
 from npu_runner.core import coverage
@@ -23,6 +24,7 @@ from npu_runner.store import Store
 
 NAME = "llama_sign_off"
 DECODE_STEPS = 2
+WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
 # Each port's dtype, and the factor on its rotary base
 PORTS = {
     "bfloat16": (jnp.bfloat16, 1.0),
@@ -56,6 +58,7 @@ def summary(store: Store) -> Row:
     (modules,) = coverage.read(store).values()
     return {
         "verdict": "mismatch" if wrong else "pass",
+        "blind passes": sum(bool(row["blind_to"]) for row in rows),
         "calls judged": sum(row["verdict"] != "skipped" for row in rows),
         "FLOPs covered": percent(Coverage(modules, rows).share()),
         "worst error/allowed": max(row["ratio"] or 0 for row in rows),
@@ -71,13 +74,16 @@ def summary(store: Store) -> Row:
 def main(argv: list[str]) -> int:
     parser = tables.parser(NAME)
     parser.add_argument("--tokens", type=int, default=128, help="of the built-in passage")
-    tokens = parser.parse_args(argv).tokens
+    parser.add_argument("--model", default=generate.MODEL, help="or a folder with a copy of it")
+    arguments = parser.parse_args(argv)
     tables.require(NAME)
-    checkpoint, seconds = generate.find_checkpoint(generate.MODEL), {}
+    tokens, checkpoint, seconds = arguments.tokens, generate.find_checkpoint(arguments.model), {}
+    digest = hashlib.sha256((checkpoint / "model.safetensors").read_bytes()).hexdigest()
+    whose = f"the weights of {generate.MODEL}" if digest == WEIGHTS_SHA256 else "unknown weights"
     table: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
         store, flags = Store(Path(folder, "store")), [f"--decode={DECODE_STEPS}", "--golden"]
-        flags.append(f"--max-tokens={tokens}")
+        flags += [f"--max-tokens={tokens}", "--device=cpu"]
         seconds["the golden run"] = oplab("capture", checkpoint, "--store", store.root, *flags)
         for title, (dtype, factor) in PORTS.items():
             config, weights = llama.load(checkpoint, dtype)
@@ -88,6 +94,7 @@ def main(argv: list[str]) -> int:
                 seconds["the first replay"] = cpu_seconds() - start
                 seconds["its report"] = oplab("report", store.root)
             table.append({"port": title, **summary(store)})
+            output.note(f"{title}: {table[-1]['verdict']}")
         versions = Golden(store).cases[-1].source.get("versions")
     times = ", ".join(f"{step} {took:.0f} s" for step, took in seconds.items())
     device = jax.devices()[0]
@@ -98,20 +105,18 @@ def main(argv: list[str]) -> int:
         table,
         device=devices.cpu_name() if is_cpu else device.device_kind,
         method=(
-            f"Measured, with the weights of {generate.MODEL}, whose rotary base is 100,000. The "
-            f"golden run is transformers' on {tokens} tokens of the built-in passage, of which the "
-            f"last {DECODE_STEPS} are decode steps. The port runs under `jit` and `lax.scan` with "
-            "a paged cache. Top-1 agreement and KL divergence are of the prefill's logits when "
+            f"Measured, with {whose} and a rotary base of 100,000. The "
+            f"golden run is transformers' on the CPU, on {tokens} tokens of the built-in passage, "
+            f"of which the last {DECODE_STEPS} are decode steps. The port runs on the device, "
+            "under `jit` and `lax.scan` with a paged cache. "
+            "Top-1 agreement and KL divergence are of the prefill's logits when "
             "the port runs freely, beside those of transformers in the same dtype."
             + " On a CPU its attention is the `xla` backend, so no GPU kernel is judged."
             * is_cpu
         ),
         versions=versions,
-        flags=argv,
-        notes=[
-            "The last row's fault is near the limit of what bfloat16 shows on so few tokens.",
-            f"CPU time, over all cores: {times}.",
-        ],
+        flags=[f"--tokens={tokens}"] * (tokens != parser.get_default("tokens")),
+        notes=[f"CPU time, over all cores: {times}."],
     )
     expected = ["pass" if factor == 1 else "mismatch" for _, factor in PORTS.values()]
-    return int([row["verdict"] for row in table[:-1]] != expected[:-1])
+    return int([row["verdict"] for row in table] != expected)

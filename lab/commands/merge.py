@@ -28,4 +28,4 @@ def command(
         path.stat()  # a mistyped name stops the command before anything is merged
     rows = [row for path in returned for row in merge(Store(store), path)]
     output.print_rows(rows, as_json=as_json)
-    return int(any(row["status"] != "ok" for row in rows))
+    return int(any(row["status"] not in ("ok", "skipped") for row in rows))

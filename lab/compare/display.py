@@ -212,7 +212,7 @@ class Display:
     def _is_listed(self, row: Row) -> bool:
         """A model has hundreds of modules, so the table of layers stands for those that pass."""
         is_quiet = row["op"] == MODULE_OP and row["ok"] and not self._details
-        return not (row["skipped_calls"] or is_quiet)
+        return not (row["skipped_calls"] or (is_quiet and not row["blind_to"]))
 
     def _count(self, row: Row) -> None:
         self._by_layer |= row["op"] == MODULE_OP
@@ -271,7 +271,10 @@ class Display:
             some = "All" if (judged := self._passes["judged"]) == rows else f"{judged} of the"
             yield f"{some} {rows} rows of the passes were judged."
         if self._passes["blind"] or self.verdicts["blind"]:
-            yield "A blind case would also pass the faults named; other values (--sharp) show them."
+            remedy = "other values (--sharp)"
+            if MODULE_OP in self._ops:
+                remedy = "a longer input, more taps or a replay in float32 may"
+            yield f"A blind case would also pass the faults named; {remedy} show them."
         if kept := [f"16-bit {x} in {n}" for x in ("scores", "sums") if (n := self._passes[x])]:
             yield f"Lost precision could hide in the passes: {', '.join(kept)}."
         yield from self._layers.sentences()

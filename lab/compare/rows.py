@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -174,7 +175,10 @@ class _Comparison:
             if run is None:
                 return _row(case.name, backend, "missing", "it has not run this case", **about)
             device = "" if run.device == _UNNAMED_DEVICE else run.device
-            about |= {"device": device, "versions": run.versions, "op_called": run.op_called}
+            # Rows get shared, and a path may hold a user's name.
+            files = run.versions.keys() & {"file", "origin"}
+            versions = run.versions | {x: PurePath(str(run.versions[x])).name for x in files}
+            about |= {"device": device, "versions": versions, "op_called": run.op_called}
             if run.status != "ok" and run.details.get(UNASKED):
                 about["judged_at"] = str(run.details.get("judged_at") or "") or None
                 return _row(case.name, backend, "skipped", run.reason, **about)

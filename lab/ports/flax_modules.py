@@ -10,6 +10,7 @@ from typing import Any
 
 # Given a module's path, the module, its call and that call's arguments, returns the call's result.
 type Around = Callable[[str, object, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_IN_PYTORCH = dict.fromkeys(("kernel", "scale", "embedding"), "weight")
 
 
 @contextlib.contextmanager
@@ -25,6 +26,48 @@ def tapped(around: Around) -> Iterator[None]:
                     kind.__call__ = calls.wrap(original)
                     stack.callback(setattr, kind, "__call__", original)
         yield
+
+
+@contextlib.contextmanager
+def with_parameters(
+    module: Any, method: Any, tap: Callable[[str, Any, bool], Any]
+) -> Iterator[Callable[..., Any]]:
+    """The module's call on `tap(PyTorch's name, value, is_transposed)` of its own parameters.
+
+    Only those whose layout is known: vectors, embeddings, and the kernels of linear layers.
+    """
+
+    def tapped(values: dict[str, Any]) -> dict[str, Any]:
+        is_conv = hasattr(module, "kernel_size")
+        return {
+            name: tap(_IN_PYTORCH.get(name, name), x, name == "kernel")
+            for name, x in values.items()
+            if hasattr(x, "ndim")
+            and (x.ndim == 1 or name in ("bias", "embedding") or (name == "kernel" and not is_conv))
+        }
+
+    if isinstance(method, functools.partial) and not hasattr(module, "scope"):  # nnx
+        kind, twin = sys.modules["flax.nnx"].Param, object.__new__(type(module))
+        new = tapped({k: x.get_value() for k, x in vars(module).items() if isinstance(x, kind)})
+        vars(twin).update(vars(module), **{name: kind(x) for name, x in new.items()})
+        yield functools.partial(method.func, twin) if new else method
+        return
+    new, param = tapped(dict(module.variables.get("params", {}))), module.scope.param
+    with contextlib.ExitStack() as undo:
+        own = {"param": lambda name, *a, **k: new.get(name, param(name, *a, **k))}
+        undo.enter_context(_set(module.scope, own))
+        undo.enter_context(_set(module, {k: x for k, x in new.items() if k in vars(module)}))
+        yield method
+
+
+@contextlib.contextmanager
+def _set(holder: object, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(holder, name) for name in values}
+    vars(holder).update(values)
+    try:
+        yield
+    finally:
+        vars(holder).update(before)
 
 
 def _linen(around: Around, method: Any, args: Any, kwargs: Any, context: Any) -> Any:

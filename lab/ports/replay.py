@@ -23,7 +23,7 @@ from npu_runner.signoff.names import NameMap, Names
 from npu_runner.signoff.observer import Observer
 from npu_runner.signoff.rounding import UNITS
 from npu_runner.signoff.session import Replay
-from npu_runner.store import Store, check_name
+from npu_runner.store import Store
 from npu_runner.worker import one_line
 
 # It is part of jit's cache key, so a program with taps and one without never stand for each other.
@@ -51,15 +51,14 @@ def replay(
         raise Refused("lab.replay takes a JAX port; give a PyTorch one to npu_runner.replay")
     try:
         port = _Port(Golden(store), function, Names(names))
-        if precision not in (None, *UNITS):
-            raise ValueError(f"precision={precision!r} must be one of {', '.join(UNITS)}")
+        Replay.check(name, precision)
     except ValueError as error:
         raise Refused(str(error)) from None
     device = jax.devices()[0]
     session = functools.partial(
         Replay,
         port.golden,
-        check_name(name, "backend"),
+        name,
         device=devices.cpu_name() if device.platform == "cpu" else device.device_kind,
         versions={
             "pallas-fa": output.version("pallas-fa"),

@@ -32,6 +32,7 @@ class Site(NamedTuple):
     is_input: bool
     is_parameter: bool = False
     level: int | None = None  # of a Flax module: how many others of its path are running
+    is_transposed: bool = False  # a Flax kernel, whose inputs come first
 
 
 class _Run(NamedTuple):
@@ -159,7 +160,9 @@ class Reporter:
     @_on_a_callback
     def backward(self, site: Site, cotangents: dict[str, np.ndarray], numbers: list[int]) -> Any:
         assert isinstance(self.observer, Replay)
-        if site.is_parameter:
+        if site.is_parameter and site.level is not None:
+            self._flax_parameter(site, self._runs[numbers[0]].calls, *cotangents.values())
+        elif site.is_parameter:
             for path in self._names.golden(site.path.format(*numbers))[:1]:
                 self.observer.parameter("", path, *cotangents.values())
         elif len(calls := self._runs[numbers[0]].calls) == 1:  # a fused module has no such gradient
@@ -169,6 +172,22 @@ class Reporter:
                 )
                 cotangents[key] = got if forced is None else forced
         return list(cotangents.values()), 0
+
+    def _flax_parameter(self, site: Site, calls: list[Call], gradient: np.ndarray) -> None:
+        """A module that runs twice is left out, since the golden gradient is the sum."""
+        if not calls or any(self._golden.find(call.path, 0, 1) for call in calls):
+            return
+        widths = [self._shape(call)[-1] for call in calls]
+        if site.is_transposed:
+            if gradient.size % sum(widths):
+                return
+            gradient = gradient.reshape(-1, sum(widths)).T
+        elif site.path == "bias":
+            gradient = gradient.ravel()
+        parts = np.split(gradient, np.cumsum(widths)[:-1])
+        for call, part in zip(calls, parts, strict=True):
+            is_input_first = self._golden.cases[call.order].source["class"] == "Conv1D"  # GPT-2's
+            self.observer.parameter(call.path, site.path, part.T if is_input_first else part)
 
     def _patterns(self, site: Site) -> list[str]:
         """The golden paths of a site: several if it is fused, and none if it has no counterpart."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 
-from lab.ports import on_host
+from lab.ports import flax_modules, on_host
 from lab.ports.on_host import Arrays
 from lab.ports.reporter import Refused, Reporter, Site
 from npu_runner.signoff.cases import flatten, mapped
@@ -26,25 +26,39 @@ class Taps:
         site = self._reporter.named_site(path, len(index), is_input)
         if site.is_parameter and self.anchor is None:
             return x
-        return self._through(site, x, index, spec)
+        return self._through(site, x, index, spec)[0]
 
     def around(self, path: str, module: object, method: Callable[..., Any], *given: Any) -> Any:
         """A Flax module's call. Its first argument and its result are tapped."""
         (args, kwargs), level = given, sum(path == x for x, _ in self._running)
         if not path or (self._running and self._running[-1][1] is module):  # as from `super()`
             return method(*args, **kwargs)
-        sites = self._reporter.module_sites(path, level)
+        sites, ticket = self._reporter.module_sites(path, level), None
         if sites and args and hasattr(args[0], "shape") and on_host.is_whole(args[0]):
-            args = (self._through(sites[0], args[0]), *args[1:])
+            first, ticket = self._through(sites[0], args[0])
+            args = (first, *args[1:])
         self._running.append((path, module))
         try:
-            result = method(*args, **kwargs)
+            if ticket is None or jax.sharding.get_abstract_mesh().manual_axes:
+                result = method(*args, **kwargs)
+            else:
+                tap = functools.partial(self._parameter, ticket)
+                with flax_modules.with_parameters(module, method, tap) as tapped:
+                    result = tapped(*args, **kwargs)
         finally:
             self._running.pop()
         is_whole = all(map(on_host.is_whole, flatten(result).values()))
-        return self._through(sites[1], result) if sites and is_whole else result
+        return self._through(sites[1], result)[0] if sites and is_whole else result
 
-    def _through(self, site: Site, x: Any, index: Sequence[Any] = (), spec: Any = None) -> Any:
+    def _parameter(self, ticket: jax.Array, name: str, x: jax.Array, is_transposed: bool) -> Any:
+        """Of the Flax module whose run has that ticket."""
+        site = Site(name, False, is_parameter=True, level=0, is_transposed=is_transposed)
+        return self._through(site, x, [ticket])[0]
+
+    def _through(
+        self, site: Site, x: Any, index: Sequence[Any] = (), spec: Any = None
+    ) -> tuple[Any, jax.Array | None]:
+        """Also the ticket that names this run of the tap, while gradients are taken."""
         found = {key: x for key, x in flatten(x).items() if isinstance(x, jax.typing.ArrayLike)}
         keys, arrays = list(found), [on_host.gather(jnp.asarray(x), spec) for x in found.values()]
         if not all(map(on_host.is_whole, arrays)):
@@ -54,32 +68,33 @@ class Taps:
             )
         if self.anchor is None:
             report = functools.partial(self._reporter.forward, site, keys)
-            arrays, _ = on_host.through(report, arrays, index)
+            arrays, ticket = on_host.through(report, arrays, index)[0], None
         else:
-            arrays = _edge(self._reporter, site, tuple(keys), arrays, list(index), self.anchor)
+            given = arrays, list(index), self.anchor
+            arrays, ticket = _edge(self._reporter, site, tuple(keys), *given)
         parts = {key: on_host.own_part(y, spec) for key, y in zip(keys, arrays, strict=True)}
-        return mapped(x, parts.get)
+        return mapped(x, parts.get), ticket
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _edge(reporter: Reporter, site: Site, keys: Sequence[str], *given: Any) -> Arrays:
+def _edge(reporter: Reporter, site: Site, keys: Sequence[str], *given: Any) -> Any:
     return _edge_forward(reporter, site, keys, *given)[0]
 
 
 def _edge_forward(
     reporter: Reporter, site: Site, keys: Sequence[str], *given: Any
-) -> tuple[Arrays, Any]:
+) -> tuple[Any, Arrays]:
     arrays, index, _ = given
     if site.is_parameter:
-        return arrays, index
+        return (arrays, None), index
     arrays, ticket = on_host.through(functools.partial(reporter.again, site, keys), arrays, index)
-    return arrays, [ticket]
+    return (arrays, ticket), [ticket]
 
 
 def _edge_backward(
-    reporter: Reporter, site: Site, keys: Sequence[str], numbers: Arrays, cotangents: Arrays
+    reporter: Reporter, site: Site, keys: Sequence[str], numbers: Arrays, cotangents: Any
 ) -> tuple[Arrays, None, jax.Array]:
-    floats = {k: x for k, x in zip(keys, cotangents, strict=True) if x.dtype != jax.float0}
+    floats = {k: x for k, x in zip(keys, cotangents[0], strict=True) if x.dtype != jax.float0}
     report = functools.partial(reporter.backward, site, list(floats))
     arrays, axes = list(floats.values()), on_host.unchecked_axes()
     arrays, done = on_host.through(report, jax.lax.psum(arrays, axes), numbers)

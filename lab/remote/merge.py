@@ -72,7 +72,8 @@ def merge(store: Store, returned: Path) -> list[Row]:
                     raise StoreError(f"{store.root} has no such case")
                 run, stored = adopt(store, store.read_case(name), source, backend, {})
                 reason = run.reason if stored else f"kept the good run; {run.reason}"
-                row |= {"status": run.status, "merged": stored, "reason": reason}
+                status = "skipped" if run.details.get("judged_at") else run.status
+                row |= {"status": status, "merged": stored, "reason": reason}
             except StoreError as error:
                 reason = str(error).replace(f"{source.root}{os.sep}", "")
                 row |= {"status": "refused", "merged": False, "reason": reason}

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from pathlib import PurePath
 
 import numpy as np
 
@@ -150,7 +149,7 @@ def gather(
 ) -> Report:
     report, done = Report(store.root.resolve().name), collections.Counter[bool]()
     for name in output.track("reporting", names):
-        rows = list(map(_shareable, compare_case(store, name, named, policy)))
+        rows = list(map(output.without_folders, compare_case(store, name, named, policy)))
         for row in rows:
             report.layers.add(row)
         section = Section(name, "", [Result(row) for row in rows])
@@ -168,15 +167,6 @@ def gather(
         report.sections.append(section)
     report.sections.sort(key=lambda section: section.ok)
     return report
-
-
-def _shareable(row: Row) -> Row:
-    """A function's file is known to be a path, whatever characters its folders have."""
-    versions = dict(row["versions"] or {})
-    versions |= {
-        key: PurePath(str(versions[key])).name for key in versions.keys() & {"file", "origin"}
-    }
-    return output.without_folders(row | {"versions": versions})
 
 
 def summarize(case: Case) -> str:

@@ -72,6 +72,10 @@ class Explanation:
         return lines + [("Where", x) for x in self.where] + [("Note", x) for x in self.notes]
 
 
+def loosened(expected: Tensors, slack: float) -> dict[str, np.ndarray]:
+    return {name: x * slack if name.startswith("allowance.") else x for name, x in expected.items()}
+
+
 def ranges(numbers: np.ndarray) -> str:
     """Such as "0-3, 7", cut short after a few runs."""
     values = np.unique(numbers)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -117,6 +118,8 @@ def _rules() -> dict[str, Rule]:
 class Recorder(TorchFunctionMode):
     """`cases` names what was stored. `skipped` holds (op, reason) for each call that was not."""
 
+    copies_weights = True  # if not, a reader may store a sketch of them, with `sketched_rows`
+
     def __init__(
         self,
         store: Store | str | os.PathLike[str],
@@ -155,6 +158,9 @@ class Recorder(TorchFunctionMode):
         self._undo = contextlib.ExitStack()
         if hasattr(torch.compiler, "set_stance"):  # a compiled graph would hide its calls
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if swap := getattr(torch.utils, "swap_tensors", None):
+            self._undo.callback(setattr, torch.utils, "swap_tensors", swap)
+            vars(torch.utils)["swap_tensors"] = functools.partial(self._swap, swap)
         self.modules.start()
         for follower in self._followers:
             follower.start(self._undo)
@@ -325,6 +331,13 @@ class Recorder(TorchFunctionMode):
                     for follower in self._followers:
                         follower.see(*made, factors)
         return result
+
+    def _swap(self, swap: Function, t1: Tensor, t2: Tensor) -> object:
+        """PyTorch refuses tensors that have a weak reference."""
+        for tensor in (t1, t2):
+            self.flow.forget(tensor)
+            self.census.forget(tensor)
+        return swap(t1, t2)
 
     def _leave_module(self, frame: Frame, args: Sequence[object], result: object) -> None:
         name, is_outermost = type(frame.module).__name__, len(self.modules.frames) == 1

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from npu_runner.capture.calls import Values
 
-_CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
+CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
 
 
 def run(
@@ -87,7 +87,7 @@ def _with_positions(model: Module, step: Values) -> Values:
 def _cache(output: object) -> Values:
     """What the next decode step takes over."""
     output = output if isinstance(output, dict) else {}
-    name = next((name for name in _CACHES if name in output), None)
+    name = next((name for name in CACHES if name in output), None)
     if name is None:
         raise ValueError("this model keeps no cache, so it has no decode step; leave out --decode")
     return {name: output[name]}

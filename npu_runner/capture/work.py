@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
+import inspect
 import math
 import re
 import sys
@@ -15,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -79,6 +82,7 @@ class Census:
         self._ended: list[tuple[Module, _Call]] = []
         self._used = WeakIdKeyDictionary()  # parameters and modules
         self._models: dict[str, nn.Module] = {}
+        self._is_plain: dict[type, bool] = {}  # of each class that ran: no op of any kind
 
     @property
     def running(self) -> list[Work]:
@@ -126,6 +130,8 @@ class Census:
         self.tally[frame.path] = entry
         self._ended.append((entry, call))
         self._calls[len(frames) - 1].child = frame.path
+        was_plain = self._is_plain.get(type(frame.module), True)
+        self._is_plain[type(frame.module)] = was_plain and not any(x.kind for x in call.work)
         with contextlib.suppress(Exception):  # as for a module with no hash
             self._used[frame.module] = None
         if len(frames) == 1:
@@ -166,7 +172,17 @@ class Census:
                 elif parameters:
                     entry = _entry(path, module, parent)
                     entry.idle_parameters = sum(x.numel() for x in parameters)
+                    for kind in dict.fromkeys(map(type, module.modules())):
+                        if self._is_plain.get(kind) is not True:
+                            entry.unchecked |= _named_ops(
+                                kind, getattr(kind, "forward", None), set()
+                            )
+                    entry.unchecked_calls = int(bool(entry.unchecked))
                     yield entry
+
+    def forget(self, tensor: Tensor) -> None:
+        self._origins.pop(tensor, None)
+        self._used.pop(tensor, None)
 
     def _origin(self, tensor: Tensor) -> _Origin:
         frames = self._modules.frames
@@ -196,6 +212,25 @@ class Census:
             work.kind = ""  # positions, masks and counts
         elif name not in _MOVES and not _FILLS.match(name):
             work.flops = max(out.numel(), given[0].numel() * (work.kind != "" or out.ndim == 0))
+
+
+def _named_ops(owner: type, function: object, seen: set[object]) -> dict[str, str]:
+    """Of code that never ran: the ops of some kind that it names, or that its callees do."""
+    function = inspect.unwrap(function) if inspect.isfunction(function) else None
+    if not inspect.isfunction(function) or function in seen:
+        return {}
+    seen.add(function)
+    found, codes = {}, [function.__code__]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        if any(x.argrepr == "@" or "MATRIX" in x.opname for x in dis.get_instructions(code)):
+            found["@"] = MATMUL
+        for name in code.co_names:
+            if name != "linear" and any(hasattr(x, name) for x in (torch, nn.functional, Tensor)):
+                found.update((name, kind) for kind, x in _KINDS.items() if x.search(name))
+            for callee in (function.__globals__.get(name), getattr(owner, name, None)):
+                found |= _named_ops(owner, callee, seen)
+    return found
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ from npu_runner.core import loading
 from npu_runner.core.sources import source_hash
 from npu_runner.signoff.cases import Golden
 from npu_runner.signoff.names import Names
+from npu_runner.signoff.rounding import PRECISIONS
 from npu_runner.store import check_name
 
 
@@ -29,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=DTYPES, help="default: bfloat16 for a checkpoint, or as returned")
     add("--attention", choices=("eager", "sdpa"), help="for a checkpoint; default: transformers'")
     add("--names", metavar="FILE", help="JSON from the port's modules to the golden model's")
-    add("--precision", choices=DTYPES, help="what it computes in, if that is not its dtype")
+    add("--precision", choices=PRECISIONS, help="what it computes in, if that is not its dtype")
     add_flags(parser, PLACING)
     return parser
 

@@ -29,7 +29,8 @@ class Module:
     @property
     def reason(self) -> str:
         kinds = ", ".join(dict.fromkeys(self.unchecked.values()))
-        return f"no case covers its {kinds} ({', '.join(self.unchecked)})"
+        idle = "the input does not reach it, so " * bool(self.idle_parameters)
+        return f"{idle}no case covers its {kinds} ({', '.join(self.unchecked)})"
 
 
 def calls_of(store: Store, recording: str) -> Store:

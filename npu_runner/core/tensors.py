@@ -45,6 +45,7 @@ _DTYPES: dict[str, np.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
+SKETCH = 8
 
 
 def dtype_name(array: np.ndarray) -> str:
@@ -124,3 +125,8 @@ def _view(name: str, body: np.ndarray, code: str, shape: tuple[int, ...], at: in
     if stop > body.size:
         raise ValueError(f"it is truncated ({stop - body.size} bytes short of tensor {name!r})")
     return np.require(body[at:stop].view(_DTYPES[code]).reshape(shape), requirements="A")
+
+
+def sketch_signs(width: int) -> np.ndarray:
+    """(SKETCH, width). Sums under these signs stand for an axis that is too large to store."""
+    return np.random.RandomState(0).choice(np.array([-1, 1], np.float32), (SKETCH, width))

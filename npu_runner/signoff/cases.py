@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_runner.core.tensors import BFLOAT16, Arrays, as_float32
+from npu_runner.core.tensors import BFLOAT16, SKETCH, Arrays, as_float32, sketch_signs
 from npu_runner.ops.module import CALL, MODULE_OP
 from npu_runner.store import Case, Json, Store
 
@@ -28,11 +28,12 @@ RECORDING = "golden"
 EXPECTED, ROUNDING, GIVEN, WHOLE = "expected.", "rounding.", "given.", "whole."
 # ROUNDED + DTYPE + "." + SLOT: a table module's result once a cast has rounded its buffers
 ROUNDED = "rounded."
+PROBE, ROTARY_BASE = "probe.", "doubling the rotary base"  # see `probes`
 FACTS = "port"  # in a run: JSON on how its values came about, which decides their allowance
+ALONE = "alone"  # in a run: an op's result with none of its submodules' replaced, for `explain`
 OUT = "out"
 MASKED = -1e30  # at or below this, a score stands for -inf
 Place = tuple[int, str]  # a call's order, and a slot of its case
-_SKETCH = 8
 _CACHED_CASES = 16
 
 
@@ -54,6 +55,11 @@ class Call:
     parameters: list[str] = dataclasses.field(default_factory=list)  # paths; those with gradients
     blind_to: list[str] = dataclasses.field(default_factory=list)
     untaken: list[int] = dataclasses.field(default_factory=list)  # such as experts with no token
+    is_op: bool = False  # all of it is one op of the lab, with any submodules
+    is_table: bool = False  # it computes from buffers and no weights, as a rotary embedding does
+    # What it reads and may hardly depend on: {"name", "places", "is_clearest"}. The places are
+    # [order, slot, the direction's tensor or None], as the change reaches them.
+    probes: list[dict[str, Json]] = dataclasses.field(default_factory=list)
 
     @property
     def is_layer(self) -> bool:
@@ -211,12 +217,9 @@ def sketch(gradient: np.ndarray) -> np.ndarray:
     A whole one would be as large as the weights.
     """
     gradient = as_float32(gradient)
-    if gradient.ndim < 2 or gradient.shape[-1] <= _SKETCH:
+    if gradient.ndim < 2 or gradient.shape[-1] <= SKETCH:
         return gradient.reshape(-1)
-    signs = np.random.RandomState(0).choice(
-        np.array([-1, 1], np.float32), (_SKETCH, gradient.shape[-1])
-    )
-    return signs @ gradient.reshape(-1, gradient.shape[-1]).T
+    return sketch_signs(gradient.shape[-1]) @ gradient.reshape(-1, gradient.shape[-1]).T
 
 
 def mapped(tree: Any, change: Callable[[str, Any], Any], key: str = OUT) -> Any:

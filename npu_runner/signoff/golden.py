@@ -19,13 +19,13 @@ from npu_runner.capture.witness import Witness
 from npu_runner.core import room
 from npu_runner.core.tensors import Arrays
 from npu_runner.ops.module import CALL, MODULE_OP
-from npu_runner.signoff import cases, trials, weights
+from npu_runner.signoff import cases, probes, trials, weights
 from npu_runner.signoff.cases import EXPECTED, GIVEN, RECORDING, WHOLE, Call
 from npu_runner.signoff.recording import Recorder, Recording, RecordingWalk
 from npu_runner.signoff.walk import as_array, placed, unwrapped
 from npu_runner.store import Json, Store
 
-_OVERHEAD = 1.25  # the measured rounding, and the calls that `explain` reads
+_OVERHEAD = 1.4  # the measured rounding, the probes, and the calls that `explain` reads
 _MODEL = "model_sha256"
 
 
@@ -72,9 +72,16 @@ def make(
         ):
             golden.roots[0].blind_to.append("positions and masks")
         trials.measure(golden, model, dtype)
+        probes.measure(golden, model, dtype)
         cast = weights.swapped(model, lambda x: x.to(dtype), learns=False, all_buffers=True)
-        with cast, torch.no_grad(), Witness(store, RECORDING, model):
+        with (
+            cast,
+            torch.no_grad(),
+            Witness(store, RECORDING, model, golden.is_all_pairs) as witness,
+        ):
             steps.run(model, placed(cut, model, dtype), lambda _, module, x: module(**x))
+    for call in golden.calls:
+        call.is_op = call.path in witness.sketched
     names = _write(store, golden, source)
     for name in set(earlier) - set(names):
         shutil.rmtree(store.case_dir(name))
@@ -149,6 +156,8 @@ def _recorded(
     def attempt(dtype: torch.dtype, learns: bool) -> Recording:
         golden = Recording(limit)
         golden.about = dict(about)
+        golden.lengths = {n for x in cases.flatten(cut[0]).values() for n in x.shape}
+        golden.widths = {n for x in model.parameters() for n in x.shape}
         walk = RecordingWalk(model, Recorder(golden), loss)
         with weights.swapped(model, lambda x: x.to(dtype), learns=learns, all_buffers=True) as made:
             result = walk.run(placed(cut, model, dtype), made if learns else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,10 +26,12 @@ from npu_runner.signoff.cases import (
 )
 from npu_runner.signoff.observer import Observer
 from npu_runner.signoff.walk import Walk
+from npu_runner.signoff.weights import is_table
 
 _KEEPS_WEIGHTS = {"to", "type", "type_as", "float", "dropout", "__getitem__", "view", "reshape"}
 _KEEPS_WEIGHTS |= {"contiguous", "clone", "masked_fill"}
 _MOST_EXPERTS = 1024
+_FEWEST_PAIRS = 256  # a shorter axis may be a head's, and costs little
 _SCORE_MODULES = (nn.Softmax, nn.Dropout, nn.Identity)
 
 
@@ -38,6 +41,8 @@ class Recording(Calls):
     def __init__(self, limit: int) -> None:
         self.calls, self.about, self.bytes, self._limit = [], {}, 0, limit
         self.held: dict[Call, Arrays] = {}
+        self.lengths: set[int] = set()  # the sizes of the inputs' axes
+        self.widths: set[int] = set()  # and of the parameters'
         self.kinds: dict[Call, str] = {}  # the class of each call's module
 
     def tensors(self, order: int) -> Arrays:
@@ -46,6 +51,15 @@ class Recording(Calls):
     def spec(self, place: Place) -> tuple[tuple[int, ...], bool] | None:
         array = self.tensors(place[0]).get(EXPECTED + place[1])
         return None if array is None else (array.shape, is_float(array))
+
+    def is_all_pairs(self, shape: Sequence[int]) -> bool:
+        """Whether one axis is the tokens', and another theirs too, or that of blocks of them."""
+        long = [n for n in shape if n >= _FEWEST_PAIRS]
+        return any(
+            a in self.lengths and b not in self.widths and abs(b * round(n / b) - n) <= n / b
+            for a, b in itertools.permutations(long, 2)
+            for n in self.lengths
+        )
 
     def keep(self, call: Call, slot: str, array: np.ndarray) -> None:
         array = widened(array)
@@ -135,8 +149,8 @@ class _Selection:
 
 
 class RecordingWalk(Walk):
-    """Leaves out attention's weights, which grow with the square of the length and which fused
-    attention lacks, and the selections whose indices nothing uses."""
+    """Leaves out attention's weights, which fused attention lacks, what else grows with the square
+    of the length, and the selections whose indices nothing uses."""
 
     observer: Recorder
 
@@ -166,6 +180,8 @@ class RecordingWalk(Walk):
 
     def reports(self, key: str, tensor: Tensor, is_first_result: bool) -> bool:
         self._use(tensor)
+        if self.frames[1:] and self.observer.golden.is_all_pairs(tensor.shape):
+            return False
         return is_first_result or tensor not in self._weights
 
     def has_gradient(self, call: Call, key: str, tensor: Tensor) -> bool:
@@ -178,6 +194,7 @@ class RecordingWalk(Walk):
     def _results(self, call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         module = self.frames[-1].module
         self.observer.golden.kinds[call] = type(module).__name__
+        call.is_table = is_table(module)
         window = getattr(module, "sliding_window", None)
         lengths = [x.shape[1] for x in list(tensors.values())[:1] if x.ndim == 3 and not call.step]
         if lengths and isinstance(window, int) and window >= lengths[0]:

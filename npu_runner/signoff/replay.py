@@ -6,6 +6,7 @@ import collections
 import contextlib
 import platform
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from torch import nn
 
 from npu_runner.core.tensors import Arrays, dtype_name
 from npu_runner.signoff import weights
-from npu_runner.signoff.cases import Call, Golden
+from npu_runner.signoff.cases import Call, Golden, as_kept, flatten, mapped
 from npu_runner.signoff.free import FreeRun
 from npu_runner.signoff.names import NameMap, Names
 from npu_runner.signoff.rounding import UNITS
 from npu_runner.signoff.session import Replay
-from npu_runner.signoff.walk import Walk, placed, unwrapped
+from npu_runner.signoff.walk import Frame, Walk, as_array, placed, unwrapped
 from npu_runner.worker import one_line
 
 
@@ -35,6 +36,21 @@ class _Census(FreeRun):
     def outputs(self, call: Call, values: Arrays) -> Arrays:
         self.dtypes.update(map(dtype_name, list(values.values())[:1]))
         return super().outputs(call, values)
+
+
+class _PortWalk(Walk):
+    """Runs an op that has submodules once more, since golden values inside it hide its fault."""
+
+    observer: Replay
+
+    def entered(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if frame.calls[0].is_op and frame.module._modules:
+            args, kwargs = mapped((args, kwargs), lambda _, x: x.clone())
+            self.is_paused = True
+            with torch.no_grad(), contextlib.suppress(Exception):  # the judged call will raise too
+                first, *_ = flatten(frame.module(*args, **kwargs)).values()
+                self.observer.alone[frame.calls[0].order] = as_kept(as_array(first))
+            self.is_paused = False
 
 
 def run(
@@ -67,7 +83,8 @@ def run(
     versions |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     precision = precision or max([own, *common], key=UNITS.__getitem__)
     replay = Replay(golden, name, precision, _devices(port), versions)
-    walk, learns = Walk(port, replay, names), golden.has_gradients
+    replay.eight_bit |= set(_eight_bit_calls(golden, port, names))
+    walk, learns = _PortWalk(port, replay, names), golden.has_gradients
     try:
         with weights.swapped(port, lambda x: x, learns=learns) as leaves:
             walk.run(given(), leaves if learns else None)
@@ -83,6 +100,18 @@ def run(
             stacklevel=3,
         )
     return [case.name for case in golden.cases]
+
+
+def _eight_bit_calls(golden: Golden, port: nn.Module, names: Names) -> Iterator[int]:
+    """Those that compute with a matrix in FP8 or int8."""
+    holders = set()
+    for path, module in port.named_modules():
+        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        if any(x.ndim > 1 and x.element_size() == 1 and x.dtype.is_signed for x in own):
+            while not (found := [x for x in names.golden(path) if golden.find(x)]):
+                path = path.rpartition(".")[0]
+            holders.update(found)
+    return (call.order for call in golden.calls if call.path in holders)
 
 
 def _uses_tf32(port: nn.Module) -> bool:

@@ -14,6 +14,9 @@ from npu_runner.signoff.cases import MASKED
 
 # Half an ulp, relative. float32's is widened: its long sums round, and a 16-bit kernel's do not.
 UNITS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-18}
+# An 8-bit port's errors are taken to be bfloat16's, scaled. e4m3 has 4 bits less.
+FLOAT8, FLOAT8_UNIT = "float8", 2.0**-4
+PRECISIONS = (*UNITS, FLOAT8)
 # How far back a value's error may come from, since a port need not have every module: its own
 # module, its layer, the model's input, or that with routers that flip near-ties on the way.
 OWN, LAYER, FREE, LOOSE = REACHES = ("own", "layer", "free", "loose")
@@ -98,3 +101,32 @@ def honest(rounding: np.ndarray, precision: str, reach: str) -> np.ndarray:
 def whole_margin(rows: int) -> float:
     """On the mean RMS error, which varies far less than any one row's largest."""
     return 2.0 + 3.0 / rows**0.5
+
+
+class Direction:
+    """A change to a value. Sizes are in units of each row's honest RMS error, `usual`.
+
+    Rounding errs every way at once, so little of it lies along one direction. A row whose `usual`
+    is NaN does not count.
+    """
+
+    def __init__(self, change: np.ndarray, usual: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            self._kept = np.flatnonzero(usual > 0)
+            self._usual = usual[self._kept, None].astype(np.float64)
+            self._change = as_rows(change)[self._kept] / self._usual
+            squares = self._change**2
+            sizes = np.sqrt(squares.mean(axis=1))
+            self._total = sizes.sum()
+            # Rounding falls along it by chance, the more so the fewer rows or elements carry it.
+            by_rows = np.linalg.norm(sizes) / self._total
+            chance = min(2 * by_rows, 4 * np.linalg.norm(squares) / squares.sum())
+            size = np.nan_to_num(by_rows**2 * self._total, nan=np.inf)
+        self.size, self.allowed = (float(size), 0.35 + float(chance)) if self._total else (0.0, 1.0)
+        # A term under one honest error may be lost in rounding altogether.
+        self.is_visible = not self.size < max(1.6 * self.allowed, 1.0)
+
+    def of(self, errors: np.ndarray) -> float:
+        """How far the errors go along it."""
+        scaled = as_rows(errors)[self._kept] / self._usual
+        return float(np.mean(scaled * self._change, axis=1).sum() / self._total)

@@ -12,9 +12,11 @@ from npu_runner.core import room
 from npu_runner.core.tensors import Arrays, dtype_name
 from npu_runner.signoff import choices, rounding
 from npu_runner.signoff.cases import (
+    ALONE,
     EXPECTED,
     FACTS,
     OUT,
+    ROTARY_BASE,
     ROUNDING,
     Call,
     Golden,
@@ -25,7 +27,7 @@ from npu_runner.signoff.cases import (
 )
 from npu_runner.signoff.free import FreeRun
 from npu_runner.signoff.observer import Observer
-from npu_runner.signoff.rounding import FREE, LAYER, LOOSE, OWN, UNITS
+from npu_runner.signoff.rounding import FLOAT8, FREE, LAYER, LOOSE, OWN, PRECISIONS, UNITS
 from npu_runner.store import UNASKED, Json, Run, check_name
 
 
@@ -45,6 +47,8 @@ class Replay(Observer):
         super().__init__(golden)
         self.check(name, precision)
         self.name, self._own_precision = name, precision
+        is_float8, precision = precision == FLOAT8, precision.replace(FLOAT8, "bfloat16")
+        self.eight_bit = {call.order for call in golden.calls if is_float8}
         # Weights that were rounded before the golden run say nothing of a finer dtype.
         self.precision = max(precision, golden.about["weights"], key=UNITS.__getitem__)
         self._run: dict[str, Json] = {"device": device, "versions": dict(versions or {})}
@@ -54,6 +58,9 @@ class Replay(Observer):
         self._finished: set[int] = set()
         self._has_gradients = self._has_wrong_shape = False
         self._orders: dict[int, np.ndarray] = {}
+        self._probes: dict[int, list[dict[str, Json]]] = collections.defaultdict(list)
+        self._flips: dict[Call, Json] = {}
+        self.alone: dict[int, np.ndarray] = {}
         self._children = collections.defaultdict(list)
         for call in golden.calls:
             self._children[call.parent].append(call)
@@ -64,8 +71,8 @@ class Replay(Observer):
 
     @staticmethod
     def check(name: str, precision: str | None) -> None:
-        if precision is not None and precision not in UNITS:
-            raise ValueError(f"the precision is {precision!r}; use {', '.join(UNITS)}")
+        if precision is not None and precision not in PRECISIONS:
+            raise ValueError(f"the precision is {precision!r}; use {', '.join(PRECISIONS)}")
         if check_name(name, "backend") == "reference":
             raise ValueError("the name 'reference' is the lab's own; give the port another")
 
@@ -89,6 +96,8 @@ class Replay(Observer):
         for key in forced if call.choices and self.golden.has_gradients else ():
             if not is_float(values[key]) and values[key].shape == forced[key].shape:
                 self._orders[call.order] = choices.aligning(forced[key], values[key])
+                flips = rounding.as_rows(np.sort(forced[key]) != np.sort(values[key])).any(axis=1)
+                self._flips[call] = {"rows": len(flips), "at": np.flatnonzero(flips).tolist()}
         return forced
 
     def gradient(self, call: Call, key: str, got: np.ndarray) -> np.ndarray | None:
@@ -104,11 +113,15 @@ class Replay(Observer):
         """Breaks near-ties as the golden run did. Any other choice stays, and shows further on."""
         choice = self.choice(owner, about)
         before = [x for x in self._children[owner.order] if x.order < about["after"]]
-        slack = choice.slack(self.precision, self._reach(owner, before))
+        slack = self._slack(choice, owner, before)
         accepted = choice.accepts(indices, slack, about["ordered"])
         return (
             np.where(accepted[:, None], choice.indices, indices) if accepted.mean() > 0.5 else None
         )
+
+    def _slack(self, choice: choices.Choice, owner: Call, before: list[Call]) -> np.ndarray:
+        reach = self._reach(owner, before)
+        return choice.slack(self.precision, reach) * self._coarseness(owner, reach)
 
     def fail(self, call: Call | None, reason: str) -> None:
         """The port stopped in `call`. What had finished is judged; the rest stays pending."""
@@ -122,23 +135,40 @@ class Replay(Observer):
         """`problem` is why the free run stopped. It fails the model, unless a shape is wrong."""
         golden = self.golden
         self._finished |= {root.order for root in golden.roots}  # without results, a root fails
+        # A call whose results are all left out of the golden run has nothing to be held to.
+        self._finished -= {
+            x.order for x in golden.calls if not (x.outputs or x.order in self._seen)
+        }
         for order in [order for order in self._seen if order not in self._finished]:
             stray, label = self._seen.pop(order), golden.calls[order].path
             self._seen[self._judged_at(order).order] |= {
                 f"{label}:{k}": x for k, x in stray.items()
             }
+        self._place_probes()
         for call in golden.calls:
             if call.order in self._finished:
                 is_root = free is not None and call.parent is None
                 self._write(call, {"free": self._free(call.step, free)} if is_root else {})
                 continue
             parent = golden.cases[self._judged_at(call.order).order].source["module"]
-            reason = f"the port has no such call, so it is judged as a part of {parent}"
+            why = "the port has no such call" if call.outputs else "its results are not stored"
+            reason = f"{why}, so it is judged as a part of {parent}"
             details = {UNASKED: True, "judged_at": parent}
             run = Run(self.name, "unsupported", reason, details=details, **self._run)
             golden.store.write_run(golden.cases[call.order], run)
         if problem and not self._has_wrong_shape:
             golden.store.write_run(golden.cases[-1], Run(self.name, "failed", problem, **self._run))
+
+    def _place_probes(self) -> None:
+        """Each goes to the first of its places that the port had, past which it changes nothing."""
+        calls = self.golden.calls
+        has_tables = all(self._is_forced(x) for x in calls if x.is_table)
+        for probe in (x for call in calls for x in call.probes):
+            had = (x for x in probe["places"] if x[1] in self._seen.get(x[0], ()))
+            order, slot, key = next(had, (0, "", None))
+            if key and not (has_tables and probe["name"] == ROTARY_BASE):
+                about = {name: probe[name] for name in ("name", "is_clearest")}
+                self._probes[order].append(about | {"slot": slot, "direction": key})
 
     def _judged_at(self, order: int) -> Call:
         call = self.golden.calls[order]
@@ -159,14 +189,14 @@ class Replay(Observer):
                 tensors = golden.tensors(place[0])
                 kept = (x for x in (EXPECTED, ROUNDING) if x + place[1] in tensors)
                 outputs |= {x + name: tensors[x + place[1]] for x in kept}
+        outputs |= {ALONE: self.alone.pop(call.order)} if call.order in self.alone else {}
         reach = self._reach(call, self._children[call.order])
         unsettled = list(self._unsettled(call, reach))
         for i, (owner, about) in enumerate(unsettled):
             choice, tensors = self.choice(owner, about), golden.tensors(owner.order)
             for prefix in (choices.INDICES, choices.CANDIDATES, choices.SCORES):
                 outputs[f"{prefix}{i}"] = tensors[prefix + about["slot"]]
-            own_reach = self._reach(owner, self._children[owner.order])
-            outputs[f"{choices.SLACK}{i}"] = choice.slack(self.precision, own_reach)
+            outputs[f"{choices.SLACK}{i}"] = self._slack(choice, owner, self._children[owner.order])
         if unsettled and reach == FREE:
             reach = LOOSE
         made = self._choices[call.step]
@@ -175,13 +205,18 @@ class Replay(Observer):
             "precision": self.precision,
             "reach": reach,
             "gradient_reach": self._gradient_reach(call, reach),
+            "gradient_flips": [x for at, x in self._flips.items() if self._leaks(at, call)],
+            "coarseness": self._coarseness(call, reach),
+            "probes": self._probes[call.order],
             "unsettled": len(unsettled),
             "has_gradients": self._has_gradients,
             "chosen_rows": sorted({about["rows"] for about in inside}),
         }
         outputs[FACTS] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
         notes = []
-        if self.precision != self._own_precision:
+        if facts["coarseness"] != 1:
+            notes = [f"judged as {FLOAT8}"]
+        elif self.precision != self._own_precision:
             notes = [f"judged as {self.precision}, in which the golden model's weights were"]
         run = Run(self.name, "ok", notes=notes, details=details, **self._run)
         golden.store.write_run(golden.cases[call.order], run, outputs)
@@ -191,7 +226,9 @@ class Replay(Observer):
 
     def _is_forced(self, call: Call) -> bool:
         places = ((call.order, slot) for slot in call.outputs)
-        return call.order in self._finished and self._forced.issuperset(places)
+        return (call.order in self._finished or not call.outputs) and self._forced.issuperset(
+            places
+        )
 
     def _layers(self, call: Call, until: int) -> list[Call]:
         """The last layer before this call, and those inside it."""
@@ -203,8 +240,12 @@ class Replay(Observer):
         return [x for x in (last, *calls[call.start : until]) if x and x.is_layer]
 
     def _reach(self, call: Call, children: list[Call]) -> str:
-        floats = (place for place in call.inputs.values() if self._spec(place)[1])
-        if self._forced.issuperset(floats) and all(map(self._is_forced, children)):
+        # A table's results come from positions, and so carry no error of an earlier module.
+        made = (x for x in call.inputs.values() if not self._is_tables(x))
+        is_given = self._forced.issuperset(x for x in made if self._spec(x)[1])
+        if is_given and all(
+            self._is_forced(x) or self._is_tables((x.order, OUT)) for x in children
+        ):
             return OWN
         layers = self._layers(call, children[-1].order + 1 if children else call.start)
         return (
@@ -212,6 +253,25 @@ class Replay(Observer):
             if all((x.order, slot) in self._forced for x in layers for slot in x.outputs[:1])
             else FREE
         )
+
+    def _leaks(self, inner: Call, call: Call) -> bool:
+        """Whether the gradient that `inner` gives reaches the slots of `call` unreplaced."""
+        while inner is not call and inner.parent is not None:
+            if self._all_forced(map(inner.of_gradient, inner.inputs)):
+                return False
+            inner = self.golden.calls[inner.parent]
+            if inner is call:
+                return True
+        return False
+
+    def _coarseness(self, call: Call, reach: str) -> float:
+        """How many times an 8-bit module widens the allowance of the calls that it reaches."""
+        is_reached = call.order in self.eight_bit or (reach != OWN and self.eight_bit)
+        return rounding.FLOAT8_UNIT / UNITS[self.precision] if is_reached else 1.0
+
+    def _is_tables(self, place: Place) -> bool:
+        call = self.golden.calls[place[0]]
+        return call.is_table and call.start == call.order and self.precision != "float32"
 
     def _gradient_reach(self, call: Call, reach: str) -> str:
         if not self.golden.has_gradients:

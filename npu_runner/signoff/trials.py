@@ -54,11 +54,10 @@ def measure(golden: Recording, model: nn.Module, dtype: torch.dtype) -> None:
     ]
     measured: dict[Place, np.ndarray] = {}
     golden.about["free"] = {}
-    tables = {path for path, module in model.named_modules() if weights.is_table(module)}
     for plan in plans:
         if plan.dtype == "float32" and dtype.itemsize < 4:
             continue
-        trial = _run(golden, model, dtype, plan, tables if plan.rounds_buffers else set())
+        trial = _run(golden, model, dtype, plan)
         if plan.reach == LOOSE and not trial.is_imitated:
             golden.about["free"][plan.dtype] = trial.figures
         for place, found in trial.errors.items():
@@ -85,15 +84,13 @@ def _pool(golden: Recording, measured: dict[Place, np.ndarray]) -> None:
         rounding.pool([x for x, _ in pairs], [x for _, x in pairs], slot.startswith("grad("))
 
 
-def _run(
-    golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan, tables: set[str]
-) -> Trial:
+def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> Trial:
     """Where the model does not run in a dtype, its weights are rounded and its values shaken."""
     dtype = getattr(torch, plan.dtype)
     # `model.to(dtype)` rounds every buffer, and is an honest port too.
     ways = [(dtype, plan.rounds_buffers, False), (dtype, True, True), (own, False, True)]
     for way, (runs_in, all_buffers, at_once) in enumerate(ways):
-        trial = Trial(golden, plan, tables, is_imitated=runs_in != dtype)
+        trial = Trial(golden, plan, is_imitated=runs_in != dtype)
         given = placed(map(golden.inputs, range(len(golden.roots))), model, runs_in)
         learns = golden.has_gradients and bool(plan.counts_as)
         options = {"learns": learns, "all_buffers": all_buffers, "at_once": at_once}
@@ -118,9 +115,9 @@ def _cast(through: torch.dtype, to: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 
 class Trial(FreeRun):
-    def __init__(self, golden: Recording, plan: Plan, tables: set[str], is_imitated: bool) -> None:
+    def __init__(self, golden: Recording, plan: Plan, is_imitated: bool) -> None:
         super().__init__(golden)
-        self.plan, self._tables, self.is_imitated = plan, tables, is_imitated
+        self.plan, self.is_imitated = plan, is_imitated
         self.errors: dict[Place, np.ndarray] = {}
         self._shake = UNITS[plan.dtype] * (2.0 if is_imitated else 0.5 * plan.is_rough)
         self._random = np.random.default_rng(TRIALS.index((*plan.counts_as, LOOSE)[0]))
@@ -152,7 +149,8 @@ class Trial(FreeRun):
         expected = self.golden.value(*place)
         if self.plan.counts_as and is_float(got) and got.size == expected.size:
             got = widened(got).reshape(expected.shape)
-            if blamed.path in self._tables and name in blamed.outputs and not self.is_imitated:
+            is_rounded = blamed.is_table and self.plan.rounds_buffers and not self.is_imitated
+            if is_rounded and name in blamed.outputs:
                 self.golden.tensors(place[0])[f"{ROUNDED}{self.plan.dtype}.{name}"] = got.copy()
             else:
                 self.errors.setdefault(place, rounding.errors(got, expected))

@@ -49,6 +49,7 @@ class Walk(TorchFunctionMode):
         super().__init__()
         self.model, self.observer, self._names = model, observer, names or Names()
         self.frames: list[Frame] = []
+        self.is_paused = False
         self._origins = WeakIdKeyDictionary()
         self._anchor: Tensor | None = None  # in a run with gradients, it gives every edge one
         self._handles: list[Tensor] = []
@@ -83,6 +84,9 @@ class Walk(TorchFunctionMode):
             gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
             self.observer.parameter(paths[0], name, as_array(gradient))
 
+    def entered(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """A module that has a counterpart is about to run on these."""
+
     def follows(self, module: nn.Module, args: Sequence[object]) -> bool:
         return True
 
@@ -116,12 +120,23 @@ class Walk(TorchFunctionMode):
                     undo.callback(setattr, module, "gradient_checkpointing", True)
                     module.gradient_checkpointing = False
                 # A user's own hooks count as part of the module, so ours go around them.
-                enter = _quiet(functools.partial(self._enter, self._names.golden(path)))
+                enter = self._quiet(functools.partial(self._enter, self._names.golden(path)))
                 undo.enter_context(
                     module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 )
-                undo.enter_context(module.register_forward_hook(_quiet(self._leave)))
+                undo.enter_context(module.register_forward_hook(self._quiet(self._leave)))
             yield
+
+    def _quiet(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """The hook's own ops are not the model's, and a checkpoint's second run is no new call."""
+
+        def call(*args: Any) -> Any:
+            if self.is_paused or in_backward():
+                return None
+            with torch._C.DisableTorchFunction():
+                return hook(*args)
+
+        return call
 
     def _enter(
         self, paths: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -152,7 +167,9 @@ class Walk(TorchFunctionMode):
         ]
         named |= {name: mapped(tree, new.get, name) for name, tree in shown.items()}
         values = list(named.values())
-        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+        args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+        self.entered(frame, args, kwargs)
+        return args, kwargs
 
     def _leave(self, module: nn.Module, _: object, result: Any) -> Any:
         while self.frames[-1].module is not module:  # one raised, and its caller went on
@@ -324,15 +341,3 @@ def _argument_names(forward: Callable[..., Any]) -> list[str]:
             x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
         ]
     return []
-
-
-def _quiet(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """The hook's own ops are not the model's, and a checkpoint's second run is no new call."""
-
-    def call(*args: Any) -> Any:
-        if in_backward():
-            return None
-        with torch._C.DisableTorchFunction():
-            return hook(*args)
-
-    return call

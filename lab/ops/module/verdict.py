@@ -1,7 +1,9 @@
 """Holds a port's values at one module to what rounding did to the golden model's."""
 
 import json
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,16 @@ from lab.verdicts.numbers import Wanted, ulp
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.signoff import rounding
-from npu_runner.signoff.cases import EXPECTED, FACTS, ROUNDED, ROUNDING, call_of, is_float, widened
+from npu_runner.signoff.cases import (
+    EXPECTED,
+    FACTS,
+    ROTARY_BASE,
+    ROUNDED,
+    ROUNDING,
+    call_of,
+    is_float,
+    widened,
+)
 from npu_runner.signoff.choices import SLACK, Choice, aligning
 from npu_runner.signoff.rounding import as_rows
 
@@ -25,11 +36,13 @@ class Judge:
     def __init__(self, arguments: Arguments, outputs: Tensors) -> None:
         if FACTS not in outputs:
             raise ValueError("only a replay of a port can run a module's call")
-        self._facts, self._call = json.loads(outputs[FACTS].tobytes()), call_of(arguments)
+        self._facts: dict[str, Any] = {"probes": [], "gradient_flips": [], "coarseness": 1.0}
+        self._facts |= json.loads(outputs[FACTS].tobytes())
+        self._call = call_of(arguments)
         self._tensors = {**outputs, **arguments}
         names = sorted((x for x in outputs if EXPECTED + x in self._tensors), key=self._rank)
         self._got = {name: widened(outputs[name]) for name in names}
-        self._precision = self._facts["precision"]
+        self._precision, self._prefix = self._facts["precision"], f"{self._call.path}."
         self._unsettled = [
             (Choice(str(i), outputs), outputs[f"{SLACK}{i}"])
             for i in range(self._facts["unsettled"])
@@ -92,6 +105,7 @@ class Judge:
         is_gradient = "grad(" in name
         reach = self._facts["gradient_reach" if is_gradient else "reach"]
         honest = rounding.honest(self._tensors[ROUNDING + name], self._precision, reach)
+        honest = honest * self._facts["coarseness"]
         return honest * np.array([[_GRADIENT_TAIL if is_gradient else 1.0], [1.0]], np.float32)
 
     def _wanted(
@@ -111,6 +125,10 @@ class Judge:
             limit = rounding.PEAK_MARGIN * peak + ulp(np.zeros(1), self._precision)
             ratios = gaps.max(axis=1) / limit
         skipped = np.isnan(peak) | self._flipped.get(name, False)
+        # The gradient of a token whose choice flipped goes back through the port's own.
+        for flips in self._facts["gradient_flips"] if re.match(r"grad\((?!self)", name) else ():
+            if len(peak) % flips["rows"] == 0:
+                skipped.reshape(flips["rows"], -1)[flips["at"]] = True
         # A parameter's gradient sums over all tokens.
         tied = self._near_ties(None if "grad(self." in name else len(peak))
         tied = tied & (ratios > 1 / 2) & np.isfinite(ratios) & ~skipped
@@ -136,6 +154,30 @@ class Judge:
             kept = ~skipped
             sizes = rounding.rms(as_rows(np.atleast_1d(golden)))[kept]
             self._check_whole(name, rounding.rms(gaps)[kept], sizes, usual[kept], limit[kept])
+        for probe in self._facts["probes"] if len(verdict.problems) == before else ():
+            if probe["slot"] == name:
+                self._check_along(probe, got, golden, np.where(skipped, np.nan, usual))
+
+    def _check_along(
+        self, probe: dict[str, Any], got: np.ndarray, golden: np.ndarray, usual: np.ndarray
+    ) -> None:
+        """An error that is as small as rounding's still shows if it all points one way."""
+        verdict, name, what = self._verdict, probe["slot"], probe["name"]
+        fault = what if what == ROTARY_BASE else f"ignoring {what.removeprefix(self._prefix)}"
+        least = ulp(np.zeros(1), self._precision)
+        direction = rounding.Direction(widened(self._tensors[probe["direction"]]), usual + least)
+        if not direction.is_visible:
+            verdict.blind_to += [fault] * probe["is_clearest"]
+            return
+        ratio = abs(direction.of(np.atleast_1d(got - golden))) / direction.allowed
+        verdict.ratios[name] = max(verdict.ratios[name], ratio)
+        if (unseen := direction.allowed / direction.size) > 0.1 and probe["is_clearest"]:
+            verdict.notes.append(f"{unseen:.0%} of the change that {fault} makes could pass")
+        if ratio > 1 and not verdict.problems:
+            verdict.problems.append(
+                f"{name} errs along the change that {fault} makes, {ratio:.2g} times as far as "
+                f"rounding in {self._precision} allows"
+            )
 
     def _check_whole(
         self, name: str, errors: np.ndarray, sizes: np.ndarray, usual: np.ndarray, limit: np.ndarray
@@ -156,7 +198,9 @@ class Judge:
         if name.startswith("grad("):
             return
         if size < SURE_TO_SHOW * allowed and (name in self._call.outputs[:1] or size):
-            verdict.blind_to.append(f"an all-zero {name}")
+            # A decode step's few numbers may be near 0 by chance. The prefill has more of them.
+            if not self._call.step or self._golden(name).size >= _FEWEST_FOR_A_MEAN:
+                verdict.blind_to.append(f"an all-zero {name}")
         elif size:
             verdict.resolution = max(verdict.resolution or 0.0, float(1.5 * allowed / size))
 

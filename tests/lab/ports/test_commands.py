@@ -1,6 +1,8 @@
 """`oplab replay`, here, over ssh and from an archive; and what is said of its runs."""
 
 import json
+import shlex
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -70,6 +72,26 @@ def test_over_ssh(store, relay, oplab, runner_python, tmp_path):  # noqa: F811
     assert status == 1 and departing(store) == ["layers.1.attn"], said
     run = json.loads((store / rows[0]["case"] / "runs/port/run.json").read_bytes())
     assert run["details"]["host"] == "direct" and not list((tmp_path / "far").glob("replay-*"))
+
+
+@pytest.mark.slow
+def test_a_jax_port_on_a_host(folder, store, relay, oplab, tmp_path, repository):  # noqa: F811
+    port = tmp_path / "port.py"
+    weights = repr(str(folder / "weights.npz"))
+    port.write_text(IN_JAX.read_text().replace('os.environ["PORT_WEIGHTS"]', weights))
+    flags = ["--host=direct", "--host-dir", tmp_path / "far", "--host-python", sys.executable]
+    (setup := tmp_path / "setup").write_text(f"export PYTHONPATH={shlex.quote(str(repository))}")
+    flags += ["--host-setup", setup, "--name=sent"]
+    status, _, said = oplab("replay", store, f"{port}:port", *flags)
+    assert status == 0, said
+    archive = tmp_path / "far" / "golden.pyz"
+    assert cli.main(["pack", str(store), f"--port={port}:port", f"--out={archive}"]) == 0
+    finished = run_archive(sys.executable, archive)
+    assert finished.returncode == 0, finished.stderr
+    assert oplab("merge", store, archive.with_suffix(".runs.zip"))[0] == 0
+    status, rows, _ = oplab("compare", store, "--strict")
+    assert status == 0 and {row["backend"] for row in rows} == {"sent", "port"}
+    assert str(tmp_path) not in json.dumps(rows)
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import pytest
 from flax import linen, nnx
 
 import lab
+from lab.compare.rows import compare_case
+from npu_runner.store import Store
 from tests.lab.ports import in_jax
 from tests.lab.ports.test_taps import departing, verdicts
 
@@ -46,12 +48,12 @@ class LinenNet(linen.Module):
 class Leaf(nnx.Module):
     def __init__(self, weights):
         ((self.kind, weight),) = weights.items()
-        self.weight = nnx.Param(weight)
+        setattr(self, self.kind, nnx.Param(weight))
 
     def __call__(self, x):
         if self.kind == "scale":
-            return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * self.weight[...]
-        return x @ self.weight[...] if self.kind == "kernel" else self.weight[...][x]
+            return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * self.scale[...]
+        return x @ self.kernel[...] if self.kind == "kernel" else self.embedding[...][x]
 
 
 class NnxMixer(nnx.Module):
@@ -116,3 +118,5 @@ def test_every_module_is_judged_with_no_edit(folder, store, with_gradients, api,
     lab.replay(with_gradients, port(1), names=NAMES)
     assert set(verdicts(with_gradients).values()) == {"pass"}
     assert Leaf.__call__ is original
+    rows = (compare_case(Store(with_gradients), x)[0] for x in Store(with_gradients).case_names())
+    assert sum("grad(self.weight)" in row["ratios"] for row in rows) == 3 * 7 + 2

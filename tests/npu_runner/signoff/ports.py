@@ -202,6 +202,67 @@ class Picker(nn.Module):
         return x.gather(-1, x.topk(min(8, x.shape[-1])).indices)
 
 
+class Faint(nn.Module):
+    """Its result depends on two submodules only a little."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.main, self.slight, self.lost = (nn.Linear(64, 64) for _ in range(3))
+        self.gain = gain
+
+    def forward(self, x):
+        return self.main(x) + 0.012 * self.gain * self.slight(x) + 1e-4 * self.lost(x)
+
+
+class Forgetful(nn.Module):
+    def __init__(self, decay):
+        super().__init__()
+        self.embed, self.decay = nn.Embedding(9, 64), decay
+
+    def forward(self, input_ids, use_cache, cache=None):
+        cache, rows = cache or {"state": torch.zeros(64)}, []
+        for x in self.embed(input_ids[0]):
+            cache["state"] = cache["state"].to(x) * self.decay + x
+            rows.append(cache["state"].clone())
+        return {"out": torch.stack(rows), "cache": cache}
+
+
+class Pairs(nn.Module):
+    def forward(self, x):
+        return x @ x.T
+
+
+class Mixer(nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.project, self.pairs, self.gain = nn.Linear(16, 16), Pairs(), gain
+        self.tower, self.spare = nn.Sequential(nn.Conv1d(2, 2, 1)), nn.Sequential(nn.Linear(2, 2))
+
+    def forward(self, x):
+        return self.gain * self.pairs(self.project(x)).tanh() @ x
+
+
+class Float8(nn.Module):
+    def __init__(self, linear, gain):
+        super().__init__()
+        self.scale, self.bias = gain * linear.weight.abs().max().item() / 448, linear.bias
+        self.register_buffer("weight", (gain * linear.weight / self.scale).to(torch.float8_e4m3fn))
+
+    def forward(self, x):
+        x = x.to(torch.float8_e4m3fn).to(x)
+        return F.linear(x, self.weight.to(x) * self.scale, self.bias)
+
+
+def in_float8(gain):
+    port = model().bfloat16()
+    port.layers[0].attn.v = Float8(port.layers[0].attn.v, gain)
+    port.layers[1].attn.q = Float8(port.layers[1].attn.q, 1)
+    changed("layers.1.norm2", lambda x: x * 1.02)(port)
+    return port
+
+
 def said(action):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -262,6 +323,20 @@ def main(folder):
     npu_runner.replay(folder / "one", Picker())
     npu_runner.golden(folder / "few", Picker(), x=x[:, :8])
     npu_runner.replay(folder / "few", Picker())
+    npu_runner.golden(folder / "faint", Faint(), x=torch.randn(64, 64))
+    for name, gain in {"honest": 1.0, "scaled": 1.3}.items():
+        npu_runner.replay(folder / "faint", Faint(gain).bfloat16(), name)
+    for name, decay in {"forgets": 1e-4, "remembers": 0.5}.items():
+        trusted, ids = Forgetful(decay), torch.arange(6)[None]
+        npu_runner.golden(folder / name, trusted, input_ids=ids, decode=2)
+        npu_runner.replay(folder / name, trusted.bfloat16())
+    npu_runner.golden(folder / "pairs", Mixer(), x=torch.randn(300, 16))
+    for name, gain in {"honest": 1.0, "scaled": 1.05}.items():
+        npu_runner.replay(folder / "pairs", Mixer(gain).bfloat16(), name)
+    for name, gain in {"float8": 1.0, "float8-scale": 1.5}.items():
+        npu_runner.replay(folder / "forward", in_float8(gain), name)
+    with warnings.catch_warnings(action="ignore"), npu_runner.record(folder / "swapped"):
+        torch.utils.swap_tensors(x @ x.T, torch.zeros(1))
     (folder / "report.json").write_text(json.dumps(report))
 
 

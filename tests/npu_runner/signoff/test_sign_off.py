@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from lab import runner_process
-from lab.compare.rows import compare_case
+from lab.compare.rows import compare_case, skipped_calls
 from npu_runner.signoff.names import Names
 from npu_runner.store import Store
 from tests.lab.workbench import oplab
@@ -107,6 +107,44 @@ def test_what_the_input_hides_is_marked(folder):
     assert hidden == ["a fault in tokens at a near-tie"]
 
 
+def test_a_fault_within_rounding_fails_by_its_direction_or_is_marked(folder):
+    honest, scaled = (rows_of(folder / "faint", name)["Faint"] for name in ("honest", "scaled"))
+    assert honest["ok"] and honest["blind_to"] == ["ignoring lost"]
+    assert "along the change that ignoring slight makes" in scaled["reason"]
+
+
+def test_a_state_that_hardly_counts_is_marked(folder):
+    def marks(name):
+        return [
+            x for row in oplab("compare", folder / name, "--json").rows for x in row["blind_to"]
+        ]
+
+    assert marks("forgets") == ["ignoring the cache's state"] and not marks("remembers")
+
+
+def test_all_pairs_are_not_stored_and_are_judged_at_the_parent(folder):
+    store = Store(folder / "pairs")
+    tensors = (x for name in store.case_names() for x in store.read_case(name).tensors.values())
+    assert all(x["shape"].count(300) < 2 for x in tensors)
+    assert not blamed(store.root, "honest") and blamed(store.root, "scaled") == {"Mixer"}
+
+
+def test_a_tower_that_did_not_run_fails_strict_unless_it_is_plain(folder):
+    plain, strict = (
+        oplab("compare", folder / "pairs", "--backends=honest", *x) for x in ([], ["--strict"])
+    )
+    assert (plain.status, strict.status) == (0, 1) and "tower and 1 more" in " ".join(
+        plain.out.split()
+    )
+    (row,) = skipped_calls(Store(folder / "pairs"))
+    assert row["module"] == "tower" and "convolution (conv1d)" in row["reason"]
+
+
+def test_only_the_modules_in_float8_get_its_allowance(folder):
+    assert blamed(folder / "forward", "float8") == {"layers.1.norm2"}
+    assert blamed(folder / "forward", "float8-scale") == {"layers.1.norm2", "layers.0.attn.v"}
+
+
 def test_the_free_run_stands_beside_the_golden_models(folder):
     store = Store(folder / "forward")
     honest, faulty = (
@@ -122,7 +160,7 @@ def test_the_store_is_linear_in_the_tokens_and_holds_no_weights(folder):
     def shapes(name):
         store = Store(folder / name)
         cases = map(store.read_case, store.case_names())
-        return [x["shape"] for case in cases for x in case.tensors.values()]
+        return [x["shape"] for case in cases for k, x in case.tensors.items() if "probe" not in k]
 
     for half, whole in zip(shapes("half"), shapes("forward"), strict=True):
         assert sorted(b / a for a, b in zip(half, whole, strict=True))[-2:] == [1, 2]

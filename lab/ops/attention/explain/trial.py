@@ -14,7 +14,7 @@ from lab.ops.attention.reference.arithmetic import Arrays
 from lab.ops.attention.reference.head import Head, solve
 from lab.ops.attention.reference.problem import Problem
 from lab.ops.attention.verdict import judge
-from lab.verdicts.findings import Cause, Tensors
+from lab.verdicts.findings import Cause, Tensors, loosened
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -38,13 +38,14 @@ class Trial:
     sample_rows: int | None = None
     causes: tuple[Cause, ...] = ()
     plants: tuple[Callable[[Head], Head], ...] = ()
+    slack: float = 1.0  # on each allowance, for a module that rounds more than a kernel does
 
     @classmethod
     def of(cls, arguments: Arguments, outputs: Tensors, expected: Tensors) -> "Trial":
         """`expected` is what `lab.expected` gives for these arguments."""
         sampled = int(expected["sampled"][0]) if "sampled" in expected else None
         trial = cls(AttentionCall({}).but(**arguments), outputs, sampled)
-        trial.expected = dict(expected)
+        trial.expected, trial.slack = dict(expected), float(expected.get("slack", 1))
         return trial
 
     def with_fault(self, fault: Fault) -> "Trial":
@@ -54,6 +55,7 @@ class Trial:
             self.sample_rows,
             (*self.causes, fault.cause),
             (*self.plants, *filter(None, [fault.plant])),
+            self.slack,
         )
 
     def suppose(self, cause: Cause, outputs: Tensors) -> "Trial":
@@ -73,7 +75,7 @@ class Trial:
         arguments = dict(self.call.arguments)
         if self.outputs.keys() <= {"out", "lse"}:
             arguments |= {"dout": None, "dlse": None}
-        return sizing.expect(arguments, self.sample_rows, self._planted)
+        return loosened(sizing.expect(arguments, self.sample_rows, self._planted), self.slack)
 
     @cached_property
     def ratios(self) -> dict[str, np.ndarray]:
@@ -137,7 +139,7 @@ class Trial:
 
     def at(self, spot: Spot, name: str) -> tuple[np.ndarray, Arrays]:
         """The backend's rows at a spot, shaped like the reference's, and the reference there."""
-        expected = nonfinite.solve(self.forward_at(spot), solve)
+        expected = loosened(nonfinite.solve(self.forward_at(spot), solve), self.slack)
         got = self.call.rows(name, self.outputs[name], spot.sequence, spot.head)[spot.rows]
         return got.astype(np.float64).reshape(expected[name].shape), expected
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import torch
+
 from npu_runner.capture.calls import Call, Recorded, tensors_in
 from npu_runner.capture.modules import Frame
 from npu_runner.capture.recorder import Follower, Function, Recorder
 from npu_runner.capture.work import Work
+from npu_runner.core.tensors import SKETCH, sketch_signs
 from npu_runner.ops.grouped_matmul import recording as grouped
 from npu_runner.ops.moe import MOE
 from npu_runner.ops.moe.recording import chain, modules
@@ -70,6 +73,8 @@ class ExpertsFollower(Follower):
 
     def _counted(self, call: Recorded) -> Recorded:
         """Without a limit, recording a large model would copy nearly its whole checkpoint."""
+        if not self.recorder.copies_weights:
+            return _sketched(call)
         require(
             self._stored_bytes < MOST_IN_ALL,
             f"this recording already holds {MOST_IN_ALL / 2**30:g} GiB of experts' weights; "
@@ -96,5 +101,19 @@ def _tidied(call: Recorded) -> Recorded:
     return call._replace(arguments=case | {"indices": indices}, source=source, summary=summary)
 
 
+def _sketched(call: Recorded) -> Recorded:
+    """A few tokens, each as a channel of its own. That keeps their gates and ups exactly."""
+    case, out = dict(call.arguments), call.outputs["out"]
+    require(case["w_in"].is_floating_point(), "its weights are quantised")
+    rows = sorted({i * len(out) // SKETCH for i in range(SKETCH)})
+    signs, x = torch.from_numpy(sketch_signs(out.shape[1])).to(out).T, case["x"][rows]
+    case["x"] = torch.eye(len(rows), SKETCH).to(x)
+    case["w_in"], case["w_out"] = case["x"].T @ x @ case["w_in"], case["w_out"] @ signs
+    case |= {name: case[name][rows] for name in ("weights", "indices")}
+    case |= {name: case[name] @ signs for name in case.keys() & {"b_out"}}
+    call = _tidied(call._replace(arguments=case, outputs={"out": out[rows] @ signs}))
+    return call._replace(source={**call.source, "sketched_rows": rows})
+
+
 UNREAD = r"moe_(init_routing|finalize_routing|token_(un)?permute|distribute)|dispatch_ffn"
-FOLLOWER, HOLDS_WEIGHTS = ExpertsFollower, True
+FOLLOWER = ExpertsFollower
