@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -95,7 +96,8 @@ class Numbers:
 class Selection:
     """Holds the result that `indexes` an axis to the best `scores`, apart from near-ties.
 
-    `scores` takes the op's arguments. `as_set` says that the op promises no order.
+    `scores` takes the op's arguments. `as_set` says that the op promises no order. If the reference
+    gives a `sample` of row numbers, only those are judged, and `scores` takes it too.
     """
 
     scores: Callable[..., selections.Scores]
@@ -112,7 +114,11 @@ class Selection:
             return verdict
         indices, best, scores, order = self._selection(outputs[name], call)
         selections.check(verdict, name, indices, best, scores, order)
-        verdict.rows, verdict.rows_judged = len(best), int((~scores.unspecified).sum())
+        verdict.rows, verdict.sampled = (
+            math.prod(outputs[name].shape[:-1]),
+            scores.sample is not None,
+        )
+        verdict.rows_judged = int((~scores.unspecified).sum())
         verdict.ratios[name] = 0.0 if verdict.passed else np.inf
         first = np.where(best == selections.PADDING, best, np.arange(best.shape[1]))
         if (selections.classify(first, best, scores, order) < selections.WRONG).all():
@@ -123,8 +129,12 @@ class Selection:
         name = _index_result(call)
         if name not in outputs or outputs[name].shape != call.expected[name].shape:
             return {}
-        wrong = selections.wrong_places(*self._selection(outputs[name], call))
-        return {name: integers.WRONG * wrong.reshape(outputs[name].shape)}
+        choice, shape = self._selection(outputs[name], call), outputs[name].shape
+        ratios = integers.WRONG * selections.wrong_places(*choice)
+        if (sample := choice[2].sample) is not None:
+            ratios, some = np.full((math.prod(shape[:-1]), shape[-1]), np.nan), ratios
+            ratios[sample] = some
+        return {name: ratios.reshape(shape)}
 
     def explain(self, outputs: Tensors, call: Call) -> Explanation:
         found = Explanation(self.verdict(outputs, call).problems)
@@ -146,7 +156,10 @@ class Selection:
     def _selection(self, got: np.ndarray, call: Call) -> selections.Choice:
         best = call.expected[_index_result(call)]
         got, best = (x.reshape(-1, best.shape[-1]) for x in (got, best))
-        return got, best, self.scores(**call.arguments), "any" if self.as_set else call.order
+        arguments = call.arguments
+        if (sample := call.expected.get("sample")) is not None:
+            got, best, arguments = got[sample], best[sample], {**arguments, "sample": sample}
+        return got, best, self.scores(**arguments), "any" if self.as_set else call.order
 
 
 def in_float64(arguments: Arguments) -> Arguments:

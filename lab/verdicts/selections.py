@@ -25,6 +25,7 @@ class Scores:
     eligible: np.ndarray | bool = True
     # (a row, its indices) -> each `eligible` that near-ties allow, if groups are chosen first
     eligible_sets: Callable[[int, np.ndarray], Iterable[np.ndarray]] | None = None
+    sample: np.ndarray | None = None  # if only some of the result's rows are here, their numbers
 
     @property
     def unspecified(self) -> np.ndarray:
@@ -75,8 +76,9 @@ def check(
 ) -> np.ndarray:
     """Adds a problem or a note for each way in which rows differ, and returns `classify`'s."""
     kinds, n = classify(indices, best, scores, order), scores.values.shape[1]
+    misplaced = f", or a {PADDING} is misplaced," * bool((best == PADDING).any())
     words = {
-        INVALID: f"{name} are repeated or outside 0..{n - 1}",
+        INVALID: f"{name} are repeated or outside 0..{n - 1}{misplaced}",
         WRONG: f"{name} are wrong",
         TIE_ORDER: "equal scores in another order",
         NEAR_TIE: "near-ties swapped",
@@ -85,9 +87,13 @@ def check(
         if len(rows := np.flatnonzero(kinds == kind)):
             got, wanted = indices[rows[0]], best[rows[0]]
             start = int((got != wanted).argmax()) if len(got) > 16 else 0
+            row = rows[0] if scores.sample is None else scores.sample[rows[0]]
             part, where = slice(start, start + 16), f" from place {start}" * bool(start)
+            if order == "any" and kind != INVALID and len(got) > 16:  # places mean nothing in a set
+                got, wanted = np.setdiff1d(got, wanted), np.setdiff1d(wanted, got)
+                part, where = slice(16), ", apart from what both have,"
             (verdict.problems if fails(np.array(kind), order) else verdict.notes).append(
-                f"{what} in {len(rows)} of {len(best)} rows: row {rows[0]}{where} is "
+                f"{what} in {len(rows)} of {len(best)} rows: row {row}{where} is "
                 f"{got[part].tolist()}, not {wanted[part].tolist()}"
             )
     return kinds

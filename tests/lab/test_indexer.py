@@ -35,7 +35,7 @@ def kernel(q, k, weights, top_k, seqused_kv, ratio=1, k_scale=None, block_table=
         own = scores[b, i, : max(seen.get(bug, tokens // ratio), 0)]
         best = np.sort(own.argsort(kind="stable")[-top_k:])
         indices[b, i, : len(best)] = best
-    return {"indices": indices}
+    return {"indices": indices[..., ::-1] if bug == "reversed" else indices}
 
 
 def judged(case, inputs=None, bug=""):
@@ -70,11 +70,24 @@ def test_a_near_tie_passes_and_a_wider_gap_does_not(gap, passes):
         (PAGED, "no table", "block-table-ignored"),
         (COMPRESSED, "ceiling", "ratio-rounded-up"),
         (COMPRESSED, "zero tail", "tail-unwritten"),
+        (COMPRESSED, "reversed", "unused-not-last"),
     ],
 )
 def test_a_planted_bug_is_caught_and_named(changes, bug, cause):
     run = judged(made(**changes), bug=bug)
     assert not OP.verdict(*run).passed and names(OP.explain(*run)) == cause
+
+
+def test_a_large_case_is_judged_and_explained_on_a_sample(monkeypatch):
+    for limit in ("MOST_SCORES", "SAMPLED_SCORES"):
+        monkeypatch.setattr(f"lab.ops.indexer.op.{limit}", 100)
+    outputs, *rest = judged(made())
+    verdict = OP.verdict(outputs, *rest)
+    assert verdict.passed and verdict.sampled and (verdict.rows_judged, verdict.rows) == (8, 64)
+    assert not verdict.blind_to
+    outputs["indices"][1, -1] = outputs["indices"][0, -1]
+    assert "row 63 " in OP.verdict(outputs, *rest).problems[0]
+    assert names(OP.explain(*judged(made(), bug="no relu"))) == "relu-dropped"
 
 
 def test_a_pass_that_chooses_every_key_is_blind():

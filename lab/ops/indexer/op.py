@@ -18,12 +18,16 @@ from lab.ops.values import Normal, Random, Uniform
 from lab.verdicts.findings import Cause, Explanation, Tensors
 from lab.verdicts.judges import Call, Selection
 from npu_runner.core.signature import Arguments
-from npu_runner.ops.indexer import INDEXER, counts, layouts, with_tail_cleared
+from npu_runner.ops.indexer import INDEXER, counts, layouts, sequences, with_tail_cleared
 
 PAGE = 16  # of the samples
+# Scores of single heads: above the first number a case is sampled, down to about the second.
+MOST_SCORES, SAMPLED_SCORES, LEAST_SAMPLED_ROWS = 2**29, 2**27, 4
+LEAST_HEADS = 16  # ranking a score takes as long as computing it for this many
 COPIES = 12  # of the scores in float64, at most, while a choice is judged
 MOST_FOR_PAIRS = 2**18  # scores
 _TAIL = Cause("tail-unwritten", "the places past the visible keys are not -1", "write -1 there")
+_UNUSED_EARLY = Cause("unused-not-last", "-1s stand before chosen keys", "put them last")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +44,36 @@ class Indexer(Op):
     def shapes(self, stored: Arguments) -> Shapes:
         shapes = super().shapes(stored)
         size = stored["q"].nbytes + stored["k"].nbytes
-        room.require_memory(self.name, size, COPIES * _scores(stored))
+        room.require_memory(self.name, size, stored["k"].size + 2 * math.prod(shapes["indices"]))
         return shapes
+
+    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
+        scores, own = _scores(arguments), [x.queries for x in sequences(arguments)]
+        work = scores * max(INDEXER.sizes(arguments)["N"], LEAST_HEADS)
+        if sample_rows is None and work > MOST_SCORES:
+            sample_rows = max(max(map(len, own)) * SAMPLED_SCORES // work, LEAST_SAMPLED_ROWS)
+        if sample_rows and sample_rows < max(map(len, own)):
+            spread = [
+                x[np.linspace(len(x) - 1, 0, min(len(x), sample_rows)).astype(int)] for x in own
+            ]
+            return super().expect({**arguments, "sample": np.unique(np.concatenate(spread))}, None)
+        room.require_memory(self.name, 0, COPIES * scores)
+        return super().expect(arguments, None)
 
     def _search(
         self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
     ) -> None:
-        given, got = call.arguments, outputs["indices"]
+        given, got = {**call.arguments, "sample": call.expected.get("sample")}, outputs["indices"]
 
         def errors(faulty: Arguments, got: np.ndarray = got) -> dict[str, float]:
             supposed = Call(self.signature, faulty, self.reference(**faulty), call.order)
             return self.judge.verdict({"indices": got}, supposed).ratios
 
         faults.explain(listed(given), given, errors, found, 1 + (_scores(given) <= MOST_FOR_PAIRS))
-        if not found.causes and not errors(given, with_tail_cleared(got, given))["indices"]:
-            found.causes = [_TAIL]
+        moved = np.take_along_axis(got, np.argsort(got < 0, kind="stable"), -1)
+        for cause, mended in ((_TAIL, with_tail_cleared(got, given)), (_UNUSED_EARLY, moved)):
+            if not found.causes and not errors(given, mended)["indices"]:
+                found.causes = [cause]
 
     def from_files(self, tensors: Tensors) -> Tensors:
         return without_head_axis(tensors)

@@ -1,5 +1,6 @@
 """The indexer's contract in float64."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,22 @@ _TAKES |= {f"{x}_{side}" for x in ("cu_seqlens", "seqused", "max_seqlen") for si
 
 
 @np.errstate(all="ignore")
-def scores(*, without_relu: bool = False, rounding: float = 0.0, **given: Any) -> Scores:
-    """It takes the library's arguments. The others plant faults; `rounding` is a score's own."""
+def scores(
+    *,
+    sample: np.ndarray | None = None,
+    without_relu: bool = False,
+    rounding: float = 0.0,
+    **given: Any,
+) -> Scores:
+    """It takes the library's arguments, and the numbers of the only rows that are wanted.
+
+    The others plant faults; `rounding` is a score's own.
+    """
     given = {name: x for name, x in given.items() if x is not None}
     if unknown := sorted(given.keys() - _TAKES):
         raise TypeError(f"the indexer's reference has no argument {', '.join(unknown)}")
     layout, ratio = given.get("layout", "BSND"), given.get("ratio", 1)
-    q, weights, k = (given[name].astype(np.float64) for name in ("q", "weights", "k"))
+    q, weights, k = given["q"], given["weights"], given["k"].astype(np.float64)
     q, weights = (x.swapaxes(1, 2) if layout == "BNSD" else x for x in (q, weights))
     k = (k.reshape(-1, k.shape[-1]) * np.reshape(given.get("k_scale", 1), (-1, 1))).reshape(k.shape)
     count = len(given["cu_seqlens_q"]) - 1 if layout == "TND" else len(q)
@@ -35,31 +45,36 @@ def scores(*, without_relu: bool = False, rounding: float = 0.0, **given: Any) -
         return x[: given[f"seqused_{side}"][b]] if f"seqused_{side}" in given else x
 
     keys = [of_sequence(k, "kv", b) for b in range(count)]
-    shape = *q.shape[:-2], max([1, *map(len, keys)])
+    numbers = np.arange(math.prod(q.shape[:-2])).reshape(q.shape[:-2])
+    wanted = numbers.ravel() if sample is None else sample
+    shape = len(wanted), max([1, *map(len, keys)])
     values, slack, eligible = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
     share = FP8_SLACK if given["q"].itemsize == 1 else SLACK
     for b, own in enumerate(keys):
-        queries, factors = of_sequence(q, "q", b), of_sequence(weights, "q", b)
+        rows = of_sequence(numbers, "q", b)
+        _, i, at = np.intersect1d(rows, wanted, return_indices=True)
+        queries, factors = (of_sequence(x, "q", b)[i].astype(np.float64) for x in (q, weights))
         total = np.zeros((len(queries), len(own)))
         for head in range(q.shape[-2]):
             dots = queries[:, head] @ own.T
             total += factors[:, head, None] * (dots if without_relu else dots.clip(0))
         sizes = (np.abs(factors) * np.linalg.norm(queries, axis=-1)).sum(-1)
         room = share * np.outer(sizes, np.linalg.norm(own, axis=1)) + rounding * np.abs(total)
-        offset = np.broadcast_to(given.get("q_offset", len(own) * ratio - len(queries)), count)[b]
-        i, j = np.ogrid[: len(queries), : len(own)]
-        sees = ((j + 1) * ratio <= i + offset + 1) | (not given.get("causal", True))
+        offset = np.broadcast_to(given.get("q_offset", len(own) * ratio - len(rows)), count)[b]
+        sees = (np.arange(len(own)) + 1) * ratio <= i[:, None] + offset + 1
         for whole, part in ((values, total), (slack, room), (eligible, True)):
-            of_sequence(whole, "q", b)[:, : len(own)] = np.where(sees, part, 0)
-    values, slack, eligible = (x.reshape(-1, shape[-1]) for x in (values, slack, eligible))
-    return Scores(values, slack, eligible)
+            whole[at, : len(own)] = np.where(sees | (not given.get("causal", True)), part, 0)
+    return Scores(values, slack, eligible, sample=sample)
 
 
 def lightning_indexer(**given: Any) -> dict[str, np.ndarray]:
+    """A row that is not in the `sample` is all -1."""
     found, count = scores(**given), given["top_k"]
     is_hidden = ~np.asarray(found.eligible)
     best = np.lexsort((-found.values, ~np.isnan(found.values), is_hidden))[:, :count]
-    indices = np.full((len(best), count), PADDING, np.int32)
-    indices[:, : best.shape[1]] = np.where(np.take_along_axis(is_hidden, best, 1), PADDING, best)
     rows = np.delete(given["weights"].shape, given.get("layout", "BSND").index("N"))
-    return {"indices": indices.reshape(*rows, count)}
+    indices = np.full((math.prod(rows), count), PADDING, np.int32)
+    at = slice(None) if found.sample is None else found.sample
+    indices[at, : best.shape[1]] = np.where(np.take_along_axis(is_hidden, best, 1), PADDING, best)
+    marks = {} if found.sample is None else {"sample": found.sample}
+    return {"indices": indices.reshape(*rows, count), **marks}
