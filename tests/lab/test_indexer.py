@@ -86,7 +86,7 @@ def test_a_large_case_is_judged_and_explained_on_a_sample(monkeypatch):
     assert verdict.passed and verdict.sampled and (verdict.rows_judged, verdict.rows) == (8, 64)
     assert not verdict.blind_to
     outputs["indices"][1, -1] = outputs["indices"][0, -1]
-    assert "row 63 " in OP.verdict(outputs, *rest).problems[0]
+    assert "row 63," in OP.verdict(outputs, *rest).problems[0]
     assert names(OP.explain(*judged(made(), bug="no relu"))) == "relu-dropped"
 
 
