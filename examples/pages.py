@@ -20,7 +20,7 @@ class Pages:
 
     def __init__(self, longest: Sequence[int], size: int) -> None:
         """`longest` bounds each sequence's length."""
-        self._longest, self._size = np.array(longest), size
+        self._longest, self.size = np.array(longest), size
         most = -(-self._longest // size)
         self.count = int(most.sum())
         self._table = np.full((len(most), most.max()), -1, np.int32)
@@ -34,7 +34,7 @@ class Pages:
         if (lengths > self._longest).any():
             raise ValueError(f"lengths of {lengths} would pass the batch's bounds, {self._longest}")
         held = self._table >= 0
-        new = ~held & (np.arange(held.shape[1]) * self._size < lengths[:, None])
+        new = ~held & (np.arange(held.shape[1]) * self.size < lengths[:, None])
         self._table[new] = held.sum() + np.arange(new.sum())
         self._lengths, bounds = lengths, np.cumsum([0, *counts], dtype=np.int32)
         positions = np.arange(bounds[-1], dtype=np.int32) + np.repeat(lengths - bounds[1:], counts)

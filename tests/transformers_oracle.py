@@ -1,6 +1,7 @@
 """What transformers itself computes, for tests to compare with. Runs in the runner's Python.
 
 generate FOLDER [MODEL PROMPT...]   greedy tokens and logits; a tiny random Llama by default
+qwen FOLDER                         the same of a tiny Qwen3.5-MoE with a vision tower, in shards
 deepseek FOLDER                     a tiny DeepSeek-V3's weights, greedy tokens and logits
 sparse FOLDER                       what a tiny DeepSeek-V3.2's and V4's attention gets and gives
 capture FOLDER                      tiny models of several kinds, captured into FOLDER/store
@@ -67,11 +68,14 @@ def save_tiny(kind, folder):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **TINY, **KINDS[kind])
     maker = transformers.AutoModelForCausalLM if kind == "llama" else transformers.AutoModel
-    model = maker.from_config(config)
+    return save_with_tokenizer(maker.from_config(config), folder)
+
+
+def save_with_tokenizer(model, folder, **options):
     for name, weight in model.named_parameters():
         if "norm" in name or "sinks" in name:
             weight.data += torch.randn_like(weight) / 4
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.to(torch.bfloat16).save_pretrained(folder, **options)
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel(dict(zip(WORDS, range(96), strict=True)), "w0")
     )
@@ -85,7 +89,7 @@ def generate(folder, name=None, *texts):
     texts = texts or [
         " ".join(TEXT.split()[start:stop]) for start, stop in ((0, 1), (1, 17), (5, 40))
     ]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompts, answers, logits = [tokenizer(text)["input_ids"] for text in texts], [], []
     for prompt in prompts:
@@ -101,6 +105,22 @@ def generate(folder, name=None, *texts):
     np.save(folder / "logits.npy", np.stack(logits, axis=1))
     expected = {"texts": texts, "prompts": prompts, "answers": answers}
     (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def qwen(folder):
+    torch.manual_seed(0)
+    text = {name: x for name, x in TINY.items() if name != "intermediate_size"}
+    text |= {"layer_types": ["linear_attention", "full_attention"], "num_experts": 8}
+    text |= {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "linear_num_key_heads": 2}
+    text |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+    text |= {"rope_parameters": {"rope_theta": 1e3, "mrope_section": [3, 3, 2]}}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 128, "patch_size": 2, "num_position_embeddings": 4}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    model = transformers.Qwen3_5MoeForConditionalGeneration(config)
+    model.model.language_model.layers[0].linear_attn.A_log.data -= 5  # or it forgets at once
+    texts = [" ".join((2 * TEXT.split())[start:stop]) for start, stop in ((0, 1), (1, 3), (5, 67))]
+    generate(folder, save_with_tokenizer(model, folder, max_shard_size="1MB"), *texts)
 
 
 def deepseek(folder):

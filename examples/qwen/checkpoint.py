@@ -160,9 +160,14 @@ def reader(folder: Path, config: Config, dtype: DTypeLike) -> Callable[[str], An
             x = tensor(name)
         if x.shape != wanted[name]:
             raise ValueError(f"{name} has shape {x.shape}, but config.json implies {wanted[name]}")
-        return jnp.asarray(x, jnp.float32 if last in ("A_log", "dt_bias") else dtype)
+        return jnp.asarray(x, dtype_of(name, dtype))
 
     return read
+
+
+def dtype_of(name: str, dtype: DTypeLike) -> DTypeLike:
+    """The decay's parameters stay in float32, since its error compounds over the tokens."""
+    return jnp.float32 if name.endswith(("A_log", "dt_bias")) else dtype
 
 
 def arrange(config: Config, read: Callable[[str], Any]) -> Weights:

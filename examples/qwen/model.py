@@ -38,7 +38,7 @@ class Batch:
         """`longest` bounds each sequence's length; `kernel` is `backend` and `interpret`."""
         self._weights, self._pages = weights, Pages(longest, PAGE_SIZE)
         self._slots, dtype = jnp.arange(len(longest)), weights["norm"].dtype
-        self._caches = empty_caches(config, self._pages.count, len(longest), dtype, fp8_cache)
+        self._caches = empty_caches(config, self._pages, len(longest), dtype, fp8_cache)
         self._advance = functools.partial(advance, config, **kernel)
 
     def step(self, new_tokens: Sequence[Sequence[int]], every_token: bool = False) -> jax.Array:
@@ -52,9 +52,9 @@ class Batch:
 
 
 def empty_caches(
-    config: Config, pages: int, slots: int, dtype: DTypeLike, fp8: bool = False
+    config: Config, pages: Pages, slots: int, dtype: DTypeLike, fp8: bool = False
 ) -> list[Cache]:
-    kv = (pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
+    kv = (pages.count, pages.size, config.num_key_value_heads, config.head_dim)
     recent = slots, config.linear_conv_kernel_dim - 1, sum(config.qkv_widths)
     heads = slots, config.linear_num_value_heads
     states = *heads, config.linear_key_head_dim, config.linear_value_head_dim
@@ -104,8 +104,9 @@ def loss(config: Config, weights: Weights, tokens: jax.Array, **kernel: Any) -> 
     logits = forward(config, weights, tokens[:, :-1], **kernel)
     # A mask, since a gather's gradient would be a scatter into a second array of this size.
     is_next = tokens[:, 1:, None] == jnp.arange(config.vocab_size)
-    logits = logits.astype(jnp.float32)
-    return (jax.nn.logsumexp(logits, -1) - jnp.where(is_next, logits, 0).sum(-1)).mean()
+    with jax.named_scope("loss"):
+        logits = logits.astype(jnp.float32)
+        return (jax.nn.logsumexp(logits, -1) - jnp.where(is_next, logits, 0).sum(-1)).mean()
 
 
 @functools.partial(
@@ -123,7 +124,8 @@ def train_step(
     value, gradients = jax.value_and_grad(loss, 1)(
         config, weights, tokens, backend=backend, interpret=interpret
     )
-    return value, jax.tree.map(lambda w, g: w - (rate * g).astype(w.dtype), weights, gradients)
+    with jax.named_scope("update"):
+        return value, jax.tree.map(lambda w, g: w - (rate * g).astype(w.dtype), weights, gradients)
 
 
 @dataclasses.dataclass
@@ -132,15 +134,14 @@ class _Whole:
 
     kernel: dict[str, Any]
 
-    @jax.named_scope("<attention>")
+    @jax.named_scope("attention")
     def attend(self, layer: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return pallas_fa.flash_attention(q, k, v, causal=True, **self.kernel)
 
-    @jax.named_scope("<delta_rule>")
+    @jax.named_scope("delta_rule")
     def delta_rule(self, layer: int, *inputs: jax.Array) -> jax.Array:
         return pallas_fa.gated_delta_rule(*inputs, normalize_qk=True, **self.kernel)
 
-    @jax.named_scope("<convolution>")
     def windows(self, layer: int, x: jax.Array, size: int) -> list[jax.Array]:
         """What the convolution reads for each token, oldest first."""
         return [_delayed(x, lag) for lag in reversed(range(size))]
@@ -157,7 +158,7 @@ class _Cached:
     max_seqlen_q: int
     plan: Any = None
 
-    @jax.named_scope("<attention>")
+    @jax.named_scope("attention")
     def attend(self, layer: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         call = {"layout": "TND", "layout_kv": "PA_ND", "max_seqlen_q": self.max_seqlen_q}
         call |= {x: getattr(self.step, x) for x in ("block_table", "cu_seqlens_q", "seqused_kv")}
@@ -167,7 +168,7 @@ class _Cached:
             self.plan = pallas_fa.plan_attention(q, *cache, causal=True, **call)
         return pallas_fa.flash_attention(q, *cache, causal=True, plan=self.plan, **call)
 
-    @jax.named_scope("<delta_rule>")
+    @jax.named_scope("delta_rule")
     def delta_rule(self, layer: int, *inputs: jax.Array) -> jax.Array:
         recent, states = self.caches[layer]
         call = {"layout": "TND", "cu_seqlens_q": self.step.cu_seqlens_q, **self.kernel}
@@ -177,7 +178,6 @@ class _Cached:
         self.caches[layer] = recent, states
         return out
 
-    @jax.named_scope("<convolution>")
     def windows(self, layer: int, x: jax.Array, size: int) -> list[jax.Array]:
         (recent, states), bounds, kept = self.caches[layer], self.step.cu_seqlens_q, size - 1
         past = recent[self.slots]
@@ -192,7 +192,8 @@ class _Cached:
                 for lag in range(kept, 0, -1)
             ] + [x]
             last = [window[bounds[1:] - 1] for window in windows[1:]]
-        self.caches[layer] = recent.at[self.slots].set(jnp.stack(last, 1)), states
+        recent = recent.at[self.slots].set(jnp.stack(last, 1), unique_indices=True)
+        self.caches[layer] = recent, states
         return windows
 
 
@@ -219,12 +220,12 @@ class _Layer:
         rate = jax.nn.softplus(a.astype(jnp.float32) + w["linear_attn.dt_bias"])
         g, beta = -jnp.exp(w["linear_attn.A_log"]) * rate, jax.nn.sigmoid(b.astype(jnp.float32))
         out = self.mixer.delta_rule(self.number, q, k, v, g, beta)
-        out = _unit(config, self.tap("linear_attn.norm", out, input=True))
-        out *= w["linear_attn.norm"] * jax.nn.silu(z.astype(jnp.float32))
-        out = self.tap("linear_attn.norm", out.astype(x.dtype)).reshape(heads)
+        out = self.tap("linear_attn.norm", out, input=True)
+        out = _norm(config, out, w["linear_attn.norm"] * jax.nn.silu(z.astype(jnp.float32)))
+        out = self.tap("linear_attn.norm", out).reshape(heads)
         return self.tap("linear_attn", self.linear("linear_attn.out_proj", out))
 
-    @jax.named_scope("<convolution>")
+    @jax.named_scope("convolution")
     def convolve(self, x: jax.Array) -> list[jax.Array]:
         taps = self.w["linear_attn.conv1d"].astype(jnp.float32)
         windows = self.mixer.windows(self.number, x, len(taps))
@@ -241,7 +242,6 @@ class _Layer:
         out = self.tap("self_attn.o_proj", out.reshape(heads), input=True)
         return self.tap("self_attn", self.linear("self_attn.o_proj", out))
 
-    @jax.named_scope("<moe>")
     def experts(self, x: jax.Array) -> jax.Array:
         rows, kernel = x.reshape(-1, x.shape[-1]), self.mixer.kernel
         gate, up, logits, share = self.projections("mlp", rows)
@@ -256,7 +256,7 @@ class _Layer:
         )
         return self.tap("mlp", routed + jax.nn.sigmoid(share) * shared).reshape(x.shape)
 
-    @jax.named_scope("<projection>")
+    @jax.named_scope("projection")
     def projections(self, module: str, x: jax.Array) -> list[jax.Array]:
         shapes = layer_shapes(self.config, self.config.layer_types[self.number])
         ends = np.cumsum([shapes[f"{path}.weight"][0] for path in FUSED[module]])
@@ -264,12 +264,12 @@ class _Layer:
         # The router is tapped later, with its choice.
         return [y if path == "mlp.gate" else self.tap(path, y) for path, y in parts]
 
-    @jax.named_scope("<projection>")
+    @jax.named_scope("projection")
     def linear(self, path: str, x: jax.Array) -> jax.Array:
         return self.tap(path, _linear(x, self.w[path]))
 
     def norm(self, path: str, x: jax.Array) -> jax.Array:
-        return self.tap(path, _norm(self.config, x, self.w[path]))
+        return self.tap(path, _norm(self.config, x, 1 + self.w[path].astype(jnp.float32)))
 
     def tap[T](self, path: str, x: T, input: bool = False) -> T:
         return tap(f"model.layers.{self.number}.{path}".rstrip("."), x, input=input)
@@ -293,9 +293,9 @@ def _layers(
     return x
 
 
-@jax.named_scope("<head>")
+@jax.named_scope("head")
 def _head(config: Config, w: Weights, x: jax.Array) -> jax.Array:
-    x = tap("model", tap("model.norm", _norm(config, x, w["norm"])))
+    x = tap("model", tap("model.norm", _norm(config, x, 1 + w["norm"].astype(jnp.float32))))
     return tap("lm_head", _linear(x, w["embedding"] if w["head"] is None else w["head"]))
 
 
@@ -305,18 +305,14 @@ def _linear(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, weight, precision=precision)
 
 
-@jax.named_scope("<norm>")
-def _unit(config: Config, x: jax.Array) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + config.rms_norm_eps)
+@jax.named_scope("norm")
+def _norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.rms_norm_eps)
+    return (wide * gain).astype(x.dtype)
 
 
-@jax.named_scope("<norm>")
-def _norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
-    return (_unit(config, x) * (1 + weight.astype(jnp.float32))).astype(x.dtype)
-
-
-@jax.named_scope("<rotary>")
+@jax.named_scope("rotary")
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Only each head's first channels turn."""
     dim = cos.shape[-1]

@@ -1,4 +1,4 @@
-"""Signs the JAX model off against transformers: a prefill and decode steps, then gradients."""
+"""Signs a tiny random checkpoint off against transformers: prefill, decode and gradients."""
 
 import argparse
 import dataclasses
@@ -36,7 +36,7 @@ TINY = checkpoint.Config(
 )
 
 
-def save_random(folder: Path, config: checkpoint.Config = TINY) -> None:
+def save_random(folder: Path, config: checkpoint.Config) -> None:
     """No parameter is a constant, which would hide a fault in reading it."""
     rng, tensors = np.random.default_rng(0), {}
     for name, shape in checkpoint.shapes(config).items():
@@ -77,15 +77,11 @@ def training(folder: Path, dtype: DTypeLike) -> Callable[..., Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m examples.qwen.sign_off", description=__doc__)
     parser.add_argument("--out", type=Path, default="qwen-sign-off", help="a folder for the stores")
-    parser.add_argument(
-        "--model", type=Path, help="a checkpoint's folder; default: a tiny random one"
-    )
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
     args = parser.parse_args(argv)
-    folder, status = args.model or args.out / "checkpoint", 0
+    folder, status = args.out / "checkpoint", 0
     try:
-        if not args.model:
-            save_random(folder)
+        save_random(folder, TINY)
         for port, flag in (generating, f"--decode={DECODE_STEPS}"), (training, "--grad"):
             function, store = port(folder, jnp.dtype(args.dtype)), str(args.out / port.__name__)
             flags = "--golden", flag, f"--max-tokens={TOKENS}", f"--store={store}"
