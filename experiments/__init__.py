@@ -19,13 +19,13 @@ class Experiment(NamedTuple):
     script: str  # its module, in this package
     needs: str  # "cuda", "ascend", "libtpu" or packages; "runner:" marks one of the runner's Python
     minutes: int  # roughly, once its needs are met
-    measures: str  # the files and folders outside this package that its figures depend on
+    measures: str  # the files and folders that its figures depend on, beside its imports
     check: Check
 
 
 COUNTS = Check(None)
 VERDICTS = Check(("case", "backend", "verdict", "platform", "status"))
-RATIOS = Check(("case", "tokens"), "ratio")
+RATIOS = Check(("case",), "ratio")
 
 _SHARED = "pallas_fa/*.py pallas_fa/sharding"
 _ON_GPU = f"{_SHARED} pallas_fa/_gpu"
@@ -37,21 +37,29 @@ _TPU_TOP_K = f"{_SHARED} lab/cycles pallas_fa/topk/*.py pallas_fa/topk/tpu"
 _TPU_ROUTER = f"{_TPU_TOP_K} pallas_fa/router/*.py pallas_fa/router/tpu"
 _LAB = "lab npu_runner"
 
+
+def _timed(measures: str, *subjects: str) -> str:
+    """With what the harness runs in other processes, which no script imports."""
+    peers = (f"experiments/{subject}/torch_peers.py" for subject in subjects)
+    return " ".join([measures, "experiments/bench", *peers])
+
+
 # fmt: off
 EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[arg-type]
-    ("attention_speed", "attention.speed", "cuda", 10, _ATTENTION, RATIOS),
-    ("attention_scaling", "attention.scaling", "cuda", 1, _ATTENTION, RATIOS),
-    ("attention_shapes", "attention.shapes", "cuda", 2, _ATTENTION, RATIOS),
+    ("attention_speed", "attention.speed", "cuda", 5, _timed(_ATTENTION, "attention"), RATIOS),
+    ("attention_scaling", "attention.scaling", "cuda", 1, _timed(_ATTENTION), RATIOS),
+    ("attention_shapes", "attention.shapes", "cuda", 2, _timed(_ATTENTION), RATIOS),
     ("attention_first_call", "attention.first_call", "cuda", 1, _ATTENTION,
      Check(("case",), "first_call_s", 0.25)),
     ("router_speed", "router.speed", "cuda", 2, _ROUTER, RATIOS),
-    ("router_grouped", "router.grouped", "cuda", 2, _ROUTER, RATIOS),
-    ("topk_speed", "topk.speed", "cuda", 2, _TOP_K, RATIOS),
-    ("moe_speed", "moe.speed", "cuda", 5, f"{_ON_GPU} pallas_fa/moe", Check(("case",), "ours_us")),
-    ("delta_rule_speed", "delta_rule.speed", "cuda", 3, f"{_ON_GPU} pallas_fa/delta_rule",
-     Check(("case", "pass"), "ours_us")),
-    ("sparse_speed", "sparse.speed", "cuda", 2, f"{_ATTENTION} {_TOP_K} pallas_fa/indexer",
-     Check(("case",), "ours_us")),
+    ("router_grouped", "router.grouped", "cuda", 2, _timed(_ROUTER, "router"), RATIOS),
+    ("topk_speed", "topk.speed", "cuda", 1, _timed(_TOP_K, "topk"), RATIOS),
+    ("moe_speed", "moe.speed", "cuda", 4, _timed(f"{_ON_GPU} pallas_fa/moe", "moe"), RATIOS),
+    ("delta_rule_speed", "delta_rule.speed", "cuda", 5,
+     _timed(f"{_ON_GPU} pallas_fa/delta_rule lab/ops/delta_rule/reference.py", "delta_rule"),
+     RATIOS),
+    ("sparse_speed", "sparse.speed", "cuda", 2,
+     _timed(f"{_ATTENTION} {_TOP_K} pallas_fa/indexer", "sparse", "topk"), RATIOS),
     ("attention_agreement", "attention.agreement", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
     ("captured_agreement", "attention.captured", "cuda runner:transformers", 2,
      f"{_LAB} {_ATTENTION}", VERDICTS),
@@ -71,8 +79,8 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
      Check(("cases", "reference"), "CPU s", 0.25)),
     ("doctor", "oplab.doctor", "cuda", 1, "lab/doctor npu_runner/core/checkup.py", VERDICTS),
     ("ascend_vendor", "ascend.vendor", "runner:mindstudio-probe", 1,
-     "lab/ops pallas_fa/ascend pallas_fa/attention/*.py", COUNTS),
-    ("ascend_published", "ascend.published", "cuda", 1, _ATTENTION, RATIOS),
+     "lab/ops pallas_fa/ascend pallas_fa/attention/*.py experiments/ascend/torch_peers.py", COUNTS),
+    ("ascend_published", "ascend.published", "cuda", 1, _timed(_ATTENTION), RATIOS),
     ("ascend_agreement", "ascend.agreement", "ascend", 10, _LAB, VERDICTS),
     ("ascend_speed", "ascend.speed", "ascend", 10, "npu_runner", Check(("case",), "time_us")),
     ("topk_plans", "topk.plans", "libtpu", 30, _TPU_TOP_K, COUNTS),

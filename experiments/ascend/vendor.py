@@ -3,13 +3,21 @@
 Those are in the package mindstudio-probe, which the runner's Python must have.
 """
 
+import contextlib
+import pickle
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from experiments import tables, timing
+from experiments import needs, tables
+from experiments.bench import contest
+from experiments.bench.case import Contender, Job
+from experiments.bench.worker import Worker
 from experiments.tables import Row
 from lab import devices, reference
 from pallas_fa import ascend
@@ -70,7 +78,15 @@ def _row(theirs: dict[str, np.ndarray], **sides: dict[str, Any]) -> Row:
     return row | {"agree": "yes" if all(row[s] <= TOLERANCE[s] for s in sides) else "no"}
 
 
-def attention(pytorch: timing.PeerProcess, case: Case) -> Row:
+def _theirs(pytorch: Worker, function: str, options: dict[str, Any], inputs: Any) -> list[Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "inputs").write_bytes(pickle.dumps(inputs))
+        contender = Contender(f"experiments.ascend.torch_peers:{function}")
+        job = Job(contender, SimpleNamespace(**options), path, path)
+        return pytorch.ask(600, "load", "", job)["results"]
+
+
+def attention(pytorch: Worker, case: Case) -> Row:
     layout, heads_kv, queries, keys, keywords, meaning = case
     rng, keywords, meaning = np.random.default_rng(0), keywords | {"scale": SCALE}, dict(meaning)
     shapes = [(BATCH, HEADS, queries, DIM), (BATCH, heads_kv, keys, DIM)]
@@ -104,7 +120,7 @@ def attention(pytorch: timing.PeerProcess, case: Case) -> Row:
         return out, tuple(statistics)
 
     options = {"head_num": HEADS, "input_layout": layout, "keywords": keywords}
-    _, theirs = pytorch.prepare("", "msprobe_attention", options, tensors | arrays | theirs_only)
+    theirs = _theirs(pytorch, "attention", options, tensors | arrays | theirs_only)
     out, pull_back, statistics = jax.vjp(library, *(tensors[n] for n in "qkv"), has_aux=True)
     exact = reference.attention(
         q, k, v, dout=dout, layout="BNSD", scale=SCALE, return_lse=True, **meaning
@@ -116,10 +132,10 @@ def attention(pytorch: timing.PeerProcess, case: Case) -> Row:
     )
 
 
-def router(pytorch: timing.PeerProcess, k: int = 6) -> Row:
+def router(pytorch: Worker, k: int = 6) -> Row:
     rng, names = np.random.default_rng(0), ("y", "expert_idx", "row_idx")
     x, finished = rng.standard_normal((33, 64), np.float32), rng.random(33) < 0.2
-    _, theirs = pytorch.prepare("", "msprobe_router", {"k": k}, {"x": x, "finished": finished})
+    theirs = _theirs(pytorch, "router", {"k": k}, {"x": x, "finished": finished})
     ours = ascend.npu_moe_gating_top_k_softmax(jnp.asarray(x), jnp.asarray(finished), k)
     exact = reference.route(x, None, k, scoring="softmax", renormalize=False)
     experts = np.where(finished[:, None], x.shape[1], exact["indices"])
@@ -132,17 +148,15 @@ def router(pytorch: timing.PeerProcess, k: int = 6) -> Row:
 
 def measure() -> tuple[list[Row], dict[str, str]]:
     """No rows if the package is absent."""
-    with timing.start_pytorch() as pytorch:
-        try:
-            versions = {PACKAGE: pytorch.version(PACKAGE)}
-        except RuntimeError:
-            return [], {}
+    if needs.lacking(NAME):
+        return [], {}
+    with contextlib.closing(contest.torch_worker()) as pytorch:
         rows = [
             {"call": "npu_fusion_attention", "case": name, **attention(pytorch, case)}
             for name, case in CASES.items()
         ]
         rows.append({"call": "npu_moe_gating_top_k_softmax", "case": "finished", **router(pytorch)})
-    return rows, versions | pytorch.versions
+        return rows, pytorch.ask(600, "versions", PACKAGE)
 
 
 def main() -> int:

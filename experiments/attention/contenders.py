@@ -4,28 +4,23 @@ A contender converts the inputs to the form that it likes best before the clock 
 """
 
 import functools
-import importlib.util
-import sys
+import importlib
 from collections.abc import Callable
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import pallas_fa
-from experiments.attention.workloads import Inputs, Workload
+from experiments.attention.workloads import Workload
+from experiments.bench.case import Contender, Entry
+from experiments.bench.tokamax_peer import import_tokamax
 from pallas_fa import _jax_compat
 
+type Inputs = dict[str, jax.Array]
 type Results = jax.Array | tuple[jax.Array, ...]  # out; with gradients (out, dq, dk, dv, [dbias])
 type Attend = Callable[..., jax.Array]  # q, k, v, and other arrays by name -> out
-
-
-class Entry(NamedTuple):
-    call: Callable[..., Results]  # what is timed
-    arguments: tuple[jax.Array | Inputs | tuple[jax.Array, ...], ...]
-    restore: Callable[..., Results] = lambda results: results  # to the layout of our results
 
 
 def _entry(workload: Workload, attend: Attend, inputs: Inputs, *names: str) -> Entry:
@@ -49,6 +44,8 @@ def ours(workload: Workload, inputs: Inputs, backend: str | None = None) -> Entr
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, **arrays: jax.Array) -> jax.Array:
         keywords = workload.keywords()
         keywords.update(arrays, backend=backend or workload.backend)
+        if workload.dropout_rate:
+            keywords["dropout_key"] = jax.random.wrap_key_data(arrays["dropout_key"])
         if workload.latent:
             return pallas_fa.latent_attention(q, keywords.pop("q_rope"), k, v, **keywords)
         return pallas_fa.flash_attention(q, k, v, **keywords)
@@ -90,10 +87,7 @@ def xla(workload: Workload, inputs: Inputs) -> Entry:
 
 
 def tokamax(workload: Workload, inputs: Inputs) -> Entry:
-    if importlib.util.find_spec("xprof") is None:  # imported by tokamax, but not for attention
-        sys.modules.setdefault("xprof.cli.tools", mock.MagicMock())
-    del sys.argv[1:]  # it would parse them as absl's flags
-    function = importlib.import_module("tokamax").dot_product_attention
+    function = import_tokamax().dot_product_attention
     return _like_jax(functools.partial(function, implementation="mosaic"), workload, inputs)
 
 
@@ -116,22 +110,45 @@ def jax_paged(workload: Workload, inputs: Inputs) -> Entry:
 
 
 class Peer(NamedTuple):
-    make: Callable[[Workload, Inputs], Entry] | str  # or a function of `pytorch_peers.py`
+    contender: Contender
     takes: str  # the `Workload.features` that it can run
     needs: str = ""  # it is entered only for a workload with one of these
 
     def enters(self, workload: Workload) -> bool:
         wanted = not self.needs or workload.features & set(self.needs.split())
+        if {"prefill", "pages"} <= workload.features:  # no peer's call is written for it
+            return False
         return bool(wanted) and workload.features <= set(self.takes.split())
 
 
+_TORCH = "experiments.attention.torch_peers"
 PEERS = {
-    "FA3": Peer("flash_attention_3", "prefill decode head_dim ragged softcap latent"),
-    "FA3 JAX": Peer(flash_attention_3, "prefill window grad", needs="window grad"),
-    "cuDNN": Peer(cudnn, "prefill decode head_dim float16 window grad ragged bias dropout"),
-    "FlashInfer": Peer("flashinfer_attention", "decode head_dim pages latent fp8", needs="pages"),
-    "FlexAttention": Peer("flex_attention", "prefill grad alibi documents", "alibi documents"),
-    "tokamax": Peer(tokamax, "prefill decode head_dim float16 window grad ragged"),
-    "XLA": Peer(xla, "decode head_dim float16"),  # it holds every score in memory
-    "JAX paged": Peer(jax_paged, "decode pages", needs="pages"),
+    "FA3": Peer(
+        Contender(f"{_TORCH}:flash_attention_3", "fa3-fwd"),
+        "prefill decode head_dim ragged softcap latent",
+    ),
+    "FA3 JAX": Peer(
+        Contender(flash_attention_3, "flash-attn3-jax", registers="flash_attn3_jax"),
+        "prefill window grad",
+        needs="window grad",
+    ),
+    "cuDNN": Peer(
+        Contender(cudnn), "prefill decode head_dim float16 window grad ragged bias dropout"
+    ),
+    "FlashInfer": Peer(
+        Contender(f"{_TORCH}:flashinfer", "flashinfer-python"),
+        "prefill decode head_dim d512 pages pages_of_1 latent fp8",
+        needs="pages pages_of_1 d512",
+    ),
+    "FlexAttention": Peer(
+        Contender(f"{_TORCH}:flex_attention"),
+        "prefill grad alibi documents d512",
+        needs="alibi documents d512",
+    ),
+    "SDPA": Peer(Contender(f"{_TORCH}:memory_efficient"), "prefill decode d512", needs="d512"),
+    "tokamax": Peer(
+        Contender(tokamax, "tokamax"), "prefill decode head_dim d512 float16 window grad ragged"
+    ),
+    "XLA": Peer(Contender(xla), "decode head_dim d512 float16"),  # it holds every score in memory
+    "JAX paged": Peer(Contender(jax_paged), "decode pages", needs="pages"),
 }

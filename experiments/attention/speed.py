@@ -7,20 +7,19 @@ from collections.abc import Sequence
 from experiments import tables
 from experiments.attention import contenders, contest, workloads
 from experiments.attention.workloads import Workload
+from experiments.bench import report
+from experiments.bench.contest import SUSTAINED_S
 from experiments.tables import Row
 from lab import output
 
 NAME, TITLE = "attention_speed", "Attention's speed on a Hopper GPU"
 _DEFAULT_PEERS = [name for name in contenders.PEERS if name != "FlashInfer"]  # it takes minutes
-_PACKAGES = "fa3-fwd", "flash-attn3-jax", "flashinfer-python", "tokamax", "torch"
 
 
 def columns(rows: list[Row]) -> dict[str, str]:
-    peers = [peer for peer in contenders.PEERS if any(row.get(f"{peer}_us") for row in rows)]
     return {
         "case": "case",
-        **{f"{name}_us": f"{name} µs" for name in ("ours", *peers)},
-        "ratio": "best peer ÷ ours",
+        **report.times(rows, list(contenders.PEERS)),
         **contest.RATES,
         "percent_of_limit": "% of limit",
         **contest.COSTS,
@@ -59,28 +58,23 @@ def findings(rows: list[Row]) -> list[str]:
     if len(serving := [row[name]["ours_us"] for name in row if name.startswith("serving")]) == 3:
         share = serving[0] / sum(serving[1:])
         lines.append(f"serving: {share:.3f} of the time of its two parts run apart.")
-    lines += [f"{each['case']} failed: {each['error']}" for each in rows if "error" in each]
-    absent: dict[tuple[str, str], list[str]] = {}
-    for each in rows:
-        for peer_and_reason in each.get("absent", {}).items():
-            absent.setdefault(peer_and_reason, []).append(each["case"])
-    return lines + [f"{p} did not run {'; '.join(c)}: {why}" for (p, why), c in absent.items()]
+    return lines + report.gaps(rows)
 
 
 def notes(rows: list[Row], limits: Row) -> list[str]:
     return [
-        "\n".join(f"- {output.markdown(line)}" for line in findings(rows)),
+        *report.bullets(findings(rows)),
         f"![Best peer's time ÷ ours]({NAME}.svg)",
         f"The limits, from the same run: a bfloat16 matmul of 8192³ at {limits['tflops']:.0f} "
         f"TFLOP/s, and a sum over 1 GiB at {limits['tb_per_s']:.2f} TB/s. A row shows its share of "
-        "the nearer one. TFLOP/s counts visible pairs only. The first call includes tracing and "
-        "compiling, while the other cases compile beside it. Peak memory is XLA's count of the "
-        f"inputs, outputs and scratch. A sustained time is wall time over {contest.SUSTAINED_S} s "
+        "the nearer one. TFLOP/s counts visible pairs only. The compile time includes tracing, "
+        "while the other cases compile beside it. Peak memory is XLA's count of the "
+        f"inputs, outputs and scratch. A sustained time is wall time over {SUSTAINED_S} s "
         "of calls back to back, on a card that as many calls have heated. The shapes are in "
         "[workloads.py](../experiments/attention/workloads.py).",
         "FA3 is FlashAttention-3's forward-only PyTorch build. FA3 JAX has its gradients and "
-        "windows, but is a CUDA 12 build with a slower forward pass. PyTorch peers run in their "
-        "own process, timed by `torch.profiler`; FlashInfer's plan and FlexAttention's block mask "
+        "windows, but is a CUDA 12 build with a slower forward pass. SDPA is PyTorch's "
+        "memory-efficient kernel. FlashInfer's plan and FlexAttention's block mask "
         "are not timed. cuDNN and tokamax run the ragged batch padded, with its lengths. No peer "
         "is entered for a paged prefill. With dropout, or with no peer, ours was checked against "
         "our `xla` backend.",
@@ -146,7 +140,6 @@ def main(argv: list[str]) -> int:
     if args.cases:
         output.say("\n".join([output.text_table(rows, columns(rows)), *findings(rows)]))
     else:
-        versions = {package: output.version(package) for package in _PACKAGES}
         chose_peers = ["--peers", *args.peers] if peers != _DEFAULT_PEERS else []
         tables.write(
             NAME,
@@ -154,7 +147,7 @@ def main(argv: list[str]) -> int:
             rows,
             columns(rows),
             device=limits["device"],
-            versions=versions,
+            versions=limits["versions"],
             flags=chose_peers,
             method=contest.METHOD,
             notes=notes(rows, limits),

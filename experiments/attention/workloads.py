@@ -1,16 +1,13 @@
 """The benchmark's workloads: their shapes, their inputs, and the work that each must do."""
 
 import dataclasses
-import functools
-import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-type Inputs = dict[str, jax.Array]
+from experiments.bench.case import Inputs, Normal
+from pallas_fa._math import cdiv
 
 LATENT_DIM, ROPE_DIM = 512, 64
 _FP8_SCALE = 1 / 32  # normal values then use e4m3's range up to about 200
@@ -58,10 +55,10 @@ class Workload:
         """What a peer must be able to do."""
         used = {
             "decode" if max(self.q_lengths) == 1 else "prefill": True,
-            "head_dim": self.head_dim != 128,
+            "d512" if self.head_dim > 256 and not self.latent else "head_dim": self.head_dim != 128,
             "float16": self.dtype == "float16",
             "window": self.left is not None,
-            "pages": self.page_size,
+            "pages" if self.page_size != 1 else "pages_of_1": self.page_size,
             "dropout": self.dropout_rate,
         }
         names = "grad", "ragged", "softcap", "bias", "alibi", "documents", "latent", "fp8"
@@ -116,7 +113,7 @@ class Workload:
             q_axes = (sum(self.q_lengths),)
             ints["cu_seqlens_q"] = np.cumsum([0, *self.q_lengths])
         if self.page_size:
-            pages = -(-np.array(self.kv_lengths) // self.page_size)
+            pages = cdiv(np.array(self.kv_lengths), self.page_size)
             table = np.zeros((self.batch, pages.max()))
             used = np.arange(pages.max()) < pages[:, None]
             table[used] = np.random.default_rng(0).permutation(pages.sum())
@@ -133,12 +130,11 @@ class Workload:
             shapes["bias"] = 1, self.heads_q, self.q_lengths[0], self.kv_lengths[0]
         if self.latent:
             shapes |= {"q_rope": (*q_shape[:-1], ROPE_DIM), "v": (*kv_shape[:-1], ROPE_DIM)}
-        arrays = {n: _normal(seed, s, self.dtype) for seed, (n, s) in enumerate(shapes.items())}
-        arrays |= {name: jnp.asarray(np.array(x, np.int32)) for name, x in ints.items()}
-        if self.fp8:
-            for name in "kv":
-                arrays[name] = (arrays[name] / _FP8_SCALE).astype(jnp.float8_e4m3fn)
-                arrays[f"{name}_scale"] = jnp.asarray(np.float32(_FP8_SCALE))
+        arrays: Inputs = {name: Normal(shape, self.dtype) for name, shape in shapes.items()}
+        arrays |= {name: np.array(x, np.int32) for name, x in ints.items()}
+        for name in "kv" * self.fp8:
+            arrays[name] = Normal(kv_shape, "float8_e4m3fn", 1 / _FP8_SCALE)
+            arrays[f"{name}_scale"] = np.array(_FP8_SCALE, np.float32)
         return arrays | self._score_inputs()
 
     def _score_inputs(self) -> Inputs:
@@ -152,28 +148,9 @@ class Workload:
                 arrays["mask"] = ids[:, None] == ids
             else:
                 arrays["segment_ids"] = np.tile(ids, (self.batch, 1))
-        key = {"dropout_key": jax.random.key(0)} if self.dropout_rate else {}
-        return {name: jnp.asarray(x) for name, x in arrays.items()} | key
-
-
-def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
-    # Drawing in chunks of one size compiles the generator once for all shapes.
-    size = math.prod(shape)
-    chunks = [_chunk(seed * 1000 + index) for index in range(-(-size // _CHUNK))]
-    return _assemble(chunks, shape, dtype)
-
-
-_CHUNK = 1 << 25
-
-
-@jax.jit
-def _chunk(seed: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), (_CHUNK,))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _assemble(chunks: list[jax.Array], shape: tuple[int, ...], dtype: str) -> jax.Array:
-    return jnp.concatenate(chunks)[: math.prod(shape)].reshape(shape).astype(dtype)
+        if self.dropout_rate:
+            arrays["dropout_key"] = np.zeros(2, np.uint32)  # its data
+        return {name: np.asarray(x) for name, x in arrays.items()}
 
 
 def uniform(name: str, sizes: tuple[int, ...], **options: Any) -> Workload:
@@ -240,6 +217,9 @@ CORNERS = (
     uniform("decode-d80", (16, 32, 32, 1, 2048, 80)),
     uniform("decode-d96", (16, 32, 8, 1, 4096, 96)),
     *(_variant(workload, "TND", tnd=True) for workload in (_DECODE_B8, *PAGED)),
+    *(_variant(workload, "pages of 1", page_size=1) for workload in DECODE[1:]),
+    uniform("d512-4k", (2, 16, 2, 4096, 4096, 512), causal=True),
+    uniform("decode-d512", (16, 16, 2, 1, 8192, 512)),
 )
 _DOCUMENTS = uniform(
     "documents",

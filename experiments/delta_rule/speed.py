@@ -1,162 +1,128 @@
-"""How fast are the gated delta rule and KDA on a Hopper GPU?"""
+"""How fast and how exact are the gated delta rule and KDA on a Hopper GPU, beside their peers?"""
 
 import functools
-import statistics
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import multiprocessing
+from collections.abc import Iterator, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-import pallas_fa
-from experiments import tables, timing
+from experiments.bench import contest, report
+from experiments.bench.case import Case, Contender, distance
+from experiments.delta_rule import contenders
+from experiments.delta_rule.contenders import HEAD_DIM, RESULTS, Shape
 from experiments.tables import Row
+from lab import output
 
 NAME, TITLE = "delta_rule_speed", "The gated delta rule's and KDA's speed on a Hopper GPU"
-HEAD_DIM = 128
 BYTES_PER_US = 3.0e6  # what a copy moves on this card
-
-
-class Case(NamedTuple):
-    kind: str  # "gated" or "KDA"
-    lengths: tuple[int, ...]  # ragged if they differ
-    heads: tuple[int, int]
-    # The best peer and its time in µs: forward, and with the backward pass.
-    peers: tuple[tuple[str, float] | None, ...] = (None, None)
-
-    @property
-    def decodes(self) -> bool:
-        return max(self.lengths) <= 4
-
-    @property
-    def ragged(self) -> bool:
-        return len(set(self.lengths)) > 1
-
-    @property
-    def name(self) -> str:
-        tokens = f"{min(self.lengths)} to " * self.ragged + str(max(self.lengths))
-        return f"{self.kind}, {len(self.lengths)} × {tokens}, {self.heads[0]}/{self.heads[1]}"
-
-
-def _random_case(rng: np.random.Generator, kind: str) -> Case:
-    heads, group = int(rng.integers(2, 25)), int(rng.integers(1, 4)) if kind == "gated" else 1
-    lengths = (int(rng.integers(300, 6000)),) * int(rng.integers(1, 7))
-    return Case(kind, lengths, (heads, heads * group))
-
-
-_RNG = np.random.default_rng(0)
-_SHORT = tuple(_RNG.integers(16, 512, 64).tolist())
-CASES = [
-    Case("gated", (8192,), (16, 32), (("FlashInfer*", 245), ("FlashQLA", 1255))),
-    Case("gated", (4096,) * 8, (16, 32), (("FlashInfer*", 380), ("FlashQLA", 3564))),
-    Case("gated", (32768,), (16, 64), (("FlashQLA*", 1347), ("FlashQLA", 8055))),
-    Case("KDA", (8192,), (32, 32), (("FLA", 954), ("FLA", 3992))),
-    Case("KDA", (4096,) * 8, (32, 32), (("FlashKDA", 1736), ("FLA", 14221))),
-    Case("KDA", (8192,), (64, 64), (("FlashKDA", 1286), ("FLA", 6922))),
-    Case("gated", (1,) * 128, (16, 32), (("FLA", 181.5),)),
-    Case("gated", (1,), (16, 32), (("FLA", 2.56),)),
-    Case("KDA", (1,) * 64, (64, 64), (("FLA", 181.5),)),
-    Case("gated", (4,) * 32, (16, 32), (None,)),
-    Case("gated", _SHORT, (16, 32)),
-    Case("KDA", _SHORT, (32, 32)),
-    *(_random_case(_RNG, kind) for kind in ("gated", "gated", "KDA")),
-]
-COLUMNS = {
-    "case": "kind, sequences × tokens, key/value heads",
-    "pass": "pass",
-    "ours_us": "ours µs",
-    "floor_us": "memory floor µs (estimated)",
-    "peer": "best peer",
-    "peer_us": "its µs (an earlier run)",
-    "ratio": "peer ÷ ours",
+_TORCH = "experiments.delta_rule.torch_peers"
+PEERS = {
+    "FlashInfer": Contender(f"{_TORCH}:flashinfer", "flashinfer-python"),
+    "FlashQLA": Contender(f"{_TORCH}:flash_qla", "flash-qla"),
+    "FlashKDA": Contender(f"{_TORCH}:flash_kda", "tokenspeed-flashkda"),
+    "FLA": Contender(f"{_TORCH}:fla", "fla-core"),
 }
+HEADS = {"gated": [(16, 32), (16, 64)], "KDA": [(32, 32), (64, 64)]}  # Qwen3.5's, Kimi's and GLM's
 METHOD = (
-    f"Ours is measured: device time (CUPTI) of every kernel that the call launches, the median of "
-    f"{timing.ROUNDS * timing.CALLS} calls, in bfloat16 at head dim {HEAD_DIM}. It includes the L2 "
-    "norm of q and k, and for KDA the XLA kernels that make g and beta from their logits. Heads "
-    "forget at rates from 0.0001 to 1 a token, and KDA's gate is -5·sigmoid. A decode reads and "
-    "writes every state. **The peers were not in this run:** they were measured earlier by the "
-    "same clock on another H100 80GB HBM3, and cards differ by about 3%. The floor moves each "
-    "input and result once at 3.0 TB/s."
+    f"{report.METHOD} Tensors are bfloat16, at head dim {HEAD_DIM}. Our time includes the L2 norm "
+    "of q and k, and for KDA making g and beta from their logits. So does the peers', but for "
+    "FlashInfer and FlashQLA's forward pass, which get q and k already normalised. Heads forget at "
+    "rates from 0.0001 to 1 a token, and KDA's gate is -5·sigmoid. A decode reads and writes every "
+    "state. The floor moves each input and result once at 3.0 TB/s."
 )
 NOTES = [
-    "Peers: flash-linear-attention (FLA) 0.6.2, FlashQLA 0.1.4, FlashInfer 0.7.8 and FlashKDA "
-    "0.0.1.post20260526. Those marked * leave out the L2 norm."
+    "FLA is flash-linear-attention. It and FlashQLA compile for minutes for each count of heads. "
+    "So they run only at those of the models, and FLA neither at 16/64 nor ragged."
 ]
 
 
-def inputs(case: Case, noise: jax.Array) -> dict[str, jax.Array]:
-    rows = (sum(case.lengths),) if case.ragged else (len(case.lengths), case.lengths[0])
-    heads_v, kda = case.heads[1], case.kind == "KDA"
-    keys, values = ((*rows, heads, HEAD_DIM) for heads in case.heads)
-    shapes = {
-        "q": keys,
-        "k": keys,
-        "v": values,
-        "g": values[: len(rows) + 1 + kda],
-        "beta": values[:-1],
+def case(shape: Shape, group: str) -> Case:
+    gated, usual = shape.kind == "gated", shape.heads in HEADS[shape.kind]
+    enters = {
+        "FlashInfer": gated and not shape.grad,
+        "FlashQLA": gated and usual,
+        "FlashKDA": not (gated or shape.grad),
+        "FLA": usual and not shape.ragged and shape.heads != (16, 64),
     }
-    if case.decodes:
-        shapes["initial_state"] = len(case.lengths), heads_v, HEAD_DIM, HEAD_DIM
-    arrays = {
-        name: noise[(jnp.arange(np.prod(shape)) + 7919 * n) % len(noise)].reshape(shape)
-        for n, (name, shape) in enumerate(shapes.items())
+    peers = ["FLA"] if shape.decodes else filter(enters.get, PEERS)
+    entered = {"ours": Contender(contenders.ours)}
+    for name in peers:
+        compiled_for = shape.decodes or (shape.heads, shape.ragged)
+        entered[name] = PEERS[name]._replace(process=name in ("FLA", "FlashQLA") and compiled_for)
+    reference = Contender(functools.partial(contenders.ours, backend="xla"))
+    return Case(shape.name, shape, shape.inputs, entered, reference, group, tolerance=0.03)
+
+
+def _both(shape: Shape, group: str) -> list[Case]:
+    training = shape._replace(grad=True)
+    return [case(shape, f"{group}, forward"), case(training, f"{group}, with backward")]
+
+
+def cases() -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    short = tuple(rng.integers(16, 512, 64).tolist())
+
+    def random_lengths() -> tuple[int, ...]:
+        return (int(rng.integers(300, 6000)),) * int(rng.integers(1, 7))
+
+    for kind, (small, large) in HEADS.items():
+        yield from _both(Shape(kind, (8192,), small), kind)
+        yield from _both(Shape(kind, (4096,) * 8, small), kind)
+        yield case(Shape(kind, (32768,), small, grad=True, for_error=True), "")
+        yield case(Shape(kind, (1024,), small, grad=True, for_error=True), "")
+        for _ in range(2):
+            yield from _both(Shape(kind, random_lengths(), small), "random shapes")
+        yield from _both(Shape(kind, (32768 if kind == "gated" else 8192,), large), kind)
+        yield from _both(Shape(kind, short, small), "ragged")
+    for kind, group in (("gated", 1), ("gated", 2), ("gated", 3), ("KDA", 1), ("KDA", 1)):
+        heads = int(rng.integers(2, 25))
+        yield case(Shape(kind, random_lengths(), (heads, heads * group)), "random shapes, forward")
+    yield case(Shape("gated", (1,) * 128, (16, 32)), "decode")
+    yield case(Shape("gated", (1,), (16, 32)), "decode")
+    yield case(Shape("KDA", (1,) * 64, (64, 64)), "decode")
+    yield case(Shape("gated", (4,) * 32, (16, 32)), "")
+
+
+def row(outcome: contest.Outcome) -> Row:
+    facts = outcome.facts.get("ours", {})
+    moved = facts.get("input_bytes", 0) + facts.get("output_bytes", 0)
+    return report.row(outcome) | {"floor_us": moved / BYTES_PER_US or None}
+
+
+def errors(outcome: contest.Outcome, exact: list[np.ndarray]) -> dict[str, dict[str, float]]:
+    ran = {name: facts["results"] for name, facts in outcome.facts.items() if "results" in facts}
+    return {
+        name: {key: distance([x], [y]) for key, x, y in zip(RESULTS, found, exact, strict=True)}
+        for name, found in ran.items()
+        if name != contest.REFERENCE
     }
-    arrays |= {name: arrays[name].astype(jnp.bfloat16) for name in [*shapes][: 5 if kda else 3]}
-    if kda:
-        return arrays | {"bias": noise[: heads_v * HEAD_DIM].reshape(heads_v, -1) - 3}
-    g = -jnp.logspace(-4, 0, heads_v) * jax.nn.softplus(arrays["g"])
-    return arrays | {"g": g, "beta": jax.nn.sigmoid(arrays["beta"])}
 
 
-def forward(case: Case, arrays: dict[str, jax.Array], cu_seqlens: np.ndarray) -> Any:
-    given: dict[str, Any] = dict(arrays)
-    if case.kind == "KDA":
-        given["g"] = -5 * jax.nn.sigmoid(given["g"] + given.pop("bias"))
-        given["beta"] = jax.nn.sigmoid(given["beta"].astype(jnp.float32))
-    if case.ragged:
-        given |= {"layout": "TND", "cu_seqlens_q": cu_seqlens}
-    return pallas_fa.gated_delta_rule(
-        **given, normalize_qk=True, return_state=case.decodes, backend="gpu"
-    )
-
-
-def with_backward(case: Case, arrays: dict[str, jax.Array], cu_seqlens: np.ndarray) -> Any:
-    out, pull_back = jax.vjp(lambda x: forward(case, x, cu_seqlens), arrays)
-    return out, pull_back(arrays["v"])
-
-
-def compile_case(case: Case) -> Callable[[], list[Row]]:
-    """Returns the function that measures it."""
-    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
-    make = jax.jit(functools.partial(inputs, case)).lower(noise).compile()
-    cu_seqlens = np.cumsum([0, *case.lengths], dtype=np.int32)
-    calls = [
-        jax.jit(functools.partial(function, case)).lower(make.out_info, cu_seqlens).compile()
-        for function in (forward, with_backward)[: len(case.peers)]
+def error_notes(rows: Sequence[Row]) -> list[str]:
+    lines = [
+        {"case": each["case"], "kernel": name} | {key: 100 * x for key, x in found.items()}
+        for each in rows
+        for name, found in each.get("errors", {}).items()
     ]
-
-    def measure() -> list[Row]:
-        arguments, rows = (make(noise), jax.device_put(cu_seqlens)), []
-        for name, call, peer in zip(("forward", "with backward"), calls, case.peers, strict=False):
-            moved = sum(x.nbytes for x in jax.tree.leaves((arguments, call(*arguments))))
-            times = timing.alternate({"ours": timing.jax_timer(call, *arguments)})["ours"]
-            us = statistics.median(times)
-            row = {"case": case.name, "pass": name, "ours_us": us, "floor_us": moved / BYTES_PER_US}
-            if peer:
-                row |= {"peer": peer[0], "peer_us": float(peer[1]), "ratio": peer[1] / us}
-            rows.append(row)
-        return rows
-
-    return measure
-
-
-def write(rows: list[Row]) -> None:
-    tables.write(
-        NAME, TITLE, rows, COLUMNS, device=jax.devices()[0].device_kind, method=METHOD, notes=NOTES
+    title = (
+        "The error against the token-by-token recurrence in float64, in % of the norm, on the "
+        "first and the middle key head:"
     )
+    return [title, output.markdown_table(lines, None)] if lines else []
 
 
-def main() -> None:
-    write([row for case in CASES for row in compile_case(case)()])
+def main(argv: Sequence[str]) -> int:
+    chosen = report.choose(NAME, list(cases()), argv)
+    judged = [each.options for each in chosen if each.options.for_error]
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        exact = {shape: pool.apply_async(contenders.exact, [shape]) for shape in judged}
+        outcomes, device = contest.run(chosen)
+        rows = [row(outcome) for outcome in outcomes]
+        for each, outcome in zip(rows, outcomes, strict=True):
+            if outcome.case.options in exact:
+                each["errors"] = errors(outcome, exact[outcome.case.options].get())
+    columns = {"case": "kind, sequences × tokens, key/value heads"}
+    columns |= report.times(rows, list(PEERS)) | {"floor_us": "memory floor µs (estimated)"}
+    about = {"device": device, "versions": report.versions(outcomes), "method": METHOD}
+    notes = [*error_notes(rows), *NOTES]
+    return report.finish(NAME, TITLE, rows, columns, keep_table=bool(argv), notes=notes, **about)

@@ -1,205 +1,138 @@
-"""How fast are the expert layer and the grouped matmul on a Hopper GPU?"""
+"""How fast are the expert layer and the grouped matmul on a Hopper GPU, beside SonicMoE?"""
 
-import fnmatch
 import functools
-import statistics
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-import pallas_fa
-from experiments import tables, timing
+from experiments.bench import contest, report
+from experiments.bench.case import Case, Contender, Inputs, Normal
+from experiments.moe import contenders
+from experiments.moe.contenders import Layer
 from experiments.tables import Row
-from lab import output
 
 NAME, TITLE = "moe_speed", "The expert layer's speed on a Hopper GPU"
-ROUTINGS, CHECKED_TOKENS, BLOCK = 8, 3, 128
-
-type Arrays = dict[str, jax.Array]
-
-
-class Case(NamedTuple):
-    shape: tuple[int, int, int, int, int]  # T, H, I, E, k
-    kind: str = "forward"  # or "training", "skewed", "fp8" or "matmuls"
-    peer: str | None = None
-    peer_us: float | None = None  # as recorded: see METHOD
-
-
-# The shape; then µs of SonicMoE, of it with gradients, and of DeepGEMM's two matmuls.
-_LAYERS = {
-    "qwen3.5-35b": ((16384, 2048, 512, 256, 8), 1788, 5525, 1533),
-    "qwen3-next": ((8192, 2048, 512, 512, 10), 1710, 5268, 2104),
-    "gpt-oss-20b": ((8192, 2880, 2880, 32, 4), 2661, 8701, 2464),
-    "deepseek-v4-flash": ((8192, 4096, 2048, 32, 6), 3900, 12489, 3696),
-    "fine-grained-7b": ((24576, 1536, 256, 128, 8), 1074, 3133, 889),
+ROUTINGS, BLOCK = 8, 128
+LAYERS = {  # T, H, I, E, k
+    "qwen3.5-35b": (16384, 2048, 512, 256, 8),
+    "qwen3-next": (8192, 2048, 512, 512, 10),
+    "gpt-oss-20b": (8192, 2880, 2880, 32, 4),
+    "deepseek-v4-flash": (8192, 4096, 2048, 32, 6),
+    "fine-grained-7b": (24576, 1536, 256, 128, 8),
 }
-# The shape, the best peer and its µs, and those of DeepGEMM's two matmuls in FP8.
-_DECODES = {
-    "decode-1": ((1, 2048, 512, 256, 8), "Liger", 43.1, 52.8),
-    "decode-64": ((64, 2048, 512, 256, 8), "tokamax", 492, 289),
-    "decode-128": ((128, 4096, 2048, 32, 6), "tokamax", 589, 294),
+DECODES = {
+    "decode-1": (1, 2048, 512, 256, 8),
+    "decode-64": (64, 2048, 512, 256, 8),
+    "decode-128": (128, 4096, 2048, 32, 6),
 }
-_MATMULS = "DeepGEMM, matmuls only"
+_TORCH = "experiments.moe.torch_peers"
+PEERS = {
+    "SonicMoE": Contender(f"{_TORCH}:sonic_moe", "sonic-moe"),
+    "Liger": Contender(f"{_TORCH}:liger", "liger-kernel"),
+    "DeepGEMM": Contender(f"{_TORCH}:deep_gemm", "tokenspeed-deepgemm"),
+    "tokamax": Contender(contenders.tokamax, "tokamax"),
+    "JAX Pallas": Contender(contenders.jax_pallas),
+}
+METHOD = (
+    f"{report.METHOD} Tensors are bfloat16. The routing is given, and its sort is timed. A decode "
+    f"cycles through {ROUTINGS} routings, so that its weights are not in the L2 cache. Routing is "
+    "uniform, but `skewed` draws expert e in proportion to 1 / (e + 1). `training` adds every "
+    f"gradient, `fp8` has e4m3 weights with a scale for each {BLOCK} by {BLOCK} block, and "
+    "`matmuls` is the layer's two `grouped_matmul` calls alone."
+)
+NOTES = [
+    "Peak memory is all that a call takes beside its inputs: results, gradients, residuals and "
+    "temporaries. Ours is XLA's count for the one program, and SonicMoE's is the peak of PyTorch's "
+    "allocator during the call.",
+    "SonicMoE takes the fastest of five tilings for each matmul. Liger tunes itself for minutes a "
+    "shape, so it runs only the models' decodes. tokamax is its `ragged_dot` in a plain JAX layer, "
+    "with tiles of 128 where those fit and groups are large. JAX Pallas is JAX's own "
+    "`ragged_dot_mgpu`. DeepGEMM's time is its two matmuls alone, on rows that were sorted, padded "
+    "and (in FP8) quantised beforehand.",
+]
 
 
-def _random_shape(seed: int) -> tuple[int, int, int, int, int]:
+def routings(layer: Layer) -> np.ndarray:
+    shape = ROUTINGS if layer.decodes else 1, layer.tokens, layer.experts
+    keys = np.random.default_rng(0).standard_exponential(shape, np.float32)
+    keys *= np.arange(1, layer.experts + 1) if layer.kind == "skewed" else 1
+    return np.argpartition(keys, layer.k - 1)[..., : layer.k].astype(np.int32)
+
+
+def inputs(layer: Layer) -> Inputs:
+    tokens, hidden, width, experts, k, kind = layer
+    given: Inputs = {"x": Normal((tokens, hidden)), "routings": routings(layer)}
+    given["weights"] = Normal((tokens, k), "float32", 0.2 / k, 1 / k)
+    if kind == "training":
+        given["dout"] = Normal((tokens, hidden))
+    if kind == "matmuls":
+        sizes = np.bincount(routings(layer)[0].ravel(), minlength=experts).astype(np.int32)
+        given = {"x": Normal((tokens * k, hidden)), "activations": Normal((tokens * k, width))}
+        given["group_sizes"] = sizes
+    for name, depth, columns in (("w_in", hidden, 2 * width), ("w_out", width, hidden)):
+        shape, scale = (experts, depth, columns), depth**-0.5
+        given[name] = Normal(shape, scale=scale)
+        if kind == "fp8":
+            given[name] = Normal(shape, "float8_e4m3fn", 64)
+            blocks = experts, depth // BLOCK, columns // BLOCK
+            given[f"{name}_scale"] = Normal(blocks, "float32", scale / 512, scale / 64)
+    return given
+
+
+def case(name: str, layer: Layer, group: str, *peers: str) -> Case:
+    entered = {"ours": Contender(contenders.ours)}
+    for peer in peers:
+        process = layer.kind if peer == "DeepGEMM" else layer.hidden // 1024
+        entered[peer] = PEERS[peer]._replace(process=process)
+    reference = Contender(functools.partial(contenders.ours, backend="xla"))
+    if layer.kind == "fp8":  # DeepGEMM rounds the activations to FP8 too, twice
+        entered["DeepGEMM"] = entered["DeepGEMM"]._replace(tolerance=0.1)
+    make = functools.partial(inputs, layer)
+    return Case(name, layer, make, entered, reference, group, tolerance=0.015)
+
+
+def _random_layer(seed: int) -> Layer:
     rng = np.random.default_rng(seed)
     tokens, experts = int(2 ** rng.uniform(2, 14.5)), int(2 ** rng.uniform(3, 7.5))
     hidden, width = 64 * int(rng.integers(16, 80)), 64 * int(rng.integers(4, 32))
-    return tokens, hidden, width, experts, int(rng.integers(1, 9))
+    return Layer(tokens, hidden, width, experts, int(rng.integers(1, 9)))
 
 
-def _cases() -> dict[str, Case]:
-    cases = {}
-    for name, (shape, forward, training, matmuls) in _LAYERS.items():
-        cases[name] = Case(shape, "forward", "SonicMoE", forward)
-        cases[f"{name}-training"] = Case(shape, "training", "SonicMoE", training)
-        cases[f"{name}-skewed"] = Case(shape, "skewed")
-        cases[f"{name}-matmuls"] = Case(shape, "matmuls", _MATMULS, matmuls)
-    for name, (shape, peer, us, fp8) in _DECODES.items():
-        cases[name] = Case(shape, "forward", peer, us)
-        cases[f"{name}-fp8"] = Case(shape, "fp8", _MATMULS, fp8)
-    return cases | {f"random-{seed}": Case(_random_shape(seed)) for seed in range(8)}
+def cases() -> Iterator[Case]:
+    for name, shape in LAYERS.items():
+        yield case(name, Layer(*shape), "forward", "SonicMoE", "tokamax")
+        training = Layer(*shape, "training")
+        yield case(f"{name}-training", training, "with backward", "SonicMoE", "tokamax")
+        yield case(f"{name}-skewed", Layer(*shape, "skewed"), "skewed routing", "SonicMoE")
+    for name, shape in DECODES.items():
+        group = "decode of one token" if shape[0] == 1 else "larger decodes"
+        yield case(name, Layer(*shape), group, "Liger", "tokamax")
+        yield case(f"{name}-fp8", Layer(*shape, "fp8"), "decodes with FP8 weights", "DeepGEMM")
+    for name, shape in LAYERS.items():
+        peers = "DeepGEMM", "tokamax", "JAX Pallas"
+        yield case(f"{name}-matmuls", Layer(*shape, "matmuls"), "grouped_matmul alone", *peers)
+    for seed in range(8):
+        yield case(f"random-{seed}", _random_layer(seed), "random shapes", "SonicMoE", "tokamax")
 
 
-CASES = _cases()
-COLUMNS = {
-    "case": "case",
-    "shape": "T, H, I, E, k",
-    "ours_us": "ours µs",
-    "tflops": "TFLOP/s",
-    "weights_tb_s": "weights TB/s",
-    "temporaries_mb": "temporaries MB",
-    "peer": "peer",
-    "peer_us": "peer µs, recorded",
-    "ratio": "peer ÷ ours",
-}
-METHOD = f"""Ours is measured: the device time (CUPTI) of every kernel that the public call \
-launches, the sort included, in bfloat16. It is the median over {ROUTINGS} routings, so a decode's \
-weights are not in the L2 cache. Routing is uniform; `skewed` draws expert e in proportion to \
-1 / (e + 1). `training` adds every gradient, `fp8` has e4m3 weights with a scale for each {BLOCK} \
-by {BLOCK} block, and `matmuls` is the layer's two `grouped_matmul` calls alone. {CHECKED_TOKENS} \
-rows of each result are checked against float32.
-
-**The peers are not from this run.** They were measured earlier, on another H100 80GB HBM3 with \
-the same shapes and timer: sonic-moe 0.1.2.post1 tuned over five tilings, \
-tokenspeed-deepgemm 2.5.0, liger-kernel 0.8.7, and tokamax 0.0.17 untuned. \
-H100s differ by about 3%."""
+def row(outcome: contest.Outcome) -> Row:
+    layer, found = outcome.case.options, report.row(outcome)
+    found["shape"] = ", ".join(map(str, layer[:5]))
+    if us := found.get("ours_us"):
+        weights = 3 * layer.hidden * layer.width * (3 if layer.kind == "training" else 1)
+        used = np.mean([len(np.unique(each)) for each in routings(layer)])
+        found["tflops"] = 2 * layer.tokens * layer.k * weights / us / 1e6
+        found["weights_tb_s"] = used * weights * (1 if layer.kind == "fp8" else 2) / us / 1e6
+    for name in {"ours", "SonicMoE"} & outcome.us.keys():
+        found[f"{name}_mb"] = round(outcome.facts[name]["peak_bytes"] / 1e6)
+    return found
 
 
-def _routing(case: Case, seed: int) -> np.ndarray:
-    tokens, _, _, experts, k = case.shape
-    keys = np.random.default_rng(seed).standard_exponential((tokens, experts), np.float32)
-    keys *= np.arange(1, experts + 1) if case.kind == "skewed" else 1
-    return np.argpartition(keys, k - 1)[:, :k].astype(np.int32)
-
-
-def _arrays(case: Case, noise: jax.Array) -> Arrays:
-    """A cycle of prime length stands in for a generator, which compiles for much longer."""
-    (tokens, hidden, width, experts, k), fp8 = case.shape, case.kind == "fp8"
-
-    def normal(*shape: int, scale: float = 1, dtype: Any = jnp.bfloat16) -> jax.Array:
-        index = jnp.arange(np.prod(shape), dtype=jnp.uint32) % noise.size
-        return (noise[index] * scale).astype(dtype).reshape(shape)
-
-    rows = tokens * k if case.kind == "matmuls" else tokens
-    arrays = {"x": normal(rows, hidden), "weights": normal(tokens, k, dtype=jnp.float32)}
-    arrays["other"] = normal(rows, width if case.kind == "matmuls" else hidden, scale=-1)
-    for name, depth, columns in (("w_in", hidden, 2 * width), ("w_out", width, hidden)):
-        arrays[name] = normal(experts, depth, columns, scale=depth**-0.5)
-        if fp8:
-            arrays[name] = normal(experts, depth, columns, scale=64, dtype=jnp.float8_e4m3fn)
-            blocks = experts, depth // BLOCK, columns // BLOCK
-            arrays[f"{name}_scale"] = jnp.full(blocks, depth**-0.5 / 64, jnp.float32)
-    return arrays
-
-
-def _call(case: Case, arrays: Arrays, routing: jax.Array) -> tuple[jax.Array, Any]:
-    """`routing` is the indices, or for the matmuls alone the group sizes."""
-    other = arrays.pop("other")
-    if case.kind == "matmuls":
-        matmul = functools.partial(pallas_fa.grouped_matmul, group_sizes=routing, backend="gpu")
-        return matmul(arrays["x"], arrays["w_in"]), matmul(other, arrays["w_out"])
-
-    def layer(arrays: Any) -> jax.Array:
-        return pallas_fa.moe(**arrays, indices=routing, backend="gpu")
-
-    if case.kind != "training":
-        return layer(arrays), None
-    y, pull_back = jax.vjp(layer, arrays)
-    return y, pull_back(other)
-
-
-def _error(case: Case, arrays: Arrays, routing: jax.Array, y: jax.Array) -> jax.Array:
-    def times(x: jax.Array, name: str, expert: jax.Array | int) -> jax.Array:
-        scale = arrays[f"{name}_scale"][0, 0, 0] if case.kind == "fp8" else 1
-        return (x[..., None] * arrays[name][expert].astype(jnp.float32)).sum(-2) * scale
-
-    x = arrays["x"][-CHECKED_TOKENS:].astype(jnp.float32)
-    if case.kind == "matmuls":
-        wanted = times(x, "w_in", -1)
-    else:
-        chosen, weights = routing[-CHECKED_TOKENS:], arrays["weights"][-CHECKED_TOKENS:]
-        gate, up = jnp.split(times(x[:, None], "w_in", chosen), 2, -1)
-        wanted = (times(jax.nn.silu(gate) * up, "w_out", chosen) * weights[..., None]).sum(1)
-    return jnp.linalg.norm(y[-CHECKED_TOKENS:] - wanted) / jnp.linalg.norm(wanted)
-
-
-def prepare(name: str) -> Callable[[], Row]:
-    """Compiles a case. The function that it returns measures it."""
-    case = CASES[name]
-    tokens, hidden, width, experts, k = case.shape
-    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
-    routings = [_routing(case, seed) for seed in range(ROUTINGS)]
-    used = statistics.mean(len(np.unique(each)) for each in routings)
-    if case.kind == "matmuls":
-        routings = [np.bincount(x.ravel(), minlength=experts).astype(np.int32) for x in routings]
-
-    def compiled(function: Callable[..., object], *arguments: object) -> Any:
-        return jax.jit(functools.partial(function, case)).lower(*arguments).compile()
-
-    make = compiled(_arrays, noise)
-    call = compiled(_call, make.out_info, routings[0])
-    error = compiled(_error, make.out_info, routings[0], call.out_info[0])
-
-    def measure() -> Row:
-        arrays, inputs = make(noise), jax.device_put(routings)
-        if not (found := error(arrays, inputs[0], call(arrays, inputs[0])[0])) < 1e-2:
-            raise AssertionError(f"{name}: the relative error is {found}")
-        us = statistics.median(timing.each_once(call, [(arrays, each) for each in inputs]))
-        passes, size = 3 if case.kind == "training" else 1, arrays["w_in"].dtype.itemsize
-        return {
-            "case": name,
-            "shape": ", ".join(map(str, case.shape)),
-            "ours_us": us,
-            "tflops": passes * 6 * tokens * k * hidden * width / us / 1e6,
-            "weights_tb_s": passes * used * 3 * hidden * width * size / us / 1e6,
-            "temporaries_mb": call.memory_analysis().temp_size_in_bytes // 10**6,
-            "peer": case.peer,
-            "peer_us": case.peer_us,
-            "ratio": case.peer_us and case.peer_us / us,
-        }
-
-    return measure
-
-
-def write(rows: Sequence[Row], device: str) -> None:
-    tables.write(NAME, TITLE, rows, COLUMNS, device=device, method=METHOD)
-
-
-def main(argv: Sequence[str]) -> None:
-    parser = tables.parser(NAME)
-    parser.add_argument("cases", nargs="*", help="names or patterns; with any, it only prints")
-    patterns = parser.parse_args(argv).cases
-    if unknown := [each for each in patterns if not fnmatch.filter(CASES, each)]:
-        parser.error(f"no case matches {unknown[0]!r}; there are {', '.join(CASES)}")
-    tables.require(NAME)
-    names = [name for each in patterns or ["*"] for name in fnmatch.filter(CASES, each)]
-    rows = [prepare(name)() for name in names]
-    if patterns:
-        output.say(output.text_table(rows, COLUMNS))
-    else:
-        write(rows, jax.devices()[0].device_kind)
+def main(argv: Sequence[str]) -> int:
+    outcomes, device = contest.run(report.choose(NAME, list(cases()), argv))
+    rows = [row(outcome) for outcome in outcomes]
+    columns = {"case": "case", "shape": "T, H, I, E, k", **report.times(rows, list(PEERS))}
+    columns |= {"tflops": "TFLOP/s", "weights_tb_s": "weights TB/s"}
+    columns |= {"ours_mb": "our peak MB", "SonicMoE_mb": "SonicMoE's peak MB"}
+    about = {"device": device, "versions": report.versions(outcomes), "method": METHOD}
+    return report.finish(NAME, TITLE, rows, columns, keep_table=bool(argv), notes=NOTES, **about)

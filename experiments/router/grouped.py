@@ -1,9 +1,7 @@
 """How fast is DeepSeek-V3's grouped router on a Hopper GPU, beside XLA and FlashInfer?"""
 
-import contextlib
 import functools
-import os
-import statistics
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -11,61 +9,63 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_fa
-from experiments import tables, timing
-from experiments.tables import Row
-from lab import check_route, output
+from experiments import tables
+from experiments.bench import contest, report
+from experiments.bench.case import Case, Contender, Entry, Inputs, share_not_chosen
+from lab import check_route
 
 NAME, TITLE = "router_grouped", "The grouped router's speed on a Hopper GPU"
 EXPERTS, TOKENS = 256, (1, 16, 128, 1024, 4096, 16384)
 OPTIONS: dict[str, Any] = {"k": 8, "n_groups": 8, "top_groups": 4, "route_scale": 2.5}
 _CHECKED_ROWS = 1024
-COLUMNS = {
-    "tokens": "tokens",
-    "gpu_us": "ours µs",
-    "xla_us": "our xla backend µs",
-    "flashinfer_us": "FlashInfer µs",
-    "ratio": "best peer ÷ ours",
-}
 
 
-def measure(tokens: int, pytorch: timing.PeerProcess | None) -> Row:
+def inputs(tokens: int) -> Inputs:
+    """Values of bfloat16, since FlashInfer takes the bias in the logits' dtype."""
     rng = np.random.default_rng(0)
-    logits = rng.normal(size=(tokens, EXPERTS)).astype(jnp.bfloat16)
-    # FlashInfer takes the bias in the logits' dtype.
-    bias = (0.1 * rng.normal(size=EXPERTS)).astype(jnp.bfloat16).astype(np.float32)
-    arrays, timers, results = {"logits": jnp.asarray(logits), "bias": jnp.asarray(bias)}, {}, {}
-    for backend in "gpu", "xla":
-        call = jax.jit(functools.partial(pallas_fa.route, backend=backend, **OPTIONS))
-        timers[backend] = timing.jax_timer(call, *arrays.values())
-        results[backend] = call(*arrays.values())
-        first_rows = [np.asarray(x)[:_CHECKED_ROWS] for x in results[backend]]
-        check_route(first_rows, logits[:_CHECKED_ROWS], bias, **OPTIONS)
-    if pytorch:
-        timers["flashinfer"], theirs = pytorch.prepare("", "flashinfer_router", OPTIONS, arrays)
-        # Its sigmoid is a fast approximation, so near ties may fall the other way.
-        if (same := np.mean(np.sort(theirs[1]) == np.sort(results["gpu"][1]))) < 0.99:
-            raise RuntimeError(f"FlashInfer chose only {same:.1%} of our experts")
-    us = {f"{who}_us": statistics.median(times) for who, times in timing.alternate(timers).items()}
-    ours, *peers = us.values()
-    return {"tokens": tokens, **us, "ratio": min(peers) / ours}
+    drawn = {"logits": rng.normal(size=(tokens, EXPERTS)), "bias": 0.1 * rng.normal(size=EXPERTS)}
+    return {name: x.astype(jnp.bfloat16).astype(np.float32) for name, x in drawn.items()}
 
 
-def main(argv: list[str]) -> None:
+def route(backend: str, _: object, arrays: dict[str, jax.Array]) -> Entry:
+    call = functools.partial(pallas_fa.route, backend=backend, **OPTIONS)
+    arguments = arrays["logits"].astype(jnp.bfloat16), arrays["bias"]
+    return Entry(call, arguments, restore=lambda found: (found[1], found[0], found[2]))
+
+
+def main(argv: list[str]) -> int:
     parser = tables.parser(NAME)
     parser.add_argument("--flashinfer", action="store_true", help="it compiles for a minute or two")
     wanted = parser.parse_args(argv).flashinfer
     tables.require(NAME)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
-    with timing.start_pytorch() if wanted else contextlib.nullcontext() as pytorch:
-        rows = [measure(tokens, pytorch) for tokens in TOKENS]
-    tables.write(
+    entered = {
+        name: Contender(functools.partial(route, backend))
+        for name, backend in (("ours", "gpu"), ("our xla backend", "xla"))
+    }
+    if wanted:  # its sigmoid is a fast approximation, so near ties may fall the other way
+        make = "experiments.router.torch_peers:flashinfer"
+        entered["FlashInfer"] = Contender(make, "flashinfer-python")
+    options = SimpleNamespace(**OPTIONS)
+    cases = [
+        Case(str(n), options, functools.partial(inputs, n), entered, difference=share_not_chosen)
+        for n in TOKENS
+    ]
+    outcomes, device = contest.run(cases)
+    for outcome in filter(lambda each: each.us, outcomes):
+        given: Any = outcome.case.inputs()
+        indices, *weights = (x[:_CHECKED_ROWS] for x in outcome.facts["ours"]["results"])
+        routed, shared = (x.astype(jnp.bfloat16) for x in weights)
+        logits = given["logits"][:_CHECKED_ROWS].astype(jnp.bfloat16)
+        check_route((routed, indices, shared), logits, given["bias"], **OPTIONS)
+    rows = [report.row(outcome) for outcome in outcomes]
+    return report.finish(
         NAME,
         TITLE,
         rows,
-        {key: title for key, title in COLUMNS.items() if key in rows[0]},
-        device=jax.devices()[0].device_kind,
-        versions={"flashinfer": output.version("flashinfer-python")} if wanted else {},
+        {"case": "tokens", **report.times(rows, list(entered)[1:])},
+        device=device,
+        versions=report.versions(outcomes),
         flags=["--flashinfer"] * wanted,
-        method=f"{timing.METHOD} Logits are bfloat16, with {EXPERTS} experts, 4 of 8 groups and "
+        method=f"{report.METHOD} Logits are bfloat16, with {EXPERTS} experts, 4 of 8 groups and "
         f"k = 8. Our first {_CHECKED_ROWS} rows agree with the reference.",
     )

@@ -18,6 +18,7 @@ from jax.experimental.mosaic.gpu import profiler
 
 import pallas_fa
 from experiments import tables
+from experiments.bench.worker import lock
 from experiments.tables import Row
 from lab import cases, check_route, sweep
 from npu_runner.store import Case, Store
@@ -156,7 +157,9 @@ def prepare(stack: contextlib.ExitStack) -> list[Contest]:
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
     with contextlib.ExitStack() as stack:
-        contests = prepare(stack)
+        with lock("gpu", shared=True):
+            contests = prepare(stack)
+        stack.enter_context(lock("gpu"))
         add_one, large = jax.jit(lambda x: x + 1), jnp.zeros(2**28, jnp.float32)
         copy_gb_per_s = 2 * large.nbytes / device_time(add_one, large)[1] / 1e3
         launch_us = device_time(add_one, large[:1])[1]

@@ -1,22 +1,11 @@
 """The benchmark's set-up, on a CPU. Only a GPU can time it."""
 
-import contextlib
-import threading
-
 import pytest
 
 from experiments.attention import contenders, contest, speed, workloads
 from experiments.attention.workloads import uniform
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(workloads, "_CHUNK", 1 << 14)
-
-
-def prepare(workload, *peers):
-    with contextlib.ExitStack() as stack:
-        return contest.prepare(workload, peers, stack)
+from experiments.bench.case import distance
+from tests.experiments.test_bench import results_here, results_in_pytorch
 
 
 def test_cases_are_chosen_by_name_pattern_or_set(capsys):
@@ -37,31 +26,18 @@ def test_work_counts_only_visible_pairs():
     assert workload.flops == 2 * 3 * (3 + 6) * 8 * 4
 
 
-def test_a_peer_that_disagrees_fails_the_case_and_one_that_is_absent_does_not(monkeypatch):
-    def doubled(workload, inputs):
-        return contenders.xla(workload, inputs)._replace(restore=lambda out: 2 * out)
-
-    workload = uniform("", (2, 4, 2, 1, 24, 64), backend="xla")
-    monkeypatch.setitem(contenders.PEERS, "wrong", contenders.Peer(doubled, "decode head_dim"))
-    timers, facts = prepare(workload, "XLA", "cuDNN")
-    assert list(timers) == ["ours", "XLA"] and list(facts["absent"]) == ["cuDNN"]
-    with pytest.raises(RuntimeError, match="the outputs differ"):
-        prepare(workload, "wrong")
-
-
-def test_a_job_that_fails_still_meets_the_others():
-    def job():
-        yield {"compiled": True}
-        raise ValueError("no kernel")
-
-    row = contest._run_job("x", job, threading.Barrier(1), threading.Lock())
-    assert row == {"case": "x", "compiled": True, "error": "ValueError: no kernel"}
+def test_a_case_that_failed_is_named():
+    row = {"case": "x", "error": "ValueError: no kernel"}
     assert speed.findings([row]) == ["x failed: ValueError: no kernel"]
 
 
 @pytest.mark.slow
-def test_flex_attention_agrees_from_its_own_process(monkeypatch):
+def test_flex_attention_agrees_from_its_own_process(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    options = {"causal": True, "documents": (50, 78), "dense_mask": True, "backend": "xla"}
-    timers, facts = prepare(uniform("", (2, 2, 2, 128, 128, 128), **options), "FlexAttention")
-    assert list(timers) == ["ours", "FlexAttention"], facts
+    options = {"causal": True, "documents": (50, 78), "dense_mask": True}
+    case = contest.case(uniform("", (2, 2, 2, 128, 128, 128), **options), ["FlexAttention"])
+    ours = results_here(tmp_path, case.reference, case.options, case.inputs())
+    theirs = results_in_pytorch(
+        tmp_path, case.contenders["FlexAttention"], case.options, case.inputs()
+    )
+    assert distance(ours, theirs) < case.tolerance

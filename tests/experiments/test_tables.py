@@ -80,7 +80,7 @@ def test_the_index_is_current(monkeypatch):
     [
         ("pallas_fa/topk/gpu/kernel.py", "CHANGED = 1", "stale"),
         ("pallas_fa/topk/gpu/new.py", "CHANGED = 1", "stale"),
-        ("experiments/timing.py", "CALLS = 1", "stale"),
+        ("experiments/bench/on_torch.py", "CALLS = 1", "stale"),
         ("pallas_fa/topk/gpu/kernel.py", '# A comment.\n\n"""A docstring."""', "fresh"),
         ("pallas_fa/topk/tpu/kernel.py", "CHANGED = 1", "fresh"),
     ],

@@ -1,0 +1,15 @@
+"""Importing tokamax without the profiler that it would load, and without its command line."""
+
+import importlib.util
+import logging
+import sys
+from types import ModuleType
+from unittest import mock
+
+
+def import_tokamax() -> ModuleType:
+    if importlib.util.find_spec("xprof") is None:
+        sys.modules.setdefault("xprof.cli.tools", mock.MagicMock())
+    del sys.argv[1:]  # it would parse them as absl's flags
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each shape that is not tuned
+    return importlib.import_module("tokamax")
