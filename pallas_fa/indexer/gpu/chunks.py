@@ -36,7 +36,8 @@ def choose_tiling(q: jax.Array, batch: int, max_kv: int, num_sms: int) -> Tiling
     block_n = max(ROWS, 128 * 128 // row_bytes // ROWS * ROWS)
     stages = min(4, (_SMEM_BYTES // row_bytes - consumers * queries * heads) // block_n)
     all_tiles, blocks = cdiv(rows, consumers * queries), cdiv(max_kv, block_n)
-    most = max(_CHUNK_BYTES // (4 * max_kv * consumers * queries), cdiv(num_sms, 4))
+    filling = min(cdiv(num_sms, 4), cdiv(4 * num_sms, consumers * queries))
+    most = max(_CHUNK_BYTES // (4 * max_kv * consumers * queries), filling)
     fewest = cdiv(all_tiles, most)
     if consumers == 1:  # a decode waits for HBM, and its lengths differ: small splits even them out
         tiles, at_once = cdiv(all_tiles, fewest), 2 * num_sms
