@@ -119,7 +119,29 @@ def copy(jobs: Sequence[Job], registers: int) -> None:
             ):
                 for within, run in _runs(group, values):
                     scales = scale or _channel_scale(group, column, within)
-                    _store(group, column - group.column, within, run, scales)
+                    place = _target(group, column - group.column, within)
+                    store_run(*place, run, scales, group.source.ref.dtype, group.target.dtype)
+
+
+def copy_async(jobs: Sequence[Job]) -> None:
+    """On the device, for 16-bit rows with no scale: cp.async takes them past the registers."""
+    text = """.reg .pred none; setp.eq.b32 none, $2, 0;
+    cp.async.cg.shared.global.L2::128B [$1 + {}], [$0 + {}], 16, none;"""
+
+    def start(group: Group, panel_column: int) -> None:
+        *source, offset = _source(group, panel_column)
+        address, panel = _target(group, panel_column - group.column, _place(group)[1])
+
+        def emit(tensor: Value, row: Value, column: Value, exists: Value, to: Value) -> None:
+            ptx(text.format(panel, offset), row_pointer(tensor, row, column), to, exists)
+
+        inline(emit, *map(jnp.int32, source), address, refs=[group.source.ref])
+
+    for job in jobs:
+        with job.stage:
+            for group in job.groups:
+                for column in group.panels:
+                    start(group, column)
 
 
 def _copy_interpreted(group: Group) -> None:
@@ -160,7 +182,8 @@ def _load_words(
     return inline(emit, row, column, jnp.int32(exists), refs=[ref], returns=[INT32_SCALAR] * count)
 
 
-def _load(group: Group, panel_column: int) -> list[jax.Array]:
+def _source(group: Group, panel_column: int) -> tuple[Index, Index, Index, int]:
+    """This thread's row and column of the tensor, whether it is read, and an offset in bytes."""
     source, (row, column, exists) = group.source, _place(group)
     size, (_, token_stride, piece_stride) = source.ref.dtype.itemsize, source.row_strides
     if panel_column + SWIZZLE_COLUMNS > group.width:
@@ -169,8 +192,13 @@ def _load(group: Group, panel_column: int) -> list[jax.Array]:
     if source.heads > 1:  # a piece divides a panel
         piece, column = divide(column, source.width)
         first, offset = first + piece * piece_stride, offset * piece_stride
-    words, hint = size * group.runs * _RUN // 4, ".L1::no_allocate.L2::128B"
-    return _load_words(source.ref, first, column, exists, words, offset, hint)
+    return first, column, exists, offset
+
+
+def _load(group: Group, panel_column: int) -> list[jax.Array]:
+    ref, (row, column, exists, offset) = group.source.ref, _source(group, panel_column)
+    words, hint = ref.dtype.itemsize * group.runs * _RUN // 4, ".L1::no_allocate.L2::128B"
+    return _load_words(ref, row, column, exists, words, offset, hint)
 
 
 def _runs(group: Group, words: list[jax.Array]) -> list[tuple[jax.Array, list[jax.Array]]]:
@@ -218,18 +246,12 @@ def _widen(dtype: jnp.dtype) -> str:
     )
 
 
-def _store(
-    group: Group,
-    panel_column: int,
-    column: jax.Array,
-    words: list[jax.Array],
-    scales: list[jax.Array],
-) -> None:
+def _target(group: Group, panel_column: int, column: jax.Array) -> tuple[jax.Array, int]:
+    """This thread's address in SMEM, and an offset from it."""
     target, row, (panel, column) = group.target, _place(group)[0], divide(column, SWIZZLE_COLUMNS)
     address = target.address() + panel * target.panel_bytes + row * SWIZZLE_BYTES
     address += 2 * column ^ (row & 7) << 4
-    offset = panel_column // SWIZZLE_COLUMNS * target.panel_bytes
-    store_run(address, offset, words, scales, group.source.ref.dtype, target.dtype)
+    return address, panel_column // SWIZZLE_COLUMNS * target.panel_bytes
 
 
 def store_run(

@@ -36,7 +36,7 @@ def prefix_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def maximum(x: jax.Array) -> jax.Array:
     if interpreted():
-        return x
+        return x.max()
     text = "redux.sync.max.s32 $0, $1, -1;"
     return inline(lambda x: ptx(text, x, results=[i32()]), x, returns=[INT32_SCALAR])[0]
 

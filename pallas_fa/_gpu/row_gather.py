@@ -11,6 +11,7 @@ from pallas_fa._gpu.barriers import Barrier
 from pallas_fa._gpu.gmem import row_pointer
 from pallas_fa._gpu.launch import (
     INT32_SCALAR,
+    ROWS,
     WARP_THREADS,
     i32,
     inline,
@@ -89,22 +90,42 @@ def consecutive(first: Index, count: Index, rows: int) -> Rows:
     return [jnp.where(row < count, first + row, -1) for row in own]
 
 
-def read_by_lane(indices: Ref, first: Index, count: Index) -> jax.Array:
-    """`read_rows` for 32 rows, one to each lane of every warp."""
+def lane() -> jax.Array:
+    """Within the warp; in the interpreter, all of them."""
+    return jnp.arange(WARP_THREADS) if interpreted() else thread_index() & WARP_THREADS - 1
+
+
+def ballot(flag: jax.Array) -> jax.Array:
+    """A word with each lane's bit."""
     if interpreted():
-        return read_rows(indices, first, count, WARP_THREADS)[0]
-    lane = thread_index() & WARP_THREADS - 1
-    text = ".reg .pred p; setp.gt.s32 p, $2, 0; mov.b32 $0, -1; @p ld.global.nc.b32 $0, [$1];"
-
-    def emit(tensor: Value, zero: Value, at: Value, left: Value) -> Registers:
-        return ptx(text, row_pointer(tensor, zero, at), left, results=[i32()])
-
-    return inline(emit, 0, first + lane, count - lane, refs=[indices], returns=[INT32_SCALAR])[0]
+        return jnp.where(flag, 1 << lane(), 0).sum()
+    text = "vote.sync.ballot.b32 $0, $1, 0xffffffff;"
+    return inline(lambda x: ptx(text, x, results=[i32()]), flag, returns=[INT32_SCALAR])[0]
 
 
-def used_bits(by_lane: jax.Array) -> jax.Array:
-    """A word with a bit for each lane whose row is not -1."""
+def read(vector: Ref, at: jax.Array, exists: jax.Array) -> jax.Array:
+    """Each thread's own `vector[at]`, or -1."""
     if interpreted():
-        return jnp.where(by_lane >= 0, 1 << jnp.arange(WARP_THREADS), 0).sum()
-    text = ".reg .pred p; setp.ge.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff;"
-    return inline(lambda x: ptx(text, x, results=[i32()]), by_lane, returns=[INT32_SCALAR])[0]
+        return jnp.where(exists, vector[...].at[at].get(mode="fill", fill_value=2**30), -1)
+    text = "mov.b32 $0, -1; @$2 ld.global.nc.b32 $0, [$1];"
+
+    def emit(tensor: Value, zero: Value, at: Value, exists: Value) -> Registers:
+        return ptx(text, row_pointer(tensor, zero, at), exists, results=[i32()])
+
+    return inline(emit, 0, at, exists, refs=[vector], returns=[INT32_SCALAR])[0]
+
+
+def own_slot() -> jax.Array:
+    """The one of 64 rows that this thread works out for `spread`."""
+    if interpreted():
+        return jnp.arange(ROWS)
+    return (thread_index() >> 3) + PASS_ROWS * (thread_index() & 3)
+
+
+def spread(row: jax.Array) -> Rows:
+    """From each thread's row for its `own_slot`."""
+    if interpreted():
+        return [row]
+    passes = range(ROWS // PASS_ROWS)
+    text = "".join(f"shfl.sync.idx.b32 ${n}, $4, {n}, 0x181f, 0xffffffff;" for n in passes)
+    return inline(lambda x: ptx(text, x, results=[i32()] * 4), row, returns=[INT32_SCALAR] * 4)

@@ -359,7 +359,7 @@ def _longest(argument: str, bound: object, extent: int) -> int:
 def _window(window: Any) -> tuple[list[int | None], list[Ints | None]]:
     """The most that each side can be; and each as an int32 scalar if it is traced, else None."""
     complaint = f"window={window!r} must be (left, right), each 0 or more, or None for unbounded"
-    sides = (None, None) if window is None else window
+    sides: Any = (None, None) if window is None else window
     shape = (len(sides),) if isinstance(sides, tuple | list) else getattr(sides, "shape", ())
     if shape != (2,):
         raise ValueError(complaint)

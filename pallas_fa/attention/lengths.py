@@ -32,6 +32,10 @@ class FullLengths:
         window = MAX_WINDOW_SIDE, MAX_WINDOW_SIDE
         return Sequences(*(np.full(spec.batch, field, np.int32) for field in fields + window))
 
+    def sequence(self, spec: Spec, index: jax.Array) -> Sequences:
+        """One sequence's scalars, inside a kernel."""
+        return Sequences(*(jnp.int32(field[0]) for field in self.sequences(spec)))
+
 
 class GivenLengths(NamedTuple):
     """The caller's arrays, whose values may change without a recompile. None where not given."""

@@ -1,7 +1,7 @@
 """Latent attention as one flat list of queries, each with its own rows of the cache.
 
 With one KV head, every cache but an NZ one is a matrix of such rows. Lengths, masks and pages only
-decide which rows a query gets, so the backends of `indices` see none of them.
+decide which rows a query gets, so the matmuls see none of them.
 """
 
 from typing import NamedTuple
@@ -48,25 +48,35 @@ def _read(x: jax.Array, *index: jax.Array) -> jax.Array:
     return x.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def chosen_rows(spec: Spec, operands: Operands, num_rows: int) -> jax.Array:
-    """int32 (queries, K): `indices` as rows of the cache, with -1 for the unused and the hidden."""
+def _flat_places(spec: Spec, operands: Operands) -> Places:
+    """Each array is (queries, 1)."""
+    places = Places.of(spec, operands.sequences)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, places.real.shape).reshape(-1, 1), places)
+
+
+def visible_indices(spec: Spec, operands: Operands) -> jax.Array:
+    """int32 (queries, K), with -1 for the unused and the hidden."""
     assert operands.indices is not None
-    *queries, slots = operands.indices.shape
-    key, places = operands.indices.reshape(-1, slots), Places.of(spec, operands.sequences)
-    places = jax.tree.map(lambda x: jnp.broadcast_to(x, queries).reshape(-1, 1), places)
-    sequence, token, own = places
+    key = operands.indices.reshape(-1, operands.indices.shape[-1])
+    sequence, token, own = places = _flat_places(spec, operands)
     depth = _read(tree.depths(operands), sequence, token) if spec.by_depth else token
     first, stop = slot_range(spec, own, depth)
     seen = places.real & (first <= key) & (key < stop)
     if operands.tree_mask is not None:
         draft = key - (own.kv_len - own.q_len)
         seen &= (draft < 0) | _read(tree.visible_drafts(spec, operands), sequence, token, draft)
+    return jnp.where(seen, key, -1)
+
+
+def chosen_rows(spec: Spec, operands: Operands, num_rows: int) -> jax.Array:
+    """`visible_indices`, as rows of the cache."""
+    key, places = visible_indices(spec, operands), _flat_places(spec, operands)
     row = places.first_row(spec) + key
     if operands.block_table is not None and spec.page_size is not None:
         entry, within = jnp.divmod(jnp.maximum(key, 0), spec.page_size)
-        page = _read(operands.block_table, sequence, entry)
+        page = _read(operands.block_table, places.sequence, entry)
         row = jnp.clip(page, 0, num_rows // spec.page_size - 1) * spec.page_size + within
-    return jnp.where(seen, row, -1)
+    return jnp.where(key >= 0, row, -1)
 
 
 def by_query(x: jax.Array, layout: str) -> jax.Array:

@@ -34,8 +34,10 @@ checkpoint_policy = jax.checkpoint_policies.save_only_these_names(
     *CHECKPOINT_NAMES, "pallas_fa_moe_out", "pallas_fa_moe_hidden"
 )
 _BATCH_MAY_BE_1 = ("mask", "bias", "alibi_slopes", "dropout_seeds", "dropout_mask", "tree_mask")
+# What "gpu" takes with wide heads.
 _WIDE_OPTIONS = {"scale", "causal", "left", "right", "softcap", "return_lse", "deterministic"}
-_WIDE_OPTIONS |= {"block_table", "sinks", "tree_mask", "traced_window"}  # on "gpu", with wide heads
+_WIDE_OPTIONS |= {"block_table", "sinks", "tree_mask", "traced_window"}
+_WIDE_OPTIONS |= {"kv_dtype", "k_scale", "v_scale"}
 _LARGEST_SINK = 1e38  # that a kernel is given: it stays finite when converted to base 2
 # From here on, the rounding of an LSE that is one number can change a kernel's probs by 1%.
 _LARGEST_LSE = 2.0**16

@@ -133,14 +133,19 @@ CALLS = {
         "BSND, BNSD, grouped heads, head dims to 256, another for v": [
             attention(layout="BNSD", layout_kv="BSND", dims=(256, 21))
         ],
-        "head dims to 512: 16-bit, no PA_NZ, with causal, window, sinks, softcap, tree_mask": [
+        "head dims to 512, with causal, window, sinks, softcap, tree_mask": [
             attention(dims=(512, 264), causal=True, window=(5, 0), softcap=2.0, with_sinks=True),
             attention(dims=(264, 512), layout_kv="PA_ND", with_tree=True),
+        ],
+        "head dims of exactly 512, also with 8-bit keys, PA_NZ or pages of any size": [
+            attention(dims=(512, 512), layout_kv="PA_ND", page_size=1, kv_dtype=FP8),
+            attention(dims=(512, 512), layout_kv="PA_NZ"),
         ],
         "head dims over 256 with other options or grad; over 512": [
             attention(dims=(264, 264), mask_axes="K"),
             attention(reverse, dims=(264, 264)),
             attention(dims=(520, 64)),
+            attention(dims=(512, 264), kv_dtype=FP8),
         ],
         "TND, traced lengths, a traced window, a plan": [
             attention(layout="TND", slack=1, planned=True),

@@ -23,7 +23,7 @@ from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu import softmax, tensors
 from pallas_fa.attention.gpu.epilogue import final_types
 from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv
-from pallas_fa.attention.lengths import GivenLengths
+from pallas_fa.attention.lengths import Lengths
 from pallas_fa.attention.masks import key_range, visible_keys
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
 
@@ -66,11 +66,9 @@ def decode(
     operands: Operands,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    sequences = operands.sequences
-
     def body(
         qkv: tuple[Ref, ...],
-        lengths: GivenLengths,
+        lengths: Lengths,
         table: Ref,
         sinks: Ref | None,
         results: tuple[Ref, Ref | None],
@@ -79,12 +77,8 @@ def decode(
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
         splits.init(scratch, block)
         sequence, kv_head = divide(lax.axis_index("head"), spec.heads_kv)
-        if sequences.static:  # and so all alike
-            seqlens = Sequences(*(jnp.int32(field[0]) for field in sequences))
-        else:
-            seqlens = lengths.sequence(spec, sequence)
         out, lse = results
-        head = _Head(spec, sequence, kv_head, seqlens, table)
+        head = _Head(spec, sequence, kv_head, lengths.sequence(spec, sequence), table)
         warp, row = divide(registers.row_index(), WARP_ROWS)
         split = (block * splits.warpgroups + warpgroup) * launch.WARPGROUP_WARPS + warp
         splits.send(scratch, row, split, *head.attend(qkv, sinks, row, split, splits.num_splits))

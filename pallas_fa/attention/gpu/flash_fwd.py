@@ -16,7 +16,7 @@ from jax import lax
 
 from pallas_fa._gpu import gmem, registers, smem, tma
 from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape
-from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS, round_up
+from pallas_fa._gpu.launch import ROWS, round_up
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, consumers_and_producer, on_warps
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
@@ -28,7 +28,7 @@ from pallas_fa.attention.gpu.block import Block
 from pallas_fa.attention.gpu.cache import Cache
 from pallas_fa.attention.gpu.epilogue import Results, read_sinks, store_result
 from pallas_fa.attention.gpu.planned import Planned
-from pallas_fa.attention.gpu.producer import Producer, Stream, block_at, query_rows
+from pallas_fa.attention.gpu.producer import Producer, Stream, block_at, by_warpgroup, query_rows
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
@@ -86,7 +86,7 @@ def _kernel(planned: Planned) -> Kernel:
     shapes = [PipelineShape(n, tiling.num_consumers) for n in (*stages, bias_stages) if n]
     warpgroups = consumers_and_producer(tiling.num_consumers)
     if dequantises_kv(spec):
-        shapes[1:3] = [shapes[1]._replace(producer_warps=WARPGROUP_WARPS)] * 2
+        shapes[1:3] = [by_warpgroup(spec, shapes[1])] * 2
         warpgroups, _ = _converters(spec, tiling)
     else:
         shapes[2] = shapes[2]._replace(edited=planned.scores.padded_keys is not None)

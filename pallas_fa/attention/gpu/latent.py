@@ -17,18 +17,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import gmem, registers, row_widen, smem
+from pallas_fa._gpu import all_to_all, gmem, registers, row_widen, smem
 from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, fence_for_async
-from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, divide
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, on_warps
 from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
-from pallas_fa.attention.gpu import cache, key_lists, softmax, tensors
+from pallas_fa.attention.gpu import cache, softmax, tensors
 from pallas_fa.attention.gpu.block import Block
 from pallas_fa.attention.gpu.epilogue import Results, read_sinks, store_result
 from pallas_fa.attention.gpu.key_lists import BLOCK_KEYS
+from pallas_fa.attention.gpu.latent_gather import Gatherer
 from pallas_fa.attention.gpu.latent_producer import (
     LATENT_DIM,
     PART_COLUMNS,
@@ -39,7 +40,7 @@ from pallas_fa.attention.gpu.latent_producer import (
     ThreadBlock,
 )
 from pallas_fa.attention.gpu.planned import Planned
-from pallas_fa.attention.gpu.producer import Producer, query_rows, stop_block
+from pallas_fa.attention.gpu.producer import Producer, by_warpgroup, query_rows, stop_block
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
@@ -67,6 +68,7 @@ class _Budget(NamedTuple):
 _BY_TMA, _CONVERTING = _Budget((168, 160, 24), 3, 10), _Budget((80, 160, 112), 0, 8)
 _IN_CLUSTER = _BY_TMA._replace(stages=11)  # alone, HBM delivers more with less in flight
 _WITH_V = _BY_TMA._replace(stages=6)  # and as many for V
+_CONVERTING_WITH_V = _CONVERTING._replace(stages=4)
 _GATHERING = _Budget((160, 160, 32), 3, 11)
 _WIDENING = _Budget((128, 160, 64), 2, 8, eager_pv=True, slots=3)
 
@@ -87,7 +89,7 @@ def latent_fwd(
         operands.block_table,
         planned.scores,
         operands.sinks,
-        v=None if spec.latent else tensors.for_kernel(v, spec.layout_kv),
+        v=None if spec.latent else cache.with_scale(spec, v, operands.v_scale),
     )
     return launch(planned, inputs)
 
@@ -95,18 +97,21 @@ def latent_fwd(
 def _loads(planned: Planned, inputs: Inputs[jax.Array]) -> tuple[_Budget, list[PipelineShape]]:
     """With the pipelines of the latent cache, the rotary cache and Q."""
     spec, cluster, by_tma = planned.spec, planned.plan.tiling.cluster, PipelineShape(1, 1)
-    by_stores = by_tma._replace(producer_warps=WARPGROUP_WARPS)
     by_copies = by_tma._replace(producer_warps=0, async_threads=WARPGROUP_THREADS)
     if inputs.lists is not None:
         return _GATHERING if inputs.kv.values.dtype == spec.dtype else _WIDENING, [by_copies] * 3
     if dequantises_kv(spec) or (inputs.k_rope and inputs.k_rope.values.dtype != spec.dtype):
-        return _CONVERTING, [by_stores, by_stores, by_tma]
+        budget = _CONVERTING if inputs.v is None else _CONVERTING_WITH_V
+        return budget, [*[by_warpgroup(spec, by_tma)] * 2, by_tma]
     shared = by_tma._replace(multicast=cluster)
     budget = _WITH_V if inputs.v is not None else _IN_CLUSTER if cluster > 1 else _BY_TMA
     return budget, [shared, shared, by_tma]
 
 
-def launch(planned: Planned, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+def launch(
+    planned: Planned, inputs: Inputs[jax.Array], splits: int = 1
+) -> tuple[jax.Array, jax.Array | None]:
+    """With `splits`, the plan is for clusters of so many thread blocks, and has one tile each."""
     spec, tiling, (budget, (kv, k_rope, q)) = (
         planned.spec,
         planned.plan.tiling,
@@ -137,7 +142,9 @@ def launch(planned: Planned, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.
     ) -> list[Role]:
         sm, (*loaded, probs, vectors) = lax.axis_index("sm"), buffers
         producer = Producer(spec, tiling, work_tiles, sm, inputs.scores, inputs.block_table)
-        shared = ThreadBlock(producer, inputs, budget.held_parts, Pipelines(*pipelines), *loaded)
+        shared = ThreadBlock(
+            producer, inputs, budget.held_parts, splits, Pipelines(*pipelines), *loaded
+        )
         own = _Consumers(
             shared, results, budget.eager_pv, Tile(probs, 0, ROWS, BLOCK_KEYS), vectors
         )
@@ -146,15 +153,34 @@ def launch(planned: Planned, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.
             shared.load_v if shared.pipelines.v else shared.load_rope,
             shared.load_q,
         )
-        load = shared.gather if inputs.lists else shared.convert if budget is _CONVERTING else load
-        return [own.run_qk, own.run_pv, load]
+        load = load if budget.held_parts else shared.convert
+        load = Gatherer(shared).run if inputs.lists else load
+        if splits == 1:
+            return [own.run_qk, own.run_pv, load]
+        return [_then_sync(own.run_qk), own.run_pv, _then_sync(load)]
 
     warpgroups = list(map(Warpgroups, (1, _PV_WARPGROUPS, 1), budget.registers))
     shapes = [*loads, to_pv, to_pv, to_pv, *loads[: inputs.v is not None]]
     kernel = Kernel(
-        "latent_attention", planned.plan.num_sms, warpgroups, buffers, shapes, tiling.cluster
+        "latent_attention",
+        planned.plan.num_sms,
+        warpgroups,
+        buffers,
+        shapes,
+        tiling.cluster * splits,
     )
     return planned.launch(kernel, roles, inputs)
+
+
+def _then_sync(role: Role) -> Role:
+    """With the PV warpgroups, in their `_merge`."""
+
+    def run(index: jax.Array) -> None:
+        role(index)
+        all_to_all.sync()
+        all_to_all.sync()
+
+    return run
 
 
 class _Probs(NamedTuple):
@@ -226,6 +252,7 @@ class _Consumers:
 
         def run_tile(work: WorkTile, tiles: jax.Array, blocks: jax.Array) -> None:
             queries, first = query_rows(shared.producer.tiling, work, 0), work.n_block_min
+            listed = inputs.lists and inputs.lists.of_query(work.sequence, first < work.n_block_max)
             q: list[Tile | jax.Array] = [
                 *hold(shared.position(tiles, blocks)),
                 *(
@@ -236,11 +263,11 @@ class _Consumers:
             ]
 
             def step(index: jax.Array, carry: _Carry) -> _Carry:
-                used = inputs.lists and inputs.lists.to_mask(work.sequence, index)
+                keys = listed.to_mask(index) if listed else []
                 count = index + (blocks - first)
                 scores = softmax.softcap(spec, self._qk(q, tiles, count, carry[1]))
-                if used:
-                    scores = key_lists.mask(scores, used)
+                if listed:
+                    scores = listed.mask(scores, keys)
                 else:
                     block = Block(spec, inputs.scores, queries, ListEntry(index, None), BLOCK_KEYS)
                     scores = block.scores(scores, None)
@@ -259,7 +286,10 @@ class _Consumers:
             self._store_probs(stop_block(work) - 1 + (blocks - first), last)
             pipelines.turn.publish(stop_block(work) - 1 + (blocks - first))
             pipelines.q.release(tiles)
-            factor, lse = softmax.normalise(spec, state, read_sinks(inputs.sinks, work, queries))
+            sinks = read_sinks(inputs.sinks, work, queries)
+            if sinks is not None and shared.splits > 1:
+                sinks += jnp.where(first == 0, 0.0, -jnp.inf)
+            factor, lse = softmax.normalise(spec, state, sinks)
             real = queries.token + gmem.row_token_and_head(queries.heads)[0] < work.q_len
             with pipelines.tile_end.producer_store(tiles):
                 smem.store_rows(self.vectors, _FACTOR_SLOT, jnp.where(real, factor, 0.0))
@@ -268,6 +298,22 @@ class _Consumers:
         tiles, blocks = shared.for_each_work_tile(run_tile)
         pipelines.probs.producer_tail(blocks)
         pipelines.tile_end.producer_tail(tiles)
+
+    def _merge(self, half: jax.Array, outs: list[jax.Array]) -> tuple[jax.Array, ...]:
+        """This rank's columns of the output over all splits, the LSE, and the first column."""
+        shared = self.shared
+        all_to_all.sync()  # every split's LSE is stored, and its stages are free
+        all_to_all.send(outs, shared.kv, half)
+        lses = [all_to_all.load_rows(self.vectors, _LSE_SLOT, n) for n in range(shared.splits)]
+        all_to_all.sync()
+        top = jnp.maximum(functools.reduce(jnp.maximum, lses), softmax.lowest(shared.producer.spec))
+        weights = [jnp.exp(lse - top) for lse in lses]
+        shares = all_to_all.receive(shared.kv, half, LATENT_DIM // _PV_WARPGROUPS)
+        terms = [x * broadcast_rows(w, x) for x, w in zip(shares, weights, strict=True)]
+        out, total = (functools.reduce(jnp.add, each) for each in (terms, weights))
+        out *= broadcast_rows(1.0 / jnp.maximum(total, 1.0), out)
+        part, column = divide(lax.axis_index("rank") * out.shape[1], PART_COLUMNS)
+        return out, top + jnp.log(total), (part * _PV_WARPGROUPS + half) * PART_COLUMNS + column
 
     def run_pv(self, half: jax.Array) -> None:
         shared = self.shared
@@ -296,7 +342,8 @@ class _Consumers:
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, tiles, blocks = carry
-            work = shared.trimmed(read_work_tile(WorkTile, shared.producer.work_tiles, row))
+            work = shared.own_split(read_work_tile(WorkTile, shared.producer.work_tiles, row))
+            work = shared.trimmed(work)
             stop = blocks + stop_block(work) - work.n_block_min
             outs = lax.fori_loop(
                 blocks,
@@ -309,9 +356,13 @@ class _Consumers:
             pipelines.tile_end.wait(tiles)
             factor, lse = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, _LSE_SLOT))
             pipelines.tile_end.release(tiles)
-            for part, out in zip(parts, outs, strict=True):
-                out *= broadcast_rows(factor, out)
-                store_result(spec, tiling, self.results, work, 0, out, lse, part * PART_COLUMNS)
+            scaled = (out * broadcast_rows(factor, out) for out in outs)
+            store = functools.partial(store_result, spec, tiling, self.results, work, 0)
+            if shared.splits > 1:
+                store(*self._merge(half, list(scaled)))
+            else:
+                for part, out in zip(parts, scaled, strict=True):
+                    store(out, lse, part * PART_COLUMNS)
             return work.next, tiles + 1, stop
 
         start: tuple[jax.Array, ...] = shared.producer.sm, jnp.int32(0), jnp.int32(0)

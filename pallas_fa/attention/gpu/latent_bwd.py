@@ -5,8 +5,8 @@ at a time. One warpgroup makes the probs and the other dS, and each holds half o
 gradient is added to global memory atomically, at a rate that bounds the kernel: so the dQ matmul
 and the next block's loads run under those additions.
 
-The sums may be larger than the L2 cache. So a tile starts as far into its list as the first SM is
-into its own, and wraps around. If the lists are sorted, all SMs then add to the same few keys.
+The sums may be larger than the L2 cache. The lists are then put in order first. A tile starts as
+far into its list as the first SM is into its own, and wraps around, so all add to the same keys.
 """
 
 import dataclasses
@@ -30,9 +30,11 @@ from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
 from pallas_fa.attention import sparse
-from pallas_fa.attention.gpu import key_lists, softmax
-from pallas_fa.attention.gpu.key_lists import BLOCK_KEYS, KeyLists
+from pallas_fa.attention.gpu import softmax
+from pallas_fa.attention.gpu.key_lists import BLOCK_KEYS, KeyList, KeyLists
+from pallas_fa.attention.gpu.key_order import in_rough_order
 from pallas_fa.attention.gpu.latent_producer import LATENT_DIM, ROPE_DIM
+from pallas_fa.attention.gpu.scheduler.tile_scheduler import L2_BYTES
 from pallas_fa.attention.gpu.sparse import tile_heads
 from pallas_fa.attention.problem import Operands, Spec
 
@@ -40,6 +42,7 @@ _HALF = LATENT_DIM // 2
 _CHUNK = 64  # columns of the keys' gradient that a warpgroup holds at once
 _REGISTERS = 232, 232, 40  # of the two consumers and the producer
 _FRACTION = 256  # of a list, in which progress is counted
+_CACHED_BYTES = L2_BYTES // 2  # of sums, which stay in the L2 cache in any order of additions
 
 
 class _Inputs[T](NamedTuple):
@@ -79,15 +82,15 @@ class _ThreadBlock:
         return tile_heads(self.spec.heads_q)
 
     def _for_each_tile(self, visit: Callable[..., None]) -> tuple[jax.Array, jax.Array]:
-        """Runs `visit(its first row, query, blocks, tiles before it, blocks before it)`."""
+        """Runs `visit(its first row, list, blocks, tiles before it, blocks before it)`."""
         sm, num_sms = lax.axis_index("sm"), lax.axis_size("sm")
         tiles = divide(len(self.inputs.dout) // self.heads - sm + num_sms - 1, num_sms)[0]
 
         def step(n: jax.Array, count: jax.Array) -> jax.Array:
             row = (n * num_sms + sm) * self.heads
-            query = divide(row, self.spec.heads_q)[0]
-            blocks = self.inputs.lists.num_blocks(query)
-            visit(row, query, blocks, n, count)
+            listed = self.inputs.lists.of_query(divide(row, self.spec.heads_q)[0])
+            blocks = listed.used_blocks()
+            visit(row, listed, blocks, n, count)
             return count + blocks
 
         return tiles, lax.fori_loop(0, tiles, step, jnp.int32(0))
@@ -107,7 +110,7 @@ class _ThreadBlock:
                 row_gather.copy(part, rows, 0, _columns(buffer, column, part.shape[1]))
 
         def load_tile(
-            row: jax.Array, query: jax.Array, blocks: jax.Array, tiles: jax.Array, count: jax.Array
+            row: jax.Array, listed: KeyList, blocks: jax.Array, tiles: jax.Array, count: jax.Array
         ) -> None:
             def rotate() -> None:
                 with pipelines.rotation.producer_store(tiles):
@@ -115,7 +118,7 @@ class _ThreadBlock:
                     smem.store_word(self.buffers.rotation, divide(done * blocks, _FRACTION)[0])
 
             def load_block(step: jax.Array) -> None:
-                rows = inputs.lists.to_gather(query, order(step))
+                rows = listed.to_gather(order(step))
                 with pipelines.k.producer_async(count + step):
                     gather(inputs.k, rows, self.buffers.k)
                 done = divide((order(step) + 1) * _FRACTION + blocks - 1, blocks)[0]
@@ -136,12 +139,12 @@ class _ThreadBlock:
         pipelines.k.producer_tail(count)
 
     def _make_probs(
-        self, query: jax.Array, block: jax.Array, count: jax.Array, lse: jax.Array
+        self, listed: KeyList, block: jax.Array, count: jax.Array, lse: jax.Array
     ) -> None:
-        mod, used = softmax.score_mod(self.spec), self.inputs.lists.to_mask(query, block)
+        mod, keys = softmax.score_mod(self.spec), listed.to_mask(block)
         self.pipelines.k.wait(count)
         qk = wgmma_wait(wgmma(_columns(self.buffers.q), _columns(self.buffers.k).T))
-        scores = key_lists.mask(mod.cap(qk), used)
+        scores = listed.mask(mod.cap(qk), keys)
         probs = mod.probs(scores, broadcast_rows(lse * mod.lse_factor, scores))
         with self.pipelines.probs.producer_store(count):
             smem.store_tile(
@@ -149,7 +152,7 @@ class _ThreadBlock:
             )
         self.pipelines.probs.wait(count)
 
-    def _make_ds(self, _: jax.Array, __: jax.Array, count: jax.Array, delta: jax.Array) -> None:
+    def _make_ds(self, _: KeyList, __: jax.Array, count: jax.Array, delta: jax.Array) -> None:
         self.pipelines.k.wait(count)
         dprobs = wgmma_wait(wgmma(_columns(self.dout), _columns(self.buffers.k, 0, LATENT_DIM).T))
         dprobs = (dprobs - broadcast_rows(delta, dprobs)) * self.spec.scale
@@ -171,7 +174,7 @@ class _ThreadBlock:
             chunks.append(LATENT_DIM)
 
         def run_tile(
-            row: jax.Array, query: jax.Array, blocks: jax.Array, tiles: jax.Array, count: jax.Array
+            row: jax.Array, listed: KeyList, blocks: jax.Array, tiles: jax.Array, count: jax.Array
         ) -> None:
             def own_rows(ref: Ref) -> Slice:
                 return Slice(ref, False, 0, row, 0, self.heads, ROWS)
@@ -183,8 +186,8 @@ class _ThreadBlock:
 
             def step(at: jax.Array, dq: list[jax.Array]) -> list[jax.Array]:
                 block = order(at - count)
-                rows = inputs.lists.by_row(query, block)
-                (self._make_probs, self._make_ds)[half](query, block, at, per_row)
+                rows = listed.by_row(block)
+                (self._make_probs, self._make_ds)[half](listed, block, at, per_row)
                 pipelines.ds.wait(at)
                 for n, column in enumerate(chunks):
                     dk = wgmma(ds.T, _columns(buffers.q, column, _CHUNK))
@@ -233,6 +236,9 @@ def latent_bwd(
     # A row with an LSE of -inf has probs of 0.
     lse = jnp.where(lse == -jnp.inf, jnp.inf, lse)
     lse, delta = (sparse.statistic_by_query(x).reshape(1, -1, 1, 1) for x in (lse, delta))
+    if operands.indices is not None and 4 * width * spec.max_kv > _CACHED_BYTES:
+        lists = operands.indices.reshape(-1, operands.indices.shape[-1])
+        operands = operands._replace(indices=in_rough_order(lists, spec.max_kv, interpret))
     inputs = _Inputs(
         [x.reshape(-1, x.shape[2]) for x in queries],
         keys,

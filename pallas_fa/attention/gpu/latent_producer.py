@@ -1,11 +1,9 @@
 """What the roles of the latent forward kernel share, and its producers.
 
-A cache arrives by TMA; through a warpgroup's registers if it is 8-bit or NZ; or, where each query
-has its own list of keys, by a warpgroup's cp.async.
+A cache arrives by TMA, or through a warpgroup's registers if it is 8-bit, NZ or in small pages.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import row_gather, row_widen, tma
+from pallas_fa._gpu import tma
 from pallas_fa._gpu.barriers import Pipeline
-from pallas_fa._gpu.launch import ROWS, divide
-from pallas_fa._gpu.row_gather import Rows
+from pallas_fa._gpu.launch import ROWS
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Ref
+from pallas_fa._math import cdiv
 from pallas_fa.attention.gpu.cache import Cache
 from pallas_fa.attention.gpu.key_lists import BLOCK_KEYS, KeyLists
 from pallas_fa.attention.gpu.producer import (
@@ -53,7 +51,7 @@ class Inputs[T](NamedTuple):
     scores: ScoreOperands[T]
     sinks: T | None  # float32 (Nq,)
     lists: KeyLists | None = None
-    v: T | None = None  # if it is not the latent cache
+    v: Cache[T] | None = None  # if it is not the latent cache
 
 
 class Pipelines[T](NamedTuple):
@@ -71,6 +69,7 @@ class ThreadBlock:
     producer: Producer
     inputs: Inputs[Ref]
     held_parts: int
+    splits: int  # thread blocks of a cluster, among which each tile's list is split
     pipelines: Pipelines[Pipeline]
     kv: Ref
     v: Ref
@@ -102,18 +101,26 @@ class ThreadBlock:
         rest = LATENT_DIM - self.held_parts * PART_COLUMNS
         return Tile(self.q, 0, ROWS, rest), Tile(self.q, 0, ROWS, ROPE_DIM, 0, rest)
 
+    def own_split(self, work: WorkTile) -> WorkTile:
+        """This thread block's blocks, where a cluster splits every tile."""
+        if self.splits == 1:
+            return work
+        blocks = cdiv(self.producer.spec.max_kv // BLOCK_KEYS, self.splits)
+        first = lax.axis_index("rank") * blocks
+        return work._replace(n_block_min=first, n_block_max=first + blocks)
+
     def trimmed(self, work: WorkTile) -> WorkTile:
         """Without the blocks after its list's last used slot."""
         if (lists := self.inputs.lists) is None:
             return work
-        used = lists.num_blocks(work.sequence)
-        return work._replace(n_block_max=jnp.minimum(work.n_block_max, used))
+        used = lists.of_query(work.sequence).used_blocks(work.n_block_min, work.n_block_max)
+        return work._replace(n_block_max=used)
 
     def for_each_work_tile(self, visit: Callable[[WorkTile, jax.Array, jax.Array], None]) -> Counts:
         """Runs `visit(work tile, tiles before it, blocks before it)`."""
 
         def step(work: WorkTile, counts: Counts) -> Counts:
-            work = self.trimmed(work)
+            work = self.trimmed(self.own_split(work))
             visit(work, *counts)
             return counts[0] + 1, counts[1] + stop_block(work) - work.n_block_min
 
@@ -147,7 +154,7 @@ class ThreadBlock:
 
             @pl.loop(work.n_block_min, stop_block(work))
             def _load_block(block: jax.Array) -> None:
-                pages = producer.pages(reader, v, block, pipeline)
+                pages = producer.pages(reader, v.values, block, pipeline)
                 for part in range(PARTS):
                     at = (blocks + block - work.n_block_min) * PARTS + part
                     tile = Tile(self.v, pipeline.stage(at), BLOCK_KEYS, PART_COLUMNS)
@@ -184,102 +191,10 @@ class ThreadBlock:
         pipeline.producer_tail(self.position(*self.for_each_work_tile(load_tile)))
 
     def convert(self, _: jax.Array) -> None:
-        """The producer warpgroup of an 8-bit or NZ cache."""
+        """The producer warpgroup of an 8-bit or NZ cache, or of small pages."""
         streams = [Stream(self.inputs.kv, self.kv, self.pipelines.kv, PARTS)]
         if self.inputs.k_rope is not None:
             streams.insert(0, Stream(self.inputs.k_rope, self.k_rope, self.pipelines.k_rope))
+        if self.inputs.v is not None and self.pipelines.v is not None:
+            streams.append(Stream(self.inputs.v, self.v, self.pipelines.v, PARTS))
         self.producer.convert_kv(streams, _LOAD_REGISTERS, (self._load_q_tile, self.pipelines.q))
-
-    def _gather_q(self, work: WorkTile, tiles: jax.Array, blocks: jax.Array) -> None:
-        inputs, (rest, rope) = self.inputs, self.q_tiles
-        first = work.sequence * self.producer.spec.heads_q + work.head
-        rows = row_gather.consecutive(first, self.producer.tiling.heads, ROWS)
-        for part in range(self.held_parts):
-            at = self.position(tiles, blocks) + part
-            with self.pipelines.kv.producer_async(at):
-                row_gather.copy(inputs.q, rows, part * PART_COLUMNS, self.part(at))
-        with self.pipelines.q.producer_async(tiles):
-            row_gather.copy(inputs.q, rows, LATENT_DIM - rest.columns, rest)
-            if inputs.q_rope is not None:
-                row_gather.copy(inputs.q_rope, rows, 0, rope)
-
-    def _gather_rope(self, rows: Rows, count: jax.Array) -> None:
-        if self.inputs.k_rope is not None:
-            with self.pipelines.k_rope.producer_async(count):
-                row_gather.copy(self.inputs.k_rope.values, rows, 0, self.rope(count))
-
-    def _gather_blocks(
-        self, lists: KeyLists, work: WorkTile, tiles: jax.Array, blocks: jax.Array
-    ) -> None:
-        def load_block(block: jax.Array, rows: Rows) -> Rows:
-            following = lists.to_gather(work.sequence, block + 1)
-            count = blocks + block - work.n_block_min
-            self._gather_rope(rows, count)
-            for part in range(PARTS):
-                at = self.position(tiles + 1, count) + part
-                with self.pipelines.kv.producer_async(at):
-                    row_gather.copy(self.inputs.kv.values, rows, part * PART_COLUMNS, self.part(at))
-            return following
-
-        rows = lists.to_gather(work.sequence, work.n_block_min)
-        self._gather_q(work, tiles, blocks)
-        lax.fori_loop(work.n_block_min, stop_block(work), load_block, rows)
-
-    def _widen_blocks(
-        self, lists: KeyLists, work: WorkTile, tiles: jax.Array, blocks: jax.Array
-    ) -> None:
-        """Each part that is widened makes way for the copy of a later one."""
-        (values, scale, _), first, stop = self.inputs.kv, work.n_block_min, stop_block(work)
-        ahead = self.landing.shape[0]
-
-        def read(block: jax.Array) -> Rows:
-            return lists.to_gather(work.sequence, block, block < stop)
-
-        def slot(count: jax.Array, part: int) -> jax.Array:
-            return divide(count * PARTS + part, ahead)[1]
-
-        def scale_slot(count: jax.Array, part: int) -> tuple[Ref, jax.Array] | None:
-            if scale is None:
-                return None
-            return self.scales, (count & 1) * PARTS + part * scale.shape[1] // PARTS
-
-        def start(rows: Rows, count: jax.Array, part: int) -> None:
-            row_widen.start(values, rows, part * PART_COLUMNS, self.landing, slot(count, part))
-            if part == 0 and scale is not None:
-                row_widen.start_scales(scale, rows, self.scales, (count & 1) * PARTS)
-
-        def widen_block(block: jax.Array, rows: list[Rows]) -> list[Rows]:
-            count = blocks + block - first
-            for part in range(PARTS):
-                at = self.position(tiles + 1, count) + part
-                source = self.landing, slot(count, part), scale_slot(count, part)
-                stage = self.pipelines.kv.producer_store(at)
-                row_widen.widen(*source, ahead - 1, self.part(at), stage)
-                later, its_part = divmod(part + ahead, PARTS)
-                if its_part == 0:
-                    pl.when(block + 1 < stop)(lambda: self._gather_rope(rows[1], count + 1))
-                start(rows[later], count + later, its_part)
-                row_widen.commit()
-                if its_part == PARTS - 1:  # into the registers that this block's rows have left
-                    following = read(block + 2)
-            return [rows[1], following]
-
-        rows = [read(first), read(first + 1)]
-        self._gather_q(work, tiles, blocks)
-        self._gather_rope(rows[0], blocks)
-        for part in range(ahead):
-            start(rows[0], blocks, part)
-            row_widen.commit()
-        lax.fori_loop(first, stop, widen_block, rows)
-        row_widen.wait()  # for the copies past the last block, whose slots the next tile takes
-
-    def gather(self, _: jax.Array) -> None:
-        """The producer warpgroup of `lists`."""
-        widens, pipelines = self.inputs.kv.values.dtype != self.kv.dtype, self.pipelines
-        load_tile = self._widen_blocks if widens else self._gather_blocks
-        assert self.inputs.lists is not None
-        tiles, blocks = self.for_each_work_tile(functools.partial(load_tile, self.inputs.lists))
-        pipelines.q.producer_tail(tiles)
-        pipelines.kv.producer_tail(self.position(tiles, blocks))
-        if self.inputs.k_rope is not None:
-            pipelines.k_rope.producer_tail(blocks)

@@ -27,8 +27,11 @@ def unsupported(spec: Spec) -> str | None:
         )
     if (widest := max(spec.head_dim, spec.head_dim_v)) > LATENT_DIM:
         return f"it has head dim {widest}, and the kernels take from 1 to {LATENT_DIM}"
-    if is_wide(spec) and not spec.latent and dequantises_kv(spec):
-        return f"with head dim {widest}, the kernel takes no PA_NZ, and pages of 16, 32, ... keys"
+    if is_wide(spec) and dequantises_kv(spec) and min(spec.head_dim, spec.head_dim_v) < LATENT_DIM:
+        return (
+            f"with head dim {widest}, the kernel takes 8-bit keys, PA_NZ and pages that are no "
+            f"multiple of 16 only if q's and v's are both {LATENT_DIM}"
+        )
     if PARTS % spec.scale_blocks:
         return f"its scale has {spec.scale_blocks} blocks of channels, and the kernel takes 2 or 4"
     return None

@@ -13,9 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_fa._gpu import convert, launch, smem, tma
-from pallas_fa._gpu.barriers import Edit, Pipeline
+from pallas_fa._gpu.barriers import Edit, Pipeline, PipelineShape
 from pallas_fa._gpu.gmem import Slice
-from pallas_fa._gpu.launch import ROWS, divide
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, divide
 from pallas_fa._gpu.smem import SWIZZLE_COLUMNS, Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.attention.gpu import tensors
@@ -23,7 +23,7 @@ from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.cache import Cache, KeyReader
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import L2_BYTES, WorkTile, read_work_tile
-from pallas_fa.attention.gpu.scheduler.tiling import Tiling
+from pallas_fa.attention.gpu.scheduler.tiling import Tiling, gathers_kv
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands, block_words
 from pallas_fa.attention.problem import Spec
 
@@ -74,6 +74,13 @@ def zero_padding(tiles: list[Tile], words: list[jax.Array]) -> Edit:
             smem.zero_rows(tile, words)
 
     return Edit(functools.reduce(operator.or_, words) != 0, store)
+
+
+def by_warpgroup(spec: Spec, shape: PipelineShape) -> PipelineShape:
+    """For a pipeline that `Producer.convert_kv` fills."""
+    if gathers_kv(spec):
+        return shape._replace(producer_warps=0, async_threads=WARPGROUP_THREADS)
+    return shape._replace(producer_warps=WARPGROUP_WARPS)
 
 
 class Stream(NamedTuple):
@@ -218,13 +225,14 @@ class Producer:
                 if bias:
                     launch.on_first_warp(lambda: self._load_bias(bias, work, block, count))
                 for cache, buffer, pipeline, parts in streams:
-                    jobs = []
+                    jobs, copies = [], pipeline.by_thread and cache.values.dtype == buffer.dtype
+                    stage = pipeline.producer_async if copies else pipeline.producer_store
                     for part in range(parts):
                         step, width = count * parts + part, buffer.shape[2]
                         tile = Tile(buffer, pipeline.stage(step), keys, width)
                         groups = reader.groups(cache, block * keys, tile, part * width, words)
-                        jobs.append(convert.Job(groups, pipeline.producer_store(step)))
-                    convert.copy(jobs, registers)
+                        jobs.append(convert.Job(groups, stage(step)))
+                    convert.copy_async(jobs) if copies else convert.copy(jobs, registers)
 
             stop = first_count + stop_block(work) - work.n_block_min
             pl.loop(own_from(first_count), stop, step=stride)(load_block)

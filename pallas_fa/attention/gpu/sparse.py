@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa import backends
-from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.launch import ROWS, round_up
+from pallas_fa._math import cdiv
 from pallas_fa.attention import sparse
 from pallas_fa.attention.gpu import latent
 from pallas_fa.attention.gpu.cache import Cache
@@ -24,11 +25,25 @@ from pallas_fa.attention.problem import Operands, Spec
 
 _LEAST_BLOCKS = 2  # in a split: with one, loading Q and storing the partial result take longer
 _WHOLE_WAVES = 4  # from so many on, SMs take neighbouring queries, which choose much the same keys
+_MERGE_BLOCKS = 3  # what a merge through global memory costs
+# A cluster's size: what its merge costs, and the share of the SMs that such clusters always fill,
+# though none spans two GPCs. Larger ones trade their results too slowly.
+_CLUSTERS = {2: (1.0, 1.0), 4: (1.5, 0.9)}
 
 
 def tile_heads(heads: int) -> int:
     """The most heads of one query that fit a tile and divide them all."""
     return max(n for n in range(1, ROWS + 1) if heads % n == 0)
+
+
+def _cluster_splits(tiles: int, blocks: int, num_sms: int) -> int:
+    """How many thread blocks should split each tile and merge it in their SMEM; else 1."""
+    split = max(cdiv(tiles * blocks, num_sms), _LEAST_BLOCKS) + _MERGE_BLOCKS
+    costs: dict[int, float] = {1: min(split, cdiv(tiles, num_sms) * blocks)}
+    for size, (merge, share) in _CLUSTERS.items():
+        if tiles * size <= share * num_sms:
+            costs[size] = cdiv(blocks, size) + merge
+    return min(costs, key=costs.__getitem__)
 
 
 def _for_kernel(spec: Spec, cache: sparse.FlatCache, widens: bool) -> Cache[jax.Array]:
@@ -44,7 +59,7 @@ def sparse_fwd(
 ) -> tuple[jax.Array, jax.Array | None]:
     latent_cache, *rope_cache = sparse.flat_caches(spec, kv, operands)
     lists = KeyLists.of(spec, operands, len(latent_cache.values))
-    queries, slots = len(lists.counts), len(lists.rows) // len(lists.counts)
+    queries, slots = lists.queries, round_up(lists.slots, BLOCK_KEYS)
     flat = dataclasses.replace(
         spec,
         batch=queries,
@@ -59,15 +74,19 @@ def sparse_fwd(
         causal=False,
         left=None,
         right=None,
+        traced_window=False,
         by_depth=False,
     )
     heads, num_sms = tile_heads(spec.heads_q), backends.num_sms(interpret)
     tiles = queries * spec.heads_q // heads
+    may_cluster = not (interpret or spec.deterministic)
+    splits = _cluster_splits(tiles, slots // BLOCK_KEYS, num_sms) if may_cluster else 1
     in_waves = tiles >= _WHOLE_WAVES * num_sms
     num_sms = min(num_sms, max(tiles * slots // (_LEAST_BLOCKS * BLOCK_KEYS), tiles))
     tiling, lengths = Tiling(1, heads, BLOCK_KEYS, in_waves=in_waves), FullLengths(None, 0)
     sequences = lengths.sequences(flat)
-    plan = make_plan(flat, sequences, useful_sms(flat, tiling, num_sms), tiling)
+    num_sms = tiles if splits > 1 else useful_sms(flat, tiling, num_sms)
+    plan = make_plan(flat, sequences, num_sms, tiling, split_kv=splits == 1)
     planned = Planned.of(flat, plan, Operands(sequences, lengths), interpret)
     q, *q_rope = (x.reshape(-1, x.shape[2]) for x in sparse.flat_queries(spec, q, operands))
     inputs = Inputs(
@@ -80,6 +99,6 @@ def sparse_fwd(
         operands.sinks,
         lists,
     )
-    out, lse = latent.launch(planned, inputs)
+    out, lse = latent.launch(planned, inputs, splits)
     lse = None if lse is None else sparse.finish_lse(spec, operands, lse)
     return sparse.in_layout(spec, out[:, 0], spec.layout_out), lse

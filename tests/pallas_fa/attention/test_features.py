@@ -85,6 +85,8 @@ ON_GPU = {
     "dims-320-64": ([90, 1], [200, 900], _PAGED | {"dims": (320, 64), "layout": "TND"}),
     "dims-64-400": ([33], [70], {"dims": (64, 400), "layout": "BNSD", "window": (100, 7)}),
     "pages-of-1-prefill": ([90, 1], [200, 90], _PAGED | {"page_size": 1, "dims": (128, 128)}),
+    "pages-of-1-dims-512": ([1, 3], [200, 9], _PAGED | {"page_size": 1, "dims": (512, 512)}),
+    "dims-512-fp8": ([70], [140], {"dims": (512, 512), "kv_dtype": FP8, "causal": True}),
     "pages-of-5-fp8": ([1, 1], [300, 17], _PAGED | {"page_size": 5, "kv_dtype": FP8}),
     "pages-of-24-nz": ([3], [50], _PAGED | {"page_size": 24, "layout_kv": "PA_NZ"}),
     "pages-of-2000": ([3], [500], _PAGED | {"page_size": 2000, "layout_kv": "PA_BNBD"}),

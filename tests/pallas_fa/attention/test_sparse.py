@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_fa import backends, latent_attention, plan_attention
+from pallas_fa.attention.gpu.key_order import in_rough_order
 from tests import jax_internals
 from tests.pallas_fa.sequences import Side
 
@@ -200,9 +201,17 @@ def test_cases_on_xla(name):
     case.check(function(**arrays))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=on_gpu) for name in CASES])
+# Their sizes choose paths that only a whole GPU takes.
+LARGE = {
+    "merged in pairs": lambda: Case((1, 2) * 10, (90, 700) * 10, 1100, sinks=True, layouts=PAGED),
+    "empty splits": lambda: Case((530,), (300,), 640, rope=0),
+    "ordered gradients": lambda: Case((3,), (12000,), 4200, grad=True),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=on_gpu) for name in CASES | LARGE])
 def test_cases_on_the_gpu(name):
-    case = CASES[name]()
+    case = (CASES | LARGE)[name]()
     function, arrays = case.call(backend="gpu")
     case.check(function(**arrays))
 
@@ -213,6 +222,15 @@ def test_cases_in_the_gpu_interpreter(name):
     function, arrays = case.call(backend="gpu", interpret=True)
     case.check(function(**arrays))
     assert not jax_internals.races_found("gpu")
+
+
+def test_the_backward_pass_orders_a_list_and_loses_no_key():
+    lists = np.int32(np.random.default_rng(0).integers(-200, 1400, (2, 200)))
+    for given, ordered in zip(lists, np.asarray(in_rough_order(lists, 1270, True)), strict=True):
+        used = np.sort(given[(given >= 0) & (given < 1270)])
+        np.testing.assert_array_equal(np.sort(ordered[: len(used)]), used)
+        np.testing.assert_array_equal(ordered[: len(used)] // 10, used // 10)
+        assert ((ordered[len(used) :] < 0) | (ordered[len(used) :] >= 1270)).all()
 
 
 @pytest.mark.parametrize("rope", [0, pytest.param(64, marks=pytest.mark.slow)])

@@ -274,7 +274,8 @@ def _balance(
         return split_up()
     whole = balance.assign_whole(tiles, num_sms)
     cut, merges = split_up()
-    split_time = _LEAST_SPEEDUP * balance.longest_load(tiles, cut, num_sms) + merge_cost
+    speedup = 1 if tiling.in_waves else _LEAST_SPEEDUP  # a gather waits for latency, not bandwidth
+    split_time = speedup * balance.longest_load(tiles, cut, num_sms) + merge_cost
     if merges.num_splits.any() and split_time < balance.longest_load(tiles, whole, num_sms):
         return cut, Merges(*(field[merges.num_splits > 0] for field in merges))
     return whole, None

@@ -63,6 +63,11 @@ def has_small_pages(spec: Spec) -> bool:
     return bool(spec.page_size and spec.page_size % 16)
 
 
+def gathers_kv(spec: Spec) -> bool:
+    """Whether `dequantises_kv`'s producers have nothing to convert, and so copy with cp.async."""
+    return has_small_pages(spec) and spec.kv_dtype is None
+
+
 def dequantises_kv(spec: Spec) -> bool:
     """Whether K and V pass through a producer's registers: 8-bit ones, and others as if so."""
     return spec.kv_dtype is not None or spec.layout_kv == "PA_NZ" or has_small_pages(spec)
