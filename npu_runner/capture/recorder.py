@@ -119,6 +119,7 @@ class Recorder(TorchFunctionMode):
     """`cases` names what was stored. `skipped` holds (op, reason) for each call that was not."""
 
     copies_weights = True  # if not, a reader may store a sketch of them, with `sketched_rows`
+    revises = True  # a call may be stored in another form, whose output no module holds
 
     def __init__(
         self,
@@ -242,7 +243,7 @@ class Recorder(TorchFunctionMode):
         with self.attempt(site):
             if self.wants(site):
                 call = read()
-                for follower in self._followers:
+                for follower in self._followers if self.revises else ():
                     call = follower.revise(call)
                 self._store(site, call, where)
 

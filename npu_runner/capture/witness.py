@@ -17,7 +17,7 @@ from npu_runner.worker import require
 class Witness(Recorder):
     """Modules' cases cover everything, so a call that it cannot store is no skipped call."""
 
-    copies_weights = False
+    copies_weights = revises = False
 
     def __init__(
         self,

@@ -134,7 +134,7 @@ def fusion_v3(a):
 npu.impl("_npu_dropout_gen_mask.Tensor", drawn_mask, "CPU")
 register(npu, torch.ops.npu.npu_fusion_attention_v3, fusion_v3, "AutogradCPU")
 unread = [
-    "npu_sparse_attn_sharedkv",
+    "npu_kv_quant_sparse_attn_sharedkv",
     "chunk_gated_delta_rule_fwd_h",
 ]
 for name in (*unread, "swish"):
