@@ -92,7 +92,10 @@ class JaxBackend:
         except jax.errors.JaxRuntimeError as error:
             # A fault poisons a GPU's context, and an interpreter's state.
             raise DeviceLost(one_line(error)) from error
-        return Result(outputs, call.op_called, timing, call.notes, details, last)
+        notes = list(call.notes)
+        if reason := details.pop("no_device_time", None):
+            notes.append(f"wall time, since the profiler gave no device time: {reason}")
+        return Result(outputs, call.op_called, timing, notes, details, last)
 
     def _compile(self, function: Program, call: Call) -> tuple[Program, float]:
         if call.key is None or call.key not in self._compiled:
@@ -121,6 +124,7 @@ class JaxBackend:
                     names = list(dict.fromkeys(name[:120] for name, _ in launches[0]))
                     details = {"launches": len(launches[0]), "kernels": names}
                     return Timing("device", samples, compile_s, "CUPTI"), details
+                details["no_device_time"] = "CUPTI recorded no kernel"
         if self.target.platform == "tpu":
             try:
                 on_device = tpu_profile.measure(lambda: function(arrays), len(samples))
