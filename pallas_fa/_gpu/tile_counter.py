@@ -7,14 +7,41 @@ import jax.numpy as jnp
 
 from pallas_fa._gpu.barriers import Pipeline
 from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx
-from pallas_fa._gpu.types import Ref, Registers, Value
+from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx, run_ptx
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
 _FROM_FIRST_LANE = "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff;"
 
 
 def new_counter() -> Ref:
     return jax.new_ref(jnp.zeros((1, 1), jnp.int32))
+
+
+def take(counter: Ref, wanted: Index = 1) -> jax.Array:
+    """The counter's next number, for a whole warp. Unless it is `wanted`, any number."""
+    text = f""".reg .pred p; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 p, n, 0;
+    setp.gt.and.s32 p, $2, 0, p; @p atom.global.add.s32 n, [$1], 1; {_FROM_FIRST_LANE}"""
+
+    def emit(ref: Value, zero: Value, wanted: Value) -> Registers:
+        return ptx(text, row_pointer(ref, zero, zero), wanted, results=[i32()])
+
+    return inline(emit, 0, wanted, refs=[counter], write=True, returns=[INT32_SCALAR])[0]
+
+
+def write_words(address: jax.Array, *words: jax.Array) -> None:
+    """Puts int32 scalars in SMEM."""
+    text = "".join(f"st.shared.b32 [$0 + {4 * n}], ${1 + n};" for n in range(len(words)))
+    run_ptx(text, address, *words)
+
+
+def read_words(address: jax.Array, count: int) -> list[jax.Array]:
+    """Through a shuffle, from which ptxas knows that the warp's lanes agree on them."""
+    text = ".reg .b32 n; ld.shared.b32 n, [$1 + {}];" + _FROM_FIRST_LANE
+
+    def emit(at: Value) -> Registers:
+        return [ptx(text.format(4 * n), at, results=[i32()])[0] for n in range(count)]
+
+    return inline(emit, address, returns=[INT32_SCALAR] * count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,25 +57,15 @@ class TileCounter:
     def fetch(self, count: jax.Array) -> jax.Array:
         if interpreted():
             return count
-        text = f""".reg .pred p; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 p, n, 0;
-        @p atom.global.add.s32 n, [$1], 1; @p st.shared.b32 [$2], n; {_FROM_FIRST_LANE}"""
-
-        def emit(ref: Value, zero: Value, address: Value) -> Registers:
-            return ptx(text, row_pointer(ref, zero, zero), address, results=[i32()])
-
         with self.pipeline.producer_store(count):
-            word = self.pipeline.spare_word
-            return inline(emit, 0, word, refs=[self.counter], write=True, returns=[INT32_SCALAR])[0]
+            number = take(self.counter)
+            write_words(self.pipeline.spare_word, number)
+        return number
 
     def read(self, count: jax.Array) -> jax.Array:
         if interpreted():
             return count
-        text = f".reg .b32 n; ld.shared.b32 n, [$1]; {_FROM_FIRST_LANE}"
         self.pipeline.wait(count)
-        (number,) = inline(
-            lambda address: ptx(text, address, results=[i32()]),
-            self.pipeline.spare_word,
-            returns=[INT32_SCALAR],
-        )
+        (number,) = read_words(self.pipeline.spare_word, 1)
         self.pipeline.release(count)
         return number

@@ -13,14 +13,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_fa._gpu import launch
+from pallas_fa._gpu import launch, tile_counter
 from pallas_fa._gpu.barriers import Pipeline, PipelineShape
-from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx
-from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
+from pallas_fa._gpu.launch import interpreted
+from pallas_fa._gpu.types import Index, Ref, Scratch
 
 _STAGES, _WORDS = 2, 8
-_FROM_FIRST_LANE = "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff;"
 
 type Body[W] = Callable[[W, jax.Array], jax.Array]  # (work, a pipeline's count) -> its next count
 
@@ -96,14 +94,7 @@ class WorkQueue[W: tuple[Any, ...]]:
         sm, num_sms = lax.axis_index("sm"), lax.axis_size("sm")
         if self.counter is None:
             return sm + n * num_sms
-        text = f""".reg .pred p; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 p, n, 0;
-        setp.gt.and.s32 p, $2, 0, p; @p atom.global.add.s32 n, [$1], 1; {_FROM_FIRST_LANE}"""
-
-        def emit(ref: Value, zero: Value, n: Value) -> Registers:
-            return ptx(text, row_pointer(ref, zero, zero), n, results=[i32()])
-
-        (taken,) = inline(emit, 0, n, refs=[self.counter], write=True, returns=[INT32_SCALAR])
-        return jnp.where(n == 0, sm, num_sms + taken)
+        return jnp.where(n == 0, sm, num_sms + tile_counter.take(self.counter, n))
 
     def _address(self, n: jax.Array) -> jax.Array:
         return launch.shared_address(self.words) + self.pipeline.stage(n) * (4 * _WORDS)
@@ -111,21 +102,15 @@ class WorkQueue[W: tuple[Any, ...]]:
     def _write(self, n: jax.Array, words: list[jax.Array]) -> None:
         if interpreted():
             self.words[self.pipeline.stage(n), : len(words)] = jnp.stack(words)
-            return
-        text = "".join(f"st.shared.b32 [$0 + {4 * i}], ${1 + i};" for i in range(len(words)))
-        launch.run_ptx(text, self._address(n), *words)
+        else:
+            tile_counter.write_words(self._address(n), *words)
 
     def _read(self, n: jax.Array) -> list[jax.Array]:
         count = 1 + len(self.kind._fields)
-
-        def emit(address: Value) -> Registers:
-            text = ".reg .b32 n; ld.shared.b32 n, [$1 + {}];" + _FROM_FIRST_LANE
-            return [ptx(text.format(4 * i), address, results=[i32()])[0] for i in range(count)]
-
         self.pipeline.wait(n)
         if interpreted():
             words = list(self.words[self.pipeline.stage(n), :count])
         else:
-            words = inline(emit, self._address(n), returns=[INT32_SCALAR] * count)
+            words = tile_counter.read_words(self._address(n), count)
         self.pipeline.release(n)
         return words
