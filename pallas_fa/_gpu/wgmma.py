@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_fa._gpu.launch import ROWS, f32, inline, interpreted, ptx_type
+from pallas_fa._gpu.launch import ROWS, f32, i32, inline, interpreted, ptx_type
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Registers, Value
 
@@ -28,7 +28,8 @@ def wgmma(
     """Starts `acc + a @ b` in float32. `a` is (64, k); in registers it is from `downcast`.
 
     If the int32 `accumulate` is 0, `acc` only lends its registers, and need not be cleared.
-    FP8 operands are both in SMEM with k along their rows: `a` as it is, and `b` transposed.
+    8-bit operands in SMEM have k along their rows: `a` as it is, and `b` transposed. On the
+    device, the sums of int8 operands are int32.
     """
     if interpreted():
 
@@ -50,7 +51,8 @@ def wgmma(
     count = width // 2
     accumulator = ", ".join(f"${index}" for index in range(count))
     first_input = count if acc is None else 2 * count
-    kind, step_depth = ptx_type(b.dtype), _STEP_BYTES // b.dtype.itemsize
+    integers, step_depth = b.dtype == jnp.int8, _STEP_BYTES // b.dtype.itemsize
+    kinds = "s32.s8.s8" if integers else "f32" + f".{ptx_type(b.dtype)}" * 2
     lines = [".reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
     add = str(int(acc is not None))
     if accumulate is not None:
@@ -65,10 +67,10 @@ def wgmma(
         else:
             registers = ", ".join(f"${first_input + 1 + 4 * step + i}" for i in range(4))
             left, flags = f"{{{registers}}}", f"{int(not b.transposed)}"
-        transposes = f", {flags}" if b.dtype.itemsize == 2 else ""
+        options = ", 1, 1" * (not integers) + f", {flags}" * (b.dtype.itemsize == 2)
         lines.append(
-            f"wgmma.mma_async.sync.aligned.m64n{width}k{step_depth}.f32.{kind}.{kind}"
-            f" {{{accumulator}}}, {left}, b, {1 if step else add}, 1, 1{transposes};"
+            f"wgmma.mma_async.sync.aligned.m64n{width}k{step_depth}.{kinds}"
+            f" {{{accumulator}}}, {left}, b, {1 if step else add}{options};"
         )
     lines.append("wgmma.commit_group.sync.aligned;")
 
@@ -76,10 +78,10 @@ def wgmma(
         b_address: Value, left: Value | Registers, initial: Sequence[Value] = (), *flag: Value
     ) -> list[Registers]:
         inputs = [b_address, *([left] if isinstance(left, ir.Value) else left), *flag]
-        return [_update_registers("\n".join(lines), count, initial, inputs)]
+        return [_update_registers("\n".join(lines), count, initial, inputs, integers)]
 
     values = [b.address(16), a.address(16) if isinstance(a, Tile) else a]
-    result = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
+    result = jax.ShapeDtypeStruct((ROWS, width), jnp.int32 if integers else jnp.float32)
     return inline(
         emit, *values, *(x for x in (acc, accumulate) if x is not None), returns=[result]
     )[0]
@@ -97,12 +99,13 @@ def _descriptor(name: str, operand: int, tile: Tile, step: int, k_is_rows: bool)
 
 
 def _update_registers(
-    text: str, count: int, initial: Sequence[Value], inputs: Registers
+    text: str, count: int, initial: Sequence[Value], inputs: Registers, integers: bool
 ) -> Registers:
-    """PTX that writes `count` float registers, in place if `initial` gives their values."""
-    constraints = ["=&f"] * count + [str(i) for i in range(len(initial))] + ["r"] * len(inputs)
+    """PTX that writes `count` registers, in place if `initial` gives their values."""
+    kind, output = (i32(), "=&r") if integers else (f32(), "=&f")
+    constraints = [output] * count + [str(i) for i in range(len(initial))] + ["r"] * len(inputs)
     results = llvm.inline_asm(
-        llvm.StructType.get_literal([f32()] * count),
+        llvm.StructType.get_literal([kind] * count),
         [*initial, *inputs],
         f"{{ {text} }}",
         ",".join(constraints),
@@ -110,7 +113,7 @@ def _update_registers(
         convergent=True,
     )
     assert isinstance(results, ir.Value)
-    return [llvm.extractvalue(f32(), results, [index]) for index in range(count)]
+    return [llvm.extractvalue(kind, results, [index]) for index in range(count)]
 
 
 def wgmma_wait(matmul: Pending, pending: int = 0) -> jax.Array:
@@ -122,6 +125,6 @@ def wgmma_wait(matmul: Pending, pending: int = 0) -> jax.Array:
     text = f"wgmma.wait_group.sync.aligned {pending};"
 
     def emit(registers: Registers) -> list[Registers]:
-        return [_update_registers(text, len(registers), registers, [])]
+        return [_update_registers(text, len(registers), registers, [], matmul.dtype == jnp.int32)]
 
     return inline(emit, matmul, returns=[matmul])[0]

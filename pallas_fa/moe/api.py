@@ -226,9 +226,10 @@ def _in_32_bits(x: Any) -> Any:
     """A value that is out of range stays so."""
     if x.dtype.itemsize > 4 or x.dtype == np.uint32:
         x = x.clip(max(-1, np.iinfo(x.dtype).min), np.iinfo(np.int32).max)
-    return x.astype(np.int32)
+    return x if x.dtype == np.int32 else x.astype(np.int32)
 
 
+@functools.lru_cache(64)
 def _elementwise(activation: Activation) -> Activation:
     advice = "it must be an elementwise JAX function of (gate, up)"
     try:

@@ -65,12 +65,16 @@ def _of_activation(activation: Activation) -> str | None:
 
 def _of_matrices(x: jax.Array, w: Matrices) -> str | None:
     (experts, depth, _, width), columns = w.values.shape, _ROW_BYTES // w.values.dtype.itemsize
-    if x.dtype not in ("bfloat16", "float16"):
+    if x.dtype == jnp.float32:
         return f"x is {x.dtype}, and the kernel takes bfloat16 or float16"
     if experts > MAX_EXPERTS:
         return f"there are {experts} experts, and the kernel takes at most {MAX_EXPERTS}"
-    if depth % 8 or width % columns:
-        return f"a weight is {depth} by {width}, and the kernel takes multiples of 8 by {columns}"
+    if depth % (rows := _ROW_BYTES // x.dtype.itemsize) or width % columns:
+        return (
+            f"a weight is {depth} by {width}, and the kernel takes multiples of {rows} by {columns}"
+        )
+    if x.dtype.itemsize == 1 and w.scale is not None and w.scale.shape[1] > 1:
+        return "with an 8-bit x, the kernel takes scales that each cover all of a weight's rows"
     if w.scale is not None and w.scale.shape[1] > 1 and depth % (w.scale.shape[1] * SCALE_ROWS):
         rows = depth // w.scale.shape[1]
         return f"a scale covers {rows} rows, and the kernel takes all or a multiple of {SCALE_ROWS}"

@@ -62,6 +62,10 @@ class Product(NamedTuple):
     first: jax.Array  # int32. Its first element is the group of `w`'s first matrix.
 
     @property
+    def in_integers(self) -> bool:
+        return self.x.dtype == self.w.values.dtype == jax.numpy.int8
+
+    @property
     def dtype(self) -> jax.numpy.dtype:
         """Of the result."""
         return (self.x if self.x_scale is None or self.w.scale is None else self.w.scale).dtype

@@ -186,7 +186,7 @@ class _Order(NamedTuple):
         return jnp.where(self.present[..., None], terms, 0).sum(1)
 
 
-def _activate(activation: Activation, hidden: Array) -> Array:
+def activate(activation: Activation, hidden: Array) -> Array:
     hidden = hidden.astype(jnp.float32)
     return jax.vmap(jax.vmap(activation))(hidden[:, 0], hidden[:, 1]).astype(jnp.float32)
 
@@ -202,7 +202,7 @@ def forward(
 
     hidden = linear(order.gather(layer.x), layer.w_in, layer.b_in)
     hidden = hidden.reshape(len(hidden), 2, -1)
-    rows = linear(_activate(activation, hidden).astype(dtype), (layer.w_out,), layer.b_out)
+    rows = linear(activate(activation, hidden).astype(dtype), (layer.w_out,), layer.b_out)
     y = order.combine(rows, layer.weights.astype(jnp.float32))
     return y.astype(dtype), hidden.astype(dtype) if saves else None
 
@@ -213,7 +213,7 @@ def backward(
     order, dtype = _Order.of(layer), layer.x.dtype
     groups, dy = order.groups, order.gather(dy)
     weights = layer.weights.astype(jnp.float32).reshape(-1, 1)[order.slots]
-    act, pull_back = jax.vjp(lambda hidden: _activate(activation, hidden), hidden)
+    act, pull_back = jax.vjp(lambda hidden: activate(activation, hidden), hidden)
     d_act = _times(dy, layer.w_out, groups, transposed=True)
     (d_hidden,) = pull_back(d_act * weights)
     d_weights = jnp.where(order.present, (d_act * act).sum(1)[order.positions], 0)

@@ -22,9 +22,11 @@ def combine(
 ) -> jax.Array:
     """`sum_j weights[t, j] * rows[positions[t, j]]`, leaving out positions of -1.
 
-    With `unsorted_experts`, each slot is its own row, and `positions` holds the slots' experts.
+    With `unsorted_experts`, `positions` holds the slots' experts, and each slot has the next few
+    rows: one for each split of its sum.
     """
-    (tokens, k), width = positions.shape, rows.shape[1]
+    tokens, width, splits = len(positions), rows.shape[1], len(rows) // positions.size
+    k = positions.shape[1] * splits
     vectors = tokens * width // _VECTOR
 
     def body(inputs: tuple[Ref, Ref, Ref | None], out: Ref) -> None:
@@ -32,11 +34,12 @@ def combine(
         index = lax.axis_index("block") * WARPGROUP_THREADS + threads.thread_index()
         own = jnp.minimum(index, vectors - 1)
         token = lax.div(own, np.int32(width // _VECTOR))
-        slots = threads.add_offsets(token * k, np.arange(k))
+        slots = threads.add_offsets(token * (k // splits), np.arange(k) // splits)
         found = threads.load(positions, (slots,))
         row = jnp.maximum(found, 0)
         if unsorted_experts:
-            row, found = slots, jnp.where(found < unsorted_experts, found, -1)
+            row = threads.add_offsets(token * k, np.arange(k))
+            found = jnp.where(found < unsorted_experts, found, -1)
         column = threads.broadcast((own - token * (width // _VECTOR)) * _VECTOR, found)
         values = threads.load(rows, (row, column), vec_size=_VECTOR)
         # From a register for each slot and column, to one for each column and slot.

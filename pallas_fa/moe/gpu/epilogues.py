@@ -1,6 +1,6 @@
 """What each grouped matmul does with its sums. A matrix's rows are features, its columns tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,13 @@ from pallas_fa._gpu.launch import (
     inline,
     interpreted,
     ptx,
+    ptx_type,
     thread_index,
 )
 from pallas_fa._gpu.registers import upcast
-from pallas_fa._gpu.types import Ref, Registers, Value
+from pallas_fa._gpu.types import Index, Ref, Registers, Value
 from pallas_fa.moe.gpu.row_matmul import Chunk
+from pallas_fa.moe.gpu.schedule import Work
 from pallas_fa.moe.gpu.staging import Store
 
 type Batches = Iterator[list[Store]]
@@ -28,6 +30,19 @@ type Batches = Iterator[list[Store]]
 
 def linear(chunk: Chunk, _: None, outputs: list[Ref]) -> Batches:
     yield [chunk.store(outputs[0], 0, block, x) for block, x in enumerate(chunk.sums)]
+
+
+def dequantised(chunk: Chunk, x_scale: Ref, outputs: list[Ref]) -> Iterable[list[Store]]:
+    """For an 8-bit x. The result may be float32, so it is stored straight from registers."""
+    scale = _load_columns(x_scale, chunk)
+    for column, sums in zip(chunk.columns, chunk.sums, strict=True):
+        # A row of no expert may have any scale.
+        _store_pairs(outputs[0], chunk.work, column, jnp.where(sums == 0, 0, sums * scale))
+    return ()
+
+
+def halves(chunk: Chunk, _: None, outputs: list[Ref]) -> Batches:
+    yield [chunk.store(outputs[0], half, 0, x) for half, x in enumerate(chunk.sums)]
 
 
 def gated(
@@ -78,6 +93,31 @@ def _load_columns(ref: Ref, chunk: Chunk) -> jax.Array:
         return [[register for pair in pairs for register in 2 * pair]]
 
     return inline(emit, 0, row, count, refs=[ref], returns=[like])[0]
+
+
+def _store_pairs(out: Ref, work: Work, first: Index, matrix: jax.Array) -> None:
+    """To (1, rows, 1, N). A thread's two rows of the matrix are adjacent columns there."""
+    if interpreted():
+        region = gmem.Slice(out, False, 0, work.row, 0, work.size, matrix.shape[1])
+        gmem.store_interpreted(region, matrix.T, first)
+        return
+    text = ".reg .pred p; .reg .b32 pair; setp.gt.s32 p, $1, {0};"
+    if out.dtype == jnp.float32:
+        text += "@p st.global.v2.f32 [$0 + {1}], {{$2, $3}};"
+    else:
+        text += f"cvt.rn.{ptx_type(out.dtype)}x2.f32 pair, $3, $2;"
+        text += "@p st.global.b32 [$0 + {1}], pair;"
+
+    def emit(tensor: Value, row: Value, column: Value, left: Value, values: Registers) -> None:
+        pointer = gmem.row_pointer(tensor, row, column)
+        for n, pair in enumerate(zip(*registers.split_rows(values), strict=True)):
+            token = n // 2 * 8 + n % 2
+            ptx(text.format(token, token * out.shape[3] * out.dtype.itemsize), pointer, left, *pair)
+
+    thread = thread_index()
+    token, column = (thread & 3) * 2, first + (thread >> 2) * 2
+    left = jnp.where(column < out.shape[3], work.size - token, 0)
+    inline(emit, work.row + token, column, left, matrix, refs=[out], write=True)
 
 
 def _store_column_sums(ref: Ref, chunk: Chunk, matrix: jax.Array) -> None:

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 
 from pallas_fa._gpu import launch, row_gather
 from pallas_fa._gpu.barriers import Barrier, Pipeline, PipelineShape
-from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, i32, interpreted
+from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, interpreted
 from pallas_fa._gpu.persistent import Kernel, Role, consumers_and_producer, on_warps
+from pallas_fa._gpu.registers import broadcast_rows
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.tile_counter import new_counter
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch
@@ -31,6 +32,7 @@ BLOCKS = 2  # accumulators of a consumer
 
 type Loads = Iterable[Callable[[], None]]
 type Operands = tuple[Sequence[Tile], Tile]  # each accumulator's left operand, and their right one
+type Scales = list[jax.Array | None]  # for each accumulator, a value for each of its rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Tiling:
     once: bool = False  # whether weights leave the L2 cache first, as no other tile reads them
     lead: int = 0  # see `multiply`
     dynamic: bool = False  # see `WorkQueue`
+    splits: int = 1  # of the depth, for one token. Each is a row of x and of the result.
 
     @property
     def widths(self) -> list[int]:
@@ -162,24 +165,38 @@ def multiply(
     return sums
 
 
-def multiply_widened[S](
+def multiply_widened(
     pipeline: Pipeline,
     count: jax.Array,
     steps: int,
-    scales: Callable[[Index], S],
-    left: Callable[[jax.Array, int, S], jax.Array],
+    scales: Callable[[Index], Scales],
+    left: Callable[[jax.Array, int, jax.Array | None], jax.Array],
     right: Callable[[jax.Array], Tile],
+    narrow: bool,
 ) -> list[jax.Array]:
-    """`multiply` for left operands in registers, whose `scales` are fetched a step ahead."""
+    """`multiply` for left operands in registers, whose `scales` are fetched a step ahead.
 
-    def step(n: Index, carry: tuple[Sequence[Any], S]) -> tuple[Sequence[Any], S]:
+    If the tile is `narrow`, a step's products are fewer than its weights, so they take the scales.
+    """
+
+    def step(n: Index, carry: tuple[Sequence[Any], Scales]) -> tuple[Sequence[Any], Scales]:
         (sums, own), following = carry, scales(jnp.minimum(n + 1, steps - 1))
+        late = [scale if narrow else None for scale in own]
         pipeline.wait(count + n)
         stage = pipeline.stage(count + n)
-        sums = [wgmma(left(stage, b, own), right(stage), acc) for b, acc in enumerate(sums)]
-        sums = [wgmma_wait(acc) for acc in sums]
+        started = [
+            wgmma(left(stage, b, own[b]), right(stage), sums[b])
+            if late[b] is None
+            else wgmma(left(stage, b, None), right(stage))
+            for b in range(BLOCKS)
+        ]
+        results = [wgmma_wait(acc) for acc in started]
         pipeline.release(count + n)
-        return sums, following
+        for b, scale in enumerate(late):
+            if scale is not None:
+                results[b] *= broadcast_rows(scale, results[b])
+                results[b] = results[b] if sums[b] is None else results[b] + sums[b]
+        return results, following
 
     return list(lax.fori_loop(1, steps, step, step(0, ([None] * BLOCKS, scales(0))))[0])
 
@@ -205,12 +222,13 @@ def columns(matrix: jax.Array, start: int, count: int) -> jax.Array:
 
 
 def pad_columns(matrix: jax.Array, width: int) -> jax.Array:
-    """Widens a 16-bit matrix with undefined values."""
+    """Widens a matrix with undefined values."""
     if interpreted():
         return jnp.pad(matrix, ((0, 0), (0, width - matrix.shape[1])), constant_values=jnp.nan)
 
     def emit(xs: Registers) -> list[Registers]:
-        return [xs + [launch.ptx("", results=[i32()])[0] for _ in range(len(xs), width // 4)]]
+        more = range(len(xs), width * matrix.dtype.itemsize // 8)
+        return [xs + [launch.ptx("", results=[xs[0].type])[0] for _ in more]]
 
     return launch.inline(emit, matrix, returns=[jax.ShapeDtypeStruct((ROWS, width), matrix.dtype)])[
         0

@@ -9,11 +9,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_fa._gpu.launch import ROWS, WARPGROUP_WARPS
+from pallas_fa.moe import xla
 from pallas_fa.moe.gpu import epilogues, sort, tiling
 from pallas_fa.moe.gpu.activation import on_matrices
 from pallas_fa.moe.gpu.combine import combine
 from pallas_fa.moe.gpu.mainloop import BLOCKS, Tiling
-from pallas_fa.moe.gpu.row_matmul import Inputs, row_matmul
+from pallas_fa.moe.gpu.row_matmul import Epilogue, Inputs, row_matmul
 from pallas_fa.moe.gpu.schedule import Schedule
 from pallas_fa.moe.gpu.weight_grad import Operands, weight_grad
 from pallas_fa.moe.limits import in_float32, with_gradients
@@ -49,26 +50,47 @@ def forward(
 ) -> tuple[Array, Array | None]:
     (experts, width, *_), indices = layer.w_out.values.shape, layer.indices
     tiles = tiling.forward(layer, saves, interpret)
+    if not tiles.sorts:
+        return _one_token(activation, layer, tiles, interpret), None
     sizes = tiles.up.block_m, tiles.down.block_m
-    if tiles.sorts:
-        tokens, positions, (_, schedules) = sort.sort(indices, experts, sizes, interpret)
-        x = layer.x
-    else:
-        x, tokens, positions = layer.x[None, :, None], None, indices
-        schedules = dict.fromkeys(sizes, Schedule(indices.ravel(), None))
-    activate = functools.partial(on_matrices, functools.partial(in_float32, activation))
+    tokens, positions, (_, schedules) = sort.sort(indices, experts, sizes, interpret)
     act, *hidden = row_matmul(
         "moe_up",
-        _inputs(schedules[sizes[0]], x, layer.w_in, layer.b_in)._replace(tokens=tokens),
-        functools.partial(epilogues.gated, activate),
+        _inputs(schedules[sizes[0]], layer.x, layer.w_in, layer.b_in)._replace(tokens=tokens),
+        _gated(activation),
         [_rows(indices.size, halves, width, layer.x) for halves in range(1, 2 + saves)],
         tiles.up,
         interpret,
     )
     inputs = _inputs(schedules[sizes[1]], act, [layer.w_out], layer.b_out)
     rows = _linear("moe_down", inputs, tiles.down, interpret)
-    y = combine(rows, positions, layer.weights, interpret, None if tiles.sorts else experts)
-    return y, hidden[0][0] if saves else None
+    return combine(rows, positions, layer.weights, interpret), hidden[0][0] if saves else None
+
+
+def _gated(activation: Activation) -> Epilogue:
+    activate = functools.partial(on_matrices, functools.partial(in_float32, activation))
+    return functools.partial(epilogues.gated, activate)
+
+
+def _one_token(
+    activation: Activation, layer: Layer, tiles: tiling.Forward, interpret: bool
+) -> Array:
+    """Each slot is a tile, or with split-K one for each split. The next launch sums those."""
+    (experts, width, *_), k = layer.w_out.values.shape, layer.indices.size
+    schedule, splits = Schedule(layer.indices.ravel(), None), tiles.up.splits
+    inputs = _inputs(schedule, layer.x.reshape(1, splits, 1, -1), layer.w_in, layer.b_in)
+    if splits == 1:
+        out = [_rows(k, 1, width, layer.x)]
+        (act,) = row_matmul("moe_up", inputs, _gated(activation), out, tiles.up, interpret)
+    else:
+        out = [_rows(k * splits, 2, width, layer.x)]
+        (parts,) = row_matmul("moe_up", inputs, epilogues.halves, out, tiles.up, interpret)
+        hidden = parts.reshape(k, splits, 2, width).sum(1, jnp.float32)
+        act = xla.activate(activation, hidden).astype(parts.dtype)
+    act = act.reshape(1, k * tiles.down.splits, 1, -1)
+    inputs = _inputs(schedule, act, [layer.w_out], layer.b_out)
+    rows = _linear("moe_down", inputs, tiles.down, interpret)
+    return combine(rows, layer.indices, layer.weights, interpret, experts)
 
 
 def backward(
@@ -98,11 +120,13 @@ def backward(
     )
     d_weights = jnp.where(positions >= 0, shares.sum(0)[positions], 0)
 
-    inputs = _inputs(schedules[sizes[1]], d_hidden, layer.w_in)
-    dx = combine(_linear("moe_d_x", inputs, tiles.d_x, interpret, True), positions, None, interpret)
-
     operands = Operands(offsets, weighted, dy, tokens)
     d_w_out = weight_grad("moe_d_w_out", operands, range(1), tiles.d_w_out, interpret)
+
+    # The slots' dx is the largest array, so what only those two read is freed before it is made.
+    d_w_out, d_weights, d_hidden = lax.optimization_barrier((d_w_out, d_weights, d_hidden))
+    inputs = _inputs(schedules[sizes[1]], d_hidden, layer.w_in)
+    dx = combine(_linear("moe_d_x", inputs, tiles.d_x, interpret, True), positions, None, interpret)
 
     def times_d_hidden(name: str, x: Array, halves: range) -> Array:
         operands = Operands(offsets, d_hidden, x, tokens)
@@ -131,8 +155,15 @@ def _groups(product: Product, block_m: int, interpret: bool) -> tuple[Array, Sch
 def matmul(product: Product, interpret: bool) -> Array:
     tiles = tiling.product(product, interpret)
     _, schedule = _groups(product, tiles.block_m, interpret)
-    inputs = _inputs(schedule, product.x[None, :, None], [product.w])
-    return _linear("grouped_matmul", inputs, tiles, interpret)
+    x, (_, _, _, width) = product.x[None, :, None], product.w.values.shape
+    if product.x_scale is None:
+        return _linear("grouped_matmul", _inputs(schedule, x, [product.w]), tiles, interpret)
+    # FP8 tensor cores sum in too few bits, so only int8 stays narrow. bfloat16 holds both exactly.
+    inputs = _inputs(schedule, x if product.in_integers else x.astype(jnp.bfloat16), [product.w])
+    inputs = inputs._replace(extra=product.x_scale.astype(jnp.float32).ravel())
+    out = [jax.ShapeDtypeStruct((1, len(product.x), 1, width), product.dtype)]
+    (rows,) = row_matmul("grouped_matmul", inputs, epilogues.dequantised, out, tiles, interpret)
+    return rows.reshape(-1, width)
 
 
 def matmul_backward(product: Product, dy: Array, interpret: bool) -> tuple[Array, Array]:

@@ -21,10 +21,12 @@ from pallas_fa._gpu.launch import ROWS, divide
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.moe.gpu import mainloop, widen
-from pallas_fa.moe.gpu.mainloop import BLOCK_K, BLOCKS, Tiling
+from pallas_fa.moe.gpu.mainloop import BLOCK_K, BLOCKS, Scales, Tiling
 from pallas_fa.moe.gpu.schedule import Schedule, Work, work_tiles
 from pallas_fa.moe.gpu.staging import Staging, Store
 from pallas_fa.moe.gpu.work_queue import WorkQueue
+
+_NARROW = 32  # rows of a tile
 
 
 class Inputs[T](NamedTuple):
@@ -41,10 +43,18 @@ class Inputs[T](NamedTuple):
     bias: T | None = None  # float32 (E, halves, N, 1)
     extra: Any = None  # whatever else it reads
 
+    @property
+    def unrounded(self) -> bool:
+        """Whether the epilogue has yet to scale the rows of an 8-bit x, by `extra`."""
+        return self.scales is not None and self.extra is not None
+
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """What an epilogue gets: two 16-bit (64 output columns, rows) matrices, and their place."""
+    """What an epilogue gets: two 16-bit (64 output columns, rows) matrices, and their place.
+
+    With `Inputs.unrounded` they are float32, and their rows are in the order of `widen.columns`.
+    """
 
     sums: Sequence[jax.Array]
     columns: Sequence[Index]  # the first of each
@@ -72,10 +82,11 @@ def row_matmul(
 ) -> list[jax.Array]:
     """Two halves of weights give gate and up or, if `transposed`, are both summed over."""
     dtype, gathers, features = inputs.x.dtype, inputs.tokens is not None, tiling.panels * ROWS
-    w_tile = (features, BLOCK_K) if transposed else (BLOCK_K, features)
+    block_k = SWIZZLE_BYTES // dtype.itemsize
+    w_tile = (features, block_k) if transposed else (block_k, features)
     buffers = [
         smem.tile_buffer(tiling.stages, *w_tile, inputs.w[0].dtype),
-        smem.tile_buffer(tiling.stages, tiling.block_m, BLOCK_K, dtype),
+        smem.tile_buffer(tiling.stages, tiling.block_m, block_k, dtype),
         smem.tile_buffer(tiling.consumers * tiling.slots, tiling.chunk, ROWS, dtype),
     ]
     block = functools.partial(_Block, epilogue, tiling, transposed)
@@ -111,6 +122,15 @@ class _Block:
     def depth(self) -> int:
         return int(self.inputs.x.shape[-1])
 
+    def first_k(self, work: Work) -> Index:
+        """With split-K, where in the weights the tile's split starts."""
+        splits = self.tiling.splits
+        return 0 if splits == 1 else divide(work.row, splits)[1] * self.depth
+
+    @property
+    def block_k(self) -> int:
+        return int(self.x_buffer.shape[2])
+
     @property
     def ragged_edge(self) -> bool:
         """Whether the last block of columns may hold nothing for the second consumer."""
@@ -143,25 +163,25 @@ class _Block:
 
     def produce(self) -> None:
         blocks_n = pl.cdiv(self.width * (1 + self.gated), self.tiling.panels * ROWS)
-        tiles = work_tiles(self.inputs.schedule, self.tiling.block_m, blocks_n)
+        tiles = work_tiles(self.inputs.schedule, self.tiling.block_m, blocks_n, self.tiling.splits)
         gathers = self.inputs.tokens is not None
         self.pipeline.producer_tail(self.queue.produce(*tiles, self._load_tile, gathers))
 
     def _load_tile(self, work: Work, count: jax.Array) -> jax.Array:
         inputs, block_m, gathers = self.inputs, self.tiling.block_m, self.inputs.tokens is not None
-        size = self.tiling.panels * ROWS * BLOCK_K * self.w_buffer.dtype.itemsize
+        size = self.tiling.panels * ROWS * self.block_k * self.w_buffer.dtype.itemsize
         size += 0 if gathers else tma.load_bytes(block_m, BLOCK_K)
         on_warp = mainloop.spread(gathers)
         if inputs.tokens is not None:
             rows = row_gather.read_rows(inputs.tokens, work.row, work.size, block_m)
 
         first = work.row
-        if inputs.schedule.total is None:  # a token's slots all read its one row
-            first = divide(first, inputs.schedule.tiles.shape[0] // inputs.x.shape[1])[0]
+        if inputs.schedule.total is None:  # a token's slots may all read the same rows
+            first = divide(first, inputs.x.shape[1])[1]
 
         def load_step(half: int, step: jax.Array, count: jax.Array) -> jax.Array:
-            stage, k = self.pipeline.stage(count), step * BLOCK_K
-            tile = Tile(self.x_buffer, stage, block_m, BLOCK_K)
+            stage, k = self.pipeline.stage(count), step * self.block_k
+            tile = Tile(self.x_buffer, stage, block_m, self.block_k)
             with mainloop.fill(self.pipeline, count, size, gathers) as barrier:
                 on_warp(self._weight_loads(work, half, k, stage, barrier))
                 if gathers:
@@ -178,7 +198,7 @@ class _Block:
             return count + 1
 
         for half in range(len(self.halves) if self.transposed else 1):
-            steps = jnp.where(self.exists(work), pl.cdiv(self.depth, BLOCK_K), 0)
+            steps = jnp.where(self.exists(work), pl.cdiv(self.depth, self.block_k), 0)
             count = lax.fori_loop(0, steps, functools.partial(load_step, half), count)
         if inputs.saved is not None:
             count = lax.fori_loop(0, self.saved_steps(work), load_saved, count)
@@ -193,11 +213,11 @@ class _Block:
             tile = Tile(self.w_buffer, stage, rows, BLOCK_K)
             yield functools.partial(tma.load, region, tile, barrier, self.tiling.once, k)
             return
-        columns = SWIZZLE_BYTES // self.w_buffer.dtype.itemsize
+        columns, first = SWIZZLE_BYTES // self.w_buffer.dtype.itemsize, self.first_k(work) + k
         for panel in (n for n in range(self.tiling.panels) if self.place(n) % columns == 0):
             w, half = self.halves[panel % len(self.halves)]
-            region = Slice(w, False, work.expert, k, half, self.depth - k, BLOCK_K)
-            tile = Tile(self.w_buffer, stage, BLOCK_K, columns, column=self.place(panel))
+            region = Slice(w, False, work.expert, first, half, self.depth - k, self.block_k)
+            tile = Tile(self.w_buffer, stage, self.block_k, columns, column=self.place(panel))
             yield functools.partial(
                 tma.load, region, tile, barrier, self.tiling.once, self.column(work, panel)
             )
@@ -220,7 +240,7 @@ class _Block:
 
     def consume(self, consumer: jax.Array) -> None:
         out = Staging(self.out_buffer, consumer * self.tiling.slots, self.tiling.slots, True)
-        steps = pl.cdiv(self.depth, BLOCK_K) * (len(self.halves) if self.transposed else 1)
+        steps = pl.cdiv(self.depth, self.block_k) * (len(self.halves) if self.transposed else 1)
 
         def tile(work: Work, count: jax.Array) -> jax.Array:
             def compute() -> None:
@@ -245,7 +265,7 @@ class _Block:
         self, work: Work, consumer: jax.Array, count: jax.Array, steps: int
     ) -> list[jax.Array]:
         block_m, widths, dtype = self.tiling.block_m, self.tiling.widths, self.out_buffer.dtype
-        bias = self._bias(work, consumer)
+        bias, (scales, last_scales) = self._bias(work, consumer), self._scales(work, consumer)
         lead: Index = self.tiling.lead if steps > self.tiling.stages else 0
         if self.ragged_edge:
             lead = jnp.where(self.column(work, BLOCKS) < self.width, lead, 0)
@@ -253,14 +273,14 @@ class _Block:
         def weights(stage: jax.Array, panel: jax.Array) -> Tile:
             if self.transposed:
                 return Tile(self.w_buffer, stage, ROWS, BLOCK_K, row=panel * ROWS)
-            return Tile(self.w_buffer, stage, BLOCK_K, ROWS, column=self.place(panel)).T
+            return Tile(self.w_buffer, stage, self.block_k, ROWS, column=self.place(panel)).T
 
-        def widened(stage: jax.Array, block: int, scales: list[jax.Array]) -> jax.Array:
-            return widen.load(weights(stage, consumer * BLOCKS + block).T, scales[block], dtype)
+        def widened(stage: jax.Array, block: int, scale: jax.Array | None) -> jax.Array:
+            return widen.load(weights(stage, consumer * BLOCKS + block).T, scale, dtype)
 
         def with_width(width: int) -> list[jax.Array]:
             def rows(stage: jax.Array) -> Tile:
-                return Tile(self.x_buffer, stage, width, BLOCK_K).T
+                return Tile(self.x_buffer, stage, width, self.block_k).T
 
             def operands(stage: jax.Array) -> mainloop.Operands:
                 return [weights(stage, consumer * BLOCKS + n) for n in range(BLOCKS)], rows(stage)
@@ -268,8 +288,14 @@ class _Block:
             if self.inputs.scales is None:
                 sums = mainloop.multiply(self.pipeline, count, steps, operands, consumer, lead)
             else:
-                scales = self._scales(work, consumer)
-                sums = mainloop.multiply_widened(self.pipeline, count, steps, scales, widened, rows)
+                sums = mainloop.multiply_widened(
+                    self.pipeline, count, steps, scales, widened, rows, width <= _NARROW
+                )
+                for n, scale in enumerate(last_scales):
+                    sums[n] = sums[n].astype(jnp.float32)
+                    sums[n] *= 1 if scale is None else registers.broadcast_rows(scale, sums[n])
+                if self.inputs.unrounded:
+                    return [mainloop.pad_columns(x, block_m) for x in sums]
                 sums = list(map(widen.restore_rows, sums))
             for n, values in enumerate(bias):
                 sums[n] += registers.broadcast_rows(values, sums[n])
@@ -279,7 +305,8 @@ class _Block:
             return [mainloop.pad_columns(x, block_m) for x in rounded]
 
         def zeros() -> list[jax.Array]:
-            return [registers.downcast(registers.full(0.0, block_m), dtype)] * BLOCKS
+            zero = registers.full(0.0, block_m)
+            return [zero if self.inputs.unrounded else registers.downcast(zero, dtype)] * BLOCKS
 
         branches = [functools.partial(with_width, n) for n in widths]
         which = jnp.where(
@@ -287,22 +314,25 @@ class _Block:
         )
         return lax.switch(which, [zeros, *branches])
 
-    def _scales(self, work: Work, consumer: jax.Array) -> Callable[[Index], list[jax.Array]]:
-        """For a step of the mainloop, the scale of each row of each left operand."""
+    def _scales(self, work: Work, consumer: jax.Array) -> tuple[Callable[[Index], Scales], Scales]:
+        """Those of a step's left operands; and those of the sums, where all steps would agree."""
         refs, shape, firsts = self.inputs.scales or (), self.inputs.w[0].shape, []
-        for block in range(BLOCKS):
+        for block in range(BLOCKS if refs else 0):
             ref = refs[block % len(refs)]
             experts, rows, halves, columns, _ = ref.shape
             column = self.column(work, consumer * BLOCKS + block) + widen.columns()
             column = divide(jnp.minimum(column, self.width - 1), self.width // columns)[0]
-            expert = divide(work.expert, shape[0] // experts)[0]
+            expert = divide(jnp.where(self.exists(work), work.expert, 0), shape[0] // experts)[0]
             firsts.append((ref, (expert * (rows * halves) + block % halves) * columns + column))
 
         def scale(step: Index, ref: Ref, first: jax.Array) -> jax.Array:
-            row = divide(step * BLOCK_K, self.depth // ref.shape[1])[0]
+            row = divide(self.first_k(work) + step * BLOCK_K, shape[1] // ref.shape[1])[0]
             return gmem.gather(ref, first + row * (ref.shape[2] * ref.shape[3]))
 
-        return lambda step: [scale(step, *place) for place in firsts]
+        def of_step(step: Index) -> Scales:
+            return [scale(step, ref, at) if ref.shape[1] > 1 else None for ref, at in firsts]
+
+        return of_step, [None if ref.shape[1] > 1 else scale(0, ref, at) for ref, at in firsts]
 
     def _bias(self, work: Work, consumer: jax.Array) -> list[jax.Array]:
         if (bias := self.inputs.bias) is None:
@@ -312,6 +342,8 @@ class _Block:
             first = (expert * bias.shape[1] + block % bias.shape[1]) * self.width
             column = self.column(work, consumer * BLOCKS + block) + registers.row_index()
             values.append(gmem.gather(bias, first + jnp.minimum(column, self.width - 1)))
+        if self.tiling.splits > 1:  # the first adds it
+            return [jnp.where(self.first_k(work) == 0, x, 0) for x in values]
         return values
 
     def _finish(

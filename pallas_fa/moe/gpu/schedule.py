@@ -21,7 +21,7 @@ _MOST_PARTS = 4  # of a tile in the last wave
 
 class Schedule[T](NamedTuple):
     tiles: T  # int32 (most tiles, 4): a tile's expert, and its band's first row, rows, first tile
-    total: T | None  # int32 (1, 1) tiles. If None, each row is a tile, and `tiles` has its expert.
+    total: T | None  # int32 (1, 1) tiles. If None, `tiles` has each slot's expert.
 
 
 class Work(NamedTuple):
@@ -36,16 +36,16 @@ def most_tiles(rows: int, experts: int, block_m: int) -> int:
 
 
 def work_tiles(
-    schedule: Schedule[Ref], block_m: int, blocks_n: int
+    schedule: Schedule[Ref], block_m: int, blocks_n: int, splits: int
 ) -> tuple[Index, Callable[[jax.Array], Work]]:
     """How many there are, and a function that describes one."""
 
     def one_row(index: jax.Array) -> Work:
         row, block_n = divide(index, blocks_n)
-        return Work(schedule.tiles[row], row, jnp.int32(1), block_n)
+        return Work(schedule.tiles[divide(row, splits)[0]], row, jnp.int32(1), block_n)
 
     if schedule.total is None:
-        return schedule.tiles.shape[0] * blocks_n, one_row
+        return schedule.tiles.shape[0] * splits * blocks_n, one_row
 
     # The last wave's tiles are cut smaller, so that more SMs have some.
     total, num_sms = schedule.total[0, 0] * blocks_n, lax.axis_size("sm")

@@ -1,5 +1,6 @@
 """Choosing tiles from the shapes. There is no autotuning."""
 
+import dataclasses
 from typing import NamedTuple
 
 from pallas_fa import backends
@@ -9,6 +10,7 @@ from pallas_fa.moe.gpu.mainloop import BLOCK_K, BLOCKS, Tiling
 from pallas_fa.moe.problem import Layer, Matrices, Product
 
 _SMEM_BYTES = 225 << 10
+_MOST_SPLITS = 8
 _MOST_STAGES = 6
 _LEAD = 2  # steps; every pipeline has at least three stages
 _WIDEST = 192  # two accumulators of this width are all that a thread's registers hold
@@ -41,7 +43,9 @@ def _stages(block_m: int, consumers: int, staged_rows: int, weight_bytes: int = 
     return min((_SMEM_BYTES - consumers * staged_rows * ROWS * 2) // stage, _MOST_STAGES)
 
 
-def _over_rows(rows: _Rows, w: Matrices, columns: int, depth: int, stores: int) -> Tiling:
+def _over_rows(
+    rows: _Rows, w: Matrices, columns: int, depth: int, stores: int, integers: bool = False
+) -> Tiling:
     """For a matmul with so many `columns`, whose epilogue makes `stores` at a time."""
     mean, quantised = rows.total / rows.groups, w.scale is not None
     # Widened weights take registers, and a short mainloop gains more from a fourth stage.
@@ -54,7 +58,7 @@ def _over_rows(rows: _Rows, w: Matrices, columns: int, depth: int, stores: int) 
     consumers = 1 if not quantised and (block_m <= 64 or 2 * tiles <= rows.num_sms) else 2
     chunk = min({1: 64, 2: 48 if block_m == _WIDEST else 32, 3: 32}[stores], block_m)
     slots = 3 if stores == 1 and block_m == _WIDEST else 2 * stores
-    stages = _stages(block_m, consumers, slots * chunk, w.values.dtype.itemsize)
+    stages = _stages(block_m, consumers, slots * chunk, w.values.dtype.itemsize * (1 + integers))
     streams = mean <= block_m / 2
     return Tiling(
         block_m,
@@ -90,11 +94,23 @@ def _rows_of(layer: Layer, interpret: bool) -> _Rows:
 
 def forward(layer: Layer, saves: bool, interpret: bool) -> Forward:
     rows, (_, width, _, hidden) = _rows_of(layer, interpret), layer.w_out.values.shape
-    return Forward(
-        _over_rows(rows, layer.w_in[0], 2 * width, hidden, stores=3 if saves else 1),
-        _over_rows(rows, layer.w_out, hidden, width, stores=2),
-        sorts=saves or rows.most > 1,  # one token's slots have no expert to share
-    )
+    up = _over_rows(rows, layer.w_in[0], 2 * width, hidden, stores=3 if saves else 1)
+    down = _over_rows(rows, layer.w_out, hidden, width, stores=2)
+    if saves or rows.most > 1:
+        return Forward(up, down)
+    # One token's slots have no expert to share, and may be too few to fill the SMs.
+    if (splits := _splits(rows, up, 2 * width, hidden)) > 2:  # summing them is a launch
+        up = _over_rows(rows, layer.w_in[0], 2 * width, hidden, stores=2)
+        up = dataclasses.replace(up, splits=splits)
+    down = dataclasses.replace(down, splits=_splits(rows, down, hidden, width))
+    return Forward(up, down, sorts=False)
+
+
+def _splits(rows: _Rows, tiling: Tiling, columns: int, depth: int) -> int:
+    """As many as run in one wave, each of two or more whole steps."""
+    tiles = rows.total * cdiv(columns, tiling.panels * ROWS)
+    most = min(rows.num_sms // tiles, depth // (2 * BLOCK_K), _MOST_SPLITS)
+    return max((n for n in range(2, most + 1) if depth % (n * BLOCK_K) == 0), default=1)
 
 
 def backward(layer: Layer, interpret: bool) -> Backward:
@@ -109,7 +125,7 @@ def backward(layer: Layer, interpret: bool) -> Backward:
 def product(call: Product, interpret: bool, transposed: bool = False) -> Tiling:
     _, depth, _, columns = call.w.values.shape
     depth, columns = (columns, depth) if transposed else (depth, columns)
-    return _over_rows(_product_rows(call, interpret), call.w, columns, depth, stores=2)
+    return _over_rows(_product_rows(call, interpret), call.w, columns, depth, 2, call.in_integers)
 
 
 def product_weight_grad(call: Product, interpret: bool) -> Tiling:

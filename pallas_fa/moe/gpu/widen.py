@@ -1,10 +1,13 @@
 """8-bit weights, widened and scaled on their way from SMEM into wgmma's left operand.
 
 ldmatrix moves pairs of bytes, so a thread's two rows, r and r + 8 of its warp's 16, get the
-weights' columns 2r and 2r + 1. `restore_rows` undoes that in the product.
+weights' columns 2r and 2r + 1. `restore_rows` undoes that in the product. Beside an int8 x,
+int8 weights take the same way and stay as they are.
 """
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -41,30 +44,55 @@ def columns() -> jax.Array:
     return row if interpreted() else (row & 48) + (row & 7) * 2 + (row >> 3 & 1)
 
 
-def load(tile: Tile, scale: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def load(tile: Tile, scale: jax.Array | None, dtype: jnp.dtype) -> jax.Array:
     """The transpose of a tile of 64 columns, with each of its rows times a float32 `scale`."""
     if interpreted():
-        return (tile.view[...].astype(jnp.float32).T * scale[:, None]).astype(dtype)
+        values = tile.view[...].astype(jnp.float32).T
+        return (values if scale is None else values * scale[:, None]).astype(dtype)
+    if dtype == jnp.int8:
+        return _load_int8(tile)
     convert = ".reg .b32 t, x<4>; .reg .b16 h<2>;" + _TO_FLOAT[tile.dtype.name]
+    for n in range(0 if scale is None else 4):
+        convert += f"mul.f32 x{n}, x{n}, ${3 + n % 2};"
     for row in range(2):
-        convert += f"""mul.f32 x{row}, x{row}, ${3 + row};
-        mul.f32 x{row + 2}, x{row + 2}, ${3 + row};
-        cvt.rn.{ptx_type(dtype)}x2.f32 ${row}, x{row + 2}, x{row};"""
+        convert += f"cvt.rn.{ptx_type(dtype)}x2.f32 ${row}, x{row + 2}, x{row};"
 
-    def emit(address: Value, scales: Registers) -> list[Registers]:
-        text = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
-        offsets = range(0, tile.rows * SWIZZLE_BYTES, 32 * SWIZZLE_BYTES)
-        words = [x for at in offsets for x in ptx(text.format(at), address, results=[i32()] * 4)]
+    def emit(address: Value, scales: Sequence[Value] = ()) -> list[Registers]:
+        words = _words(tile, address)
         return [
             [x for w in words for x in ptx(convert, w, *scales, results=[i32()] * 2, pure=True)]
         ]
 
-    thread, within = thread_index(), tile.column & (SWIZZLE_BYTES - 1)
+    operands = _address(tile, thread_index() & 31), *([] if scale is None else [scale])
+    return inline(emit, *operands, returns=[jax.ShapeDtypeStruct((ROWS, tile.rows), dtype)])[0]
+
+
+def _load_int8(tile: Tile) -> jax.Array:
+    """A register has four consecutive k, from two words. Its type is that of any 16-bit pair."""
+
+    def emit(address: Value, *orders: Value) -> list[Registers]:
+        text, pairs = "prmt.b32 $0, $1, $2, $3;", itertools.batched(_words(tile, address), 2)
+        return [[ptx(text, *p, n, results=[i32()], pure=True)[0] for p in pairs for n in orders]]
+
+    # The last two lanes of each four get their words swapped, which avoids bank conflicts.
+    lane = thread_index() & 31
+    row = (lane & 17) + (lane & 6) * 2 + ((lane >> 2 ^ lane >> 1) & 2)
+    orders = (order ^ (lane & 2) * 0x2222 for order in (0x6420, 0x7531))
+    pairs = jax.ShapeDtypeStruct((ROWS, tile.rows // 2), jnp.bfloat16)
+    return inline(emit, _address(tile, row), *orders, returns=[pairs])[0]
+
+
+def _address(tile: Tile, row: jax.Array) -> jax.Array:
+    """Of the warp's 16 columns, in the one of 32 rows that this lane names to ldmatrix."""
+    within = tile.column & (SWIZZLE_BYTES - 1)
     panel = dataclasses.replace(tile, column=tile.column - within).address()
-    address = (
-        panel + (thread & 31) * SWIZZLE_BYTES + (within + (thread >> 5 << 4) ^ (thread & 7) << 4)
-    )
-    return inline(emit, address, scale, returns=[jax.ShapeDtypeStruct((ROWS, tile.rows), dtype)])[0]
+    return panel + row * SWIZZLE_BYTES + (within + (thread_index() >> 5 << 4) ^ (row & 7) << 4)
+
+
+def _words(tile: Tile, address: Value) -> Registers:
+    text = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
+    offsets = range(0, tile.rows * SWIZZLE_BYTES, 32 * SWIZZLE_BYTES)
+    return [x for at in offsets for x in ptx(text.format(at), address, results=[i32()] * 4)]
 
 
 def restore_rows(matrix: jax.Array) -> jax.Array:

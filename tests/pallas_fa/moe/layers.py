@@ -124,6 +124,14 @@ def make_product(sizes, rows, depth, width, dtype=BF16, w_dtype=None, blocks=Non
     return {"x": x, "w": w, "group_sizes": np.int32(sizes)} | ({"w_scale": scale} if blocks else {})
 
 
+def with_8_bit_rows(sizes, rows, depth, width, dtype, result):
+    """The scales of the rows after the last group are NaN."""
+    product = make_product(sizes, rows, depth, width, w_dtype=dtype, blocks=(len(sizes), 1, width))
+    x, scale = stored(np.random.default_rng(2), (rows, depth), dtype, (rows, 1))
+    scale[sum(sizes) :] = np.nan
+    return product | {"x": x, "x_scale": scale, "w_scale": product["w_scale"].astype(result)}
+
+
 def exact_product(product, dy=None):
     x, w = real(product["x"], product.get("x_scale")), real(product["w"], product.get("w_scale"))
     y, dx, dw, start = np.zeros((len(x), w.shape[2])), np.zeros_like(x), np.zeros_like(w), 0

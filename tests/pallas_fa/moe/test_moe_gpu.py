@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_fa.moe.gpu import sort
+from pallas_fa.moe.gpu import sort, tiling
 from tests.jax_internals import record_races
 from tests.pallas_fa.moe import layers
 from tests.pallas_fa.moe.layers import (
     BF16,
     FP8,
     FP16,
+    FP32,
     INT8,
     by_block,
     by_channel,
@@ -38,13 +39,27 @@ def interpreted(monkeypatch):
     ("shape", "options"),
     [
         ((30, 72, 40, 3, 2), {"bias": True}),
-        ((1, 128, 128, 3, 2), {"w_dtype": FP8, "blocks": by_block}),
+        pytest.param((1, 128, 128, 3, 2), {"w_dtype": FP8, "blocks": by_block}, marks=SLOW),
         pytest.param((24, 264, 136, 3, 2), {"pair": True, "dtype": FP16}, marks=SLOW),
         pytest.param((9, 48, 80, 4, 3), {"w_dtype": INT8, "blocks": by_channel}, marks=SLOW),
     ],
 )
 def test_the_layer_in_the_interpreter(shape, options, interpreted):
     check_layer(make_layer(*shape, **options), activation=layers.GPT_OSS, **interpreted)
+
+
+def one_token():
+    """Both of its matmuls are split along their depth, on enough SMs."""
+    return make_layer(1, 384, 256, 5, 3, w_dtype=FP8, blocks=by_block, bias=True)
+
+
+def test_split_k_in_the_interpreter(interpreted, monkeypatch):
+    monkeypatch.setattr(tiling, "_splits", lambda *sizes: sizes[-1] // 128)
+    check_layer(one_token(), **interpreted)
+
+
+def test_int8_rows_in_the_interpreter(interpreted):
+    check_product(layers.with_8_bit_rows([0, 17, 3], 24, 144, 48, INT8, FP32), **interpreted)
 
 
 @SLOW
@@ -166,6 +181,18 @@ def test_every_primitive_of_an_activation():
 )
 def test_grouped_matmuls(sizes, rows, options):
     check_product(make_product(sizes, rows, 192, 272, **options), backend="gpu")
+
+
+@GPU
+@pytest.mark.parametrize(("dtype", "result"), [(INT8, FP32), (FP8, BF16)])
+def test_8_bit_rows(dtype, result):
+    product = layers.with_8_bit_rows([0, 370, 3, 129], 520, 400, 272, dtype, result)
+    check_product(product, backend="gpu")
+
+
+@GPU
+def test_split_k():
+    check_layer(one_token(), backend="gpu")
 
 
 @GPU
