@@ -92,7 +92,7 @@ def test_new_lengths_and_tables_cause_no_recompile(compiled):
 
 
 def test_a_plain_call_reaches_the_backend_with_static_sequences(monkeypatch):
-    seen, choose_tiling = [], xla.choose_tiling
+    seen, choose_tiling = [], xla.tiles.choose_tiling
 
     def spy(spec, sequences, *rest):
         seen.append(sequences.static)
@@ -101,7 +101,7 @@ def test_a_plain_call_reaches_the_backend_with_static_sequences(monkeypatch):
     def loss(q):
         return Backend("xla").attend(q, q, q, causal=True, q_offset=1, prefix=2).sum()
 
-    monkeypatch.setattr(xla, "choose_tiling", spy)
+    monkeypatch.setattr(xla.tiles, "choose_tiling", spy)
     jax.jit(jax.vmap(jax.grad(loss))).trace(np.zeros((3, 2, 13, 1, 8), np.float32))
     assert len(seen) >= 2 and all(seen)
 

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_fa.attention import layouts, xla
+from pallas_fa.attention import layouts
+from pallas_fa.attention.xla import blocks, softmax, tiles
 from tests.pallas_fa.attention.cases import BF16, FP8, make_case, paginate
 from tests.pallas_fa.attention.harness import Backend, judge
 
@@ -31,20 +32,36 @@ def test_float32_keeps_its_precision():
     ids=["sinks", "one-key", "sharp", "huge"],
 )
 def test_the_form_for_a_gpu_on_any_device(monkeypatch, options):
-    monkeypatch.setattr(xla, "_on_gpu", lambda: True)
-    monkeypatch.setattr(xla, "_online_softmax", None)
+    monkeypatch.setattr(tiles, "on_gpu", lambda: True)
+    monkeypatch.setattr(softmax, "online", None)
     outputs = XLA.check(case := make_case([43, 43], [43, 43], **options))
     if "window" in options:
         np.testing.assert_array_equal(outputs["out"][:, :43, :1], case.v[:, :43])
 
 
 @pytest.mark.parametrize(
+    ("options", "loops"),
+    [
+        ({"dtype": np.float32, "causal": True, "mask_axes": "QK", "layout": "BNSD"}, False),
+        ({"window": (30, 2), "with_sinks": True, "heads": (4, 2)}, False),
+        ({"window": (3, 0)}, True),  # the first keys, which no query sees, are not read
+    ],
+)
+def test_a_small_call_on_a_gpu_is_one_tile(monkeypatch, options, loops):
+    chosen, choose = [], tiles.choose_tiling
+    monkeypatch.setattr(tiles, "on_gpu", lambda: True)
+    monkeypatch.setattr(tiles, "choose_tiling", lambda *x: chosen.append(choose(*x)) or chosen[-1])
+    XLA.check(make_case([21, 21], [39, 39], grad=True, **options))
+    assert {tiling.whole for tiling in chosen} == {not loops}
+
+
+@pytest.mark.parametrize(
     "options", [{}, {"q_offset": -9}, {"window": (7, None)}, {"prefix": 30, "scale": 30.0}]
 )
 def test_the_diagonal_of_a_large_tile_is_halved(monkeypatch, options):
-    monkeypatch.setattr(xla, "_on_gpu", lambda: True)
-    monkeypatch.setattr(xla, "_HALVED_QUERIES", 19)
-    monkeypatch.setattr(xla, "choose_tiling", lambda *_: xla.Tiling(1, 19, 16))
+    monkeypatch.setattr(tiles, "on_gpu", lambda: True)
+    monkeypatch.setattr(blocks, "_HALVED_QUERIES", 19)
+    monkeypatch.setattr(tiles, "choose_tiling", lambda *_: tiles.Tiling(1, 19, 16))
     XLA.check(make_case([61, 44, 5], [61, 90, 0], causal=True, **options))
 
 
@@ -80,14 +97,14 @@ def test_a_broadcast_bias_and_dropout_keep_memory_linear():
 
 
 def test_tiles_that_masks_and_lengths_empty_are_skipped(monkeypatch):
-    visits, scores = [], xla._Block.scores
+    visits, scores = [], blocks.Block.scores
 
     def counted(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return scores(*arguments)
 
-    monkeypatch.setattr(xla._Block, "scores", counted)
-    monkeypatch.setattr(xla, "choose_tiling", lambda *_: xla.Tiling(1, 16, 32))
+    monkeypatch.setattr(blocks.Block, "scores", counted)
+    monkeypatch.setattr(tiles, "choose_tiling", lambda *_: tiles.Tiling(1, 16, 32))
     XLA.check(make_case([160, 1, 0], [160, 99, 50], window=(16, 0), dims=(8, 8)))
     jax.effects_barrier()
     assert len(visits) == 10 + 1
