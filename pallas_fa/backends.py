@@ -103,7 +103,7 @@ def targeting(platform: str) -> Iterator[None]:
 
 
 def refuse_symbolic(name: str, shape: tuple[int, ...]) -> None:
-    if any(jax.export.is_symbolic_dim(size) for size in shape):
+    if any(type(size) is not int and jax.export.is_symbolic_dim(size) for size in shape):
         raise ValueError(
             f"{name} has the symbolic shape {shape}; tiles are chosen from the sizes, so export "
             "one function for each shape"

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends, sharding
+from pallas_fa._memo import Memo
 from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.lengths import Lengths, is_int, known
 from pallas_fa.attention.options import Options, Window
@@ -19,6 +20,8 @@ from pallas_fa.sharding.splits import mesh_of
 
 if TYPE_CHECKING:
     from pallas_fa.attention.gpu.scheduler.plan import Plan
+
+_planned = Memo[None]()
 
 
 def flash_attention(
@@ -123,14 +126,16 @@ def run_attention(
 ) -> Any:
     spec, aux = check_arguments(q, k, v, Options(**given))
     for name, array in ({"q": q, "k": k, "v": v} | given | aux.arrays).items():
-        if isinstance(array, jax.ShapeDtypeStruct):
+        if type(array) is jax.ShapeDtypeStruct:
             raise ValueError(f"{name}={array} must be an array with values; or use jax.eval_shape")
     if plan is not None:
         _refuse_traced_window(spec)
         if not hasattr(plan, "check"):
             raise ValueError(f"plan is a {type(plan).__name__}; it must come from plan_attention")
         plan.check(spec)
-        _check_planned_lengths(plan, spec, aux.lengths)
+        check = functools.partial(_check_planned_lengths, plan, spec, aux.lengths)
+        lengths, tree = jax.tree.flatten(aux.lengths)
+        _planned(check, (spec, tree), shapes=(), values=(plan.work_tiles, *lengths))
     empty = not (spec.batch and spec.max_q and spec.max_kv)
     arrays = (q, k, v), aux, None if backend in ("xla", "cudnn") else plan
     out, lse, _ = attention(op)(spec, *arrays, backend=backend, interpret=interpret, trivial=empty)

@@ -1,7 +1,7 @@
 """Writing a step's keys and values into the KV cache."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,12 +10,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends
+from pallas_fa._memo import Memo
 from pallas_fa.attention import layouts
-from pallas_fa.attention.arguments import QUANTISED_DTYPES, AuxTensors, check_arguments, renamed
-from pallas_fa.attention.lengths import GivenLengths, known
+from pallas_fa.attention.arguments import AuxTensors, check_arguments, renamed
+from pallas_fa.attention.lengths import GivenLengths, Lengths, known
 from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import Sequences, Spec
 from pallas_fa.attention.transforms import BACKENDS
+
+_placed = Memo[None]()
 
 
 def append_kv(
@@ -61,7 +64,8 @@ def append_kv(
         raise ValueError(
             "seqused_kv=None, but append_kv needs each sequence's length after the step"
         )
-    placement = Options(
+    placement = functools.partial(
+        Options,
         window=(0, 0),  # each new token sees only its own place
         layout=layout,
         layout_kv=layout_kv,
@@ -80,16 +84,20 @@ def append_kv(
             f"v has shape {np.shape(v)}; it must match k's, {np.shape(k)}, on every axis but the "
             "head dim"
         )
+    specs, auxes = zip(keys, values, strict=True)
+    for spec, (lengths, arrays) in (keys,) if keys[0] == values[0] else (keys, values):
+        where = lengths, arrays.get("block_table")
+        _placed(functools.partial(_check_places, spec, *where), spec, shapes=(), values=where)
     with backends.own_settings():
-        return _append(*keys, k_cache, k), _append(*values, v_cache, v)
+        return _append_both(specs, auxes, (k_cache, v_cache), (k, v))
 
 
 def _describe(
-    name: str, cache: Any, new: Any, scale: ArrayLike | None, placement: Options
+    name: str, cache: Any, new: Any, scale: ArrayLike | None, placement: Callable[..., Options]
 ) -> tuple[Spec, AuxTensors]:
     """The write as an attention call, with the new tokens as its queries."""
     stored = getattr(cache, "dtype", None)
-    if isinstance(new, jax.Array | np.ndarray) and new.dtype.name in QUANTISED_DTYPES:
+    if isinstance(new, jax.Array | np.ndarray) and new.dtype in (jnp.int8, jnp.float8_e4m3fn):
         if new.dtype != stored or scale is not None:
             raise ValueError(
                 f"{name} has dtype {new.dtype}; tokens that are quantised already need a cache of "
@@ -102,23 +110,24 @@ def _describe(
             f"(stored = real / scale), or {name} as int8"
         )
     with renamed(q=name, k=f"{name}_cache", v=f"{name}_cache", k_scale=f"{name}_scale"):
-        spec, aux = check_arguments(
-            new, cache, cache, dataclasses.replace(placement, k_scale=scale)
-        )
+        spec, aux = check_arguments(new, cache, cache, placement(k_scale=scale))
     if spec.heads_q != spec.heads_kv:
         raise ValueError(
             f"{name} has {spec.heads_q} heads; it must have its cache's {spec.heads_kv}"
         )
-    if all(known(x) is not None for x in jax.tree.leaves(aux.lengths)):
-        sequences = aux.lengths.sequences(spec, np)
+    return spec, aux
+
+
+def _check_places(spec: Spec, lengths: Lengths, block_table: object) -> None:
+    if all(known(x) is not None for x in jax.tree.leaves(lengths)):
+        sequences = lengths.sequences(spec, np)
         for row in np.flatnonzero(sequences.offset < 0):
             raise ValueError(
                 f"seqused_kv[{row}]={sequences.kv_len[row]} must be at least that sequence's "
                 f"{sequences.q_len[row]} new tokens: it is the length after the step"
             )
-        if (table := known(aux.arrays.get("block_table"))) is not None and spec.page_size:
+        if (table := known(block_table)) is not None and spec.page_size:
             _refuse_collision(sequences, table, spec.page_size)
-    return spec, aux
 
 
 def _refuse_collision(sequences: Sequences, table: np.ndarray, page_size: int) -> None:
@@ -137,6 +146,11 @@ def _refuse_collision(sequences: Sequences, table: np.ndarray, page_size: int) -
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def _append_both(*pairs: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    keys, values = map(_append, *pairs)
+    return keys, values
+
+
 def _append(spec: Spec, aux: AuxTensors, cache: jax.Array, new: jax.Array) -> jax.Array:
     if not (cache.size and new.size and spec.batch and spec.max_kv):
         return cache

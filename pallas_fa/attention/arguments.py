@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from pallas_fa import backends
+from pallas_fa._memo import Memo
 from pallas_fa.attention import layouts, operands
 from pallas_fa.attention.lengths import (
     FullLengths,
@@ -29,6 +30,11 @@ DTYPES = ("float16", "bfloat16", "float32")
 QUANTISED_DTYPES = ("int8", "float8_e4m3fn")
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _FLOAT_TINY = float(np.finfo(np.float32).tiny)
+# Options whose values no check reads. A page that masks hide need not exist.
+_UNREAD_IF_PAGED = {"sinks", "alibi_slopes", "tree_mask", "dropout_key", "dropout_mask"}
+_UNREAD_IF_PAGED |= {"q_rope", "k_rope", "k_scale", "v_scale", "k_rope_scale"}
+_UNREAD = _UNREAD_IF_PAGED | {"mask", "bias", "segment_ids", "indices"}
+_checked = Memo[Spec]()
 
 
 class AuxTensors(NamedTuple):
@@ -56,6 +62,36 @@ def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, Aux
     values = [getattr(options, name) for name in names]
     given = GivenLengths(*map(as_ints, names, values), *_window(options.window)[1])
     table = as_ints("block_table", options.block_table)
+    used = {name: x for name, x in vars(options).items() if x is not None}
+    unread = _UNREAD if table is None else _UNREAD_IF_PAGED
+    arrays: dict[str, Any] = {}
+    spec = _checked(
+        lambda: _check(q, k, v, options, given, table, arrays),
+        tuple(used),
+        shapes=[q, k, v, *(x for name, x in used.items() if name in unread)],
+        values=[x for name, x in used.items() if name not in unread],
+    )
+    arrays = arrays or _arrays(spec, k, v, options)
+    arrays = arrays if table is None else {"block_table": table} | arrays
+
+    lengths: Lengths = given
+    full = all(x is None for x in values[:4]) and not spec.traced_window
+    if full and all(x is None or is_int(x) for x in values[4:]):
+        offset, shared = (int(x) if is_int(x) else None for x in values[4:])
+        lengths = FullLengths(offset, shared or 0)
+    return spec, AuxTensors(lengths, arrays)
+
+
+def _check(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Options,
+    given: GivenLengths,
+    table: Any,
+    arrays: dict[str, Any],
+) -> Spec:
+    """It puts the optional operands in `arrays`."""
     spec = _spec(q, k, v, options, given, table)
     if options.prefix is not None and not spec.causal:
         raise ValueError(f"prefix={options.prefix!r} needs causal=True: it widens the causal mask")
@@ -69,7 +105,7 @@ def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, Aux
             raise ValueError(f"k has {heads} heads (shape {k.shape}); a latent cache has one")
         rope_dim = _rope_dim(spec, q, k, options.q_rope, options.k_rope) if has_rope else 0
         spec = dataclasses.replace(spec, rope_dim=rope_dim)
-    arrays = ({} if table is None else {"block_table": table}) | _arrays(spec, k, v, options)
+    arrays |= _arrays(spec, k, v, options)
     if "bias" in arrays:
         shape, dtype = arrays["bias"].shape, arrays["bias"].dtype
         spec = dataclasses.replace(spec, bias_shape=shape, bias_dtype=dtype, split_lse=True)
@@ -82,13 +118,7 @@ def check_arguments(q: Any, k: Any, v: Any, options: Options) -> tuple[Spec, Aux
         spec = dataclasses.replace(spec, max_q=max_q, by_depth=by_depth)
         check_side("q", spec.extent_q, max_q, *query_side, "tree_mask's M")
     check_block_table(spec, options.block_table, k.shape[0], given, _key_masks(spec, given, arrays))
-
-    lengths: Lengths = given
-    full = all(x is None for x in values[:4]) and not spec.traced_window
-    if full and all(x is None or is_int(x) for x in values[4:]):
-        offset, shared = (int(x) if is_int(x) else None for x in values[4:])
-        lengths = FullLengths(offset, shared or 0)
-    return spec, AuxTensors(lengths, arrays)
+    return spec
 
 
 def _spec(q: Any, k: Any, v: Any, options: Options, given: GivenLengths, table: Any) -> Spec:
@@ -358,13 +388,14 @@ def _longest(argument: str, bound: object, extent: int) -> int:
 
 def _window(window: Any) -> tuple[list[int | None], list[Ints | None]]:
     """The most that each side can be; and each as an int32 scalar if it is traced, else None."""
+    if window is None:
+        return [None, None], [None, None]
     complaint = f"window={window!r} must be (left, right), each 0 or more, or None for unbounded"
-    sides: Any = (None, None) if window is None else window
-    shape = (len(sides),) if isinstance(sides, tuple | list) else getattr(sides, "shape", ())
+    shape = (len(window),) if isinstance(window, tuple | list) else getattr(window, "shape", ())
     if shape != (2,):
         raise ValueError(complaint)
     bounds, traced = list[int | None](), list[Ints | None]()
-    for side in sides:
+    for side in window:
         is_traced = isinstance(side, jax.core.Tracer)
         if is_traced and side.size != 1:
             raise ValueError(f"window has a side of shape {side.shape}; each must be one int")

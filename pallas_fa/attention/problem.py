@@ -72,6 +72,9 @@ class Shapes:
         return self.page_size is not None
 
 
+_SHAPE_FIELDS = len(dataclasses.fields(Shapes))
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec(Shapes):
     """The static part of a call. Each field here is an option, in use unless it has its default."""
@@ -102,7 +105,7 @@ class Spec(Shapes):
     @property
     def options(self) -> list[str]:
         """Those in use."""
-        fields = dataclasses.fields(self)[len(dataclasses.fields(Shapes)) :]
+        fields = dataclasses.fields(self)[_SHAPE_FIELDS:]
         used = (field for field in fields if getattr(self, field.name) != field.default)
         return [_PART_OF.get(field.name, field.name) for field in used]
 

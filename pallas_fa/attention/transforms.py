@@ -64,7 +64,7 @@ def unsupported(
     backend: str, spec: Spec, tensors: object, aux: AuxTensors, *_: object
 ) -> str | None:
     """Why `backend` cannot run the call, if it cannot."""
-    if backend != "xla" and spec.dtype.name == "float32":
+    if backend != "xla" and spec.dtype == jnp.float32:
         return "q has dtype float32, and the kernels take float16 and bfloat16"
     module = backends.load(BACKENDS, backend)
     options = dict.fromkeys((*spec.options, *aux.arrays))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_fa import flash_attention, latent_attention, plan_attention
-from pallas_fa.attention import api
+from pallas_fa.attention import api, arguments
 from pallas_fa.attention.arguments import check_arguments, describe
 from pallas_fa.attention.options import Options
 from pallas_fa.attention.problem import Spec
@@ -118,6 +118,24 @@ def test_refusal(base, change, message):
     with pytest.raises(ValueError) as refusal:
         flash_attention(**base | change)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("kind", [np.array, jnp.array])
+def test_a_repeated_call_is_checked_once_and_a_changed_one_again(monkeypatch, kind):
+    checks, check = [], arguments.check_block_table
+    monkeypatch.setattr(arguments, "check_block_table", lambda *x: checks.append(1) or check(*x))
+    given = PAGED | {"seqused_kv": kind([17, 13]), "scale": 1}
+    for _ in range(3):
+        describe(**given)
+    assert len(checks) == 1
+    with pytest.raises(ValueError, match="scale=True"):
+        describe(**given | {"scale": True})
+    if kind is np.array:
+        given["seqused_kv"][1] = 17
+    else:
+        given["seqused_kv"] += 4
+    with pytest.raises(ValueError, match=r"block_table\[1, 1\]=-1"):
+        describe(**given)
 
 
 @pytest.mark.parametrize("backend", ["auto", "gpu", "tpu", "xla"])
