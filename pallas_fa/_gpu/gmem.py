@@ -13,7 +13,16 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_fa._gpu.launch import INT32_SCALAR, ROWS, divide, f32, i32, inline, interpreted, ptx
+from pallas_fa._gpu.launch import (
+    INT32_SCALAR,
+    ROWS,
+    divide,
+    f32,
+    i32,
+    inline,
+    interpreted,
+    ptx,
+)
 from pallas_fa._gpu.registers import downcast, first_column, row_index, split_rows
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
@@ -190,13 +199,13 @@ def store(region: Slice, values: jax.Array, column: Index = 0) -> None:
     inline(emit, *region.row_addresses(), column, values, refs=[region.ref], write=True)
 
 
-def atomic_add(region: Slice, values: jax.Array) -> None:
+def atomic_add(region: Slice, values: jax.Array, column: int = 0) -> None:
     """Adds a matrix atomically to a float32 tensor, straight from registers."""
     if interpreted():
-        store_interpreted(region, region.read(*values.shape) + values, 0)
+        store_interpreted(region, region.read(ROWS, values.shape[1], column) + values, column)
         return
     emit = functools.partial(_store_float32, operation="red.global.add")
-    inline(emit, *region.row_addresses(), 0, values, refs=[region.ref], write=True)
+    inline(emit, *region.row_addresses(), column, values, refs=[region.ref], write=True)
 
 
 def atomic_add_block(

@@ -30,12 +30,13 @@ from pallas_fa.attention.problem import Spec
 
 type _Queries = tuple[tensors.Rows, ListEntry]
 type _Totals = tuple[jax.Array, ...]  # dK and dV
+_DK, _DV = range(2)
 
 
 class Gradients(NamedTuple):
     dq_sum: Ref  # float32; None if another kernel computes dQ
-    dk: Ref  # these two are float32 accumulators if tiles are split
-    dv: Ref
+    dkdv_sum: Ref | None  # float32 dK and dV side by side, if tiles are split
+    dkdv: list[Ref]  # or else the results themselves
     dbias: Ref | None  # from `bias.new_gradient`
 
 
@@ -91,11 +92,18 @@ class _Consumer:
         right = Tile(b, self.pipelines.q_dout.stage(count), BLOCK_M, total.shape[1])
         return wgmma(left, right, total)
 
-    def _store(self, mainloop: Mainloop, ref: Ref, values: jax.Array) -> None:
-        work = mainloop.work
+    def _zeros(self, which: int) -> jax.Array:
+        width = (self.spec.head_dim, self.spec.head_dim_v)[which]
+        return registers.full(0.0, round_up(width, tensors.ALIGNMENT))
+
+    def _store(self, mainloop: Mainloop, which: int, values: jax.Array) -> None:
+        work, total, layout = mainloop.work, self.gradients.dkdv_sum, self.spec.layout_kv
         rows = tensors.Rows(work, work.token + self._row, work.kv_span, work.head, ROWS)
-        put = gmem.atomic_add if ref.dtype == jnp.float32 else gmem.store
-        put(rows.of_keys(ref, self.spec.layout_kv), values)
+        if total is None:
+            gmem.store(rows.of_keys(self.gradients.dkdv[which], layout), values)
+        else:
+            column = total.shape[3] - values.shape[1] if which == _DV else 0
+            gmem.atomic_add(rows.of_keys(total, layout), values, column)
 
 
 class NarrowConsumer(_Consumer):
@@ -119,7 +127,7 @@ class NarrowConsumer(_Consumer):
 
     def _run_tile(self, mainloop: Mainloop) -> None:
         steps, step = mainloop.steps, functools.partial(self._step, mainloop)
-        zeros = tuple(registers.full(0.0, ref.shape[3]) for ref in self.gradients[1:3])
+        zeros = self._zeros(_DK), self._zeros(_DV)
 
         def with_dq_a_step_behind() -> _Totals:
             totals = step(jnp.int32(0), zeros)
@@ -134,9 +142,9 @@ class NarrowConsumer(_Consumer):
         else:
             dk, dv = lax.fori_loop(0, steps, step, zeros)
         self.pipelines.kv.release(mainloop.number)
-        self._store(mainloop, self.gradients.dk, dk * (self.spec.scale * self._undrop))
+        self._store(mainloop, _DK, dk * (self.spec.scale * self._undrop))
         dv = dv * self._undrop if self.spec.dropout_rate else dv
-        self._store(mainloop, self.gradients.dv, dv)
+        self._store(mainloop, _DV, dv)
 
     def _step(
         self, mainloop: Mainloop, index: jax.Array, totals: _Totals, behind: bool = False
@@ -202,16 +210,14 @@ class WideConsumer(_Consumer):
 
     def run(self) -> None:
         def for_values() -> None:
-            self.pipelines.exchange.producer_tail(
-                self._run(self._value_step, self.gradients.dv, self._undrop)
-            )
+            self.pipelines.exchange.producer_tail(self._run(self._value_step, _DV, self._undrop))
 
         def for_keys() -> None:
-            self._run(self._key_step, self.gradients.dk, self.spec.scale * self._undrop)
+            self._run(self._key_step, _DK, self.spec.scale * self._undrop)
 
         lax.cond(self.consumer == 0, for_values, for_keys)
 
-    def _run(self, add_block: Callable[..., jax.Array], ref: Ref, factor: float) -> jax.Array:
+    def _run(self, add_block: Callable[..., jax.Array], which: int, factor: float) -> jax.Array:
         """Returns the number of steps."""
         pipelines = self.pipelines
 
@@ -224,9 +230,9 @@ class WideConsumer(_Consumer):
                 return total
 
             pipelines.kv.wait(mainloop.number)
-            total = lax.fori_loop(0, mainloop.steps, step, registers.full(0.0, ref.shape[3]))
+            total = lax.fori_loop(0, mainloop.steps, step, self._zeros(which))
             pipelines.kv.release(mainloop.number)
-            self._store(mainloop, ref, total * factor)
+            self._store(mainloop, which, total * factor)
 
         return self.loop.run(run_tile)[1]
 

@@ -65,15 +65,17 @@ def bwd_dkdv(
     inputs = _Inputs(jnp.asarray(table), tile_counter.new_counter(), saved, scores, dbias)
     dq_shape = (*saved.q.shape[:3], round_up(spec.head_dim, tma.REDUCE_COLUMNS))
     dq_sum = _zeros(dq_shape) if computes_dq(spec) else None
-    key_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)]
-    key_sums = [_zeros(x.shape) for x in key_types] if num_splits > 1 else []
+    *rows, width = saved.k.shape
+    dkdv_sum = _zeros((*rows, width + saved.v.shape[3])) if num_splits > 1 else None
     scratch = bwd_producer.scratch(spec), bwd_producer.pipeline_shapes(spec, scores)
     warpgroups = consumers_and_producer(NUM_CONSUMERS, producer_registers=24)
     kernel = Kernel("flash_attention_backward", num_sms, warpgroups, *scratch)
-    out_types = [] if key_sums else key_types
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (saved.k, saved.v)]
     roles = functools.partial(_roles, spec)
-    stored = kernel.launch(roles, interpret, out_types, inputs, dq_sum, *key_sums)
-    dk, dv = stored or (jax.freeze(total).astype(spec.dtype) for total in key_sums)
+    stored = kernel.launch(roles, interpret, [types * (num_splits == 1)], inputs, dq_sum, dkdv_sum)
+    if dkdv_sum is not None:
+        stored = [jnp.split(jax.freeze(dkdv_sum).astype(spec.dtype), [width], 3)]
+    ((dk, dv),) = stored
     if dq_sum is None:
         return None, dk, dv
     dq = jax.freeze(dq_sum) * (spec.scale / (1 - spec.dropout_rate))
@@ -84,8 +86,8 @@ def _roles(
     spec: Spec,
     inputs: _Inputs,
     dq_sum: Ref,
-    dk: Ref,
-    dv: Ref,
+    dkdv_sum: Ref | None,
+    dkdv: list[Ref],
     scratch: list[Ref],
     stages: list[Pipeline],
     ping_pong: PingPong,
@@ -98,7 +100,8 @@ def _roles(
     loop = TileLoop(spec, table, tile_counter.TileCounter(counter, pipelines.next_tile), scores)
     producer = bwd_producer.Producer(spec, loop, saved, buffers, pipelines, biases)
     consumer = WideConsumer if is_wide(spec) else NarrowConsumer
-    shared = spec, loop, buffers, pipelines, ping_pong, biases, Gradients(dq_sum, dk, dv, dbias)
+    gradients = Gradients(dq_sum, dkdv_sum, dkdv, dbias)
+    shared = spec, loop, buffers, pipelines, ping_pong, biases, gradients
     producers = on_warps(producer.load_kv, producer.load_q_dout, producer.load_lse_delta)
     return [lambda index: consumer(*shared, index).run(), producers]
 

@@ -97,6 +97,14 @@ def bwd_dq(
     return kernel.launch(roles, interpret, [dq], plan.work_tiles_in(lists), saved, scores, dbias)[0]
 
 
+def load_lse_delta(spec: Spec, saved: tensors.Saved[Ref], rows: tensors.Rows) -> _Pair:
+    """Each row's. An LSE of +inf gives a row that is absent or has no key the weight 0."""
+    lse, delta = (gmem.load(rows.of_row_stats(x, spec.layout_q)) for x in saved[-2:])
+    live = (lse != -jnp.inf) & (rows.token + registers.row_index() < rows.stop)
+    lse = jnp.where(live, lse * softmax.score_mod(spec).lse_factor, jnp.inf)
+    return lse, delta * (1 - spec.dropout_rate) if spec.dropout_rate else delta
+
+
 def _consume(
     producer: Producer,
     saved: tensors.Saved[Ref],
@@ -116,10 +124,7 @@ def _consume(
     def run_tile(work: WorkTile, counters: _Pair) -> _Pair:
         tile, first_count = counters
         rows = query_rows(tiling, work, consumer)
-        lse, delta = (gmem.load(rows.of_row_stats(x, spec.layout_q)) for x in saved[-2:])
-        live = (lse != -jnp.inf) & (rows.token + registers.row_index() < work.q_len)
-        lse = jnp.where(live, lse * mod.lse_factor, jnp.inf)
-        delta = delta * kept if spec.dropout_rate else delta
+        lse, delta = load_lse_delta(spec, saved, rows)
 
         def step(index: jax.Array, carry: _Pair) -> _Pair:
             count, dq = carry

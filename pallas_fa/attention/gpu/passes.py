@@ -3,7 +3,7 @@
 import jax
 
 from pallas_fa.attention import xla
-from pallas_fa.attention.gpu import bias, decode, latent, tensors
+from pallas_fa.attention.gpu import bias, decode, flash_bwd_dbias, latent, tensors
 from pallas_fa.attention.gpu.flash_bwd import bwd_dkdv, computes_dq
 from pallas_fa.attention.gpu.flash_bwd_dq import bwd_dq
 from pallas_fa.attention.gpu.flash_fwd import flash_fwd
@@ -80,9 +80,10 @@ def backward(
         return latent_bwd(spec, q, k, operands, lse, delta, dout, interpret)
     matrices = *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out)
     saved = tensors.Saved(*matrices, *map(tensors.row_stats_for_kernel, (lse, delta)))
-    # The kernels sum a broadcast bias's gradient with atomics, whose order varies.
+    apart = spec.bias_grad and flash_bwd_dbias.suits(spec, operands, interpret)
+    # Otherwise the kernels sum a broadcast bias's gradient with atomics, whose order varies.
     by_xla = spec.bias_grad and spec.deterministic and bias.is_broadcast(spec)
-    dbias = bias.new_gradient(spec) if spec.bias_grad and not by_xla else None
+    dbias = bias.new_gradient(spec) if spec.bias_grad and not (apart or by_xla) else None
     own = dbias if computes_dq(spec) else None
     dq, dk, dv = bwd_dkdv(spec, saved, operands, own, interpret)
     if dq is None:
@@ -92,6 +93,8 @@ def backward(
         tensors.from_kernel(dk, spec.layout_kv, spec.head_dim),
         tensors.from_kernel(dv, spec.layout_kv, spec.head_dim_v),
     )
+    if apart:
+        return *gradients, flash_bwd_dbias.bwd_dbias(spec, saved, operands, interpret)
     if by_xla:
         return *gradients, xla.backward(spec, q, k, v, operands, lse, delta, dout, False)[3]
     return gradients if dbias is None else (*gradients, bias.finish_gradient(spec, dbias))

@@ -38,7 +38,7 @@ def test_a_prefill_with_static_lengths_is_one_launch_and_nothing_else():
 def test_cut_gradients_of_wide_heads_fit_in_shared_memory(dims):
     q, k, v = shaped(1, 2048, 16, dims[0]), *(shaped(1, 2048, 1, d) for d in dims)
     program = lowered(q, k, v, grad=True)
-    assert f"<1x2048x1x{dims[1]}xf32>" in program.as_text()  # the sum of dV's pieces
+    assert f"<1x2048x1x{sum(dims)}xf32>" in program.as_text()  # the sums of dK and dV
 
 
 def test_a_paged_decode_reads_the_cache_in_place():

@@ -39,6 +39,14 @@ OPTIONS = {
         | {"bias_axes": "NQK", "alibi_axes": "BN", "documents": 2, "mask_axes": "BK"}
         | {"window": (90, 9), "softcap": 5.0, "with_sinks": True, "heads": (4, 2)},
     ),
+    "bias-repeatable": (
+        [70, 50],
+        [140, 60],
+        TRAIN
+        | DROPOUT
+        | {"bias_axes": "QK", "alibi_axes": "BN", "documents": 2, "mask_axes": "BK"}
+        | {"window": (90, 9), "softcap": 5.0, "heads": (4, 2), "deterministic": True},
+    ),
     "int8-channel": (
         [1, 1],
         [300, 17],
