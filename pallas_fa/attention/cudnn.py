@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_fa import _jax_compat, backends
+from pallas_fa.attention.layouts import swap_lse_order
 from pallas_fa.attention.lengths import Lengths, known
 from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
 
@@ -115,6 +116,8 @@ def backward(
         out, _ = _attend(spec, *map(even, qkv, (spec.layout_q, spec.layout_kv, spec.layout_kv)))
         return jax.lax.slice_in_dim(out, 0, spec.extent_q, axis=spec.layout_out.index("S"))
 
+    # A NaN in `lse` marks a row whose probs cuDNN would rebuild wrongly too.
+    dout = jnp.where(swap_lse_order(spec.layout_out, jnp.isnan(lse))[..., None], jnp.nan, dout)
     # cuDNN wants the output in place of delta, so this runs the forward pass again. XLA drops the
     # repeat where both are in one computation.
     return jax.vjp(padded, q, k, v)[1](dout)

@@ -26,6 +26,7 @@ _BLOCKS = 4  # thread blocks an SM; more take longer to start than they save
 _AT_ONCE = 12  # splits that a thread loads together
 
 type _Sums = tuple[jax.Array, jax.Array, jax.Array]  # row_max, row_sum and the output
+type _Partials = tuple[Ref, tuple[Ref, Ref]]
 
 
 def _block_shape(plan: AnyPlan, merges: int, width: int) -> tuple[int, int, int]:
@@ -56,7 +57,7 @@ def combine_splits(
     types: tuple[Any, Any] = final_types(spec)  # for the rows' addresses
     out_type, lse_type = types
 
-    def combine(work: WorkTile, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
+    def combine(work: WorkTile, partials: _Partials, final: tuple[Ref, ...]) -> None:
         tokens = jnp.minimum(work.q_span - work.token, tiling.block_m)
         count = jnp.where(work.num_splits > 0, tokens * tiling.heads * per_row, 0)
 
@@ -67,11 +68,11 @@ def combine_splits(
             column *= ALIGNMENT
 
             def load(split: jax.Array) -> tuple[jax.Array, ...]:
-                """Its output, and its LSE or the two terms of that."""
+                """Its output, and the two terms of its LSE."""
                 exists = split < work.num_splits
                 slot = work.slot + jnp.where(exists & (split > 0), split - plan.num_sms, 0)
                 at = slot * (slot_tokens * tiling.heads) + row
-                terms = (threads.load(ref, (at, 0 * at)) for ref in jax.tree.leaves(partials[1]))
+                terms = (threads.load(ref, (at, 0 * at)) for ref in partials[1])
                 lse = [jnp.where(exists, term, -jnp.inf) for term in terms]
                 return threads.load(partials[0], (at, column), vec_size=ALIGNMENT), *lse
 
@@ -81,8 +82,8 @@ def combine_splits(
                 top = threads.reduce("max", top, lanes=lanes)
                 rescale = threads.exp(sums[0] - top)
                 row_sum, out = sums[1] * rescale, sums[2] * threads.broadcast(rescale, sums[2])
-                for values, lse, *log_sum in loaded:
-                    weight = threads.exp(sum(log_sum, lse - top))
+                for values, row_max, log_sum in loaded:
+                    weight = threads.exp(row_max - top + log_sum)
                     row_sum, out = row_sum + weight, out + values * threads.broadcast(weight, out)
                 return top, row_sum, out
 
@@ -104,7 +105,7 @@ def combine_splits(
                 first_column = stores & (column == 0)
                 jax.tree.map(lambda ref, x: _store(ref, at, 0 * at, x, first_column), final[1], lse)
 
-    def body(merges: Ref, partials: tuple[Ref, Ref], final: tuple[Ref, ...]) -> None:
+    def body(merges: Ref, partials: _Partials, final: tuple[Ref, ...]) -> None:
         def merge(row: jax.Array) -> None:
             combine(read_work_tile(WorkTile, merges, row), partials, final)
 

@@ -127,7 +127,7 @@ class _Head:
         row: jax.Array,
         split: jax.Array,
         num_splits: int,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, softmax.LseTerms]:
         """The output and LSE over every `num_splits`-th run of 16 keys."""
         spec, seqlens = self.spec, self.seqlens
         token, head = self._query(row)
@@ -162,7 +162,7 @@ class _Head:
             sink = jnp.where(split == 0, gmem.gather(sinks, head), -jnp.inf)
         factor, lse = softmax.normalise(spec, state, sink)
         out *= broadcast_rows(jnp.where(real, factor, 0.0), out)
-        return out, jnp.where(real, lse, -jnp.inf)
+        return out, (jnp.where(real, lse[0], -jnp.inf), lse[1])
 
     def result_rows(self, out: Ref, row: jax.Array) -> tuple[Index, Index]:
         """Where one of the rows lies in the output and in the LSE."""

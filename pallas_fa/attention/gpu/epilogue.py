@@ -18,6 +18,7 @@ from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
+from pallas_fa.attention.gpu.softmax import LseTerms
 from pallas_fa.attention.layouts import lse_shape, out_shape
 from pallas_fa.attention.problem import Lse, Spec
 
@@ -27,7 +28,7 @@ type AnyPlan = Plan | KernelPlan
 class Results[T](NamedTuple):
     out: T
     lse: Lse | None  # None unless the call returns it
-    partials: tuple[T, Lse] | None  # float32 (slots, tokens, heads, Dv or 1)
+    partials: tuple[T, tuple[T, T]] | None  # float32 (slots, tokens, heads, Dv or 1)
 
 
 def final_types(spec: Spec) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
@@ -43,9 +44,8 @@ def result_types(spec: Spec, plan: AnyPlan) -> Results[jax.ShapeDtypeStruct]:
     out, lse = final_types(spec)
     rows = (2 * plan.num_sms, min(plan.tiling.block_m, spec.extent_q), plan.tiling.heads)
     outs, lses = (jax.ShapeDtypeStruct((*rows, n), jnp.float32) for n in (out.shape[3], 1))
-    if spec.split_lse:
-        return Results(out, lse and (lse, lse), (outs, (lses, lses)) if plan.splits else None)
-    return Results(out, lse, (outs, lses) if plan.splits else None)
+    partials = (outs, (lses, lses)) if plan.splits else None
+    return Results(out, (lse, lse) if lse and spec.split_lse else lse, partials)
 
 
 def read_sinks(sinks: Ref | None, work: WorkTile, rows: tensors.Rows) -> jax.Array | None:
@@ -64,7 +64,7 @@ def store_result(
     work: WorkTile,
     consumer: Index,
     out: jax.Array,
-    lse: Lse,
+    lse: LseTerms,
     column: Index = 0,
 ) -> None:
     """Stores one consumer's rows: in the output, or in the work tile's slot with split-KV."""
@@ -72,7 +72,7 @@ def store_result(
 
     def store(outs: Slice, lses: Lse | None) -> None:
         def store_lse() -> None:
-            jax.tree.map(gmem.store, lses, lse)
+            jax.tree.map(gmem.store, lses, lse[0] + lse[1] if isinstance(lses, Slice) else lse)
 
         gmem.store(outs, out, column)
         if lses is not None:

@@ -49,7 +49,7 @@ from pallas_fa.attention.gpu.score_operands import ListEntry
 from pallas_fa.attention.problem import Operands, Spec
 
 _PV_WARPGROUPS, _ROPE_STAGES = 2, 2
-_RESCALE_SLOT, _FACTOR_SLOT, _LSE_SLOT = range(3)
+_RESCALE_SLOT, _FACTOR_SLOT, *_LSE_SLOTS = range(4)
 _PROBS_AFTER_PART = 1  # of the next block's QK matmul
 
 
@@ -129,7 +129,7 @@ def launch(
         row_widen.landing_buffer(budget.slots, inputs.kv.values.dtype) if budget.slots else None,
         smem.vector_buffer(2 * PARTS) if budget.slots else None,
         smem.tile_buffer(1, ROWS, BLOCK_KEYS, spec.dtype),
-        smem.vector_buffer(_LSE_SLOT + 1),
+        smem.vector_buffer(_LSE_SLOTS[-1] + 1),
     ]
 
     def roles(
@@ -293,7 +293,8 @@ class _Consumers:
             real = queries.token + gmem.row_token_and_head(queries.heads)[0] < work.q_len
             with pipelines.tile_end.producer_store(tiles):
                 smem.store_rows(self.vectors, _FACTOR_SLOT, jnp.where(real, factor, 0.0))
-                smem.store_rows(self.vectors, _LSE_SLOT, jnp.where(real, lse, -jnp.inf))
+                for slot, term in zip(_LSE_SLOTS, lse, strict=True):
+                    smem.store_rows(self.vectors, slot, jnp.where(real, term, -jnp.inf))
 
         tiles, blocks = shared.for_each_work_tile(run_tile)
         pipelines.probs.producer_tail(blocks)
@@ -354,7 +355,8 @@ class _Consumers:
             # Read again, to spare the loop's registers.
             work = read_work_tile(WorkTile, shared.producer.work_tiles, row)
             pipelines.tile_end.wait(tiles)
-            factor, lse = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, _LSE_SLOT))
+            factor, *terms = (smem.load_rows(self.vectors, n) for n in (_FACTOR_SLOT, *_LSE_SLOTS))
+            lse = terms[0], terms[1]
             pipelines.tile_end.release(tiles)
             scaled = (out * broadcast_rows(factor, out) for out in outs)
             store = functools.partial(store_result, spec, tiling, self.results, work, 0)

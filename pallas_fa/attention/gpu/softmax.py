@@ -12,12 +12,16 @@ from jax import lax
 
 from pallas_fa._gpu import registers
 from pallas_fa._gpu.registers import broadcast_rows
-from pallas_fa.attention.problem import Lse, Spec
+from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.scores import FLOAT_MAX, LOG2_E, ScoreMod
 
 _LARGE_EXPONENT = 2.0**25  # beyond it, rounding the shift could more than double the probs
 # Of x, x^3, ... in a minimax fit of tanh over +-_TANH_RANGE. Its relative error is 1.1e-7.
 _TANH_TERMS, _TANH_RANGE = (1.0, -0.33331901, 0.13278022, -0.047811847), 0.4
+
+# row_max and log(row_sum). KV splits keep them apart: in their sum, a huge score rounds away
+# how many keys tie for it.
+type LseTerms = tuple[jax.Array, jax.Array]
 
 
 class RowState(NamedTuple):
@@ -106,7 +110,7 @@ def begin(spec: Spec, state: RowState, scores: jax.Array) -> Step:
     return Step(row_max, (factor, shift), rescale, state.row_sum)
 
 
-def normalise(spec: Spec, state: RowState, sink: jax.Array | None) -> tuple[jax.Array, Lse]:
+def normalise(spec: Spec, state: RowState, sink: jax.Array | None) -> tuple[jax.Array, LseTerms]:
     """The factor for a row's output accumulator, and its LSE. A row with no key gets 0 and -inf."""
     row_sum = registers.total_row_sum(state.row_sum)
     empty = row_sum == 0.0
@@ -114,17 +118,10 @@ def normalise(spec: Spec, state: RowState, sink: jax.Array | None) -> tuple[jax.
     shift = state.row_max
     if not (mod := score_mod(spec)).natural:
         shift = registers.rounded_product(shift, registers.full(mod.scale_log2)) * math.log(2)
-    if spec.split_lse:
-        if sink is None:
-            return factor, (shift, jnp.log(row_sum))
-        top = jnp.maximum(shift, sink)
-        keys = row_sum * jnp.exp(shift - top)
-        both = keys + jnp.exp(sink - top)
-        return jnp.where(empty, 0.0, factor * keys / both), (top, jnp.log(both))
-    lse = jnp.where(empty, -jnp.inf, shift + jnp.log(row_sum))
+    shift = jnp.where(empty, -jnp.inf, shift)
     if sink is None:
-        return factor, lse
-    top = jnp.maximum(jnp.maximum(lse, sink), lowest(spec))
-    keys = jnp.exp(lse - top)
+        return factor, (shift, jnp.log(row_sum))
+    top = jnp.maximum(jnp.maximum(shift, sink), -FLOAT_MAX)
+    keys = row_sum * jnp.exp(shift - top)
     both = keys + jnp.exp(sink - top)
-    return jnp.where(empty, 0.0, factor * keys / both), jnp.where(empty, sink, top + jnp.log(both))
+    return jnp.where(empty, 0.0, factor * keys / both), (top, jnp.log(both))

@@ -45,6 +45,17 @@ def test_agrees_with_the_reference(name):
 
 @on_gpu
 @pytest.mark.gpu
+def test_a_row_whose_lse_is_too_large_to_keep_gives_nan_gradients():
+    case = make_case([4], [4], grad=True)
+    case.q[0, 0], case.k[:] = 2**12, 2**12
+    case.q[0, 1:] = 0
+    dq = np.float32(attend(case)["dq"])
+    assert np.isnan(dq[0, 0]).all()
+    assert np.isfinite(dq[0, 1:]).all()
+
+
+@on_gpu
+@pytest.mark.gpu
 def test_the_shared_random_cases_agree_or_are_refused():
     taken = 0
     for seed in range(160):

@@ -75,6 +75,15 @@ def test_the_drop_in_under_remat(compiled, policy):
     assert_like_jax(dict(zip(("out", "dq", "dk", "dv"), results, strict=True)), case)
 
 
+@pytest.mark.parametrize("keys", [80, 4800], ids=["in-a-cluster", "in-a-second-kernel"])
+def test_kv_splits_weigh_huge_scores_that_tie_by_their_number(backend, keys):
+    """The first 16 keys hold 1. They are a fifth of those that tie."""
+    key = np.arange(keys)
+    ties = (key < 16) | (key >= keys - 64)
+    case = Case(filled([2**13]), filled(ties * 2**13), filled(key < 16), {})
+    np.testing.assert_allclose(np.float32(backend.run(case)["out"]), 0.2, rtol=2**-8)
+
+
 def test_kv_splits_of_unequal_length_keep_their_weights(backend):
     keys = backend.size(1280, 1280, 40960)
     case = uniform(1, np.arange(keys) < keys // 8, bias=np.full(keys, -1e9, np.float32))
