@@ -29,7 +29,7 @@ RATIOS = Check(("case",), "ratio")
 
 _SHARED = "pallas_fa/*.py pallas_fa/sharding"
 _ON_GPU = f"{_SHARED} pallas_fa/_gpu"
-_ATTENTION = f"{_ON_GPU} pallas_fa/attention/*.py pallas_fa/attention/gpu"
+_ATTENTION = f"{_ON_GPU} pallas_fa/attention/*.py pallas_fa/attention/gpu pallas_fa/attention/xla"
 _TOP_K = f"{_ON_GPU} pallas_fa/topk/*.py pallas_fa/topk/gpu"
 _ROUTER = f"{_ON_GPU} pallas_fa/topk/*.py pallas_fa/router/*.py pallas_fa/router/gpu"
 _TPU_ATTENTION = f"{_SHARED} lab/cycles pallas_fa/attention/*.py pallas_fa/attention/tpu"
@@ -60,6 +60,7 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
      RATIOS),
     ("sparse_speed", "sparse.speed", "cuda", 2,
      _timed(f"{_ATTENTION} {_TOP_K} pallas_fa/indexer", "sparse", "topk"), RATIOS),
+    ("corners_speed", "corners.speed", "cuda", 1, "pallas_fa", Check(("case",), "ours_us", 0.1)),
     ("attention_agreement", "attention.agreement", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
     ("captured_agreement", "attention.captured", "cuda runner:transformers", 2,
      f"{_LAB} {_ATTENTION}", VERDICTS),
@@ -79,7 +80,8 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
      Check(("cases", "reference"), "CPU s", 0.25)),
     ("doctor", "oplab.doctor", "cuda", 1, "lab/doctor npu_runner/core/checkup.py", VERDICTS),
     ("ascend_vendor", "ascend.vendor", "runner:mindstudio-probe", 1,
-     "lab/ops pallas_fa/ascend pallas_fa/attention/*.py experiments/ascend/torch_peers.py", COUNTS),
+     "lab/ops pallas_fa/ascend pallas_fa/attention/*.py pallas_fa/attention/xla "
+     "experiments/ascend/torch_peers.py", COUNTS),
     ("ascend_published", "ascend.published", "cuda", 1, _timed(_ATTENTION), RATIOS),
     ("ascend_agreement", "ascend.agreement", "ascend", 10, _LAB, VERDICTS),
     ("ascend_speed", "ascend.speed", "ascend", 10, "npu_runner", Check(("case",), "time_us")),

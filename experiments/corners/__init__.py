@@ -1,0 +1,1 @@
+"""Public calls that no other table times."""
