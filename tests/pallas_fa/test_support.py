@@ -223,11 +223,12 @@ CALLS = {
         ],
     },
     "grouped_matmul": {
-        "float16, bfloat16, grad; 8-bit weights": [
+        "float16, bfloat16, grad; 8-bit weights; an 8-bit x with scales by column": [
             grouped(reverse, dtype=FP16),
             grouped(w_dtype=np.int8, blocks=(2, 1, 16)),
+            grouped(dtype=FP8, blocks=(2, 1, 16)),
         ],
-        "float32; an 8-bit x": [grouped(dtype=np.float32), grouped(dtype=FP8, blocks=(2, 1, 16))],
+        "float32": [grouped(dtype=np.float32)],
     },
     "gated_delta_rule": {
         "bfloat16, grad, vmap; a decode in any dtype": [
