@@ -11,7 +11,7 @@ It also runs attention with a head dim over 256, where V has a pipeline of its o
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -300,21 +300,26 @@ class _Consumers:
         pipelines.probs.producer_tail(blocks)
         pipelines.tile_end.producer_tail(tiles)
 
-    def _merge(self, half: jax.Array, outs: list[jax.Array]) -> tuple[jax.Array, ...]:
+    def _merge(self, half: jax.Array, outs: list[jax.Array]) -> tuple[Any, ...]:
         """This rank's columns of the output over all splits, the LSE, and the first column."""
         shared = self.shared
         all_to_all.sync()  # every split's LSE is stored, and its stages are free
         all_to_all.send(outs, shared.kv, half)
-        lses = [all_to_all.load_rows(self.vectors, _LSE_SLOT, n) for n in range(shared.splits)]
+        maxima, log_sums = (
+            [all_to_all.load_rows(self.vectors, slot, n) for n in range(shared.splits)]
+            for slot in _LSE_SLOTS
+        )
         all_to_all.sync()
-        top = jnp.maximum(functools.reduce(jnp.maximum, lses), softmax.lowest(shared.producer.spec))
-        weights = [jnp.exp(lse - top) for lse in lses]
+        top = jnp.maximum(
+            functools.reduce(jnp.maximum, maxima), softmax.lowest(shared.producer.spec)
+        )
+        weights = [jnp.exp(x - top + log_sum) for x, log_sum in zip(maxima, log_sums, strict=True)]
         shares = all_to_all.receive(shared.kv, half, LATENT_DIM // _PV_WARPGROUPS)
         terms = [x * broadcast_rows(w, x) for x, w in zip(shares, weights, strict=True)]
         out, total = (functools.reduce(jnp.add, each) for each in (terms, weights))
-        out *= broadcast_rows(1.0 / jnp.maximum(total, 1.0), out)
+        out *= broadcast_rows(1.0 / jnp.maximum(total, 0.1), out)
         part, column = divide(lax.axis_index("rank") * out.shape[1], PART_COLUMNS)
-        return out, top + jnp.log(total), (part * _PV_WARPGROUPS + half) * PART_COLUMNS + column
+        return out, (top, jnp.log(total)), (part * _PV_WARPGROUPS + half) * PART_COLUMNS + column
 
     def run_pv(self, half: jax.Array) -> None:
         shared = self.shared
