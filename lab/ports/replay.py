@@ -29,6 +29,7 @@ from npu_runner.worker import one_line
 # It is part of jit's cache key, so a program with taps and one without never stand for each other.
 _PROGRAMS = jax.make_user_context()
 _NUMBERS = itertools.count()
+_CPU_SUMS = 4.0  # XLA's CPU backend sums over tokens in 16 bits: up to 2.6% off in bfloat16
 
 
 def replay(
@@ -72,6 +73,8 @@ def replay(
             port.run(free)
             port.check_taps()
             judged = session(precision or port.precision())
+            if device.platform == "cpu" and judged.precision != "float32":
+                judged.parameter_slack = _CPU_SUMS
             port.run(judged)
         if port.golden.has_gradients:
             with port.tapped():
@@ -112,7 +115,8 @@ class _Port:
             with _PROGRAMS(next(_NUMBERS)), flax_modules.tapped(self._taps.around):
                 yield
         finally:
-            ports.active = self._taps.anchor = None
+            ports.active = None
+            self._taps.reset()
 
     def run(self, observer: Observer) -> None:
         cache = None
@@ -131,10 +135,11 @@ class _Port:
         """From the golden gradient of the model's result."""
         root = self.golden.roots[0]
 
-        def forward(anchor: jax.Array) -> dict[str, jax.Array]:
+        def forward(anchor: jax.Array) -> tuple[dict[str, jax.Array], jax.Array | None]:
             self._taps.anchor = anchor
             results = self._call(0, None)[0]
-            return {key: x for key, x in results.items() if observer.has_gradient(root, key)}
+            results = {key: x for key, x in results.items() if observer.has_gradient(root, key)}
+            return results, self._taps.link()
 
         if not any(observer.has_gradient(root, key) for key in self._results):
             starts = ", ".join(x for x in root.outputs if self.golden.spec(root.of_gradient(x)))
@@ -142,7 +147,7 @@ class _Port:
             return
         self._reporter.begin(observer, 0)
         try:
-            results, pull_back = jax.vjp(forward, jnp.zeros((), jnp.float32))
+            (results, link), pull_back = jax.vjp(forward, jnp.zeros((), jnp.float32))
         except jax.errors.TracerArrayConversionError:
             warnings.warn("no gradient is judged: the port goes through NumPy", stacklevel=3)
             return
@@ -150,7 +155,7 @@ class _Port:
             key: x * 0 + jnp.asarray(observer.gradient(root, key, np.asarray(x)), x.dtype)
             for key, x in results.items()
         }
-        jax.block_until_ready(pull_back(seeds))
+        jax.block_until_ready(pull_back((seeds, link)))
         self._reporter.check()
 
     def precision(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from lab.ports import flax_modules, on_host
 from lab.ports.on_host import Arrays
@@ -18,7 +19,17 @@ class Taps:
         self._reporter = reporter
         # While gradients are taken, every tap depends on it, so that none is left out of them.
         self.anchor: jax.Array | None = None
+        self._links: list[tuple[object, jax.Array]] = []  # by trace
         self._running: list[tuple[str, object]] = []  # Flax's modules
+
+    def link(self) -> jax.Array | None:
+        """The anchor, by way of this trace's taps so far. JAX would skip the backward half of a tap
+        that no gradient reaches, and a `stop_gradient` would go unseen."""
+        here = get_opaque_trace_state()
+        return next((x for trace, x in reversed(self._links) if trace == here), self.anchor)
+
+    def reset(self) -> None:
+        self.anchor, self._links = None, []
 
     def tap(self, path: str, x: Any, index: Sequence[Any], is_input: bool, spec: Any) -> Any:
         if not flatten(x):
@@ -70,8 +81,9 @@ class Taps:
             report = functools.partial(self._reporter.forward, site, keys)
             arrays, ticket = on_host.through(report, arrays, index)[0], None
         else:
-            given = arrays, list(index), self.anchor
-            arrays, ticket = _edge(self._reporter, site, tuple(keys), *given)
+            given = arrays, list(index), self.link()
+            arrays, ticket, link = _edge(self._reporter, site, tuple(keys), *given)
+            self._links.append((get_opaque_trace_state(), link))
         parts = {key: on_host.own_part(y, spec) for key, y in zip(keys, arrays, strict=True)}
         return mapped(x, parts.get), ticket
 
@@ -84,11 +96,11 @@ def _edge(reporter: Reporter, site: Site, keys: Sequence[str], *given: Any) -> A
 def _edge_forward(
     reporter: Reporter, site: Site, keys: Sequence[str], *given: Any
 ) -> tuple[Any, Arrays]:
-    arrays, index, _ = given
+    arrays, index, link = given
     if site.is_parameter:
-        return (arrays, None), index
+        return (arrays, None, link), index
     arrays, ticket = on_host.through(functools.partial(reporter.again, site, keys), arrays, index)
-    return (arrays, ticket), [ticket]
+    return (arrays, ticket, link), [ticket]
 
 
 def _edge_backward(
@@ -100,7 +112,7 @@ def _edge_backward(
     arrays, done = on_host.through(report, jax.lax.psum(arrays, axes), numbers)
     arrays = [x / jax.lax.axis_size(axes) for x in arrays] if axes else arrays
     forced = dict(zip(floats, arrays, strict=True))
-    return [forced.get(key) for key in keys], None, done.astype(jnp.float32)
+    return [forced.get(key) for key in keys], None, done + cotangents[2]
 
 
 _edge.defvjp(_edge_forward, _edge_backward)

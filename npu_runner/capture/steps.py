@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from npu_runner.capture.calls import Values
 
-CACHES = ("cache", "past_key_values", "cache_params")  # by release and by family
+CACHES = ("cache", "past_key_values", "cache_params", "state")  # by release and by family
 
 
 def run(
@@ -72,7 +72,8 @@ def cut(model: Module, given: Values, decode: int) -> Iterator[Values]:
                 step[key] = x[..., start:stop]
             elif not start:  # images and audio, which are in the cache after the prefill
                 step[key] = x
-        yield step | {"use_cache": True}
+        is_implied = _has_encoder(model) and getattr(model.config, "use_cache", False)
+        yield step if is_implied else step | {"use_cache": True}  # some encoders refuse it
         start = stop
 
 

@@ -60,6 +60,7 @@ class Replay(Observer):
         self._orders: dict[int, np.ndarray] = {}
         self._probes: dict[int, list[dict[str, Json]]] = collections.defaultdict(list)
         self._flips: dict[Call, Json] = {}
+        self.parameter_slack = 1.0  # on the allowance of parameters' gradients
         self.alone: dict[int, np.ndarray] = {}
         self._children = collections.defaultdict(list)
         for call in golden.calls:
@@ -207,6 +208,7 @@ class Replay(Observer):
             "gradient_reach": self._gradient_reach(call, reach),
             "gradient_flips": [x for at, x in self._flips.items() if self._leaks(at, call)],
             "coarseness": self._coarseness(call, reach),
+            "parameter_slack": self.parameter_slack,
             "probes": self._probes[call.order],
             "unsettled": len(unsettled),
             "has_gradients": self._has_gradients,

@@ -105,7 +105,8 @@ class Judge:
         is_gradient = "grad(" in name
         reach = self._facts["gradient_reach" if is_gradient else "reach"]
         honest = rounding.honest(self._tensors[ROUNDING + name], self._precision, reach)
-        honest = honest * self._facts["coarseness"]
+        slack = self._facts.get("parameter_slack", 1.0) if "grad(self." in name else 1.0
+        honest = honest * self._facts["coarseness"] * slack
         return honest * np.array([[_GRADIENT_TAIL if is_gradient else 1.0], [1.0]], np.float32)
 
     def _wanted(

@@ -43,7 +43,8 @@ def block(x, w, i, fault=None, is_indexed=True):
     h = planted("gradient", h, 2 * h - jax.lax.stop_gradient(h))
     down = lab.tap("layers.{}.down.weight", w["down"], i)
     down = planted("parameter", down, jax.lax.stop_gradient(down))
-    return tap("", x + tap(".down", h @ down.T))
+    h = tap(".down", h @ down.T)
+    return tap("", x + (jax.lax.stop_gradient(h) if fault == "cut" else h))
 
 
 def model(weights, input_ids, **options):

@@ -44,6 +44,11 @@ def test_under_jit_and_scan_a_fault_shows_once(store, weights, fault, blamed, is
     assert [x for x, verdict in verdicts(store).items() if verdict == "skipped"] == ["head"]
 
 
+def test_a_branch_whose_gradient_is_cut_off_fails_at_its_parent(with_gradients, weights):
+    lab.replay(with_gradients, jitted(weights, fault="cut"))
+    assert departing(with_gradients) == [f"layers.{i}" for i in range(in_jax.LAYERS)]
+
+
 def test_with_no_jit_and_under_vmap(store, weights):
     def eager(input_ids):
         x = weights["embed"][input_ids]
