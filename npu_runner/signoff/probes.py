@@ -13,6 +13,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -31,6 +32,7 @@ from npu_runner.signoff.observer import Observer
 from npu_runner.signoff.recording import Recording
 from npu_runner.signoff.walk import Walk, as_array, like, placed
 from npu_runner.store import Json
+from npu_runner.worker import one_line
 
 _WEAK = 25.0  # honest errors. Of a larger change, a tenth fails by its size alone.
 _UNCHANGED = 1e-5  # relative
@@ -57,9 +59,11 @@ def measure(golden: Recording, model: nn.Module, dtype: torch.dtype) -> None:
     def run(prober: _Prober, steps: int = 1) -> None:
         given = placed(map(golden.inputs, range(steps)), model, dtype)
         cast = weights.swapped(model, lambda x: x.to(dtype), learns=False, all_buffers=True)
-        # A model may refuse the zeros. A port that had them would then not pass either.
-        with cast, contextlib.suppress(ArithmeticError, AssertionError, ValueError, RuntimeError):
-            _ProbeWalk(model, prober).run(given)
+        try:
+            with cast:
+                _ProbeWalk(model, prober).run(given)
+        except Exception as error:  # a model may refuse the zeros
+            warnings.warn(f"a probe stopped early, at {one_line(error)}", stacklevel=2)
         for trace in prober.traces.values():
             if kept := _kept(golden, trace):
                 found[trace.chain[0].path, trace.name].append(kept)
