@@ -235,11 +235,13 @@ BUGS = {
         lambda x: _edit("weight", lambda w: w.flip(-1)).plant(x.conv1d),
     ),
     "decode forgets the state": Bug(_RECURRENT, _forgets_state),
+    "the decay's A_log ignored": _edit("A_log", torch.zeros_like),
     "the router's bias ignored": _edit("e_score_correction_bias", torch.zeros_like),
     "one token gets a wrong expert": Bug(_ROUTER, _on_indices(_one_expert)),
     "experts paired with others' weights": Bug(_ROUTER, _on_indices(lambda x: x.roll(1, -1))),
     "the indexer takes the first k": Bug(_named("Indexer"), _on_indices(_first_keys)),
     "the parent scales an argument by 1.1": Bug(_LINEAR, _in_caller(1.1, 1), is_parents=True),
+    "the parent drops a projection": Bug(_LINEAR, _in_caller(1, 0), is_parents=True),
     "the parent halves a branch": Bug(
         _named("MLP", "Attention", "Experts"), _in_caller(1, 0.5), is_parents=True
     ),

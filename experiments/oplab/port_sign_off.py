@@ -6,13 +6,9 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import numpy as np
-
 from experiments import agreement, tables
 from lab import devices, output, runner_process
 from lab.compare.rows import Row, compare_case
-from npu_runner.core.tensors import as_float32
-from npu_runner.signoff.cases import FACTS, is_float
 from npu_runner.store import Store
 
 NAME = "port_sign_off"
@@ -35,32 +31,18 @@ METHOD = (
     "that dtype. A fused one has `sdpa`, if transformers has that for the family, and grouped "
     "experts. Its cell counts the modules' calls by verdict, with the worst error over the "
     "allowance in brackets; above 1 fails. `at parent` are calls that it lacks, such as one "
-    "expert's activation. Each bug is planted in a bfloat16 port, in a module drawn at random from "
+    "expert's activation. `blind` passes hardly depend on something, such as a state that random "
+    "weights forget at once. "
+    "Each bug is planted in a bfloat16 port, in a module drawn at random from "
     "those that can have it. `caught`: that module fails, and no other. `marked`: nothing fails, "
-    "and the module's pass is blind, or the bug moved its values by less than the resolution that "
-    "the pass states. `misblamed`: another module fails. `missed`: none of these."
+    "and the module's pass is blind. `misblamed`: another module fails. `missed`: none of these."
 )
 
 
-def outcome(store: Store, rows: list[Row], bug: Row) -> str:
+def outcome(rows: list[Row], module: str) -> str:
     if failing := {row["module"] for row in rows if not row["ok"]}:
-        return CAUGHT if failing == {bug["module"]} else MISBLAMED
-    own = [row for row in rows if row["module"] == bug["module"] and row["verdict"] == "pass"]
-    is_said = all(x["blind_to"] or _effect(store, x) < (x["resolution"] or 0) for x in own)
-    return MARKED if own and is_said else MISSED
-
-
-def _effect(store: Store, row: Row) -> float:
-    """The largest relative change that the bug makes to one of the call's values."""
-    case = store.read_case(row["case"])
-    runs = (store.read_run(case.name, name) for name in (row["backend"], HONEST[0]))
-    faulty, honest = (store.read_outputs(case, run) for run in runs if run)
-    changes = [0.0]
-    for name in (faulty.keys() & honest.keys()) - {FACTS}:
-        a, b = as_float32(faulty[name]), as_float32(honest[name])
-        change = np.linalg.norm(a - b) / np.linalg.norm(b) if (a != b).any() else 0.0
-        changes.append(float(change) if is_float(honest[name]) or not change else np.inf)
-    return max(changes)
+        return CAUGHT if failing == {module} else MISBLAMED
+    return MARKED if any(row["blind_to"] for row in rows if row["module"] == module) else MISSED
 
 
 def _tally(rows: list[Row]) -> str:
@@ -92,10 +74,13 @@ def main(argv: list[str]) -> int:
                     rows[row["backend"]].append(row)
             title, found = FAMILIES.get(family, family), Counter[str]()
             for bug in json.loads(Path(temporary, family, "bugs.json").read_text()):
-                word = outcome(stores[bug["store"]], rows[bug["name"]], bug)
+                word = outcome(rows[bug["name"]], bug["module"])
                 found[word] += 1
                 kinds[bug["kind"]][word] += 1
-                remarks += [f"{word}: {title}, {bug['module']}: {bug['kind']}"] * (word != CAUGHT)
+                own = (row for row in rows[bug["name"]] if row["module"] == bug["module"])
+                blind = ", ".join(dict.fromkeys(x for row in own for x in row["blind_to"]))
+                text = f"{word}: {title}, {bug['module']}: {bug['kind']}"
+                remarks += [text + f" (blind to {blind})" * bool(blind)] * (word != CAUGHT)
             alarms = [row for name in HONEST for row in rows[name] if not row["ok"]]
             remarks += [f"false alarm: {title}, {x['module']}: {x['reason']}" for x in alarms]
             tallies = {name.replace("-", ", "): _tally(rows[name]) for name in HONEST}

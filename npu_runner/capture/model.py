@@ -22,7 +22,7 @@ from npu_runner.capture import inputs, placement, steps
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.modules import layer_of
 from npu_runner.capture.recorder import Recorder, Site
-from npu_runner.core import coverage, skipped
+from npu_runner.core import coverage, room, skipped
 from npu_runner.core.tensors import dtype_name
 from npu_runner.ops import OPS
 from npu_runner.pytorch.convert import Tensors
@@ -123,6 +123,9 @@ def capture(
     depth = max(getattr(config, name, None) or 0 for name in _DEPTHS)
     if layers and depth and max(layers) >= depth:
         raise ValueError(f"{model_name} has no layer {max(layers)}; it has 0 to {depth - 1}")
+    tokens = given["input_ids"].numel() if "input_ids" in given else 0
+    least = 2 * tokens * getattr(config, "hidden_size", 0) * model.dtype.itemsize  # q and out
+    room.require_disk("this capture", store.root, least * len(layers or range(depth)))
     prefix = _free_prefix(store, prefix, may_rename, source[_MODEL])
     cut = list(steps.cut(model, given, decode))
 

@@ -39,7 +39,7 @@ class Recording(Calls):
     """A golden run in memory. Past `limit` bytes it keeps only the shapes, and goes on counting."""
 
     def __init__(self, limit: int) -> None:
-        self.calls, self.about, self.bytes, self._limit = [], {}, 0, limit
+        self.calls, self.about, self.bytes, self.limit = [], {}, 0, limit
         self.held: dict[Call, Arrays] = {}
         self.lengths: set[int] = set()  # the sizes of the inputs' axes
         self.widths: set[int] = set()  # and of the parameters'
@@ -64,7 +64,7 @@ class Recording(Calls):
     def keep(self, call: Call, slot: str, array: np.ndarray) -> None:
         array = widened(array)
         self.bytes += array.nbytes
-        fits = self.bytes <= self._limit
+        fits = self.bytes <= self.limit
         kept = array.copy() if fits else np.broadcast_to(np.zeros((), array.dtype), array.shape)
         self.held[call][EXPECTED + slot] = kept
 
@@ -181,6 +181,9 @@ class RecordingWalk(Walk):
     def reports(self, key: str, tensor: Tensor, is_first_result: bool) -> bool:
         self._use(tensor)
         if self.frames[1:] and self.observer.golden.is_all_pairs(tensor.shape):
+            return False
+        if 4 * tensor.numel() > self.observer.golden.limit:  # it could not even be copied
+            self.observer.golden.bytes += 4 * tensor.numel()
             return False
         return is_first_result or tensor not in self._weights
 

@@ -273,7 +273,10 @@ class Replay(Observer):
 
     def _is_tables(self, place: Place) -> bool:
         call = self.golden.calls[place[0]]
-        return call.is_table and call.start == call.order and self.precision != "float32"
+        if not (call.is_table and call.outputs) or self.precision == "float32":
+            return False
+        own = self._spec((call.order, call.outputs[0]))
+        return own not in map(self._spec, call.inputs.values())  # or it rotates the tokens itself
 
     def _gradient_reach(self, call: Call, reach: str) -> str:
         if not self.golden.has_gradients:

@@ -228,6 +228,11 @@ class Forgetful(nn.Module):
         return {"out": torch.stack(rows), "cache": cache}
 
 
+class Vast(nn.Module):
+    def forward(self, x):
+        return x.expand(2**40, -1, -1)
+
+
 class Pairs(nn.Module):
     def forward(self, x):
         return x @ x.T
@@ -306,6 +311,7 @@ def main(folder):
         "raises": lambda: npu_runner.replay(folder / "half", port),
         "imitated": lambda: npu_runner.golden(folder / "fft", spectral, x=x, options={"gain": 2}),
         "other model": lambda: npu_runner.golden(folder / "fft", golden, tokens=tokens),
+        "vast": lambda: npu_runner.golden(folder / "full", Vast(), x=x),
         "cache": lambda: npu_runner.golden(folder / "full", golden, tokens=object()),
         "dropout": lambda: npu_runner.golden(folder / "full", nn.Dropout(), input=x),
         "no golden": lambda: npu_runner.replay(folder, golden),

@@ -187,6 +187,7 @@ def test_a_model_that_does_not_run_in_16_bits_is_still_judged(folder, report):
     ("what", "says"),
     [
         ("disk", "MB of disk"),
+        ("vast", "of disk"),
         ("other model", "another model, Spectral"),
         ("cache", "decode=N"),
         ("dropout", ".eval()"),
