@@ -147,7 +147,7 @@ PEERS = {
     ),
     "SDPA": Peer(Contender(f"{_TORCH}:memory_efficient"), "prefill decode d512", needs="d512"),
     "tokamax": Peer(
-        Contender(tokamax, "tokamax"), "prefill decode head_dim d512 float16 window grad ragged"
+        Contender(tokamax, "tokamax"), "prefill decode head_dim float16 window grad ragged"
     ),
     "XLA": Peer(Contender(xla), "decode head_dim d512 float16"),  # it holds every score in memory
     "JAX paged": Peer(Contender(jax_paged), "decode pages", needs="pages"),

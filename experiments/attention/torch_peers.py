@@ -1,5 +1,6 @@
 """Attention's PyTorch peers. They run in the runner's Python."""
 
+import functools
 import itertools
 import math
 from types import SimpleNamespace
@@ -39,6 +40,9 @@ def flex_attention(case: SimpleNamespace, t: Tensors) -> Entry:
     blocks = flex.create_block_mask(visible, None, None, q.shape[2], k.shape[2], device=DEVICE)
     torch._dynamo.config.recompile_limit = 64
     attend = torch.compile(flex.flex_attention, dynamic=False)
+    if case.head_dim > 256:  # its own tiles do not fit in shared memory
+        tiles = {"BLOCK_M": 64, "BLOCK_N": 64, "num_stages": 1, "num_warps": 8}
+        attend = functools.partial(attend, kernel_options=tiles)
     dout = t["dout"].transpose(1, 2).contiguous() if case.grad else None
 
     def call() -> list[torch.Tensor]:

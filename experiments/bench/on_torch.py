@@ -22,6 +22,7 @@ from experiments.bench.case import Entry, Job, Normal, sample
 Tensors = dict[str, torch.Tensor]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_THREADS = 6  # that compile Triton kernels
 _loaded: dict[str, Callable[[], Any]] = {}
 
 
@@ -59,10 +60,12 @@ def tune_triton_in_threads() -> None:
         return pending[self]
 
     def compile_all_and_bench(self: Any, *arguments: Any, config: Any, **keywords: Any) -> Any:
-        pool = concurrent.futures.ThreadPoolExecutor(4)
-        with contextlib.suppress(Exception), triton.AsyncCompileMode(pool, ignore_errors=True):
-            for each in pending.pop(self, []):  # one that fails here fails again in the tuner
-                self.fn.run(*arguments, **keywords | each.all_kwargs() | {"warmup": True})
+        pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
+        with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            with triton.AsyncCompileMode(pool, ignore_errors=True):
+                for each in pending.pop(self, []):  # one that fails here fails again in the tuner
+                    self.fn.run(*arguments, **keywords | each.all_kwargs() | {"warmup": True})
         return bench(self, *arguments, config=config, **keywords)
 
     Autotuner.prune_configs, Autotuner._bench = prune_and_note, compile_all_and_bench

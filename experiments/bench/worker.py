@@ -90,7 +90,7 @@ def serve(functions: Mapping[str, Any], touch_device: Callable[[], object]) -> N
         while True:
             seconds, function, arguments = connection.recv()
             try:
-                signal.setitimer(signal.ITIMER_REAL, seconds)
+                signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # again, if a cleanup waits
                 try:
                     reply = "", False, functions[function](*arguments)
                 finally:
