@@ -17,7 +17,8 @@ TIMEOUT_S = 60.0
 METHOD = (
     "Measured. Every backend ran in its own process on the same stored bytes, and is judged "
     "against the float64 reference: `error/allowed` is the worst row's error over what honest "
-    "rounding allows, and above 1 fails (see [the rules](../docs/verdicts.md)). `max vs peers` is "
+    "rounding allows, and above 1 fails (see [the rules](../docs/check/verdicts.md)). "
+    "`max vs peers` is "
     "the largest difference from another backend's output. Times are the median and interquartile "
     f"range of up to {sweep.Settings.repeats} calls after warm-up; `device` is summed kernel time "
     "from CUPTI or torch.profiler. Backends took turns to be timed while others compiled."

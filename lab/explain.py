@@ -1,4 +1,4 @@
-"""Why a backend's outputs differ from the reference's; see docs/explain.md."""
+"""Why a backend's outputs differ from the reference's; see docs/check/explain.md."""
 
 import dataclasses
 

@@ -1,6 +1,6 @@
 """An op's one list of faults gives both what a pass is blind to and the cause of a mismatch.
 
-Each fault is planted in the op's reference. docs/extending.md shows how to write one.
+Each fault is planted in the op's reference. docs/contribute/extending.md shows how to write one.
 """
 
 import contextlib

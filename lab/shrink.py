@@ -1,4 +1,4 @@
-"""Cutting a failing case down to a small one that fails in the same way; see docs/explain.md."""
+"""Cutting a failing case down while it fails in the same way; see docs/check/explain.md."""
 
 import dataclasses
 import hashlib

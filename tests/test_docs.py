@@ -10,12 +10,12 @@ import pytest
 from lab import cli
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The pages whose Python blocks, in order, make a program that needs only the library.
 PROGRAMS = [
     "README.md",
-    *(f"docs/{n}.md" for n in ("attention", "training", "serving", "router", "moe", "delta_rule")),
-    *(f"docs/{n}.md" for n in ("sparse", "drop_in", "sharding")),
+    *(f"docs/kernels/{n}.md" for n in ("attention", "training", "serving", "sparse", "drop_in")),
+    *(f"docs/kernels/{n}.md" for n in ("delta_rule", "router", "moe", "sharding")),
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,18 +39,27 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@every_page
-def test_links_resolve(page):
-    def resolves(link):
-        file, _, anchor = link.partition("#")
-        target = page.parent / file if file else page
-        return target.exists() and (not anchor or anchor in anchors(target))
+def resolves(link, page):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    return target.exists() and (not anchor or anchor in anchors(target))
 
-    assert [link for link in links(page) if not resolves(link)] == []
+
+def test_links_resolve():
+    pages = [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("results/*.md")]
+    assert [(p.name, link) for p in pages for link in links(p) if not resolves(link, p)] == []
+
+
+def test_pages_that_the_source_names_exist():
+    folders = ("pallas_fa", "lab", "npu_runner", "experiments", "examples")
+    source = "".join(f.read_text("utf-8") for name in folders for f in ROOT.glob(f"{name}/**/*.py"))
+    named = set(re.findall(r"\bdocs/[\w/]+\.md(?:#[\w-]+)?", source))
+    assert named
+    assert [link for link in named if not resolves(link, PAGES[0])] == []
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(PAGES[0]))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= set(links(PAGES[0]))
 
 
 @every_page

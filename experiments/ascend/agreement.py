@@ -9,8 +9,8 @@ from lab.ops.router import standard as routing
 NAME, TITLE = "ascend_agreement", "Ascend: agreement with the reference"
 METHOD = (
     "Measured. Each case ran on the card and is judged against the float64 reference: "
-    "`error/allowed` above 1 fails (see [the rules](../docs/verdicts.md)). "
-    "[The checklist](../docs/ascend.md#checklist) says what each `check-` case settles."
+    "`error/allowed` above 1 fails (see [the rules](../docs/check/verdicts.md)). "
+    "[The checklist](../docs/ascend/card.md#checklist) says what each `check-` case settles."
 )
 _SHOWN = ("case", "verdict", "ratio", "ascend", "max_abs_error")
 COLUMNS = {key: display.COLUMNS[key] for key in _SHOWN} | {"op_called": "op"}

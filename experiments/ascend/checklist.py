@@ -1,4 +1,4 @@
-"""One small case for each thing that only a card can settle. docs/ascend.md says which."""
+"""One small case for each thing that only a card can settle. docs/ascend/card.md says which."""
 
 from typing import Any
 

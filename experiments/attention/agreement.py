@@ -14,5 +14,6 @@ def main(argv: list[str]) -> int:
         "Attention: agreement on the standard cases",
         agreement.compare(recipes, arguments.backends, arguments.timeout),
         "The cases are the lab's standard ones, and their values are "
-        "[sharp](../docs/verdicts.md#sharp-values); `default` is the call of Huawei's example.",
+        "[sharp](../docs/check/verdicts.md#sharp-values); "
+        "`default` is the call of Huawei's example.",
     )

@@ -52,6 +52,6 @@ def main(argv: list[str]) -> int:
         TITLE,
         agreement.compare(recipes, arguments.backends, arguments.timeout),
         f"The {len(recipes)} cases come from {origin}. Their values are "
-        "[sharp](../docs/verdicts.md#sharp-values).",
+        "[sharp](../docs/check/verdicts.md#sharp-values).",
         [arguments.path.name] if arguments.path else [],
     )

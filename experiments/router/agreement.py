@@ -30,7 +30,8 @@ def main(argv: list[str]) -> int:
         NAME,
         "Router: agreement on the standard cases",
         agreement.compare(recipes, arguments.backends, arguments.timeout),
-        "The values are [sharp](../docs/verdicts.md#sharp-values). The cases named by their sizes "
+        "The values are [sharp](../docs/check/verdicts.md#sharp-values). "
+        "The cases named by their sizes "
         "are float16, with route scale 1.5 and global scale 2. Indices must be exact, apart from "
         "near-ties. cuDNN has no router.",
     )

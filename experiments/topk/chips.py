@@ -61,8 +61,9 @@ def main() -> int:
         rows,
         COLUMNS,
         method=f"Whole calls on float32 at k = {K}, from HBM to HBM, **estimated** by "
-        "[`oplab cycles`](../docs/cycles.md). v5e's are unchecked. Cycles are the first core's, "
-        "with no waits for HBM. The method is the one that the call picks on that chip.",
+        "[`oplab cycles`](../docs/tpu/cycles.md). v5e's are unchecked. "
+        "Cycles are the first core's, with no waits for HBM. "
+        "The method is the one that the call picks on that chip.",
         chips=", ".join(cycles.CHIPS),
     )
     return int(not all(row["microseconds"] for row in rows))

@@ -33,7 +33,7 @@ METHOD = f"""\
 The **published** times were measured on real chips by {published.CREDIT}, for their tuned kernel: \
 [{published.FILE.name}]({published.FILE.name}). Each is a whole bfloat16 call in `BSND`, with its \
 copies. We compile the same kernel offline, at the same tiles, and **estimate** it with \
-[`oplab cycles`](../docs/cycles.md).
+[`oplab cycles`](../docs/tpu/cycles.md).
 
 - "Error" uses the constants in `lab/cycles/chips.py`, three of which are fitted to these rows.
 - "Cross-validated" fits those three again without any row of that shape, causal or not.

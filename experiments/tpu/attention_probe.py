@@ -48,8 +48,9 @@ COLUMNS = {
     "correct": "correct",
 }
 METHOD = f"""\
-**Estimated** v4 cycles of one core ([how](../docs/cycles.md)); nothing ran on a TPU, and DMA time \
-is left out. A step is one turn of a kernel's loop over keys, scalar code included. Each kernel is \
+**Estimated** v4 cycles of one core ([how](../docs/tpu/cycles.md)); nothing ran on a TPU, and \
+DMA time is left out. \
+A step is one turn of a kernel's loop over keys, scalar code included. Each kernel is \
 compiled for the same tile, on two heads of four tiles or more.
 
 - The MXU floor is the time that the four matrix units need for the step's matmuls: two \

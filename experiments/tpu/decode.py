@@ -28,7 +28,7 @@ COLUMNS = {
 METHOD = f"""\
 One query token for each of {BATCH} sequences of {KEYS} keys, in shuffled pages of {PAGE}; \
 {HEADS} query and {KV_HEADS} KV heads of {DIM}, in bfloat16. Whole calls are **estimated** by \
-[`oplab cycles`](../docs/cycles.md), and v5e's are unchecked. The bandwidth counts the cache's \
+[`oplab cycles`](../docs/tpu/cycles.md), and v5e's are unchecked. The bandwidth counts the cache's \
 bytes once. The ceiling is the share of the peak that the model gives to any DMA.
 
 JAX's `ragged_paged_attention` has blocks of 512 keys and 8 queries, which we did not tune, and \

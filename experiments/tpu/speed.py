@@ -28,7 +28,8 @@ COLUMNS = {
 }
 METHOD = f"""\
 Whole forward calls in bfloat16 and `BSND`, with any copies, **estimated** by \
-[`oplab cycles`](../docs/cycles.md). Nothing of ours ran on a TPU. tokamax has its tuned tiles, \
+[`oplab cycles`](../docs/tpu/cycles.md). Nothing of ours ran on a TPU. \
+tokamax has its tuned tiles, \
 and its estimates are those of [tpu_accuracy.md](tpu_accuracy.md). Its **published** times were \
 measured on real chips by {published.CREDIT}.
 

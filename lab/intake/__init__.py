@@ -1,1 +1,1 @@
-"""Readers of the files that users bring: case lists, tensors and text dumps; see docs/cases.md."""
+"""Readers of users' files: case lists, tensors and text dumps; see docs/check/add.md."""

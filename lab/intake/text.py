@@ -7,7 +7,7 @@ import unicodedata
 
 import charset_normalizer
 
-# Those that docs/add.md promises. A few letters among numbers would fit any of a hundred others.
+# Those that docs/check/add.md promises. A few letters among numbers would fit a hundred others.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 

@@ -1,4 +1,4 @@
-"""The list of ops. docs/extending.md says how to add one.
+"""The list of ops. docs/contribute/extending.md says how to add one.
 
 An op's folder has its `Op` in the module `op`. These others are optional:
 

@@ -48,7 +48,7 @@ class Recipe:
         return drawn
 
     def sharpened(self) -> "Recipe":
-        """The same call with values on which every standard fault shows; see docs/verdicts.md."""
+        """The same call with values that show every standard fault; see docs/check/verdicts.md."""
         op, tensors = self.record, dict(self.tensors)
         for name in op.inputs:
             if not op.has_sharp_values or not isinstance(tensor := tensors[name], values.Random):

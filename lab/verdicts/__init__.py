@@ -1,1 +1,1 @@
-"""The rules that decide whether outputs agree with the reference; see docs/verdicts.md."""
+"""The rules that decide whether outputs agree with the reference; see docs/check/verdicts.md."""

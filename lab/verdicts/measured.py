@@ -1,4 +1,4 @@
-"""Judging results whose allowance was measured by calling the reference; see docs/any_op.md."""
+"""Judging results whose allowance was measured on the reference; see docs/check/any_op.md."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""The ops that a store may hold. docs/extending.md says how to add one.
+"""The ops that a store may hold. docs/contribute/extending.md says how to add one.
 
 An op's folder has its `Signature` in `__init__.py`, which needs only NumPy. Its other modules are
 optional, and each is imported only by a process that needs it:

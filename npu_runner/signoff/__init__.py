@@ -1,4 +1,4 @@
-"""Signing off a model's port against a golden run; see docs/sign_off.md.
+"""Signing off a model's port against a golden run; see docs/models/sign_off.md.
 
 `cases`, `rounding`, `choices`, `names`, `observer`, `free` and `session` need only NumPy, and serve
 a port in any framework. The others follow a PyTorch model.

@@ -56,7 +56,8 @@ def test_every_script_and_table_is_listed_and_so_is_every_command_in_the_docs():
     listed = {fingerprint.source_of(f"experiments.{each.script}") for each in EXPERIMENTS.values()}
     assert listed == scripts - {ROOT / "experiments/ascend/running.py"}
     assert {path.stem for path in ROOT.glob("results/*.json")} <= set(EXPERIMENTS)
-    pages = "".join(page.read_text() for page in (*ROOT.glob("docs/*"), *ROOT.glob("results/*.md")))
+    files = (*ROOT.glob("docs/**/*.md"), *ROOT.glob("results/*.md"))
+    pages = "".join(page.read_text() for page in files)
     assert set(re.findall(r"python -m experiments[ .]([a-z_]+)", pages)) <= set(EXPERIMENTS)
     for experiment in EXPERIMENTS.values():
         assert all(any(ROOT.glob(pattern)) for pattern in experiment.measures.split()), experiment

@@ -1,4 +1,4 @@
-"""The op that docs/extending.md makes up, added to a copy of the project as that page says."""
+"""The made-up op of docs/contribute/extending.md, added to a copy of the project as it says."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def glu(x):
 def project(tmp_path, repository):
     for package in ("pallas_fa", "npu_runner", "lab"):
         shutil.copytree(repository / package, tmp_path / package)
-    page = (repository / "docs/extending.md").read_text("utf-8")
+    page = (repository / "docs/contribute/extending.md").read_text("utf-8")
     for path, code in re.findall(r"```python\n# (\S+/glu/\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / path).parent.mkdir(exist_ok=True)
         (tmp_path / path).write_text(code)

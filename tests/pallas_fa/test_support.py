@@ -1,4 +1,4 @@
-"""Keeps the table of docs/support.md true. The calls are traced, not run."""
+"""Keeps the table of docs/kernels/support.md true. The calls are traced, not run."""
 
 import functools
 from pathlib import Path
@@ -24,7 +24,7 @@ from tests.pallas_fa.attention.cases import BF16, FP8, FP16, PAGED, make_case
 from tests.pallas_fa.attention.harness import Backend
 from tests.pallas_fa.moe import layers
 
-PAGE = Path(__file__).parents[2] / "docs" / "support.md"
+PAGE = Path(__file__).parents[2] / "docs/kernels/support.md"
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "xla": "cpu"}
 
 

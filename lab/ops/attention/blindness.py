@@ -1,4 +1,4 @@
-"""Which faults an attention case would let pass; see docs/verdicts.md.
+"""Which faults an attention case would let pass; see docs/check/verdicts.md.
 
 Each fault is planted in the reference, on rows that the verdict judges. It counts as seen only
 once it moves a result well past its allowance, so a search that is cut short errs towards blind.

@@ -58,7 +58,7 @@ def _pass_over(key: str, cell: Cell, missing: Iterable[str], notes: list[str]) -
     if harmless is not None:
         raise cell.error(
             f"{key}={shorten(value)} is not supported in a list, and would change the result; "
-            "remove it, use a key of docs/add.md, or add the case as tensors"
+            "remove it, use a key of docs/check/add.md, or add the case as tensors"
         )
     notes.append(f"{key} is not used")
 

@@ -1,7 +1,7 @@
 """Attention values on which every standard fault shows in `out`, in bfloat16 too.
 
 Random values cannot do that: wide ones make the softmax one-hot, and narrow ones average a lost
-key away. These are normal values with a structure added, which docs/verdicts.md explains.
+key away. These are normal values with a structure added, which docs/check/verdicts.md explains.
 """
 
 import math

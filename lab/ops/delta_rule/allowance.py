@@ -1,4 +1,4 @@
-"""How far honest rounding moves the delta rule's results. docs/verdicts.md gives the rule.
+"""How far honest rounding moves the delta rule's results. docs/check/verdicts.md gives the rule.
 
 The recurrence runs again, with random errors wherever a chunked kernel rounds to the input's dtype.
 """

@@ -1,6 +1,6 @@
 """Exact values, carried along with how far honest rounding may move them.
 
-Roundings err independently, so their bounds add as squares. docs/verdicts.md gives the rule.
+Roundings err independently, so their bounds add as squares. docs/check/verdicts.md gives the rule.
 """
 
 import dataclasses

@@ -1,1 +1,1 @@
-"""A module's call in a golden run; see docs/sign_off.md."""
+"""A module's call in a golden run; see docs/models/sign_off.md."""

@@ -41,7 +41,7 @@ def _of_activation(given: Arguments) -> Iterator[Fault]:
         yield Fault("gate-up-interleaved", what, fix, {"order": columns.reshape(-1, 2).T.ravel()})
     name, *numbers = ACTIVATION
     own = given.get(name.name, name.default)
-    fault = partial(Fault, "wrong-activation", fix="follow the formula in docs/moe.md")
+    fault = partial(Fault, "wrong-activation", fix="follow the formula in docs/kernels/moe.md")
     for other in filter(own.__ne__, name.choices):
         # The two GELUs differ by less than 16 bits can show.
         blind_to = "the activation" * ("silu" in (own, other))

@@ -2,7 +2,7 @@
 
 Rounding an intermediate value moves a result about as far as rounding the inputs does. So the
 float64 reference is called again on inputs that are moved at random, each by its own dtype's
-rounding. docs/any_op.md has the rule and what it misses.
+rounding. docs/check/any_op.md has the rule and what it misses.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The stored form of a case of any op: inputs, constants, and what its reference made of them.
 
 The reference runs once, when the case is made, so that judging a store never runs code. Inputs
-and constants keep their own names, and a name with a dot is the lab's (docs/store.md lists them).
+and constants keep their own names, and a name with a dot is the lab's (see docs/check/store.md).
 """
 
 from __future__ import annotations

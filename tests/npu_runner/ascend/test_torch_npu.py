@@ -131,7 +131,7 @@ def test_router_agrees_with_the_reference(stores, name):
 
 
 def test_the_checklist_passes_on_the_ops_that_it_is_about(stores, repository):
-    page = (repository / "docs" / "ascend.md").read_text()
+    page = (repository / "docs/ascend/card.md").read_text()
     names = stores["checks-A3"].case_names()
     assert set(re.findall(r"`(check-[\w-]+)`", page)) == set(names)
     training = {"dense-mask-grad", "alibi", "dropout"}

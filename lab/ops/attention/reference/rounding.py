@@ -1,4 +1,4 @@
-"""How large honest rounding errors are. docs/verdicts.md derives each term."""
+"""How large honest rounding errors are. docs/check/verdicts.md derives each term."""
 
 from dataclasses import dataclass
 
