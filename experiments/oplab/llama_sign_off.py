@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
+import json
+import multiprocessing
 import os
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -49,8 +53,8 @@ def oplab(*arguments: object) -> float:
     return cpu_seconds() - start
 
 
-def summary(store: Store) -> Row:
-    rows = [row for name in store.case_names() for row in compare_case(store, name, ["port"])]
+def summary(store: Store, port: str) -> Row:
+    rows = [row for name in store.case_names() for row in compare_case(store, name, [port])]
     rows.sort(key=lambda row: row["order"])
     wrong = [row for row in rows if not row["ok"]]
     classes = Counter(store.read_case(row["case"]).source["class"] for row in wrong)
@@ -71,6 +75,18 @@ def summary(store: Store) -> Row:
     }
 
 
+def replayed(root: Path, checkpoint: Path, tokens: int, title: str) -> tuple[Row, float, str]:
+    """A port's row, the CPU seconds of its replay, and its device."""
+    (dtype, factor), name = PORTS[title], f"port{list(PORTS).index(title)}"
+    config, weights = llama.load(checkpoint, dtype)
+    config = dataclasses.replace(config, rope_theta=factor * config.rope_theta)
+    start = cpu_seconds()
+    lab.replay(root, llama.port(config, weights, tokens), name)
+    took, row = cpu_seconds() - start, {"port": title, **summary(Store(root), name)}
+    output.note(json.dumps(row))
+    return row, took, jax.devices()[0].device_kind
+
+
 def main(argv: list[str]) -> int:
     parser = tables.parser(NAME)
     parser.add_argument("--tokens", type=int, default=128, help="of the built-in passage")
@@ -80,30 +96,25 @@ def main(argv: list[str]) -> int:
     tokens, checkpoint, seconds = arguments.tokens, generate.find_checkpoint(arguments.model), {}
     digest = hashlib.sha256((checkpoint / "model.safetensors").read_bytes()).hexdigest()
     whose = f"the weights of {generate.MODEL}" if digest == WEIGHTS_SHA256 else "unknown weights"
-    table: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
         store, flags = Store(Path(folder, "store")), [f"--decode={DECODE_STEPS}", "--golden"]
         flags += [f"--max-tokens={tokens}", "--device=cpu"]
         seconds["the golden run"] = oplab("capture", checkpoint, "--store", store.root, *flags)
-        for title, (dtype, factor) in PORTS.items():
-            config, weights = llama.load(checkpoint, dtype)
-            config = dataclasses.replace(config, rope_theta=factor * config.rope_theta)
-            start = cpu_seconds()
-            lab.replay(store, llama.port(config, weights, tokens))
-            if not table:
-                seconds["the first replay"] = cpu_seconds() - start
-                seconds["its report"] = oplab("report", store.root)
-            table.append({"port": title, **summary(store)})
-            output.note(f"{title}: {table[-1]['verdict']}")
+        # On a GPU, compiling takes most of the time, so the ports run side by side.
+        workers = 1 if devices.absent("cuda") else len(PORTS)
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            done = pool.map(functools.partial(replayed, store.root, checkpoint, tokens), PORTS)
+            table, took, kinds = zip(*done, strict=True)
+        seconds["the first replay"] = took[0]
         versions = Golden(store).cases[-1].source.get("versions")
     times = ", ".join(f"{step} {took:.0f} s" for step, took in seconds.items())
-    device = jax.devices()[0]
-    is_cpu = device.platform == "cpu"
+    is_cpu = kinds[0] == "cpu"
     tables.write(
         NAME,
         "Signing off the JAX Llama against transformers",
         table,
-        device=devices.cpu_name() if is_cpu else device.device_kind,
+        device=devices.cpu_name() if is_cpu else kinds[0],
         method=(
             f"Measured, with {whose} and a rotary base of 100,000. The "
             f"golden run is transformers' on the CPU, on {tokens} tokens of the built-in passage, "
