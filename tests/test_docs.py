@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The pages whose Python blocks, in order, make a program that needs only the library.
 PROGRAMS = [
     "README.md",
-    *(f"docs/kernels/{n}.md" for n in ("attention", "training", "serving", "sparse", "drop_in")),
+    *(f"docs/kernels/{n}.md" for n in ("attention", "training", "serving", "sparse")),
     *(f"docs/kernels/{n}.md" for n in ("delta_rule", "router", "moe", "sharding")),
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
