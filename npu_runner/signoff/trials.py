@@ -89,14 +89,16 @@ def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> T
     dtype = getattr(torch, plan.dtype)
     # `model.to(dtype)` rounds every buffer, and is an honest port too.
     ways = [(dtype, plan.rounds_buffers, False), (dtype, True, True), (own, False, True)]
+    ways = ways[:1] * plan.is_rough + ways  # the first also narrows a linear layer in float32
     for way, (runs_in, all_buffers, at_once) in enumerate(ways):
+        narrows = plan.is_rough and not way
         trial = Trial(golden, plan, is_imitated=runs_in != dtype)
         given = placed(map(golden.inputs, range(len(golden.roots))), model, runs_in)
         learns = golden.has_gradients and bool(plan.counts_as)
         options = {"learns": learns, "all_buffers": all_buffers, "at_once": at_once}
         try:
             with weights.swapped(model, _cast(dtype, runs_in), **options) as leaves:
-                _TrialWalk(model, trial).run(given, leaves if learns else None)
+                _TrialWalk(model, trial, narrows).run(given, leaves if learns else None)
             break
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             if way + 1 == len(ways) or "out of memory" in str(error):
@@ -179,8 +181,9 @@ class Trial(FreeRun):
 
 
 class _TrialWalk(Walk):
-    def __init__(self, model: nn.Module, trial: Trial) -> None:
+    def __init__(self, model: nn.Module, trial: Trial, narrows: bool) -> None:
         super().__init__(model, trial)
+        self._narrow = getattr(torch, trial.plan.dtype) if narrows else None
         self._is_rough, self._unit = trial.plan.is_rough, UNITS[trial.plan.dtype]
 
     def __torch_function__(
@@ -196,6 +199,8 @@ class _TrialWalk(Walk):
             )
         elif name == "softmax" and self._is_rough and args[0].ndim > 3:
             return _as_if_fused(self._unit, args[0], lambda x: func(x, *args[1:], **(kwargs or {})))
+        elif func is torch.nn.functional.linear and self._narrow and args[0].dtype.itemsize == 4:
+            return func(*args, **(kwargs or {})).to(self._narrow)  # as autocast does to a router
         elif func is torch.nn.functional.linear and not kwargs and _is_slow(args[1]):
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
         return super().__torch_function__(func, types, args, kwargs)
