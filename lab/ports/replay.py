@@ -157,6 +157,7 @@ class _Port:
         }
         jax.block_until_ready(pull_back((seeds, link)))
         self._reporter.check()
+        self._reporter.report_cut()
 
     def precision(self) -> str:
         counts = self._reporter.dtypes or dict.fromkeys(self._results.values(), 1)

@@ -41,6 +41,7 @@ class _Run(NamedTuple):
     sample: np.ndarray
     calls: list[Call]
     forced: set[str]
+    site: Site
 
 
 def _on_a_callback(method: Callable[..., tuple[Arrays, int]]) -> Callable[..., tuple[Arrays, int]]:
@@ -69,6 +70,7 @@ class Reporter:
         self.traced: set[Site] = set()
         self.ran: set[Site] = set()
         self.dtypes = collections.Counter[str]()
+        self._reached: set[Site] = set()  # by the backward pass
         self._runs: list[_Run] = []
         self._runs_of = collections.defaultdict[tuple[Site, tuple[int, ...]], list[int]](list)
 
@@ -137,7 +139,7 @@ class Reporter:
         forced = {key: x for key, x in forced.items() if x.shape == values[key].shape}
         if not is_free and self._golden.has_gradients:
             self._runs_of[site, tuple(index)].append(len(self._runs))
-            self._runs.append(_Run(_sample(values), calls, set(forced)))
+            self._runs.append(_Run(_sample(values), calls, set(forced), site))
         return list((values | forced).values()), 0
 
     @_on_a_callback
@@ -149,7 +151,7 @@ class Reporter:
             self._runs_of[site, tuple(index)],
             key=lambda x: np.abs(self._runs[x].sample - sample).sum(),
         )
-        _, calls, forced = self._runs[ticket]
+        _, calls, forced, _ = self._runs[ticket]
         for key in forced:
             owners = calls[:1] if site.is_input else calls
             name = f"in.{key}" if site.is_input else key
@@ -160,6 +162,7 @@ class Reporter:
     @_on_a_callback
     def backward(self, site: Site, cotangents: dict[str, np.ndarray], numbers: list[int]) -> Any:
         assert isinstance(self.observer, Replay)
+        self._reached.add(site)
         if site.is_parameter and site.level is not None:
             self._flax_parameter(site, self._runs[numbers[0]].calls, *cotangents.values())
         elif site.is_parameter:
@@ -172,6 +175,15 @@ class Reporter:
                 )
                 cotangents[key] = got if forced is None else forced
         return list(cotangents.values()), 0
+
+    def report_cut(self) -> None:
+        """The last result that the backward pass did not reach has a gradient of 0."""
+        for _, calls, forced, site in reversed(self._runs):
+            is_missed = site not in self._reached and len(calls) == 1 and not site.is_input
+            if keys := [x for x in forced if is_missed and self.observer.has_gradient(calls[0], x)]:
+                shape = self._golden.value(*self.observer.origins[calls[0].order, keys[0]]).shape
+                self.observer.gradient(calls[0], keys[0], np.zeros(shape, np.float32))
+                return
 
     def _flax_parameter(self, site: Site, calls: list[Call], gradient: np.ndarray) -> None:
         """A module that runs twice is left out, since the golden gradient is the sum."""

@@ -49,6 +49,14 @@ def test_a_branch_whose_gradient_is_cut_off_fails_at_its_parent(with_gradients, 
     assert departing(with_gradients) == [f"layers.{i}" for i in range(in_jax.LAYERS)]
 
 
+def test_a_gradient_that_is_cut_off_after_a_scan_fails_at_the_model(with_gradients, weights):
+    def port(input_ids):
+        return jax.lax.stop_gradient(in_jax.model(weights, input_ids))
+
+    lab.replay(with_gradients, jax.jit(port))
+    assert departing(with_gradients) == ["Net"]
+
+
 def test_with_no_jit_and_under_vmap(store, weights):
     def eager(input_ids):
         x = weights["embed"][input_ids]
