@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_fa._math import cdiv
 from pallas_fa.attention import dropout, tree
 from pallas_fa.attention.masks import key_range, sees, visible_keys
 from pallas_fa.attention.problem import Int, Operands, Sequences, Spec
@@ -35,13 +36,9 @@ class QueryTile:
     spec: Spec
     operands: Operands
     tiling: Tiling
-    sequence: Sequences  # this sequence's scalars
+    sequence: Sequences  # scalars, or (sequences, 1, 1)
     rows: Tile
     depths: jax.Array | None  # see `tree.depths`
-
-    def key_bounds(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sequence = self.sequence
-        return key_range(self.spec, sequence, tokens + sequence.offset)
 
     def _visible_keys(self) -> tuple[jax.Array, jax.Array]:
         tokens = self.rows.tokens
@@ -68,7 +65,7 @@ class QueryTile:
         def body(number: jax.Array, carry: Carry) -> Carry:
             return self.visit(step, carry, first + number * size, stop, size)
 
-        return lax.fori_loop(0, (stop - first + size - 1) // size, body, carry)
+        return lax.fori_loop(0, (jnp.max(stop - first) + size - 1) // size, body, carry)
 
     def over_keys(self, step: _Step, carry: Carry, needed: Int = True) -> Carry:
         if not self.spec.max_kv:
@@ -96,7 +93,8 @@ class QueryTile:
         if halved:
             size = min(size, self.tiling.block_m - half)
             middle = jnp.maximum(first, stop - size)
-            middle = jnp.clip(self.key_bounds(self.rows.tokens[half - 1])[1], middle, stop)
+            position = self.rows.tokens[half - 1] + self.sequence.offset
+            middle = jnp.clip(key_range(self.spec, self.sequence, position)[1], middle, stop)
         carry = self.visit(step, carry, first, middle, size)
         carry = self._loop(step, carry, first + size, middle)
         if not halved:
@@ -122,12 +120,15 @@ class Block:
 
     def __init__(self, tile: QueryTile, keys: Tile) -> None:
         self.spec, self.operands, self.keys = tile.spec, tile.operands, keys
-        rows, operands, sequence = tile.rows, tile.operands, tile.sequence
-        self.index = (*(i[..., None] for i in (rows.outer, rows.heads, rows.tokens)), keys.tokens)
-        outer, _, query, key = self.index
-        cached, self.visible = sequence.kv_len - sequence.q_len, rows.valid[:, None] & keys.valid
+        rows, operands = tile.rows, tile.operands
+        sequence = Sequences(*(jnp.asarray(field)[..., None] for field in tile.sequence))
+        outer, head, query = (index[..., None] for index in (rows.outer, rows.heads, rows.tokens))
+        self.index = outer, head, query, (key := keys.tokens[..., None, :])
+        self.visible = rows.valid[..., None] & keys.valid[..., None, :]
+        cached = sequence.kv_len - sequence.q_len
         if tile.depths is None:
-            self.positions, (first, stop) = (query + sequence.offset, key), tile.key_bounds(query)
+            self.positions = query + sequence.offset, key
+            first, stop = key_range(self.spec, sequence, self.positions[0])
             self.visible = self.visible & (first <= key) & (key < stop)
         else:
             own, other = (gather(tile.depths, (outer, x)) for x in (query, key - cached))
@@ -189,6 +190,9 @@ class Block:
             jnp.zeros((1,) * 4, jnp.int32) if axis in shared else i
             for axis, i in enumerate(self.index)
         )
+        if self.keys.tokens.ndim > 1:  # the sequences are at different keys
+            shared = tuple(axis for axis in shared if axis)
+            index = jnp.broadcast_to(index[0], self.index[0].shape), *index[1:]
         return dbias.at[index].add(dscores.sum(shared, keepdims=True), mode="drop")
 
 
@@ -206,9 +210,13 @@ def over_queries(
 
     static, whole = operands.sequences.static, tiling.whole
 
-    def one_sequence(number: Int, carry: Carry) -> Carry:
-        fields = (x[0] if static else jnp.asarray(x)[number] for x in operands.sequences)
-        sequence, outer = Sequences(*fields), (iota(tiling.sequences) + number)[:, None, None]
+    def one_group(number: Int, carry: Carry) -> Carry:
+        outer = (iota(tiling.sequences) + number * tiling.sequences)[:, None, None]
+        own = jnp.asarray(number) if tiling.sequences == 1 else outer
+        fields = (x[0] if static else gather(jnp.asarray(x), (own,)) for x in operands.sequences)
+        sequence = Sequences(*fields)
+        if spec.batch % tiling.sequences:
+            sequence = sequence._replace(q_len=jnp.where(outer < spec.batch, sequence.q_len, 0))
 
         def body(block: Int, carry: Carry) -> Carry:
             tokens = block * tiling.block_m + iota(tiling.block_m)
@@ -216,11 +224,11 @@ def over_queries(
             rows = make_tile(tokens, sequence.q_len, outer, spec.heads_q, slots, whole)
             return step(QueryTile(spec, operands, tiling, sequence, rows, depths), carry)
 
-        blocks = (sequence.q_len + tiling.block_m - 1) // tiling.block_m
+        blocks = cdiv(sequence.q_len.max(), tiling.block_m)
         return body(0, carry) if whole else lax.fori_loop(0, blocks, body, carry)
 
-    steps = spec.batch // tiling.sequences
-    return one_sequence(0, carry) if whole else lax.fori_loop(0, steps, one_sequence, carry)
+    steps = cdiv(spec.batch, tiling.sequences)
+    return one_group(0, carry) if whole else lax.fori_loop(0, steps, one_group, carry)
 
 
 def _matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -67,7 +67,7 @@ def backward(
     def query_step(tile: QueryTile, gradients: Carry) -> Carry:
         rows = tile.rows
         row_lse, row_delta = map(rows.read_lse, (lse, delta))
-        has_keys = rows.valid[:, None] & (row_lse != -jnp.inf)
+        has_keys = rows.valid[..., None] & (row_lse != -jnp.inf)
         queries = jnp.where(has_keys, tile.read_queries(q), 0)
         row_dout = jnp.where(has_keys, rows.read(dout, spec.layout_out), 0)
         bound, factor = normaliser(tile, queries, k, jnp.where(has_keys, row_lse, 0))

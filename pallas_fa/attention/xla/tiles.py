@@ -14,6 +14,7 @@ from pallas_fa.attention.problem import Int, Sequences, Spec
 _SCORES_PER_TILE = 2**23  # 32 MiB of float32
 _SCORES_PER_GPU_TILE = 2**26  # a GPU waits for the host at each step of a loop
 _WHOLE_SCORES = 2**21  # of a head, up to which one tile pays although masks skip none of it
+_SHARED_TILE = 2**24  # scores or keys' values, of sequences with lengths of their own
 _OUT_OF_BOUNDS = 2**30
 
 
@@ -51,12 +52,19 @@ def choose_tiling(spec: Spec, sequences: Sequences, backward: bool) -> Tiling:
         # A batch of mostly decodes must not pay for a prefill's tile on each of them.
         queries = min(queries, max(16, 2 * spec.extent_q // spec.batch))
     keys = min(max(spec.max_kv, 1), max(budget // queries, 128), side if queries > 16 else 1024)
+    if on_gpu() and not sequences.static and spec.max_q <= queries:
+        # Short rows share their steps, although each then takes as many as the longest.
+        each = keys * max(spec.heads_q * queries, spec.heads_kv * spec.head_dim)
+        together = min(max(_SHARED_TILE // each, 1), spec.batch)
     return Tiling(together, queries, keys)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Consecutive tokens of some sequences, in all heads: (sequences, heads, tokens, ...)."""
+    """Consecutive tokens of some sequences, in all heads: (sequences, heads, tokens, ...).
+
+    A value for each token is a vector, or (sequences, 1, tokens) where sequences differ in it.
+    """
 
     tokens: jax.Array  # counted from the start of the sequence
     valid: jax.Array  # the tokens that count; the others read as 0 and are never written
@@ -75,13 +83,14 @@ class Tile:
             vectors *= by_token.repeat(dim // scale.shape[-1], -1)
         elif scale is not None:
             vectors *= scale[:, None]
-        return vectors if self.whole else jnp.where(self.valid[:, None], vectors, 0)
+        return vectors if self.whole else jnp.where(self.valid[..., None], vectors, 0)
 
     def write(self, array: jax.Array, layout: str, vectors: jax.Array) -> jax.Array:
         if self.whole:
             return _swap(layout, vectors).astype(array.dtype)
         # Indices that are known to be distinct spare a GPU its atomics.
-        slots = jnp.where(self.valid, self.slots, _OUT_OF_BOUNDS + iota(len(self.tokens)))
+        outside = _OUT_OF_BOUNDS + iota(self.slots.size).reshape(self.slots.shape)
+        slots = jnp.where(self.valid, self.slots, outside)
         index = layouts.locate(layout, array.shape, self.outer, self.heads, slots)
         return array.at[index].set(vectors.astype(array.dtype), mode="drop", unique_indices=True)
 
@@ -94,7 +103,7 @@ class Tile:
 
     def after(self, count: int) -> "Tile":
         """Of a tile of queries, all but the first `count`."""
-        rest = {name: getattr(self, name)[count:] for name in ("tokens", "valid", "slots")}
+        rest = {name: getattr(self, name)[..., count:] for name in ("tokens", "valid", "slots")}
         return dataclasses.replace(self, **rest)
 
     def read_lse(self, lse: jax.Array) -> jax.Array:

@@ -56,6 +56,19 @@ def test_a_small_call_on_a_gpu_is_one_tile(monkeypatch, options, loops):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {"layout_kv": "PA_ND", "with_tree": True, "causal": True},
+        {"layout": "TND", "window": (9, 0), "grad": True},
+        {"bias_axes": "NQK", "window": (20, None), "mask_axes": "BK", "grad": True},
+    ],
+)
+def test_decodes_of_unequal_length_share_their_steps(monkeypatch, options):
+    monkeypatch.setattr(tiles, "choose_tiling", lambda *_: tiles.Tiling(2, 4, 16))
+    XLA.check(make_case([3, 1, 0, 5, 2], [50, 7, 20, 33, 2], **options))
+
+
+@pytest.mark.parametrize(
     "options", [{}, {"q_offset": -9}, {"window": (7, None)}, {"prefix": 30, "scale": 30.0}]
 )
 def test_the_diagonal_of_a_large_tile_is_halved(monkeypatch, options):
