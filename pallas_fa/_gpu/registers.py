@@ -129,7 +129,9 @@ def _maximum(a: Value, b: Value) -> Value:
 def _fold(
     combine: Callable[[Value, Value], Value], values: Sequence[Value], count: int = _CHAINS
 ) -> Value:
-    chains = [functools.reduce(combine, values[start::count]) for start in range(count)]
+    chains = [
+        functools.reduce(combine, values[start::count]) for start in range(min(count, len(values)))
+    ]
     return functools.reduce(combine, chains)
 
 

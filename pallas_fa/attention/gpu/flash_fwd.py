@@ -281,8 +281,8 @@ class _Consumer:
             pipelines.q.release(tile)
         added = shared.bias.take(count, self.consumer, queries) if shared.bias else None
         scores = shared.inputs.k.scaled(spec, work, scores)
-        scores = block.scores(softmax.softcap(spec, scores), added)
-        step = softmax.begin(spec, state or softmax.initial_state(spec), scores)
+        scores = block.scores(scores if self._defers else softmax.softcap(spec, scores), added)
+        step = softmax.begin(spec, state or softmax.initial_state(spec), scores, self._defers)
         if earlier:
             probs = self._probs_beside_pv(step, scores, earlier[0].kv_count)
             out = wgmma_wait(pv)
@@ -304,10 +304,17 @@ class _Consumer:
         if self.shared.tiling.num_consumers > 2:
             self.shared.pipelines.v.scheduling_fence(count)
             return step.probs(scores)
+        if self._defers:  # then the probs are in a branch, which already precedes the wait
+            return step.probs(scores)
         early, late = registers.split_columns(scores, _EARLY_COLUMNS)
         early = step.probs(early)
         self.shared.pipelines.v.scheduling_fence(count)
         return registers.join_columns(early, step.probs(late))
+
+    @property
+    def _defers(self) -> bool:
+        adds = self.shared.bias is not None or self.shared.inputs.scores.slopes is not None
+        return not adds and softmax.defers_softcap(self.shared.spec)
 
     @property
     def _holds_q(self) -> bool:

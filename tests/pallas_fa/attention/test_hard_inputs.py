@@ -243,3 +243,10 @@ def test_pages_that_a_window_has_passed_may_be_freed(backend):
     table = [[-1, 10**9, 1, -7]]
     keywords = {"layout_kv": "PA_ND", "block_table": table, "seqused_kv": [40], "window": (5, 0)}
     assert_rows(backend.run(Case(filled([0]), k, v, keywords))["out"], [2.5])
+
+
+def test_a_softcap_holds_on_both_sides_of_its_polynomial(backend):
+    for lowest, highest in ((-90, 8), (-5, 40), (-60, -20)):  # the scores before it
+        keys = np.random.default_rng(0).uniform(lowest, highest, 150)
+        options = {"softcap": 30.0, "scale": 1 / D, "causal": True}
+        backend.check(Case(filled([1] * 20), filled(keys), filled(np.arange(150) % 3), options))
