@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +27,17 @@ def merge_attention(
       layout: "BSND", "BNSD" or "TND".
     """
     layout = canonical_layout("layout", layout, QUERY_LAYOUTS)
-    outs, lses = _as_list("outs", outs), _as_list("lses", lses)
-    _check_parts(layout, outs, lses)
+    outs, lses = _as_parts("outs", outs), _as_parts("lses", lses)
+    _check_parts(layout, _types(outs), _types(lses))
     return _merge(layout, outs, lses)
 
 
-def _as_list(argument: str, parts: object) -> list[jax.Array]:
+def _as_parts(argument: str, parts: object) -> Any:
+    """A list, or a stacked array as it is: outside a jit, taking it apart would copy it."""
     if not isinstance(parts, Iterable) or getattr(parts, "ndim", 1) == 0:
         raise ValueError(f"{argument}={parts!r} must be a sequence of arrays, one for each part")
+    if isinstance(parts, jax.Array | np.ndarray):
+        return parts
     parts = list(parts)
     for number, part in enumerate(parts):
         if not isinstance(part, jax.Array | np.ndarray):
@@ -44,7 +48,13 @@ def _as_list(argument: str, parts: object) -> list[jax.Array]:
     return parts
 
 
-def _check_parts(layout: str, outs: list[jax.Array], lses: list[jax.Array]) -> None:
+def _types(parts: Any) -> list[Any]:
+    if isinstance(parts, list):
+        return parts
+    return [jax.ShapeDtypeStruct(parts.shape[1:], parts.dtype)] * len(parts)
+
+
+def _check_parts(layout: str, outs: list[Any], lses: list[Any]) -> None:
     if not outs or len(outs) != len(lses):
         raise ValueError(
             f"outs has {len(outs)} parts and lses has {len(lses)}; they must have the same "
@@ -72,22 +82,18 @@ def _check_parts(layout: str, outs: list[jax.Array], lses: list[jax.Array]) -> N
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _merge(
-    layout: str, outs: list[jax.Array], lses: list[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    lse = jnp.stack(lses).astype(jnp.float32)
-    lse = jnp.where(lse == jnp.inf, -jnp.inf, lse)
-    row_max = jax.lax.stop_gradient(lse.max(0))
+def _merge(layout: str, outs: Any, lses: Any) -> tuple[jax.Array, jax.Array]:
+    # Part by part: stacked, the LSEs would take XLA a launch for each step.
+    lses = [jnp.where(x == jnp.inf, -jnp.inf, x.astype(jnp.float32)) for x in lses]
+    row_max = jax.lax.stop_gradient(functools.reduce(jnp.maximum, lses))
     empty = row_max == -jnp.inf
     # Both branches of each `where` stay finite, so that no gradient meets 0 * inf.
-    rescales = jnp.exp(lse - jnp.where(empty, 0, row_max)[None])
-    row_sum = jnp.where(empty, 1, rescales.sum(0))
-    shares = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, rescales / row_sum[None]))[
-        ..., None
-    ]
-    terms = [
-        jnp.where(share == 0, 0, share * jnp.where(share == 0, 0, out).astype(jnp.float32))
-        for share, out in zip(shares, outs, strict=True)
-    ]
-    merged = functools.reduce(jnp.add, terms).astype(outs[0].dtype)
+    rescales = [jnp.exp(lse - jnp.where(empty, 0, row_max)) for lse in lses]
+    row_sum = jnp.where(empty, 1, functools.reduce(jnp.add, rescales))
+
+    def term(out: jax.Array, lse: jax.Array, rescale: jax.Array) -> jax.Array:
+        share = swap_lse_order(layout, jnp.where(lse == -jnp.inf, 0, rescale / row_sum))[..., None]
+        return jnp.where(share == 0, 0, share * jnp.where(share == 0, 0, out).astype(jnp.float32))
+
+    merged = functools.reduce(jnp.add, map(term, outs, lses, rescales)).astype(outs[0].dtype)
     return merged, jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))
