@@ -273,7 +273,8 @@ def _on_flat_batch(
 
 def _attend(options: _Options, x: _Arrays) -> _Results:
     past_window = options.window is not None and x.q.shape[1] > x.k.shape[1] + options.window[0]
-    may_be_empty = past_window or any(each is not None for each in (x.mask, x.bias, x.seqused_kv))
+    # A row that only a bias of -inf hides is NaN in JAX, so that case is spared the extra passes.
+    may_be_empty = past_window or x.mask is not None or x.seqused_kv is not None
     keywords: dict[str, Any] = options._asdict() | {
         "return_lse": may_be_empty or options.return_lse
     }
