@@ -74,7 +74,7 @@ def _odd(x: jax.Array, terms: tuple[float, ...], factor: float, times: float = 1
 def defers_softcap(spec: Spec) -> bool:
     """Whether `begin` can take scores before their softcap, provided nothing is added to them.
 
-    tanh keeps their order. So the maxima, which are needed anyway, say whether a polynomial will do.
+    tanh keeps their order. So the maxima, which are needed anyway, say if a polynomial holds.
     """
     if not spec.softcap or not _SHORT_CAPS[0] <= spec.softcap <= _SHORT_CAPS[1]:
         return False

@@ -231,3 +231,10 @@ def test_as_the_attention_fn_of_nnx(sow):
     ours = functools.partial(run, attention_fn=dot_product_attention)
     assert_same(with_gradients(ours, x), with_gradients(run, x))
     assert jax.eval_shape(functools.partial(ours, dtype=BF16), x)[0].dtype == BF16
+
+
+def test_a_row_that_only_a_bias_hides_stays_finite():
+    x, bias = np.ones((1, 2, 1, 8), np.float32), np.float32([[0, 0], [-np.inf, -np.inf]])
+    out, pull_back = jax.vjp(dot_product_attention, x, x, x, bias)
+    assert (out[0, 0] == 1).all()
+    assert all(np.isfinite(each).all() for each in (out, *pull_back(out)))
