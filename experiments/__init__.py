@@ -61,6 +61,9 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
     ("sparse_speed", "sparse.speed", "cuda", 2,
      _timed(f"{_ATTENTION} {_TOP_K} pallas_fa/indexer", "sparse", "topk"), RATIOS),
     ("corners_speed", "corners.speed", "cuda", 1, "pallas_fa", Check(("case",), "ours_us", 0.1)),
+    ("model_speed", "model.speed", "cuda runner:transformers", 5,
+     _timed(f"{_ATTENTION} {_ROUTER} pallas_fa/moe pallas_fa/delta_rule experiments/model "
+            "examples/qwen/model.py examples/qwen/checkpoint.py examples/pages.py"), RATIOS),
     ("attention_agreement", "attention.agreement", "cuda", 2, f"{_LAB} {_ATTENTION}", VERDICTS),
     ("captured_agreement", "attention.captured", "cuda runner:transformers", 2,
      f"{_LAB} {_ATTENTION}", VERDICTS),

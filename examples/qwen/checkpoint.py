@@ -136,7 +136,8 @@ def shapes(config: Config) -> Shapes:
 
 def reader(folder: Path, config: Config, dtype: DTypeLike) -> Callable[[str], Any]:
     """Reads one parameter at a time, so the host never holds the model."""
-    stored, wanted = {}, shapes(config)
+    stored: dict[str, tuple[Any, str]] = {}
+    wanted = shapes(config)
     for path in sorted(folder.glob("*.safetensors")):
         try:
             file = safe_open(path, "numpy")

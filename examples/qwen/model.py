@@ -71,6 +71,8 @@ def empty_caches(
     jax.jit,
     static_argnames=("config", "max_seqlen_q", "every_token", "backend", "interpret"),
     donate_argnames="caches",
+    # When the weights fill 80% of a GPU, XLA would compute much twice, to save next to nothing.
+    compiler_options={"xla_disable_hlo_passes": "rematerialization"},
 )
 def advance(
     config: Config,
@@ -160,9 +162,9 @@ class _Cached:
 
     @jax.named_scope("attention")
     def attend(self, layer: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        call = {"layout": "TND", "layout_kv": "PA_ND", "max_seqlen_q": self.max_seqlen_q}
+        call: dict[str, Any] = self.kernel | {"layout": "TND", "layout_kv": "PA_ND"}
         call |= {x: getattr(self.step, x) for x in ("block_table", "cu_seqlens_q", "seqused_kv")}
-        call |= self.kernel
+        call["max_seqlen_q"] = self.max_seqlen_q
         cache = self.caches[layer] = pallas_fa.append_kv(*self.caches[layer], k, v, **call)
         if self.plan is None:  # one serves all layers
             self.plan = pallas_fa.plan_attention(q, *cache, causal=True, **call)
@@ -229,7 +231,7 @@ class _Layer:
     def convolve(self, x: jax.Array) -> list[jax.Array]:
         taps = self.w["linear_attn.conv1d"].astype(jnp.float32)
         windows = self.mixer.windows(self.number, x, len(taps))
-        qkv = jax.nn.silu(sum(map(jnp.multiply, windows, taps))).astype(x.dtype)
+        qkv = jax.nn.silu(sum(map(jnp.multiply, windows, taps)).astype(x.dtype))
         return jnp.split(qkv, np.cumsum(self.config.qkv_widths[:2]), -1)
 
     def attention(self, x: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""A whole model's speed."""
