@@ -121,9 +121,9 @@ def main(argv: list[str]) -> int:
             f"of which the last {DECODE_STEPS} are decode steps. The port runs on the device, "
             "under `jit` and `lax.scan` with a paged cache. "
             "Top-1 agreement and KL divergence are of the prefill's logits when "
-            "the port runs freely, beside those of transformers in the same dtype."
-            + " On a CPU its attention is the `xla` backend, so no GPU kernel is judged."
-            * is_cpu
+            "the port runs freely, beside those of transformers in the same dtype. "
+            + ("On a CPU" if is_cpu else "In float32")
+            + " its attention is the `xla` backend, so no GPU kernel is judged there."
         ),
         versions=versions,
         flags=[f"--tokens={tokens}"] * (tokens != parser.get_default("tokens")),

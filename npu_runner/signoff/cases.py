@@ -57,8 +57,9 @@ class Call:
     untaken: list[int] = dataclasses.field(default_factory=list)  # such as experts with no token
     is_op: bool = False  # all of it is one op of the lab, with any submodules
     is_table: bool = False  # it computes from buffers and no weights, as a rotary embedding does
-    # What it reads and may hardly depend on: {"name", "places", "is_clearest"}. The places are
-    # [order, slot, the direction's tensor or None], as the change reaches them.
+    # What it reads and may hardly depend on: {"name", "places", "is_clearest", "is_faint"}. The
+    # places are [order, slot, the direction's tensor or None], as the change reaches them. A faint
+    # one does not show at the last in bfloat16, and so not further on.
     probes: list[dict[str, Json]] = dataclasses.field(default_factory=list)
 
     @property

@@ -163,12 +163,13 @@ def _kept(golden: Recording, trace: _Trace) -> tuple[float, Json] | None:
     for (order, slot), change in trace.changes.items():
         tensors, key = golden.tensors(order), None
         usual = rounding.honest(tensors[ROUNDING + slot], "bfloat16", rounding.LAYER)[1]
-        sizes.append(rounding.Direction(change, usual).size)
+        sizes.append((direction := rounding.Direction(change, usual)).size)
         if sizes[-1] < _WEAK:
             key = f"{PROBE}{reader.order}.{len(reader.probes)}.{slot}"
             tensors[key] = as_array(torch.from_numpy(change).bfloat16())
         places.append([order, slot, key])
     entry = {"name": trace.name, "places": places, "is_clearest": False}
+    entry["is_faint"] = not direction.is_visible
     reader.probes += [entry] * (min(sizes) < _WEAK)
     return sizes[0], entry
 

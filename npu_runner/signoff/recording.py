@@ -198,7 +198,9 @@ class RecordingWalk(Walk):
         module = self.frames[-1].module
         self.observer.golden.kinds[call] = type(module).__name__
         call.is_table = is_table(module)
-        window = getattr(module, "sliding_window", None)
+        config = getattr(module, "config", None) if hasattr(module, "is_causal") else None
+        shared = None if hasattr(config, "layer_types") else getattr(config, "sliding_window", None)
+        window = getattr(module, "sliding_window", shared)
         lengths = [x.shape[1] for x in list(tensors.values())[:1] if x.ndim == 3 and not call.step]
         if lengths and isinstance(window, int) and window >= lengths[0]:
             call.blind_to.append("window-edge")

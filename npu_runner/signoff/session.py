@@ -164,10 +164,11 @@ class Replay(Observer):
         """Each goes to the first of its places that the port had, past which it changes nothing."""
         calls = self.golden.calls
         has_tables = all(self._is_forced(x) for x in calls if x.is_table)
-        for probe in (x for call in calls for x in call.probes):
+        for reader, probe in ((call, x) for call in calls for x in call.probes):
             had = (x for x in probe["places"] if x[1] in self._seen.get(x[0], ()))
-            order, slot, key = next(had, (0, "", None))
-            if key and not (has_tables and probe["name"] == ROTARY_BASE):
+            order, slot, key = next(had, (self._judged_at(reader.order).order, None, None))
+            is_lost = not slot and probe["is_faint"] and self.precision == "bfloat16"
+            if (key or is_lost) and not (has_tables and probe["name"] == ROTARY_BASE):
                 about = {name: probe[name] for name in ("name", "is_clearest")}
                 self._probes[order].append(about | {"slot": slot, "direction": key})
 

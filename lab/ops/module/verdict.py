@@ -42,7 +42,7 @@ class Judge:
         self._tensors = {**outputs, **arguments}
         names = sorted((x for x in outputs if EXPECTED + x in self._tensors), key=self._rank)
         self._got = {name: widened(outputs[name]) for name in names}
-        self._precision, self._prefix = self._facts["precision"], f"{self._call.path}."
+        self._precision = self._facts["precision"]
         self._unsettled = [
             (Choice(str(i), outputs), outputs[f"{SLACK}{i}"])
             for i in range(self._facts["unsettled"])
@@ -82,6 +82,8 @@ class Judge:
             verdict.problems.append("it gave no result")
         elif missing:
             verdict.notes.append(f"it gave no {', '.join(missing)}")
+        lost = (x for x in self._facts["probes"] if x["is_clearest"] and not x["slot"])
+        verdict.blind_to += map(self._fault, lost)
         if call.untaken:
             never = ranges(np.array(call.untaken))
             verdict.notes.append(f"no token chose {never}, so a fault in those cannot show")
@@ -159,12 +161,15 @@ class Judge:
             if probe["slot"] == name:
                 self._check_along(probe, got, golden, np.where(skipped, np.nan, usual))
 
+    def _fault(self, probe: dict[str, Any]) -> str:
+        name = probe["name"].removeprefix(f"{self._call.path}.")
+        return name if name == ROTARY_BASE else f"ignoring {name}"
+
     def _check_along(
         self, probe: dict[str, Any], got: np.ndarray, golden: np.ndarray, usual: np.ndarray
     ) -> None:
         """An error that is as small as rounding's still shows if it all points one way."""
-        verdict, name, what = self._verdict, probe["slot"], probe["name"]
-        fault = what if what == ROTARY_BASE else f"ignoring {what.removeprefix(self._prefix)}"
+        verdict, name, fault = self._verdict, probe["slot"], self._fault(probe)
         least = ulp(np.zeros(1), self._precision)
         direction = rounding.Direction(widened(self._tensors[probe["direction"]]), usual + least)
         if not direction.is_visible:

@@ -332,6 +332,12 @@ def main(folder):
     npu_runner.golden(folder / "faint", Faint(), x=torch.randn(64, 64))
     for name, gain in {"honest": 1.0, "scaled": 1.3}.items():
         npu_runner.replay(folder / "faint", Faint(gain).bfloat16(), name)
+    npu_runner.golden(folder / "deep", nn.Sequential(Faint()), input=torch.randn(64, 64))
+    said(
+        lambda: npu_runner.replay(
+            folder / "deep", nn.Sequential(Faint()).bfloat16(), names={"0": None}
+        )
+    )
     for name, decay in {"forgets": 1e-4, "remembers": 0.5}.items():
         trusted, ids = Forgetful(decay), torch.arange(6)[None]
         npu_runner.golden(folder / name, trusted, input_ids=ids, decode=2)

@@ -111,6 +111,7 @@ def test_a_fault_within_rounding_fails_by_its_direction_or_is_marked(folder):
     honest, scaled = (rows_of(folder / "faint", name)["Faint"] for name in ("honest", "scaled"))
     assert honest["ok"] and honest["blind_to"] == ["ignoring lost"]
     assert "along the change that ignoring slight makes" in scaled["reason"]
+    assert rows_of(folder / "deep")["Sequential"]["blind_to"] == ["ignoring 0.lost"]
 
 
 def test_a_state_that_hardly_counts_is_marked(folder):
