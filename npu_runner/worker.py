@@ -83,6 +83,9 @@ class DeviceLost(Exception):
     """The case failed and left the device unusable, so the other cases need a new process."""
 
 
+NO_TRACE = "wall time, since the profiler gave no complete trace"
+
+
 @dataclass(frozen=True)
 class Settings:
     repeats: int = 15  # timed calls; 0 for no timing

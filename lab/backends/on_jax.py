@@ -18,6 +18,7 @@ from npu_runner.ops import OPS
 from npu_runner.ops.custom import case as custom
 from npu_runner.store import Case, Json, Timing
 from npu_runner.worker import (
+    NO_TRACE,
     DeviceLost,
     KeepLast,
     Result,
@@ -94,7 +95,7 @@ class JaxBackend:
             raise DeviceLost(one_line(error)) from error
         notes = list(call.notes)
         if reason := details.pop("no_device_time", None):
-            notes.append(f"wall time, since the profiler gave no device time: {reason}")
+            notes.append(f"{NO_TRACE}: {reason}")
         return Result(outputs, call.op_called, timing, notes, details, last)
 
     def _compile(self, function: Program, call: Call) -> tuple[Program, float]:

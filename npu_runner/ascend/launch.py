@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from npu_runner.core.tensors import Arrays
 from npu_runner.store import Json, Timing
-from npu_runner.worker import KeepLast, Result, Settings
+from npu_runner.worker import NO_TRACE, KeepLast, Result, Settings
 
 Keywords = dict[str, Any]  # an op's arguments by name, with tensors as NumPy arrays
 MIN_WARMUP = 5  # Huawei's advice; the first calls load kernels and grow the allocator
@@ -78,7 +78,8 @@ def _measure(device: Device, launch: Launch, settings: Settings) -> Result:
     timer, method = _timer(whole)
     parts_us = {name: part.us for name, part in parts.items()}
     timing = Timing(timer, whole.us, first_call_s, method, parts_us)
-    return Result(outputs, launch.op_called, timing, launch.notes, details, last)
+    notes = [*launch.notes, *[NO_TRACE] * (timer == "wall")]
+    return Result(outputs, launch.op_called, timing, notes, details, last)
 
 
 def _timer(samples: Samples) -> tuple[str, str]:

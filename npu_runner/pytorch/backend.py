@@ -15,6 +15,7 @@ from npu_runner.pytorch.calls import Prepared, prepare
 from npu_runner.pytorch.convert import Tensors, download, to_numpy
 from npu_runner.store import Case, Timing
 from npu_runner.worker import (
+    NO_TRACE,
     DeviceLost,
     KeepLast,
     Result,
@@ -68,6 +69,8 @@ class TorchBackend:
             if on_device:
                 profiler = "torch_npu" if self.target.type == "npu" else "torch"
                 timing = Timing("device", on_device, first_call_s, f"{profiler}.profiler")
+            elif self.target.type != "cpu":
+                notes = [*notes, NO_TRACE]
             last = download(timed.last)
         return Result(arrays, op_called, timing, notes, details, last)
 

@@ -3,10 +3,12 @@
 import types
 
 import jax
+import numpy as np
 import pytest
 
 from lab.backends import tpu_profile
-from lab.backends.on_jax import JaxBackend
+from lab.backends.on_jax import Call, JaxBackend
+from npu_runner.worker import Settings
 
 
 def plane(name, line, microseconds):
@@ -33,8 +35,10 @@ def test_a_call_takes_the_sum_of_its_programs_on_its_slower_core():
 
 
 def test_a_trace_with_no_tpu_in_it_leaves_wall_time_and_says_so():
-    backend = JaxBackend(types.SimpleNamespace(options={}, repeats=2, warmup=0), prepare=None)
+    call = Call(dict, {"x": np.ones(1, np.float32)}, "identity")
+    backend = JaxBackend(Settings(repeats=2, warmup=0), lambda *_: call)
     backend.target = types.SimpleNamespace(platform="tpu")
-    timing, details = backend._time(jax.jit(abs), 1.0, [3.0, 4.0], 0.0)
-    assert (timing.timer, len(timing.samples_us)) == ("wall", 2)
-    assert "saw 0 programs on a TPU" in details["no_device_time"]
+    result = backend.run(types.SimpleNamespace(grad=False), {})
+    assert (result.timing.timer, len(result.timing.samples_us)) == ("wall", 2)
+    assert result.notes[0].startswith("wall time, since")
+    assert "saw 0 programs on a TPU" in result.notes[0]
