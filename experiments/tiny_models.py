@@ -110,7 +110,8 @@ def modules_called(model: transformers.PreTrainedModel, steps: int) -> dict[str,
         own = [kind for kind, x in _ENDINGS.items() if type(module).__name__.endswith(x)]
         for kind in own or called:
             inside = [m for m in module.modules() if type(m).__name__.lower().endswith(kind)]
-            if own or (hasattr(module, "_apply_gate") if kind == "moe" else inside == [module]):
+            is_experts = type(module).__name__.endswith("Experts")
+            if own or (is_experts if kind == "moe" else inside == [module]):
                 module.register_forward_hook(lambda *_, to=called[kind], path=path: to.append(path))
     tokens, config = torch.ones(1, TOKENS, dtype=torch.long), model.config
     given = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}

@@ -11,7 +11,11 @@ if TYPE_CHECKING:
     from lab.checks import (
         BlindPassWarning,
         check_attention,
+        check_gated_delta_rule,
+        check_grouped_matmul,
         check_latent_attention,
+        check_lightning_indexer,
+        check_moe,
         check_op,
         check_route,
     )
@@ -22,7 +26,11 @@ __all__ = [
     "BlindPassWarning",
     "cases",
     "check_attention",
+    "check_gated_delta_rule",
+    "check_grouped_matmul",
     "check_latent_attention",
+    "check_lightning_indexer",
+    "check_moe",
     "check_op",
     "check_route",
     "reference",

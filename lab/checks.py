@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from lab import frameworks, reference
 from lab.frameworks import Function, Values
-from lab.ops import OPS
+from lab.ops import OPS, recipe
 from lab.ops.attention import verdict as attention
 from lab.ops.attention.sizing import surveyed
 from lab.ops.custom.cases import Reference, from_reference
@@ -87,6 +87,66 @@ def check_route(
     if "indices" not in arrays:
         raise ValueError("outputs must hold indices")
     return _require(router.judge(arrays, **given), OPS["router"].asked_for(given), arrays)
+
+
+def check_moe(
+    outputs: object,
+    x: ArrayLike,
+    w_in: ArrayLike,
+    w_out: ArrayLike,
+    weights: ArrayLike,
+    indices: ArrayLike,
+    **keywords: object,
+) -> Verdict:
+    """As `check_attention`, for `pallas_fa.moe`, with the activation given as a case names it."""
+    __tracebackhide__ = True
+    if callable(keywords.get("activation")) or isinstance(w_in, tuple):
+        raise ValueError(
+            "give w_in as one array, and the activation by its name and numbers, such as "
+            "swiglu_limit=7; docs/kernels/moe.md lists them"
+        )
+    return _check("moe", outputs, (x, w_in, w_out, weights, indices), keywords)
+
+
+def check_grouped_matmul(
+    outputs: object, x: ArrayLike, w: ArrayLike, group_sizes: ArrayLike, **keywords: object
+) -> Verdict:
+    """As `check_attention`, for `pallas_fa.grouped_matmul`."""
+    __tracebackhide__ = True
+    return _check("grouped_matmul", outputs, (x, w, group_sizes), keywords)
+
+
+def check_gated_delta_rule(
+    outputs: object,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    **keywords: object,
+) -> Verdict:
+    """As `check_attention`, for `pallas_fa.gated_delta_rule`. `dstate` is the state's cotangent."""
+    __tracebackhide__ = True
+    return _check("gated_delta_rule", outputs, (q, k, v, g, beta), keywords)
+
+
+def check_lightning_indexer(
+    outputs: object, q: ArrayLike, k: ArrayLike, weights: ArrayLike, top_k: int, **keywords: object
+) -> Verdict:
+    """As `check_attention`, for `pallas_fa.lightning_indexer`."""
+    __tracebackhide__ = True
+    return _check("lightning_indexer", outputs, (q, k, weights, top_k), keywords)
+
+
+def _check(name: str, outputs: object, arguments: Sequence[object], keywords: Values) -> Verdict:
+    __tracebackhide__ = True
+    op = OPS[name]
+    given = dict(zip(op.signature.positional, arguments, strict=True)) | dict(keywords)
+    sample_rows: Any = given.pop("sample_rows", None)
+    case = recipe.checked(op, "check", _on_host(given, copy=callable(outputs)))
+    checked, arrays = op.arguments(case.params | case.tensors), _gathered(name, outputs, given)[1]
+    verdict = op.verdict(arrays, checked, op.expect(checked, sample_rows), "sorted")
+    return _require(verdict, op.asked_for(checked), arrays)
 
 
 def check_op(

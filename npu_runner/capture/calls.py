@@ -45,6 +45,7 @@ class Recorded(NamedTuple):
     unordered: bool = False  # the program asked for its choices in no order
     source: Mapping[str, Any] = {}  # more for the case's `source`
     summary: Mapping[str, Any] = {}  # for the table that a capture prints
+    weights: tuple[str, ...] = ()  # the arguments that are large weights of the model's
 
 
 def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:

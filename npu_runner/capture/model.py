@@ -18,6 +18,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
+from npu_runner import MAX_WEIGHTS_GIB
 from npu_runner.capture import inputs, placement, steps
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.modules import layer_of
@@ -47,8 +48,9 @@ class Capture(Recorder):
         model: PreTrainedModel,
         layers: Collection[int] | None,
         source: dict[str, Json],
+        max_weights_gib: float,
     ) -> None:
-        super().__init__(store, prefix, None, ops, model)
+        super().__init__(store, prefix, None, ops, model, max_weights_gib)
         self.recording, self._source, self._layers = prefix, source, layers
         self._has_two_stacks = model.config.is_encoder_decoder
         self.summaries: dict[str, Mapping[str, Json]] = {}
@@ -114,10 +116,11 @@ def capture(
     ops: str = "",
     decode: int = 0,
     inputs_file: str | None = None,
+    max_weights_gib: float = MAX_WEIGHTS_GIB,
     **placing: Any,
 ) -> Capture:
     """Runs the model on its input, the last `decode` tokens of it one by one through the cache."""
-    Recorder(store, prefix, None, ops)  # which refuses an unknown op before a model is loaded
+    Recorder(store, prefix, None, ops, None, max_weights_gib)  # to refuse before a model is loaded
     model, given, source = prepared(model_name, text, max_tokens, inputs_file, dtype, **placing)
     config = model.config.get_text_config()
     depth = max(getattr(config, name, None) or 0 for name in _DEPTHS)
@@ -125,7 +128,15 @@ def capture(
         raise ValueError(f"{model_name} has no layer {max(layers)}; it has 0 to {depth - 1}")
     tokens = given["input_ids"].numel() if "input_ids" in given else 0
     least = 2 * tokens * getattr(config, "hidden_size", 0) * model.dtype.itemsize  # q and out
-    room.require_disk("this capture", store.root, least * len(layers or range(depth)))
+    room.require_disk("this capture", store.root, least := least * len(layers or range(depth)))
+    stacks = (  # of a matrix for each expert
+        x.nbytes
+        for path, x in model.named_parameters()
+        if x.ndim == 3 and x.shape[1] > 1 and (not layers or layer_of(path)[1] in layers)
+    )
+    weights = int(min(sum(stacks), max_weights_gib * 2**30))
+    what = "with the experts' weights (see --max-weights-gib) and room to spare, this capture"
+    room.require_disk(what, store.root, least + 2 * weights)
     prefix = _free_prefix(store, prefix, may_rename, source[_MODEL])
     cut = list(steps.cut(model, given, decode))
 
@@ -134,7 +145,8 @@ def capture(
             recorder.begin_step(step)
         return _forward(module, arguments)
 
-    with torch.no_grad(), Capture(store, prefix, ops, model, layers, source) as recorder:
+    recorder = Capture(store, prefix, ops, model, layers, source, max_weights_gib)
+    with torch.no_grad(), recorder:
         carried: Values = {}
         if decode and model.config.is_encoder_decoder:  # some encoders refuse `use_cache`
             own = {name: x for name, x in given.items() if not name.startswith("decoder_")}

@@ -26,6 +26,7 @@ from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from npu_runner import MAX_WEIGHTS_GIB
 from npu_runner import ops as known_ops
 from npu_runner.ascend import device
 from npu_runner.capture.calls import (
@@ -128,10 +129,14 @@ class Recorder(TorchFunctionMode):
         limit: int | None,
         ops: str | Iterable[str] = (),
         model: Module | None = None,
+        max_weights_gib: float = MAX_WEIGHTS_GIB,
     ) -> None:
         super().__init__()
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
             raise ValueError(f"limit={limit!r} must be an int, 0 or more, or None for every call")
+        if not (isinstance(max_weights_gib, (int, float)) and max_weights_gib >= 0):
+            raise ValueError(f"max_weights_gib={max_weights_gib!r} must be a number, 0 or more")
+        self._max_weights_gib, self._weights_gib = max_weights_gib, 0.0
         self.store = store if isinstance(store, Store) else Store(store)
         self.cases: list[str] = []
         self.skipped: list[tuple[str, str]] = []
@@ -396,6 +401,17 @@ class Recorder(TorchFunctionMode):
             self._warn(str(error))
 
     def _store(self, site: Site, call: Recorded, where: torch.device) -> None:
+        weights = sum(call.arguments[name].nbytes for name in call.weights) / 2**30
+        require(
+            self._weights_gib + weights <= self._max_weights_gib,
+            f"its weights would take this recording past {self._max_weights_gib:g} GiB of them; "
+            "raise --max-weights-gib, or choose other --layers",
+        )
+        size = sum(
+            getattr(x, "nbytes", 0) for x in (*call.arguments.values(), *call.outputs.values())
+        )
+        # Half of what is free stays free: the program that is recorded may need the disk too.
+        room.require_disk("with room to spare, its case", self.store.root, 2 * size)
         call = call._replace(arguments=_on_host(call.arguments), outputs=_on_host(call.outputs))
         signature = known_ops.OPS[call.op]
         for first in signature.positional[:1]:
@@ -407,9 +423,13 @@ class Recorder(TorchFunctionMode):
         tensors = {key: x for key, x in call.arguments.items() if isinstance(x, np.ndarray)}
         params = {key: x for key, x in call.arguments.items() if key not in tensors}
         source = {"call": site.call, **place, **source, **call.source}
-        size = sum(x.nbytes for x in (*tensors.values(), *call.outputs.values()))
-        # Half of what is free stays free: the program that is recorded may need the disk too.
-        room.require_disk("with room to spare, its case", self.store.root, 2 * size)
+        if weights and not self._weights_gib:
+            print(
+                f"note: {self.store.root} gets the experts' weights, so share it only as you would "
+                "the checkpoint. --max-weights-gib 0 leaves them out.",
+                file=sys.stderr,
+            )
+        self._weights_gib += weights
         case = self.store.write_case(name, call.op, params, tensors, source)
         self.store.write_run(case, _run(site.call, where, call), call.outputs)
         self.cases.append(name)

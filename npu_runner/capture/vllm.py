@@ -41,6 +41,7 @@ class EngineRecorder:
         prefix: str,
         limit: int | None,
         ops: str | Iterable[str],
+        max_weights_gib: float,
     ) -> None:
         config = engine.llm_engine.vllm_config
         if config.parallel_config.worker_extension_cls != EXTENSION or (
@@ -52,7 +53,8 @@ class EngineRecorder:
             )
         root = os.path.abspath(store.root if isinstance(store, Store) else store)
         self._engine = engine
-        self._arguments = root, prefix, limit, ops if isinstance(ops, str) else list(ops)
+        ops = ops if isinstance(ops, str) else list(ops)
+        self._arguments = root, prefix, limit, ops, None, max_weights_gib
         self.cases: list[str] = []
         self.skipped: list[tuple[str, str]] = []
 

@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser, rows: Iterable[Option]) -> None:
     """`oplab` makes its own flags of the same rows, and passes them on."""
     for row in rows:
         typed: dict[str, Any] = {
-            "type": int if row.kind == "int" else str,
+            "type": {"int": int, "float": float}.get(row.kind, str),
             "choices": row.choices or None,
         }
         how = {"action": "store_true"} if row.kind == "bool" else typed | {"default": row.default}

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from npu_runner import worker
+from npu_runner import MAX_WEIGHTS_GIB, worker
 from npu_runner.commands import DTYPES, PLACING, add_flags, imported, status_of
 from npu_runner.core.signature import parameter
 from npu_runner.store import Store, check_name
@@ -24,6 +24,11 @@ FLAGS = (
     parameter("name", "str", help="Cases are called NAME-layerNN. Default: the model's name."),
     parameter("decode", "int", 0, help="Feed this many last tokens one by one, through the cache."),
     parameter("inputs", "str", help="A safetensors file of the model's arguments, not a text."),
+    parameter(
+        "max_weights_gib",
+        "float",
+        help=f"Of experts' weights to store; 0 for none. Default: {MAX_WEIGHTS_GIB:g}.",
+    ),
 )
 
 
@@ -65,6 +70,8 @@ def _capture(args: argparse.Namespace) -> worker.Event:
         raise ValueError("give a text or --inputs, not both")
     if args.golden and (layers is not None or args.ops or args.name):
         raise ValueError("a golden run holds every module; leave out --layers, --ops and --name")
+    if args.golden and args.max_weights_gib is not None:
+        raise ValueError("a golden run copies no experts' weights; leave out --max-weights-gib")
     if args.grad and not args.golden:
         raise ValueError("--grad needs --golden")
     prefix = args.name or os.path.basename(os.path.abspath(args.model)).lstrip(".")
@@ -86,6 +93,8 @@ def _capture(args: argparse.Namespace) -> worker.Event:
     options = {"prefix": prefix, "layers": layers, "max_tokens": args.max_tokens, **placing}
     options |= {"ops": args.ops, "decode": args.decode, "inputs_file": args.inputs}
     options["may_rename"] = not args.name
+    if args.max_weights_gib is not None:
+        options["max_weights_gib"] = args.max_weights_gib
     recorder = module.capture(args.model, store, text, dtype=args.dtype or "bfloat16", **options)
     return {"cases": recorder.cases, "recording": recorder.recording, "about": recorder.summaries}
 

@@ -113,6 +113,7 @@ BUGS = {
     "indices-as-batch-offsets": (),
     "indices-as-cache-rows": {"layout_kv": "PA_BBND"},
     "backward-dkv-without-dv": {"grad": True},
+    "backward-delta-dropped": {"grad": True},  # which reaches dsinks too
 }
 
 

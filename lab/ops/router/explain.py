@@ -17,9 +17,10 @@ WEIGHTS = ("routed_weights", "shared_weights")
 def explain(outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order) -> Explanation:
     if "indices" not in outputs:
         return Explanation()
-    verdict = rule.judge(outputs, ordered_ties=order == "exact", **arguments)
+    keywords = {**arguments, "ordered": order != "any"}
+    verdict = rule.judge(outputs, ordered_ties=order == "exact", **keywords)
     found = Explanation(verdict.problems, notes=list(verdict.notes))
-    in_order = rule.judge({"indices": outputs["indices"]}, ordered_ties=True, **arguments).passed
+    in_order = rule.judge({"indices": outputs["indices"]}, ordered_ties=True, **keywords).passed
     if verdict.passed and in_order:
         return found
     right, indices = Model.of(arguments), outputs["indices"]
@@ -29,7 +30,7 @@ def explain(outputs: Tensors, arguments: Arguments, expected: Tensors, order: Or
     indices = indices.astype(np.int64)
     with np.errstate(all="ignore"):
         if not in_order:
-            indices = _explain_choice(right, indices, found)
+            indices = _explain_choice(right, indices, found, order)
         if indices.min() >= 0 and indices.max() < right.experts:
             _explain_weights(arguments, indices, outputs, found)
     if verdict.passed:
@@ -45,9 +46,12 @@ def _is_valid(right: Model, indices: np.ndarray) -> np.ndarray:
     return distinct & ((indices >= 0) & (indices < right.experts)).all(axis=1)
 
 
-def _explain_choice(right: Model, indices: np.ndarray, found: Explanation) -> np.ndarray:
+def _explain_choice(
+    right: Model, indices: np.ndarray, found: Explanation, order: Order
+) -> np.ndarray:
     best = right.choice
-    tokens, slots = np.nonzero(indices != best)
+    is_stray = (indices[..., None] != best[:, None]).all(axis=2)
+    tokens, slots = np.nonzero(is_stray if order == "any" else indices != best)
     if len(tokens):
         found.where.append(
             f"indices: {among('token', tokens, len(best))}; {among('slot', slots, right.k)}"
@@ -68,7 +72,8 @@ def _explain_choice(right: Model, indices: np.ndarray, found: Explanation) -> np
         return indices
     causes, model = fits[0]
     found.causes += causes
-    if not (ordered := model.would_choose(indices, ordered=True)):
+    ordered = model.would_choose(indices, ordered=True)
+    if not ordered and order != "any":
         rising = (np.diff(indices, axis=1) > 0).all()
         what = f"the experts are {'listed by index' if rising else 'not in order of score'}"
         fix = "sort them by descending gate + bias (torch.topk: sorted=True)"

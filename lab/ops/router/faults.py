@@ -64,7 +64,8 @@ def of_choice(right: Model, ordered: bool = True) -> Iterator[Fault]:
             what, changes = f"a group is scored by {how}", {"group_score": way}
             yield Fault("group-score", what, fix, changes, blind_to * (way != "sum"))
     yield from _of_both_stages(right)
-    for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):
+    halves = map(np.dtype, (np.float16, ml_dtypes.bfloat16))
+    for dtype in sorted(halves, key=lambda x: x != right.logits.dtype):  # the likelier first
         yield Fault(
             *("low-precision-scores", f"experts are ranked by scores in {dtype}"),
             *("compute the gate and add the bias in float32", {"score_dtype": dtype}),

@@ -78,9 +78,8 @@ def _recorded(case: Values, sizes: Tensor, out: Tensor) -> Recorded:
     notes = ("the op leaves the rows past its last group unwritten; they were set to 0",)
     arguments = case | {"group_sizes": sizes.int()}
     summary = {"tokens": len(out)}
-    return Recorded(
-        "grouped_matmul", arguments, {"out": out}, notes * (rows < len(out)), summary=summary
-    )
+    call = Recorded("grouped_matmul", arguments, {"out": out}, notes * (rows < len(out)))
+    return call._replace(summary=summary, weights=("w",))
 
 
 READERS = {

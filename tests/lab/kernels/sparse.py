@@ -37,7 +37,8 @@ def attention(
     values = keys[..., : kv.shape[-1]]
     if bug == "backward-dkv-without-dv":
         values = jax.lax.stop_gradient(values)
-    out = weights @ values / total[..., None].clip(1e-30)
+    divisor = jax.lax.stop_gradient(total) if bug == "backward-delta-dropped" else total
+    out = weights @ values / divisor[..., None].clip(1e-30)
     return out.astype(q.dtype), jnp.log(total).swapaxes(1, 2)
 
 

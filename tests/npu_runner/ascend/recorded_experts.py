@@ -52,14 +52,16 @@ def product(rows, w, counts, row_scales=None, **more):
     return torch_npu.npu_grouped_matmul([rows], [w], group_list=counts, **more)[0]
 
 
-def layer(name, middle, w8a8=False):
+def layer(name, middle, w8a8=False, rounded_first=False):
     """On a rank that holds experts 2 to 5 of 8."""
+    tokens, scale = _quantised(x) if rounded_first else (x, None)
     with npu_runner.record(folder / name):
         rows, places, counts, row_scales = torch_npu.npu_moe_init_routing_v2(
-            *(x, experts),
+            *(tokens, experts),
+            scale=scale,
             **{"active_num": 18, "expert_num": 8, "active_expert_range": [2, 6]},
             **{"expert_tokens_num_type": 1, "expert_tokens_num_flag": True},
-            quant_mode=1 if w8a8 else -1,
+            quant_mode=1 if w8a8 and not rounded_first else -1,
         )
         torch_npu.npu_swiglu(x)  # a shared expert's
         if w8a8:
@@ -95,6 +97,9 @@ layer("plain", lambda *given: torch_npu.npu_swiglu(by_totals(*given)))
 layer("gpt-oss", gpt_oss)
 layer("dequantised", second_half_is_the_gate, w8a8=True)
 layer("fused", vllms_own, w8a8=True)
+layer("rounded-first", vllms_own, w8a8=True, rounded_first=True)
+# As in inference mode, a write through `data` is not counted.
+layer("overwritten", lambda *given: torch_npu.npu_swiglu(by_totals(*given)).data.mul_(2))
 layer("unknown", lambda *given: by_totals(*given)[:, :64].tanh())
 with npu_runner.record(folder / "routers"):
     logits = torch.randn(7, 32)

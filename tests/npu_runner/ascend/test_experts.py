@@ -62,6 +62,7 @@ def test_the_runner_calls_the_ops_of_vllm_ascend_and_passes(folder):
         ("gpt-oss", 1, {"swiglu_alpha": 1.702, "swiglu_limit": 1.0, "up_bias": 1.0}),
         ("dequantised", 2, {"w8a8": True}),
         ("fused", 1, {"w8a8": True, "swiglu_limit": 1.5}),
+        ("rounded-first", 1, {"w8a8": True, "swiglu_limit": 1.5}),
     ],
 )
 def test_a_layer_is_stored_whole_beside_its_matmuls(folder, name, matmuls, params):
@@ -71,10 +72,11 @@ def test_a_layer_is_stored_whole_beside_its_matmuls(folder, name, matmuls, param
     assert not skipped_calls(Store(folder / name))
 
 
-def test_a_layer_with_an_unknown_step_is_listed(folder):
-    assert [case.op for case in agreeing_cases(folder / "unknown")] == ["grouped_matmul"] * 2
-    (row,) = skipped_calls(Store(folder / "unknown"))
-    assert "does not know follows its npu_grouped_matmul" in row["reason"]
+@pytest.mark.parametrize(("name", "last"), [("unknown", "grouped"), ("overwritten", "swiglu")])
+def test_a_layer_with_an_unknown_step_is_listed(folder, name, last):
+    assert [case.op for case in agreeing_cases(folder / name)] == ["grouped_matmul"] * 2
+    (row,) = skipped_calls(Store(folder / name))
+    assert f"does not know follows its npu_{last}" in row["reason"]
 
 
 def test_deepseeks_routers_are_stored(folder):

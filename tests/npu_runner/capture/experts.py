@@ -27,7 +27,7 @@ def built(family, name, **changes):
     return module
 
 
-def experts(path, family, name, how, dtype=torch.bfloat16, tokens=20, ops=(), **changes):
+def experts(path, family, name, how, dtype=torch.bfloat16, tokens=20, ops=(), gib=4, **changes):
     module = built(family, name, _experts_implementation=how, **changes).to(dtype)
     weights, indices = torch.randn(tokens, 8).softmax(-1).topk(2)
     calls = []
@@ -36,7 +36,7 @@ def experts(path, family, name, how, dtype=torch.bfloat16, tokens=20, ops=(), **
     given = torch.randn(tokens, 32, dtype=dtype), indices, weights.to(dtype)
     module(*given)
     unrecorded = len(calls)
-    with npu_runner.record(path, ops=ops):
+    with npu_runner.record(path, ops=ops, max_weights_gib=gib):
         module(*given)
     assert len(calls) == 2 * unrecorded  # reading the activation runs no hook
 
@@ -58,8 +58,10 @@ def main(folder):
         experts(folder / "autocast", *qwen, "eager", torch.float32)
     with mock.patch("npu_runner.ops.moe.recording.MOST_WHOLE", 0):
         experts(folder / "decode", "gpt_oss", "GptOssExperts", "eager", tokens=1)
-    with mock.patch("npu_runner.ops.moe.recording.MOST_IN_ALL", 0):
-        experts(folder / "too-many", *qwen, "eager")
+    experts(folder / "too-many", *qwen, "eager", gib=20_000 / 2**30)  # it takes 24,576 bytes
+    experts(folder / "one-matmul", *qwen, "grouped_mm", ops="_grouped_mm", gib=20_000 / 2**30)
+    with npu_runner.record(folder / "llama4"):
+        built("llama4", "Llama4TextMoe").bfloat16()(torch.randn(20, 32).bfloat16())
     with mock.patch("npu_runner.core.room.free_bytes", return_value=1000):
         experts(folder / "full-disk", *qwen, "eager")
     grouped = {"topk_method": "group_limited_greedy", "topk_group": 2}

@@ -39,6 +39,15 @@ def test_its_grouped_matmuls_are_stored_on_request(folder):
     assert [x.op for x in agreeing_cases(folder / "matmuls")] == [*["grouped_matmul"] * 2, "moe"]
 
 
+def test_grouped_matmuls_count_towards_the_limit_on_weights(folder):
+    assert [x.op for x in agreeing_cases(folder / "one-matmul")] == ["grouped_matmul"]
+
+
+def test_llama_4s_slots_are_stored_as_tokens(folder):
+    (case,) = (x for x in agreeing_cases(folder / "llama4") if x.op == "moe")
+    assert case.tensors["indices"]["shape"] == [40, 1]
+
+
 def test_an_activation_with_no_name_is_listed(folder):
     (row,) = skipped_calls(Store(folder / "relu"))
     assert "its activation is none" in row["reason"]

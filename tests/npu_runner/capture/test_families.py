@@ -100,3 +100,13 @@ def test_strict_fails_on_the_modules_that_compute_what_no_case_holds(folder):
 
     assert unchecked("qwen3_next") == "Qwen3NextGatedDeltaNet"  # for its convolution
     assert [unchecked(x) for x in ("gemma3_text", "t5", "bloom", "bert")] == [""] * 4
+
+
+@pytest.mark.slow
+def test_a_capture_says_that_it_stores_weights_and_can_leave_them_out(folder, tmp_path, capfd):
+    flags = [str(folder / "qwen3_moe" / "checkpoint"), "--layers=0", "--max-tokens=4"]
+    for gib in (0, 1):
+        store = tmp_path / str(gib)
+        assert cli.main(["capture", *flags, f"--store={store}", f"--max-weights-gib={gib}"]) == 0
+        assert ("as you would the checkpoint" in capfd.readouterr().err) == bool(gib)
+        assert any(name.endswith("-moe") for name in Store(store).case_names()) == bool(gib)

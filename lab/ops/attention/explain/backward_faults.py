@@ -131,6 +131,22 @@ def _left_over(trial: Trial, name: str, spots: list[Spot], emulate: Callable[...
     return worst
 
 
+def _sinks_left_over(trial: Trial, faulty: _Faulty, saved: Callable[..., Any]) -> float:
+    """As `_left_over`, in the head whose dsinks is worst."""
+    _, fault, backward, forward = faulty
+    worst, made, size = int(np.nanargmax(trial.ratios["dsinks"])), 0.0, 0.0
+    for sequence in range(trial.call.batch):
+        place = sequence, slice(worst, worst + 1), slice(None)
+        rows, (shift, lse, delta) = backward.head(*place).rows, saved(forward, *place)
+        lse = fault.save_lse(shift + lse) if fault.save_lse else shift + lse
+        terms = np.exp(rows.sinks - lse) * (rows.dlse * fault.dlse - delta * fault.delta)
+        made, size = made + np.nansum(terms), size + np.nansum(terms**2)
+    got, ulp = float(trial.outputs["dsinks"][worst]), ml_dtypes.finfo(trial.call["q"].dtype).eps
+    allowed = trial.expected["allowance.dsinks"][worst] + SLACK_ULPS * float(ulp) * size**0.5
+    share = abs((got - made) / (got - trial.expected["dsinks"][worst]))
+    return share if share <= REPRODUCED and abs(got - made) <= allowed else math.inf
+
+
 def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
     """Names what it can of `found.unexplained`. `others` are mistaken calls to try."""
     call = trial.call
@@ -151,6 +167,10 @@ def diagnose(trial: Trial, others: Iterable[Trial], found: Explanation) -> None:
             may_fit = name in OF_QUERIES or fault.forward is trial or "dq" in shares
             if may_fit and (share := _left_over(trial, name, spots[name], emulate)) < math.inf:
                 shares[name] = share
+        # One number would fit many faults by chance, so another gradient must fit too.
+        has_sinks = shares and trial.well_shaped("dsinks") and "dsinks" in found.unexplained
+        if has_sinks and (share := _sinks_left_over(trial, fault, saved)) < math.inf:
+            shares["dsinks"] = share
         fits.append((fault.cause, shares))
     # Separate kernels for dq and for dk and dv may each have their own fault.
     while fits := [(cause, shares) for cause, shares in fits if shares]:

@@ -1,7 +1,7 @@
 """The delta rules of transformers and flash-linear-attention (FLA).
 
 They are plain Python functions, which PyTorch does not report. So while a recording runs, each is
-wrapped wherever a Python module or an `nn.Module` holds it under its own name.
+wrapped wherever a Python module or an `nn.Module` holds it.
 """
 
 from __future__ import annotations
@@ -32,9 +32,10 @@ NAMES = {
     ),
     *(
         f"{prefix}{form}_gated_delta_rule"
-        for prefix in ("", "torch_")
+        for prefix in ("", "torch_", "naive_")
         for form in ("chunk", "recurrent")
     ),
+    *(f"naive_{form}_kda" for form in ("chunk", "recurrent")),
     *(f"{form}_kimi_delta_attention" for form in ("chunk", "recurrent")),
 }
 _PACKAGES = ("fla.", "transformers.")  # vLLM's copies have these names and other contracts
@@ -69,12 +70,14 @@ class FunctionFollower(Follower):
             self._patch(getattr(sys.modules.get(type(module).__module__), "__dict__", {}))
 
     def _patch(self, names: dict[str, Any]) -> None:
-        for name in names.keys() & NAMES:
-            function = names[name]
+        for key, function in list(names.items()):
+            is_alias = key not in NAMES and type(function) is types.FunctionType
+            if (name := function.__name__ if is_alias else key) not in NAMES:
+                continue
             is_known = str(getattr(function, "__module__", "")).startswith(_PACKAGES)
             if is_known and getattr(function, "follower", None) is not self:
-                names[name] = self._wrapped(name, function)
-                self._undo.callback(names.__setitem__, name, function)
+                names[key] = self._wrapped(name, function)
+                self._undo.callback(names.__setitem__, key, function)
 
     def _wrapped(self, name: str, function: Function) -> Function:
         @functools.wraps(function, updated=())

@@ -18,12 +18,10 @@ from npu_runner.ops.moe.recording import chain, modules
 from npu_runner.worker import require
 
 MOST_WHOLE = 2**26  # bytes of weights, up to which a case keeps the experts that got no token
-MOST_IN_ALL = 2**32  # bytes of weights, past which a recording stores no further layer
 
 
 class ExpertsFollower(Follower):
     _chain: chain.Chain | None = None
-    _stored_bytes = 0
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -60,7 +58,7 @@ class ExpertsFollower(Follower):
             layer.see(call)
             if name == chain.COMBINE:
                 site, self._chain = recorder.site("moe", layer.called, self._work), None
-                recorder.keep(site, where, lambda: self._counted(layer.read()))
+                recorder.keep(site, where, lambda: self._stored_form(layer.read()))
         return call.result
 
     def leave(self, frame: Frame, args: Sequence[object], result: object) -> None:
@@ -68,21 +66,13 @@ class ExpertsFollower(Follower):
             site = self.recorder.site("moe", type(module).__name__, self.recorder.census.running)
             where = next(tensors_in([result])).device
             self.recorder.keep(
-                site, where, lambda: self._counted(modules.read(module, args, result))
+                site, where, lambda: self._stored_form(modules.read(module, args, result))
             )
 
-    def _counted(self, call: Recorded) -> Recorded:
-        """Without a limit, recording a large model would copy nearly its whole checkpoint."""
+    def _stored_form(self, call: Recorded) -> Recorded:
         if not self.recorder.copies_weights:
             return _sketched(call)
-        require(
-            self._stored_bytes < MOST_IN_ALL,
-            f"this recording already holds {MOST_IN_ALL / 2**30:g} GiB of experts' weights; "
-            "capture this layer apart, with --layers",
-        )
-        call = _tidied(call)
-        self._stored_bytes += call.arguments["w_in"].nbytes + call.arguments["w_out"].nbytes
-        return call
+        return _tidied(call)._replace(weights=("w_in", "w_out"))
 
 
 def _tidied(call: Recorded) -> Recorded:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_runner.capture.calls import Call, Recorded, Values, schema_of, storage_of, version_of
+from npu_runner.capture.calls import Call, Recorded, Values, schema_of, storage_of
 from npu_runner.ops.grouped_matmul import recording as grouped
 from npu_runner.ops.moe.recording.modules import gate_first
 from npu_runner.worker import Unsupported, require
@@ -33,7 +33,7 @@ class Chain:
         self._names: list[str] = []
         self._steps, self._refusal = "", ""  # w for a product, and a for an activation
         self._rows: Tensor | None = None
-        self._version = 0
+        self._copy = torch.empty(0)  # inference mode counts no writes, so only this shows one
 
     @property
     def called(self) -> str:
@@ -56,19 +56,22 @@ class Chain:
         except Unsupported as refusal:
             self._refusal = str(refusal)
         self._rows = call.result if isinstance(call.result, Tensor) else call.result[0]
-        self._version = version_of(self._rows)
+        self._copy = self._rows.clone()
 
     def read(self) -> Recorded:
         require(not self._refusal, self._refusal)
         is_whole = self._names[-1] == COMBINE and self._steps == "waw"
         require(is_whole, f"an op that the recorder does not know follows its {self._names[-1]}")
-        return Recorded("moe", self._case, {"out": self._rows})
+        case = self._case | {"x": self._case["x"].to(self._rows)}
+        return Recorded("moe", case, {"out": self._rows})
 
     def _continues(self, rows: Tensor) -> bool:
         last = self._rows
         if last is None or (storage_of(rows), rows.shape) != (storage_of(last), last.shape):
             return False
-        return version_of(rows) == self._version
+        return bool(
+            ((rows == self._copy) | (self._copy != self._copy)).all()
+        )  # idle rows may be NaN
 
     def _read(self, call: Call, given: Values) -> None:
         case, name = self._case, call.name
@@ -76,12 +79,16 @@ class Chain:
             case["w8a8"] = True
         if name in DISPATCHES:
             require(not given["drop_pad_mode"], "it drops the tokens past an expert's capacity")
+            x = given["x"].clone()
+            if x.dtype == torch.int8 and given["quant_mode"] == -1 and "scale" in given:
+                # Under sequence parallelism the tokens are rounded before they are gathered.
+                x, case["w8a8"] = x * given.pop("scale").reshape(-1, 1), True
             is_plain = given["quant_mode"] in (-1, 1) and given.keys().isdisjoint(
                 ("scale", "offset")
             )
-            require(is_plain, "its tokens have scales of their own, or are not rounded to int8")
+            require(is_plain and x.is_floating_point(), "it quantises other than by rows to int8")
             first = (given["active_expert_range"] or [0])[0]
-            case |= {"x": given["x"].clone(), "indices": given["expert_idx"] - first}
+            case |= {"x": x, "indices": given["expert_idx"] - first}
         elif name == _PRODUCT:
             side = "out" if self._steps else "in"
             case[f"w_{side}"], scale = grouped.matrices(given)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from npu_runner.capture.calls import Recorded, Values
@@ -18,16 +19,37 @@ from npu_runner.worker import Unsupported, require
 
 _WEIGHTS = {"gate_up_proj": "w_in", "down_proj": "w_out"}
 _BIASES = {"gate_up_proj_bias": "b_in", "down_proj_bias": "b_out"}
+_DENSE = "Llama4TextExperts"
 
 
 def holds_experts(module: Module) -> bool:
-    return all(hasattr(module, name) for name in (*_WEIGHTS, "_apply_gate", "is_transposed"))
+    is_routed = all(hasattr(module, name) for name in (*_WEIGHTS, "_apply_gate", "is_transposed"))
+    return is_routed or type(module).__name__ == _DENSE
+
+
+def _as_routed(module: Any, x: Tensor, out: Tensor) -> tuple[Any, Sequence[Tensor], Tensor]:
+    """Every expert gets every token, times a weight that is 0 unless the token chose it. Each
+    other row becomes a token with one expert."""
+    rows = x.any(1).nonzero()[:, 0]
+    indices = rows[:, None] // (len(x) // len(module.gate_up_proj))
+
+    def gated(self: Any, hidden: Tensor) -> Tensor:
+        gate, up = hidden.chunk(2, -1)
+        return self.act_fn(gate) * up
+
+    flags = {"is_transposed": True, "is_concatenated": True, "has_bias": False}
+    routed = type(_DENSE, (Module,), {"_apply_gate": gated, **flags})()
+    for name in (*_WEIGHTS, "act_fn"):
+        setattr(routed, name, getattr(module, name))
+    return routed, (x[rows], indices, torch.ones_like(x[rows, :1])), out[rows]
 
 
 def read(module: Any, args: Sequence[Any], result: Any) -> Recorded:
-    require(len(args) == 3, "its tokens, indices and weights were not given by position")
     for name, _ in module.named_parameters():
         require(name in (*_WEIGHTS, *_BIASES), f"no case can express its {name}")
+    if len(args) == 1 and type(module).__name__ == _DENSE:
+        module, args, result = _as_routed(module, args[0], result)
+    require(len(args) == 3, "its tokens, indices and weights were not given by position")
     x, indices, weights = (each.reshape(-1, each.shape[-1]) for each in args)
     dtype = module.gate_up_proj.dtype
     require(dtype.itemsize > 1 and dtype.is_floating_point, f"its weights are {dtype}")

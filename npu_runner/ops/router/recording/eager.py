@@ -137,7 +137,9 @@ class EagerRouter:
         )
         indices = to_numpy(self._indices.reshape(-1, k)).astype(np.int32)
         outputs = {"routed_weights": weights[:, :k], "shared_weights": weights[:, k:]}
-        notes = (self._left_out,) if self._left_out else ()
+        notes: tuple[str, ...] = (self._left_out,) if self._left_out else ()
+        if self._gate and self._gate.dtype.itemsize == 2:
+            notes += (f"the model computes its gates in {self._gate.dtype}; try --dtype float32",)
         unordered = not self.topk.argument(4, "sorted", default=True)
         return Recorded("router", case, outputs | {"indices": indices}, notes, unordered)
 

@@ -18,11 +18,14 @@ def init_routing(a):
     check(a.expert_tokens_num_flag and a.quant_mode in (-1, 1) and not a.row_idx_type, "modes")
     order = experts.argsort(stable=True)
     order = order[(experts[order] >= first) & (experts[order] < stop)]
-    rows = unwritten((len(experts), a.x.shape[1]), a.x.dtype)
+    rows = unwritten((len(experts), a.x.shape[1]), torch.float32).to(a.x.dtype)
     rows[: len(order)] = a.x[order // a.expert_idx.shape[1]]
     places = torch.full_like(experts, -1).index_put((order,), torch.arange(len(order)).int())
     counts = torch.bincount(experts[order] - first, minlength=stop - first)
     rows, scales = _quantised(rows) if a.quant_mode == 1 else (rows, torch.empty(len(rows)))
+    if a.scale is not None:
+        check(a.quant_mode == -1 and a.scale.shape == (len(a.x),), "a scale for each token")
+        scales[: len(order)] = a.scale[order // a.expert_idx.shape[1]]
     return rows, places, counts if a.expert_tokens_num_type else counts.cumsum(0), scales
 
 
