@@ -75,7 +75,7 @@ class Outcome:
         return [name for name in wanted if name not in self.facts | self.absent]
 
     def check(self) -> None:
-        """A peer that differs from ours is dropped; unless half do, and then ours is."""
+        """A peer that differs from ours is dropped; unless most do, and then ours is."""
         for name in self.judges(self.present):
             ours, theirs = (self.facts[each]["results"] for each in ("ours", name))
             try:
@@ -83,7 +83,7 @@ class Outcome:
             except ValueError:  # other shapes
                 self.differences[name] = math.inf
         wrong = {n: d for n, d in self.differences.items() if not d <= self.tolerance(n)}
-        if wrong and 2 * len(wrong) >= len(self.differences):
+        if 2 * len(wrong) > len(self.differences):
             listed = ", ".join(f"{name}'s by {d:.2g}" for name, d in wrong.items())
             self.absent["ours"] = f"the results differ from {listed}"
         else:
@@ -147,6 +147,12 @@ class _Contest:
                         said = outcome.absent[name] = str(error)
                     break
                 output.note(f"{outcome.case.name}, {name}: {said}")
+                if not worker.running:  # and what it had compiled is lost
+                    for key in [
+                        key for key, own in list(self.torch_workers.items()) if own is worker
+                    ]:
+                        if self.outcomes[key[0]].facts.pop(key[1], None):
+                            queue.append(key)
 
     def _compile(self, queue: collections.deque[tuple[int, str]]) -> None:
         worker = self._own(_jax_worker("platform"))  # it gives back what XLA's tuner took

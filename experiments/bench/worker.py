@@ -41,6 +41,10 @@ class Worker:
         self._command, self._variables = [python, "-m", module], variables
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
     def ask(self, seconds: float, function: str, *arguments: object) -> Any:
         if seconds <= 0:
             raise Failed("no time was left")

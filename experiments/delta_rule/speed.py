@@ -47,8 +47,9 @@ def case(shape: Shape, group: str) -> Case:
     peers = ["FLA"] if shape.decodes else filter(enters.get, PEERS)
     entered = {"ours": Contender(contenders.ours)}
     for name in peers:
-        compiled_for = shape.decodes or (shape.heads, shape.ragged)
-        entered[name] = PEERS[name]._replace(process=name in ("FLA", "FlashQLA") and compiled_for)
+        kernels = shape.decodes or (shape.heads, shape.ragged)
+        process = {"FLA": kernels, "FlashQLA": (kernels, len(shape.lengths) > 1)}.get(name)
+        entered[name] = PEERS[name]._replace(process=process)
     reference = Contender(functools.partial(contenders.ours, backend="xla"))
     return Case(shape.name, shape, shape.inputs, entered, reference, group, tolerance=0.03)
 

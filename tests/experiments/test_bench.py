@@ -50,7 +50,8 @@ def results_in_pytorch(folder, contender, options, given):
 
 
 @pytest.mark.slow
-def test_a_peer_that_crashes_or_differs_costs_only_its_cell(monkeypatch):
+def test_a_peer_that_crashes_or_differs_costs_only_its_cell(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # with locks of its own
     monkeypatch.setattr(contest, "_jax_worker", fake_worker)
     monkeypatch.setenv("OPLAB_JOBS", "1")
     ours, missing = {"ours": scaled(2)}, Contender("no_such_peer:call")
@@ -83,7 +84,7 @@ def test_a_worker_outlives_a_request_that_hangs_and_restarts_after_a_crash(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("peers", "dropped"), [([1], set()), ([1.1], {"ours"}), ([np.nan], {"ours"}), ([1, 1, 2], {2})]
+    ("peers", "dropped"), [([1], set()), ([1.1], {"ours"}), ([np.nan], {"ours"}), ([1, 2], {1})]
 )
 def test_peers_outvote_ours_or_one_another(peers, dropped):
     found = {name: {"results": [np.ones(4), np.full(4, x)]} for name, x in enumerate(peers)}
