@@ -38,6 +38,12 @@ def inverse_norm(spec: Spec, sum_of_squares: Callable[[], jax.Array]) -> jax.Arr
     return lax.rsqrt(sum_of_squares() + NORM_EPSILON) if spec.normalize_qk else registers.full(1.0)
 
 
+def exact_scale(sum_of_squares: jax.Array) -> jax.Array:
+    """The power of two that brings each row's norm to between a half and 1."""
+    bits = lax.bitcast_convert_type(lax.rsqrt(sum_of_squares + 2.0**-100), jnp.int32)
+    return lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
+
+
 def diagonal(matrix: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.diagonal(matrix)

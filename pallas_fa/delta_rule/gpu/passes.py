@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from pallas_fa import backends
 from pallas_fa.delta_rule.gpu import decode, gradients, prepare, scan
 from pallas_fa.delta_rule.gpu.gradient_work import WIDTH, Saved
+from pallas_fa.delta_rule.gpu.scanner import Results
+from pallas_fa.delta_rule.gpu.work import Mode
 from pallas_fa.delta_rule.problem import Lengths, Spec, Tokens
 
 _ALIGNMENT = 8  # channels: TMA needs rows of whole 16 bytes
@@ -53,6 +55,20 @@ def _with_float32_gates(tokens: Tokens[jax.Array]) -> Tokens[jax.Array]:
     return tokens._replace(g=tokens.g.astype(jnp.float32), beta=tokens.beta.astype(jnp.float32))
 
 
+def _scan(
+    spec: Spec,
+    scans: scan.Scans,
+    tokens: Tokens[jax.Array],
+    lengths: Lengths[jax.Array],
+    interpret: bool,
+) -> dict[Mode, Results[jax.Array]]:
+    widened, prepared = _with_float32_gates(tokens), None
+    tokens = widened._replace(g=tokens.g) if spec.per_channel else widened
+    if spec.per_channel and not scan.prepares(spec, len(scans), interpret):
+        prepared = prepare.prepare(spec, tokens, _chunks(spec, lengths), [*scans], interpret)
+    return scan.scan(spec, scans, tokens, prepared, lengths, interpret)
+
+
 def _chunks(spec: Spec, lengths: Lengths[jax.Array]) -> jax.Array:
     return jnp.stack(spec.chunks(lengths)[1:], axis=1)
 
@@ -70,11 +86,8 @@ def forward(
         columns = _decode_columns(spec, interpret)
         out, state = decode.decode(spec, tokens, lengths, first, interpret, columns)
     else:
-        tokens, prepared = _with_float32_gates(tokens), None
-        if spec.per_channel:
-            prepared = prepare.prepare(spec, tokens, _chunks(spec, lengths), False, interpret)
         scans: scan.Scans = {"forward": scan.Scan(tokens.v, first)}
-        out, state, _ = scan.scan(spec, scans, tokens, prepared, lengths, interpret)["forward"]
+        out, state, _ = _scan(spec, scans, tokens, lengths, interpret)["forward"]
     return out, state if pool is None else jax.freeze(pool)
 
 
@@ -87,12 +100,10 @@ def backward(
     dstate: jax.Array | None,
     interpret: bool,
 ) -> tuple[Tokens[jax.Array], jax.Array | None]:
-    tokens = _with_float32_gates(tokens)
-    chunks = _chunks(spec, lengths)
-    prepared = prepare.prepare(spec, tokens, chunks, True, interpret) if spec.per_channel else None
+    tokens, chunks = _with_float32_gates(tokens), _chunks(spec, lengths)
     scans: scan.Scans = {"replay": scan.Scan(tokens.v, initial), "reverse": scan.Scan(dout, dstate)}
     own = dataclasses.replace(spec, return_state=initial is not None)
-    results = scan.scan(own, scans, tokens, prepared, lengths, interpret)
+    results = _scan(own, scans, tokens, lengths, interpret)
     (updates, _, states), (dv, dinitial, dstates) = results["replay"], results["reverse"]
     assert states is not None and dstates is not None
     q, k, _, g, beta = tokens

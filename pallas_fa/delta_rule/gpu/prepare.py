@@ -1,11 +1,12 @@
-"""With a decay a channel: all of a chunk's work that does not depend on the state, as a kernel.
+"""With a decay a channel: all of a chunk's work that does not depend on the state.
 
-That is several times the scan's own work, and here every SM can share in it.
+That is more than the scan's own work. With many heads the scanners do it themselves. With few it is
+a kernel of its own, in which every SM can share.
 """
 
 import functools
-import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +14,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_fa import backends
-from pallas_fa._gpu import gmem, launch, registers, smem, tma
-from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, sync_warpgroup
+from pallas_fa._gpu import gmem, launch, registers, smem, threads, tma
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, fence_for_async, sync_warpgroup
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups
-from pallas_fa._gpu.registers import downcast
+from pallas_fa._gpu.registers import downcast, upcast
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Ref
-from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
-from pallas_fa.delta_rule.gpu import inverse, levels, matrices, solver, vectors
+from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
+from pallas_fa.delta_rule.gpu import halves, inverse, levels, matrices, solver, vectors
 from pallas_fa.delta_rule.gpu.matrices import panel, times_rows
-from pallas_fa.delta_rule.gpu.work import padded_width
+from pallas_fa.delta_rule.gpu.work import Buffers, Mode, Stage, Vector, Work, padded_width
 from pallas_fa.delta_rule.problem import CHUNK, Spec, Tokens
 
-_RANGE = 100.0  # log2 of the largest factor in an operand, which leaves room for q's and k's own
-_BETA = 2  # its vector slot follows the decay's
+_RANGE = 116.0  # log2 of a level's largest factor. Its q and k have norms under 1.
 
 type _Pair = tuple[jax.Array, jax.Array]
+# k's products with k and then with q, where the row is a pair's earlier token. Then what each
+# token's k and q were multiplied by for them.
+type _Products = tuple[list[jax.Array], list[jax.Array]]
 
 
 class Prepared[T](NamedTuple):
@@ -39,10 +42,9 @@ class Prepared[T](NamedTuple):
     k: T
     q: T
     written: T
-    solution: T
     scores: T
-    decay: T  # vector slots
-    reverse_solution: T | None  # the same matrix, but accurate in the columns where beta is small
+    vectors: T
+    solutions: dict[Mode, T]  # in two terms
 
 
 def of_chunk(ref: Ref, chunk: Index, head: Index) -> Slice:
@@ -50,8 +52,24 @@ def of_chunk(ref: Ref, chunk: Index, head: Index) -> Slice:
     return Slice(ref, True, chunk, 0, head, CHUNK, CHUNK)
 
 
+def prepare_in_scan(work: Work, tokens: Tokens[Ref], step: jax.Array) -> None:
+    pipelines = work.pipelines
+
+    def wait() -> None:
+        pipelines.keys.wait(step)
+        pipelines.solved.acquire(step)
+
+    stage = Stage(work.spec, work.buffers, pipelines.keys.stage(step))
+    gates = work.region(tokens.g, step), work.region(tokens.beta, step)
+    for solution in _solutions(stage, *gates, [work.mode], wait):
+        _store_solution(stage, solution)
+    fence_for_async()
+    threads.sync_warp()
+    pipelines.solved.publish(step)
+
+
 def prepare(
-    spec: Spec, tokens: Tokens[jax.Array], chunks: jax.Array, for_gradients: bool, interpret: bool
+    spec: Spec, tokens: Tokens[jax.Array], chunks: jax.Array, modes: list[Mode], interpret: bool
 ) -> Prepared[jax.Array]:
     dtype, width, num_sms = tokens.q.dtype, padded_width(spec), backends.num_sms(interpret)
 
@@ -59,24 +77,15 @@ def prepare(
         return jax.ShapeDtypeStruct((len(chunks), spec.heads_v, *shape), dtype)
 
     keys, square = each_chunk(CHUNK, width), each_chunk(CHUNK, CHUNK)
-    decay = each_chunk(width // ROWS, ROWS, dtype=jnp.dtype(jnp.float32))
-    solution = each_chunk(CHUNK, 2 * CHUNK)
-    reverse = solution if for_gradients else None
-    results = Prepared(keys, keys, keys, solution, square, decay, reverse)
-    buffers = [
-        smem.tile_buffer(3, CHUNK, width, dtype),
-        smem.tile_buffer(1, CHUNK, width, jnp.float32),
-        smem.tile_buffer(1, CHUNK, 3 * CHUNK, dtype),
-        # On the device the system takes g's place, so that two thread blocks fit on an SM.
-        smem.tile_buffer(1, CHUNK, CHUNK, inverse.DTYPE) if interpret else None,
-        smem.vector_buffer(_BETA + 1),
-    ]
+    slots = each_chunk(Vector.DECAY + width // ROWS, ROWS, dtype=jnp.dtype(jnp.float32))
+    solutions = {mode: each_chunk(CHUNK, 2 * CHUNK) for mode in modes}
+    results = Prepared(keys, keys, keys, square, slots, solutions)
 
     def roles(
         tokens: Tokens[Ref],
         chunks: Ref,
         results: Prepared[Ref],
-        buffers: list[Ref],
+        buffers: Buffers[Ref],
         pipelines: list[Pipeline],
         _: PingPong,
     ) -> list[Role]:
@@ -90,120 +99,172 @@ def prepare(
             )
             return (chunk, head), Tokens(*regions)
 
-        block = lax.axis_index("sm")
+        block, stage = lax.axis_index("sm"), Stage(spec, buffers, 0)
         place, regions = locate(block)
         ahead = locate(jnp.minimum(block + num_sms, blocks - 1))[1]
-        run = functools.partial(_run, spec, regions, ahead, results, place, buffers, *pipelines)
+        run = functools.partial(_run, stage, regions, ahead, results, place, *pipelines)
         return [lambda _: pl.when(regions.k.count > 0)(run)]
 
     blocks, pipelines = len(chunks) * spec.heads_v, [PipelineShape(1, 1)]
+    buffers = Stage.buffers_for(spec, 1, dtype, interpret)
     kernel = Kernel("delta_rule_prepare", blocks, [Warpgroups(1, None)], buffers, pipelines)
     return kernel.launch(roles, interpret, [results], tokens.without_v(), chunks)[0]
 
 
 def _run(
-    spec: Spec,
+    stage: Stage,
     regions: Tokens[Slice],
     ahead: Tokens[Slice],
     results: Prepared[Ref],
     place: _Pair,
-    buffers: list[Ref],
     pipeline: Pipeline,
 ) -> None:
-    width, slots, zero = padded_width(spec), buffers[4], jnp.int32(0)
-    k, q, written = (Tile(buffers[0], n, CHUNK, width) for n in range(3))
-    g = Tile(buffers[1], 0, CHUNK, width)
-    system = panel(g, 0) if buffers[3] is None else Tile(buffers[3], 0, CHUNK, CHUNK)
-    solution = Tile(buffers[2], 0, CHUNK, 2 * CHUNK)
+    zero, modes = jnp.int32(0), sorted(results.solutions)
 
-    def load() -> None:
-        with pipeline.producer_tma(zero, CHUNK * width * (4 + 2 * k.dtype.itemsize)) as barrier:
-            for region, tile in ((regions.g, g), (regions.k, k), (regions.q, q)):
+    @launch.on_first_warp
+    def _() -> None:
+        with pipeline.producer_tma(zero, 2 * tma.load_bytes(CHUNK, stage.width)) as barrier:
+            for region, tile in zip((regions.k, regions.q), stage.keys, strict=False):
                 tma.load(region, tile, barrier, once=True)
+        for region in (ahead.g, ahead.k, ahead.q):  # for a thread block that will start soon
+            tma.prefetch(region, 0)
 
     def store(*pairs: tuple[Ref, Tile]) -> None:
-        sync_warpgroup(for_async=True)
-
         @launch.on_first_warp
         def _() -> None:
             for ref, tile in pairs:
                 tma.store(of_chunk(ref, *place), tile)
 
-    launch.on_first_warp(load)
-    beta = gmem.load(regions.beta)
-    pipeline.wait(zero)
-    k_norm, q_norm = (
-        matrices.inverse_norm(spec, functools.partial(matrices.sum_of_squares, x)) for x in (k, q)
+    def store_keys() -> None:
+        store(*zip(results[:3], stage.keys, strict=True))
+        launch.on_first_warp(lambda: vectors.start_store(results.vectors, *place, stage.slot(0)[0]))
+
+    wait = functools.partial(pipeline.wait, zero)
+    solutions = _solutions(stage, regions.g, regions.beta, modes, wait, store_keys)
+    for mode, solution in zip(modes, solutions, strict=True):
+        if mode != modes[0]:
+            tma.store_wait()
+            sync_warpgroup()
+        _store_solution(stage, solution)
+        sync_warpgroup(for_async=True)
+        scores = [(results.scores, stage.squares(2))] * (mode == modes[0])
+        store((results.solutions[mode], stage.squares(0, 2)), *scores)
+    tma.store_wait()
+
+
+def _store_solution(stage: Stage, solution: jax.Array) -> None:
+    for index, term in enumerate(inverse.in_two_terms(solution, stage.keys[0].dtype)):
+        smem.store_tile(stage.squares(index), term)
+
+
+def _solutions(
+    stage: Stage,
+    g: Slice,
+    beta: Slice,
+    modes: list[Mode],
+    wait: Callable[[], None],
+    keys_are_ready: Callable[[], None] | None = None,
+) -> Iterator[jax.Array]:
+    """Fills a stage, in which k and q are once `wait` returns, but yields each mode's solution.
+
+    The norms stay out of the 16-bit operands. A rounded unit key is not quite one, and with beta
+    near 2 a repeated key would compound that.
+    """
+    spec, sides = stage.spec, 1 if modes == ["replay"] else 2
+    steps, betas = halves.load(g, stage.width), gmem.load(beta)
+    wait()
+    squares = list(map(matrices.sum_of_squares, stage.keys[:sides]))
+    log_decay, steep = halves.accumulate(stage, steps, squares)
+    products, scales = lax.cond(
+        steep, lambda: _by_levels(stage, g, squares), lambda: _by_halves(stage, log_decay, sides)
     )
-    q_norm *= spec.scale
-    beta = beta if results.reverse_solution is None else solver.nonzero(beta)
-    vectors.store(slots, _BETA, beta)
+    k_norm, *q_norm = (matrices.inverse_norm(spec, lambda x=x: x) for x in squares)
+    betas, norm = betas if modes == ["forward"] else solver.nonzero(betas), k_norm / scales[0]
+    slots = {Vector.READ: -k_norm, Vector.WRITE: k_norm, Vector.READER: -norm, Vector.BETA: betas}
+    for query in (x * spec.scale for x in q_norm):
+        slots |= {Vector.QUERY: query, Vector.Q_NORM: query / scales[1]}
+    for vector, values in slots.items():
+        vectors.store(*stage.slot(vector), values)
+    sync_warpgroup(for_async=keys_are_ready is not None)
+    if keys_are_ready:
+        keys_are_ready()
 
-    @launch.on_first_warp
-    def _() -> None:  # for a thread block that will start soon
-        for region in (ahead.g, ahead.k, ahead.q):
-            tma.prefetch(region, 0)
+    def by_column(vector: Vector) -> jax.Array:
+        return smem.load_vector(*stage.slot(vector))
 
-    depth = levels.accumulate(g, slots, 0, _RANGE)
-    panels = range(width // ROWS)
+    for kq in products[1:]:  # forwards, WRITE is in the solution
+        kq = times_rows(kq, 1 / scales[0] if modes == ["forward"] else norm)
+        kq = registers.mask_columns(kq * by_column(Vector.Q_NORM), registers.row_index(), None, 0.0)
+        smem.store_tile(stage.squares(2), downcast(kq, stage.keys[0].dtype))
+    # Whichever side beta scales, a small beta is lost on that side of the float16 inverse. So each
+    # direction of the scan gets the solution in which beta's other side is multiplied in last.
+    system, pairs = panel(stage.system, 1), products[0] * by_column(Vector.READER)
+    for mode in modes:
+        if mode == "reverse":
+            scaled = times_rows(pairs * by_column(Vector.BETA), norm)
+        else:
+            scaled = times_rows(pairs, norm * betas)
+        smem.store_tile(system.T, downcast(scaled, system.dtype))
+        solution = inverse.inverse(system)
+        if mode == "reverse":
+            yield solution * by_column(Vector.BETA)
+        else:
+            yield times_rows(solution, betas * k_norm if mode == "forward" else betas)
 
-    def read(tile: Tile, index: int, norm: jax.Array) -> jax.Array:
-        return times_rows(registers.upcast(smem.load_tile(panel(tile, index))), norm)
+
+def _by_halves(stage: Stage, log_decay: jax.Array, sides: int) -> _Products:
+    earlier = halves.apply(stage, log_decay, sides)
+    sync_warpgroup(for_async=True)
+    started = [wgmma(k, halves.later_tokens(stage, n, sides).T) for n, k in enumerate(earlier)]
+    done = list(map(wgmma_wait, started))
+    parts = (registers.split_columns(x, halves.HALF) if sides > 1 else [x] for x in done)
+    return list(map(registers.join_columns, *parts)), [registers.full(1.0)] * sides
+
+
+def _by_levels(stage: Stage, g: Slice, squares: list[jax.Array]) -> _Products:
+    """For any decay, and q and k of any size."""
+    tiles, written, log_decay = stage.keys[: len(squares)], stage.keys[2], stage.log_decay
+    panels, scales = range(stage.width // ROWS), list(map(matrices.exact_scale, squares))
+    halves.store(log_decay, halves.load(g, stage.width))
+    sync_warpgroup()
+    depth = levels.accumulate(log_decay, *stage.slot(Vector.DECAY), _RANGE)
+
+    def read(side: int, index: int) -> jax.Array:
+        return upcast(smem.load_tile(panel(tiles[side], index)))
 
     def write(tile: Tile, index: int, values: jax.Array) -> None:
         smem.store_tile(panel(tile, index), downcast(values, tile.dtype))
 
     def add_level(level: levels.Level, totals: list[jax.Array]) -> list[jax.Array]:
-        lefts: list[list[jax.Array]] = []
+        lefts: list[list[jax.Array]] = [[] for _ in tiles]
         for index in panels:
-            later, keys = level.later(panel(g, index)), read(k, index, k_norm)
-            write(written, index, keys * matrices.reciprocal(later))
-            lefts.append([downcast(x * later, k.dtype) for x in (keys, read(q, index, q_norm))])
+            later = level.later(panel(log_decay, index))
+            for side, scale in enumerate(scales):
+                values = times_rows(read(side, index), scale)
+                if side == 0:
+                    write(written, index, values * matrices.reciprocal(later))
+                lefts[side].append(downcast(values * later, written.dtype))
         sync_warpgroup(for_async=True)
-        products: list[Any] = [None, None]
-        for side, index in itertools.product(range(2), panels):
-            products[side] = wgmma(lefts[index][side], panel(written, index).T, products[side])
-        done = [wgmma_wait(x) for x in products]
-        sync_warpgroup()
-        return [
-            total + downcast(level.mask(x), total.dtype)
-            for total, x in zip(totals, done, strict=True)
-        ]
 
-    zeros = [downcast(registers.full(0.0, CHUNK), dtype) for dtype in (inverse.DTYPE, k.dtype)]
-    pairs, scores = levels.fold(depth, _RANGE, add_level, zeros)
-    smem.store_tile(panel(solution, 2).T, scores)
+        def add(total: jax.Array, left: list[jax.Array]) -> jax.Array:
+            product: Pending = wgmma(left[0], panel(written, 0).T)
+            for index in panels[1:]:
+                product = wgmma(left[index], panel(written, index).T, product)
+            return total + downcast(level.mask(wgmma_wait(product)), total.dtype)
+
+        totals = list(map(add, totals, lefts))
+        sync_warpgroup()
+        return totals
+
+    zeros = [downcast(registers.full(0.0, CHUNK), inverse.DTYPE)] * len(tiles)
+    totals = levels.fold(depth, _RANGE, add_level, zeros)
     for index in panels:
-        (since_start, until_end), keys = levels.to_edges(panel(g, index)), read(k, index, k_norm)
-        write(written, index, keys * until_end)
-        write(k, index, -keys * since_start)
-        write(q, index, read(q, index, q_norm) * since_start)
-    store(
-        (results.k, k),
-        (results.q, q),
-        (results.written, written),
-        (results.scores, panel(solution, 2)),
-    )
-    launch.on_first_warp(lambda: vectors.start_store(results.decay, *place, slots))
-
-    # Whichever side beta scales, a small beta is lost on that side of the float16 inverse. So each
-    # direction of the scan gets the solution in which beta's other side is multiplied in last.
-    pairs, by_column = -registers.upcast(pairs), smem.load_vector(slots, _BETA)
-
-    def inverted(n: jax.Array) -> jax.Array:
-        smem.store_tile(system, downcast(n, inverse.DTYPE))
-        sync_warpgroup()
-        return inverse.inverse(system)
-
-    def store_solution(ref: Ref, matrix: jax.Array) -> None:
-        for index, term in enumerate(inverse.in_two_terms(matrix, k.dtype)):
-            smem.store_tile(panel(solution, index), term)
-        store((ref, solution))
-
-    store_solution(results.solution, times_rows(inverted(pairs * by_column), beta))
-    if results.reverse_solution is not None:
-        reverse = inverted(times_rows(pairs, beta)) * by_column
-        tma.store_wait()
-        sync_warpgroup()
-        store_solution(results.reverse_solution, reverse)
-    tma.store_wait()
+        since_start, until_end = levels.to_edges(panel(log_decay, index))
+        write(written, index, read(0, index) * until_end)
+        for side, tile in enumerate(tiles):
+            write(tile, index, read(side, index) * since_start)
+    sync_warpgroup()
+    for side, total in enumerate(totals):
+        smem.store_tile(panel(stage.system, side), total)
+    sync_warpgroup()
+    return [upcast(smem.load_tile(panel(stage.system, n).T)) for n in range(len(tiles))], scales

@@ -21,7 +21,7 @@ from pallas_fa._math import cdiv
 from pallas_fa.delta_rule.gpu import inverse, solver, vectors, warp
 from pallas_fa.delta_rule.gpu.prepare import Prepared, of_chunk
 from pallas_fa.delta_rule.gpu.scanner import Results, scan_sequence
-from pallas_fa.delta_rule.gpu.work import Buffers, Mode, Pipelines, Vector, Work
+from pallas_fa.delta_rule.gpu.work import Buffers, Mode, Pipelines, Stage, Vector, Work
 from pallas_fa.delta_rule.problem import CHUNK, Lengths, Spec, Tokens
 
 
@@ -45,6 +45,15 @@ _CONFIGS = {
     True: (_Config(1, (None, None), (3, 2, 3)), _Config(2, (232, 40), (2, 2, 4))),
 }
 _TWO_SCANNERS = 1.8  # a chunk's time, in units of that with one
+# With a decay a channel, two scanners may prepare the chunks themselves.
+_PREPARING = _Config(2, (240, 24), (2, 2, 3))
+_PREPARING_PAYS = 0.4  # if the thread blocks fill this share of the SMs
+
+
+def prepares(spec: Spec, scans: int, interpret: bool) -> bool:
+    """Whether the scan is faster without a kernel that prepares its chunks."""
+    blocks = scans * spec.sequences * spec.heads_v
+    return blocks >= _PREPARING_PAYS * backends.num_sms(interpret)
 
 
 def _choose(spec: Spec, scans: int, interpret: bool) -> _Config:
@@ -58,17 +67,20 @@ def _choose(spec: Spec, scans: int, interpret: bool) -> _Config:
 
 
 def _scratch(
-    spec: Spec, config: _Config, dtype: jnp.dtype, cluster: int
+    spec: Spec, config: _Config, dtype: jnp.dtype, cluster: int, interpret: bool
 ) -> tuple[Buffers[Any], Pipelines[PipelineShape]]:
     scanners, (keys, solved, v) = config.scanners, config.stages
     buffers = Buffers(
         smem.tile_buffer(keys, (2 + spec.per_channel) * CHUNK, spec.dim_k, dtype),
         smem.tile_buffer(solved, CHUNK, 3 * CHUNK, dtype),
-        smem.vector_buffer(keys * (2 if spec.per_channel else len(Vector))),
+        smem.vector_buffer(keys * Vector.SUMS),
         smem.tile_buffer(v, CHUNK, scanners * ROWS, dtype),
         None if spec.per_channel else smem.tile_buffer(1, CHUNK, CHUNK, inverse.DTYPE),
     )
     publishers = 1 if spec.per_channel or cluster > 1 else WARPGROUP_WARPS
+    if config is _PREPARING:
+        buffers = Stage.buffers_for(spec, keys, dtype, interpret)._replace(v=buffers.v)
+        publishers = WARPGROUP_WARPS
     return buffers, Pipelines(
         PipelineShape(keys, scanners),
         PipelineShape(keys, 1),
@@ -88,7 +100,8 @@ def scan(
     interpret: bool,
 ) -> dict[Mode, Results[jax.Array]]:
     """The scans run side by side. `spec.return_state` does not apply to a replay."""
-    dtype, config = tokens.q.dtype, _choose(spec, len(scans), interpret)
+    dtype, preparing = tokens.q.dtype, spec.per_channel and prepared is None
+    config = _PREPARING if preparing else _choose(spec, len(scans), interpret)
     columns = config.scanners * ROWS
     splits = cdiv(spec.dim_v, columns)
     # Two thread blocks of a head would solve the same chunks, so they take them in turn.
@@ -123,7 +136,7 @@ def scan(
         place = sequence, spec.first_chunk(index, sequence.start), head, split * columns, rank
 
         def of_scan(mode: Mode) -> list[Role]:
-            work = Work(spec, mode, buffers, Pipelines(*pipelines), *place)
+            work = Work(spec, mode, buffers, Pipelines(*pipelines), *place, preparing)
             return _roles(work, tokens, prepared, scans[mode], results[mode])
 
         def either(*alternatives: Role) -> Role:
@@ -136,7 +149,7 @@ def scan(
     clusters = len(scans) * spec.sequences * spec.heads_v * splits // cluster
     name, (buffers, pipelines) = (
         "_".join(["delta_rule", *scans]),
-        _scratch(spec, config, dtype, cluster),
+        _scratch(spec, config, dtype, cluster, interpret),
     )
     kernel = Kernel(name, clusters, warpgroups, buffers, pipelines, cluster)
     inputs = scans, tokens.without_v(), prepared, lengths
@@ -160,14 +173,17 @@ def _roles(
         if work.rank is None:
             work.pipelines.solved.producer_tail(work.steps)
 
-    scanner = functools.partial(scan_sequence, work, own.initial, results)
+    scanner = functools.partial(scan_sequence, work, tokens, own.initial, results)
     warps = [lambda: _load_and_store(work, own.v, results.out)]
     if prepared is not None:
         warps += [
             functools.partial(load, work, prepared) for load in (_load_prepared_keys, _load_solved)
         ]
         return [scanner, on_warps(*warps)]
-    warps += [lambda: _load_keys(work, tokens), for_each_solved(solver.sum_decays)]
+    warps += [lambda: _load_keys(work, tokens)]
+    if work.prepares:
+        return [scanner, on_warps(*warps)]
+    warps += [for_each_solved(solver.sum_decays)]
     warps += [for_each_solved(solver.normalize_queries)] * (
         work.spec.normalize_qk and work.with_queries
     )
@@ -181,10 +197,18 @@ def _load_keys(work: Work, tokens: Tokens[Ref]) -> None:
     def _(step: jax.Array) -> None:
         size = len(refs) * tma.load_bytes(CHUNK, work.spec.dim_k)
         with pipeline.producer_tma(step, size) as barrier:
-            for ref, vector in ((tokens.g, Vector.G), (tokens.beta, Vector.BETA)):
+            gates = (tokens.g, Vector.G), (tokens.beta, Vector.BETA)
+            for ref, vector in () if work.prepares else gates:
                 warp.start_copy(work.region(ref, step), *work.slot(vector, step), barrier)
             for ref, tile in zip(refs, work.keys(step), strict=False):
                 tma.load(work.region(ref, step, of_keys=True), tile, barrier)
+        if work.prepares:  # a stage is free only just before it is needed
+
+            @pl.when(step + pipeline.stages < work.steps)
+            def _() -> None:
+                for ref in (tokens.g, *refs):
+                    region = work.region(ref, step + pipeline.stages, ref is not tokens.g)
+                    tma.prefetch(region, 0)
 
     pipeline.producer_tail(work.steps)
 
@@ -196,8 +220,8 @@ def _load_prepared_keys(work: Work, prepared: Prepared[Ref]) -> None:
     @pl.loop(0, work.steps)
     def _(step: jax.Array) -> None:
         place = work.chunk(step), work.head
-        with pipeline.producer_tma(step, size + prepared.decay.shape[2] * VECTOR_BYTES) as barrier:
-            vectors.start_load(prepared.decay, *place, *work.slot(Vector.DECAY, step), barrier)
+        with pipeline.producer_tma(step, size + prepared.vectors.shape[2] * VECTOR_BYTES) as barrier:
+            vectors.start_load(prepared.vectors, *place, *work.slot(Vector.QUERY, step), barrier)
             for ref, tile in zip(refs, work.keys(step), strict=True):
                 if work.with_queries or ref is not prepared.q:
                     tma.load(of_chunk(ref, *place), tile, barrier)
@@ -207,8 +231,7 @@ def _load_prepared_keys(work: Work, prepared: Prepared[Ref]) -> None:
 
 def _load_solved(work: Work, prepared: Prepared[Ref]) -> None:
     pipeline, size = work.pipelines.solved, (2 + work.with_queries) * tma.load_bytes(CHUNK, CHUNK)
-    solution = prepared.reverse_solution if work.mode == "reverse" else prepared.solution
-    assert solution is not None
+    solution = prepared.solutions[work.mode]
 
     @pl.loop(0, work.steps)
     def _(step: jax.Array) -> None:

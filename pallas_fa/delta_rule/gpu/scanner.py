@@ -22,10 +22,10 @@ from pallas_fa._gpu.registers import downcast
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
-from pallas_fa.delta_rule.gpu import states, warp
+from pallas_fa.delta_rule.gpu import prepare, states, warp
 from pallas_fa.delta_rule.gpu.matrices import times_rows
 from pallas_fa.delta_rule.gpu.work import Vector, Work, padded_width
-from pallas_fa.delta_rule.problem import CHUNK
+from pallas_fa.delta_rule.problem import CHUNK, Tokens
 
 
 class Results[T](NamedTuple):
@@ -46,7 +46,7 @@ class _Step:
     @property
     def lean(self) -> bool:
         """Beside a solver, two scanners have few registers, and can overlap less."""
-        return self.work.buffers.system is not None and self.work.buffers.v.shape[2] > ROWS
+        return not self.work.spec.per_channel and self.work.buffers.v.shape[2] > ROWS
 
     def _values_tile(self) -> Tile:
         stage = self.work.pipelines.v.stage(self.index)
@@ -57,9 +57,19 @@ class _Step:
 
     def start(self) -> None:
         pipelines = self.work.pipelines
-        # A solver in this thread block has waited for the keys already.
-        keys = self.work.rank is not None or self.work.spec.per_channel
+        # Whoever solved the chunk in this thread block has waited for the keys already.
+        keys = self.work.rank is not None or (self.work.spec.per_channel and not self.work.prepares)
         wait_for_all([pipelines.solved, pipelines.v, *[pipelines.keys] * keys], self.index)
+
+    def release(self, done: str) -> None:
+        """Where the scanners prepare, `written` and the vectors go with what is solved."""
+        keys, solved = self.work.pipelines.keys, self.work.pipelines.solved
+        if self.work.prepares:
+            pipeline = {"k and q": keys, "all": solved}.get(done)
+        else:
+            pipeline = {"solved": solved, "all": keys}.get(done)
+        if pipeline:
+            pipeline.release(self.index)
 
     def values(self) -> jax.Array:
         return smem.load_tile(self._values_tile())
@@ -79,8 +89,8 @@ class _Step:
 
     def scaler(self, vector: Vector) -> Callable[[jax.Array], jax.Array]:
         """Loads a factor for each token now, to multiply a matrix by later."""
-        if self.work.spec.per_channel:  # the tiles have their factors already
-            return lambda matrix: matrix
+        if self.work.spec.per_channel and (self.work.mode, vector) == ("forward", Vector.WRITE):
+            return lambda matrix: matrix  # it is in the solution
         factors = smem.load_vector(*self.work.slot(vector, self.index))
         return lambda matrix: matrix * factors
 
@@ -90,7 +100,7 @@ class _Step:
     def decayed(self, state: jax.Array) -> jax.Array:
         if not self.work.spec.per_channel:
             return times_rows(state, smem.load_rows(*self.work.slot(Vector.DECAY, self.index)))
-        slots = (self.work.slot(n, self.index) for n in range(state.shape[1] // ROWS))
+        slots = (self.work.slot(Vector.DECAY + n, self.index) for n in range(state.shape[1] // ROWS))
         decays = (smem.load_vector(*slot) for slot in slots)
         return state * functools.reduce(registers.join_columns, decays)
 
@@ -103,7 +113,7 @@ class _Step:
         return wgmma(matrix, second, wgmma(matrix, first))
 
     def forward(self, state: jax.Array) -> jax.Array:
-        index, pipelines = self.index, self.work.pipelines
+        index = self.index
         (k, q, written), (*_, scores) = self.work.keys(index), self.work.solved(index)
         first = self.rounded(state)
         self.start()
@@ -116,34 +126,35 @@ class _Step:
             residual = self.rounded(registers.upcast(v) + read(wgmma_wait(reading, pending=1)))
         out = wgmma_wait(querying)
         solving = self.solve(residual)
+        self.release('k and q')
         state = self.decayed(state)
         out, write = self.times(out, Vector.QUERY), self.scaler(Vector.WRITE)
         update = wgmma_wait(solving)
         querying = wgmma(self.rounded(update), scores, out)
         writing = wgmma(self.rounded(write(update)), written, state)
         out = wgmma_wait(querying, pending=1)
-        pipelines.solved.release(index)
+        self.release('solved')
         self.put(out)
         state = wgmma_wait(writing)
-        pipelines.keys.release(index)
+        self.release('all')
         return state
 
     def replay(self, state: jax.Array) -> jax.Array:
-        index, pipelines = self.index, self.work.pipelines
-        k, _, written = self.work.keys(index)
+        k, _, written = self.work.keys(self.index)
         first = self.rounded(state)
         self.start()
         reading = wgmma(first, k.T)
         self.keep(first)
         predicted = wgmma_wait(reading)
         solving = self.solve(self.residual(self.values(), predicted))
+        self.release('k and q')
         state = self.decayed(state)
         update = wgmma_wait(solving)
-        pipelines.solved.release(index)
+        self.release('solved')
         writing = wgmma(self.rounded(self.times(update, Vector.WRITE)), written, state)
         self.put(update)
         state = wgmma_wait(writing)
-        pipelines.keys.release(index)
+        self.release('all')
         return state
 
     def reverse(self, dstate: jax.Array) -> jax.Array:
@@ -160,25 +171,29 @@ class _Step:
         dout = self.values()
         writing = wgmma(dout, scores.T, dupdate)
         dstate = self.decayed(dstate)
-        if not self.work.spec.per_channel:
-            dout = self.rounded(self.times(registers.upcast(dout), Vector.QUERY))
+        dout = self.rounded(self.times(registers.upcast(dout), Vector.QUERY))
         solving = self.solve(self.rounded(wgmma_wait(writing)))
         querying = wgmma(dout, q, dstate)
         dv = wgmma_wait(solving, pending=1)
-        pipelines.solved.release(index)
+        self.release('solved')
         reading = wgmma(self.rounded(self.times(dv, Vector.READ)), k, querying)
         self.put(dv)
         dstate = wgmma_wait(reading)
-        pipelines.keys.release(index)
+        self.release('k and q')
+        self.release('all')
         return dstate
 
 
 def scan_sequence(
-    work: Work, initial: Ref | None, results: Results[Ref], scanner: jax.Array
+    work: Work, tokens: Tokens[Ref], initial: Ref | None, results: Results[Ref], scanner: jax.Array
 ) -> None:
     spec, sequence, column = work.spec, work.sequence, work.column + scanner * ROWS
 
     def step(index: jax.Array, state: jax.Array) -> jax.Array:
+        if work.prepares:  # two chunks at once, one by each scanner
+            pl.when((index & 1 == 0) & (index + scanner < work.steps))(
+                lambda: prepare.prepare_in_scan(work, tokens, index + scanner)
+            )
         return getattr(_Step(work, results, scanner, index), work.mode)(state)
 
     state = registers.full(0.0, padded_width(spec))
@@ -189,6 +204,8 @@ def scan_sequence(
     state = lax.fori_loop(0, work.steps, step, state)
     if work.rank is not None:  # the other thread block's last releases arrive here too
         work.pipelines.solved.producer_tail(work.steps)
+    if work.prepares:
+        work.pipelines.solved.producer_tail(work.steps + (work.steps + scanner & 1), step=2)
     final = results.state if spec.pool is None else initial
     if final is not None:
         pl.when(sequence.slot >= 0)(

@@ -121,5 +121,5 @@ def _publish(work: Work, step: jax.Array, solved: list[jax.Array]) -> None:
     store()
     sync_warpgroup(for_async=True)
     blocks = [(tiles[0].address(), len(tiles) * tiles[0].panel_bytes)]
-    blocks += [(vectors.address(*work.slot(Vector.DECAY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
+    blocks += [(vectors.address(*work.slot(Vector.QUERY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
     pl.when(launch.warp_index() == 0)(lambda: pipeline.publish_to_pair(step, blocks))

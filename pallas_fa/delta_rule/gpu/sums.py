@@ -52,6 +52,13 @@ def _down_channel(tile: Value, channel: Value) -> list[tuple[Value, int]]:
     return [(starts[row % 8], row * SWIZZLE_BYTES) for row in range(ROWS)]
 
 
+def emit_any_below(value: Value, limit: float) -> Value:
+    """In any thread of the warpgroup, for which it is a barrier too."""
+    text = f""".reg .pred p; .reg .b32 id; setp.lt.f32 p, $1, {limit}; mov.b32 id, %tid.x;
+    shr.u32 id, id, 7; add.s32 id, id, 1; bar.red.or.pred p, id, 128, p; selp.b32 $0, 1, 0, p;"""
+    return ptx(text, value, results=[i32()])[0]
+
+
 def accumulate_channels(
     tile: Tile, ref: Ref, slot: Index, sizes: tuple[int, ...], limit: float
 ) -> list[jax.Array]:
@@ -66,8 +73,6 @@ def accumulate_channels(
         runs = (steps.reshape(-1, size, tile.columns).sum(1) for size in sizes)
         return [(run < -limit).any().astype(jnp.int32) for run in runs]
     clamp = f"mul.f32 $0, $1, {LOG2_E}; max.NaN.f32 $0, $0, {-STEEPEST};"
-    vote = f""".reg .pred p; .reg .b32 id; setp.lt.f32 p, $1, {-limit}; mov.b32 id, %tid.x;
-    shr.u32 id, id, 7; add.s32 id, id, 1; bar.red.or.pred p, id, 128, p; selp.b32 $0, 1, 0, p;"""
 
     def emit(address: Value, slots: Value, channel: Value) -> Registers:
         places, sums = _down_channel(address, channel), [mgpu.c(0.0, f32())]
@@ -87,7 +92,7 @@ def accumulate_channels(
         lambda: [jnp.float32(0)] * len(sizes),
     )
     return [
-        inline(lambda x: ptx(vote, x, results=[i32()]), x, returns=[INT32_SCALAR])[0]
+        inline(lambda x: [emit_any_below(x, -limit)], x, returns=[INT32_SCALAR])[0]
         for x in steepest
     ]
 

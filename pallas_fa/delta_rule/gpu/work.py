@@ -2,15 +2,18 @@
 
 import dataclasses
 import enum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from pallas_fa._gpu import smem
 from pallas_fa._gpu.barriers import Pipeline
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide, round_up
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Ref
+from pallas_fa.delta_rule.gpu import inverse
 from pallas_fa.delta_rule.gpu.matrices import panel
 from pallas_fa.delta_rule.problem import CHUNK, Sequence, Spec
 
@@ -27,6 +30,7 @@ class Buffers[T](NamedTuple):
     vectors: T  # some slots for each stage of the keys
     v: T  # dout, in reverse. The results take its place.
     system: T | None  # -βL, while the solver inverts it
+    log_decay: T | None = None  # see `Stage`
 
 
 class Pipelines[T](NamedTuple):
@@ -39,23 +43,93 @@ class Pipelines[T](NamedTuple):
 
 
 class Vector(enum.IntEnum):
-    """A stage's slots. With a decay a channel there are just two, which hold DECAY."""
+    """A stage's slots."""
 
-    DECAY = 0  # the state's, over the whole chunk
-    QUERY = 1  # what a token's q is multiplied by where it meets the state
-    READ = 2  # the same for its k, where it reads the state
-    WRITE = 3  # and where it writes
+    QUERY = 0  # what a token's q is multiplied by where it meets the state
+    READ = 1  # the same for its k, where it reads the state
+    WRITE = 2  # and where it writes
+    DECAY = 3  # the state's, over the whole chunk. With a decay a channel, also the next slot.
     LOG_DECAY = 4  # in base 2. From here on, the scanners do not read them
     BETA = 5
     Q_NORM = 6
     READER = 7  # what a token's row of the system is multiplied by
     G = 8  # as it was given; then free
     TOTAL = 9  # the last LOG_DECAY
+    SUMS = 10  # of g over each warp's tokens, for each channel: eight slots
 
 
 def padded_width(spec: Spec) -> int:
     """The key channels, with the zeros that fill their last panel."""
     return round_up(spec.dim_k, ROWS)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Overlay(Tile):
+    """On the device: a tile of another dtype than its 16-bit buffer's."""
+
+    kind: Any = None
+    first_panel: int = 0
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jnp.dtype(self.kind)
+
+    def address(self, unit: int = 1) -> jax.Array:
+        column = self.first_panel * ROWS + self.column * self.dtype.itemsize // 2
+        return Tile(self.ref, self.stage, self.rows, ROWS, self.row, column).address(unit)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Where a chunk with a decay a channel is prepared.
+
+    `solved` has a fourth square here, and on the device it first holds all that is temporary.
+    """
+
+    spec: Spec
+    buffers: Buffers[Ref]
+    index: Index
+    SLOTS = Vector.SUMS + 8
+
+    @classmethod
+    def buffers_for(cls, spec: Spec, stages: int, dtype: jnp.dtype, interpret: bool) -> Buffers[Any]:
+        return Buffers(
+            smem.tile_buffer(stages, 3 * CHUNK, spec.dim_k, dtype),
+            smem.tile_buffer(stages, CHUNK, 4 * CHUNK, dtype),
+            smem.vector_buffer(stages * cls.SLOTS),
+            None,
+            smem.tile_buffer(stages, CHUNK, 2 * CHUNK, inverse.DTYPE) if interpret else None,
+            smem.tile_buffer(stages, CHUNK, spec.dim_k, jnp.float32) if interpret else None,
+        )
+
+    @property
+    def width(self) -> int:
+        return padded_width(self.spec)
+
+    @property
+    def keys(self) -> list[Tile]:
+        return [Tile(self.buffers.keys, self.index, CHUNK, self.width, n * CHUNK) for n in range(3)]
+
+    def squares(self, first: int, count: int = 1) -> Tile:
+        return Tile(self.buffers.solved, self.index, CHUNK, count * CHUNK, column=first * CHUNK)
+
+    def slot(self, vector: int) -> tuple[Ref, Index]:
+        return self.buffers.vectors, self.index * self.SLOTS + int(vector)
+
+    def _temporary(self, ref: Ref | None, columns: int, dtype: Any, first_panel: int) -> Tile:
+        if ref is not None:
+            return Tile(ref, self.index, CHUNK, columns)
+        place = self.buffers.solved, self.index, CHUNK, columns
+        return _Overlay(*place, kind=dtype, first_panel=first_panel)
+
+    @property
+    def system(self) -> Tile:
+        """Two squares, in place of the scores and the fourth."""
+        return self._temporary(self.buffers.system, 2 * CHUNK, inverse.DTYPE, 2)
+
+    @property
+    def log_decay(self) -> Tile:
+        return self._temporary(self.buffers.log_decay, self.width, jnp.float32, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +145,7 @@ class Work:
     head: jax.Array
     column: jax.Array  # its first value channel
     rank: jax.Array | None  # in a cluster of two thread blocks, which share the solving
+    prepares: bool  # whether the scanners prepare the chunks, in turn
 
     @property
     def steps(self) -> jax.Array:
