@@ -93,7 +93,7 @@ def gated_delta_rule(
     _check_sequences(spec, lengths, initial)
     check_side("q", spec.extent, spec.extent, cu_seqlens_q, seqused_q)
     empty = not (tokens.v.size and spec.sequences)
-    out, state = OP(
+    out, state, _ = OP(
         options, tokens, lengths, initial, backend=backend, interpret=interpret, trivial=empty
     )
     return (out, state) if returns else out

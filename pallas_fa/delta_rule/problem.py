@@ -11,6 +11,9 @@ from pallas_fa._math import cdiv
 
 CHUNK = 64  # tokens that are solved together
 NORM_EPSILON = 1e-6
+# A backward pass replays one segment of the sequences at a time. One that keeps a GPU busy has at
+# least so many chunks of each sequence, and so many over all sequences and heads.
+_SEGMENT_CHUNKS = 32, 2048
 
 
 class Tokens[T](NamedTuple):
@@ -42,6 +45,7 @@ class Lengths[T](NamedTuple):
     cu_seqlens: T | None = None
     seqused: T | None = None
     slots: T | None = None
+    offset: T | None = None  # (1,): for a `Segment`, how many tokens of each sequence precede it
 
 
 class Chunks(NamedTuple):
@@ -69,6 +73,7 @@ class Spec:
     return_state: bool
     ragged: bool = False
     pool: int | None = None  # how many states the pool holds
+    segment: int | None = None  # tokens between the checkpoints that a forward pass returns
 
     @property
     def group(self) -> int:
@@ -77,6 +82,25 @@ class Spec:
     @property
     def state_shape(self) -> tuple[int, int, int, int]:
         return self.sequences, self.heads_v, self.dim_k, self.dim_v
+
+    @property
+    def checkpoints_shape(self) -> tuple[int, ...]:
+        """The states before each sequence's later segments."""
+        assert self.segment
+        rows = 1 if self.ragged else self.sequences
+        return rows, cdiv(self.extent, self.segment) - 1, *self.state_shape[1:]
+
+    def checkpoint(self, sequence: Sequence, offset: jax.Array) -> jax.Array:
+        """Of the state after so many tokens, counted over the checkpoints' first two axes."""
+        assert self.segment
+        within = lax.div(sequence.start + offset, jnp.int32(self.segment)) - 1
+        return sequence.batch * self.checkpoints_shape[1] + within
+
+    def choose_segment(self) -> int | None:
+        """None if the sequences are too short for two."""
+        chunks = cdiv(self.extent // self.sequences if self.ragged else self.extent, CHUNK)
+        least = max(_SEGMENT_CHUNKS[0], _SEGMENT_CHUNKS[1] // (self.sequences * self.heads_v))
+        return None if chunks < 2 * least else CHUNK * cdiv(chunks, chunks // least)
 
     def sequence(self, lengths: Lengths[Any], index: jax.Array) -> Sequence:
         """Traced lengths cannot be checked, so they are clamped to what exists."""
@@ -111,3 +135,22 @@ class Spec:
         batch, start, length, span, _ = (x[owner] for x in sequences)
         token = jnp.maximum(chunk - first[owner], 0) * size
         return Chunks(owner, batch, start + token, length - token, span - token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment(Spec):
+    """Just `segment` tokens of each sequence, from `Lengths.offset` on."""
+
+    def sequence(self, lengths: Lengths[Any], index: jax.Array) -> Sequence:
+        assert lengths.offset is not None
+        whole, offset = super().sequence(lengths, index), lengths.offset[0]
+        length, span = (jnp.clip(x - offset, 0, self.segment) for x in (whole.length, whole.span))
+        start = whole.start + jnp.minimum(offset, whole.span)
+        return whole._replace(start=start, length=length, span=span)
+
+    def num_chunks(self, size: int = CHUNK) -> int:
+        assert self.segment
+        return self.sequences * self.segment // size
+
+    def first_chunk(self, index: jax.Array, start: jax.Array, size: int = CHUNK) -> jax.Array:
+        return index * (self.num_chunks(size) // self.sequences)

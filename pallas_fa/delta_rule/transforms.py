@@ -1,6 +1,7 @@
 """The delta rule as an `Op`: its passes, their sharding and vmap rules, and its gradient.
 
-The arrays of a pass are (tokens, lengths, initial state), and backwards the results' gradients.
+The arrays of a pass are (tokens, lengths, initial state), and backwards also the checkpoints and
+the results' gradients. The results are (out, state, checkpoints).
 """
 
 import dataclasses
@@ -29,6 +30,7 @@ class Options:
     scale: float
     normalize_qk: bool
     return_state: bool
+    segment: int | None = None
 
 
 def describe(options: Options, tokens: Tokens[Any], lengths: Lengths[Any], initial: Any) -> Spec:
@@ -48,6 +50,7 @@ def describe(options: Options, tokens: Tokens[Any], lengths: Lengths[Any], initi
         return_state=options.return_state,
         ragged=ragged,
         pool=None if lengths.slots is None else initial.shape[0],
+        segment=options.segment,
     )
 
 
@@ -58,19 +61,19 @@ def _with_four_axes(options: Options, x: jax.Array) -> jax.Array:
 
 def _forward(
     module: ModuleType, options: Options, tokens: Tokens[jax.Array], *rest: Any, interpret: bool
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     own = jax.tree.map(functools.partial(_with_four_axes, options), tokens)
-    out, state = module.forward(describe(options, tokens, *rest), own, *rest, interpret)
-    return out.reshape(tokens.v.shape), state
+    out, *states = module.forward(describe(options, tokens, *rest), own, *rest, interpret)
+    return out.reshape(tokens.v.shape), *states
 
 
 def _backward(
     module: ModuleType, options: Options, *arrays: Any, interpret: bool
 ) -> tuple[Tokens[jax.Array], jax.Array | None]:
-    tokens, lengths, initial, dout, dstate = arrays
+    tokens, lengths, initial, checkpoints, dout, dstate = arrays
     spec = describe(options, tokens, lengths, initial)
     own, dout = jax.tree.map(functools.partial(_with_four_axes, options), (tokens, dout))
-    gradients, dinitial = module.backward(spec, own, lengths, initial, dout, dstate, interpret)
+    gradients, dinitial = module.backward(spec, own, lengths, initial, checkpoints, dout, dstate, interpret)
     return jax.tree.map(
         lambda dx, x: dx.reshape(x.shape).astype(x.dtype), gradients, tokens
     ), dinitial
@@ -111,9 +114,10 @@ def _shard(launch: _op.Launch, options: Options, *arrays: Any) -> sharding.Op:
         )
 
     inputs = own, jax.tree.map(lambda _: batch, lengths), first
+    checkpoints = batch + ".h.." if spec.segment else None
     if cotangents:
-        return sharding.Op(on_shard, (*inputs, values, last), (own, first))
-    return sharding.Op(on_shard, inputs, (values, last))
+        return sharding.Op(on_shard, (*inputs, checkpoints, values, last), (own, first))
+    return sharding.Op(on_shard, inputs, (values, last, checkpoints))
 
 
 def _vmap(launch: _op.Launch, options: Options, size: int, mapped: Any, *arrays: Any) -> Any:
@@ -133,11 +137,17 @@ _FORWARD, _BACKWARD = (_op.Pass(_shard, _unsupported, run, _vmap) for run in (_f
 
 def _fwd(call: _op.Call, *primals: Any) -> tuple[Any, Any]:
     arrays = custom_vjp_primal_tree_values(primals)
-    return call.differentiable(*arrays), arrays
+    spec = describe(call.spec, *arrays)
+    # The kernels resume from checkpoints. "xla" makes its own in its backward pass.
+    own = call if call.backend == "xla" else call.with_spec(segment=spec.choose_segment())
+    out, state, checkpoints = own.differentiable(*arrays)
+    return (out, state, checkpoints if spec.segment else None), (*arrays, checkpoints)
 
 
 def _bwd(call: _op.Call, arrays: Any, cotangents: Any) -> Any:
-    dout, dstate = cotangents
+    dout, dstate, _ = cotangents
+    if arrays[3] is not None:
+        call = call.with_spec(segment=describe(call.spec, *arrays[:3]).choose_segment())
     if isinstance(dstate, SymbolicZero) and arrays[1].slots is None:
         call, dstate = call.with_spec(return_state=False), None
     arrays = (*arrays, *_op.instantiate((dout, dstate)))

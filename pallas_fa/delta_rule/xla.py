@@ -187,6 +187,14 @@ def forward(
     lengths: Lengths[jax.Array],
     initial: jax.Array | None,
     interpret: bool,
+) -> tuple[jax.Array | None, ...]:
+    """`backward` makes its own checkpoints, so these only have the shape that a pass must."""
+    unused = jnp.zeros(spec.checkpoints_shape, jnp.float32) if spec.segment else None
+    return *_forward(spec, tokens, lengths, initial), unused
+
+
+def _forward(
+    spec: Spec, tokens: Tokens[jax.Array], lengths: Lengths[jax.Array], initial: jax.Array | None
 ) -> _Results:
     sequences = spec.sequence(lengths, jnp.arange(spec.sequences))
     state = jnp.zeros(spec.state_shape, jnp.float32) if initial is None else initial
@@ -197,9 +205,9 @@ def forward(
     if out.size and spec.sequences:
         typical = cdiv(spec.extent, spec.sequences) if spec.ragged else spec.extent
         size = min(CHUNK, 1 << (typical - 1).bit_length())
-        # Small matmuls gain nothing by rounding their operands.
-        rounded = out.dtype.itemsize == 2 and size == CHUNK
-        matmul = functools.partial(jnp.matmul, precision="default" if rounded else "highest")
+        # With repeated keys and beta near 2, operands of only 16 bits would compound their errors.
+        split = out.dtype.itemsize == 2 and size == CHUNK
+        matmul = functools.partial(jnp.matmul, precision="BF16_BF16_F32_X3" if split else "highest")
         if spec.heads_first:
             tokens = jax.tree.map(lambda x: x.swapaxes(1, 2), tokens)
         if spec.ragged:
@@ -217,12 +225,13 @@ def backward(
     tokens: Tokens[jax.Array],
     lengths: Lengths[jax.Array],
     initial: jax.Array | None,
+    checkpoints: jax.Array | None,
     dout: jax.Array,
     dstate: jax.Array | None,
     interpret: bool,
 ) -> tuple[Tokens[jax.Array], jax.Array | None]:
     """`dstate` is given if `spec.return_state`."""
     _, pull_back = jax.vjp(
-        lambda x, state: forward(spec, x, lengths, state, False), tokens, initial
+        lambda x, state: _forward(spec, x, lengths, state), tokens, initial
     )
     return pull_back((dout, dstate))

@@ -32,7 +32,6 @@ from pallas_fa._gpu.types import Ref, Registers, Value
 from pallas_fa.delta_rule.problem import NORM_EPSILON, Lengths, Spec, Tokens
 
 VECTOR = threads.MAX_VEC_SIZE
-HINTS = ["", ""]
 COLUMNS = 32  # the fewest value channels of a thread block: a cache line of each row
 _SUMS = 3 * VECTOR  # Sᵀk and Sᵀq for a thread's channels; k·k, q·q and q·k, twice
 
@@ -67,7 +66,7 @@ class _Block:
             block = ref[slot, head, :, pl.ds(self.first, self.columns)]
             block = block.reshape(-1, self.rows, self.across, VECTOR)
             return block.transpose(3, 1, 0, 2).reshape(-1, WARPGROUP_THREADS)
-        text = f"ld.global{HINTS[0]}" + ".v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
+        text = "ld.global.cs.v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
 
         def emit(tensor: Value, row: Registers, column: Registers) -> Registers:
             at, offsets = row_pointer(tensor, *row, *column), self._offsets(ref)
@@ -82,7 +81,7 @@ class _Block:
             block = state.reshape(VECTOR, self.rows, -1, self.across).transpose(2, 1, 3, 0)
             ref[slot, head, :, pl.ds(self.first, self.columns)] = block.reshape(self.dim_k, -1)
             return
-        text = f"st.global{HINTS[1]}" + ".v4.f32 [$0 + {}], {{$1, $2, $3, $4}};"
+        text = "st.global.cs.v4.f32 [$0 + {}], {{$1, $2, $3, $4}};"
 
         def emit(tensor: Value, row: Registers, column: Registers, values: Registers) -> None:
             at = row_pointer(tensor, *row, *column)

@@ -25,7 +25,7 @@ from pallas_fa._gpu.registers import broadcast_rows, downcast, row_index
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
-from pallas_fa.delta_rule.gpu import levels, matrices, solver, sums, vectors, warp
+from pallas_fa.delta_rule.gpu import inverse, levels, matrices, solver, sums, vectors, warp
 from pallas_fa.delta_rule.gpu.gradient_work import WIDTH, Gradients, Item
 from pallas_fa.delta_rule.gpu.matrices import panel, row_dot, times_rows
 from pallas_fa.delta_rule.problem import CHUNK
@@ -161,19 +161,23 @@ class Consumer:
         pairs *= jnp.exp2(broadcast_rows(log_decay, pairs) - earlier) * written
         pairs = times_rows(pairs, jnp.where(self.half == 0, q_norm, -k_norm))
         pairs = registers.mask_columns(pairs, None, row_index() + (1 - self.half), 0.0)
-        smem.store_tile(self.pair_tile(self.half), downcast(pairs, k.dtype))
+        for n, term in enumerate(inverse.in_two_terms(pairs, k.dtype)):
+            smem.store_tile(self.pair_tile(2 * n + self.half), term)
         kept, through = self._kept(item), self._through_states(item)
         self.sync()
-        dscores, dsystem = self.pair_tile(0), self.pair_tile(1)
+        # With repeated keys g's gradient is a small sum of the system's, so that needs both terms.
+        dscores, dsystem, remainder = map(self.pair_tile, (0, 1, 3))
         write = times_rows(through(2), k_norm * jnp.exp2(total - log_decay))
         to_last_state = row_dot(self.read(k), write) + kept * jnp.exp2(total)
         smem.store_rows(*self.slot(_ADDED + 1), to_last_state)
         writing = wgmma(dsystem.T, self.own(k), wgmma(dscores.T, self.own(q), write))
+        writing = wgmma(remainder.T, self.own(k), writing)
         query = totals.dq + times_rows(through(0), q_norm * since_start)
         querying, read = wgmma(dscores, self.own(k), query), through(1)
         item.pipelines.values.release(item.step)
         item.pipelines.states.release(item.step)
         reading = wgmma(dsystem, self.own(k), totals.dk - times_rows(read, k_norm * since_start))
+        reading = wgmma(remainder, self.own(k), reading)
         query, read, write = map(wgmma_wait, (querying, reading, writing))
         # A pair adds the same term to its later token and takes it from the earlier one.
         keys = self.read(k)

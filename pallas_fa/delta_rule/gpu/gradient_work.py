@@ -22,7 +22,7 @@ class Saved[T](NamedTuple):
     beta: T
     dout: T
     dv: T
-    updates: T  # β(v - Sᵀk)
+    updates: T  # β(v - Sᵀk), by chunk
     states: T  # before each chunk
     dstates: T  # after it
     chunks: (

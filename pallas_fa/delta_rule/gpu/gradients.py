@@ -24,14 +24,15 @@ from pallas_fa._gpu.types import Ref
 from pallas_fa.delta_rule.gpu import warp
 from pallas_fa.delta_rule.gpu.gradient_consumer import BETA_SLOT, G_SLOT, Consumer
 from pallas_fa.delta_rule.gpu.gradient_work import WIDTH, Gradients, Item, Saved, Stages
+from pallas_fa.delta_rule.gpu.prepare import of_chunk
 from pallas_fa.delta_rule.problem import CHUNK, Spec
 
 type _Copies = list[tuple[Slice, Tile]]
 
 
 def gradients(
-    spec: Spec, saved: Saved[jax.Array], num_sms: int, interpret: bool
-) -> Gradients[jax.Array]:
+    spec: Spec, saved: Saved[Any], results: Gradients[Ref], num_sms: int, interpret: bool
+) -> None:
     dtype, items = saved.q.dtype, saved.chunks.shape[0] * spec.heads_k
     num_sms, qk_stages = min(num_sms, items), 1 if spec.per_channel else 2
     loaded = Stages(
@@ -42,7 +43,7 @@ def gradients(
     )
     buffers: list[Any] = [
         loaded,
-        smem.tile_buffer(4 if spec.per_channel else 2, CHUNK, CHUNK, dtype),
+        smem.tile_buffer(4, CHUNK, CHUNK, dtype),
         smem.vector_buffer(G_SLOT + 1),
         plgpu.Barrier(num_arrivals=2) if interpret else None,
     ]
@@ -101,9 +102,8 @@ def gradients(
         )
         return [consumer, on_warps(*producers)]
 
-    results = Gradients(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in saved[:4]))
     kernel = Kernel("delta_rule_gradients", num_sms, consumers_and_producer(2, 24), buffers, shapes)
-    return kernel.launch(roles, interpret, [results], saved)[0]
+    kernel.launch(roles, interpret, [], saved, results)
 
 
 def _copy_qk(item: Item) -> _Copies:
@@ -112,8 +112,9 @@ def _copy_qk(item: Item) -> _Copies:
 
 
 def _copy_values(item: Item) -> _Copies:
-    refs = item.saved.dout, item.saved.dv, item.saved.updates
-    return [(item.region(ref), item.value_tile(n)) for n, ref in enumerate(refs)]
+    regions = [item.region(ref) for ref in (item.saved.dout, item.saved.dv)]
+    regions += [of_chunk(item.saved.updates, item.chunk, item.head)]
+    return [(region, item.value_tile(n)) for n, region in enumerate(regions)]
 
 
 def _copy_states(item: Item) -> _Copies:

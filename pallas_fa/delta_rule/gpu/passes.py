@@ -1,16 +1,20 @@
 """Which kernels run a call."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_fa import backends
+from pallas_fa._math import cdiv
 from pallas_fa.delta_rule.gpu import decode, gradients, prepare, scan
-from pallas_fa.delta_rule.gpu.gradient_work import WIDTH, Saved
+from pallas_fa.delta_rule.gpu.gradient_work import WIDTH, Gradients, Saved
 from pallas_fa.delta_rule.gpu.scanner import Results
 from pallas_fa.delta_rule.gpu.work import Mode
-from pallas_fa.delta_rule.problem import Lengths, Spec, Tokens
+from pallas_fa.delta_rule.problem import Lengths, Segment, Spec, Tokens
 
 _ALIGNMENT = 8  # channels: TMA needs rows of whole 16 bytes
 _DECODE_TOKENS = 8  # up to here, the recurrence is hidden by reading and writing the state
@@ -61,7 +65,7 @@ def _scan(
     tokens: Tokens[jax.Array],
     lengths: Lengths[jax.Array],
     interpret: bool,
-) -> dict[Mode, Results[jax.Array]]:
+) -> dict[Mode, Results[Any]]:
     widened, prepared = _with_float32_gates(tokens), None
     tokens = widened._replace(g=tokens.g) if spec.per_channel else widened
     if spec.per_channel and not scan.prepares(spec, len(scans), interpret):
@@ -79,16 +83,18 @@ def forward(
     lengths: Lengths[jax.Array],
     initial: jax.Array | None,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array | None, ...]:
     pool = None if spec.pool is None else jax.new_ref(initial)
-    first = initial if pool is None else pool
+    first, checkpoints = initial if pool is None else pool, None
     if _decodes(spec):
         columns = _decode_columns(spec, interpret)
         out, state = decode.decode(spec, tokens, lengths, first, interpret, columns)
     else:
         scans: scan.Scans = {"forward": scan.Scan(tokens.v, first)}
-        out, state, _ = _scan(spec, scans, tokens, lengths, interpret)["forward"]
-    return out, state if pool is None else jax.freeze(pool)
+        out, state, checkpoints = _scan(spec, scans, tokens, lengths, interpret)["forward"]
+    if checkpoints is not None:
+        checkpoints = checkpoints.reshape(spec.checkpoints_shape)
+    return out, state if pool is None else jax.freeze(pool), checkpoints
 
 
 def backward(
@@ -96,17 +102,55 @@ def backward(
     tokens: Tokens[jax.Array],
     lengths: Lengths[jax.Array],
     initial: jax.Array | None,
+    checkpoints: jax.Array | None,
     dout: jax.Array,
     dstate: jax.Array | None,
     interpret: bool,
 ) -> tuple[Tokens[jax.Array], jax.Array | None]:
-    tokens, chunks = _with_float32_gates(tokens), _chunks(spec, lengths)
-    scans: scan.Scans = {"replay": scan.Scan(tokens.v, initial), "reverse": scan.Scan(dout, dstate)}
-    own = dataclasses.replace(spec, return_state=initial is not None)
-    results = _scan(own, scans, tokens, lengths, interpret)
-    (updates, _, states), (dv, dinitial, dstates) = results["replay"], results["reverse"]
-    assert states is not None and dstates is not None
-    q, k, _, g, beta = tokens
-    saved = Saved(q, k, g, beta, dout, dv, updates, states, dstates, chunks)
-    dq, dk, dg, dbeta = gradients.gradients(spec, saved, backends.num_sms(interpret), interpret)
-    return Tokens(dq, dk, dv, dg, dbeta), dinitial
+    tokens, num_sms = _with_float32_gates(tokens), backends.num_sms(interpret)
+    results = Tokens(*(jax.new_ref(lax.empty(x.shape, x.dtype)) for x in tokens))
+
+    def run(
+        spec: Spec, lengths: Lengths[jax.Array], state: jax.Array | None, dstate: jax.Array | None
+    ) -> jax.Array | None:
+        """Fills in some tokens' gradients, and returns that of the state before them."""
+        scans: scan.Scans = {
+            "replay": scan.Scan(tokens.v, state),
+            "reverse": scan.Scan(dout, dstate, results.v),
+        }
+        spec = dataclasses.replace(spec, return_state=state is not None)
+        scanned = _scan(spec, scans, tokens, lengths, interpret)
+        (updates, _, states), (_, dstate, dstates) = scanned["replay"], scanned["reverse"]
+        (q, k, _, g, beta), (dq, dk, dv, dg, dbeta) = tokens, results
+        saved = Saved(q, k, g, beta, dout, dv, updates, states, dstates, _chunks(spec, lengths))
+        gradients.gradients(spec, saved, Gradients(dq, dk, dg, dbeta), num_sms, interpret)
+        return dstate
+
+    if checkpoints is None:
+        dstate = run(spec, lengths, initial, dstate)
+    else:
+        dstate = _by_segment(spec, run, lengths, initial, checkpoints, dstate)
+    return Tokens(*map(jax.freeze, results)), None if initial is None else dstate
+
+
+def _by_segment(
+    spec: Spec,
+    run: Callable[..., jax.Array | None],
+    lengths: Lengths[jax.Array],
+    initial: jax.Array | None,
+    checkpoints: jax.Array,
+    dstate: jax.Array | None,
+) -> jax.Array:
+    """From the last segment to the first, so that only one's states exist at a time."""
+    assert spec.segment
+    sequences, size = spec.sequence(lengths, jnp.arange(spec.sequences)), spec.segment
+    count = (sequences.span.max() + size - 1) // size if spec.ragged else cdiv(spec.extent, size)
+    states, zeros = lax.collapse(checkpoints, 0, 2), jnp.zeros(spec.state_shape, jnp.float32)
+
+    def step(index: jax.Array, dstate: jax.Array) -> jax.Array | None:
+        offset = jnp.int32((count - 1 - index) * size)
+        state = states.at[spec.checkpoint(sequences, offset)].get(mode="clip")
+        state = jnp.where(offset > 0, state, zeros if initial is None else initial)
+        return run(Segment(**vars(spec)), lengths._replace(offset=offset[None]), state, dstate)
+
+    return lax.fori_loop(0, count, step, zeros if dstate is None else dstate)

@@ -48,7 +48,7 @@ class Prepared[T](NamedTuple):
 
 
 def of_chunk(ref: Ref, chunk: Index, head: Index) -> Slice:
-    """In one of `Prepared`."""
+    """In an array of (chunk, value head, token, column)."""
     return Slice(ref, True, chunk, 0, head, CHUNK, CHUNK)
 
 

@@ -28,6 +28,7 @@ from pallas_fa.delta_rule.problem import CHUNK, Lengths, Spec, Tokens
 class Scan[T](NamedTuple):
     v: T  # in reverse, the output's gradient
     initial: T | None  # a pool of states is a Ref, and is updated
+    out: T | None = None  # in reverse, a Ref for v's gradient
 
 
 type Scans = dict[Mode, Scan[Any]]
@@ -108,15 +109,19 @@ def scan(
     shares = config.scanners == 1 and splits % 2 == 0 and not (spec.per_channel or interpret)
     cluster = 1 + shares
     state = jax.ShapeDtypeStruct(spec.state_shape, jnp.float32)
-    chunk_states = (spec.num_chunks(), spec.heads_v, spec.dim_v, spec.dim_k)
-    results = {
-        mode: Results(
-            jax.ShapeDtypeStruct(tokens.v.shape, dtype),
-            state if spec.return_state and spec.pool is None and mode != "replay" else None,
-            None if mode == "forward" else jax.ShapeDtypeStruct(chunk_states, dtype),
-        )
-        for mode in scans
+    each_chunk = spec.num_chunks(), spec.heads_v
+    chunk_states = jax.ShapeDtypeStruct((*each_chunk, spec.dim_v, spec.dim_k), dtype)
+    last, checkpoints = state if spec.return_state and spec.pool is None else None, None
+    if spec.segment:
+        rows, count, *shape = spec.checkpoints_shape
+        checkpoints = jax.ShapeDtypeStruct((rows * count, *shape), jnp.float32)
+    updates = jax.ShapeDtypeStruct((*each_chunk, CHUNK, spec.dim_v), dtype)
+    by_mode = {
+        "forward": Results(jax.ShapeDtypeStruct(tokens.v.shape, dtype), last, checkpoints),
+        "replay": Results(updates, None, chunk_states),
+        "reverse": Results(None, last, chunk_states),
     }
+    results = {mode: by_mode[mode] for mode in scans}
 
     def roles(
         scans: Scans,
@@ -173,6 +178,7 @@ def _roles(
         if work.rank is None:
             work.pipelines.solved.producer_tail(work.steps)
 
+    results = results if own.out is None else results._replace(out=own.out)
     scanner = functools.partial(scan_sequence, work, tokens, own.initial, results)
     warps = [lambda: _load_and_store(work, own.v, results.out)]
     if prepared is not None:
@@ -262,7 +268,8 @@ def _load_and_store(work: Work, v: Ref, out: Ref) -> None:
         pipelines.out.wait(step)
         fence_for_async()  # here, so that the scanners need not wait for one
         tile = Tile(work.buffers.v, pipelines.v.stage(step), CHUNK, columns)
-        tma.store(work.region(out, step), tile, work.column)
+        by_chunk = of_chunk(out, work.chunk(step), work.head)
+        tma.store(by_chunk if work.mode == "replay" else work.region(out, step), tile, work.column)
         tma.store_wait()
         ahead = step + pipelines.v.stages
         pl.when(ahead < work.steps)(lambda: load(ahead))

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_fa._gpu import gmem, registers, smem
 from pallas_fa._gpu.barriers import wait_for_all
 from pallas_fa._gpu.gmem import Slice
-from pallas_fa._gpu.launch import ROWS
+from pallas_fa._gpu.launch import ROWS, divide
 from pallas_fa._gpu.registers import downcast
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
@@ -29,9 +29,10 @@ from pallas_fa.delta_rule.problem import CHUNK, Tokens
 
 
 class Results[T](NamedTuple):
-    out: T
+    out: T | None  # a replay's updates are (chunk, head, token, value channel)
     state: T | None
-    chunk_states: T | None  # (chunk, head, value channel, key channel), in 16 bits
+    # Forwards, the checkpoints. Else (chunk, head, value channel, key channel), in 16 bits.
+    earlier_states: T | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +85,7 @@ class _Step:
     def keep(self, state: jax.Array) -> None:
         work, column = self.work, self.work.column + self.scanner * ROWS
         place = work.chunk(self.index), column, work.head, work.spec.dim_v - column
-        assert self.results.chunk_states is not None
-        gmem.store(Slice(self.results.chunk_states, True, *place, ROWS), state)
+        gmem.store(Slice(self.results.earlier_states, True, *place, ROWS), state)
 
     def scaler(self, vector: Vector) -> Callable[[jax.Array], jax.Array]:
         """Loads a factor for each token now, to multiply a matrix by later."""
@@ -190,6 +190,13 @@ def scan_sequence(
     spec, sequence, column = work.spec, work.sequence, work.column + scanner * ROWS
 
     def step(index: jax.Array, state: jax.Array) -> jax.Array:
+        if work.mode == "forward" and spec.segment:
+
+            @pl.when((divide(index, spec.segment // CHUNK)[1] == 0) & (index > 0))
+            def _() -> None:
+                slot = spec.checkpoint(sequence, index * CHUNK)
+                states.store(results.earlier_states, slot, work.head, column, state)
+
         if work.prepares:  # two chunks at once, one by each scanner
             pl.when((index & 1 == 0) & (index + scanner < work.steps))(
                 lambda: prepare.prepare_in_scan(work, tokens, index + scanner)

@@ -21,8 +21,9 @@ class Case:
     kda: bool = False
     layout: str = "BSND"
     padding: int = 0  # tokens of NaN after each sequence, besides those up to the longest
-    decay: str = "gentle"  # or "none", "steep", "mixed"
+    decay: str = "gentle"  # or "none", "faint", "steep", "mixed"
     beta: float | None = None  # for all tokens, which then have one key
+    spread: float = 0.0  # of the keys around that one
     normalize_qk: bool = True
     state: bool = True
     slots: tuple[int, ...] | None = None
@@ -62,13 +63,13 @@ def draw(case, seed=0):
     v, dout = (normal((*rows, heads_v, dim_v)) for _ in range(2))
     beta = rng.random((*rows, heads_v), np.float32) * (rng.random((*rows, heads_v)) > 0.1)
     if case.beta:
-        k, beta = np.broadcast_to(k[:, :1], k.shape), np.full_like(beta, case.beta)
+        k, beta = k[:, :1] + np.float32(case.spread) * k, np.full_like(beta, case.beta)
     if not case.normalize_qk:
         k = k / np.float32(1.5 * dim_k**0.5)
     rates = rng.uniform(-4, -1, (heads_v, dim_k)[: 1 + case.kda])
     g = -(10 ** (rates + rng.uniform(-1, 0.5, rows + rates.shape)))
-    if case.decay == "none":
-        g *= 0
+    if case.decay in ("none", "faint"):
+        g *= 0 if case.decay == "none" else 0.01
     elif case.decay == "steep":
         g = -rng.uniform(3, 9, g.shape)
     elif case.decay == "mixed":  # a few tokens forget all, between many that forget little
@@ -110,6 +111,22 @@ def program(case, **options):
         return _named_results(call, inputs, cotangents, case.gradients)
 
     return run, (inputs, (case.pack(dout, np.nan), dstate), case.integers())
+
+
+def rounding_error(case):
+    """Of the last state, in a float64 recurrence whose writes to the state are 16-bit numbers.
+
+    A tensor core takes no others. With a repeated key and beta near 2, nothing forgets that error.
+    """
+    inputs, dtype = draw(case)[0], jnp.dtype(case.dtype)
+    k, v, g, beta = (np.float64(inputs[name][0, :, 0]) for name in TOKEN_ARRAYS[1:])
+    k /= np.sqrt((k * k).sum(1, keepdims=True) + 1e-6)
+    exact = rounded = np.float64(inputs["initial_state"][0, 0])
+    for key, value, decay, rate in zip(k, v, np.exp(g).reshape(len(g), -1, 1), beta, strict=True):
+        exact, rounded = decay * exact, decay * rounded
+        exact += np.outer(key, rate * (value - key @ exact))
+        rounded += np.outer(key, np.float64((rate * (value - key @ rounded)).astype(dtype)))
+    return np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
 
 
 def errors(results, wanted):
