@@ -73,7 +73,9 @@ def _backward(
     tokens, lengths, initial, checkpoints, dout, dstate = arrays
     spec = describe(options, tokens, lengths, initial)
     own, dout = jax.tree.map(functools.partial(_with_four_axes, options), (tokens, dout))
-    gradients, dinitial = module.backward(spec, own, lengths, initial, checkpoints, dout, dstate, interpret)
+    gradients, dinitial = module.backward(
+        spec, own, lengths, initial, checkpoints, dout, dstate, interpret
+    )
     return jax.tree.map(
         lambda dx, x: dx.reshape(x.shape).astype(x.dtype), gradients, tokens
     ), dinitial

@@ -38,6 +38,15 @@ def unsupported(spec: Spec, tokens: Tokens[jax.Array], gradient: bool) -> None:
     """It takes every call."""
 
 
+_exact = functools.partial(jnp.matmul, precision="highest")
+
+
+def _for_16_bits(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A repeated key with beta near 2 compounds the rounding of operands, even to a GPU's TF32."""
+    three_passes = functools.partial(jnp.matmul, precision="high")
+    return lax.platform_dependent(a, b, tpu=three_passes, default=_exact)
+
+
 def _sum_after(g: jax.Array) -> jax.Array:
     """Over the later tokens."""
     later = jnp.concatenate([g[..., 1:, :], jnp.zeros_like(g[..., :1, :])], axis=-2)
@@ -70,11 +79,10 @@ def _decayed_products(rows: jax.Array, k: jax.Array, g: jax.Array, matmul: _Matm
 
 def _inverse(lower: jax.Array) -> jax.Array:
     """(I + the part below the diagonal)⁻¹, by doubling blocks. Unlike powers, that is stable."""
-    matmul = functools.partial(jnp.matmul, precision="highest")
     inverse = jnp.broadcast_to(jnp.eye(lower.shape[-1]), lower.shape)
     for half, pairs in _straddling(lower.shape[-1]).items():
         corners = jnp.where(pairs, lower, 0)
-        inverse -= corners if half == 1 else matmul(matmul(inverse, corners), inverse)
+        inverse -= corners if half == 1 else _exact(_exact(inverse, corners), inverse)
     return inverse
 
 
@@ -205,9 +213,7 @@ def _forward(
     if out.size and spec.sequences:
         typical = cdiv(spec.extent, spec.sequences) if spec.ragged else spec.extent
         size = min(CHUNK, 1 << (typical - 1).bit_length())
-        # With repeated keys and beta near 2, operands of only 16 bits would compound their errors.
-        split = out.dtype.itemsize == 2 and size == CHUNK
-        matmul = functools.partial(jnp.matmul, precision="BF16_BF16_F32_X3" if split else "highest")
+        matmul = _for_16_bits if out.dtype.itemsize == 2 else _exact
         if spec.heads_first:
             tokens = jax.tree.map(lambda x: x.swapaxes(1, 2), tokens)
         if spec.ragged:
@@ -231,7 +237,5 @@ def backward(
     interpret: bool,
 ) -> tuple[Tokens[jax.Array], jax.Array | None]:
     """`dstate` is given if `spec.return_state`."""
-    _, pull_back = jax.vjp(
-        lambda x, state: _forward(spec, x, lengths, state), tokens, initial
-    )
+    _, pull_back = jax.vjp(lambda x, state: _forward(spec, x, lengths, state), tokens, initial)
     return pull_back((dout, dstate))

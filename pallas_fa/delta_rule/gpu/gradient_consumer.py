@@ -7,7 +7,6 @@ decay, its dot product with that gradient is the gradient of the decay's log.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,10 +77,9 @@ class Consumer:
     def run(self, item: Item) -> None:
         spec, tiles = item.spec, item.qk_tiles()
         item.pipelines.qk.wait(item.count)
-        norms = [
-            matrices.inverse_norm(spec, functools.partial(matrices.sum_of_squares, t))
-            for t in tiles
-        ]
+        norms = [registers.full(1.0)] * 2
+        if spec.normalize_qk:
+            norms = [matrices.inverse_norm(spec, matrices.sum_of_squares(t)) for t in tiles]
         add = self._by_channel if spec.per_channel else self._by_head
 
         def add_head(member: Index, totals: _Totals) -> _Totals:

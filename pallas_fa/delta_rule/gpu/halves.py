@@ -109,7 +109,7 @@ def load(region: Slice, width: int) -> jax.Array:
             text = "".join(f"mov.b32 {name}, 0;" for name in names)
             text += f""".reg .pred p; .reg .b64 at; setp.gt.s32 p, ${words + 1}, {token};
             add.s64 at, ${words}, {token * stride * region.width * dtype.itemsize};
-            @p ld.global.nc.L1::no_allocate.v{words}.b32 {{{", ".join(names)}}}, [at];"""
+            @p ld.global.cs.v{words}.b32 {{{", ".join(names)}}}, [at];"""
             loaded = ptx(text, at, count, results=[f32() if words == _LANE else i32()] * words)
             values += loaded if words == _LANE else _unpack(loaded, dtype)
         return [values]
@@ -135,7 +135,9 @@ def store(tile: Tile, values: jax.Array) -> None:
 
 def accumulate(stage: Stage, g: jax.Array, squares: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The log2 of the decay since each warp's first token, and whether `apply` would overflow."""
-    odd = sum(((x > _SQUARES[1]) | (x > 0) & (x < _SQUARES[0])).astype(jnp.float32) for x in squares)
+    odd = sum(
+        ((x > _SQUARES[1]) | (x > 0) & (x < _SQUARES[0])).astype(jnp.float32) for x in squares
+    )
     if interpreted():
         steps = jnp.maximum(g * LOG2_E, -STEEPEST).reshape(WARPGROUP_WARPS, WARP_ROWS, -1)
         return steps.cumsum(1), (steps.sum(1) < -_RANGE).any() | jnp.any(odd)
@@ -161,7 +163,9 @@ def accumulate(stage: Stage, g: jax.Array, squares: list[jax.Array]) -> tuple[ja
 
 def later_tokens(stage: Stage, half: int, sides: int) -> Tile:
     """Where `apply` puts a half's k, and below them its q."""
-    return Tile(stage.buffers.solved, stage.index, sides * HALF, stage.width, column=half * 2 * ROWS)
+    return Tile(
+        stage.buffers.solved, stage.index, sides * HALF, stage.width, column=half * 2 * ROWS
+    )
 
 
 def apply(stage: Stage, log_decay: jax.Array, sides: int) -> list[jax.Array]:

@@ -4,6 +4,8 @@ A product of powers, (I + N)(I + N²)(I + N⁴)..., takes fewer steps, but its t
 coefficients when keys repeat. Here every intermediate value is a block of the inverse itself.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +13,8 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.typing import DTypeLike
 
+from pallas_fa._gpu import smem
+from pallas_fa._gpu.barriers import sync_warpgroup
 from pallas_fa._gpu.launch import (
     ROWS,
     WARP_ROWS,
@@ -22,11 +26,15 @@ from pallas_fa._gpu.launch import (
     ptx,
 )
 from pallas_fa._gpu.mma import emit_mma
-from pallas_fa._gpu.registers import downcast, upcast
+from pallas_fa._gpu.registers import downcast, mask_columns, row_index, upcast
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Registers, Value
+from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
+from pallas_fa.delta_rule.gpu.matrices import any_above
 
 DTYPE = jnp.float16  # as precise as tf32, and the inverse of a stable recurrence is near 1
+# A token for which beta · |k|² is over this nearly reflects the state, and forgets no error.
+REFLECTS = 1.5
 
 # A register holds row r and columns 2q and 2q + 1 of an 8 x 8 block. The results are its part of
 # the identity, and of the masks that keep the lower left quarter of diagonal blocks of 2, 4 and 8.
@@ -56,6 +64,29 @@ def inverse(n: Tile) -> jax.Array:
         )
     result = jax.ShapeDtypeStruct((ROWS, ROWS), jnp.float32)
     return inline(_emit, n.address(), returns=[result])[0]
+
+
+def compounds(solution: jax.Array) -> jax.Array:
+    """Whether tokens that reflect the state have like keys, so that rounding errors add up."""
+    return any_above(jnp.abs(solution), REFLECTS)
+
+
+def refined(solution: Callable[[], jax.Array], tile: Tile, transposed: jax.Array) -> jax.Array:
+    """`inverse(tile)` after a Newton step, given the transpose of the tile before its rounding."""
+
+    def put(right: Tile, matrix: jax.Array) -> None:
+        sync_warpgroup()
+        smem.store_tile(right, matrix)
+        sync_warpgroup(for_async=True)
+
+    first, second = in_two_terms(mask_columns(transposed, row_index() + 1, None, 0.0), DTYPE)
+    put(tile.T, first)
+    x = downcast(solution(), DTYPE)
+    residual = wgmma_wait(wgmma(x, tile, mask_columns(-upcast(x), None, row_index(), 0.0)))
+    put(tile.T, second)
+    residual = downcast(wgmma_wait(wgmma(x, tile, residual)), DTYPE)
+    put(tile, x)
+    return wgmma_wait(wgmma(residual, tile, upcast(smem.load_tile(tile))))
 
 
 def in_two_terms(solution: jax.Array, dtype: DTypeLike) -> list[jax.Array]:

@@ -1,7 +1,7 @@
 """Operations on a chunk's matrices that only the delta rule needs."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu import registers, smem
-from pallas_fa._gpu.launch import ROWS, f32, inline, interpreted, ptx
+from pallas_fa._gpu.launch import INT32_SCALAR, ROWS, f32, i32, inline, interpreted, ptx
 from pallas_fa._gpu.mma import emit_mma
 from pallas_fa._gpu.registers import broadcast_rows, total_row_sum
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Registers
+from pallas_fa.delta_rule.gpu.sums import emit_any_below
 from pallas_fa.delta_rule.problem import NORM_EPSILON, Spec
 
 _PER_ROW = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
@@ -33,15 +34,26 @@ def times_rows(matrix: jax.Array, factor: jax.Array) -> jax.Array:
     return matrix * broadcast_rows(factor, matrix)
 
 
-def inverse_norm(spec: Spec, sum_of_squares: Callable[[], jax.Array]) -> jax.Array:
+def inverse_norm(spec: Spec, sum_of_squares: jax.Array) -> jax.Array:
     """What normalises each row, or 1 if the call does not."""
-    return lax.rsqrt(sum_of_squares() + NORM_EPSILON) if spec.normalize_qk else registers.full(1.0)
+    return lax.rsqrt(sum_of_squares + NORM_EPSILON) if spec.normalize_qk else registers.full(1.0)
 
 
 def exact_scale(sum_of_squares: jax.Array) -> jax.Array:
     """The power of two that brings each row's norm to between a half and 1."""
     bits = lax.bitcast_convert_type(lax.rsqrt(sum_of_squares + 2.0**-100), jnp.int32)
     return lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
+
+
+def any_above(values: jax.Array, limit: float) -> jax.Array:
+    """Of a matrix, or of a value for each row. It is a barrier for the warpgroup too."""
+    if interpreted():
+        return (values > limit).any()
+
+    def emit(registers: Registers) -> Registers:
+        return [emit_any_below(arith.negf(functools.reduce(arith.maxnumf, registers)), -limit)]
+
+    return inline(emit, values, returns=[INT32_SCALAR])[0] != 0
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:
@@ -74,6 +86,24 @@ def sum_of_squares(tile: Tile) -> jax.Array:
         return [[ptx(_ON_DIAGONAL, *pair, results=[f32()])[0] for pair in pairs]]
 
     return inline(emit, matrix, returns=[_PER_ROW])[0]
+
+
+def upper_triangle(matrix: jax.Array) -> jax.Array:
+    """Of a 16-bit square, with its diagonal. It stays where it is called, under other latencies."""
+    if interpreted():
+        return jnp.triu(matrix)
+    # A register is two columns, of which so many lie before the diagonal: 0, 1, or more.
+    text = (
+        """.reg .b32 t; sub.s32 t, $2, {}; max.s32 t, t, 0; shl.b32 t, -1, t; and.b32 $0, $1, t;"""
+    )
+
+    def emit(pairs: Registers, rows: Registers) -> list[Registers]:
+        bits = arith.muli(arith.subi(rows[0], registers.first_column()), mgpu.c(16, i32()))
+        offsets = (16 * 8 * (at // 2 - at % 2) for at in range(len(pairs)))
+        each = zip(offsets, pairs, strict=True)
+        return [[ptx(text.format(n), pair, bits, results=[i32()])[0] for n, pair in each]]
+
+    return inline(emit, matrix, registers.row_index(), returns=[matrix])[0]
 
 
 def reciprocal(matrix: jax.Array) -> jax.Array:

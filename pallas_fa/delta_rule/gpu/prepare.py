@@ -14,8 +14,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_fa import backends
-from pallas_fa._gpu import gmem, launch, registers, smem, threads, tma
-from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, fence_for_async, sync_warpgroup
+from pallas_fa._gpu import gmem, launch, registers, smem, tma
+from pallas_fa._gpu.barriers import (
+    PingPong,
+    Pipeline,
+    PipelineShape,
+    fence_for_async,
+    sync_warpgroup,
+)
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups
@@ -47,6 +53,14 @@ class Prepared[T](NamedTuple):
     solutions: dict[Mode, T]  # in two terms
 
 
+class _Hooks(NamedTuple):
+    """What the caller does while a chunk is prepared."""
+
+    wait: Callable[[], None]  # until the stage holds k and q, and is otherwise free
+    after_g: Callable[[], None] | None = None  # has been read
+    after_keys: Callable[[], None] | None = None  # and the vectors are ready for TMA
+
+
 def of_chunk(ref: Ref, chunk: Index, head: Index) -> Slice:
     """In an array of (chunk, value head, token, column)."""
     return Slice(ref, True, chunk, 0, head, CHUNK, CHUNK)
@@ -61,11 +75,16 @@ def prepare_in_scan(work: Work, tokens: Tokens[Ref], step: jax.Array) -> None:
 
     stage = Stage(work.spec, work.buffers, pipelines.keys.stage(step))
     gates = work.region(tokens.g, step), work.region(tokens.beta, step)
-    for solution in _solutions(stage, *gates, [work.mode], wait):
+
+    def prefetch() -> None:  # any sooner, it would leave the L2 cache before its turn
+        region = work.region(tokens.g, step + 2)
+        pl.when(step + 2 < work.steps)(
+            lambda: launch.on_first_warp(lambda: tma.prefetch(region, 0))
+        )
+
+    for solution in _solutions(stage, *gates, [work.mode], _Hooks(wait, after_g=prefetch)):
         _store_solution(stage, solution)
-    fence_for_async()
-    threads.sync_warp()
-    pipelines.solved.publish(step)
+    solver.publish(work, step)
 
 
 def prepare(
@@ -139,8 +158,8 @@ def _run(
         store(*zip(results[:3], stage.keys, strict=True))
         launch.on_first_warp(lambda: vectors.start_store(results.vectors, *place, stage.slot(0)[0]))
 
-    wait = functools.partial(pipeline.wait, zero)
-    solutions = _solutions(stage, regions.g, regions.beta, modes, wait, store_keys)
+    hooks = _Hooks(lambda: pipeline.wait(zero), after_keys=store_keys)
+    solutions = _solutions(stage, regions.g, regions.beta, modes, hooks)
     for mode, solution in zip(modes, solutions, strict=True):
         if mode != modes[0]:
             tma.store_wait()
@@ -162,50 +181,62 @@ def _solutions(
     g: Slice,
     beta: Slice,
     modes: list[Mode],
-    wait: Callable[[], None],
-    keys_are_ready: Callable[[], None] | None = None,
+    hooks: _Hooks,
 ) -> Iterator[jax.Array]:
-    """Fills a stage, in which k and q are once `wait` returns, but yields each mode's solution.
+    """Fills a stage, but for each mode's solution, which it yields.
 
     The norms stay out of the 16-bit operands. A rounded unit key is not quite one, and with beta
     near 2 a repeated key would compound that.
     """
     spec, sides = stage.spec, 1 if modes == ["replay"] else 2
     steps, betas = halves.load(g, stage.width), gmem.load(beta)
-    wait()
+    hooks.wait()
     squares = list(map(matrices.sum_of_squares, stage.keys[:sides]))
     log_decay, steep = halves.accumulate(stage, steps, squares)
+    if hooks.after_g:
+        hooks.after_g()
     products, scales = lax.cond(
         steep, lambda: _by_levels(stage, g, squares), lambda: _by_halves(stage, log_decay, sides)
     )
-    k_norm, *q_norm = (matrices.inverse_norm(spec, lambda x=x: x) for x in squares)
+    k_norm, *q_norm = (matrices.inverse_norm(spec, x) for x in squares)
     betas, norm = betas if modes == ["forward"] else solver.nonzero(betas), k_norm / scales[0]
     slots = {Vector.READ: -k_norm, Vector.WRITE: k_norm, Vector.READER: -norm, Vector.BETA: betas}
     for query in (x * spec.scale for x in q_norm):
         slots |= {Vector.QUERY: query, Vector.Q_NORM: query / scales[1]}
     for vector, values in slots.items():
         vectors.store(*stage.slot(vector), values)
-    sync_warpgroup(for_async=keys_are_ready is not None)
-    if keys_are_ready:
-        keys_are_ready()
+    if hooks.after_keys:
+        fence_for_async()
+    reflects = matrices.any_above(betas * k_norm * k_norm * squares[0], inverse.REFLECTS)
+    if hooks.after_keys:
+        hooks.after_keys()
 
     def by_column(vector: Vector) -> jax.Array:
         return smem.load_vector(*stage.slot(vector))
 
     for kq in products[1:]:  # forwards, WRITE is in the solution
         kq = times_rows(kq, 1 / scales[0] if modes == ["forward"] else norm)
-        kq = registers.mask_columns(kq * by_column(Vector.Q_NORM), registers.row_index(), None, 0.0)
-        smem.store_tile(stage.squares(2), downcast(kq, stage.keys[0].dtype))
+        scores = downcast(kq * by_column(Vector.Q_NORM), stage.keys[0].dtype)
+        smem.store_tile(stage.squares(2), matrices.upper_triangle(scores))
     # Whichever side beta scales, a small beta is lost on that side of the float16 inverse. So each
     # direction of the scan gets the solution in which beta's other side is multiplied in last.
     system, pairs = panel(stage.system, 1), products[0] * by_column(Vector.READER)
-    for mode in modes:
+
+    def transposed(mode: Mode) -> jax.Array:
         if mode == "reverse":
-            scaled = times_rows(pairs * by_column(Vector.BETA), norm)
-        else:
-            scaled = times_rows(pairs, norm * betas)
-        smem.store_tile(system.T, downcast(scaled, system.dtype))
-        solution = inverse.inverse(system)
+            return times_rows(pairs * by_column(Vector.BETA), norm)
+        return times_rows(pairs, norm * betas)
+
+    def solve(mode: Mode) -> jax.Array:
+        smem.store_tile(system.T, downcast(transposed(mode), system.dtype))
+        rough = inverse.inverse(system)
+        needed = lax.cond(reflects, lambda: inverse.compounds(rough), lambda: reflects)
+        return lax.cond(
+            needed, lambda: inverse.refined(lambda: rough, system, transposed(mode)), lambda: rough
+        )
+
+    for mode in modes:
+        solution = solve(mode)
         if mode == "reverse":
             yield solution * by_column(Vector.BETA)
         else:

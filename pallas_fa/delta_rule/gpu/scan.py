@@ -42,7 +42,7 @@ class _Config(NamedTuple):
 
 # By whether the decay is per channel: with one scanner, and with two.
 _CONFIGS = {
-    False: (_Config(1, (232, 200, 72), (4, 2, 3)), _Config(2, (176, 128, 32), (3, 2, 4))),
+    False: (_Config(1, (232, 200, 72), (4, 2, 3)), _Config(2, (176, 128, 32), (4, 2, 2))),
     True: (_Config(1, (None, None), (3, 2, 3)), _Config(2, (232, 40), (2, 2, 4))),
 }
 _TWO_SCANNERS = 1.8  # a chunk's time, in units of that with one
@@ -207,14 +207,7 @@ def _load_keys(work: Work, tokens: Tokens[Ref]) -> None:
             for ref, vector in () if work.prepares else gates:
                 warp.start_copy(work.region(ref, step), *work.slot(vector, step), barrier)
             for ref, tile in zip(refs, work.keys(step), strict=False):
-                tma.load(work.region(ref, step, of_keys=True), tile, barrier)
-        if work.prepares:  # a stage is free only just before it is needed
-
-            @pl.when(step + pipeline.stages < work.steps)
-            def _() -> None:
-                for ref in (tokens.g, *refs):
-                    region = work.region(ref, step + pipeline.stages, ref is not tokens.g)
-                    tma.prefetch(region, 0)
+                tma.load(work.region(ref, step, of_keys=True), tile, barrier, once=work.prepares)
 
     pipeline.producer_tail(work.steps)
 
@@ -226,7 +219,9 @@ def _load_prepared_keys(work: Work, prepared: Prepared[Ref]) -> None:
     @pl.loop(0, work.steps)
     def _(step: jax.Array) -> None:
         place = work.chunk(step), work.head
-        with pipeline.producer_tma(step, size + prepared.vectors.shape[2] * VECTOR_BYTES) as barrier:
+        with pipeline.producer_tma(
+            step, size + prepared.vectors.shape[2] * VECTOR_BYTES
+        ) as barrier:
             vectors.start_load(prepared.vectors, *place, *work.slot(Vector.QUERY, step), barrier)
             for ref, tile in zip(refs, work.keys(step), strict=True):
                 if work.with_queries or ref is not prepared.q:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import gmem, registers, smem
+from pallas_fa._gpu import gmem, registers, smem, threads
 from pallas_fa._gpu.barriers import wait_for_all
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide
@@ -22,7 +22,7 @@ from pallas_fa._gpu.registers import downcast
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
-from pallas_fa.delta_rule.gpu import prepare, states, warp
+from pallas_fa.delta_rule.gpu import prepare, states
 from pallas_fa.delta_rule.gpu.matrices import times_rows
 from pallas_fa.delta_rule.gpu.work import Vector, Work, padded_width
 from pallas_fa.delta_rule.problem import CHUNK, Tokens
@@ -78,7 +78,7 @@ class _Step:
     def put(self, matrix: jax.Array) -> None:
         """A warp overwrites just the values that it has read."""
         smem.store_tile(self._values_tile(), self.rounded(matrix))
-        warp.sync()
+        threads.sync_warp()
         self.work.pipelines.v.release(self.index)
         self.work.pipelines.out.publish(self.index)
 
@@ -100,7 +100,9 @@ class _Step:
     def decayed(self, state: jax.Array) -> jax.Array:
         if not self.work.spec.per_channel:
             return times_rows(state, smem.load_rows(*self.work.slot(Vector.DECAY, self.index)))
-        slots = (self.work.slot(Vector.DECAY + n, self.index) for n in range(state.shape[1] // ROWS))
+        slots = (
+            self.work.slot(Vector.DECAY + n, self.index) for n in range(state.shape[1] // ROWS)
+        )
         decays = (smem.load_vector(*slot) for slot in slots)
         return state * functools.reduce(registers.join_columns, decays)
 
@@ -126,17 +128,17 @@ class _Step:
             residual = self.rounded(registers.upcast(v) + read(wgmma_wait(reading, pending=1)))
         out = wgmma_wait(querying)
         solving = self.solve(residual)
-        self.release('k and q')
+        self.release("k and q")
         state = self.decayed(state)
         out, write = self.times(out, Vector.QUERY), self.scaler(Vector.WRITE)
         update = wgmma_wait(solving)
         querying = wgmma(self.rounded(update), scores, out)
         writing = wgmma(self.rounded(write(update)), written, state)
         out = wgmma_wait(querying, pending=1)
-        self.release('solved')
+        self.release("solved")
         self.put(out)
         state = wgmma_wait(writing)
-        self.release('all')
+        self.release("all")
         return state
 
     def replay(self, state: jax.Array) -> jax.Array:
@@ -147,14 +149,14 @@ class _Step:
         self.keep(first)
         predicted = wgmma_wait(reading)
         solving = self.solve(self.residual(self.values(), predicted))
-        self.release('k and q')
+        self.release("k and q")
         state = self.decayed(state)
         update = wgmma_wait(solving)
-        self.release('solved')
+        self.release("solved")
         writing = wgmma(self.rounded(self.times(update, Vector.WRITE)), written, state)
         self.put(update)
         state = wgmma_wait(writing)
-        self.release('all')
+        self.release("all")
         return state
 
     def reverse(self, dstate: jax.Array) -> jax.Array:
@@ -175,12 +177,12 @@ class _Step:
         solving = self.solve(self.rounded(wgmma_wait(writing)))
         querying = wgmma(dout, q, dstate)
         dv = wgmma_wait(solving, pending=1)
-        self.release('solved')
+        self.release("solved")
         reading = wgmma(self.rounded(self.times(dv, Vector.READ)), k, querying)
         self.put(dv)
         dstate = wgmma_wait(reading)
-        self.release('k and q')
-        self.release('all')
+        self.release("k and q")
+        self.release("all")
         return dstate
 
 

@@ -17,7 +17,6 @@ from pallas_fa._gpu.launch import (
     inline,
     interpreted,
     ptx,
-    run_ptx,
 )
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, VECTOR_BYTES, Tile
 from pallas_fa._gpu.types import Index, Ref, Value
@@ -32,11 +31,6 @@ _SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 def _token(share: int) -> Value:
     text = f"mov.b32 $0, %tid.x; and.b32 $0, $0, 31; add.s32 $0, $0, {share * WARP_THREADS};"
     return ptx(text, results=[i32()], pure=True)[0]
-
-
-def sync() -> None:
-    if not interpreted():
-        run_ptx("bar.warp.sync -1;")
 
 
 def _place(slot: Value) -> Value:
@@ -131,14 +125,8 @@ def store_vector(ref: Ref, slot: Index, values: Shares) -> None:
     inline(lambda at, *x: ptx(text, _place(at), *x), vectors.address(ref, slot), *values)
 
 
-def _approximate(instruction: str, x: jax.Array) -> jax.Array:
-    text = f"{instruction}.approx.ftz.f32 $0, $1;"
-    return inline(lambda x: ptx(text, x, results=[f32()], pure=True), x, returns=[_SCALAR])[0]
-
-
-def exp2(x: jax.Array) -> jax.Array:
-    return jnp.exp2(x) if interpreted() else _approximate("ex2", x)
-
-
 def rsqrt(x: jax.Array) -> jax.Array:
-    return jax.lax.rsqrt(x) if interpreted() else _approximate("rsqrt", x)
+    if interpreted():
+        return jax.lax.rsqrt(x)
+    text = "rsqrt.approx.ftz.f32 $0, $1;"
+    return inline(lambda x: ptx(text, x, results=[f32()], pure=True), x, returns=[_SCALAR])[0]

@@ -53,9 +53,9 @@ class Vector(enum.IntEnum):
     BETA = 5
     Q_NORM = 6
     READER = 7  # what a token's row of the system is multiplied by
-    G = 8  # as it was given; then free
-    TOTAL = 9  # the last LOG_DECAY
-    SUMS = 10  # of g over each warp's tokens, for each channel: eight slots
+    G = 8  # as it was given; then the last LOG_DECAY
+    WRITER = 8  # and then what its column is multiplied by
+    SUMS = 9  # of g over each warp's tokens, for each channel: eight slots
 
 
 def padded_width(spec: Spec) -> int:
@@ -92,7 +92,9 @@ class Stage:
     SLOTS = Vector.SUMS + 8
 
     @classmethod
-    def buffers_for(cls, spec: Spec, stages: int, dtype: jnp.dtype, interpret: bool) -> Buffers[Any]:
+    def buffers_for(
+        cls, spec: Spec, stages: int, dtype: jnp.dtype, interpret: bool
+    ) -> Buffers[Any]:
         return Buffers(
             smem.tile_buffer(stages, 3 * CHUNK, spec.dim_k, dtype),
             smem.tile_buffer(stages, CHUNK, 4 * CHUNK, dtype),

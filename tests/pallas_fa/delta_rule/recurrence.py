@@ -21,13 +21,15 @@ class Case:
     kda: bool = False
     layout: str = "BSND"
     padding: int = 0  # tokens of NaN after each sequence, besides those up to the longest
-    decay: str = "gentle"  # or "none", "faint", "steep", "mixed"
+    decay: str = "gentle"  # or "none", "faint", "bounded", "steep", "mixed"
     beta: float | None = None  # for all tokens, which then have one key
     spread: float = 0.0  # of the keys around that one
     normalize_qk: bool = True
     state: bool = True
     slots: tuple[int, ...] | None = None
     dtype: str = "bfloat16"
+    g_dtype: str = "float32"
+    size: float = 1.0  # of q and k
     gradients: bool = True
 
     @property
@@ -59,7 +61,7 @@ def draw(case, seed=0):
     rng, (heads_k, heads_v), (dim_k, dim_v) = np.random.default_rng(seed), case.heads, case.dims
     normal = functools.partial(rng.standard_normal, dtype=np.float32)
     rows = len(case.lengths), max(case.lengths)
-    q, k = (normal((*rows, heads_k, dim_k)) for _ in range(2))
+    q, k = (case.size * normal((*rows, heads_k, dim_k)) for _ in range(2))
     v, dout = (normal((*rows, heads_v, dim_v)) for _ in range(2))
     beta = rng.random((*rows, heads_v), np.float32) * (rng.random((*rows, heads_v)) > 0.1)
     if case.beta:
@@ -70,6 +72,8 @@ def draw(case, seed=0):
     g = -(10 ** (rates + rng.uniform(-1, 0.5, rows + rates.shape)))
     if case.decay in ("none", "faint"):
         g *= 0 if case.decay == "none" else 0.01
+    elif case.decay == "bounded":  # some channels stay at GLM-5.3's bound
+        g = np.maximum(g * 3000, -5)
     elif case.decay == "steep":
         g = -rng.uniform(3, 9, g.shape)
     elif case.decay == "mixed":  # a few tokens forget all, between many that forget little
@@ -77,7 +81,7 @@ def draw(case, seed=0):
     states = max(case.slots) + 2 if case.slots else rows[0]
     state, dstate = (normal((states, heads_v, dim_k, dim_v)) for _ in range(2))
     q, k, v, dout = (x.astype(jnp.dtype(case.dtype)) for x in (q, k, v, dout))
-    inputs = {"q": q, "k": k, "v": v, "g": np.float32(g), "beta": beta}
+    inputs = {"q": q, "k": k, "v": v, "g": g.astype(jnp.dtype(case.g_dtype)), "beta": beta}
     return inputs | ({"initial_state": state} if case.state else {}), (dout, dstate)
 
 

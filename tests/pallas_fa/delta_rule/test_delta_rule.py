@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_fa import gated_delta_rule
+from pallas_fa.delta_rule import problem
 from tests import jax_internals
 from tests.pallas_fa.delta_rule import recurrence
 from tests.pallas_fa.delta_rule.recurrence import TOKEN_ARRAYS, Case, check, draw, program
@@ -21,6 +22,9 @@ CASES = {
     "ragged": Case((65, 0, 1, 128, 700), (1, 3), (96, 128), layout="TND", decay="steep"),
     "ragged-kda": Case((70, 0, 5), (1, 2), (72, 40), True, "TND", padding=3, decay="mixed"),
     "steep-kda": Case((200,), (1, 1), WIDE, kda=True, decay="steep", layout="BNSD"),
+    "bounded-kda": Case((130, 200), (32, 32), WIDE, True, decay="bounded", g_dtype="bfloat16"),
+    "large-kda": Case((70,), kda=True, decay="bounded", size=1e4, gradients=False),
+    "small-kda": Case((70,), kda=True, decay="bounded", size=1e-4, gradients=False),
     "plain": Case((100,), (1, 1), normalize_qk=False, state=False, decay="none"),
     "plain-kda": Case((100,), (1, 1), kda=True, normalize_qk=False, state=False),
     "many-heads": Case((130, 64, 200), (12, 36), WIDE, padding=1),
@@ -35,12 +39,9 @@ CASES = {
     "decode-float16": Case((2, 2), kda=True, state=False, dtype="float16", gradients=False),
     "decode-gradients": Case((1, 2), (1, 2), WIDE),
 }
-# One key for a whole sequence, with no decay: the triangular system is at its worst.
-REPEATED = {
-    f"{beta}{'-kda' * kda}": Case((128,), kda=kda, decay="none", beta=beta, gradients=False)
-    # At 2 nothing is ever forgotten, so KDA's rounding of the normalised key would compound.
-    for beta, kda in ((1.0, False), (1.0, True), (1.9, False), (1.9, True), (2.0, False))
-}
+# Nearly one key for a whole sequence, and little decay: the triangular system is at its worst.
+REPEATED = [(1.0, 0, "none"), (1.9, 0, "none"), (2.0, 0, "none"), (2.0, 0.01, "none")]
+REPEATED += [(1.99, 0.003, "none"), (2.0, 0, "faint"), (2.0, 0.1, "faint")]
 ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -92,17 +93,30 @@ def test_the_interpreted_kernels_agree_and_have_no_race(name, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["xla", ON_GPU])
-@pytest.mark.parametrize("name", quick(REPEATED, "1.9"))
-def test_repeated_keys_stay_stable(name, backend):
-    case = dataclasses.replace(REPEATED[name], dtype="float32" if backend == "xla" else "bfloat16")
-    check(case, run(case, backend=backend), 1e-3 if backend == "xla" else 5e-2)
+@pytest.mark.parametrize("kda", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("length", quick([128, 2048], 128))
+def test_repeated_keys_lose_only_what_16_bit_updates_must(length, kda, backend):
+    gradients = backend == "gpu"
+    base = Case((length,), kda=kda, gradients=gradients)
+    function = jax.jit(program(base, backend=backend)[0])
+    for beta, spread, decay in REPEATED:
+        case = dataclasses.replace(base, beta=beta, spread=spread, decay=decay)
+        allowed = 1e-2 + 3 * recurrence.rounding_error(case) * (backend == "gpu")
+        check(case, function(*program(case)[1]), allowed)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kda", [False, True])
-def test_repeated_keys_do_not_blow_up_over_many_chunks(kda):
-    case = Case((2048,), kda=kda, decay="none", beta=1.99, gradients=False)
-    check(case, run(case, backend="gpu"), 0.15)
+@pytest.mark.parametrize(
+    ("case", "interpret"),
+    [
+        pytest.param(Case((129,), dims=(8, 8), state=False), True, marks=pytest.mark.slow),
+        pytest.param(Case((70, 200), (1, 1), (8, 8), True, "TND", 1), True, marks=pytest.mark.slow),
+        pytest.param(Case((331, 0, 700), (1, 2), WIDE, False, "TND", 3), False, marks=ON_GPU.marks),
+        pytest.param(Case((331, 90), (1, 2), WIDE, True, padding=70), False, marks=ON_GPU.marks),
+    ],
+)
+def test_gradients_resume_from_checkpoints(case, interpret, monkeypatch):
+    monkeypatch.setattr(problem, "_SEGMENT_CHUNKS", (1 if interpret else 2, 1))
+    check(case, run(case, backend="gpu", interpret=interpret))
 
 
 @pytest.mark.gpu
@@ -168,12 +182,29 @@ def test_vmap_of_gradients(backend):
     check(case, {name: x[1] for name, x in results.items()})
 
 
-def test_a_gradient_keeps_only_the_inputs():
-    inputs = draw(Case((640,)))[0]
-    _, pull_back = jax.eval_shape(
-        functools.partial(jax.vjp, lambda x: gated_delta_rule(**x, backend="xla")), inputs
-    )
-    assert sum(x.size for x in jax.tree.leaves(pull_back)) <= sum(x.size for x in inputs.values())
+def long_call(backend):
+    """Its `vjp`, its arguments' shapes, and the bytes of one float32 state for each chunk."""
+    x = jax.ShapeDtypeStruct((1, 32768, 32, 128), jnp.bfloat16)
+    gate = jax.ShapeDtypeStruct(x.shape[:3], jnp.float32)
+    call = functools.partial(gated_delta_rule, backend=backend)
+    return functools.partial(jax.vjp, call), (x, x, x, gate, gate), x.size // 64 * 128 * 4
+
+
+def nbytes(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("backend", ["xla", "gpu"])
+def test_a_gradient_keeps_little_besides_the_inputs(backend):
+    vjp, inputs, all_states = long_call(backend)
+    assert nbytes(jax.eval_shape(vjp, *inputs)[1]) <= nbytes(inputs) + all_states // 32
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_holds_few_states_at_a_time():
+    vjp, inputs, all_states = long_call("gpu")
+    step = jax.jit(lambda *x: (lambda out, pull_back: (out, pull_back(x[2])))(*vjp(*x)))
+    assert step.lower(*inputs).compile().memory_analysis().temp_size_in_bytes < all_states // 4
 
 
 @pytest.mark.parametrize("lengths", [(0, 0), ()])
@@ -189,6 +220,7 @@ def test_no_tokens_leave_the_state_as_it_is(lengths):
     [
         ("ragged", "gpu", "cuda", 3),
         ("ragged-kda", "gpu", "cuda", 5),
+        ("bounded-kda", "gpu", "cuda", 3),
         ("decode-pooled", "gpu", "cuda", 1),
         ("padded", "auto", "tpu", 0),
         ("ragged-kda", "auto", "tpu", 0),
