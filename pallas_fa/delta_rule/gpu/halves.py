@@ -154,10 +154,10 @@ def accumulate(stage: Stage, g: jax.Array, squares: list[jax.Array]) -> tuple[ja
         least = functools.reduce(arith.minnumf, totals, odd)
         return [results, sums.emit_any_below(least, -_RANGE)]
 
-    (warp, channel), odd = _own(stage.width), odd * (-2 * _RANGE)
-    (odd,) = launch.inline(lambda pair: [arith.addf(*pair)], odd, returns=[scalar])
+    (warp, channel), too_steep = _own(stage.width), odd * (-2 * _RANGE)
+    (forced,) = launch.inline(lambda pair: [arith.addf(*pair)], too_steep, returns=[scalar])
     at = vectors.address(*stage.slot(Vector.SUMS)) + warp * _WARP_BYTES + 4 * channel
-    log_decay, steep = _inline(emit, g, at, odd, returns=[g, INT32_SCALAR])
+    log_decay, steep = _inline(emit, g, at, forced, returns=[g, INT32_SCALAR])
     return log_decay, steep != 0
 
 

@@ -65,7 +65,7 @@ def _scan(
     tokens: Tokens[jax.Array],
     lengths: Lengths[jax.Array],
     interpret: bool,
-) -> dict[Mode, Results[Any]]:
+) -> dict[Mode, Results]:
     widened, prepared = _with_float32_gates(tokens), None
     tokens = widened._replace(g=tokens.g) if spec.per_channel else widened
     if spec.per_channel and not scan.prepares(spec, len(scans), interpret):
@@ -110,9 +110,7 @@ def backward(
     tokens, num_sms = _with_float32_gates(tokens), backends.num_sms(interpret)
     results = Tokens(*(jax.new_ref(lax.empty(x.shape, x.dtype)) for x in tokens))
 
-    def run(
-        spec: Spec, lengths: Lengths[jax.Array], state: jax.Array | None, dstate: jax.Array | None
-    ) -> jax.Array | None:
+    def run(spec: Spec, lengths: Lengths[jax.Array], state: Any, dstate: Any) -> jax.Array:
         """Fills in some tokens' gradients, and returns that of the state before them."""
         scans: scan.Scans = {
             "replay": scan.Scan(tokens.v, state),
@@ -135,7 +133,7 @@ def backward(
 
 def _by_segment(
     spec: Spec,
-    run: Callable[..., jax.Array | None],
+    run: Callable[..., jax.Array],
     lengths: Lengths[jax.Array],
     initial: jax.Array | None,
     checkpoints: jax.Array,
@@ -147,7 +145,7 @@ def _by_segment(
     count = (sequences.span.max() + size - 1) // size if spec.ragged else cdiv(spec.extent, size)
     states, zeros = lax.collapse(checkpoints, 0, 2), jnp.zeros(spec.state_shape, jnp.float32)
 
-    def step(index: jax.Array, dstate: jax.Array) -> jax.Array | None:
+    def step(index: jax.Array, dstate: jax.Array) -> jax.Array:
         offset = jnp.int32((count - 1 - index) * size)
         state = states.at[spec.checkpoint(sequences, offset)].get(mode="clip")
         state = jnp.where(offset > 0, state, zeros if initial is None else initial)

@@ -99,7 +99,7 @@ def scan(
     prepared: Prepared[jax.Array] | None,
     lengths: Lengths[jax.Array],
     interpret: bool,
-) -> dict[Mode, Results[jax.Array]]:
+) -> dict[Mode, Results]:
     """The scans run side by side. `spec.return_state` does not apply to a replay."""
     dtype, preparing = tokens.q.dtype, spec.per_channel and prepared is None
     config = _PREPARING if preparing else _choose(spec, len(scans), interpret)
@@ -128,7 +128,7 @@ def scan(
         tokens: Tokens[Ref],
         prepared: Prepared[Ref] | None,
         lengths: Lengths[Ref],
-        results: dict[Mode, Results[Ref]],
+        results: dict[Mode, Results],
         buffers: Buffers[Ref],
         pipelines: list[Pipeline],
         _: PingPong,
@@ -166,7 +166,7 @@ def _roles(
     tokens: Tokens[Ref],
     prepared: Prepared[Ref] | None,
     own: Scan[Ref],
-    results: Results[Ref],
+    results: Results,
 ) -> list[Role]:
     def for_each_solved(job: Callable[[Work, jax.Array], None]) -> Callable[[], None]:
         first, stride = (0, 1) if work.rank is None else (work.rank, 2)

@@ -7,7 +7,7 @@ so that every matmul takes its left operand from the registers of the one before
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,13 @@ from pallas_fa.delta_rule.gpu.work import Vector, Work, padded_width
 from pallas_fa.delta_rule.problem import CHUNK, Tokens
 
 
-class Results[T](NamedTuple):
-    out: T | None  # a replay's updates are (chunk, head, token, value channel)
-    state: T | None
+class Results(NamedTuple):
+    """Arrays, Refs or shapes. None where a scan has no such result."""
+
+    out: Any  # a replay's updates are (chunk, head, token, value channel)
+    state: Any
     # Forwards, the checkpoints. Else (chunk, head, value channel, key channel), in 16 bits.
-    earlier_states: T | None
+    earlier_states: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class _Step:
     """One chunk, for one scanner."""
 
     work: Work
-    results: Results[Ref]
+    results: Results
     scanner: jax.Array
     index: jax.Array
 
@@ -187,7 +189,7 @@ class _Step:
 
 
 def scan_sequence(
-    work: Work, tokens: Tokens[Ref], initial: Ref | None, results: Results[Ref], scanner: jax.Array
+    work: Work, tokens: Tokens[Ref], initial: Ref | None, results: Results, scanner: jax.Array
 ) -> None:
     spec, sequence, column = work.spec, work.sequence, work.column + scanner * ROWS
 

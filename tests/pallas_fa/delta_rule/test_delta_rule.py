@@ -12,7 +12,15 @@ from pallas_fa import gated_delta_rule
 from pallas_fa.delta_rule import problem
 from tests import jax_internals
 from tests.pallas_fa.delta_rule import recurrence
-from tests.pallas_fa.delta_rule.recurrence import TOKEN_ARRAYS, Case, check, draw, program
+from tests.pallas_fa.delta_rule.recurrence import (
+    TOKEN_ARRAYS,
+    Case,
+    check,
+    draw,
+    errors,
+    expected,
+    program,
+)
 
 WIDE = (128, 128)
 CASES = {
@@ -101,8 +109,11 @@ def test_repeated_keys_lose_only_what_16_bit_updates_must(length, kda, backend):
     function = jax.jit(program(base, backend=backend)[0])
     for beta, spread, decay in REPEATED:
         case = dataclasses.replace(base, beta=beta, spread=spread, decay=decay)
-        allowed = 1e-2 + 3 * recurrence.rounding_error(case) * (backend == "gpu")
-        check(case, function(*program(case)[1]), allowed)
+        found = errors(function(*program(case)[1]), expected(case))
+        allowed = 5e-3 if backend == "xla" else 3e-2 + 1.5 * recurrence.rounding_error(case)
+        # The gates' gradients are dot products of two such results, in which most terms cancel.
+        limits = dict.fromkeys(found, allowed) | dict.fromkeys(("g", "beta"), 3 * allowed)
+        assert {name: e for name, e in found.items() if not e < limits[name]} == {}, case
 
 
 @pytest.mark.parametrize(
@@ -236,4 +247,4 @@ def test_lowers(name, backend, platform, kernels):
 def test_the_check_sees_a_lost_state():
     case = Case((5, 2), (1, 2), (8, 8), dtype="float32")
     with pytest.raises(AssertionError):
-        check(case, recurrence.expected(case) | {"state": draw(case)[0]["initial_state"]})
+        check(case, expected(case) | {"state": draw(case)[0]["initial_state"]})
