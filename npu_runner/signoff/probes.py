@@ -27,7 +27,16 @@ from npu_runner.capture.calls import tensors_in
 from npu_runner.capture.steps import CACHES
 from npu_runner.core.tensors import Arrays
 from npu_runner.signoff import rounding, weights
-from npu_runner.signoff.cases import PROBE, ROTARY_BASE, ROUNDING, Call, Place, is_float, widened
+from npu_runner.signoff.cases import (
+    EXPECTED,
+    PROBE,
+    ROTARY_BASE,
+    ROUNDING,
+    Call,
+    Place,
+    is_float,
+    widened,
+)
 from npu_runner.signoff.observer import Observer
 from npu_runner.signoff.recording import Recording
 from npu_runner.signoff.walk import Walk, as_array, like, placed
@@ -102,7 +111,7 @@ def _groups(golden: Recording, model: nn.Module) -> Iterator[list[tuple[Call | N
     calls = golden.calls[: golden.roots[0].order + 1]
     # A result that is handed on or returned as it is, is judged there as a whole.
     handed = {place[0] for x in calls for place in x.inputs.values() if place[1] == "out"}
-    handed |= {x.order for x in calls if x.choices or _is_returned(golden, x)}
+    handed |= {x.order for x in calls if x.choices or _is_kept_by_parent(golden, x)}
     by_layer: dict[str | None, dict[str, Call | None]] = collections.defaultdict(dict)
     for call in calls:
         if not (call.parent is None or call.is_layer or call.is_table or call.order in handed):
@@ -122,12 +131,12 @@ def _groups(golden: Recording, model: nn.Module) -> Iterator[list[tuple[Call | N
             yield [(owner, path) for path, owner in filter(None, turn)]
 
 
-def _is_returned(golden: Recording, call: Call) -> bool:
+def _is_kept_by_parent(golden: Recording, call: Call) -> bool:
     if call.parent is None or not call.outputs:
         return True
     own, parent = golden.value(call.order, call.outputs[0]), golden.calls[call.parent]
-    results = (golden.value(parent.order, slot) for slot in parent.outputs)
-    return any(x.size == own.size and np.array_equal(x.ravel(), own.ravel()) for x in results)
+    held = (x for name, x in golden.held[parent].items() if name.startswith(EXPECTED))
+    return any(x.size == own.size and np.array_equal(x.ravel(), own.ravel()) for x in held)
 
 
 def _chain(golden: Recording, call: Call) -> list[Call]:
@@ -238,6 +247,8 @@ class _Prober(Observer):
             trace.changed += is_changed
             if is_end or is_changed:
                 trace.changes[place] = change * (_BASE_GAIN if self.tables else 1)
+            if is_end and is_changed and not got.any():  # from here on it is that module's probe
+                self._closed.add(trace.chain[-1])
 
     def settle(
         self, owner: Call, about: Json, scores: np.ndarray, indices: np.ndarray
