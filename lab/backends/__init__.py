@@ -14,6 +14,8 @@ from npu_runner.core.supervisor import Launch
 from npu_runner.store import Run, check_name
 
 REFERENCE = "reference"
+# The keys of `--option` that some backend reads
+OPTIONS = ("abi", "compile", "device", "framework", "kernel", "op", "timer", "torch_device")
 RUNNER = "npu_runner"
 
 

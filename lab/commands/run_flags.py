@@ -11,6 +11,7 @@ from lab.commands import options
 from lab.compare.display import Display, wrapped
 from lab.compare.judging import Policy
 from lab.compare.rows import Row, compare_case
+from lab.ops.op import refuse_unknown
 from npu_runner.store import Case, Store, StoreError
 
 
@@ -50,6 +51,7 @@ class RunFlags:
             key, equals, value = item.partition("=")
             if not (key and equals):
                 raise ValueError(f"--option {item} must be KEY=VALUE")
+            refuse_unknown("key of --option", [key], backends.OPTIONS)
             given[key] = value
         if self.sample_rows is not None:
             given["sample_rows"] = str(self.sample_rows)

@@ -104,10 +104,11 @@ def read_tensors(
     return found
 
 
-def fit(op: Op, names: Collection[str]) -> tuple[bool, int, int]:
+def fit(op: Op, names: Collection[str]) -> tuple[int, bool, int, int]:
     """Ranks the ops that tensors of these names may be for."""
     inputs, outputs = (len({*names} & {*its}) for its in (op.inputs, op.outputs))
-    return 0 < inputs == len(op.inputs), inputs, outputs
+    known = len({*names} & {*op.signature.tensors, *op.outputs}) if inputs else 0
+    return known, 0 < inputs == len(op.inputs), inputs, outputs
 
 
 def _short(key: str, stems: Collection[str]) -> str:

@@ -86,7 +86,8 @@ def built_in_case(
         raise ValueError(f"--{flags[0]} does not apply here: it is a tensor of {op_name}")
     for key in found.keys() - formats.dtypes.keys():
         found[key] = arrays.in_dtype(op, key, found[key], formats.common, cast=True)
-    implied: dict[str, object] = {"layout": "BSND"} if "layout" in op.signature.options else {}
+    layout = "TND" if found.get("cu_seqlens_q", params.get("cu_seqlens_q")) is not None else "BSND"
+    implied: dict[str, object] = {"layout": layout} if "layout" in op.signature.options else {}
     for key, row in op.signature.results.items():
         if row.needs in op.signature.names("hint") and row.needs not in params:
             implied[row.needs] = key in results or not results

@@ -84,6 +84,7 @@ def drawn(
     """
     signature, own = op.signature, values.float_dtype(dtype)
     settings = {key: value for key, value in settings.items() if value is not None}
+    _require_memory(op, name, settings, own.itemsize)  # before a setting draws anything
     for key, value in settings.items():
         if callable(value):
             others = {"dtype": own, **signature.defaults, **settings}
@@ -111,6 +112,13 @@ def drawn(
                 given[key] = random(key, shapes[result], values.Normal())
         made = checked(op, name, given, seed=seed)
     return made.sharpened() if sharp else made
+
+
+def _require_memory(op: Op, name: str, settings: Arguments, itemsize: int) -> None:
+    """For the first input, as far as its sizes are plain numbers."""
+    axes = (op.signature.row(op.inputs[0]).axes or "").split()
+    sizes = (settings[axis] for axis in axes if isinstance(settings.get(axis), int))
+    room.require_memory(name, math.prod(sizes) * itemsize)
 
 
 def checked(

@@ -3,6 +3,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from lab import cases
+from lab.ops import OPS, recipe
 from npu_runner.store import Store
 from tests.lab.workbench import honest_outputs, oplab, small, store_of
 
@@ -128,3 +129,30 @@ def test_a_truncated_file_or_a_pickle_is_refused_by_name(file, kept, store, tmp_
     path.write_bytes(path.read_bytes()[:kept])
     refused = add(store, path)
     assert refused.status == 2 and file in refused.err and not store.root.exists()
+
+
+def sample(op, name, **changes):
+    return recipe.drawn(OPS[op], "x", **OPS[op].samples[name] | changes).inputs()
+
+
+def test_experts_come_as_transformers_and_ascend_keep_them(store, tmp_path):
+    ours = sample("moe", "int8", I=32)
+    theirs = {"gate_up_proj": ours["w_in"].mT, "down_proj": ours["w_out"].mT}
+    theirs |= {name: x[:, 0] if "scale" in name else x for name, x in ours.items()}
+    del theirs["w_in"], theirs["w_out"]
+    assert add(store, saved(tmp_path / "x.safetensors", theirs)).status == 0
+    np.testing.assert_equal(store.read_inputs(store.read_case("x")), ours)
+
+
+def test_an_unknown_tensor_is_named_under_the_op_that_knows_the_others(store, tmp_path):
+    given = {"x": np.ones((2, 2), "f"), "weight": np.ones((1, 2, 2), "f"), "group_list": np.ones(1)}
+    assert "those of grouped_matmul" in add(store, saved(tmp_path / "x.npz", given)).err
+
+
+def test_a_delta_rule_comes_as_fla_packs_it_but_not_before_its_gate(store, tmp_path):
+    ours = sample("gated_delta_rule", "ragged-kda", S=5)
+    theirs = {name: x if x.ndim == 1 else x[None] for name, x in ours.items()}
+    assert add(store, saved(tmp_path / "x.safetensors", theirs)).status == 0
+    np.testing.assert_equal(store.read_inputs(store.read_case("x")), ours)
+    raw = saved(tmp_path / "raw.safetensors", theirs | {"g": -theirs["g"]})
+    assert "g is above 0" in add(store, raw).err

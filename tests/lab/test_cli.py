@@ -126,3 +126,8 @@ def test_a_cell_stays_text_in_every_format(text):
     ((first, second),) = csv.reader(io.StringIO(output.csv_line(rows[0].values())))
     assert not first.lstrip().startswith("=") and first.endswith(output.printable(text))
     assert second == "end" and json.loads(json.dumps(output.plain(rows))) == rows
+
+
+def test_a_misspelt_option_is_refused(tmp_path):
+    refused = oplab("moe", "--option", "compil=true", "--store", tmp_path)
+    assert refused.status == 2 and "compile" in refused.err

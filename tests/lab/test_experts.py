@@ -204,6 +204,7 @@ def test_shrinking_keeps_each_weights_scale():
         ({"grad": True}, "no gradients"),
         ({"w_in_scale": np.ones((6, 3, 1), np.float32)}, "or divide that"),
         ({"k": 7}, "at most the 6 experts"),
+        ({"T": 10**12}, "too large"),
     ],
 )
 def test_a_bad_layer_is_refused(changes, message):

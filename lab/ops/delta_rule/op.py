@@ -48,7 +48,19 @@ class DeltaRule(Op):
     def shapes(self, stored: Arguments) -> Shapes:
         if "dstate" in stored and "state" not in self.asked_for(stored):
             raise ValueError("dstate was given without return_state; give that too")
-        return super().shapes(stored)
+        shapes, g = super().shapes(stored), stored["g"]
+        is_given = all(isinstance(stored[name], np.ndarray) for name in self.inputs)
+        if is_given and (g > 0)[np.isfinite(_ranks(stored))].any():
+            raise ValueError("g is above 0; it must be the log of the decay, after any gate")
+        return shapes
+
+    def from_files(self, tensors: Tensors) -> Tensors:
+        """flash-linear-attention packs its sequences into a batch of one."""
+        q = np.shape(tensors.get("q", ()))
+        if "cu_seqlens_q" not in tensors or len(q) != 4 or q[0] != 1:
+            return tensors
+        by_token = [d + name for name in (*self.inputs, "out") for d in ("", "d")]
+        return {name: x[0] if name in by_token else x for name, x in tensors.items()}
 
     def asked_for(self, arguments: Arguments) -> list[str]:
         is_pooled = arguments.get("state_indices") is not None

@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 import ml_dtypes
 import numpy as np
 
+from lab import output
 from lab.faults import Fault
 from lab.ops import shrinkers
 from lab.ops.grouped_matmul import misrouting, reference
 from lab.ops.grouped_matmul.routed import Routed
 from lab.ops.values import Normal, Quantised, Random, Uniform
+from lab.verdicts.findings import Tensors
 from npu_runner.core.signature import Arguments, Signature, tensor
 from npu_runner.ops.grouped_matmul import GROUPED_MATMUL, sizes_within
 
@@ -31,7 +33,18 @@ _BY_ROW = Signature(
 @dataclasses.dataclass(frozen=True)
 class GroupedMatmul(Routed):
     by_row = ("x", "x_scale", "indices")
-    aliases: ClassVar[Mapping[str, str]] = {"per_token_scale": "x_scale"}
+    aliases: ClassVar[Mapping[str, str]] = {
+        **{"per_token_scale": "x_scale", "weight": "w", "y": "out", "dy": "dout"},
+    }
+
+    def from_files(self, tensors: Tensors) -> Tensors:
+        sizes, x = (tensors.get(name, np.zeros(0, int)) for name in ("group_sizes", "x"))
+        if x.ndim == 2 and sizes.sum() > len(x):
+            output.note(
+                f"note: group_sizes add up to {sizes.sum()}, but x has {len(x)} rows; if they are "
+                "running totals, as Ascend's group_list is by default, give their differences"
+            )
+        return super().from_files(tensors)
 
     def indices(self, arguments: Arguments) -> np.ndarray:
         return reference.groups_of(arguments["group_sizes"], len(arguments["x"]))

@@ -38,6 +38,14 @@ class Routed(Op):
         """(rows, k): each row's experts. One that is out of range is padding."""
         return np.asarray(arguments["indices"])
 
+    def from_files(self, tensors: Tensors) -> Tensors:
+        """Ascend's scales are (E, N) and (M,)."""
+        lacking = {name: x.ndim == (1 if name == "x_scale" else 2) for name, x in tensors.items()}
+        return {
+            name: x[:, None] if name.endswith("_scale") and lacking[name] else x
+            for name, x in tensors.items()
+        }
+
     def shapes(self, stored: Arguments) -> Shapes:
         shapes = super().shapes(stored)
         if "dout" in stored and any(name.endswith("_scale") for name in stored):

@@ -8,11 +8,13 @@ from typing import ClassVar
 import ml_dtypes
 import numpy as np
 
+from lab import output, room
 from lab.ops.grouped_matmul.op import scales, weights
 from lab.ops.grouped_matmul.routed import Routed
 from lab.ops.moe import faults, reference
 from lab.ops.op import Shapes
 from lab.ops.values import Normal
+from lab.verdicts.findings import Tensors
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.moe import ACTIVATION, MOE
 
@@ -23,7 +25,19 @@ class Moe(Routed):
     aliases: ClassVar[Mapping[str, str]] = {
         **{"hidden_states": "x", "topk_weights": "weights", "top_k_weights": "weights"},
         **dict.fromkeys(("topk_ids", "top_k_index", "expert_idx"), "indices"),
+        **dict.fromkeys(("gate_up_proj", "w1", "w13", "w13_weight"), "w_in"),
+        **dict.fromkeys(("down_proj", "w2", "w2_weight"), "w_out"),
+        **{"y": "out", "dy": "dout"},
     }
+
+    def from_files(self, tensors: Tensors) -> Tensors:
+        """transformers and vLLM keep the transposes. Only one way round can fit H, 2I and I."""
+        x, w_in, w_out = (np.shape(tensors.get(name, ())) for name in ("x", "w_in", "w_out"))
+        if len(w_out) == 3 and w_out[1:2] == x[1:] and w_in[1:] == (2 * w_out[2], w_out[1]):
+            output.note("note: the weights are (E, 2I, H) and (E, H, I), and were transposed")
+            names = ("w_in", "w_out", "w_in_scale", "w_out_scale", "dw_in", "dw_out")
+            tensors = {n: a.mT if n in names and a.ndim == 3 else a for n, a in tensors.items()}
+        return super().from_files(tensors)
 
     def shapes(self, stored: Arguments) -> Shapes:
         self.signature.check(stored)
@@ -39,6 +53,7 @@ def _indices(given: Arguments, rng: np.random.Generator) -> np.ndarray:
     """Distinct experts for each token, of which some are more popular than others."""
     if given["k"] > given["E"]:
         raise ValueError(f"k={given['k']} must be at most the {given['E']} experts")
+    room.require_memory("moe", 0, 3 * given["T"] * given["E"])
     scores = rng.gumbel(size=(given["T"], given["E"])) + rng.normal(0, 0.5, given["E"])
     return scores.argsort(axis=1)[:, ::-1][:, : given["k"]]
 
