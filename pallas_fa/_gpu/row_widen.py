@@ -26,10 +26,11 @@ from pallas_fa._gpu.launch import (
     thread_index,
 )
 from pallas_fa._gpu.row_gather import PASS_ROWS, Rows
-from pallas_fa._gpu.smem import SWIZZLE_BYTES, VECTOR_BYTES, Tile
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Index, Ref, Scratch, Value
 
 _PASS_BYTES = PASS_ROWS * SWIZZLE_BYTES
+_MOST_SCALES = 4  # of a row
 
 
 def landing_buffer(slots: int, dtype: DTypeLike) -> Scratch:
@@ -43,7 +44,8 @@ def _landing(buffer: Ref, slot: Index) -> jax.Array:
 def _copy(source: Ref, rows: Rows, column: Index, to: jax.Array, size: int, step: int) -> None:
     """So many bytes from each of this thread's rows, to places that are `step` apart."""
     stride = source.shape[1] * source.dtype.itemsize * (source.shape[0] > 1)
-    copy = "cp.async.cg.shared.global.L2::128B" if size == 16 else "cp.async.ca.shared.global"
+    cached = source.dtype == jnp.float32  # a scale's neighbours are of no use
+    copy = "cp.async.ca.shared.global" if cached else "cp.async.cg.shared.global.L2::128B"
     text = ".reg .pred none; .reg .b64 from;" + "".join(
         f"""setp.lt.s32 none, ${2 + n}, 0; mad.wide.s32 from, ${2 + n}, {stride}, $0;
         {copy} [$1 + {n * step}], [from], {size}, none;"""
@@ -65,23 +67,22 @@ def start(source: Ref, rows: Rows, column: Index, buffer: Ref, slot: Index) -> N
         _copy(source, rows, own, _landing(buffer, slot), 16, _PASS_BYTES)
 
 
-def start_scales(scale: Ref, rows: Rows, buffer: Ref, slot: Index) -> None:
-    """Starts copying each of the up to 8 columns of `scale[rows]` to a slot of a vector buffer.
+def scale_buffer(slots: int) -> Scratch:
+    return plgpu.SMEM((slots, ROWS, _MOST_SCALES), jnp.float32)
 
-    A `scale` of one row serves all.
-    """
+
+def start_scales(scale: Ref, row: jax.Array, buffer: Ref, slot: Index) -> None:
+    """Starts copying `scale[row]` for `row_gather.own_slot`. A `scale` of one row serves all."""
     columns = scale.shape[1]
     if interpreted():
-        values = scale[...].at[rows[0]].get(mode="clip")
-        buffer[pl.ds(slot, columns)] = jnp.where(rows[0] >= 0, values.T, 0)
-        return
-    column = thread_index() & 7
-    to = _scale_address(buffer, slot + column)
-    pl.when(column < columns)(lambda: _copy(scale, rows, column, to, 4, 4 * PASS_ROWS))
+        values = scale[...].at[row].get(mode="clip")
+        buffer[slot, :, pl.ds(0, columns)] = jnp.where(row[:, None] >= 0, values, 0)
+    else:
+        _copy(scale, [row], 0, _scale_address(buffer, slot, row_gather.own_slot()), 4 * columns, 0)
 
 
-def _scale_address(buffer: Ref, slot: Index) -> jax.Array:
-    return shared_address(buffer) + slot * VECTOR_BYTES + 4 * (thread_index() >> 3)
+def _scale_address(buffer: Ref, slot: Index, row: jax.Array) -> jax.Array:
+    return shared_address(buffer) + (slot * ROWS + row) * (4 * _MOST_SCALES)
 
 
 def commit() -> None:
@@ -99,17 +100,19 @@ def wait(later: int = 0) -> None:
 def widen(
     buffer: Ref,
     slot: Index,
-    scale: tuple[Ref, Index] | None,
+    scale: tuple[Ref, Index, int] | None,
     later: int,
     tile: Tile,
     stage: contextlib.AbstractContextManager[None],
 ) -> None:
     """Waits for all groups but the `later` ones, and reads a slot, which is then free.
 
-    Inside `stage`, it stores the values times their `scale`'s slot in a tile of two panels.
+    Inside `stage`, it stores the values in a tile of two panels, times a slot's column of `scale`.
     """
     if interpreted():
-        values = buffer[slot].astype(jnp.float32) * (scale[0][scale[1]][:, None] if scale else 1)
+        values = buffer[slot].astype(jnp.float32) * (
+            scale[0][scale[1]][:, scale[2], None] if scale else 1
+        )
         with stage:
             tile.view[...] = values.astype(tile.dtype)
         return
@@ -127,7 +130,10 @@ def widen(
     target = tile.address() + panel * tile.panel_bytes + row * SWIZZLE_BYTES + (chunk << 4)
     wait(later)
     for n in range(ROWS // PASS_ROWS):
-        factor = load(_scale_address(*scale), 4 * n * PASS_ROWS, 1) if scale else []
+        factor = []
+        if scale:
+            offset = 4 * (n * PASS_ROWS * _MOST_SCALES + scale[2])
+            factor = load(_scale_address(*scale[:2], row), offset, 1)
         for half in range(2):
             words = load(source ^ 8 * half, n * _PASS_BYTES, 2)
             runs.append((target ^ 16 * half, n * _PASS_BYTES, words, factor))

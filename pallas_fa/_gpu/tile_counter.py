@@ -1,6 +1,7 @@
 """Dynamic tile scheduling: thread blocks take their next tile from an atomic counter."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,23 @@ def read_words(address: jax.Array, count: int) -> list[jax.Array]:
     return inline(emit, address, returns=[INT32_SCALAR] * count)
 
 
+def send(pipeline: Pipeline, count: jax.Array, value: jax.Array, stand_in: Ref) -> None:
+    """An int32, through a pipeline's `spare_word`, or in the interpreter a vector's first."""
+    pipeline.acquire(count)
+    if interpreted():
+        stand_in[0] = value
+    else:
+        write_words(pipeline.spare_word, value)
+    pipeline.publish(count)
+
+
+def receive(pipeline: Pipeline, count: jax.Array, stand_in: Any = None) -> jax.Array:
+    pipeline.wait(count)
+    value = stand_in[0] if interpreted() else read_words(pipeline.spare_word, 1)[0]
+    pipeline.release(count)
+    return value
+
+
 @dataclasses.dataclass(frozen=True)
 class TileCounter:
     """One warp fetches a block's next tile number, and its other warps read it from SMEM.
@@ -63,9 +81,4 @@ class TileCounter:
         return number
 
     def read(self, count: jax.Array) -> jax.Array:
-        if interpreted():
-            return count
-        self.pipeline.wait(count)
-        (number,) = read_words(self.pipeline.spare_word, 1)
-        self.pipeline.release(count)
-        return number
+        return count if interpreted() else receive(self.pipeline, count)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_fa._gpu import all_to_all, gmem, registers, row_widen, smem
+from pallas_fa._gpu import all_to_all, gmem, registers, row_widen, smem, thread_block
 from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, fence_for_async
 from pallas_fa._gpu.launch import ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, divide
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups, on_warps
@@ -119,6 +119,11 @@ def launch(
     )
     to_pv = PipelineShape(1, _PV_WARPGROUPS, producer_warps=WARPGROUP_WARPS)
     loads = kv._replace(stages=budget.stages), k_rope._replace(stages=_ROPE_STAGES), q
+    used = to_pv._replace(consumers=1 + _PV_WARPGROUPS) if inputs.lists else None
+    shapes, names = jax.tree.flatten(
+        Pipelines(*loads, to_pv, to_pv, to_pv, loads[0] if inputs.v else None, used),
+        is_leaf=lambda x: isinstance(x, PipelineShape),
+    )
     q_columns = LATENT_DIM - budget.held_parts * PART_COLUMNS + (spec.rope_dim or 0)
     parts = smem.tile_buffer(budget.stages, BLOCK_KEYS, PART_COLUMNS, spec.dtype)
     buffers = [
@@ -127,7 +132,8 @@ def launch(
         smem.tile_buffer(_ROPE_STAGES, BLOCK_KEYS, ROPE_DIM, spec.dtype) if spec.rope_dim else None,
         smem.tile_buffer(1, ROWS, q_columns, spec.dtype),
         row_widen.landing_buffer(budget.slots, inputs.kv.values.dtype) if budget.slots else None,
-        smem.vector_buffer(2 * PARTS) if budget.slots else None,
+        row_widen.scale_buffer(2) if budget.slots else None,
+        thread_block.vector(1) if inputs.lists and planned.interpret else None,
         smem.tile_buffer(1, ROWS, BLOCK_KEYS, spec.dtype),
         smem.vector_buffer(_LSE_SLOTS[-1] + 1),
     ]
@@ -142,9 +148,8 @@ def launch(
     ) -> list[Role]:
         sm, (*loaded, probs, vectors) = lax.axis_index("sm"), buffers
         producer = Producer(spec, tiling, work_tiles, sm, inputs.scores, inputs.block_table)
-        shared = ThreadBlock(
-            producer, inputs, budget.held_parts, splits, Pipelines(*pipelines), *loaded
-        )
+        named = jax.tree.unflatten(names, pipelines)
+        shared = ThreadBlock(producer, inputs, budget.held_parts, splits, named, *loaded)
         own = _Consumers(
             shared, results, budget.eager_pv, Tile(probs, 0, ROWS, BLOCK_KEYS), vectors
         )
@@ -160,7 +165,6 @@ def launch(
         return [_then_sync(own.run_qk), own.run_pv, _then_sync(load)]
 
     warpgroups = list(map(Warpgroups, (1, _PV_WARPGROUPS, 1), budget.registers))
-    shapes = [*loads, to_pv, to_pv, to_pv, *loads[: inputs.v is not None]]
     kernel = Kernel(
         "latent_attention",
         planned.plan.num_sms,
@@ -348,8 +352,7 @@ class _Consumers:
 
         def run_tile(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             row, tiles, blocks = carry
-            work = shared.own_split(read_work_tile(WorkTile, shared.producer.work_tiles, row))
-            work = shared.trimmed(work)
+            work = shared.trimmed(read_work_tile(WorkTile, shared.producer.work_tiles, row), tiles)
             stop = blocks + stop_block(work) - work.n_block_min
             outs = lax.fori_loop(
                 blocks,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu import tma
+from pallas_fa._gpu import tile_counter, tma
 from pallas_fa._gpu.barriers import Pipeline
 from pallas_fa._gpu.launch import ROWS
 from pallas_fa._gpu.smem import Tile
@@ -62,6 +62,7 @@ class Pipelines[T](NamedTuple):
     tile_end: T  # the output's factor and the LSE
     turn: T  # only ever published: the PV matmul may start
     v: T | None = None  # with it, the QK warpgroup releases the parts of `kv`
+    used: T | None = None  # where the blocks of a tile's list that have a used slot end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,8 @@ class ThreadBlock:
     k_rope: Ref
     q: Ref
     landing: Ref  # for gathered 8-bit rows
-    scales: Ref  # of those: a slot for each part of two blocks
+    scales: Ref  # of those, for two blocks
+    used: Ref  # only the interpreter has it
 
     def part(self, position: jax.Array) -> Tile:
         return Tile(self.kv, self.pipelines.kv.stage(position), BLOCK_KEYS, PART_COLUMNS)
@@ -109,18 +111,18 @@ class ThreadBlock:
         first = lax.axis_index("rank") * blocks
         return work._replace(n_block_min=first, n_block_max=first + blocks)
 
-    def trimmed(self, work: WorkTile) -> WorkTile:
-        """Without the blocks after its list's last used slot."""
-        if (lists := self.inputs.lists) is None:
+    def trimmed(self, work: WorkTile, tiles: jax.Array) -> WorkTile:
+        """For a consumer: its split, without the blocks after the list's last used slot."""
+        if (pipeline := self.pipelines.used) is None:
             return work
-        used = lists.of_query(work.sequence).used_blocks(work.n_block_min, work.n_block_max)
-        return work._replace(n_block_max=used)
+        used = tile_counter.receive(pipeline, tiles, self.used)
+        return self.own_split(work)._replace(n_block_max=used)
 
     def for_each_work_tile(self, visit: Callable[[WorkTile, jax.Array, jax.Array], None]) -> Counts:
         """Runs `visit(work tile, tiles before it, blocks before it)`."""
 
         def step(work: WorkTile, counts: Counts) -> Counts:
-            work = self.trimmed(self.own_split(work))
+            work = self.trimmed(work, counts[0])
             visit(work, *counts)
             return counts[0] + 1, counts[1] + stop_block(work) - work.n_block_min
 
