@@ -40,7 +40,7 @@ _OPS = {
     "loss": "loss",
     "update": "update",
 }
-_loaded: list[Callable[[], Measured]] = []
+_loaded: list[Callable[[str], Measured]] = []
 
 
 def _config(job: Job) -> Config:
@@ -192,9 +192,11 @@ def load(job: Job, files: dict[str, Path]) -> dict[str, str]:
         for like in set(jax.tree.leaves(_caches(job, shape))):
             _filled.lower(noise, like, 0.0).compile()
 
-    def one(row: str, weights: Weights) -> Measured:
+    weights = functools.cache(lambda: make_weights(noise))
+
+    def one(row: str) -> Measured:
         shape, profile = job.rows[row], collections.defaultdict[str, float](float)
-        run = start(job, shape, programs[row], weights)
+        run = start(job, shape, programs[row], weights())
         result = np.asarray(run()).ravel()[: shared.COMPARED].astype(float).tolist()
         times = shared.timed(run, shape)
         for kernel, ms in launches(run):
@@ -202,16 +204,12 @@ def load(job: Job, files: dict[str, Path]) -> dict[str, str]:
         peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         return {"ms": times, "result": result, "profile": dict(profile), "peak_bytes": peak}
 
-    def each() -> Measured:
-        weights = make_weights(noise)
-        return {row: one(row, weights) for row in programs}
-
-    _loaded.append(each)
+    _loaded.append(one)
     return {"device": jax.devices()[0].device_kind}
 
 
-def measure() -> Measured:
-    return _loaded.pop()()
+def measure(row: str) -> Measured:
+    return _loaded[0](row)
 
 
 if __name__ == "__main__":

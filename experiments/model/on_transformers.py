@@ -1,5 +1,6 @@
 """A worker that times transformers' Qwen3.5-MoE, in the runner's Python."""
 
+import functools
 import importlib.metadata
 import sys
 from collections.abc import Callable
@@ -110,16 +111,16 @@ def load(job: Job) -> dict[str, str]:
     return {package: importlib.metadata.version(package) for package in packages}
 
 
-def measure() -> Measured:
-    model = _model(job := _loaded.pop())
+@functools.cache
+def _whole_model() -> Any:
+    return _model(_loaded[0])
 
-    def one(row: str) -> Measured:
-        run = _start(job, model, row)
-        result = run().ravel()[: shared.COMPARED].tolist()
-        times = shared.timed(lambda: run().ravel()[0].item(), job.rows[row])
-        return {"ms": times, "result": result, "peak_bytes": torch.cuda.max_memory_allocated()}
 
-    return {row: one(row) for row in job.rows}
+def measure(row: str) -> Measured:
+    run = _start(job := _loaded[0], _whole_model(), row)
+    result = run().ravel()[: shared.COMPARED].tolist()
+    times = shared.timed(lambda: run().ravel()[0].item(), job.rows[row])
+    return {"ms": times, "result": result, "peak_bytes": torch.cuda.max_memory_allocated()}
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ INFERENCE = {
 TRAINING = {"training step, 8192 tokens": Shape(1, 0, 8192)}
 TOLERANCE = 0.1  # of the logits' norm: rounding flips some of the routers' choices
 _TURN_S = 60
-_OTHERS_BYTES = 6e9  # on the card, at most, before a turn starts
+_OTHERS_BYTES = 8e9  # on the card before the turns start, with our own idle processes
 COLUMNS = {"case": "case", "layers": "layers"}
 COLUMNS |= {f"{key}_ms": f"{name} ms" for key, name in CONTENDERS.items()}
 COLUMNS |= {"ratio": "best peer ÷ ours", "spread": "spread", "difference": "difference"}
@@ -48,11 +48,11 @@ share of the norm; transformers' decodes start from another cache, and are left 
 
 **JAX without us** is the same model file, with our five calls replaced by \
 `experiments/model/without_us.py`: cuDNN's attention on a contiguous cache, tokamax's \
-`ragged_dot` with tuned tiles, `lax.top_k`, and a chunked delta rule in XLA. Unlike ours it \
-takes no ragged batch, pages or pool. Both JAX programs run as CUDA graphs, with XLA's \
-autotuning. **transformers** runs eagerly with `sdpa`, `grouped_mm` experts, fla's delta rule \
-and fused SGD. causal-conv1d has no wheel, so fla's convolution stands in for it, except in a \
-decode."""
+`ragged_dot` with tuned tiles (for one token, XLA's faster gather and sum), `lax.top_k`, and a \
+chunked delta rule in XLA. Unlike ours it takes no ragged batch, pages or pool. Both JAX \
+programs run as CUDA graphs, with XLA's autotuning. **transformers** runs eagerly with `sdpa`, \
+`grouped_mm` experts, fla's delta rule and fused SGD. causal-conv1d has no wheel, so fla's \
+convolution stands in for it, except in a decode."""
 
 
 def make_job(contender: str, config: Config, rows: dict[str, Shape], trains: bool) -> Job:
@@ -121,11 +121,6 @@ def run(jobs: Sequence[Job]) -> tuple[dict[str, dict[str, Measured]], dict[str, 
     """Each row's measurements by contender, the versions, and what failed."""
     measured, failures = collections.defaultdict[str, Measured](dict), []
     versions: dict[str, str] = {}
-
-    def failed(job: Job, error: Failed) -> None:
-        failures.append(f"{CONTENDERS[job.contender]} has no {' or '.join(job.rows)}: {error}")
-        output.note(failures[-1])
-
     with contextlib.ExitStack() as stack:
         folder, timers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for job in jobs:
@@ -135,18 +130,16 @@ def run(jobs: Sequence[Job]) -> tuple[dict[str, dict[str, Measured]], dict[str, 
             prepared = [pool.submit(_prepare, *x, folder) for x in zip(jobs, timers, strict=True)]
         with _whole_card():
             for job, timer, ready in zip(jobs, timers, prepared, strict=True):
-                start = time.monotonic()
-                try:
-                    versions |= ready.result()
-                    for row, found in timer.ask(_TURN_S, "measure").items():
-                        measured[row][job.contender] = found
-                        said = f"{statistics.median(found['ms']):.4g} ms"
-                        said += f", peak {(found['peak_bytes'] or 0) / 1e9:.0f} GB"
-                        output.note(f"{row}, {job.contender}: {said}")
-                except Failed as error:
-                    failed(job, error)
+                for row in job.rows:
+                    try:
+                        versions |= ready.result()
+                        found = measured[row][job.contender] = timer.ask(_TURN_S, "measure", row)
+                        peak = (found["peak_bytes"] or 0) / 1e9
+                        output.note(f"{row}, {job.contender}: {found['ms']} ms, {peak:.0f} GB")
+                    except Failed as error:
+                        failures.append(f"{row}, {CONTENDERS[job.contender]}: not run: {error}")
+                        output.note(failures[-1])
                 timer.close()
-                output.note(f"that turn took {time.monotonic() - start:.0f} s")
     return measured, versions, failures
 
 
