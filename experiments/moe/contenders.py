@@ -92,9 +92,10 @@ def tokamax(layer: Layer, arrays: Arrays) -> Entry:
     entry = on_matmul(matmul, layer, arrays)
     fits = layer.tokens * layer.k >= 64 * layer.experts and not (layer.hidden | layer.width) % 128
 
-    def tuned(*arguments: object) -> object:
-        sizes = {"block_m": 128, "block_n": 128, "block_k": 64, "num_stages": 4}
-        return dataclasses.replace(untuned(*arguments), **sizes)
+    def tuned(op: object, call: Any) -> object:
+        block_m = 128 if call.args[1].ndim == 3 else 64  # or the weights' gradients are garbage
+        sizes = {"block_m": block_m, "block_n": 128, "block_k": 64, "num_stages": 4}
+        return dataclasses.replace(untuned(op, call), **sizes)
 
     def call(*arguments: object) -> object:
         patch = mock.patch.object(Op, "_get_heuristics_config", tuned)

@@ -33,6 +33,10 @@ PEERS = {
     "tokamax": Contender(contenders.tokamax, "tokamax"),
     "JAX Pallas": Contender(contenders.jax_pallas),
 }
+_LOOSER = {
+    ("DeepGEMM", "fp8"): 0.1,  # it rounds the activations to FP8 too, twice
+    ("tokamax", "training"): 0.05,  # its weights' gradients are 1 to 2% off, tuned or not
+}
 METHOD = (
     f"{report.METHOD} Tensors are bfloat16. The routing is given, and its sort is timed. A decode "
     f"cycles through {ROUTINGS} routings, so that its weights are not in the L2 cache. Routing is "
@@ -83,10 +87,9 @@ def case(name: str, layer: Layer, group: str, *peers: str) -> Case:
     entered = {"ours": Contender(contenders.ours)}
     for peer in peers:
         process = layer.kind if peer == "DeepGEMM" else layer.hidden // 1024
-        entered[peer] = PEERS[peer]._replace(process=process)
+        tolerance = _LOOSER.get((peer, layer.kind))
+        entered[peer] = PEERS[peer]._replace(process=process, tolerance=tolerance)
     reference = Contender(functools.partial(contenders.ours, backend="xla"))
-    if layer.kind == "fp8":  # DeepGEMM rounds the activations to FP8 too, twice
-        entered["DeepGEMM"] = entered["DeepGEMM"]._replace(tolerance=0.1)
     make = functools.partial(inputs, layer)
     return Case(name, layer, make, entered, reference, group, tolerance=0.015)
 
