@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from pallas_fa import backends
+from pallas_fa.moe.halves import gate_and_up
 from pallas_fa.moe.limits import on_scalars
 from pallas_fa.moe.problem import Activation, Layer, Matrices, Product, swiglu
 from pallas_fa.moe.transforms import BACKENDS, GROUPED_MATMUL, MOE, Spec, Starts
@@ -257,7 +258,7 @@ def _matrices(stored: Stored, halves: int = 1) -> Matrices:
         scale = scale[:, :, None]
     elif scale is not None:  # an odd count of blocks has one that straddles the halves
         scale = _in_halves(jnp.repeat(scale, 2, 2) if scale.shape[2] % halves else scale, halves)
-    return Matrices(_in_halves(values, halves), scale)
+    return Matrices(gate_and_up(values) if halves == 2 else _in_halves(values, 1), scale)
 
 
 def _starts(*axes: tuple[Matrices, int]) -> Array:

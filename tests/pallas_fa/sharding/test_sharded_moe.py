@@ -60,6 +60,21 @@ def test_no_weight_is_gathered(kind, axes):
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [("data", {}), pytest.param(("model", "data"), QUANTISED, marks=pytest.mark.slow)],
+)
+def test_one_w_in_trades_halves_of_its_shards(kind, width, options):
+    layer, mesh = make_layer(12, 24, 16, 8, 2, dtype=FP32, **options), make_mesh(kind)
+    dy = None if options else layers.cotangent(layer)
+    cut = specs(layer, width=width) | {name: P() for name in layer if "scale" in name}
+    with jax.set_mesh(mesh):
+        results, used = run(layers.run_layer, place(mesh, layer, cut), dy)
+    layers.assert_close(results, layers.exact_layer(layer, dy), FP32)
+    assert options or used == {"all-reduce", "collective-permute"}
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_a_grouped_matmul_with_sharded_weights(kind):
     product, mesh = layers.make_product([3, 0, 9, 1, 0, 4, 2, 2], 24, 8, 6, FP32), make_mesh(kind)
     dy = np.random.default_rng(0).standard_normal((24, 6), FP32)
