@@ -66,7 +66,7 @@ def kernel(
         _jax_compat.patch_gpu_interpreter()
     alone = jax.sharding.get_abstract_mesh().size <= 1  # on a mesh, JAX reports false races
     checks = plgpu.InterpretGPUParams(detect_races=alone, out_of_bounds_reads=out_of_bounds_reads)
-    return plgpu.kernel(
+    launch = plgpu.kernel(
         traced,
         kernel_name=name,
         interpret=checks if interpret else None,
@@ -78,6 +78,25 @@ def kernel(
         ),
         **options,
     )
+    return launch if interpret else functools.partial(_apart_from_slices, launch)
+
+
+def _apart_from_slices(launch: Callable[..., Any], *args: object) -> Any:
+    """In a scan, XLA would fuse the kernel with the slices of the stacked arrays.
+
+    An array that is updated in place then loses its contents, and a kernel whose result is both
+    stacked and used runs twice.
+    """
+
+    def fence_refs() -> None:
+        for ref in jax.tree.leaves(args):
+            if isinstance(ref, jax.Ref):
+                ref[...] = lax.optimization_barrier(ref[...])
+
+    fence_refs()
+    results = launch(*args)
+    fence_refs()
+    return jax.tree.map(lax.optimization_barrier, results)
 
 
 def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> Any:

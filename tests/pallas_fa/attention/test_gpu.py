@@ -31,7 +31,7 @@ def test_a_prefill_with_static_lengths_is_one_launch_and_nothing_else():
     program = lowered(q, kv, kv, causal=True)
     assert launches(program) == 1
     operations = set(re.findall(r"stablehlo\.(\w+)", program.as_text()))
-    assert operations <= {"constant", "custom_call"}
+    assert operations <= {"constant", "custom_call", "optimization_barrier"}
 
 
 @pytest.mark.parametrize("dims", [(256, 256), (256, 128), (192, 192), (256, 192)])
@@ -64,7 +64,7 @@ def test_a_traced_serving_batch_launches_nothing_for_its_plan(batch, tokens):
     operations = set(re.findall(r"stablehlo\.(\w+)", program.as_text()))
     unused_clamps = {"slice", "convert", "subtract", "minimum", "maximum"}  # XLA removes them
     free = {"constant", "custom_call", "output_operand_alias", "reshape", "broadcast_in_dim"}
-    assert operations <= free | unused_clamps
+    assert operations <= free | {"optimization_barrier"} | unused_clamps
 
 
 @pytest.mark.parametrize(

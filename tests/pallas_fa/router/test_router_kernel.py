@@ -95,7 +95,9 @@ def test_lowers_for_cuda_to_one_call_on_the_logits_as_given(spec, dtype, tokens)
     text = jax.jit(call).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
     # An empty shared_weights is a constant with no elements.
     work = [line for line in text.splitlines() if "x0x" not in line or "custom_call" in line]
-    operations = re.findall(r"stablehlo\.(?!constant)\w+(?: @mosaic_gpu)?", "\n".join(work))
+    operations = re.findall(
+        r"stablehlo\.(?!constant|optimization)\w+(?: @mosaic_gpu)?", "\n".join(work)
+    )
     assert operations == ["stablehlo.custom_call @mosaic_gpu"]
 
 
