@@ -101,8 +101,9 @@ def _sketched(call: Recorded) -> Recorded:
     case["w_in"], case["w_out"] = case["x"].T @ x @ case["w_in"], case["w_out"] @ signs
     case |= {name: case[name][rows] for name in ("weights", "indices")}
     case |= {name: case[name] @ signs for name in case.keys() & {"b_out"}}
+    places = call.source.get("rows", range(len(out)))  # in the module's own result
     call = _tidied(call._replace(arguments=case, outputs={"out": out[rows] @ signs}))
-    return call._replace(source={**call.source, "sketched_rows": rows})
+    return call._replace(source={**call.source, "sketched_rows": [places[i] for i in rows]})
 
 
 UNREAD = r"moe_(init_routing|finalize_routing|token_(un)?permute|distribute)|dispatch_ffn"

@@ -27,7 +27,7 @@ def holds_experts(module: Module) -> bool:
     return is_routed or type(module).__name__ == _DENSE
 
 
-def _as_routed(module: Any, x: Tensor, out: Tensor) -> tuple[Any, Sequence[Tensor], Tensor]:
+def _as_routed(module: Any, x: Tensor) -> tuple[Any, Sequence[Tensor], Tensor]:
     """Every expert gets every token, times a weight that is 0 unless the token chose it. Each
     other row becomes a token with one expert."""
     rows = x.any(1).nonzero()[:, 0]
@@ -41,14 +41,16 @@ def _as_routed(module: Any, x: Tensor, out: Tensor) -> tuple[Any, Sequence[Tenso
     routed = type(_DENSE, (Module,), {"_apply_gate": gated, **flags})()
     for name in (*_WEIGHTS, "act_fn"):
         setattr(routed, name, getattr(module, name))
-    return routed, (x[rows], indices, torch.ones_like(x[rows, :1])), out[rows]
+    return routed, (x[rows], indices, torch.ones_like(x[rows, :1])), rows
 
 
 def read(module: Any, args: Sequence[Any], result: Any) -> Recorded:
     for name, _ in module.named_parameters():
         require(name in (*_WEIGHTS, *_BIASES), f"no case can express its {name}")
+    source = {}
     if len(args) == 1 and type(module).__name__ == _DENSE:
-        module, args, result = _as_routed(module, args[0], result)
+        module, args, rows = _as_routed(module, args[0])
+        result, source["rows"] = result[rows], rows.tolist()
     require(len(args) == 3, "its tokens, indices and weights were not given by position")
     x, indices, weights = (each.reshape(-1, each.shape[-1]) for each in args)
     dtype = module.gate_up_proj.dtype
@@ -62,7 +64,8 @@ def read(module: Any, args: Sequence[Any], result: Any) -> Recorded:
     case |= {ours: getattr(module, name) for name, ours in _BIASES.items() if module.has_bias}
     if not module.is_concatenated:
         case |= gate_first(case, interleaved=True)
-    return Recorded("moe", case | _activation(module), {"out": result.reshape(x.shape)})
+    outputs = {"out": result.reshape(x.shape)}
+    return Recorded("moe", case | _activation(module), outputs, source=source)
 
 
 def gate_first(case: Values, interleaved: bool) -> Values:
