@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from npu_runner.signoff.names import NameMap
     from npu_runner.store import Store
 
-MAX_WEIGHTS_GIB = 4.0
-
 
 def record(
     store: Store | str | os.PathLike[str],
@@ -23,7 +21,7 @@ def record(
     limit: int | None = None,
     ops: str | Iterable[str] = (),
     engine: object = None,
-    max_weights_gib: float = MAX_WEIGHTS_GIB,
+    max_weights_gib: float | None = None,
 ) -> Recorder | EngineRecorder:
     """Within `with record(store):`, stores this thread's calls of the ops that a store holds.
 
@@ -32,11 +30,13 @@ def record(
     ops to store. A call that no case can express gives a warning and is listed in the store, and
     the model goes on. The model must run eagerly. With a vLLM `engine`, its workers record.
 
-    The cases of experts hold their weights, up to `max_weights_gib` in all; 0 leaves them out.
+    The cases of experts hold their weights, up to `max_weights_gib` (4) in all; 0 leaves them out.
     """
     from npu_runner.capture.recorder import Recorder
     from npu_runner.capture.vllm import EngineRecorder
+    from npu_runner.core.room import MAX_WEIGHTS_GIB
 
+    max_weights_gib = MAX_WEIGHTS_GIB if max_weights_gib is None else max_weights_gib
     if engine is not None:
         return EngineRecorder(engine, store, prefix, limit, ops, max_weights_gib)
     return Recorder(store, prefix, limit, ops, max_weights_gib=max_weights_gib)

@@ -84,6 +84,11 @@ def built_in_case(
         )
     if flags := [key for key in op.inputs if params.get(key) is not None]:
         raise ValueError(f"--{flags[0]} does not apply here: it is a tensor of {op_name}")
+    if missing := [key for key in op.inputs if key not in found]:
+        raise ValueError(
+            f"{missing[0]} is missing from {file}, and {op_name} needs it; for an op of your own, "
+            "use --op FILE.py:FUNCTION"
+        )
     for key in found.keys() - formats.dtypes.keys():
         found[key] = arrays.in_dtype(op, key, found[key], formats.common, cast=True)
     layout = "TND" if found.get("cu_seqlens_q", params.get("cu_seqlens_q")) is not None else "BSND"

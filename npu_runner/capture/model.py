@@ -18,7 +18,6 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from npu_runner import MAX_WEIGHTS_GIB
 from npu_runner.capture import inputs, placement, steps
 from npu_runner.capture.calls import Recorded, Values
 from npu_runner.capture.modules import layer_of
@@ -116,7 +115,7 @@ def capture(
     ops: str = "",
     decode: int = 0,
     inputs_file: str | None = None,
-    max_weights_gib: float = MAX_WEIGHTS_GIB,
+    max_weights_gib: float = room.MAX_WEIGHTS_GIB,
     **placing: Any,
 ) -> Capture:
     """Runs the model on its input, the last `decode` tokens of it one by one through the cache."""

@@ -26,7 +26,6 @@ from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from npu_runner import MAX_WEIGHTS_GIB
 from npu_runner import ops as known_ops
 from npu_runner.ascend import device
 from npu_runner.capture.calls import (
@@ -129,7 +128,7 @@ class Recorder(TorchFunctionMode):
         limit: int | None,
         ops: str | Iterable[str] = (),
         model: Module | None = None,
-        max_weights_gib: float = MAX_WEIGHTS_GIB,
+        max_weights_gib: float = room.MAX_WEIGHTS_GIB,
     ) -> None:
         super().__init__()
         if limit is not None and not (isinstance(limit, int) and limit >= 0):

@@ -8,8 +8,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from npu_runner import MAX_WEIGHTS_GIB, worker
+from npu_runner import worker
 from npu_runner.commands import DTYPES, PLACING, add_flags, imported, status_of
+from npu_runner.core.room import MAX_WEIGHTS_GIB
 from npu_runner.core.signature import parameter
 from npu_runner.store import Store, check_name
 

@@ -7,6 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
+MAX_WEIGHTS_GIB = 4.0  # of a model's weights that a recording stores, by default
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
