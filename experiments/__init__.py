@@ -75,7 +75,7 @@ EXPERIMENTS = {name: Experiment(*fields) for name, *fields in (  # type: ignore[
      "lab/verdicts lab/ops/custom npu_runner/ops/custom", COUNTS),
     ("model_capture", "oplab.model_capture", "runner:transformers", 10, _LAB, COUNTS),
     ("llama_sign_off", "oplab.llama_sign_off", "runner:transformers", 5,
-     f"{_LAB} examples/llama.py", Check(("port", "verdict", "first departs at"))),
+     f"{_LAB} examples/llama.py examples/pages.py", Check(("port", "verdict", "first departs at"))),
     ("port_sign_off", "oplab.port_sign_off", "runner:transformers", 3,
      "npu_runner/signoff lab/ops/module experiments/planted_ports.py experiments/tiny_models.py",
      COUNTS),
