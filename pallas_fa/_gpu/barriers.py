@@ -152,21 +152,21 @@ class Pipeline:
     def publish(self, count: jax.Array) -> None:
         _arrive(self.barrier(self.full, count), None)
 
-    def publish_to_pair(self, count: jax.Array, blocks: Sequence[tuple[jax.Array, int]]) -> None:
+    def publish_to_pair(self, count: jax.Array, blocks: Sequence[tuple[jax.Array, Index]]) -> None:
         """On the device: publishes a stage in both thread blocks of a cluster. One warp calls it.
 
         It copies each (address, bytes) of shared memory to the same place in the other block.
         """
-        total = sum(size for _, size in blocks)
+        operands = [sum(size for _, size in blocks), *(x for block in blocks for x in block)]
         text = f"""{ONE_LANE} .reg .b32 rank, barrier, to; mov.b32 rank, %cluster_ctarank;
         xor.b32 rank, rank, 1; mapa.shared::cluster.u32 barrier, $0, rank;
         @lane mbarrier.arrive.shared::cta.b64 _, [$0];
-        @lane mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], {total};"""
-        for index, (_, size) in enumerate(blocks, 1):
+        @lane mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], $1;"""
+        for index in range(2, len(operands), 2):
             text += f"""mapa.shared::cluster.u32 to, ${index}, rank;
             @lane cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
-            [to], [${index}], {size}, [barrier];"""
-        run_ptx(text, self.barrier(self.full, count), *(address for address, _ in blocks))
+            [to], [${index}], ${index + 1}, [barrier];"""
+        run_ptx(text, self.barrier(self.full, count), *operands)
 
     def wait(self, count: jax.Array) -> None:
         full = self.barrier(self.full, count)

@@ -4,7 +4,7 @@ A product of powers, (I + N)(I + N²)(I + N⁴)..., takes fewer steps, but its t
 coefficients when keys repeat. Here every intermediate value is a block of the inverse itself.
 """
 
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from pallas_fa._gpu import smem
 from pallas_fa._gpu.barriers import sync_warpgroup
 from pallas_fa._gpu.launch import (
+    INT32_SCALAR,
     ROWS,
     WARP_ROWS,
     WARPGROUP_WARPS,
@@ -31,10 +32,11 @@ from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Registers, Value
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
 from pallas_fa.delta_rule.gpu.matrices import any_above
+from pallas_fa.delta_rule.gpu.sums import emit_any_below
 
 DTYPE = jnp.float16  # as precise as tf32, and the inverse of a stable recurrence is near 1
-# A token for which beta · |k|² is over this nearly reflects the state, and forgets no error.
-REFLECTS = 1.5
+# Entries of the inverse. Only like keys give the first, and the second needs beta over it too.
+_LIKE_KEYS, _REFLECTS = 0.375, 1.5
 
 # A register holds row r and columns 2q and 2q + 1 of an 8 x 8 block. The results are its part of
 # the identity, and of the masks that keep the lower left quarter of diagonal blocks of 2, 4 and 8.
@@ -68,11 +70,40 @@ def inverse(n: Tile) -> jax.Array:
 
 def compounds(solution: jax.Array) -> jax.Array:
     """Whether tokens that reflect the state have like keys, so that rounding errors add up."""
-    return any_above(jnp.abs(solution), REFLECTS)
+    return any_above(jnp.abs(solution), _REFLECTS)
 
 
-def refined(solution: Callable[[], jax.Array], tile: Tile, transposed: jax.Array) -> jax.Array:
-    """`inverse(tile)` after a Newton step, given the transpose of the tile before its rounding."""
+def needs_two_terms(rounded: jax.Array) -> jax.Array:
+    """Whether a bfloat16 inverse has a large entry off its diagonal. For the whole warpgroup."""
+    if interpreted():
+        return (jnp.abs(jnp.tril(rounded, -1)) > _LIKE_KEYS).any()
+    clear = """.reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; bfe.u32 t, t, 5, 2;
+    setp.eq.b32 p, t, {}; selp.b32 t, $2, 0, p; xor.b32 $0, $1, t;"""
+    larger = """.reg .b32 x; shl.b32 x, $1, 16; max.xorsign.abs.f32 $0, $1, x;
+    abs.f32 $0, $0; neg.f32 $0, $0;"""
+
+    def emit(pairs: Registers) -> Registers:
+        identity = ptx(_MASKS, results=[i32()] * 4, pure=True)[0]
+        ones = _pure(
+            ".reg .b32 t; shr.u32 t, $1, 3; or.b32 $0, t, $1;", identity
+        )  # from float16's to bfloat16's
+        rest = [
+            _pure(clear.format(at // 4), pair, ones) if at % 4 in (0, 3) else pair
+            for at, pair in enumerate(pairs)
+        ]
+        most = functools.reduce(
+            functools.partial(_pure, "max.xorsign.abs.bf16x2 $0, $1, $2;"), rest
+        )
+        return [emit_any_below(ptx(larger, most, results=[f32()], pure=True)[0], -_LIKE_KEYS)]
+
+    return inline(emit, rounded, returns=[INT32_SCALAR])[0] != 0
+
+
+def refined(tile: Tile, transposed: jax.Array) -> jax.Array:
+    """`inverse` of a float32 matrix, with a Newton step that makes up for its rounding.
+
+    It is given as its transpose, and the tile is scratch.
+    """
 
     def put(right: Tile, matrix: jax.Array) -> None:
         sync_warpgroup()
@@ -81,7 +112,8 @@ def refined(solution: Callable[[], jax.Array], tile: Tile, transposed: jax.Array
 
     first, second = in_two_terms(mask_columns(transposed, row_index() + 1, None, 0.0), DTYPE)
     put(tile.T, first)
-    x = downcast(solution(), DTYPE)
+    x = downcast(inverse(tile), DTYPE)
+    put(tile.T, first)
     residual = wgmma_wait(wgmma(x, tile, mask_columns(-upcast(x), None, row_index(), 0.0)))
     put(tile.T, second)
     residual = downcast(wgmma_wait(wgmma(x, tile, residual)), DTYPE)

@@ -19,7 +19,6 @@ from pallas_fa._gpu.barriers import (
     PingPong,
     Pipeline,
     PipelineShape,
-    fence_for_async,
     sync_warpgroup,
 )
 from pallas_fa._gpu.gmem import Slice
@@ -205,9 +204,7 @@ def _solutions(
         slots |= {Vector.QUERY: query, Vector.Q_NORM: query / scales[1]}
     for vector, values in slots.items():
         vectors.store(*stage.slot(vector), values)
-    if hooks.after_keys:
-        fence_for_async()
-    reflects = matrices.any_above(betas * k_norm * k_norm * squares[0], inverse.REFLECTS)
+    sync_warpgroup(for_async=hooks.after_keys is not None)
     if hooks.after_keys:
         hooks.after_keys()
 
@@ -230,10 +227,8 @@ def _solutions(
     def solve(mode: Mode) -> jax.Array:
         smem.store_tile(system.T, downcast(transposed(mode), system.dtype))
         rough = inverse.inverse(system)
-        needed = lax.cond(reflects, lambda: inverse.compounds(rough), lambda: reflects)
-        return lax.cond(
-            needed, lambda: inverse.refined(lambda: rough, system, transposed(mode)), lambda: rough
-        )
+        needed = inverse.compounds(rough)
+        return lax.cond(needed, lambda: inverse.refined(system, transposed(mode)), lambda: rough)
 
     for mode in modes:
         solution = solve(mode)

@@ -169,14 +169,8 @@ def _roles(
     results: Results,
 ) -> list[Role]:
     def for_each_solved(job: Callable[[Work, jax.Array], None]) -> Callable[[], None]:
-        first, stride = (0, 1) if work.rank is None else (work.rank, 2)
-        turns = divide(work.steps + stride - 1 - first, stride)[0]
+        first, stride, turns = work.turns
         return lambda: pl.loop(0, turns)(lambda turn: job(work, first + stride * turn))
-
-    def solve(_: jax.Array) -> None:
-        for_each_solved(solver.solve)()
-        if work.rank is None:
-            work.pipelines.solved.producer_tail(work.steps)
 
     results = results if own.out is None else results._replace(out=own.out)
     scanner = functools.partial(scan_sequence, work, tokens, own.initial, results)
@@ -193,7 +187,7 @@ def _roles(
     warps += [for_each_solved(solver.normalize_queries)] * (
         work.spec.normalize_qk and work.with_queries
     )
-    return [scanner, solve, on_warps(*warps)]
+    return [scanner, lambda _: solver.solve_all(work), on_warps(*warps)]
 
 
 def _load_keys(work: Work, tokens: Tokens[Ref]) -> None:

@@ -22,7 +22,7 @@ from pallas_fa._gpu.registers import downcast
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Ref
 from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
-from pallas_fa.delta_rule.gpu import prepare, states
+from pallas_fa.delta_rule.gpu import inverse, prepare, states, vectors
 from pallas_fa.delta_rule.gpu.matrices import times_rows
 from pallas_fa.delta_rule.gpu.work import Vector, Work, padded_width
 from pallas_fa.delta_rule.problem import CHUNK, Tokens
@@ -101,7 +101,8 @@ class _Step:
 
     def decayed(self, state: jax.Array) -> jax.Array:
         if not self.work.spec.per_channel:
-            return times_rows(state, smem.load_rows(*self.work.slot(Vector.DECAY, self.index)))
+            decay = smem.load_rows(*self.work.slot(Vector.DECAY, self.index))
+            return times_rows(state, jnp.abs(decay))
         slots = (
             self.work.slot(Vector.DECAY + n, self.index) for n in range(state.shape[1] // ROWS)
         )
@@ -109,27 +110,43 @@ class _Step:
         return state * functools.reduce(registers.join_columns, decays)
 
     def residual(self, v: jax.Array, predicted: jax.Array) -> jax.Array:
-        return self.rounded(registers.upcast(v) + self.times(predicted, Vector.READ))
+        return registers.upcast(v) + self.times(predicted, Vector.READ)
 
-    def solve(self, matrix: jax.Array) -> Pending:
+    def solve(self, matrix: jax.Array, both: bool = True) -> Pending:
         terms = self.work.solved(self.index)[:2]
         first, second = terms if self.work.mode == "reverse" else (term.T for term in terms)
-        return wgmma(matrix, second, wgmma(matrix, first))
+        return wgmma(matrix, second, wgmma(matrix, first)) if both else wgmma(matrix, first)
+
+    def solve_finely(self, matrix: jax.Array) -> Pending:
+        """For gradients. A decay a channel has rounded q and k once more, and this makes up."""
+        if not self.work.spec.per_channel:
+            return self.solve(self.rounded(matrix))
+        first, second = inverse.in_two_terms(matrix, self.work.buffers.keys.dtype)
+        solution = self.work.solved(self.index)[0]
+        return wgmma(
+            second, solution if self.work.mode == "reverse" else solution.T, self.solve(first)
+        )
 
     def forward(self, state: jax.Array) -> jax.Array:
-        index = self.index
-        (k, q, written), (*_, scores) = self.work.keys(index), self.work.solved(index)
         first = self.rounded(state)
         self.start()
+        both = functools.partial(self._forward, state, first, True)
+        if not self.work.one_term:
+            return both()
+        marked = vectors.first(*self.work.slot(Vector.DECAY, self.index)) < 0
+        return lax.cond(marked, both, lambda: self._forward(state, first, False))
+
+    def _forward(self, state: jax.Array, first: jax.Array, both_terms: bool) -> jax.Array:
+        (k, q, written), (*_, scores) = self.work.keys(self.index), self.work.solved(self.index)
         reading, v = wgmma(first, k.T), self.values()
         if self.lean:
-            residual = self.residual(v, wgmma_wait(reading))
+            residual = self.rounded(self.residual(v, wgmma_wait(reading)))
             querying = wgmma(first, q.T)
         else:
             read, querying = self.scaler(Vector.READ), wgmma(first, q.T)
             residual = self.rounded(registers.upcast(v) + read(wgmma_wait(reading, pending=1)))
         out = wgmma_wait(querying)
-        solving = self.solve(residual)
+        solving = self.solve(residual, both_terms)
         self.release("k and q")
         state = self.decayed(state)
         out, write = self.times(out, Vector.QUERY), self.scaler(Vector.WRITE)
@@ -150,7 +167,7 @@ class _Step:
         reading = wgmma(first, k.T)
         self.keep(first)
         predicted = wgmma_wait(reading)
-        solving = self.solve(self.residual(self.values(), predicted))
+        solving = self.solve_finely(self.residual(self.values(), predicted))
         self.release("k and q")
         state = self.decayed(state)
         update = wgmma_wait(solving)
@@ -176,7 +193,7 @@ class _Step:
         writing = wgmma(dout, scores.T, dupdate)
         dstate = self.decayed(dstate)
         dout = self.rounded(self.times(registers.upcast(dout), Vector.QUERY))
-        solving = self.solve(self.rounded(wgmma_wait(writing)))
+        solving = self.solve_finely(wgmma_wait(writing))
         querying = wgmma(dout, q, dstate)
         dv = wgmma_wait(solving, pending=1)
         self.release("solved")

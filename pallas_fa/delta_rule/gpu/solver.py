@@ -5,17 +5,18 @@ warp sums the decays, one takes the norms of q, and a solver warpgroup does the 
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import ArrayLike
 
 from pallas_fa._gpu import launch, registers, smem, threads
 from pallas_fa._gpu.barriers import fence_for_async, sync_warpgroup
 from pallas_fa._gpu.registers import broadcast_rows, downcast
 from pallas_fa._gpu.smem import VECTOR_BYTES, Tile
-from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
+from pallas_fa._gpu.wgmma import Pending, wgmma, wgmma_wait
 from pallas_fa.delta_rule.gpu import inverse, matrices, vectors, warp
 from pallas_fa.delta_rule.gpu.matrices import times_rows
 from pallas_fa.delta_rule.gpu.work import Vector, Work
@@ -47,7 +48,43 @@ def normalize_queries(work: Work, step: jax.Array) -> None:
     work.pipelines.norms.publish(step)
 
 
-def solve(work: Work, step: jax.Array) -> None:
+def solve_all(work: Work) -> None:
+    first, stride, turns = work.turns
+
+    def shared_turn(index: jax.Array) -> None:
+        step = first + stride * index
+        work.pipelines.decays.wait(step)  # and so for the keys
+        publish(work, step, _solve(work, step, _pairs(work, step)))
+
+    def turn(step: jax.Array, pairs: jax.Array) -> jax.Array:
+        """The next chunk's matmul goes before those that this one frees the scanners to begin."""
+        work.pipelines.decays.wait(step)
+        _solve(work, step, pairs)
+        pl.when(step + 1 < turns)(lambda: work.pipelines.keys.wait(step + 1))
+        started = _pairs(work, jnp.minimum(step + 1, turns - 1))
+        publish(work, step)
+        return wgmma_wait(started)
+
+    if work.rank is not None:  # chunks come too fast for the keys to be there so early
+        pl.loop(0, turns)(shared_turn)
+        return
+
+    @pl.when(turns > 0)
+    def _() -> None:
+        work.pipelines.keys.wait(first)
+        lax.fori_loop(0, turns, turn, wgmma_wait(_pairs(work, first)))
+
+    work.pipelines.solved.producer_tail(work.steps)
+
+
+def _pairs(work: Work, step: jax.Array) -> Pending:
+    """k's products with k and with q. A pair's earlier token is the row."""
+    k = work.keys(step)[0]
+    return wgmma(k, dataclasses.replace(k, rows=CHUNK * (1 + work.with_queries)).T)
+
+
+def _solve(work: Work, step: jax.Array, pairs: Pending) -> jax.Array:
+    """With `Work.one_term`, it returns whether it stored the solution's second term."""
     spec, mode, k = work.spec, work.mode, work.keys(step)[0]
     assert work.buffers.system is not None
     system = Tile(work.buffers.system, 0, CHUNK, CHUNK)
@@ -65,19 +102,17 @@ def solve(work: Work, step: jax.Array) -> None:
         later = by_column(Vector.LOG_DECAY)
         return jnp.exp2(later - broadcast_rows(by_row(Vector.LOG_DECAY), later))
 
-    # One matmul gives k's products with k and with q. A pair's earlier token is the row.
-    work.pipelines.decays.wait(step)  # and so for the keys
-    pairs = wgmma(k, dataclasses.replace(k, rows=CHUNK * (1 + work.with_queries)).T)
     log_decay, total, beta = map(by_row, (Vector.LOG_DECAY, Vector.G, Vector.BETA))
     beta = beta if mode == "forward" else nonzero(beta)
     since_start, until_end = jnp.exp2(log_decay), jnp.exp2(total - log_decay)
     put(Vector.DECAY, jnp.exp2(total))
     decay = decays()
-    kk = wgmma_wait(pairs)
+    kk = pairs if work.rank is None and not callable(pairs) else wgmma_wait(pairs)
     if work.with_queries:
         kk, kq = registers.split_columns(kk, CHUNK)
-    squares = matrices.diagonal(kk)
-    norm = matrices.inverse_norm(spec, squares)
+    norm = registers.full(1.0)
+    if spec.normalize_qk:
+        norm = matrices.inverse_norm(spec, matrices.diagonal(kk))
     # A small beta is lost on the side of the float16 system that it scales. The gradients need
     # the other side of the solution precise: its rows in a replay, and its columns in reverse.
     reader, writer = (-norm * beta, norm) if mode == "reverse" else (-norm, norm * beta)
@@ -87,7 +122,7 @@ def solve(work: Work, step: jax.Array) -> None:
     put(Vector.WRITE, until_end * (writer if mode == "forward" else norm))
     if mode != "forward":
         put(Vector.BETA, beta)
-    reflects = matrices.any_above(-reader * writer * squares, inverse.REFLECTS)
+    sync_warpgroup()
 
     decay = times_rows(decay, writer)
     smem.store_tile(system.T, downcast(kk * decay * by_column(Vector.READER), system.dtype))
@@ -105,38 +140,45 @@ def solve(work: Work, step: jax.Array) -> None:
         kk = times_rows(wgmma_wait(wgmma(k, k.T)), by_row(Vector.WRITER)) * by_column(Vector.READER)
         return kk * decays()
 
-    def with_beta(solution: jax.Array, beta: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        if mode == "forward":  # that beta is in the scores and in WRITE already
-            return solution
-        if mode == "replay":
-            return times_rows(solution, beta(by_row(Vector.BETA)))
-        return solution * beta(by_column(Vector.BETA))
-
     def terms(solution: jax.Array) -> list[jax.Array]:
-        return inverse.in_two_terms(with_beta(solution, lambda x: x), k.dtype)
+        if mode == "reverse":
+            solution *= by_column(Vector.BETA)
+        elif mode == "replay":  # forwards, that beta is in the scores and in WRITE already
+            solution = times_rows(solution, by_row(Vector.BETA))
+        return inverse.in_two_terms(solution, k.dtype)
 
-    def store(matrices: list[jax.Array]) -> None:
-        for tile, matrix in zip(work.solved(step), matrices, strict=False):
-            smem.store_tile(tile, matrix)
+    def store(first: int, squares: list[jax.Array]) -> None:
+        for tile, square in zip(work.solved(step)[first:], squares, strict=False):
+            smem.store_tile(tile, square)
 
-    solved = terms(inverse.inverse(system)) + scores
-    work.pipelines.solved.acquire(step)
-    store(solved)
+    def store_scores() -> None:
+        work.pipelines.solved.acquire(step)
+        store(2, scores)
 
-    def stored() -> jax.Array:
-        first, second = (registers.upcast(smem.load_tile(x)) for x in work.solved(step)[:2])
-        return with_beta(first + second, jnp.reciprocal)
+    def refine() -> None:
+        store(0, terms(inverse.refined(system, system_again())))
 
-    @pl.when(reflects)
-    def _() -> None:  # from shared memory, so that the usual case keeps its registers
-        pl.when(inverse.compounds(stored()))(
-            lambda: store(terms(inverse.refined(stored, system, system_again())))
-        )
+    if work.rank is None:  # which frees registers. A cluster's stage would not be free yet.
+        store_scores()
+    solution = inverse.inverse(system)
+    solved = terms(solution)
+    large = inverse.needs_two_terms(solved[0]) if work.one_term else inverse.compounds(solution)
+    if work.rank is not None:
+        store_scores()
+    store(0, solved[: 2 - work.one_term])
 
-    publish(work, step)
+    @pl.when(large)
+    def _() -> None:
+        if not work.one_term:
+            return refine()
+        store(1, solved[1:])
+        put(Vector.DECAY, -jnp.maximum(by_row(Vector.DECAY), jnp.finfo(jnp.float32).tiny))
+        pl.when(inverse.compounds(solution))(refine)
+
+    return large
 
 
-def publish(work: Work, step: jax.Array) -> None:
+def publish(work: Work, step: jax.Array, two_terms: ArrayLike = True) -> None:
     pipeline, first = work.pipelines.solved, work.solved(step)[0]
     if work.rank is None:
         fence_for_async()
@@ -144,6 +186,7 @@ def publish(work: Work, step: jax.Array) -> None:
         pipeline.publish(step)
         return
     sync_warpgroup(for_async=True)
-    blocks = [(first.address(), (2 + work.with_queries) * first.panel_bytes)]
+    squares = jnp.where(two_terms, 3, 2) if work.one_term else 2 + work.with_queries
+    blocks = [(first.address(), squares * first.panel_bytes)]
     blocks += [(vectors.address(*work.slot(Vector.QUERY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
     pl.when(launch.warp_index() == 0)(lambda: pipeline.publish_to_pair(step, blocks))

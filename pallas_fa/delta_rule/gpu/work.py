@@ -154,6 +154,20 @@ class Work:
         return divide(self.sequence.length + CHUNK - 1, CHUNK)[0]
 
     @property
+    def turns(self) -> tuple[jax.Array, int, jax.Array]:
+        """The steps that this thread block solves: the first, their stride and their number."""
+        first, stride = (jnp.int32(0), 1) if self.rank is None else (self.rank, 2)
+        return first, stride, divide(self.steps + stride - 1 - first, stride)[0]
+
+    @property
+    def one_term(self) -> bool:
+        """Whether the solution's second term is left out, but for chunks whose DECAY is negated.
+
+        Only there is its diagonal 1, so that with unlike keys one term loses next to nothing.
+        """
+        return self.mode == "forward" and not self.spec.per_channel
+
+    @property
     def with_queries(self) -> bool:
         return self.mode != "replay"
 
@@ -179,7 +193,7 @@ class Work:
 
     def solved(self, step: jax.Array) -> list[Tile]:
         whole = Tile(self.buffers.solved, self.pipelines.solved.stage(step), CHUNK, 3 * CHUNK)
-        return [panel(whole, n) for n in range(3)]
+        return [panel(whole, n) for n in ((0, 2, 1) if self.one_term else range(3))]
 
     def slot(self, vector: int, step: jax.Array) -> tuple[Ref, jax.Array]:
         ref, pipeline = self.buffers.vectors, self.pipelines.keys

@@ -33,6 +33,7 @@ CASES = {
     "bounded-kda": Case((130, 200), (32, 32), WIDE, True, decay="bounded", g_dtype="bfloat16"),
     "large-kda": Case((70,), kda=True, decay="bounded", size=1e4, gradients=False),
     "small-kda": Case((70,), kda=True, decay="bounded", size=1e-4, gradients=False),
+    "like-keys": Case((130,), (1, 1), WIDE, decay="none", beta=1.45, gradients=False),
     "plain": Case((100,), (1, 1), normalize_qk=False, state=False, decay="none"),
     "plain-kda": Case((100,), (1, 1), kda=True, normalize_qk=False, state=False),
     "many-heads": Case((130, 64, 200), (12, 36), WIDE, padding=1),
