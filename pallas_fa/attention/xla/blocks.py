@@ -208,12 +208,13 @@ def over_queries(
     tiling = tiles.choose_tiling(spec, operands.sequences, backward)
     depths = tree.depths(operands) if spec.by_depth else None
 
-    static, whole = operands.sequences.static, tiling.whole
+    whole = tiling.whole
 
     def one_group(number: Int, carry: Carry) -> Carry:
         outer = (iota(tiling.sequences) + number * tiling.sequences)[:, None, None]
         own = jnp.asarray(number) if tiling.sequences == 1 else outer
-        fields = (x[0] if static else gather(jnp.asarray(x), (own,)) for x in operands.sequences)
+        # Constants in place of these would make XLA hang while it simplifies the loops on a mesh.
+        fields = (x[0] if whole else gather(jnp.asarray(x), (own,)) for x in operands.sequences)
         sequence = Sequences(*fields)
         if spec.batch % tiling.sequences:
             sequence = sequence._replace(q_len=jnp.where(outer < spec.batch, sequence.q_len, 0))
