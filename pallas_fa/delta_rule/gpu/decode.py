@@ -45,6 +45,7 @@ class _Block:
     dim_k: int
     columns: int
     first: jax.Array
+    cache: str  # the state's operator: streaming speeds up several tokens, and slows one a little
 
     @property
     def across(self) -> int:
@@ -66,7 +67,7 @@ class _Block:
             block = ref[slot, head, :, pl.ds(self.first, self.columns)]
             block = block.reshape(-1, self.rows, self.across, VECTOR)
             return block.transpose(3, 1, 0, 2).reshape(-1, WARPGROUP_THREADS)
-        text = "ld.global.cs.v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
+        text = "ld.global" + self.cache + ".v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
 
         def emit(tensor: Value, row: Registers, column: Registers) -> Registers:
             at, offsets = row_pointer(tensor, *row, *column), self._offsets(ref)
@@ -81,7 +82,7 @@ class _Block:
             block = state.reshape(VECTOR, self.rows, -1, self.across).transpose(2, 1, 3, 0)
             ref[slot, head, :, pl.ds(self.first, self.columns)] = block.reshape(self.dim_k, -1)
             return
-        text = "st.global.cs.v4.f32 [$0 + {}], {{$1, $2, $3, $4}};"
+        text = "st.global" + self.cache + ".v4.f32 [$0 + {}], {{$1, $2, $3, $4}};"
 
         def emit(tensor: Value, row: Registers, column: Registers, values: Registers) -> None:
             at = row_pointer(tensor, *row, *column)
@@ -169,7 +170,7 @@ def decode(
         index, head = divide(rest, spec.heads_v)
         sequence, block = (
             spec.sequence(lengths, index),
-            _Block(spec.dim_k, columns, split * columns),
+            _Block(spec.dim_k, columns, split * columns, ".cs" * (spec.extent > 1)),
         )
         by_column, by_row = np.divmod(np.arange(VECTOR * block.rows), block.rows)
         zero = 0 * threads.thread_index()

@@ -4,8 +4,6 @@ A product of powers, (I + N)(I + N²)(I + N⁴)..., takes fewer steps, but its t
 coefficients when keys repeat. Here every intermediate value is a block of the inverse itself.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -25,6 +23,7 @@ from pallas_fa._gpu.launch import (
     inline,
     interpreted,
     ptx,
+    reduce_in_threes,
 )
 from pallas_fa._gpu.mma import emit_mma
 from pallas_fa._gpu.registers import downcast, mask_columns, row_index, upcast
@@ -91,9 +90,7 @@ def needs_two_terms(rounded: jax.Array) -> jax.Array:
             _pure(clear.format(at // 4), pair, ones) if at % 4 in (0, 3) else pair
             for at, pair in enumerate(pairs)
         ]
-        most = functools.reduce(
-            functools.partial(_pure, "max.xorsign.abs.bf16x2 $0, $1, $2;"), rest
-        )
+        most = reduce_in_threes(lambda *x: _pure("max.xorsign.abs.bf16x2 $0, $1, $2;", *x), rest)
         return [emit_any_below(ptx(larger, most, results=[f32()], pure=True)[0], -_LIKE_KEYS)]
 
     return inline(emit, rounded, returns=[INT32_SCALAR])[0] != 0

@@ -161,19 +161,23 @@ def _solve(work: Work, step: jax.Array, pairs: Pending) -> jax.Array:
     if work.rank is None:  # which frees registers. A cluster's stage would not be free yet.
         store_scores()
     solution = inverse.inverse(system)
-    solved = terms(solution)
-    large = inverse.needs_two_terms(solved[0]) if work.one_term else inverse.compounds(solution)
+    solved = [downcast(solution, k.dtype)] if work.one_term else terms(solution)
     if work.rank is not None:
         store_scores()
-    store(0, solved[: 2 - work.one_term])
+    store(0, solved)
+    if work.rank is not None:  # with the vote's barrier, this readies the stage for its copy
+        fence_for_async()
+    large = inverse.needs_two_terms(solved[0]) if work.one_term else inverse.compounds(solution)
 
     @pl.when(large)
     def _() -> None:
-        if not work.one_term:
-            return refine()
-        store(1, solved[1:])
-        put(Vector.DECAY, -jnp.maximum(by_row(Vector.DECAY), jnp.finfo(jnp.float32).tiny))
-        pl.when(inverse.compounds(solution))(refine)
+        if work.one_term:  # the second is made only here, or ptxas would make it for every chunk
+            store(1, [downcast(solution - registers.upcast(solved[0]), k.dtype)])
+            put(Vector.DECAY, -jnp.maximum(by_row(Vector.DECAY), jnp.finfo(jnp.float32).tiny))
+            pl.when(inverse.compounds(solution))(refine)
+        else:
+            refine()
+        sync_warpgroup(for_async=True)
 
     return large
 
@@ -185,7 +189,6 @@ def publish(work: Work, step: jax.Array, two_terms: ArrayLike = True) -> None:
         threads.sync_warp()
         pipeline.publish(step)
         return
-    sync_warpgroup(for_async=True)
     squares = jnp.where(two_terms, 3, 2) if work.one_term else 2 + work.with_queries
     blocks = [(first.address(), squares * first.panel_bytes)]
     blocks += [(vectors.address(*work.slot(Vector.QUERY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
