@@ -82,7 +82,7 @@ def test_xla_differentiates_through_a_pool():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick(CASES, *CASES.keys() - {"large-kda", "small-kda"}))
 def test_the_kernels_agree(name):
     check(CASES[name], run(CASES[name], backend="gpu"))
 
