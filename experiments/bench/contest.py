@@ -245,7 +245,10 @@ def run(cases: Sequence[Case]) -> tuple[list[Outcome], str]:
         with lock("gpu", shared=True), ThreadPoolExecutor(1) as beside:
             device = beside.submit(contest.timer.ask, 600, "device")
             for _ in range(2):  # the second time, references for the cases whose peers failed
-                contest.prepare([(i, name) for i, each in outcomes for name in each.to_prepare()])
+                wanted = [(i, name) for i, each in outcomes for name in each.to_prepare()]
+                contest.prepare(
+                    sorted(wanted, key=lambda key: key[1] != "ours")
+                )  # if time is short
         with lock("gpu"), stack:  # the workers give back their memory before the next run's turn
             for index, _ in outcomes:
                 contest.time(index)
