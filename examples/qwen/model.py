@@ -231,7 +231,7 @@ class _Layer:
     def convolve(self, x: jax.Array) -> list[jax.Array]:
         taps = self.w["linear_attn.conv1d"].astype(jnp.float32)
         windows = self.mixer.windows(self.number, x, len(taps))
-        qkv = jax.nn.silu(sum(map(jnp.multiply, windows, taps)).astype(x.dtype))
+        qkv = jax.nn.silu(jnp.asarray(sum(map(jnp.multiply, windows, taps)), x.dtype))
         return jnp.split(qkv, np.cumsum(self.config.qkv_widths[:2]), -1)
 
     def attention(self, x: jax.Array) -> jax.Array:

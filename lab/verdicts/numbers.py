@@ -30,7 +30,8 @@ class Wanted:
         return self.values.shape[:-1] if self.by_element else self.allowance.shape
 
     def as_rows(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(int(np.prod(self.row_shape)), -1)
+        rows = int(np.prod(self.row_shape))
+        return array.reshape(rows, -1 if rows else 1)
 
     def ratios(self, got: np.ndarray) -> np.ndarray:
         """Each element's error over what it is allowed: above 1 fails."""
