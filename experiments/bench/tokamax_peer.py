@@ -1,10 +1,13 @@
-"""Importing tokamax without its profiler and its command line."""
+"""Importing tokamax without its profiler and its command line, and setting its tiles."""
 
+import dataclasses
 import importlib.util
 import logging
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from types import ModuleType
+from typing import Any
 from unittest import mock
 
 
@@ -16,3 +19,15 @@ def import_tokamax() -> ModuleType:
     # Its labels for profiles make an executable that XLA cannot load from a file.
     vars(importlib.import_module("tokamax._src.ops.op"))["_tokamax_metadata"] = nullcontext
     return importlib.import_module("tokamax")
+
+
+def ragged_dot_tiles(choose: Callable[..., Mapping[str, int]]) -> Any:
+    """A patch under which `ragged_dot` takes the sizes `choose(x, w)` instead of its own."""
+    from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import PallasMosaicGpuRaggedDot as Op
+
+    untuned = Op._get_heuristics_config
+
+    def tuned(op: object, call: Any) -> object:
+        return dataclasses.replace(untuned(op, call), **choose(*call.args[:2]))
+
+    return mock.patch.object(Op, "_get_heuristics_config", tuned)

@@ -4,7 +4,6 @@ They do only what the table's rows need, and so less than ours: a batch's sequen
 long, each has one page and its own row of the pools, and a prefill starts from nothing.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from experiments.bench.tokamax_peer import import_tokamax
+from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles
 
 CHUNK, UNROLL = 128, 8  # of the delta rule
 _SUBSTITUTED = 8  # rows of a block that is inverted without matmuls
@@ -141,15 +140,7 @@ _take.defvjp(
 @functools.cache
 def _tokamax() -> Any:
     tokamax = import_tokamax()
-    from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import PallasMosaicGpuRaggedDot as Op
-
-    untuned = Op._get_heuristics_config
-
-    def tuned(op: Any, call: Any) -> Any:
-        tiles = _TILES if len(call.args[0]) > _FEW_TOKENS else _DECODE_TILES
-        return dataclasses.replace(untuned(op, call), **tiles)
-
-    Op._get_heuristics_config = tuned
+    ragged_dot_tiles(lambda x, _: _TILES if len(x) > _FEW_TOKENS else _DECODE_TILES).start()
     return functools.partial(tokamax.ragged_dot, implementation="mosaic")
 
 

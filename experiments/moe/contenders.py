@@ -1,18 +1,16 @@
 """Our expert layer, and the same layer on the grouped matmuls that JAX has without us."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 import pallas_fa
 from experiments.bench.case import Entry
-from experiments.bench.tokamax_peer import import_tokamax
+from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles
 
 type Arrays = dict[str, jax.Array]
 type Matmul = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # x, w, group sizes
@@ -86,20 +84,16 @@ def on_matmul(matmul: Matmul, layer: Layer, arrays: Arrays) -> Entry:
 
 def tokamax(layer: Layer, arrays: Arrays) -> Entry:
     matmul = functools.partial(import_tokamax().ragged_dot, implementation="mosaic_gpu")
-    from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import PallasMosaicGpuRaggedDot as Op
-
-    untuned = Op._get_heuristics_config  # tiles of 64, at half the speed on large layers
     entry = on_matmul(matmul, layer, arrays)
     fits = layer.tokens * layer.k >= 64 * layer.experts and not (layer.hidden | layer.width) % 128
 
-    def tuned(op: object, call: Any) -> object:
-        block_m = 128 if call.args[1].ndim == 3 else 64  # or the weights' gradients are garbage
-        sizes = {"block_m": block_m, "block_n": 128, "block_k": 64, "num_stages": 4}
-        return dataclasses.replace(untuned(op, call), **sizes)
+    def tiles(x: jax.Array, w: jax.Array) -> dict[str, int]:
+        """Its own are 64 wide, at half the speed on large layers."""
+        block_m = 128 if w.ndim == 3 else 64  # or the weights' gradients are garbage
+        return {"block_m": block_m, "block_n": 128, "block_k": 64, "num_stages": 4}
 
     def call(*arguments: object) -> object:
-        patch = mock.patch.object(Op, "_get_heuristics_config", tuned)
-        with patch if fits else contextlib.nullcontext():
+        with ragged_dot_tiles(tiles) if fits else contextlib.nullcontext():
             return entry.call(*arguments)
 
     return entry._replace(call=call)
