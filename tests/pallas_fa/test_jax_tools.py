@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,8 @@ FLAGS = (
 @contextlib.contextmanager
 def debugging():
     with contextlib.ExitStack() as stack:
+        gc.freeze()  # each check for leaks collects garbage, which is slow after other tests
+        stack.callback(gc.unfreeze)
         for flag in FLAGS:
             stack.enter_context(flag())
         yield

@@ -73,7 +73,12 @@ def test_torch_npus_ops_take_the_references_arguments_and_are_timed_on_the_card(
 def test_an_op_may_write_into_its_input(rows):
     row = rows["norm", "norm"]
     assert (row["verdict"], row["bits_repeat"]) == ("pass", True)
-    assert row["notes"] == ["it writes into x, so its time includes a copy"]
+    assert row["notes"][0] == "it writes into x, so its time includes a copy"
+
+
+def test_wall_time_comes_with_its_reason(rows):
+    row = rows["norm", "norm"]  # the stand-in's profiler sees none of PyTorch's own ops
+    assert row["timer"] == "wall" and "the profiler gave no complete trace" in row["notes"][1]
 
 
 def test_what_is_missing_is_named(rows):
