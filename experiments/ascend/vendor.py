@@ -17,7 +17,7 @@ import numpy as np
 from experiments import needs, tables
 from experiments.bench import contest
 from experiments.bench.case import Contender, Job
-from experiments.bench.worker import Worker
+from experiments.bench.worker import Failed, Worker
 from experiments.tables import Row
 from lab import devices, reference
 from pallas_fa import ascend
@@ -160,7 +160,10 @@ def measure() -> tuple[list[Row], dict[str, str]]:
 
 
 def main() -> int:
-    rows, versions = measure()
+    try:
+        rows, versions = measure()
+    except Failed as error:
+        tables.not_run(NAME, f"Huawei's reference failed in the runner's Python: {error}")
     if not rows:
         tables.not_run(NAME, f"the runner's Python lacks PyTorch or {PACKAGE}")
     tables.write(
