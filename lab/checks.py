@@ -144,7 +144,7 @@ def _check(name: str, outputs: object, arguments: Sequence[object], keywords: Va
     given = dict(zip(op.signature.positional, arguments, strict=True)) | dict(keywords)
     sample_rows: Any = given.pop("sample_rows", None)
     case = recipe.checked(op, "check", _on_host(given, copy=callable(outputs)))
-    checked, arrays = op.arguments(case.params | case.tensors), _gathered(name, outputs, given)[1]
+    checked, arrays = op.arguments(case.params | case.tensors), _outputs(name, outputs, given)
     verdict = op.verdict(arrays, checked, op.expect(checked, sample_rows), "sorted")
     return _require(verdict, op.asked_for(checked), arrays)
 
@@ -233,13 +233,17 @@ def _is_pytorch(written: object, reference: Reference, given: Values) -> bool:
 def _gathered(op: str, outputs: object, given: Values) -> tuple[Values, dict[str, np.ndarray]]:
     """The arguments and the outputs on the host. A kernel is run to get its outputs."""
     # Copied first if a kernel is to run, since it may write into its inputs.
-    on_host, signature = _on_host(given, copy=callable(outputs)), OPS[op].signature
+    return _on_host(given, copy=callable(outputs)), _outputs(op, outputs, given)
+
+
+def _outputs(op: str, outputs: object, given: Values) -> dict[str, np.ndarray]:
+    signature = OPS[op].signature
     ordered = dict.fromkeys((*signature.positional, *signature.differentiable))
     names = [*signature.results, *(f"d{x}" for x in ordered if x in signature.differentiable)]
     if callable(outputs):
         its_own = {name: x for name, x in given.items() if name not in _FOR_THE_JUDGE}
         outputs = _run_op(outputs, signature, names, its_own)
-    return on_host, _named(outputs, names)
+    return _named(outputs, names)
 
 
 def _run_op(

@@ -8,8 +8,7 @@ from lab import cases, output, sweep
 from lab.commands import options
 from lab.commands.host_flags import HostFlags
 from lab.commands.run_flags import RunFlags
-from lab.remote import hosts
-from npu_runner.signoff.cases import stored_cases
+from lab.remote import hosts, ports
 
 
 @options.flag_groups
@@ -25,7 +24,7 @@ def command(
     if not names:
         output.note(f"oplab: {store.root} has no cases; `oplab add` or `oplab demo` stores some")
         return 1
-    golden = {case.name for case in stored_cases(store)}
+    golden = set(ports.golden_cases(store))
     if not (names := [name for name in names if name not in golden]):
         raise ValueError("only a port can run a golden run's cases; use `oplab replay`")
     columns, settings = ["case", "backend", "status", "reason"], flags.settings(again)

@@ -66,6 +66,7 @@ class Reporter:
         # A scan over layers gives Flax one module for them all, whose path has no number.
         patterns = (re.sub(r"(?<![^.])\d+(?![^.])", "{}", path) for path in self._paths)
         self._scanned = {_without_numbers(x): x for x in patterns if "{}" in x}
+        self._patterns = functools.cache(self._find_patterns)  # every callback asks
         self.error: Exception | None = None
         self.traced: set[Site] = set()
         self.ran: set[Site] = set()
@@ -201,7 +202,7 @@ class Reporter:
             is_input_first = self._golden.cases[call.order].source["class"] == "Conv1D"  # GPT-2's
             self.observer.parameter(call.path, site.path, part.T if is_input_first else part)
 
-    def _patterns(self, site: Site) -> list[str]:
+    def _find_patterns(self, site: Site) -> list[str]:
         """The golden paths of a site: several if it is fused, and none if it has no counterpart."""
         patterns = self._names.golden(site.path)
         if site.level is None or all(_matching(x, self._paths) for x in patterns):

@@ -245,7 +245,7 @@ class Rule:
             return is_cut & (values != right).any(axis=1) & np.array_equal(got, wanted.values)
         limit = wanted.allowance.flat[at]
         shown = error_ratios(values, right, limit, wanted.dtype, wanted.rtol)[0] > SURE_TO_SHOW
-        if wanted.rtol is None and eps_of(got.dtype):
+        if any(is_cut) and wanted.rtol is None and eps_of(got.dtype):
             ratios, _ = error_ratios(
                 values, right, 64 * _used(wanted, got) * limit, got.dtype, None
             )

@@ -8,8 +8,7 @@ from lab.verdicts.findings import Tensors
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 
-TENSORS = ("out", "lse", "dq", "dk", "dv", "dsinks", "dbias")
-LATENT_TENSORS = ("out", "lse", "dq", "dq_rope", "dkv", "dk_rope", "dsinks")
+TENSORS = ("out", "lse", "dq", "dq_rope", "dkv", "dk_rope", "dk", "dv", "dsinks", "dbias")
 FLOAT32_TENSORS = ("lse", "dsinks")
 NARROW_LSE = "lse has 16 bits; it must be float32"
 
@@ -17,7 +16,7 @@ NARROW_LSE = "lse has 16 bits; it must be float32"
 def judge(outputs: Tensors, expected: Tensors, dtype: DTypeLike) -> Verdict:
     """Checks the tensors in `outputs` against the result of `lab.reference.attention`."""
     verdict = Verdict(sampled="sampled" in expected)
-    for name in dict.fromkeys((*LATENT_TENSORS[:-1], *TENSORS)):
+    for name in TENSORS:
         if name in outputs and name not in expected:
             verdict.problems.append(
                 f"the reference has no {name}: it needs dout (and sinks, or a bias)"

@@ -66,7 +66,8 @@ class Indexer(Op):
         given, got = {**call.arguments, "sample": call.expected.get("sample")}, outputs["indices"]
 
         def errors(faulty: Arguments, got: np.ndarray = got) -> dict[str, float]:
-            supposed = Call(self.signature, faulty, self.reference(**faulty), call.order)
+            expected = call.expected if faulty is given else self.reference(**faulty)
+            supposed = Call(self.signature, faulty, expected, call.order)
             return self.judge.verdict({"indices": got}, supposed).ratios
 
         faults.explain(listed(given), given, errors, found, 1 + (_scores(given) <= MOST_FOR_PAIRS))

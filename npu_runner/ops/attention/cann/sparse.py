@@ -30,7 +30,8 @@ def arguments(work: Repacking, is_950: bool) -> Keywords:
     require(is_950 or "sinks" not in call, "it takes sinks only on a 950")
     require("sinks" not in call or "dout" not in call, "it has no gradient with sinks")
     work.fill_keyless_rows()
-    is_causal, lists = call.window[1] == 0 and "tree_mask" not in call, _lists(work)
+    is_causal = call.window[1] == 0 and "tree_mask" not in call
+    lists = _lists(work, is_causal)
     wants_lse = bool(call["return_lse"]) or "dout" in call
     work.call = call.but(indices=None, window=None, tree_mask=None)
     if not call.rope_dim:
@@ -58,10 +59,10 @@ def arguments(work: Repacking, is_950: bool) -> Keywords:
     }
 
 
-def _lists(work: Repacking) -> np.ndarray:
+def _lists(work: Repacking, is_causal: bool) -> np.ndarray:
     """The real queries', with the used entries first. A causal mask is left to the op."""
     call = work.call
-    if call.window[1] == 0 and "tree_mask" not in call:
+    if is_causal:
         call = call.but(window=(call.window[0], None))
     given = np.concatenate([call.lists(b) for b in range(call.batch)])
     lists = np.concatenate([call.listed(b) for b in range(call.batch)])
