@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import os
@@ -96,11 +97,16 @@ def run_runner(runner_python):
 
 
 @pytest.fixture(scope="session")
-def transformers_oracle(runner_python, repository):
-    """Runs tests/transformers_oracle.py with the runner's Python."""
+def run_module(runner_python, repository):
+    """Runs a module with the runner's Python."""
 
-    def run(*arguments):
-        command = [runner_python, "-m", "tests.transformers_oracle", *arguments]
+    def run(module, *arguments):
+        command = [runner_python, "-m", module, *arguments]
         subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def transformers_oracle(run_module):
+    return functools.partial(run_module, "tests.transformers_oracle")

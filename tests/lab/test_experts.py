@@ -11,6 +11,7 @@ from lab.backends.on_jax import with_gradients
 from lab.ops import OPS, recipe
 from lab.ops.values import Normal, Uniform
 from tests.lab import expert_kernels
+from tests.lab.test_delta_rule import names
 
 RAGGED = {"H": 72, "I": 40, "T": 90}
 SIZES = {"M": 120, "K": 72, "N": 40, "group_sizes": np.array([21, 37, 0, 19, 30])}
@@ -27,11 +28,6 @@ def run(case, inputs=None, **switches):
         outputs = {"out": getattr(expert_kernels, op.name)(**given, **switches)}
     judged = outputs, given, op.expect(given, None), "sorted"
     return op.verdict(*judged), op.explain(*judged)
-
-
-def names(explanation):
-    assert explanation.result == "explained", explanation.lines()
-    return " ".join(sorted(cause.name for cause in explanation.causes))
 
 
 ROUTING = {

@@ -1,17 +1,14 @@
 import shutil
-import subprocess
 
 import pytest
 
-from lab import runner_process
 from tests.lab.remote.conftest import oplab  # noqa: F401
 
 
 @pytest.fixture(scope="package")
-def folder(tmp_path_factory, runner_python, repository):
+def folder(tmp_path_factory, run_module):
     folder = tmp_path_factory.mktemp("golden")
-    command = [runner_python, "-m", "tests.lab.ports.in_torch", folder]
-    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+    run_module("tests.lab.ports.in_torch", folder)
     return folder
 
 

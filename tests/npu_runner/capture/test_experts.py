@@ -1,8 +1,5 @@
-import subprocess
-
 import pytest
 
-from lab import runner_process
 from lab.compare.rows import skipped_calls
 from npu_runner.store import Store
 from tests.npu_runner.capture.test_record import agreeing_cases
@@ -20,10 +17,9 @@ PARAMS = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, runner_python, repository):
+def folder(tmp_path_factory, run_module):
     folder = tmp_path_factory.mktemp("experts")
-    command = [runner_python, "-m", "tests.npu_runner.capture.experts", folder]
-    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+    run_module("tests.npu_runner.capture.experts", folder)
     return folder
 
 

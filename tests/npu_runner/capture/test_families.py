@@ -1,10 +1,8 @@
-import subprocess
-
 import numpy as np
 import pytest
 
 from experiments.oplab import model_capture
-from lab import cli, runner_process
+from lab import cli
 from npu_runner.store import Store
 from tests.npu_runner.capture.test_record import agreeing_cases
 
@@ -75,9 +73,8 @@ def test_sparse_attention_is_stored_as_it_is_served(folder):
 
 
 @pytest.mark.slow
-def test_sparse_models_on_a_padded_batch(tmp_path, runner_python, repository):
-    command = [runner_python, "-m", "tests.npu_runner.capture.sparse", tmp_path]
-    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+def test_sparse_models_on_a_padded_batch(tmp_path, run_module):
+    run_module("tests.npu_runner.capture.sparse", tmp_path)
     for name, counts in {"v4": (6, 2), "v4-short": (3, 1), "sdpa": (6, 6), "eager": (6, 6)}.items():
         ops = [case.op for case in agreeing_cases(tmp_path / name)]
         assert (ops.count("latent_attention"), ops.count("lightning_indexer")) == counts

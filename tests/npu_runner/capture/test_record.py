@@ -1,19 +1,17 @@
 import json
 import shutil
-import subprocess
 
 import pytest
 
-from lab import cases, cli, runner_process
+from lab import cases, cli
 from lab.compare.rows import compare_case, skipped_calls
 from npu_runner.store import Run, Store
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, runner_python, repository):
+def folder(tmp_path_factory, run_module):
     folder = tmp_path_factory.mktemp("programs")
-    command = [runner_python, "-m", "tests.npu_runner.capture.programs", folder]
-    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+    run_module("tests.npu_runner.capture.programs", folder)
     return folder
 
 

@@ -1,16 +1,10 @@
-import subprocess
-
-from lab import runner_process
 from npu_runner.core import coverage
 from npu_runner.store import Store
 from tests.lab.workbench import oplab
 
 
-def test_the_cause_is_named_in_each_op_with_no_copy_of_the_weights(
-    tmp_path, runner_python, repository
-):
-    command = [runner_python, "-m", "tests.npu_runner.signoff.faulty_ops", tmp_path]
-    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+def test_the_cause_is_named_in_each_op_with_no_copy_of_the_weights(tmp_path, run_module):
+    run_module("tests.npu_runner.signoff.faulty_ops", tmp_path)
     rows = (x for store in tmp_path.iterdir() for x in oplab("explain", store, "--json").rows)
     causes = [(row["backend"], row["cause"]) for row in rows if not row["ok"]]
     assert len(causes) == 5 and all(planted == found for planted, found in causes)

@@ -1,10 +1,8 @@
 import json
 import shutil
-import subprocess
 
 import pytest
 
-from lab import runner_process
 from lab.compare.rows import compare_case, skipped_calls
 from npu_runner.signoff.names import Names
 from npu_runner.store import Store
@@ -14,10 +12,9 @@ PASSES = ("forward", "backward")
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, runner_python, repository):
+def folder(tmp_path_factory, run_module):
     folder = tmp_path_factory.mktemp("ports")
-    command = [runner_python, "-m", "tests.npu_runner.signoff.ports", folder]
-    subprocess.run(command, cwd=repository, env=runner_process.environment(), check=True)
+    run_module("tests.npu_runner.signoff.ports", folder)
     return folder
 
 
@@ -208,15 +205,10 @@ def test_no_kernel_is_run_on_a_golden_runs_cases(folder):
     assert not list(folder.glob("few/*/runs/xla"))
 
 
-def test_a_golden_run_that_lacks_a_case_is_refused(folder, tmp_path):
+def test_a_golden_run_that_lacks_a_case_is_refused(folder, tmp_path, run_runner):
     shutil.copytree(folder / "fft", tmp_path / "store")
     shutil.rmtree(tmp_path / "store" / "golden-00000-mix")
-    finished = subprocess.run(
-        runner_process.command(["replay", str(tmp_path / "store"), "port.py:make"]),
-        env=runner_process.environment(),
-        capture_output=True,
-        text=True,
-    )
+    finished = run_runner("replay", tmp_path / "store", "port.py:make")
     assert finished.returncode == 2 and "incomplete" in finished.stderr
 
 

@@ -145,11 +145,12 @@ def errors(results, wanted):
     return {name: error(x, wanted[name]) for name, x in results.items()}
 
 
-def check(case, results, tolerance=None):
-    tolerance = tolerance or {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}[case.dtype]
+def check(case, results):
+    tolerance = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}[case.dtype]
     assert {n: e for n, e in errors(results, expected(case)).items() if not e < tolerance} == {}
+    shape = draw(case)[0]["beta"].shape
     for name in results.keys() - {"state", "initial_state"}:
-        padding = case.pack(np.zeros(draw(case)[0]["beta"].shape, bool), True)
+        padding = case.pack(np.zeros(shape, bool), True)
         if name in ("q", "k"):
             padding = padding.take(range(case.heads[0]), case.layout.index("N"))
         assert not np.asarray(results[name], np.float32)[padding].any(), name
