@@ -48,6 +48,7 @@ class Call:
     order: int = -1
     parent: int | None = None
     label: str = ""  # its name in its parent's slots
+    words: str = ""  # its arguments that are text, such as a rotary embedding's layer type
     # Where each argument is stored: in the parent's case, or wherever the tensor came from.
     inputs: dict[str, Place] = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -49,8 +50,16 @@ class Observer:
         """The indices to go on with, if this selection is the counterpart of `about`."""
         return indices
 
-    def begin(self, path: str) -> Call | None:
+    def begin(self, path: str, words: str = "") -> Call | None:
+        """Calls of one path pair up by `words` first: a loop over a set has no fixed order."""
         self._counts[path, self.step] += 1
+        if words:
+            key = f"{path}({words})", self.step
+            self._counts[key] += 1
+            calls = (self.golden.find(path, self.step, nth) for nth in itertools.count())
+            alike = [x for x in itertools.takewhile(bool, calls) if x and x.words == words]
+            if len(alike) >= self._counts[key]:
+                return alike[self._counts[key] - 1]
         return self.golden.find(path, self.step, self._counts[path, self.step] - 1)
 
     def inputs(

@@ -205,8 +205,8 @@ class _Prober(Observer):
         top = _chain(self.golden, call)[-1]
         return None if top in self._closed else self.traces.get(top)
 
-    def begin(self, path: str) -> Call | None:
-        call = super().begin(path)
+    def begin(self, path: str, words: str = "") -> Call | None:
+        call = super().begin(path, words)
         if call and call.is_layer:  # its golden result ends what began outside it
             self._closed |= self.traces.keys() & set(self.golden.roots)
         if call and path in self.moved:

@@ -80,9 +80,10 @@ class Recorder(Observer):
         self.places: dict[tuple[Call, str], Any] = {}
         self._parents: dict[Call, Call] = {}
 
-    def begin(self, path: str) -> Call:
+    def begin(self, path: str, words: str = "") -> Call:
         self._counts[path, self.step] += 1
         call = Call(path, self.step, self._counts[path, self.step] - 1, len(self.golden.calls))
+        call.words = words
         if self.stack:
             parent = self._parents[call] = self.stack[-1]
             call.label = path.removeprefix(parent.path + ".") + f"#{call.nth}" * bool(call.nth)

@@ -141,7 +141,8 @@ class Walk(TorchFunctionMode):
     def _enter(
         self, paths: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        found = [self.observer.begin(path) for path in paths] if self.follows(module, args) else []
+        words = " ".join(sorted(x for x in (*args, *kwargs.values()) if isinstance(x, str)))
+        found = [self.observer.begin(x, words) for x in paths] if self.follows(module, args) else []
         is_muted = bool(self.frames) and self.frames[-1].is_muted
         calls = [call for call in found if call and all(found) and not is_muted]
         self.frames.append(frame := Frame(module, calls, is_muted))
