@@ -83,10 +83,10 @@ def publish(
             [{key: row[key] for key in (*columns, *_KEPT)} for row in shown],
             columns,
             device=next((row["device"] for row in ours if row["device"]), "unknown"),
-            method=f"{about}\n\n{bullets(tallies)}\n\n{METHOD}",
+            method="\n\n".join([about, *tables.bullets(tallies), METHOD]),
             versions={k: x for row in rows for k, x in (row["versions"] or {}).items()},
             flags=flags,
-            notes=[bullets(remarks)] if remarks else [],
+            notes=tables.bullets(remarks),
         )
     else:
         output.print_rows(shown, columns)
@@ -108,7 +108,3 @@ def _written(recipe: cases.Recipe, store: Store) -> str:
     except (StoreError, ValueError, MemoryError) as error:
         output.note(f"{recipe.name}: {error}")
     return recipe.name
-
-
-def bullets(texts: Sequence[str]) -> str:
-    return "\n".join(f"- {output.markdown(text)}" for text in texts)

@@ -3,7 +3,7 @@
     python -m experiments.planted_ports FOLDER SEED FAMILY...
 
 Writes the stores FOLDER/FAMILY/decode and FOLDER/FAMILY/backward, and FOLDER/FAMILY/bugs.json:
-each faulty port's store, name and kind of bug, and the module that has it.
+each faulty port's name and kind of bug, and the module that has it.
 """
 
 import copy
@@ -273,10 +273,8 @@ def replayed(family: str, folder: Path, seed: int) -> Iterator[dict[str, str]]:
             call, name = draw.choice(calls), f"bug{number}"
             bug.plant(port.get_submodule(call.path))
             npu_runner.replay(golden.store, port, name)
-            blamed = golden.cases[(call.parent or 0) if bug.is_parents else call.order].source[
-                "module"
-            ]
-            yield {"store": bug.store, "name": name, "kind": kind, "module": blamed}
+            blamed = golden.cases[(call.parent or 0) if bug.is_parents else call.order]
+            yield {"name": name, "kind": kind, "module": blamed.source["module"]}
 
 
 def main(folder: str, seed: str, *families: str) -> None:

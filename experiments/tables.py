@@ -75,6 +75,11 @@ def write(
     return results_folder() / f"{name}.md"
 
 
+def bullets(lines: Sequence[str]) -> list[str]:
+    """Lines of text as one of a table's `notes`, or as none."""
+    return ["\n".join(f"- {output.markdown(line)}" for line in lines)] if lines else []
+
+
 def read(name: str, folder: Path | None = None) -> dict[str, Any]:
     """The table's JSON; empty if there is none."""
     path = (folder or results_folder()) / f"{name}.json"

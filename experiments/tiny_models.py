@@ -1,6 +1,6 @@
 """Tiny random-weight checkpoints of real families, captured. Runs in the runner's Python.
 
-    python -m experiments tiny_models FOLDER DTYPE FAMILY...
+    python -m experiments.tiny_models FOLDER DTYPE FAMILY...
 
 Writes FOLDER/FAMILY/checkpoint, the store FOLDER/FAMILY/DTYPE, and FOLDER/FAMILY/calls.json: the
 attention, router and other modules that ran in as many plain forward passes, with no recorder.

@@ -1,6 +1,5 @@
 """How do our times on a Hopper GPU stand beside those published for the 910B2 and the 950PR?"""
 
-from experiments import tables
 from experiments.ascend import published_times
 from experiments.attention import contest
 from experiments.attention.workloads import uniform
@@ -19,24 +18,18 @@ CAUTION = (
 )
 
 
-def main() -> None:
+def main() -> int:
     workloads = [
         uniform(
             row.name, (*row.sizes, published_times.HEAD_DIM), dtype=row.dtype, causal=row.causal
         )
         for row in published_times.TIMES
     ]
-    measured, limits = contest.run_all(workloads, ["cuDNN"])
+    measured, limits = contest.run(workloads, ["cuDNN"])
     rows = [
         row | {key: getattr(known, key) for key in ("shape", *published_times.COLUMNS)}
         for row, known in zip(measured, published_times.TIMES, strict=True)
     ]
-    tables.write(
-        NAME,
-        TITLE,
-        rows,
-        COLUMNS,
-        device=limits["device"],
-        method=f"No Ascend card ran for this table. The GPU's columns: {contest.METHOD}",
-        notes=[published_times.SOURCES, CAUTION],
-    )
+    method = f"No Ascend card ran for this table. The GPU's columns: {contest.METHOD}"
+    notes = [published_times.SOURCES, CAUTION]
+    return contest.finish(NAME, TITLE, rows, COLUMNS, limits, method=method, notes=notes)

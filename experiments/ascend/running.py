@@ -44,7 +44,6 @@ def main(
     if not ran:
         tables.not_run(name, reason or rows[0]["reason"])
     shown = [display.shown(row) | cells(row) for row in rows]
-    remarks = agreement.remarks_on(rows)
     tables.write(
         name,
         title,
@@ -53,6 +52,6 @@ def main(
         device=ran[0]["device"],
         versions=ran[0]["versions"],
         method=method,
-        notes=[agreement.bullets(remarks)] if remarks else [],
+        notes=tables.bullets(agreement.remarks_on(rows)),
     )
     return int(any(row["verdict"] not in ("pass", "unsupported") for row in rows))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,10 +69,7 @@ def run(workloads: Sequence[Workload], peers: Sequence[str]) -> tuple[list[Row],
     return [_row(outcome, limits) for outcome in outcomes], limits
 
 
-def run_all(workloads: Sequence[Workload], peers: Sequence[str]) -> tuple[list[Row], Row]:
-    """`run`, for a table that has no place for a failure."""
-    rows, limits = run(workloads, peers)
-    for row in rows:
-        if "error" in row:
-            raise RuntimeError(f"{row['case']}: {row['error']}")
-    return rows, limits
+def finish(name: str, title: str, rows: list[Row], columns: Row, limits: Row, **about: Any) -> int:
+    """`report.finish`, for what `run` returned."""
+    about = {"device": limits["device"], "versions": limits["versions"], "method": METHOD, **about}
+    return report.finish(name, title, rows, columns, **about)

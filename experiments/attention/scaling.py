@@ -1,6 +1,5 @@
 """Do attention's time and memory follow its work, at odd lengths and at ten times the size?"""
 
-from experiments import tables
 from experiments.attention import contest
 from experiments.attention.workloads import uniform
 
@@ -23,8 +22,8 @@ PAIRS = [
 COLUMNS = {"case": "case", **contest.BESIDE_CUDNN, **contest.COSTS}
 
 
-def main() -> None:
-    rows, limits = contest.run_all([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
+def main() -> int:
+    rows, limits = contest.run([*SWEEP, *(w for pair in PAIRS for w in pair)], ["cuDNN"])
     by_name = {row["case"]: row for row in rows}
     growth = [
         f"- {small.name} → {large.name.split()[-1]}: work × {large.flops / small.flops:.1f}, "
@@ -33,13 +32,8 @@ def main() -> None:
             for what, key in (("time", "ours_us"), ("memory", "peak_mib"))
         )
         for small, large in PAIRS
+        if "error" not in by_name[small.name] | by_name[large.name]
     ]
-    tables.write(
-        NAME,
-        TITLE,
-        rows,
-        COLUMNS,
-        device=limits["device"],
-        method=f"{contest.METHOD} All cases are bfloat16 with a head dim of 128.",
-        notes=["\n".join(growth)],
-    )
+    method = f"{contest.METHOD} All cases are bfloat16 with a head dim of 128."
+    notes = ["\n".join(growth)]
+    return contest.finish(NAME, TITLE, rows, COLUMNS, limits, method=method, notes=notes)

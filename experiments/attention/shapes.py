@@ -4,7 +4,6 @@ import statistics
 
 import numpy as np
 
-from experiments import tables
 from experiments.attention import contest
 from experiments.attention.workloads import Workload, uniform
 from experiments.tables import Row
@@ -41,24 +40,17 @@ def draw(rng: np.random.Generator, kind: str) -> Workload:
 
 
 def summary(rows: list[Row], kind: str) -> str:
-    ratios = [row["ratio"] for row in rows if row["kind"] == kind and row["ratio"]]
+    ratios = [row["ratio"] for row in rows if row["kind"] == kind and row.get("ratio")]
     return (
         f"- {kind}: geometric mean {statistics.geometric_mean(ratios):.2f}, "
         f"from {min(ratios):.2f} to {max(ratios):.2f}"
     )
 
 
-def main() -> None:
+def main() -> int:
     rng, kinds = np.random.default_rng(_SEED), [k for k in KINDS for _ in range(_OF_EACH_KIND)]
-    rows, limits = contest.run_all([draw(rng, kind) for kind in kinds], ["cuDNN"])
+    rows, limits = contest.run([draw(rng, kind) for kind in kinds], ["cuDNN"])
     rows = [{"kind": kind, **row} for kind, row in zip(kinds, rows, strict=True)]
-    tables.write(
-        NAME,
-        TITLE,
-        rows,
-        COLUMNS,
-        device=limits["device"],
-        method=f"{contest.METHOD} The shapes are drawn at random, and all are bfloat16. "
-        "Training is forward + backward.",
-        notes=["\n".join(summary(rows, kind) for kind in KINDS)],
-    )
+    method = f"{contest.METHOD} The shapes are drawn at random, and all are bfloat16."
+    notes = ["Training is forward + backward.", "\n".join(summary(rows, kind) for kind in KINDS)]
+    return contest.finish(NAME, TITLE, rows, COLUMNS, limits, method=method, notes=notes)

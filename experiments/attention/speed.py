@@ -58,12 +58,11 @@ def findings(rows: list[Row]) -> list[str]:
     if len(serving := [row[name]["ours_us"] for name in row if name.startswith("serving")]) == 3:
         share = serving[0] / sum(serving[1:])
         lines.append(f"serving: {share:.3f} of the time of its two parts run apart.")
-    return lines + report.gaps(rows)
+    return lines
 
 
-def notes(rows: list[Row], limits: Row) -> list[str]:
+def notes(limits: Row) -> list[str]:
     return [
-        *report.bullets(findings(rows)),
         f"![Best peer's time ÷ ours]({NAME}.svg)",
         f"The limits, from the same run: a bfloat16 matmul of 8192³ at {limits['tflops']:.0f} "
         f"TFLOP/s, and a sum over 1 GiB at {limits['tb_per_s']:.2f} TB/s. A row shows its share of "
@@ -137,21 +136,11 @@ def main(argv: list[str]) -> int:
         return 0
     tables.require(NAME)
     rows, limits = contest.run(chosen, peers)
-    if args.cases:
-        output.say("\n".join([output.text_table(rows, columns(rows)), *findings(rows)]))
-    else:
-        chose_peers = ["--peers", *args.peers] if peers != _DEFAULT_PEERS else []
-        tables.write(
-            NAME,
-            TITLE,
-            rows,
-            columns(rows),
-            device=limits["device"],
-            versions=limits["versions"],
-            flags=chose_peers,
-            method=contest.METHOD,
-            notes=notes(rows, limits),
-        )
-        output.say("\n".join(findings(rows)))
+    about = {"flags": ["--peers", *args.peers] if peers != _DEFAULT_PEERS else []}
+    about["notes"] = tables.bullets(findings(rows)) + ([] if args.cases else notes(limits))
+    status = contest.finish(
+        NAME, TITLE, rows, columns(rows), limits, keep_table=bool(args.cases), **about
+    )
+    if not args.cases:
         plot(rows, limits["device"])
-    return int(any("error" in row for row in rows))
+    return status

@@ -69,10 +69,6 @@ def gaps(rows: Sequence[Row]) -> list[str]:
     return lines + [f"Nothing could check ours in {'; '.join(unchecked)}"] * bool(unchecked)
 
 
-def bullets(lines: Sequence[str]) -> list[str]:
-    return ["\n".join(f"- {output.markdown(line)}" for line in lines)] if lines else []
-
-
 def versions(outcomes: Sequence[Outcome]) -> dict[str, str]:
     found = (facts["versions"] for each in outcomes for facts in each.facts.values())
     return dict(sorted(item for each in found for item in each.items()))
@@ -103,7 +99,7 @@ def finish(
     **about: Any,
 ) -> int:
     """Prints the rows, and writes the table unless told to keep it. Returns the exit status."""
-    notes = [*summary(rows), *bullets(gaps(rows)), *notes]
+    notes = [*summary(rows), *tables.bullets(gaps(rows)), *notes]
     if keep_table:
         output.say(output.text_table(rows, columns))
     else:

@@ -56,10 +56,10 @@ METHOD = (
 )
 
 
-def capture(folder: Path, dtype: str, families: Sequence[str]) -> None:
-    command = [runner_process.find_python(), "-m", "experiments.tiny_models"]
+def in_runner(module: str, *arguments: str | Path) -> None:
+    """Runs a module of this package in the runner's Python, on the CPU."""
     subprocess.run(
-        [*command, folder, dtype, *families],
+        [runner_process.find_python(), "-m", f"experiments.{module}", *arguments],
         cwd=Path(__file__).parents[2],
         env=runner_process.environment() | {"CUDA_VISIBLE_DEVICES": ""},
         check=True,
@@ -68,10 +68,8 @@ def capture(folder: Path, dtype: str, families: Sequence[str]) -> None:
 
 def counts(folder: Path, family: str, dtype: str) -> Row:
     """The calls that the model made, beside those that its capture holds."""
-    made, store = (
-        json.loads((folder / family / "calls.json").read_text()),
-        Store(folder / family / dtype),
-    )
+    made = json.loads((folder / family / "calls.json").read_text())
+    store = Store(folder / family / dtype)
     cases = map(store.read_case, store.case_names())
     stored = [(x.op.removeprefix("latent_"), x.source["module"]) for x in cases]
     (modules,) = coverage.read(store).values()
@@ -102,7 +100,7 @@ def main(argv: list[str]) -> int:
         store, names = Store(folder / "all"), {}
         store.root.mkdir()
         for dtype in DTYPES:
-            capture(folder, dtype, list(FAMILIES))
+            in_runner("tiny_models", folder, dtype, *FAMILIES)
             for family, title in FAMILIES.items():
                 table.append({"model": title, "dtype": dtype, **counts(folder, family, dtype)})
                 own = Store(folder / family / dtype)
@@ -120,7 +118,7 @@ def main(argv: list[str]) -> int:
             remarks += [f"{x['case']}, {x['backend']}: {x['reason']}" for x in wrong[:1]]
             failed |= not line["same modules"] or any(row["backend"] != OWN for row in wrong)
         versions = store.read_case(store.case_names()[0]).source["versions"]
-    notes = ["The first run of each line that does not pass:", agreement.bullets(remarks)]
+    notes = ["The first run of each line that does not pass:", *tables.bullets(remarks)]
     tables.write(
         NAME,
         "Whole models: calls made, stored and skipped",

@@ -1,13 +1,13 @@
 """Do honest ports of whole models pass, and is each planted bug blamed on its own module?"""
 
 import json
-import subprocess
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from experiments import agreement, tables
-from lab import devices, output, runner_process
+from experiments import tables
+from experiments.oplab.model_capture import in_runner
+from lab import devices, output
 from lab.compare.rows import Row, compare_case
 from npu_runner.store import Store
 
@@ -59,13 +59,7 @@ def main(argv: list[str]) -> int:
     families, table, remarks = arguments.families.split(","), [], []
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as temporary:
-        command = [runner_process.find_python(), "-m", "experiments.planted_ports", temporary]
-        subprocess.run(
-            [*command, arguments.seed, *families],
-            cwd=Path(__file__).parents[2],
-            env=runner_process.environment() | {"CUDA_VISIBLE_DEVICES": ""},
-            check=True,
-        )
+        in_runner("planted_ports", temporary, arguments.seed, *families)
         for family in families:
             stores = {name: Store(Path(temporary, family, name)) for name in ("decode", "backward")}
             rows = defaultdict(list)
@@ -96,6 +90,6 @@ def main(argv: list[str]) -> int:
         method=METHOD,
         versions={"torch": rows[HONEST[0]][0]["versions"]["torch"]},
         flags=argv,
-        notes=notes + ["All that was not caught:", agreement.bullets(remarks)] * bool(remarks),
+        notes=notes + ["All that was not caught:", *tables.bullets(remarks)] * bool(remarks),
     )
     return int(any(line["false alarms"] or line[MISBLAMED] or line[MISSED] for line in table))

@@ -4,6 +4,7 @@ import pytest
 
 from experiments.attention import contenders, contest, speed, workloads
 from experiments.attention.workloads import uniform
+from experiments.bench import report
 from experiments.bench.case import distance
 from tests.experiments.test_bench import results_here, results_in_pytorch
 
@@ -28,7 +29,7 @@ def test_work_counts_only_visible_pairs():
 
 def test_a_case_that_failed_is_named():
     row = {"case": "x", "error": "ValueError: no kernel"}
-    assert speed.findings([row]) == ["x failed: ValueError: no kernel"]
+    assert report.gaps([row]) == ["x failed: ValueError: no kernel"] and not speed.findings([row])
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ QUICK = [*FAMILIES[:9], "llama4_text", "vit", "deepseek_v4", "glm_moe_dsa"]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, runner_python):
     folder = tmp_path_factory.mktemp("families")
-    model_capture.capture(folder, "float32", QUICK)
+    model_capture.in_runner("tiny_models", folder, "float32", *QUICK)
     return folder
 
 
@@ -31,7 +31,7 @@ def test_every_call_of_a_model_is_stored_and_agrees_with_its_own_output(folder, 
 @pytest.mark.slow
 def test_further_families(tmp_path, runner_python):
     others = [family for family in FAMILIES if family not in QUICK]
-    model_capture.capture(tmp_path, "float32", others)
+    model_capture.in_runner("tiny_models", tmp_path, "float32", *others)
     for family in others:
         check_whole(tmp_path, family)
 
