@@ -67,6 +67,12 @@ class Reporter:
         patterns = (re.sub(r"(?<![^.])\d+(?![^.])", "{}", path) for path in self._paths)
         self._scanned = {_without_numbers(x): x for x in patterns if "{}" in x}
         self._patterns = functools.cache(self._find_patterns)  # every callback asks
+        # The calls of a module that differ in their text arguments may come in any order, as Gemma
+        # 4's rotary embedding does for each layer type. A tap sees no such argument.
+        by_path = collections.defaultdict[tuple[object, ...], list[Call]](list)
+        for call in golden.calls:
+            by_path[call.path, call.step].append(call)
+        self._kinds = {k: x for k, x in by_path.items() if len({call.words for call in x}) > 1}
         self.error: Exception | None = None
         self.traced: set[Site] = set()
         self.ran: set[Site] = set()
@@ -227,10 +233,14 @@ class Reporter:
             index = found[turn] if turn < len(found) else [turn] * patterns[0].count("{}")
             self._turns[site] += 1
         paths = tuple(pattern.format(*index) for pattern in patterns)
+        kinds = self._kinds.get((*paths, step), [])
+        if kinds and site.is_input:  # only its result can tell which of them this is
+            return []
         if not site.is_input and paths in self._open:
             calls = self._open.pop(paths)
         else:
-            calls = [call for path in paths if (call := self.observer.begin(path))]
+            words = min(kinds, key=lambda x: self._distance(x, values)).words if kinds else ""
+            calls = [call for path in paths if (call := self.observer.begin(path, words))]
             if len(calls) < len(paths) and site.level is None:
                 raise Refused(
                     f"lab.tap({site.path!r}) ran for {paths[0]} more often than the golden model "
@@ -251,6 +261,13 @@ class Reporter:
         key, ends = next(iter(values)), np.cumsum([self._shape(call)[-1] for call in calls])
         parts = np.split(values[key], ends[:-1], axis=-1)
         return [(call, {key: part}) for call, part in zip(calls, parts, strict=True)]
+
+    def _distance(self, call: Call, values: dict[str, np.ndarray]) -> float:
+        """The largest gap between a tap's arrays and a golden call's results."""
+        results = (self._golden.value(call.order, slot) for slot in call.outputs)
+        pairs = [(a, b) for a, b in zip(values.values(), results, strict=False) if a.size == b.size]
+        gaps = (np.abs(a.astype(float).ravel() - b.astype(float).ravel()) for a, b in pairs)
+        return max((np.fmax.reduce(gap, initial=0) for gap in gaps), default=math.inf)
 
     def _shape(self, call: Call) -> tuple[int, ...]:
         spec = self._golden.spec((call.order, call.outputs[0])) if call.outputs else None

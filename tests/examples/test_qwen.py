@@ -12,8 +12,7 @@ import lab
 from examples import generate
 from examples.pages import Pages
 from examples.qwen import checkpoint, model, sign_off
-from lab.compare.rows import compare_case
-from npu_runner.store import Store
+from tests.lab.workbench import blamed
 
 SMALL = dataclasses.replace(sign_off.TINY, layer_types=("linear_attention", "full_attention"))
 
@@ -70,12 +69,6 @@ def test_the_loss_is_the_cross_entropy_and_falls(small):
         losses.append(float(loss))
     assert losses[0] == pytest.approx(float(entropy), 1e-5)
     assert losses[-1] < losses[0] / 2
-
-
-def blamed(store):
-    store = Store(store)
-    rows = [row for name in store.case_names() for row in compare_case(store, name)]
-    return {row["module"] for row in rows if not row["ok"]}
 
 
 def test_it_is_signed_off_and_planted_bugs_are_blamed_on_their_modules(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab import cases, cli, expected
+from lab.compare.rows import compare_case
 from npu_runner.store import Run, Store
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -60,6 +61,13 @@ def honest_outputs(store, name):
 def put_run(store, name, backend, outputs=None, **fields):
     outputs = honest_outputs(store, name) if outputs is None else outputs
     return store.write_run(store.read_case(name), Run(backend, "ok", **fields), outputs)
+
+
+def blamed(path, port="port"):
+    """The modules at which a replayed port fails."""
+    store = Store(path)
+    rows = (compare_case(store, name, [port])[0] for name in store.case_names())
+    return {row["module"] for row in rows if not row["ok"]}
 
 
 SHADOWED = ("jax", "numpy", "torch", "json", "typing", "typer", "argparse", "pallas_fa", "absl")

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -31,6 +32,7 @@ class Model(nn.Module):
 
 if __name__ == "__main__":
     store = Path(sys.argv[1])
+    np.savez(store.with_name("head.npz"), **Model([]).head.state_dict())
     npu_runner.golden(store, Model(["local", "full"]), x=torch.randn(1, 16, 32))
     npu_runner.replay(store, Model(["full", "local"]), "honest")
     npu_runner.replay(store, Model(["full", "local"], local=2.2), "wrong")

@@ -6,7 +6,7 @@ import pytest
 from lab.compare.rows import compare_case, skipped_calls
 from npu_runner.signoff.names import Names
 from npu_runner.store import Store
-from tests.lab.workbench import oplab
+from tests.lab.workbench import blamed, oplab
 
 PASSES = ("forward", "backward")
 
@@ -27,10 +27,6 @@ def rows_of(path, port="port"):
     store = Store(path)
     rows = (compare_case(store, name, [port])[0] for name in store.case_names())
     return {row["module"]: row for row in rows}
-
-
-def blamed(path, port):
-    return {module for module, row in rows_of(path, port).items() if not row["ok"]}
 
 
 @pytest.mark.parametrize("store", PASSES)
