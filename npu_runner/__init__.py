@@ -74,6 +74,7 @@ def replay(
     maps the port's modules to the golden ones, and `precision` is the dtype that it computes in,
     if that is not plain from its weights and results. `oplab compare` gives the verdicts.
     """
+    from npu_runner.signoff.cases import Golden
     from npu_runner.signoff.replay import run
 
-    return run(store, port, name, names, precision)
+    return run(Golden(store), port, name, names, precision)

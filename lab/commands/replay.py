@@ -10,11 +10,11 @@ from lab.commands import options
 from lab.commands.host_flags import HostFlags
 from lab.commands.port_flags import PortFlags
 from lab.compare.display import Display
-from lab.compare.judging import Policy
 from lab.compare.layers import Layers
 from lab.compare.rows import compare_case
 from lab.remote import ports
 from npu_runner.core.remote.programs import REPLAY_TIMEOUT_S
+from npu_runner.signoff.cases import RECORDING
 from npu_runner.store import Store
 
 
@@ -49,9 +49,6 @@ def command(
         status = ports.run_here(store, names, described, runner_python)
     if status == 2 or all(store.is_pending(name, flags.name) for name in names):
         return status or 1
-    recording = store.read_case(names[0]).source["recording"]
-    display = Display(as_json, layers=Layers.of(store, recording))
-    display.show(
-        compare_case(store, name, [flags.name], Policy()) for name in output.track("judging", names)
-    )
+    display = Display(as_json, layers=Layers.of(store, RECORDING))
+    display.show(compare_case(store, name, [flags.name]) for name in output.track("judging", names))
     return status or display.status

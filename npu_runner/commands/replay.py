@@ -70,7 +70,7 @@ def _replay(args: argparse.Namespace) -> worker.Event:
         load = imported("npu_runner.capture.model").load
         port = load(args.port, args.dtype or "bfloat16", attention=args.attention, **options)
     run = imported("npu_runner.signoff.replay").run
-    cases = run(golden.store, port, args.name, names, args.precision, **versions)
+    cases = run(golden, port, args.name, names, args.precision, **versions)
     return {"name": args.name, "cases": cases}
 
 

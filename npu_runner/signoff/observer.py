@@ -24,6 +24,8 @@ class Observer:
     Those two take arrays by name, and return the golden arrays that must replace them.
     """
 
+    sees_inputs = True
+
     def __init__(self, golden: Calls) -> None:
         self.golden, self.step = golden, 0
         self.origins: dict[tuple[int, str], Place] = {}  # of what was returned, by call and key

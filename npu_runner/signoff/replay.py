@@ -26,12 +26,11 @@ from npu_runner.worker import one_line
 class _Census(FreeRun):
     """Also counts the results' dtypes, which under autocast are not the weights'."""
 
+    sees_inputs = False
+
     def __init__(self, golden: Golden) -> None:
         super().__init__(golden)
         self.dtypes: collections.Counter[str] = collections.Counter()
-
-    def inputs(self, call: Call, values: Arrays, origins: object = None) -> Arrays:
-        return {}
 
     def outputs(self, call: Call, values: Arrays) -> Arrays:
         self.dtypes.update(map(dtype_name, list(values.values())[:1]))
@@ -54,14 +53,14 @@ class _PortWalk(Walk):
 
 
 def run(
-    store: Any,
+    golden: Golden,
     port: nn.Module,
     name: str,
     name_map: NameMap | None,
     precision: str | None,
     **versions: str,
 ) -> list[str]:
-    golden, port, names = Golden(store), unwrapped(port), Names(name_map)
+    port, names = unwrapped(port), Names(name_map)
     Replay.check(name, precision := precision and str(precision).removeprefix("torch."))
     names.check((path for path, _ in port.named_modules()), (x.path for x in golden.calls))
     dtype = weights.main_dtype(port)

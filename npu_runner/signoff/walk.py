@@ -146,7 +146,7 @@ class Walk(TorchFunctionMode):
         is_muted = bool(self.frames) and self.frames[-1].is_muted
         calls = [call for call in found if call and all(found) and not is_muted]
         self.frames.append(frame := Frame(module, calls, is_muted))
-        if not calls or module is self.model:
+        if not calls or module is self.model or not self.observer.sees_inputs:
             return None
         names = _argument_names(type(module).forward)
         named = {names[i] if i < len(names) else f"arg{i}": x for i, x in enumerate(args)} | kwargs

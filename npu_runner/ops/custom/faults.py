@@ -83,7 +83,8 @@ def _plants(subject: Subject) -> Iterator[tuple[str, list[Plant]]]:
             # Along an axis that a result keeps, a kernel that stops short leaves a hole there.
             if all(y.shape.count(size) < x.shape.count(size) for y in subject.expected.values()):
                 # A maximum is seldom the last element.
-                cuts: list[Plant] = [partial(_cut, name, axis, n) for n in (1, max(size // 8, 1))]
+                lengths = sorted({1, max(size // 8, 1)})
+                cuts: list[Plant] = [partial(_cut, name, axis, n) for n in lengths]
                 label = f"{name}{CUT_SHORT}{axis}"
                 if subject.attempt(cuts[0](subject.inputs)) is not None:
                     yield label, cuts
