@@ -14,6 +14,8 @@ from lab.ops.op import Op
 from lab.ops.recipe import Recipe
 from lab.ops.router.cases import router
 from lab.ops.values import ExampleUniform, Normal, Uniform
+from lab.verdicts.findings import Order, Tensors
+from lab.verdicts.judges import Call
 from npu_runner.core.signature import Arguments
 from npu_runner.store import CASE_FILE, Case, Store
 
@@ -50,6 +52,10 @@ def keywords(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
 def arguments_of(case: Case | Recipe, inputs: Arguments) -> dict[str, Any]:
     """The reference's arguments for a case, cotangents included."""
     return OPS[case.op].arguments({**case.params, **inputs})
+
+
+def call_of(case: Case | Recipe, inputs: Tensors, expected: Tensors, order: Order) -> Call:
+    return op_of(case).call(arguments_of(case, inputs), expected, order)
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[Store, list[str]]:

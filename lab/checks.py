@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lab import frameworks, reference
+from lab import frameworks
 from lab.frameworks import Function, Values
 from lab.ops import OPS, recipe
-from lab.ops.attention import verdict as attention
+from lab.ops.attention.op import Attention
 from lab.ops.attention.sizing import surveyed
 from lab.ops.custom.cases import Reference, from_reference
-from lab.ops.router import verdict as router
+from lab.verdicts.findings import Order
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature
 from npu_runner.ops.custom import case as custom
@@ -25,7 +25,8 @@ from npu_runner.worker import Unsupported
 
 # How a function fails on an argument, or a kind of array, that it does not take
 _REFUSALS = (TypeError, AttributeError, ValueError)
-_FOR_THE_JUDGE = ("sample_rows", "ordered_ties", "ordered")  # keywords that no kernel is given
+# Those references check their own arguments, and take more than a stored case may hold.
+_WITH_A_PUBLIC_REFERENCE = ("attention", "latent_attention", "router")
 
 
 class BlindPassWarning(UserWarning):
@@ -45,9 +46,7 @@ def check_attention(
     kernel that does not take `dout` is differentiated here.
     """
     __tracebackhide__ = True
-    given, arrays = _gathered("attention", outputs, {"q": q, "k": k, "v": v, **keywords})
-    verdict = attention.judge(arrays, surveyed(reference.attention)(**given), given["q"].dtype)
-    return _require(verdict, OPS["attention"].asked_for(given), arrays)
+    return _check("attention", outputs, (q, k, v), keywords)
 
 
 def check_latent_attention(
@@ -63,11 +62,7 @@ def check_latent_attention(
     The gradients are dq, dq_rope, dkv, dk_rope and dsinks.
     """
     __tracebackhide__ = True
-    tensors = {"q": q, "q_rope": q_rope, "kv": kv, "k_rope": k_rope}
-    given, arrays = _gathered("latent_attention", outputs, tensors | keywords)
-    expected = surveyed(reference.latent_attention)(**given)
-    verdict = attention.judge(arrays, expected, given["q"].dtype)
-    return _require(verdict, OPS["latent_attention"].asked_for(given), arrays)
+    return _check("latent_attention", outputs, (q, q_rope, kv, k_rope), keywords)
 
 
 def check_route(
@@ -81,12 +76,9 @@ def check_route(
     scores in any order, and `ordered=False` judges each token's experts as a set.
     """
     __tracebackhide__ = True
-    given, arrays = _gathered(
-        "router", outputs, {"logits": logits, "bias": bias, "k": k, **keywords}
-    )
-    if "indices" not in arrays:
-        raise ValueError("outputs must hold indices")
-    return _require(router.judge(arrays, **given), OPS["router"].asked_for(given), arrays)
+    ties, ordered = keywords.pop("ordered_ties", True), keywords.pop("ordered", True)
+    order: Order = "any" if not ordered else "exact" if ties else "sorted"
+    return _check("router", outputs, (logits, bias, k), keywords, order)
 
 
 def check_moe(
@@ -138,15 +130,26 @@ def check_lightning_indexer(
     return _check("lightning_indexer", outputs, (q, k, weights, top_k), keywords)
 
 
-def _check(name: str, outputs: object, arguments: Sequence[object], keywords: Values) -> Verdict:
+def _check(
+    name: str, outputs: object, values: Sequence[object], keywords: Values, order: Order = "sorted"
+) -> Verdict:
     __tracebackhide__ = True
     op = OPS[name]
-    given = dict(zip(op.signature.positional, arguments, strict=True)) | dict(keywords)
+    given = dict(zip(op.signature.positional, values, strict=True)) | dict(keywords)
     sample_rows: Any = given.pop("sample_rows", None)
-    case = recipe.checked(op, "check", _on_host(given, copy=callable(outputs)))
-    checked, arrays = op.arguments(case.params | case.tensors), _outputs(name, outputs, given)
-    verdict = op.verdict(arrays, checked, op.expect(checked, sample_rows), "sorted")
-    return _require(verdict, op.asked_for(checked), arrays)
+    arguments = _on_host(given, copy=callable(outputs))  # a kernel may write into its inputs
+    if name not in _WITH_A_PUBLIC_REFERENCE:
+        case = recipe.checked(op, "check", arguments)
+        arguments = op.arguments(case.params | case.tensors)
+    arrays = _outputs(op.signature, outputs, given)
+    if name == "router" and "indices" not in arrays:
+        raise ValueError("outputs must hold indices")
+    if isinstance(op, Attention):  # every row unless it is asked to sample, and never on a GPU
+        expected = surveyed(op.reference)(**arguments, sample_rows=sample_rows)
+    else:
+        expected = op.expect(arguments, sample_rows)
+    verdict = op.verdict(arrays, op.call(arguments, expected, order))
+    return _require(verdict, op.asked_for(arguments), arrays)
 
 
 def check_op(
@@ -191,17 +194,15 @@ def check_op(
     if callable(kernel := outputs):
 
         def call(given: Values) -> Values:
-            return custom.named_results(
-                Binding(kernel, "the kernel", [*given], tensors)(given), names
-            )
+            binding = Binding(kernel, "the kernel", [*given], tensors)
+            return custom.named_results(binding(given), names)
 
         try:
             outputs = _run(kernel, call, given, wrt, {"dout": "out"} if wrt else {})
         except Unsupported as refusal:
             raise ValueError(str(refusal)) from None
     arrays = {n: np.asarray(x) for n, x in _on_host(custom.named_results(outputs, names)).items()}
-    verdict = op.verdict(arrays, stored, op.expect(stored, None), "sorted")
-    return _require(verdict, names, arrays)
+    return _require(op.verdict(arrays, op.call(stored)), names, arrays)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -230,37 +231,30 @@ def _is_pytorch(written: object, reference: Reference, given: Values) -> bool:
     return named
 
 
-def _gathered(op: str, outputs: object, given: Values) -> tuple[Values, dict[str, np.ndarray]]:
-    """The arguments and the outputs on the host. A kernel is run to get its outputs."""
-    # Copied first if a kernel is to run, since it may write into its inputs.
-    return _on_host(given, copy=callable(outputs)), _outputs(op, outputs, given)
-
-
-def _outputs(op: str, outputs: object, given: Values) -> dict[str, np.ndarray]:
-    signature = OPS[op].signature
+def _outputs(signature: Signature, outputs: object, given: Values) -> dict[str, np.ndarray]:
+    """On the host, by name. A kernel is run to get them."""
     ordered = dict.fromkeys((*signature.positional, *signature.differentiable))
-    names = [*signature.results, *(f"d{x}" for x in ordered if x in signature.differentiable)]
-    if callable(outputs):
-        its_own = {name: x for name, x in given.items() if name not in _FOR_THE_JUDGE}
-        outputs = _run_op(outputs, signature, names, its_own)
-    return _named(outputs, names)
+    known = [*signature.results, *(f"d{x}" for x in ordered if x in signature.differentiable)]
 
-
-def _run_op(
-    kernel: Callable[..., object], signature: Signature, names: list[str], given: Values
-) -> Values:
-    wrt = [name for name in signature.differentiable if given.get(name) is not None]
-    cotangents = {f"d{x}": x for x in signature.cotangents if given.get(f"d{x}") is not None}
-
-    def call(given: Values) -> Values:
-        keywords = {name: x for name, x in given.items() if name not in signature.positional}
-        results = kernel(*(given[name] for name in signature.positional), **keywords)
+    def named(results: object) -> Values:
         if isinstance(results, Mapping):
             return results
         listed = results if isinstance(results, tuple | list) else [results]
-        return {name: x for name, x in zip(names, listed, strict=False) if x is not None}
+        return {name: x for name, x in zip(known, listed, strict=False) if x is not None}
 
-    return _run(kernel, call, given, wrt if cotangents else (), cotangents)
+    if callable(kernel := outputs):
+
+        def call(given: Values) -> Values:
+            keywords = {name: x for name, x in given.items() if name not in signature.positional}
+            return named(kernel(*(given[name] for name in signature.positional), **keywords))
+
+        wrt = [name for name in signature.differentiable if given.get(name) is not None]
+        cotangents = {f"d{x}": x for x in signature.cotangents if given.get(f"d{x}") is not None}
+        outputs = _run(kernel, call, given, wrt if cotangents else (), cotangents)
+    arrays = {name: np.asarray(x) for name, x in _on_host(named(outputs)).items() if x is not None}
+    if not arrays or set(arrays) - set(known):
+        raise ValueError(f"outputs holds {sorted(arrays)}; give one or more of {', '.join(known)}")
+    return arrays
 
 
 def _run(
@@ -300,16 +294,6 @@ def _on_host(values: Mapping[str, Any], copy: bool = False) -> dict[str, Any]:
     return {name: convert(value) for name, value in values.items()}
 
 
-def _named(outputs: object, known: list[str]) -> dict[str, np.ndarray]:
-    if not isinstance(outputs, Mapping):
-        results = outputs if isinstance(outputs, tuple | list) else [outputs]
-        outputs = dict(zip(known, results, strict=False))
-    arrays = {name: np.asarray(x) for name, x in _on_host(outputs).items() if x is not None}
-    if not arrays or set(arrays) - set(known):
-        raise ValueError(f"outputs holds {sorted(arrays)}; give one or more of {', '.join(known)}")
-    return arrays
-
-
 def _require(verdict: Verdict, asked_for: list[str], outputs: Mapping[str, object]) -> Verdict:
     __tracebackhide__ = True
     if missing := [name for name in asked_for if name not in outputs]:
@@ -320,5 +304,6 @@ def _require(verdict: Verdict, asked_for: list[str], outputs: Mapping[str, objec
         raise AssertionError(verdict.unjudged)
     if verdict.blind_to:
         blind = f"it passed, but on inputs that are blind to {', '.join(verdict.blind_to)}"
-        warnings.warn(blind, BlindPassWarning, stacklevel=3)
+        # At the line that called `check_*`
+        warnings.warn(blind, BlindPassWarning, skip_file_prefixes=(__file__.removesuffix(".py"),))
     return verdict

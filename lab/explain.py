@@ -6,7 +6,7 @@ import numpy as np
 
 from lab import cases
 from lab import expected as references
-from lab.compare.judging import WRONG_LATER, Policy, judge_calls, read_outputs
+from lab.compare.judging import WRONG_LATER, Policy, judge, read_outputs
 from lab.ops.module import inner_op
 from lab.verdicts.findings import Cause, Explanation, Order, Tensors, loosened
 from npu_runner.core import coverage
@@ -31,8 +31,8 @@ def explain_outputs(
     order: Order = "exact",
 ) -> Explanation:
     expected = expected or references.compute(case, inputs)
-    verdict, outputs = judge_calls(case, inputs, outputs, expected, order)
-    found = cases.op_of(case).explain(outputs, cases.arguments_of(case, inputs), expected, order)
+    verdict = judge(case, inputs, outputs, expected, order)
+    found = cases.op_of(case).explain(verdict.outputs, cases.call_of(case, inputs, expected, order))
     if verdict.passed:
         notes = verdict.notes + [f"{cause.what}, which is allowed here" for cause in found.causes]
         notes += filter(None, [verdict.unjudged])
@@ -40,7 +40,7 @@ def explain_outputs(
             notes.append(f"the case is blind to {', '.join(verdict.blind_to)}")
         return Explanation(notes=notes)
     found.problems = verdict.problems
-    _name_blank_outputs(found, outputs)
+    _name_blank_outputs(found, verdict.outputs)
     if WRONG_LATER in found.problems:
         found.causes.insert(0, _STATEFUL)
     if any(problem.startswith("it gave no ") for problem in found.problems):
@@ -53,9 +53,8 @@ def _name_blank_outputs(found: Explanation, outputs: Tensors) -> None:
     wrong = {name: outputs[name] for name in found.unexplained if name in outputs}
     if zero := [name for name, x in wrong.items() if x.size and not x.any()]:
         blank = [name for name, x in wrong.items() if name in zero or (x == -np.inf).all()]
-        what = (
-            f"{', '.join(zero)} {'are' if zero[1:] else 'is'} all 0: never written, or all masked"
-        )
+        verb = "are" if zero[1:] else "is"
+        what = f"{', '.join(zero)} {verb} all 0: never written, or all masked"
         fix = "check that the kernel is launched and writes the buffer that is returned"
         found.causes.append(Cause("all-zero", what, fix))
         found.unexplained = [name for name in found.unexplained if name not in blank]

@@ -13,8 +13,7 @@ import numpy as np
 
 from lab.output import cell
 from lab.verdicts.findings import Cause, Explanation
-
-type Arguments = Mapping[str, Any]
+from npu_runner.core.signature import Arguments
 
 # A fit must divide the worst error by this, or an error near the allowance could fit by luck.
 IMPROVEMENT = 2.0
@@ -75,9 +74,9 @@ def explain(
     arguments: Arguments,
     errors: Callable[[Arguments], Mapping[str, float]],
     found: Explanation,
-    most: int = 2,
+    pairs: bool = False,
 ) -> None:
-    """Adds to `found` the fewest faults, up to `most`, under which the backend is right.
+    """Adds to `found` the fault, or else with `pairs` the two, under which the backend is right.
 
     `errors` gives each of its outputs' worst error under some arguments, over the allowance.
     Of two faults that fit equally, the earlier is the cause.
@@ -86,7 +85,7 @@ def explain(
     if not (wrong := [name for name, error in before.items() if error > 1]):
         return
     named, worst = [fault for fault in faults if fault.name], max(before.values())
-    for count in range(1, most + 1):
+    for count in (1, 2) if pairs else (1,):
         fits = []
         for chosen in itertools.combinations(named, count):
             found.tried += 1

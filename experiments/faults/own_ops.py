@@ -132,10 +132,7 @@ def outcomes(op: UserOp, dtypes: str, seed: int) -> Iterator[tuple[str, str, str
     )
     reference = Reference(functools.partial(op.function, bug=""), op.function.__name__)
     case = from_reference("case", reference, kernels.inputs, op.constants)
-    stored: dict[str, Any] = case.params | case.tensors
-    judge = functools.partial(
-        OP.verdict, arguments=stored, expected=OP.expect(stored, None), order="sorted"
-    )
+    judge = functools.partial(OP.verdict, call=OP.call(case.params | case.tensors))
     honest = dict(kernels.honest())
     for name, results in honest.items():
         verdict = judge(results)

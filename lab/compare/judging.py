@@ -101,35 +101,27 @@ def judge(
     wanted: Tensors,
     order: Order = "sorted",
 ) -> Verdict:
-    return judge_calls(case, inputs, outputs, wanted, order)[0]
-
-
-def judge_calls(
-    case: Case | cases.Recipe,
-    inputs: Tensors,
-    outputs: Tensors,
-    wanted: Tensors,
-    order: Order = "sorted",
-) -> tuple[Verdict, Tensors]:
-    """Our rule on the first call and the last: the worse one's verdict, and its outputs.
+    """Our rule on the first call and the last: the worse one's verdict.
 
     `wanted` is from `lab.expected`.
     """
-    op, arguments = cases.op_of(case), cases.arguments_of(case, inputs)
+    op, call = cases.op_of(case), cases.call_of(case, inputs, wanted, order)
     judged = {name: x for name, x in outputs.items() if not name.startswith(LAST_CALL)}
     later = {name.removeprefix(LAST_CALL): x for name, x in outputs.items() if name not in judged}
-    verdict = op.verdict(judged, arguments, wanted, order)
+    verdict = op.verdict(judged, call)
     if later and verdict.passed:
-        last = op.verdict(judged | later, arguments, wanted, order)
+        last = op.verdict(judged | later, call)
         if last.problems:
             last.problems.insert(0, WRONG_LATER)
         if last.problems or _worst(last) > _worst(verdict):
             verdict, judged = last, judged | later
     spared = optional_left_out(case, outputs)
-    if missing := [name for name in op.asked_for(arguments) if name not in (*outputs, *spared)]:
+    if missing := [
+        name for name in op.asked_for(call.arguments) if name not in (*outputs, *spared)
+    ]:
         verdict.problems.append(f"it gave no {', '.join(missing)}")
     verdict.notes += [f"it gave no {name}, which this case does not require" for name in spared]
-    return verdict, judged
+    return dataclasses.replace(verdict, outputs=judged)
 
 
 def optional_left_out(case: Case | cases.Recipe, outputs: Tensors) -> list[str]:

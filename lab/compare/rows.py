@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lab import backends, cases
-from lab.compare.judging import Policy, judge_calls, optional_left_out, read_outputs
+from lab.compare.judging import Policy, judge, optional_left_out, read_outputs
 from lab.output import cell
 from lab.verdicts import ascend_rule
 from lab.verdicts.findings import Tensors
@@ -194,14 +194,13 @@ class _Comparison:
                 return self._row(backend)  # another process has just replaced the run
         except StoreError as error:
             return _row(case.name, backend, "error", str(error), **about)
-        order = self._policy.order(run)
-        verdict, judged = judge_calls(case, self._inputs, outputs, self._wanted, order)
+        verdict = judge(case, self._inputs, outputs, self._wanted, self._policy.order(run))
         about |= _figures(verdict) | self._timing(run)
         if case.op == MODULE_OP:
             about["free"] = _free_run(run.details["free"]) if run.details.get("free") else None
         else:
-            self._outputs[backend] = judged
-            about |= self._ascend_rule(judged)
+            self._outputs[backend] = verdict.outputs
+            about |= self._ascend_rule(verdict.outputs)
         about["notes"] = [*verdict.notes, *run.notes]
         if backends.edited_files(run, self._policy.files.get(backend)) is None:
             about["notes"].append("its file is not here, so a later edit would go unseen")

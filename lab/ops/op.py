@@ -110,23 +110,23 @@ class Op:
         blind = listing.blind_to(self._listed(arguments), arguments, shows)
         return expected | {BLIND + name: np.ones(1, bool) for name in blind}
 
-    def verdict(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Verdict:
-        verdict = self.judge.verdict(outputs, Call(self.signature, arguments, expected, order))
+    def call(
+        self, arguments: Arguments, expected: Tensors | None = None, order: Order = "sorted"
+    ) -> Call:
+        """A case as the methods below take it. `expected` is from `expect`."""
+        expected = self.expect(arguments, None) if expected is None else expected
+        return Call(self.signature, arguments, expected, order)
+
+    def verdict(self, outputs: Tensors, call: Call) -> Verdict:
+        verdict = self.judge.verdict(outputs, call)
         if verdict.passed:
-            verdict.blind_to += sorted(x[len(BLIND) :] for x in expected if x.startswith(BLIND))
+            verdict.blind_to += sorted(
+                x[len(BLIND) :] for x in call.expected if x.startswith(BLIND)
+            )
         return verdict
 
-    def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
-        """Each element's error over its allowance, for the outputs that have the right shape."""
-        return self.judge.error_ratios(outputs, Call(self.signature, arguments, expected))
-
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
+    def explain(self, outputs: Tensors, call: Call) -> Explanation:
         """A listed fault that fits replaces the causes that the judge found by itself."""
-        call = Call(self.signature, arguments, expected, order)
         found = self.judge.explain(outputs, call)
         ratios = self.judge.error_ratios(outputs, call) if self.faults else {}
         if not (wrong := [name for name, each in ratios.items() if (each > 1).any()]):
@@ -134,19 +134,17 @@ class Op:
         # The gradients decide only if the results are right: a changed input has other gradients.
         names = [name for name in ratios if name in self.signature.results]
         names = names if {*names} & {*wrong} else list(ratios)
-        most = 2 if sum(map(np.size, arguments.values())) <= self.most_for_pairs else 1
         own = Explanation(notes=found.notes, where=found.where)
         with np.errstate(all="ignore"):
-            self._search({name: outputs[name] for name in names}, ratios, call, own, most)
+            self._search({name: outputs[name] for name in names}, ratios, call, own)
         found.tried += own.tried
         if own.causes:
             found.causes, found.alternatives = own.causes, own.alternatives
-            found.evidence, others = own.evidence, [name for name in wrong if name not in names]
+            found.evidence = own.evidence
             found.unexplained = [name for name in found.unexplained if name not in ratios]
-            found.notes += [f"{', '.join(others)} could not be checked under this cause"] * bool(
-                others
-            )
-        elif most == 1 and found.unexplained:
+            if others := ", ".join(name for name in wrong if name not in names):
+                found.notes.append(f"{others} could not be checked under this cause")
+        elif found.unexplained and not self._tries_pairs(call):
             found.notes.append(listing.TOO_LARGE_FOR_PAIRS)
         return found
 
@@ -158,21 +156,18 @@ class Op:
     def has_sharp_values(self) -> bool:
         return type(self).sharpen is not Op.sharpen
 
-    def error_maps(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
-    ) -> list[ErrorMap]:
+    def error_maps(self, outputs: Tensors, call: Call, passed: bool) -> list[ErrorMap]:
         """Each output's last axis against all its others, with the longer side across."""
         maps = []
-        for name, ratios in self.error_ratios(outputs, arguments, expected).items():
-            axes = (self.signature.of(arguments).row(name).axes or "").split()
+        for name, ratios in self.judge.error_ratios(outputs, call).items():
+            axes = (self.signature.of(call.arguments).row(name).axes or "").split()
             *rows, column = [self.signature.axes.get(axis, "") for axis in axes] or [""]
             row, column = " × ".join(filter(None, rows)) or "row", column or "column"
             if ratios.size:
                 matrix = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1)
-                tall = len(matrix) > matrix.shape[1]
-                maps.append(
-                    ErrorMap(name, *((matrix.T, column, row) if tall else (matrix, row, column)))
-                )
+                if len(matrix) > matrix.shape[1]:
+                    matrix, row, column = matrix.T, column, row
+                maps.append(ErrorMap(name, matrix, row, column))
         return maps
 
     def honest_rows(self, arguments: Arguments) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -224,28 +219,26 @@ class Op:
     def _shows(self, call: Call, faulty: Arguments) -> bool:
         """Whether a kernel that is right for the `faulty` arguments is sure to fail."""
         results, own = self._planted(faulty), call.arguments[self.inputs[0]].dtype
-        kinds = {
-            n: self.signature.row(n).kind for n in self.asked_for(call.arguments) if n in results
-        }
-        return self._is_sure_to_fail(
-            {n: results[n].astype(own if x in ("input", "float") else x) for n, x in kinds.items()},
-            call,
-        )
+        dtypes = {"input": own, "float": own}
+        kinds = {name: self.signature.row(name).kind for name in self.asked_for(call.arguments)}
+        outputs = {n: results[n].astype(dtypes.get(x, x)) for n, x in kinds.items() if n in results}
+        return self._is_sure_to_fail(outputs, call)
 
     def _is_sure_to_fail(self, outputs: Tensors, call: Call) -> bool:
-        return any(
-            (x > SURE_TO_SHOW).any() for x in self.judge.error_ratios(outputs, call).values()
-        )
+        ratios = self.judge.error_ratios(outputs, call)
+        return any((x > SURE_TO_SHOW).any() for x in ratios.values())
 
-    def _search(
-        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
-    ) -> None:
-        """Adds the faults, `most` at once, under which `outputs` are right. `ratios` are of all."""
+    def _tries_pairs(self, call: Call) -> bool:
+        return sum(map(np.size, call.arguments.values())) <= self.most_for_pairs
+
+    def _search(self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation) -> None:
+        """Adds the faults under which `outputs` are right. `ratios` are of all outputs."""
 
         def errors(faulty: Arguments) -> dict[str, float]:
             return self._errors(outputs, call, self._planted(faulty))
 
-        listing.explain(self._listed(call.arguments), call.arguments, errors, found, most)
+        given = call.arguments
+        listing.explain(self._listed(given), given, errors, found, self._tries_pairs(call))
 
     def _errors(self, outputs: Tensors, call: Call, results: Tensors) -> dict[str, float]:
         """Each output's worst error over its allowance, if `results` were right."""

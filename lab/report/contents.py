@@ -10,7 +10,7 @@ import numpy as np
 from lab import cases, output
 from lab.compare import display
 from lab.compare.coverage import percent
-from lab.compare.judging import Policy, judge_calls, read_outputs
+from lab.compare.judging import Policy, judge, read_outputs
 from lab.compare.layers import Layers
 from lab.compare.rows import JUDGED, Row, calls, compare_case, counted_as, limits_of
 from lab.explain import explain
@@ -199,9 +199,10 @@ def _add_details(store: Store, case: Case, result: Result, policy: Policy, in_fu
     if not in_full:
         return
     inputs, (outputs, _) = store.read_inputs(case), read_outputs(store, case, run)
-    arguments, wanted = cases.arguments_of(case, inputs), policy.expected(store, case, inputs)
-    verdict, judged = judge_calls(case, inputs, outputs, wanted, policy.order(run))
-    maps = cases.op_of(case).error_maps(judged, arguments, wanted, verdict.passed)
+    wanted, order = policy.expected(store, case, inputs), policy.order(run)
+    verdict = judge(case, inputs, outputs, wanted, order)
+    call = cases.call_of(case, inputs, wanted, order)
+    maps = cases.op_of(case).error_maps(verdict.outputs, call, verdict.passed)
     result.maps = list(map(heat.pool, maps))
     if not verdict.passed:
         result.explanation = explain(store, case, run.backend, policy)

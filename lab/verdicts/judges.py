@@ -82,6 +82,7 @@ class Numbers:
         return verdict
 
     def error_ratios(self, outputs: Tensors, call: Call) -> Tensors:
+        """Each element's error over its allowance, for the outputs that have the right shape."""
         results = [x for x in self.results(outputs, call) if x.values.size]
         fitting = [x for x in results if outputs[x.name].shape == x.values.shape]
         return {x.name: x.ratios(outputs[x.name]) for x in fitting}
@@ -114,10 +115,8 @@ class Selection:
             return verdict
         indices, best, scores, order = self._selection(outputs[name], call)
         selections.check(verdict, name, indices, best, scores, order)
-        verdict.rows, verdict.sampled = (
-            math.prod(outputs[name].shape[:-1]),
-            scores.sample is not None,
-        )
+        verdict.rows = math.prod(outputs[name].shape[:-1])
+        verdict.sampled = scores.sample is not None
         verdict.rows_judged = int((~scores.unspecified).sum())
         verdict.ratios[name] = 0.0 if verdict.passed else np.inf
         first = np.where(best == selections.PADDING, best, np.arange(best.shape[1]))

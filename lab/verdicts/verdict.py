@@ -1,6 +1,6 @@
 """What a judge says of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +30,8 @@ class Verdict:
     flat_rule: bool | None = None  # under a flat 1e-3, if the op says; it decides nothing
     undecided: str | None = None  # why the case's rule cannot say whether these outputs are right
     resolution: float | None = None  # a whole result that is off by this share is sure to fail
+    # Of a stored run: those of the call that the verdict is about
+    outputs: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def passed(self) -> bool:

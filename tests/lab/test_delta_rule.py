@@ -25,7 +25,7 @@ def made(name="case", **changes):
 def judged(case, inputs=None, kernel=delta_kernels.outputs, **switches):
     """The arguments of `verdict` and `explain`."""
     given = cases.arguments_of(case, inputs or case.inputs())
-    return kernel(**given, **switches), given, OP.expect(given, None), "sorted"
+    return kernel(**given, **switches), OP.call(given)
 
 
 def names(explanation):

@@ -26,7 +26,7 @@ def run(case, inputs=None, **switches):
     op, given = case.record, cases.arguments_of(case, inputs or case.inputs())
     with np.errstate(all="ignore"):
         outputs = {"out": getattr(expert_kernels, op.name)(**given, **switches)}
-    judged = outputs, given, op.expect(given, None), "sorted"
+    judged = outputs, op.call(given)
     return op.verdict(*judged), op.explain(*judged)
 
 
@@ -151,7 +151,7 @@ def test_a_fault_of_the_backward_pass_alone_is_named():
     floored, unwritten = np.stack([x[rows].T @ dout[rows] for rows in whole]), right["dw"].copy()
     unwritten[2] = np.nan
     for dw, cause in ((floored, "lost-tile"), (unwritten, "empty-expert")):
-        assert names(op.explain(right | {"dw": dw}, given, expected, "sorted")) == cause
+        assert names(op.explain(right | {"dw": dw}, op.call(given, expected))) == cause
 
 
 @pytest.mark.parametrize(
@@ -225,18 +225,18 @@ def test_a_large_gradient_is_judged_an_expert_at_a_time(monkeypatch):
     outputs = {name: expected[name].astype(given["x"].dtype) for name in op.outputs}
     outputs["dw_in"][4, 3, 2] += 1
     whole = (
-        op.verdict(outputs, given, expected, "sorted"),
-        op.error_ratios(outputs, given, expected),
+        op.verdict(outputs, op.call(given, expected)),
+        op.judge.error_ratios(outputs, op.call(given, expected)),
     )
     monkeypatch.setattr("lab.ops.grouped_matmul.verdict.MOST_AT_ONCE", 0)
-    verdict = op.verdict(outputs, given, expected, "sorted")
+    verdict = op.verdict(outputs, op.call(given, expected))
     assert (
         verdict.ratios == whole[0].ratios and "dw_in is wrong for expert 4" in verdict.problems[0]
     )
     np.testing.assert_allclose(
-        op.error_ratios(outputs, given, expected)["dw_in"], whole[1]["dw_in"], 1e-6
+        op.judge.error_ratios(outputs, op.call(given, expected))["dw_in"], whole[1]["dw_in"], 1e-6
     )
-    assert op.explain(outputs, given, expected, "sorted").unexplained == ["dw_in"]
+    assert op.explain(outputs, op.call(given, expected)).unexplained == ["dw_in"]
 
 
 @pytest.mark.parametrize(
@@ -256,4 +256,4 @@ def test_honest_gradients_pass_where_errors_are_not_relative_or_independent(valu
 
     outputs = jax.device_get(jax.jit(with_gradients(forward, op.signature))(inputs))
     given = cases.arguments_of(case, inputs)
-    assert op.verdict(outputs, given, op.expect(given, None), "sorted").problems == []
+    assert op.verdict(outputs, op.call(given)).problems == []

@@ -40,7 +40,7 @@ def kernel(q, k, weights, top_k, seqused_kv, ratio=1, k_scale=None, block_table=
 
 def judged(case, inputs=None, bug=""):
     given = cases.arguments_of(case, inputs or case.inputs())
-    return kernel(**given, bug=bug), given, OP.expect(given, None), "exact"
+    return kernel(**given, bug=bug), OP.call(given, order="exact")
 
 
 @pytest.mark.parametrize("changes", [{}, PAGED, COMPRESSED, {"N": 1}])
@@ -53,7 +53,7 @@ def test_any_order_and_either_of_two_equal_keys_pass(changes):
 def test_a_near_tie_passes_and_a_wider_gap_does_not(gap, passes):
     k = np.float32([1 + gap, 1]).reshape(1, 2, 1, 1)
     given = {"q": k[:, 1:], "k": k, "weights": k[:, 1], "top_k": 1}
-    verdict = OP.verdict({"indices": np.ones((1, 1, 1), int)}, given, OP.expect(given, None), "any")
+    verdict = OP.verdict({"indices": np.ones((1, 1, 1), int)}, OP.call(given, order="any"))
     assert verdict.passed == passes
 
 
@@ -76,6 +76,12 @@ def test_a_near_tie_passes_and_a_wider_gap_does_not(gap, passes):
 def test_a_planted_bug_is_caught_and_named(changes, bug, cause):
     run = judged(made(**changes), bug=bug)
     assert not OP.verdict(*run).passed and names(OP.explain(*run)) == cause
+
+
+def test_it_says_when_a_case_is_too_large_for_pairs_of_faults(monkeypatch):
+    monkeypatch.setattr("lab.ops.indexer.op.MOST_FOR_PAIRS", 100)
+    found = OP.explain(*judged(made(top_k=8), bug="no relu, top-left"))
+    assert not found.causes and "shrink it first" in found.notes[-1]
 
 
 def test_a_large_case_is_judged_and_explained_on_a_sample(monkeypatch):

@@ -73,10 +73,12 @@ def test_a_set_of_visible_keys_may_swap_near_ties_and_ends_in_padding(second, la
     expected = INDEXER.expect(given, None)
     keys = expected["keys"].copy()
     keys[1], keys[4] = second, last
-    verdict = INDEXER.verdict({"keys": keys}, given, expected, "exact")
+    verdict = INDEXER.verdict({"keys": keys}, INDEXER.call(given, expected, "exact"))
     assert verdict.passed == (not said) and said in "".join(verdict.problems)
     assert not verdict.blind_to
-    assert (INDEXER.error_ratios({"keys": keys}, given, expected)["keys"] > 1).any() == bool(said)
+    assert (
+        INDEXER.judge.error_ratios({"keys": keys}, INDEXER.call(given, expected))["keys"] > 1
+    ).any() == bool(said)
 
 
 def test_numbers_and_gradients_need_only_a_reference():
@@ -87,7 +89,7 @@ def test_numbers_and_gradients_need_only_a_reference():
     given = {"x": x, "w": np.full(32, 1, x.dtype), "dout": dout}
     expected, y, dy = op.expect(given, None), np.tanh(x.astype(float)), dout.astype(float)
     right = {"out": y, "dx": dy * (1 - y * y), "dw": (dy * y).sum(0)}
-    verdict = op.verdict(right, given, expected, "sorted")
+    verdict = op.verdict(right, op.call(given, expected))
     assert verdict.passed and verdict.blind_to == ["w ignored", "w shifted along axis 0"]
-    found = op.explain(right | {"dx": right["dx"] / 2}, given, expected, "sorted")
+    found = op.explain(right | {"dx": right["dx"] / 2}, op.call(given, expected))
     assert found.causes[0].what == "dx is the reference's times 0.5"

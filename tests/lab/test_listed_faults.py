@@ -60,7 +60,7 @@ def run(given, **changes):
 )
 def test_a_pass_names_a_fault_of_which_any_form_could_pass(decay, blind):
     given = drawn(decay=decay)
-    verdict = OP.verdict(run(given), given, OP.expect(given, None), "sorted")
+    verdict = OP.verdict(run(given), OP.call(given))
     assert verdict.passed and {"decay", "chunk-edge"} & set(verdict.blind_to) == blind
 
 
@@ -75,7 +75,7 @@ def test_a_pass_names_a_fault_of_which_any_form_could_pass(decay, blind):
 )
 def test_a_mismatch_gets_the_fewest_faults_that_fit(changes, causes):
     given = drawn()
-    found = OP.explain(run(given, **changes), given, OP.expect(given, None), "sorted")
+    found = OP.explain(run(given, **changes), OP.call(given))
     assert [cause.name for cause in found.causes] == causes and not found.alternatives
     assert found.result == ("explained" if causes else "nothing fits")
 
@@ -83,7 +83,7 @@ def test_a_mismatch_gets_the_fewest_faults_that_fit(changes, causes):
 def test_gradients_do_not_stand_in_the_way_of_a_fault_in_the_results():
     given = drawn(dout=np.ones((12, 16)))
     outputs = {"out": run(given, gain=1.0)["out"], "dx": np.ones_like(given["x"])}
-    found = OP.explain(outputs, given, OP.expect(given, None), "sorted")
+    found = OP.explain(outputs, OP.call(given))
     assert [cause.name for cause in found.causes] == ["gain-ignored"] and "dx" in found.notes[0]
 
 
@@ -101,8 +101,8 @@ def test_a_selection_has_faults_too():
     for offset in (x[0], np.ones_like(x[0])):
         given = {"x": x, "offset": offset, "k": 3}
         outputs, expected = pick(x, 0, 3), op.expect(given, None)
-        verdict = op.verdict(outputs, given, expected, "sorted")
-        causes = [cause.name for cause in op.explain(outputs, given, expected, "sorted").causes]
+        verdict = op.verdict(outputs, op.call(given, expected))
+        causes = [cause.name for cause in op.explain(outputs, op.call(given, expected)).causes]
         assert (verdict.blind_to, causes) == (
             (["offset"], []) if verdict.passed else ([], ["no-offset"])
         )

@@ -8,9 +8,13 @@ from hypothesis import strategies as st
 import lab
 import pallas_fa
 from lab import cases, reference
-from lab.ops.router import verdict
+from lab.ops.router.op import OP
 
 TENSORS = ("routed_weights", "indices", "shared_weights", "dlogits")
+
+
+def judge(outputs, order="exact", **arguments):
+    return OP.verdict(outputs, OP.call(arguments, order=order))
 
 
 def right(recipe):
@@ -27,33 +31,35 @@ def test_the_tolerance_scales_with_the_weight_and_its_dtype(dtype, rtol, logit):
     for share in (0.9, 1.3):
         outputs = {"indices": np.array([[0]]), "routed_weights": np.array([[1 + share * rtol]])}
         outputs["routed_weights"] *= weight
-        assert verdict.judge(outputs, logits, None, 1, renormalize=False).passed == (share < 1)
+        assert judge(outputs, logits=logits, bias=None, k=1, renormalize=False).passed == (
+            share < 1
+        )
 
 
 def test_small_weights_zeroed_fail_though_the_flat_rule_passes_them():
     options = {"dtype": "float32", "scoring": "softmax", "renormalize": False, "bias": False}
     outputs, arguments = right(cases.router("x", 16, 64, 32, **options))
     outputs["routed_weights"][outputs["routed_weights"] < 1e-3] = 0
-    found = verdict.judge(outputs, **arguments)
+    found = judge(outputs, **arguments)
     assert "routed_weights is wrong" in found.problems[0] and found.flat_rule
 
 
 def test_a_router_that_promises_no_order_is_judged_as_sets():
     outputs, arguments = right(cases.router("x", 16, 64, 6, n_groups=8, top_groups=4))
     backwards = {name: x[:, ::-1].copy() for name, x in outputs.items()}
-    assert not verdict.judge(backwards, **arguments).passed
+    assert not judge(backwards, **arguments).passed
     assert lab.check_route(lambda *_, **__: backwards, **arguments, ordered=False).rows_judged == 16
     unpaired = backwards | {"routed_weights": outputs["routed_weights"]}
-    assert "routed_weights" in verdict.judge(unpaired, **arguments, ordered=False).problems[0]
+    assert "routed_weights" in judge(unpaired, "any", **arguments).problems[0]
     backwards["indices"][3, 0] = min(set(range(64)) - set(backwards["indices"][3]))
-    assert "wrong in 1 of 16" in verdict.judge(backwards, **arguments, ordered=False).problems[0]
+    assert "wrong in 1 of 16" in judge(backwards, "any", **arguments).problems[0]
 
 
 def test_a_pass_names_what_its_values_hide():
     logits = np.array([[4, 3, 0, 0, -9, -9, -9, -9, -30]], np.float16)
     arguments = {"logits": logits, "bias": np.full(8, 1e-5, np.float32), "k": 2, "n_shared": 1}
     arguments |= {"n_groups": 2, "top_groups": 1}
-    found = verdict.judge(reference.route(**arguments), **arguments)
+    found = judge(reference.route(**arguments), **arguments)
     assert found.passed and found.blind_to == ["order", "bias", "groups", "shared-experts"]
 
 
@@ -85,7 +91,7 @@ def test_sharp_values_see_everything(tokens, experts, k, options, dtype, renorma
 def test_a_pass_says_where_any_experts_would_do(saturated, blind):
     logits = np.random.default_rng(0).normal(size=(4, 16)).astype(np.float32)
     logits[:saturated] += 40  # every sigmoid is 1
-    found = verdict.judge(reference.route(logits, None, 2), logits, None, 2, ordered_ties=False)
+    found = judge(reference.route(logits, None, 2), "sorted", logits=logits, bias=None, k=2)
     assert found.passed and f"only the weights of {saturated} of 4 rows" in found.notes[-1]
     assert ("any choice of experts" in found.blind_to) == blind
 
@@ -94,7 +100,7 @@ def test_a_pass_says_if_it_would_allow_ranking_in_16_bits():
     recipe = cases.router("x", 1, 16, 2, dtype="bfloat16")
     for each, hidden in ((recipe, ["scores"]), (recipe.sharpened(), [])):
         outputs, arguments = right(each)
-        assert verdict.judge(outputs, **arguments).blind_to_16_bit == hidden
+        assert judge(outputs, **arguments).blind_to_16_bit == hidden
 
 
 V2 = {"scoring": "softmax", "n_groups": 8, "top_groups": 2, "group_score": "max", "bias": False}
@@ -116,7 +122,7 @@ def test_deepseeks_routers_pass_with_their_gradients(options, size):
     outputs = dict(
         zip(TENSORS, (*pallas_fa.route(**keywords), *pull_back(cotangents)), strict=True)
     )
-    assert verdict.judge(jax.device_get(outputs), **given).problems == []
+    assert judge(jax.device_get(outputs), **given).problems == []
 
 
 @pytest.mark.parametrize(
@@ -131,5 +137,5 @@ def test_one_sharp_token_shows_another_models_routing(options, mistake, cause):
     case = cases.router("x", 1, 32, 4, sharp=True, **options)
     given = cases.keywords(case, case.inputs())
     outputs = dict(zip(TENSORS, jax.device_get(pallas_fa.route(**given | mistake)), strict=False))
-    found = case.record.explain(outputs, given, reference.route(**given), "exact")
+    found = case.record.explain(outputs, OP.call(given, order="exact"))
     assert found.problems and cause in [x.name for x in (*found.causes, *found.alternatives)]

@@ -118,7 +118,7 @@ BUGS = {
 
 
 def causes(given, outputs):
-    found = LATENT_OP.explain(outputs, given, LATENT_OP.expect(given, None), "sorted")
+    found = LATENT_OP.explain(outputs, LATENT_OP.call(given))
     return [cause.name for cause in found.causes], found.unexplained
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from lab import cases, reference
 from lab.ops.attention import verdict as attention
-from lab.ops.router import verdict as router
+from lab.ops.router.op import OP as ROUTER
 from lab.verdicts import ascend_rule
 
 GRADIENTS = ("dq", "dk", "dv")
@@ -106,12 +106,14 @@ def test_ascends_rule_forgives_half_a_percent_but_no_nan(wrong, passed):
     assert ascend_rule.judge(got, np.ones(1000), np.float16).passed == passed
 
 
-def routed(indices, gap, **keywords):
+def routed(indices, gap, order="exact"):
     """Experts 0 and 1 score 0.5 and 0.5 - gap; the weights are right for `indices`."""
     logits, bias = np.array([[0, 0, -1, -2]], np.float32), np.array([0, -gap, 0, 0], np.float32)
     weights = reference.route(logits, bias, 2, indices=np.clip([indices], 0, 3))["routed_weights"]
     outputs = {"indices": np.array([indices]), "routed_weights": weights}
-    return router.judge(outputs, logits, bias, 2, **keywords)
+    return ROUTER.verdict(
+        outputs, ROUTER.call({"logits": logits, "bias": bias, "k": 2}, order=order)
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,8 +122,8 @@ def routed(indices, gap, **keywords):
         ([1, 0], 3, {}, True, "near-ties swapped"),
         ([1, 0], 6, {}, False, "indices are wrong"),
         ([1, 0], 0, {}, False, "equal scores in another order"),
-        ([1, 0], 0, {"ordered_ties": False}, True, "equal scores in another order"),
-        ([0, 2], 0, {"ordered_ties": False}, False, "indices are wrong"),
+        ([1, 0], 0, {"order": "sorted"}, True, "equal scores in another order"),
+        ([0, 2], 0, {"order": "sorted"}, False, "indices are wrong"),
         ([0, 0], 0, {}, False, "repeated or outside"),
         ([0, 4], 0, {}, False, "repeated or outside"),
     ],

@@ -14,7 +14,8 @@ from lab.ops.attention.explain import places, precision, search
 from lab.ops.op import Op, Shapes, refuse_unknown, without_head_axis
 from lab.ops.shrinkers import Shrinker
 from lab.ops.values import Normal, Random
-from lab.verdicts.findings import Order, Tensors
+from lab.verdicts.findings import Tensors
+from lab.verdicts.judges import Call
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention import ATTENTION, LATENT_ATTENTION
@@ -50,9 +51,8 @@ class Attention(Op):
             needed = ", ".join(self.inputs)
             raise ValueError(f"{self.name} needs the tensors {needed}; {missing[0]} is missing")
         params = {name: x for name, x in stored.items() if name not in tensors}
-        refuse_unknown(
-            f"parameter of {self.name}", params, signature.names("option", "layout", "hint")
-        )
+        known = signature.names("option", "layout", "hint")
+        refuse_unknown(f"parameter of {self.name}", params, known)
         arrays = {
             name: x if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape, x.dtype)
             for name, x in tensors.items()
@@ -77,10 +77,7 @@ class Attention(Op):
             raise ValueError("the batch is empty; a case needs at least one sequence")
         shapes = {"out": layouts.out_shape(spec), "lse": layouts.lse_shape(spec)}
         for result, name in cotangents.items():
-            wanted = (
-                tensors["q"].dtype if name == "dout" else np.dtype(np.float32),
-                shapes[result],
-            )
+            wanted = tensors["q"].dtype if name == "dout" else np.dtype(np.float32), shapes[result]
             if name in tensors and (got := (tensors[name].dtype, tensors[name].shape)) != wanted:
                 raise ValueError(f"{name} is {got[0]} {got[1]}; it must be {wanted[0]} {wanted[1]}")
         if "dlse" in tensors and "dout" not in tensors:
@@ -91,10 +88,8 @@ class Attention(Op):
     explain, error_maps = staticmethod(search.explain), staticmethod(places.error_maps)
     honest_rows = staticmethod(precision.honest_rows)
 
-    def verdict(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Verdict:
-        return rule.judge(outputs, expected, arguments["q"].dtype)
+    def verdict(self, outputs: Tensors, call: Call) -> Verdict:
+        return rule.judge(outputs, call.expected, call.arguments["q"].dtype)
 
     def shrinkers(self) -> Sequence[Shrinker]:
         return shrinkers.SHRINKERS
@@ -131,10 +126,9 @@ class Attention(Op):
         if call.layout == "TND" or values.ndim != 4:
             return None
         out = values.swapaxes(1, 2) if call.layout_out == "BSND" else values
-        answered = (
-            stored if len(out) == call.batch else shrinkers.keep_sequences(call, [0]).stored()
-        )
-        return answered, {"out": out.astype(call["q"].dtype)}
+        if len(out) != call.batch:
+            stored = shrinkers.keep_sequences(call, [0]).stored()
+        return stored, {"out": out.astype(call["q"].dtype)}
 
 
 class LatentAttention(Attention):

@@ -7,7 +7,8 @@ import numpy as np
 from lab.ops.custom import format_2
 from lab.ops.op import Op, Shapes
 from lab.verdicts import measured
-from lab.verdicts.findings import Order, Tensors
+from lab.verdicts.findings import Tensors
+from lab.verdicts.judges import Call
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature, tensor
 from npu_runner.ops.custom import BLIND_TO, CUSTOM, MEASURED
@@ -37,13 +38,11 @@ class Custom(Op):
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
         return self.reference(**arguments)
 
-    def verdict(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Verdict:
-        verdict = super().verdict(outputs, arguments, expected, order)
-        if MEASURED not in arguments and custom.RTOL not in expected:
-            format_2.qualify(verdict, outputs, arguments)
-        verdict.blind_to += map(str, arguments.get(BLIND_TO, []) * verdict.passed)
+    def verdict(self, outputs: Tensors, call: Call) -> Verdict:
+        verdict = super().verdict(outputs, call)
+        if MEASURED not in call.arguments and custom.RTOL not in call.expected:
+            format_2.qualify(verdict, outputs, call.arguments)
+        verdict.blind_to += map(str, call.arguments.get(BLIND_TO, []) * verdict.passed)
         return verdict
 
     def work(self, arguments: Arguments, grad: bool) -> tuple[None, float]:

@@ -72,16 +72,13 @@ class DeltaRule(Op):
     def _shows(self, call: Call, faulty: Arguments) -> bool:
         faulty, first = {**faulty, **_FORWARD}, _ranks(call.arguments) < FIRST_TOKENS
         out = self.reference(**faulty, most_tokens=FIRST_TOKENS)["out"]
-        if self._is_sure_to_fail(
-            {"out": np.where(first[..., None], out, call.expected["out"])}, call
-        ):
+        out = np.where(first[..., None], out, call.expected["out"])
+        if self._is_sure_to_fail({"out": out}, call):
             return True
         results, asked = self.reference(**faulty), self.asked_for(call.arguments)
         return self._is_sure_to_fail({name: results[name] for name in results.keys() & asked}, call)
 
-    def _search(
-        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
-    ) -> None:
+    def _search(self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation) -> None:
         """Drops a fault as soon as its first tokens are far from the backend's."""
         if "out" not in ratios:
             return
@@ -99,7 +96,7 @@ class DeltaRule(Op):
                 raise ValueError("it does not fit")
             return self._errors(outputs, call, with_allowances(**{**faulty, **skipped}))
 
-        explain(self._listed(given), given, errors, found, most)
+        explain(self._listed(given), given, errors, found, self._tries_pairs(call))
         wrong = {name: each > 1 for name, each in ratios.items() if (each > 1).any()}
         is_real = ("state" in n or expected[f"allowance.{n}"][at].any() for n, at in wrong.items())
         if not found.causes and not any(is_real):

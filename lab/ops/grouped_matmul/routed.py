@@ -48,13 +48,12 @@ class Routed(Op):
 
     def shapes(self, stored: Arguments) -> Shapes:
         shapes = super().shapes(stored)
-        if "dout" in stored and any(name.endswith("_scale") for name in stored):
-            raise ValueError("8-bit weights have no gradients; leave out dout or --grad")
         if "dout" in stored:
+            if any(name.endswith("_scale") for name in stored):
+                raise ValueError("8-bit weights have no gradients; leave out dout or --grad")
             weights = [stored[name] for name in self.inputs if len(stored[name].shape) == 3]
-            room.require_memory(
-                self.name, sum(x.nbytes for x in weights), 3 * sum(x.size for x in weights)
-            )
+            nbytes, size = sum(x.nbytes for x in weights), sum(x.size for x in weights)
+            room.require_memory(self.name, nbytes, 3 * size)
         return shapes
 
     def _results(self, arguments: Arguments) -> dict[str, np.ndarray]:
@@ -69,26 +68,23 @@ class Routed(Op):
                 return True
         return False
 
-    def _search(
-        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
-    ) -> None:
+    def _search(self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation) -> None:
         wrong = {name: x for name, x in outputs.items() if (ratios[name] > 1).any()}
         if "out" in wrong:
-            self._explain_rows(outputs["out"], ratios["out"], call, found, most)
-        elif most > 1:
+            self._explain_rows(outputs["out"], ratios["out"], call, found)
+        elif self._tries_pairs(call):
             self._explain_gradients(wrong, call, found)
 
     def _explain_rows(
-        self, got: np.ndarray, ratios: np.ndarray, call: Call, found: Explanation, most: int
+        self, got: np.ndarray, ratios: np.ndarray, call: Call, found: Explanation
     ) -> None:
         given, wrong = self._routed(call.arguments), np.flatnonzero((ratios > 1).any(axis=1))
         indices, count = given["indices"], len(given[self.inputs[1]])
         is_taken = misrouting.present(indices, count)
         shared = [e for e in np.unique(indices[wrong[0]]) if (indices[wrong] == e).any(1).all()]
         if shared and is_taken[wrong].all() and 1 < len(wrong) < len(got):
-            found.where.append(
-                f"every wrong row goes to {among('expert', np.array(shared), count)}"
-            )
+            experts = among("expert", np.array(shared), count)
+            found.where.append(f"every wrong row goes to {experts}")
 
         def errors(faulty: Arguments) -> dict[str, float]:
             if faulty is given:
@@ -109,7 +105,7 @@ class Routed(Op):
             return {"out": float(worst)}
 
         listed = self._listed(given)
-        faults.explain(listed, given, errors, found, most=1)
+        faults.explain(listed, given, errors, found)
         if not found.causes and not is_taken[wrong].any():
             found.causes.append(_UNWRITTEN)
         size = sum(given[name].size for name in self.inputs if given[name].ndim == 3)
@@ -117,9 +113,9 @@ class Routed(Op):
         if not found.causes and is_few:
             residuals = got[wrong].astype(np.float64) - call.expected["out"][wrong]
             fitted = misrouting.fitted(given, wrong, residuals, self._every_expert(given, wrong))
-            faults.explain(fitted, given, errors, found, most=1)
-        if not found.causes and most > 1:
-            faults.explain(listed, given, errors, found, most)
+            faults.explain(fitted, given, errors, found)
+        if not found.causes and self._tries_pairs(call):
+            faults.explain(listed, given, errors, found, pairs=True)
 
     def _explain_gradients(self, wrong: Tensors, call: Call, found: Explanation) -> None:
         """The result is right, so a fault is in the backward pass, and perhaps in one kernel."""
@@ -131,7 +127,7 @@ class Routed(Op):
             return {name: np.inf if is_free else float(x.max()) for name, x in ratios.items()}
 
         given = self._routed(call.arguments)
-        faults.explain(self._listed(given), given, errors, found, 1)
+        faults.explain(self._listed(given), given, errors, found)
         where = f"in the backward pass of {', '.join(wrong)}, "
         found.causes = [dataclasses.replace(x, what=where + x.what) for x in found.causes]
         idle = np.setdiff1d(np.arange(len(given[self.inputs[1]])), given["indices"])

@@ -60,9 +60,10 @@ class Indexer(Op):
         room.require_memory(self.name, 0, COPIES * scores)
         return super().expect(arguments, None)
 
-    def _search(
-        self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation, most: int
-    ) -> None:
+    def _tries_pairs(self, call: Call) -> bool:
+        return _scores(call.arguments) <= MOST_FOR_PAIRS
+
+    def _search(self, outputs: Tensors, ratios: Tensors, call: Call, found: Explanation) -> None:
         given, got = {**call.arguments, "sample": call.expected.get("sample")}, outputs["indices"]
 
         def errors(faulty: Arguments, got: np.ndarray = got) -> dict[str, float]:
@@ -70,14 +71,13 @@ class Indexer(Op):
             supposed = Call(self.signature, faulty, expected, call.order)
             return self.judge.verdict({"indices": got}, supposed).ratios
 
-        faults.explain(listed(given), given, errors, found, 1 + (_scores(given) <= MOST_FOR_PAIRS))
+        faults.explain(listed(given), given, errors, found, self._tries_pairs(call))
         moved = np.take_along_axis(got, np.argsort(got < 0, kind="stable"), -1)
         for cause, mended in ((_TAIL, with_tail_cleared(got, given)), (_UNUSED_EARLY, moved)):
             if not found.causes and not errors(given, mended)["indices"]:
                 found.causes = [cause]
 
-    def from_files(self, tensors: Tensors) -> Tensors:
-        return without_head_axis(tensors)
+    from_files = staticmethod(without_head_axis)
 
     def shrinkers(self) -> Sequence[shrinkers.Shrinker]:
         axes = ("B", "N", "Sq", "Tq", "Skv", "Tkv", "top_k", "D", "P")

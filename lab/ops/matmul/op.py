@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from lab.ops.op import Op
-from lab.verdicts.findings import Cause, Explanation, Order, Tensors
+from lab.verdicts.findings import Cause, Explanation, Tensors
+from lab.verdicts.judges import Call
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.matmul import MATMUL
 
@@ -30,12 +31,10 @@ def _reference(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
 class Matmul(Op):
     takes_tolerances = True
 
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        found = super().explain(outputs, arguments, expected, order)
-        for ratios in self.error_ratios(outputs, arguments, expected).values():
-            wrong, wanted = ratios.reshape(-1, ratios.shape[-1]) > 1, expected["out"]
+    def explain(self, outputs: Tensors, call: Call) -> Explanation:
+        found = super().explain(outputs, call)
+        for ratios in self.judge.error_ratios(outputs, call).values():
+            wrong, wanted = ratios.reshape(-1, ratios.shape[-1]) > 1, call.expected["out"]
             error = np.linalg.norm(outputs["out"].astype(np.float64) - wanted)
             is_everywhere = all(wrong.any(axis).mean() > 0.75 for axis in (0, 1))
             if found.unexplained and is_everywhere and error < 0.1 * np.linalg.norm(wanted):

@@ -7,7 +7,8 @@ import numpy as np
 from lab.ops.module.verdict import Judge
 from lab.ops.op import Op, Shapes
 from lab.verdicts import patterns
-from lab.verdicts.findings import Explanation, Order, Tensors
+from lab.verdicts.findings import Explanation, Tensors
+from lab.verdicts.judges import Call, Numbers
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature, tensor
 from npu_runner.ops.module import MODULE
@@ -17,6 +18,21 @@ from npu_runner.signoff.cases import EXPECTED
 def _stored_values(**stored: object) -> dict[str, np.ndarray]:
     kept = ((key, x) for key, x in stored.items() if key.startswith(EXPECTED))
     return {key.removeprefix(EXPECTED): np.asarray(x) for key, x in kept}
+
+
+class _Judge(Numbers):
+    def verdict(self, outputs: Tensors, call: Call) -> Verdict:
+        return Judge(call.arguments, outputs).verdict()
+
+    def error_ratios(self, outputs: Tensors, call: Call) -> Tensors:
+        judged = Judge(call.arguments, outputs).numbers()
+        return {x.name: x.ratios(got) for x, got in judged if x.name in call.signature.results}
+
+    def explain(self, outputs: Tensors, call: Call) -> Explanation:
+        judge = Judge(call.arguments, outputs)
+        found, judged = Explanation(judge.verdict().problems), list(judge.numbers())
+        patterns.explain(found, {x.name: got for x, got in judged}, [x for x, _ in judged])
+        return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +52,6 @@ class ModuleCall(Op):
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
         return self.reference(**arguments)
 
-    def verdict(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Verdict:
-        return Judge(arguments, outputs).verdict()
-
-    def error_ratios(self, outputs: Tensors, arguments: Arguments, expected: Tensors) -> Tensors:
-        judged = Judge(arguments, outputs).numbers()
-        return {x.name: x.ratios(got) for x, got in judged if x.name in self.signature.results}
-
-    def explain(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Explanation:
-        judge = Judge(arguments, outputs)
-        found, judged = Explanation(judge.verdict().problems), list(judge.numbers())
-        patterns.explain(found, {x.name: got for x, got in judged}, [x for x, _ in judged])
-        return found
-
     def work(self, arguments: Arguments, grad: bool) -> tuple[None, float]:
         return None, 0.0
 
@@ -60,4 +59,4 @@ class ModuleCall(Op):
         return {}
 
 
-OP = ModuleCall(MODULE, _stored_values)
+OP = ModuleCall(MODULE, _stored_values, judge=_Judge())

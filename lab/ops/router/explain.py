@@ -1,6 +1,7 @@
 """Why a router's outputs differ: first its choice of experts, then its weights for that choice."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 
@@ -9,18 +10,19 @@ from lab.ops.router import faults, reference
 from lab.ops.router import verdict as rule
 from lab.ops.router.model import Model
 from lab.verdicts.findings import Cause, ErrorMap, Explanation, Order, Tensors, among
+from lab.verdicts.judges import Call
 from npu_runner.core.signature import Arguments
 
 WEIGHTS = ("routed_weights", "shared_weights")
 
 
-def explain(outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order) -> Explanation:
+def explain(outputs: Tensors, call: Call) -> Explanation:
     if "indices" not in outputs:
         return Explanation()
-    keywords = {**arguments, "ordered": order != "any"}
-    verdict = rule.judge(outputs, ordered_ties=order == "exact", **keywords)
+    verdict, arguments, order = rule.judge(outputs, call), call.arguments, call.order
     found = Explanation(verdict.problems, notes=list(verdict.notes))
-    in_order = rule.judge({"indices": outputs["indices"]}, ordered_ties=True, **keywords).passed
+    strictly = dataclasses.replace(call, order="any" if order == "any" else "exact")
+    in_order = rule.judge({"indices": outputs["indices"]}, strictly).passed
     if verdict.passed and in_order:
         return found
     right, indices = Model.of(arguments), outputs["indices"]
@@ -53,9 +55,8 @@ def _explain_choice(
     is_stray = (indices[..., None] != best[:, None]).all(axis=2)
     tokens, slots = np.nonzero(is_stray if order == "any" else indices != best)
     if len(tokens):
-        found.where.append(
-            f"indices: {among('token', tokens, len(best))}; {among('slot', slots, right.k)}"
-        )
+        places = among("token", tokens, len(best)), among("slot", slots, right.k)
+        found.where.append(f"indices: {'; '.join(places)}")
     if _is_valid(right, indices - 1).all() and right.would_choose(indices - 1, ordered=True):
         found.causes.append(Cause("indices-from-one", "the indices count from 1", "subtract 1"))
         found.evidence.append(f"less 1, the indices are right for all {len(best)} tokens")
@@ -102,9 +103,8 @@ def _explain_weights(
 
     def ratios(name: str, weights: Tensors) -> np.ndarray:
         # The judge lets anything pass where the reference is NaN.
-        each = np.where(
-            np.isnan(weights[name]), np.inf, right.wanted(weights[name]).ratios(outputs[name])
-        )
+        is_free = np.isnan(weights[name])
+        each = np.where(is_free, np.inf, right.wanted(weights[name]).ratios(outputs[name]))
         return np.where(np.isnan(exact[name]), 0.0, each)
 
     def errors(given: Arguments) -> dict[str, float]:
@@ -116,22 +116,20 @@ def _explain_weights(
         if (wrong := ratios(name, exact) > 1).any():
             places = map(among, ("token", "slot"), np.nonzero(wrong), wrong.shape)
             found.where.append(f"{name}: {'; '.join(places)}")
-    search.explain(faults.of_weights(right), arguments, errors, found)
+    search.explain(faults.of_weights(right), arguments, errors, found, pairs=True)
 
 
-def error_maps(
-    outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
-) -> list[ErrorMap]:
+def error_maps(outputs: Tensors, call: Call, passed: bool) -> list[ErrorMap]:
     """The weights' errors for the backend's own choice, and where a wrong choice differs."""
-    weights, best = expected["routed_weights"], expected["indices"]
+    arguments = call.arguments
+    weights, best = call.expected["routed_weights"], call.expected["indices"]
     with contextlib.suppress(IndexError, ValueError):  # its indices are out of range
         weights = reference.route(**arguments, indices=outputs.get("indices"))["routed_weights"]
     maps = []
     got, chosen = outputs.get("routed_weights"), outputs.get("indices")
     if got is not None and got.shape == weights.shape and got.size:
-        ratios = np.where(
-            np.isnan(weights), np.nan, Model.of(arguments).wanted(weights).ratios(got)
-        )
+        ratios = Model.of(arguments).wanted(weights).ratios(got)
+        ratios[np.isnan(weights)] = np.nan
         maps.append(ErrorMap("routed_weights", ratios.T, "slot", "token"))
     # A run that passes may still swap near-ties, which is no error.
     if not passed and chosen is not None and chosen.shape == best.shape and (chosen != best).any():

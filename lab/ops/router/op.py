@@ -11,8 +11,6 @@ from lab.ops.router import reference, sharp
 from lab.ops.router.explain import error_maps, explain
 from lab.ops.router.verdict import judge as by_its_rule
 from lab.ops.values import Normal
-from lab.verdicts.findings import Order, Tensors
-from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.router import ROUTER
 
@@ -27,15 +25,8 @@ class Router(Op):
     def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
         return self.reference(**arguments)
 
-    def verdict(
-        self, outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order
-    ) -> Verdict:
-        return by_its_rule(
-            outputs, ordered_ties=order == "exact", ordered=order != "any", **arguments
-        )
-
+    verdict, sharpen = staticmethod(by_its_rule), staticmethod(sharp.sharpen)
     explain, error_maps = staticmethod(explain), staticmethod(error_maps)
-    sharpen = staticmethod(sharp.sharpen)
 
 
 VALUES: dict[str, Any] = {"dtype": "float16", "logits": Normal(2.0), "bias": Normal(0.1)}

@@ -95,12 +95,10 @@ def selection_scores(
 def group_scores(scores: np.ndarray, n_groups: int, group_score: str) -> np.ndarray:
     """`group_score` may also be "sum", which plants a fault."""
     size = scores.shape[-1] // n_groups
-    terms, grouped = (
-        {"top2": 2, "max": 1, "sum": size}[group_score],
-        (*scores.shape[:-1], n_groups, size),
-    )
+    terms = {"top2": 2, "max": 1, "sum": size}[group_score]
+    grouped = scores.reshape(*scores.shape[:-1], n_groups, size)
     with np.errstate(invalid="ignore"):
-        return np.sort(scores.reshape(grouped))[..., -terms:].sum(axis=-1)
+        return np.sort(grouped)[..., -terms:].sum(axis=-1)
 
 
 def barred(scores: np.ndarray, n_groups: int, top_groups: int, group_score: str) -> np.ndarray:

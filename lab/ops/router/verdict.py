@@ -1,18 +1,17 @@
 """The router's rule: exact indices apart from near-ties, and weights within a tolerance."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import combinations, islice
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lab.ops.router import faults, reference
 from lab.ops.router.model import NEAR_TIE_ULPS, Model
 from lab.verdicts import selections
-from lab.verdicts.findings import Order
+from lab.verdicts.findings import Tensors
+from lab.verdicts.judges import Call
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
 
@@ -20,24 +19,11 @@ MAX_GROUP_CHOICES = 1000
 FLAT_ATOL = 1e-3
 
 
-def judge(
-    outputs: Mapping[str, np.ndarray],
-    logits: np.ndarray,
-    bias: ArrayLike | None,
-    k: int,
-    *,
-    ordered_ties: bool = True,
-    ordered: bool = True,
-    **keywords: Any,
-) -> Verdict:
-    """`ordered_ties` says that the backend promises to give equal scores to the lower index.
-
-    Without `ordered` it promises no order at all, and each token's experts are judged as a set.
-    """
-    verdict, given = Verdict(), {"logits": logits, "bias": bias, "k": k, **keywords}
+def judge(outputs: Tensors, call: Call) -> Verdict:
+    verdict, given, order = Verdict(), call.arguments, call.order
     if "indices" not in outputs:
         return verdict
-    right, best, indices = Model.of(given), reference.route(**given)["indices"], outputs["indices"]
+    right, best, indices = Model.of(given), call.expected["indices"], outputs["indices"]
     if not verdict.has_shape("indices", indices, best):
         return verdict
     if indices.dtype.kind not in "iu":
@@ -46,12 +32,11 @@ def judge(
     (scores, ulps), indices = right.scores, indices.astype(np.int64)
     sets = functools.partial(_eligible_sets, right)
     ranking = selections.Scores(scores, NEAR_TIE_ULPS * ulps, eligible_sets=sets)
-    order: Order = "any" if not ordered else "exact" if ordered_ties else "sorted"
     if selections.INVALID in selections.check(verdict, "indices", indices, best, ranking, order):
         return verdict
 
     unspecified, expected = ranking.unspecified, reference.route(**given, indices=indices)
-    flat, flat_rtol = Verdict(), 2.0**-7 if logits.dtype == ml_dtypes.bfloat16 else 1e-3
+    flat, flat_rtol = Verdict(), 2.0**-7 if right.logits.dtype == ml_dtypes.bfloat16 else 1e-3
     atol, rtol = right.tolerances
     for name in ("routed_weights", "shared_weights", "dlogits"):
         if name in outputs and name not in expected:
@@ -62,18 +47,18 @@ def judge(
                 # Its terms cancel, so its error follows their size and not its own.
                 room = np.minimum(2 * rtol, flat_rtol)
                 cancelled = room[:, 0] * expected["size.dlogits"] + atol
-                Wanted(name, wanted, cancelled, logits.dtype, room).check(verdict, got)
+                Wanted(name, wanted, cancelled, right.logits.dtype, room).check(verdict, got)
             else:
                 right.wanted(wanted, name).check(verdict, got)
                 flat_atol = np.full(len(best), FLAT_ATOL)
-                Wanted(name, wanted, flat_atol, logits.dtype, flat_rtol).check(flat, got)
+                Wanted(name, wanted, flat_atol, right.logits.dtype, flat_rtol).check(flat, got)
                 verdict.flat_rule = flat.passed
     if "routed_weights" not in outputs:
         verdict.rows, verdict.rows_judged = len(best), int((~unspecified).sum())
     if verdict.passed:
-        verdict.blind_to, verdict.blind_to_16_bit = faults.blind_to(given, ordered)
-        if ordered or k < right.experts:
-            _note_free_choices(verdict, right, ordered_ties)
+        verdict.blind_to, verdict.blind_to_16_bit = faults.blind_to(given, order != "any")
+        if order != "any" or right.k < right.experts:
+            _note_free_choices(verdict, right, order == "exact")
     return verdict
 
 
@@ -95,10 +80,8 @@ def _note_free_choices(verdict: Verdict, right: Model, ordered_ties: bool) -> No
 def _eligible_sets(right: Model, row: int, chosen: np.ndarray) -> Iterator[np.ndarray]:
     """The experts open to choice, for each way of settling near-ties between groups."""
     n_groups, top_groups, (scores, ulps) = right.n_groups, right.top_groups, right.scores
-    size, totals = (
-        right.experts // n_groups,
-        reference.group_scores(scores[row], n_groups, right.group_score),
-    )
+    size = right.experts // n_groups
+    totals = reference.group_scores(scores[row], n_groups, right.group_score)
     order = np.argsort(-totals, kind="stable")
     cutoff, slack = totals[order[top_groups - 1]], 2 * NEAR_TIE_ULPS * ulps[row].max()
     taken = set(np.flatnonzero(totals > cutoff + slack)) | set(chosen // size)

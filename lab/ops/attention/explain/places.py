@@ -8,7 +8,7 @@ from lab.ops.attention.explain.trial import Trial
 from lab.ops.attention.faults.fault import TILES
 from lab.ops.attention.reference.arithmetic import OF_KEYS
 from lab.verdicts.findings import ErrorMap, Tensors, among, ranges
-from npu_runner.core.signature import Arguments
+from lab.verdicts.judges import Call
 
 # An error points at one key if its direction is this close to that key's.
 ONE_KEY_COSINE = 0.98
@@ -20,28 +20,24 @@ def describe(trial: Trial) -> list[str]:
     """A line for each wrong tensor, and the patterns in the first."""
     lines = []
     for name in trial.well_shaped(*trial.wrong):
+        wrong = trial.ratios[name] > 1
         if name == "dsinks":
-            heads = np.flatnonzero(trial.ratios[name] > 1)
-            lines.append(f"dsinks: {among('head', heads, trial.call.heads)}")
-            continue
-        if name == "dbias":
-            wrong = trial.ratios[name] > 1
+            lines.append(f"dsinks: {among('head', np.flatnonzero(wrong), trial.call.heads)}")
+        elif name == "dbias":
             lines.append(f"dbias: {wrong.sum()} of {wrong.size} elements")
-            continue
-        rows = _Rows(trial, name)
-        lines += rows.summary()
-        if name == trial.wrong[0] and rows.wrong.any():
-            lines += [*rows.contents(), *rows.tiles(), *rows.keys_seen(), *rows.single_keys()]
+        else:
+            rows = _Rows(trial, name)
+            lines += rows.summary()
+            if name == trial.wrong[0] and rows.wrong.any():
+                lines += [*rows.contents(), *rows.tiles(), *rows.keys_seen(), *rows.single_keys()]
     if right := [name for name in trial.ratios if name not in trial.wrong]:
         lines.append(f"no error in {', '.join(right)}")
     return lines
 
 
-def error_maps(
-    outputs: Tensors, arguments: Arguments, expected: Tensors, passed: bool
-) -> list[ErrorMap]:
+def error_maps(outputs: Tensors, call: Call, passed: bool) -> list[ErrorMap]:
     """The map of `out`, and those of the other tensors that are wrong."""
-    trial, maps = Trial.of(arguments, outputs, expected), []
+    trial, maps = Trial.of(outputs, call), []
     for name in trial.well_shaped(*dict.fromkeys(["out", *trial.wrong])):
         if name not in ("dsinks", "dbias"):
             sequences = trial.by_head(name, trial.ratios[name])
@@ -142,9 +138,7 @@ class _Rows:
             return
         worst = np.argsort(-self.ratio)[: min(ROWS_FOR_KEYS, int(self.wrong.sum()))]
         blamed = []
-        for b, head, row in zip(
-            self.sequence[worst], self.head[worst], self.row[worst], strict=True
-        ):
+        for b, head, row in np.transpose([self.sequence, self.head, self.row])[worst]:
             right = call.rows("out", trial.expected["out"], b, head)[row]
             error = call.rows("out", trial.outputs["out"], b, head)[row].astype(np.float64) - right
             pulls = call.real_rows("v", b, head // call.group) - right

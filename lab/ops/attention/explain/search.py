@@ -13,8 +13,8 @@ from lab.ops.attention.explain.trial import Spot, Trial
 from lab.ops.attention.faults import masks, softmax
 from lab.ops.attention.reference import one_blas_thread
 from lab.ops.attention.verdict import NARROW_LSE, judge
-from lab.verdicts.findings import Explanation, Order, Tensors
-from npu_runner.core.signature import Arguments
+from lab.verdicts.findings import Explanation, Tensors
+from lab.verdicts.judges import Call
 
 # Output faults that another fault can cause (lengths ignored, sinks dropped) -> the tensor hit.
 _SYMPTOMS = {"empty-rows": "out", "lse-without-sinks": "lse"}
@@ -24,28 +24,28 @@ MAX_FULL_CHECKS = 24
 MOST_FOR_PAIRS, MOST_KEYS_FOR_PAIRS = 2**23, 2**19
 
 
-def explain(outputs: Tensors, arguments: Arguments, expected: Tensors, order: Order) -> Explanation:
-    found = Explanation(judge(outputs, expected, arguments["q"].dtype).problems)
+def explain(outputs: Tensors, call: Call) -> Explanation:
+    found = Explanation(judge(outputs, call.expected, call.arguments["q"].dtype).problems)
     if not found.problems:
         return found
     if found.problems == [NARROW_LSE]:
         found.causes = [output_faults.rounded_lse(outputs["lse"].dtype)]
         return found
-    given = Trial.of(arguments, outputs, expected)
+    given = Trial.of(outputs, call)
     with np.errstate(all="ignore"), one_blas_thread():
         oriented = output_faults.axes(given)
         found.where = places.describe(oriented)
-        _search(given, output_faults.undone(oriented), found)
+        _search(given, oriented, found)
         if not {"out", "lse"} & {*oriented.wrong}:
             others = _singles(Trial(given.call, {}), faults.FAMILIES)
             backward_faults.diagnose(oriented, others, found)
     return found
 
 
-def _search(given: Trial, base: Trial, found: Explanation) -> None:
+def _search(given: Trial, start: Trial, found: Explanation) -> None:
     """One mistake, a fitted number, lost precision, two mistakes: the first of these that fits."""
     # Rows that were put right for the stored call may be other rows under a mistake.
-    start, call = output_faults.axes(given), given.call
+    base, call = output_faults.undone(start), given.call
     symptoms = [_SYMPTOMS[cause.name] for cause in base.causes if cause.name in _SYMPTOMS]
     if symptoms and not base.wrong:
         name = symptoms[0]

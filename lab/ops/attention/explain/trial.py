@@ -15,7 +15,7 @@ from lab.ops.attention.reference.head import Head, solve
 from lab.ops.attention.reference.problem import Problem
 from lab.ops.attention.verdict import judge
 from lab.verdicts.findings import Cause, Tensors, loosened
-from npu_runner.core.signature import Arguments
+from lab.verdicts.judges import Call
 from npu_runner.ops.attention.call import AttentionCall
 
 SPOT_ROWS = 8
@@ -41,10 +41,10 @@ class Trial:
     slack: float = 1.0  # on each allowance, for a module that rounds more than a kernel does
 
     @classmethod
-    def of(cls, arguments: Arguments, outputs: Tensors, expected: Tensors) -> "Trial":
-        """`expected` is what `lab.expected` gives for these arguments."""
+    def of(cls, outputs: Tensors, stored: Call) -> "Trial":
+        expected = stored.expected
         sampled = int(expected["sampled"][0]) if "sampled" in expected else None
-        trial = cls(AttentionCall({}).but(**arguments), outputs, sampled)
+        trial = cls(AttentionCall({}).but(**stored.arguments), outputs, sampled)
         trial.expected, trial.slack = dict(expected), float(expected.get("slack", 1))
         return trial
 
