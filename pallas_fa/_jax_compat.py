@@ -59,6 +59,15 @@ def fragmented_array(
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
 
 
+@functools.cache
+def remember_ptxas_version() -> None:
+    """Mosaic starts ptxas to ask its version at each conversion of a bool, so at every `cond`."""
+    with contextlib.suppress(ImportError, AttributeError):  # no CUDA plugin, or a later release
+        from jax._src.lib.mosaic_gpu import _mosaic_gpu_ext as extension
+
+        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+
+
 def without_vma_checks() -> contextlib.AbstractContextManager[None]:
     """Turns off `shard_map`'s check of varying manual axes. Pallas has no switch for a kernel."""
     from jax._src.config import _check_vma

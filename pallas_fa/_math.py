@@ -1,6 +1,9 @@
-"""Integer arithmetic on Python ints and on NumPy and JAX arrays alike."""
+"""Arithmetic on Python numbers and on NumPy and JAX arrays alike."""
 
+import math
 from typing import Any
+
+LOG2_E = math.log2(math.e)
 
 
 def cdiv(a: Any, b: Any) -> Any:

@@ -16,26 +16,14 @@ from pallas_fa._gpu.launch import (
     shared_address,
     thread_index,
 )
-from pallas_fa._gpu.registers import row_index
-from pallas_fa._gpu.smem import VECTOR_BYTES
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
 _FOUR_BYTES = 16 * WARPGROUP_THREADS  # four registers of each thread
-_REMOTE = ".reg .b32 at; mapa.shared::cluster.u32 at, ${}, {};"
 
 
 def sync() -> None:
     """Every thread of the cluster calls it."""
     run_ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
-
-
-def load_rows(ref: Ref, slot: int, rank: int) -> jax.Array:
-    """`smem.load_rows` from another thread block."""
-    text = _REMOTE.format(2, rank)
-    text += "ld.shared::cluster.f32 $0, [at]; ld.shared::cluster.f32 $1, [at + 32];"
-    address = shared_address(ref) + slot * VECTOR_BYTES + 4 * row_index()
-    values = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
-    return inline(lambda at: [ptx(text, at[0], results=[f32()] * 2)], address, returns=[values])[0]
 
 
 def _own(buffer: Ref, warpgroup: Index, columns: int) -> jax.Array:
@@ -46,11 +34,12 @@ def send(parts: list[jax.Array], buffer: Ref, warpgroup: Index) -> None:
     """An equal share of the columns of `parts` to each rank. A `sync` must follow."""
     columns = sum(part.shape[1] for part in parts)
     fours = columns // 8 // lax.axis_size("rank")
-    store = "st.shared::cluster.v4.f32 [at + {}], {{$1, $2, $3, $4}};"
+    store = """.reg .b32 at; mapa.shared::cluster.u32 at, $0, {};
+    st.shared::cluster.v4.f32 [at + {}], {{$1, $2, $3, $4}};"""
 
     def emit(to: Value, *matrices: Registers) -> None:
         for n, four in enumerate(itertools.batched(itertools.chain(*matrices), 4)):
-            ptx(_REMOTE.format(0, n // fours) + store.format(n % fours * _FOUR_BYTES), to, *four)
+            ptx(store.format(n // fours, n % fours * _FOUR_BYTES), to, *four)
 
     place = lax.axis_index("rank") * (fours * _FOUR_BYTES)
     inline(emit, _own(buffer, warpgroup, columns) + place, *parts)

@@ -5,13 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa._gpu import launch
 from pallas_fa._gpu.barriers import WAIT
-from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import WARP_ROWS, i32, inline, interpreted, ptx, ptx_type
+from pallas_fa._gpu.gmem import pointer
+from pallas_fa._gpu.launch import WARP_ROWS, inline, interpreted, ptx, ptx_type, run_ptx
 from pallas_fa._gpu.mma import COLUMN_STEP
 from pallas_fa._gpu.registers import split_rows
 from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
@@ -52,7 +51,7 @@ class ClusterCombine:
         if interpreted():
             return
         own_rows = lax.div(self.rows - block + self.blocks - 1, self.blocks)
-        launch.run_ptx(
+        run_ptx(
             """.reg .pred first; .reg .b32 t; mov.b32 t, %tid.x; setp.eq.b32 first, t, 0;
             @first mbarrier.init.shared::cta.b64 [$0], 1;
             @first mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [$0], $1;
@@ -121,21 +120,14 @@ class ClusterCombine:
                 if ref is not None:
                     ref[jnp.unravel_index(place, ref.shape[:-1])] = result.astype(ref.dtype)
             return
-        launch.run_ptx(WAIT, launch.shared_address(scratch[2]), 0)
+        run_ptx(WAIT, launch.shared_address(scratch[2]), 0)
         addresses = [
             launch.shared_address(ref) + slot * (self.num_splits * 4 * width)
             for ref, width in zip(scratch, (self.width, 2), strict=False)
         ]
-        refs = [out] if lse is None else [out, lse]
+        targets = map(pointer, [out] if lse is None else [out, lse], places)
         text = self._combine_ptx(ptx_type(out.dtype), with_lse=lse is not None)
-
-        def emit(*operands: Value) -> None:
-            tensors, (values, lses, *rows) = operands[: len(refs)], operands[len(refs) :]
-            zero = mgpu.c(0, i32())
-            pointers = [row_pointer(*place, zero) for place in zip(tensors, rows, strict=False)]
-            ptx(text, values, lses, *pointers)
-
-        inline(emit, *addresses, *places, refs=refs, write=True)
+        run_ptx(text, *addresses, *targets, write=True)
 
     def _combine_ptx(self, kind: str, with_lse: bool) -> str:
         """A thread takes every 128th column. A lane works out the weight of every 32nd split."""

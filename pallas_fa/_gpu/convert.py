@@ -15,21 +15,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_fa._gpu.gmem import Slice, row_pointer
+from pallas_fa._gpu.gmem import Slice, pointer
 from pallas_fa._gpu.launch import (
     INT32_SCALAR,
     divide,
-    i32,
-    inline,
     interpreted,
-    ptx,
     ptx_type,
     round_up,
     run_ptx,
     thread_index,
 )
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
-from pallas_fa._gpu.types import Index, Ref, Registers, Value
+from pallas_fa._gpu.types import Index, Ref
 
 GROUP_ROWS = 16
 _RUN = 8  # values
@@ -127,21 +124,14 @@ def copy_async(jobs: Sequence[Job]) -> None:
     """On the device, for 16-bit rows with no scale: cp.async takes them past the registers."""
     text = """.reg .pred none; setp.eq.b32 none, $2, 0;
     cp.async.cg.shared.global.L2::128B [$1 + {}], [$0 + {}], 16, none;"""
-
-    def start(group: Group, panel_column: int) -> None:
-        *source, offset = _source(group, panel_column)
-        address, panel = _target(group, panel_column - group.column, _place(group)[1])
-
-        def emit(tensor: Value, row: Value, column: Value, exists: Value, to: Value) -> None:
-            ptx(text.format(panel, offset), row_pointer(tensor, row, column), to, exists)
-
-        inline(emit, *map(jnp.int32, source), address, refs=[group.source.ref])
-
     for job in jobs:
         with job.stage:
             for group in job.groups:
-                for column in group.panels:
-                    start(group, column)
+                for start in group.panels:
+                    row, column, exists, offset = _source(group, start)
+                    target, panel = _target(group, start - group.column, _place(group)[1])
+                    source = pointer(group.source.ref, row, column)
+                    run_ptx(text.format(panel, offset), source, target, jnp.int32(exists))
 
 
 def _copy_interpreted(group: Group) -> None:
@@ -175,11 +165,8 @@ def _load_words(
     text = "".join(f"mov.b32 ${n}, 0;" for n in range(count))
     text += f""".reg .pred p; setp.ne.b32 p, ${count + 1}, 0;
     @p ld.global.nc{hint}{f".v{count}" * (count > 1)}.b32 {{{registers}}}, [${count} + {offset}];"""
-
-    def emit(tensor: Value, row: Value, column: Value, exists: Value) -> Registers:
-        return ptx(text, row_pointer(tensor, row, column), exists, results=[i32()] * count)
-
-    return inline(emit, row, column, jnp.int32(exists), refs=[ref], returns=[INT32_SCALAR] * count)
+    source = pointer(ref, row, column)
+    return run_ptx(text, source, jnp.int32(exists), returns=[INT32_SCALAR] * count)
 
 
 def _source(group: Group, panel_column: int) -> tuple[Index, Index, Index, int]:

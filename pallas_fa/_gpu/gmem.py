@@ -14,14 +14,17 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_fa._gpu.launch import (
+    FLOAT_PER_ROW,
     INT32_SCALAR,
     ROWS,
+    Pointer,
     divide,
     f32,
     i32,
     inline,
     interpreted,
     ptx,
+    run_ptx,
 )
 from pallas_fa._gpu.registers import downcast, first_column, row_index, split_rows
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
@@ -97,6 +100,11 @@ def row_pointer(tensor: Value, row: Value, column: Value) -> Value:
     return ptx(text, base, row, column, results=[i64], pure=True)[0]
 
 
+def pointer(ref: Ref, row: Index, column: Index = 0) -> Pointer:
+    """`row_pointer` as an operand of `run_ptx`."""
+    return Pointer(lambda _, *place: row_pointer(*place), ref, (row, column))
+
+
 def _guard(operand: int, column: int) -> str:
     """Sets `p` if `column` is below the operand, which counts the columns left in the row."""
     return f".reg .pred p; setp.gt.s32 p, ${operand}, {column};"
@@ -123,8 +131,7 @@ def load(region: Slice) -> jax.Array:
         starts = _row_starts(tensor, rows, exists, column)
         return [[ptx(text, *row, results=[f32()])[0] for row in starts]]
 
-    result = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
-    return inline(emit, *region.row_addresses(), 0, refs=[region.ref], returns=[result])[0]
+    return inline(emit, *region.row_addresses(), 0, refs=[region.ref], returns=[FLOAT_PER_ROW])[0]
 
 
 def gather(ref: Ref, rows: jax.Array, column: Index = 0) -> jax.Array:
@@ -150,19 +157,18 @@ def post(word: Ref, value: jax.Array) -> None:
     if interpreted():
         word[0] = value
         return
-    text = "st.relaxed.gpu.global.b32 [$0], $1;"
-    inline(lambda at, x: ptx(text, mgpu_utils.memref_ptr(at), x), value, refs=[word], write=True)
+    run_ptx("st.relaxed.gpu.global.b32 [$0], $1;", _start(word), value, write=True)
 
 
 def peek(word: Ref) -> jax.Array:
     if interpreted():
         return word[0]
+    text = "ld.relaxed.gpu.global.b32 $0, [$1];"
+    return run_ptx(text, _start(word), returns=[INT32_SCALAR], write=True)[0]
 
-    def emit(at: Value) -> Registers:
-        text = "ld.relaxed.gpu.global.b32 $0, [$1];"
-        return ptx(text, mgpu_utils.memref_ptr(at), results=[i32()])
 
-    return inline(emit, refs=[word], write=True, returns=[INT32_SCALAR])[0]
+def _start(ref: Ref) -> Pointer:
+    return Pointer(lambda _, memory: mgpu_utils.memref_ptr(memory), ref)
 
 
 def repeat_row(ref: Ref, row: Index, column: Index, columns: int) -> jax.Array:

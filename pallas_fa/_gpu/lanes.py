@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa._gpu import launch
-from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import INT32_SCALAR, WARP_THREADS, i32, inline, interpreted, ptx
-from pallas_fa._gpu.threads import warp_scan
-from pallas_fa._gpu.types import Index, Ref, Value
+from pallas_fa._gpu.gmem import pointer
+from pallas_fa._gpu.launch import INT32_SCALAR, WARP_THREADS, interpreted, run_ptx
+from pallas_fa._gpu.threads import layout, warp_scan
+from pallas_fa._gpu.types import Index, Ref
 from pallas_fa._math import cdiv
 
 
@@ -28,17 +28,15 @@ def prefix_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if interpreted():
         return 0 * x, x
     text = warp_scan("$2") + "shfl.sync.idx.b32 $1, sum, 31, 31, -1;"
-    before, total = inline(
-        lambda x: ptx(text, x, results=[i32()] * 2), x, returns=[INT32_SCALAR] * 2
-    )
+    before, total = run_ptx(text, x, returns=[INT32_SCALAR] * 2)
     return before, total
 
 
 def maximum(x: jax.Array) -> jax.Array:
+    """Of an int32 scalar or one register of `threads`: a scalar on which warps may differ."""
     if interpreted():
         return x.max()
-    text = "redux.sync.max.s32 $0, $1, -1;"
-    return inline(lambda x: ptx(text, x, results=[i32()]), x, returns=[INT32_SCALAR])[0]
+    return run_ptx("redux.sync.max.s32 $0, $1, -1;", x, returns=[INT32_SCALAR], layout=layout)[0]
 
 
 def store_row(table: Ref, row: Index, values: Sequence[Index]) -> None:
@@ -51,8 +49,4 @@ def store_row(table: Ref, row: Index, values: Sequence[Index]) -> None:
     for n in range(0, len(values), size):
         words = ", ".join(f"${n + 1 + i}" for i in range(size))
         text += f"st.global.v{size}.b32 [$0 + {4 * n}], {{{words}}};"
-
-    def emit(tensor: Value, row: Value, zero: Value, *words: Value) -> None:
-        ptx(text, row_pointer(tensor, row, zero), *words)
-
-    inline(emit, row, 0, *values, refs=[table], write=True)
+    run_ptx(text, pointer(table, row), *values, write=True)

@@ -3,8 +3,9 @@
 import contextvars
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = WARP_THREADS * WARPGROUP_WARPS
 WARP_ROWS = ROWS // WARPGROUP_WARPS
 INT32_SCALAR = jax.ShapeDtypeStruct((), jnp.int32)
+FLOAT_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+FLOAT_PER_ROW = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
 
 # wgmma's accumulator layout with unpaired registers: ptxas serialises wgmmas on paired ones.
 # A thread holds rows r and r + 8, and columns 2q and 2q + 1 of every 8, where q is its lane mod 4.
@@ -37,6 +40,8 @@ MATRIX = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 PER_ROW = MATRIX.reduce(1)
+
+type _Shaped = jax.Array | jax.ShapeDtypeStruct
 
 _interpreted = contextvars.ContextVar("interpreted", default=False)
 
@@ -64,6 +69,7 @@ def kernel(
 
     if interpret:
         _jax_compat.patch_gpu_interpreter()
+    _jax_compat.remember_ptxas_version()
     alone = jax.sharding.get_abstract_mesh().size <= 1  # on a mesh, JAX reports false races
     checks = plgpu.InterpretGPUParams(detect_races=alone, out_of_bounds_reads=out_of_bounds_reads)
     launch = plgpu.kernel(
@@ -99,7 +105,7 @@ def _apart_from_slices(launch: Callable[..., Any], *args: object) -> Any:
     return jax.tree.map(lax.optimization_barrier, results)
 
 
-def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> Any:
+def _layout(value: _Shaped) -> Any:
     if not value.shape:
         return plgpu.Layout.WG_SPLAT(())
     if len(value.shape) == 1:
@@ -116,10 +122,10 @@ def inline(
     emit: Callable[..., Sequence[Value | Registers] | None],
     *values: ArrayLike,
     refs: Sequence[Ref] = (),
-    returns: Sequence[jax.Array | jax.ShapeDtypeStruct] = (),
+    returns: Sequence[_Shaped] = (),
     write: bool = False,
     with_context: bool = False,
-    layout: Callable[[jax.Array | jax.ShapeDtypeStruct], Any] = _layout,
+    layout: Callable[[_Shaped], Any] = _layout,
 ) -> list[jax.Array]:
     """Calls `emit(*refs, *values)` at lowering time, after the launch context if `with_context`.
 
@@ -217,15 +223,70 @@ def ptx(
     return list(emitted or ())
 
 
-def run_ptx(text: str, *scalars: Index) -> None:
-    """PTX with scalar operands and no result."""
-    inline(lambda *operands: ptx(text, *operands), *scalars)
+class Pointer(NamedTuple):
+    """An operand of `run_ptx` that points into a Ref: `emit(launch context, ref, *indices)`."""
+
+    emit: Callable[..., Value]
+    ref: Ref
+    indices: tuple[Index, ...] = ()
+
+
+def run_ptx(
+    text: str,
+    *operands: ArrayLike | Pointer,
+    returns: Sequence[_Shaped] = (),
+    pure: bool = False,
+    write: bool = False,
+    layout: Callable[[_Shaped], Any] = _layout,
+) -> list[jax.Array]:
+    """One block of PTX. $0, $1, ... name all registers of the results, then those of the operands.
+
+    The keywords are those of `inline` and `ptx`.
+    """
+    refs = [x.ref for x in operands if isinstance(x, Pointer)]
+    values = [v for x in operands for v in (x.indices if isinstance(x, Pointer) else [x])]
+
+    def emit(context: mgpu.LaunchContext, *arguments: Any) -> list[Any]:
+        memories, given, inputs = iter(arguments), iter(arguments[len(refs) :]), list[Value]()
+        for x in operands:
+            if isinstance(x, Pointer):
+                inputs.append(x.emit(context, next(memories), *(next(given) for _ in x.indices)))
+            else:
+                inputs += next(given) if np.ndim(x) else [next(given)]
+        counts = [math.prod(layout(r).to_mgpu().registers_shape(r.shape)) for r in returns]
+        kinds = [_register_type(r) for r, n in zip(returns, counts, strict=True) for _ in range(n)]
+        outputs = iter(ptx(text, *inputs, results=kinds, pure=pure))
+        parts = (list(itertools.islice(outputs, n)) for n in counts)
+        return [part if r.shape else part[0] for r, part in zip(returns, parts, strict=True)]
+
+    options: dict[str, Any] = {"write": write, "with_context": True, "layout": layout}
+    return inline(emit, *values, refs=refs, returns=returns, **options)
+
+
+def map_ptx(
+    text: str,
+    *arrays: jax.Array,
+    returns: Sequence[_Shaped] = (),
+    pure: bool = False,
+    layout: Callable[[_Shaped], Any] = _layout,
+) -> list[jax.Array]:
+    """`run_ptx` once for each register of arrays that have the same shape."""
+
+    def emit(*operands: Registers) -> list[Registers]:
+        kinds = list(map(_register_type, returns))
+        each = [ptx(text, *x, results=kinds, pure=pure) for x in zip(*operands, strict=True)]
+        return list(map(list, zip(*each, strict=True)))
+
+    return inline(emit, *arrays, returns=returns, layout=layout)
+
+
+def _register_type(value: _Shaped) -> ir.Type:
+    return f32() if value.dtype == jnp.float32 else i32()
 
 
 def thread_index() -> jax.Array:
     """Within the warpgroup, on the device. Scalars made from it differ between threads."""
-    text = "mov.b32 $0, %tid.x;"
-    (thread,) = inline(lambda: ptx(text, results=[i32()], pure=True), returns=[INT32_SCALAR])
+    (thread,) = run_ptx("mov.b32 $0, %tid.x;", returns=[INT32_SCALAR], pure=True)
     return thread & (WARPGROUP_THREADS - 1)
 
 

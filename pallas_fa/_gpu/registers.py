@@ -4,6 +4,7 @@ Four neighbouring lanes (a quad) share each row. A value for each row has the sh
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu.launch import (
+    FLOAT_PER_ROW,
     INT32_SCALAR,
     MATRIX,
     ROWS,
@@ -24,15 +26,16 @@ from pallas_fa._gpu.launch import (
     i32,
     inline,
     interpreted,
+    map_ptx,
     ptx,
     ptx_type,
     reduce_in_threes,
+    run_ptx,
     with_layout,
 )
 from pallas_fa._gpu.types import Registers, Value
 
 WORD_BITS = 32
-_ROW_VALUES = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
 _ANY_IN_WARP = "vote.sync.any.pred p, p, 0xffffffff; selp.b32 $0, 1, 0, p;"
 # A bit for each of a lane's columns, set from column $1 on. The lane's first column is $2.
 _BITS_BEYOND = """.reg .b32 b, n; max.s32 b, $1, $2; sub.s32 b, b, $2; and.b32 n, b, 7;
@@ -43,13 +46,9 @@ _CHAINS = 2  # independent chains in a row's reduction, to cover the latency of 
 def row_index() -> jax.Array:
     if interpreted():
         return jnp.arange(ROWS, dtype=jnp.int32)
-
-    def emit() -> list[Registers]:
-        text = """.reg .b32 t, warp; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 t, t, 2, 3;
-        mad.lo.s32 $0, warp, 16, t; add.s32 $1, $0, 8;"""
-        return [ptx(text, results=[i32()] * 2, pure=True)]
-
-    return inline(emit, returns=[jax.ShapeDtypeStruct((ROWS,), jnp.int32)])[0]
+    text = """.reg .b32 t, warp; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 t, t, 2, 3;
+    mad.lo.s32 $0, warp, 16, t; add.s32 $1, $0, 8;"""
+    return run_ptx(text, returns=[jax.ShapeDtypeStruct((ROWS,), jnp.int32)], pure=True)[0]
 
 
 def full(value: float, *columns: int) -> jax.Array:
@@ -168,7 +167,7 @@ def running_max(old: jax.Array, matrix: jax.Array) -> jax.Array:
         return ptx(".reg .pred p; setp.lt.s32 p, $1, 0;" + _ANY_IN_WARP, signs, results=[i32()])
 
     def by(emit: Callable[..., list[Registers]]) -> Callable[[], jax.Array]:
-        return lambda: inline(emit, old, matrix, returns=[_ROW_VALUES])[0]
+        return lambda: inline(emit, old, matrix, returns=[FLOAT_PER_ROW])[0]
 
     (negative,) = inline(any_negative, old, returns=[INT32_SCALAR])
     return lax.cond(negative != 0, by(as_floats), by(as_bits))
@@ -209,7 +208,7 @@ def partial_row_sum(matrix: jax.Array) -> jax.Array:
     def emit(registers: Registers) -> list[Registers]:
         return [[_fold(arith.addf, row) for row in split_rows(registers)]]
 
-    return inline(emit, matrix, returns=[_ROW_VALUES])[0]
+    return inline(emit, matrix, returns=[FLOAT_PER_ROW])[0]
 
 
 def total_row_sum(shares: jax.Array) -> jax.Array:
@@ -219,19 +218,14 @@ def total_row_sum(shares: jax.Array) -> jax.Array:
     def emit(rows: Registers) -> list[Registers]:
         return [[_over_quad(arith.addf, share) for share in rows]]
 
-    return inline(emit, shares, returns=[_ROW_VALUES])[0]
+    return inline(emit, shares, returns=[FLOAT_PER_ROW])[0]
 
 
 def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a * b` for each row, which the compiler may not fuse into a later addition."""
     if interpreted():
         return jnp.minimum(a * b, jnp.finfo(jnp.float32).max)
-
-    def emit(left: Registers, right: Registers) -> list[Registers]:
-        text, pairs = "mul.rn.f32 $0, $1, $2;", zip(left, right, strict=True)
-        return [[ptx(text, *pair, results=[f32()], pure=True)[0] for pair in pairs]]
-
-    return inline(emit, a, b, returns=[_ROW_VALUES])[0]
+    return map_ptx("mul.rn.f32 $0, $1, $2;", a, b, returns=[a], pure=True)[0]
 
 
 def mask_columns(
@@ -294,24 +288,25 @@ def downcast(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds float32 to 16 bits, in the layout of wgmma's A operand."""
     if interpreted():
         return matrix.astype(dtype)
+    result = jax.ShapeDtypeStruct(matrix.shape, dtype)
+    return inline(lambda values: [emit_downcast(values, dtype)], matrix, returns=[result])[0]
 
-    def emit(registers: Registers) -> list[Registers]:
-        pairs = zip(registers[::2], registers[1::2], strict=True)
-        text = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;"
-        return [[ptx(text, *pair, results=[i32()], pure=True)[0] for pair in pairs]]
 
-    return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, dtype)])[0]
+def emit_downcast(values: Registers, dtype: DTypeLike) -> Registers:
+    text, pairs = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;", itertools.batched(values, 2)
+    return [ptx(text, *pair, results=[i32()], pure=True)[0] for pair in pairs]
 
 
 def upcast(matrix: jax.Array) -> jax.Array:
     """The float32 matrix of a 16-bit one."""
     if interpreted():
         return matrix.astype(jnp.float32)
+    result = jax.ShapeDtypeStruct(matrix.shape, jnp.float32)
+    return inline(lambda pairs: [emit_upcast(pairs, matrix.dtype)], matrix, returns=[result])[0]
+
+
+def emit_upcast(pairs: Registers, dtype: DTypeLike) -> Registers:
     text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-    if matrix.dtype == jnp.float16:
+    if dtype == jnp.float16:
         text = ".reg .b16 x, y; mov.b32 {x, y}, $2; cvt.f32.f16 $0, x; cvt.f32.f16 $1, y;"
-
-    def emit(pairs: Registers) -> list[Registers]:
-        return [[x for pair in pairs for x in ptx(text, pair, results=[f32()] * 2, pure=True)]]
-
-    return inline(emit, matrix, returns=[jax.ShapeDtypeStruct(matrix.shape, jnp.float32)])[0]
+    return [x for pair in pairs for x in ptx(text, pair, results=[f32()] * 2, pure=True)]

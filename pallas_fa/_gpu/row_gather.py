@@ -8,20 +8,17 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_fa._gpu.barriers import Barrier
-from pallas_fa._gpu.gmem import row_pointer
+from pallas_fa._gpu.gmem import pointer
 from pallas_fa._gpu.launch import (
     INT32_SCALAR,
     ROWS,
     WARP_THREADS,
-    i32,
-    inline,
     interpreted,
-    ptx,
     run_ptx,
     thread_index,
 )
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
-from pallas_fa._gpu.types import Index, Ref, Registers, Value
+from pallas_fa._gpu.types import Index, Ref
 
 PASS_ROWS = 16
 _COPY_COLUMNS = 8  # 16 bytes
@@ -39,12 +36,8 @@ def read_rows(indices: Ref, first: Index, count: Index, rows: int) -> Rows:
         @p ld.global.nc.b32 ${n}, [${passes} + {4 * n * PASS_ROWS}];"""
         for n in range(passes)
     )
-
-    def emit(tensor: Value, zero: Value, at: Value, left: Value) -> Registers:
-        return ptx(text, row_pointer(tensor, zero, at), left, results=[i32()] * passes)
-
-    scalars = 0, first + own, count - own
-    return inline(emit, *scalars, refs=[indices], returns=[INT32_SCALAR] * passes)
+    source = pointer(indices, 0, first + own)
+    return run_ptx(text, source, count - own, returns=[INT32_SCALAR] * passes)
 
 
 def copy(source: Ref, rows: Rows, column: Index, tile: Tile) -> None:
@@ -68,11 +61,8 @@ def copy(source: Ref, rows: Rows, column: Index, tile: Tile) -> None:
             mad.wide.s32 from, ${3 + n}, {2 * width}, $0;
             cp.async.cg.shared.global.L2::{ahead}B [$1 + {offset}], [from + {2 * start}],
             16, none;"""
-
-    def emit(tensor: Value, zero: Value, address: Value, at: Value, *indices: Value) -> None:
-        ptx(text, row_pointer(tensor, zero, at), address, at, *indices)
-
-    inline(emit, 0, target, column + piece * _COPY_COLUMNS, *rows, refs=[source])
+    column += piece * _COPY_COLUMNS
+    run_ptx(text, pointer(source, 0, column), target, column, *rows)
 
 
 def arrive(barrier: Barrier) -> None:
@@ -99,8 +89,7 @@ def ballot(flag: jax.Array) -> jax.Array:
     """A word with each lane's bit."""
     if interpreted():
         return jnp.where(flag, 1 << lane(), 0).sum()
-    text = "vote.sync.ballot.b32 $0, $1, 0xffffffff;"
-    return inline(lambda x: ptx(text, x, results=[i32()]), flag, returns=[INT32_SCALAR])[0]
+    return run_ptx("vote.sync.ballot.b32 $0, $1, 0xffffffff;", flag, returns=[INT32_SCALAR])[0]
 
 
 def read(vector: Ref, at: jax.Array, exists: jax.Array) -> jax.Array:
@@ -108,11 +97,7 @@ def read(vector: Ref, at: jax.Array, exists: jax.Array) -> jax.Array:
     if interpreted():
         return jnp.where(exists, vector[...].at[at].get(mode="fill", fill_value=2**30), -1)
     text = "mov.b32 $0, -1; @$2 ld.global.nc.b32 $0, [$1];"
-
-    def emit(tensor: Value, zero: Value, at: Value, exists: Value) -> Registers:
-        return ptx(text, row_pointer(tensor, zero, at), exists, results=[i32()])
-
-    return inline(emit, 0, at, exists, refs=[vector], returns=[INT32_SCALAR])[0]
+    return run_ptx(text, pointer(vector, 0, at), exists, returns=[INT32_SCALAR])[0]
 
 
 def own_slot() -> jax.Array:
@@ -128,4 +113,4 @@ def spread(row: jax.Array) -> Rows:
         return [row]
     passes = range(ROWS // PASS_ROWS)
     text = "".join(f"shfl.sync.idx.b32 ${n}, $4, {n}, 0x181f, 0xffffffff;" for n in passes)
-    return inline(lambda x: ptx(text, x, results=[i32()] * 4), row, returns=[INT32_SCALAR] * 4)
+    return run_ptx(text, row, returns=[INT32_SCALAR] * 4)

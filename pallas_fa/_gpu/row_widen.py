@@ -13,21 +13,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_fa._gpu import convert, row_gather
-from pallas_fa._gpu.gmem import row_pointer
+from pallas_fa._gpu.gmem import pointer
 from pallas_fa._gpu.launch import (
     INT32_SCALAR,
     ROWS,
-    i32,
-    inline,
     interpreted,
-    ptx,
     run_ptx,
     shared_address,
     thread_index,
 )
 from pallas_fa._gpu.row_gather import PASS_ROWS, Rows
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
-from pallas_fa._gpu.types import Index, Ref, Scratch, Value
+from pallas_fa._gpu.types import Index, Ref, Scratch
 
 _PASS_BYTES = PASS_ROWS * SWIZZLE_BYTES
 _MOST_SCALES = 4  # of a row
@@ -51,11 +48,7 @@ def _copy(source: Ref, rows: Rows, column: Index, to: jax.Array, size: int, step
         {copy} [$1 + {n * step}], [from], {size}, none;"""
         for n in range(len(rows))
     )
-
-    def emit(tensor: Value, zero: Value, at: Value, *operands: Value) -> None:
-        ptx(text, row_pointer(tensor, zero, at), *operands)
-
-    inline(emit, 0, column, to, *rows, refs=[source])
+    run_ptx(text, pointer(source, 0, column), to, *rows)
 
 
 def start(source: Ref, rows: Rows, column: Index, buffer: Ref, slot: Index) -> None:
@@ -120,8 +113,7 @@ def widen(
     def load(address: jax.Array, offset: int, count: int) -> list[jax.Array]:
         text = f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {offset}];"
         text = text if count == 2 else f"ld.shared.b32 $0, [$1 + {offset}];"
-        returns = [INT32_SCALAR] * count
-        return inline(lambda at: ptx(text, at, results=[i32()] * count), address, returns=returns)
+        return run_ptx(text, address, returns=[INT32_SCALAR] * count)
 
     thread, runs = thread_index(), []
     row, panel = thread >> 3, thread >> 2 & 1

@@ -16,8 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
-from pallas_fa._gpu.gmem import Slice, row_pointer
+from pallas_fa._gpu.gmem import Slice, pointer
 from pallas_fa._gpu.launch import (
+    FLOAT_PER_ROW,
     ROWS,
     WARP_THREADS,
     WARPGROUP_THREADS,
@@ -127,19 +128,15 @@ def store_tile(tile: Tile, matrix: jax.Array) -> None:
     if interpreted():
         tile.view[...] = matrix.T if tile.transposed else matrix
         return
-    text = _move_blocks(tile, "stmatrix.{kind} {at}, {registers};", 0, 1)
-    inline(lambda at, registers: ptx(text, at, *registers), tile.address(), matrix)
+    run_ptx(_move_blocks(tile, "stmatrix.{kind} {at}, {registers};", 0, 1), tile.address(), matrix)
 
 
 def load_tile(tile: Tile) -> jax.Array:
     """Reads 64 rows into registers, as wgmma's A operand. The tile may be transposed."""
     if interpreted():
         return tile.view[...].T if tile.transposed else tile.view[...]
-    count, load = tile.shape[1] // 4, "ldmatrix.{kind} {registers}, {at};"
-    text, matrix = _move_blocks(tile, load, count, 0), jax.ShapeDtypeStruct(tile.shape, tile.dtype)
-    return inline(
-        lambda at: [ptx(text, at, results=[i32()] * count)], tile.address(), returns=[matrix]
-    )[0]
+    text = _move_blocks(tile, "ldmatrix.{kind} {registers}, {at};", tile.shape[1] // 4, 0)
+    return run_ptx(text, tile.address(), returns=[jax.ShapeDtypeStruct(tile.shape, tile.dtype)])[0]
 
 
 def _swizzled(tile: Value, row: Value, byte: Value) -> Value:
@@ -252,6 +249,10 @@ def vector_buffer(slots: int) -> Scratch:
     return plgpu.SMEM((slots, VECTOR_LENGTH), jnp.float32)
 
 
+def slot_address(ref: Ref, slot: Index) -> jax.Array:
+    return shared_address(ref) + slot * VECTOR_BYTES
+
+
 def copy_vector(region: Slice, ref: Ref, slot: Index, factor: float, absent: float) -> None:
     """Puts a slice of 64 values, times `factor`, in a slot. One warp calls it.
 
@@ -272,13 +273,8 @@ def copy_vector(region: Slice, ref: Ref, slot: Index, factor: float, absent: flo
     setp.eq.f32 p, y, 0fff800000; mul.f32 y, y, $3; selp.f32 y, $4, y, p;
     and.b32 t, lane, 24; mad.lo.s32 at, t, 8, $2; and.b32 t, lane, 3; mad.lo.s32 at, t, 16, at;
     and.b32 t, lane, 4; mad.lo.s32 at, t, 2, at; st.shared.v2.f32 [at], {x, y};"""
-
-    def emit(tensor: Value, row: Value, zero: Value, *operands: Value) -> None:
-        ptx(text, row_pointer(tensor, row, zero), *operands)
-
-    address = shared_address(ref) + slot * VECTOR_BYTES
-    constants = jnp.float32(factor), jnp.float32(absent)
-    inline(emit, region.first_row(), 0, region.count, address, *constants, refs=[region.ref])
+    address, source = slot_address(ref, slot), pointer(region.ref, region.first_row())
+    run_ptx(text, source, region.count, address, jnp.float32(factor), jnp.float32(absent))
 
 
 def start_vector_copies(regions: list[Slice], ref: Ref, slot: Index, barrier: jax.Array) -> None:
@@ -296,13 +292,9 @@ def start_vector_copies(regions: list[Slice], ref: Ref, slot: Index, barrier: ja
     for n in range(0, regions[0].tokens, WARP_THREADS):
         copy = f"cp.async.ca.shared.global [to + {4 * n}], [from + {4 * n}], 4;"
         text += f"setp.gt.s32 p, left, {n}; @p {copy}"
-
-    def emit(tensor: Value, row: Value, zero: Value, *operands: Value) -> None:
-        ptx(text, row_pointer(tensor, row, zero), *operands)
-
     for n, region in enumerate(regions):
-        address = shared_address(ref) + slot * VECTOR_BYTES + 4 * n * region.tokens
-        inline(emit, region.first_row(), 0, address, region.valid_tokens(), refs=[region.ref])
+        address = slot_address(ref, slot) + 4 * n * region.tokens
+        run_ptx(text, pointer(region.ref, region.first_row()), address, region.valid_tokens())
     run_ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0]; bar.warp.sync 0xffffffff;", barrier)
 
 
@@ -321,7 +313,7 @@ def load_vector(ref: Ref, slot: Index) -> jax.Array:
         return [registers]
 
     matrix = jax.ShapeDtypeStruct((ROWS, VECTOR_LENGTH), jnp.float32)
-    return inline(emit, shared_address(ref) + slot * VECTOR_BYTES, returns=[matrix])[0]
+    return inline(emit, slot_address(ref, slot), returns=[matrix])[0]
 
 
 def store_rows(ref: Ref, slot: Index, values: jax.Array) -> None:
@@ -330,17 +322,20 @@ def store_rows(ref: Ref, slot: Index, values: jax.Array) -> None:
         ref[slot] = values
         return
     text = "st.shared.f32 [$0], $1; st.shared.f32 [$0 + 32], $2;"
-    address = shared_address(ref) + slot * VECTOR_BYTES + 4 * row_index()
+    address = slot_address(ref, slot) + 4 * row_index()
     inline(lambda at, pair: ptx(text, at[0], *pair), address, values)
 
 
-def load_rows(ref: Ref, slot: Index) -> jax.Array:
+def load_rows(ref: Ref, slot: Index, rank: int | None = None) -> jax.Array:
+    """On the device, also from the cluster's thread block of another `rank`."""
     if interpreted():
         return ref[slot]
     text = "ld.shared.f32 $0, [$2]; ld.shared.f32 $1, [$2 + 32];"
-    address = shared_address(ref) + slot * VECTOR_BYTES + 4 * row_index()
-    values = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
-    return inline(lambda at: [ptx(text, at[0], results=[f32()] * 2)], address, returns=[values])[0]
+    if rank is not None:
+        text = f""".reg .b32 at; mapa.shared::cluster.u32 at, $2, {rank};
+        ld.shared::cluster.f32 $0, [at]; ld.shared::cluster.f32 $1, [at + 32];"""
+    address, returns = slot_address(ref, slot) + 4 * row_index(), [FLOAT_PER_ROW]
+    return inline(lambda at: [ptx(text, at[0], results=[f32()] * 2)], address, returns=returns)[0]
 
 
 def accumulator_buffer(stages: int) -> Scratch:
@@ -363,19 +358,12 @@ def store_accumulator(ref: Ref, stage: jax.Array, matrix: jax.Array) -> None:
         ref[stage] = matrix
         return
     text = _move_accumulator("st.shared.v4.f32 {at}, {four};", 0, 1)
-    inline(
-        lambda at, values: ptx(text, at, *values),
-        shared_address(ref) + stage * ACCUMULATOR_BYTES,
-        matrix,
-    )
+    run_ptx(text, shared_address(ref) + stage * ACCUMULATOR_BYTES, matrix)
 
 
 def load_accumulator(ref: Ref, stage: jax.Array) -> jax.Array:
     if interpreted():
         return ref[stage]
     text = _move_accumulator("ld.shared.v4.f32 {four}, {at};", _ACCUMULATOR_REGISTERS, 0)
-    return inline(
-        lambda at: [ptx(text, at, results=[f32()] * _ACCUMULATOR_REGISTERS)],
-        shared_address(ref) + stage * ACCUMULATOR_BYTES,
-        returns=[jax.ShapeDtypeStruct((ROWS, ROWS), jnp.float32)],
-    )[0]
+    matrix = jax.ShapeDtypeStruct((ROWS, ROWS), jnp.float32)
+    return run_ptx(text, shared_address(ref) + stage * ACCUMULATOR_BYTES, returns=[matrix])[0]

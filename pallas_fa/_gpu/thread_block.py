@@ -13,7 +13,8 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_fa._gpu import launch, threads
-from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS, i32, interpreted, ptx
+from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS, interpreted
+from pallas_fa._gpu.threads import map_ptx
 from pallas_fa._gpu.types import Ref, Registers, Scratch, Value
 
 type Wide = tuple[jax.Array, jax.Array]  # 64-bit integers, as their high and low words
@@ -68,9 +69,9 @@ def update(
     text = f"{_UPDATES[op]} [$0], $1;"
     address = launch.shared_address(ref) + 4 * index
     if where is None:
-        _for_each_register(text, address, x)
+        map_ptx(text, address, x)
     else:
-        _for_each_register("@$2 " + text, address, x, where)
+        map_ptx("@$2 " + text, address, x, where)
 
 
 def clear(ref: Ref, block: ThreadBlock) -> None:
@@ -80,7 +81,7 @@ def clear(ref: Ref, block: ThreadBlock) -> None:
         return
     offsets = range(0, 4 * ref.shape[0], 16 * block.size)
     text = "".join(f"st.shared.v4.b32 [$0 + {offset}], {{0, 0, 0, 0}};" for offset in offsets)
-    _for_each_register(text, launch.shared_address(ref) + 16 * block.thread)
+    map_ptx(text, launch.shared_address(ref) + 16 * block.thread)
 
 
 def store_bytes(ref: Ref, index: jax.Array, x: jax.Array) -> None:
@@ -89,28 +90,13 @@ def store_bytes(ref: Ref, index: jax.Array, x: jax.Array) -> None:
         words = (x << 8 * (index & 3)).reshape(len(x), -1, 4).sum(-1, jnp.int32)
         update("set", ref, index[:, ::4] >> 2, words)
     else:
-        _for_each_register("st.shared.u8 [$0], $1;", launch.shared_address(ref) + index, x)
-
-
-def warp_max(x: jax.Array) -> jax.Array:
-    """Of one int32 register, as a scalar on which warps may differ: a trip count or a condition."""
-    if interpreted():
-        return x.max()
-
-    def emit(xs: Registers) -> Registers:
-        return ptx("redux.sync.max.s32 $0, $1, -1;", *xs, results=[i32()])
-
-    return launch.inline(emit, x, returns=[launch.INT32_SCALAR], layout=_layout)[0]
+        map_ptx("st.shared.u8 [$0], $1;", launch.shared_address(ref) + index, x)
 
 
 def count_bits(x: jax.Array) -> jax.Array:
     if interpreted():
         return lax.population_count(x)
-
-    def emit(xs: Registers) -> Registers:
-        return [ptx("popc.b32 $0, $1;", each, results=[i32()], pure=True)[0] for each in xs]
-
-    return threads.inline(emit, len(x), jnp.int32, x)
+    return map_ptx("popc.b32 $0, $1;", x, returns=[x], pure=True)[0]
 
 
 def shuffle_xor(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -121,7 +107,7 @@ def shuffle_xor(x: jax.Array, mask: jax.Array) -> jax.Array:
     def emit(xs: Registers, mask: Value) -> list[Registers]:
         return [[utils.shfl_bfly(each, mask) for each in xs]]
 
-    return launch.inline(emit, x, mask, returns=[x], layout=_layout)[0]
+    return launch.inline(emit, x, mask, returns=[x], layout=threads.layout)[0]
 
 
 def larger(a: Wide, b: Wide, unless: jax.Array) -> Wide:
@@ -132,23 +118,5 @@ def larger(a: Wide, b: Wide, unless: jax.Array) -> Wide:
         return jnp.where(keep, a[0], b[0]), jnp.where(keep, a[1], b[1])
     text = """.reg .pred p; .reg .b64 a, b; mov.b64 a, {$3, $2}; mov.b64 b, {$5, $4};
     setp.gt.xor.s64 p, a, b, $6; selp.b32 $0, $2, $4, p; selp.b32 $1, $3, $5, p;"""
-
-    def emit(*operands: Registers) -> list[Registers]:
-        each = zip(*operands, strict=True)
-        pairs = [ptx(text, *five, results=[i32()] * 2, pure=True) for five in each]
-        return [list(words) for words in zip(*pairs, strict=True)]
-
-    high, low = launch.inline(emit, *a, *b, unless, returns=a, layout=_layout)
+    high, low = map_ptx(text, *a, *b, unless, returns=a, pure=True)
     return high, low
-
-
-def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> object:
-    return threads.layout(value) if value.shape else plgpu.Layout.WG_SPLAT(())
-
-
-def _for_each_register(text: str, *values: jax.Array) -> None:
-    def emit(*operands: Registers) -> None:
-        for each in zip(*operands, strict=True):
-            ptx(text, *each)
-
-    launch.inline(emit, *values, layout=_layout)

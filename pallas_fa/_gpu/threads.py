@@ -311,14 +311,15 @@ def _pointers(memory: Value, index: Sequence[Registers]) -> Registers:
 
 
 def _elementwise(text: str, x: jax.Array) -> jax.Array:
-    def emit(xs: Registers) -> Registers:
-        return [launch.ptx(text, each, results=[f32()], pure=True)[0] for each in xs]
-
-    return inline(emit, len(x), x.dtype, x)
+    return map_ptx(text, x, returns=[x], pure=True)[0]
 
 
 def layout(value: jax.Array | jax.ShapeDtypeStruct) -> object:
-    return plgpu.Layout.WG_STRIDED(value.shape, vec_size=1)
+    shape = value.shape
+    return plgpu.Layout.WG_STRIDED(shape, vec_size=1) if shape else plgpu.Layout.WG_SPLAT(())
+
+
+map_ptx = functools.partial(launch.map_ptx, layout=layout)
 
 
 def inline(

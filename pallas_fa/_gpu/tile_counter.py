@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa._gpu.barriers import Pipeline
-from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import INT32_SCALAR, i32, inline, interpreted, ptx, run_ptx
-from pallas_fa._gpu.types import Index, Ref, Registers, Value
+from pallas_fa._gpu.gmem import pointer
+from pallas_fa._gpu.launch import INT32_SCALAR, interpreted, run_ptx
+from pallas_fa._gpu.types import Index, Ref
 
 _FROM_FIRST_LANE = "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff;"
 
@@ -22,11 +22,7 @@ def take(counter: Ref, wanted: Index = 1) -> jax.Array:
     """The counter's next number, for a whole warp. Unless it is `wanted`, any number."""
     text = f""".reg .pred p; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 p, n, 0;
     setp.gt.and.s32 p, $2, 0, p; @p atom.global.add.s32 n, [$1], 1; {_FROM_FIRST_LANE}"""
-
-    def emit(ref: Value, zero: Value, wanted: Value) -> Registers:
-        return ptx(text, row_pointer(ref, zero, zero), wanted, results=[i32()])
-
-    return inline(emit, 0, wanted, refs=[counter], write=True, returns=[INT32_SCALAR])[0]
+    return run_ptx(text, pointer(counter, 0), wanted, returns=[INT32_SCALAR], write=True)[0]
 
 
 def write_words(address: jax.Array, *words: jax.Array) -> None:
@@ -38,11 +34,7 @@ def write_words(address: jax.Array, *words: jax.Array) -> None:
 def read_words(address: jax.Array, count: int) -> list[jax.Array]:
     """Through a shuffle, from which ptxas knows that the warp's lanes agree on them."""
     text = ".reg .b32 n; ld.shared.b32 n, [$1 + {}];" + _FROM_FIRST_LANE
-
-    def emit(at: Value) -> Registers:
-        return [ptx(text.format(4 * n), at, results=[i32()])[0] for n in range(count)]
-
-    return inline(emit, address, returns=[INT32_SCALAR] * count)
+    return [run_ptx(text.format(4 * n), address, returns=[INT32_SCALAR])[0] for n in range(count)]
 
 
 def send(pipeline: Pipeline, count: jax.Array, value: jax.Array, stand_in: Ref) -> None:

@@ -1,6 +1,7 @@
 """TMA: asynchronous loads from global into shared memory, and stores and adds the other way."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,13 @@ from pallas_fa._gpu.launch import (
     ROWS,
     WARP_ROWS,
     WARPGROUP_WARPS,
+    Pointer,
     inline,
     interpreted,
-    ptx,
+    run_ptx,
 )
-from pallas_fa._gpu.registers import split_rows
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, Tile
-from pallas_fa._gpu.types import Index, Ref, Registers, Scratch, Value
+from pallas_fa._gpu.types import Index, Ref, Scratch, Value
 from pallas_fa._math import cdiv
 
 _FAR = 1 << 30
@@ -69,13 +70,14 @@ def load_bytes(rows: int, width: int) -> int:
     return rows * cdiv(width, SWIZZLE_COLUMNS) * SWIZZLE_BYTES
 
 
-def _tensor_map(context: mgpu.LaunchContext, tensor: Value, region: Slice, tokens: int) -> Value:
+def _tensor_map(region: Slice) -> Pointer:
     """For copies of one panel's columns. Its coordinates are those of `_coordinates`."""
     _, token_stride, head_stride = region.row_strides
     heads, width = region.ref.shape[1 if region.heads_first else 2], region.width
     view = _BoundedView(token_stride * width, head_stride * width, heads, width)
-    box = (1, 1, tokens, region.heads, SWIZZLE_BYTES // region.ref.dtype.itemsize)
-    return _jax_compat.tma_descriptor(context, tensor, view, box, SWIZZLE_BYTES)
+    box = (1, 1, region.tokens, region.heads, SWIZZLE_BYTES // region.ref.dtype.itemsize)
+    emit = functools.partial(_jax_compat.tma_descriptor, view=view, box=box, swizzle=SWIZZLE_BYTES)
+    return Pointer(emit, region.ref)
 
 
 def _coordinates(region: Slice) -> tuple[Index, ...]:
@@ -114,12 +116,7 @@ def load(
             f"{options} [$1 + {panel * tile.panel_bytes}],"
             f" [$0, {{column, $3, $4, $5, $6}}], [$2]{operands};"
         )
-
-    def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
-        ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
-
-    scalars = tile.address(), barrier, *_coordinates(region), column
-    inline(emit, *scalars, refs=[region.ref], with_context=True)
+    run_ptx(text, _tensor_map(region), tile.address(), barrier, *_coordinates(region), column)
 
 
 def store(region: Slice, tile: Tile, column: Index = 0) -> None:
@@ -133,12 +130,7 @@ def store(region: Slice, tile: Tile, column: Index = 0) -> None:
         @lane cp.async.bulk.tensor.5d.global.shared::cta.tile.bulk_group
         [$0, {{column, $2, $3, $4, $5}}], [$1 + {panel * tile.panel_bytes}];"""
     text += "cp.async.bulk.commit_group;"
-
-    def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
-        ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
-
-    scalars = tile.address(), *_coordinates(region), column
-    inline(emit, *scalars, refs=[region.ref], write=True, with_context=True)
+    run_ptx(text, _tensor_map(region), tile.address(), *_coordinates(region), column, write=True)
 
 
 def prefetch(region: Slice, first: int) -> None:
@@ -149,11 +141,7 @@ def prefetch(region: Slice, first: int) -> None:
         f"@lane cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {{{column}, $1, $2, $3, $4}}];"
         for column in range(first, region.width, SWIZZLE_BYTES // region.ref.dtype.itemsize)
     )
-
-    def emit(context: mgpu.LaunchContext, tensor: Value, *operands: Value) -> None:
-        ptx(text, _tensor_map(context, tensor, region, region.tokens), *operands)
-
-    inline(emit, *_coordinates(region), refs=[region.ref], with_context=True)
+    run_ptx(text, _tensor_map(region), *_coordinates(region))
 
 
 def staging(warpgroups: int, panels: int) -> Scratch:
@@ -186,29 +174,21 @@ def reduce_add(region: Slice, values: jax.Array, column: Index, buffer: Ref) -> 
         region, token=region.token + first, count=region.count - first, tokens=WARP_ROWS
     )
     panels = range(values.shape[1] // REDUCE_COLUMNS)
-    text = "".join(_stage_and_send(panels[i : i + room], len(panels)) for i in panels[::room])
-
-    def emit(
-        context: mgpu.LaunchContext, tensor: Value, registers: Registers, *scalars: Value
-    ) -> None:
-        upper, lower = split_rows(registers)
-        descriptor = _tensor_map(context, tensor, own, WARP_ROWS)
-        ptx(ONE_LANE + _LANE_PLACE + text, descriptor, *scalars, *upper, *lower)
-
+    text = "".join(_stage_and_send(panels[i : i + room]) for i in panels[::room])
     address = launch.shared_address(buffer) + warp * (room * _PANEL_BYTES)
-    scalars = address, column, *_coordinates(own)
-    inline(emit, values, *scalars, refs=[region.ref], write=True, with_context=True)
+    operands = _tensor_map(own), address, column, *_coordinates(own), values
+    run_ptx(ONE_LANE + _LANE_PLACE + text, *operands, write=True)
 
 
-def _stage_and_send(panels: range, row_panels: int) -> str:
+def _stage_and_send(panels: range) -> str:
     """$0 is the tensor map, $1 the staging, $2 to $6 the coordinates, and the rest are values."""
     stores, sends = "", ""
     for place, panel in enumerate(panels):
         for half in range(2):
-            first = 7 + 8 * (half * row_panels + panel)
+            row = [7 + 16 * panel + 2 * half + i // 2 * 4 + i % 2 for i in range(8)]
             offset = place * _PANEL_BYTES + half * _PANEL_BYTES // 2
             for chunk, at in enumerate(("at", "other")):
-                four = ", ".join(f"${first + 4 * chunk + i}" for i in range(4))
+                four = ", ".join(f"${n}" for n in row[4 * chunk :][:4])
                 stores += f"st.shared.v4.f32 [{at} + {offset}], {{{four}}};"
         sends += f"""add.s32 t, $2, {panel * REDUCE_COLUMNS};
         @lane cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.tile.bulk_group
@@ -220,4 +200,4 @@ def _stage_and_send(panels: range, row_panels: int) -> str:
 def store_wait(pending: int = 0) -> None:
     """Until all but the last `pending` of this warp's stores and adds have read shared memory."""
     if not interpreted():
-        launch.run_ptx(f"cp.async.bulk.wait_group.read {pending}; bar.warp.sync 0xffffffff;")
+        run_ptx(f"cp.async.bulk.wait_group.read {pending}; bar.warp.sync 0xffffffff;")

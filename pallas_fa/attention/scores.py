@@ -1,15 +1,14 @@
 """What happens to a block of scores between the QK matmul and the masks, on every backend."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from pallas_fa._math import LOG2_E
 from pallas_fa.attention.problem import Spec
 
-LOG2_E = math.log2(math.e)
 FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 
 

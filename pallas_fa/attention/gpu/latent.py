@@ -310,7 +310,7 @@ class _Consumers:
         all_to_all.sync()  # every split's LSE is stored, and its stages are free
         all_to_all.send(outs, shared.kv, half)
         maxima, log_sums = (
-            [all_to_all.load_rows(self.vectors, slot, n) for n in range(shared.splits)]
+            [smem.load_rows(self.vectors, slot, n) for n in range(shared.splits)]
             for slot in _LSE_SLOTS
         )
         all_to_all.sync()

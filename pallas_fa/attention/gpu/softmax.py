@@ -13,8 +13,9 @@ from jax import lax
 
 from pallas_fa._gpu import registers
 from pallas_fa._gpu.registers import broadcast_rows
+from pallas_fa._math import LOG2_E
 from pallas_fa.attention.problem import Spec
-from pallas_fa.attention.scores import FLOAT_MAX, LOG2_E, ScoreMod
+from pallas_fa.attention.scores import FLOAT_MAX, ScoreMod
 
 _LARGE_EXPONENT = 2.0**25  # beyond it, rounding the shift could more than double the probs
 # Of x, x^3, ... in a minimax fit of tanh over +-_TANH_RANGE. Its relative error is 1.1e-7.

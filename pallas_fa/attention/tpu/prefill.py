@@ -14,10 +14,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_fa._math import LOG2_E
 from pallas_fa.attention import layouts
 from pallas_fa.attention.masks import key_range
 from pallas_fa.attention.problem import Operands, Spec
-from pallas_fa.attention.scores import LOG2_E, ScoreMod
+from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import matmul, softmax, token_major
 from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
 from pallas_fa.attention.tpu.mask import all_full, divide

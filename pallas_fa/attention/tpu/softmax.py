@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa._math import cdiv
+from pallas_fa._math import LOG2_E, cdiv
 from pallas_fa.attention.problem import Lse, Operands, Spec
-from pallas_fa.attention.scores import FLOAT_MAX, LOG2_E, ScoreMod
+from pallas_fa.attention.scores import FLOAT_MAX, ScoreMod
 from pallas_fa.attention.tpu.tiling import LANES
 
 LOWEST = -1e38  # row_max before the first key; finite, so that differences are not NaN

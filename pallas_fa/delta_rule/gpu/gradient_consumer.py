@@ -79,7 +79,7 @@ class Consumer:
         item.pipelines.qk.wait(item.count)
         norms = [registers.full(1.0)] * 2
         if spec.normalize_qk:
-            norms = [matrices.inverse_norm(spec, matrices.sum_of_squares(t)) for t in tiles]
+            norms = [matrices.inverse_norm(matrices.sum_of_squares(t)) for t in tiles]
         add = self._by_channel if spec.per_channel else self._by_head
 
         def add_head(member: Index, totals: _Totals) -> _Totals:

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu import launch, smem, threads
 from pallas_fa._gpu.gmem import Slice, row_pointer
 from pallas_fa._gpu.launch import (
+    FLOAT_SCALAR,
     INT32_SCALAR,
     ROWS,
     WARP_ROWS,
@@ -28,25 +28,21 @@ from pallas_fa._gpu.launch import (
     interpreted,
     ptx,
 )
-from pallas_fa._gpu.smem import SWIZZLE_BYTES, VECTOR_BYTES, Tile
+from pallas_fa._gpu.registers import emit_downcast, emit_upcast
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, VECTOR_BYTES, Tile, slot_address
 from pallas_fa._gpu.types import Registers, Value
+from pallas_fa._math import LOG2_E
 from pallas_fa.delta_rule.gpu import sums, vectors
-from pallas_fa.delta_rule.gpu.sums import LOG2_E, STEEPEST
+from pallas_fa.delta_rule.gpu.sums import STEEPEST
 from pallas_fa.delta_rule.gpu.work import Stage, Vector
 
 HALF = ROWS // 2
 _RANGE = 116.0  # log2 of the largest factor: 16 tokens at the bound of -5 that some models set
 _SQUARES = 2.0**-14, 2.0**18  # the squared norms of q and k that such factors leave in range
+_inline = functools.partial(launch.inline, layout=threads.layout)
 _LANE = 4  # channels
 _FOUR = "{$0, $1, $2, $3}"
 _WARP_BYTES = 2 * VECTOR_BYTES  # of a warp's sums over its tokens
-
-
-def _layout(value: jax.Array | jax.ShapeDtypeStruct) -> object:
-    return threads.layout(value) if value.shape else plgpu.Layout.WG_SPLAT(())
-
-
-_inline = functools.partial(launch.inline, layout=_layout)
 
 
 def _registers(count: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
@@ -75,22 +71,11 @@ def _store(start: Value, row: int, words: Registers) -> None:
     ptx(f"st.shared.v{len(words)}.b32 [$0 + {offset}], {{{names}}};", at, *words)
 
 
-def _unpack(words: Registers, dtype: Any) -> Registers:
-    text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-    if dtype == jnp.float16:
-        text = ".reg .b16 x, y; mov.b32 {x, y}, $2; cvt.f32.f16 $0, x; cvt.f32.f16 $1, y;"
-    return [x for word in words for x in ptx(text, word, results=[f32()] * 2, pure=True)]
-
-
 def _each(text: str, *operands: Registers) -> Registers:
     return [ptx(text, *x, results=[f32()], pure=True)[0] for x in zip(*operands, strict=True)]
 
 
-def _pack(x: Registers) -> Registers:
-    text = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-    return [ptx(text, *x[at : at + 2], results=[i32()], pure=True)[0] for at in (0, 2)]
-
-
+_pack = functools.partial(emit_downcast, dtype=jnp.bfloat16)
 _times = functools.partial(_each, "mul.f32 $0, $1, $2;")
 _plus = functools.partial(_each, "add.f32 $0, $1, $2;")
 
@@ -111,7 +96,7 @@ def load(region: Slice, width: int) -> jax.Array:
             add.s64 at, ${words}, {token * stride * region.width * dtype.itemsize};
             @p ld.global.cs.v{words}.b32 {{{", ".join(names)}}}, [at];"""
             loaded = ptx(text, at, count, results=[f32() if words == _LANE else i32()] * words)
-            values += loaded if words == _LANE else _unpack(loaded, dtype)
+            values += loaded if words == _LANE else emit_upcast(loaded, dtype)
         return [values]
 
     count = jnp.where(channel < region.width, region.count - warp * WARP_ROWS, 0)
@@ -143,7 +128,6 @@ def accumulate(stage: Stage, g: jax.Array, squares: list[jax.Array]) -> tuple[ja
         return steps.cumsum(1), (steps.sum(1) < -_RANGE).any() | jnp.any(odd)
     step = f""".reg .f32 x; max.NaN.f32 x, $2, {-STEEPEST / LOG2_E};
     fma.rn.f32 $0, x, {LOG2_E}, $1;"""
-    scalar = jax.ShapeDtypeStruct((), jnp.float32)
 
     def emit(values: Registers, at: Value, odd: Value) -> list[Any]:
         totals, results = [mgpu.c(0.0, f32())] * _LANE, list[Value]()
@@ -155,8 +139,8 @@ def accumulate(stage: Stage, g: jax.Array, squares: list[jax.Array]) -> tuple[ja
         return [results, sums.emit_any_below(least, -_RANGE)]
 
     (warp, channel), too_steep = _own(stage.width), odd * (-2 * _RANGE)
-    (forced,) = launch.inline(lambda pair: [arith.addf(*pair)], too_steep, returns=[scalar])
-    at = vectors.address(*stage.slot(Vector.SUMS)) + warp * _WARP_BYTES + 4 * channel
+    (forced,) = launch.inline(lambda pair: [arith.addf(*pair)], too_steep, returns=[FLOAT_SCALAR])
+    at = slot_address(*stage.slot(Vector.SUMS)) + warp * _WARP_BYTES + 4 * channel
     log_decay, steep = _inline(emit, g, at, forced, returns=[g, INT32_SCALAR])
     return log_decay, steep != 0
 
@@ -188,7 +172,7 @@ def apply(stage: Stage, log_decay: jax.Array, sides: int) -> list[jax.Array]:
             loaded += [read(token + 4)] if token + 4 < WARP_ROWS else []
             exponent = _plus(since[_LANE * token :][:_LANE], shift)
             factor = _each("ex2.approx.ftz.f32 $0, $1;", exponent)
-            values = [_unpack(words, k.dtype) for words in loaded[token]]
+            values = [emit_upcast(words, k.dtype) for words in loaded[token]]
             for side, value in enumerate(values):
                 value = _times(value, factor)
                 _store(later, side * HALF + token, _pack(value))
@@ -202,7 +186,7 @@ def apply(stage: Stage, log_decay: jax.Array, sides: int) -> list[jax.Array]:
 
     first = later_tokens(stage, 0, sides)
     later = _address(first, (warp & 1) * WARP_ROWS, channel) + (warp >> 1) * 2 * first.panel_bytes
-    totals, decay = (vectors.address(*stage.slot(n)) for n in (Vector.SUMS, Vector.DECAY))
+    totals, decay = (slot_address(*stage.slot(n)) for n in (Vector.SUMS, Vector.DECAY))
     scalars = _address(k, warp * WARP_ROWS, channel), later, totals + 4 * channel, decay
     packed = _inline(
         emit, log_decay, *scalars, warp, channel, returns=[_registers(HALF, jnp.int32)] * 2

@@ -26,7 +26,14 @@ from pallas_fa._gpu.launch import (
     reduce_in_threes,
 )
 from pallas_fa._gpu.mma import emit_mma
-from pallas_fa._gpu.registers import downcast, mask_columns, row_index, upcast
+from pallas_fa._gpu.registers import (
+    downcast,
+    emit_downcast,
+    emit_upcast,
+    mask_columns,
+    row_index,
+    upcast,
+)
 from pallas_fa._gpu.smem import SWIZZLE_BYTES, Tile
 from pallas_fa._gpu.types import Registers, Value
 from pallas_fa._gpu.wgmma import wgmma, wgmma_wait
@@ -150,11 +157,11 @@ def _emit(tile: Value) -> list[Registers]:
     # Each warp finds its own 16 rows of X, from the last columns to the first.
     select = ".reg .pred p; setp.eq.b32 p, $1, {}; selp.b32 $0, $2, 0, p;"
     sums = [
-        [x for part in diagonal for x in _widened(_pure(select.format(column), warp, part))]
+        [x for d in diagonal for x in emit_upcast([_pure(select.format(column), warp, d)], DTYPE)]
         for column in range(WARPGROUP_WARPS)
     ]
     for row in reversed(range(1, WARPGROUP_WARPS)):
-        x = _rounded(sums[row])
+        x = emit_downcast(sums[row], DTYPE)
         for column in reversed(range(row)):
             m = load(_pure(f"xor.b32 $0, $1, {32 * column};", lane_row), row, transposed=True)
             first, second = sums[column][:4], sums[column][4:]
@@ -192,15 +199,6 @@ def _mma(a: Registers, b: Registers, acc: Registers) -> Registers:
     text = """mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16
     {$0, $1}, {$2, $3, $4, $5}, {$6, $7}, {$8, $9};"""
     return ptx(text, *a, *b, *acc, results=[i32()] * 2)
-
-
-def _widened(pair: Value) -> Registers:
-    text = ".reg .b16 x, y; mov.b32 {x, y}, $2; cvt.f32.f16 $0, x; cvt.f32.f16 $1, y;"
-    return ptx(text, pair, results=[f32()] * 2, pure=True)
-
-
-def _rounded(x: Registers) -> Registers:
-    return [_pure("cvt.rn.f16x2.f32 $0, $2, $1;", *x[at : at + 2]) for at in range(0, len(x), 2)]
 
 
 def _pure(text: str, *operands: Value) -> Value:

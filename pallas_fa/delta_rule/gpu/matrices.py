@@ -10,15 +10,24 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu import registers, smem
-from pallas_fa._gpu.launch import INT32_SCALAR, ROWS, f32, i32, inline, interpreted, ptx
+from pallas_fa._gpu.launch import (
+    FLOAT_PER_ROW,
+    INT32_SCALAR,
+    ROWS,
+    f32,
+    i32,
+    inline,
+    interpreted,
+    map_ptx,
+    ptx,
+)
 from pallas_fa._gpu.mma import emit_mma
 from pallas_fa._gpu.registers import broadcast_rows, total_row_sum
 from pallas_fa._gpu.smem import Tile
 from pallas_fa._gpu.types import Index, Registers
 from pallas_fa.delta_rule.gpu.sums import emit_any_below
-from pallas_fa.delta_rule.problem import NORM_EPSILON, Spec
+from pallas_fa.delta_rule.problem import NORM_EPSILON
 
-_PER_ROW = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
 # From a lane's two columns of an 8 x 8 block, the element on its row's diagonal.
 _ON_DIAGONAL = """.reg .b32 t, r; .reg .pred p; mov.b32 t, %tid.x; and.b32 r, t, 4;
 setp.eq.b32 p, r, 0; selp.f32 $0, $1, $2, p; bfe.u32 r, t, 3, 2; and.b32 t, t, 28;
@@ -34,9 +43,8 @@ def times_rows(matrix: jax.Array, factor: jax.Array) -> jax.Array:
     return matrix * broadcast_rows(factor, matrix)
 
 
-def inverse_norm(spec: Spec, sum_of_squares: jax.Array) -> jax.Array:
-    """What normalises each row, or 1 if the call does not."""
-    return lax.rsqrt(sum_of_squares + NORM_EPSILON) if spec.normalize_qk else registers.full(1.0)
+def inverse_norm(sum_of_squares: jax.Array) -> jax.Array:
+    return lax.rsqrt(sum_of_squares + NORM_EPSILON)
 
 
 def exact_scale(sum_of_squares: jax.Array) -> jax.Array:
@@ -68,7 +76,7 @@ def diagonal(matrix: jax.Array) -> jax.Array:
         own = [ptx(select, *x[at::8], results=[f32()], pure=True)[0] for at in (0, 1, 6, 7)]
         return [[ptx(_ON_DIAGONAL, *pair, results=[f32()])[0] for pair in (own[:2], own[2:])]]
 
-    return inline(emit, matrix, returns=[_PER_ROW])[0]
+    return inline(emit, matrix, returns=[FLOAT_PER_ROW])[0]
 
 
 def sum_of_squares(tile: Tile) -> jax.Array:
@@ -85,7 +93,7 @@ def sum_of_squares(tile: Tile) -> jax.Array:
         pairs = sums[0][:2], sums[1][2:]
         return [[ptx(_ON_DIAGONAL, *pair, results=[f32()])[0] for pair in pairs]]
 
-    return inline(emit, matrix, returns=[_PER_ROW])[0]
+    return inline(emit, matrix, returns=[FLOAT_PER_ROW])[0]
 
 
 def upper_triangle(matrix: jax.Array) -> jax.Array:
@@ -110,10 +118,7 @@ def reciprocal(matrix: jax.Array) -> jax.Array:
     """Each call computes it afresh, which takes fewer registers than keeping an earlier result."""
     if interpreted():
         return 1 / matrix
-    text = "rcp.approx.ftz.f32 $0, $1;"
-    return inline(
-        lambda xs: [[ptx(text, x, results=[f32()])[0] for x in xs]], matrix, returns=[matrix]
-    )[0]
+    return map_ptx("rcp.approx.ftz.f32 $0, $1;", matrix, returns=[matrix])[0]
 
 
 def row_dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -128,4 +133,4 @@ def row_dot(a: jax.Array, b: jax.Array) -> jax.Array:
             )
         return [[arith.addf(*sums[:2]), arith.addf(*sums[2:])]]
 
-    return total_row_sum(inline(emit, a, b, returns=[_PER_ROW])[0])
+    return total_row_sum(inline(emit, a, b, returns=[FLOAT_PER_ROW])[0])

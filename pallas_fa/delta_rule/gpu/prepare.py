@@ -15,12 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_fa import backends
 from pallas_fa._gpu import gmem, launch, registers, smem, tma
-from pallas_fa._gpu.barriers import (
-    PingPong,
-    Pipeline,
-    PipelineShape,
-    sync_warpgroup,
-)
+from pallas_fa._gpu.barriers import PingPong, Pipeline, PipelineShape, sync_warpgroup
 from pallas_fa._gpu.gmem import Slice
 from pallas_fa._gpu.launch import ROWS, divide
 from pallas_fa._gpu.persistent import Kernel, Role, Warpgroups
@@ -197,7 +192,9 @@ def _solutions(
     products, scales = lax.cond(
         steep, lambda: _by_levels(stage, g, squares), lambda: _by_halves(stage, log_decay, sides)
     )
-    k_norm, *q_norm = (matrices.inverse_norm(spec, x) for x in squares)
+    k_norm, *q_norm = (
+        matrices.inverse_norm(x) if spec.normalize_qk else registers.full(1.0) for x in squares
+    )
     betas, norm = betas if modes == ["forward"] else solver.nonzero(betas), k_norm / scales[0]
     slots = {Vector.READ: -k_norm, Vector.WRITE: k_norm, Vector.READER: -norm, Vector.BETA: betas}
     for query in (x * spec.scale for x in q_norm):

@@ -112,7 +112,7 @@ def _solve(work: Work, step: jax.Array, pairs: Pending) -> jax.Array:
         kk, kq = registers.split_columns(kk, CHUNK)
     norm = registers.full(1.0)
     if spec.normalize_qk:
-        norm = matrices.inverse_norm(spec, matrices.diagonal(kk))
+        norm = matrices.inverse_norm(matrices.diagonal(kk))
     # A small beta is lost on the side of the float16 system that it scales. The gradients need
     # the other side of the solution precise: its rows in a replay, and its columns in reverse.
     reader, writer = (-norm * beta, norm) if mode == "reverse" else (-norm, norm * beta)
@@ -191,5 +191,5 @@ def publish(work: Work, step: jax.Array, two_terms: ArrayLike = True) -> None:
         return
     squares = jnp.where(two_terms, 3, 2) if work.one_term else 2 + work.with_queries
     blocks = [(first.address(), squares * first.panel_bytes)]
-    blocks += [(vectors.address(*work.slot(Vector.QUERY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
+    blocks += [(smem.slot_address(*work.slot(Vector.QUERY, step)), Vector.LOG_DECAY * VECTOR_BYTES)]
     pl.when(launch.warp_index() == 0)(lambda: pipeline.publish_to_pair(step, blocks))

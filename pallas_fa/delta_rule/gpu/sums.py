@@ -12,6 +12,8 @@ from jaxlib.mlir.dialects import arith
 from pallas_fa._gpu import gmem
 from pallas_fa._gpu.gmem import Slice, row_pointer
 from pallas_fa._gpu.launch import (
+    FLOAT_PER_ROW,
+    FLOAT_SCALAR,
     INT32_SCALAR,
     ROWS,
     WARPGROUP_WARPS,
@@ -23,22 +25,16 @@ from pallas_fa._gpu.launch import (
     shared_address,
     thread_index,
 )
-from pallas_fa._gpu.registers import (
-    row_index,
-    split_rows,
-)
-from pallas_fa._gpu.smem import SWIZZLE_BYTES, VECTOR_BYTES, Tile
+from pallas_fa._gpu.registers import row_index, split_rows
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, VECTOR_BYTES, Tile, slot_address
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
+from pallas_fa._math import LOG2_E
 from pallas_fa.delta_rule.gpu import vectors
 from pallas_fa.delta_rule.gpu.vectors import load_word
 
-LOG2_E = 1.4426950408889634
 # A token's decay is at least 2**-64, which no 16-bit result can tell from 0. That bounds the
 # running sums of a chunk, so that their differences keep their precision.
 STEEPEST = 64.0
-_PER_ROW = jax.ShapeDtypeStruct((ROWS,), jnp.float32)
-_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
-
 
 # A thread takes channel $1 of the float32 tile at $2. Row r's is at ($0 ^ 16 * (r % 8)) + 128 * r.
 _CHANNEL = """.reg .b32 t; shr.u32 t, $1, 5; mad.lo.s32 $0, t, 8192, $2;
@@ -85,10 +81,10 @@ def accumulate_channels(
         runs = (map(arith.subf, sums[size::size], sums[:-1:size]) for size in sizes)
         return [functools.reduce(arith.minnumf, run) for run in runs]
 
-    scalars = tile.address(), vectors.address(ref, slot), thread_index()
+    scalars = tile.address(), slot_address(ref, slot), thread_index()
     steepest = lax.cond(
         scalars[2] < tile.columns,
-        lambda: inline(emit, *scalars, returns=[_SCALAR] * len(sizes)),
+        lambda: inline(emit, *scalars, returns=[FLOAT_SCALAR] * len(sizes)),
         lambda: [jnp.float32(0)] * len(sizes),
     )
     return [
@@ -117,7 +113,7 @@ def store_by_warp(ref: Ref, slot: Index, matrix: jax.Array) -> None:
             sums = [ptx(text, *pair, results=[f32()])[0] for pair in zip(low, high, strict=True)]
         ptx(store, address, *sums)
 
-    inline(emit, vectors.address(ref, slot), matrix)
+    inline(emit, slot_address(ref, slot), matrix)
 
 
 def store_channel_gradients(
@@ -150,7 +146,7 @@ def store_channel_gradients(
 
     @pl.when(channel < ROWS)
     def _() -> None:
-        vector = vectors.address(ref, slot) + 4 * channel
+        vector = slot_address(ref, slot) + 4 * channel
         stored = jnp.where(column + channel < region.width, region.count, 0)
         scalars = (
             tile.address(),
@@ -188,4 +184,4 @@ def from_each_row(ref: Ref, slots: list[int], whole: list[int]) -> jax.Array:
 
     lane = shared_address(ref) + 4 * (thread_index() & 31)
     addresses = (lane + slot * VECTOR_BYTES for slot in slots + whole)
-    return inline(emit, row_index(), *addresses, returns=[_PER_ROW])[0]
+    return inline(emit, row_index(), *addresses, returns=[FLOAT_PER_ROW])[0]

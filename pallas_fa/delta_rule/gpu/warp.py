@@ -11,21 +11,23 @@ from pallas_fa._gpu import gmem
 from pallas_fa._gpu.barriers import Barrier
 from pallas_fa._gpu.gmem import Slice, row_pointer
 from pallas_fa._gpu.launch import (
+    FLOAT_SCALAR,
     WARP_THREADS,
     f32,
     i32,
     inline,
     interpreted,
     ptx,
+    run_ptx,
 )
-from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, VECTOR_BYTES, Tile
+from pallas_fa._gpu.smem import SWIZZLE_BYTES, SWIZZLE_COLUMNS, VECTOR_BYTES, Tile, slot_address
 from pallas_fa._gpu.types import Index, Ref, Value
+from pallas_fa._math import LOG2_E
 from pallas_fa.delta_rule.gpu import vectors
-from pallas_fa.delta_rule.gpu.sums import LOG2_E, STEEPEST
+from pallas_fa.delta_rule.gpu.sums import STEEPEST
 
 # Two scalars, for the tokens `lane` and `lane + 32`. The interpreter has one vector of all 64.
 type Shares = list[jax.Array]
-_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 def _token(share: int) -> Value:
@@ -53,7 +55,7 @@ def start_copy(region: Slice, ref: Ref, slot: Index, barrier: Barrier) -> None:
             ptx(text.format(share * VECTOR_BYTES // 2), _place(address), source, token, count)
         ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0]; bar.warp.sync -1;", barrier)
 
-    address = vectors.address(ref, slot)
+    address = slot_address(ref, slot)
     inline(emit, address, region.first_row(), region.count, barrier, refs=[region.ref])
 
 
@@ -61,9 +63,9 @@ def load_vector(ref: Ref, slot: Index) -> Shares:
     if interpreted():
         return [ref[slot]]
     text = f"ld.shared.f32 $0, [$2]; ld.shared.f32 $1, [$2 + {VECTOR_BYTES // 2}];"
-    address = vectors.address(ref, slot)
+    address = slot_address(ref, slot)
     return inline(
-        lambda at: ptx(text, _place(at), results=[f32()] * 2), address, returns=[_SCALAR] * 2
+        lambda at: ptx(text, _place(at), results=[f32()] * 2), address, returns=[FLOAT_SCALAR] * 2
     )
 
 
@@ -79,7 +81,7 @@ def running_sum(g: Shares) -> tuple[Shares, jax.Array]:
             text += f"shfl.sync.up.b32 x|p, {own}, {1 << bit}, 0, -1; @p add.f32 {own}, {own}, x;"
     text += "shfl.sync.idx.b32 x, $0, 31, 31, -1; add.f32 $1, $1, x;"
     text += "shfl.sync.idx.b32 $2, $1, 31, 31, -1;"
-    *sums, total = inline(lambda *x: ptx(text, *x, results=[f32()] * 3), *g, returns=[_SCALAR] * 3)
+    *sums, total = run_ptx(text, *g, returns=[FLOAT_SCALAR] * 3)
     return sums, total
 
 
@@ -112,7 +114,7 @@ def sum_of_squares(tile: Tile) -> Shares:
     return inline(
         lambda at: ptx(text, at, _token(0), results=[f32()] * 2),
         tile.address(),
-        returns=[_SCALAR] * 2,
+        returns=[FLOAT_SCALAR] * 2,
     )
 
 
@@ -122,11 +124,10 @@ def store_vector(ref: Ref, slot: Index, values: Shares) -> None:
         ref[slot] = values[0]
         return
     text = f"st.shared.f32 [$0], $1; st.shared.f32 [$0 + {VECTOR_BYTES // 2}], $2;"
-    inline(lambda at, *x: ptx(text, _place(at), *x), vectors.address(ref, slot), *values)
+    inline(lambda at, *x: ptx(text, _place(at), *x), slot_address(ref, slot), *values)
 
 
 def rsqrt(x: jax.Array) -> jax.Array:
     if interpreted():
         return jax.lax.rsqrt(x)
-    text = "rsqrt.approx.ftz.f32 $0, $1;"
-    return inline(lambda x: ptx(text, x, results=[f32()], pure=True), x, returns=[_SCALAR])[0]
+    return run_ptx("rsqrt.approx.ftz.f32 $0, $1;", x, returns=[x], pure=True)[0]

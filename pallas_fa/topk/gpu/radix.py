@@ -20,8 +20,9 @@ from jax.experimental import pallas as pl
 
 from pallas_fa import backends
 from pallas_fa._gpu import thread_block, threads
+from pallas_fa._gpu.lanes import maximum as warp_max
 from pallas_fa._gpu.launch import WARP_THREADS, WARPGROUP_THREADS, divide, round_up
-from pallas_fa._gpu.thread_block import ThreadBlock, count_bits, update, warp_max
+from pallas_fa._gpu.thread_block import ThreadBlock, count_bits, update
 from pallas_fa._gpu.threads import MAX_VEC_SIZE, add_offsets, broadcast
 from pallas_fa._gpu.types import Index, Ref
 from pallas_fa.topk import keys
