@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,13 @@ from torch.nn import Module
 from npu_runner.capture.calls import Values
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by release and by family
+
+
+class _Encoded(tuple):
+    """An encoder's result. Some models, such as Switch Transformers, read it only by name."""
+
+    last_hidden_state = property(operator.itemgetter(0))
+    hidden_states = attentions = router_logits = None
 
 
 def run(
@@ -29,7 +37,7 @@ def run(
             if step + 1 < len(steps):
                 carried |= _cache(output)
                 if _has_encoder(model) and "encoder_outputs" not in carried:  # it runs once
-                    carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+                    carried["encoder_outputs"] = _Encoded([output["encoder_last_hidden_state"]])
                 # Otherwise a masked decode step passes each KV head's queries as one head's rows.
                 os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
     return output
