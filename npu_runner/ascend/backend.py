@@ -63,7 +63,8 @@ class AscendBackend:
         for name, make_launch in attempts:
             self._card.reset_peak()
             try:
-                result = measure(self._card, make_launch(), self.settings)
+                with (launch := make_launch()).handles:
+                    result = measure(self._card, launch, self.settings)
             except Unsupported as refusal:
                 refusals.append(f"not {name}: {refusal}")
             except RuntimeError as error:

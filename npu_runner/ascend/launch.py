@@ -39,22 +39,13 @@ class Samples(NamedTuple):
 
 
 class Device(Protocol):
-    name: str
-    versions: dict[str, str]
-
     def synchronize(self) -> None: ...
-    def reset_peak(self) -> None: ...
     def peak_bytes(self) -> int: ...
     def time(self, call: Callable[[], object], count: int) -> Samples: ...
 
 
 def measure(device: Device, launch: Launch, settings: Settings) -> Result:
     """Runs and times the op."""
-    with launch.handles:
-        return _measure(device, launch, settings)
-
-
-def _measure(device: Device, launch: Launch, settings: Settings) -> Result:
     start = time.perf_counter()
     result = launch.call()
     device.synchronize()

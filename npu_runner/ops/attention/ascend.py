@@ -15,9 +15,10 @@ from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Attempt, Keywords, Launch
 from npu_runner.core.tensors import Arrays
 from npu_runner.ops.attention import RUNNER_ATTENTION, aclnn
+from npu_runner.ops.attention.call import AttentionCall
 from npu_runner.ops.attention.cann import flash, fusion, infer, sparse
 from npu_runner.ops.attention.cann.repack import Repacking, checked
-from npu_runner.pytorch.convert import download, to_numpy, to_torch
+from npu_runner.pytorch.convert import Tensors, download, to_numpy, to_torch
 from npu_runner.store import Case
 from npu_runner.worker import Settings, Unsupported, check_takes, one_line, require
 
@@ -99,7 +100,7 @@ def _launch_flash(device: TorchDevice, work: Repacking) -> Launch:
     keywords["metadata"] = ops.flash_attn_metadata(**planning)
     qkv = [keywords.pop(name) for name in "qkv"]
     forward_only = {name: keywords.pop(name) for name in ("block_table", "return_softmax_lse")}
-    dout = _upload({"dout": call["dout"]})["dout"]
+    dout = to_torch(call["dout"]).npu() if has_grad else None
 
     def run() -> dict[str, torch.Tensor]:
         out, lse = ops.flash_attn(*qkv, **forward_only, **keywords)
@@ -120,7 +121,7 @@ def _launch_flash(device: TorchDevice, work: Repacking) -> Launch:
 
 
 def _launch_infer(device: TorchDevice, work: Repacking, in_place: bool = True) -> Launch:
-    op = device.op("npu_fused_infer_attention_score_v2")
+    op = device.op(OPS["infer"])
     keywords = _upload(infer.arguments(work, in_place))
     if "key_rope" in keywords:  # one latent cache is both
         keywords["value"] = keywords["key"]
@@ -134,61 +135,59 @@ def _launch_infer(device: TorchDevice, work: Repacking, in_place: bool = True) -
         return outputs
 
     version = f"aclnnFusedInferAttentionScoreV{5 if device.family == '950' else 4}"
-    called = f"npu_fused_infer_attention_score_v2 ({version})"
-    return Launch(called, lambda: op(*qkv, **keywords), fetch)
+    return Launch(f"{OPS['infer']} ({version})", lambda: op(*qkv, **keywords), fetch)
+
+
+def _op_taking(device: TorchDevice, name: str, keywords: Keywords) -> Op:
+    op = device.op(name)
+    if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
+        raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
+    return op
+
+
+def _differentiated(
+    called: str,
+    call: AttentionCall,
+    forward: Callable[[], Results],
+    variables: Tensors,
+    lse_of: Callable[[np.ndarray, np.ndarray, bool], np.ndarray],
+) -> Launch:
+    """`forward` gives out, and each row's max and sum. `variables` go by their gradients' names."""
+    dout = to_torch(call["dout"]).npu() if "dout" in call else None
+    leaves = [x.requires_grad_(dout is not None) for x in variables.values()]
+
+    def run() -> tuple[Results, Results]:
+        results = forward()
+        return results, () if dout is None else torch.autograd.grad(results[0], leaves, dout)
+
+    def fetch(returned: tuple[Results, Results]) -> Arrays:
+        (out, row_max, row_sum, *_), gradients = returned
+        outputs = download({"out": out, **dict(zip(variables, gradients))})
+        if call["return_lse"]:
+            outputs["lse"] = lse_of(to_numpy(row_max), to_numpy(row_sum), call.layout == "TND")
+        return outputs
+
+    return Launch(called + " and its backward" * (dout is not None), run, fetch)
 
 
 def _launch_sparse(device: TorchDevice, work: Repacking) -> Launch:
-    op = device.op(OPS["sparse"])
     keywords = _upload(sparse.arguments(work, device.family == "950"))
-    if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
-        raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
-    dout = _upload({"dout": work.call["dout"]})["dout"]
+    op = _op_taking(device, OPS["sparse"], keywords)
     names = {"dq": "query", "dq_rope": "query_rope", "dk": "key", "dk_rope": "key_rope"}
-    variables = [keywords[name].requires_grad_(dout is not None) for name in names.values()]
-    leading = [keywords.pop(name) for name in ("query", "key", "sparse_indices", "scale_value")]
-
-    def run() -> tuple[Results, Results]:
-        results = op(*leading[:2], *leading[1:], **keywords)  # the key is the value too
-        return results, () if dout is None else torch.autograd.grad(results[0], variables, dout)
-
-    def fetch(called: tuple[Results, Results]) -> Arrays:
-        (out, row_max, row_sum), gradients = called
-        outputs = download({"out": out, **dict(zip(names, gradients))})
-        if work.call["return_lse"]:
-            outputs["lse"] = sparse.lse_of(to_numpy(row_max), to_numpy(row_sum), is_ragged=True)
-        return outputs
-
-    backward = "" if dout is None else " and its backward"
-    return Launch(f"{OPS['sparse']} (aclnnSparseFlashAttention){backward}", run, fetch)
+    variables = {ours: keywords[name] for ours, name in names.items()}
+    q, kv, *rest = (keywords.pop(n) for n in ("query", "key", "sparse_indices", "scale_value"))
+    forward = functools.partial(op, q, kv, kv, *rest, **keywords)
+    called = f"{OPS['sparse']} (aclnnSparseFlashAttention)"
+    return _differentiated(called, work.call, forward, variables, sparse.lse_of)
 
 
 def _launch_fusion(device: TorchDevice, work: Repacking) -> Launch:
     keywords = _upload(fusion.arguments(work, device.family == "950"))
     name = "npu_fusion_attention" + "_v2" * ("pse_type" in keywords)
-    op = device.op(name)
-    call = work.call
-    if hasattr(op, "default") and (lacking := sorted(set(keywords) - _parameters(op))):
-        raise Unsupported(f"in torch_npu {device.versions['torch_npu']} it lacks {lacking[0]}")
+    op = _op_taking(device, name, keywords)
+    names = zip(GRADIENTS, ("query", "key", "value", "sink"))
+    variables = {ours: keywords[name] for ours, name in names if name in keywords}
     leading = [keywords.pop(n) for n in ("query", "key", "value", "head_num", "input_layout")]
-    dout = _upload({"dout": call["dout"]})["dout"]
-    variables = [*leading[:3], *([keywords["sink"]] if "sink" in keywords else [])]
-    for tensor in variables:
-        tensor.requires_grad_(dout is not None)
-
-    def run() -> tuple[Results, Results]:
-        results = op(*leading, **keywords)
-        return results, () if dout is None else torch.autograd.grad(results[0], variables, dout)
-
-    def fetch(called: tuple[Results, Results]) -> Arrays:
-        (out, row_max, row_sum, *_), gradients = called
-        outputs = download({"out": out, **dict(zip(GRADIENTS, gradients))})
-        if call["return_lse"]:
-            with np.errstate(all="ignore"):
-                lse = to_numpy(row_max)[..., 0] + np.log(to_numpy(row_sum)[..., 0])
-            outputs["lse"] = lse.T if call.layout == "TND" else lse
-        return outputs
-
-    version = fusion.aclnn_name(call, device.family == "950")
-    backward = "" if dout is None else " and its backward"
-    return Launch(f"{name} ({version}){backward}", run, fetch)
+    forward = functools.partial(op, *leading, **keywords)
+    called = f"{name} ({fusion.aclnn_name(work.call, device.family == '950')})"
+    return _differentiated(called, work.call, forward, variables, fusion.lse_of)

@@ -410,10 +410,8 @@ class AttentionCall:
 
     def scales(self, name: str) -> np.ndarray:
         """That of each element of a cache, whose own may be one for each block of channels."""
-        scale, shape = (
-            np.atleast_1d(np.float32(self.arguments.get(f"{name}_scale", 1))),
-            self[name].shape,
-        )
+        scale = np.atleast_1d(np.float32(self.arguments.get(f"{name}_scale", 1)))
+        shape = self[name].shape
         if 1 < scale.shape[-1] < shape[-1]:
             scale = scale.repeat(shape[-1] // scale.shape[-1], -1)
         return np.broadcast_to(scale, shape)

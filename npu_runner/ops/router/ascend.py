@@ -14,7 +14,7 @@ from torch import Tensor
 from npu_runner.ascend.device import TorchDevice
 from npu_runner.ascend.launch import Attempt, Launch
 from npu_runner.core.tensors import Arrays
-from npu_runner.ops.router import NORM_TYPES
+from npu_runner.ops.router import NORM_TYPES, ROUTER
 from npu_runner.ops.router.pytorch import router
 from npu_runner.pytorch import calls
 from npu_runner.pytorch.convert import download
@@ -42,19 +42,14 @@ def _launch(case: Case, inputs: Arrays, card: TorchDevice, name: str) -> Launch:
     op = card.op(name) if name == NAME else _vllm_op()
     parts: dict[str, Callable[[], Tensor]] = {}
 
-    def select(
-        logits: Tensor,
-        bias: Tensor | None,
-        k: int,
-        scoring: str,
-        n_groups: int,
-        top_groups: int,
-        group_score: str,
-    ) -> Tensor:
+    given = ROUTER.defaults | case.params
+    n_groups, top_groups = given["n_groups"], given["top_groups"]
+
+    def select(logits: Tensor, bias: Tensor | None, k: int, scoring: str, *_: object) -> Tensor:
         keywords = {"norm_type": NORM_TYPES.index(scoring)}
         groups = n_groups if top_groups < n_groups else 1
         if groups > 1:
-            mode = int(group_score == "top2")
+            mode = int(given["group_score"] == "top2")
             keywords.update(group_count=groups, k_group=top_groups, group_select_mode=mode)
         size = logits.shape[1] // groups
         require(len(logits), "it takes no empty batch")

@@ -79,11 +79,9 @@ def _repack(work: Repacking, has_head_dim_v: bool) -> None:
 
 def _check(work: Repacking) -> None:
     call = work.call
-    require(
-        call.dtype in ("float16", "bfloat16"), f"it takes float16 and bfloat16, not {call.dtype}"
-    )
+    work.require_16_bits()
     work.require_only()
-    require(call["k"].itemsize > 1, "it takes no 8-bit cache")
+    work.require_wide_cache()
     require("mask" not in call, "it has no dense mask")
     require("prefix" not in call, "it has no prefix mask")
     require(call.scale != 0, "a scale of 0 may be read as 1/sqrt(D)")

@@ -16,14 +16,14 @@ DENSE, CAUSAL, BAND = 1, 3, 4
 MAX_HEADS, MAX_HEAD_DIM, MAX_TOKENS, MAX_SEQUENCES = 256, 768, 2**20, 1024
 
 
-def window_keywords(window: Window, *names: str) -> Keywords:
+def window_keywords(window: Window, unit: str = "tokens") -> Keywords:
     """`sparse_mode` and its mask. The two ops spell the window's sides differently."""
     if window == (None, None):
         return {}
     keywords = {"atten_mask": template(bool), "sparse_mode": CAUSAL}
     if window != (None, 0):
         sides = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
-        keywords.update(zip(names, sides), sparse_mode=BAND)
+        keywords.update(zip((f"pre_{unit}", f"next_{unit}"), sides), sparse_mode=BAND)
     return keywords
 
 
@@ -39,9 +39,8 @@ def arguments(work: Repacking, is_950: bool = False) -> Keywords:
     work.align_bottom_right()
     window = work.window
     is_v2 = call.adds_to_scores or (is_950 and "sinks" in call)  # there, v1 drops its sink
-    sides = ("pre_tokens", "next_tokens") if is_v2 else ("pre_tockens", "next_tockens")
     if window is not None and _arrange_for_window(work):
-        masks = window_keywords(window, *sides)
+        masks = window_keywords(window, "tokens" if is_v2 else "tockens")
     else:
         _arrange(work, "BSND" if call.layout == "TND" else call.layout)
         masks = {"atten_mask": work.dense_mask(), "sparse_mode": DENSE}
@@ -75,12 +74,11 @@ def arguments(work: Repacking, is_950: bool = False) -> Keywords:
 
 def _check(work: Repacking, is_950: bool) -> None:
     call = work.call
-    require(call["k"].itemsize > 1, "it takes no 8-bit cache")
+    work.require_wide_cache()
     work.require_only(
         *("segment_ids", "tree_mask", "bias", "alibi_slopes"),
         *("dropout_rate", "dropout_mask", "q_rope", "k_rope"),
     )
-    require(not call.rope_dim or call["k_rope"].itemsize > 1, "it takes no 8-bit cache")
     require("bias" not in call or "dout" not in call, "it computes no gradient of a bias")
     if call["dropout_rate"]:
         require(not is_950, "on a 950 it draws its own dropout mask, from a seed")
@@ -97,6 +95,12 @@ def aclnn_name(call: AttentionCall, is_950: bool) -> str:
         )
     version = "V5" if "sinks" in call else "V4" if call["return_lse"] else ""
     return f"aclnnFlashAttentionVarLenScore{version}"
+
+
+@np.errstate(all="ignore")
+def lse_of(row_max: np.ndarray, row_sum: np.ndarray, is_ragged: bool) -> np.ndarray:
+    lse = row_max[..., 0] + np.log(row_sum[..., 0])
+    return lse.T if is_ragged else lse
 
 
 def _arrange_for_window(work: Repacking) -> bool:
@@ -118,9 +122,6 @@ def _arrange_for_window(work: Repacking) -> bool:
 
 def _arrange(work: Repacking, layout: str) -> None:
     """One layout throughout, in which no token past a length holds anything but zeros."""
-    call = work.call
-    if call.layout != layout or not call.queries.gapless:
-        work.move("q", layout)
-    if call.layout_kv != layout or not call.keys.gapless:
-        work.move("kv", layout)
+    work.compact("q", layout)
+    work.compact("kv", layout)
     work.match_layout_out()

@@ -30,9 +30,7 @@ def arguments(work: Repacking, in_place: bool = True) -> Keywords:
         *("segment_ids", "tree_mask", "bias", "alibi_slopes"),
         *("k_scale", "v_scale", "q_rope", "k_rope"),
     )
-    require(
-        call.dtype in ("float16", "bfloat16"), f"it takes float16 and bfloat16, not {call.dtype}"
-    )
+    work.require_16_bits()
     require(call.heads <= MAX_HEADS, f"it takes at most {MAX_HEADS} query heads, not {call.heads}")
     require(
         call.rope_dim or call.group <= MAX_GROUP, f"at most {MAX_GROUP} heads may share a KV head"
@@ -98,7 +96,7 @@ def _padded(work: Repacking, alignment: int = 16) -> Keywords:
             np.broadcast_to(mask, (call.batch, *mask.shape[1:])) if decode else mask
         )
     elif not decode:
-        keywords.update(window_keywords(window, "pre_tokens", "next_tokens"))
+        keywords.update(window_keywords(window))
         if not all_have_keys(call):
             keywords["inner_precise"] = FIX_EMPTY_ROWS
     return keywords
@@ -113,7 +111,7 @@ def _ragged(work: Repacking) -> Keywords:
     require(window is not None, "TND takes no dense mask, which these masks need")
     assert window is not None
     require(all_have_keys(call), "TND needs a key in every row")
-    keywords = window_keywords(window, "pre_tokens", "next_tokens")
+    keywords = window_keywords(window)
     if "sinks" in call:
         keywords["learnable_sink"] = sinks = scores.exactly(call["sinks"], BFLOAT16)
         require(sinks is not None, "it takes sinks only in bfloat16, which would round them")
@@ -140,8 +138,8 @@ def _latent(work: Repacking) -> Keywords:
     work.pad_dims((LATENT_DIM, LATENT_DIM), ROPE_DIM)
     if work.call.layout_kv != "PA_NZ":
         _arrange(work, heads_first=call.layout != "BSND")
-    elif call.layout == "TND" and not call.queries.gapless:
-        work.move("q", "TND")
+    elif call.layout == "TND":
+        work.compact("q", "TND")
     work.match_layout_out()
     return keywords or {}
 
@@ -188,7 +186,7 @@ def _draft_masks(work: Repacking) -> Keywords | None:
         if window is None or window not in ((None, None), (None, 0)):
             return None
         decode = call.queries.lengths.max() == 1
-        return {} if decode else window_keywords(window, "pre_tokens", "next_tokens")
+        return {} if decode else window_keywords(window)
     is_square = call.layout == "TND" or call.queries.gapless
     if not is_square or (call.queries.lengths > call.keys.lengths).any():
         return None
@@ -200,8 +198,8 @@ def _draft_masks(work: Repacking) -> Keywords | None:
 def _arrange(work: Repacking, heads_first: bool) -> None:
     """Unpaged keys in q's layout, TND with no gap, and pages as PA_BBND or `heads_first`."""
     call, ragged = work.call, work.call.layout == "TND"
-    if ragged and not call.queries.gapless:
-        work.move("q", "TND")
+    if ragged:
+        work.compact("q", "TND")
     if call.keys.paged:
         if call.layout_kv != "PA_BBND":
             work.convert_cache("PA_BNBD" if heads_first else "PA_BBND")

@@ -42,10 +42,8 @@ def checked(arguments: Arguments) -> AttentionCall:
     """Ascend's ops trust lengths and tables."""
     call = AttentionCall(arguments).checked()
     require(not np.any(call["dlse"]), "Ascend's gradient ops take no gradient of the LSE (dlse)")
-    require(
-        call["q"].size and call["k"].size and call.batch,
-        "Ascend's attention ops take no empty tensor",
-    )
+    is_empty = not (call["q"].size and call["k"].size and call.batch)
+    require(not is_empty, "Ascend's attention ops take no empty tensor")
     require(
         "dout" not in call or (not call.keys.paged and call["dout"].dtype == call["q"].dtype),
         "Ascend's gradient ops need unpaged k and v, and dout in q's dtype",
@@ -78,6 +76,14 @@ class Repacking:
         others = [x for x in ATTENTION.in_use(self.call.arguments) if x not in {*_ALWAYS, *names}]
         require(not others, f"it does not take {', '.join(others)}")
 
+    def require_16_bits(self) -> None:
+        dtype = self.call.dtype
+        require(dtype in ("float16", "bfloat16"), f"it takes float16 and bfloat16, not {dtype}")
+
+    def require_wide_cache(self) -> None:
+        caches = (self.call[name] for name in ("k", "k_rope") if name in self.call)
+        require(all(x.itemsize > 1 for x in caches), "it takes no 8-bit cache")
+
     def _change(self, note: str, **changes: object) -> None:
         self.call = self.call.but(**changes)
         self.notes.append(note)
@@ -109,18 +115,20 @@ class Repacking:
         new = self.call
         self._undo.append(lambda outputs: _moved(outputs, names, new.place, before))
 
+    def compact(self, side: str, layout: str) -> None:
+        """`move`, unless that side is in this layout already and has no padding."""
+        place = self.call.queries if side == "q" else self.call.keys
+        if place.layout != layout or not place.gapless:
+            self.move(side, layout)
+
     def convert_cache(self, layout: str) -> None:
         old = self.call
         if old.layout_kv != layout:
-            self._change(
-                f"the cache converted on the host from {old.layout_kv} to {layout}",
-                **{
-                    name: _converted(old[name], old.layout_kv, layout)
-                    for name in _TENSORS["kv"]
-                    if name in old
-                },
-                layout_kv=layout,
-            )
+            caches = {
+                n: _converted(old[n], old.layout_kv, layout) for n in _TENSORS["kv"] if n in old
+            }
+            note = f"the cache converted on the host from {old.layout_kv} to {layout}"
+            self._change(note, **caches, layout_kv=layout)
 
     def match_layout_out(self) -> None:
         """Have the op write its output in q's layout."""
@@ -212,16 +220,14 @@ class Repacking:
             hidden[b, :, : call.queries.lengths[b], : call.keys.lengths[b]] = ~call.visible(b)
         keyless, unseen = hidden.all(-1), hidden.all((1, 2))[:, None]
         hidden[..., 0] &= ~keyless
-        blank = {"q": keyless, "dout": keyless} | (
-            {} if call.keys.paged else {"k": unseen, "v": unseen}
-        )
+        blank = {"q": keyless, "dout": keyless}
+        blank |= {} if call.keys.paged else {"k": unseen, "v": unseen}
         zeroed = {}
         for name in blank.keys() & call.arguments.keys():
             zeroed[name] = call[name].copy()
             rows = by_token(zeroed[name], call.place(name).layout)
-            rows[np.broadcast_to(blank[name].swapaxes(1, 2), rows.shape[:3])] = np.zeros(
-                (), rows.dtype
-            )
+            is_blank = np.broadcast_to(blank[name].swapaxes(1, 2), rows.shape[:3])
+            rows[is_blank] = np.zeros((), rows.dtype)
         self._change(f"masks and lengths given as one dense mask {shape}", **zeroed)
         return hidden
 

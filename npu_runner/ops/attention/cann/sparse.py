@@ -18,10 +18,8 @@ def arguments(work: Repacking, is_950: bool) -> Keywords:
     """With packed queries. `key` is the value too."""
     call = work.call
     require("indices" in call, "it needs indices")
-    halves = call.dtype in ("float16", "bfloat16")
-    require(halves, f"it takes float16 and bfloat16, not {call.dtype}")
-    caches = (call[name] for name in ("k", "k_rope") if name in call)
-    require(all(x.itemsize == 2 for x in caches), "it takes no 8-bit cache")
+    work.require_16_bits()
+    work.require_wide_cache()
     work.require_only("indices", "tree_mask", "q_rope", "k_rope")
     fits = call.heads in LATENT_HEADS or (is_950 and call.heads < LATENT_HEADS[-1])
     require(fits, f"it takes {LATENT_HEADS} heads, not {call.heads}")
@@ -38,12 +36,11 @@ def arguments(work: Repacking, is_950: bool) -> Keywords:
         work.convert_cache(call.layout_kv.replace("PA_NZ_TOKENS", "PA_NZ").replace("NZ", "BBND"))
         work.call = work.call.but(**{f"{x}_rope": work.call[x][..., :0] for x in "qk"})
     work.pad_dims((LATENT_DIM, LATENT_DIM), ROPE_DIM)
-    if call.layout != "TND" or not call.queries.gapless:
-        work.move("q", "TND")
+    work.compact("q", "TND")
     if is_paged := call.page_size in PAGE_SIZES and not wants_lse:  # which is only for unpaged
         work.convert_cache("PA_BBND")
-    elif call.layout_kv != "TND" or not call.keys.gapless:
-        work.move("kv", "TND")
+    else:
+        work.compact("kv", "TND")
     call = work.call
     lengths = call.keys.lengths if is_paged else call.keys.cu_seqlens[1:]
     return {

@@ -52,9 +52,8 @@ def _ascend(reader: Reader, call: Call) -> Recorded:
 
 
 def _shared_kv(call: Call) -> Recorded:
-    return _checked(
-        sparse_calls.shared_kv(call.named(), next(tensors_in([call.result]))), is_ascend=True
-    )
+    out = next(tensors_in([call.result]))
+    return _checked(sparse_calls.shared_kv(call.named(), out), is_ascend=True)
 
 
 def _present(values: Values) -> Values:

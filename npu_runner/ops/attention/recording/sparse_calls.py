@@ -99,10 +99,7 @@ def shared_kv(given: Values, out: Tensor) -> Recorded:
         queries.head(indices, b, 0)[:, : entries.shape[1]] = entries
     counts = np.array([len(x) for x in keys], np.int32)
     if layout == "TND":
-        kv, lengths["cu_seqlens_kv"] = (
-            torch.cat(keys),
-            np.append(0, counts.cumsum()).astype(np.int32),
-        )
+        kv, lengths["cu_seqlens_kv"] = torch.cat(keys), np.array([0, *counts.cumsum()], np.int32)
     else:
         kv, lengths["seqused_kv"] = torch.nn.utils.rnn.pad_sequence(keys, batch_first=True), counts
     case = {"q": to_numpy(q), "kv": to_numpy(kv), "indices": indices[..., 0, :], **lengths}
