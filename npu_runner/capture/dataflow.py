@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,7 @@ _COPIES = ("contiguous", "clone", "detach")
 CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16", *_COPIES)
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 SELF = object()  # among a step's arguments, the result of the step before
+_BEGINS = (*PRODUCTS, *GATES, "topk")
 _ENDS = ("linear", "addmm", "conv1d", "conv2d", "embedding", "layer_norm", "rms_norm")
 _ALIASES = {
     **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
@@ -134,10 +135,10 @@ class Dataflow:
             return Step("a write through a view", (), {}, *_like(tensor), step.history)
         return step
 
-    def before(
+    def follow(
         self, function_name: str, args: Sequence[Argument], kwargs: Mapping[str, Argument]
-    ) -> Pending | None:
-        """What `after` needs of a call that begins or extends a history."""
+    ) -> Callable[[object], tuple[Step, Tensor] | None] | None:
+        """Before a call that begins or extends a history: the function to give its result to."""
         name = op_name(function_name)
         if name in _ENDS or name.endswith("_like") or name.startswith("new_"):
             return None
@@ -145,7 +146,7 @@ class Dataflow:
         if name in CASTS or name in RESHAPES:
             tensors = tensors[:1]
         steps = [self.last_step(tensor) for tensor in tensors]
-        if not tensors or not (any(steps) or name in (*PRODUCTS, *GATES, "topk")):
+        if not tensors or not (any(steps) or name in _BEGINS):
             return None
         followed = [] if name in PRODUCTS else [i for i, step in enumerate(steps) if step]
         at = min(followed, key=lambda i: _rank(tensors[i], steps[i]), default=0)
@@ -167,38 +168,28 @@ class Dataflow:
             return kept(value, derived)
 
         given = kept(tensors[at]) if name in (*GATES, "topk") else None
-        is_softplus = (
-            previous
-            and previous.name == "softplus"
-            and previous.argument(1, "beta", default=1) == 1
-        )
-        if name == "sqrt" and previous and is_softplus:  # one gate, of the softplus's input
-            name, given = "sqrtsoftplus", previous.kept
-        return Pending(
-            name,
-            [described(value) for value in args],
-            {key: described(value) for key, value in kwargs.items()},
-            previous.history if previous and len(previous.before) < _LONGEST else (),
-            given,
-            tensors[0] if name == "setitem" else None,
-        )
+        root_of = previous if name == "sqrt" else None
+        if root_of and root_of.name == "softplus" and root_of.argument(1, "beta", default=1) == 1:
+            name, given = "sqrtsoftplus", root_of.kept  # one gate, of the softplus's input
+        call = name, [*map(described, args)], {key: described(x) for key, x in kwargs.items()}
+        before = previous.history if previous and len(previous.before) < _LONGEST else ()
 
-    def after(self, call: Pending, result: object) -> tuple[Step, Tensor] | None:
-        """Notes the call as its result's last step."""
-        results = result if isinstance(result, tuple) and result else (result,)
-        value = results[0] if call.target is None else call.target
-        if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_nested:
-            return None
-        if not call.before and call.name not in (*PRODUCTS, *GATES, "topk"):
-            self.forget(value)
-            return None
-        choice = results[1] if call.name == "topk" else None
-        if call.name == "dropout" and call.kwargs.get("training", call.args[-1]):
-            choice = value != 0
-        made = call.name, call.args, call.kwargs
-        step = Step(*made, *_like(value), call.before, call.kept, choice)
-        self._steps[value] = step, version_of(value)
-        return step, value
+        def note(result: object) -> tuple[Step, Tensor] | None:
+            results = result if isinstance(result, tuple) and result else (result,)
+            value = tensors[0] if name == "setitem" else results[0]  # that returns nothing
+            if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_nested:
+                return None
+            if not before and name not in _BEGINS:
+                self.forget(value)
+                return None
+            choice = results[1] if name == "topk" else None
+            if name == "dropout" and kwargs.get("training", call[1][-1]):
+                choice = value != 0
+            step = Step(*call, *_like(value), before, given, choice)
+            self._steps[value] = step, version_of(value)
+            return step, value
+
+        return note
 
     def protect(self, written: Sequence[Tensor]) -> None:
         """Copies the operands that lie in memory which the program is about to write."""
@@ -208,18 +199,6 @@ class Dataflow:
 
     def forget(self, tensor: Tensor) -> None:
         self._steps.pop(tensor, None)
-
-
-@dataclass(frozen=True)
-class Pending:
-    """A step that has not run yet."""
-
-    name: str
-    args: Sequence[Argument]
-    kwargs: Mapping[str, Argument]
-    before: tuple[Step, ...]
-    kept: Operand | None
-    target: Tensor | None  # of `x[index] = value`, which returns nothing
 
 
 def _rank(tensor: Tensor, step: Step | None) -> tuple[int, bool, int]:

@@ -131,11 +131,8 @@ def _has_fast_path(module: Module) -> bool:
     That op rounds otherwise and zeroes padding. So the program gets it, and the module is then run
     again for the record, which is safe if nothing but PyTorch's own code runs in it.
     """
-    if (
-        type(module) not in _FAST
-        or not _HOOKS_GET_KWARGS
-        or torch._C._len_torch_function_stack() != 1
-    ):
+    is_only_mode = torch._C._len_torch_function_stack() == 1
+    if not (type(module) in _FAST and _HOOKS_GET_KWARGS and is_only_mode):
         return False
     parts = list(module.modules())
     foreign = (not type(x).__module__.startswith("torch.nn.") or x.training for x in parts)

@@ -319,19 +319,19 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _follow(self, name: str, func: Function, args: Sequence[object], kwargs: Values) -> object:
-        step, factors, work = None, [], self.work
+        note, factors, work = None, [], self.work
         with self.attempt(name):
             if op_name(name) in PRODUCTS:
                 operands = list(tensors_in([*args, *kwargs.values()]))[-2:]
                 factors = [self.flow.last_step(operand) for operand in operands]
-            step = self.flow.before(name, args, kwargs)
+            note = self.flow.follow(name, args, kwargs)
             self.flow.protect(written_by(name, func, args, kwargs))
         for follower in self._followers:
             func = follower.wrap(name, func)
         result = func(*args, **kwargs)
-        if step is not None:
+        if note is not None:
             with self.attempt(name):
-                if made := self.flow.after(step, result):
+                if made := note(result):
                     self._work_of[made[0]] = work
                     for follower in self._followers:
                         follower.see(*made, factors)

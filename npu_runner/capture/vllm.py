@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from typing import Any
 
 from npu_runner.capture.recorder import Recorder
@@ -32,17 +31,9 @@ class WorkerExtension:
 
 
 class EngineRecorder:
-    """As `Recorder`, with the `cases` and `skipped` of all workers once the block has ended."""
+    """Takes `Recorder`'s arguments. It has all workers' `cases` and `skipped` once it has ended."""
 
-    def __init__(
-        self,
-        engine: Any,
-        store: Store | str | os.PathLike[str],
-        prefix: str,
-        limit: int | None,
-        ops: str | Iterable[str],
-        max_weights_gib: float,
-    ) -> None:
+    def __init__(self, engine: Any, store: Store | str | os.PathLike[str], *arguments: Any) -> None:
         config = engine.llm_engine.vllm_config
         if config.parallel_config.worker_extension_cls != EXTENSION or (
             not config.model_config.enforce_eager
@@ -52,9 +43,7 @@ class EngineRecorder:
                 "the recorder must be in its workers, and cannot see a replayed graph"
             )
         root = os.path.abspath(store.root if isinstance(store, Store) else store)
-        self._engine = engine
-        ops = ops if isinstance(ops, str) else list(ops)
-        self._arguments = root, prefix, limit, ops, None, max_weights_gib
+        self._engine, self._arguments = engine, (root, *arguments)
         self.cases: list[str] = []
         self.skipped: list[tuple[str, str]] = []
 

@@ -172,11 +172,9 @@ class Census:
                 elif parameters:
                     entry = _entry(path, module, parent)
                     entry.idle_parameters = sum(x.numel() for x in parameters)
-                    for kind in dict.fromkeys(map(type, module.modules())):
-                        if self._is_plain.get(kind) is not True:
-                            entry.unchecked |= _named_ops(
-                                kind, getattr(kind, "forward", None), set()
-                            )
+                    for kind in dict.fromkeys(type(x) for x in module.modules()):
+                        if not self._is_plain.get(kind):
+                            entry.unchecked |= _named_ops(kind, kind.forward, set())
                     entry.unchecked_calls = int(bool(entry.unchecked))
                     yield entry
 
