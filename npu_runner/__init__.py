@@ -37,9 +37,8 @@ def record(
     from npu_runner.core.room import MAX_WEIGHTS_GIB
 
     max_weights_gib = MAX_WEIGHTS_GIB if max_weights_gib is None else max_weights_gib
-    if engine is not None:
-        return EngineRecorder(engine, store, prefix, limit, ops, max_weights_gib)
-    return Recorder(store, prefix, limit, ops, max_weights_gib=max_weights_gib)
+    arguments = store, prefix, limit, ops if isinstance(ops, str) else [*ops], None, max_weights_gib
+    return Recorder(*arguments) if engine is None else EngineRecorder(engine, *arguments)
 
 
 def golden(

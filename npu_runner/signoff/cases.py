@@ -131,6 +131,9 @@ class Calls:
         described = self.about["whole"] if prefix == WHOLE else self.about["given"][step or 0]
         return {name: _decoded(x, prefix + name, tensors) for name, x in described.items()}
 
+    def steps(self) -> list[dict[str, Any]]:
+        return [self.inputs(step) for step in range(len(self.roots))]
+
     def padding(self, step: int, shape: tuple[int, ...]) -> np.ndarray | None:
         """Which rows of such a tensor belong to tokens that `attention_mask` hides, if any do."""
         tensors = self.tensors(self.roots[step].order)

@@ -17,9 +17,7 @@ from npu_runner.signoff.cases import MASKED, ROUNDING
 
 INDICES, CANDIDATES, SCORES = "indices.", "candidates.", "scores."
 SLACK = "slack."  # in a run, with the tensors above: a selection that the replay could not settle
-_SPARE = (
-    16  # candidates past the cut. Scores for all keys would grow with the square of the length.
-)
+_SPARE = 16  # candidates past the cut; all keys' scores would grow with the square of the length
 _MARGIN = 2.5
 
 
@@ -83,9 +81,8 @@ class Choice:
         own = own if ordered else -np.sort(-own)
         rising = np.sort(indices)
         is_repeated = ((np.diff(rising) == 0) & (rising[:, 1:] >= 0)).any(axis=1)
-        return (np.abs(own - self.scores[:, : own.shape[1]]) <= slack[:, None]).all(
-            axis=1
-        ) & ~is_repeated
+        is_near = np.abs(own - self.scores[:, : own.shape[1]]) <= slack[:, None]
+        return is_near.all(axis=1) & ~is_repeated
 
     def unsure(self, slack: np.ndarray) -> np.ndarray:
         """For each row, how many of the chosen could give way to another."""

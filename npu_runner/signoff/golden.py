@@ -58,27 +58,20 @@ def make(
         "given": [_encoded(step, GIVEN, tensors) for step, tensors in zip(cut, given)],
         "whole": _encoded(whole, WHOLE, given[0]) if decode else None,
         "gradients": False,
+        "weights": weights.precision_of(weights.main_dtype(model)),
     }
-    own = weights.main_dtype(model)
-    about["weights"] = str(own).removeprefix("torch.") if own.itemsize == 2 else "float32"
 
     with _exact(model):
         golden, dtype = _recorded(store, model, cut, about, loss or _own_loss, learns)
         for root, tensors in zip(golden.roots, given):
             golden.held[root] |= tensors
-        if (
-            hasattr(tokens := whole.get("input_ids", ()), "shape")
-            and (tokens == tokens[..., :1]).all()
-        ):
+        tokens = whole.get("input_ids", ())
+        if hasattr(tokens, "shape") and (tokens == tokens[..., :1]).all():
             golden.roots[0].blind_to.append("positions and masks")
         trials.measure(golden, model, dtype)
         probes.measure(golden, model, dtype)
-        cast = weights.swapped(model, lambda x: x.to(dtype), learns=False, all_buffers=True)
-        with (
-            cast,
-            torch.no_grad(),
-            Witness(store, RECORDING, model, golden.is_all_pairs) as witness,
-        ):
+        witness = Witness(store, RECORDING, model, golden.is_all_pairs)
+        with weights.swapped(model, dtype, all_buffers=True), torch.no_grad(), witness:
             steps.run(model, placed(cut, model, dtype), lambda _, module, x: module(**x))
     for call in golden.calls:
         call.is_op = call.path in witness.sketched
@@ -159,8 +152,8 @@ def _recorded(
         golden.lengths = {n for x in cases.flatten(cut[0]).values() for n in x.shape}
         golden.widths = {n for x in model.parameters() for n in x.shape}
         walk = RecordingWalk(model, Recorder(golden), loss)
-        with weights.swapped(model, lambda x: x.to(dtype), learns=learns, all_buffers=True) as made:
-            result = walk.run(placed(cut, model, dtype), made if learns else None)
+        with weights.swapped(model, dtype, learns=learns, all_buffers=True) as leaves:
+            result = walk.run(placed(cut, model, dtype), leaves if learns else None)
         is_loss = not (learns or len(cut) > 1) and _own_loss(result) is not None
         return attempt(dtype, True) if is_loss and can_learn else golden
 

@@ -67,9 +67,8 @@ def measure(golden: Recording, model: nn.Module, dtype: torch.dtype) -> None:
 
     def run(prober: _Prober, steps: int = 1) -> None:
         given = placed(map(golden.inputs, range(steps)), model, dtype)
-        cast = weights.swapped(model, lambda x: x.to(dtype), learns=False, all_buffers=True)
         try:
-            with cast:
+            with weights.swapped(model, dtype, all_buffers=True):
                 _ProbeWalk(model, prober).run(given)
         except Exception as error:  # a model may refuse the zeros
             warnings.warn(f"a probe stopped early, at {one_line(error)}", stacklevel=2)

@@ -65,19 +65,16 @@ def run(
     names.check((path for path, _ in port.named_modules()), (x.path for x in golden.calls))
     dtype = weights.main_dtype(port)
 
-    def given() -> list[dict[str, Any]]:
-        return placed(map(golden.inputs, range(len(golden.roots))), port, dtype)
-
     free, problem = _Census(golden), None
     try:
-        with weights.swapped(port, lambda x: x, learns=False):
-            Walk(port, free, names).run(given())
+        with weights.swapped(port):
+            Walk(port, free, names).run(placed(golden.steps(), port, dtype))
     except Exception as error:  # with golden values in place, it may get further
         problem = f"on its own values, the port raised {one_line(error)}"
     common = [
         x for x, n in free.dtypes.items() if x in UNITS and n >= sum(free.dtypes.values()) / 4
     ]
-    own = str(dtype).removeprefix("torch.") if dtype.itemsize == 2 else "float32"
+    own = weights.precision_of(dtype)
     own = "float16" if own == "float32" and _uses_tf32(port) else own  # which has as many bits
     versions |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     precision = precision or max([own, *common], key=UNITS.__getitem__)
@@ -85,8 +82,8 @@ def run(
     replay.eight_bit |= set(_eight_bit_calls(golden, port, names))
     walk, learns = _PortWalk(port, replay, names), golden.has_gradients
     try:
-        with weights.swapped(port, lambda x: x, learns=learns) as leaves:
-            walk.run(given(), leaves if learns else None)
+        with weights.swapped(port, learns=learns) as leaves:
+            walk.run(placed(golden.steps(), port, dtype), leaves if learns else None)
     except Exception as error:
         where = walk.call.path if walk.call and walk.call.path else "its own code"
         replay.fail(walk.call, one_line(error))

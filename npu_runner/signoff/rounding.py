@@ -76,9 +76,7 @@ def pool(measured: Sequence[np.ndarray], values: Sequence[np.ndarray], is_gradie
     peak *= 1 + 8 / (real.sum() * width)  # a handful of samples may all be lucky
     usual = np.stack([peak, np.median(relative[:, 1], axis=-1)], axis=1)[..., None]
     units = np.array([UNITS.get(trial, UNITS["bfloat16"]) for trial in TRIALS], np.float32)
-    least = units[:, None, None] * np.array(
-        [[1.0], [0.5]], np.float32
-    )  # that of rounding the result
+    least = units[:, None, None] * np.array([[1.0], [0.5]], np.float32)  # of rounding the result
     for own, rows in zip(measured, sizes):
         np.maximum(own, np.maximum(usual * (rows + base), least * rows), out=own)
 

@@ -229,9 +229,8 @@ class Replay(Observer):
 
     def _is_forced(self, call: Call) -> bool:
         places = ((call.order, slot) for slot in call.outputs)
-        return (call.order in self._finished or not call.outputs) and self._forced.issuperset(
-            places
-        )
+        has_run = call.order in self._finished or not call.outputs
+        return has_run and self._forced.issuperset(places)
 
     def _layers(self, call: Call, until: int) -> list[Call]:
         """The last layer before this call, and those inside it."""
@@ -246,16 +245,12 @@ class Replay(Observer):
         # A table's results come from positions, and so carry no error of an earlier module.
         made = (x for x in call.inputs.values() if not self._is_tables(x))
         is_given = self._forced.issuperset(x for x in made if self._spec(x)[1])
-        if is_given and all(
-            self._is_forced(x) or self._is_tables((x.order, OUT)) for x in children
-        ):
+        are_forced = (self._is_forced(x) or self._is_tables((x.order, OUT)) for x in children)
+        if is_given and all(are_forced):
             return OWN
         layers = self._layers(call, children[-1].order + 1 if children else call.start)
-        return (
-            LAYER
-            if all((x.order, slot) in self._forced for x in layers for slot in x.outputs[:1])
-            else FREE
-        )
+        results = ((x.order, slot) for x in layers for slot in x.outputs[:1])
+        return LAYER if self._forced.issuperset(results) else FREE
 
     def _leaks(self, inner: Call, call: Call) -> bool:
         """Whether the gradient that `inner` gives reaches the slots of `call` unreplaced."""

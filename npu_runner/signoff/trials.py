@@ -93,11 +93,11 @@ def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> T
     for way, (runs_in, all_buffers, at_once) in enumerate(ways):
         narrows = plan.is_rough and not way
         trial = Trial(golden, plan, is_imitated=runs_in != dtype)
-        given = placed(map(golden.inputs, range(len(golden.roots))), model, runs_in)
+        given = placed(golden.steps(), model, runs_in)
         learns = golden.has_gradients and bool(plan.counts_as)
         options = {"learns": learns, "all_buffers": all_buffers, "at_once": at_once}
         try:
-            with weights.swapped(model, _cast(dtype, runs_in), **options) as leaves:
+            with weights.swapped(model, dtype, runs_in, **options) as leaves:
                 _TrialWalk(model, trial, narrows).run(given, leaves if learns else None)
             break
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
@@ -110,10 +110,6 @@ def _run(golden: Recording, model: nn.Module, own: torch.dtype, plan: Plan) -> T
             stacklevel=2,
         )
     return trial
-
-
-def _cast(through: torch.dtype, to: torch.dtype) -> Callable[[Tensor], Tensor]:
-    return lambda x: x.to(through).to(to)
 
 
 class Trial(FreeRun):
@@ -165,9 +161,7 @@ class Trial(FreeRun):
             self._factors = 1 + np.float32(self._shake) * (2 * uniform - 1)
         start = self._random.integers(len(self._factors) - value.size)
         with np.errstate(over="ignore"):
-            return np.asarray(
-                value * self._factors[start : start + value.size].reshape(value.shape)
-            )
+            return np.asarray(value * self._factors[start:][: value.size].reshape(value.shape))
 
     def settle(
         self, owner: Call, about: Json, scores: np.ndarray, indices: np.ndarray

@@ -306,15 +306,13 @@ def like(tensor: Tensor, array: np.ndarray) -> Tensor:
     return (torch.empty_like(tensor) if fits else tensor.new_empty(value.shape)).copy_(value)
 
 
-def placed(
-    given: Iterable[dict[str, Any]], model: nn.Module, dtype: torch.dtype | None
-) -> list[Any]:
-    """Stored arguments as tensors on the model's first device. Floats get `dtype`, if given."""
+def placed(given: Iterable[dict[str, Any]], model: nn.Module, dtype: torch.dtype) -> list[Any]:
+    """Stored arguments as tensors on the model's first device. Floats get `dtype`."""
     first = next((x for x in (*model.parameters(), *model.buffers()) if not x.is_meta), None)
 
     def place(_: str, array: np.ndarray) -> Tensor:
         x = to_torch(array, "cpu" if first is None else first.device).reshape(array.shape).clone()
-        return x.to(dtype) if dtype and x.is_floating_point() else x
+        return x.to(dtype) if x.is_floating_point() else x
 
     return [mapped(step, place) for step in given]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,10 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     return next(iter(+counts and counts.most_common(1)), (torch.float32,))[0]
 
 
+def precision_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.") if dtype.itemsize == 2 else "float32"
+
+
 def is_table(module: nn.Module) -> bool:
     """Whether it computes from float buffers and no weights, as a rotary embedding does."""
     has_buffers = any(x.dtype in FLOATS for x in module.buffers(recurse=False))
@@ -32,19 +37,21 @@ def is_table(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def swapped(
     model: nn.Module,
-    cast: Callable[[Tensor], Tensor],
-    *,
-    learns: bool,
+    *casts: torch.dtype,
+    learns: bool = False,
     all_buffers: bool = False,
     at_once: bool = False,
 ) -> Iterator[Leaves]:
-    """Gives each module `cast` of its weights; a layer, only while it runs, unless `at_once`.
+    """Casts the weights to each of `casts` in turn; a layer's only while it runs, unless `at_once`.
 
     Tied weights come apart, so that each module has a gradient of its own. Buffers that no
     checkpoint holds, and those of a table module, keep their dtype unless `all_buffers`.
     """
     leaves: Leaves = {}
     originals: dict[nn.Module, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
+
+    def cast(x: Tensor) -> Tensor:
+        return functools.reduce(Tensor.to, casts, x)
 
     def swap(module: nn.Module, path: str = "") -> None:
         if module in originals:
