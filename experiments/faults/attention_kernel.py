@@ -75,16 +75,12 @@ def _flash(
         tile = scores[:, start : start + TILE]
         new_max = np.maximum(row_max, tile.max(axis=1))
         p, rescale = np.exp(tile - new_max[:, None]), np.exp(row_max - new_max)
-        row_sum, sink_prob = (
-            (row_sum * rescale + p.sum(axis=1)).astype(acc_dtype),
-            sink_prob * rescale,
-        )
+        row_sum = (row_sum * rescale + p.sum(axis=1)).astype(acc_dtype)
+        sink_prob = sink_prob * rescale
         kept = acc if "no_rescale" in bugs else acc * rescale[:, None]
         values = v[start : start + TILE].astype(np.float32)
-        acc, row_max = (
-            (kept + p.astype(v.dtype).astype(np.float32) @ values).astype(acc_dtype),
-            new_max,
-        )
+        acc = (kept + p.astype(v.dtype).astype(np.float32) @ values).astype(acc_dtype)
+        row_max = new_max
     keys_only = row_sum.astype(np.float32)
     denominator = keys_only + sink_prob
     out = acc / (denominator if "nan_rows" in bugs else np.maximum(denominator, 1e-30))[:, None]

@@ -171,7 +171,7 @@ def count(op: UserOp, seeds: range) -> collections.Counter[str]:
     return found
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str]) -> int:
     parser = tables.parser(NAME)
     parser.add_argument(
         "--seeds", type=int, nargs=2, default=(1000, 1020), metavar=("FIRST", "STOP")
@@ -186,6 +186,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         [{"op": name} | {key: found[key] for key in keys} for name, found in counts.items()],
         device=devices.cpu_name(),
         versions={"numpy": np.__version__},
+        flags=argv,
         method=f"Measured. In {total['cases']} cases of {len(OPS)} ops, {total['false alarms']} of "
         f"{total['honest']} honest kernels failed, and {total['honest marked']} passed marked as "
         f"blind. Of {total['faults']} faulty ones, {total['caught']} were caught, "

@@ -54,7 +54,7 @@ def in_jax(route: Callable[..., Results], call: SimpleNamespace, arrays: dict[st
 
 def case(tokens: int, experts: int, shared: int, k: int) -> Case:
     name = f"{tokens}, {experts}, {shared}, {k}"
-    recipe = cases.router(name, tokens, experts, k, n_shared=shared, **SCALES)
+    recipe: Any = cases.router(name, tokens, experts, k, n_shared=shared, **SCALES)
     routes: dict[str, Callable[..., Results]] = {
         "ours": functools.partial(pallas_fa.route, backend="gpu"),
         "our xla backend": functools.partial(pallas_fa.route, backend="xla"),

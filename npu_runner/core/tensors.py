@@ -24,9 +24,8 @@ def _ml_dtype(name: str, size: int) -> np.dtype:
     try:
         return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
     except ImportError:
-        return np.dtype(
-            [(name, f"<u{size}")]
-        )  # the bits alone; unlike a uint, it refuses arithmetic
+        # The bits alone. Unlike a uint, this refuses arithmetic.
+        return np.dtype([(name, f"<u{size}")])
 
 
 BFLOAT16 = _ml_dtype("bfloat16", 2)
@@ -57,9 +56,8 @@ def as_float32(value: ArrayLike) -> np.ndarray:
     """For bfloat16 too, with or without ml_dtypes."""
     array = np.asarray(value)
     if array.dtype == BFLOAT16:
-        return np.asarray(np.left_shift(array.view(np.uint16), 16, dtype=np.uint32)).view(
-            np.float32
-        )
+        bits = np.left_shift(array.view(np.uint16), 16, dtype=np.uint32)
+        return np.asarray(bits).view(np.float32)
     return array.astype(np.float32, copy=False)
 
 

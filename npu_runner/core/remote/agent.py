@@ -37,7 +37,7 @@ IDLE_LIMIT_S = 900
 class Agent:
     def __init__(self, folder: Path, bundle: str, wire: Wire) -> None:
         self._folder, self._bundle, self._wire = folder, bundle, wire
-        self._store = Store(folder / "store")
+        self._store, self._runner = Store(folder / "store"), [sys.executable, bundle]
 
     def serve(self) -> None:
         request = self._wire.receive()
@@ -54,12 +54,9 @@ class Agent:
     def _launch(self, start: dict[str, Json]) -> supervisor.Launch:
         self._store.root.mkdir(exist_ok=True)
         program, arguments = start["program"], [*start["arguments"], f"--store={self._store.root}"]
-        file, runner = (
-            programs.place(program, self._folder / "sources"),
-            [sys.executable, self._bundle],
-        )
+        file = programs.place(program, self._folder / "sources")
         return supervisor.Launch(
-            programs.command(program, file, arguments, runner, start["lab_python"])
+            programs.command(program, file, arguments, self._runner, start["lab_python"])
         )
 
     def _run(
@@ -81,7 +78,7 @@ class Agent:
         shutil.rmtree(self._store.case_dir(name), ignore_errors=True)
 
     def _replay(self, request: dict[str, Json]) -> None:
-        port, runner = request["port"], [sys.executable, self._bundle]
+        port, runner = request["port"], self._runner
         with tempfile.TemporaryDirectory(prefix="replay-", dir=self._folder) as root:
             self._store = Store(root)
             for name in request["cases"]:

@@ -106,13 +106,8 @@ def scaled(subject: Subject) -> list[str]:
         filled = {n: np.full_like(subject.inputs[n], size << at) for at, n in enumerate(floats)}
         if (results := subject.attempt(filled)) is None:
             return []
-        samples.append(
-            {
-                n: np.nan_to_num(x.flat[:256], posinf=0, neginf=0)
-                for n, x in results.items()
-                if is_float(x)
-            }
-        )
+        heads = {n: x.flat[:256] for n, x in results.items() if is_float(x)}
+        samples.append({n: np.nan_to_num(x, posinf=0, neginf=0) for n, x in heads.items()})
     lines = {name: np.array([x[name] for x in samples]) for name in samples[0]}
     return [
         name

@@ -83,11 +83,8 @@ def describe(
     subject = Subject(evaluate, inputs, numbers, expected, varies_integers)
     if rtol is not None or atol is not None:
         params |= tolerances(rtol, atol)
-        keys = {
-            n: next(integers.keys_of(x, inputs), None)
-            for n, x in expected.items()
-            if n not in least
-        }
+        others = {n: x for n, x in expected.items() if n not in least}
+        keys = {n: next(integers.keys_of(x, inputs), None) for n, x in others.items()}
         found = allowance.Measured({}, {n: integers.Acceptable(x) for n, x in keys.items()}, [])
     else:
         try:

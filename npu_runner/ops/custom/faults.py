@@ -119,10 +119,8 @@ def _written_whole(
 ) -> Arrays:
     """The results on these inputs, but with the right values in the last tile of those `kept`."""
     size = subject.expected[kept[0]].shape[axis]
-    results, head = (
-        {n: x.copy() for n, x in subject.expected.items()},
-        _along(axis, 0, size - count),
-    )
+    results = {n: x.copy() for n, x in subject.expected.items()}
+    head = _along(axis, 0, size - count)
     with contextlib.suppress(Exception):  # the reference refuses them
         for name, planted in subject.call(changed).items():
             if name in kept:

@@ -49,11 +49,8 @@ class NamedOps(Follower):
     def wrap(self, name: str, function: Function) -> Function:
         # Under a dispatch mode, autograd takes other formulas, and a higher-order op fails.
         unwatched = name in ("backward", "grad") or isinstance(function, HigherOrderOperator)
-        return (
-            functools.partial(self._call, name, function)
-            if self._ops and not unwatched
-            else function
-        )
+        is_watched = self._ops and not unwatched
+        return functools.partial(self._call, name, function) if is_watched else function
 
     def _call(self, name: str, function: Function, /, *args: object, **kwargs: object) -> object:
         found = None

@@ -13,10 +13,8 @@ _ROWS = {"BSND": "B S {}", "BNSD": "B {} S", "TND": "T {}"}
 
 def _table(given: Arguments) -> dict[str, Any]:
     """`kda` may stand in for a g that has no shape yet."""
-    layout, pooled = (
-        str(given.get("layout") or "BSND").upper(),
-        given.get("state_indices") is not None,
-    )
+    layout = str(given.get("layout") or "BSND").upper()
+    pooled = given.get("state_indices") is not None
     kda = given.get("kda", len(getattr(given.get("g"), "shape", ())) == len(layout))
     if layout not in _ROWS:
         raise ValueError(f"layout={layout!r} must be one of {', '.join(_ROWS)}")
@@ -80,10 +78,9 @@ def spans(given: Arguments) -> list[Span]:
     edges = listed("cu_seqlens_q", [])
     starts = [(0, start) for start in edges[:-1]] if edges else [(b, 0) for b in range(count)]
     lengths = listed("seqused_q", np.diff(edges) if edges else [extent] * count)
+    slots = listed("state_indices", range(len(starts)))
     return [
         Span((row, slice(start, start + length)), slot)
-        for (row, start), length, slot in zip(
-            starts, lengths, listed("state_indices", range(len(starts)))
-        )
+        for (row, start), length, slot in zip(starts, lengths, slots)
         if slot >= 0
     ]

@@ -12,11 +12,8 @@ from npu_runner.worker import Unsupported, require
 
 DISPATCHES = ("npu_moe_init_routing_v2", "npu_moe_init_routing_custom")
 COMBINE = "npu_moe_token_unpermute"
-_PRODUCT, _QUANTISE, _DEQUANTISE = (
-    "npu_grouped_matmul",
-    "npu_dynamic_quant",
-    "npu_dequant_swiglu_quant",
-)
+_PRODUCT, _QUANTISE = "npu_grouped_matmul", "npu_dynamic_quant"
+_DEQUANTISE = "npu_dequant_swiglu_quant"
 _FUSED = (
     *(f"npu_grouped_matmul_swiglu_quant{x}" for x in ("", "_v2")),
     *(f"grouped_matmul_swiglu_quant{x}" for x in ("", "_weight_nz", "_weight_nz_tensor_list")),
@@ -69,9 +66,8 @@ class Chain:
         last = self._rows
         if last is None or (storage_of(rows), rows.shape) != (storage_of(last), last.shape):
             return False
-        return bool(
-            ((rows == self._copy) | (self._copy != self._copy)).all()
-        )  # idle rows may be NaN
+        # Idle rows may be NaN.
+        return bool(((rows == self._copy) | (self._copy != self._copy)).all())
 
     def _read(self, call: Call, given: Values) -> None:
         case, name = self._case, call.name
