@@ -14,19 +14,10 @@ _VECTOR = 8  # a thread's columns: 16 bytes
 
 
 def combine(
-    rows: jax.Array,
-    positions: jax.Array,
-    weights: jax.Array | None,
-    interpret: bool,
-    unsorted_experts: int | None = None,
+    rows: jax.Array, positions: jax.Array, weights: jax.Array | None, interpret: bool
 ) -> jax.Array:
-    """`sum_j weights[t, j] * rows[positions[t, j]]`, leaving out positions of -1.
-
-    With `unsorted_experts`, `positions` holds the slots' experts, and each slot has the next few
-    rows: one for each split of its sum.
-    """
-    tokens, width, splits = len(positions), rows.shape[1], len(rows) // positions.size
-    k = positions.shape[1] * splits
+    """`sum_j weights[t, j] * rows[positions[t, j]]`, leaving out positions of -1."""
+    (tokens, k), width = positions.shape, rows.shape[1]
     vectors = tokens * width // _VECTOR
 
     def body(inputs: tuple[Ref, Ref, Ref | None], out: Ref) -> None:
@@ -34,14 +25,10 @@ def combine(
         index = lax.axis_index("block") * WARPGROUP_THREADS + threads.thread_index()
         own = jnp.minimum(index, vectors - 1)
         token = lax.div(own, np.int32(width // _VECTOR))
-        slots = threads.add_offsets(token * (k // splits), np.arange(k) // splits)
+        slots = threads.add_offsets(token * k, np.arange(k))
         found = threads.load(positions, (slots,))
-        row = jnp.maximum(found, 0)
-        if unsorted_experts:
-            row = threads.add_offsets(token * k, np.arange(k))
-            found = jnp.where(found < unsorted_experts, found, -1)
         column = threads.broadcast((own - token * (width // _VECTOR)) * _VECTOR, found)
-        values = threads.load(rows, (row, column), vec_size=_VECTOR)
+        values = threads.load(rows, (jnp.maximum(found, 0), column), vec_size=_VECTOR)
         # From a register for each slot and column, to one for each column and slot.
         slot_of = np.tile(np.arange(k), _VECTOR)
         values = threads.take(values, slot_of * _VECTOR + np.arange(_VECTOR).repeat(k))

@@ -90,7 +90,10 @@ def _one_token(
     act = act.reshape(1, k * tiles.down.splits, 1, -1)
     inputs = _inputs(schedule, act, [layer.w_out], layer.b_out)
     rows = _linear("moe_down", inputs, tiles.down, interpret)
-    return combine(rows, layer.indices, layer.weights, interpret, experts)
+    # Left to XLA, which fuses the sum into whatever reads it.
+    routed = (layer.indices >= 0) & (layer.indices < experts)
+    weights = jnp.where(routed, layer.weights, 0).astype(jnp.float32).repeat(tiles.down.splits)
+    return sum(map(jnp.multiply, weights, rows))[None].astype(rows.dtype)
 
 
 def backward(
