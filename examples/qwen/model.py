@@ -144,9 +144,9 @@ class _Whole:
     def delta_rule(self, layer: int, *inputs: jax.Array) -> jax.Array:
         return pallas_fa.gated_delta_rule(*inputs, normalize_qk=True, **self.kernel)
 
-    def windows(self, layer: int, x: jax.Array, size: int) -> list[jax.Array]:
-        """What the convolution reads for each token, oldest first."""
-        return [_delayed(x, lag) for lag in reversed(range(size))]
+    @jax.named_scope("convolution")
+    def convolve(self, layer: int, x: jax.Array, taps: jax.Array, cuts: Any) -> list[jax.Array]:
+        return jnp.split(_convolve(x, taps), cuts, -1)
 
 
 @dataclasses.dataclass
@@ -180,23 +180,23 @@ class _Cached:
         self.caches[layer] = recent, states
         return out
 
-    def windows(self, layer: int, x: jax.Array, size: int) -> list[jax.Array]:
-        (recent, states), bounds, kept = self.caches[layer], self.step.cu_seqlens_q, size - 1
-        past = recent[self.slots]
+    @jax.named_scope("convolution")
+    def convolve(self, layer: int, x: jax.Array, taps: jax.Array, cuts: Any) -> list[jax.Array]:
+        (recent, states), bounds, kept = self.caches[layer], self.step.cu_seqlens_q, len(taps) - 1
+        past, starts, stops = recent[self.slots], bounds[:-1, None], bounds[1:, None]
         if self.max_seqlen_q == 1:
-            windows = [*jnp.unstack(past, axis=1), x]
-            last = windows[1:]
-        else:
-            sequence = (jnp.arange(len(x))[:, None] >= bounds[1:]).sum(1)
-            offset = jnp.arange(len(x)) - bounds[sequence]
-            windows = [
-                jnp.where((offset >= lag)[:, None], _delayed(x, lag), past[sequence, offset - lag])
-                for lag in range(kept, 0, -1)
-            ] + [x]
-            last = [window[bounds[1:] - 1] for window in windows[1:]]
-        recent = recent.at[self.slots].set(jnp.stack(last, 1), unique_indices=True)
-        self.caches[layer] = recent, states
-        return windows
+            window = jnp.concatenate([past, x[:, None]], 1)
+            last, parts = window[:, 1:], jnp.split(_convolve(window, taps)[:, -1], cuts, -1)
+        else:  # as one sequence; then each one's first tokens again, after their own past
+            rows, tail = starts + jnp.arange(kept), stops + jnp.arange(-kept, 0)
+            first = _convolve(jnp.concatenate([past, x[rows]], 1), taps)[:, kept:]
+            rows = jnp.where(rows < stops, rows, len(x))
+            pieces = zip(*(jnp.split(y, cuts, -1) for y in (x, taps, first)), strict=True)
+            parts = [_convolve(y, w).at[rows].set(z, mode="drop") for y, w, z in pieces]
+            older = jnp.take_along_axis(past, (tail - starts)[..., None], 1)
+            last = jnp.where((tail < starts)[..., None], older, x[tail])
+        self.caches[layer] = recent.at[self.slots].set(last, unique_indices=True), states
+        return parts
 
 
 @dataclasses.dataclass
@@ -216,7 +216,8 @@ class _Layer:
     def delta_net(self, x: jax.Array) -> jax.Array:
         config, w, heads = self.config, self.w, (*x.shape[:-1], -1)
         qkv, z, b, a = self.projections("linear_attn", x)
-        q, k, v = self.convolve(qkv)
+        taps, cuts = w["linear_attn.conv1d"].astype(jnp.float32), np.cumsum(config.qkv_widths[:2])
+        q, k, v = self.mixer.convolve(self.number, qkv, taps, cuts)
         q, k = (y.reshape(*heads, config.linear_key_head_dim) for y in (q, k))
         v, z = (y.reshape(*heads, config.linear_value_head_dim) for y in (v, z))
         rate = jax.nn.softplus(a.astype(jnp.float32) + w["linear_attn.dt_bias"])
@@ -226,13 +227,6 @@ class _Layer:
         out = _norm(config, out, w["linear_attn.norm"] * jax.nn.silu(z.astype(jnp.float32)))
         out = self.tap("linear_attn.norm", out).reshape(heads)
         return self.tap("linear_attn", self.linear("linear_attn.out_proj", out))
-
-    @jax.named_scope("convolution")
-    def convolve(self, x: jax.Array) -> list[jax.Array]:
-        taps = self.w["linear_attn.conv1d"].astype(jnp.float32)
-        windows = self.mixer.windows(self.number, x, len(taps))
-        qkv = jax.nn.silu(jnp.asarray(sum(map(jnp.multiply, windows, taps)), x.dtype))
-        return jnp.split(qkv, np.cumsum(self.config.qkv_widths[:2]), -1)
 
     def attention(self, x: jax.Array) -> jax.Array:
         dim, heads = self.config.head_dim, (*x.shape[:-1], -1)
@@ -323,7 +317,12 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return jnp.concatenate([turned.astype(x.dtype), rest], -1)
 
 
-def _delayed(x: jax.Array, lag: int) -> jax.Array:
-    """By so many tokens, with zeros before the first."""
-    padding = [(0, 0, 0)] * (x.ndim - 2) + [(lag, -lag, 0), (0, 0, 0)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
+def _convolve(x: jax.Array, taps: jax.Array) -> jax.Array:
+    """Causal, with zeros before the first token; then SiLU."""
+
+    def delayed(lag: int) -> jax.Array:
+        padding = [(0, 0, 0)] * (x.ndim - 2) + [(lag, -lag, 0), (0, 0, 0)]
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
+
+    sums = sum(delayed(lag) * tap for lag, tap in enumerate(taps[::-1]))
+    return jax.nn.silu(jnp.asarray(sums, x.dtype))
