@@ -42,7 +42,8 @@ widths, in bfloat16, the median of {RUNS} runs. All contenders have the same ran
 tokens, and the card to themselves in turn. The whole model has 40 layers. A prefill gives its \
 last token's logits. A decode run is {STEPS} steps back to back, each with its argmax, after \
 2048 cached tokens. A training step is the loss over the whole vocabulary, its gradients and \
-plain SGD, with no checkpointing. `spread` is the largest (max − min) ÷ median of ours and the \
+plain SGD, with no checkpointing. A row has a ratio only if both peers ran. `spread` is \
+the largest (max − min) ÷ median of ours and the \
 best peer. `difference` is a peer's largest from our first {COMPARED} logits or our loss, as a \
 share of the norm; transformers' decodes start from another cache, and are left out.
 
@@ -146,7 +147,8 @@ def run(jobs: Sequence[Job]) -> tuple[dict[str, dict[str, Measured]], dict[str, 
 def summary(case: str, job: Job, measured: dict[str, Measured]) -> Row:
     ms = {name: statistics.median(x["ms"]) for name, x in measured.items()}
     peers = [name for name in ms if name != "ours"]
-    best, ours = min(peers, key=ms.__getitem__, default=None), np.array(measured["ours"]["result"])
+    best = min(peers, key=ms.__getitem__) if len(ms) == len(CONTENDERS) else None
+    ours = np.array(measured["ours"]["result"])
     alike = [x for x in peers if x != "transformers" or not job.rows[case].cached]
     gaps = [np.linalg.norm(ours - measured[x]["result"]) / np.linalg.norm(ours) for x in alike]
     if not all(gap <= TOLERANCE for gap in gaps):
@@ -158,7 +160,9 @@ def summary(case: str, job: Job, measured: dict[str, Measured]) -> Row:
         "ratio": best and ms[best] / ms["ours"],
         "spread": max(float(np.ptp(measured[x]["ms"])) / ms[x] for x in ("ours", best or "ours")),
         "difference": float(max(gaps)) if gaps else None,
-        "profile_ms": {name: x["profile"] for name, x in measured.items() if "profile" in x},
+        "profile_ms": {
+            x: measured[x]["profile"] for x in CONTENDERS if "profile" in measured.get(x, ())
+        },
     }
 
 
@@ -195,10 +199,12 @@ def write(jobs: Sequence[Job], flags: Sequence[str]) -> int:
     measured, versions, failures = run(jobs)
     ours = {row: job for job in reversed(jobs) if job.contender == "ours" for row in job.rows}
     rows = [summary(x, job, measured[x]) for x, job in ours.items() if "ours" in measured[x]]
-    if not (ratios := [row["ratio"] for row in rows if row["ratio"]]):
+    if not rows:
         tables.not_run(NAME, "; ".join(failures))
-    mean = f"The ratios' geometric mean is {statistics.geometric_mean(ratios):.2f}."
-    notes = [mean, *map(output.markdown, failures), profile(rows)]
+    notes = [*map(output.markdown, failures), profile(rows)]
+    if not failures:
+        mean = statistics.geometric_mean(row["ratio"] for row in rows)
+        notes.insert(0, f"The ratios' geometric mean is {mean:.2f}.")
     about = {"device": versions.pop("device"), "method": METHOD}
     tables.write(NAME, TITLE, rows, COLUMNS, **about, versions=versions, flags=flags, notes=notes)
     return int(bool(failures))

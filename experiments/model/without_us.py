@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles
+from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles, take_rows
 
 CHUNK, UNROLL = 128, 8  # of the delta rule
 _SUBSTITUTED = 8  # rows of a block that is inverted without matmuls
@@ -93,6 +93,7 @@ _inverse = jax.custom_vjp(_by_halves)
 _inverse.defvjp(lambda x: 2 * (_by_halves(x),), lambda y, dy: (-y.mT @ dy @ y.mT,))
 
 
+@jax.jit
 def _chunked(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
     """All chunks are solved at once, so the scan is left with one matmul for each."""
     shape, dtype, size = v.shape, v.dtype, min(CHUNK, v.shape[1])
@@ -126,17 +127,6 @@ def route(logits: Array, _: None, k: int, **__: Any) -> tuple[Array, Array, None
     return jax.nn.softmax(chosen.astype(jnp.float32)).astype(logits.dtype), indices, None
 
 
-@jax.custom_vjp
-def _take(x: Array, forth: Array, back: Array) -> Array:
-    """Its gradient gathers too, where JAX's would scatter."""
-    return x[forth]
-
-
-_take.defvjp(
-    lambda x, forth, back: (x[forth], back), lambda back, dy: (dy[back].sum(1), None, None)
-)
-
-
 @functools.cache
 def _tokamax() -> Any:
     tokamax = import_tokamax()
@@ -154,7 +144,12 @@ def _rows_times(x: Array, w: Array, experts: Array, parts: int) -> Array:
 
 
 @jax.named_scope("moe")
-def moe(x: Array, w_in: Array, w_out: Array, weights: Array, indices: Array, **_: Any) -> Array:
+def moe(*arrays: Array, **_: Any) -> Array:
+    return _moe(*arrays)
+
+
+@jax.jit  # so that the layers share one trace
+def _moe(x: Array, w_in: Array, w_out: Array, weights: Array, indices: Array) -> Array:
     (tokens, k), experts = indices.shape, indices.ravel()
     if tokens == 1:  # tokamax takes twice as long
         gate, up = jnp.split(_rows_times(jnp.tile(x, k), w_in, experts, 8).sum(1), 2, -1)
@@ -163,7 +158,7 @@ def moe(x: Array, w_in: Array, w_out: Array, weights: Array, indices: Array, **_
     dot, order = _tokamax() if _on_gpu() else lax.ragged_dot, jnp.argsort(experts)
     back = jnp.zeros_like(order).at[order].set(jnp.arange(tokens * k), unique_indices=True)
     sizes = (experts[:, None] == jnp.arange(len(w_in))).sum(0)
-    rows = _take(x, order // k, back.reshape(tokens, k))
+    rows = take_rows(x, order // k, back.reshape(tokens, k))
     gate, up = jnp.split(dot(rows, w_in, sizes), 2, -1)
-    y = _take(dot(jax.nn.silu(gate) * up, w_out, sizes), back, order[:, None])
+    y = take_rows(dot(jax.nn.silu(gate) * up, w_out, sizes), back, order[:, None])
     return (y.reshape(tokens, k, -1) * weights[..., None]).sum(1)

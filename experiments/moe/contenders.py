@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import pallas_fa
 from experiments.bench.case import Entry
-from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles
+from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles, take_rows
 
 type Arrays = dict[str, jax.Array]
 type Matmul = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # x, w, group sizes
@@ -55,26 +55,14 @@ def ours(layer: Layer, arrays: Arrays, backend: str = "gpu") -> Entry:
     return _entry(layer, arrays, *(functools.partial(f, backend=backend) for f in (moe, matmul)))
 
 
-@jax.custom_vjp
-def _take(x: jax.Array, rows: jax.Array, inverse: jax.Array) -> jax.Array:
-    """x[rows], whose gradient is a gather too. JAX's own is a scatter, which is slower."""
-    return x[rows]
-
-
-_take.defvjp(
-    lambda x, rows, inverse: (x[rows], inverse),
-    lambda inverse, gradient: (gradient[inverse].sum(1), None, None),
-)
-
-
 def _plain_layer(matmul: Matmul, *arrays: jax.Array) -> jax.Array:
     x, w_in, w_out, weights, indices = arrays
     (tokens, k), pairs = indices.shape, indices.size
     order, sizes = jnp.argsort(indices.ravel()), jnp.bincount(indices.ravel(), length=len(w_in))
     place = jnp.empty_like(order).at[order].set(jnp.arange(pairs), unique_indices=True)
-    rows = jnp.pad(_take(x, order // k, place.reshape(tokens, k)), ((0, -pairs % 64), (0, 0)))
+    rows = jnp.pad(take_rows(x, order // k, place.reshape(tokens, k)), ((0, -pairs % 64), (0, 0)))
     gate, up = jnp.split(matmul(rows, w_in, sizes), 2, axis=1)
-    y = _take(matmul(jax.nn.silu(gate) * up, w_out, sizes)[:pairs], place, order[:, None])
+    y = take_rows(matmul(jax.nn.silu(gate) * up, w_out, sizes)[:pairs], place, order[:, None])
     return jnp.sum(y.reshape(tokens, k, -1) * weights[..., None], axis=1).astype(x.dtype)
 
 

@@ -29,6 +29,8 @@ def test_the_ratio_is_to_the_best_peer_and_a_wrong_result_stops_the_table():
     times = {"ours": 2.0, "jax": 7.0, "transformers": 5.0}
     measured = {name: {"ms": [ms], "result": [1.0, 2.0]} for name, ms in times.items()}
     assert speed.summary("prefill", job, measured)["ratio"] == 2.5
+    without_one = {name: measured[name] for name in ("ours", "jax")}
+    assert speed.summary("prefill", job, without_one)["ratio"] is None
     measured["transformers"]["result"] = [1.0, float("nan")]
     with pytest.raises(SystemExit, match="ours differs"):
         speed.summary("prefill", job, measured)
