@@ -40,27 +40,32 @@ def read_rows(indices: Ref, first: Index, count: Index, rows: int) -> Rows:
     return run_ptx(text, source, count - own, returns=[INT32_SCALAR] * passes)
 
 
-def copy(source: Ref, rows: Rows, column: Index, tile: Tile) -> None:
-    """Starts copying `source[rows, column:]`. Row -1, and columns past the end, become zeros."""
+def copy(source: Ref, rows: Rows, column: Index, tile: Tile, zeros: bool = True) -> None:
+    """Starts copying `source[rows, column:]`. Columns past the end become zeros.
+
+    So does row -1, with `zeros`. Without, it is undefined, which saves SMEM bandwidth.
+    """
     width = source.shape[1]
     if interpreted():
         columns = column + jnp.arange(tile.columns)
         values = source[...][rows[0]].at[:, columns].get(mode="fill", fill_value=0)
-        tile.view[...] = jnp.where(rows[0][:, None] >= 0, values, 0).astype(tile.dtype)
+        absent = 0 if zeros else jnp.nan
+        tile.view[...] = jnp.where(rows[0][:, None] >= 0, values, absent).astype(tile.dtype)
         return
     thread = thread_index()
     own, piece = thread >> 3, thread & 7
     target = tile.address() + own * SWIZZLE_BYTES + ((piece ^ own & 7) << 4)
     ahead = 256 if width > SWIZZLE_COLUMNS else 128  # bytes that the L2 cache fetches together
     text = ".reg .pred past, none; .reg .b64 from;"
+    or_past, guard, zeroed = ("past", "", "none") if zeros else ("0", "@!none", "past")
     for panel, start in enumerate(range(0, tile.columns, SWIZZLE_COLUMNS)):
         text += f"setp.ge.s32 past, $2, {width - start};"
         for n in range(len(rows)):
             offset = panel * tile.panel_bytes + n * PASS_ROWS * SWIZZLE_BYTES
-            text += f"""setp.lt.or.s32 none, ${3 + n}, 0, past;
+            text += f"""setp.lt.or.s32 none, ${3 + n}, 0, {or_past};
             mad.wide.s32 from, ${3 + n}, {2 * width}, $0;
-            cp.async.cg.shared.global.L2::{ahead}B [$1 + {offset}], [from + {2 * start}],
-            16, none;"""
+            {guard} cp.async.cg.shared.global.L2::{ahead}B [$1 + {offset}], [from + {2 * start}],
+            16, {zeroed};"""
     column += piece * _COPY_COLUMNS
     run_ptx(text, pointer(source, 0, column), target, column, *rows)
 

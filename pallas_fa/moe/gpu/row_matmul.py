@@ -185,7 +185,7 @@ class _Block:
             with mainloop.fill(self.pipeline, count, size, gathers) as barrier:
                 on_warp(self._weight_loads(work, half, k, stage, barrier))
                 if gathers:
-                    row_gather.copy(inputs.x, rows, k, tile)
+                    row_gather.copy(inputs.x, rows, k, tile, zeros=False)
                 else:
                     region = Slice(inputs.x, False, 0, first, half, work.size, block_m)
                     tma.load(region, tile, barrier, column=k)
