@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from npu_runner.capture.calls import Call, Recorded, Values
+from npu_runner.capture.calls import Argument, Call, Recorded, Values
+from npu_runner.capture.modules import Frame
+from npu_runner.capture.recorder import Follower
 from npu_runner.core.signature import FLOATS
 from npu_runner.worker import require
 
@@ -18,6 +22,17 @@ def grouped_mm(call: Call) -> Recorded:
     require((x.ndim, w.ndim) == (2, 3) and "offs" in given, _BY_ROWS)
     require("bias" not in given, "it adds a bias")
     return _recorded({"x": x, "w": w}, _differences(given["offs"]), call.result)
+
+
+class LoopFollower(Follower):
+    """JetMoE's modules loop over their matrices, given the sorted rows and each group's size."""
+
+    def leave(self, frame: Frame, args: Sequence[Argument], result: Argument) -> None:
+        if (name := type(frame.module).__name__).endswith("ParallelExperts"):
+            (x, sizes), w = args, frame.module.weight.mT
+            case = {"x": x.to(result), "w": w.to(result)}  # as autocast does
+            site = self.recorder.site("grouped_matmul", name, self.recorder.census.running)
+            self.recorder.keep(site, x.device, lambda: _recorded(case, torch.tensor(sizes), result))
 
 
 def npu_grouped_matmul(call: Call) -> Recorded:
@@ -86,4 +101,4 @@ READERS = {
     **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), grouped_mm),
     "npu_grouped_matmul": npu_grouped_matmul,
 }
-HOLDS_WEIGHTS = True
+FOLLOWER, HOLDS_WEIGHTS = LoopFollower, True

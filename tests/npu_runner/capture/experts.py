@@ -62,6 +62,9 @@ def main(folder):
     experts(folder / "one-matmul", *qwen, "grouped_mm", ops="_grouped_mm", gib=20_000 / 2**30)
     with npu_runner.record(folder / "llama4"):
         built("llama4", "Llama4TextMoe").bfloat16()(torch.randn(20, 32).bfloat16())
+    jetmoe = built("jetmoe", "JetMoeMoE")
+    with npu_runner.record(folder / "jetmoe"), torch.autocast("cpu"):
+        jetmoe.input_linear(torch.randn(20, 32), [3, 0, 5, 1, 0, 7, 2, 2])
     with mock.patch("npu_runner.core.room.free_bytes", return_value=1000):
         experts(folder / "full-disk", *qwen, "eager")
     grouped = {"topk_method": "group_limited_greedy", "topk_group": 2}

@@ -44,6 +44,12 @@ def test_llama_4s_slots_are_stored_as_tokens(folder):
     assert case.tensors["indices"]["shape"] == [40, 1]
 
 
+def test_jetmoes_loop_is_a_grouped_matmul(folder):
+    (case,) = agreeing_cases(folder / "jetmoe")
+    assert (case.op, case.tensors["w"]["dtype"]) == ("grouped_matmul", "bfloat16")
+    assert not skipped_calls(Store(folder / "jetmoe"))
+
+
 def test_an_activation_with_no_name_is_listed(folder):
     (row,) = skipped_calls(Store(folder / "relu"))
     assert "its activation is none" in row["reason"]
