@@ -6,6 +6,10 @@ import platform
 import shutil
 from pathlib import Path
 
+NO_LIBTPU = (
+    "the TPU compiler (libtpu) is not installed; in a clone, run: pip install '.[tpu]' "
+    "(Linux on x86-64; no TPU is needed)"
+)
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 
 

@@ -3,9 +3,8 @@
 import jax
 import numpy as np
 
-from lab import cycles, output
+from lab import cycles, devices, output
 from lab.backends import library, on_jax
-from lab.cycles import compiler
 from npu_runner.ops import OPS
 from npu_runner.store import ESTIMATE, Case, Timing
 from npu_runner.worker import Result, Settings, Unavailable
@@ -15,7 +14,7 @@ class Estimate:
     def __init__(self, settings: Settings) -> None:
         chip = settings.options["chip"]
         if not cycles.available():
-            raise Unavailable(compiler.MISSING)
+            raise Unavailable(devices.NO_LIBTPU)
         self.chip, self.device = chip, f"TPU {chip} (estimate)"
         self.versions = {name: output.version(name) for name in ("pallas-fa", "jax", "libtpu")}
 
@@ -26,10 +25,7 @@ class Estimate:
         row = cycles.estimate(program, inputs, chip=self.chip)
         if row.microseconds is None:
             raise ValueError(row.reason or row.notes[0])
-        notes = [
-            f"estimated, not measured; bound by {row.bound}",
-            *filter(None, [row.error_text]),
-            *row.notes,
-        ]
+        what = f"estimated, not measured; bound by {row.bound}"
+        notes = [what, *filter(None, [row.error_text]), *row.notes]
         timing = Timing(ESTIMATE, [row.microseconds], method="oplab cycles")
         return Result({}, call.op_called, timing, notes, {"bound": row.bound, "error": row.error})

@@ -9,6 +9,7 @@ import typer
 from lab import cycles, output
 from lab.commands.options import Json, parse_settings
 from lab.cycles import compiler, targets
+from lab.devices import NO_LIBTPU
 
 COLUMNS = {
     "name": "program",
@@ -29,7 +30,7 @@ FLOOR_COLUMNS |= {"floor_microseconds": "floor µs", "bound": "bound by"}
 FLOOR_COLUMNS |= {"flops": "matmul FLOPs", "bytes": "bytes"}
 ONLY_A_FLOOR = (
     "A roofline floor is the time that the matmuls or the bytes need at the chip's peak rates. A "
-    f"real call takes longer, and a small one far longer. There is no estimate: {compiler.MISSING}."
+    f"real call takes longer, and a small one far longer. There is no estimate: {NO_LIBTPU}."
 )
 LOOPS_SHOWN = 8
 
@@ -90,7 +91,7 @@ def command(
         raise ValueError(f"--vmem wraps a pure function, and {ours[0]} is a kernel already")
     compiles = cycles.available()
     if not compiles and (keep or trips != 1):
-        raise ValueError(f"{'--keep' if keep else '--trips'} is for estimates: {compiler.MISSING}")
+        raise ValueError(f"{'--keep' if keep else '--trips'} is for estimates: {NO_LIBTPU}")
     wanted = _chips(chips or ["v4" if compiles else "all"])
     if keep:
         keep.mkdir(parents=True, exist_ok=True)

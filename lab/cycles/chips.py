@@ -10,6 +10,8 @@ import contextlib
 import dataclasses
 from typing import NamedTuple
 
+from jax import sharding
+
 
 class Link(NamedTuple):
     """A DMA waits for `latency` cycles, and then shares its bus with the others on it."""
@@ -70,8 +72,6 @@ class Chip:
 
     def as_abstract_device(self) -> contextlib.AbstractContextManager[object]:
         """Makes Pallas trace and lower for this chip, with no TPU compiler."""
-        from jax import sharding
-
         kind = "TPU7x" if self.name == "v7x" else f"TPU {self.name}"
         device = sharding.AbstractDevice(device_kind=kind, num_cores=self.cores, platform="tpu")
         return sharding.use_abstract_mesh(sharding.AbstractMesh((), (), abstract_device=device))
@@ -86,13 +86,8 @@ class Chip:
         if self.name == "v4":
             return link
         rate = 1.024 * self.megahertz / (self.hbm_gb_per_s * self.hbm_efficiency)
-        latency = (
-            self.dma_nanoseconds
-            * self.megahertz
-            / 1000
-            * link.latency
-            / _V4_LINKS["hbm", "vmem"].latency
-        )
+        from_hbm = self.dma_nanoseconds * self.megahertz / 1000
+        latency = from_hbm * link.latency / _V4_LINKS["hbm", "vmem"].latency
         return Link(link.bus, latency, rate if link.bus == HBM else link.cycles_per_kib)
 
 

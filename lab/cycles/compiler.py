@@ -20,13 +20,10 @@ from lab.cycles import chips, dump
 from lab.cycles.child import REASON_LENGTH, Job
 from lab.cycles.programs import BadProgram, Lower, OnOneDevice
 from lab.cycles.row import Row
+from lab.devices import NO_LIBTPU
 
 CHIPS = tuple(chips.TABLE)
 TIMEOUT = 600.0
-MISSING = (
-    "the TPU compiler (libtpu) is not installed; in a clone, run: pip install '.[tpu]' "
-    "(Linux on x86-64; no TPU is needed)"
-)
 
 
 def available() -> bool:
@@ -94,7 +91,7 @@ def estimate_lowered(
     if trips < 1:
         raise ValueError(f"trips={trips} must be at least 1")
     if not available():
-        raise ValueError(f"{MISSING}; cycles.floor works without it")
+        raise ValueError(f"{NO_LIBTPU}; cycles.floor works without it")
     job = Job(lower, name, chip, trips, Path(keep).absolute() if keep else None)
     return _child().run(job, timeout)
 

@@ -24,9 +24,7 @@ class Core:
         self.scalar = 0  # the cycle in which the scalar side issued its last bundle
         self.vector = -machine.QUEUE_RELEASE  # and the vector side
         self._ready: dict[str, int] = {}  # registers, VMEM rows and units
-        self._results: dict[str, collections.deque[int]] = collections.defaultdict(
-            collections.deque
-        )
+        self._results = collections.defaultdict[str, collections.deque[int]](collections.deque)
         self._queue: collections.deque[int] = collections.deque(maxlen=machine.QUEUE_ENTRIES)
         if state:
             self.vector, ready, results, queue = state

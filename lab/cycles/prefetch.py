@@ -4,21 +4,18 @@ Those are the scalar-prefetched tables and the grid bounds that steer a kernel's
 computed on the CPU from the program's constants and from the arguments that have values.
 """
 
-from __future__ import annotations
-
 import collections
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.typing import ArrayLike
 
 from lab.cycles.replay import Tables
-
-if TYPE_CHECKING:
-    from jax.extend.core import Jaxpr, JaxprEqn
-    from jax.typing import ArrayLike
 
 MOST_ELEMENTS = 1 << 22
 _DEFINITION = re.compile(r"^ +(?:ROOT )?%(\S+) = \w+\[([\d,]*)\](\{\S*\})? ", re.MULTILINE)
@@ -37,7 +34,6 @@ def is_table(shape: Sequence[int], dtype: np.dtype) -> bool:
 
 
 def launches(jaxpr: Jaxpr, arguments: Sequence[np.ndarray | None]) -> list[Launch]:
-    import jax
 
     found: list[Launch] = []
 
@@ -53,8 +49,6 @@ def launches(jaxpr: Jaxpr, arguments: Sequence[np.ndarray | None]) -> list[Launc
 
 
 def _evaluate(jaxpr: Jaxpr, arguments: Sequence[Known], found: list[Launch]) -> list[Known]:
-    from jax.extend.core import Literal
-
     known = dict(zip(jaxpr.constvars, jaxpr.consts, strict=False))
     known |= zip(jaxpr.invars, arguments, strict=True)
 
@@ -68,8 +62,6 @@ def _evaluate(jaxpr: Jaxpr, arguments: Sequence[Known], found: list[Launch]) -> 
 
 def _apply(equation: JaxprEqn, inputs: list[Known], found: list[Launch]) -> Sequence[Known]:
     """The equation's results, or none if they are unknown."""
-    from jax.extend.core import jaxprs_in_params
-
     primitive, inner = equation.primitive, list(jaxprs_in_params(equation.params))
     if primitive.name == "pallas_call":
         types = [x.aval for x in equation.invars]

@@ -1,20 +1,18 @@
 """What gets compiled: a function with its arguments, or anything that can lower itself."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import jax
 import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.layout import Format, Layout
+from jax.experimental.pallas import tpu as pltpu
 
 from lab.cycles import prefetch
-
-if TYPE_CHECKING:
-    import jax
 
 DTYPES = {
     "f32": "float32",
@@ -65,9 +63,8 @@ def parse_shape(text: str) -> Shape:
         raise BadProgram(f"{text!r}: only an array of up to {most} integers takes values")
     try:
         values = np.array([int(each) for each in match[3].split(",")], dtype)
-        return Shape(
-            shape, dtype, np.full(shape, values[0]) if len(values) == 1 else values.reshape(shape)
-        )
+        values = np.full(shape, values[0]) if len(values) == 1 else values.reshape(shape)
+        return Shape(shape, dtype, values)
     except (ValueError, OverflowError):
         raise BadProgram(
             f"{text!r} needs one {dtype} after the colon, or one for each element, as in s32[2]:7,9"
@@ -78,7 +75,8 @@ class OnOneDevice:
     """A function to lower. Its arguments may be pytrees, and lose any values but integers."""
 
     def __init__(self, function: Function, arguments: Sequence[PyTree], vmem: bool) -> None:
-        self.function, self.shapes, self.vmem = function, _shapes(tuple(arguments)), vmem
+        self.function, self.vmem = function, vmem
+        self.shapes = jax.tree.map(_shape, tuple(arguments), is_leaf=_is_array)
         self._traces: dict[int, jax.stages.Traced] = {}  # by the device's number of cores
 
     def __call__(self, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
@@ -86,18 +84,14 @@ class OnOneDevice:
             return self._trace(devices).lower()
 
     def launches(self, devices: Sequence[jax.Device]) -> list[prefetch.Launch]:
-        import jax
-
-        with _mesh_of(devices):
-            jaxpr = self._trace(devices).jaxpr
-        return prefetch.launches(jaxpr, [each.values for each in jax.tree.leaves(self.shapes)])
+        values = [each.values for each in jax.tree.leaves(self.shapes)]
+        return prefetch.launches(self._trace(devices).jaxpr, values)
 
     def can_use_two_cores(self, devices: Sequence[jax.Device]) -> bool:
         """Whether it has a parallel grid axis, or is large enough for XLA to split its ops."""
         if self.vmem:
             return False
-        with _mesh_of(devices):
-            jaxpr = self._trace(devices).jaxpr
+        jaxpr = self._trace(devices).jaxpr
         size = sum(x.size * x.dtype.itemsize for x in (*jaxpr.in_avals, *jaxpr.out_avals))
         return size >= SMALL_BYTES or "parallel" in str(jaxpr).lower()
 
@@ -105,9 +99,6 @@ class OnOneDevice:
         return in_vmem(self.function)(*arrays) if self.vmem else self.function(*arrays)
 
     def _trace(self, devices: Sequence[jax.Device]) -> jax.stages.Traced:
-        import jax
-        from jax.experimental.layout import Format, Layout
-
         sharding = jax.sharding.SingleDeviceSharding(devices[0])
 
         def placed(x: Shape) -> Format | jax.sharding.Sharding:
@@ -116,48 +107,40 @@ class OnOneDevice:
             # Left alone, XLA stores a narrow matrix by column, and the counts would include copies.
             return Format(Layout(major_to_minor=tuple(range(len(x.shape)))), sharding)
 
+        def argument(x: Shape) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed(x))
+
         if (cores := devices[0].num_cores) not in self._traces:
-            arguments = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed(x)), self.shapes
-            )
-            program = self.program
-            results = jax.tree.map(placed, jax.jit(program).trace(*arguments).out_info)
-            self._traces[cores] = jax.jit(program, out_shardings=results).trace(*arguments)
+            with _mesh_of(devices):
+                program, arguments = self.program, jax.tree.map(argument, self.shapes)
+                results = jax.tree.map(placed, jax.jit(program).trace(*arguments).out_info)
+                self._traces[cores] = jax.jit(program, out_shardings=results).trace(*arguments)
         return self._traces[cores]
 
 
 def _mesh_of(devices: Sequence[jax.Device]) -> contextlib.AbstractContextManager[object]:
     """Pallas reads the chip's generation from the mesh."""
-    import jax
-
     return jax.sharding.use_abstract_mesh(jax.sharding.Mesh(devices[:1], ("chip",)).abstract_mesh)
 
 
-def _shapes(tree: PyTree) -> PyTree:
-    if isinstance(tree, str):
-        return parse_shape(tree)
-    if hasattr(tree, "shape") and hasattr(tree, "dtype"):
-        known = hasattr(tree, "__array__") and prefetch.is_table(tree.shape, tree.dtype)
-        return Shape(tuple(tree.shape), np.dtype(tree.dtype), np.asarray(tree) if known else None)
-    if tree is None:
-        return None
-    if type(tree) in (tuple, list):
-        return type(tree)(map(_shapes, tree))
-    import jax
+def _is_array(x: object) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")
 
-    if jax.tree_util.all_leaves([tree]):
+
+def _shape(x: Any) -> Shape:
+    if isinstance(x, str):
+        return parse_shape(x)
+    if not _is_array(x):
         raise BadProgram(
-            f"the argument {tree!r} is not an array, a ShapeDtypeStruct or a type such as "
+            f"the argument {x!r} is not an array, a ShapeDtypeStruct or a type such as "
             "'f32[8,128]'; bind constants with functools.partial"
         )
-    return jax.tree.map(_shapes, tree)
+    known = hasattr(x, "__array__") and prefetch.is_table(x.shape, x.dtype)
+    return Shape(tuple(x.shape), np.dtype(x.dtype), np.asarray(x) if known else None)
 
 
 def in_vmem(function: Function, interpret: bool = False) -> Function:
     """A pure function of arrays as a Pallas kernel whose inputs and results lie whole in VMEM."""
-    import jax
-    from jax.experimental import pallas as pl
-    from jax.experimental.pallas import tpu as pltpu
 
     def call(*arguments: PyTree) -> PyTree:
         inputs, tree = jax.tree.flatten(arguments)

@@ -8,15 +8,19 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jax
 import numpy as np
+from jax.dtypes import itemsize_bits
+from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from lab.cycles.chips import Chip
 from lab.cycles.row import Row
-
-if TYPE_CHECKING:
-    from jax.extend.core import Jaxpr, JaxprEqn
+from pallas_fa.attention import masks
+from pallas_fa.attention.arguments import describe
+from pallas_fa.attention.problem import Sequences
 
 _SLICES = ("slice", "dynamic_slice", "gather")
 _UNKNOWN_LOOP = "a loop of unknown length counts as no work"
@@ -37,8 +41,6 @@ class Work:
 
 
 def row(name: str, chip: Chip, work: Work) -> Row:
-    from jax.experimental.pallas import tpu as pltpu
-
     with chip.as_abstract_device():
         core = pltpu.get_tpu_info()
     wide = core.bf16_ops_per_second
@@ -71,11 +73,6 @@ def of_attention(arrays: Sequence[Any], keywords: Mapping[str, Any]) -> Work:
 
     An array is a ShapeDtypeStruct unless its values are known.
     """
-    import jax
-
-    from pallas_fa.attention import masks
-    from pallas_fa.attention.arguments import describe
-    from pallas_fa.attention.problem import Sequences
 
     def known(name: str, x: Any) -> bool:
         steers = name.startswith(("seqused", "cu_seqlens", "q_offset", "prefix"))
@@ -119,9 +116,6 @@ def _walk(jaxpr: Jaxpr, wanted: Sequence[float]) -> tuple[Work, list[float]]:
 
 def _count(equation: JaxprEqn, results: list[float], work: Work) -> list[float]:
     """Adds the equation's matmuls to `work`, and returns the share that it reads of each input."""
-    from jax.dtypes import itemsize_bits
-    from jax.extend.core import jaxprs_in_params
-
     name, params = equation.primitive.name, equation.params
     inputs: list[Any] = [x.aval for x in equation.invars]
     outputs: list[Any] = [x.aval for x in equation.outvars]
@@ -166,6 +160,4 @@ def _count(equation: JaxprEqn, results: list[float], work: Work) -> list[float]:
 
 
 def _nbytes(x: Any) -> int:
-    from jax.dtypes import itemsize_bits
-
     return int(x.size * itemsize_bits(x.dtype) // 8)

@@ -1,11 +1,13 @@
 """What `oplab cycles` can be pointed at: one of our ops by name, or FILE.py:FUNCTION."""
 
 import dataclasses
-import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import jax
+
+import pallas_fa
 from lab.cycles import roofline
 from lab.cycles.programs import BadProgram, Shape, parse_shape
 from npu_runner.core import loading
@@ -35,7 +37,7 @@ class Target:
         if self.path:
             function = _load(self.path, self.function)
         else:
-            function = getattr(importlib.import_module("pallas_fa"), self.function)
+            function = getattr(pallas_fa, self.function)
             if self.function == "route" and len(positional) == 1:
                 keywords.setdefault("bias", None)
         self._check_call(function, positional, keywords)
@@ -48,8 +50,6 @@ class Target:
 
     def work(self, shapes: Sequence[Shape]) -> roofline.Work | None:
         """For an op whose program does not show it."""
-        import jax
-
         if self.path or self.function != "flash_attention":
             return None
         arrays = [
@@ -97,8 +97,6 @@ def resolve(text: str, arguments: Sequence[str], keywords: Mapping[str, object])
 
 
 def _load(path: Path, name: str) -> Callable[..., object]:
-    import jax
-
     try:
         with jax.core.eval_context():  # its constants are values, not part of the program
             return loading.from_file(path, name, "jax")

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from lab import backends, devices, output, runner_process
-from lab.cycles import compiler
 from npu_runner.core.supervisor import last_words
 
 type Row = dict[str, Any]
@@ -65,7 +64,7 @@ def _probe(
         causes = [absent, _WITHOUT_THE_DEVICE[platform]]
         causes += [f"also, {row['problem']}" for row in rows if absent not in row["problem"]]
         if platform == "tpu" and "libtpu" not in versions:
-            causes.append(f"{compiler.MISSING}. Until then `oplab cycles` gives only a floor")
+            causes.append(f"{devices.NO_LIBTPU}. Until then `oplab cycles` gives only a floor")
         versions = rows[-1].get("versions", versions) if rows else versions
         rows = [{"status": "absent", "problem": "; ".join(causes)}]
     for row in rows or [{"status": "missing", "problem": f"{framework} lists no device"}]:

@@ -14,7 +14,7 @@ from lab import faults as listing
 from lab.faults import Fault, Faults
 from lab.ops import shrinkers
 from lab.verdicts.findings import ErrorMap, Explanation, Order, Tensors
-from lab.verdicts.judges import Call, Numbers, Selection, in_float64
+from lab.verdicts.judges import Call, Numbers, Reference, Selection, in_float64
 from lab.verdicts.verdict import SURE_TO_SHOW, Verdict
 from npu_runner.core.signature import Arguments, Signature
 from npu_runner.store import Run
@@ -33,7 +33,7 @@ class Op:
     """
 
     signature: Signature
-    reference: Callable[..., dict[str, np.ndarray]]  # float64 NumPy
+    reference: Reference
     # Sizes of axes, and arguments; see `recipe.drawn`. The first gives the command its defaults.
     samples: Mapping[str, Arguments] = dataclasses.field(default_factory=dict)
     function: str = ""  # MODULE:FUNCTION, if it is not pallas_fa's of the op's name

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.scipy.special
 import numpy as np
 
 from lab.verdicts.findings import Tensors
@@ -23,9 +25,8 @@ def with_gradients(reference: Reference, of: Sequence[str], wrt: Sequence[str]) 
         for name, cotangent in cotangents.items():
             if name not in results or np.shape(results[name]) != np.shape(cotangent):
                 shapes = ", ".join(f"{key} {np.shape(x)}" for key, x in results.items())
-                raise ValueError(
-                    f"d{name} has shape {np.shape(cotangent)}; the results are {shapes}"
-                )
+                given_shape = np.shape(cotangent)
+                raise ValueError(f"d{name} has shape {given_shape}; the results are {shapes}")
         try:
             gradients, again = _pull_back(reference, given, cotangents, wrt)
             # JAX has no views, so a write through one would be lost.
@@ -45,7 +46,6 @@ def _pull_back(
     reference: Reference, given: dict[str, Any], cotangents: Tensors, wrt: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], Tensors]:
     """The gradients, and the results that they are of."""
-    import jax  # only now: comparing must not load it
 
     def forward(arrays: dict[str, Any]) -> dict[str, Any]:
         # Every float array is JAX's, so that any of them can be assigned to.
@@ -64,14 +64,11 @@ def _is_float(value: object) -> bool:
 
 
 def _plain(tree: Any) -> Any:
-    import jax
-
     return jax.tree.map(lambda x: x.array if isinstance(x, _Followed) else x, tree)
 
 
 def _wrapped(tree: Any) -> Any:
     """Floats stay JAX's. Anything else has no gradient, and so is NumPy's again."""
-    import jax
 
     def wrap(x: Any) -> Any:
         if not isinstance(x, jax.Array):
@@ -92,21 +89,16 @@ class _Followed(np.lib.mixins.NDArrayOperatorsMixin):
         self.array = array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        import jax.scipy
-
         name, (out,) = ufunc.__name__, kwargs.pop("out", (None,))
         in_jax = getattr(jax.numpy, name, None) or getattr(jax.scipy.special, name)
-        result = _follow(
-            in_jax if method == "__call__" else getattr(in_jax, method), *args, **kwargs
-        )
+        function = in_jax if method == "__call__" else getattr(in_jax, method)
+        result = _follow(function, *args, **kwargs)
         if out is None:
             return result
         out[...] = result
         return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        import jax
-
         path = f"{function.__module__}.{function.__name__}"
         return _follow(operator.attrgetter(path)(jax), *args, **kwargs)
 

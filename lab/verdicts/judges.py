@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from lab.verdicts import gradients, integers, measured, patterns, selections
+from lab.verdicts import integers, measured, patterns, selections
 from lab.verdicts.findings import Cause, Explanation, Order, Tensors, among
-from lab.verdicts.gradients import Reference
 from lab.verdicts.numbers import Wanted
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature
+from npu_runner.core.tensors import Arrays
 from npu_runner.ops.custom import MEASURED
 from npu_runner.ops.custom import case as custom
+
+type Reference = Callable[..., Arrays]  # float64 NumPy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,8 @@ class Call:
         for name in faulty.keys() & names:
             got, right, key = faulty[name], expected[name], custom.ALLOWANCE + name
             if key in expected:
-                sizes = (
-                    np.linalg.norm(np.atleast_1d(x), axis=-1, keepdims=True) for x in (got, right)
-                )
-                growth = np.nan_to_num(np.divide(*sizes), nan=1.0, posinf=1.0).clip(1.0)
+                sizes = [np.linalg.norm(np.atleast_1d(x), axis=-1) for x in (got, right)]
+                growth = np.nan_to_num(np.divide(*sizes), nan=1.0, posinf=1.0).clip(1.0)[..., None]
                 expected[key] = faulty.get(key, (self.expected[key] * growth).reshape(right.shape))
                 # The judge lets anything pass where the reference is NaN.
                 got = np.where(np.isnan(got) & ~np.isnan(right), np.inf, got)
@@ -51,13 +51,13 @@ class Numbers:
     cotangents, JAX differentiates it.
     """
 
-    def expect(
-        self, signature: Signature, reference: Reference, arguments: Arguments
-    ) -> dict[str, np.ndarray]:
+    def expect(self, signature: Signature, reference: Reference, arguments: Arguments) -> Arrays:
         of = [name for name in signature.cotangents if f"d{name}" in arguments]
         if of and f"d{of[0]}" not in inspect.signature(reference).parameters:
+            from lab.verdicts.gradients import with_gradients  # it loads JAX, which few ops need
+
             wrt = [name for name in signature.differentiable if arguments.get(name) is not None]
-            reference = gradients.with_gradients(reference, of, wrt)
+            reference = with_gradients(reference, of, wrt)
         results = reference(**in_float64(arguments))
         if any(name.startswith(custom.ALLOWANCE) for name in results):
             return dict(results)
@@ -104,9 +104,7 @@ class Selection:
     scores: Callable[..., selections.Scores]
     as_set: bool = False
 
-    def expect(
-        self, signature: Signature, reference: Reference, arguments: Arguments
-    ) -> dict[str, np.ndarray]:
+    def expect(self, signature: Signature, reference: Reference, arguments: Arguments) -> Arrays:
         return dict(reference(**arguments))
 
     def verdict(self, outputs: Tensors, call: Call) -> Verdict:

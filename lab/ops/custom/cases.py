@@ -14,7 +14,6 @@ from lab import frameworks, room
 from lab.ops.custom.op import OP
 from lab.ops.recipe import Recipe
 from lab.verdicts.findings import Tensors
-from lab.verdicts.gradients import with_gradients
 from npu_runner.core import loading
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.custom import case as custom
@@ -35,9 +34,8 @@ class Reference:
         except (TypeError, ValueError):
             raise ValueError(f"{label} does not name its parameters; wrap it in a def") from None
         starred = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        self.parameters = [
-            n for n, x in self._signature.parameters.items() if x.kind not in starred
-        ]
+        self._named = [x for x in self._signature.parameters.values() if x.kind not in starred]
+        self.parameters = [x.name for x in self._named]
 
     @classmethod
     def load(cls, text: str) -> "Reference":
@@ -52,8 +50,7 @@ class Reference:
             raise ValueError(str(error)) from error
 
     def __call__(self, /, **given: object) -> object:
-        listed = self._signature.parameters.values()
-        first = [given.pop(x.name, x.default) for x in listed if x.kind is x.POSITIONAL_ONLY]
+        first = [given.pop(x.name, x.default) for x in self._named if x.kind is x.POSITIONAL_ONLY]
         try:
             return self._function(*first, **given)
         except Exception as error:
@@ -70,6 +67,8 @@ class Reference:
 
     def differentiated(self, wrt: Sequence[str]) -> "Reference":
         """Also takes `dout`, and returns the gradients of `wrt`."""
+        from lab.verdicts.gradients import with_gradients  # it loads JAX
+
         return self._as(with_gradients(self, ["out"], wrt), takes_dout=True)
 
     def in_pytorch(self, wrt: Sequence[str]) -> "Reference":
@@ -84,10 +83,9 @@ class Reference:
         return self._as(function, takes_dout=bool(wrt))
 
     def _as(self, function: Any, takes_dout: bool) -> "Reference":
-        own = self._signature.parameters.values()
-        listed = [x.replace(kind=x.KEYWORD_ONLY) for x in own if x.name in self.parameters]
+        listed = [x.replace(kind=x.KEYWORD_ONLY) for x in self._named]
         listed += [Parameter("dout", Parameter.KEYWORD_ONLY)] * takes_dout
-        listed += [x for x in own if x.kind is x.VAR_KEYWORD]
+        listed += [x for x in self._signature.parameters.values() if x.kind is x.VAR_KEYWORD]
         function.__signature__ = inspect.Signature(listed)
         return Reference(function, self.label)
 
@@ -102,10 +100,7 @@ class Reference:
         return name in self.parameters or (Parameter.VAR_KEYWORD in kinds and name.isidentifier())
 
     def missing(self, given: Collection[str]) -> list[str]:
-        listed = self._signature.parameters
-        return [
-            n for n in self.parameters if listed[n].default is Parameter.empty and n not in given
-        ]
+        return [x.name for x in self._named if x.default is x.empty and x.name not in given]
 
     def ordered(self, given: Arguments) -> Arguments:
         """`given` in the order of the parameters; ValueError if it lacks one or has too many."""
