@@ -6,15 +6,15 @@ import fnmatch
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
 from lab import cases, output
 from lab.backends import user_files
 from lab.commands import options
 from lab.commands.parameter_flags import ParameterFlags, option
+from lab.compare.rows import Row
 from lab.intake import arrays, assigning, case_lists, dumps, storing
 from lab.intake.formats import Formats, dtype_named
 from lab.ops import OPS
@@ -26,22 +26,54 @@ from npu_runner.core.room import require_disk
 from npu_runner.ops.custom import CUSTOM_OP
 from npu_runner.store import Case, Run, Store
 
-type Row = dict[str, Any]
-
 DEFAULT_BACKEND = "imported"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Target:
-    store: Store
-    name: str | None
-    backend: str | None
-    device: str
-    replace: bool
+@dataclasses.dataclass
+class Target:
+    """Where the files go."""
+
+    store_path: options.StoreOption = options.DEFAULT_STORE
+    name: Annotated[
+        str | None, option(help="The case. Default: the file's or the dump's name.")
+    ] = None
+    replace: Annotated[
+        bool, option("--replace", help="Replace what the store holds under that name.")
+    ] = False
+    backend: Annotated[
+        str | None, option(help=f"Outputs: whose they are. Default: {DEFAULT_BACKEND}.")
+    ] = None
+    device: Annotated[str, option(help="Outputs: the device that computed them.")] = ""
+
+    def __post_init__(self) -> None:
+        self.store = Store(self.store_path)
+        if self.backend is not None:
+            storing.check_backend_name(self.backend)
+        if self.store_path.exists() and not self.store_path.is_dir():
+            raise ValueError(f"--store {self.store_path} is a file; name a folder")
 
 
 @dataclasses.dataclass
-class OpFlags:
+class ListFlags:
+    only: Annotated[
+        list[str] | None, option(help="List: only names like this, as 'TND_*'.", metavar="PATTERN")
+    ] = None
+    skip_bad: Annotated[
+        bool, option("--skip-bad", help="List: store the good rows despite bad ones.")
+    ] = False
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="List: seeds the values.")] = (
+        case_lists.DEFAULT_SEED
+    )
+    sharp: Annotated[
+        bool, option("--sharp", help="List: values on which every standard fault shows.")
+    ] = False
+
+    def takes(self, name: str) -> bool:
+        return any(name == x or fnmatch.fnmatchcase(name, x) for x in self.only or ["*"])
+
+
+@dataclasses.dataclass
+class TensorFlags:
     op: Annotated[
         str | None,
         option(
@@ -58,6 +90,20 @@ class OpFlags:
     ] = None
     rtol: options.Rtol = None
     atol: options.Atol = None
+    rename: Annotated[
+        list[str] | None, option(help="Tensors: read OLD as NEW.", metavar="OLD=NEW")
+    ] = None
+    dtype: Annotated[
+        list[str] | None,
+        option(
+            help="Tensors: round floats to this dtype, or read raw bits as it.",
+            metavar="[NAME=]DTYPE",
+        ),
+    ] = None
+    shape: Annotated[
+        list[str] | None, option(help="Tensors: that of a .bin file.", metavar="[NAME=]N,..")
+    ] = None
+    runner_python: options.RunnerPython = None
 
     @property
     def rule(self) -> Row:
@@ -68,45 +114,10 @@ class OpFlags:
 @options.flag_groups
 def command(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", show_default=False)],
-    which: OpFlags,
+    which: TensorFlags,
     flags: ParameterFlags,
-    store: options.StoreOption = options.DEFAULT_STORE,
-    name: Annotated[
-        str | None, option(help="The case. Default: the file's or the dump's name.")
-    ] = None,
-    replace: Annotated[
-        bool, option("--replace", help="Replace what the store holds under that name.")
-    ] = False,
-    only: Annotated[
-        list[str] | None, option(help="List: only names like this, as 'TND_*'.", metavar="PATTERN")
-    ] = None,
-    skip_bad: Annotated[
-        bool, option("--skip-bad", help="List: store the good rows despite bad ones.")
-    ] = False,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="List: seeds the values.")
-    ] = case_lists.DEFAULT_SEED,
-    sharp: Annotated[
-        bool, option("--sharp", help="List: values on which every standard fault shows.")
-    ] = False,
-    backend: Annotated[
-        str | None, option(help=f"Outputs: whose they are. Default: {DEFAULT_BACKEND}.")
-    ] = None,
-    device: Annotated[str, option(help="Outputs: the device that computed them.")] = "",
-    rename: Annotated[
-        list[str] | None, option(help="Tensors: read OLD as NEW.", metavar="OLD=NEW")
-    ] = None,
-    dtype: Annotated[
-        list[str] | None,
-        option(
-            help="Tensors: round floats to this dtype, or read raw bits as it.",
-            metavar="[NAME=]DTYPE",
-        ),
-    ] = None,
-    shape: Annotated[
-        list[str] | None, option(help="Tensors: that of a .bin file.", metavar="[NAME=]N,..")
-    ] = None,
-    runner_python: options.RunnerPython = None,
+    target: Target,
+    listed: ListFlags,
     as_json: options.Json = False,
 ) -> int:
     """Store cases and outputs from your own files.
@@ -115,36 +126,25 @@ def command(
     argument names, with the parameters as flags; or outputs computed elsewhere (tensors, or the
     text dump of Huawei's example), which become a run of --backend on the case --name.
     """
-    params = flags.given()
-    target = _Target(Store(store), name, backend, device, replace)
-    if backend is not None:
-        storing.check_backend_name(backend)
-    if store.exists() and not store.is_dir():
-        raise ValueError(f"--store {store} is a file; name a folder")
-    kinds = {_kind(path) for path in files}
+    params, kinds = flags.given(), {_kind(path) for path in files}
     if len(kinds) > 1:
         raise ValueError(
             f"these files are of different kinds ({', '.join(sorted(kinds))}); add each kind apart"
         )
     of_tensors = {**params, **which.rule, "op": which.op, "set": which.constants}
-    of_tensors |= {"dtype": dtype, "shape": shape}
+    of_tensors |= {"dtype": which.dtype, "shape": which.shape}
     if kinds != {"case list"}:
-        _refuse_flags({"sharp": sharp or None}, "only a case list has its values drawn")
+        _refuse_flags({"sharp": listed.sharp or None}, "only a case list has its values drawn")
     if kinds == {"tensors"}:
-        renames = dict(item.partition("=")[::2] for item in rename or ())
-        formats = Formats.parse(dtype or (), shape or (), runner_python)
-        rows = _add_tensors(target, files, renames, params, formats, which)
+        rows = _add_tensors(target, files, params, which)
     elif kinds == {"dump"}:
         _refuse_flags(of_tensors, "a dump takes the parameters of its stored case")
         rows = [_add_dump(target, path) for path in files]
     else:
-        unfit = {**of_tensors, "name": name, "backend": backend}
+        unfit = {**of_tensors, "name": target.name, "backend": target.backend}
         _refuse_flags(unfit, "the rows of a case list carry their own")
-        rows = _add_lists(target, files, only, seed, skip_bad, sharp)
-    columns = [
-        key for key in ("case", "op", "backend", "tensors", "size", "result") if key in rows[-1]
-    ]
-    output.print_rows(rows, columns, as_json=as_json)
+        rows = _add_lists(target, files, listed)
+    output.print_rows(rows, [key for key in rows[-1] if key != "bytes"], as_json=as_json)
     return 0
 
 
@@ -159,14 +159,16 @@ def _kind(path: Path) -> str:
     return "dump" if dumps.is_dump(path) else "case list"
 
 
-def _tensor_summary(case: Case | cases.Recipe, tensors: Mapping[str, Tensor]) -> str:
+def _row(case: Case | cases.Recipe, tensors: Mapping[str, Tensor], result: str, **run: str) -> Row:
     op = cases.op_of(case)
     main = [key for key in (*op.inputs[:2], *op.outputs[:1]) if key in tensors] or list(tensors)
     shapes = ", ".join(f"{key} {'x'.join(map(str, tensors[key].shape))}" for key in main)
-    return f"{tensors[main[0]].dtype} {shapes}"
+    nbytes = sum(tensor.nbytes for tensor in tensors.values())
+    row = {"case": case.name, "op": case.op, **run, "tensors": f"{tensors[main[0]].dtype} {shapes}"}
+    return row | {"size": output.size(nbytes), "bytes": nbytes, "result": result}
 
 
-def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
+def _write_cases(target: Target, recipes: list[cases.Recipe]) -> list[Row]:
     """Stores all of the cases, or none if one has no room or would replace another."""
     results = [storing.standing(target.store, recipe) for recipe in recipes]
     if "replaced" in results and not target.replace:
@@ -185,15 +187,7 @@ def _write_cases(target: _Target, recipes: list[cases.Recipe]) -> list[Row]:
         require_disk(label, target.store.root, sum(recipe.nbytes for recipe in new))
     for recipe in output.track("storing", new):
         recipe.write(target.store)
-    return [
-        {
-            "case": recipe.name,
-            "op": recipe.op,
-            "tensors": _tensor_summary(recipe, recipe.tensors),
-        }
-        | {"size": output.size(recipe.nbytes), "bytes": recipe.nbytes, "result": result}
-        for recipe, result in zip(recipes, results, strict=True)
-    ]
+    return [_row(x, x.tensors, result) for x, result in zip(recipes, results, strict=True)]
 
 
 def _judged_otherwise(stored: Case, recipe: cases.Recipe) -> bool:
@@ -201,31 +195,16 @@ def _judged_otherwise(stored: Case, recipe: cases.Recipe) -> bool:
     return any(stored.source.get(key) != recipe.source.get(key) for key in keys)
 
 
-def _add_lists(
-    target: _Target,
-    files: list[Path],
-    only: list[str] | None,
-    seed: int,
-    skip_bad: bool,
-    sharp: bool,
-) -> list[Row]:
+def _add_lists(target: Target, files: list[Path], flags: ListFlags) -> list[Row]:
     recipes: dict[str, cases.Recipe] = {}
     for path in files:
-        listed, problems = case_lists.read_rows(path, seed)
-        if problems and not (skip_bad and listed):
-            advice = f"\nnothing was stored; --skip-bad stores the {len(listed)} good rows" * bool(
-                listed
-            )
-            raise ValueError(case_lists.summarize(path, problems) + advice)
+        listed, problems = case_lists.read_rows(path, flags.seed)
+        if problems and not (flags.skip_bad and listed):
+            advice = f"\nnothing was stored; --skip-bad stores the {len(listed)} good rows"
+            raise ValueError(case_lists.summarize(path, problems) + advice * bool(listed))
         if problems:
             output.note(f"skipped:\n{case_lists.summarize(path, problems)}")
-        for recipe in listed:
-            if (
-                only
-                and recipe.name not in only
-                and not any(fnmatch.fnmatchcase(recipe.name, x) for x in only)
-            ):
-                continue
+        for recipe in (x for x in listed if flags.takes(x.name)):
             first = recipes.setdefault(recipe.name, recipe)
             if not case_lists.is_same(first, recipe):
                 raise ValueError(
@@ -233,22 +212,15 @@ def _add_lists(
                     f"{recipe.name!r} to another case; rename one, or use two stores"
                 )
     if not recipes:
-        raise ValueError(f"no case's name matches --only {' or '.join(only or ())}")
-    for note in dict.fromkeys(
-        note for recipe in recipes.values() for note in recipe.source["notes"]
-    ):
+        raise ValueError(f"no case's name matches --only {' or '.join(flags.only or ())}")
+    for note in dict.fromkeys(note for x in recipes.values() for note in x.source["notes"]):
         output.note(f"note: {note}")
-    return _write_cases(target, [x.sharpened() if sharp else x for x in recipes.values()])
+    return _write_cases(target, [x.sharpened() if flags.sharp else x for x in recipes.values()])
 
 
-def _add_tensors(
-    target: _Target,
-    files: list[Path],
-    renames: dict[str, str],
-    params: Row,
-    formats: Formats,
-    which: OpFlags,
-) -> list[Row]:
+def _add_tensors(target: Target, files: list[Path], params: Row, which: TensorFlags) -> list[Row]:
+    renames = dict(item.partition("=")[::2] for item in which.rename or ())
+    formats = Formats.parse(which.dtype or (), which.shape or (), which.runner_python)
     name, constants = target.name or files[0].stem, options.parse_settings(which.constants or ())
     source: Row = {"kind": "tensors", "files": [path.name for path in files]}
     if which.op is not None and ".py:" in which.op:
@@ -268,33 +240,23 @@ def _add_tensors(
         if op is not None and op not in assigning.BUILT_IN:
             known = ", ".join(assigning.BUILT_IN)
             raise ValueError(f"--op {which.op} must be one of {known}, or FILE.py:FUNCTION")
-        stored = _stored_op(target.store, name) if op is None and target.backend else None
-        own = stored == CUSTOM_OP
+        is_run = op is None and target.backend and target.store.has_case(name)
+        stored = target.store.read_case(name).op if is_run else None
         found = arrays.read_tensors(files, renames, formats, op or stored)
-        if own or (op := op or assigning.guess_op(found, str(files[0]))) is None:
+        if stored == CUSTOM_OP or (op := op or assigning.guess_op(found, str(files[0]))) is None:
             _refuse_flags(params, "outputs take the parameters of their stored case")
-            return [_add_outputs(target, _stored_case(target.store, name), found, formats, files)]
+            case = _stored_case(target.store, name)
+            given = assigning.outputs_of(case, found, formats)
+            outputs = storing.checked_outputs(case, target.store.read_inputs(case), given)
+            return [_write_run(target, case, outputs, files)]
         recipe, results = assigning.built_in_case(name, op, found, params, formats, source)
     if target.backend is not None and not results:
         raise ValueError(f"--backend names whose outputs these are, but {files[0]} has only inputs")
-    outputs = results and storing.checked_outputs(recipe, recipe.tensors, results)
+    outputs = storing.checked_outputs(recipe, recipe.tensors, results) if results else {}
     rows = _write_cases(target, [recipe])
     if outputs:
-        rows.append(_write_run(target, target.store.read_case(name), dict(outputs), files))
+        rows.append(_write_run(target, target.store.read_case(name), outputs, files))
     return rows
-
-
-def _stored_op(store: Store, name: str) -> str | None:
-    return store.read_case(name).op if store.has_case(name) else None
-
-
-def _add_outputs(
-    target: _Target, case: Case, found: Tensors, formats: Formats, files: list[Path]
-) -> Row:
-    inputs = target.store.read_inputs(case)
-    given = assigning.outputs_of(case, found, formats)
-    outputs = storing.checked_outputs(case, inputs, given)
-    return _write_run(target, case, outputs, files)
 
 
 def _stored_case(store: Store, name: str) -> Case:
@@ -306,9 +268,7 @@ def _stored_case(store: Store, name: str) -> Case:
     return store.read_case(name)
 
 
-def _write_run(
-    target: _Target, case: Case, outputs: dict[str, np.ndarray], files: list[Path]
-) -> Row:
+def _write_run(target: Target, case: Case, outputs: Tensors, files: list[Path]) -> Row:
     names = ", ".join(path.name for path in files)
     run = Run(
         target.backend or DEFAULT_BACKEND,
@@ -318,17 +278,10 @@ def _write_run(
         details={"imported": names},
     )
     result = storing.write_run(target.store, case, run, outputs, replace=target.replace)
-    nbytes = sum(array.nbytes for array in outputs.values())
-    row = {
-        "case": case.name,
-        "op": case.op,
-        "backend": run.backend,
-        "tensors": _tensor_summary(case, outputs),
-    }
-    return row | {"size": output.size(nbytes), "bytes": nbytes, "result": result}
+    return _row(case, outputs, result, backend=run.backend)
 
 
-def _add_dump(target: _Target, path: Path) -> Row:
+def _add_dump(target: Target, path: Path) -> Row:
     dump = dumps.read_dump(path)
     case = _stored_case(target.store, target.name or dump.case or path.stem)
     inputs = target.store.read_inputs(case)
@@ -337,8 +290,7 @@ def _add_dump(target: _Target, path: Path) -> Row:
         raise ValueError(f"{path} is a padded output (1, N, S, D), and case {case.name!r} has none")
     answered, given = read
     if answered is arguments:
-        outputs = storing.checked_outputs(case, inputs, given)
-        return _write_run(target, case, outputs, [path])
+        return _write_run(target, case, storing.checked_outputs(case, inputs, given), [path])
     source = {"kind": "first sequence", "from": case.name, OPTIONAL: case.source.get(OPTIONAL, [])}
     first = cases.from_tensors(f"{case.name}-seq0", case.op, answered, source=source)
     outputs = storing.checked_outputs(first, first.tensors, given)
