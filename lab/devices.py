@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from pathlib import Path
+from typing import Any
 
 NO_LIBTPU = (
     "the TPU compiler (libtpu) is not installed; in a clone, run: pip install '.[tpu]' "
@@ -36,6 +37,11 @@ def cpu_name() -> str:
     with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
         model = next(line for line in lines if line.startswith("model name")).split(":", 1)[1]
     return f"CPU ({' '.join(model.split())})"
+
+
+def name_of(device: Any) -> str:
+    """Of one of JAX's."""
+    return cpu_name() if device.platform == "cpu" else device.device_kind
 
 
 def _has_device_file(*patterns: str) -> bool:

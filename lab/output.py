@@ -3,11 +3,10 @@
 Tables and JSON go to standard output; notes and progress go to standard error.
 """
 
-import csv
 import functools
-import io
 import json
 import math
+import platform
 import re
 import sys
 import tomllib
@@ -27,7 +26,6 @@ type Columns = Sequence[str] | Mapping[str, str] | None
 
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_FORMULA_STARTS = ("=", "+", "-", "@")
 # The folders of an absolute path. A folder's name may be a few words, as "My Drive".
 _WORD = r"""(?:[^\s/'"`:;<>|]|\b'\b)+"""
 _FOLDERS = re.compile(rf"(?:(?<=file:)//|(?<![\w./~)\]]))/(?:{_WORD}(?: {_WORD}){{0,3}}/)+")
@@ -46,11 +44,8 @@ def cell(value: object) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
-        return (
-            f"{value:.0f}"
-            if 1000 <= abs(float(value)) < 1e9
-            else f"{value:.3g}".replace("1e+03", "1000")
-        )
+        is_whole = 1000 <= abs(float(value)) < 1e9
+        return f"{value:.0f}" if is_whole else f"{value:.3g}".replace("1e+03", "1000")
     if isinstance(value, list | tuple):
         return ("; " if any(isinstance(x, str) for x in value) else ", ").join(map(cell, value))
     return printable(str(value))
@@ -92,13 +87,6 @@ def text_table(rows: Sequence[Row], columns: Columns = None) -> str:
 
 def markdown_table(rows: Sequence[Row], columns: Columns = None) -> str:
     return _table(rows, columns, "github", markdown)
-
-
-def csv_line(values: Iterable[object]) -> str:
-    """Numbers in full. Text that a spreadsheet would run as a formula gets a leading quote."""
-    buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerow(map(_csv_cell, values))
-    return buffer.getvalue()
 
 
 def print_json(rows: Iterable[Row]) -> None:
@@ -151,6 +139,12 @@ def version(distribution: str) -> str:
         return "not installed"
 
 
+def versions(*distributions: str) -> dict[str, str]:
+    """For a run: those of Python, of ours and of these."""
+    ours = {name: version(name) for name in ("pallas-fa", *distributions)}
+    return {"python": platform.python_version(), **ours}
+
+
 class Progress:
     """Counts work on standard error: a live bar on a terminal, else a line now and then."""
 
@@ -195,15 +189,10 @@ def track[T](label: str, items: Sequence[T]) -> Iterator[T]:
             shown.advance(item if isinstance(item, str) else "")
 
 
-def _headings(rows: Sequence[Row], columns: Columns) -> Mapping[str, str]:
-    if isinstance(columns, Mapping):
-        return columns
-    return {key: key for key in columns or (key for row in rows for key in row)}
-
-
 def _table(rows: Sequence[Row], columns: Columns, style: str, escape: Callable[[str], str]) -> str:
-    headings = _headings(rows, columns)
-    numeric = [any(_is_number(row.get(key)) for row in rows) for key in headings]
+    keys = columns or (key for row in rows for key in row)
+    headings = columns if isinstance(columns, Mapping) else {key: key for key in keys}
+    numeric = [any(is_number(row.get(key)) for row in rows) for key in headings]
     table = tabulate.tabulate(
         [[escape(cell(row.get(key))) for key in headings] for row in rows],
         [escape(cell(heading)) for heading in headings.values()],
@@ -214,12 +203,5 @@ def _table(rows: Sequence[Row], columns: Columns, style: str, escape: Callable[[
     return "\n".join(line.rstrip() for line in table.split("\n"))
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
-
-
-def _csv_cell(value: object) -> object:
-    if _is_number(value):
-        return value
-    text = cell(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

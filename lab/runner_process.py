@@ -10,9 +10,9 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from importlib import resources
-from importlib.resources.abc import Traversable
 from pathlib import Path
+
+import npu_runner
 
 PYTHON_VARIABLE = "OPLAB_RUNNER_PYTHON"
 _CHECKOUT_PYTHON = Path(__file__).resolve().parent.parent / ".venv-runner" / "bin" / "python"
@@ -21,12 +21,12 @@ _ENTRY_POINT = "import npu_runner.__main__\n"
 _LEAKING_VARIABLES = ("PYTHONHOME", "PYTHONSTARTUP", "VIRTUAL_ENV", "__PYVENV_LAUNCHER__")
 
 
-def find_python(named: str | os.PathLike[str] | None = None) -> str:
+def find_python(named: str | None = None) -> str:
     """The runner's Python: `named`, $OPLAB_RUNNER_PYTHON, the checkout's .venv-runner, or ours.
 
     A name may be an executable, a command on PATH, or a virtual environment's folder.
     """
-    choice = os.fspath(named or os.environ.get(PYTHON_VARIABLE, ""))
+    choice = named or os.environ.get(PYTHON_VARIABLE)
     if not choice:
         return str(_CHECKOUT_PYTHON) if _CHECKOUT_PYTHON.exists() else sys.executable
     path = os.path.expanduser(choice)
@@ -42,18 +42,12 @@ def find_python(named: str | os.PathLike[str] | None = None) -> str:
 
 def bundle_bytes(entry_point: str = _ENTRY_POINT) -> bytes:
     """The runner as a zipapp. The same source gives the same bytes."""
-    buffer = io.BytesIO()
+    buffer, package = io.BytesIO(), Path(npu_runner.__file__).parent
     with zipfile.ZipFile(buffer, "w") as archive:
-
-        def add(item: Traversable, name: str) -> None:
-            if item.is_dir():
-                for child in sorted(item.iterdir(), key=lambda child: child.name):
-                    add(child, f"{name}/{child.name}")
-            elif name.endswith((".py", ".txt")):
-                archive.writestr(zipfile.ZipInfo(name), item.read_bytes())
-
         archive.writestr(zipfile.ZipInfo("__main__.py"), entry_point)
-        add(resources.files("npu_runner"), "npu_runner")
+        for path in sorted([*package.rglob("*.py"), *package.rglob("*.txt")]):
+            name = path.relative_to(package.parent).as_posix()
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
     return buffer.getvalue()
 
 
@@ -67,14 +61,12 @@ def bundle_path() -> Path:
     return path
 
 
-def command(
-    arguments: Sequence[str] = (), python: str | os.PathLike[str] | None = None
-) -> list[str]:
+def command(arguments: Sequence[str] = (), python: str | None = None) -> list[str]:
     """The argv that starts the runner; `arguments` are those of `python -m npu_runner`."""
     return [find_python(python), str(bundle_path()), *arguments]
 
 
-def environment(python: str | os.PathLike[str] | None = None) -> dict[str, str]:
+def environment(python: str | None = None) -> dict[str, str]:
     """The environment for `command`: ours, less what would leak our packages into another Python.
 
     The rest of PYTHONPATH stays, since CANN's set_env.sh puts its compiler's packages there.

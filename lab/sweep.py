@@ -51,17 +51,11 @@ def worker_arguments(store_path: str, entry: Entry, settings: Settings) -> list[
 class Session(Supervisor):
     """One backend's process on this machine, kept alive for many cases. Every run is stored."""
 
-    def __init__(
-        self, store: Store, backend: str | Entry, settings: Settings | None = None
-    ) -> None:
-        settings = settings or Settings()
-        if isinstance(backend, str):
-            backend = backends.resolve(backend, settings.options.get("framework"))
-        self.entry, self._store = backend, store
-        arguments = worker_arguments(str(store.root.absolute()), backend, settings)
-        super().__init__(
-            backends.launch(backend, arguments, settings.runner_python), settings.timeout_s
-        )
+    def __init__(self, store: Store, entry: Entry, settings: Settings) -> None:
+        self.entry, self._store = entry, store
+        arguments = worker_arguments(str(store.root.absolute()), entry, settings)
+        launch = backends.launch(entry, arguments, settings.runner_python)
+        super().__init__(launch, settings.timeout_s)
 
     def run(self, case: str) -> Outcome:
         outcome = super().run(case)
@@ -137,27 +131,20 @@ def in_parallel(jobs: Iterable[Callable[[], None]], at_once: int, stop: Callable
             raise
 
 
+@dataclasses.dataclass
 class Board:
-    """What a sweep has done and what is waiting. Backends that were not `asked` for may decline."""
+    """What a sweep has done and what is waiting."""
 
-    def __init__(
-        self,
-        store: Store,
-        settings: Settings,
-        entries: Sequence[Entry],
-        names: Sequence[str],
-        asked: bool = True,
-    ) -> None:
-        self.store, self.settings, self.entries, self._names, self._asked = (
-            store,
-            settings,
-            entries,
-            names,
-            asked,
-        )
+    store: Store
+    settings: Settings
+    entries: Sequence[Entry]
+    names: Sequence[str]
+    asked: bool = True  # backends that were not may decline
+
+    def __post_init__(self) -> None:
         self._rows: dict[tuple[str | None, str], Row] = {}
         self._marked: set[tuple[str, str]] = set()  # as pending, and by this sweep
-        self.waiting = {x.name: collections.deque(self._still_to_run(x)) for x in entries}
+        self.waiting = {x.name: collections.deque(self._still_to_run(x)) for x in self.entries}
         self.progress = output.Progress("running", sum(map(len, self.waiting.values())))
         self.stopping = threading.Event()
 
@@ -170,20 +157,20 @@ class Board:
     def add(
         self, case: str | None, entry: Entry, status: str, reason: str = "", **more: str
     ) -> None:
-        ok = status in ("ok", "stored") or (not self._asked and status != "failed")
+        ok = status in ("ok", "stored") or (not self.asked and status != "failed")
         row = {"case": case, "backend": entry.name, "status": status, "reason": reason, "ok": ok}
         self._rows[case, entry.name] = row | more
 
     def rows(self) -> list[Row]:
-        keys = itertools.product(dict.fromkeys([*self._names, None]), self.waiting)
+        keys = itertools.product(dict.fromkeys([*self.names, None]), self.waiting)
         return [self._rows[key] for key in keys if key in self._rows]
 
     def _still_to_run(self, entry: Entry) -> list[str]:
-        if not self._asked and (reason := devices.absent(entry.device)):
+        if not self.asked and (reason := devices.absent(entry.device)):
             self.add(None, entry, "unavailable", reason)
             return []
         waiting = []
-        for name in self._names:
+        for name in self.names:
             try:
                 case = self.store.read_case(name)
                 most = OPS[case.op].most_interpreted
@@ -193,7 +180,7 @@ class Board:
             elements = sum(math.prod(tensor["shape"]) for tensor in case.tensors.values())
             if is_done(self.store, case, entry, self.settings):
                 self.add(name, entry, "stored")
-            elif entry.interpreted and not self._asked and elements > most:
+            elif entry.interpreted and not self.asked and elements > most:
                 reason = "large for an interpreter; name it in --backends to run it"
                 self.add(name, entry, "skipped", reason)
             else:
@@ -212,8 +199,8 @@ class _Sweep(Board):
         with self.progress:
             if jobs := self.settings.jobs:
                 # The runner compiles little, so it gains nothing from a second process.
-                shared = [entry for entry in entries if entry.factory != backends.RUNNER]
-                self._run_lanes([*entries, *shared * (min(jobs, len(self._names)) - 1)], jobs)
+                shared = [entry for entry in entries if entry.in_lab]
+                self._run_lanes([*entries, *shared * (min(jobs, len(self.names)) - 1)], jobs)
             else:
                 self._run_lanes([x for x in entries if not x.timed], devices.cpu_count())
                 self._run_lanes([x for x in entries if x.timed], 1)
@@ -232,21 +219,20 @@ class _Sweep(Board):
             self._sessions.append(session)
             while self.waiting[entry.name] and not self.stopping.is_set():
                 refusal = session.start()
-                if refusal and refusal[0] == "unavailable" and not self._asked:
+                if refusal and refusal[0] == "unavailable" and not self.asked:
                     self.add(None, entry, *refusal)
                     for case, backend in self._marked:
                         if backend == entry.name:
                             self.store.clear_pending(case, backend)
                     return
                 if name := self.take(entry):
-                    with turns.take(
-                        self.settings.options if entry.factory == backends.RUNNER else {}
-                    ):
+                    # The lab's own backends take their turn only to be timed.
+                    with turns.take({} if entry.in_lab else self.settings.options):
                         outcome = session.run(name)
                     self._finish(entry, outcome)
 
     def _finish(self, entry: Entry, outcome: Outcome) -> None:
-        if outcome.status == "unsupported" and not self._asked:
+        if outcome.status == "unsupported" and not self.asked:
             run = dataclasses.replace(outcome.as_run(entry.name), details={UNASKED: True})
             self.store.write_run(self.store.read_case(outcome.case), run)
         self.add(outcome.case, entry, outcome.status, outcome.reason)

@@ -30,6 +30,11 @@ class Entry:
     source: str | None = None  # the hash of a user's file
 
     @property
+    def in_lab(self) -> bool:
+        """Whether it runs in the lab's Python, and not in the runner's."""
+        return self.factory != RUNNER
+
+    @property
     def timed(self) -> bool:
         return not self.interpreted and self.name != REFERENCE
 
@@ -147,11 +152,9 @@ def _file_of(run: Run) -> Path:
 
 def launch(entry: Entry, arguments: Sequence[str], runner_python: str | None = None) -> Launch:
     """The local process of a backend. `arguments` are those of `npu_runner.worker`."""
-    if entry.factory == RUNNER:
-        return Launch(
-            runner_process.command(arguments, runner_python),
-            runner_process.environment(runner_python),
-        )
+    if not entry.in_lab:
+        command = runner_process.command(arguments, runner_python)
+        return Launch(command, runner_process.environment(runner_python))
     # -P: the working folder must not shadow a package. Ours is found in a plain checkout too.
     command = [sys.executable, "-P", "-m", "lab.backends", entry.factory, *arguments]
     return Launch(command, environment(entry.device))

@@ -1,11 +1,11 @@
 """What every JAX backend shares: compiling, gradients and timing."""
 
 import dataclasses
-import platform
 import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -58,14 +58,7 @@ class JaxBackend:
         self._settings, self._prepare, self._interpreted = settings, prepare, interpreted
         self._compiled: dict[str | None, tuple[Program, float]] = {}
         self.target = _open_device(needs, int(settings.options.get("device", 0)))
-        self.device = (
-            devices.cpu_name() if self.target.platform == "cpu" else self.target.device_kind
-        )
-        self.versions = {
-            "python": platform.python_version(),
-            "pallas-fa": output.version("pallas-fa"),
-            "jax": jax.__version__,
-        }
+        self.device, self.versions = devices.name_of(self.target), output.versions("jax")
         if self.target.platform != "cpu":
             self.versions["runtime"] = " ".join(self.target.client.platform_version.split())
 
@@ -81,21 +74,22 @@ class JaxBackend:
             results = jax.block_until_ready(function(arrays))  # Mosaic may compile only now
             compile_s += time.perf_counter() - start
             timing = Timing("interpreter", []) if self._interpreted else None
-            details: dict[str, Json] = {}
+            notes, details = list(call.notes), dict[str, Json]()
             outputs, last = {name: np.array(x) for name, x in results.items()}, None
             if self._settings.repeats and not self._interpreted:
                 timed = KeepLast(lambda: jax.block_until_ready(function(arrays)))
                 with turns.take(self._settings.options):
                     samples = time_wall(timed, self._settings)
-                    timing, details = self._time(function, arrays, samples, compile_s)
+                    timing = Timing("wall", samples, compile_s, "time.perf_counter")
+                    try:
+                        timing, details = self._on_device(function, arrays, timing)
+                    except Exception as error:  # another profiler is running, or it cannot trace
+                        notes.append(f"{NO_TRACE}: {one_line(error)}")
                 # A profiler does not hand back its last call, so one more follows those.
                 last = jax.device_get(timed() if timing.timer == "device" else timed.last)
         except jax.errors.JaxRuntimeError as error:
             # A fault poisons a GPU's context, and an interpreter's state.
             raise DeviceLost(one_line(error)) from error
-        notes = list(call.notes)
-        if reason := details.pop("no_device_time", None):
-            notes.append(f"{NO_TRACE}: {reason}")
         return Result(outputs, call.op_called, timing, notes, details, last)
 
     def _compile(self, function: Program, call: Call) -> tuple[Program, float]:
@@ -109,30 +103,19 @@ class JaxBackend:
             self._compiled[call.key] = program, time.perf_counter() - start
         return self._compiled[call.key]
 
-    def _time(
-        self, function: Program, arrays: Arrays, samples: list[float], compile_s: float
-    ) -> tuple[Timing, dict[str, Json]]:
-        """Device time where a profiler gives it, or else the wall times `samples`."""
-        details: dict[str, Json] = {}
-        if self.target.platform == "gpu":
-            try:
-                launches = _profile(function, arrays, len(samples))
-            except Exception as error:  # CUPTI has one subscriber, and needs a traceable function
-                details["no_device_time"] = one_line(error)
-            else:
-                if launches:
-                    samples = [1e3 * sum(ms for _, ms in kernels) for kernels in launches]
-                    names = list(dict.fromkeys(name[:120] for name, _ in launches[0]))
-                    details = {"launches": len(launches[0]), "kernels": names}
-                    return Timing("device", samples, compile_s, "CUPTI"), details
-                details["no_device_time"] = "CUPTI recorded no kernel"
+    def _on_device(self, function: Program, arrays: Arrays, wall: Timing) -> tuple[Timing, Json]:
+        """As many calls by the device's profiler, if it has one; and details for the run."""
+        count = len(wall.samples_us)
         if self.target.platform == "tpu":
-            try:
-                on_device = tpu_profile.measure(lambda: function(arrays), len(samples))
-                return Timing("device", on_device, compile_s, "jax.profiler"), details
-            except Exception as error:  # another profiler may be running
-                details["no_device_time"] = one_line(error)
-        return Timing("wall", samples, compile_s, "time.perf_counter"), details
+            samples = tpu_profile.measure(lambda: function(arrays), count)
+            return Timing("device", samples, wall.compile_s, "jax.profiler"), {}
+        if self.target.platform != "gpu":
+            return wall, {}
+        launches = _profile(function, arrays, count)
+        samples = [1e3 * sum(ms for _, ms in kernels) for kernels in launches]
+        names = list(dict.fromkeys(name[:120] for name, _ in launches[0]))
+        details = {"launches": len(launches[0]), "kernels": names}
+        return Timing("device", samples, wall.compile_s, "CUPTI"), details
 
 
 class Function(JaxBackend):
@@ -187,20 +170,20 @@ def _open_device(needs: str, index: int) -> jax.Device:
     return found[index]
 
 
-def _profile(function: Program, arrays: Arrays, count: int) -> list[list[tuple[str, float]]] | None:
-    """For each of `count` calls, its kernels' names and times in ms; None if it launches none."""
+def _profile(function: Program, arrays: Arrays, count: int) -> Any:
+    """For each of `count` calls, its kernels' names and times in ms."""
     from jax.experimental.mosaic.gpu import profiler
 
     _, launches = profiler.measure(function, aggregate=False, iterations=count)(arrays)
-    return [launches] if launches and count == 1 else launches  # type: ignore[list-item]
+    if not launches:
+        raise LookupError("CUPTI recorded no kernel")
+    return [launches] if count == 1 else launches
 
 
 def with_gradients(forward: Program, op: Signature) -> Program:
     def both(arrays: Arrays) -> Arrays:
         wrt = [name for name in op.differentiable if name in arrays]
         cotangents = {name: arrays[x] for name, x in op.cotangents.items() if x in arrays}
-        return dict(
-            frameworks.call("jax", lambda given: forward(dict(given)), arrays, wrt, cotangents)
-        )
+        return dict(frameworks.call("jax", lambda x: forward(dict(x)), arrays, wrt, cotangents))
 
     return both

@@ -1,11 +1,10 @@
 """The backends that need only NumPy: the reference, and a user's NumPy function."""
 
-import platform
 import time
 
 import numpy as np
 
-from lab import devices, expected, turns
+from lab import devices, expected, output, turns
 from npu_runner.core.user_function import UserFunction
 from npu_runner.store import Case, Timing
 from npu_runner.worker import KeepLast, Result, Settings, time_wall
@@ -15,7 +14,7 @@ class Reference:
     """Option: `sample_rows`, the query positions checked in each sequence; 0 for all."""
 
     def __init__(self, settings: Settings) -> None:
-        self.device, self.versions = devices.cpu_name(), expected.versions()
+        self.device, self.versions = devices.cpu_name(), output.versions("numpy")
         turns.OF_THIS_PROCESS.update(settings.options)
         rows = settings.options.get("sample_rows")
         self._sample_rows = None if rows is None else int(rows)
@@ -29,8 +28,7 @@ class Function:
     def __init__(self, settings: Settings) -> None:
         self._function, self._settings = UserFunction(settings, "numpy"), settings
         self.device = devices.cpu_name()
-        self.versions = {"python": platform.python_version(), "numpy": np.__version__}
-        self.versions |= self._function.versions
+        self.versions = output.versions("numpy") | self._function.versions
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         forward, notes = self._function.bind(case)
@@ -42,7 +40,6 @@ class Function:
             return Result(outputs, self._function.name, None, notes)
         timed = KeepLast(lambda: forward(inputs))
         with turns.take(self._settings.options):
-            timing = Timing(
-                "wall", time_wall(timed, self._settings), first_call_s, "time.perf_counter"
-            )
+            samples = time_wall(timed, self._settings)
+        timing = Timing("wall", samples, first_call_s, "time.perf_counter")
         return Result(outputs, self._function.name, timing, notes, last=timed.last)

@@ -16,7 +16,7 @@ class Estimate:
         if not cycles.available():
             raise Unavailable(devices.NO_LIBTPU)
         self.chip, self.device = chip, f"TPU {chip} (estimate)"
-        self.versions = {name: output.version(name) for name in ("pallas-fa", "jax", "libtpu")}
+        self.versions = output.versions("jax", "libtpu")
 
     def run(self, case: Case, inputs: dict[str, np.ndarray]) -> Result:
         call = library.prepare("tpu", False, case, inputs)

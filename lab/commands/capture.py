@@ -62,15 +62,10 @@ def command(
         raise ValueError("the flags of a run, such as --repeats and --option, need --backends")
     given = {"store": store, "ops": ",".join(ops or ()), **capture.given()}
     given |= {} if text is None else {"text": "-"}
-    arguments = [
-        f"--{key.replace('_', '-')}" + f"={x}" * (x is not True) for key, x in given.items()
-    ]
+    words = [f"--{key.replace('_', '-')}" + f"={x}" * (x is not True) for key, x in given.items()]
     output.note(f"Loading {model} and running it.")
-    finished = runner_process.run(
-        ["capture", *arguments, "--", model],
-        flags.runner_python,
-        (text or "").encode(errors="replace"),
-    )
+    arguments, read = ["capture", *words, "--", model], (text or "").encode(errors="replace")
+    finished = runner_process.run(arguments, flags.runner_python, read)
     if finished.returncode < 0:
         output.note(f"oplab: the runner died of signal {-finished.returncode}; is memory short?")
     if finished.returncode:
@@ -79,10 +74,9 @@ def command(
     if capture.golden:
         if as_json:
             sources = ((name, opened.read_case(name).source) for name in made["cases"])
-            rows = (
-                {"case": name, "module": x["module"], "order": x["order"]} for name, x in sources
+            output.print_json(
+                {"case": n, "module": x["module"], "order": x["order"]} for n, x in sources
             )
-            output.print_rows(rows, (), as_json=True)
         output.note(f"Stored {len(made['cases'])} modules' calls. Next: oplab replay {store} PORT")
         return 0
     skipped = skipped_calls(opened, recording=made["recording"])

@@ -10,7 +10,7 @@ import typer
 from lab import backends, cases, output
 from lab.commands import options
 from lab.compare import baseline as regressions
-from lab.compare import junit, spreadsheet
+from lab.compare import files
 from lab.compare.display import Display
 from lab.compare.judging import Policy
 from lab.compare.layers import Layers
@@ -47,32 +47,32 @@ def command(
     listed = backends.split(named)
     chosen = listed and [backends.stored_name(name) for name in listed]
     policy = Policy.of(store, listed, unordered, strict).within(rtol, atol, store, names)
-    layers = Layers.of(store) if store.root == store_path else None
+    layers = Layers.of(store) if store.root == store_path else Layers()
     display, matched = Display(as_json, pairs, verbose, layers=layers), False
-    with contextlib.ExitStack() as stack:
-        add_test = stack.enter_context(junit.writing(junit_path)) if junit_path else lambda _: None
-        add_row = stack.enter_context(spreadsheet.writing(csv_path)) if csv_path else lambda _: None
-        progress = stack.enter_context(output.Progress("comparing", len(names)))
+    absent = contextlib.nullcontext(lambda row: None)
+    with (
+        files.junit(junit_path) if junit_path else absent as add_test,
+        files.spreadsheet(csv_path) if csv_path else absent as add_row,
+    ):
+
+        def written(rows: list[Row]) -> list[Row]:
+            for row in rows:
+                add_test(row)
+                add_row(row)
+            return rows
 
         def compared() -> Iterator[list[Row]]:
             nonlocal matched
-            for name in names:
+            for name in output.track("comparing", names):
                 rows = compare_case(store, name, chosen, policy)
                 if earlier:
                     regressions.check(store, earlier, rows, unordered)
                     matched |= any(row["baseline"] for row in rows)
-                for row in rows:
-                    add_test(row)
-                    add_row(row)
-                progress.advance(name)
                 yield rows
-            skipped = skipped_calls(store, strict) if store.root == store_path else []
-            for row in skipped:
-                add_test(row)
-                add_row(row)
-            yield skipped
+            if store.root == store_path:
+                yield skipped_calls(store, strict)
 
-        display.show(compared())
+        display.show(map(written, compared()))
         whole = None if display.verdicts["pass"] or display.failed else "nothing to compare"
         if earlier and not matched:
             whole = f"no run of {store.root} also passed in the baseline {baseline}"

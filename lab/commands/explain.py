@@ -49,15 +49,12 @@ def command(
     if wanted:
         settings = sweep.Settings(repeats=0, timeout_s=timeout, runner_python=runner_python)
         for backend in wanted:
-            runnable = backend in backends.BACKENDS or (
-                ".py:" in backend and Path(backend.rpartition(":")[0]).exists()
-            )
-            stored = [
-                name for name in names if backends.stored_name(backend) in store.run_names(name)
-            ]
+            is_file, as_stored = ".py:" in backend, backends.stored_name(backend)
+            lacking = [name for name in names if as_stored not in store.run_names(name)]
+            exists = is_file and Path(backend.rpartition(":")[0]).exists()
             # A stored failure is explained as it stands; a user's file may have been edited.
-            todo = names if ".py:" in backend else [name for name in names if name not in stored]
-            if todo and (runnable or not stored):
+            todo = names if is_file else lacking
+            if todo and (exists or backend in backends.BACKENDS or lacking == names):
                 sweep.run(store, todo, [backend], settings)
     rows = []
     policy = Policy.of(store, wanted, unordered).within(rtol, atol, store, names)

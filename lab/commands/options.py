@@ -35,6 +35,9 @@ Backends = Annotated[
         "in `capture`, none.",
     ),
 ]
+BackendOptions = Annotated[
+    list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help="A backend's own setting.")
+]
 RunnerPython = Annotated[
     str | None,
     typer.Option(
@@ -88,11 +91,9 @@ def flag_groups[Result](command: Callable[..., Result]) -> Callable[..., Result]
     parameters: list[inspect.Parameter] = []
     groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
-        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
-            parameter.annotation
-        ):
-            groups[name] = parameter.annotation
-            fields, taken = inspect.signature(groups[name]).parameters, {x.name for x in parameters}
+        if isinstance(group := parameter.annotation, type) and dataclasses.is_dataclass(group):
+            groups[name] = group
+            fields, taken = inspect.signature(group).parameters, {x.name for x in parameters}
             parameters += [field for field in fields.values() if field.name not in taken]
         else:
             parameters.append(parameter)

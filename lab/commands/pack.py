@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lab import backends, cases, output, sweep
-from lab.commands.options import Repeats, StoreArgument, flag_groups
+from lab.commands.options import BackendOptions, Repeats, StoreArgument, flag_groups
 from lab.commands.port_flags import PortFlags
 from lab.commands.run_flags import RunFlags
 from lab.remote import ports, programs
@@ -15,7 +15,7 @@ from lab.remote.pack import pack
 from npu_runner.core.remote.programs import REPLAY_TIMEOUT_S
 from npu_runner.store import Json
 
-PACKABLE = [name for name, entry in backends.BACKENDS.items() if entry.factory == backends.RUNNER]
+PACKABLE = [name for name, entry in backends.BACKENDS.items() if not entry.in_lab]
 
 
 @flag_groups
@@ -33,9 +33,7 @@ def command(
             help=f"{', '.join(PACKABLE)}, or functions. Default: ascend.",
         ),
     ] = None,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A backend's own setting.")
-    ] = None,
+    option: BackendOptions = None,
     repeats: Repeats = sweep.Settings.repeats,
     timeout: Annotated[
         float | None, typer.Option(min=0, help="Seconds for one case, or for a replay.")

@@ -33,9 +33,7 @@ class RunFlags:
             min=0, help="Query rows the reference checks a sequence; 0: all. Default: by size."
         ),
     ] = None
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A backend's own setting.")
-    ] = None
+    option: options.BackendOptions = None
 
     @property
     def named(self) -> list[str] | None:

@@ -43,9 +43,7 @@ def command(
     seconds: Annotated[
         float, typer.Option(min=0, help="Stop after this long, and keep the best.")
     ] = 600.0,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the backend.")
-    ] = None,
+    option: options.BackendOptions = None,
     runner_python: options.RunnerPython = None,
     timeout: options.Timeout = sweep.Settings.timeout_s,
     as_json: options.Json = False,
@@ -66,8 +64,7 @@ def command(
     typed = backend is not None
     backend = backend or _first_failing(store, case.name)
     if backend is None:
-        output.note(f"every stored run of {case.name!r} agrees: there is nothing to shrink")
-        return _nothing(as_json)
+        return _nothing(f"every stored run of {case.name!r} agrees", as_json)
     if name is not None and store.has_case(name):
         raise ValueError(f"the store already has a case {name!r}; give another --name")
     # A backend whose bits change may fail only on a later call.
@@ -84,8 +81,7 @@ def command(
         with sweep.Session(scratch, entry, settings) as session:
             attempt = functools.partial(_attempt, scratch, session)
             if (failure := attempt(recipe, first=True)) is None:
-                output.note(f"{entry.name} passes {case.name!r} now: there is nothing to shrink")
-                return _nothing(as_json)
+                return _nothing(f"{entry.name} passes {case.name!r} now", as_json)
             state = Shrunk(recipe, failure)
             try:
                 with output.Progress("shrinking") as progress:
@@ -108,7 +104,8 @@ def command(
     return 1
 
 
-def _nothing(as_json: bool) -> int:
+def _nothing(why: str, as_json: bool) -> int:
+    output.note(f"{why}: there is nothing to shrink")
     if as_json:
         output.print_json([])
     return 0
@@ -186,9 +183,5 @@ def _sizes(recipe: cases.Recipe) -> str:
 
 
 def _describe(recipe: cases.Recipe) -> Row:
-    return {
-        "tensors": _sizes(recipe),
-        "options": " ".join(options_of(recipe)),
-        "size": output.size(recipe.nbytes),
-        "bytes": recipe.nbytes,
-    }
+    described = {"tensors": _sizes(recipe), "options": " ".join(options_of(recipe))}
+    return described | {"size": output.size(recipe.nbytes), "bytes": recipe.nbytes}

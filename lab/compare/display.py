@@ -1,12 +1,13 @@
 """Printing the rows of a comparison, a page at a time so that memory stays flat."""
 
 import collections
+import dataclasses
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lab import output
 from lab.compare.layers import Layers
-from lab.compare.rows import Row, calls, counted_as, limits_of, verdict_cell
+from lab.compare.rows import Row, calls, counted_as, first_few, limits_of, verdict_cell
 from lab.output import cell
 from npu_runner.ops.module import MODULE_OP
 
@@ -48,9 +49,8 @@ def shown(row: Row) -> Row:
     speed = None
     if speedup := row["speedup"]:
         factor = cell(max(speedup, 1 / speedup))
-        speed = (
-            "the same" if factor == "1" else f"{factor}x {'faster' if speedup > 1 else 'slower'}"
-        )
+        way = "faster" if speedup > 1 else "slower"
+        speed = "the same" if factor == "1" else f"{factor}x {way}"
     return row | {
         "verdict": verdict_cell(row),
         "judged": f"{row['rows_judged']} of {row['rows']}" if row["rows"] else None,
@@ -77,11 +77,8 @@ def reference_of(ops: Iterable[str | None]) -> str:
 
 def labelled(row: Row) -> str:
     """A recorded case goes with the module that made the call."""
-    return (
-        f"{row['case']} ({row['module']})"
-        if (row["module"] or "") not in row["case"]
-        else row["case"]
-    )
+    case, module = row["case"], row["module"] or ""
+    return case if module in case else f"{case} ({module})"
 
 
 def remarks(row: Row, details: bool = True) -> list[str]:
@@ -103,9 +100,8 @@ def used_columns(rows: Sequence[Row], keys: Iterable[str] = COLUMNS) -> dict[str
 
 def precision_line(row: Row) -> str:
     """Ascend's rule in the words of Huawei's example program."""
-    result = (
-        f"({_too_strict(row)})" if row["ascend_rule_too_strict"] else row["ascend_rule"].upper()
-    )
+    is_too_strict = row["ascend_rule_too_strict"]
+    result = f"({_too_strict(row)})" if is_too_strict else row["ascend_rule"].upper()
     return (
         f"maxAbsErr={row['max_abs_error']:.8f} meanAbsErr={row['mean_abs_error']:.8f} "
         f"maxRelErr={row['max_rel_error']:.8f} meanRelErr={row['mean_rel_error']:.8f} "
@@ -149,26 +145,18 @@ def narrow_table(rows: Sequence[Row], columns: Mapping[str, str]) -> str:
     return "\n".join(table)
 
 
+@dataclasses.dataclass
 class Display:
     """Prints cases' rows, and knows the exit status afterwards."""
 
-    def __init__(
-        self,
-        as_json: bool = False,
-        pairs: bool = False,
-        details: bool = False,
-        precision: bool = True,
-        by_layer: bool = False,
-        layers: Layers | None = None,
-    ) -> None:
-        """`details` shows every column and, with `precision`, Ascend's report of each run."""
-        self._as_json, self._pairs, self._details, self._precision = (
-            as_json,
-            pairs,
-            details,
-            precision,
-        )
-        self._by_layer, self._layers = by_layer, layers or Layers()
+    as_json: bool = False
+    pairs: bool = False
+    details: bool = False  # every column
+    precision: bool = True  # with `details`, Ascend's report of each run
+    by_layer: bool = False
+    layers: Layers = dataclasses.field(default_factory=Layers)
+
+    def __post_init__(self) -> None:
         self._skipped: list[Row] = []  # calls that a recording left out
         self.verdicts: collections.Counter[str] = collections.Counter()
         self.failed = False
@@ -183,14 +171,14 @@ class Display:
         return int(self.failed or not (self.verdicts["pass"] or self.verdicts["estimate"]))
 
     def show(self, cases: Iterable[Sequence[Row]]) -> None:
-        if self._as_json:
+        if self.as_json:
             output.print_json(row for page in self._pages(cases) for row in page)
-            for line in self._layers.covered():
+            for line in self.layers.covered():
                 output.note(wrapped(line))
         else:
             for page in self._pages(cases):
                 self._print(page)
-            if self._by_layer and (layers := self._layers.table())[0]:
+            if self.by_layer and (layers := self.layers.table())[0]:
                 output.say(output.text_table(*layers) + "\n")
             for line in self._summary():
                 output.say(wrapped(line))
@@ -202,7 +190,7 @@ class Display:
         for rows in cases:
             for row in rows:
                 self._count(row)
-            page += [row for row in rows if self._as_json or self._is_listed(row)]
+            page += [row for row in rows if self.as_json or self._is_listed(row)]
             if len(page) >= PAGE_ROWS:
                 yield page
                 page = []
@@ -211,11 +199,11 @@ class Display:
 
     def _is_listed(self, row: Row) -> bool:
         """A model has hundreds of modules, so the table of layers stands for those that pass."""
-        is_quiet = row["op"] == MODULE_OP and row["ok"] and not self._details
+        is_quiet = row["op"] == MODULE_OP and row["ok"] and not self.details
         return not (row["skipped_calls"] or (is_quiet and not row["blind_to"]))
 
     def _count(self, row: Row) -> None:
-        self._by_layer |= row["op"] == MODULE_OP
+        self.by_layer |= row["op"] == MODULE_OP
         self._ops.add(row["op"])
         self.failed |= not row["ok"]
         self._ranked |= bool(row["speedup"])
@@ -223,7 +211,7 @@ class Display:
             self._skipped.append(row)
             return
         self.verdicts[counted_as(row)] += 1
-        self._layers.add(row)
+        self.layers.add(row)
         if row["verdict"] == "pass":
             self._passes.update(limits_of(row), rows=row["rows"], judged=row["rows_judged"])
             self._passes.update(row["blind_to_16_bit"])
@@ -235,10 +223,10 @@ class Display:
 
     def _print(self, page: Sequence[Row]) -> None:
         table = [shown(row) for row in page]
-        lines = list(map(wrapped, _grouped_remarks(page, self._details)))
-        if self._details:
+        lines = list(map(wrapped, _grouped_remarks(page, self.details)))
+        if self.details:
             parts = [output.text_table(table, used_columns(table))]
-            for row in (row for row in page if row["ascend_rule"] and self._precision):
+            for row in (row for row in page if row["ascend_rule"] and self.precision):
                 lines.append(f"{cell(row['case'])}, {cell(row['backend'])}: {precision_line(row)}")
                 lines += map(failure_line, row["first_failures"])
         else:
@@ -246,7 +234,7 @@ class Display:
             table = [row | {"timer": row["time_us"] and row["timer"]} for row in table]
             table = [row | {"case": labelled(row)} for row in table]
             parts = [narrow_table(table, used_columns(table, BRIEF))]
-        if self._pairs and (pairs := _pair_rows(page)):
+        if self.pairs and (pairs := _pair_rows(page)):
             columns = {key: key for row in pairs for key in row}
             parts += ["Largest difference between two backends:", narrow_table(pairs, columns)]
         output.say("\n\n".join(filter(None, [*parts, "\n".join(lines)])) + "\n")
@@ -277,7 +265,7 @@ class Display:
             yield f"A blind case would also pass the faults named; {remedy} show them."
         if kept := [f"16-bit {x} in {n}" for x in ("scores", "sums") if (n := self._passes[x])]:
             yield f"Lost precision could hide in the passes: {', '.join(kept)}."
-        yield from self._layers.sentences()
+        yield from self.layers.sentences()
         yield from (row["reason"] for row in self._skipped)
         if count := sum(row["skipped_calls"] for row in self._skipped):
             yield f"No verdict covers the {calls(count)} that the recording skipped."
@@ -303,9 +291,7 @@ def _grouped_remarks(page: Sequence[Row], details: bool) -> Iterator[str]:
             elif len(cases) == 1:
                 yield f"{', '.join(filter(None, [*cases, names]))}: {text}"
             else:
-                listed = ", ".join(cases[:MAX_CASES_NAMED]) + ", ..." * (
-                    len(cases) > MAX_CASES_NAMED
-                )
+                listed = first_few(cases, MAX_CASES_NAMED)
                 yield f"{names and names + ' on '}{len(cases)} cases ({listed}): {text}"
 
 

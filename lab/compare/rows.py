@@ -87,15 +87,15 @@ def skipped_calls(store: Store, strict: bool = False, recording: str | None = No
     for (call, reason), entries in grouped.items():
         count = sum(entry.count for entry in entries)
         modules = list(dict.fromkeys(entry.module for entry in entries if entry.module))
-        where = ", ".join(
-            modules[:_MOST_MODULES_NAMED] + ["..."] * (len(modules) > _MOST_MODULES_NAMED)
-        )
-        text = (
-            f"Skipped when recording: {calls(count)} of {call}{where and f' in {where}'}: {reason}"
-        )
+        where = f" in {first_few(modules, _MOST_MODULES_NAMED)}" if modules else ""
+        text = f"Skipped when recording: {calls(count)} of {call}{where}: {reason}"
         about = {"skipped_calls": count, "op_called": call, "module": ", ".join(modules) or None}
         rows.append(_row("", "", "missing" if strict else "skipped", text, **about))
     return rows
+
+
+def first_few(names: list[str], most: int) -> str:
+    return ", ".join(names[:most] + ["..."] * (len(names) > most))
 
 
 def calls(count: int) -> str:
@@ -106,9 +106,8 @@ def _place_in_model(case: Case) -> Row:
     source = case.source
     if not isinstance(source.get("order"), int):
         return {}
-    layer = ".".join(
-        str(x) for key in ("stack", "layer") if (x := source.get(key)) not in ("", None)
-    )
+    parts = source.get("stack"), source.get("layer")
+    layer = ".".join(str(x) for x in parts if x not in ("", None))
     texts = {key: str(source.get(key) or "") or None for key in ("module", "recording")}
     return texts | {"layer": layer or None, "order": source["order"]}
 
@@ -276,12 +275,8 @@ def _free_run(stored: Row) -> Row:
         totals = numbers({key: side[key] for key in ("top1", "kl", "error")})
         return totals | {"layers": numbers(side["layers"])}
 
-    golden = figures(stored["golden"]) if stored["golden"] else None
-    return {
-        "precision": str(stored["precision"]),
-        "port": figures(stored["port"]),
-        "golden": golden,
-    }
+    port, golden = figures(stored["port"]), figures(stored["golden"]) if stored["golden"] else None
+    return {"precision": str(stored["precision"]), "port": port, "golden": golden}
 
 
 def _figures(verdict: Verdict) -> Row:

@@ -74,9 +74,8 @@ def _linen(around: Around, method: Any, args: Any, kwargs: Any, context: Any) ->
     module = context.module
     if context.method_name != "__call__" or module.scope is None:
         return method(*args, **kwargs)
-    return around(
-        re.sub(r"_(\d+)(?=\.|$)", r".\1", _joined(module.path)), module, method, args, kwargs
-    )
+    path = re.sub(r"_(\d+)(?=\.|$)", r".\1", _joined(module.path))
+    return around(path, module, method, args, kwargs)
 
 
 class _NnxCalls:

@@ -46,9 +46,8 @@ def gather(x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
     """The whole array, of which `x` is this device's part under `shard_map`."""
     for dim, axes in enumerate(spec or ()):
         if axes:
-            x = lax.all_gather(
-                x, axes, axis=dim, tiled=True, to="varying" if unchecked_axes() else "invarying"
-            )
+            to = "varying" if unchecked_axes() else "invarying"
+            x = lax.all_gather(x, axes, axis=dim, tiled=True, to=to)
     return x
 
 

@@ -1,7 +1,6 @@
 """Replaying a JAX port against a golden run: freely, then module by module, then backwards."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 import os
@@ -56,23 +55,13 @@ def replay(
     except ValueError as error:
         raise Refused(str(error)) from None
     device = jax.devices()[0]
-    session = functools.partial(
-        Replay,
-        port.golden,
-        name,
-        device=devices.cpu_name() if device.platform == "cpu" else device.device_kind,
-        versions={
-            "pallas-fa": output.version("pallas-fa"),
-            "jax": jax.__version__,
-            **(versions or {}),
-        },
-    )
+    about = devices.name_of(device), output.versions("jax") | dict(versions or {})
     free, judged = FreeRun(port.golden), None
     try:
         with port.tapped():
             port.run(free)
             port.check_taps()
-            judged = session(precision or port.precision())
+            judged = Replay(port.golden, name, precision or port.precision(), *about)
             if device.platform == "cpu" and judged.precision != "float32":
                 judged.parameter_slack = _CPU_SUMS
             port.run(judged)
@@ -81,7 +70,7 @@ def replay(
                 port.run_backwards(judged)
     except Exception as error:
         if judged or not isinstance(error, Refused):  # an earlier replay must not stand for this
-            (judged or session("float32")).fail(None, one_line(error))
+            (judged or Replay(port.golden, name, "float32", *about)).fail(None, one_line(error))
         raise
     judged.finish(free)
     return [case.name for case in port.golden.cases]
@@ -195,8 +184,7 @@ class _Port:
 
     def _arguments(self, step: int, cache: object) -> dict[str, Any]:
         takes_all = any(x.kind is x.VAR_KEYWORD for x in self._takes.values())
-        stored = {
-            k: x for k, x in self.golden.inputs(step).items() if takes_all or k in self._takes
-        }
+        inputs = self.golden.inputs(step)
+        stored = {key: x for key, x in inputs.items() if takes_all or key in self._takes}
         given = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, stored)
         return given | {k: x for k, x in (("cache", cache), ("step", step)) if k in self._takes}

@@ -131,7 +131,8 @@ class Reporter:
         is_free, forced = isinstance(self.observer, FreeRun), {}
         calls = [] if is_free and site.is_input else self._calls(site, values, index)
         if calls and site.is_input:
-            answers = [self.observer.inputs(call, _as_inputs(values)) for call in calls]
+            inputs = {f"in.{key}": x for key, x in values.items()}
+            answers = [self.observer.inputs(call, inputs) for call in calls]
             if None in answers and site.level is None:
                 raise Refused(
                     f"lab.tap({site.path!r}, input=True) got an array of another size or order "
@@ -177,9 +178,8 @@ class Reporter:
                 self.observer.parameter("", path, *cotangents.values())
         elif len(calls := self._runs[numbers[0]].calls) == 1:  # a fused module has no such gradient
             for key, got in cotangents.items():
-                forced = self.observer.gradient(
-                    calls[0], f"in.{key}" if site.is_input else key, got
-                )
+                name = f"in.{key}" if site.is_input else key
+                forced = self.observer.gradient(calls[0], name, got)
                 cotangents[key] = got if forced is None else forced
         return list(cotangents.values()), 0
 
@@ -282,10 +282,6 @@ def _matching(pattern: str, paths: Any) -> list[list[int]]:
 
 def _without_numbers(pattern: str) -> str:
     return ".".join(part for part in pattern.split(".") if part != "{}")
-
-
-def _as_inputs(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {f"in.{key}": x for key, x in values.items()}
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

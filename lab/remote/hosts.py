@@ -4,21 +4,14 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from lab import backends, output, sweep
+from lab import output, sweep
 from lab.backends import Entry
 from lab.remote import merge, programs
 from lab.remote.ssh import Access, Connection, send_case
 from npu_runner.core import supervisor
 from npu_runner.core.remote.programs import NEEDS_LAB
 from npu_runner.core.remote.wire import Disconnected, Wire
-from npu_runner.store import (
-    OUTPUTS_FILE,
-    RUN_FILE,
-    Json,
-    Run,
-    Store,
-    StoreError,
-)
+from npu_runner.store import OUTPUTS_FILE, RUN_FILE, Json, Run, Store, StoreError
 
 # Seconds before each new try after a drop. A finished case starts the count again.
 RECONNECT_DELAYS_S = (0.5, 3.0, 10.0)
@@ -89,10 +82,8 @@ class _Host:
                 self._drops += 1
 
     def _can_take(self, entry: Entry) -> bool:
-        waiting = self.board.waiting[entry.name]
-        return (
-            bool(waiting) and entry.name not in self.refusals and not self.board.stopping.is_set()
-        )
+        is_open = entry.name not in self.refusals and not self.board.stopping.is_set()
+        return is_open and bool(self.board.waiting[entry.name])
 
     def _refuse(self, entry: Entry, status: str, reason: str) -> None:
         if self._can_take(entry):
@@ -102,8 +93,8 @@ class _Host:
     def _connect_and_work(self) -> str:
         """Runs cases until none is left for this host. If the connection fails, returns why."""
         board, access = self.board, self.access
-        in_runner = any(entry.factory == backends.RUNNER for entry in board.entries)
-        python = access.runner_python if in_runner else access.lab_python
+        in_lab = all(entry.in_lab for entry in board.entries)
+        python = access.lab_python if in_lab else access.runner_python
         with Connection(self.name, access, python) as self.connection:
             self.connection.greet(board.settings.timeout_s + supervisor.START_ALLOWANCE_S)
             self._reached = True
@@ -112,7 +103,7 @@ class _Host:
         return self.connection.trouble
 
     def _run_backend(self, wire: Wire, entry: Entry) -> None:
-        board, in_lab = self.board, entry.factory != backends.RUNNER
+        board = self.board
         start = {
             "program": self.programs[entry.name],
             "arguments": sweep.worker_arguments("", entry, board.settings),  # it adds its store
@@ -122,7 +113,7 @@ class _Host:
         wire.send(start)
         if refusal := wire.receive()["refusal"]:
             status, reason = refusal
-            if in_lab and status == "failed":
+            if entry.in_lab and status == "failed":
                 reason += f"; --host-python {NEEDS_LAB}"
             return self._refuse(entry, status, reason)
         while name := board.take(entry):

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from lab import runner_process
-from lab.output import Progress
+from lab.output import track
 from npu_runner.core.files import Replacement
 from npu_runner.core.remote.packed import SETTINGS_MEMBER
 from npu_runner.store import CASE_FILE, INPUTS_FILE, Json, Store
@@ -22,16 +22,15 @@ def pack(store: Store, names: Sequence[str], settings: Mapping[str, Json], path:
     """
     boot = resources.files("npu_runner.core.remote").joinpath("boot.py").read_text("utf-8")
     with Replacement(path.parent) as files, files.open(path.name) as file:
-        with tarfile.open(fileobj=file, mode="w") as tar, Progress("pack", len(names)) as progress:
+        with tarfile.open(fileobj=file, mode="w") as tar:
             text = json.dumps(settings).encode()
             tar.addfile(_member(SETTINGS_MEMBER, len(text)), io.BytesIO(text))
-            for name in names:
+            for name in track("pack", names):
                 store.verify_inputs(store.read_case(name))
                 for part in (INPUTS_FILE, CASE_FILE):
                     source = store.case_dir(name) / part
                     with open(source, "rb") as content:
                         tar.addfile(_member(f"{name}/{part}", source.stat().st_size), content)
-                progress.advance(name)
         file.write(runner_process.bundle_bytes(boot))
 
 

@@ -30,7 +30,7 @@ def describe(port: str, framework: str | None, is_sent: bool) -> dict[str, Json]
     entry = backends.resolve(port, framework)
     if entry.options["framework"] == "numpy" and framework is None:
         raise ValueError(f"{port} imports neither PyTorch nor JAX itself; give --framework")
-    local = {"in_lab": entry.factory != backends.RUNNER, "options": dict(entry.options)}
+    local = {"in_lab": entry.in_lab, "options": dict(entry.options)}
     return programs.describe(entry) if is_sent else local
 
 
@@ -56,9 +56,8 @@ def run_on(host: str, access: Access, store: Store, names: Sequence[str], port: 
             connection.greet(port["timeout_s"])
             status = _exchange(connection.wire, host, access, store, names, port)
         if status:
-            hint = f"; --host-python {NEEDS_LAB}" * (
-                "No module named 'lab'" in connection.last_words
-            )
+            lacks_lab = "No module named 'lab'" in connection.last_words
+            hint = f"; --host-python {NEEDS_LAB}" * lacks_lab
             output.note(f"{host}: {connection.trouble or connection.last_words}{hint}".rstrip(": "))
         return status
 

@@ -3,7 +3,7 @@
 import base64
 from pathlib import Path
 
-from lab import backends, output
+from lab import output
 from lab.backends import Entry, user_files
 from npu_runner.store import Json
 
@@ -25,10 +25,5 @@ def describe(entry: Entry) -> dict[str, Json]:
         for path in files:
             name = path.relative_to(main.parent).as_posix()
             sources[name] = base64.b64encode(path.read_bytes()).decode()
-    in_lab = entry.factory != backends.RUNNER
-    return {
-        "name": entry.name,
-        "in_lab": in_lab,
-        "options": dict(entry.options),
-        "sources": sources,
-    }
+    options = dict(entry.options)
+    return {"name": entry.name, "in_lab": entry.in_lab, "options": options, "sources": sources}

@@ -59,9 +59,8 @@ class Section:
     def timed(self) -> dict[str, list[Result]]:
         """The timed runs, fastest first, apart for each kind of timer."""
         groups = collections.defaultdict(list)
-        for result in sorted(
-            (x for x in self.results if x.quartiles_us), key=lambda x: x.row["time_us"]
-        ):
+        timed = [x for x in self.results if x.quartiles_us]
+        for result in sorted(timed, key=lambda x: x.row["time_us"]):
             timer: str = result.row["timer"]
             groups[TIMERS.get(timer, timer)].append(result)
         return dict(groups)
@@ -114,11 +113,8 @@ class Report:
         cases = f"{len(self.sections)} case{'s' * (len(self.sections) != 1)}"
         if failing:
             verb = "has" if failing == 1 else "have"
-            what = (
-                "a run that does not pass"
-                if self.counts.keys() & _DOUBTS
-                else "a mismatch or a failed run"
-            )
+            in_doubt = self.counts.keys() & _DOUBTS
+            what = "a run that does not pass" if in_doubt else "a mismatch or a failed run"
             return f"{failing} of {cases} {verb} {what}"
         if not self.counts["pass"]:
             return "Nothing to compare"

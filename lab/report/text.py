@@ -48,10 +48,8 @@ def render(report: Report) -> str:
 def _model(report: Report) -> list[str]:
     parts, (lines, columns) = [], report.layers.table()
     if report.skipped:
-        parts += [
-            "## Skipped calls",
-            "\n".join(f"- {markdown(x['reason'])}" for x in report.skipped),
-        ]
+        reasons = [f"- {markdown(row['reason'])}" for row in report.skipped]
+        parts += ["## Skipped calls", "\n".join(reasons)]
     parts += ["## Layers"] * bool(lines) + [*map(markdown, report.layers.sentences())]
     return [*parts, markdown_table(lines, columns)] if lines else parts
 
@@ -59,11 +57,8 @@ def _model(report: Report) -> list[str]:
 def _section(section: Section) -> list[str]:
     rows = [display.shown(result.row) for result in section.results]
     columns = {key: text for key, text in display.used_columns(rows).items() if key != "case"}
-    parts = [
-        f"### {markdown(section.name)}",
-        markdown(section.summary),
-        markdown_table(rows, columns),
-    ]
+    table = markdown_table(rows, columns)
+    parts = [f"### {markdown(section.name)}", markdown(section.summary), table]
     for result in section.results:
         if lines := contents.remarks(result):
             parts.append(f"**{markdown(result.row['backend'].strip() or 'case')}**")

@@ -18,6 +18,7 @@ WRONG = 64.0  # the ratio that stands for a wrong index, which has no size
 class Amounts(Wanted):
     """Within `bounds`, which are (low, high), or else exact; and `allowance` more."""
 
+    by_element: bool = True
     bounds: np.ndarray | None = None
     coupled: bool = True  # as in `lean.of_16_bits`
 
@@ -25,9 +26,8 @@ class Amounts(Wanted):
         low, high = (self.values, self.values) if self.bounds is None else self.bounds
         # At least 1 where they differ: float64 cannot tell all 64-bit integers apart.
         apart = np.abs(got.astype(np.float64) - np.clip(got.astype(np.float64), low, high))
-        inside = (
-            (got >= low) & (got <= high) & (got == np.rint(got) if got.dtype.kind in "fV" else True)
-        )
+        is_whole = got == np.rint(got) if got.dtype.kind in "fV" else True
+        inside = (got >= low) & (got <= high) & is_whole
         return np.where(inside, 0.0, np.maximum(np.fmin(apart, np.inf), 1))
 
     def ratios(self, got: np.ndarray) -> np.ndarray:
@@ -129,6 +129,7 @@ def _within_places(got: np.ndarray, seen: np.ndarray) -> np.ndarray:
 class Keyed(Wanted):
     """Indices of the best values of an input."""
 
+    by_element: bool = True
     key: Key
     inputs: dict[str, np.ndarray]
     order: Order
@@ -149,9 +150,8 @@ class Keyed(Wanted):
     def check(self, verdict: Verdict, got: np.ndarray) -> None:
         if verdict.has_shape(self.name, got, self.values):
             indices, best, scores, order = self._selection(got)
-            kinds = selections.check(
-                verdict, f"the indices in {self.name}", indices, best, scores, order
-            )
+            name = f"the indices in {self.name}"
+            kinds = selections.check(verdict, name, indices, best, scores, order)
             if not verdict.ratios:
                 verdict.rows = verdict.rows_judged = len(best)
             verdict.ratios[self.name] = np.inf if selections.fails(kinds, order).any() else 0.0

@@ -43,6 +43,7 @@ class Call:
         return dataclasses.replace(self, expected=expected)
 
 
+@dataclasses.dataclass(frozen=True)
 class Numbers:
     """Holds each element of each result and gradient to what honest rounding causes.
 
@@ -51,7 +52,11 @@ class Numbers:
     cotangents, JAX differentiates it.
     """
 
+    as_stored: bool = False  # the reference takes the stored dtypes, and needs no help
+
     def expect(self, signature: Signature, reference: Reference, arguments: Arguments) -> Arrays:
+        if self.as_stored:
+            return reference(**arguments)
         of = [name for name in signature.cotangents if f"d{name}" in arguments]
         if of and f"d{of[0]}" not in inspect.signature(reference).parameters:
             from lab.verdicts.gradients import with_gradients  # it loads JAX, which few ops need

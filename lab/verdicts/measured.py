@@ -23,9 +23,7 @@ MOST_UNJUDGED = 0.25  # of a result's elements, in a pass that is not blind
 
 def as_expected(described: Arguments) -> dict[str, np.ndarray]:
     """The parameters and tensors from `custom.describe`, as the tensors of a stored reference."""
-    expected = {
-        key: np.array(described[key]) for key in (custom.RTOL, custom.ATOL) if key in described
-    }
+    expected = {x: np.array(described[x]) for x in (custom.RTOL, custom.ATOL) if x in described}
     for key, x in described.items():
         if "." in key and isinstance(x, np.ndarray):
             expected[key.removeprefix(custom.EXPECTED)] = x
@@ -106,33 +104,26 @@ class Rule:
                 continue
             wanted.check(verdict, got)
             if self._is_derived_float(wanted):
-                doubted.append(
-                    self._check_rounding(verdict, wanted, got, len(verdict.problems) == before)
-                )
+                is_close = len(verdict.problems) == before
+                doubted.append(self._check_rounding(verdict, wanted, got, is_close))
             elif isinstance(wanted, integers.Amounts) and verdict.passed and got.size:
                 doubted.append(wanted.doubt(got))
         if verdict.passed:
             blind_to = [*self._blind_to(results, outputs), *filter(None, doubted)]
             verdict.blind_to = list(dict.fromkeys(blind_to))
-            verdict.notes += map(
-                unseen_note, self._facts["unseen"] * (custom.RTOL not in self._expected)
-            )
-        if extra := [name for name in outputs if name not in self._facts["outputs"]]:
-            verdict.notes.append(
-                f"{', '.join(extra)} was not judged: the reference has no such result"
-            )
+            if custom.RTOL not in self._expected:
+                verdict.notes += map(unseen_note, self._facts["unseen"])
+        if extra := ", ".join(name for name in outputs if name not in self._facts["outputs"]):
+            verdict.notes.append(f"{extra} was not judged: the reference has no such result")
         return verdict
 
     def _is_derived_float(self, wanted: Wanted) -> bool:
         return wanted.values.dtype.kind == "f" and wanted.rtol is None and wanted.values.size > 0
 
     def _excused(self, wanted: Wanted, got: np.ndarray) -> tuple[Wanted, str] | None:
-        is_16_bit = (
-            self._is_derived_float(wanted)
-            and wanted.dtype == self._coarsest == got.dtype.name
-            and got.itemsize == 2
-        )
-        if not is_16_bit or got.shape != wanted.values.shape or wanted.passes(got):
+        is_16_bit = wanted.dtype == self._coarsest == got.dtype.name and got.itemsize == 2
+        is_alike = self._is_derived_float(wanted) and got.shape == wanted.values.shape
+        if not (is_16_bit and is_alike) or wanted.passes(got):
             return None
         return doubts.of_failure(wanted, got, self._floats)
 
@@ -142,35 +133,23 @@ class Rule:
             dtype = self._dtype(name, got.dtype)
             # A kernel that returns a dtype may compute in it, unless that is only a cast.
             is_own = eps_of(dtype) > eps_of(self._finest) and not self._is_cast(dtype)
-            return by_element(
-                name, expected, dtype, eps_of(dtype) * magnitude(values) if is_own else 0.0
-            )
+            more = eps_of(dtype) * magnitude(values) if is_own else 0.0
+            return by_element(name, expected, dtype, more)
         exact = (name, values, np.zeros(values.shape), values.dtype)
         if key := self._facts["keys"].get(name):
-            return integers.Keyed(
-                *exact, by_element=True, key=Key(**key), inputs=self._inputs, order=self._order
-            )
+            return integers.Keyed(*exact, key=Key(**key), inputs=self._inputs, order=self._order)
         if (seen := expected.get(custom.SEEN + name)) is not None:
-            return integers.Choices(*exact, by_element=True, seen=seen)
+            return integers.Choices(*exact, seen=seen)
         if custom.ATOL in expected:
-            return integers.Amounts(
-                name, values, expected[custom.ATOL], values.dtype, 0.0, by_element=True
-            )
+            return integers.Amounts(name, values, expected[custom.ATOL], values.dtype, 0.0)
         bounds, slack = expected.get(custom.BOUNDS + name), np.zeros(values.shape)
         if bounds is not None and values.itemsize <= 2:
             # It is quantised: a kernel may round the scale, and the sum with a zero point.
             step, middle = eps_of(self._coarsest), abs(np.median(values))
             zero_point = middle if middle > values.std() else 0.0
             slack = np.maximum(2 * step * magnitude(values) // 1, step * zero_point > 1 / 64)
-        return integers.Amounts(
-            name,
-            values,
-            slack,
-            values.dtype,
-            by_element=True,
-            bounds=bounds,
-            coupled=name in self._facts["coupled"],
-        )
+        coupled = name in self._facts["coupled"]
+        return integers.Amounts(name, values, slack, values.dtype, bounds=bounds, coupled=coupled)
 
     def _dtype(self, name: str, got: np.dtype) -> str:
         """The dtype whose ulp a result is allowed: the reference's own, or else an input's.
@@ -246,10 +225,8 @@ class Rule:
         limit = wanted.allowance.flat[at]
         shown = error_ratios(values, right, limit, wanted.dtype, wanted.rtol)[0] > SURE_TO_SHOW
         if any(is_cut) and wanted.rtol is None and eps_of(got.dtype):
-            ratios, _ = error_ratios(
-                values, right, 64 * _used(wanted, got) * limit, got.dtype, None
-            )
-            shown[is_cut] |= ratios[is_cut] > 1
+            needed = 64 * _used(wanted, got) * limit
+            shown[is_cut] |= error_ratios(values, right, needed, got.dtype, None)[0][is_cut] > 1
         return shown.any(axis=1)
 
     def _shortcuts(self, wanted: Wanted, got: np.ndarray) -> Iterator[str]:

@@ -1,5 +1,3 @@
-import csv
-import io
 import json
 import subprocess
 import sys
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from lab import cli, devices, output, sweep
+from lab.compare.files import csv_cell
 from npu_runner.store import Store
 from tests.lab.workbench import kernel, oplab
 
@@ -123,7 +122,7 @@ def test_a_cell_stays_text_in_every_format(text):
     assert {part.type for cell in cells for part in cell} <= {"text"}
     assert ["".join(part.content for part in cell) for cell in cells] == [visible, "end"]
     assert len(output.text_table(rows).splitlines()) == 3 and visible in output.text_table(rows)
-    ((first, second),) = csv.reader(io.StringIO(output.csv_line(rows[0].values())))
+    first, second = map(csv_cell, rows[0].values())
     assert not first.lstrip().startswith("=") and first.endswith(output.printable(text))
     assert second == "end" and json.loads(json.dumps(output.plain(rows))) == rows
 

@@ -144,10 +144,11 @@ def test_a_large_case_is_sampled_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("lab.ops.attention.sizing.MOST_SCORES", 100)
     monkeypatch.setattr("lab.ops.attention.sizing.SAMPLED_SCORES", 100)
     store = store_of(tmp_path, small(q_len=200, causal=True, layout="BNSD"))
-    wanted = expected.load(store, store.read_case("small"))
+    case = store.read_case("small")
+    wanted = expected.load(store, case, store.read_inputs(case))
     stored = store.read_outputs(store.read_case("small"), store.read_run("small", "reference"))
     assert stored["out"].shape == (32, 16)
-    np.testing.assert_equal(expected.load(store, store.read_case("small")), wanted)
+    np.testing.assert_equal(expected.load(store, case, store.read_inputs(case)), wanted)
     unsampled = min(set(range(200)) - set(stored["rows.out"].tolist()))
     put_run(store, "small", "good")
     for backend, at, value in (("wrong", (0, 1, 199, 3), 9), ("nan", (0, 0, unsampled, 0), np.nan)):

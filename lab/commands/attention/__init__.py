@@ -79,8 +79,10 @@ def _print_precision(store: Store, case: Case, rows: Sequence[Row], verbose: boo
         only_rounding = row["ok"] and row["ascend_rule_too_strict"]
         failures: Iterable[Row] = () if only_rounding else row["first_failures"]
         if verbose:
-            wanted, dtype = expected.load(store, case), np.dtype(case.tensors["q"]["dtype"])
-            parts = ascend_rule.errors(got, wanted["out"], dtype, wanted["allowance.out"])
+            wanted = expected.load(store, case, inputs := store.read_inputs(case))
+            parts = ascend_rule.errors(
+                got, wanted["out"], inputs["q"].dtype, wanted["allowance.out"]
+            )
             failures = (part.element(at) for part in parts for at in part.fails.nonzero()[0])
         for failure in failures:
             print(display.failure_line(failure))
@@ -94,9 +96,10 @@ def _dump(
     order = ["ascend", *map(backends.stored_name, named)]
     ranked = sorted(rows, key=lambda row: [*order, row["backend"]].index(row["backend"]))
     for row, got in _outputs(store, case, ranked):
-        wanted = expected.load(store, case)["out"]
-        example_dumps.write(folder, case, store.read_inputs(case), got, wanted, mask_mode)
-        written = ", ".join(str(folder / name) for name in example_dumps.file_names(case.name))
+        wanted = expected.load(store, case, inputs := store.read_inputs(case))["out"]
+        written = ", ".join(
+            map(str, example_dumps.write(folder, case, inputs, got, wanted, mask_mode))
+        )
         output.note(f"Wrote the output of {row['backend']} on {row['device']}: {written}")
         return
     output.note("oplab: no dump was written, since no backend gave an output")

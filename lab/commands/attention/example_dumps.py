@@ -1,7 +1,5 @@
 """The dump files of Huawei's example program: writing ours, and taking one from a real card."""
 
-import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,6 +8,7 @@ import numpy as np
 from lab import cases, reference
 from lab.intake.dumps import read_dump
 from lab.verdicts import ascend_rule
+from lab.verdicts.findings import Tensors
 from npu_runner.core.files import Replacement
 from npu_runner.core.signature import Arguments
 from npu_runner.ops.attention.call import AttentionCall
@@ -22,27 +21,16 @@ SAME_INPUTS_RTOL, SAME_INPUTS_SHARE_OF_V = 2.0**-10, 1e-4
 _PROGRAM_PARAMS = {"layout", "layout_kv", "causal", "window", "return_lse", "deterministic"}
 
 
-def file_names(name: str) -> list[str]:
-    return [
-        f"{prefix}{name}.txt" for prefix in (OUTPUT_PREFIX, REFERENCE_PREFIX, COMPARISON_PREFIX)
-    ]
-
-
 def write(
-    folder: Path,
-    case: Case,
-    inputs: Mapping[str, np.ndarray],
-    got: np.ndarray,
-    wanted: np.ndarray,
-    mask_mode: int,
-) -> None:
+    folder: Path, case: Case, inputs: Tensors, got: np.ndarray, wanted: np.ndarray, mask_mode: int
+) -> list[Path]:
     """Writes batch 0 of a backend's output and of the reference's, and their comparison."""
     call = AttentionCall(cases.keywords(case, inputs))
     rows = call.but(seqused_q=None).place("out")
     got, wanted = (rows.head(x, 0, slice(None)).swapaxes(0, 1) for x in (got, wanted))
     dtype, report = inputs["q"].dtype, ascend_rule.judge(got, wanted, inputs["q"].dtype)
     header = f"# shape=[1,{','.join(map(str, got.shape))}]  case={case.name}  elems={got.size}\n"
-    names = file_names(case.name)
+    names = [f"{x}{case.name}.txt" for x in (OUTPUT_PREFIX, REFERENCE_PREFIX, COMPARISON_PREFIX)]
     with (
         Replacement(folder) as files,
         files.open(names[0]) as ours,
@@ -61,13 +49,10 @@ def write(
         for part in ascend_rule.errors(got, wanted, dtype):
             _write_lines(ours, "%.8f\n", part.got)
             _write_lines(theirs, "%.8f\n", part.expected)
-            _write_lines(
-                both,
-                "%d %.8f %.8f %.8f %.8f %s\n",
-                part.index,
-                *(part.got, part.expected, part.absolute, part.relative),
-                np.where(part.fails, "FAIL", "PASS"),
-            )
+            figures = part.index, part.got, part.expected, part.absolute, part.relative
+            results = np.where(part.fails, "FAIL", "PASS")
+            _write_lines(both, "%d %.8f %.8f %.8f %.8f %s\n", *figures, results)
+    return [folder / name for name in names]
 
 
 def _write_lines(file: BinaryIO, form: str, *columns: np.ndarray) -> None:
@@ -93,10 +78,10 @@ def take(path: Path, recipe: cases.Recipe) -> tuple[cases.Recipe, Run, dict[str,
         note = f"the regenerated inputs reproduce {beside.name}"
     params = recipe.params | {"return_lse": False}
     first = cases.from_tensors(recipe.name, "attention", inputs, params, recipe.source)
-    run = Run(BACKEND, "ok", device=f"the device that wrote {path.name}", notes=[note])
+    device = f"the device that wrote {path.name}"
+    run = Run(BACKEND, "ok", device=device, op_called="read from a dump", notes=[note])
     with np.errstate(over="ignore"):
-        outputs = {"out": values.astype(inputs["q"].dtype)}
-    return first, dataclasses.replace(run, op_called="read from a dump"), outputs
+        return first, run, {"out": values.astype(inputs["q"].dtype)}
 
 
 def _read(path: Path, shape: tuple[int, ...]) -> np.ndarray:

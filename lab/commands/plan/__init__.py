@@ -68,9 +68,8 @@ def command(
 
 
 def _undrawn(tensor: Any) -> Any:
-    return (
-        jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) if isinstance(tensor, Random) else tensor
-    )
+    is_drawn = not isinstance(tensor, Random)
+    return tensor if is_drawn else jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
 
 
 def _stored_case(path: Path) -> tuple[Store, Case]:

@@ -17,11 +17,8 @@ type Row = dict[str, Any]
 
 
 def our_rows(plan: Plan) -> list[Row]:
-    work_tiles_by_sm = plan.work_tiles_by_sm()
-    blocks = [
-        sum(int(item.n_block_max - item.n_block_min) for item in items)
-        for items in work_tiles_by_sm
-    ]
+    by_sm = plan.work_tiles_by_sm()
+    blocks = [sum(int(x.n_block_max - x.n_block_min) for x in items) for items in by_sm]
     cores = [
         {
             "kind": "core",
@@ -33,10 +30,10 @@ def our_rows(plan: Plan) -> list[Row]:
                 for item in items
             ],
         }
-        for core, items in enumerate(work_tiles_by_sm)
+        for core, items in enumerate(by_sm)
         if items
     ]
-    owner = {int(item.slot): core for core, items in enumerate(work_tiles_by_sm) for item in items}
+    owner = {int(item.slot): core for core, items in enumerate(by_sm) for item in items}
     merges = [
         {"kind": "merge", **_tile(item), "parts": len(slots), "cores": [owner[s] for s in slots]}
         for item, slots in plan.merged_tiles()

@@ -8,6 +8,7 @@ import functools
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lab._math import cdiv
 from lab.ops.attention import faults
@@ -163,18 +164,14 @@ def _shows(
     head: Head, solved: Arrays, rows: np.ndarray, out: np.ndarray, lse: np.ndarray
 ) -> np.ndarray:
     """(2, rows): whether these results are sure to fail by `out`, and by `out` or the LSE."""
-    by_out, by_lse = (
-        error_ratios(
-            got.reshape(len(rows), -1),
-            solved[name][rows].reshape(len(rows), -1),
-            solved[f"allowance.{name}"][rows, None],
-            dtype,
-            None,
-        )[0].max(axis=1, initial=0.0)
-        > SURE_TO_SHOW
-        for name, got, dtype in (("out", out, head.constants.precision.dtype), ("lse", lse, "f4"))
-    )
-    return np.array([by_out, by_out | by_lse])
+
+    def fails(name: str, got: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        got, wanted = (x.reshape(len(rows), -1) for x in (got, solved[name][rows]))
+        ratios, _ = error_ratios(got, wanted, solved[f"allowance.{name}"][rows, None], dtype, None)
+        return (ratios > SURE_TO_SHOW).any(axis=1)
+
+    by_out = fails("out", out, head.constants.precision.dtype)
+    return np.array([by_out, by_out | fails("lse", lse, np.float32)])
 
 
 def _has_unseen_block(head: Head, solved: Arrays, lse_is_enough: bool) -> np.ndarray:
@@ -208,10 +205,8 @@ def _blocks_shown(
 ) -> np.ndarray:
     """(2, blocks): whether the loss of each block shows, in the row where it weighs most."""
     own = part.keys_of(rows, keys)
-    softmax, padding = (
-        part.softmax(rows, keys, own),
-        (keys.start % KEY_BLOCK, -keys.stop % KEY_BLOCK),
-    )
+    softmax = part.softmax(rows, keys, own)
+    padding = keys.start % KEY_BLOCK, -keys.stop % KEY_BLOCK
 
     def by_block(per_score: np.ndarray) -> np.ndarray:
         return np.pad(per_score, ((0, 0), padding)).reshape(len(chosen), -1, KEY_BLOCK)
@@ -220,9 +215,8 @@ def _blocks_shown(
     p = by_block(softmax.p)
     kept = p if softmax.dropout is None else by_block(softmax.dropped(softmax.p))
     shares, block = p.sum(axis=2), np.arange(p.shape[1])
-    telling = (
-        shares * ~head.unjudged[chosen, None] / (solved["allowance.out"][chosen, None] + 1e-300)
-    )
+    allowed = solved["allowance.out"][chosen, None] + 1e-300
+    telling = shares * ~head.unjudged[chosen, None] / allowed
     best = np.nan_to_num(telling).argmax(axis=0)
     lost = (kept[best, block, None] @ v.reshape(len(block), KEY_BLOCK, -1))[:, 0]
     out, rest = solved["out"][chosen[best]] - lost, 1 - shares[best, block]

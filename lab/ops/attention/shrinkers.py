@@ -96,9 +96,7 @@ def fewer_tokens(call: AttentionCall) -> Calls:
 
 def fewer_options(call: AttentionCall) -> Calls:
     for name in (*ATTENTION.names("cotangent", "option", "hint"), "indices", "k_rope"):
-        kept = name in ("return_lse", "segment_ids_kv", "dropout_mask") or name.startswith(
-            "max_seqlen"
-        )
+        kept = name.startswith(("return_lse", "segment_ids_kv", "dropout_mask", "max_seqlen"))
         kept |= bool(call["latent"]) and name in ("scale", "v_scale")
         if call[name] is not None and call[name] is not False and not kept:
             yield call.without(name)
@@ -149,9 +147,7 @@ def smaller_head_dim(call: AttentionCall) -> Calls:
         return
     for dim in (MIN_HEAD_DIM, 2 * MIN_HEAD_DIM, 4 * MIN_HEAD_DIM):
         if dim < call.head_dim:
-            names = [
-                name for name in call.tensors if "D" in call.axes(name) and np.ndim(call[name])
-            ]
+            names = [x for x in call.tensors if "D" in call.axes(x) and np.ndim(call[x])]
             changes = {name: call[name][..., :dim] for name in names}
             if (blocks := _blocks(call)) > 1:
                 changes["k_scale"] = call["k_scale"][..., : cdiv(dim * blocks, call.head_dim)]
@@ -197,27 +193,18 @@ def _padded(call: AttentionCall) -> AttentionCall:
                 else call.rows(name, tensor, b, slice(None))[..., dims]
                 for b in range(call.batch)
             ]
-            array = np.zeros(
-                (call.batch, max(1, *map(len, rows)), *rows[0].shape[1:]), rows[0].dtype
-            )
+            shape = call.batch, max(1, *map(len, rows)), *rows[0].shape[1:]
+            array = np.zeros(shape, rows[0].dtype)
             for padded, real in zip(array, rows, strict=True):
                 padded[: len(real)] = real
             changes[name] = array.swapaxes(1, 2) if layout == "BNSD" or name == "dlse" else array
     return call.but(**changes)
 
 
-def _on_arguments(shrink: Callable[[AttentionCall], Calls]) -> Shrinker:
+def _stored(shrink: Callable[[AttentionCall], Calls]) -> Shrinker:
     return lambda arguments: (smaller.stored() for smaller in shrink(AttentionCall(arguments)))
 
 
-_SHRINKERS = (
-    fewer_sequences,
-    fewer_heads,
-    fewer_options,
-    fewer_tokens,
-    shorter_lists,
-    narrower_window,
-    fewer_pages,
-    smaller_head_dim,
-)
-SHRINKERS = tuple(map(_on_arguments, _SHRINKERS))
+_FIRST = fewer_sequences, fewer_heads, fewer_options, fewer_tokens
+_FINER = shorter_lists, narrower_window, fewer_pages, smaller_head_dim
+SHRINKERS = tuple(map(_stored, (*_FIRST, *_FINER)))

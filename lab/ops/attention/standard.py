@@ -10,10 +10,7 @@ _BF16_CAUSAL = {"dtype": "bfloat16", "causal": True}
 # Name -> (B, Nq, Nkv, Sq, Skv, D), and the other arguments.
 ATTENTION: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     # The call that Huawei's example program makes with no flags.
-    "default": (
-        (1, 19, 19, 640, 1024, 128),
-        {"layout": "BNSD", "seed": 42},
-    ),
+    "default": ((1, 19, 19, 640, 1024, 128), {"layout": "BNSD", "seed": 42}),
     "small-causal": ((4, 16, 4, 256, 256, 128), {"causal": True}),
     "small-decode": ((1, 8, 2, 1, 512, 128), {}),
     "causal-4k": ((1, 16, 16, 4096, 4096, 128), _BF16_CAUSAL),

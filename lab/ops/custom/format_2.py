@@ -16,6 +16,7 @@ from npu_runner.ops.custom import case as custom
 from npu_runner.ops.custom.allowance import EPS
 from npu_runner.ops.custom.integers import keys_of
 from npu_runner.ops.custom.trials import gap, magnitude
+from npu_runner.signoff.cases import is_float
 
 ADVICE = "add the case again with --replace"
 
@@ -27,9 +28,8 @@ def upgraded(stored: Arguments) -> Arguments:
         if x.dtype.kind == "f":
             continue
         if key := next(keys_of(x, inputs), None):
-            keys[name] = vars(key) | {
-                "rounding": EPS[stored[custom.PRECISION]] * _is_float(inputs[key.input])
-            }
+            rounding = EPS[stored[custom.PRECISION]] * is_float(inputs[key.input])
+            keys[name] = vars(key) | {"rounding": rounding}
         elif (allowance := stored.get(custom.ALLOWANCE + name, np.zeros(()))).any():
             bounds[custom.BOUNDS + name] = np.stack([x - allowance, x + allowance])
     coupled = list(custom.outputs(stored))
@@ -55,7 +55,7 @@ def _has_whole_data(stored: Arguments) -> bool:
 def _is_close(outputs: Tensors, stored: Arguments) -> bool:
     share = max(2.0**-10, 2 * EPS[stored[custom.PRECISION]])
     for name, x in _results(stored).items():
-        if not _is_float(x) or name not in outputs or outputs[name].shape != x.shape:
+        if not is_float(x) or name not in outputs or outputs[name].shape != x.shape:
             return False
         if (gap(outputs[name].astype(np.float64), x) > share * magnitude(x).max(initial=0)).any():
             return False
@@ -67,13 +67,13 @@ def _untried(stored: Arguments) -> Iterator[str]:
     floats, errors = [], []
     for name, y in _results(stored).items():
         allowance = stored[custom.ALLOWANCE + name]
-        if _is_float(y) and y.size:
+        if is_float(y) and y.size:
             floats.append(y)
             errors.append(np.median(allowance))
         elif y.itemsize > 1 and allowance.any() and not any(keys_of(y, inputs)):
             yield f"a wrong index in {name} near a tie"
     for name, x in inputs.items():
-        if not (floats and x.size and _is_float(x)):
+        if not (floats and x.size and is_float(x)):
             continue
         if x.size > 1 and x.itemsize > 2 and step > EPS["float32"]:
             yield f"rounding {name} to {stored[custom.PRECISION]}"
@@ -83,10 +83,6 @@ def _untried(stored: Arguments) -> Iterator[str]:
         summed = [size for size in x.shape if all(size not in y.shape for y in floats)]
         if math.prod(summed) * step > 1 / 4:
             yield f"{name} shifted or cut short"
-
-
-def _is_float(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name
 
 
 def _inputs(stored: Arguments) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ from lab.ops.custom import format_2
 from lab.ops.op import Op, Shapes
 from lab.verdicts import measured
 from lab.verdicts.findings import Tensors
-from lab.verdicts.judges import Call
+from lab.verdicts.judges import Call, Numbers
 from lab.verdicts.verdict import Verdict
 from npu_runner.core.signature import Arguments, Signature, tensor
 from npu_runner.ops.custom import BLIND_TO, CUSTOM, MEASURED
@@ -35,9 +35,6 @@ class Custom(Op):
     def asked_for(self, arguments: Arguments) -> list[str]:
         return list(custom.outputs(arguments))
 
-    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
-        return self.reference(**arguments)
-
     def verdict(self, outputs: Tensors, call: Call) -> Verdict:
         verdict = super().verdict(outputs, call)
         if MEASURED not in call.arguments and custom.RTOL not in call.expected:
@@ -58,4 +55,4 @@ class Custom(Op):
         return {key.removeprefix("op."): params[key] for key in kept}
 
 
-OP = Custom(CUSTOM, _stored_results)
+OP = Custom(CUSTOM, _stored_results, judge=Numbers(as_stored=True))

@@ -39,9 +39,8 @@ def _of_state(given: Arguments) -> Iterator[Fault]:
     if np.count_nonzero(lengths) > 1:
         what = "a sequence starts from the last state of the one before"
         fix = "start each sequence from its own initial state, or from zeros"
-        yield Fault(
-            "state-leaks", what, fix, {"leaks": True}, "a state that leaks across sequences"
-        )
+        blind_to = "a state that leaks across sequences"
+        yield Fault("state-leaks", what, fix, {"leaks": True}, blind_to)
     first, indices = given.get("initial_state"), given.get("state_indices")
     if first is not None and indices is None:
         what, fix = "initial_state is ignored", "load it before the first token"
@@ -66,20 +65,15 @@ def _of_state(given: Arguments) -> Iterator[Fault]:
 
 def _of_step(given: Arguments) -> Iterator[Fault]:
     fix = "decay the state, subtract what it recalls for k from v, write that, then read with q"
-    for name, what, order, blind_to in (
-        ("decay-after-update", "the decay follows the update", "recall write decay out", True),
-        ("decay-after-update", "the decay follows the output", "recall write out decay", True),
-        (
-            "decay-after-update",
-            "k recalls from the undecayed state",
-            "recall decay write out",
-            True,
-        ),
-        ("output-before-update", "a token does not see itself", "decay out recall write", False),
-        ("no-delta", "v is written as it is", "decay write out", False),
+    for name, what, order in (
+        ("decay-after-update", "the decay follows the update", "recall write decay out"),
+        ("decay-after-update", "the decay follows the output", "recall write out decay"),
+        ("decay-after-update", "k recalls from the undecayed state", "recall decay write out"),
+        ("output-before-update", "a token does not see itself", "decay out recall write"),
+        ("no-delta", "v is written as it is", "decay write out"),
     ):
-        changes = {"order": tuple(order.split())}
-        yield Fault(name, what, fix, changes, "a decay after the update" * blind_to)
+        blind_to = "a decay after the update" * (name == "decay-after-update")
+        yield Fault(name, what, fix, {"order": tuple(order.split())}, blind_to)
     g, sizes = given["g"].astype(np.float32), DELTA_RULE.sizes(given)
     fault = partial(Fault, "wrong-decay", fix="multiply row i of the state by exp(g[i])")
     yield fault("there is no decay", changes={"g": np.zeros_like(g)}, blind_to="the decay")

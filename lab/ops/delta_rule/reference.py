@@ -116,9 +116,8 @@ class Recurrence:
             state.value = np.zeros_like(state.value)
         for step in mistakes.order:
             if step == "decay":
-                state.decay(
-                    tokens.g[t, :, None] if mistakes.decays_values else tokens.g[t, ..., None]
-                )
+                g = tokens.g[t]
+                state.decay(g[:, None] if mistakes.decays_values else g[..., None])
             elif step == "recall":
                 error = state.blurred(error) - state.recall(tokens.k[t])
             elif step == "write":

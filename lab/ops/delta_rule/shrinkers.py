@@ -58,9 +58,8 @@ def _laid_out(padded: Arguments) -> Arguments:
 
 def _shorter(axis: str, stored: Arguments) -> Iterator[Arguments]:
     if stored["v"].size:
-        yield from map(
-            _laid_out, shrinkers.shorter(_padded_signature(stored), axis, _padded(stored))
-        )
+        signature = _padded_signature(stored)
+        yield from map(_laid_out, shrinkers.shorter(signature, axis, _padded(stored)))
 
 
 _FIRST, *_OTHERS = (functools.partial(_shorter, x) for x in ("B", "Nk", "G", "S", "P", "Dv", "Dk"))

@@ -7,19 +7,8 @@ import jax
 import pallas_fa
 
 
-def grouped_matmul(
-    x: jax.Array,
-    w: jax.Array,
-    group_sizes: jax.Array,
-    *,
-    x_scale: jax.Array | None = None,
-    w_scale: Any = None,
-    out_dtype: str | None = None,
-    backend: str,
-    interpret: bool,
-) -> jax.Array:
-    w_scale = w_scale.astype("float32") if out_dtype else w_scale
-    out = pallas_fa.grouped_matmul(
-        x, w, group_sizes, x_scale=x_scale, w_scale=w_scale, backend=backend, interpret=interpret
-    )
+def grouped_matmul(out_dtype: str | None = None, **given: Any) -> jax.Array:
+    if out_dtype and "w_scale" in given:
+        given["w_scale"] = given["w_scale"].astype("float32")
+    out = pallas_fa.grouped_matmul(**given)
     return out.astype(out_dtype or out.dtype)

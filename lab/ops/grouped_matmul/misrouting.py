@@ -15,11 +15,8 @@ from npu_runner.core.signature import Arguments
 
 TILES = (8, 16, 32, 64, 128, 256)
 LOST = -1
-_boundary = partial(
-    Fault,
-    "group-boundary",
-    fix="group e is the rows from sum(sizes[:e]) to before sum(sizes[:e+1])",
-)
+_BOUNDS = "group e is the rows from sum(sizes[:e]) to before sum(sizes[:e+1])"
+_boundary = partial(Fault, "group-boundary", fix=_BOUNDS)
 lost_tile = partial(Fault, "lost-tile", fix="round the count of tiles up, and mask the last one")
 _wrong_expert = partial(Fault, "wrong-expert", fix="check the sort, its inverse and the offsets")
 

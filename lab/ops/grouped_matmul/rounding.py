@@ -68,10 +68,8 @@ def _repeats(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     sides = left[:8].T, right[:, :8]
     real, imaginary = (x @ np.cos(np.arange(x.shape[1]) + 1.0) for x in sides)
     fingerprints = (real + 1j * imaginary).astype(np.complex64)
-    _, which, counts = np.unique(
-        fingerprints, return_inverse=True, return_counts=True, equal_nan=False
-    )
-    return counts[which]
+    found = np.unique_all(fingerprints)  # each NaN apart
+    return found.counts[found.inverse_indices]
 
 
 def times_weights(

@@ -22,13 +22,14 @@ FIRST_ROWS = 2
 MOST_PRODUCTS = 10**11  # of running every expert on the wrong rows
 MOST_KEPT = 2**25  # elements of what that gives
 _UNWRITTEN = Cause("padding-unwritten", "rows that no expert takes are not 0", "write zeros there")
+_JUDGE = Judge(as_stored=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Routed(Op):
     """Its second input holds a matrix for each expert. Its reference takes `indices`."""
 
-    judge: Numbers = dataclasses.field(default_factory=Judge)
+    judge: Numbers = _JUDGE
 
     by_row: ClassVar[tuple[str, ...]]  # the arguments that have a row for each of x's
     most_for_pairs = 2**22  # and for faults of the backward pass
@@ -55,9 +56,6 @@ class Routed(Op):
             nbytes, size = sum(x.nbytes for x in weights), sum(x.size for x in weights)
             room.require_memory(self.name, nbytes, 3 * size)
         return shapes
-
-    def _results(self, arguments: Arguments) -> dict[str, np.ndarray]:
-        return self.reference(**arguments)
 
     def _shows(self, call: Call, faulty: Arguments) -> bool:
         given = self._routed(call.arguments)
@@ -121,10 +119,7 @@ class Routed(Op):
         """The result is right, so a fault is in the backward pass, and perhaps in one kernel."""
 
         def errors(faulty: Arguments) -> dict[str, float]:
-            results = self.reference(**faulty)
-            ratios = self.judge.error_ratios(wrong, dataclasses.replace(call, expected=results))
-            is_free = any((np.isnan(results[n]) > np.isnan(call.expected[n])).any() for n in wrong)
-            return {name: np.inf if is_free else float(x.max()) for name, x in ratios.items()}
+            return self._errors(wrong, call, self.reference(**faulty))
 
         given = self._routed(call.arguments)
         faults.explain(self._listed(given), given, errors, found)

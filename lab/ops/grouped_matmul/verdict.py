@@ -23,9 +23,8 @@ class Judge(Numbers):
     def verdict(self, outputs: Tensors, call: Call) -> Verdict:
         verdict = super().verdict(outputs, call)
         for name in _large(outputs, call):
-            worst = np.array(
-                [self._of_expert(name, e, outputs, call).max() for e in range(len(outputs[name]))]
-            )
+            experts = range(len(outputs[name]))
+            worst = np.array([self._of_expert(name, e, outputs, call).max() for e in experts])
             verdict.ratios[name] = float(worst.max())
             if (wrong := np.flatnonzero(worst > 1)).size:
                 which = among("expert", wrong, len(worst))
@@ -43,10 +42,9 @@ class Judge(Numbers):
         return ratios
 
     def explain(self, outputs: Tensors, call: Call) -> Explanation:
-        found, large = super().explain(outputs, call), _large(outputs, call)
-        found.unexplained += [
-            x for x in large if any(y.startswith(f"{x} ") for y in found.problems)
-        ]
+        found = super().explain(outputs, call)
+        wrong = {problem.split()[0] for problem in found.problems}
+        found.unexplained += [name for name in _large(outputs, call) if name in wrong]
         return found
 
     def _of_expert(self, name: str, expert: int, outputs: Tensors, call: Call) -> np.ndarray:
@@ -56,7 +54,5 @@ class Judge(Numbers):
 
 
 def _large(outputs: Tensors, call: Call) -> list[str]:
-    shaped = (
-        n for n, x in outputs.items() if n in call.expected and x.shape == call.expected[n].shape
-    )
-    return [n for n in shaped if outputs[n].ndim == 3 and outputs[n].size > MOST_AT_ONCE]
+    large = [name for name, x in outputs.items() if x.ndim == 3 and x.size > MOST_AT_ONCE]
+    return [name for name in large if outputs[name].shape == np.shape(call.expected.get(name, ()))]

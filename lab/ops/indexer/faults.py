@@ -43,10 +43,9 @@ def _of_mask(given: Arguments) -> Iterator[Fault]:
     blind_to = "the causal mask" * any((x.visible < len(x.keys)).any() for x in rows)
     yield fault("causal-ignored", "no key is hidden", changes={"causal": False}, blind_to=blind_to)
     yield fault("causal-top-left", "query i is at position i", changes={"q_offset": 0})
-    for shift, what in ((1, "one position too far"), (-1, "one position too little")):
-        yield fault(
-            "causal-off-by-one", f"a query sees {what}", changes={"q_offset": offsets + shift}
-        )
+    for shift, how in ((1, "far"), (-1, "little")):
+        what = f"a query sees one position too {how}"
+        yield fault("causal-off-by-one", what, changes={"q_offset": offsets + shift})
     if ratio > 1:
         early = {"q_offset": offsets + ratio - 1}
         yield fault("ratio-rounded-up", "a key is seen before its group ends", changes=early)

@@ -49,9 +49,6 @@ class ModuleCall(Op):
     def asked_for(self, arguments: Arguments) -> list[str]:
         return []  # a port need not have every value; the verdict says which it must
 
-    def expect(self, arguments: Arguments, sample_rows: int | None) -> dict[str, np.ndarray]:
-        return self.reference(**arguments)
-
     def work(self, arguments: Arguments, grad: bool) -> tuple[None, float]:
         return None, 0.0
 
@@ -59,4 +56,4 @@ class ModuleCall(Op):
         return {}
 
 
-OP = ModuleCall(MODULE, _stored_values, judge=_Judge())
+OP = ModuleCall(MODULE, _stored_values, judge=_Judge(as_stored=True))

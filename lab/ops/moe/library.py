@@ -1,7 +1,6 @@
 """The library's call, with the function that a case's activation names."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import pallas_fa
-from npu_runner.ops.moe import ACTIVATION, MOE
+from lab.ops.moe.activation import Activation
+from npu_runner.ops.moe import ACTIVATION
 
 _CURVES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.sigmoid,
@@ -19,35 +19,20 @@ _CURVES: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 @functools.cache  # the library compiles again for each new function
-def _named(
-    name: str,
-    alpha: float,
-    limit: float | None,
-    up_bias: float,
-    gate_softcap: float | None,
-    up_softcap: float | None,
-) -> Callable[[jax.Array, jax.Array], jax.Array]:
+def _named(form: Activation) -> Callable[[jax.Array, jax.Array], jax.Array]:
     def activation(gate: jax.Array, up: jax.Array) -> jax.Array:
-        if limit is not None:
+        if (limit := form.swiglu_limit) is not None:
             gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-        curve = _CURVES[name](alpha * gate)
+        curve = _CURVES[form.activation](form.swiglu_alpha * gate)
         gate, up = (
             x if cap is None else cap * jnp.tanh(x / cap)
-            for x, cap in ((gate, gate_softcap), (up, up_softcap))
+            for x, cap in ((gate, form.gate_softcap), (up, form.up_softcap))
         )
-        return gate * curve * (up + up_bias)
+        return gate * curve * (up + form.up_bias)
 
     return activation
 
 
-def moe(**given: Any) -> jax.Array:
-    given.pop("w8a8", None)
-    form = [given.pop(row.name, row.default) for row in ACTIVATION]
-    is_default = form == [row.default for row in ACTIVATION]
-    return pallas_fa.moe(**given, activation=None if is_default else _named(*form))
-
-
-# A backend refuses a case with an argument that is not listed here.
-moe.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in MOE.options]
-)
+def moe(w8a8: bool = False, **given: Any) -> jax.Array:
+    form = Activation(**{row.name: given.pop(row.name) for row in ACTIVATION if row.name in given})
+    return pallas_fa.moe(**given, activation=None if form == Activation() else _named(form))

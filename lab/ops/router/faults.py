@@ -54,9 +54,8 @@ def of_choice(right: Model, ordered: bool = True) -> Iterator[Fault]:
         yield fault("bias-subtracted", "the bias is subtracted", changes={"bias": -right.bias})
     if right.top_groups < right.n_groups:
         ways = {"top2": "its best two experts", "max": "its best expert", "sum": "all its experts"}
-        fix = (
-            f"choose within {right.top_groups} groups, each scored by {ways.pop(right.group_score)}"
-        )
+        right_way = ways.pop(right.group_score)
+        fix = f"choose within {right.top_groups} groups, each scored by {right_way}"
         blind_to = "groups" * (matters and right.n_groups < right.experts)
         every = {"top_groups": right.n_groups}
         yield Fault("groups-ignored", "the groups are ignored", fix, every, blind_to)
@@ -66,11 +65,10 @@ def of_choice(right: Model, ordered: bool = True) -> Iterator[Fault]:
     yield from _of_both_stages(right)
     halves = map(np.dtype, (np.float16, ml_dtypes.bfloat16))
     for dtype in sorted(halves, key=lambda x: x != right.logits.dtype):  # the likelier first
-        yield Fault(
-            *("low-precision-scores", f"experts are ranked by scores in {dtype}"),
-            *("compute the gate and add the bias in float32", {"score_dtype": dtype}),
-            IN_16_BITS * (matters and dtype == right.logits.dtype),
-        )
+        what = f"experts are ranked by scores in {dtype}"
+        fix = "compute the gate and add the bias in float32"
+        blind_to = IN_16_BITS * (matters and dtype == right.logits.dtype)
+        yield Fault("low-precision-scores", what, fix, {"score_dtype": dtype}, blind_to)
 
 
 def of_weights(right: Model) -> Iterator[Fault]:
@@ -83,11 +81,10 @@ def of_weights(right: Model) -> Iterator[Fault]:
         fix = "divide by the sum of all k + n_shared gates; npu_moe_gating_top_k sums only k"
         steps = ("shared_in_sum", "shared_divided", "shared_scaled")
         for count in (1, 2, 3):
-            yield Fault(
-                *("shared-not-in-sum", "the shared experts are left out of the sum", fix),
-                dict.fromkeys(steps[:count], False),
-                "shared-experts" * (count == 1 and right.renormalize),
-            )
+            what = "the shared experts are left out of the sum"
+            changes = dict.fromkeys(steps[:count], False)
+            blind_to = "shared-experts" * (count == 1 and right.renormalize)
+            yield Fault("shared-not-in-sum", what, fix, changes, blind_to)
         what, fix = "the shared weights are not scaled", "scale them like the others"
         yield Fault("scale-dropped", what, fix, {"shared_scaled": False})
     fix = "multiply every weight once by route_scale and once by global_scale"
@@ -98,11 +95,9 @@ def of_weights(right: Model) -> Iterator[Fault]:
     for name, scale in scales.items():
         yield Fault("scale-twice", f"{name} is applied twice", fix, {name: scale**2})
     sums_to_one = right.scoring == "softmax" and right.k == right.experts
-    yield Fault(
-        *("renormalize", f"the weights are {'not ' * right.renormalize}divided by their sum"),
-        *(f"pass renormalize={right.renormalize}", {"renormalize": not right.renormalize}),
-        "" if sums_to_one else "renormalize",
-    )
+    what = f"the weights are {'not ' * right.renormalize}divided by their sum"
+    fix, changes = f"pass renormalize={right.renormalize}", {"renormalize": not right.renormalize}
+    yield Fault("renormalize", what, fix, changes, "" if sums_to_one else "renormalize")
     fix = "sum only the chosen and the shared"
     yield Fault("sum-over-all", "the sum is over all experts", fix, {"sum_over_all": True})
     for epsilon in (1e-20, 1e-12, 1e-9, 1e-8, 1e-6):

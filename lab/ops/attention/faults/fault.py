@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lab import faults
+from lab.ops.attention.reference.arithmetic import OF_KEYS
 from lab.ops.attention.reference.head import Head, Solver
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -63,6 +64,11 @@ def with_terms(head: Head, **changes: Any) -> Head:
     terms = replace(head.terms, **changes)
     first, end = terms.key_ranges(len(head.keys.k))
     return with_rows(replace(head, terms=terms), first_key=first, end_key=end)
+
+
+def without_keys_gradients(outputs: Outputs) -> Outputs:
+    """An `arrange` for a fault that moves the keys, whose gradients then lie elsewhere."""
+    return {name: x for name, x in outputs.items() if name not in OF_KEYS}
 
 
 def mapped(function: Callable[[np.ndarray], object], *names: str) -> Changes:

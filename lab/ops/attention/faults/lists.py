@@ -6,8 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from lab.ops.attention.faults.fault import KEY_TILES, TILES, Fault, Outputs, mapped, only, with_rows
-from lab.ops.attention.reference.arithmetic import OF_KEYS
+from lab.ops.attention.faults.fault import (
+    KEY_TILES,
+    TILES,
+    Changes,
+    Fault,
+    mapped,
+    only,
+    with_rows,
+    without_keys_gradients,
+)
 from lab.ops.attention.reference.head import Head
 from npu_runner.ops.attention.call import AttentionCall
 
@@ -16,11 +24,14 @@ type Edit = Callable[[np.ndarray, int], np.ndarray]  # a sequence's lists and le
 _SKIP = "give a negative entry, or one past the length, a score of -inf, wherever it stands"
 
 
-def _edited(edit: Edit, call: AttentionCall) -> dict[str, Any]:
-    indices = np.array(call["indices"])
-    for b, length in enumerate(call.keys.lengths.tolist()):
-        call.lists(b, indices)[:] = edit(call.lists(b), length)
-    return {"indices": indices}
+def _edited(edit: Edit) -> Changes:
+    def changes(call: AttentionCall) -> dict[str, Any]:
+        indices = np.array(call["indices"])
+        for b, length in enumerate(call.keys.lengths.tolist()):
+            call.lists(b, indices)[:] = edit(call.lists(b), length)
+        return {"indices": indices}
+
+    return changes
 
 
 def _unused_as(key: Callable[[int], int], past_too: bool, call: AttentionCall) -> dict[str, Any]:
@@ -60,21 +71,19 @@ def unused_entries(call: AttentionCall) -> Iterator[Fault]:
     what = "-1 in indices is read as the last slot of the padded cache"
     if call.layout_kv != "TND" and (call.keys.room > call.keys.lengths).any():
         yield Fault("unused-as-last-key", what, _SKIP, _wrapped_into_padding)
-    for name, what, edit in (
-        (
-            "as-last-key",
-            "-1 is read as the last key, and then masked",
-            lambda x, n: np.where(x < 0, n - 1, x),
-        ),
-        ("as-key-0", "-1 is read as key 0, and then masked", lambda x, n: x.clip(0)),
-        ("clamped", "every entry is clamped to the keys", lambda x, n: x.clip(0, n - 1)),
-        (
-            "clamped",
-            "an entry past the length is read as the last key",
-            lambda x, n: x.clip(max=n - 1),
-        ),
+    as_last = _edited(lambda x, n: np.where(x < 0, n - 1, x))
+    as_first = _edited(lambda x, n: x.clip(0))
+    clamped, capped = (
+        _edited(lambda x, n: x.clip(0, n - 1)),
+        _edited(lambda x, n: x.clip(max=n - 1)),
+    )
+    for name, what, changes in (
+        ("as-last-key", "-1 is read as the last key, and then masked", as_last),
+        ("as-key-0", "-1 is read as key 0, and then masked", as_first),
+        ("clamped", "every entry is clamped to the keys", clamped),
+        ("clamped", "an entry past the length is read as the last key", capped),
     ):
-        yield Fault(f"unused-{name}", f"in indices, {what}", _SKIP, partial(_edited, edit))
+        yield Fault(f"unused-{name}", f"in indices, {what}", _SKIP, changes)
     what = "a negative entry of indices loads zeros, and keeps its score of 0"
     yield fault("unused-as-zeros", what, plant=_zeros_attended, least_keys=1)
     for which, is_end in (
@@ -83,9 +92,7 @@ def unused_entries(call: AttentionCall) -> Iterator[Fault]:
     ):
         what = f"each list of indices ends at its first {which} entry"
         fix = "read the whole list, or put the used entries first, as Ascend's op requires"
-        yield fault(
-            "list-cut-short", what, fix=fix, changes=partial(_edited, partial(_cut, is_end))
-        )
+        yield fault("list-cut-short", what, fix=fix, changes=_edited(partial(_cut, is_end)))
 
 
 def _cut(is_end: Edit, lists: np.ndarray, length: int) -> np.ndarray:
@@ -122,12 +129,8 @@ def entries(call: AttentionCall) -> Iterator[Fault]:
         lost = mapped(partial(_head_of_list, kept), "indices")
         yield Fault("list-tail-dropped", what, fix, lost, "list-tail" * (size in KEY_TILES))
         what = f"each list's last block of {size} that has a used entry is left out"
-        yield Fault(
-            "list-tail-dropped",
-            what,
-            fix,
-            mapped(partial(_without_last_used_tile, size), "indices"),
-        )
+        lost = mapped(partial(_without_last_used_tile, size), "indices")
+        yield Fault("list-tail-dropped", what, fix, lost)
 
 
 def _other_query(step: int, lists: np.ndarray, length: int) -> np.ndarray:
@@ -135,27 +138,19 @@ def _other_query(step: int, lists: np.ndarray, length: int) -> np.ndarray:
     return np.roll(lists, -step, axis=0) if step else lists[:1]
 
 
-def _first_sequences_lists(call: AttentionCall) -> dict[str, Any]:
-    indices = call["indices"]
-    first = indices if call.layout == "TND" else indices[0]
-    return _edited(lambda lists, _: first[: len(lists)], call)
-
-
 def owner(call: AttentionCall) -> Iterator[Fault]:
     if "indices" not in call:
         return
-    fault = partial(
-        Fault, "other-querys-list", fix="give query i of sequence b row [b, i] of indices"
-    )
+    fix = "give query i of sequence b row [b, i] of indices"
     for step, whose in ((0, "first"), (-1, "previous"), (1, "next")):
-        what, changes = (
-            f"each query reads the {whose} query's list",
-            partial(_edited, partial(_other_query, step)),
-        )
-        yield fault(what, changes=changes, blind_to="list-owner")
+        what = f"each query reads the {whose} query's list"
+        changes = _edited(partial(_other_query, step))
+        yield Fault("other-querys-list", what, fix, changes, "list-owner")
     if call.batch > 1:
         what = "every sequence reads the lists from the start of indices"
-        yield fault(what, changes=_first_sequences_lists, blind_to="list-owner")
+        first = call["indices"] if call.layout == "TND" else call["indices"][0]
+        changes = _edited(lambda lists, _: first[: len(lists)])
+        yield Fault("other-querys-list", what, fix, changes, "list-owner")
 
 
 def _from_the_first_row(call: AttentionCall) -> dict[str, Any]:
@@ -168,10 +163,6 @@ def _from_the_first_row(call: AttentionCall) -> dict[str, Any]:
     return {name: x for name, x in call.take(axis, kept).items() if "Nkv" in call.axes(name)}
 
 
-def _without_keys_gradients(outputs: Outputs) -> Outputs:
-    return {name: x for name, x in outputs.items() if name not in OF_KEYS}
-
-
 def _shifted(step: int, lists: np.ndarray) -> np.ndarray:
     return np.where(lists < 0, lists, np.int64(lists) + step)
 
@@ -182,25 +173,16 @@ def positions(call: AttentionCall) -> Iterator[Fault]:
         return
     fix = "an entry is a position in the query's own sequence, counted from 0"
     for step, which in ((1, "after"), (-1, "before")):
-        what, changes = (
-            f"each entry of indices reads the key {which} its own",
-            mapped(partial(_shifted, step), "indices"),
-        )
+        what = f"each entry of indices reads the key {which} its own"
+        changes = mapped(partial(_shifted, step), "indices")
         yield Fault("indices-off-by-one", what, fix, changes, "indices")
     if call.page_size:
-        table = np.broadcast_to(
-            np.arange(call.keys.table.shape[1]) % len(call["k"]), call.keys.table.shape
-        )
+        table = np.indices(call.keys.table.shape)[1] % len(call["k"])
         what = "indices are read as rows of the cache, without block_table"
         fix += ": its row is block_table[b, j // block_size] * block_size + j % block_size"
         yield Fault("indices-as-cache-rows", what, fix, {"block_table": table})
     elif call.batch > 1:
         what = "indices are read as offsets into the whole batch's keys"
         fix += ": add the sequence's first row"
-        yield Fault(
-            "indices-as-batch-offsets",
-            what,
-            fix,
-            _from_the_first_row,
-            arrange=_without_keys_gradients,
-        )
+        name = "indices-as-batch-offsets"
+        yield Fault(name, what, fix, _from_the_first_row, arrange=without_keys_gradients)

@@ -242,7 +242,7 @@ def padded_tail(call: AttentionCall) -> Iterator[Fault]:
                     f"attended to{', and moves the diagonal' * bool(shift.any())}",
                     f"{fix}, and align the mask by the real Lkv",
                     padded | {"seqused_kv": used + extra, "q_offset": call.offsets + shift},
-                    arrange=lambda got: {n: x for n, x in got.items() if n not in ("dk", "dv")},
+                    arrange=fault.without_keys_gradients,
                 )
 
 

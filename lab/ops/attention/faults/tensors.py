@@ -115,19 +115,15 @@ def quantised_cache(call: AttentionCall) -> Iterator[Fault]:
             what = f"{' and '.join(names)}: the scale {how}"
             yield Fault(f"cache-scale-{kind}", what, fix, mapped(change, *names))
     if call["latent"] and np.shape(call["k_scale"])[-1:] > (1,):
-        what, first = (
-            "a token's first scale is used for all its channels",
-            mapped(lambda x: x[..., :1], "k_scale", "v_scale"),
-        )
+        what = "a token's first scale is used for all its channels"
+        first = mapped(lambda x: x[..., :1], "k_scale", "v_scale")
         yield Fault("cache-scale-blocks", what, "give each block of channels its own", first)
     swapped = {"k_scale": call["v_scale"], "v_scale": call["k_scale"]}
     yield Fault("cache-scales-swapped", "k_scale and v_scale are exchanged", fix, swapped)
     others = (np.uint8,) if call["k"].dtype == np.int8 else (ml_dtypes.float8_e4m3fnuz, np.int8)
     for dtype in map(np.dtype, others):
-        read = {name: call[name].view(dtype) for name in "kv"}
-        yield Fault(
-            "cache-dtype", f"the cache is read as {dtype}", f"it is {call['k'].dtype}", read
-        )
+        what, read = f"the cache is read as {dtype}", {n: call[n].view(dtype) for n in "kv"}
+        yield Fault("cache-dtype", what, f"it is {call['k'].dtype}", read)
 
 
 def rope(call: AttentionCall) -> Iterator[Fault]:

@@ -107,9 +107,8 @@ class Head:
         """`own` is `keys_of` the block, if the caller has them."""
         added, dropout = self.terms.added(rows, keys), self.terms.dropout(rows, keys)
         terms = ScoreTerms(self.visible(rows, keys), added, dropout)
-        return arithmetic.softmax(
-            np, self.constants, take(self.rows, rows), own or self.keys_of(rows, keys), terms
-        )
+        own = own or self.keys_of(rows, keys)
+        return arithmetic.softmax(np, self.constants, take(self.rows, rows), own, terms)
 
     def without_keys(self) -> Arrays:
         """Every row's results as if it saw no key."""
@@ -154,10 +153,8 @@ def solve(head: Head) -> Arrays:
             if head.sample is not None:
                 columns = np.flatnonzero(head.sample[1][places])
                 narrow = softmax.of_keys(columns)
-            with_dbias = head.dbias is not None
-            grads = arithmetic.backward(
-                np, c, rows, take(keys, columns), narrow, output, with_dbias
-            )
+            some, with_dbias = take(keys, columns), head.dbias is not None
+            grads = arithmetic.backward(np, c, rows, some, narrow, output, with_dbias)
             found |= grads.of_rows
             if head.terms.indices is None:
                 for name, term in grads.of_keys.items():
@@ -165,7 +162,7 @@ def solve(head: Head) -> Arrays:
             else:
                 _add_listed(sums, places[columns], grads.of_keys)
             if head.dbias is not None:
-                head.dbias.add(head.terms, at, of_keys, *grads.of_scores)
+                head.dbias.add(head.terms, at, of_keys, grads.of_scores)
             if head.sample is not None and (chosen := head.sample[0][at]).any():
                 parts = take(rows, chosen), keys, take(softmax, chosen), take(output, chosen)
                 for name, value in arithmetic.backward(np, c, *parts).of_rows.items():

@@ -172,9 +172,8 @@ class Problem:
 
         def own(x: ArrayLike | None, rank: int) -> Any:
             """This sequence's part of a tensor with `rank` axes after any batch axis."""
-            return (
-                x if x is None else np.broadcast_to(x, (self.batch, *np.shape(x)[-rank:]))[sequence]
-            )
+            shape = self.batch, *np.shape(0 if x is None else x)[-rank:]
+            return None if x is None else np.broadcast_to(x, shape)[sequence]
 
         def per_score(x: ArrayLike | None) -> np.ndarray | None:
             if x is None:

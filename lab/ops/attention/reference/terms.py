@@ -33,9 +33,8 @@ class Band(NamedTuple):
         """The same rule, for keys whose positions are in any order."""
         left, right = (np.inf if side is None else side for side in self.window)
         is_causal = (key <= position) | ((key >= 0) & (key < self.prefix))
-        return (
-            (position - key <= left) & (key - position <= right) & (is_causal | (not self.causal))
-        )
+        in_window = (position - key <= left) & (key - position <= right)
+        return in_window & (is_causal | (not self.causal))
 
 
 @dataclass
@@ -76,9 +75,8 @@ class Terms:
     def covered(self, n_keys: int) -> int:
         """How many of that many keys have all their terms; padding need not have any."""
         ids = self.segment_ids and self.segment_ids[1]
-        widths = [
-            x.shape[-1] for x in (self.mask, self.bias, self.dropout_mask, ids) if x is not None
-        ]
+        tensors = self.mask, self.bias, self.dropout_mask, ids
+        widths = [x.shape[-1] for x in tensors if x is not None]
         if self.depth is not None:
             widths.append(self.first_draft + len(self.depth))
         return min([n_keys, *widths])
@@ -168,18 +166,9 @@ class BiasGradient:
         self._shape, self._lock = shape, threading.Lock()
         self._value, self._variance, self._drift = np.zeros((3, *(1,) * (4 - len(shape)), *shape))
 
-    def add(
-        self,
-        terms: Terms,
-        rows: slice,
-        keys: slice,
-        ds: np.ndarray,
-        variance: np.ndarray,
-        row_error: np.ndarray,
-        drift: np.ndarray,
-        repeats: np.ndarray,
-    ) -> None:
+    def add(self, terms: Terms, rows: slice, keys: slice, of_scores: Sequence[np.ndarray]) -> None:
         """`variance` is each score's own; `row_error` is in step along a row, `drift` always."""
+        ds, variance, row_error, drift, repeats = of_scores
         batch, heads, queries, width = self._value.shape
         drift = drift + FLOAT32_ULP * np.abs(ds)
         if width == 1:
@@ -190,12 +179,9 @@ class BiasGradient:
         variance = (variance + row_error**2) * (repeats if queries == 1 else 1)
         at = terms.sequence % batch, terms.head[rows] % heads, terms.query[rows] % queries, keys
         with self._lock:
-            for total, part in (
-                (self._value, ds),
-                (self._variance, variance),
-                (self._drift, drift),
-            ):
-                np.add.at(total, at, part)  # type: ignore[arg-type]
+            np.add.at(self._value, at, ds)  # type: ignore[arg-type]
+            np.add.at(self._variance, at, variance)  # type: ignore[arg-type]
+            np.add.at(self._drift, at, drift)  # type: ignore[arg-type]
 
     def finish(self, complete: bool) -> tuple[np.ndarray, np.ndarray]:
         """The gradient, and the allowance of each element."""

@@ -1,40 +1,69 @@
-"""Rows as a JUnit XML file, for a CI job."""
+"""Rows as files: JUnit XML for a CI job, and CSV for a spreadsheet."""
 
 import collections
 import contextlib
+import csv
+import io
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 from xml.sax.saxutils import XMLGenerator
 from xml.sax.xmlreader import AttributesImpl
 
 from lab.compare.rows import Row
-from lab.output import cell, printable, without_folders
+from lab.output import cell, is_number, printable, without_folders
 from npu_runner.core.files import Replacement
 
 _ELEMENTS = {"skipped": "skipped", "estimate": "skipped", "pass": None}
 _ELEMENTS |= dict.fromkeys(("mismatch", "regression", "blind", "sampled"), "failure")
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
-FIGURES = (
+_FIGURES = (
     *("ratio", "ascend_rule", "max_abs_error", "time_us", "timer", "device", "sampled"),
     *("blind_to", "rows", "rows_judged", "bits_repeat", "ascend_rule_too_strict", "speedup"),
     *("module", "blind_to_16_bit"),
 )
 
 
+_CSV_COLUMNS = ("case", "backend", "verdict", "reason", *_FIGURES)
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[Callable[[Row], None]]:
-    """Gives a function that adds a row as a test. The file appears at the end, whole."""
+def _whole(flag: str, path: Path) -> Iterator[BinaryIO]:
+    """The file appears at the end, whole."""
     if path.is_dir():
-        raise ValueError(f"--junit {path} is a folder; name a file")
+        raise ValueError(f"{flag} {path} is a folder; name a file")
+    with Replacement(path.parent) as files, files.open(path.name) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def spreadsheet(path: Path) -> Iterator[Callable[[Row], object]]:
+    """Gives a function that adds a row."""
+    # Excel needs the byte order mark to read UTF-8.
+    with _whole("--csv", path) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(_CSV_COLUMNS)
+        yield lambda row: writer.writerow(csv_cell(row.get(key)) for key in _CSV_COLUMNS)
+
+
+def csv_cell(value: object) -> object:
+    """Numbers in full. Text that a spreadsheet would run as a formula gets a leading quote."""
+    if is_number(value):
+        return value
+    text = cell(without_folders(value))
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+@contextlib.contextmanager
+def junit(path: Path) -> Iterator[Callable[[Row], None]]:
+    """Gives a function that adds a row as a test."""
     counts: collections.Counter[str | None] = collections.Counter()
-    with (
-        Replacement(path.parent) as files,
-        files.open(path.name) as file,
-        tempfile.TemporaryFile() as tests,  # the totals come first, and memory must stay flat
-    ):
+    # The totals come first, and memory must stay flat.
+    with _whole("--junit", path) as file, tempfile.TemporaryFile() as tests:
 
         def add(row: Row) -> None:
             counts[kind := _ELEMENTS.get(row["verdict"], "error")] += 1
@@ -54,11 +83,10 @@ def writing(path: Path) -> Iterator[Callable[[Row], None]]:
 
 
 def _test(row: Row, kind: str | None) -> Element:
-    test = Element(
-        "testcase", classname=printable(row["case"]), name=cell(row["backend"] or "case")
-    )
+    case, backend = printable(row["case"]), cell(row["backend"] or "case")
+    test = Element("testcase", classname=case, name=backend)
     properties = SubElement(test, "properties")
-    for key in FIGURES:
+    for key in _FIGURES:
         if row.get(key) not in (None, []):
             SubElement(properties, "property", name=key, value=cell(row[key]))
     if kind:
