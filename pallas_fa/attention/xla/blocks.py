@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_fa import backends
 from pallas_fa._math import cdiv
 from pallas_fa.attention import dropout, tree
 from pallas_fa.attention.masks import key_range, sees, visible_keys
@@ -232,12 +233,15 @@ def over_queries(
     return one_group(0, carry) if whole else lax.fori_loop(0, steps, one_group, carry)
 
 
-def _matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     if a.dtype.itemsize == 2:
         return jnp.einsum(subscripts, a, b.astype(a.dtype), preferred_element_type=jnp.float32)
     # HIGH (TF32 on a GPU, three bfloat16 passes on a TPU) holds any 16-bit input exactly.
-    wide = spec.dtype == jnp.float32 or spec.kv_dtype is not None
-    precision = lax.Precision.HIGHEST if wide else lax.Precision.HIGH
+    precision: lax.PrecisionLike = lax.Precision.HIGH
+    if spec.dtype == jnp.float32 or spec.kv_dtype is not None:
+        # Six bfloat16 passes are as exact, and on Hopper faster unless there are few rows.
+        split = spec.max_q > 16 and backends.available("gpu")
+        precision = lax.DotAlgorithmPreset.BF16_BF16_F32_X6 if split else lax.Precision.HIGHEST
     return jnp.einsum(subscripts, a, b, precision=precision)
 
 
@@ -247,9 +251,9 @@ def _pack_gqa(spec: Spec, rows: jax.Array) -> jax.Array:
 
 
 def grouped_matmul(spec: Spec, subscripts: str, rows: jax.Array, keys: jax.Array) -> jax.Array:
-    result = _matmul(spec, subscripts, _pack_gqa(spec, rows), keys)
+    result = matmul(spec, subscripts, _pack_gqa(spec, rows), keys)
     return result.reshape(*rows.shape[:-1], -1)
 
 
 def transposed_matmul(spec: Spec, probs: jax.Array, rows: jax.Array) -> jax.Array:
-    return _matmul(spec, "bhrk,bhrd->bhkd", _pack_gqa(spec, probs), _pack_gqa(spec, rows))
+    return matmul(spec, "bhrk,bhrd->bhkd", _pack_gqa(spec, probs), _pack_gqa(spec, rows))

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_fa.attention import layouts, xla_sparse
+from pallas_fa.attention import layouts
 from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Spec
-from pallas_fa.attention.xla import softmax, tiles
+from pallas_fa.attention.xla import softmax, sparse, tiles
 from pallas_fa.attention.xla.blocks import (
     Block,
     Carry,
@@ -35,12 +35,14 @@ def forward(
     interpret: bool,
 ) -> tuple[jax.Array, Lse]:
     if _gathers(spec, operands):
-        return xla_sparse.forward(spec, q, k, operands)
+        return sparse.forward(spec, q, k, operands)
     narrow = tiles.on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
-    unshifted = narrow and spec.max_q > 16 and not spec.deterministic
-    attend = softmax.unshifted if unshifted else softmax.online
+    fewer_passes = narrow and spec.max_q > 16 and not spec.deterministic
 
     def query_step(tile: QueryTile, results: Carry) -> Carry:
+        attend = softmax.online
+        if fewer_passes:
+            attend = softmax.plain if tile.rows.whole and not spec.return_lse else softmax.unshifted
         (out, *lse), (rows, *terms) = results, attend(tile, tile.read_queries(q), k, v)
         return tile.rows.write(out, spec.layout_out, rows), *map(tile.rows.write_lse, lse, terms)
 
@@ -62,7 +64,7 @@ def backward(
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
     if _gathers(spec, operands):
-        return xla_sparse.backward(spec, q, k, operands, delta, dout)
+        return sparse.backward(spec, q, k, operands, delta, dout)
 
     def query_step(tile: QueryTile, gradients: Carry) -> Carry:
         rows = tile.rows

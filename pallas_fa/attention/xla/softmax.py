@@ -61,6 +61,25 @@ def online(tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> C
     return _normalise(spec, row_max, row_max, row_sum, row_sum, acc)
 
 
+def plain(tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
+    """`online` for a tile that has all the keys, and 16-bit operands.
+
+    A softmax that divides by its sum is one GPU kernel, as long as nothing uses the LSE.
+    """
+    spec = tile.spec
+    # It keeps the probs of a long row out of float16's subnormals.
+    gain = 2**15 * (1 - spec.dropout_rate) if spec.dtype == jnp.float16 else 1
+
+    def only_step(block: Block, start: Carry) -> Carry:
+        scores, _ = block.scores(queries.astype(spec.dtype), block.read_keys(k))
+        row_max, row_sum, probs, _ = _softmax_step(scores, *start)
+        probs = block.drop(probs / jnp.maximum(row_sum, 1) * gain).astype(spec.dtype)
+        pv = grouped_matmul(spec, "bhrk,bhkd->bhrd", probs, block.read_values(v))
+        return (pv / gain).astype(spec.dtype), *_normalise(spec, row_max, row_max, row_sum, 1, pv)[1:]
+
+    return tile.over_keys(only_step, tile.softmax_start(queries))
+
+
 def unshifted(tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
     """`online` with fewer passes over the scores, which on a GPU lie in global memory.
 

@@ -9,16 +9,11 @@ from jax import lax
 from pallas_fa._math import cdiv
 from pallas_fa.attention import sparse
 from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.xla.blocks import Carry, matmul
+from pallas_fa.attention.xla.softmax import exp_below
 
 _VALUES_PER_CHUNK = 2**25  # 128 MiB of float32
 
-type _Carry = tuple[jax.Array, ...]
-
-
-def _matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    wide = spec.dtype == jnp.float32 or spec.kv_dtype is not None
-    precision = lax.Precision.HIGHEST if wide else lax.Precision.HIGH
-    return jnp.einsum(subscripts, a, b, precision=precision)
 
 
 class _Chunk:
@@ -38,16 +33,13 @@ class _Chunk:
 
     def softmax(self, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The probs and the LSE."""
-        scores = self.spec.scale * _matmul(self.spec, "qnd,qkd->qnk", self.queries, self.keys)
+        scores = self.spec.scale * matmul(self.spec, "qnd,qkd->qnk", self.queries, self.keys)
         scores = jnp.where(self.seen, scores, -jnp.inf)
         sink = jnp.float32(-jnp.inf) if sinks is None else sinks[:, None]
         top = jnp.maximum(scores.max(-1, keepdims=True), sink)
-        terms = [  # equality is found by comparing, since `top` may be huge or infinite
-            jnp.where(x == -jnp.inf, 0, jnp.exp(jnp.where(x >= top, 0, x - top)))
-            for x in (scores, sink)
-        ]
-        total = jnp.maximum(terms[0].sum(-1, keepdims=True) + terms[1], 1)
-        return terms[0] / total, (top + jnp.log(total))[..., 0]
+        probs = exp_below(scores, top)
+        total = jnp.maximum(probs.sum(-1, keepdims=True) + exp_below(sink, top), 1)
+        return probs / total, (top + jnp.log(total))[..., 0]
 
 
 def _over_chunks(
@@ -55,9 +47,9 @@ def _over_chunks(
     q: jax.Array,
     kv: jax.Array,
     operands: Operands,
-    step: Callable[[_Chunk, jax.Array, _Carry], _Carry],
-    carry: _Carry,
-) -> _Carry:
+    step: Callable[[_Chunk, jax.Array, Carry], Carry],
+    carry: Carry,
+) -> Carry:
     """Runs `step(chunk, its queries' numbers, carry)`. The last numbers may be out of bounds."""
     queries, caches = sparse.flat_queries(spec, q, operands), sparse.flat_caches(spec, kv, operands)
     rows = sparse.chosen_rows(spec, operands, len(caches[0].values))
@@ -65,7 +57,7 @@ def _over_chunks(
     # One query's additions to a key's gradient are all equal, so their order cannot matter.
     size = 1 if spec.deterministic else min(max(size, 1), len(rows))
 
-    def body(number: jax.Array, carry: _Carry) -> _Carry:
+    def body(number: jax.Array, carry: Carry) -> Carry:
         at = number * size + jnp.arange(size)
         own = [x.at[at].get(mode="clip") for x in queries]
         return step(_Chunk(spec, own, caches, rows.at[at].get(fill_value=-1)), at, carry)
@@ -76,9 +68,9 @@ def _over_chunks(
 def forward(
     spec: Spec, q: jax.Array, kv: jax.Array, operands: Operands
 ) -> tuple[jax.Array, jax.Array]:
-    def step(chunk: _Chunk, at: jax.Array, results: _Carry) -> _Carry:
+    def step(chunk: _Chunk, at: jax.Array, results: Carry) -> Carry:
         probs, lse = chunk.softmax(operands.sinks)
-        out = _matmul(spec, "qnk,qkd->qnd", probs, chunk.values).astype(spec.dtype)
+        out = matmul(spec, "qnk,qkd->qnd", probs, chunk.values).astype(spec.dtype)
         return results[0].at[at].set(out, mode="drop"), results[1].at[at].set(lse, mode="drop")
 
     out = jnp.zeros_like(sparse.by_query(q, spec.layout_q))
@@ -93,15 +85,15 @@ def backward(
     delta, dout = sparse.statistic_by_query(delta), sparse.by_query(dout, spec.layout_out)
     latent, num_rows = spec.head_dim, kv.size // spec.head_dim
 
-    def step(chunk: _Chunk, at: jax.Array, gradients: _Carry) -> _Carry:
+    def step(chunk: _Chunk, at: jax.Array, gradients: Carry) -> Carry:
         probs, _ = chunk.softmax(operands.sinks)
         own = chunk.unless_empty(dout.at[at].get(mode="clip"))
-        dprobs = _matmul(spec, "qnd,qkd->qnk", own, chunk.values)
+        dprobs = matmul(spec, "qnd,qkd->qnk", own, chunk.values)
         dscores = probs * (dprobs - delta.at[at].get(mode="clip")[..., None])
         dqk = jnp.where(chunk.seen, spec.scale * dscores, 0)
-        dq = _matmul(spec, "qnk,qkd->qnd", dqk, chunk.keys).astype(spec.dtype)
-        dk = _matmul(spec, "qnk,qnd->qkd", dqk, chunk.queries)
-        dk = dk.at[..., :latent].add(_matmul(spec, "qnk,qnd->qkd", probs, own))
+        dq = matmul(spec, "qnk,qkd->qnd", dqk, chunk.keys).astype(spec.dtype)
+        dk = matmul(spec, "qnk,qnd->qkd", dqk, chunk.queries)
+        dk = dk.at[..., :latent].add(matmul(spec, "qnk,qnd->qkd", probs, own))
         return (
             gradients[0].at[at].set(dq, mode="drop"),
             gradients[1].at[chunk.rows].add(dk, mode="drop", wrap_negative_indices=False),
