@@ -7,11 +7,12 @@ import importlib
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
@@ -102,6 +103,15 @@ def targeting(platform: str) -> Iterator[None]:
         _target.reset(token)
 
 
+def check_array(name: str, x: object, dtypes: Sequence[str] = ()) -> Any:
+    """`x`, which must have one of `dtypes` if there are any."""
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise ValueError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
+    if dtypes and jax.dtypes.canonicalize_dtype(x.dtype, True).name not in dtypes:
+        raise ValueError(f"{name} has dtype {x.dtype}; it must be {' or '.join(dtypes)}")
+    return x
+
+
 def refuse_symbolic(name: str, shape: tuple[int, ...]) -> None:
     if any(type(size) is not int and jax.export.is_symbolic_dim(size) for size in shape):
         raise ValueError(
@@ -162,14 +172,15 @@ def _default_device() -> jax.Device:
     return device
 
 
+def warn(message: str) -> None:
+    """At the line that called the library."""
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__),))
+
+
 @functools.cache
 def _warn_once(op: str, reason: str) -> None:
-    warnings.warn(
-        f"pallas_fa.{op} is taking the slower xla path: {reason}. "
-        "Pass backend='xla' to silence this.",
-        stacklevel=2,
-        skip_file_prefixes=(os.path.dirname(__file__),),
-    )
+    advice = "Pass backend='xla' to silence this."
+    warn(f"pallas_fa.{op} is taking the slower xla path: {reason}. {advice}")
 
 
 def _refuse(*_: object, name: str) -> NoReturn:

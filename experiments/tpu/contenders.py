@@ -13,6 +13,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as bundled_splash
 
 from pallas_fa.attention import tpu
 from pallas_fa.attention.arguments import describe
+from pallas_fa.attention.problem import Saved
 from pallas_fa.attention.tpu.tiling import Tiling
 from pallas_fa.attention.transforms import row_deltas
 
@@ -54,11 +55,11 @@ def ours(setting: Setting, interpret: bool = False) -> Program:
     ) -> dict[str, jax.Array]:
         keywords = setting.keywords(q.shape[2])
         spec, operands = describe(q, k, v, return_lse=setting.backward, **keywords)
-        out, lse = tpu.forward(spec, q, k, v, operands, None, interpret, tiling)
+        out, lse = tpu.forward(spec, (q, k, v), operands, None, interpret, tiling)
         if lse is None or dout is None:
             return {"out": out}
-        delta = row_deltas(spec, out, lse, dout, None)
-        dq, dk, dv = tpu.backward(spec, q, k, v, operands, lse, delta, dout, interpret, tiling)
+        saved = Saved(q, k, v, dout, lse, row_deltas(spec, out, lse, dout, None))
+        dq, dk, dv = tpu.backward(spec, saved, operands, interpret, tiling)
         return {"dq": dq, "dk": dk, "dv": dv}
 
     return program

@@ -1,8 +1,6 @@
 """Conventions that all of Ascend's calls share, and errors that use Ascend's argument names."""
 
 import functools
-import os
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_fa import backends
 from pallas_fa.attention.lengths import as_array, is_int, known
 from pallas_fa.attention.problem import Array
 
@@ -37,11 +36,8 @@ def check_choice(name: str, value: object, allowed: Collection[int]) -> int:
 
 
 def check_tensors(**tensors: object) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, jax.Array | np.ndarray):
-            raise ValueError(
-                f"{name} is a {type(tensor).__name__}; it must be a JAX or NumPy array"
-            )
+    for name, given in tensors.items():
+        tensor = backends.check_array(name, given)
         if jnp.issubdtype(tensor.dtype, jnp.integer) or tensor.dtype.itemsize == 1:
             raise UnsupportedArgument(
                 f"{name} has dtype {tensor.dtype}, which asks for quantisation; "
@@ -74,11 +70,9 @@ def dropout_keywords(rate: float, seed: object, offset: object) -> dict[str, Any
         high = number >> 32 if array.dtype.itemsize == 8 else number >> 31 >> 1
         words += [number.astype(np.uint32), high.astype(np.uint32)]
     if all(known(word) == 0 for word in words):
-        warnings.warn(
+        backends.warn(
             "dropout with seed=0 and offset=0 drops the same weights on every call, because JAX "
-            "has no global generator; pass a new seed or offset each step",
-            stacklevel=2,
-            skip_file_prefixes=(os.path.dirname(__file__),),
+            "has no global generator; pass a new seed or offset each step"
         )
     key = functools.reduce(jax.random.fold_in, words, jax.random.key(0))
     return {"dropout_rate": rate, "dropout_key": key}

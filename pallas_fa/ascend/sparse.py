@@ -1,14 +1,13 @@
 """torch_npu's `sparse_mode` and its lists of lengths, as keywords of `flash_attention`."""
 
 import math
-import os
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_fa import backends
 from pallas_fa.ascend import arguments
 from pallas_fa.attention.layouts import logical_shape
 from pallas_fa.attention.lengths import as_ints, known
@@ -122,11 +121,9 @@ def _band(band: dict[str, int], diagonal: Int, top_left: bool) -> dict[str, Any]
 
 def warn_ignored(mode: int, band: dict[str, int], why: str) -> None:
     stated = ", ".join(f"{name}={side}" for name, side in band.items())
-    warnings.warn(
+    backends.warn(
         f"sparse_mode={mode}, {stated} have no effect, as on Ascend, because {why}; "
-        "pallas_fa.flash_attention applies `causal` and `window` in every case",
-        stacklevel=2,
-        skip_file_prefixes=(os.path.dirname(__file__),),
+        "pallas_fa.flash_attention applies `causal` and `window` in every case"
     )
 
 

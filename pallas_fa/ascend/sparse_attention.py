@@ -156,5 +156,7 @@ def _positions(sparse_indices: object, size: object, queries: tuple[int, ...]) -
         raise ValueError(
             f"sparse_indices has shape {jnp.shape(runs)}; it must start with {(*queries, 1)}"
         )
+    if size == 1:
+        return runs[..., 0, :]
     first = jnp.clip(runs[..., None], -1, 2**30 // size) * size
     return (first + jnp.arange(size, dtype=jnp.int32)).reshape(*queries, runs.shape[-1] * size)

@@ -11,7 +11,7 @@ import numpy as np
 from pallas_fa import _jax_compat, backends
 from pallas_fa.attention.layouts import swap_lse_order
 from pallas_fa.attention.lengths import Lengths, known
-from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Spec
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Qkv, Saved, Spec
 
 OPTIONS = {"scale", "causal", "left", "right"}
 type Results = tuple[jax.Array, jax.Array | None]  # out, and the LSE for a backward pass
@@ -21,7 +21,7 @@ _LAYOUTS = {"BSND": "BTNH", "BNSD": "BNTH"}
 _OLDEST_CUDNN = {(8, 0): (9, 0), (10, 0): (9, 7), (10, 3): (9, 11), (12, 0): (9, 7)}
 
 
-def unsupported(spec: Spec) -> str | None:
+def unsupported(spec: Spec, lengths: Lengths) -> str | None:
     widest = 256 if backends.available("gpu") else 128  # only on Hopper has 256 a backward pass
     if backends.available("cudnn") and (reason := _too_old()):
         return reason
@@ -37,7 +37,7 @@ def unsupported(spec: Spec) -> str | None:
         return "it takes a window only if that ends at the query"
     if _masked(spec) and spec.extent_q != spec.extent_kv:
         return "it takes a causal mask or a window only with as many queries as keys"
-    return None
+    return _unsupported_lengths(spec, lengths)
 
 
 def _too_old() -> str | None:
@@ -54,7 +54,7 @@ def _too_old() -> str | None:
     )
 
 
-def unsupported_lengths(spec: Spec, lengths: Lengths) -> str | None:
+def _unsupported_lengths(spec: Spec, lengths: Lengths) -> str | None:
     if all(known(x) is not None for x in jax.tree.leaves(lengths)):
         given = jax.tree.map(known, lengths).sequences(spec, np)
         whole = (given.q_len == spec.extent_q) & (given.kv_len == spec.extent_kv)
@@ -73,11 +73,11 @@ def _masked(spec: Spec) -> bool:
     return spec.left is not None or (_causal(spec) and spec.extent_q > 1)
 
 
-def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array) -> Results:
+def forward(spec: Spec, qkv: Qkv, *_: object) -> Results:
     def convert(x: jax.Array, layout: str) -> jax.Array:
         return x if layout == spec.layout_q else x.swapaxes(1, 2)
 
-    cudnn = _jax_compat.cudnn_attention()
+    cudnn, (q, k, v) = _jax_compat.cudnn_attention(), qkv
     windowed = spec.left is not None and spec.left + 1 < spec.extent_kv
     results = cudnn.dot_product_attention(
         q,
@@ -93,29 +93,18 @@ def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array) -> Results:
     return convert(out, spec.layout_out), lse
 
 
-def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, *_: object) -> Results:
-    return _attend(spec, q, k, v)
-
-
 def backward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    operands: Operands,
-    lse: jax.Array,
-    delta: jax.Array,
-    dout: jax.Array,
-    interpret: bool,
+    spec: Spec, saved: Saved[jax.Array], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, ...]:
     def even(x: jax.Array, layout: str) -> jax.Array:
         return jnp.pad(x, [(0, n % 2 * (a == "S")) for a, n in zip(layout, x.shape, strict=True)])
 
     def padded(*qkv: jax.Array) -> jax.Array:
         """JAX's binding differentiates only even lengths. The causal mask hides an added key."""
-        out, _ = _attend(spec, *map(even, qkv, (spec.layout_q, spec.layout_kv, spec.layout_kv)))
+        out, _ = forward(spec, (*map(even, qkv, (spec.layout_q, spec.layout_kv, spec.layout_kv)),))
         return jax.lax.slice_in_dim(out, 0, spec.extent_q, axis=spec.layout_out.index("S"))
 
+    q, k, v, dout, lse, _ = saved
     # A NaN in `lse` marks a row whose probs cuDNN would rebuild wrongly too.
     dout = jnp.where(swap_lse_order(spec.layout_out, jnp.isnan(lse))[..., None], jnp.nan, dout)
     # cuDNN wants the output in place of delta, so this runs the forward pass again. XLA drops the

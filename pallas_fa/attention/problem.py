@@ -3,15 +3,13 @@
 A backend is a module with two functions and a set::
 
     OPTIONS  # the options of `Spec` and `Operands` that it honours; any other is refused
-    forward(spec, q, k, v, operands, plan, interpret) -> out, lse
-    backward(spec, q, k, v, operands, lse, delta, dout, interpret) -> dq, dk, dv[, dbias]
+    forward(spec, qkv, operands, plan, interpret) -> out, lse
+    backward(spec, saved, operands, interpret) -> dq, dk, dv[, dbias]
 
 `plan` is the caller's, or None. `lse` may come back None unless `spec.return_lse`; with
-`spec.split_lse` it comes back as its two terms, (row_max, log(row_sum)). `delta` is float32 and
-shaped like the LSE: the row sums of out * dout, less the cotangent of the LSE. `dbias` is returned
-if `spec.bias_grad`, in the bias's shape and any float dtype. A rotary part's two gradients come in
-its place. A backend may also have
-`unsupported(spec)`, which gives the reason why it cannot run a call, or None.
+`spec.split_lse` it comes back as its two terms, (row_max, log(row_sum)). `dbias` is returned if
+`spec.bias_grad`, in the bias's shape and any float dtype. A rotary part's two gradients come in its
+place. A backend may also have `unsupported(spec, lengths)`: why it cannot run a call, or None.
 """
 
 import dataclasses
@@ -24,6 +22,7 @@ import numpy as np
 type Ints = np.ndarray | jax.Array
 type Int = int | Ints
 type Array = np.ndarray | jax.Array
+type Qkv = tuple[jax.Array, ...]
 type Lse = Any  # one array, or with `Spec.split_lse` a pair
 type Shaped = Array | jax.ShapeDtypeStruct
 
@@ -134,6 +133,17 @@ class Sequences(NamedTuple):
     def alike(self) -> bool:
         """Whether all sequences are known to have the same lengths and offsets."""
         return self.static and all((field == field[:1]).all() for field in self)
+
+
+class Saved[T](NamedTuple):
+    """What a backward pass reads: arrays outside a kernel, and Refs inside."""
+
+    q: T
+    k: T
+    v: T
+    dout: T
+    lse: T
+    delta: T  # float32, like the LSE: the row sums of out * dout, less the LSE's cotangent
 
 
 class Operands(NamedTuple):

@@ -18,7 +18,7 @@ from pallas_fa._op import Call, Launch
 from pallas_fa.attention import shards
 from pallas_fa.attention.arguments import AuxTensors
 from pallas_fa.attention.layouts import operand_roles, swap_lse_order
-from pallas_fa.attention.problem import MAX_HEAD_DIM, PADDED_LAYOUTS, Operands, Spec
+from pallas_fa.attention.problem import MAX_HEAD_DIM, PADDED_LAYOUTS, Operands, Saved, Spec
 
 BACKENDS = MappingProxyType(
     {
@@ -73,10 +73,7 @@ def unsupported(
     others = [option for option in options if option not in _WIDE_OPTIONS]
     if backend == "gpu" and others and _has_wide_heads(spec):
         return f"with a head dim over {MAX_HEAD_DIM} it does not take {', '.join(others)}"
-    reason = module.unsupported(spec) if hasattr(module, "unsupported") else None
-    if not reason and hasattr(module, "unsupported_lengths"):
-        return module.unsupported_lengths(spec, aux.lengths)
-    return reason
+    return module.unsupported(spec, aux.lengths) if hasattr(module, "unsupported") else None
 
 
 def _no_gradient(
@@ -115,7 +112,7 @@ def _forward(
     module: ModuleType, spec: Spec, tensors: Tensors, aux: AuxTensors, plan: object, interpret: bool
 ) -> Results:
     spec, operands = _prepare(module, spec, aux)
-    out, lse = module.forward(spec, *tensors, operands, plan, interpret)
+    out, lse = module.forward(spec, tensors, operands, plan, interpret)
     if not spec.return_lse:
         return out, None, None
     lse, remainder = add_exactly(*lse) if spec.split_lse else (lse, None)
@@ -144,7 +141,7 @@ def _backward(
         if operands.sinks is not None:  # a row that is all sink has probs of 0
             lost &= aux.arrays["sinks"][:, None] < lse
         lse = jnp.where(lost, jnp.nan, lse)
-    gradients = module.backward(spec, q, k, v, operands, lse, delta, dout, interpret)
+    gradients = module.backward(spec, Saved(q, k, v, dout, lse, delta), operands, interpret)
     return tuple(gradients[: 3 + spec.bias_grad + 2 * bool(spec.rope_dim)])
 
 

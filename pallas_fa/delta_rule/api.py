@@ -1,20 +1,16 @@
 """The front door of `gated_delta_rule`."""
 
-import math
-import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_fa import backends
+from pallas_fa.attention.arguments import DTYPES, finite, flag
 from pallas_fa.attention.lengths import as_ints, check_side, known
 from pallas_fa.delta_rule.problem import Lengths, Spec, Tokens
 from pallas_fa.delta_rule.transforms import LAYOUTS, OP, Options, describe
-
-_DTYPES = ("bfloat16", "float16", "float32")
 
 
 def gated_delta_rule(
@@ -69,9 +65,6 @@ def gated_delta_rule(
     """
     if not isinstance(layout, str) or layout not in LAYOUTS:
         raise ValueError(f"layout={layout!r} must be one of {', '.join(map(repr, LAYOUTS))}")
-    for name, flag in {"normalize_qk": normalize_qk, "return_state": return_state}.items():
-        if not isinstance(flag, bool | np.bool_):
-            raise ValueError(f"{name}={flag!r} must be True or False")
     tokens = Tokens(*map(_floats, Tokens._fields, (q, k, v, g, beta)))
     _check_tokens(tokens, layout)
     initial = (
@@ -87,8 +80,9 @@ def gated_delta_rule(
         raise ValueError(f"cu_seqlens_q has shape {lengths.cu_seqlens.shape}; it must be (B + 1,)")
     if state_indices is not None and (initial is None or initial.ndim != 4 or not len(initial)):
         raise ValueError("state_indices needs initial_state, a pool of one or more (Nv, Dk, Dv)")
-    returns = bool(return_state) or state_indices is not None
-    options = Options(layout, _scale(scale, tokens.q.shape[-1]), bool(normalize_qk), returns)
+    returns = flag("return_state", return_state) or state_indices is not None
+    scale = tokens.q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
+    options = Options(layout, scale, flag("normalize_qk", normalize_qk), returns)
     spec = describe(options, tokens, lengths, initial)
     _check_sequences(spec, lengths, initial)
     check_side("q", spec.extent, spec.extent, cu_seqlens_q, seqused_q)
@@ -99,25 +93,9 @@ def gated_delta_rule(
     return (out, state) if returns else out
 
 
-def _floats(name: str, x: object, dtypes: tuple[str, ...] = _DTYPES) -> Any:
-    if not isinstance(x, jax.Array | np.ndarray):
-        raise ValueError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
-    if not jnp.issubdtype(x.dtype, jnp.floating) or _dtype(x) not in dtypes:
-        raise ValueError(f"{name} has dtype {x.dtype}; it must be {' or '.join(dtypes)}")
-    backends.refuse_symbolic(name, x.shape)
+def _floats(name: str, x: object, dtypes: tuple[str, ...] = DTYPES) -> Any:
+    backends.refuse_symbolic(name, backends.check_array(name, x, dtypes).shape)
     return x
-
-
-def _dtype(x: jax.Array | np.ndarray) -> str:
-    return jax.dtypes.canonicalize_dtype(x.dtype).name
-
-
-def _scale(scale: object, dim_k: int) -> float:
-    if scale is None:
-        return dim_k**-0.5
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real) or not math.isfinite(scale):
-        raise ValueError(f"scale={scale!r} must be a finite Python number (static under jit)")
-    return float(scale)
 
 
 def _check_tokens(tokens: Tokens[Any], layout: str) -> None:
@@ -127,7 +105,7 @@ def _check_tokens(tokens: Tokens[Any], layout: str) -> None:
             raise ValueError(
                 f"{name} has shape {x.shape}; layout={layout!r} has {len(layout)} axes"
             )
-    if len({_dtype(x) for x in (q, k, v)}) > 1:
+    if len({jax.dtypes.canonicalize_dtype(x.dtype) for x in (q, k, v)}) > 1:
         raise ValueError(
             f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; they must have one"
         )

@@ -76,11 +76,8 @@ def lightning_indexer(
       int32 (B, Sq, top_k), or (T, top_k) for TND, as `latent_attention` takes them: the positions
       of the chosen keys in their sequence, in any order, and then -1s. Padding rows are all -1.
     """
-    tensors: list[Any] = [q, k]
-    for name, x in zip("qk", tensors, strict=True):
-        if not isinstance(x, jax.Array | np.ndarray):
-            raise ValueError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
-    (q, k), weights, causal = tensors, as_array("weights", weights), flag("causal", causal)
+    q, k = backends.check_array("q", q), backends.check_array("k", k)
+    weights, causal = as_array("weights", weights), flag("causal", causal)
     _check(q, k, weights, top_k, ratio)
     if isinstance(k_scale, jax.Array | np.ndarray) and k_scale.shape == k.shape[:-1]:
         k_scale = k_scale[..., None]

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_fa import _op, sharding
+from pallas_fa import _op, backends, sharding
 from pallas_fa.topk.keys import Pair
 
 BACKENDS = {name: f"pallas_fa.topk.{name}" for name in ("gpu", "tpu")} | {"xla": "jax.lax"}
@@ -53,8 +52,7 @@ def top_k(
     Raises:
       ValueError: an argument has the wrong type, shape, dtype or value.
     """
-    if not isinstance(x, jax.Array | np.ndarray):
-        raise ValueError(f"x is a {type(x).__name__}; it must be a JAX or NumPy array")
+    x = backends.check_array("x", x)
     real = (jnp.floating, jnp.integer, jnp.bool_)
     if not any(jnp.issubdtype(x.dtype, kind) for kind in real):
         raise ValueError(f"x has dtype {x.dtype}, which has no order; it must hold real numbers")

@@ -19,7 +19,7 @@ from pallas_fa.attention.gpu.bwd_work import Mainloop, TileLoop
 from pallas_fa.attention.gpu.producer import zero_padding
 from pallas_fa.attention.gpu.scheduler.backward import BLOCK_M, NUM_CONSUMERS, bwd_block_n, is_wide
 from pallas_fa.attention.gpu.score_operands import ScoreOperands, block_words
-from pallas_fa.attention.problem import Spec
+from pallas_fa.attention.problem import Saved, Spec
 
 _STAGES = 2
 
@@ -95,7 +95,7 @@ class Producer:
 
     spec: Spec
     loop: TileLoop
-    saved: tensors.Saved[Ref]
+    saved: Saved[Ref]
     buffers: Buffers
     pipelines: Pipelines[Pipeline]
     bias: BiasPipeline | None

@@ -25,7 +25,7 @@ from pallas_fa.attention.gpu.epilogue import final_types
 from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv
 from pallas_fa.attention.lengths import Lengths
 from pallas_fa.attention.masks import key_range, visible_keys
-from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Sequences, Spec
+from pallas_fa.attention.problem import PADDED_LAYOUTS, Operands, Qkv, Sequences, Spec
 
 _LARGEST_CLUSTER = 8
 _RESIDENT = 2  # warpgroups whose registers fit in one SM
@@ -62,7 +62,7 @@ def choose_splits(spec: Spec, operands: Operands, interpret: bool) -> ClusterCom
 def decode(
     spec: Spec,
     splits: ClusterCombine,
-    qkv: tuple[jax.Array, ...],
+    qkv: Qkv,
     operands: Operands,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:

@@ -12,7 +12,7 @@ from pallas_fa._gpu.barriers import PingPong, Pipeline
 from pallas_fa._gpu.launch import round_up
 from pallas_fa._gpu.persistent import Kernel, Role, consumers_and_producer, on_warps
 from pallas_fa._gpu.types import Ref
-from pallas_fa.attention.gpu import bwd_producer, score_operands, tensors
+from pallas_fa.attention.gpu import bwd_producer, score_operands
 from pallas_fa.attention.gpu.bias import BiasPipeline
 from pallas_fa.attention.gpu.bwd_consumers import Gradients, NarrowConsumer, WideConsumer
 from pallas_fa.attention.gpu.bwd_work import TileLoop
@@ -27,7 +27,7 @@ from pallas_fa.attention.gpu.scheduler.backward import (
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape, restrict
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import BwdWorkTile
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Operands, Saved, Spec
 
 
 class _Inputs(NamedTuple):
@@ -35,7 +35,7 @@ class _Inputs(NamedTuple):
 
     table: Any
     counter: Ref
-    saved: tensors.Saved
+    saved: Saved
     scores: ScoreOperands
     dbias: Ref | None
 
@@ -47,7 +47,7 @@ def computes_dq(spec: Spec) -> bool:
 
 def bwd_dkdv(
     spec: Spec,
-    saved: tensors.Saved[jax.Array],
+    saved: Saved[jax.Array],
     operands: Operands,
     dbias: Ref | None,
     interpret: bool,

@@ -29,10 +29,10 @@ from pallas_fa.attention.gpu.scheduler.backward import is_wide
 from pallas_fa.attention.gpu.scheduler.block_lists import BlockShape
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.gpu.score_operands import ListEntry, ScoreOperands
-from pallas_fa.attention.gpu.tensors import Rows, Saved
-from pallas_fa.attention.lengths import GivenLengths
+from pallas_fa.attention.gpu.tensors import Rows
+from pallas_fa.attention.lengths import Lengths
 from pallas_fa.attention.masks import visible_keys
-from pallas_fa.attention.problem import Operands, Sequences, Spec
+from pallas_fa.attention.problem import Operands, Saved, Spec
 
 _CONSUMERS = 2
 _SIDE = _CONSUMERS * ROWS  # a tile's queries, and its keys
@@ -73,7 +73,7 @@ def bwd_dbias(
 
     def roles(*refs: Any) -> list[Role]:
         *arrays, buffers, pipelines, _ = refs
-        block = _Block(spec, operands.sequences, *arrays, *buffers, *pipelines)
+        block = _Block(spec, *arrays, *buffers, *pipelines)
         return [block.consume, on_warps(block.load_operands, block.load_bias)]
 
     warpgroups = consumers_and_producer(_CONSUMERS, producer_registers=24)
@@ -89,8 +89,7 @@ class _Block:
     """A step takes two stages of `buffer`: Q above K, and then dO above V."""
 
     spec: Spec
-    sequences: Sequences
-    lengths: GivenLengths
+    lengths: Lengths
     saved: Saved[Ref]
     operands: ScoreOperands[Ref]
     dbias: Ref
@@ -117,10 +116,7 @@ class _Block:
         spec, (batch, heads, *_) = self.spec, _grid(self.spec)
 
         def of_sequence(sequence: jax.Array, carry: T) -> T:
-            if self.sequences.static:  # and so all alike
-                own = Sequences(*(jnp.int32(field[0]) for field in self.sequences))
-            else:
-                own = self.lengths.sequence(spec, sequence)
+            own = self.lengths.sequence(spec, sequence)
             fields = own._asdict() | {"sequence": sequence, "token": place[2], "n_block_max": 1}
             work = WorkTile(**dict.fromkeys(WorkTile._fields, 0) | fields)  # type: ignore[arg-type]
             first, stop = visible_keys(spec, own, work.token, _SIDE)

@@ -31,7 +31,7 @@ from pallas_fa.attention.gpu.scheduler.plan import make_plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile
 from pallas_fa.attention.gpu.scheduler.tiling import Tiling
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Operands, Saved, Spec
 
 type _Pair = tuple[jax.Array, jax.Array]
 
@@ -49,7 +49,7 @@ def _shape(spec: Spec, num_sms: int, alone: bool) -> tuple[Tiling, list[int]]:
 
 def bwd_dq(
     spec: Spec,
-    saved: tensors.Saved[jax.Array],
+    saved: Saved[jax.Array],
     operands: Operands,
     dbias: Ref | None,
     interpret: bool,
@@ -71,7 +71,7 @@ def bwd_dq(
 
     def roles(
         work_tiles: Ref,
-        saved: tensors.Saved[Ref],
+        saved: Saved[Ref],
         scores: ScoreOperands[Ref],
         dbias: Ref | None,
         dq: Ref,
@@ -97,7 +97,7 @@ def bwd_dq(
     return kernel.launch(roles, interpret, [dq], plan.work_tiles_in(lists), saved, scores, dbias)[0]
 
 
-def load_lse_delta(spec: Spec, saved: tensors.Saved[Ref], rows: tensors.Rows) -> _Pair:
+def load_lse_delta(spec: Spec, saved: Saved[Ref], rows: tensors.Rows) -> _Pair:
     """Each row's. An LSE of +inf gives a row that is absent or has no key the weight 0."""
     lse, delta = (gmem.load(rows.of_row_stats(x, spec.layout_q)) for x in saved[-2:])
     live = (lse != -jnp.inf) & (rows.token + registers.row_index() < rows.stop)
@@ -107,7 +107,7 @@ def load_lse_delta(spec: Spec, saved: tensors.Saved[Ref], rows: tensors.Rows) ->
 
 def _consume(
     producer: Producer,
-    saved: tensors.Saved[Ref],
+    saved: Saved[Ref],
     biases: BiasPipeline | None,
     dq_ref: Ref,
     dbias: Ref | None,

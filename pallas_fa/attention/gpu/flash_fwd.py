@@ -32,14 +32,10 @@ from pallas_fa.attention.gpu.producer import Producer, Stream, block_at, by_warp
 from pallas_fa.attention.gpu.scheduler.balance import NONE
 from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
-from pallas_fa.attention.gpu.scheduler.tiling import (
-    SHORT_ROW,
-    Tiling,
-    dequantises_kv,
-)
+from pallas_fa.attention.gpu.scheduler.tiling import SHORT_ROW, Tiling, dequantises_kv
 from pallas_fa.attention.gpu.score_operands import ScoreOperands
 from pallas_fa.attention.gpu.softmax import RowState
-from pallas_fa.attention.problem import Lse, Operands, Spec
+from pallas_fa.attention.problem import Lse, Operands, Qkv, Spec
 
 _KV_BUFFER_BYTES = 128 << 10  # bytes of K and V; with more, device memory delivers less
 _EARLY_COLUMNS = 16  # of probs, which with the row maxima take about as long as the PV matmul
@@ -67,7 +63,7 @@ class PerOperand[T](NamedTuple):
 
 
 def flash_fwd(
-    spec: Spec, plan: Plan | None, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
+    spec: Spec, plan: Plan | None, qkv: Qkv, operands: Operands, interpret: bool
 ) -> tuple[jax.Array, Lse | None]:
     planned = Planned.of(spec, plan, operands, interpret)
     sinks = None if operands.sinks is None else operands.sinks[:, None]

@@ -46,7 +46,7 @@ from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import WorkTile, read_work_tile
 from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv
 from pallas_fa.attention.gpu.score_operands import ListEntry
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Operands, Qkv, Spec
 
 _PV_WARPGROUPS, _ROPE_STAGES = 2, 2
 _RESCALE_SLOT, _FACTOR_SLOT, *_LSE_SLOTS = range(4)
@@ -74,7 +74,7 @@ _WIDENING = _Budget((128, 160, 64), 2, 8, eager_pv=True, slots=3)
 
 
 def latent_fwd(
-    spec: Spec, plan: Plan | None, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool
+    spec: Spec, plan: Plan | None, qkv: Qkv, operands: Operands, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     q, kv, v = qkv
     planned, q_rope, k_rope = Planned.of(spec, plan, operands, interpret), None, None

@@ -36,7 +36,7 @@ from pallas_fa.attention.gpu.key_order import in_rough_order
 from pallas_fa.attention.gpu.latent_producer import LATENT_DIM, ROPE_DIM
 from pallas_fa.attention.gpu.scheduler.tile_scheduler import L2_BYTES
 from pallas_fa.attention.gpu.sparse import tile_heads
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Operands, Saved, Spec
 
 _HALF = LATENT_DIM // 2
 _CHUNK = 64  # columns of the keys' gradient that a warpgroup holds at once
@@ -222,15 +222,9 @@ def _columns(buffer: Ref, first: int = 0, count: int | None = None) -> Tile:
 
 
 def latent_bwd(
-    spec: Spec,
-    q: jax.Array,
-    kv: jax.Array,
-    operands: Operands,
-    lse: jax.Array,
-    delta: jax.Array,
-    dout: jax.Array,
-    interpret: bool,
+    spec: Spec, saved: Saved[jax.Array], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, ...]:
+    q, kv, _, dout, lse, delta = saved
     queries, width = sparse.flat_queries(spec, q, operands), LATENT_DIM + (spec.rope_dim or 0)
     keys = [cache.values for cache in sparse.flat_caches(spec, kv, operands)]
     # A row with an LSE of -inf has probs of 0.

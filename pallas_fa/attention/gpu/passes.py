@@ -13,12 +13,12 @@ from pallas_fa.attention.gpu.scheduler.plan import Plan
 from pallas_fa.attention.gpu.scheduler.tiling import dequantises_kv, is_wide
 from pallas_fa.attention.gpu.sparse import sparse_fwd
 from pallas_fa.attention.layouts import lse_shape
-from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Spec
+from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Qkv, Saved, Spec
 
 OPTIONS = COMMON_OPTIONS | {"indices", "scale_blocks"}
 
 
-def unsupported(spec: Spec) -> str | None:
+def unsupported(spec: Spec, lengths: object) -> str | None:
     dims = spec.head_dim, spec.rope_dim
     if spec.latent and dims not in ((LATENT_DIM, ROPE_DIM), (LATENT_DIM, 0)):
         return (
@@ -42,44 +42,30 @@ def _for_kernel(spec: Spec, *qkv: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def forward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    operands: Operands,
-    plan: Plan | None,
-    interpret: bool,
+    spec: Spec, qkv: Qkv, operands: Operands, plan: Plan | None, interpret: bool
 ) -> tuple[jax.Array, Lse | None]:
     if operands.indices is not None:
-        return sparse_fwd(spec, q, k, operands, interpret)
+        return sparse_fwd(spec, *qkv[:2], operands, interpret)
     if is_wide(spec):
-        out, lse = latent.latent_fwd(spec, plan, (q, k, v), operands, interpret)
+        out, lse = latent.latent_fwd(spec, plan, qkv, operands, interpret)
     elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):
-        out, lse = decode.decode(spec, splits, _for_kernel(spec, q, k, v), operands, interpret)
+        out, lse = decode.decode(spec, splits, _for_kernel(spec, *qkv), operands, interpret)
     else:
-        out, lse = flash_fwd(spec, plan, (q, k, v), operands, interpret)
+        out, lse = flash_fwd(spec, plan, qkv, operands, interpret)
     lse = jax.tree.map(lambda x: x.reshape(lse_shape(spec)), lse)
     return tensors.from_kernel(out, spec.layout_out, spec.head_dim_v), lse
 
 
 def backward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    operands: Operands,
-    lse: jax.Array,
-    delta: jax.Array,
-    dout: jax.Array,
-    interpret: bool,
+    spec: Spec, given: Saved[jax.Array], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, ...]:
     """One kernel of five matmuls, or two kernels for wide heads or when the bits must repeat."""
     if spec.latent and spec.deterministic:  # the kernel's atomics add in any order
-        return xla.backward(spec, q, k, v, operands, lse, delta, dout, False)
+        return xla.backward(spec, given, operands, False)
     if spec.latent:
-        return latent_bwd(spec, q, k, operands, lse, delta, dout, interpret)
-    matrices = *_for_kernel(spec, q, k, v), tensors.for_kernel(dout, spec.layout_out)
-    saved = tensors.Saved(*matrices, *map(tensors.row_stats_for_kernel, (lse, delta)))
+        return latent_bwd(spec, given, operands, interpret)
+    matrices = *_for_kernel(spec, *given[:3]), tensors.for_kernel(given.dout, spec.layout_out)
+    saved = Saved(*matrices, *map(tensors.row_stats_for_kernel, (given.lse, given.delta)))
     apart = spec.bias_grad and flash_bwd_dbias.suits(spec, operands, interpret)
     # Otherwise the kernels sum a broadcast bias's gradient with atomics, whose order varies.
     by_xla = spec.bias_grad and spec.deterministic and bias.is_broadcast(spec)
@@ -96,5 +82,5 @@ def backward(
     if apart:
         return *gradients, flash_bwd_dbias.bwd_dbias(spec, saved, operands, interpret)
     if by_xla:
-        return *gradients, xla.backward(spec, q, k, v, operands, lse, delta, dout, False)[3]
+        return *gradients, xla.backward(spec, given, operands, False)[3]
     return gradients if dbias is None else (*gradients, bias.finish_gradient(spec, dbias))

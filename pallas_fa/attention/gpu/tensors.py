@@ -15,17 +15,6 @@ ALIGNMENT = 8  # elements: TMA needs rows that are multiples of 16 bytes
 SMEM_BYTES = 225 << 10  # of a block's 227 KiB; alignment and the barriers take one each
 
 
-class Saved[T](NamedTuple):
-    """What the backward kernels read: arrays outside a kernel, and Refs inside."""
-
-    q: T
-    k: T
-    v: T
-    dout: T
-    lse: T  # float32 (batch, head, token, 1)
-    delta: T
-
-
 def heads_first(layout: str) -> bool:
     return layout in ("BNSD", "PA_BNBD", "PA_NZ", "PA_NZ_TOKENS")
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Operands, Saved, Spec
 from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import arrays, mask, matmul, softmax
 from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
@@ -64,16 +64,12 @@ class Scratch(NamedTuple):
 
 def backward(
     spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    saved: Saved[jax.Array],
     operands: Operands,
-    lse: jax.Array,
-    delta: jax.Array,
-    dout: jax.Array,
     interpret: bool,
     tiling: Tiling | None = None,
 ) -> tuple[jax.Array, ...]:
+    q, k, v, dout, lse, delta = saved
     tiling = tiling or backward_tiling(spec, operands.mask is not None, operands)
     spec, sequences, queries, keys = arrays.align_sequences(spec, operands.sequences, tiling)
     grid, optional, optional_blocks, columns = prepare(spec, operands, sequences, tiling, True)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_fa.attention.problem import Lse, Operands, Spec
+from pallas_fa.attention.problem import Lse, Operands, Qkv, Spec
 from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import arrays, mask, matmul, prefill, softmax
 from pallas_fa.attention.tpu.block import Block, load_columns, zero_padding
@@ -68,9 +68,7 @@ class Scratch(NamedTuple):
 
 def forward(
     spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    qkv: Qkv,
     operands: Operands,
     plan: object,
     interpret: bool,
@@ -78,8 +76,8 @@ def forward(
 ) -> tuple[jax.Array, Lse | None]:
     del plan  # it is for a GPU's SMs; the TPU has its own scheduler
     if tiling is None and prefill.takes(spec, operands) and (tiling := prefill_tiling(spec)):
-        return prefill.forward(spec, (q, k, v), operands, interpret, tiling)
-    sinks, latent = operands.sinks, operands.k_rope is not None
+        return prefill.forward(spec, qkv, operands, interpret, tiling)
+    (q, k, v), sinks, latent = qkv, operands.sinks, operands.k_rope is not None
     tiling = tiling or forward_tiling(spec, operands.mask is not None, operands)
     spec, sequences, queries, keys = arrays.align_sequences(spec, operands.sequences, tiling)
     grid, optional, optional_blocks, columns = prepare(spec, operands, sequences, tiling, False)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_fa._math import LOG2_E
 from pallas_fa.attention import layouts
 from pallas_fa.attention.masks import key_range
-from pallas_fa.attention.problem import Operands, Spec
+from pallas_fa.attention.problem import Operands, Qkv, Spec
 from pallas_fa.attention.scores import ScoreMod
 from pallas_fa.attention.tpu import matmul, softmax, token_major
 from pallas_fa.attention.tpu.launch import IN_HBM, Grid, Step
@@ -65,7 +65,7 @@ def takes(spec: Spec, operands: Operands) -> bool:
 
 
 def forward(
-    spec: Spec, qkv: tuple[jax.Array, ...], operands: Operands, interpret: bool, tiling: Tiling
+    spec: Spec, qkv: Qkv, operands: Operands, interpret: bool, tiling: Tiling
 ) -> tuple[jax.Array, jax.Array | None]:
     tokens, heads = tiling.block_m // spec.group, tiling.heads * spec.group
     orders = _Orders.of(spec)

@@ -35,7 +35,7 @@ class Tiling:
     vmem_limit: int | None = None  # in bytes, if the compiler's default is too low
 
 
-def unsupported(spec: Spec) -> str | None:
+def unsupported(spec: Spec, lengths: object) -> str | None:
     if spec.rope_dim is not None and (spec.head_dim > 512 or spec.rope_dim > 128):
         return "the kernel takes up to 512 latent and 128 rotary dims"
     if (widest := max(spec.head_dim, spec.head_dim_v)) > MAX_HEAD_DIM and not spec.latent:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_fa.attention import layouts
-from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Spec
+from pallas_fa.attention.problem import COMMON_OPTIONS, Lse, Operands, Qkv, Saved, Spec
 from pallas_fa.attention.xla import softmax, sparse, tiles
 from pallas_fa.attention.xla.blocks import (
     Block,
@@ -26,14 +26,9 @@ def _gathers(spec: Spec, operands: Operands) -> bool:
 
 
 def forward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    operands: Operands,
-    plan: object,
-    interpret: bool,
+    spec: Spec, qkv: Qkv, operands: Operands, plan: object, interpret: bool
 ) -> tuple[jax.Array, Lse]:
+    q, k, v = qkv
     if _gathers(spec, operands):
         return sparse.forward(spec, q, k, operands)
     narrow = tiles.on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
@@ -53,16 +48,9 @@ def forward(
 
 
 def backward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    operands: Operands,
-    lse: jax.Array,
-    delta: jax.Array,
-    dout: jax.Array,
-    interpret: bool,
+    spec: Spec, saved: Saved[jax.Array], operands: Operands, interpret: bool
 ) -> tuple[jax.Array, ...]:
+    q, k, v, dout, lse, delta = saved
     if _gathers(spec, operands):
         return sparse.backward(spec, q, k, operands, delta, dout)
 

@@ -141,9 +141,9 @@ def test_vmap_of_the_gradient_of_a_bias(in_axis, bias_axes):
 def test_vmap_gives_a_backend_the_ids_of_every_sequence(monkeypatch):
     shapes, forward = [], xla.forward
 
-    def spy(spec, q, k, v, operands, *rest):
+    def spy(spec, qkv, operands, *rest):
         shapes.append((spec.batch, len(operands.q_segment_ids), len(operands.bias)))
-        return forward(spec, q, k, v, operands, *rest)
+        return forward(spec, qkv, operands, *rest)
 
     monkeypatch.setattr(xla, "forward", spy)
     options = {"segment_ids": np.zeros((1, 7), np.int32), "bias": np.zeros((7, 7), np.float32)}
