@@ -22,7 +22,7 @@ from experiments.bench.case import PERIOD, Inputs, Job, Normal, sample
 type Leaves = list[jax.Array]
 
 _UNTUNED = {"xla_gpu_autotune_level": 0}  # for what is not timed
-_loaded: dict[str, Callable[[], Leaves]] = {}
+loaded: dict[str, Callable[[], Any]] = {}  # what the timers call, by name
 
 
 @dataclasses.dataclass
@@ -49,12 +49,12 @@ class _Program:
         return [x.astype(jnp.float32) if x.itemsize < 4 else x for x in results]
 
 
-def _sent(inputs: Inputs) -> dict[str, np.ndarray]:
+def to_send(inputs: Inputs) -> dict[str, np.ndarray]:
     return {name: x.noise(name) if isinstance(x, Normal) else x for name, x in inputs.items()}
 
 
 def arrays(inputs: Inputs, sent: Mapping[str, Any] | None = None) -> dict[str, jax.Array]:
-    made = {name: jnp.asarray(x) for name, x in (sent or _sent(inputs)).items()}
+    made = {name: jnp.asarray(x) for name, x in (sent or to_send(inputs)).items()}
     for name, x in inputs.items():
         if isinstance(x, Normal):
             index = jnp.arange(math.prod(x.shape), dtype=jnp.uint32) % PERIOD
@@ -64,7 +64,7 @@ def arrays(inputs: Inputs, sent: Mapping[str, Any] | None = None) -> dict[str, j
 
 def prepare(job: Job) -> dict[str, Any]:
     program, package = _Program(job, job.inputs()), job.contender.package
-    arrange = jax.jit(program.arrange).lower(_sent(program.inputs)).compile(_UNTUNED)
+    arrange = jax.jit(program.arrange).lower(to_send(program.inputs)).compile(_UNTUNED)
     fixed, cycle = arrange.out_info
     start = time.perf_counter()
     call = jax.jit(program.call).lower(fixed + cycle[0]).compile()
@@ -91,19 +91,19 @@ def load(name: str, job: Job) -> dict[str, Any]:
         )
         for code, given, returned in pickle.loads(job.compiled_file.read_bytes())
     )
-    fixed, cycle = arrange(_sent(job.inputs()))
+    fixed, cycle = arrange(to_send(job.inputs()))
     arguments = itertools.cycle([fixed + each for each in cycle])
-    _loaded[name] = lambda: call(next(arguments))
-    return {"results": jax.device_get(restore(_loaded[name]()))}
+    loaded[name] = lambda: call(next(arguments))
+    return {"results": jax.device_get(restore(loaded[name]()))}
 
 
 def unload() -> None:
-    _loaded.clear()
+    loaded.clear()
 
 
 def device_times(name: str, count: int) -> list[float]:
     def call() -> None:
-        jax.block_until_ready(_loaded[name]())
+        jax.block_until_ready(loaded[name]())
 
     vars(call).update(lower=call, trace=call)  # or the profiler would put it in a jit
     _, milliseconds = profiler.Cupti(finalize=False).measure(call, iterations=count)()
@@ -113,7 +113,7 @@ def device_times(name: str, count: int) -> list[float]:
 def wall_time(name: str, count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
-        results = _loaded[name]()
+        results = loaded[name]()
     jax.block_until_ready(results)
     return time.perf_counter() - start
 

@@ -2,8 +2,7 @@
 
 import math
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import profiler
 
 import pallas_fa
 from experiments import tables
+from experiments.bench import on_jax
+from experiments.bench.case import Normal, distance
+from experiments.bench.worker import lock
 from experiments.tables import Row
 
 NAME, TITLE = "corners_speed", "Helpers, fallbacks and host time on a Hopper GPU"
@@ -38,15 +39,15 @@ copies them. An eager loop repeats its lengths, as the layers of one step do."""
 
 class Case(NamedTuple):
     ours: Callable[..., Any]
-    arrays: tuple[Any, ...]  # a shape stands for normal random values
+    arrays: tuple[Any, ...]
     other: tuple[str, Callable[..., Any]] | None = None
     moved: int | None = None  # bytes, where memory bounds the call
     caches: int = 0  # the first arguments, which it returns
     loops: bool = False
 
 
-def shape(*sizes: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(sizes, dtype)
+def shape(*sizes: int, dtype: str = "bfloat16") -> Normal:
+    return Normal(sizes, dtype)
 
 
 def _pages(batch: int, length: int) -> dict[str, np.ndarray]:
@@ -83,11 +84,12 @@ def _helpers() -> Iterator[tuple[str, Case]]:
         cache, new = shape(batch * length // 16, 16, 8, 128), shape(batch, tokens, 8, 128)
         arrays, small = (cache, cache, new, new, _pages(batch, length)), tokens == 1
         append, other = _paged(pallas_fa.append_kv), ("a plain scatter", _scatter)
-        yield f"append_kv, {name}", Case(append, arrays, other, 8 * new.size, 2, small)
+        yield f"append_kv, {name}", Case(append, arrays, other, 8 * math.prod(new.shape), 2, small)
         outs = [shape(batch, tokens, 32, 128)] * 3
         parts = outs, [shape(batch, 32, tokens, dtype="float32")] * 3
         merge, other = pallas_fa.merge_attention, ("the plain formula", _weighted_mean)
-        yield f"merge_attention, {name}", Case(merge, parts, other, 8 * outs[0].size, loops=small)
+        moved = 8 * math.prod(outs[0].shape)
+        yield f"merge_attention, {name}", Case(merge, parts, other, moved, loops=small)
 
 
 def _attention() -> Iterator[tuple[str, Case]]:
@@ -130,79 +132,44 @@ def _decode_step() -> Iterator[tuple[str, Case]]:
         yield f"{name}, 8 tokens", Case(function, tuple(arrays), loops=True)
 
 
-def _fill(arrays: Any) -> Any:
-    def normal(x: Any, noise: jax.Array) -> jax.Array:
-        index = jnp.arange(math.prod(x.shape), dtype=jnp.uint32) % noise.size
-        return noise[index].astype(x.dtype).reshape(x.shape)
-
-    def fill(noise: jax.Array) -> Any:
-        leaves, tree = jax.tree.flatten(arrays)
-        filled = (
-            normal(x, noise[n:]) if isinstance(x, jax.ShapeDtypeStruct) else x
-            for n, x in enumerate(leaves)
-        )
-        return jax.tree.unflatten(tree, filled)
-
-    return jax.jit(fill)(np.random.default_rng(0).standard_normal(1_000_003, np.float32))
-
-
-def _prepare(case: Case) -> Mapping[str, Callable[[], Any]]:
-    """Each way to make the call, once it has run and agreed with ours."""
+def _prepare(name: str, case: Case) -> None:
+    """Loads each way to make the call, once it has run. The alternative must agree with ours."""
     functions = {"ours": case.ours} | ({"other": case.other[1]} if case.other else {})
     functions = {n: jax.jit(f, donate_argnums=range(case.caches)) for n, f in functions.items()}
     functions |= {"eager": case.ours} if case.loops else {}
-    arrays = _fill(case.arrays)
+    leaves, tree = jax.tree.flatten(case.arrays, is_leaf=lambda x: isinstance(x, Normal))
+    inputs = {str(number): x for number, x in enumerate(leaves)}
+    made = jax.jit(partial(on_jax.arrays, inputs))(on_jax.to_send(inputs))
+    arrays = jax.tree.unflatten(tree, [made[key] for key in inputs])
 
-    def bind(function: Callable[..., Any]) -> Callable[[], Any]:
+    def call(function: Callable[..., Any], own: list[Any]) -> Any:
+        results = function(*own)
+        own[: case.caches] = results if case.caches else []
+        return results
+
+    results = []
+    for way, function in functions.items():
         own = [*map(jnp.copy, arrays[: case.caches]), *arrays[case.caches :]]
-
-        def call() -> Any:
-            results = function(*own)
-            own[: case.caches] = results if case.caches else []
-            return results
-
-        return call
-
-    calls = {name: bind(function) for name, function in functions.items()}
-    ours, *others = (jax.tree.leaves(jax.device_get(call())) for call in calls.values())
-    for theirs in others:
-        for a, b in zip(map(np.float32, ours), map(np.float32, theirs), strict=True):
-            if not np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b):
-                raise AssertionError(f"the results of {case} differ")
-    return calls
+        run = on_jax.loaded[f"{name}: {way}"] = partial(call, function, own)
+        results.append([np.asarray(x, np.float32) for x in jax.tree.leaves(run())])
+    if case.other and not distance(*results[:2]) <= 0.02:
+        raise AssertionError(f"the results of {name} differ")
 
 
-def _device_us(call: Callable[[], Any]) -> float:
-    def waited() -> None:
-        jax.block_until_ready(call())
-
-    vars(waited).update(lower=waited, trace=waited)  # or the profiler would put it in a jit
-    _, milliseconds = profiler.Cupti(finalize=False).measure(waited, iterations=CALLS)()
-    return 1e3 * float(statistics.median(milliseconds))
-
-
-def _loop_us(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    for _ in range(LOOP):
-        results = call()
-    jax.block_until_ready(results)
-    return (time.perf_counter() - start) * 1e6 / LOOP
-
-
+@lock("gpu")
 def main() -> None:
     cases = dict([*_helpers(), *_attention(), *_decode_step()])
     with ThreadPoolExecutor(8) as pool:
-        prepared = list(pool.map(_prepare, cases.values()))
+        list(pool.map(_prepare, cases, cases.values()))
     rows: list[Row] = [{"case": name} for name in cases]
-    for row, calls in zip(rows, prepared, strict=True):  # first: the profiler slows launches
-        for column, way in (("jit_us", "ours"), ("eager_us", "eager")) * ("eager" in calls):
-            row[column] = min(_loop_us(calls[way]) for _ in range(3))
-    for row, case, calls in zip(rows, cases.values(), prepared, strict=True):
-        row |= {
-            "ours_us": _device_us(calls["ours"]),
-            "floor_us": case.moved and case.moved / TB_S / 1e6,
-        }
+    for row, (name, case) in zip(rows, cases.items(), strict=True):  # the profiler slows launches
+        for column, way in (("jit_us", "ours"), ("eager_us", "eager")) * case.loops:
+            seconds = min(on_jax.wall_time(f"{name}: {way}", LOOP) for _ in range(3))
+            row[column] = seconds * 1e6 / LOOP
+    for row, (name, case) in zip(rows, cases.items(), strict=True):
+        ours = statistics.median(on_jax.device_times(f"{name}: ours", CALLS))
+        row |= {"ours_us": ours, "floor_us": case.moved and case.moved / TB_S / 1e6}
         if case.other:
-            us = _device_us(calls["other"])
-            row |= {"other": case.other[0], "other_us": us, "ratio": us / row["ours_us"]}
+            us = statistics.median(on_jax.device_times(f"{name}: other", CALLS))
+            row |= {"other": case.other[0], "other_us": us, "ratio": us / ours}
     tables.write(NAME, TITLE, rows, COLUMNS, device=jax.devices()[0].device_kind, method=METHOD)

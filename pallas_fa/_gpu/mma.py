@@ -11,16 +11,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_fa._gpu.gmem import row_pointer
-from pallas_fa._gpu.launch import (
-    ROWS,
-    WARP_ROWS,
-    f32,
-    i32,
-    inline,
-    interpreted,
-    ptx,
-    ptx_type,
-)
+from pallas_fa._gpu.launch import ROWS, WARP_ROWS, f32, i32, inline, interpreted, ptx, ptx_type
 from pallas_fa._gpu.registers import first_column
 from pallas_fa._gpu.types import Index, Ref, Registers, Value
 
@@ -38,10 +29,11 @@ def load(ref: Ref, rows: Index, exists: jax.Array) -> jax.Array:
         column = arith.muli(first_column(), mgpu.c(4, i32()))
         starts = [row_pointer(tensor, index, column) for index in indices]
         registers = []
+        # With .L1::no_allocate, the lines would also be the first to leave the L2 cache.
         for at in range(0, width, COLUMN_STEP):
             text = f""".reg .pred p; setp.ne.b32 p, $5, 0;
             mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
-            @p ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {{$0, $1, $2, $3}}, [$4 + {2 * at}];"""
+            @p ld.global.nc.L2::128B.v4.b32 {{$0, $1, $2, $3}}, [$4 + {2 * at}];"""
             halves = [
                 ptx(text, *row, results=[i32()] * 4) for row in zip(starts, flags, strict=True)
             ]

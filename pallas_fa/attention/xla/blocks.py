@@ -25,6 +25,7 @@ from pallas_fa.attention.xla.tiles import (
 )
 
 _HALVED_QUERIES = 1024  # in a smaller tile, one more step costs more than a masked quarter
+_SPLIT_ONCE = 256  # queries and keys, from which it pays to split their values before the matmul
 
 type Carry = tuple[jax.Array, ...]
 type _Step = Callable[[Block, Carry], Carry]
@@ -54,7 +55,7 @@ class QueryTile:
             pages = gather(operands.block_table, (outer, tokens // spec.page_size))
             outer, slots = jnp.maximum(pages, 0), tokens % spec.page_size
         block = Block(self, make_tile(tokens, stop, outer, spec.heads_kv, slots, self.rows.whole))
-        if operands.mask is None and operands.q_segment_ids is None:
+        if self.rows.whole or (operands.mask is None and operands.q_segment_ids is None):
             return step(block, carry)
         # Skips an empty block. Unlike a cond, a loop is sure to update its carry in place.
         runs = block.visible.any().astype(jnp.int32)
@@ -129,8 +130,9 @@ class Block:
         cached = sequence.kv_len - sequence.q_len
         if tile.depths is None:
             self.positions = query + sequence.offset, key
-            first, stop = key_range(self.spec, sequence, self.positions[0])
-            self.visible = self.visible & (first <= key) & (key < stop)
+            if self.spec.causal or (self.spec.left, self.spec.right) != (None, None):
+                first, stop = key_range(self.spec, sequence, self.positions[0])
+                self.visible &= (first <= key) & (key < stop)
         else:
             own, other = (gather(tile.depths, (outer, x)) for x in (query, key - cached))
             self.positions = own + sequence.offset, jnp.where(key < cached, key, cached + other)
@@ -236,13 +238,26 @@ def over_queries(
 def matmul(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     if a.dtype.itemsize == 2:
         return jnp.einsum(subscripts, a, b.astype(a.dtype), preferred_element_type=jnp.float32)
-    # HIGH (TF32 on a GPU, three bfloat16 passes on a TPU) holds any 16-bit input exactly.
-    precision: lax.PrecisionLike = lax.Precision.HIGH
-    if spec.dtype == jnp.float32 or spec.kv_dtype is not None:
-        # Six bfloat16 passes are as exact, and on Hopper faster unless there are few rows.
-        split = spec.max_q > 16 and backends.available("gpu")
-        precision = lax.DotAlgorithmPreset.BF16_BF16_F32_X6 if split else lax.Precision.HIGHEST
-    return jnp.einsum(subscripts, a, b, precision=precision)
+    if spec.dtype != jnp.float32 and spec.kv_dtype is None:
+        # HIGH (TF32 on a GPU, three bfloat16 passes on a TPU) holds any 16-bit input exactly.
+        return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGH)
+    if min(a.shape[-2:]) <= 16 or not backends.available("gpu"):
+        return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
+    # Six products of bfloat16 terms are as exact as float32's, and run on the tensor cores.
+    if not subscripts.endswith("->bhrk") or min(a.shape[2], b.shape[2]) < _SPLIT_ONCE:
+        return jnp.einsum(subscripts, a, b, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X6)
+    # One long contraction, with the small products first.
+    a, b = _bfloat16_terms(a, (2, 1, 0, 1, 0, 0)), _bfloat16_terms(b, (0, 1, 2, 0, 1, 0))
+    return matmul(spec, subscripts, a, b)
+
+
+def _bfloat16_terms(x: jax.Array, order: tuple[int, ...]) -> jax.Array:
+    """x is the sum of three terms, of which the first is the largest. Here they lie end to end."""
+    terms = []
+    for _ in range(3):
+        terms.append(lax.reduce_precision(x, 8, 7))
+        x -= terms[-1]
+    return jnp.concatenate([terms[n].astype(jnp.bfloat16) for n in order], -1)
 
 
 def _pack_gqa(spec: Spec, rows: jax.Array) -> jax.Array:

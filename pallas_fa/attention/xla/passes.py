@@ -32,13 +32,16 @@ def forward(
     if _gathers(spec, operands):
         return sparse.forward(spec, q, k, operands)
     narrow = tiles.on_gpu() and spec.dtype.itemsize == 2 and spec.kv_dtype is None
-    fewer_passes = narrow and spec.max_q > 16 and not spec.deterministic
+
+    def attend(tile: QueryTile, queries: jax.Array) -> Carry:
+        if not narrow or spec.max_q <= 16 or spec.deterministic:
+            return softmax.online(tile, queries, k, v)
+        if tile.rows.whole and not spec.dropout_rate:  # whose factor could overflow a float16 prob
+            return softmax.online(tile, queries, k, v, spec.dtype)
+        return softmax.unshifted(tile, queries, k, v)
 
     def query_step(tile: QueryTile, results: Carry) -> Carry:
-        attend = softmax.online
-        if fewer_passes:
-            attend = softmax.plain if tile.rows.whole and not spec.return_lse else softmax.unshifted
-        (out, *lse), (rows, *terms) = results, attend(tile, tile.read_queries(q), k, v)
+        (out, *lse), (rows, *terms) = results, attend(tile, tile.read_queries(q))
         return tile.rows.write(out, spec.layout_out, rows), *map(tile.rows.write_lse, lse, terms)
 
     out = full(q, layouts.out_shape(spec), 0).astype(spec.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_fa.attention.problem import Spec
 from pallas_fa.attention.xla.blocks import Block, Carry, QueryTile, grouped_matmul
@@ -46,38 +47,22 @@ def _normalise(
     return out, *(jnp.where(empty, -jnp.inf, x) for x in terms)
 
 
-def online(tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
-    """A tile's output and LSE."""
+def online(
+    tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array, dtype: DTypeLike = jnp.float32
+) -> Carry:
+    """A tile's output and LSE. `dtype` is that of the matmuls' operands."""
     spec = tile.spec
 
     def key_step(block: Block, state: Carry) -> Carry:
-        scores, _ = block.scores(queries, block.read_keys(k))
+        scores, _ = block.scores(queries.astype(dtype), block.read_keys(k))
         row_max, row_sum, probs, rescale = _softmax_step(scores, *state[:2])
-        pv = grouped_matmul(spec, "bhrk,bhkd->bhrd", block.drop(probs), block.read_values(v))
+        dropped = block.drop(probs).astype(dtype)
+        pv = grouped_matmul(spec, "bhrk,bhkd->bhrd", dropped, block.read_values(v))
         return row_max, row_sum, rescale * state[2] + pv
 
     acc = full(queries, (*queries.shape[:-1], spec.head_dim_v), 0)
     row_max, row_sum, acc = tile.over_keys(key_step, (*tile.softmax_start(queries), acc))
     return _normalise(spec, row_max, row_max, row_sum, row_sum, acc)
-
-
-def plain(tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:
-    """`online` for a tile that has all the keys, and 16-bit operands.
-
-    A softmax that divides by its sum is one GPU kernel, as long as nothing uses the LSE.
-    """
-    spec = tile.spec
-    # It keeps the probs of a long row out of float16's subnormals.
-    gain = 2**15 * (1 - spec.dropout_rate) if spec.dtype == jnp.float16 else 1
-
-    def only_step(block: Block, start: Carry) -> Carry:
-        scores, _ = block.scores(queries.astype(spec.dtype), block.read_keys(k))
-        row_max, row_sum, probs, _ = _softmax_step(scores, *start)
-        probs = block.drop(probs / jnp.maximum(row_sum, 1) * gain).astype(spec.dtype)
-        pv = grouped_matmul(spec, "bhrk,bhkd->bhrd", probs, block.read_values(v))
-        return (pv / gain).astype(spec.dtype), *_normalise(spec, row_max, row_max, row_sum, 1, pv)[1:]
-
-    return tile.over_keys(only_step, tile.softmax_start(queries))
 
 
 def unshifted(tile: QueryTile, queries: jax.Array, k: jax.Array, v: jax.Array) -> Carry:

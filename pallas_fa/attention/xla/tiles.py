@@ -139,7 +139,7 @@ def iota(size: int) -> jax.Array:
 def make_tile(
     tokens: jax.Array, stop: Int, outer: jax.Array, heads: int, slots: Int, whole: bool
 ) -> Tile:
-    valid = tokens < stop
+    valid = jnp.ones_like(tokens, bool) if whole else tokens < stop
     slots = jnp.where(valid, slots, _OUT_OF_BOUNDS)
     return Tile(tokens, valid, outer, iota(heads)[None, :, None], slots, whole)
 

@@ -1,5 +1,7 @@
 """What the xla backend promises beyond the shared suite."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -31,12 +33,22 @@ def test_float32_keeps_its_precision():
     ],
     ids=["sinks", "one-key", "sharp", "huge"],
 )
-def test_the_form_for_a_gpu_on_any_device(monkeypatch, options):
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_form_for_a_gpu_on_any_device(monkeypatch, options, whole):
     monkeypatch.setattr(tiles, "on_gpu", lambda: True)
-    monkeypatch.setattr(softmax, "online", None)
-    outputs = XLA.check(case := make_case([43, 43], [43, 43], **options))
+    if not whole:
+        monkeypatch.setattr(tiles, "_WHOLE_SCORES", 0)
+        monkeypatch.setattr(softmax, "online", None)
+    n = 43 + whole  # another shape is traced anew
+    outputs = XLA.check(case := make_case([n] * 2, [n] * 2, **options))
     if "window" in options:
-        np.testing.assert_array_equal(outputs["out"][:, :43, :1], case.v[:, :43])
+        np.testing.assert_array_equal(outputs["out"][:, :n, :1], case.v[:, :n])
+
+
+def test_float32_keeps_its_precision_on_tensor_cores(monkeypatch):
+    monkeypatch.setattr(blocks, "backends", mock.Mock())
+    monkeypatch.setattr(blocks, "_SPLIT_ONCE", 32)
+    XLA.check(make_case([45], [47], dtype=np.float32, scale=1.0, grad=True))
 
 
 @pytest.mark.parametrize(
