@@ -15,7 +15,6 @@ from pallas_fa.attention.xla.softmax import exp_below
 _VALUES_PER_CHUNK = 2**25  # 128 MiB of float32
 
 
-
 class _Chunk:
     """Its arrays are float32. Queries and keys have their rotary parts joined on."""
 
