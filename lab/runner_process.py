@@ -12,8 +12,6 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import npu_runner
-
 PYTHON_VARIABLE = "OPLAB_RUNNER_PYTHON"
 _CHECKOUT_PYTHON = Path(__file__).resolve().parent.parent / ".venv-runner" / "bin" / "python"
 _ENTRY_POINT = "import npu_runner.__main__\n"
@@ -42,7 +40,7 @@ def find_python(named: str | None = None) -> str:
 
 def bundle_bytes(entry_point: str = _ENTRY_POINT) -> bytes:
     """The runner as a zipapp. The same source gives the same bytes."""
-    buffer, package = io.BytesIO(), Path(npu_runner.__file__).parent
+    buffer, package = io.BytesIO(), Path(__file__).parents[1] / "npu_runner"
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), entry_point)
         for path in sorted([*package.rglob("*.py"), *package.rglob("*.txt")]):

@@ -107,7 +107,7 @@ def check_array(name: str, x: object, dtypes: Sequence[str] = ()) -> Any:
     """`x`, which must have one of `dtypes` if there are any."""
     if not isinstance(x, jax.Array | np.ndarray):
         raise ValueError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
-    if dtypes and jax.dtypes.canonicalize_dtype(x.dtype, True).name not in dtypes:
+    if dtypes and str(jax.dtypes.canonicalize_dtype(x.dtype, True)) not in dtypes:
         raise ValueError(f"{name} has dtype {x.dtype}; it must be {' or '.join(dtypes)}")
     return x
 

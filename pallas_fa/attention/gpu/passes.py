@@ -45,7 +45,7 @@ def forward(
     spec: Spec, qkv: Qkv, operands: Operands, plan: Plan | None, interpret: bool
 ) -> tuple[jax.Array, Lse | None]:
     if operands.indices is not None:
-        return sparse_fwd(spec, *qkv[:2], operands, interpret)
+        return sparse_fwd(spec, qkv[0], qkv[1], operands, interpret)
     if is_wide(spec):
         out, lse = latent.latent_fwd(spec, plan, qkv, operands, interpret)
     elif plan is None and (splits := decode.choose_splits(spec, operands, interpret)):

@@ -91,9 +91,10 @@ def _one_token(
     inputs = _inputs(schedule, act, [layer.w_out], layer.b_out)
     rows = _linear("moe_down", inputs, tiles.down, interpret)
     # Left to XLA, which fuses the sum into whatever reads it.
-    routed = (layer.indices >= 0) & (layer.indices < experts)
-    weights = jnp.where(routed, layer.weights, 0).astype(jnp.float32).repeat(tiles.down.splits)
-    return sum(map(jnp.multiply, weights, rows))[None].astype(rows.dtype)
+    routed = ((layer.indices >= 0) & (layer.indices < experts)).repeat(tiles.down.splits)
+    weights = layer.weights.astype(jnp.float32).repeat(tiles.down.splits)
+    terms = (jnp.where(r, w * row, 0) for r, w, row in zip(routed, weights, rows, strict=True))
+    return jnp.asarray(sum(terms), rows.dtype)[None]
 
 
 def backward(
