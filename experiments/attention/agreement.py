@@ -16,4 +16,5 @@ def main(argv: list[str]) -> int:
         "The cases are the lab's standard ones, and their values are "
         "[sharp](../docs/check/verdicts.md#sharp-values); "
         "`default` is the call of Huawei's example.",
+        argv,
     )

@@ -39,4 +39,5 @@ def main(argv: list[str]) -> int:
         "Each case is the q, k and v that one layer saw, stored by `oplab capture`. The first has "
         f"{q.dtype} q {q.shape} and k {k.shape}. The model ran on {own[0]['device']}; "
         f"`{own[0]['backend']}` is its own output.",
+        argv,
     )

@@ -53,5 +53,5 @@ def main(argv: list[str]) -> int:
         agreement.compare(recipes, arguments.backends, arguments.timeout),
         f"The {len(recipes)} cases come from {origin}. Their values are "
         "[sharp](../docs/check/verdicts.md#sharp-values).",
-        [arguments.path.name] if arguments.path else [],
+        [Path(x).name if Path(x) == arguments.path else x for x in argv],
     )

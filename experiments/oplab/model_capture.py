@@ -126,6 +126,7 @@ def main(argv: list[str]) -> int:
         device=devices.cpu_name(),
         method=METHOD,
         versions=versions,
+        flags=argv,
         notes=notes if remarks else [],
     )
     return int(failed)

@@ -34,4 +34,5 @@ def main(argv: list[str]) -> int:
         "The cases named by their sizes "
         "are float16, with route scale 1.5 and global scale 2. Indices must be exact, apart from "
         "near-ties. cuDNN has no router.",
+        argv,
     )
