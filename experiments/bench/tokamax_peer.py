@@ -1,4 +1,4 @@
-"""tokamax as a peer: importing it, setting its tiles, and sorting rows for it."""
+"""tokamax as a peer: importing it, and setting its tiles."""
 
 import dataclasses
 import importlib.util
@@ -9,8 +9,6 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 from unittest import mock
-
-import jax
 
 
 def import_tokamax() -> ModuleType:
@@ -33,15 +31,3 @@ def ragged_dot_tiles(choose: Callable[..., Mapping[str, int]]) -> Any:
         return dataclasses.replace(untuned(op, call), **choose(*call.args[:2]))
 
     return mock.patch.object(Op, "_get_heuristics_config", tuned)
-
-
-@jax.custom_vjp
-def take_rows(x: jax.Array, rows: jax.Array, inverse: jax.Array) -> jax.Array:
-    """x[rows], whose gradient is a gather too. JAX's own is a scatter, which is slower."""
-    return x[rows]
-
-
-take_rows.defvjp(
-    lambda x, rows, inverse: (x[rows], inverse),
-    lambda inverse, gradient: (gradient[inverse].sum(1), None, None),
-)

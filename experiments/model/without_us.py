@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles, take_rows
+from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles
+from experiments.moe.contenders import take_rows
 
 CHUNK, UNROLL = 128, 8  # of the delta rule
 _SUBSTITUTED = 8  # rows of a block that is inverted without matmuls

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import pallas_fa
 from experiments.bench.case import Entry
-from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles, take_rows
+from experiments.bench.tokamax_peer import import_tokamax, ragged_dot_tiles
 
 type Arrays = dict[str, jax.Array]
 type Matmul = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # x, w, group sizes
@@ -48,6 +48,18 @@ def _entry(layer: Layer, arrays: Arrays, moe: Callable[..., jax.Array], matmul: 
         return Entry(training, (tensors, arrays["dout"]), cycle=list(arrays["routings"]))
     scales = {name: x for name, x in arrays.items() if name.endswith("_scale")}
     return Entry(forward, (tensors, scales), cycle=list(arrays["routings"]))
+
+
+@jax.custom_vjp
+def take_rows(x: jax.Array, rows: jax.Array, inverse: jax.Array) -> jax.Array:
+    """x[rows], whose gradient is a gather too. JAX's own is a scatter, which is slower."""
+    return x[rows]
+
+
+take_rows.defvjp(
+    lambda x, rows, inverse: (x[rows], inverse),
+    lambda inverse, gradient: (gradient[inverse].sum(1), None, None),
+)
 
 
 def ours(layer: Layer, arrays: Arrays, backend: str = "gpu") -> Entry:

@@ -37,11 +37,8 @@ def prepare(backend: str, interpret: bool, case: Case, inputs: dict[str, np.ndar
     if case.op == CUSTOM_OP:
         raise Unsupported("this op is the case's own; name its kernel as FILE.py:FUNCTION")
     function, name = op.library(), (op.function or f"pallas_fa:{op.name}").replace(":", ".")
-    # A wrapper's **keywords stand for all of the op's.
-    takes = inspect.signature(function).parameters
-    is_open = any(x.kind is x.VAR_KEYWORD for x in takes.values())
-    cotangents = op.signature.names("cotangent")
-    check_takes(case, {case.op: op.signature.options if is_open else [*takes, *cotangents]}, name)
+    takes = [*inspect.signature(function).parameters, *op.signature.names("cotangent")]
+    check_takes(case, {case.op: takes}, name)
     op.shapes(case.params | inputs)  # once traced, bad lengths would be clamped, not refused
 
     def forward(arrays: Arrays) -> Arrays:

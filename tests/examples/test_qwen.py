@@ -79,13 +79,13 @@ def test_it_is_signed_off_and_planted_bugs_are_blamed_on_their_modules(
     assert capsys.readouterr().out.count("Verdicts cover 100% of the FLOPs") == 2
 
     # The convolution forgets its cached inputs, and the rotary embedding turns the other way.
-    windows, rotate = model._Cached.windows, model._rotate
+    convolve, rotate = model._Cached.convolve, model._rotate
 
     def forgetful(self, layer, *given):
         self.caches[layer] = jnp.zeros_like(self.caches[layer][0]), self.caches[layer][1]
-        return windows(self, layer, *given)
+        return convolve(self, layer, *given)
 
-    monkeypatch.setattr(model._Cached, "windows", forgetful)
+    monkeypatch.setattr(model._Cached, "convolve", forgetful)
     monkeypatch.setattr(model, "_rotate", lambda x, cos, sin: rotate(x, cos, -sin))
     lab.replay(tmp_path / "generating", sign_off.generating(small, jnp.bfloat16))
     assert blamed(tmp_path / "generating") == {

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_fa
+from lab.ops.grouped_matmul.library import passes_on
 from lab.ops.moe.activation import Activation
 from npu_runner.ops.moe import ACTIVATION
 
@@ -33,6 +34,7 @@ def _named(form: Activation) -> Callable[[jax.Array, jax.Array], jax.Array]:
     return activation
 
 
+@passes_on(pallas_fa.moe, "w8a8", *(row.name for row in ACTIVATION))
 def moe(w8a8: bool = False, **given: Any) -> jax.Array:
     form = Activation(**{row.name: given.pop(row.name) for row in ACTIVATION if row.name in given})
     return pallas_fa.moe(**given, activation=None if form == Activation() else _named(form))
